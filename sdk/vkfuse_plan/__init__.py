@@ -1,0 +1,1 @@
+"""What the client and the daemon agree on: operations, graphs, fusion, plans and messages. No I/O."""

@@ -1,0 +1,30 @@
+"""A group in one line of text."""
+
+from collections import Counter
+
+from vkfuse_plan import plan
+from vkfuse_plan.plan import Expression, Group
+
+
+def _operations(expression: Expression) -> list[str]:
+    counts = Counter(step.op for step in expression.steps if isinstance(step, plan.Apply))
+    return [op if count == 1 else f"{op} x{count}" for op, count in counts.items()]
+
+
+def describe(group: Group) -> str:
+    match group:
+        case plan.ElementwiseGroup():
+            parts = [f"over {group.shape}", *(_operations(group.body) or ["copy"])]
+        case plan.ReductionGroup():
+            reduces = [reduce.op for reduce in group.reduces]
+            parts = [f"axes {group.axes} of {group.shape}", *_operations(group.body), *reduces]
+            parts += _operations(group.epilogue)
+        case plan.MatmulGroup():
+            shapes = f"{(*group.batch, group.m, group.k)} @ {(*group.batch, group.k, group.n)}"
+            parts = [shapes, *_operations(group.epilogue)]
+        case plan.ImageNormalizeGroup():
+            parts = [f"axes {group.axes} of {group.shape}"]
+        case _:
+            parts = ["of " + " and ".join(str(shape) for _, shape in group.leaves() if shape)]
+    results = ", ".join(slot.dtype for slot in group.results())
+    return f"{parts[0]}{': ' if parts[1:] else ''}{', '.join(parts[1:])} -> {results}"

@@ -1,0 +1,25 @@
+"""The errors that vkfuse raises on its own account."""
+
+
+class Error(Exception):
+    """Base of every vkfuse error."""
+
+
+class DaemonLost(Error):
+    """The daemon went away during a call, or could not be reached."""
+
+
+class ArrayLost(Error):
+    """The array lived only in a daemon that has gone."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """A request needed more memory than its device has left."""
+
+
+class LimitExceeded(Error):
+    """A request went past one of the stated limits."""
+
+
+class ProtocolError(Error):
+    """A message or a plan was malformed."""

@@ -1,0 +1,187 @@
+"""The lazy graph, and the constructors that check shapes and settle dtypes as each node is made.
+
+A node that has elements never depends on one that has none: the constructors fold those cases into constants, so
+plans and providers never meet an empty array.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from vkfuse_plan import dtypes, layout, ops
+from vkfuse_plan.dtypes import DType, OperandType
+from vkfuse_plan.layout import Layout, Shape
+
+
+class Node:
+    """One value: `op` applied to `args`. `attr` is whatever else the operation needs."""
+
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "op", "shape")
+
+    def __init__(self, op: str, args: tuple["Node", ...], shape: Shape, dtype: DType, attr: Any = None) -> None:
+        self.op = op
+        self.args = args
+        self.shape = shape
+        self.dtype = dtype
+        self.attr = attr
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def become(self, op: str, args: tuple["Node", ...], attr: Any) -> None:
+        """Swap in another way to get the same value. `peel` relies on the order of these stores."""
+        self.attr = attr
+        self.op = op
+        self.args = args
+
+
+Number: TypeAlias = bool | int | float | complex
+Operand: TypeAlias = Node | Number
+
+
+def toposort(roots: Iterable[Node]) -> list[Node]:
+    """Every node under `roots`, each after its arguments."""
+    done: dict[Node, None] = {}
+    for root in roots:
+        stack = [root]
+        while stack:
+            node = stack[-1]
+            for arg in node.args:
+                if arg not in done:
+                    stack.append(arg)
+                    break
+            else:
+                done[stack.pop()] = None
+    return list(done)
+
+
+def constant(value: Any, dtype: DType) -> Node:
+    return Node(ops.CONSTANT, (), (), dtype, dtype.type(value))
+
+
+def full(shape: Shape, value: Any, dtype: DType) -> Node:
+    return copy(broadcast_to(constant(value, dtype), shape))
+
+
+def positions(n: int, dtype: DType = dtypes.INT64) -> Node:
+    return Node(ops.POSITION, (), (n,), dtype)
+
+
+def copy(node: Node) -> Node:
+    return Node(ops.CAST, (node,), node.shape, node.dtype)
+
+
+def cast(operand: Operand, dtype: DType) -> Node:
+    if not isinstance(operand, Node):
+        return constant(operand, dtype)
+    return operand if operand.dtype == dtype else Node(ops.CAST, (operand,), operand.shape, dtype)
+
+
+def type_of(operand: Operand) -> OperandType:
+    if isinstance(operand, Node):
+        return operand.dtype
+    return dtypes.BOOL if isinstance(operand, bool) else type(operand)
+
+
+def _common_shape(name: str, args: Sequence[Node]) -> Shape:
+    shape = args[0].shape
+    for arg in args:
+        if arg.shape != shape and arg.shape:
+            wider = layout.broadcast_shapes(shape, arg.shape)
+            if wider is None:
+                shapes = " ".join(str(each.shape) for each in args)
+                raise ValueError(f"{name}: operands could not be broadcast together with shapes {shapes}")
+            shape = wider
+    return shape
+
+
+def apply(name: str, *operands: Operand) -> Node:
+    """A ufunc of `operands`, with NumPy's promotion and broadcasting."""
+    types = ops.signature(name, tuple([type_of(operand) for operand in operands]))
+    args = tuple(map(cast, operands, types))
+    return Node(name, args, _common_shape(name, args), types[-1])
+
+
+def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Node:
+    dtype = dtypes.result_type(type_of(chosen), type_of(otherwise))
+    args = (cast(condition, dtypes.BOOL), cast(chosen, dtype), cast(otherwise, dtype))
+    return Node(ops.WHERE, args, _common_shape(ops.WHERE, args), dtype)
+
+
+def peel(node: Node) -> tuple[Node, Layout]:
+    """The node that `node` is a view of (itself, if it is none), and the map into it."""
+    args, attr = node.args, node.attr  # another thread may be evaluating the view
+    return (args[0], attr) if type(attr) is Layout else (node, layout.dense(node.shape))
+
+
+def view(node: Node, chosen: Layout) -> Node:
+    """The elements of `node` that `chosen` picks. Views of views collapse into one."""
+    base, inner = peel(node)
+    if base is not node:
+        composed = layout.compose(chosen, inner)
+        base, chosen = (copy(node), chosen) if composed is None else (base, composed)
+    if chosen == layout.dense(base.shape):
+        return base
+    return Node(ops.VIEW, (base,), chosen.shape, node.dtype, chosen)
+
+
+def reshape(node: Node, shape: Shape) -> Node:
+    return view(node, layout.dense(shape))
+
+
+def transpose(node: Node) -> Node:
+    """The last two axes swapped."""
+    rank = len(node.shape)
+    return view(node, layout.permuted(layout.dense(node.shape), [*range(rank - 2), rank - 1, rank - 2]))
+
+
+def broadcast_to(node: Node, shape: Shape) -> Node:
+    if layout.broadcast_shapes(node.shape, shape) != shape:
+        raise ValueError(f"could not broadcast an array of shape {node.shape} to shape {shape}")
+    return view(node, layout.broadcast(layout.dense(node.shape), shape))
+
+
+def reduce(name: str, node: Node, axes: tuple[int, ...], *, keepdims: bool = False, ddof: float = 0.0) -> Node:
+    """Reduce `node` over the ascending `axes`. Over no elements a sum is 0 and anything else NaN."""
+    shape = layout.kept(node.shape, axes, keepdims=keepdims)
+    if node.size == 0:
+        return full(shape, 0 if name == "sum" or 0 in shape else np.nan, node.dtype)
+    wide = cast(node, dtypes.working(node.dtype))
+    return cast(Node(name, (wide,), shape, wide.dtype, (axes, float(ddof))), node.dtype)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """The product of stacks of matrices that share a dtype and whose shapes are known to fit."""
+    batch = layout.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    assert batch is not None
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if a.size == 0 or b.size == 0:
+        return full(shape, 0, a.dtype)
+    return Node(
+        ops.MATMUL, (broadcast_to(a, batch + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:])), shape, a.dtype
+    )
+
+
+def assign(base: Node, region: Layout, values: Node) -> Node:
+    """`base` with `values`, of the region's shape, in place of the elements that `region` picks."""
+    if 0 in region.shape:
+        return base
+    if values.size == base.size and region == layout.dense(region.shape):
+        return reshape(values, base.shape)
+    return Node(ops.ASSIGN, (base, values), base.shape, base.dtype, (region.strides, region.offset))
+
+
+def checked(node: Node, faulty: Node, fault: str) -> Node:
+    """`node`, which fails with `ops.FAULTS[fault]` when it is read if any element of `faulty` is true."""
+    if faulty.size == 0:
+        return node
+    found = reduce("max", faulty, tuple(range(len(faulty.shape))))
+    failed = Node(ops.CHECK, (found,), (), dtypes.BOOL, fault)
+    return where(failed, constant(0, node.dtype), node)

@@ -1,0 +1,113 @@
+"""Strided index maps: every view is one, and so is the way a group reads an operand."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+Shape: TypeAlias = tuple[int, ...]
+Strides: TypeAlias = tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """Index `i` of `shape` stands for element `offset + sum(i * strides)` of an array in C order."""
+
+    shape: Shape
+    strides: Strides
+    offset: int = 0
+
+
+def strided(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Layout:
+    """A layout in normal form: axes of length one have stride 0, so that equal maps compare equal."""
+    return Layout(tuple(shape), tuple(0 if n == 1 else step for n, step in zip(shape, strides, strict=True)), offset)
+
+
+@lru_cache(maxsize=4096)
+def dense(shape: Shape) -> Layout:
+    return strided(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+def permuted(layout: Layout, axes: Sequence[int]) -> Layout:
+    return Layout(tuple(layout.shape[a] for a in axes), tuple(layout.strides[a] for a in axes), layout.offset)
+
+
+def broadcast(layout: Layout, shape: Shape) -> Layout:
+    """`layout` stretched to `shape`, which the caller knows it broadcasts to."""
+    return Layout(shape, (0,) * (len(shape) - len(layout.shape)) + layout.strides, layout.offset)
+
+
+def diagonal(shape: Shape, k: int = 0) -> Layout:
+    rows, columns = shape
+    length = max(0, min(rows + min(k, 0), columns - max(k, 0)))
+    return strided((length,), (columns + 1,), k if k >= 0 else -k * columns)
+
+
+def kept(shape: Shape, axes: Sequence[int], *, keepdims: bool = False) -> Shape:
+    """The shape that reducing `axes` leaves."""
+    if keepdims:
+        return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    return tuple(n for axis, n in enumerate(shape) if axis not in axes)
+
+
+def extent(layout: Layout) -> tuple[int, int]:
+    """The lowest and highest element that a non-empty layout touches."""
+    reaches = [(n - 1) * step for n, step in zip(layout.shape, layout.strides, strict=True)]
+    return layout.offset + sum(r for r in reaches if r < 0), layout.offset + sum(r for r in reaches if r > 0)
+
+
+def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Shape, list[Strides]]:
+    """The fewest axes (at least one) that visit the same elements of every operand in the same order."""
+    sizes: list[int] = []
+    steps: list[list[int]] = []
+    for axis, n in enumerate(shape):
+        if n == 1:
+            continue
+        here = [each[axis] for each in strides]
+        if sizes and all(outer == inner * n for outer, inner in zip(steps[-1], here, strict=True)):
+            sizes[-1] *= n
+            steps[-1] = here
+        else:
+            sizes.append(n)
+            steps.append(here)
+    if not sizes:
+        return (1,), [(0,)] * len(strides)
+    return tuple(sizes), list(zip(*steps, strict=True))
+
+
+def _digits(flat: int, sizes: Shape) -> list[int]:
+    digits = []
+    for n in reversed(sizes[1:]):
+        flat, digit = divmod(flat, n)
+        digits.append(digit)
+    return [flat, *reversed(digits)]
+
+
+@lru_cache(maxsize=4096)
+def compose(outer: Layout, inner: Layout) -> Layout | None:
+    """`outer` applied to the array that `inner` describes, or None where no strides say that."""
+    if 0 in outer.shape:
+        return dense(outer.shape)
+    sizes, (steps,) = collapse(inner.shape, [inner.strides])
+    start = _digits(outer.offset, sizes)
+    lowest, highest = list(start), list(start)
+    strides = []
+    for n, stride in zip(outer.shape, outer.strides, strict=True):
+        sign = -1 if stride < 0 else 1
+        digits = _digits(abs(stride), sizes)
+        reach = lowest if stride < 0 else highest
+        for axis, digit in enumerate(digits):
+            reach[axis] += sign * digit * (n - 1)
+        strides.append(sign * sum(digit * step for digit, step in zip(digits, steps, strict=True)))
+    # The map is affine as long as no inner index carries into its neighbour.
+    if min(lowest) < 0 or any(index >= n for index, n in zip(highest, sizes, strict=True)):
+        return None
+    return strided(outer.shape, strides, inner.offset + sum(i * step for i, step in zip(start, steps, strict=True)))
+
+
+@lru_cache(maxsize=4096)
+def broadcast_shapes(first: Shape, second: Shape) -> Shape | None:
+    rank = max(len(first), len(second))
+    pairs = list(zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True))
+    if any(a != b and a != 1 and b != 1 for a, b in pairs):
+        return None
+    return tuple(b if a == 1 else a for a, b in pairs)

@@ -1,0 +1,19 @@
+"""Limits that both ends know. docs/limits.md lists them for users."""
+
+MAX_RANK = 64
+MAX_ELEMENTS = 1 << 40
+MAX_MESSAGE_NBYTES = 32 << 20
+MAX_REQUESTS_IN_FLIGHT = 1024
+MAX_QUEUED_NBYTES = 4 * MAX_MESSAGE_NBYTES
+MAX_PLANS = 512
+MAX_CLIENTS = 1024
+
+# One group becomes one shader, so these bound its bindings and the time it takes to compile.
+MAX_GROUP_OPERANDS = 24
+MAX_GROUP_COST = 1024
+MAX_GROUP_STEPS = 4096
+
+INLINE_NBYTES = 16 << 10
+SEGMENT_NBYTES = 64 << 20
+CHUNK_NBYTES = 16 << 20
+TRANSFER_ALIGNMENT = 16

@@ -1,0 +1,195 @@
+"""The messages between a client and the daemon. docs/protocol.md describes the conversation."""
+
+from typing import Annotated, Any, Generic, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from vkfuse_plan import errors
+from vkfuse_plan.limits import CHUNK_NBYTES, INLINE_NBYTES, MAX_PLANS, TRANSFER_ALIGNMENT
+from vkfuse_plan.plan import Index, Plan, Record, Slot
+
+PROTOCOL_VERSION = 1
+MAX_GREETING_NBYTES = 1 << 16
+
+# Array ids and plan ids are chosen by the client and mean nothing to any other.
+ArrayId = Annotated[int, Meta(ge=0)]
+PlanId = Annotated[int, Meta(ge=0, lt=MAX_PLANS)]
+Start = Annotated[int, Meta(ge=0, multiple_of=TRANSFER_ALIGNMENT)]
+
+_ERRORS: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (
+        errors.OutOfMemory, errors.LimitExceeded, errors.ProtocolError, errors.ArrayLost, errors.DaemonLost,
+        errors.Error, ValueError, IndexError,
+    )
+}  # fmt: skip
+
+
+class Failure(Record, frozen=True):
+    """An exception, as data."""
+
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        name = type(error).__name__
+        if _ERRORS.get(name) is type(error):
+            return cls(name, str(error))
+        return cls("OutOfMemory" if isinstance(error, MemoryError) else "Error", f"{name}: {error}")
+
+    def exception(self) -> Exception:
+        return _ERRORS.get(self.kind, errors.Error)(self.message)
+
+
+# On the Unix socket: one greeting and one answer.
+
+
+class Hello(Record, frozen=True, tag="hello"):
+    """Sent with the descriptor of the client's shared-memory segment."""
+
+    version: int
+    provider: str
+
+
+class Status(Record, frozen=True, tag="status"):
+    pass
+
+
+class Stop(Record, frozen=True, tag="stop"):
+    pass
+
+
+Greeting: TypeAlias = Hello | Status | Stop
+
+
+class Welcome(Record, frozen=True):
+    """`token` is the client's ZeroMQ routing id. `epoch` differs for every start of a daemon."""
+
+    token: bytes = b""
+    epoch: bytes = b""
+    stats: dict[str, Any] | None = None
+    failure: Failure | None = None
+
+
+# Over ZeroMQ: requests, each a list of commands that run in order.
+
+
+class Span(Record, frozen=True):
+    """Bytes of the client's shared-memory segment."""
+
+    offset: Index
+    nbytes: Annotated[int, Meta(ge=1, le=CHUNK_NBYTES)]
+
+
+class Define(Record, frozen=True, tag="define"):
+    plan_id: PlanId
+    plan: bytes
+
+
+class Upload(Record, frozen=True, tag="upload"):
+    """The bytes of an array from `start` on. The part at 0 creates it, and each next part starts where the last ended."""
+
+    array: ArrayId
+    slot: Slot
+    start: Start
+    data: Annotated[bytes, Meta(min_length=1, max_length=INLINE_NBYTES)] | Span
+
+
+class Run(Record, frozen=True, tag="run"):
+    """`outputs` pairs each slot that is to be kept with its new id."""
+
+    plan_id: PlanId
+    inputs: list[ArrayId]
+    scalars: list[bytes]
+    outputs: list[tuple[Index, ArrayId]]
+
+
+class Read(Record, frozen=True, tag="read"):
+    """Bytes of an array from `start` on: into a span, or that many in the reply."""
+
+    array: ArrayId
+    start: Start
+    into: Annotated[int, Meta(ge=1, le=INLINE_NBYTES)] | Span
+
+
+class Release(Record, frozen=True, tag="release"):
+    arrays: list[ArrayId]
+
+
+class Bequeath(Record, frozen=True, tag="bequeath"):
+    """Gives the new client with `token` its own hold on each of the sender's arrays."""
+
+    token: bytes
+
+
+class Sync(Record, frozen=True, tag="sync"):
+    pass
+
+
+class Stats(Record, frozen=True, tag="stats"):
+    pass
+
+
+class Explain(Record, frozen=True, tag="explain"):
+    plan_id: PlanId
+
+
+Command: TypeAlias = Define | Upload | Run | Read | Release | Bequeath | Sync | Stats | Explain
+
+
+class Request(Record, frozen=True):
+    serial: Index
+    commands: list[Command]
+    wants_reply: bool
+
+
+class Placement(Record, frozen=True):
+    """Where one group of a plan runs, and why."""
+
+    kind: str
+    provider: str
+    reason: str
+    summary: str
+
+
+Answer: TypeAlias = bytes | dict[str, Any] | list[Placement] | None
+
+
+class Reply(Record, frozen=True):
+    """Says that every request up to `serial` has been taken in. `answer` is that of the request's last command."""
+
+    serial: int
+    answer: Answer = None
+    failure: Failure | None = None
+    warnings: tuple[str, ...] = ()
+
+
+T = TypeVar("T")
+
+
+class Decoder(Generic[T]):
+    """Decodes untrusted bytes into checked records."""
+
+    def __init__(self, kind: Any, what: str) -> None:
+        self._skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
+        self._decode = msgspec.msgpack.Decoder(kind).decode
+        self._what = what
+
+    def __call__(self, raw: bytes) -> T:
+        try:
+            # Skimming allocates nothing, and refuses a header that claims more items than follow it.
+            self._skim(raw)
+            decoded: T = self._decode(raw)
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+            raise errors.ProtocolError(f"malformed {self._what}: {str(error)[:200]}") from None
+        return decoded
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode_greeting = Decoder[Greeting](Greeting, "greeting")
+decode_welcome = Decoder[Welcome](Welcome, "welcome")
+decode_request = Decoder[Request](Request, "request")
+decode_reply = Decoder[Reply](Reply, "reply")
+decode_plan = Decoder[Plan](Plan, "plan")

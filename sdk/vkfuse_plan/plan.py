@@ -1,0 +1,327 @@
+"""The plan format: a flat list of groups over numbered slots.
+
+A group stands alone. It names its arrays and scalars by their place in its own `Call`, so a provider needs nothing
+but the group to prepare it. Every array is dense and in C order, and has at least one element.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, ClassVar, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from vkfuse_plan import layout
+from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_STEPS, MAX_RANK
+
+PLAN_VERSION = 1
+
+Index = Annotated[int, Meta(ge=0)]
+Length = Annotated[int, Meta(ge=1, le=MAX_ELEMENTS)]
+Shape = Annotated[tuple[Length, ...], Meta(max_length=MAX_RANK)]
+Strides = Annotated[tuple[Annotated[int, Meta(ge=-MAX_ELEMENTS, le=MAX_ELEMENTS)], ...], Meta(max_length=MAX_RANK)]
+NanPolicy = Literal["propagate", "omit", "pairwise"]
+
+
+class Record(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    """Immutable, hashable, and checked against its annotations when it is decoded."""
+
+
+class Slot(Record, frozen=True):
+    dtype: DTypeName
+    size: Length
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * DTYPES[self.dtype].itemsize
+
+
+class Load(Record, frozen=True, tag="load"):
+    """At index `i`, element `offset + sum(i * strides)` of the call's input number `operand`."""
+
+    dtype: DTypeName
+    operand: Index
+    offset: Index
+    strides: Strides
+
+
+class Position(Record, frozen=True, tag="position"):
+    """At index `i`, the number `offset + sum(i * strides)` itself."""
+
+    dtype: DTypeName
+    offset: Index
+    strides: Strides
+
+
+class Scalar(Record, frozen=True, tag="scalar"):
+    """The call's scalar number `index`."""
+
+    dtype: DTypeName
+    index: Index
+
+
+class Constant(Record, frozen=True, tag="constant"):
+    dtype: DTypeName
+    value: bytes
+
+
+class Result(Record, frozen=True, tag="result"):
+    """In an epilogue: the product, or the result of reduction number `index`."""
+
+    dtype: DTypeName
+    index: Index
+
+
+class Apply(Record, frozen=True, tag="apply"):
+    """An elementwise operation on earlier steps, rounded to `dtype`."""
+
+    dtype: DTypeName
+    op: str
+    args: tuple[Index, ...]
+
+
+Step: TypeAlias = Load | Position | Scalar | Constant | Result | Apply
+# One number: a Load here has no strides.
+Number: TypeAlias = Load | Scalar | Constant
+
+
+class Expression(Record, frozen=True):
+    """Steps evaluated in order at every index of some shape. `outputs` are the steps that are wanted."""
+
+    steps: Annotated[tuple[Step, ...], Meta(max_length=MAX_GROUP_STEPS)]
+    outputs: Annotated[tuple[Index, ...], Meta(min_length=1)]
+
+    @property
+    def dtypes(self) -> list[DTypeName]:
+        return [self.steps[index].dtype for index in self.outputs]
+
+    @property
+    def indexed(self) -> list[Load | Position]:
+        """The steps that have strides."""
+        return [step for step in self.steps if isinstance(step, Load | Position)]
+
+    def restrided(self, strides: Sequence[layout.Strides]) -> "Expression":
+        """The same expression over another shape, given new strides for each of `indexed`."""
+        new = iter(strides)
+        steps = [replace(step, strides=next(new)) if isinstance(step, Load | Position) else step for step in self.steps]
+        return Expression(tuple(steps), self.outputs)
+
+
+class BaseGroup(Record, frozen=True):
+    kind: ClassVar[str]
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        """Every step of the group, with the shape that it is evaluated over."""
+        raise NotImplementedError
+
+    def results(self) -> list[Slot]:
+        """What the group writes: the call's outputs, in order."""
+        raise NotImplementedError
+
+    @property
+    def input_count(self) -> int:
+        return 1 + max((step.operand for step, _ in self.leaves() if isinstance(step, Load)), default=-1)
+
+
+def _over(expression: Expression, shape: layout.Shape) -> Iterator[tuple[Step, layout.Shape]]:
+    return ((step, shape) for step in expression.steps)
+
+
+def _slots(expression: Expression, shape: layout.Shape) -> list[Slot]:
+    return [Slot(dtype, math.prod(shape)) for dtype in expression.dtypes]
+
+
+class ElementwiseGroup(BaseGroup, frozen=True, tag="elementwise"):
+    kind: ClassVar[str] = "elementwise"
+    shape: Shape
+    body: Expression
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        return _over(self.body, self.shape)
+
+    def results(self) -> list[Slot]:
+        return _slots(self.body, self.shape)
+
+
+class Reduce(Record, frozen=True):
+    op: str
+    ddof: float = 0.0
+
+
+class ReductionGroup(BaseGroup, frozen=True, tag="reduction"):
+    """Output `i` of `body` is reduced over `axes` by `reduces[i]`; `epilogue` then runs over the axes that are left."""
+
+    kind: ClassVar[str] = "reduction"
+    shape: Shape
+    axes: tuple[Index, ...]
+    body: Expression
+    reduces: tuple[Reduce, ...]
+    epilogue: Expression
+
+    @property
+    def kept(self) -> layout.Shape:
+        return layout.kept(self.shape, self.axes)
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        yield from _over(self.body, self.shape)
+        yield from _over(self.epilogue, self.kept)
+
+    def results(self) -> list[Slot]:
+        return _slots(self.epilogue, self.kept)
+
+
+class MatmulGroup(BaseGroup, frozen=True, tag="matmul_epilogue"):
+    """`a`, of shape (*batch, m, k), times `b`, of shape (*batch, k, n); `epilogue` then runs over (*batch, m, n)."""
+
+    kind: ClassVar[str] = "matmul_epilogue"
+    batch: Shape
+    m: Length
+    k: Length
+    n: Length
+    a: Load
+    b: Load
+    epilogue: Expression
+
+    @property
+    def shape(self) -> layout.Shape:
+        return (*self.batch, self.m, self.n)
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        yield self.a, (*self.batch, self.m, self.k)
+        yield self.b, (*self.batch, self.k, self.n)
+        yield from _over(self.epilogue, self.shape)
+
+    def results(self) -> list[Slot]:
+        return _slots(self.epilogue, self.shape)
+
+
+class CovarianceGroup(BaseGroup, frozen=True, tag="covariance"):
+    """The covariance of the columns of `x`, which is cast to `dtype` as it is read. Exactly symmetric."""
+
+    kind: ClassVar[str] = "covariance"
+    dtype: DTypeName
+    rows: Length
+    columns: Length
+    x: Load
+    weights: Load | None
+    ddof: float
+    nan_policy: NanPolicy
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        yield self.x, (self.rows, self.columns)
+        if self.weights is not None:
+            yield self.weights, (self.rows,)
+
+    def results(self) -> list[Slot]:
+        return [Slot(self.dtype, self.columns**2)]
+
+
+class ImageNormalizeGroup(BaseGroup, frozen=True, tag="image_normalize"):
+    """`(x - mean) / sqrt(var + eps) * gain + bias` over `axes`, then `maximum(that, 0) ** gamma`. None: left out."""
+
+    kind: ClassVar[str] = "image_normalize"
+    dtype: DTypeName
+    shape: Shape
+    axes: tuple[Index, ...]
+    x: Load
+    eps: Number | None
+    gain: Number | None
+    bias: Number | None
+    gamma: Number | None
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        yield self.x, self.shape
+        yield from ((number, ()) for number in (self.eps, self.gain, self.bias, self.gamma) if number is not None)
+
+    def results(self) -> list[Slot]:
+        return [Slot(self.dtype, math.prod(self.shape))]
+
+
+class PowerStepGroup(BaseGroup, frozen=True, tag="power_step"):
+    """`p = a @ b`, then `p / sqrt((p ** 2).sum(axis=0) + eps)`."""
+
+    kind: ClassVar[str] = "power_step"
+    m: Length
+    k: Length
+    n: Length
+    a: Load
+    b: Load
+    eps: Number
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        yield from ((self.a, (self.m, self.k)), (self.b, (self.k, self.n)), (self.eps, ()))
+
+    def results(self) -> list[Slot]:
+        return [Slot(self.a.dtype, self.m * self.n)]
+
+
+class ExplainedVarianceGroup(BaseGroup, frozen=True, tag="explained_variance"):
+    """The diagonal of `q.T @ g @ q`, for `q` of shape (rows, columns)."""
+
+    kind: ClassVar[str] = "explained_variance"
+    rows: Length
+    columns: Length
+    q: Load
+    g: Load
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        yield from ((self.q, (self.rows, self.columns)), (self.g, (self.rows, self.rows)))
+
+    def results(self) -> list[Slot]:
+        return [Slot(self.q.dtype, self.columns)]
+
+
+class AssignGroup(BaseGroup, frozen=True, tag="assign"):
+    """A copy of `base`, with `values`, of shape `region`, written at `offset + sum(i * strides)`."""
+
+    kind: ClassVar[str] = "assign"
+    shape: Shape
+    base: Load
+    region: Shape
+    values: Load
+    offset: Index
+    strides: Strides
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        yield from ((self.base, self.shape), (self.values, self.region))
+
+    def results(self) -> list[Slot]:
+        return [Slot(self.base.dtype, math.prod(self.shape))]
+
+
+class CheckGroup(BaseGroup, frozen=True, tag="check"):
+    """Raises `ops.FAULTS[fault]` if the one bool in `faulty` is true, and otherwise writes False."""
+
+    kind: ClassVar[str] = "check"
+    faulty: Load
+    fault: str
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        yield self.faulty, ()
+
+    def results(self) -> list[Slot]:
+        return [Slot("bool", 1)]
+
+
+Pattern: TypeAlias = CovarianceGroup | ImageNormalizeGroup | PowerStepGroup | ExplainedVarianceGroup
+Group: TypeAlias = ElementwiseGroup | ReductionGroup | MatmulGroup | Pattern | AssignGroup | CheckGroup
+
+
+class Call(Record, frozen=True):
+    """A group, with the plan's slots and scalars that stand for its own."""
+
+    group: Group
+    inputs: tuple[Index, ...]
+    outputs: tuple[Index, ...]
+    scalars: tuple[Index, ...]
+
+
+class Plan(Record, frozen=True):
+    """The first `input_count` slots are bound to arrays for each run. Every other slot is written by one call."""
+
+    version: int
+    slots: tuple[Slot, ...]
+    input_count: Index
+    scalars: tuple[DTypeName, ...]
+    calls: tuple[Call, ...]

@@ -1,0 +1,136 @@
+"""From the user's graph to a plan, through a cache keyed by the graph's structure."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from vkfuse_plan import formulas, graph, ops
+from vkfuse_plan.dtypes import NAMES, DType, DTypeName
+from vkfuse_plan.errors import LimitExceeded
+from vkfuse_plan.fuse import write_calls
+from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Shape
+from vkfuse_plan.limits import MAX_ELEMENTS, MAX_MESSAGE_NBYTES, MAX_PLANS
+from vkfuse_plan.patterns import find_patterns
+from vkfuse_plan.plan import PLAN_VERSION, Plan, Slot
+
+# A node without its values: op, the numbers of its arguments, shape, dtype, attr.
+Row = tuple[str, tuple[int, ...], Shape, DType, Any]
+Key = tuple[tuple[Row, ...], tuple[int, ...], bool]
+
+_MAX_CACHED_ROWS = 1 << 17
+_MAX_VARIANTS = 8
+
+
+class Trace(NamedTuple):
+    """A graph, split into its structure and what is bound for each run."""
+
+    key: Key
+    nodes: list[Node]
+    inputs: list[Node]
+    scalars: list[np.generic]
+
+
+def trace(roots: Sequence[Node], *, fused: bool = True) -> Trace:
+    nodes = graph.toposort(roots)
+    number = {node: index for index, node in enumerate(nodes)}.__getitem__
+    rows: list[Row] = []
+    inputs, scalars = [], []
+    for node in nodes:
+        attr = node.attr
+        if node.op == ops.INPUT:
+            inputs.append(node)
+            attr = None
+        elif node.op == ops.CONSTANT:
+            scalars.append(attr)
+            attr = None
+        rows.append((node.op, tuple(map(number, node.args)), node.shape, node.dtype, attr))
+    return Trace((tuple(rows), tuple(map(number, roots)), fused), nodes, inputs, scalars)
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    plan: Plan
+    encoded: bytes
+    # The traced nodes that the plan stores anyway, consumers first, each with its slot.
+    stored: tuple[tuple[int, int], ...]
+    # What patterns asked about scalars: (which scalar, the value it was compared with, whether they were equal).
+    conditions: tuple[tuple[int, np.generic, bool], ...]
+
+    def suits(self, scalars: Sequence[np.generic]) -> bool:
+        return all((scalars[index] == value) == equal for index, value, equal in self.conditions)
+
+
+def _rebuild(rows: Sequence[Row], *, fused: bool) -> tuple[list[Node], list[Slot], list[DTypeName]]:
+    """A private copy of the traced graph in which equal subexpressions are one node."""
+    nodes: list[Node] = []
+    inputs: list[Slot] = []
+    scalars: list[DTypeName] = []
+    seen: dict[tuple[Any, ...], Node] = {}
+    for op, numbers, shape, dtype, attr in rows:
+        if op == ops.INPUT:
+            node = Node(op, (), shape, dtype, len(inputs))
+            inputs.append(Slot(NAMES[dtype], node.size))
+        elif op == ops.CONSTANT:
+            node = Node(ops.SCALAR, (), shape, dtype, len(scalars))
+            scalars.append(NAMES[dtype])
+        else:
+            parts = (op, tuple([nodes[number] for number in numbers]), shape, dtype, attr)
+            node = seen.get(parts) or Node(*parts)
+            if node.size > MAX_ELEMENTS:
+                raise LimitExceeded(f"{op}: shape {shape} has more than {MAX_ELEMENTS} elements")
+            seen[parts] = node = node if fused else formulas.expand(node)
+        nodes.append(node)
+    return nodes, inputs, scalars
+
+
+def make_plan(traced: Trace) -> Planned:
+    rows, root_numbers, fused = traced.key
+    nodes, inputs, scalars = _rebuild(rows, fused=fused)
+    roots = list(dict.fromkeys(nodes[number] for number in root_numbers))
+    conditions = []
+
+    def equals(node: Node, value: float) -> bool:
+        if node.op != ops.SCALAR:
+            return False
+        wanted = node.dtype.type(value)
+        conditions.append((node.attr, wanted, equal := bool(traced.scalars[node.attr] == wanted)))
+        return equal
+
+    if fused:
+        find_patterns(roots, equals)
+    calls, slots, slot_of = write_calls(roots, len(inputs), fused=fused)
+    plan = Plan(PLAN_VERSION, (*inputs, *slots), len(inputs), tuple(scalars), tuple(calls))
+    encoded = msgspec.msgpack.encode(plan)
+    if len(encoded) > MAX_MESSAGE_NBYTES // 2:
+        raise LimitExceeded(f"a plan of {len(rows)} nodes passes {MAX_MESSAGE_NBYTES // 2} bytes: evaluate it in parts")
+    stored = [(number, slot_of[node]) for number, node in enumerate(nodes) if node in slot_of]
+    return Planned(plan, encoded, tuple(reversed(stored)), tuple(conditions))
+
+
+class Planner:
+    """Remembers recent plans, within a bound on their number and on their total size."""
+
+    def __init__(self) -> None:
+        self._cache: OrderedDict[Key, list[Planned]] = OrderedDict()
+        self._rows = 0
+
+    def plan(self, traced: Trace) -> Planned:
+        variants = self._cache.get(traced.key)
+        if variants is None:
+            variants = self._cache[traced.key] = []
+            self._rows += len(traced.nodes)
+            while len(self._cache) > 1 and (len(self._cache) > MAX_PLANS or self._rows > _MAX_CACHED_ROWS):
+                self._rows -= len(self._cache.popitem(last=False)[0][0])
+        else:
+            self._cache.move_to_end(traced.key)
+        for planned in variants:
+            if planned.suits(traced.scalars):
+                return planned
+        variants.insert(0, make_plan(traced))
+        del variants[_MAX_VARIANTS:]
+        return variants[0]

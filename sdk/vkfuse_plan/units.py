@@ -1,0 +1,142 @@
+"""Fusion, first half: choose the nodes that reach memory, and inline every other node into its consumers.
+
+One pass from the roots down. By the time a node is reached, all that want it have said so, and with what index map.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from vkfuse_plan import graph, layout, ops, refs
+from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Layout, Shape
+from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
+from vkfuse_plan.refs import Ref
+
+GENERATED = (*refs.NUMBERS, ops.POSITION)
+# Recomputing this much in each consumer is cheaper than a trip through memory.
+_RECOMPUTE_COST = 24
+# Below this many elements a launch costs more than any arithmetic that broadcasting repeats.
+_SMALL_SIZE = 1 << 18
+
+
+@dataclass(eq=False)
+class Unit:
+    """A node that may reach memory, with all that is inlined into it."""
+
+    node: Node
+    # What the node reads: its own value if it is elementwise, else its arguments.
+    sources: tuple[Ref, ...]
+    # Inlined nodes and their operands, consumers first.
+    inlined: list[tuple[Ref, tuple[Ref, ...]]] = field(default_factory=list)
+    # What it needs from outside, numbers apart. A dict, so that plans come out the same every time.
+    loads: dict[Ref, None] = field(default_factory=dict)
+    cost: int = 0
+
+    @property
+    def is_elementwise(self) -> bool:
+        return _is_elementwise(self.node)
+
+    @property
+    def shape(self) -> Shape:
+        """The shape that the inlined nodes are evaluated over."""
+        return self.sources[0].layout.shape
+
+
+def _is_elementwise(node: Node) -> bool:
+    return node.op in ops.COSTS or node.op == ops.VIEW or node.op in GENERATED
+
+
+class _Inliner:
+    def __init__(self, order: list[Node], roots: Sequence[Node]) -> None:
+        self.stored = set(roots)
+        self.wanted: defaultdict[Node, list[tuple[Unit, Layout]]] = defaultdict(list)
+        # What recomputing each node from memory costs, and the nodes that could run in another group's epilogue.
+        self.price: dict[Node, int] = {}
+        self.follows_group: set[Node] = set()
+        for node in order:
+            if node.op in ops.COSTS or node.op == ops.VIEW:
+                price = ops.COSTS.get(node.op, 0) + sum(self.price.get(arg, 0) for arg in set(node.args))
+                self.price[node] = min(price, MAX_GROUP_COST)
+                if any(arg in self.follows_group and arg.size == node.size for arg in node.args):
+                    self.follows_group.add(node)
+            elif node.op in ops.REDUCERS or node.op == ops.MATMUL:
+                self.follows_group.add(node)
+
+    def want(self, unit: Unit, wanted: Sequence[Ref]) -> None:
+        for ref in wanted:
+            if ref.node.op not in refs.NUMBERS and ref not in unit.loads:
+                unit.loads[ref] = None
+                self.wanted[ref.node].append((unit, ref.layout))
+
+    def absorb(self, unit: Unit, ref: Ref, operands: tuple[Ref, ...]) -> None:
+        unit.inlined.append((ref, operands))
+        unit.cost += ops.COSTS[ref.node.op]
+        unit.loads.pop(ref, None)
+        self.want(unit, operands)
+
+    def inline(self, node: Node) -> bool:
+        """Inline an elementwise node into all that want it, if that pays and fits."""
+        uses = self.wanted[node]
+        cheap = self.price[node] <= _RECOMPUTE_COST
+        if len(uses) > 1 and not cheap:
+            return False
+        size, cost = node.size, ops.COSTS[node.op]
+        growth: dict[Unit, tuple[int, int]] = {}
+        planned = []
+        for unit, seen_as in uses:
+            count = math.prod(seen_as.shape)
+            if count > size and (node in self.follows_group or not (cheap or count <= _SMALL_SIZE)):
+                return False
+            ref = Ref(node, seen_as)
+            operands = refs.operands(ref)
+            if operands is None:
+                return False
+            loads, total = growth.get(unit, (len(unit.loads), unit.cost))
+            loads += sum(each.node.op not in refs.NUMBERS and each not in unit.loads for each in operands) - 1
+            if loads >= MAX_GROUP_OPERANDS or total + cost > MAX_GROUP_COST:
+                return False
+            growth[unit] = loads, total + cost
+            planned.append((unit, ref, operands))
+        for unit, ref, operands in planned:
+            self.absorb(unit, ref, operands)
+        return True
+
+    def store(self, node: Node) -> Unit:
+        if node.op in ops.COSTS:
+            unit = Unit(node, (Ref(node, layout.dense(node.shape)),))
+            operands = refs.operands(unit.sources[0])
+            assert operands is not None  # a dense map composes with anything of its own shape
+            self.absorb(unit, unit.sources[0], operands)
+        elif _is_elementwise(node) or node.op in ops.REDUCERS:
+            unit = Unit(node, (refs.ref_to(node.args[0] if node.op in ops.REDUCERS else node),))
+            self.want(unit, unit.sources)
+        else:
+            unit = Unit(node, tuple(map(refs.ref_to, node.args)))
+            for arg, ref in zip(node.args, unit.sources, strict=True):
+                if not is_number_argument(node, arg):
+                    self.stored.add(ref.node)
+                    unit.loads[ref] = None
+        return unit
+
+
+def is_number_argument(node: Node, arg: Node) -> bool:
+    """Whether a pattern takes `arg` as a number. Other arguments of whole-array groups are read from memory."""
+    return arg.op in refs.NUMBERS and node.op in (ops.IMAGE_NORMALIZE, ops.POWER_STEP) and arg is not node.args[0]
+
+
+def choose_units(roots: Sequence[Node], *, fused: bool) -> list[Unit]:
+    """The units that compute `roots`, each after those it reads."""
+    order = graph.toposort(roots)
+    inliner = _Inliner(order, roots)
+    units = []
+    for node in reversed(order):
+        if node not in inliner.stored:
+            if node.op == ops.VIEW or node.op in GENERATED:
+                continue
+            if fused and node.op in ops.COSTS and inliner.inline(node):
+                continue
+        if node.op != ops.INPUT:
+            units.append(inliner.store(node))
+    return units[::-1]

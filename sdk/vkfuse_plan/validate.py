@@ -1,0 +1,149 @@
+"""Checks a plan from a client. A plan that passes reads and writes only inside its own arrays."""
+
+import math
+from collections.abc import Sequence
+
+from vkfuse_plan import layout, ops, plan
+from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.errors import LimitExceeded, ProtocolError
+from vkfuse_plan.layout import Layout, Shape
+from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_COST, MAX_GROUP_OPERANDS
+from vkfuse_plan.plan import Expression, Group, Plan, Slot, Step
+
+_FLOATS = ("float32", "float64")
+
+
+def _require(condition: object, rule: str) -> None:
+    if not condition:
+        raise ProtocolError(f"invalid plan: {rule}")
+
+
+def _check_reach(seen_as: Layout, size: int) -> None:
+    _require(len(seen_as.strides) == len(seen_as.shape), f"strides {seen_as.strides} do not fit {seen_as.shape}")
+    lowest, highest = layout.extent(seen_as)
+    _require(lowest >= 0 and highest < size, f"elements {lowest} to {highest} lie outside an array of {size}")
+
+
+def _check_leaf(step: Step, shape: Shape, inputs: Sequence[Slot], scalars: Sequence[DTypeName]) -> None:
+    match step:
+        case plan.Load():
+            _require(step.operand < len(inputs), f"a load of operand {step.operand} among {len(inputs)}")
+            _require(inputs[step.operand].dtype == step.dtype, f"a load reads another dtype as {step.dtype}")
+            _check_reach(Layout(shape, step.strides, step.offset), inputs[step.operand].size)
+        case plan.Position():
+            _require(step.dtype in ("int32", "int64"), f"positions in {step.dtype}")
+            _check_reach(Layout(shape, step.strides, step.offset), 1 << 31 if step.dtype == "int32" else MAX_ELEMENTS)
+        case plan.Scalar():
+            _require(step.index < len(scalars) and scalars[step.index] == step.dtype, f"no {step.dtype} scalar there")
+        case plan.Constant():
+            _require(is_value(step.value, step.dtype), f"a constant that is no {step.dtype}")
+
+
+def is_value(raw: bytes, dtype: DTypeName) -> bool:
+    return len(raw) == DTYPES[dtype].itemsize
+
+
+def _check_apply(step: plan.Apply, args: list[DTypeName]) -> None:
+    if step.op == ops.CAST:
+        valid = len(args) == 1
+    elif step.op == ops.WHERE:
+        valid = args == ["bool", step.dtype, step.dtype]
+    else:
+        _require(step.op in ops.UFUNCS, f"unknown operation {step.op[:40]!r}")
+        types = tuple(DTYPES[name] for name in args)
+        try:
+            valid = len(args) == ops.UFUNCS[step.op].ufunc.nin and ops.signature(step.op, types) == (*types, step.dtype)
+        except TypeError:
+            valid = False
+    _require(valid, f"{step.op} does not take {args[:4]} to {step.dtype}")
+
+
+def _check_expression(expression: Expression, results: Sequence[DTypeName] = ()) -> None:
+    steps = expression.steps
+    for index, step in enumerate(steps):
+        if isinstance(step, plan.Apply):
+            _require(all(arg < index for arg in step.args), "a step uses one that does not come before it")
+            _check_apply(step, [steps[arg].dtype for arg in step.args])
+        elif isinstance(step, plan.Result):
+            _require(step.index < len(results) and results[step.index] == step.dtype, f"no {step.dtype} result there")
+    _require(all(index < len(steps) for index in expression.outputs), "an output names no step")
+    _require(len(expression.outputs) <= MAX_GROUP_OPERANDS, "too many outputs in one group")
+    cost = sum(ops.COSTS[step.op] for step in steps if isinstance(step, plan.Apply))
+    _require(cost <= MAX_GROUP_COST, "too much arithmetic in one group")
+
+
+def _check_axes(axes: tuple[int, ...], shape: Shape) -> None:
+    _require(list(axes) == sorted(set(axes)) and all(axis < len(shape) for axis in axes), f"axes do not fit {shape}")
+
+
+def _check_floats(dtype: DTypeName, *steps: Step | None) -> None:
+    _require(dtype in _FLOATS and all(step is None or step.dtype == dtype for step in steps), "mixed or wrong dtypes")
+
+
+def _check_region(region: Layout, size: int) -> None:
+    _check_reach(region, size)
+    reach = 0
+    for step, n in sorted((abs(step), n) for step, n in zip(region.strides, region.shape, strict=True) if n > 1):
+        _require(step > reach, "an assignment writes some element twice")
+        reach += step * (n - 1)
+
+
+def _check_group(group: Group) -> None:
+    match group:
+        case plan.ElementwiseGroup():
+            _check_expression(group.body)
+        case plan.ReductionGroup():
+            _check_axes(group.axes, group.shape)
+            _check_expression(group.body)
+            _require(len(group.reduces) == len(group.body.outputs), "each output of the body needs one reduction")
+            for reduce, dtype in zip(group.reduces, group.body.dtypes, strict=True):
+                known = reduce.op in ops.REDUCERS and DTYPES[dtype].kind in ops.REDUCERS[reduce.op].kinds
+                _require(known and dtype != "float16", f"no reduction {reduce.op[:40]!r} of {dtype}")
+                _require(math.isfinite(reduce.ddof), "ddof is not finite")
+            _check_expression(group.epilogue, group.body.dtypes)
+        case plan.MatmulGroup():
+            _require(group.a.dtype == group.b.dtype != "bool", "matmul takes two arrays of one numeric dtype")
+            _check_expression(group.epilogue, [group.a.dtype])
+        case plan.CovarianceGroup():
+            _check_floats(group.dtype, group.weights)
+            _require(DTYPES[group.x.dtype].kind != "c" and math.isfinite(group.ddof), "covariance takes real numbers")
+        case plan.ImageNormalizeGroup():
+            _check_axes(group.axes, group.shape)
+            _check_floats(group.dtype, group.eps, group.gain, group.bias, group.gamma)
+            _require(DTYPES[group.x.dtype].kind != "c", "image_normalize takes real numbers")
+        case plan.PowerStepGroup():
+            _check_floats(group.a.dtype, group.b, group.eps)
+        case plan.ExplainedVarianceGroup():
+            _check_floats(group.q.dtype, group.g)
+        case plan.AssignGroup():
+            _require(group.base.dtype == group.values.dtype, "an assignment changes dtype")
+            _check_region(Layout(group.region, group.strides, group.offset), math.prod(group.shape))
+        case plan.CheckGroup():
+            _require(group.fault in ops.FAULTS and group.faulty.dtype == "bool", "unknown check")
+
+
+def validate(checked: Plan) -> None:
+    """Raises ProtocolError or LimitExceeded, naming the first rule that the plan breaks."""
+    _require(checked.version == plan.PLAN_VERSION, f"version {checked.version}; this daemon runs {plan.PLAN_VERSION}")
+    _require(checked.input_count <= len(checked.slots), "more inputs than slots")
+    written = set(range(checked.input_count))
+    for call in checked.calls:
+        _require(written.issuperset(call.inputs), "a slot is read before it is written")
+        _require(len(call.inputs) + len(call.outputs) <= MAX_GROUP_OPERANDS, "too many arrays in one group")
+        _require(all(index < len(checked.scalars) for index in call.scalars), "a call names no scalar of the plan")
+        _check_group(call.group)
+        inputs = [checked.slots[index] for index in call.inputs]
+        scalars = [checked.scalars[index] for index in call.scalars]
+        read = set()
+        for step, shape in call.group.leaves():
+            if math.prod(shape) > MAX_ELEMENTS:
+                raise LimitExceeded(f"{call.group.kind}: shape {shape} has more than {MAX_ELEMENTS} elements")
+            _check_leaf(step, shape, inputs, scalars)
+            if isinstance(step, plan.Load):
+                read.add(step.operand)
+        _require(len(read) == len(inputs), "a call has an input that its group never reads")
+        for index in call.outputs:
+            _require(index < len(checked.slots) and index not in written, f"slot {index} cannot be written")
+            written.add(index)
+        _require([checked.slots[index] for index in call.outputs] == call.group.results(), "outputs do not fit slots")
+    _require(len(written) == len(checked.slots), "a slot is never written")
