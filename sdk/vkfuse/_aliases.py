@@ -1,0 +1,65 @@
+"""Views that write through: arrays that share memory in NumPy form a family, and a write rebuilds them all."""
+
+import weakref
+from typing import TYPE_CHECKING, NamedTuple
+
+from vkfuse_plan import graph, layout, ops
+from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Layout
+
+if TYPE_CHECKING:
+    from vkfuse._array import Array
+
+
+class Family:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.members: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+
+class Alias(NamedTuple):
+    """An array's place in its family's memory."""
+
+    family: Family
+    layout: Layout
+    is_writable: bool
+
+
+def _join(array: "Array", alias: Alias) -> None:
+    array._alias = alias
+    alias.family.members[id(array)] = array
+
+
+def adopt(parent: "Array", view: "Array", chosen: Layout, *, is_writable: bool) -> None:
+    """Make `view` share memory with `parent`, unless NumPy too would have had to copy."""
+    if parent._alias is None:
+        _join(parent, Alias(Family(parent._node), layout.dense(parent.shape), True))
+    assert parent._alias is not None
+    family, within, parent_is_writable = parent._alias
+    if (composed := layout.compose(chosen, within)) is not None:
+        _join(view, Alias(family, composed, is_writable and parent_is_writable))
+
+
+def leave_if_alone(array: "Array") -> None:
+    """An evaluated view that nothing else shares need not keep the rest of its base alive."""
+    alias = array._alias
+    if alias is not None and len(alias.family.members) == 1 and array._node.op == ops.INPUT:
+        array._alias = None
+        if not alias.is_writable:
+            _join(array, Alias(Family(array._node), layout.dense(array.shape), False))
+
+
+def write(array: "Array", region: Layout, values: Node, born: int) -> None:
+    """Put `values`, of the region's shape, into a region of `array`."""
+    if array._alias is None:
+        array._node, array._born = graph.assign(array._node, region, values), born
+        return
+    family, within, is_writable = array._alias
+    if not is_writable:
+        raise ValueError("assignment destination is read-only")
+    target = layout.compose(region, within)
+    assert target is not None  # indexing a strided view gives a strided view
+    family.node = graph.assign(family.node, target, values)
+    for member in list(family.members.values()):
+        assert member._alias is not None
+        member._node, member._born = graph.view(family.node, member._alias.layout), born

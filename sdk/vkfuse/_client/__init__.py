@@ -1,0 +1,1 @@
+"""This process's side of the conversation with the daemon."""

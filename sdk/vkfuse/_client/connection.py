@@ -1,0 +1,168 @@
+"""One connection to the daemon: requests out, replies in, and a bound on what is in flight. Not thread-safe."""
+
+import contextlib
+import os
+import select
+import socket
+import warnings
+from collections import OrderedDict, deque
+
+import zmq
+
+from vkfuse._client.link import greet
+from vkfuse._client.segment import Segment
+from vkfuse_plan import messages
+from vkfuse_plan.errors import DaemonLost
+from vkfuse_plan.limits import MAX_PLANS, MAX_REQUESTS_IN_FLIGHT
+from vkfuse_plan.messages import Answer, Command, Reply, Request, Span
+from vkfuse_plan.planner import Planned
+from vkfuse_settings import RuntimeDir
+
+# A request weighs 1, and 1 more for each 64 KiB. A receipt is asked for every quarter of the window.
+_WINDOW = MAX_REQUESTS_IN_FLIGHT // 2
+_WEIGHT_NBYTES = 64 << 10
+_LIVENESS_CHECK_MS = 200
+_DONTWAIT = int(zmq.DONTWAIT)
+
+
+class FallbackWarning(RuntimeWarning):
+    """A large group ran on the CPU although the daemon has a GPU."""
+
+
+class Connection:
+    """Owns `runtime` and `link`. The daemon keeps this client's arrays for as long as the link is open."""
+
+    def __init__(self, runtime: RuntimeDir, link: socket.socket, provider: str) -> None:
+        self._runtime = runtime
+        self._link = link
+        self._socket: zmq.Socket[bytes] | None = None
+        self._wire: tuple[int, int] | None = None
+        self.segment = Segment()
+        try:
+            welcome = greet(link, messages.Hello(messages.PROTOCOL_VERSION, provider), [self.segment.fd])
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            os.close(self.segment.fd)
+        self.token = welcome.token
+        self._hangup = select.poll()
+        self._hangup.register(link, select.POLLIN)
+        # Commands wait here to travel with the next request.
+        self.outbox: list[Command] = []
+        self._plan_ids: OrderedDict[Planned, int] = OrderedDict()
+        self._serial = 0
+        self._settled = 0
+        self._weight = 0
+        self._settled_weight = 0
+        # Requests that will be answered: (serial, the weight sent up to and with it).
+        self._receipts: deque[tuple[int, int]] = deque()
+        self._warnings: list[str] = []
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._hangup.poll(0)
+
+    def _open(self) -> "zmq.Socket[bytes]":
+        # Not made in __init__: a connection that is opened for a child must cross the fork without ZeroMQ state.
+        self._socket = opened = zmq.Context().socket(zmq.DEALER)
+        opened.routing_id = self.token
+        opened.linger = opened.sndhwm = opened.rcvhwm = 0
+        opened.reconnect_ivl = -1
+        opened.rcvtimeo = _LIVENESS_CHECK_MS
+        opened.connect(f"ipc://{self._runtime.requests_path}")
+        # The first reply tells which descriptor ZeroMQ uses, which a child has to close.
+        opened.send(messages.encode(Request(0, [], True)))
+        while not opened.poll(_LIVENESS_CHECK_MS):
+            self._check_alive()
+        fd = opened.recv(copy=False).get(zmq.SRCFD)
+        assert isinstance(fd, int)
+        with contextlib.suppress(OSError):
+            self._wire = fd, os.fstat(fd).st_ino
+        return opened
+
+    def _check_alive(self) -> None:
+        if not self.is_alive:
+            raise DaemonLost("the daemon went away, and with it the arrays that were only in its memory")
+
+    def _receive(self) -> Reply:
+        assert self._socket is not None
+        while True:
+            try:
+                reply = messages.decode_reply(self._socket.recv())
+                break
+            except zmq.Again:
+                self._check_alive()
+        while self._receipts and self._receipts[0][0] <= reply.serial:
+            self._settled, self._settled_weight = self._receipts.popleft()
+        self._warnings += reply.warnings
+        return reply
+
+    def post(self, *, wants_reply: bool = False) -> int:
+        """Send the outbox as one request, once there is room for it. Returns its serial."""
+        sender = self._socket or self._open()
+        while self._weight - self._settled_weight > _WINDOW:
+            self._receive()
+        serial = self._serial + 1
+        last_receipt = self._receipts[-1][1] if self._receipts else self._settled_weight
+        raw = messages.encode(Request(serial, self.outbox, wants_reply))
+        weight = self._weight + 1 + len(raw) // _WEIGHT_NBYTES
+        if not wants_reply and weight - last_receipt >= _WINDOW // 4:
+            raw = messages.encode(Request(serial, self.outbox, wants_reply := True))
+        if wants_reply:
+            self._receipts.append((serial, weight))
+        self.outbox, self._serial, self._weight = [], serial, weight
+        try:
+            sender.send(raw, _DONTWAIT)
+        except zmq.Again:
+            raise DaemonLost("the daemon went away, and with it the arrays that were only in its memory") from None
+        return serial
+
+    def wait(self, serial: int) -> Answer:
+        """The answer to a request that asked for one. Replies before it, to calls that were interrupted, are dropped."""
+        while (reply := self._receive()).serial != serial:
+            pass
+        while self._warnings:
+            warnings.warn(self._warnings.pop(), FallbackWarning, stacklevel=2)
+        if reply.failure is not None:
+            raise reply.failure.exception()
+        return reply.answer
+
+    def ask(self, command: Command) -> Answer:
+        self.outbox.append(command)
+        return self.wait(self.post(wants_reply=True))
+
+    def reserve(self, nbytes: int) -> Span:
+        """Shared memory for a command of the next request."""
+        while (span := self.segment.take(nbytes, self._serial + 1, self._settled)) is None:
+            if not self._receipts or self._receipts[-1][0] < self.segment.oldest_serial:
+                self.post(wants_reply=True)
+            self._receive()
+        return span
+
+    def plan_id(self, planned: Planned) -> int:
+        """The daemon's name for a plan, which is sent if it has none yet."""
+        ids = self._plan_ids
+        if planned in ids:
+            ids.move_to_end(planned)
+            return ids[planned]
+        plan_id = len(ids) if len(ids) < MAX_PLANS else ids.popitem(last=False)[1]
+        self.outbox.append(messages.Define(plan_id, planned.encoded))
+        ids[planned] = plan_id
+        return plan_id
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.context.destroy(linger=0)
+        self._link.close()
+        self._runtime.close()
+
+    def disown(self) -> None:
+        """In a child: close the descriptors of the parent's connection, whose ZeroMQ state cannot be used or ended."""
+        if self._wire is not None:
+            fd, inode = self._wire
+            with contextlib.suppress(OSError):
+                if os.fstat(fd).st_ino == inode:
+                    os.close(fd)
+        self._socket = None
+        self.close()

@@ -1,0 +1,95 @@
+"""Finding or starting the daemon, and the greeting on its Unix socket."""
+
+import os
+import select
+import socket
+import sys
+import time
+from collections.abc import Sequence
+
+from vkfuse_plan import messages
+from vkfuse_plan.errors import DaemonLost, Error
+from vkfuse_settings import RuntimeDir, Settings
+
+_GREETING_TIMEOUT_S = 60
+_START_TIMEOUT_S = 120
+_RESTART_TIMEOUT_S = 10
+_AUTOSTART_IDLE_S = 300
+_POLL_S = 0.01
+
+
+def greet(link: socket.socket, greeting: messages.Greeting, fds: Sequence[int] = ()) -> messages.Welcome:
+    try:
+        link.settimeout(_GREETING_TIMEOUT_S)
+        socket.send_fds(link, [messages.encode(greeting)], fds)
+        answer = link.recv(messages.MAX_GREETING_NBYTES)
+    except OSError as error:
+        raise DaemonLost(f"the daemon did not answer: {error}") from None
+    if not answer:
+        raise DaemonLost("the daemon closed the connection")
+    welcome = messages.decode_welcome(answer)
+    if welcome.failure is not None:
+        raise welcome.failure.exception()
+    return welcome
+
+
+def _daemon_environment(settings: Settings) -> dict[str, str]:
+    """This process's environment, with whatever is relative to its working directory made absolute."""
+    environment = dict(os.environ)
+    for name in ("runtime_dir", "state_dir", "cache_dir"):
+        environment[f"VKFUSE_{name.upper()}"] = str(getattr(settings, name))
+    environment["VKFUSE_PROVIDER"] = settings.provider
+    environment["VKFUSE_IDLE_TIMEOUT_S"] = f"{settings.idle_timeout_s or _AUTOSTART_IDLE_S:f}"
+    if config := environment.get("VKFUSE_CONFIG"):
+        environment["VKFUSE_CONFIG"] = os.path.abspath(os.path.expanduser(config))
+    if paths := environment.get("PYTHONPATH"):
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    return environment
+
+
+def _start_daemon(runtime: RuntimeDir, settings: Settings) -> socket.socket:
+    import subprocess  # most clients find a daemon running, and these two are slow to import
+
+    import filelock
+
+    with filelock.FileLock(runtime.start_lock):
+        if (link := runtime.dial()) is not None:
+            return link
+        # The shell exits at once, so the daemon is nobody's child. Its standard output closes if it dies.
+        command = ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-m", "vkfuse_daemon", "serve"]
+        with (
+            runtime.log.open("wb") as log,
+            subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd="/",
+                env=_daemon_environment(settings),
+                start_new_session=True,
+            ) as shell,
+        ):
+            assert shell.stdout is not None
+            output = select.poll()
+            output.register(shell.stdout, select.POLLHUP)
+            deadline = time.monotonic() + _START_TIMEOUT_S
+            while time.monotonic() < deadline:
+                died = output.poll(1000 * _POLL_S)
+                if (link := runtime.dial()) is not None:
+                    return link
+                if died:
+                    raise Error(
+                        f"the daemon could not start: {runtime.log.read_text(errors='replace')[-2000:].strip()}"
+                    )
+        raise DaemonLost(f"the daemon did not start within {_START_TIMEOUT_S} s: see {runtime.log}")
+
+
+def reach_daemon(runtime: RuntimeDir, settings: Settings, *, after_loss: bool) -> socket.socket:
+    deadline = time.monotonic() + _RESTART_TIMEOUT_S * after_loss
+    while (link := runtime.dial()) is None:
+        if settings.autostart:
+            return _start_daemon(runtime, settings)
+        if time.monotonic() >= deadline:
+            raise DaemonLost(f"no daemon runs in {runtime.path} and autostart is off: start one with `vkfuse serve`")
+        time.sleep(_POLL_S)
+    return link

@@ -1,0 +1,115 @@
+"""Elementwise functions."""
+
+import builtins
+from collections.abc import Callable
+
+import numpy as np
+
+from vkfuse._array import Array, Like, as_operand, wrap
+from vkfuse._creation import asarray
+from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan.graph import Node, apply
+
+Unary = Callable[[Like], Array]
+Binary = Callable[[Like, Like], Array]
+
+
+def _named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"NumPy's `{name}`, lazily."
+    return function
+
+
+def _unary(name: str) -> Unary:
+    return _named(lambda x: wrap(apply(name, as_operand(x)), x), name)
+
+
+def _binary(name: str) -> Binary:
+    return _named(lambda x1, x2: wrap(apply(name, as_operand(x1), as_operand(x2)), x1, x2), name)
+
+
+def _comparison(name: str) -> Binary:
+    def compare(x1: Like, x2: Like) -> Array:
+        operands = as_operand(x1), as_operand(x2)
+        try:
+            return wrap(apply(name, *operands), x1, x2)
+        except OverflowError:
+            # A Python integer outside the array's range compares the same way with every element.
+            stand_ins = [np.zeros((), each.dtype) if isinstance(each, Node) else each for each in operands]
+            shape = max(each.shape if isinstance(each, Node) else () for each in operands)
+            return wrap(graph.full(shape, ops.UFUNCS[name].ufunc(*stand_ins), dtypes.BOOL))
+
+    return _named(compare, name)
+
+
+def _logical(name: str, bitwise: str) -> Callable[..., Array]:
+    return _named(lambda *xs: wrap(apply(bitwise, *(graph.cast(as_operand(x), dtypes.BOOL) for x in xs)), *xs), name)
+
+
+add, subtract, multiply, divide = map(_binary, ("add", "subtract", "multiply", "divide"))
+floor_divide, remainder, atan2 = map(_binary, ("floor_divide", "remainder", "atan2"))
+minimum, maximum = map(_binary, ("minimum", "maximum"))
+bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("bitwise_and", "bitwise_or", "bitwise_xor"))
+bitwise_left_shift, bitwise_right_shift = map(_binary, ("bitwise_left_shift", "bitwise_right_shift"))
+negative, abs, sign, square, sqrt, conj = map(_unary, ("negative", "abs", "sign", "square", "sqrt", "conj"))
+sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
+sinh, cosh, tanh, exp, exp2, expm1 = map(_unary, ("sinh", "cosh", "tanh", "exp", "exp2", "expm1"))
+log, log2, log10, log1p = map(_unary, ("log", "log2", "log10", "log1p"))
+floor, ceil, trunc, bitwise_invert = map(_unary, ("floor", "ceil", "trunc", "bitwise_invert"))
+isnan, isinf, isfinite = map(_unary, ("isnan", "isinf", "isfinite"))
+equal, not_equal, less, less_equal = map(_comparison, ("equal", "not_equal", "less", "less_equal"))
+greater, greater_equal = map(_comparison, ("greater", "greater_equal"))
+logical_and: Binary = _logical("logical_and", "bitwise_and")
+logical_or: Binary = _logical("logical_or", "bitwise_or")
+logical_xor: Binary = _logical("logical_xor", "bitwise_xor")
+logical_not: Unary = _logical("logical_not", "bitwise_invert")
+
+
+def pow(x1: Like, x2: Like, /) -> Array:
+    """NumPy's `power`, lazily. As there, the exponents 2 and 0.5 are a square and a square root."""
+    base, exponent = as_operand(x1), as_operand(x2)
+    node = apply("pow", base, exponent)
+    base, exponent = node.args
+    is_signed = node.dtype.kind == "i"
+    if exponent.op == ops.CONSTANT:
+        if is_signed and exponent.attr < 0 and node.size:
+            kind, message = ops.FAULTS["negative_power"]
+            raise kind(message)
+        if exponent.attr == 2:
+            node = apply("square", base)
+        elif exponent.attr == 0.5:
+            node = apply("sqrt", base)
+    elif is_signed and node.size and not (exponent.op == ops.CAST and exponent.args[0].dtype.kind in "bu"):
+        node = graph.checked(node, apply("less", exponent, 0), "negative_power")
+    return wrap(node, x1, x2)
+
+
+def positive(x: Like, /) -> Array:
+    x = asarray(x)
+    if x.dtype == dtypes.BOOL:
+        raise TypeError("positive: not defined for (bool)")
+    return x.copy()
+
+
+def round(x: Like, /, decimals: int = 0) -> Array:
+    """To the nearest multiple of `10 ** -decimals`, ties to even."""
+    x = asarray(x)
+    if x.dtype.kind in "iu" and decimals >= 0:
+        return x.copy()
+    if decimals == 0:
+        return wrap(apply("round", x._node), x)
+    scale = 10.0 ** builtins.abs(decimals)
+    return (round(x * scale) / scale if decimals > 0 else round(x / scale) * scale).astype(x.dtype)
+
+
+def where(condition: Like, x1: Like, x2: Like, /) -> Array:
+    return wrap(graph.where(as_operand(condition), as_operand(x1), as_operand(x2)), condition, x1, x2)
+
+
+def clip(x: Like, /, min: "Like | None" = None, max: "Like | None" = None) -> Array:
+    x = asarray(x)
+    if x.dtype.kind in "iu":  # a Python integer beyond the dtype's range bounds nothing
+        min = None if type(min) is int and min <= np.iinfo(x.dtype).min else min
+        max = None if type(max) is int and max >= np.iinfo(x.dtype).max else max
+    raised = x.copy() if min is None else maximum(x, min)
+    return raised if max is None else minimum(raised, max)

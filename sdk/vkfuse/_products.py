@@ -1,0 +1,118 @@
+"""Matrix products, and the four fused entry points."""
+
+import math
+
+from vkfuse._array import Array, Like, as_operand, wrap
+from vkfuse._creation import asarray, full
+from vkfuse._indexing import Axis, as_axes
+from vkfuse_plan import dtypes, formulas, graph, layout, ops
+from vkfuse_plan.dtypes import DType
+from vkfuse_plan.graph import Node
+from vkfuse_plan.plan import NanPolicy
+
+
+def matmul(x1: Like, x2: Like, /) -> Array:
+    x1, x2 = asarray(x1), asarray(x2)
+    a, b = x1._node, x2._node
+    if not a.shape or not b.shape:
+        raise ValueError(f"matmul: {a.shape} @ {b.shape}: an operand has no dimensions; use * for scalars")
+    k_a, k_b = a.shape[-1], b.shape[-min(2, len(b.shape))]
+    if k_a != k_b:
+        raise ValueError(f"matmul: {a.shape} @ {b.shape}: inner sizes {k_a} and {k_b} must match")
+    batch = layout.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if batch is None:
+        raise ValueError(f"matmul: {a.shape} @ {b.shape}: the stacks could not be broadcast together")
+    shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
+    dtype = a.dtype if a.dtype == b.dtype else dtypes.result_type(a.dtype, b.dtype)
+    counted = dtypes.INT32 if dtype == dtypes.BOOL else dtype
+    a = graph.cast(a if len(a.shape) > 1 else graph.reshape(a, (1, k_a)), counted)
+    b = graph.cast(b if len(b.shape) > 1 else graph.reshape(b, (k_b, 1)), counted)
+    product = graph.cast(graph.matmul(a, b), dtype)
+    return wrap(product if product.shape == shape else graph.reshape(product, shape), x1, x2)
+
+
+def _real(name: str, *arrays: Array) -> tuple[DType, DType]:
+    """The dtype of the result, and the one that it is computed in."""
+    dtype = dtypes.floating(dtypes.result_type(*(each.dtype for each in arrays)))
+    if dtype.kind == "c":
+        raise TypeError(f"{name}: takes real numbers, not {dtype}")
+    return dtype, dtypes.working(dtype)
+
+
+def _number(name: str, value: Like, dtype: DType) -> Node:
+    operand = as_operand(value)
+    if isinstance(operand, Node) and operand.shape:
+        raise ValueError(f"{name} must be a number or a 0-d array, not an array of shape {operand.shape}")
+    if dtypes.result_type(graph.type_of(operand)).kind == "c":
+        raise TypeError(f"{name} must be real")
+    return graph.cast(operand, dtype)
+
+
+def _pattern(node: Node, dtype: DType, *sources: object) -> Array:
+    is_empty = any(arg.size == 0 for arg in node.args)
+    return wrap(graph.cast(formulas.expand(node) if is_empty else node, dtype), *sources)
+
+
+def cov(x: Like, /, *, ddof: float = 1, weights: "Like | None" = None, nan_policy: NanPolicy = "propagate") -> Array:
+    """The covariance of the columns of `x`, whose rows are observations.
+
+    `weights` are frequencies, one a row. `nan_policy="omit"` drops every row that holds a NaN; `"pairwise"` uses, for
+    each pair of columns, the rows where neither is NaN.
+    """
+    x = asarray(x)
+    if x.ndim not in (1, 2):
+        raise ValueError(f"cov: shape {x.shape} must be (observations, variables) or (observations,)")
+    if nan_policy not in ("propagate", "omit", "pairwise"):
+        raise ValueError(f"cov: nan_policy must be 'propagate', 'omit' or 'pairwise', not {nan_policy!r}")
+    if not math.isfinite(ddof):
+        raise ValueError(f"cov: ddof must be finite, not {ddof}")
+    if x.ndim == 1:
+        return cov(x[:, None], ddof=ddof, weights=weights, nan_policy=nan_policy)[0, 0]
+    dtype, working = _real("cov", x)
+    rows, columns = x.shape
+    args = [x._node]
+    if weights is not None:
+        weights = asarray(weights)
+        _real("cov", weights)
+        if weights.shape != (rows,):
+            raise ValueError(f"cov: weights of shape {weights.shape} must have one value for each of {rows} rows")
+        args.append(graph.cast(weights._node, working))
+    if x.size == 0:
+        return full((columns, columns), math.nan, dtype)
+    node = Node(ops.COVARIANCE, tuple(args), (columns, columns), working, (float(ddof), nan_policy))
+    return _pattern(node, dtype, x, weights)
+
+
+def image_normalize(
+    x: Like, /, *, axis: Axis = (-2, -1), eps: Like = 1e-6, gain: Like = 1, bias: Like = 0, gamma: "Like | None" = None
+) -> Array:
+    """`(x - mean) / sqrt(var + eps) * gain + bias` over `axis`; with `gamma`, `maximum(that, 0) ** gamma`."""
+    x = asarray(x)
+    axes = tuple(sorted(as_axes("image_normalize", axis, x.ndim)))
+    dtype, working = _real("image_normalize", x)
+    given = {"eps": eps, "gain": gain, "bias": bias} | ({} if gamma is None else {"gamma": gamma})
+    numbers = [_number(f"image_normalize: {name}", value, working) for name, value in given.items()]
+    node = Node(ops.IMAGE_NORMALIZE, (x._node, *numbers), x.shape, working, (axes, tuple(given)))
+    return _pattern(node, dtype, x, *given.values())
+
+
+def power_step(a: Like, b: Like, /, *, eps: Like = 0) -> Array:
+    """`p = a @ b` with each column scaled to unit length: `p / sqrt((p ** 2).sum(axis=0) + eps)`."""
+    a, b = asarray(a), asarray(b)
+    if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[1] != b.shape[0]:
+        raise ValueError(f"power_step: {a.shape} @ {b.shape}: needs a matrix times a matrix or vector of matching size")
+    if b.ndim == 1:
+        return power_step(a, b[:, None], eps=eps).reshape(-1)
+    dtype, working = _real("power_step", a, b)
+    args = (graph.cast(a._node, working), graph.cast(b._node, working), _number("power_step: eps", eps, working))
+    return _pattern(Node(ops.POWER_STEP, args, (a.shape[0], b.shape[1]), working), dtype, a, b, eps)
+
+
+def explained_variance(q: Like, g: Like, /) -> Array:
+    """The diagonal of `q.T @ g @ q`, without forming the rest."""
+    q, g = asarray(q), asarray(g)
+    if q.ndim != 2 or g.shape != (q.shape[0], q.shape[0]):
+        raise ValueError(f"explained_variance: q of shape {q.shape} must be (n, k), and g of shape {g.shape} (n, n)")
+    dtype, working = _real("explained_variance", q, g)
+    args = (graph.cast(q._node, working), graph.cast(g._node, working))
+    return _pattern(Node(ops.EXPLAINED_VARIANCE, args, q.shape[1:], working), dtype, q, g)
