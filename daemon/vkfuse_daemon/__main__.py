@@ -1,0 +1,4 @@
+from vkfuse_daemon.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""Moving arrays' bytes: from a client, to a client, and between providers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from vkfuse_daemon.client import Client
+from vkfuse_daemon.counters import Counters
+from vkfuse_daemon.plugins import Providers
+from vkfuse_daemon.residency import Free, Residency, Resident
+from vkfuse_plan import messages
+from vkfuse_plan.errors import ProtocolError
+from vkfuse_plan.limits import CHUNK_NBYTES
+from vkfuse_plan.messages import Failure, Span
+from vkfuse_providers.spec import Declined, Provider, Steps
+
+
+class Arrays:
+    def __init__(self, providers: Providers, counters: Counters) -> None:
+        self.residency = Residency()
+        self._providers = providers
+        self._by_name = {provider.name: provider for provider in providers.all}
+        self._counters = counters
+
+    def free(self, freed: Iterable[Free]) -> None:
+        for name, buffer in freed:
+            self._by_name[name].free(buffer)
+
+    def complete(self, client: Client, array_id: int) -> Resident:
+        array = self.residency.get(client.token, array_id)
+        if array.missing_nbytes:
+            raise ProtocolError(f"array {array_id} is not fully uploaded")
+        return array
+
+    def _home(self, array: Resident) -> Provider[Any]:
+        try:
+            self._providers.main.check_array(array.slot)
+        except Declined:
+            return self._providers.host
+        return self._providers.main
+
+    def upload(self, client: Client, command: messages.Upload) -> Steps:
+        data = client.bytes_at(command.data) if isinstance(command.data, Span) else memoryview(command.data)
+        if command.start == 0:
+            array = Resident(command.slot, missing_nbytes=command.slot.nbytes)
+        else:
+            array = self.residency.get(client.token, command.array)
+        if command.start != array.slot.nbytes - array.missing_nbytes or len(data) > array.missing_nbytes:
+            raise ProtocolError(f"{len(data)} bytes at {command.start} do not continue array {command.array}")
+        if command.start == 0:
+            self.residency.add(client.token, command.array, array)
+        try:
+            if array.failure is None:
+                provider = self._home(array)
+                if command.start == 0:
+                    array.copies[provider.name] = provider.allocate(array.slot.nbytes)
+                yield from provider.upload(array.copies[provider.name], command.start, data)
+                self._counters.uploaded_bytes += len(data)
+        except Exception as error:  # noqa: BLE001 - the read that needs the array raises it
+            self.free(self.residency.fail(array, Failure.of(error)))
+        array.missing_nbytes -= len(data)
+
+    def read(self, array: Resident, start: int, out: memoryview) -> Steps:
+        if array.failure is not None:
+            raise array.failure.exception()
+        if start + len(out) > array.slot.nbytes:
+            raise ProtocolError(f"{len(out)} bytes at {start} lie outside an array of {array.slot.nbytes}")
+        host = self._providers.host
+        provider = host if host.name in array.copies else self._providers.main
+        yield from provider.download(array.copies[provider.name], start, out)
+        self._counters.downloaded_bytes += len(out)
+
+    def migrate(self, array: Resident, target: Provider[Any]) -> Steps:
+        """Give `array` a copy on `target`, beside the one it has."""
+        name, source = next(iter(array.copies.items()))
+        nbytes = array.slot.nbytes
+        buffer = target.allocate(nbytes)
+        try:
+            chunk = memoryview(bytearray(min(nbytes, CHUNK_NBYTES)))
+            for start in range(0, nbytes, CHUNK_NBYTES):
+                part = chunk[: nbytes - start]
+                yield from self._by_name[name].download(source, start, part)
+                yield from target.upload(buffer, start, part)
+            self._counters.migrated_bytes += nbytes
+            array.copies.setdefault(target.name, buffer)  # another holder may have been quicker
+        finally:
+            if array.copies.get(target.name) is not buffer:
+                target.free(buffer)

@@ -1,0 +1,97 @@
+"""The `vkfuse` command."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vkfuse_plan import messages
+from vkfuse_plan.errors import DaemonLost, Error
+from vkfuse_providers.spec import DeviceLost, Unavailable
+from vkfuse_settings import RuntimeDir, Settings, load_settings
+
+app = typer.Typer(
+    help="Many Python processes share one GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_STOP_TIMEOUT_S = 30
+
+Config = Annotated[Path | None, typer.Option(help="A TOML file of settings.")]
+RuntimeDirFlag = Annotated[Path | None, typer.Option(help="Where the daemon's sockets are.")]
+
+
+@app.command()
+def serve(
+    provider: Annotated[str | None, typer.Option(help="auto, kompute, cpu, or an installed plugin.")] = None,
+    device: Annotated[str | None, typer.Option(help="auto, or a Vulkan device's index or part of its name.")] = None,
+    runtime_dir: RuntimeDirFlag = None,
+    state_dir: Annotated[Path | None, typer.Option(help="Where lasting state is kept.")] = None,
+    cache_dir: Annotated[Path | None, typer.Option(help="Where compiled kernels are kept.")] = None,
+    memory_limit: Annotated[str | None, typer.Option(help="The most device memory to take, such as 512MiB.")] = None,
+    device_limits: Annotated[str | None, typer.Option(help="Lower the device's limits, as name=size,...")] = None,
+    idle_timeout_s: Annotated[str | None, typer.Option(help="Exit after this many seconds without clients.")] = None,
+    config: Config = None,
+) -> None:
+    """Run the daemon in the foreground."""
+    settings = load_settings(locals())
+    from vkfuse_daemon import serve
+
+    serve.serve(settings)
+
+
+def _ask(settings: Settings, greeting: messages.Status | messages.Stop) -> dict[str, Any] | None:
+    """The daemon's figures, or None if none runs. After a Stop it waits until the daemon has gone."""
+    from vkfuse._client.link import greet
+
+    with contextlib.closing(RuntimeDir(settings.runtime_dir)) as runtime:
+        link = runtime.dial()
+    if link is None:
+        return None
+    with link:
+        stats = greet(link, greeting).stats
+        link.settimeout(_STOP_TIMEOUT_S)
+        try:
+            link.recv(1)
+        except TimeoutError:
+            raise DaemonLost(f"the daemon is still there after {_STOP_TIMEOUT_S} s") from None
+    return stats
+
+
+@app.command()
+def status(
+    runtime_dir: RuntimeDirFlag = None,
+    config: Config = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show the running daemon's figures. Exits with 1 if none runs."""
+    settings = load_settings(locals())
+    stats = _ask(settings, messages.Status())
+    if stats is None:
+        raise DaemonLost(f"no daemon is running in {settings.runtime_dir}")
+    if as_json:
+        print(json.dumps(stats))
+        return
+    for name, value in stats.items():
+        shown = ", ".join(f"{key}: {count}" for key, count in value.items()) if isinstance(value, dict) else value
+        print(f"{name:<20}{'none' if shown == '' else shown}")
+
+
+@app.command()
+def stop(runtime_dir: RuntimeDirFlag = None, config: Config = None) -> None:
+    """Stop the daemon, once it has finished the work it accepted."""
+    settings = load_settings(locals())
+    stats = _ask(settings, messages.Stop())
+    print(f"no daemon is running in {settings.runtime_dir}" if stats is None else f"stopped daemon {stats['pid']}")
+
+
+def main() -> None:
+    try:
+        app(prog_name="vkfuse")
+    except (Error, Unavailable, DeviceLost) as error:
+        sys.exit(f"vkfuse: {error}")

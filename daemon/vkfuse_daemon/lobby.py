@@ -1,0 +1,70 @@
+"""The Unix socket: greetings, shared memory, and the end of a client."""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Iterator
+
+from vkfuse_daemon.client import Client
+from vkfuse_plan import messages
+from vkfuse_plan.errors import Error, LimitExceeded, ProtocolError
+from vkfuse_plan.limits import MAX_CLIENTS, SEGMENT_NBYTES
+
+_BACKLOG = 1024
+
+
+def listen(path: str) -> socket.socket:
+    """The caller holds the daemon's lock, so a socket that is already there is stale."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+    listener.bind(path)
+    listener.listen(_BACKLOG)
+    return listener
+
+
+@contextlib.contextmanager
+def greeting_from(link: socket.socket) -> Iterator[tuple[messages.Greeting, list[int]]]:
+    """The greeting and the descriptors that came with it, which are closed afterwards."""
+    raw, fds, _, _ = socket.recv_fds(link, messages.MAX_GREETING_NBYTES, 1, socket.MSG_CMSG_CLOEXEC)
+    try:
+        _, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if uid != os.geteuid():
+            raise Error(f"this daemon serves user {os.geteuid()}, not user {uid}")
+        yield messages.decode_greeting(raw), fds
+    finally:
+        for fd in fds:
+            os.close(fd)
+
+
+def _map_segment(fds: list[int]) -> memoryview:
+    try:
+        # Touching a mapping whose file has shrunk would kill the daemon with SIGBUS.
+        if fds and fcntl.fcntl(fds[0], fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            return memoryview(mmap.mmap(fds[0], SEGMENT_NBYTES))
+    except (OSError, ValueError):
+        pass
+    raise ProtocolError(
+        f"a hello must bring a writable memfd of {SEGMENT_NBYTES} bytes that is sealed against shrinking"
+    )
+
+
+def admit(link: socket.socket, hello: messages.Hello, fds: list[int], provider: str, client_count: int) -> Client:
+    if hello.version != messages.PROTOCOL_VERSION:
+        raise Error(
+            f"the daemon speaks protocol {messages.PROTOCOL_VERSION} and this client {hello.version}: "
+            "end it with `vkfuse stop`, and use one version of vkfuse"
+        )
+    if hello.provider not in ("auto", provider):
+        raise Error(
+            f"this client asks for provider {hello.provider[:80]!r}, but the running daemon uses {provider!r}: "
+            "end it with `vkfuse stop`, or name another runtime_dir"
+        )
+    if client_count >= MAX_CLIENTS:
+        raise LimitExceeded(f"the daemon serves at most {MAX_CLIENTS} clients at once")
+    # ZeroMQ keeps routing ids that begin with a zero byte for itself.
+    return Client(b"c" + secrets.token_bytes(16), link, _map_segment(fds))

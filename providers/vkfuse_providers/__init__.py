@@ -1,0 +1,1 @@
+"""The provider specification, and the built-in providers. They are registered like any plugin."""

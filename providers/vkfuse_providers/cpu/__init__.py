@@ -1,0 +1,9 @@
+"""The `cpu` provider: NumPy, fused by evaluating in cache-sized blocks on a thread pool."""
+
+from vkfuse_providers.cpu.provider import CpuProvider
+from vkfuse_providers.spec import ProviderInfo, hookimpl
+
+
+@hookimpl
+def vkfuse_provider() -> ProviderInfo:
+    return ProviderInfo("cpu", 0, lambda _settings, _named: CpuProvider())

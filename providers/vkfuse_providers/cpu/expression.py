@@ -1,0 +1,152 @@
+"""Evaluating an expression on one block at a time."""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkfuse_plan import layout, ops, plan
+from vkfuse_plan.dtypes import DTYPES, DType
+from vkfuse_plan.layout import Shape
+from vkfuse_providers.cpu.blocks import Block, shape_of
+from vkfuse_providers.cpu.memory import Bytes
+
+Values: TypeAlias = NDArray[Any]
+
+
+class Bound(NamedTuple):
+    """What one run of a group works on."""
+
+    inputs: Sequence[Bytes]
+    outputs: Sequence[Bytes]
+    scalars: Sequence[bytes]
+
+    def array(self, step: plan.Number, shape: Shape = ()) -> Values:
+        """The operand over `shape`, without a copy."""
+        dtype = DTYPES[step.dtype]
+        if isinstance(step, plan.Load):
+            strides = [stride * dtype.itemsize for stride in step.strides]
+            return np.ndarray(shape, dtype, self.inputs[step.operand], step.offset * dtype.itemsize, strides)
+        return np.ndarray((), dtype, step.value if isinstance(step, plan.Constant) else self.scalars[step.index])
+
+    def output(self, index: int, dtype: str, shape: Shape) -> Values:
+        return np.ndarray(shape, dtype, self.outputs[index])
+
+
+class _Registers(threading.local):
+    """Each thread's scratch arrays. They stay in its cache from block to block, where new arrays would fault."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[int, Bytes] = {}
+
+    def get(self, number: int, shape: Shape, dtype: DType) -> Values:
+        nbytes = math.prod(shape) * dtype.itemsize
+        buffer = self.buffers.get(number)
+        if buffer is None or buffer.size < nbytes:
+            buffer = self.buffers[number] = np.empty(nbytes, np.uint8)
+        return np.ndarray(shape, dtype, buffer)
+
+
+registers = _Registers()
+
+
+def _cast(value: Values, out: Values) -> None:
+    if value.dtype.kind == "c" and out.dtype.kind not in "cb":
+        value = value.real
+    np.copyto(out, value, casting="unsafe")
+
+
+def _where(condition: Values, chosen: Values, otherwise: Values, out: Values) -> None:
+    out[...] = np.where(condition, chosen, otherwise)
+
+
+def _positions(step: plan.Position, block: Block) -> Values:
+    total: Values = np.array(step.offset, step.dtype)
+    for axis, (part, stride) in enumerate(zip(block, step.strides, strict=True)):
+        if stride:
+            along = np.arange(part.start, part.stop, dtype=step.dtype) * stride
+            total = total + along.reshape((-1,) + (1,) * (len(block) - axis - 1))
+    return total
+
+
+class Program:
+    """An expression over `shape`. A value that is the same along an axis is computed once along it."""
+
+    def __init__(self, expression: plan.Expression, shape: Shape) -> None:
+        self.expression = expression
+        self.shape = shape
+        steps = expression.steps
+        last_use = {arg: index for index, step in enumerate(steps) if isinstance(step, plan.Apply) for arg in step.args}
+        last_use |= dict.fromkeys(expression.outputs, len(steps))
+        # For each step, the axes along which it varies.
+        self._varies: list[tuple[bool, ...]] = []
+        self._applies: list[tuple[int, Any, tuple[int, ...], DType, int]] = []
+        register_of: dict[int, int] = {}
+        free: list[int] = []
+        for index, step in enumerate(steps):
+            if isinstance(step, plan.Apply):
+                self._varies.append(tuple(map(any, zip(*(self._varies[arg] for arg in step.args), strict=True))))
+                register_of[index] = free.pop() if free else len(register_of)
+                function = {ops.CAST: _cast, ops.WHERE: _where}.get(step.op) or ops.UFUNCS[step.op].ufunc
+                self._applies.append((index, function, step.args, DTYPES[step.dtype], register_of[index]))
+                free += [
+                    register_of.pop(arg) for arg in set(step.args) if last_use[arg] == index and arg in register_of
+                ]
+            elif isinstance(step, plan.Load | plan.Position):
+                self._varies.append(tuple(stride != 0 for stride in step.strides))
+            else:
+                self._varies.append((isinstance(step, plan.Result),) * len(shape))
+
+    def bind(self, bound: Bound) -> "Evaluator":
+        return Evaluator(self, bound)
+
+
+class Evaluator:
+    def __init__(self, program: Program, bound: Bound) -> None:
+        self._program = program
+        self._bound = bound
+        self._numbers: list[Any] = [None] * len(program.expression.steps)
+        self._per_block: list[tuple[int, plan.Step, Any]] = []
+        for index, step in enumerate(program.expression.steps):
+            if isinstance(step, plan.Scalar | plan.Constant):
+                self._numbers[index] = bound.array(step)
+            elif not isinstance(step, plan.Apply):
+                whole = bound.array(step, program.shape) if isinstance(step, plan.Load) else None
+                self._per_block.append((index, step, whole))
+
+    def __call__(self, block: Block, results: Sequence[Values] = (), into: dict[int, Values] = {}) -> list[Values]:  # noqa: B006
+        """The outputs on `block`, which broadcast to its shape and last until this thread evaluates again."""
+        varies, lengths = self._program._varies, shape_of(block)
+        values = list(self._numbers)
+        for index, step, whole in self._per_block:
+            if whole is not None:
+                parts = [part if along else slice(1) for part, along in zip(block, varies[index], strict=True)]
+                values[index] = whole[(*parts, ...)]
+            else:
+                values[index] = results[step.index] if isinstance(step, plan.Result) else _positions(step, block)  # type: ignore[arg-type]
+        for index, function, args, dtype, register in self._program._applies:
+            out = into.get(index)
+            if out is None:
+                shape = tuple([n if along else 1 for n, along in zip(lengths, varies[index], strict=True)])
+                out = registers.get(register, shape, dtype)
+            function(*[values[arg] for arg in args], out=out)
+            values[index] = out
+        return [values[index] for index in self._program.expression.outputs]
+
+    def store(self, block: Block, results: Sequence[Values] = ()) -> None:
+        """Write the outputs on `block` to the group's output arrays."""
+        expression, shape = self._program.expression, self._program.shape
+        targets = [self._bound.output(i, dtype, shape)[(*block, ...)] for i, dtype in enumerate(expression.dtypes)]
+        values = self(block, results, dict(zip(expression.outputs, targets, strict=True)))
+        for target, value in zip(targets, values, strict=True):
+            if value is not target:
+                target[...] = value
+
+
+def collapsed(expression: plan.Expression, shape: Shape) -> Program:
+    """The same expression over the fewest axes."""
+    sizes, strides = layout.collapse(shape, [step.strides for step in expression.indexed])
+    return Program(expression.restrided(strides), sizes)

@@ -1,0 +1,52 @@
+"""Host buffers. Large ones are reused, since touching fresh pages costs more than most arithmetic on them."""
+
+import os
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkfuse_plan.errors import OutOfMemory
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+_POOLED_FROM_NBYTES = 256 << 10
+_MAX_POOLED_BUFFERS = 8
+
+
+class HostMemory:
+    def __init__(self) -> None:
+        self._limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._live_nbytes = 0
+        self._spare: list[Bytes] = []
+
+    @property
+    def spare_nbytes(self) -> int:
+        return sum(buffer.size for buffer in self._spare)
+
+    def allocate(self, nbytes: int) -> Bytes:
+        # Linux would grant the request, and kill the daemon when the pages are touched.
+        if self._live_nbytes + nbytes > self._limit:
+            raise OutOfMemory(f"{nbytes} bytes do not fit in host memory: {self._live_nbytes} of {self._limit} in use")
+        buffer = self._reuse(nbytes) if nbytes >= _POOLED_FROM_NBYTES else np.empty(nbytes, np.uint8)
+        self._live_nbytes += nbytes
+        return buffer
+
+    def _reuse(self, nbytes: int) -> Bytes:
+        for index, buffer in enumerate(self._spare):
+            if buffer.size == nbytes:
+                return self._spare.pop(index)
+        # What is spare never adds to the peak: as much is given back as is now taken.
+        wanted = nbytes
+        while self._spare and wanted > 0:
+            wanted -= self._spare.pop(0).size
+        return np.empty(nbytes, np.uint8)
+
+    def free(self, buffer: Bytes) -> None:
+        self._live_nbytes -= buffer.size
+        if buffer.size >= _POOLED_FROM_NBYTES:
+            self._spare.append(buffer)
+            del self._spare[:-_MAX_POOLED_BUFFERS]
+
+    def trim(self) -> None:
+        self._spare.clear()

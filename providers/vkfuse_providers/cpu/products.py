@@ -1,0 +1,98 @@
+"""Matrix products and covariance, through BLAS."""
+
+import math
+
+import numpy as np
+
+from vkfuse_plan import dtypes, plan
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks, cuts
+from vkfuse_providers.cpu.expression import Bound, Program, Values
+
+# BLAS sums the inner axis of a large product in short blocks, but that of a thin one from end to end, where single
+# precision drifts. Past these lengths, partial products are added up in double precision.
+_THIN = 32
+_THIN_DEPTH = 256
+_DEPTH = 1 << 14
+_PANEL_SIZE = 1 << 22
+
+
+def _product(a: Values, b: Values, out: Values) -> None:
+    k = a.shape[-1]
+    depth = _THIN_DEPTH if min(out.shape[-2:]) < _THIN else _DEPTH
+    if out.dtype == dtypes.FLOAT16:
+        out[...] = sum(a[..., part].astype(np.float64) @ b[..., part, :].astype(np.float64) for part in cuts(k, depth))
+    elif k <= depth or out.dtype not in (dtypes.FLOAT32, dtypes.COMPLEX64):
+        np.matmul(a, b, out=out)
+    else:
+        whole = k - k % depth
+        total = (a[..., whole:] @ b[..., whole:, :]).astype(np.promote_types(out.dtype, np.float64))
+        for part in cuts(whole, depth * max(1, BLOCK_SIZE // out.size)):
+            left = a[..., part].reshape(*a.shape[:-1], -1, depth).swapaxes(-2, -3)
+            right = b[..., part, :].reshape(*b.shape[:-2], -1, depth, b.shape[-1])
+            total += np.add.reduce(left @ right, -3, total.dtype)
+        out[...] = total
+
+
+class Matmul:
+    def __init__(self, group: plan.MatmulGroup, threads: Threads) -> None:
+        self._group = group
+        self._threads = threads
+        self._epilogue = Program(group.epilogue, group.shape)
+        self._is_bare = len(group.epilogue.steps) == len(group.epilogue.outputs) == 1 and isinstance(
+            group.epilogue.steps[0], plan.Result
+        )
+
+    def __call__(self, bound: Bound) -> None:
+        group, dtype = self._group, self._group.a.dtype
+        a = bound.array(group.a, (*group.batch, group.m, group.k))
+        b = bound.array(group.b, (*group.batch, group.k, group.n))
+        epilogue = self._epilogue.bind(bound)
+        side = math.isqrt(_PANEL_SIZE)
+        (columns,) = block_shape((group.n,), size=max(side, _PANEL_SIZE // group.m))
+        lengths = (*block_shape(group.shape[:-1], size=_PANEL_SIZE // columns), columns)
+        for panel in blocks(group.shape, lengths):
+            left, right = a[panel[:-1]], b[(*panel[:-2], slice(None), panel[-1])]
+            if self._is_bare:
+                _product(left, right, bound.output(0, dtype, group.shape)[panel])
+                continue
+            product = np.empty((*left.shape[:-1], right.shape[-1]), dtype)
+            _product(left, right, product)
+
+            def finish(block: tuple[slice, ...], panel: tuple[slice, ...] = panel, product: Values = product) -> None:
+                shifted = (slice(p.start + s.start, p.start + s.stop) for p, s in zip(panel, block, strict=True))
+                epilogue.store(tuple(shifted), [product[block]])
+
+            self._threads.each(finish, blocks(product.shape, block_shape(product.shape)))
+
+
+def covariance(group: plan.CovarianceGroup, threads: Threads, bound: Bound) -> None:
+    """Centres a panel of rows at a time, so the centred matrix never exists. Not for the pairwise policy."""
+    rows, columns = group.rows, group.columns
+    x = bound.array(group.x, (rows, columns))
+    weights = None if group.weights is None else bound.array(group.weights, (rows,))
+
+    def counted(part: slice) -> tuple[Values, Values | None]:
+        values, counts = x[part], None if weights is None else weights[part]
+        if group.nan_policy == "omit" and not (complete := ~np.isnan(values).any(axis=1)).all():
+            return values[complete], None if counts is None else counts[complete]
+        return values, counts
+
+    def totals(part: slice) -> Values:
+        values, counts = counted(part)
+        if counts is None:
+            return np.append(values.sum(axis=0, dtype=np.float64), len(values))
+        return np.append(np.einsum("r,rc->c", counts, values, dtype=np.float64), counts.sum(dtype=np.float64))
+
+    sums = np.sum(list(threads.map(totals, cuts(rows, max(_THIN_DEPTH, 4 * BLOCK_SIZE // columns)))), axis=0)
+    mean, count = sums[:-1] / sums[-1], sums[-1]
+    centre = mean.astype(group.dtype)
+    gram, product = np.zeros((columns, columns)), np.empty((columns, columns), group.dtype)
+    for part in cuts(rows, max(4 * _THIN_DEPTH, _PANEL_SIZE // 4 // columns)):
+        values, counts = counted(part)
+        centred = np.subtract(values, centre, dtype=group.dtype, casting="unsafe")
+        _product(centred.T if counts is None else centred.T * counts, centred, product)
+        gram += product
+    # The rounded centre misses the mean by a known amount.
+    gram -= count * np.outer(mean - centre, mean - centre)
+    out = bound.output(0, group.dtype, (columns, columns))
+    out[...] = np.where(np.tri(columns, dtype=bool), gram.T, gram) / np.maximum(count - group.ddof, 0)

@@ -1,0 +1,141 @@
+"""The entry points of the `cpu` provider."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from vkfuse_plan import lowering, plan
+from vkfuse_plan.dtypes import DTYPES
+from vkfuse_providers.cpu import products
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks
+from vkfuse_providers.cpu.expression import Bound, collapsed
+from vkfuse_providers.cpu.memory import Bytes, HostMemory
+from vkfuse_providers.cpu.reductions import Reduction
+from vkfuse_providers.spec import Provider, Steps, Task
+
+# Below this many elements times steps, handing a group to another thread takes longer than running it.
+_INLINE_WORK = 4 * BLOCK_SIZE
+
+
+@dataclass(frozen=True)
+class _NumpyTask:
+    compute: Callable[[Bound], None]
+    executor: ThreadPoolExecutor | None
+
+    def _quietly(self, bound: Bound) -> None:
+        with np.errstate(all="ignore"):
+            self.compute(bound)
+
+    def __call__(self, inputs: Sequence[Bytes], outputs: Sequence[Bytes], scalars: Sequence[bytes], /) -> Steps:
+        bound = Bound(inputs, outputs, scalars)
+        if self.executor is None:
+            self._quietly(bound)
+        else:
+            yield self.executor.submit(self._quietly, bound)
+
+
+@dataclass(frozen=True)
+class _Staged:
+    """A pattern as the groups of its formula."""
+
+    memory: HostMemory
+    lowered: lowering.Lowered
+    tasks: list[Task[Bytes]]
+
+    def __call__(self, inputs: Sequence[Bytes], outputs: Sequence[Bytes], scalars: Sequence[bytes], /) -> Steps:
+        buffers = [*inputs, *outputs]
+        try:
+            for slot in self.lowered.temporaries:
+                buffers.append(self.memory.allocate(slot.nbytes))
+            for call, task in zip(self.lowered.calls, self.tasks, strict=True):
+                ins, outs = [buffers[i] for i in call.inputs], [buffers[i] for i in call.outputs]
+                yield from task(ins, outs, [scalars[i] for i in call.scalars])
+        finally:
+            for buffer in buffers[len(inputs) + len(outputs) :]:
+                self.memory.free(buffer)
+
+
+class CpuProvider(Provider[Bytes]):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self._memory = HostMemory()
+        self._threads = Threads()
+        # More runners than cores, so that a short group need not wait behind other clients' long ones.
+        self._runners = ThreadPoolExecutor(4 * self._threads.count, "vkfuse-group")
+        self.device = f"CPU ({self._threads.count} threads)"
+
+    def allocate(self, nbytes: int) -> Bytes:
+        return self._memory.allocate(nbytes)
+
+    def free(self, buffer: Bytes) -> None:
+        self._memory.free(buffer)
+
+    def upload(self, buffer: Bytes, start: int, data: memoryview) -> Steps:
+        buffer.data[start : start + len(data)] = data
+        yield from ()
+
+    def download(self, buffer: Bytes, start: int, out: memoryview) -> Steps:
+        out[:] = buffer.data[start : start + len(out)]
+        yield from ()
+
+    def _task(self, group: plan.Group, compute: Callable[[Bound], None]) -> Task[Bytes]:
+        work = sum(math.prod(shape) for _, shape in group.leaves())
+        if isinstance(group, plan.MatmulGroup | plan.CovarianceGroup):
+            work *= 1 + min(group.n if isinstance(group, plan.MatmulGroup) else group.columns, 1024) // 16
+        return _NumpyTask(compute, self._runners if work > _INLINE_WORK else None)
+
+    def _staged(self, group: plan.Pattern) -> Task[Bytes]:
+        lowered = lowering.lower(group)
+        return _Staged(self._memory, lowered, [self.prepare(call.group) for call in lowered.calls])
+
+    def fused_elementwise(self, group: plan.ElementwiseGroup) -> Task[Bytes]:
+        program = collapsed(group.body, group.shape)
+        lengths = block_shape(program.shape)
+        return self._task(
+            group, lambda bound: self._threads.each(program.bind(bound).store, blocks(program.shape, lengths))
+        )
+
+    def fused_reduction(self, group: plan.ReductionGroup) -> Task[Bytes]:
+        return self._task(group, Reduction(group, self._threads))
+
+    def matmul_epilogue(self, group: plan.MatmulGroup) -> Task[Bytes]:
+        return self._task(group, products.Matmul(group, self._threads))
+
+    def covariance(self, group: plan.CovarianceGroup) -> Task[Bytes]:
+        if group.nan_policy == "pairwise":
+            return self._staged(group)
+        return self._task(group, functools.partial(products.covariance, group, self._threads))
+
+    def image_normalize(self, group: plan.ImageNormalizeGroup) -> Task[Bytes]:
+        return self._staged(group)
+
+    def power_step(self, group: plan.PowerStepGroup) -> Task[Bytes]:
+        return self._staged(group)
+
+    def explained_variance(self, group: plan.ExplainedVarianceGroup) -> Task[Bytes]:
+        return self._staged(group)
+
+    def assign(self, group: plan.AssignGroup) -> Task[Bytes]:
+        def compute(bound: Bound) -> None:
+            dtype = DTYPES[group.base.dtype]
+            bound.output(0, group.base.dtype, group.shape)[...] = bound.array(group.base, group.shape)
+            strides = [stride * dtype.itemsize for stride in group.strides]
+            region = np.ndarray(group.region, dtype, bound.outputs[0], group.offset * dtype.itemsize, strides)
+            region[...] = bound.array(group.values, group.region)
+
+        return self._task(group, compute)
+
+    def trim(self) -> None:
+        self._memory.trim()
+
+    def counters(self) -> dict[str, int]:
+        return {"pooled_bytes": self._memory.spare_nbytes}
+
+    def close(self) -> None:
+        self._runners.shutdown(cancel_futures=True)
+        self._threads.close()

@@ -1,0 +1,143 @@
+"""Reductions, block by block. Sums and moments are kept in double precision, so the length does not matter."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vkfuse_plan import layout, plan
+from vkfuse_plan.dtypes import COMPLEX128, DTYPES, FLOAT64, DType
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, shape_of
+from vkfuse_providers.cpu.expression import Bound, Program, Values, registers
+
+Axes = tuple[int, ...]
+# Down a leading axis, a block takes at least this many rows, so that its partial result is small beside it.
+_MIN_ROWS = 32
+
+
+class Accumulator(NamedTuple):
+    """`of` summarises a block over some axes, keeping them; `merge` joins two summaries."""
+
+    of: Callable[[Values, Axes], Any]
+    merge: Callable[[Any, Any], Any]
+
+
+class Moments(NamedTuple):
+    count: Any
+    mean: Values
+    squares: Values
+
+
+def _sum(x: Values, axes: Axes) -> Any:
+    return np.add.reduce(x, axes, {"f": FLOAT64, "c": COMPLEX128}.get(x.dtype.kind, x.dtype), keepdims=True)
+
+
+def _moments(x: Values, axes: Axes, *, skip_nan: bool = False) -> Moments:
+    wide = registers.get(-1, x.shape, FLOAT64)
+    wide[...] = x
+    count: Any = math.prod(x.shape[axis] for axis in axes)
+    if skip_nan:
+        missing = np.isnan(x)
+        count = count - np.add.reduce(missing, axes, keepdims=True)
+        wide[missing] = 0
+    mean = np.add.reduce(wide, axes, keepdims=True) / np.maximum(count, 1)
+    wide -= mean
+    if skip_nan:
+        wide[missing] = 0
+    return Moments(count, mean, np.add.reduce(np.square(wide, out=wide), axes, keepdims=True))
+
+
+def _merge_moments(a: Moments, b: Moments) -> Moments:
+    count = a.count + b.count
+    step, share = b.mean - a.mean, b.count / np.maximum(count, 1)
+    return Moments(count, a.mean + step * share, a.squares + b.squares + step * (step * (a.count * share)))
+
+
+def _extreme(ufunc: np.ufunc) -> Accumulator:
+    return Accumulator(lambda x, axes: ufunc.reduce(x, axes, keepdims=True), ufunc)
+
+
+_SUM = Accumulator(_sum, np.add)
+_MOMENTS = Accumulator(_moments, _merge_moments)
+_NAN_MOMENTS = Accumulator(functools.partial(_moments, skip_nan=True), _merge_moments)
+
+# How each reduction accumulates, and its result from the summary, the count of elements, ddof and the dtype.
+REDUCERS: dict[str, tuple[Accumulator, Callable[[Any, int, float, DType], Any]]] = {
+    "sum": (_SUM, lambda total, *_: total),
+    "mean": (_SUM, lambda total, n, *_: total / n),
+    "var": (_MOMENTS, lambda m, n, ddof, _: m.squares / np.float64(max(n - ddof, 0))),
+    "nanvar": (
+        _NAN_MOMENTS,
+        lambda m, _n, ddof, _: np.where(m.count > max(ddof, 0), m.squares / (m.count - ddof), np.nan),
+    ),
+    "min": (_extreme(np.minimum), lambda least, *_: least),
+    "max": (_extreme(np.maximum), lambda most, *_: most),
+    "nanmin": (_extreme(np.fmin), lambda least, *_: least),
+    "nanmax": (_extreme(np.fmax), lambda most, *_: most),
+    "centre": (_MOMENTS, lambda m, *_: m.mean),
+    "centre_error": (_MOMENTS, lambda m, _n, _ddof, dtype: m.mean - m.mean.astype(dtype)),
+}
+
+
+def _block_lengths(group: plan.ReductionGroup) -> layout.Shape:
+    """A block that follows the memory order of the largest operand."""
+    operands = [step.strides for step in group.body.indexed] or [layout.dense(group.shape).strides]
+    strides = max(operands, key=lambda each: math.prod(n for n, step in zip(group.shape, each, strict=True) if step))
+    order = sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]) or math.inf, -axis))
+    lengths = block_shape(group.shape, order)
+    rows = min(_MIN_ROWS, math.prod(group.shape[axis] for axis in group.axes))
+    if math.prod(lengths[axis] for axis in group.axes) >= rows:
+        return lengths
+    down = block_shape(tuple(n if axis in group.axes else 1 for axis, n in enumerate(group.shape)), order, rows)
+    across = block_shape(layout.kept(group.shape, group.axes, keepdims=True), order, BLOCK_SIZE // rows)
+    return tuple(map(max, down, across))
+
+
+class Reduction:
+    def __init__(self, group: plan.ReductionGroup, threads: Threads) -> None:
+        self._group = group
+        self._threads = threads
+        self._body = Program(group.body, group.shape)
+        self._epilogue = Program(group.epilogue, group.kept)
+        self._lengths = _block_lengths(group)
+        # Reductions of one value that accumulate alike share the work.
+        wanted = [(REDUCERS[each.op][0], step) for each, step in zip(group.reduces, group.body.outputs, strict=True)]
+        distinct = list(dict.fromkeys(wanted))
+        self._summaries = [(accumulator, group.body.outputs.index(step)) for accumulator, step in distinct]
+        self._summary_of = [distinct.index(each) for each in wanted]
+
+    def __call__(self, bound: Bound) -> None:
+        group, axes = self._group, self._group.axes
+        body, epilogue = self._body.bind(bound), self._epilogue.bind(bound)
+        reduced = tuple(group.shape[axis] for axis in axes)
+
+        def summarise(block: Block) -> list[Any]:
+            values, shape = body(block), shape_of(block)
+            return [each.of(np.broadcast_to(values[output], shape), axes) for each, output in self._summaries]
+
+        def parts(kept: Block) -> Iterable[Block]:
+            for part in blocks(reduced, tuple(self._lengths[axis] for axis in axes)):
+                inner, outer = iter(part), iter(kept)
+                yield tuple(next(inner if axis in axes else outer) for axis in range(len(group.shape)))
+
+        def merge(first: list[Any], second: list[Any]) -> list[Any]:
+            return [each.merge(a, b) for (each, _), a, b in zip(self._summaries, first, second, strict=True)]
+
+        def finish(kept: Block, mapper: Any = map) -> None:
+            summaries = functools.reduce(merge, mapper(summarise, parts(kept)))
+            results = []
+            for reduce, number, name in zip(group.reduces, self._summary_of, group.body.dtypes, strict=True):
+                result = REDUCERS[reduce.op][1](summaries[number], math.prod(reduced), reduce.ddof, DTYPES[name])
+                results.append(np.asarray(result, name).reshape(shape_of(kept)))
+            epilogue.store(kept, results)
+
+        kept_blocks = blocks(group.kept, layout.kept(self._lengths, axes))
+        first = list(itertools.islice(kept_blocks, 4 * self._threads.count))
+        if len(first) == 4 * self._threads.count or reduced == tuple(self._lengths[axis] for axis in axes):
+            self._threads.each(finish, itertools.chain(first, kept_blocks))
+        else:
+            for kept in first:
+                finish(kept, self._threads.map)

@@ -1,0 +1,168 @@
+"""What a provider is. A plugin names, in the entry-point group `vkfuse`, a module that implements `vkfuse_provider`.
+
+The daemon calls a provider from its one event loop, so nothing here may take long. Whatever does is a generator of
+`Steps`: it yields None to let other clients have a turn, or a future to be resumed once that is done.
+
+Work takes effect in the order in which it is handed over. A provider may hold it back to batch it: the daemon calls
+`submit` when `has_work` says so and either `is_full` is true or nothing more is ready.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+
+import pluggy
+
+from vkfuse_plan import plan
+from vkfuse_plan.ops import FAULTS
+from vkfuse_settings import Settings
+
+hookspec = pluggy.HookspecMarker("vkfuse")
+hookimpl = pluggy.HookimplMarker("vkfuse")
+
+Steps: TypeAlias = Generator[Future[Any] | None, None, None]
+Buffer = TypeVar("Buffer")
+Buffer_contra = TypeVar("Buffer_contra", contravariant=True)
+
+
+class Declined(Exception):
+    """The provider does not take this group or array. The message is the reason that users see."""
+
+
+class Unavailable(Exception):
+    """The provider cannot start. The message says why, and what would cure it."""
+
+
+class DeviceLost(BaseException):
+    """The device cannot be used any more. This is no Exception: it ends the daemon, not just a request."""
+
+
+class Task(Protocol[Buffer_contra]):
+    """A prepared group. It may be run many times, and by several clients at once."""
+
+    def __call__(
+        self, inputs: Sequence[Buffer_contra], outputs: Sequence[Buffer_contra], scalars: Sequence[bytes], /
+    ) -> Steps: ...
+
+
+class Provider(ABC, Generic[Buffer]):
+    """A place to keep arrays and run groups. An entry point that is left as it is here declines."""
+
+    name: str
+    device: str
+    has_work = False
+    is_full = False
+
+    def check_array(self, slot: plan.Slot) -> None:
+        """Raise Declined if such an array cannot live here."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer:
+        """Raises OutOfMemory if there is no room."""
+
+    @abstractmethod
+    def free(self, buffer: Buffer) -> None:
+        """Work that was handed over earlier may still be using the buffer."""
+
+    @abstractmethod
+    def upload(self, buffer: Buffer, start: int, data: memoryview) -> Steps:
+        """Write `data` from byte `start` on, a multiple of 16. When the steps end, `data` is no longer needed."""
+
+    @abstractmethod
+    def download(self, buffer: Buffer, start: int, out: memoryview) -> Steps:
+        """Read from byte `start` on, a multiple of 16. When the steps end, `out` is filled."""
+
+    def fused_elementwise(self, group: plan.ElementwiseGroup) -> Task[Buffer]:
+        raise self._lacks(group)
+
+    def fused_reduction(self, group: plan.ReductionGroup) -> Task[Buffer]:
+        raise self._lacks(group)
+
+    def matmul_epilogue(self, group: plan.MatmulGroup) -> Task[Buffer]:
+        raise self._lacks(group)
+
+    def covariance(self, group: plan.CovarianceGroup) -> Task[Buffer]:
+        raise self._lacks(group)
+
+    def image_normalize(self, group: plan.ImageNormalizeGroup) -> Task[Buffer]:
+        raise self._lacks(group)
+
+    def power_step(self, group: plan.PowerStepGroup) -> Task[Buffer]:
+        raise self._lacks(group)
+
+    def explained_variance(self, group: plan.ExplainedVarianceGroup) -> Task[Buffer]:
+        raise self._lacks(group)
+
+    def assign(self, group: plan.AssignGroup) -> Task[Buffer]:
+        raise self._lacks(group)
+
+    def _lacks(self, group: plan.Group) -> Declined:
+        return Declined(f"{self.name} does not implement {group.kind}")
+
+    def prepare(self, group: plan.Group) -> Task[Buffer]:
+        """The task from the entry point for this kind of group."""
+        if isinstance(group, plan.CheckGroup):
+            return _Check(self, group)
+        entry_point: Callable[[Any], Task[Buffer]] = getattr(self, _ENTRY_POINTS.get(group.kind, group.kind))
+        return entry_point(group)
+
+    def compile(self, tasks: Sequence[Task[Buffer]]) -> Steps:
+        """Called with all of a plan's tasks before any of them first runs."""
+        yield from ()
+
+    def submit(self) -> None:
+        """Run the work that was held back."""
+
+    def finish(self) -> Steps:
+        """The steps end when all work handed over so far has run."""
+        yield from ()
+
+    def trim(self) -> None:
+        """The daemon is idle: give back pooled memory."""
+
+    def counters(self) -> dict[str, int]:
+        """Figures for `stats`. Those of the same name from several providers are added up."""
+        return {}
+
+    def close(self) -> None:
+        """The daemon is stopping."""
+
+
+_ENTRY_POINTS = {"elementwise": "fused_elementwise", "reduction": "fused_reduction"}
+
+
+@dataclass(frozen=True)
+class _Check(Generic[Buffer]):
+    """A check needs only transfers, so every provider has it."""
+
+    provider: Provider[Buffer]
+    group: plan.CheckGroup
+
+    def __call__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], _scalars: Sequence[bytes], /) -> Steps:
+        start, within = divmod(self.group.faulty.offset, 16)
+        flags = memoryview(bytearray(within + 1))
+        yield from self.provider.download(inputs[0], 16 * start, flags)
+        if flags[within]:
+            kind, message = FAULTS[self.group.fault]
+            raise kind(message)
+        yield from self.provider.upload(outputs[0], 0, memoryview(b"\0"))
+
+
+@dataclass(frozen=True)
+class ProviderInfo:
+    """`open(settings, named)` starts the provider or raises Unavailable. `named` is false when `auto` is trying it.
+
+    `auto` tries providers from the highest `priority` down.
+    """
+
+    name: str
+    priority: int
+    open: Callable[[Settings, bool], Provider[Any]]
+
+
+@hookspec
+def vkfuse_provider() -> ProviderInfo:
+    """Describe the plugin's provider. Leave heavy imports to `open`."""
+    raise NotImplementedError
