@@ -1,0 +1,129 @@
+"""Fixtures that start real daemons. A provider that cannot start fails its tests: nothing is skipped."""
+
+import contextlib
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from vkfuse._client.session import session
+
+pytest.register_assert_rewrite("support")
+from support.daemons import Daemon, variables  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-validation-layer", action="store_true", help="run kompute without the Vulkan validation layer"
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """Keeps the tests from the user's daemon, settings and caches. Only VKFUSE_DEVICE is passed on."""
+    folder = tmp_path_factory.mktemp("isolated")
+    base = tmp_path_factory.getbasetemp()
+    whole_run = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    (folder / "config.toml").touch()
+    own = {
+        "config": folder / "config.toml",
+        "runtime_dir": folder / "run",
+        "state_dir": folder / "state",
+        "cache_dir": whole_run / "kernels",
+        "provider": "auto",
+        "autostart": "false",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("VKFUSE_") and name != "VKFUSE_DEVICE"]:
+            patch.delenv(name)
+        for name, value in variables(own).items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def _new_daemon(_isolated, request, tmp_path_factory):
+    validated = not request.config.getoption("--no-validation-layer")
+    return lambda provider, **chosen: Daemon(tmp_path_factory.mktemp(provider), provider, validated=validated, **chosen)
+
+
+@contextlib.contextmanager
+def _pointing_back():
+    """Afterwards the SDK points where it did before."""
+    before = {name: os.environ[name] for name in ("VKFUSE_RUNTIME_DIR", "VKFUSE_PROVIDER")}
+    try:
+        yield
+    finally:
+        session.close()
+        os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def _shared_daemons(_new_daemon):
+    """One daemon for each provider, kept for the whole run: parallel workers switch between providers often."""
+    daemons = {name: _new_daemon(name) for name in ("cpu", "kompute")}
+    yield daemons
+    with contextlib.ExitStack() as stack:
+        for daemon in daemons.values():
+            if daemon.process is not None:
+                stack.callback(daemon.check_output)
+                stack.callback(daemon.stop)
+
+
+@pytest.fixture(scope="session", params=["cpu", "kompute"])
+def provider(request, _shared_daemons):
+    """The name of a provider, at whose daemon this process's SDK and environment now point."""
+    daemon = _shared_daemons[request.param]
+    if not daemon.is_running:
+        daemon.start()
+    with _pointing_back():
+        daemon.use()
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _shared_daemon_stays_well(request):
+    if "provider" not in request.fixturenames:
+        yield
+        return
+    daemon = request.getfixturevalue("_shared_daemons")[request.getfixturevalue("provider")]
+    if not daemon.is_running:  # an earlier test has already failed for it
+        daemon.start()
+    yield
+    daemon.check_output()
+    assert daemon.is_running, f"the daemon died:\n{daemon.log.read_text()[-4000:]}"
+
+
+@contextlib.contextmanager
+def _private_daemons(new_daemon):
+    with contextlib.ExitStack() as stack:
+
+        def start(provider="cpu", **chosen):
+            daemon = new_daemon(provider, **chosen)
+            stack.callback(daemon.check_output)
+            stack.callback(daemon.stop)
+            daemon.start()
+            daemon.use()
+            return daemon
+
+        with _pointing_back():
+            yield start
+
+
+@pytest.fixture
+def start_daemon(_new_daemon):
+    """`start_daemon(provider, **settings)` starts a private daemon for this test, and points the SDK at it."""
+    with _private_daemons(_new_daemon) as start:
+        yield start
+
+
+@pytest.fixture(scope="module")
+def start_module_daemon(_new_daemon):
+    """`start_daemon` for fixtures that a whole module shares. Such a module does not use `provider`."""
+    with _private_daemons(_new_daemon) as start:
+        yield start

@@ -1,0 +1,121 @@
+"""Real daemons for tests, and the processes that use them."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from vkfuse._client.link import greet
+from vkfuse._client.session import session
+from vkfuse_plan import messages
+from vkfuse_settings import RuntimeDir
+
+VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
+COMMAND = [sys.executable, "-m", "vkfuse_daemon"]
+PATIENCE_S = 90
+
+_COMPLAINT = re.compile(r"Traceback|VUID-|Validation (Error|Warning|Performance)|SYNC-HAZARD|UNASSIGNED-")
+
+
+def wait_until(condition, what):
+    """The first true value of `condition()`. The deadline only keeps a failure from hanging."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            pytest.fail(f"gave up waiting until {what}")
+        time.sleep(0.02)
+    return value
+
+
+def status_in(runtime_dir):
+    """The figures of the daemon in `runtime_dir`, or None. Asking does not make this process a client."""
+    with contextlib.closing(RuntimeDir(runtime_dir)) as runtime:
+        link = runtime.dial()
+    if link is None:
+        return None
+    with link:
+        return greet(link, messages.Status()).stats
+
+
+def variables(settings):
+    return {f"VKFUSE_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def run_python(script, environment, *arguments, **options):
+    """The standard output of `script`, which must succeed."""
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PATIENCE_S, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+class Daemon:
+    """`vkfuse serve` in a process of its own, with its output in a file."""
+
+    def __init__(self, folder, provider, *, validated, **settings):
+        settings = {"runtime_dir": folder / "run", "state_dir": folder / "state", "provider": provider, **settings}
+        self.provider = provider
+        self.runtime_dir = Path(settings["runtime_dir"])
+        self.log = folder / "output.log"
+        self.process = None
+        self._variables = variables(settings)
+        self._validated = validated and provider == "kompute"
+        self._log_read = 0
+
+    @property
+    def environment(self):
+        """For a process that is to use this daemon."""
+        return os.environ | self._variables
+
+    @property
+    def is_running(self):
+        return self.process is not None and self.process.poll() is None
+
+    def start(self):
+        environment = self.environment | ({"VK_INSTANCE_LAYERS": VALIDATION_LAYER} if self._validated else {})
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                [*COMMAND, "serve"], env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT
+            )
+        wait_until(lambda: not self.is_running or self.status(), "the daemon answers")
+        if not self.is_running:
+            pytest.fail(f"the {self.provider} daemon could not start:\n{self.log.read_text()}", pytrace=False)
+        # The Vulkan loader passes over a layer that is not installed without a word.
+        if self._validated and "khronos_validation" not in Path(f"/proc/{self.process.pid}/maps").read_text():
+            self.stop()
+            pytest.fail(f"{VALIDATION_LAYER} did not load: install it, or pass --no-validation-layer", pytrace=False)
+
+    def status(self):
+        return status_in(self.runtime_dir)
+
+    def use(self):
+        """Point this process's SDK here. Its arrays in any other daemon are lost."""
+        session.close()
+        os.environ.update({name: self._variables[name] for name in ("VKFUSE_RUNTIME_DIR", "VKFUSE_PROVIDER")})
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        if self.is_running:
+            self.process.terminate()
+            try:
+                status = self.process.wait(PATIENCE_S)
+            finally:
+                self.kill()
+            assert status == 0, f"the daemon ended with status {status}:\n{self.log.read_text()[-4000:]}"
+
+    def check_output(self):
+        """Fails if the daemon has written a traceback or a validation message since the last check."""
+        with self.log.open(errors="replace") as log:
+            log.seek(self._log_read)
+            fresh = log.read()
+            self._log_read = log.tell()
+        if found := _COMPLAINT.search(fresh):
+            pytest.fail(f"the {self.provider} daemon complained:\n{fresh[found.start() :][:4000]}", pytrace=False)
