@@ -1,0 +1,1 @@
+"""vkfuse beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,74 @@
+"""What a row is made of: cases, each with vkfuse's measurement, its peers' and the targets."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import vkfuse as vf
+from benchmarks.peers import Peer
+from benchmarks.timing import Timer
+
+# By provider. One that is not named has no target.
+Targets: TypeAlias = Mapping[str, float]
+Unit: TypeAlias = Literal["s", "B"]
+
+# A peer is not held to vkfuse's tolerances: its check only shows that it did the same work.
+PEER_SLACK = 100
+_KOMPUTE_SHARE = 0.9
+
+
+def gpu_targets(vulkan: float, kompute: float | None = None) -> Targets:
+    return {"vulkan": vulkan, "kompute": _KOMPUTE_SHARE * vulkan if kompute is None else kompute}
+
+
+@dataclass(frozen=True)
+class Bench:
+    """How the rows are run."""
+
+    provider: str
+    peers: Sequence[Peer]
+    timer: Timer
+    has_gpu_sizes: bool
+    scale: float
+
+    def length(self, full: int, *, axes: int = 1) -> int:
+        """One of the `axes` lengths that shrink together, so that their array has `scale` times its elements."""
+        return max(4, round(float(full * self.scale ** (1 / axes))))
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A peer's way to do a case. `targets` are for its figure divided by vkfuse's."""
+
+    name: str
+    measure: Callable[[], float]
+    targets: Targets = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Case:
+    """`measure` checks the answer and gives a cost in `unit`. `limits` are targets for that cost itself."""
+
+    name: str
+    measure: Callable[[], float]
+    rivals: Sequence[Rival]
+    limits: Targets = field(default_factory=dict)
+    unit: Unit = "s"
+    # How much is done in the measured time, and the unit of that amount per second.
+    work: tuple[float, str] | None = None
+
+
+class NotMeasured(Exception):
+    """The figure would not be that of the work or the provider that it is labelled with."""
+
+
+@contextlib.contextmanager
+def on_provider() -> Iterator[None]:
+    """Everything inside must run on the daemon's main provider."""
+    before = vf.stats()
+    yield
+    after = vf.stats()
+    if reasons := Counter(after["fallbacks"]) - Counter(before["fallbacks"]):
+        raise NotMeasured(f"work fell from {after['provider']} to the CPU: {'; '.join(reasons)}")

@@ -1,0 +1,70 @@
+"""Runs rows on providers. Whatever fails is reported, and the rest goes on."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from benchmarks import processes, report, resident, round_trips
+from benchmarks.cases import Bench, Case, NotMeasured
+from benchmarks.oracles import WrongAnswer
+from benchmarks.report import Result
+
+ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
+    "chain": resident.chain,
+    "reduce": resident.reduce,
+    "image": resident.image,
+    "covariance": resident.covariance,
+    "matmul": resident.matmul,
+    "workers": processes.workers,
+    "worker-cost": processes.worker_cost,
+    "first-call": processes.first_call,
+    "transfer": round_trips.transfer,
+    "latency": round_trips.latency,
+}
+
+
+class Runner:
+    def __init__(self) -> None:
+        self.results: list[Result] = []
+        self.failures: list[str] = []
+        # A peer is timed once, however many providers there are.
+        self._theirs: dict[tuple[str, str, str], float] = {}
+
+    def fail(self, message: str) -> None:
+        self.failures.append(message)
+        print(f"FAILED {message}", flush=True)
+
+    @contextlib.contextmanager
+    def _reporting(self, *what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - the other cases still run, and the exit status tells
+            if not isinstance(error, WrongAnswer | NotMeasured):
+                traceback.print_exc(file=sys.stderr)
+            self.fail(f"{', '.join(what)}: {type(error).__name__}: {error}")
+
+    def _record(self, result: Result) -> None:
+        self.results.append(result)
+        print(report.line(result), flush=True)
+
+    def _run_case(self, provider: str, row: str, case: Case) -> None:
+        alone = Result(row, case.name, provider, case.unit, case.work, case.measure(), case.limits.get(provider))
+        recorded = len(self.results)
+        for rival in case.rivals:
+            with self._reporting(rival.name, row, case.name):
+                key = row, case.name, rival.name
+                if key not in self._theirs:
+                    self._theirs[key] = rival.measure()
+                target = rival.targets.get(provider)
+                self._record(replace(alone, peer=rival.name, theirs=self._theirs[key], target=target))
+        if len(self.results) == recorded:
+            self._record(alone)
+
+    def run(self, bench: Bench, rows: Sequence[str]) -> None:
+        for row in rows:
+            with self._reporting(bench.provider, row):
+                for case in ROWS[row](bench):
+                    with self._reporting(bench.provider, row, case.name):
+                        self._run_case(bench.provider, row, case)

@@ -1,0 +1,94 @@
+"""A daemon of this process's own, for trying one provider without disturbing a daemon that is running."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from vkfuse._client.session import session
+from vkfuse_providers.spec import Unavailable
+from vkfuse_settings import RuntimeDir
+
+_START_TIMEOUT_S = 120
+_STOP_TIMEOUT_S = 30
+# Ends the daemon if its owner is killed.
+_IDLE_TIMEOUT_S = 600
+_POLL_S = 0.01
+_SOFTWARE_DEVICES = ("llvmpipe", "lavapipe", "swiftshader")
+
+
+def describe_device(device: str) -> str:
+    if any(name in device.lower() for name in _SOFTWARE_DEVICES):
+        return f"{device}, a software device: it shows the answers, not a GPU's speed"
+    return device
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _wait_until_serving(daemon: subprocess.Popen[bytes], runtime: RuntimeDir) -> None:
+    deadline = time.monotonic() + _START_TIMEOUT_S
+    while (link := runtime.dial()) is None:
+        if daemon.poll() is not None:
+            said = runtime.log.read_text(errors="replace").strip().removeprefix("vkfuse: ")
+            raise Unavailable(said or f"the daemon exited with status {daemon.returncode}")
+        if time.monotonic() > deadline:
+            raise Unavailable(f"the daemon did not start within {_START_TIMEOUT_S} s")
+        time.sleep(_POLL_S)
+    link.close()
+
+
+def _stop(daemon: subprocess.Popen[bytes]) -> None:
+    daemon.terminate()
+    try:
+        daemon.wait(_STOP_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        daemon.kill()
+        daemon.wait()
+
+
+@contextlib.contextmanager
+def private_daemon(provider: str, variables: Mapping[str, str] = {}) -> Iterator[None]:
+    """Inside the block, this process and its new children use a new daemon that runs `provider`.
+
+    Arrays do not cross the block's edges. Raises Unavailable, in the daemon's words, if it cannot start.
+    """
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="vkfuse-"))
+        runtime = stack.enter_context(contextlib.closing(RuntimeDir(Path(folder))))
+        settings = {
+            "VKFUSE_PROVIDER": provider,
+            "VKFUSE_RUNTIME_DIR": folder,
+            "VKFUSE_STATE_DIR": folder,
+            "VKFUSE_AUTOSTART": "false",
+            "VKFUSE_IDLE_TIMEOUT_S": str(_IDLE_TIMEOUT_S),
+        }
+        stack.enter_context(_environment({**settings, **variables}))
+        with runtime.log.open("wb") as log:
+            command = [sys.executable, "-m", "vkfuse_daemon", "serve"]
+            daemon = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        stack.callback(_stop, daemon)
+        _wait_until_serving(daemon, runtime)
+        session.close()
+        stack.callback(session.close)
+        try:
+            yield
+        finally:
+            if daemon.poll():  # its log is about to be deleted
+                said = runtime.log.read_text(errors="replace")
+                print(f"the {provider} daemon exited with status {daemon.returncode}:\n{said}", file=sys.stderr)
