@@ -1,0 +1,219 @@
+"""Each elementwise operation as a GLSL expression, on the functions in integers.glsl, casts.glsl and maths.glsl."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vkfuse_plan import ops
+from vkfuse_plan.dtypes import DTypeName
+
+
+class _Register(NamedTuple):
+    """How a dtype is held. Its family picks the rules; narrow dtypes share the rules of their 32-bit family."""
+
+    glsl: str
+    family: str
+    from_bits: str
+    to_bits: str
+    # Wraps or rounds a value of the family to this dtype.
+    narrow: str = "{0}"
+
+
+_INT_BITS = "uvec2(uint({0}), 0u)"
+_REGISTERS: dict[DTypeName, _Register] = {
+    "bool": _Register("bool", "bool", "({0}.x != 0u)", _INT_BITS),
+    "int8": _Register("int", "i32", "bitfieldExtract(int({0}.x), 0, 8)", _INT_BITS, "bitfieldExtract({0}, 0, 8)"),
+    "int16": _Register("int", "i32", "bitfieldExtract(int({0}.x), 0, 16)", _INT_BITS, "bitfieldExtract({0}, 0, 16)"),
+    "int32": _Register("int", "i32", "int({0}.x)", _INT_BITS),
+    "int64": _Register("uvec2", "i64", "{0}", "{0}"),
+    "uint8": _Register("uint", "u32", "{0}.x", _INT_BITS, "({0} & 0xffu)"),
+    "uint16": _Register("uint", "u32", "{0}.x", _INT_BITS, "({0} & 0xffffu)"),
+    "uint32": _Register("uint", "u32", "{0}.x", _INT_BITS),
+    "uint64": _Register("uvec2", "u64", "{0}", "{0}"),
+    "float16": _Register("float", "f32", "decode_f16({0}.x)", "uvec2(encode_f16({0}), 0u)", "round_f16({0})"),
+    "float32": _Register("float", "f32", "uintBitsToFloat({0}.x)", "uvec2(floatBitsToUint({0}), 0u)"),
+}
+TYPES: dict[DTypeName, str] = {dtype: register.glsl for dtype, register in _REGISTERS.items()}
+
+
+def _ordering(less: str, greater: str, equal: str = "{0} == {1}") -> dict[str, str]:
+    """The six comparisons of a total order."""
+    return {
+        "equal": equal,
+        "not_equal": f"!({equal})",
+        "less": less,
+        "less_equal": f"!({greater})",
+        "greater": greater,
+        "greater_equal": f"!({less})",
+    }
+
+
+_WHOLE = {"floor": "{0}", "ceil": "{0}", "trunc": "{0}", "isnan": "false", "isinf": "false", "isfinite": "true"}
+_BOOL = {
+    **_WHOLE,
+    **_ordering("!{0} && {1}", "{0} && !{1}"),
+    **dict.fromkeys(("add", "maximum", "bitwise_or"), "{0} || {1}"),
+    **dict.fromkeys(("multiply", "minimum", "bitwise_and"), "{0} && {1}"),
+    "abs": "{0}",
+    "bitwise_xor": "{0} != {1}",
+    "bitwise_invert": "!{0}",
+}
+_INTEGER = {
+    **_WHOLE,
+    "conj": "{0}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "bitwise_invert": "~{0}",
+}
+_ARITHMETIC = {"add": "{0} + {1}", "subtract": "{0} - {1}", "multiply": "{0} * {1}", "square": "{0} * {0}"}
+_WORD = {
+    **_INTEGER,
+    **_ARITHMETIC,
+    **_ordering("{0} < {1}", "{0} > {1}"),
+    "negative": "-{0}",
+    "minimum": "min({0}, {1})",
+    "maximum": "max({0}, {1})",
+}
+_I32 = {
+    **_WORD,
+    "floor_divide": "divmod_i32({0}, {1}).x",
+    "remainder": "divmod_i32({0}, {1}).y",
+    "pow": "int(pow_u32(uint({0}), uint({1})))",
+    "abs": "int(magnitude_i32({0}))",
+    "sign": "sign_i32({0})",
+    "bitwise_left_shift": "int(shift_left_u32(uint({0}), uint({1})))",
+    "bitwise_right_shift": "shift_right_i32({0}, uint({1}))",
+}
+_U32 = {
+    **_WORD,
+    "floor_divide": "divmod_u32({0}, {1}).x",
+    "remainder": "divmod_u32({0}, {1}).y",
+    "pow": "pow_u32({0}, {1})",
+    "abs": "{0}",
+    "sign": "min({0}, 1u)",
+    "bitwise_left_shift": "shift_left_u32({0}, {1})",
+    "bitwise_right_shift": "shift_right_u32({0}, {1})",
+}
+_PAIR = {
+    **_INTEGER,
+    "add": "add_u64({0}, {1})",
+    "subtract": "subtract_u64({0}, {1})",
+    "multiply": "multiply_u64({0}, {1})",
+    "square": "multiply_u64({0}, {0})",
+    "negative": "negative_u64({0})",
+    "pow": "pow_u64({0}, {1})",
+    "bitwise_left_shift": "shift_left_u64({0}, shift_count_u64({1}))",
+}
+_I64 = {
+    **_PAIR,
+    **_ordering("less_i64({0}, {1})", "less_i64({1}, {0})"),
+    "floor_divide": "floor_divide_i64({0}, {1})",
+    "remainder": "remainder_i64({0}, {1})",
+    "abs": "magnitude_i64({0})",
+    "sign": "sign_i64({0})",
+    "minimum": "less_i64({0}, {1}) ? {0} : {1}",
+    "maximum": "less_i64({0}, {1}) ? {1} : {0}",
+    "bitwise_right_shift": "shift_right_i64({0}, shift_count_u64({1}))",
+}
+_U64 = {
+    **_PAIR,
+    **_ordering("less_u64({0}, {1})", "less_u64({1}, {0})"),
+    "floor_divide": "floor_divide_u64({0}, {1})",
+    "remainder": "remainder_u64({0}, {1})",
+    "abs": "{0}",
+    "sign": "uvec2(uint({0} != uvec2(0u)), 0u)",
+    "minimum": "less_u64({0}, {1}) ? {0} : {1}",
+    "maximum": "less_u64({0}, {1}) ? {1} : {0}",
+    "bitwise_right_shift": "shift_right_u64({0}, shift_count_u64({1}))",
+}
+_MIXED_EQUAL = "{0} == {1} && !signbit_i64({0})"
+_F32 = {
+    **_ARITHMETIC,
+    **{name: name + "_f32({0}, {1})" for name in ("divide", "pow", "atan2", "minimum", "maximum")},
+    **{name: name + "_f32({0})" for name in ("sign", "sqrt", "isnan", "isinf", "isfinite")},
+    **{name: name + "_f32({0})" for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")},
+    **{name: name + "_f32({0})" for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
+    "floor_divide": "divmod_f32({0}, {1}).x",
+    "remainder": "divmod_f32({0}, {1}).y",
+    "negative": "flip_sign_f32({0}, F32_SIGN)",
+    "abs": "uintBitsToFloat(magnitude_f32({0}))",
+    "conj": "{0}",
+    # GLSL's own may lose the sign of a zero result.
+    "floor": "copysign_f32(floor({0}), {0})",
+    "ceil": "copysign_f32(ceil({0}), {0})",
+    "round": "copysign_f32(roundEven({0}), {0})",
+    "trunc": "copysign_f32(trunc({0}), {0})",
+    "equal": "{0} == {1} && ordered_f32({0}, {1})",
+    "not_equal": "{0} != {1} || !ordered_f32({0}, {1})",
+    "less": "{0} < {1} && ordered_f32({0}, {1})",
+    "less_equal": "{0} <= {1} && ordered_f32({0}, {1})",
+    "greater": "{0} > {1} && ordered_f32({0}, {1})",
+    "greater_equal": "{0} >= {1} && ordered_f32({0}, {1})",
+}
+# By the families of the first and the last operand.
+_RULES: dict[tuple[str, str], dict[str, str]] = {
+    ("bool", "bool"): _BOOL,
+    ("i32", "i32"): _I32,
+    ("u32", "u32"): _U32,
+    ("i64", "i64"): _I64,
+    ("u64", "u64"): _U64,
+    ("f32", "f32"): _F32,
+    ("i64", "u64"): _ordering("less_i64_u64({0}, {1})", "less_u64_i64({1}, {0})", _MIXED_EQUAL),
+    ("u64", "i64"): _ordering("less_u64_i64({0}, {1})", "less_i64_u64({1}, {0})", _MIXED_EQUAL),
+}
+# These give a value that their operands' dtype holds already, so a float16 needs no rounding.
+_CLOSED = frozenset({"conj", "sign", "floor", "ceil", "round", "trunc", "minimum", "maximum"})
+
+_FROM_PAIR = {"bool": "{0} != uvec2(0u)", "i32": "int({0}.x)", "u32": "{0}.x", "i64": "{0}", "u64": "{0}"}
+_FROM_UNSIGNED = {
+    "i32": "int({0})",
+    "u32": "uint({0})",
+    "i64": "uvec2(uint({0}), 0u)",
+    "u64": "uvec2(uint({0}), 0u)",
+    "f32": "float({0})",
+}
+# By the family cast from, then the family cast to.
+_CASTS: dict[str, dict[str, str]] = {
+    "bool": {**_FROM_UNSIGNED, "bool": "{0}"},
+    "u32": {**_FROM_UNSIGNED, "bool": "{0} != 0u"},
+    "i32": {**_FROM_UNSIGNED, "bool": "{0} != 0", "i64": "widen_i32({0})", "u64": "widen_i32({0})"},
+    "i64": {**_FROM_PAIR, "f32": "f32_from_i64({0})"},
+    "u64": {**_FROM_PAIR, "f32": "f32_from_u64({0})"},
+    "f32": {
+        "bool": "magnitude_f32({0}) != 0u",
+        "i32": "i32_from_f32({0})",
+        "u32": "i64_from_f32({0}).x",
+        "i64": "i64_from_f32({0})",
+        "u64": "u64_from_f32({0})",
+        "f32": "{0}",
+    },
+}
+# NumPy takes a float to a narrow unsigned integer by way of int32.
+_NARROW_CASTS: dict[tuple[str, DTypeName], str] = {
+    ("f32", "uint8"): "uint(i32_from_f32({0}))",
+    ("f32", "uint16"): "uint(i32_from_f32({0}))",
+}
+
+
+def from_bits(dtype: DTypeName, bits: str) -> str:
+    """The element whose bytes, zero-extended, are the uvec2 `bits`."""
+    return _REGISTERS[dtype].from_bits.format(f"({bits})")
+
+
+def to_bits(dtype: DTypeName, value: str) -> str:
+    """A uvec2 that starts with the bytes of `value`. The bits above them may be anything."""
+    return _REGISTERS[dtype].to_bits.format(f"({value})")
+
+
+def apply(op: str, dtype: DTypeName, args: Sequence[tuple[str, DTypeName]]) -> str:
+    """`op` of the variables `args`, wrapped or rounded to `dtype`."""
+    names = [name for name, _ in args]
+    result, first, last = _REGISTERS[dtype], _REGISTERS[args[0][1]], _REGISTERS[args[-1][1]]
+    if op == ops.WHERE:
+        return "({} ? {} : {})".format(*names)
+    if op == ops.CAST:
+        rule = _NARROW_CASTS.get((first.family, dtype), _CASTS[first.family][result.family])
+    else:
+        rule = _RULES[first.family, last.family][op]
+    value = f"({rule.format(*names)})"
+    return value if op in _CLOSED else result.narrow.format(value)
