@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
+import math
 import os
 import secrets
 import select
 import socket
 import time
 from collections.abc import Callable
+from typing import Any
 
 import zmq
 
@@ -59,7 +61,7 @@ class Server:
         self._handlers: dict[int, Callable[[], object]] = {}
         self._watch(self._listener.fileno(), self._accept)
         self._watch(self._scheduler.wakeup_fd, lambda: os.eventfd_read(self._scheduler.wakeup_fd))
-        self._polled = [(self._router, _POLLIN), (self._epoll.fileno(), _POLLIN)]
+        self._polled: list[tuple[Any, int]] = [(self._router, _POLLIN), (self._epoll.fileno(), _POLLIN)]
 
     def _watch(self, fd: int, handler: Callable[[], object]) -> None:
         self._handlers[fd] = handler
@@ -82,11 +84,10 @@ class Server:
             if not self._scheduler.is_idle:
                 busy_at, is_trimmed = time.monotonic(), False
                 timeout_s = _DRAIN_S if timeout_s is None else timeout_s
-            elif not is_trimmed:
-                if (timeout_s := busy_at + _TRIM_AFTER_S - time.monotonic()) <= 0:
-                    for provider in self._providers.all:
-                        provider.trim()
-                    is_trimmed = True
+            elif not is_trimmed and (timeout_s := busy_at + _TRIM_AFTER_S - time.monotonic()) <= 0:
+                for provider in self._providers.all:
+                    provider.trim()
+                is_trimmed = True
             if self._idle_timeout_s is not None and self._scheduler.is_idle and not self._clients:
                 if (left_s := busy_at + self._idle_timeout_s - time.monotonic()) <= 0:
                     log.info("no clients for %g s", self._idle_timeout_s)
@@ -98,7 +99,7 @@ class Server:
 
     def _poll(self, timeout_s: float | None) -> bool:
         """Take in what has arrived. Returns whether any request, or the end of a client, was among it."""
-        timeout_ms = -1 if timeout_s is None else max(0, -int(-1000 * min(timeout_s, 3600) // 1))
+        timeout_ms = -1 if timeout_s is None else math.ceil(1000 * min(max(timeout_s, 0), 3600))
         count, received = len(self._clients), False
         for source, _ in zmq.zmq_poll(self._polled, timeout_ms):
             if source is self._router:

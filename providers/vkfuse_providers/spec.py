@@ -52,8 +52,16 @@ class Provider(ABC, Generic[Buffer]):
 
     name: str
     device: str
-    has_work = False
-    is_full = False
+
+    @property
+    def has_work(self) -> bool:
+        """Whether work is being held back."""
+        return False
+
+    @property
+    def is_full(self) -> bool:
+        """Whether no more should be handed over before the next `submit`."""
+        return False
 
     def check_array(self, slot: plan.Slot) -> None:
         """Raise Declined if such an array cannot live here."""

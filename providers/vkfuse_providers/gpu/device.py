@@ -1,0 +1,118 @@
+"""Choosing a Vulkan device, and what it allows."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from vkfuse_providers.spec import Unavailable
+from vkfuse_settings import Settings
+
+# Vulkan's device types, best first: discrete, integrated, virtual. The rest are software.
+_HARDWARE = (2, 1, 3)
+_API_1_1 = (1 << 22) | (1 << 12)
+# Byte offsets are 32-bit in shaders and in kp, and kernels round counts up.
+_MAX_BINDING_NBYTES = (1 << 32) - (1 << 26)
+# Left for the driver's own needs and for the display.
+_USABLE_SHARE = 0.9
+THREADS = 256
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The setting `device_limits` can lower any of these, so that small data reaches every split."""
+
+    binding_nbytes: int
+    bindings: int
+    groups_per_axis: int
+    shared_nbytes: int
+    staging_nbytes: int
+
+
+_LEAST = Limits(binding_nbytes=4096, bindings=4, groups_per_axis=1, shared_nbytes=16384, staging_nbytes=4096)
+
+
+def _lowered(limits: Limits, settings: Settings) -> Limits:
+    names = [field.name for field in dataclasses.fields(Limits)]
+    for name, value in settings.device_limits.items():
+        if name not in names:
+            raise Unavailable(f"device_limits has no limit {name!r}: choose from {', '.join(names)}")
+        if value < getattr(_LEAST, name):
+            raise Unavailable(f"device_limits: {name} must be at least {getattr(_LEAST, name)}")
+    return dataclasses.replace(
+        limits, **{name: min(value, getattr(limits, name)) for name, value in settings.device_limits.items()}
+    )
+
+
+def _load_binding() -> Any:
+    try:
+        import vulkan
+    except OSError:
+        raise Unavailable("the Vulkan loader is missing: install it (apt install libvulkan1)") from None
+    return vulkan
+
+
+class Device:
+    """The physical device that the settings pick. Unless `named`, a software device does not count."""
+
+    def __init__(self, settings: Settings, named: bool) -> None:
+        self.vk = vk = _load_binding()
+        application = vk.VkApplicationInfo(pApplicationName="vkfuse", apiVersion=_API_1_1)
+        try:
+            self.instance = vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None)
+            found = list(vk.vkEnumeratePhysicalDevices(self.instance))
+        except vk.VkError as error:
+            cure = "install your GPU's Vulkan driver (for AMD and Intel: apt install mesa-vulkan-drivers)"
+            raise Unavailable(f"no Vulkan driver works ({type(error).__name__}): {cure}") from None
+        properties = [vk.vkGetPhysicalDeviceProperties(each) for each in found]
+        self.index = self._choose(properties, settings.device, named)
+        self.physical = found[self.index]
+        chosen = properties[self.index]
+        self.name: str = chosen.deviceName
+        self.is_hardware = chosen.deviceType in _HARDWARE
+        limits = chosen.limits
+        if chosen.apiVersion < _API_1_1 or min(limits.maxComputeWorkGroupInvocations, 1024) < THREADS:
+            raise Unavailable(f"{self.name} lacks Vulkan 1.1 or workgroups of {THREADS}")
+        self.extensions = {each.extensionName for each in vk.vkEnumerateDeviceExtensionProperties(self.physical, None)}
+        self.limits = _lowered(
+            Limits(
+                binding_nbytes=min(limits.maxStorageBufferRange, _MAX_BINDING_NBYTES),
+                bindings=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers),
+                groups_per_axis=min(limits.maxComputeWorkGroupCount[0], limits.maxComputeWorkGroupCount[1]),
+                shared_nbytes=limits.maxComputeSharedMemorySize,
+                staging_nbytes=32 << 20,
+            ),
+            settings,
+        )
+
+    @staticmethod
+    def _choose(properties: list[Any], wanted: str, named: bool) -> int:
+        listing = ", ".join(f"{index}: {each.deviceName}" for index, each in enumerate(properties)) or "none"
+        indices = list(range(len(properties)))
+        if wanted.isdecimal():
+            indices = [index for index in indices if index == int(wanted)]
+        elif wanted.lower() != "auto":
+            indices = [index for index in indices if wanted.lower() in properties[index].deviceName.lower()]
+        elif not named:
+            indices = [index for index in indices if properties[index].deviceType in _HARDWARE]
+        if not indices:
+            missing = "no hardware GPU" if wanted.lower() == "auto" else f"no device {wanted!r}"
+            raise Unavailable(f"{missing} among the Vulkan devices ({listing})")
+        types = [properties[index].deviceType for index in indices]
+        return indices[types.index(next((kind for kind in _HARDWARE if kind in types), types[0]))]
+
+    def free_nbytes(self, taken_nbytes: int) -> int:
+        """How much more device memory can safely be allocated, now that this process has `taken_nbytes`."""
+        vk = self.vk
+        budget = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+        knows_budget = "VK_EXT_memory_budget" in self.extensions
+        answer = vk.VkPhysicalDeviceMemoryProperties2(pNext=vk.ffi.addressof(budget) if knows_budget else None)
+        vk.lib.vkGetPhysicalDeviceMemoryProperties2(self.physical, vk.ffi.addressof(answer))
+        memory = answer.memoryProperties
+        types = (memory.memoryTypes[index] for index in range(memory.memoryTypeCount))
+        heap = next(each.heapIndex for each in types if each.propertyFlags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
+        if knows_budget:
+            return int(_USABLE_SHARE * budget.heapBudget[heap] - max(taken_nbytes, budget.heapUsage[heap]))
+        return int(_USABLE_SHARE * memory.memoryHeaps[heap].size - taken_nbytes)
+
+    def close(self) -> None:
+        self.vk.vkDestroyInstance(self.instance, None)

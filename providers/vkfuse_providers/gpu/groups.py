@@ -1,0 +1,83 @@
+"""Every kind of group as dispatches."""
+
+from collections.abc import Sequence
+
+from vkfuse_plan import formulas, graph, layout, lowering, ops, plan
+from vkfuse_plan.dtypes import DTYPES, FLOAT32
+from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Layout, Shape
+from vkfuse_plan.lowering import Lowered
+from vkfuse_providers.gpu.codegen import MAX_INDEX, check_dtype
+from vkfuse_providers.gpu.elementwise import assign, elementwise
+from vkfuse_providers.gpu.matmul import PRODUCT, Centred, matmul, tiled
+from vkfuse_providers.gpu.program import Program, Slots, rebound
+from vkfuse_providers.gpu.reduction import reduction
+from vkfuse_providers.gpu.tiles import choose_tiling
+from vkfuse_providers.spec import Declined
+
+
+def _emit_lowered(program: Program, lowered: Lowered) -> None:
+    for slot in lowered.temporaries:
+        program.new_slot(slot.nbytes)
+    for call in lowered.calls:
+        emit(program, rebound(call), call.outputs)
+
+
+def _compute(program: Program, targets: Sequence[tuple[Node, int]]) -> None:
+    _emit_lowered(
+        program, lowering.write_into([(graph.copy(node), slot) for node, slot in targets], program.slot_count)
+    )
+
+
+def _held(slot: int, shape: Shape) -> Node:
+    return Node(ops.INPUT, (), shape, FLOAT32, slot)
+
+
+def _covariance(program: Program, group: plan.CovarianceGroup, output: int) -> None:
+    """One pass for the means, the upper tiles of the centred product in chunks of rows, then their sum, mirrored."""
+    rows, columns, x = group.rows, group.columns, group.x
+    data = graph.cast(lowering.as_node(x, (rows, columns)), DTYPES[group.dtype])
+    weights = None if group.weights is None else lowering.as_node(group.weights, (rows,))
+    centring = formulas.centring(data, weights, group.ddof, group.nan_policy)
+    needed = [node for node in centring if node is not None and node.args]
+    slot_of = {node: program.new_slot(node.nbytes) for node in needed}
+    if centring.weights is not None and centring.weights not in slot_of:
+        slot_of[centring.weights] = program.new_slot(centring.weights.nbytes)
+    _compute(program, list(slot_of.items()))
+
+    tiling = choose_tiling(1, columns, rows, columns, program.limits, triangular=True)
+    shape = (tiling.chunks, columns, columns)
+    partials = program.new_slot(4 * tiling.chunks * columns**2)
+    transposed = plan.Load(x.dtype, x.operand, x.offset, x.strides[::-1])
+    weights_slot = None if centring.weights is None else slot_of[centring.weights]
+    centred = Centred(slot_of[centring.centre], slot_of[centring.error], weights_slot, group.nan_policy == "omit")
+    tiled(program, plan.MatmulGroup((), columns, rows, columns, transposed, x, PRODUCT), tiling, [partials], centred)
+
+    gram = _held(partials, shape)
+    gram = graph.reduce("sum", gram, (0,)) if tiling.chunks > 1 else graph.view(gram, layout.dense(shape[1:]))
+    divisor = _held(slot_of[centring.divisor], ()) if centring.divisor in slot_of else centring.divisor
+    _compute(program, [(graph.apply("divide", formulas.mirror_upper(gram), divisor), output)])
+
+
+def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
+    """Add the dispatches of `group`, whose operand numbers are slots of `program`."""
+    for slot in group.results():
+        check_dtype(slot.dtype)
+    for step, shape in group.leaves():
+        if isinstance(step, plan.Position) and layout.extent(Layout(shape, step.strides, step.offset))[1] > MAX_INDEX:
+            raise Declined(f"positions on the GPU end at {MAX_INDEX}")
+    match group:
+        case plan.ElementwiseGroup():
+            elementwise(program, group, outputs)
+        case plan.ReductionGroup():
+            reduction(program, group, outputs)
+        case plan.MatmulGroup():
+            matmul(program, group, outputs)
+        case plan.AssignGroup():
+            assign(program, group, outputs)
+        case plan.CovarianceGroup() if group.nan_policy != "pairwise" and group.columns > 1:
+            _covariance(program, group, outputs[0])
+        case _:
+            # For image_normalize that is one pass for both statistics and one to apply them.
+            assert isinstance(group, plan.Pattern)
+            _emit_lowered(program, lowering.lower(group))

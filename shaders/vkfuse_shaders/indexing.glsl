@@ -1,0 +1,66 @@
+// A kernel's indices fall into up to three spaces, each a collapsed shape that is walked by one flat index. An access
+// is an offset and a stride for every axis:  address = offset + sum over spaces of strides . unravel(index).
+// Addresses count elements, and negative strides wrap around in unsigned arithmetic.
+layout(constant_id = 2) const uint RANK_0 = 1u;
+layout(constant_id = 3) const uint RANK_1 = 0u;
+layout(constant_id = 4) const uint RANK_2 = 0u;
+layout(constant_id = 5) const uint MODES_LOW = 0u;
+layout(constant_id = 6) const uint MODES_HIGH = 0u;
+
+const uint AXES = RANK_0 + RANK_1 + RANK_2;
+const uint NUMBERS_AT = 2u + ${bindings}u;
+const uint OWN_AT = NUMBERS_AT + 2u * ${numbers}u;
+const uint AXES_AT = OWN_AT + ${own_words}u;
+const uint ACCESSES_AT = AXES_AT + 3u * AXES;
+
+// How an access reaches a thread's four elements.
+const uint GATHER = 0u;  // one by one
+const uint VECTOR = 1u;  // side by side, in one aligned load
+const uint SPLAT = 2u;   // all four are the same element
+const uint FLAT = 3u;    // as VECTOR, and the flat index is the address
+
+// The bits of four elements. Only 64-bit types use `high`.
+struct Quad { uvec4 low; uvec4 high; };
+const uvec4 LANES = uvec4(0u, 1u, 2u, 3u);
+
+uvec2 lane_of(Quad quad, uint lane) { return uvec2(quad.low[lane], quad.high[lane]); }
+uvec2 number(uint index) { return uvec2(parameter(NUMBERS_AT + 2u * index), parameter(NUMBERS_AT + 2u * index + 1u)); }
+uint own(uint index) { return parameter(OWN_AT + index); }
+uint mode(uint access) { return ((access < 16u ? MODES_LOW : MODES_HIGH) >> (2u * (access % 16u))) & 3u; }
+uint access_start(uint access) { return parameter(ACCESSES_AT + access * (AXES + 1u)); }
+uint stride(uint access, uint axis) { return parameter(ACCESSES_AT + access * (AXES + 1u) + 1u + axis); }
+
+// index / length, by a multiplication that the host prepared: GPUs have no integer divider.
+uint divide_by_axis(uint index, uint axis) {
+    uint high, low;
+    umulExtended(index, parameter(AXES_AT + 3u * axis + 1u), high, low);
+    return (high + ((index - high) >> 1)) >> parameter(AXES_AT + 3u * axis + 2u);
+}
+
+uint offset_in(uint space, uint access, uint index) {
+    uint first = space == 0u ? 0u : space == 1u ? RANK_0 : RANK_0 + RANK_1;
+    uint rank = space == 0u ? RANK_0 : space == 1u ? RANK_1 : RANK_2;
+    uint offset = 0u;
+    [[unroll]] for (uint inner = 1u; inner < rank; inner++) {
+        uint axis = first + rank - inner;
+        uint outer = divide_by_axis(index, axis);
+        offset += (index - outer * parameter(AXES_AT + 3u * axis)) * stride(access, axis);
+        index = outer;
+    }
+    return offset + index * stride(access, first);
+}
+
+uvec4 offsets_in(uint space, uint access, uvec4 indices) {
+    if (mode(access) == FLAT) return indices;
+    uint first = offset_in(space, access, indices.x);
+    if (mode(access) != GATHER) return uvec4(first);
+    return uvec4(first, offset_in(space, access, indices.y), offset_in(space, access, indices.z),
+                 offset_in(space, access, indices.w));
+}
+
+// Four indices `gap` apart, held below `count` so that they can be read. Side by side, they stay aligned.
+uvec4 lanes_from(uint first, uint gap, uint count) {
+    uvec4 indices = min(first + gap * LANES, count - 1u);
+    if (gap == 1u) indices.x = min(first, (count - 1u) & ~3u);
+    return indices;
+}

@@ -1,0 +1,19 @@
+// What every kernel starts with. Binding 0 holds the parameters of all dispatches in a submission, so that recorded
+// work replays with other arrays, sizes and scalars. A dispatch's own words are:
+//   its first and its end workgroup; the byte offset of each array in its slab; then what the kernel adds.
+#version 450
+#extension GL_EXT_control_flow_attributes : require
+
+layout(local_size_x_id = 0) in;
+layout(constant_id = 1) const bool FUSED_FMA = false;
+const uint THREADS = gl_WorkGroupSize.x;
+
+layout(push_constant) uniform Push { uint parameters_at; };
+layout(binding = 0) readonly restrict buffer Parameters { uint parameters[]; };
+
+uint parameter(uint index) { return parameters[parameters_at + index]; }
+uint array_start(uint binding) { return parameter(2u + binding); }
+
+// Grids are rounded up, folded into two axes and cut into pieces. This gives back the plain number.
+uint group_number() { return parameter(0u) + gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
+bool is_spare_group() { return group_number() >= parameter(1u); }

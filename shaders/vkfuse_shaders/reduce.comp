@@ -1,0 +1,132 @@
+// out[k] = epilogue(reduce over r of body(inputs[k, r])), where k walks space 0 and r space 1.
+//
+// A workgroup takes a few outputs and one chunk of r. Its threads stand along whichever index is contiguous in memory,
+// so loads coalesce on any axis, and a tree in shared memory joins those that share an output. With more than one
+// chunk, a stage leaves its states in scratch memory, and the next stage reduces those. The order is fixed, so the
+// result has the same bits every time.
+layout(constant_id = 7) const bool ACROSS = false;  // a thread's four lanes are four outputs, not four terms
+layout(constant_id = 8) const bool SPACED = false;  // its lanes are a row of threads apart, not side by side
+layout(constant_id = 9) const bool FIRST = true;
+layout(constant_id = 10) const bool LAST = true;
+const uint IN_FLIGHT = ${in_flight}u;
+const uint STATES = ${states}u;
+
+#define KEPT own(0u)
+#define TERMS own(1u)
+#define CHUNK own(2u)
+#define CHUNKS own(3u)
+#define TILES own(4u)
+#define TEAM_BITS own(5u)  // log2 of the threads that share an output
+#define TERMS_IN_ALL uintBitsToFloat(own(6u))
+
+layout(binding = $earlier + 1) coherent buffer Earlier { uvec4 earlier[]; };
+layout(binding = $later + 1) coherent buffer Later { uvec4 later[]; };
+
+struct Place { uvec4 kept; uvec4 term; };
+
+uvec4 addresses(uint access, Place place) {
+    if (ACROSS) return access_start(access) + offset_in(1u, access, place.term.x) + offsets_in(0u, access, place.kept);
+    return access_start(access) + offset_in(0u, access, place.kept.x) + offsets_in(1u, access, place.term);
+}
+
+uvec4 addresses(uint access, uint kept) { return uvec4(access_start(access) + offset_in(0u, access, kept)); }
+
+$body
+$epilogue
+
+struct States { uvec4 of[STATES]; };
+
+States empty() {
+    States states;
+$empty
+    return states;
+}
+
+void push(inout States states, body_values values, uint lane) {
+$push
+}
+
+uvec4 merge(uint which, uvec4 a, uvec4 b) {
+$merge
+    return a;
+}
+
+void merge_all(inout States into, States other) {
+    [[unroll]] for (uint which = 0u; which < STATES; which++)
+        into.of[which] = merge(which, into.of[which], other.of[which]);
+}
+
+uint state_index(uint binding, uint which, uint kept, uint chunk, uint chunks) {
+    return (array_start(binding) >> 4) + which * KEPT * chunks + (ACROSS ? chunk * KEPT + kept : kept * chunks + chunk);
+}
+
+void finish(uint kept, uint chunk, States states) {
+    if (LAST) {
+        Quad results[$results];
+$finish
+        epilogue_store(kept, epilogue_evaluate(epilogue_fetch(kept), results), 1u);
+    } else {
+        [[unroll]] for (uint which = 0u; which < STATES; which++)
+            later[state_index(${later}u, which, kept, chunk, CHUNKS)] = states.of[which];
+    }
+}
+
+shared uvec4 exchange[THREADS];
+
+void main() {
+    if (is_spare_group()) return;
+    uint thread = gl_LocalInvocationID.x, team = 1u << TEAM_BITS, teams = THREADS >> TEAM_BITS;
+    uint member = ACROSS ? thread / teams : thread & (team - 1u);
+    uint output_slot = ACROSS ? thread & (teams - 1u) : thread >> TEAM_BITS;
+    uint chunk = group_number() / TILES, tile = group_number() - chunk * TILES;
+    uint gap = SPACED ? (ACROSS ? teams : team) : 1u, width = SPACED ? 1u : 4u;
+    uint kept = ACROSS ? 4u * tile * teams + width * output_slot : tile * teams + output_slot;
+    uint term = chunk * CHUNK + (ACROSS ? member : width * member), advance = ACROSS ? team : 4u * team;
+    uint end = kept < KEPT ? min(TERMS, chunk * CHUNK + CHUNK) : 0u;
+    uvec4 kept_lanes = ACROSS ? lanes_from(kept, gap, KEPT) : uvec4(kept);
+
+    States states[4] = States[4](empty(), empty(), empty(), empty());
+    Quad no_results[1];
+    [[dont_unroll]] for (; FIRST && term < end; term += IN_FLIGHT * advance) {
+        body_loads loads[IN_FLIGHT];
+        [[unroll]] for (uint ahead = 0u; ahead < IN_FLIGHT; ahead++) {
+            uint first = term + ahead * advance;
+            loads[ahead] = body_fetch(Place(kept_lanes, ACROSS ? uvec4(min(first, end - 1u)) : lanes_from(first, gap, end)));
+        }
+        [[unroll]] for (uint ahead = 0u; ahead < IN_FLIGHT; ahead++) {
+            body_values values = body_evaluate(loads[ahead], no_results);
+            [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
+                if (term + ahead * advance + (ACROSS ? 0u : lane * gap) < end) push(states[lane], values, lane);
+        }
+    }
+    [[dont_unroll]] for (; !FIRST && term < end; term += advance) {
+        uvec4 terms = ACROSS ? uvec4(term) : term + gap * LANES;
+        States others[4];
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
+            [[unroll]] for (uint which = 0u; which < STATES; which++)
+                others[lane].of[which] =
+                    earlier[state_index(${earlier}u, which, kept_lanes[lane], min(terms[lane], end - 1u), TERMS)];
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
+            if (terms[lane] < end) merge_all(states[lane], others[lane]);
+    }
+    if (!ACROSS) {
+        merge_all(states[0], states[1]);
+        merge_all(states[2], states[3]);
+        merge_all(states[0], states[2]);
+    }
+
+    [[unroll]] for (uint lane = 0u; lane < (ACROSS ? 4u : 1u); lane++) {
+        [[unroll]] for (uint which = 0u; which < STATES; which++) {
+            uvec4 state = states[lane].of[which];
+            // Each member writes its own cell once, as it drops out, so one barrier a round is enough.
+            [[dont_unroll]] for (uint half_team = team >> 1; half_team > 0u; half_team >>= 1) {
+                if (member >= half_team && member < 2u * half_team) exchange[thread] = state;
+                barrier();
+                if (member < half_team) state = merge(which, state, exchange[thread + half_team * (ACROSS ? teams : 1u)]);
+            }
+            barrier();
+            states[lane].of[which] = state;
+        }
+        if (member == 0u && kept + lane * gap < KEPT) finish(kept + lane * gap, chunk, states[lane]);
+    }
+}
