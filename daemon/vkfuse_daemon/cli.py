@@ -90,6 +90,20 @@ def stop(runtime_dir: RuntimeDirFlag = None, config: Config = None) -> None:
     print(f"no daemon is running in {settings.runtime_dir}" if stats is None else f"stopped daemon {stats['pid']}")
 
 
+@app.command()
+def demo(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[IMAGE_OR_NPY]...", help="Pictures, or .npy arrays of them. By default, made-up ones."),
+    ] = None,
+    provider: Annotated[list[str] | None, typer.Option(help="Only this provider. May be repeated.")] = None,
+) -> None:
+    """Normalise images in several processes and run a PCA on each provider, timed and checked against NumPy."""
+    from vkfuse_daemon.demo import show
+
+    show.demo(files or [], provider or [])
+
+
 def main() -> None:
     try:
         app(prog_name="vkfuse")

@@ -80,7 +80,7 @@ def private_daemon(provider: str, variables: Mapping[str, str] = {}) -> Iterator
         }
         stack.enter_context(_environment({**settings, **variables}))
         with runtime.log.open("wb") as log:
-            command = [sys.executable, "-m", "vkfuse_daemon", "serve"]
+            command = [sys.executable, "-P", "-m", "vkfuse_daemon", "serve"]
             daemon = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         stack.callback(_stop, daemon)
         _wait_until_serving(daemon, runtime)
