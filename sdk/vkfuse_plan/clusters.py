@@ -7,8 +7,9 @@ a search.
 
 import itertools
 import math
+import operator
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vkfuse_plan import dtypes, layout, ops
@@ -19,15 +20,18 @@ from vkfuse_plan.refs import Ref
 from vkfuse_plan.units import GENERATED, Unit
 
 _MAX_REDUCTIONS = 8
-_WIDE = (dtypes.FLOAT64, dtypes.COMPLEX64, dtypes.COMPLEX128)
+_WIDE = frozenset({dtypes.FLOAT64, dtypes.COMPLEX64, dtypes.COMPLEX128})
+_RANK = operator.attrgetter("rank")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Cluster:
     # The shape that results and epilogues are indexed by; None for a group that takes no epilogue.
     shape: Shape | None
     # Whether it holds a dtype that may send it to the CPU.
     wide: bool
+    # Stands for the checks that it depends on. A group fails as a whole, so all its units must share them.
+    checks: int
     rank: int = 0
     units: list[Unit] = field(default_factory=list)
     loads: set[Ref] = field(default_factory=set)
@@ -44,8 +48,8 @@ def refit(seen_as: Layout, shape: Shape) -> Layout | None:
 
 
 def _is_wide(unit: Unit) -> bool:
-    nodes = itertools.chain([unit.node], (ref.node for ref in unit.loads), (ref.node for ref, _ in unit.inlined))
-    return any(node.dtype in _WIDE for node in nodes)
+    held = [unit.node.dtype, *[ref.node.dtype for ref in unit.loads], *[ref.node.dtype for ref, _ in unit.inlined]]
+    return not _WIDE.isdisjoint(held)
 
 
 def _result_shape(unit: Unit) -> Shape | None:
@@ -58,7 +62,8 @@ def _sibling_keys(unit: Unit) -> list[Hashable]:
     """Units with a key in common read the same elements in the same way, and can share the pass."""
     if unit.node.op in ops.REDUCERS:
         return [(ref, unit.node.attr[0]) for ref in unit.loads]
-    return [ref for ref in unit.loads if ref.node.size == unit.node.size] if unit.is_elementwise else []
+    size = unit.node.size
+    return [ref for ref in unit.loads if ref.node.size == size] if unit.is_elementwise else []
 
 
 class _Merger:
@@ -67,56 +72,83 @@ class _Merger:
         self.home: dict[Node, Cluster] = {}
         self.siblings: dict[Hashable, Cluster] = {}
         self.ranks = itertools.count()
+        self.check_numbers: dict[Hashable, int] = {}
         self.readers = Counter(node for unit in units for node in {ref.node for ref in unit.loads})
         self.readers.update(roots)
 
-    def producer(self, unit: Unit, ref: Ref) -> Cluster | None:
-        generated_in_place = ref.node.op in GENERATED and _result_shape(unit) is not None and unit.node.op != ops.MATMUL
-        return None if generated_in_place else self.home.get(ref.node)
+    def producers(self, unit: Unit) -> dict[Cluster, list[Ref]]:
+        """The clusters that `unit` reads, each with what it reads there."""
+        generates_in_place = unit.is_elementwise or unit.node.op in ops.REDUCERS
+        found: dict[Cluster, list[Ref]] = {}
+        for ref in unit.loads:
+            if ref.node in self.home and not (generates_in_place and ref.node.op in GENERATED):
+                found.setdefault(self.home[ref.node], []).append(ref)
+        return found
 
-    def fits(self, unit: Unit, cluster: Cluster, needs: list[Cluster], wide: bool) -> bool:
-        if cluster.shape is None or (wide and not cluster.wide) or cluster.cost + unit.cost > MAX_GROUP_COST:
-            return False
-        if cluster.is_read and any(other.rank > cluster.rank for other in needs):
-            return False
-        inside = [ref for ref in unit.loads if self.producer(unit, ref) is cluster]
-        if unit.is_elementwise:
-            if math.prod(cluster.shape) != unit.node.size:
-                return False
-            fitted = {ref: refit(ref.layout, cluster.shape) for ref in unit.loads}
-            in_step = all(fitted[ref] == layout.dense(cluster.shape) for ref in inside)
-            if None in fitted.values() or not in_step or any(ref.node.size != unit.node.size for ref in inside):
-                return False
-        elif inside or cluster.reductions == _MAX_REDUCTIONS:
+    def fits(self, unit: Unit, cluster: Cluster, inside: Sequence[Ref]) -> bool:
+        """`inside` is what the unit reads from the cluster itself."""
+        shape = cluster.shape
+        if shape is None or cluster.cost + unit.cost > MAX_GROUP_COST:
             return False
         loads = len(cluster.loads.union(unit.loads).difference(inside))
-        stores = len(cluster.stores) + 1 - sum(self.readers[ref.node] == 1 for ref in inside)
-        return loads + stores <= MAX_GROUP_OPERANDS
+        stores = len(cluster.stores) + 1 - sum([self.readers[ref.node] == 1 for ref in inside])
+        if loads + stores > MAX_GROUP_OPERANDS:
+            return False
+        if not unit.is_elementwise:
+            return not inside and cluster.reductions < _MAX_REDUCTIONS
+        size, in_step = unit.node.size, layout.dense(shape)
+        return (
+            math.prod(shape) == size
+            and all(ref.node.size == size and refit(ref.layout, shape) == in_step for ref in inside)
+            and (unit.node.shape == shape or all(refit(ref.layout, shape) is not None for ref in unit.loads))
+        )
+
+    def checks(self, unit: Unit, needs: Iterable[Cluster]) -> int:
+        """Equal numbers mean equal sets of checks, and 0 means none."""
+        inherited = {cluster.checks for cluster in needs if cluster.checks}
+        if unit.node.op != ops.CHECK and len(inherited) < 2:
+            return max(inherited, default=0)
+        key = unit.node if unit.node.op == ops.CHECK else frozenset(inherited)
+        return self.check_numbers.setdefault(key, len(self.check_numbers) + 1)
+
+    def choose(
+        self, unit: Unit, needs: dict[Cluster, list[Ref]], keys: list[Hashable], wide: bool, checks: int
+    ) -> Cluster | None:
+        producers = sorted(needs, key=_RANK, reverse=True)
+        latest = producers[0].rank if producers else -1
+        siblings = [self.siblings[key] for key in keys if key in self.siblings]
+        for cluster in dict.fromkeys(producers + siblings if unit.is_elementwise else siblings):
+            can_follow = cluster.rank >= latest or not cluster.is_read
+            is_alike = cluster.checks == checks and (cluster.wide or not wide)
+            if can_follow and is_alike and self.fits(unit, cluster, needs.get(cluster, ())):
+                return cluster
+        return None
 
     def place(self, unit: Unit, *, fused: bool) -> None:
-        needs = list(dict.fromkeys(filter(None, (self.producer(unit, ref) for ref in unit.loads))))
-        keys, wide = _sibling_keys(unit), _is_wide(unit)
-        candidates = sorted(needs, key=lambda cluster: -cluster.rank) if unit.is_elementwise else []
-        candidates += [self.siblings[key] for key in keys if key in self.siblings]
-        cluster = next((each for each in candidates if fused and self.fits(unit, each, needs, wide)), None)
+        needs, keys, wide = self.producers(unit), _sibling_keys(unit), _is_wide(unit)
+        checks = self.checks(unit, needs)
+        cluster = self.choose(unit, needs, keys, wide, checks) if fused else None
         if cluster is None:
-            cluster = Cluster(_result_shape(unit), wide)
+            cluster = Cluster(_result_shape(unit), wide, checks)
             self.clusters.append(cluster)
         if not cluster.is_read:
             cluster.rank = next(self.ranks)
+        inside = needs.pop(cluster, ())
         for other in needs:
-            other.is_read |= other is not cluster
-        for node in {ref.node for ref in unit.loads if self.producer(unit, ref) is cluster}:
+            other.is_read = True
+        for node in {ref.node for ref in inside}:
             self.readers[node] -= 1
             if not self.readers[node]:
                 del cluster.stores[node]
-        cluster.loads.update(ref for ref in unit.loads if self.producer(unit, ref) is not cluster)
+        cluster.loads.update(unit.loads)
+        cluster.loads.difference_update(inside)
         cluster.units.append(unit)
         cluster.stores[unit.node] = None
         cluster.cost += max(unit.cost, ops.LIGHT)
         cluster.reductions += unit.node.op in ops.REDUCERS
         self.home[unit.node] = cluster
-        self.siblings.update(dict.fromkeys(keys, cluster))
+        for key in keys:
+            self.siblings[key] = cluster
 
 
 def merge_units(units: Sequence[Unit], roots: Sequence[Node], *, fused: bool) -> list[Cluster]:
@@ -124,4 +156,4 @@ def merge_units(units: Sequence[Unit], roots: Sequence[Node], *, fused: bool) ->
     merger = _Merger(units, roots)
     for unit in units:
         merger.place(unit, fused=fused)
-    return sorted(merger.clusters, key=lambda cluster: cluster.rank)
+    return sorted(merger.clusters, key=_RANK)

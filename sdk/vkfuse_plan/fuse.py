@@ -39,6 +39,7 @@ class _Writer:
         self.shape = shape
         self.steps: dict[Step, int] = {}
         self.computed: dict[Node, int] = {}
+        self.loaded: dict[Ref, int] = {}
 
     def add(self, step: Step) -> int:
         return self.steps.setdefault(step, len(self.steps))
@@ -49,11 +50,14 @@ class _Writer:
             return self.add(self.arguments.number(node))
         if node in self.computed and node.op != ops.POSITION:
             return self.computed[node]
+        if ref in self.loaded:
+            return self.loaded[ref]
         fitted = refit(ref.layout, self.shape)
         assert fitted is not None  # the cluster took the unit on that condition
         if node.op == ops.POSITION:
             return self.add(plan.Position(NAMES[node.dtype], fitted.offset, fitted.strides))
-        return self.add(self.arguments.load(Ref(node, fitted)))
+        step = self.loaded[ref] = self.add(self.arguments.load(Ref(node, fitted)))
+        return step
 
     def write(self, unit: Unit) -> int:
         """Write what is inlined into `unit`, and return the step that holds its source."""

@@ -89,7 +89,7 @@ class Define(Record, frozen=True, tag="define"):
 
 
 class Upload(Record, frozen=True, tag="upload"):
-    """The bytes of an array from `start` on. The part at 0 creates it, and each next part starts where the last ended."""
+    """The bytes of an array from `start` on. The part at 0 creates it, and each next part follows the last."""
 
     array: ArrayId
     slot: Slot

@@ -54,6 +54,13 @@ def _centred(node: Node) -> tuple[Node, Axes] | None:
     return None
 
 
+def _axes_left(reduction: Node) -> Sequence[int] | None:
+    """The operand's axis for each of the result's. None for merged means of which only some kept their axes."""
+    rank = len(reduction.args[0].shape)
+    dropped = [axis for axis in range(rank) if axis not in reduction.attr[0]]
+    return next((left for left in (range(rank), dropped) if len(left) == len(reduction.shape)), None)
+
+
 def _uncast(node: Node) -> Node:
     """Patterns widen their input as they read it."""
     return node.args[0] if node.op == ops.CAST and node.args[0].dtype.kind != "c" else node
@@ -78,15 +85,17 @@ class _Rewriter:
         """Bring the usual spellings of squares, means and variances to one form. Arguments come first."""
         if node.op == "multiply" and node.args[0] is node.args[1]:
             node.become("square", node.args[:1], None)
-        elif node.op == "divide" and self.sole(total := node.args[0], "sum") and total.shape == node.shape:
-            if self.equals(node.args[1], total.args[0].size // total.size):
-                node.become("mean", total.args, total.attr)
+        elif (
+            node.op == "divide"
+            and self.sole(total := node.args[0], "sum")
+            and total.shape == node.shape
+            and self.equals(node.args[1], total.args[0].size // total.size)
+        ):
+            node.become("mean", total.args, total.attr)
         if node.op == "mean":
             inner, axes = node.args[0], node.attr[0]
-            if self.sole(inner, "mean"):
-                rank, done = len(inner.args[0].shape), inner.attr[0]
-                left = range(rank) if len(inner.shape) == rank else [axis for axis in range(rank) if axis not in done]
-                node.become("mean", inner.args, (tuple(sorted({*done, *(left[axis] for axis in axes)})), 0.0))
+            if self.sole(inner, "mean") and (left := _axes_left(inner)) is not None:
+                node.become("mean", inner.args, (tuple(sorted({*inner.attr[0], *(left[axis] for axis in axes)})), 0.0))
             inner, axes = node.args[0], node.attr[0]
             if inner.op == "square" and (found := _centred(inner.args[0])) is not None and found[1] == axes:
                 node.become("var", found[:1], node.attr)

@@ -15,13 +15,14 @@ from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
 from vkfuse_plan.refs import Ref
 
 GENERATED = (*refs.NUMBERS, ops.POSITION)
+_ELEMENTWISE = frozenset({*ops.COSTS, ops.VIEW, *GENERATED})
 # Recomputing this much in each consumer is cheaper than a trip through memory.
 _RECOMPUTE_COST = 24
 # Below this many elements a launch costs more than any arithmetic that broadcasting repeats.
 _SMALL_SIZE = 1 << 18
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Unit:
     """A node that may reach memory, with all that is inlined into it."""
 
@@ -36,16 +37,12 @@ class Unit:
 
     @property
     def is_elementwise(self) -> bool:
-        return _is_elementwise(self.node)
+        return self.node.op in _ELEMENTWISE
 
     @property
     def shape(self) -> Shape:
         """The shape that the inlined nodes are evaluated over."""
         return self.sources[0].layout.shape
-
-
-def _is_elementwise(node: Node) -> bool:
-    return node.op in ops.COSTS or node.op == ops.VIEW or node.op in GENERATED
 
 
 class _Inliner:
@@ -109,7 +106,7 @@ class _Inliner:
             operands = refs.operands(unit.sources[0])
             assert operands is not None  # a dense map composes with anything of its own shape
             self.absorb(unit, unit.sources[0], operands)
-        elif _is_elementwise(node) or node.op in ops.REDUCERS:
+        elif node.op in _ELEMENTWISE or node.op in ops.REDUCERS:
             unit = Unit(node, (refs.ref_to(node.args[0] if node.op in ops.REDUCERS else node),))
             self.want(unit, unit.sources)
         else:
