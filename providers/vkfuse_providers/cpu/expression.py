@@ -99,6 +99,13 @@ class Program:
                 self._varies.append(tuple(stride != 0 for stride in step.strides))
             else:
                 self._varies.append((isinstance(step, plan.Result),) * len(shape))
+        # The outputs that are computed straight into their arrays. One that is the same along an axis is smaller than
+        # its array, and so may be the steps that use it.
+        self._in_place = {
+            step: number
+            for number, step in enumerate(expression.outputs)
+            if all(along or n == 1 for along, n in zip(self._varies[step], shape, strict=True))
+        }
 
     def bind(self, bound: Bound) -> "Evaluator":
         return Evaluator(self, bound)
@@ -139,8 +146,10 @@ class Evaluator:
     def store(self, block: Block, results: Sequence[Values] = ()) -> None:
         """Write the outputs on `block` to the group's output arrays."""
         expression, shape = self._program.expression, self._program.shape
-        targets = [self._bound.output(i, dtype, shape)[(*block, ...)] for i, dtype in enumerate(expression.dtypes)]
-        values = self(block, results, dict(zip(expression.outputs, targets, strict=True)))
+        key: Any = (*block, ...)
+        targets = [self._bound.output(i, dtype, shape)[key] for i, dtype in enumerate(expression.dtypes)]
+        into = {step: targets[number] for step, number in self._program._in_place.items()}
+        values = self(block, results, into)
         for target, value in zip(targets, values, strict=True):
             if value is not target:
                 target[...] = value
