@@ -49,6 +49,14 @@ def leave_if_alone(array: "Array") -> None:
             _join(array, Alias(Family(array._node), layout.dense(array.shape), False))
 
 
+def is_region_of(view: "Array", array: "Array", region: Layout) -> bool:
+    """Whether `view` is the very memory that `region` picks from a writable `array`."""
+    if view._alias is None or array._alias is None:
+        return False
+    family, within, is_writable = array._alias
+    return is_writable and view._alias.family is family and view._alias.layout == layout.compose(region, within)
+
+
 def write(array: "Array", region: Layout, values: Node, born: int) -> None:
     """Put `values`, of the region's shape, into a region of `array`."""
     if array._alias is None:

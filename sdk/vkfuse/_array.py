@@ -37,7 +37,7 @@ def _forward(name: str) -> Callable[["Array", Like], "Array"]:
 
 def _reflected(name: str) -> Callable[["Array", Like], "Array"]:
     def method(self: "Array", other: Like) -> "Array":
-        return vf.__dict__[name](other, self) if isinstance(other, _OPERAND_TYPES) else NotImplemented  # type: ignore[no-any-return]
+        return vf.__dict__[name](other, self) if isinstance(other, _OPERAND_TYPES) else NotImplemented
 
     return method
 
@@ -131,6 +131,9 @@ class Array:
         while len(node.shape) > len(region.shape) and node.shape[0] == 1:
             node = graph.reshape(node, node.shape[1:])
         node = graph.broadcast_to(node, region.shape)
+        # Python ends `x[0] += 1` by assigning the view to itself, which would copy all of x once more.
+        if _aliases.is_region_of(source, self, region):
+            return
         _aliases.write(self, region, node, wrap(node, self, source)._born)
 
     def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
@@ -246,7 +249,9 @@ class Array:
         return vf.reshape(self, lengths)
 
     def ravel(self) -> "Array":
-        return vf.reshape(self, -1)
+        flat = vf.reshape(self, -1)
+        is_contiguous = flat._alias is None or flat.size < 2 or flat._alias.layout.strides == (1,)
+        return flat if is_contiguous else flat.copy()
 
     def flatten(self) -> "Array":
         return vf.reshape(self, -1).copy()

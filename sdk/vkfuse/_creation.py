@@ -41,6 +41,8 @@ def asarray(obj: Like, /, dtype: DTypeLike | None = None, *, copy: bool | None =
     if type(obj).__name__ in ("MaskedArray", "MaskedConstant"):
         raise TypeError("asarray: masked arrays are not supported: pass x.filled(np.nan)")
     values = np.asarray(obj)
+    if wanted is not None and values.dtype == object and _is_plain_python(obj):
+        values = np.asarray(obj, wanted)  # integers past 64 bits still fit a float
     found = dtypes.supported(values.dtype) if wanted is None or values.dtype.kind not in "fc" else wanted
     if wanted is None:
         wanted = _NARROWED[found] if found in _NARROWED and _is_plain_python(obj) else found

@@ -1,6 +1,7 @@
 """Elementwise functions."""
 
 import builtins
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -8,10 +9,12 @@ import numpy as np
 from vkfuse._array import Array, Like, as_operand, wrap
 from vkfuse._creation import asarray
 from vkfuse_plan import dtypes, graph, ops
-from vkfuse_plan.graph import Node, apply
+from vkfuse_plan.graph import Node, Operand, apply
 
 Unary = Callable[[Like], Array]
 Binary = Callable[[Like, Like], Array]
+
+_PAST_16_BITS = 2.0**17
 
 
 def _named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
@@ -28,9 +31,23 @@ def _binary(name: str) -> Binary:
     return _named(lambda x1, x2: wrap(apply(name, as_operand(x1), as_operand(x2)), x1, x2), name)
 
 
+def _threshold(number: Operand, array: Operand) -> Operand:
+    """For a Python float beside 8-bit or 16-bit integers, a float32 that compares with each of them in the same way.
+
+    NumPy compares them in float64, which would send `image > 127.5` to the CPU.
+    """
+    if type(number) is not float or not isinstance(array, Node) or not dtypes.prefers_float32([array.dtype]):
+        return number
+    if math.isfinite(number):
+        bounded = min(max(number, -_PAST_16_BITS), _PAST_16_BITS)
+        number = (math.floor(bounded) + math.ceil(bounded)) / 2
+    return graph.constant(number, dtypes.FLOAT32)
+
+
 def _comparison(name: str) -> Binary:
     def compare(x1: Like, x2: Like) -> Array:
-        operands = as_operand(x1), as_operand(x2)
+        first, second = as_operand(x1), as_operand(x2)
+        operands = _threshold(first, second), _threshold(second, first)
         try:
             return wrap(apply(name, *operands), x1, x2)
         except OverflowError:

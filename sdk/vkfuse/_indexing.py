@@ -72,7 +72,7 @@ def as_axes(name: str, axis: Axis | Iterable[SupportsIndex], rank: int) -> tuple
 
 
 def as_lengths(shape: ShapeLike) -> Shape:
-    lengths = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)  # type: ignore[arg-type]
+    lengths = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
     if len(lengths) > MAX_RANK:
         raise ValueError(f"an array has at most {MAX_RANK} dimensions, not {len(lengths)}")
     return lengths

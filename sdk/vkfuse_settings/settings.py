@@ -6,6 +6,7 @@ import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +50,11 @@ def _switch(text: str) -> bool:
 
 def _size(text: str) -> int:
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?b?)|b)?", text.lower())
-    if found is None or float(found[1]) == 0:
-        raise ValueError("expected a size above zero, such as 512MiB, 2G or 1.5GB")
-    power = "kmgt".index(found[2]) + 1 if found[2] else 0
-    return int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** power)
+    if found is not None:
+        power = "kmgt".index(found[2]) + 1 if found[2] else 0
+        if size := int(Decimal(found[1]) * (1000 if found[3] == "b" else 1024) ** power):
+            return size
+    raise ValueError("expected a size above zero, such as 512MiB, 2G or 1.5GB")
 
 
 def _limits(text: str) -> dict[str, int]:
@@ -66,6 +68,12 @@ def _seconds(text: str) -> float:
     if re.fullmatch(r"\d+(\.\d*)?", text) is None or float(text) == 0:
         raise ValueError("expected a number of seconds above zero")
     return float(text)
+
+
+def _path(given: object, folder: Path) -> Path:
+    if not isinstance(given, str | Path) or "\0" in str(given):
+        raise ValueError("expected a path")
+    return (folder / os.path.expanduser(given)).absolute()
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
@@ -100,9 +108,9 @@ def _read_config(path: Path) -> dict[str, Any]:
 def load_settings(flags: Mapping[str, object] = {}) -> Settings:
     """`flags` holds command-line values by setting name, None where not given, and may name a `config` file."""
     named = flags.get("config") or os.environ.get("VKFUSE_CONFIG")
-    config = Path(str(named)).expanduser() if named else platformdirs.user_config_path("vkfuse") / "config.toml"
+    config = Path(os.path.expanduser(str(named))) if named else platformdirs.user_config_path("vkfuse") / "config.toml"
     table = _read_config(config) if named or config.exists() else {}
-    values = {}
+    values: dict[str, Any] = {}
     for name, parse in _PARSERS.items():
         variable = f"VKFUSE_{name.upper()}"
         sources = (
@@ -114,9 +122,9 @@ def load_settings(flags: Mapping[str, object] = {}) -> Settings:
             if given is None or not str(given).strip():
                 continue
             try:
-                value = parse(str(given) if parse is Path else str(given).strip())
+                value = _path(given, folder) if parse is Path else parse(str(given).strip())
             except ValueError as error:
                 raise SettingsError(f"{source} is {given!r}: {error}") from None
-            values[name] = (folder / value.expanduser()).absolute() if isinstance(value, Path) else value
+            values[name] = value
             break
     return Settings(**values)

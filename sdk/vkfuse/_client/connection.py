@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import socket
+import sys
 import warnings
 from collections import OrderedDict, deque
 
@@ -27,6 +28,14 @@ _DONTWAIT = int(zmq.DONTWAIT)
 
 class FallbackWarning(RuntimeWarning):
     """A large group ran on the CPU although the daemon has a GPU."""
+
+
+def _level_of_user() -> int:
+    """The `stacklevel`, from the caller, of the first frame outside vkfuse."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "vkfuse":
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 class Connection:
@@ -93,6 +102,10 @@ class Connection:
                 break
             except zmq.Again:
                 self._check_alive()
+        if reply.serial < 0 and reply.failure is not None:
+            # The daemon could not tell which request it refused, so no other answer may ever come.
+            self._link.shutdown(socket.SHUT_RDWR)
+            raise reply.failure.exception()
         while self._receipts and self._receipts[0][0] <= reply.serial:
             self._settled, self._settled_weight = self._receipts.popleft()
         self._warnings += reply.warnings
@@ -119,11 +132,11 @@ class Connection:
         return serial
 
     def wait(self, serial: int) -> Answer:
-        """The answer to a request that asked for one. Replies before it, to calls that were interrupted, are dropped."""
+        """The answer to a request that asked for one. Earlier replies, to interrupted calls, are dropped."""
         while (reply := self._receive()).serial != serial:
             pass
         while self._warnings:
-            warnings.warn(self._warnings.pop(), FallbackWarning, stacklevel=2)
+            warnings.warn(self._warnings.pop(), FallbackWarning, stacklevel=_level_of_user())
         if reply.failure is not None:
             raise reply.failure.exception()
         return reply.answer

@@ -112,6 +112,7 @@ class Session:
                 if not self._settings.autostart:
                     raise
                 self._connection = self._connect(self._settings)  # the daemon that we reached was just leaving
+            self._was_lost = False
             self._start_releasing()
         self._queue_releases(self._connection)
         return self._connection
@@ -133,7 +134,7 @@ class Session:
             lease.wake.get()
             time.sleep(_RELEASE_DELAY_S)
             lease.is_awake = False
-            with self._lock, contextlib.suppress(DaemonLost):
+            with self._lock, contextlib.suppress(Error):
                 if lease is self._lease and self._connection is not None:
                     self._queue_releases(self._connection)
                     if self._connection.outbox:
@@ -154,7 +155,6 @@ class Session:
             return
         try:
             self._queue_releases(self._connection)
-            self._was_lost = False
             self._heir = self._connect(dataclasses.replace(self._settings, autostart=False))
             self._connection.ask(messages.Bequeath(self._heir.token))
         except Error:  # the child will raise ArrayLost for what it could not inherit
