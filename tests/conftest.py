@@ -21,6 +21,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-validation-layer", action="store_true", help="run kompute without the Vulkan validation layer"
     )
+    parser.addoption("--examples-times", type=int, default=1, help="run this many times more random graphs")
 
 
 @pytest.fixture(scope="session", autouse=True)
