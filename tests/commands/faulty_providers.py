@@ -1,0 +1,46 @@
+"""Plugins for the commands to catch out. The `run` fixture installs them in the processes that it starts."""
+
+import os
+
+import numpy as np
+
+from vkfuse_providers.cpu.provider import CpuProvider
+from vkfuse_providers.spec import ProviderInfo, Unavailable, hookimpl
+
+
+class Skewed(CpuProvider):
+    """Every read, or each one of SKEWED_NBYTES bytes, comes back a thousandth too large."""
+
+    name = "skewed"
+
+    def download(self, buffer, start, out):
+        yield from super().download(buffer, start, out)
+        if int(os.environ.get("SKEWED_NBYTES", len(out))) == len(out):
+            np.frombuffer(out, np.float32)[:] *= 1.001
+
+
+class Idle(CpuProvider):
+    """Leaves its elementwise work to the CPU."""
+
+    name = "idle"
+
+    def fused_elementwise(self, group):
+        raise self._lacks(group)
+
+
+def _absent(_settings, _named):
+    raise Unavailable("its card is unplugged")
+
+
+class _Plugin:
+    def __init__(self, name, open_provider):
+        self._info = ProviderInfo(name, -1, open_provider)
+
+    @hookimpl
+    def vkfuse_provider(self):
+        return self._info
+
+
+skewed = _Plugin("skewed", lambda _settings, _named: Skewed())
+idle = _Plugin("idle", lambda _settings, _named: Idle())
+absent = _Plugin("absent", _absent)

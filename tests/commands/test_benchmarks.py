@@ -1,0 +1,74 @@
+import json
+import re
+
+import pytest
+
+TINY = ["--sizes", "cpu", "--scale", "0.001", "--rounds", "1", "--round-s", "0.002", "--json", "results.json"]
+ROWS = {
+    "chain",
+    "reduce",
+    "image",
+    "covariance",
+    "matmul",
+    "workers",
+    "worker-cost",
+    "first-call",
+    "transfer",
+    "latency",
+}
+
+
+@pytest.fixture
+def benchmarks(run, tmp_path):
+    def benchmarks(*arguments, **options):
+        done = run("benchmarks", *arguments, *TINY, **options)
+        return done, json.loads((tmp_path / "results.json").read_text())
+
+    return benchmarks
+
+
+def test_every_row_is_measured_beside_its_peers(benchmarks):
+    done, record = benchmarks("--provider", "cpu")
+    assert (done.returncode, record["failures"]) == (0, [])
+    results = record["results"]
+    assert {result["row"] for result in results} == ROWS
+    assert len({result["case"] for result in results if result["row"] == "reduce"}) == 9
+    assert len(re.findall(r"^\| .* \| cpu \|", done.stdout, re.MULTILINE)) == len(results)
+    chain = results[0]
+    assert chain["ratio"] == pytest.approx(chain["theirs"] / chain["ours"])
+
+
+def test_by_default_every_provider_that_starts_is_measured_against_one_timing_of_the_peer(benchmarks):
+    done, record = benchmarks("chain", plugins=["absent"])
+    assert done.returncode == 0, done.stdout
+    assert re.search("Skipping absent: .*its card is unplugged", done.stdout)
+    first = [result for result in record["results"] if result["peer"] == record["results"][0]["peer"]]
+    assert {result["provider"] for result in first} >= {"kompute", "cpu"}
+    assert len({result["theirs"] for result in first}) == 1
+    targeted = [result for result in first if result["target"] is not None]
+    assert targeted
+    assert all(result["share"] == pytest.approx(result["ratio"] / result["target"]) for result in targeted)
+
+
+def test_no_case_reports_a_figure_for_a_wrong_answer(benchmarks):
+    done, record = benchmarks("--provider", "skewed", "--no-peer", plugins=["skewed"])
+    assert done.returncode == 1
+    assert record["results"] == []
+    assert {failure.split(", ")[1] for failure in record["failures"]} == ROWS
+    assert all("WrongAnswer" in failure for failure in record["failures"])
+
+
+def test_work_that_fell_to_the_cpu_fails_and_the_rest_goes_on(benchmarks):
+    providers = ["--provider", "absent", "--provider", "idle"]
+    done, record = benchmarks("chain", "matmul", *providers, "--no-peer", plugins=["absent", "idle"])
+    assert done.returncode == 1
+    absent, idle = record["failures"]
+    assert "its card is unplugged" in absent
+    assert "work fell from idle to the CPU" in idle
+    assert [result["row"] for result in record["results"]] == ["matmul"]
+
+
+def test_an_unknown_row_lists_those_that_exist(run):
+    done = run("benchmarks", "chian")
+    assert done.returncode == 2
+    assert "choose from chain, reduce" in done.stderr
