@@ -11,7 +11,7 @@
 // the lowest up and the rest fitted again. The error quoted is that of the fit.
 
 const float F32_MAX = 3.4028235e38;
-const float F32_MIN_NORMAL = 1.17549435e-38;
+const float F32_TWO_64 = 18446744073709551616.0;
 // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, at an eighth of the cost of a conversion.
 const float F32_ROUNDER = 12582912.0;
 // Constants in two parts. LN2_HIGH and LOG10_2_HIGH have 15 bits, so that their products with exponents are exact.
@@ -63,9 +63,12 @@ int rounded_integer_f32(float shifted) { return floatBitsToInt(shifted) - floatB
 // Neither is NaN. Comparisons that a plan may negate are guarded by this.
 bool ordered_f32(float a, float b) { return max(magnitude_f32(a), magnitude_f32(b)) <= F32_INF; }
 
+// An integer ordered as x is. A GPU that flushes subnormals in comparisons would let maximum(0, x) be negative.
+int rank_f32(float x) { return signbit_f32(x) ? -int(magnitude_f32(x)) : floatBitsToInt(x); }
+
 // The smaller or larger, or NaN if either is. Of two zeros it is the second, as in NumPy.
-float minimum_f32(float a, float b) { return isnan_f32(a) || (a < b && !isnan_f32(b)) ? a : b; }
-float maximum_f32(float a, float b) { return isnan_f32(a) || (a > b && !isnan_f32(b)) ? a : b; }
+float minimum_f32(float a, float b) { return isnan_f32(a) || (rank_f32(a) < rank_f32(b) && !isnan_f32(b)) ? a : b; }
+float maximum_f32(float a, float b) { return isnan_f32(a) || (rank_f32(a) > rank_f32(b) && !isnan_f32(b)) ? a : b; }
 
 // -1, +0, 1 or NaN.
 float sign_f32(float x) { return isnan_f32(x) ? x : magnitude_f32(x) == 0u ? 0.0 : copysign_f32(1.0, x); }
@@ -73,8 +76,11 @@ float sign_f32(float x) { return isnan_f32(x) ? x : magnitude_f32(x) == 0u ? 0.0
 // ---- Division and roots ----
 
 // q + (a - q * b) / b for an approximate q = a / b: correctly rounded but for near ties, so exact quotients are exact.
+// A huge divisor is scaled into the domain of /, and a tiny one so that the residual does not underflow. It still does
+// for |a| < 2^-102, where the error is q's: 2.5 ULP, as all GPUs have reciprocals within 1 ULP. The scale depends on
+// b alone, so that division by a scalar computes it and the reciprocal once.
 float divide_f32(float a, float b) {
-    float scale = abs(b) > 8.507059e37 ? 0.25 : abs(b) < F32_MIN_NORMAL ? 16777216.0 : 1.0;
+    float scale = abs(b) > 8.507059e37 ? 0.25 : abs(b) < 1.0 / F32_TWO_64 ? F32_TWO_64 : 1.0;
     precise float top = a * scale, bottom = b * scale;
     precise float reciprocal = 1.0 / bottom;
     precise float quotient = FUSED_FMA ? top * reciprocal : top / bottom;
@@ -95,7 +101,7 @@ float sqrt_moderate_f32(float x) {
 // sqrt(x * 2^64) / 2^32 or the reverse, so that the residual neither underflows nor overflows.
 float sqrt_f32(float x) {
     bool small = x < 1.0;
-    precise float scaled = x * (small ? 18446744073709551616.0 : 1.0 / 18446744073709551616.0);
+    precise float scaled = x * (small ? F32_TWO_64 : 1.0 / F32_TWO_64);
     precise float root = sqrt_moderate_f32(scaled) * (small ? 1.0 / 4294967296.0 : 4294967296.0);
     bool ordinary = floatBitsToUint(scaled) - 1u < F32_INF - 1u;
     return ordinary ? root : scaled < 0.0 ? uintBitsToFloat(F32_NAN) : scaled;
@@ -119,7 +125,8 @@ vec2 divmod_f32(float a, float b) {
     if (isinf_f32(a)) return vec2(nan, nan);
     if (magnitude_f32(a) < magnitude_f32(b)) {
         precise float wrapped = a + b;
-        return opposed && a != 0.0 ? vec2(-1.0, wrapped) : vec2(flip_sign_f32(0.0, signs), copysign_f32(a, b));
+        if (opposed && magnitude_f32(a) >= (1u << 23)) return vec2(-1.0, wrapped);
+        return vec2(flip_sign_f32(0.0, signs), copysign_f32(opposed ? 0.0 : a, b));
     }
     int a_exponent, b_exponent;
     uint rest = significand_f32(a, a_exponent), divisor = significand_f32(b, b_exponent), quotient = 0u;
@@ -173,6 +180,7 @@ float exp2_sum_f32(float high, float low) {
     return abs(high) < 200.0 ? scale_f32(near_one, rounded_integer_f32(shifted)) : high < 0.0 ? 0.0 : beyond;
 }
 
+// 2^x.
 float exp2_f32(float x) { return exp2_sum_f32(x, 0.0); }
 
 // 2^k (e^r - 1) + (2^k - 1), computed at half size because k reaches 128.
@@ -193,6 +201,7 @@ float hyperbolic_f32(float x, float side) {
     return isnan_f32(x) ? x : result;
 }
 
+// (e^x + e^-x) / 2.
 float cosh_f32(float x) { return hyperbolic_f32(x, 1.0); }
 
 // x + x^3 P(x^2) below 1, where the exponentials would cancel; within 2^-25.
@@ -237,19 +246,21 @@ float log_special_f32(float x, float ordinary) {
     return floatBitsToUint(x) - (1u << 23) < F32_INF - (1u << 23) ? ordinary : special;
 }
 
-// k log(2) + ln(1 + f) log(e) in each base, the small terms first.
+// k ln(2) + ln(1 + f), the small terms first.
 float log_f32(float x) {
     float k;
     float series = log_series_f32(log_reduce_f32(x, k));
     return log_special_f32(x, mad_f32(k, F32_LN2_HIGH, mad_f32(k, F32_LN2_LOW, series)));
 }
 
+// k + ln(1 + f) log2(e). Exact for powers of two.
 float log2_f32(float x) {
     float k;
     float series = log_series_f32(log_reduce_f32(x, k));
     return log_special_f32(x, mad_f32(series, F32_LOG2_E, k));
 }
 
+// k log10(2) + ln(1 + f) log10(e). Exact for powers of ten.
 float log10_f32(float x) {
     float k;
     float series = log_series_f32(log_reduce_f32(x, k));
@@ -345,7 +356,8 @@ float trig_reduce_far_f32(float x, uint doublings, uint phase, out uint n) {
     uint significand = (floatBitsToUint(x) & 0x7fffffu) | 0x800000u;
     uint high, low;
     umulExtended(significand, third, high, low);
-    uvec2 quotient = add_u64(multiply_u64(uvec2(significand, 0u), uvec2(second, first)), uvec2(high, 0u - (phase << 30)));
+    uvec2 quotient = multiply_u64(uvec2(significand, 0u), uvec2(second, first));
+    quotient = add_u64(quotient, uvec2(high, 0u - (phase << 30)));
     n = (quotient.y + (1u << 30)) >> 31;
     uvec2 fraction = shift_left_u64(quotient, 1u);
 
@@ -357,11 +369,13 @@ float trig_reduce_far_f32(float x, uint doublings, uint phase, out uint n) {
     return isfinite_f32(x) ? flip_sign_f32(r, fraction.y) : uintBitsToFloat(F32_NAN);
 }
 
-// sin(r) = r + r^3 P(r^2) for |r| <= pi / 2; within 2^-27. Half a turn wide, so that cosines need no second series.
+// sin(r) = r + r^3 P(r^2) for |r| <= pi / 2; within 2^-25. Half a turn wide, so that cosines need no second series.
+// The top coefficient is nudged so that, with either rounding, pi / 2 gives exactly 1 and no r gives more.
 float sin_series_f32(float r) {
     precise float s = r * r;
     precise float cube = r * s;
-    return mad_f32(cube, horner_f32(s, 2.6051405e-06, -0.0001980944, 0.0083330665, -0.1666666), r);
+    float top = FUSED_FMA ? 2.6049805e-06 : 2.6051405e-06;
+    return mad_f32(cube, horner_f32(s, top, -0.0001980944, 0.0083330665, -0.1666666), r);
 }
 
 // (-1)^n sin(|x| - n pi), with the sign of x.
@@ -436,4 +450,5 @@ float atan2_f32(float y, float x) {
     return ordered_f32(x, y) ? copysign_f32(angle, y) : uintBitsToFloat(F32_NAN);
 }
 
+// The angle of the point (1, x).
 float atan_f32(float x) { return atan2_f32(x, 1.0); }
