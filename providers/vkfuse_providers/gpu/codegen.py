@@ -151,7 +151,8 @@ class Source:
         restride: Callable[[Strides], Strides] = tuple,
     ) -> str:
         """expression.glsl, filled in. `restride` maps the expression's strides to the kernel's spaces."""
-        fetch, steps, store = [], [], []
+        fetch: list[str] = []
+        steps, store = [], []
         for index, step in enumerate(expression.steps):
             check_dtype(step.dtype)
             if isinstance(step, plan.Apply):

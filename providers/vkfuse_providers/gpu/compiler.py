@@ -33,7 +33,7 @@ class Shader:
 
 @dataclass(eq=False)
 class Kernel:
-    """A shader with values for its specialization constants, in the order of their ids. Equal kernels are one object."""
+    """A shader with values for its specialization constants, by id. Equal kernels are one object."""
 
     shader: Shader
     constants: tuple[int, ...]

@@ -73,10 +73,10 @@ def tiled(
     shape = (*tile[:5], k_in_a + 2 * k_in_b, tiles.FOLD // tile.k, tiles.FOLD_MODE)
     kernel = program.kernel(source.text(kernel_text), tile.threads, *geometry.constants(modes), *shape)
     stack = math.prod(group.batch)
-    words = geometry.words([group.m, group.n, group.k, tiling.chunk, stack, tiling.count, tiling.across])
-    area = stack * tiling.count * tile.m * tile.n
+    words = geometry.words([group.m, group.n, group.k, tiling.chunk, stack, tiling.tiles, tiling.across])
+    area = stack * tiling.tiles * tile.m * tile.n
     work = area * (group.k * _WORK_PER_TERM / tile.speed + 4 * tiling.chunks)
-    groups = stack * tiling.count * tiling.chunks
+    groups = stack * tiling.tiles * tiling.chunks
     program.add(Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, groups, work))
 
 

@@ -47,7 +47,7 @@ TILES = [
 class Tiling(NamedTuple):
     tile: Tile
     # Tiles in one matrix, and in one row of it.
-    count: int
+    tiles: int
     across: int
     chunk: int
     chunks: int
