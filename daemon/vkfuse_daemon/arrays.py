@@ -11,7 +11,7 @@ from vkfuse_plan import messages
 from vkfuse_plan.errors import ProtocolError
 from vkfuse_plan.limits import CHUNK_NBYTES
 from vkfuse_plan.messages import Failure, Span
-from vkfuse_providers.spec import Declined, Provider, Steps
+from vkfuse_providers.spec import Declined, HostBytes, Provider, SharedMemory, Steps
 
 
 class Arrays:
@@ -39,13 +39,15 @@ class Arrays:
         return self._providers.main
 
     def upload(self, client: Client, command: messages.Upload) -> Steps:
-        data = client.bytes_at(command.data) if isinstance(command.data, Span) else memoryview(command.data)
+        data = command.data
+        nbytes = data.nbytes if isinstance(data, Span) else len(data)
         if command.start == 0:
             array = Resident(command.slot, missing_nbytes=command.slot.nbytes)
         else:
             array = self.residency.get(client.token, command.array)
-        if command.start != array.slot.nbytes - array.missing_nbytes or len(data) > array.missing_nbytes:
-            raise ProtocolError(f"{len(data)} bytes at {command.start} do not continue array {command.array}")
+        if command.start != array.slot.nbytes - array.missing_nbytes or nbytes > array.missing_nbytes:
+            raise ProtocolError(f"{nbytes} bytes at {command.start} do not continue array {command.array}")
+        host = client.segments.bytes_at(data) if isinstance(data, Span) else HostBytes(memoryview(data))
         if command.start == 0:
             self.residency.add(client.token, command.array, array)
         try:
@@ -53,21 +55,38 @@ class Arrays:
                 provider = self._home(array)
                 if command.start == 0:
                     array.copies[provider.name] = provider.allocate(array.slot.nbytes)
-                yield from provider.upload(array.copies[provider.name], command.start, data)
-                self._counters.uploaded_bytes += len(data)
+                yield from provider.upload(array.copies[provider.name], command.start, host)
+                if host.segment is not None:
+                    client.uploading = provider.keeps_reading(host.segment) or client.uploading
+                self._counters.uploaded_bytes += nbytes
         except Exception as error:  # noqa: BLE001 - the read that needs the array raises it
             self.free(self.residency.fail(array, Failure.of(error)))
-        array.missing_nbytes -= len(data)
+        array.missing_nbytes -= nbytes
 
-    def read(self, array: Resident, start: int, out: memoryview) -> Steps:
+    def read(self, array: Resident, start: int, out: HostBytes) -> Steps:
         if array.failure is not None:
             raise array.failure.exception()
-        if start + len(out) > array.slot.nbytes:
-            raise ProtocolError(f"{len(out)} bytes at {start} lie outside an array of {array.slot.nbytes}")
+        if start + len(out.bytes) > array.slot.nbytes:
+            raise ProtocolError(f"{len(out.bytes)} bytes at {start} lie outside an array of {array.slot.nbytes}")
         host = self._providers.host
         provider = host if host.name in array.copies else self._providers.main
         yield from provider.download(array.copies[provider.name], start, out)
-        self._counters.downloaded_bytes += len(out)
+        self._counters.downloaded_bytes += len(out.bytes)
+
+    def release(self, client: Client, ids: Iterable[int]) -> None:
+        for each in ids:
+            self.free(self.residency.release(client.token, each))
+            if (segment := client.segments.release(each)) is not None:
+                self._forget(segment)
+
+    def drop(self, client: Client) -> None:
+        self.free(self.residency.drop_client(client.token))
+        for segment in client.segments.all:
+            self._forget(segment)
+
+    def _forget(self, segment: SharedMemory) -> None:
+        for provider in self._providers.all:
+            provider.forget(segment)
 
     def migrate(self, array: Resident, target: Provider[Any]) -> Steps:
         """Give `array` a copy on `target`, beside the one it has."""
@@ -77,7 +96,7 @@ class Arrays:
         try:
             chunk = memoryview(bytearray(min(nbytes, CHUNK_NBYTES)))
             for start in range(0, nbytes, CHUNK_NBYTES):
-                part = chunk[: nbytes - start]
+                part = HostBytes(chunk[: nbytes - start])
                 yield from self._by_name[name].download(source, start, part)
                 yield from target.upload(buffer, start, part)
             self._counters.migrated_bytes += nbytes

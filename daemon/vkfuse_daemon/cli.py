@@ -28,13 +28,14 @@ RuntimeDirFlag = Annotated[Path | None, typer.Option(help="Where the daemon's so
 
 @app.command()
 def serve(
-    provider: Annotated[str | None, typer.Option(help="auto, kompute, cpu, or an installed plugin.")] = None,
+    provider: Annotated[str | None, typer.Option(help="auto, kompute, vulkan, cpu, or an installed plugin.")] = None,
     device: Annotated[str | None, typer.Option(help="auto, or a Vulkan device's index or part of its name.")] = None,
     runtime_dir: RuntimeDirFlag = None,
     state_dir: Annotated[Path | None, typer.Option(help="Where lasting state is kept.")] = None,
     cache_dir: Annotated[Path | None, typer.Option(help="Where compiled kernels are kept.")] = None,
     memory_limit: Annotated[str | None, typer.Option(help="The most device memory to take, such as 512MiB.")] = None,
     device_limits: Annotated[str | None, typer.Option(help="Lower the device's limits, as name=size,...")] = None,
+    disabled_features: Annotated[str | None, typer.Option(help="Device features to do without, as name,...")] = None,
     idle_timeout_s: Annotated[str | None, typer.Option(help="Exit after this many seconds without clients.")] = None,
     config: Config = None,
 ) -> None:

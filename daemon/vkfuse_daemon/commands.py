@@ -15,7 +15,7 @@ from vkfuse_daemon.runs import Runs, failure_of
 from vkfuse_plan import messages
 from vkfuse_plan.errors import ProtocolError
 from vkfuse_plan.messages import Answer, Command, Failure, Reply, Span
-from vkfuse_providers.spec import Steps
+from vkfuse_providers.spec import HostBytes, Steps
 
 # The serial in the reply to a request that could not be decoded.
 UNKNOWN_SERIAL = -1
@@ -50,6 +50,9 @@ class Commands:
                 except Exception as error:  # noqa: BLE001 - the request boundary
                     failure = failure or failure_of(error)
             if request.wants_reply or failure is not None:
+                if client.uploading is not None and not client.uploading.done():
+                    yield client.uploading
+                client.uploading = None
                 self._send(client.token, Reply(request.serial, answer, failure, tuple(client.warnings)))
                 client.warnings.clear()
 
@@ -58,21 +61,22 @@ class Commands:
             case messages.Run():
                 yield from self._runs.run(client, command)
             case messages.Release():
-                for array_id in command.arrays:
-                    self._arrays.free(self._arrays.residency.release(client.token, array_id))
+                self._arrays.release(client, command.arrays)
             case messages.Upload():
                 yield from self._arrays.upload(client, command)
             case messages.Read():
                 into = command.into
-                out = client.bytes_at(into) if isinstance(into, Span) else memoryview(bytearray(into))
+                out = (
+                    client.segments.bytes_at(into) if isinstance(into, Span) else HostBytes(memoryview(bytearray(into)))
+                )
                 yield from self._arrays.read(self._arrays.complete(client, command.array), command.start, out)
-                return None if isinstance(into, Span) else bytes(out)
+                return None if isinstance(into, Span) else bytes(out.bytes)
             case messages.Define():
                 yield from self._define(client, command)
             case messages.Sync():
-                yield from self._providers.main.finish()
+                yield self._providers.main.finish()
             case messages.Stats():
-                yield from self._providers.main.finish()
+                yield self._providers.main.finish()
                 return self.stats()
             case messages.Explain():
                 placed = client.plans.get(
@@ -100,7 +104,7 @@ class Commands:
             raise
 
     def drop(self, client: Client) -> None:
-        self._arrays.free(self._arrays.residency.drop_client(client.token))
+        self._arrays.drop(client)
 
     def stats(self) -> dict[str, Any]:
         main, residency = self._providers.main, self._arrays.residency

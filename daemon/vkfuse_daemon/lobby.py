@@ -1,8 +1,6 @@
 """The Unix socket: greetings, shared memory, and the end of a client."""
 
 import contextlib
-import fcntl
-import mmap
 import os
 import secrets
 import socket
@@ -10,9 +8,10 @@ import struct
 from collections.abc import Iterator
 
 from vkfuse_daemon.client import Client
+from vkfuse_daemon.segments import Segments, map_segment
 from vkfuse_plan import messages
-from vkfuse_plan.errors import Error, LimitExceeded, ProtocolError
-from vkfuse_plan.limits import MAX_CLIENTS, SEGMENT_NBYTES
+from vkfuse_plan.errors import Error, LimitExceeded
+from vkfuse_plan.limits import MAX_CLIENTS
 
 _BACKLOG = 1024
 
@@ -41,18 +40,6 @@ def greeting_from(link: socket.socket) -> Iterator[tuple[messages.Greeting, list
             os.close(fd)
 
 
-def _map_segment(fds: list[int]) -> memoryview:
-    try:
-        # Touching a mapping whose file has shrunk would kill the daemon with SIGBUS.
-        if fds and fcntl.fcntl(fds[0], fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
-            return memoryview(mmap.mmap(fds[0], SEGMENT_NBYTES))
-    except (OSError, ValueError):
-        pass
-    raise ProtocolError(
-        f"a hello must bring a writable memfd of {SEGMENT_NBYTES} bytes that is sealed against shrinking"
-    )
-
-
 def admit(link: socket.socket, hello: messages.Hello, fds: list[int], provider: str, client_count: int) -> Client:
     if hello.version != messages.PROTOCOL_VERSION:
         raise Error(
@@ -67,4 +54,4 @@ def admit(link: socket.socket, hello: messages.Hello, fds: list[int], provider: 
     if client_count >= MAX_CLIENTS:
         raise LimitExceeded(f"the daemon serves at most {MAX_CLIENTS} clients at once")
     # ZeroMQ keeps routing ids that begin with a zero byte for itself.
-    return Client(b"c" + secrets.token_bytes(16), link, _map_segment(fds))
+    return Client(b"c" + secrets.token_bytes(16), link, Segments(link, map_segment(fds)))

@@ -23,6 +23,7 @@ class _Job:
     steps: Steps
     awaited: Future[Any] | None = None
     is_cancelled: bool = False
+    is_drained: bool = False
 
 
 class Scheduler:
@@ -37,6 +38,7 @@ class Scheduler:
         self._thread = threading.get_ident()
         self._gathering_since: float | None = None
         self._submit_after = 0.0
+        self._collect_in_s: float | None = None
         # Readable when a job was made ready by another thread.
         self.wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
 
@@ -54,23 +56,27 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not self._jobs and not self._device.has_work
+        return not self._jobs and not self._device.has_work and self._collect_in_s is None
 
     def timeout_s(self) -> float | None:
         """How long the event loop may sleep. None is until something happens."""
         if self._ready and not self._device.is_full:
             return 0
-        return self._pause_s() if self._device.has_work else None
+        if not self._device.has_work:
+            return self._collect_in_s
+        return self._pause_s() if self._collect_in_s is None else min(self._pause_s(), self._collect_in_s)
 
     def _pause_s(self) -> float:
         # A submission through kp holds the GIL, so threads that compile or compute get as long again between two.
-        if self._submit_after and any(job.awaited is not None and job.awaited.running() for job in self._jobs.values()):
-            return max(0.0, self._submit_after - time.monotonic())
+        left_s = self._submit_after - time.monotonic()
+        if left_s > 0 and any(job.awaited is not None and job.awaited.running() for job in self._jobs.values()):
+            return left_s
         return 0
 
     def advance(self, *, more_may_come: bool) -> None:
         """Give each ready client one turn, then submit unless it pays to look for more work first."""
         device = self._device
+        self._collect_in_s = device.collect()
         for _ in range(len(self._ready)):
             if device.is_full:
                 break
@@ -86,6 +92,7 @@ class Scheduler:
         self._gathering_since = None
         device.submit()
         self._submit_after = 2 * time.monotonic() - now
+        self._collect_in_s = device.collect()
 
     def _turn(self, job: _Job) -> None:
         deadline = time.monotonic() + _TURN_S
@@ -103,8 +110,14 @@ class Scheduler:
                     return
         except StopIteration:
             pass
-        del self._jobs[job.client]
-        if job.is_cancelled:
+        if not job.is_cancelled:
+            del self._jobs[job.client]
+        elif not job.is_drained and (running := self._device.finish()) is not None:
+            # A download to the departed client must not find its memory already in use by another.
+            job.is_drained = True
+            running.add_done_callback(lambda _: self._wake(job))
+        else:
+            del self._jobs[job.client]
             job.steps.close()
             self._drop(job.client)
 

@@ -2,14 +2,13 @@
 
 import contextlib
 import logging
-import math
 import os
 import secrets
 import select
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import zmq
 
@@ -28,10 +27,13 @@ log = logging.getLogger("vkfuse")
 
 _TRIM_AFTER_S = 5.0
 _DRAIN_S = 10.0
+# Waking a sleeping process takes longer than a small job, so with cores to spare the loop stays awake this long.
+_LINGER_S = 0.0005
+_CORES_TO_LINGER = 4
 _REQUESTS_PER_PASS = 256
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that take them.
 _DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_POLLIN = int(zmq.POLLIN)
+_POLLIN, _EVENTS, _RCVMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.RCVMORE)
 
 
 class Server:
@@ -39,6 +41,7 @@ class Server:
         self._runtime = runtime
         self._providers = providers
         self._idle_timeout_s = idle_timeout_s
+        self._linger_s = _LINGER_S if len(os.sched_getaffinity(0)) >= _CORES_TO_LINGER else 0
         self._epoch = secrets.token_bytes(8)
         self._clients: dict[bytes, Client] = {}
         self._commands = Commands(providers, self._clients, self._send)
@@ -77,49 +80,51 @@ class Server:
         os.eventfd_write(self._scheduler.wakeup_fd, 1)
 
     def run(self) -> None:
-        busy_at = time.monotonic()
-        is_trimmed = True
-        while self._stop_by is None or not (self._scheduler.is_idle or time.monotonic() > self._stop_by):
-            timeout_s = self._scheduler.timeout_s()
-            if not self._scheduler.is_idle:
-                busy_at, is_trimmed = time.monotonic(), False
+        scheduler = self._scheduler
+        busy_at, is_trimmed = time.monotonic(), True
+        while self._stop_by is None or not (scheduler.is_idle or time.monotonic() > self._stop_by):
+            now, timeout_s = time.monotonic(), scheduler.timeout_s()
+            if not scheduler.is_idle:
+                busy_at, is_trimmed = now, False
                 timeout_s = _DRAIN_S if timeout_s is None else timeout_s
-            elif not is_trimmed and (timeout_s := busy_at + _TRIM_AFTER_S - time.monotonic()) <= 0:
+            elif now - busy_at < self._linger_s:
+                timeout_s = 0
+            elif not is_trimmed and (timeout_s := busy_at + _TRIM_AFTER_S - now) <= 0:
                 for provider in self._providers.all:
                     provider.trim()
                 is_trimmed = True
-            if self._idle_timeout_s is not None and self._scheduler.is_idle and not self._clients:
-                if (left_s := busy_at + self._idle_timeout_s - time.monotonic()) <= 0:
+            if self._idle_timeout_s is not None and not self._clients and scheduler.is_idle:
+                if (left_s := busy_at + self._idle_timeout_s - now) <= 0:
                     log.info("no clients for %g s", self._idle_timeout_s)
                     return
                 timeout_s = left_s if timeout_s is None else min(timeout_s, left_s)
             if received := self._poll(timeout_s):
                 busy_at, is_trimmed = time.monotonic(), False
-            self._scheduler.advance(more_may_come=received)
+            scheduler.advance(more_may_come=received)
 
     def _poll(self, timeout_s: float | None) -> bool:
         """Take in what has arrived. Returns whether any request, or the end of a client, was among it."""
-        timeout_ms = -1 if timeout_s is None else math.ceil(1000 * min(max(timeout_s, 0), 3600))
+        timeout_ms = -1 if timeout_s is None else int(1000 * min(max(timeout_s, 0), 3600))
         count, received = len(self._clients), False
-        for source, _ in zmq.zmq_poll(self._polled, timeout_ms):
+        events = zmq.zmq_poll(self._polled, timeout_ms)
+        if not events and timeout_s is not None and 0 < timeout_s < 0.001:  # ZeroMQ counts whole milliseconds
+            time.sleep(timeout_s)
+        for source, _ in events:
             if source is self._router:
-                received = self._receive()
+                self._receive()
+                received = True
             else:
                 for fd, _ in self._epoll.poll(0):
                     if fd in self._handlers:
                         self._handlers[fd]()
         return received or len(self._clients) != count
 
-    def _receive(self) -> bool:
+    def _receive(self) -> None:
         router = self._router
         for _ in range(_REQUESTS_PER_PASS):
-            try:
-                token = router.recv(_DONTWAIT)
-            except zmq.Again:
-                break
-            frame = router.recv(copy=False)
+            token, raw = router.recv(), router.recv()
             client = self._clients.get(token)
-            if frame.more:
+            if router.get(_RCVMORE):
                 router.recv_multipart()
                 self._refuse(token, ProtocolError("a request is one frame"))
             elif client is None:
@@ -128,10 +133,11 @@ class Server:
                 limits = f"{MAX_REQUESTS_IN_FLIGHT} requests and {MAX_QUEUED_NBYTES} bytes"
                 self._refuse(token, LimitExceeded(f"a client may have at most {limits} in flight"))
             elif self._stop_by is None:
-                client.requests.append(frame.bytes)
-                client.queued_nbytes += len(frame)
+                client.requests.append(raw)
+                client.queued_nbytes += len(raw)
                 self._scheduler.notice(client)
-        return True
+            if not cast(int, router.get(_EVENTS)) & _POLLIN:
+                return
 
     def _refuse(self, token: bytes, error: Error) -> None:
         self._send(token, Reply(UNKNOWN_SERIAL, failure=Failure.of(error)))
@@ -175,12 +181,18 @@ class Server:
         if isinstance(greeting, messages.Hello):
             client = lobby.admit(link, greeting, fds, self._providers.main.name, len(self._clients))
             self._clients[client.token] = client
-            self._watch(link.fileno(), lambda: self._part(client))
+            self._watch(link.fileno(), lambda: self._hear(client))
             return Welcome(client.token, self._epoch)
         if isinstance(greeting, messages.Stop):
             self._mourners.append(link)
             self.stop()
         return Welcome(epoch=self._epoch, stats=self._commands.stats())
+
+    def _hear(self, client: Client) -> None:
+        try:
+            client.segments.receive()
+        except (ProtocolError, OSError):
+            self._part(client)
 
     def _part(self, client: Client) -> None:
         del self._clients[client.token]

@@ -4,14 +4,14 @@ The daemon calls a provider from its one event loop, so nothing here may take lo
 `Steps`: it yields None to let other clients have a turn, or a future to be resumed once that is done.
 
 Work takes effect in the order in which it is handed over. A provider may hold it back to batch it: the daemon calls
-`submit` when `has_work` says so and either `is_full` is true or nothing more is ready.
+`submit` when `has_work` says so and either `is_full` is true or nothing more is ready, and `collect` on every pass.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import pluggy
 
@@ -39,6 +39,21 @@ class DeviceLost(BaseException):
     """The device cannot be used any more. This is no Exception: it ends the daemon, not just a request."""
 
 
+@dataclass(frozen=True, eq=False)
+class SharedMemory:
+    """A client's segment as the daemon has mapped it. The client can write to it at any time."""
+
+    bytes: memoryview
+
+
+class HostBytes(NamedTuple):
+    """The host's side of a transfer. If it lies in a client's segment, `offset` is where."""
+
+    bytes: memoryview
+    segment: SharedMemory | None = None
+    offset: int = 0
+
+
 class Task(Protocol[Buffer_contra]):
     """A prepared group. It may be run many times, and by several clients at once."""
 
@@ -55,7 +70,7 @@ class Provider(ABC, Generic[Buffer]):
 
     @property
     def has_work(self) -> bool:
-        """Whether work is being held back."""
+        """Whether there is work that `submit` could start now."""
         return False
 
     @property
@@ -75,12 +90,19 @@ class Provider(ABC, Generic[Buffer]):
         """Work that was handed over earlier may still be using the buffer."""
 
     @abstractmethod
-    def upload(self, buffer: Buffer, start: int, data: memoryview) -> Steps:
-        """Write `data` from byte `start` on, a multiple of 16. When the steps end, `data` is no longer needed."""
+    def upload(self, buffer: Buffer, start: int, data: HostBytes) -> Steps:
+        """Write `data` from byte `start` on, a multiple of 16. Past the steps, see `keeps_reading`."""
 
     @abstractmethod
-    def download(self, buffer: Buffer, start: int, out: memoryview) -> Steps:
+    def download(self, buffer: Buffer, start: int, out: HostBytes) -> Steps:
         """Read from byte `start` on, a multiple of 16. When the steps end, `out` is filled."""
+
+    def keeps_reading(self, segment: SharedMemory) -> Future[None] | None:
+        """For a provider that uploads without a copy: resolves once earlier uploads no longer need the segment."""
+        return None
+
+    def forget(self, segment: SharedMemory) -> None:
+        """No further transfer will name the segment."""
 
     def fused_elementwise(self, group: plan.ElementwiseGroup) -> Task[Buffer]:
         raise self._lacks(group)
@@ -121,11 +143,15 @@ class Provider(ABC, Generic[Buffer]):
         yield from ()
 
     def submit(self) -> None:
-        """Run the work that was held back."""
+        """Start the work that was held back."""
 
-    def finish(self) -> Steps:
-        """The steps end when all work handed over so far has run."""
-        yield from ()
+    def collect(self) -> float | None:
+        """Take note of work that has finished. Returns the seconds until the next call, or None if none is running."""
+        return None
+
+    def finish(self) -> Future[None] | None:
+        """Resolves when all work handed over so far has run. None if it has already."""
+        return None
 
     def trim(self) -> None:
         """The daemon is idle: give back pooled memory."""
@@ -151,11 +177,11 @@ class _Check(Generic[Buffer]):
     def __call__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], _scalars: Sequence[bytes], /) -> Steps:
         start, within = divmod(self.group.faulty.offset, 16)
         flags = memoryview(bytearray(within + 1))
-        yield from self.provider.download(inputs[0], 16 * start, flags)
+        yield from self.provider.download(inputs[0], 16 * start, HostBytes(flags))
         if flags[within]:
             kind, message = FAULTS[self.group.fault]
             raise kind(message)
-        yield from self.provider.upload(outputs[0], 0, memoryview(b"\0"))
+        yield from self.provider.upload(outputs[0], 0, HostBytes(memoryview(b"\0")))
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from vkfuse._array import Array
 from vkfuse._client.connection import FallbackWarning
 from vkfuse._control import Explanation, eval, explain, fusion, stats, sync
 from vkfuse._creation import (
-    arange, array, asarray, astype, e, empty, empty_like, eye, full, full_like, inf, linspace, nan, newaxis, ones,
-    ones_like, pi, zeros, zeros_like,
+    arange, array, asarray, astype, e, empty, empty_like, eye, full, full_like, host_empty, inf, linspace, nan, newaxis,
+    ones, ones_like, pi, zeros, zeros_like,
 )  # fmt: skip
 from vkfuse._elementwise import (
     abs, acos, add, asin, atan, atan2, bitwise_and, bitwise_invert, bitwise_left_shift, bitwise_or,
@@ -49,7 +49,8 @@ __all__ = [  # noqa: RUF022
     "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_to", "ceil", "clip", "complex128",
     "complex64", "conj", "cos", "cosh", "cov", "diag", "divide", "e", "empty", "empty_like", "equal", "eval", "exp",
     "exp2", "expand_dims", "explain", "explained_variance", "expm1", "eye", "flip", "float16", "float32", "float64",
-    "floor", "floor_divide", "full", "full_like", "fusion", "greater", "greater_equal", "image_normalize", "inf",
+    "floor", "floor_divide", "full", "full_like", "fusion", "greater", "greater_equal", "host_empty",
+    "image_normalize", "inf",
     "int16", "int32", "int64", "int8", "isfinite", "isinf", "isnan", "less", "less_equal", "linspace", "log",
     "log10", "log1p", "log2", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul",
     "matrix_transpose", "max", "maximum", "mean", "min", "minimum", "mod", "moveaxis", "multiply", "nan", "nanmax",

@@ -5,9 +5,10 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from vkfuse._array import Array, Like, settle, wrap
+from vkfuse._client.segment import Segment
 from vkfuse._client.session import session
 from vkfuse._indexing import ShapeLike, as_shape
 from vkfuse_plan import dtypes, graph, layout
@@ -85,6 +86,12 @@ def ones(shape: ShapeLike, dtype: DTypeLike | None = None) -> Array:
 
 def empty(shape: ShapeLike, dtype: DTypeLike | None = None) -> Array:
     return zeros(shape, dtype)
+
+
+def host_empty(shape: ShapeLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """A NumPy array in memory that the daemon shares: `asarray` and `x.numpy(out=)` move it without a copy."""
+    lengths, wanted = as_shape(shape), _or(dtype, dtypes.FLOAT32)
+    return np.ndarray(lengths, wanted, Segment.create(max(1, math.prod(lengths) * wanted.itemsize)))
 
 
 def full_like(x: Like, /, fill_value: Like, dtype: DTypeLike | None = None) -> Array:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from vkfuse_plan import errors
-from vkfuse_plan.limits import CHUNK_NBYTES, INLINE_NBYTES, MAX_PLANS, TRANSFER_ALIGNMENT
+from vkfuse_plan.limits import INLINE_NBYTES, MAX_PLANS, MAX_SPAN_NBYTES, TRANSFER_ALIGNMENT
 from vkfuse_plan.plan import Index, Plan, Record, Slot
 
 PROTOCOL_VERSION = 1
@@ -43,7 +43,7 @@ class Failure(Record, frozen=True):
         return _ERRORS.get(self.kind, errors.Error)(self.message)
 
 
-# On the Unix socket: one greeting and one answer.
+# On the Unix socket: one greeting and one answer, and after a Hello any number of Shares.
 
 
 class Hello(Record, frozen=True, tag="hello"):
@@ -64,6 +64,12 @@ class Stop(Record, frozen=True, tag="stop"):
 Greeting: TypeAlias = Hello | Status | Stop
 
 
+class Share(Record, frozen=True, tag="share"):
+    """Sent with the descriptor of a further segment, before any request names it. It is released like an array."""
+
+    segment: ArrayId
+
+
 class Welcome(Record, frozen=True):
     """`token` is the client's ZeroMQ routing id. `epoch` differs for every start of a daemon."""
 
@@ -77,10 +83,11 @@ class Welcome(Record, frozen=True):
 
 
 class Span(Record, frozen=True):
-    """Bytes of the client's shared-memory segment."""
+    """Bytes of shared memory: of the segment that came with the Hello, unless another is named."""
 
     offset: Index
-    nbytes: Annotated[int, Meta(ge=1, le=CHUNK_NBYTES)]
+    nbytes: Annotated[int, Meta(ge=1, le=MAX_SPAN_NBYTES)]
+    segment: ArrayId | None = None
 
 
 class Define(Record, frozen=True, tag="define"):
@@ -189,6 +196,7 @@ class Decoder(Generic[T]):
 
 encode = msgspec.msgpack.Encoder().encode
 decode_greeting = Decoder[Greeting](Greeting, "greeting")
+decode_share = Decoder[Share](Share, "share")
 decode_welcome = Decoder[Welcome](Welcome, "welcome")
 decode_request = Decoder[Request](Request, "request")
 decode_reply = Decoder[Reply](Reply, "reply")

@@ -34,6 +34,7 @@ class Settings:
     cache_dir: Path = field(default_factory=lambda: platformdirs.user_cache_path("vkfuse"))
     memory_limit: int | None = None
     device_limits: Mapping[str, int] = field(default_factory=dict)
+    disabled_features: tuple[str, ...] = ()
     idle_timeout_s: float | None = None
     autostart: bool = True
     fusion: bool = True
@@ -84,6 +85,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "cache_dir": Path,
     "memory_limit": _size,
     "device_limits": _limits,
+    "disabled_features": lambda text: tuple(text.lower().replace(",", " ").split()),
     "idle_timeout_s": _seconds,
     "autostart": _switch,
     "fusion": _switch,

@@ -24,6 +24,7 @@ struct Quad { uvec4 low; uvec4 high; };
 const uvec4 LANES = uvec4(0u, 1u, 2u, 3u);
 
 uvec2 lane_of(Quad quad, uint lane) { return uvec2(quad.low[lane], quad.high[lane]); }
+void set_lane(inout Quad quad, uint lane, uvec2 bits) { quad.low[lane] = bits.x; quad.high[lane] = bits.y; }
 uvec2 number(uint index) { return uvec2(parameter(NUMBERS_AT + 2u * index), parameter(NUMBERS_AT + 2u * index + 1u)); }
 uint own(uint index) { return parameter(OWN_AT + index); }
 uint mode(uint access) { return ((access < 16u ? MODES_LOW : MODES_HIGH) >> (2u * (access % 16u))) & 3u; }

@@ -12,7 +12,6 @@ layout(constant_id = 10) const uint THREAD_M = 4u;
 layout(constant_id = 11) const uint THREAD_N = 4u;
 layout(constant_id = 12) const uint K_IS_CONTIGUOUS = 0u;  // bit 0 for a, bit 1 for b
 layout(constant_id = 13) const uint SLICES_PER_FOLD = 32u;
-layout(constant_id = 14) const uint FOLD_MODE = 1u;
 
 #define M own(0u)
 #define N own(1u)
@@ -21,7 +20,6 @@ layout(constant_id = 14) const uint FOLD_MODE = 1u;
 #define STACK own(4u)
 #define TILES own(5u)
 #define TILES_N own(6u)
-#define ZERO own(7u)
 $defines
 
 // The first two accesses. Their strides in spaces 1 and 2 are those of their own outer index and of k.
@@ -33,7 +31,7 @@ const uint PITCH_A = TILE_M / 4u + 1u, PITCH_B = TILE_N / 4u + 1u;
 const uint SLICE = TILE_K * (PITCH_A + PITCH_B);
 const uint SUMS = THREAD_M * THREAD_N / 4u;
 
-shared vec4 slices[2u * SLICE];
+shared real4 slices[2u * SLICE];
 
 struct Place { uint stack; uint row; uvec4 columns; };
 
@@ -61,10 +59,10 @@ uvec2 corner(uint quad) {
 uvec4 outer_starts[QUADS];
 Quad fetched[QUADS];
 #ifdef COVARIANCE
-vec4 centres[QUADS], centre_errors[QUADS];
+real4 centres[QUADS], centre_errors[QUADS];
 #endif
 #ifdef WEIGHTED
-vec4 weights[QUADS];
+real4 weights[QUADS];
 #endif
 
 // Rows past the edge repeat the last one. Their sums are never stored.
@@ -74,8 +72,8 @@ void aim(uint stack, uvec2 origin) {
         uvec4 outer = lanes_along_k(operand) ? uvec4(min(first, count - 1u)) : lanes_from(first, 1u, count);
         outer_starts[quad] = access_start(operand) + offset_in(0u, operand, stack) + outer * stride(operand, RANK_0);
 #ifdef COVARIANCE
-        centres[quad] = uintBitsToFloat(READ_CENTRE(outer, lanes_along_k(operand) ? SPLAT : VECTOR).low);
-        centre_errors[quad] = uintBitsToFloat(READ_CENTRE_ERROR(outer, lanes_along_k(operand) ? SPLAT : VECTOR).low);
+        centres[quad] = VALUES(READ_CENTRE(outer, lanes_along_k(operand) ? SPLAT : VECTOR));
+        centre_errors[quad] = VALUES(READ_CENTRE_ERROR(outer, lanes_along_k(operand) ? SPLAT : VECTOR));
 #endif
     }
 }
@@ -87,27 +85,27 @@ void fetch(uint k) {
         uvec4 at = outer_starts[quad] + ks * stride(operand, RANK_0 + 1u);
         fetched[quad] = operand == A ? READ_A(at, mode(A)) : READ_B(at, mode(B));
 #ifdef WEIGHTED
-        weights[quad] = uintBitsToFloat(READ_WEIGHTS(ks, lanes_along_k(operand) ? VECTOR : SPLAT).low);
+        weights[quad] = VALUES(READ_WEIGHTS(ks, lanes_along_k(operand) ? VECTOR : SPLAT));
 #endif
     }
 }
 
-float as_float(uvec2 bits) { $as_float }
+real as_real(uvec2 bits) { $as_real }
 
 void deposit(uint k, uint slice) {
     [[unroll]] for (uint quad = 0u; quad < QUADS; quad++) {
         uint operand = operand_of(quad);
         uvec2 at = corner(quad);
-        precise vec4 values;
-        [[unroll]] for (uint lane = 0u; lane < 4u; lane++) values[lane] = as_float(lane_of(fetched[quad], lane));
+        precise real4 values;
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++) values[lane] = as_real(lane_of(fetched[quad], lane));
 #ifdef COVARIANCE
         values = (values - centres[quad]) - centre_errors[quad];
 #endif
 #ifdef WEIGHTED
-        if (OMITS) values = mix(values, vec4(0.0), equal(weights[quad], vec4(0.0)));
+        if (OMITS) values = mix(values, real4(0.0), equal(weights[quad], real4(0.0)));
         if (operand == A) values *= weights[quad];
 #endif
-        values = mix(vec4(0.0), values, lessThan(k + at.y + (lanes_along_k(operand) ? LANES : uvec4(0u)), uvec4(K)));
+        values = mix(real4(0.0), values, lessThan(k + at.y + (lanes_along_k(operand) ? LANES : uvec4(0u)), uvec4(K)));
         uint pitch = operand == A ? PITCH_A : PITCH_B;
         uint cell = slice + (operand == A ? 0u : TILE_K * PITCH_A) + at.y * pitch + at.x / 4u;
         if (lanes_along_k(operand)) {
@@ -139,38 +137,35 @@ void main() {
     uint thread = gl_LocalInvocationID.x, block = thread / 32u;
     uint x = thread % 8u + 8u * (block % (ALONG / 8u)), y = thread / 8u % 4u + 4u * (block / (ALONG / 8u));
 
-    vec4 sums[SUMS], totals[SUMS];
-    uint spill = FOLD_MODE == 2u ? ZERO : 0u;
-    [[unroll]] for (uint index = 0u; index < SUMS; index++) sums[index] = totals[index + spill] = vec4(0.0);
+    real4 sums[SUMS], totals[SUMS];
+    [[unroll]] for (uint index = 0u; index < SUMS; index++) sums[index] = totals[index] = real4(0.0);
     aim(stack, origin);
     fetch(k);
     deposit(k, 0u);
     barrier();
     uint slice = 0u;
     [[dont_unroll]] while (k < k_end) {
-        uint fold_end = FOLD_MODE == 0u ? k_end : min(k_end, k + SLICES_PER_FOLD * TILE_K);
+        uint fold_end = min(k_end, k + SLICES_PER_FOLD * TILE_K);
         [[dont_unroll]] for (; k < fold_end; k += TILE_K) {
             fetch(k + TILE_K);
             [[unroll]] for (uint step = 0u; step < TILE_K; step++) {
-                vec4 a[THREAD_M / 4u], b[THREAD_N / 4u];
+                real4 a[THREAD_M / 4u], b[THREAD_N / 4u];
                 [[unroll]] for (uint i = 0u; i < THREAD_M / 4u; i++) a[i] = slices[slice + step * PITCH_A + y + i * DOWN];
                 [[unroll]] for (uint j = 0u; j < THREAD_N / 4u; j++)
                     b[j] = slices[slice + TILE_K * PITCH_A + step * PITCH_B + x + j * ALONG];
                 [[unroll]] for (uint i = 0u; i < THREAD_M; i++)
                     [[unroll]] for (uint j = 0u; j < THREAD_N / 4u; j++)
-                        sums[i * THREAD_N / 4u + j] = fma(vec4(a[i / 4u][i % 4u]), b[j], sums[i * THREAD_N / 4u + j]);
+                        sums[i * THREAD_N / 4u + j] = fma(real4(a[i / 4u][i % 4u]), b[j], sums[i * THREAD_N / 4u + j]);
             }
             slice = SLICE - slice;
             deposit(k + TILE_K, slice);
             barrier();
         }
         // Summing in two levels: one float32 sum of thousands of like terms drifts by more than 1e-5.
-        if (FOLD_MODE != 0u) {
-            [[unroll]] for (uint index = 0u; index < SUMS; index++) {
-                precise vec4 total = totals[index + spill] + sums[index];
-                totals[index + spill] = total;
-                sums[index] = vec4(0.0);
-            }
+        [[unroll]] for (uint index = 0u; index < SUMS; index++) {
+            precise real4 total = totals[index] + sums[index];
+            totals[index] = total;
+            sums[index] = real4(0.0);
         }
     }
 
@@ -180,7 +175,7 @@ void main() {
         if (row < M && column < N) {
             // Chunks of k are stored one below the other, as further rows.
             Place place = Place(stack, row + chunk * STACK * M, min(column + LANES, N - 1u));
-            Quad product[1] = Quad[1](Quad(floatBitsToUint(FOLD_MODE == 0u ? sums[index] : totals[index + spill]), uvec4(0u)));
+            Quad product[1] = Quad[1](QUAD(totals[index]));
             epilogue_store(place, epilogue_evaluate(epilogue_fetch(place), product), N - column);
         }
     }

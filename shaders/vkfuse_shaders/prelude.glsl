@@ -3,6 +3,17 @@
 //   its first and its end workgroup; the byte offset of each array in its slab; then what the kernel adds.
 #version 450
 #extension GL_EXT_control_flow_attributes : require
+$features
+#ifdef HAS_INT64
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#endif
+#ifdef HAS_FLOAT16
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_EXT_spirv_intrinsics : require
+#endif
+#ifdef HAS_SUBGROUPS
+#extension GL_KHR_shader_subgroup_shuffle : require
+#endif
 
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const bool FUSED_FMA = false;

@@ -1,7 +1,9 @@
-// result = fma(a, b, c). With the right operands it shows whether this device rounds the product before it adds.
+// result = fma(a, a, -(a * a)): what rounding the product lost, or 0 on a device or compiler that splits fma in two.
 layout(binding = 1) coherent buffer Result { float result[]; };
 
 void main() {
-    precise float value = fma(uintBitsToFloat(parameter(3u)), uintBitsToFloat(parameter(4u)), uintBitsToFloat(parameter(5u)));
-    result[array_start(0u) >> 2] = value;
+    float a = uintBitsToFloat(parameter(3u));
+    precise float product = a * a;
+    precise float lost = fma(a, a, -product);
+    result[array_start(0u) >> 2] = lost;
 }

@@ -1,7 +1,7 @@
 // out[k] = epilogue(reduce over r of body(inputs[k, r])), where k walks space 0 and r space 1.
 //
 // A workgroup takes a few outputs and one chunk of r. Its threads stand along whichever index is contiguous in memory,
-// so loads coalesce on any axis, and a tree in shared memory joins those that share an output. With more than one
+// so loads coalesce on any axis, and a tree joins those that share an output. With more than one
 // chunk, a stage leaves its states in scratch memory, and the next stage reduces those. The order is fixed, so the
 // result has the same bits every time.
 layout(constant_id = 7) const bool ACROSS = false;  // a thread's four lanes are four outputs, not four terms
@@ -10,6 +10,7 @@ layout(constant_id = 9) const bool FIRST = true;
 layout(constant_id = 10) const bool LAST = true;
 const uint IN_FLIGHT = ${in_flight}u;
 const uint STATES = ${states}u;
+const bool WIDE = $wide;  // whether a state's high words are in use
 
 #define KEPT own(0u)
 #define TERMS own(1u)
@@ -17,7 +18,7 @@ const uint STATES = ${states}u;
 #define CHUNKS own(3u)
 #define TILES own(4u)
 #define TEAM_BITS own(5u)  // log2 of the threads that share an output
-#define TERMS_IN_ALL uintBitsToFloat(own(6u))
+#define TERMS_IN_ALL own(6u)
 
 layout(binding = $earlier + 1) coherent buffer Earlier { uvec4 earlier[]; };
 layout(binding = $later + 1) coherent buffer Later { uvec4 later[]; };
@@ -34,7 +35,7 @@ uvec4 addresses(uint access, uint kept) { return uvec4(access_start(access) + of
 $body
 $epilogue
 
-struct States { uvec4 of[STATES]; };
+struct States { Quad of[STATES]; };
 
 States empty() {
     States states;
@@ -46,7 +47,7 @@ void push(inout States states, body_values values, uint lane) {
 $push
 }
 
-uvec4 merge(uint which, uvec4 a, uvec4 b) {
+Quad merge(uint which, Quad a, Quad b) {
 $merge
     return a;
 }
@@ -57,7 +58,8 @@ void merge_all(inout States into, States other) {
 }
 
 uint state_index(uint binding, uint which, uint kept, uint chunk, uint chunks) {
-    return (array_start(binding) >> 4) + which * KEPT * chunks + (ACROSS ? chunk * KEPT + kept : kept * chunks + chunk);
+    uint index = which * KEPT * chunks + (ACROSS ? chunk * KEPT + kept : kept * chunks + chunk);
+    return (array_start(binding) >> 4) + (WIDE ? 2u : 1u) * index;
 }
 
 void finish(uint kept, uint chunk, States states) {
@@ -66,16 +68,50 @@ void finish(uint kept, uint chunk, States states) {
 $finish
         epilogue_store(kept, epilogue_evaluate(epilogue_fetch(kept), results), 1u);
     } else {
-        [[unroll]] for (uint which = 0u; which < STATES; which++)
-            later[state_index(${later}u, which, kept, chunk, CHUNKS)] = states.of[which];
+        [[unroll]] for (uint which = 0u; which < STATES; which++) {
+            uint index = state_index(${later}u, which, kept, chunk, CHUNKS);
+            later[index] = states.of[which].low;
+            if (WIDE) later[index + 1u] = states.of[which].high;
+        }
     }
 }
 
-shared uvec4 exchange[THREADS];
+shared uvec4 exchange[(WIDE ? 2u : 1u) * THREADS];
+
+// Joins the states of a team, whose members stand `apart` threads from each other. Member 0 gets the result.
+Quad join(uint which, Quad state, uint thread, uint member, uint team, uint apart, uint subgroup_size) {
+    uint half_team = team >> 1;
+    // Each member writes its own cell once, as it drops out, so one barrier a round is enough.
+    [[dont_unroll]] for (; half_team > 0u && half_team * apart >= subgroup_size; half_team >>= 1) {
+        if (member >= half_team && member < 2u * half_team) {
+            exchange[thread] = state.low;
+            if (WIDE) exchange[THREADS + thread] = state.high;
+        }
+        barrier();
+        uint other = thread + half_team * apart;
+        if (member < half_team) state = merge(which, state, Quad(exchange[other], WIDE ? exchange[THREADS + other] : uvec4(0u)));
+    }
+#ifdef HAS_SUBGROUPS
+    [[dont_unroll]] for (; half_team > 0u; half_team >>= 1) {
+        uvec4 high = WIDE ? subgroupShuffleXor(state.high, half_team * apart) : uvec4(0u);
+        state = merge(which, state, Quad(subgroupShuffleXor(state.low, half_team * apart), high));
+    }
+#endif
+    barrier();
+    return state;
+}
 
 void main() {
     if (is_spare_group()) return;
-    uint thread = gl_LocalInvocationID.x, team = 1u << TEAM_BITS, teams = THREADS >> TEAM_BITS;
+    uint thread = gl_LocalInvocationID.x, subgroup_size = 1u;
+#ifdef HAS_SUBGROUPS
+    // Threads are numbered by subgroup. Where subgroups are not full, as Vulkan 1.1 allows, shared memory does it all.
+    if (gl_NumSubgroups * gl_SubgroupSize == THREADS) {
+        subgroup_size = gl_SubgroupSize;
+        thread = gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID;
+    }
+#endif
+    uint team = 1u << TEAM_BITS, teams = THREADS >> TEAM_BITS;
     uint member = ACROSS ? thread / teams : thread & (team - 1u);
     uint output_slot = ACROSS ? thread & (teams - 1u) : thread >> TEAM_BITS;
     uint chunk = group_number() / TILES, tile = group_number() - chunk * TILES;
@@ -103,9 +139,10 @@ void main() {
         uvec4 terms = ACROSS ? uvec4(term) : term + gap * LANES;
         States others[4];
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
-            [[unroll]] for (uint which = 0u; which < STATES; which++)
-                others[lane].of[which] =
-                    earlier[state_index(${earlier}u, which, kept_lanes[lane], min(terms[lane], end - 1u), TERMS)];
+            [[unroll]] for (uint which = 0u; which < STATES; which++) {
+                uint index = state_index(${earlier}u, which, kept_lanes[lane], min(terms[lane], end - 1u), TERMS);
+                others[lane].of[which] = Quad(earlier[index], WIDE ? earlier[index + 1u] : uvec4(0u));
+            }
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
             if (terms[lane] < end) merge_all(states[lane], others[lane]);
     }
@@ -116,17 +153,8 @@ void main() {
     }
 
     [[unroll]] for (uint lane = 0u; lane < (ACROSS ? 4u : 1u); lane++) {
-        [[unroll]] for (uint which = 0u; which < STATES; which++) {
-            uvec4 state = states[lane].of[which];
-            // Each member writes its own cell once, as it drops out, so one barrier a round is enough.
-            [[dont_unroll]] for (uint half_team = team >> 1; half_team > 0u; half_team >>= 1) {
-                if (member >= half_team && member < 2u * half_team) exchange[thread] = state;
-                barrier();
-                if (member < half_team) state = merge(which, state, exchange[thread + half_team * (ACROSS ? teams : 1u)]);
-            }
-            barrier();
-            states[lane].of[which] = state;
-        }
+        [[unroll]] for (uint which = 0u; which < STATES; which++)
+            states[lane].of[which] = join(which, states[lane].of[which], thread, member, team, ACROSS ? teams : 1u, subgroup_size);
         if (member == 0u && kept + lane * gap < KEPT) finish(kept + lane * gap, chunk, states[lane]);
     }
 }

@@ -1,64 +1,74 @@
-// The running states of floating-point reductions, four words each so that all travel alike.
+// The running states of floating-point reductions. Each is the bits of four numbers, so that all travel alike.
 
 // (sum, what rounding has lost of it). Knuth's two-sum makes the error independent of the length.
-uvec4 total_push(uvec4 state, float x) {
-    vec2 old = uintBitsToFloat(state.xy);
-    precise float sum = old.x + x;
-    precise float taken = sum - old.x;
-    precise float lost = old.y + ((old.x - (sum - taken)) + (x - taken));
-    return uvec4(floatBitsToUint(sum), floatBitsToUint(lost), 0u, 0u);
+Quad total_added_$f($real old_sum, $real old_lost, $real x) {
+    precise $real sum = old_sum + x;
+    precise $real taken = sum - old_sum;
+    precise $real lost = old_lost + ((old_sum - (sum - taken)) + (x - taken));
+    return quad_$f($real4(sum, lost, 0.0, 0.0));
 }
 
-uvec4 total_merge(uvec4 a, uvec4 b) {
-    precise float lost = uintBitsToFloat(a.y) + uintBitsToFloat(b.y);
-    return total_push(uvec4(a.x, floatBitsToUint(lost), 0u, 0u), uintBitsToFloat(b.x));
+Quad total_push_$f(Quad state, $real x) { return total_added_$f(values_$f(state).x, values_$f(state).y, x); }
+
+Quad total_merge_$f(Quad first, Quad second) {
+    $real4 a = values_$f(first), b = values_$f(second);
+    precise $real lost = a.y + b.y;
+    return total_added_$f(a.x, lost, b.x);
 }
 
 // Once the sum is infinite, the lost part is NaN and means nothing.
-float total_of(uvec4 state) {
-    vec2 parts = uintBitsToFloat(state.xy);
-    precise float sum = parts.x + parts.y;
-    return isfinite_f32(parts.y) ? sum : parts.x;
+$real total_$f(Quad state) {
+    $real4 parts = values_$f(state);
+    precise $real sum = parts.x + parts.y;
+    return isfinite_$f(parts.y) ? sum : parts.x;
 }
 
 // (count, mean, what rounding has lost of the mean, sum of squared deviations): Welford's update and Chan's merge.
-// With the mean in one float, a spread of 1 about a mean of 1e6 would be wrong in the third digit.
-uvec4 moments_moved(vec4 old, float count, float step, float squares) {
-    precise float low = old.z + step;
-    precise float mean = old.y + low;
-    precise float taken = mean - old.y;
-    precise float lost = low - taken;
-    return floatBitsToUint(vec4(count, mean, lost, squares));
+// With the mean in one float32, a spread of 1 about a mean of 1e6 would be wrong in the third digit.
+Quad moments_moved_$f($real4 old, $real count, $real step, $real squares) {
+    precise $real low = old.z + step;
+    precise $real mean = old.y + low;
+    precise $real taken = mean - old.y;
+    precise $real lost = low - taken;
+    return quad_$f($real4(count, mean, lost, squares));
 }
 
-uvec4 moments_push(uvec4 state, float x) {
-    vec4 old = uintBitsToFloat(state);
-    float count = old.x + 1.0;
-    precise float deviation = (x - old.y) - old.z;
-    precise float step = deviation / count;
-    precise float left = deviation - step;
-    return moments_moved(old, count, step, fma(deviation, left, old.w));
+$real share_$f($real part, $real whole) {
+#if $is_double
+    return divide_f64(part, whole);
+#else
+    return part / whole;
+#endif
 }
 
-uvec4 moments_push_number(uvec4 state, float x) { return isnan_f32(x) ? state : moments_push(state, x); }
-
-uvec4 moments_merge(uvec4 first, uvec4 second) {
-    vec4 a = uintBitsToFloat(first), b = uintBitsToFloat(second);
-    float count = a.x + b.x;
-    precise float deviation = (b.y - a.y) + (b.z - a.z);
-    precise float step = deviation * (b.x / max(count, 1.0));
-    precise float squares = (a.w + b.w) + (deviation * a.x) * step;
-    return first.x == 0u ? second : second.x == 0u ? first : moments_moved(a, count, step, squares);
+Quad moments_push_$f(Quad state, $real x) {
+    $real4 old = values_$f(state);
+    $real count = old.x + 1.0;
+    precise $real deviation = (x - old.y) - old.z;
+    precise $real step = share_$f(deviation, count);
+    precise $real left = deviation - step;
+    return moments_moved_$f(old, count, step, fma(deviation, left, old.w));
 }
 
-float variance_of(uvec4 state, float ddof) {
-    return divide_f32(uintBitsToFloat(state.w), max(uintBitsToFloat(state.x) - ddof, 0.0));
+Quad moments_push_number_$f(Quad state, $real x) { return isnan_$f(x) ? state : moments_push_$f(state, x); }
+
+Quad moments_merge_$f(Quad first, Quad second) {
+    $real4 a = values_$f(first), b = values_$f(second);
+    if (a.x == 0.0) return second;
+    if (b.x == 0.0) return first;
+    precise $real deviation = (b.y - a.y) + (b.z - a.z);
+    precise $real step = deviation * share_$f(b.x, a.x + b.x);
+    precise $real squares = (a.w + b.w) + (deviation * a.x) * step;
+    return moments_moved_$f(a, a.x + b.x, step, squares);
 }
 
-float variance_of_numbers(uvec4 state, float ddof) {
-    bool enough = uintBitsToFloat(state.x) > max(ddof, 0.0);
-    return uintBitsToFloat(enough ? floatBitsToUint(variance_of(state, ddof)) : 0x7fc00000u);
+$real variance_$f(Quad state, $real ddof) {
+    return divide_$f(values_$f(state).w, max(values_$f(state).x - ddof, 0.0));
 }
 
-float least_number(float a, float b) { return isnan_f32(a) ? b : isnan_f32(b) ? a : min(a, b); }
-float greatest_number(float a, float b) { return isnan_f32(a) ? b : isnan_f32(b) ? a : max(a, b); }
+$real variance_of_numbers_$f(Quad state, $real ddof) {
+    return values_$f(state).x > max(ddof, 0.0) ? variance_$f(state, ddof) : nan_$f();
+}
+
+$real least_number_$f($real a, $real b) { return isnan_$f(a) ? b : isnan_$f(b) ? a : min(a, b); }
+$real greatest_number_$f($real a, $real b) { return isnan_$f(a) ? b : isnan_$f(b) ? a : max(a, b); }

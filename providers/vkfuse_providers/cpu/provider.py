@@ -9,16 +9,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from vkfuse_plan import lowering, plan
+from vkfuse_plan.copying import copy_bytes
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_providers.cpu import products
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound, collapsed
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
 from vkfuse_providers.cpu.reductions import Reduction
-from vkfuse_providers.spec import Provider, Steps, Task
+from vkfuse_providers.spec import HostBytes, Provider, Steps, Task
 
 # Below this many elements times steps, handing a group to another thread takes longer than running it.
 _INLINE_WORK = 4 * BLOCK_SIZE
+_INLINE_COPY_NBYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -75,13 +77,17 @@ class CpuProvider(Provider[Bytes]):
     def free(self, buffer: Bytes) -> None:
         self._memory.free(buffer)
 
-    def upload(self, buffer: Bytes, start: int, data: memoryview) -> Steps:
-        buffer.data[start : start + len(data)] = data
-        yield from ()
+    def _copy(self, target: memoryview, source: memoryview) -> Steps:
+        if len(source) <= _INLINE_COPY_NBYTES:
+            copy_bytes(target, source)
+        else:
+            yield self._runners.submit(copy_bytes, target, source)
 
-    def download(self, buffer: Bytes, start: int, out: memoryview) -> Steps:
-        out[:] = buffer.data[start : start + len(out)]
-        yield from ()
+    def upload(self, buffer: Bytes, start: int, data: HostBytes) -> Steps:
+        return self._copy(buffer.data[start : start + len(data.bytes)], data.bytes)
+
+    def download(self, buffer: Bytes, start: int, out: HostBytes) -> Steps:
+        return self._copy(out.bytes, buffer.data[start : start + len(out.bytes)])
 
     def _task(self, group: plan.Group, compute: Callable[[Bound], None]) -> Task[Bytes]:
         work = sum(math.prod(shape) for _, shape in group.leaves())

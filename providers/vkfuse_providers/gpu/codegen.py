@@ -1,13 +1,11 @@
-"""Turns a group's expressions into the parts of a shader, and its shapes into parameters.
+"""Turns a group's expressions into the parts of a shader.
 
 A shader's text depends on the operations and dtypes alone. Ranks and access modes are specialization constants, and
 sizes, strides and scalars are parameters, so a new size or scalar compiles nothing.
 """
 
 import math
-import struct
 from collections.abc import Callable, Sequence
-from enum import IntEnum
 from typing import NamedTuple
 
 import vkfuse_shaders
@@ -15,27 +13,14 @@ from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.layout import Shape, Strides
 from vkfuse_providers.gpu import operations
+from vkfuse_providers.gpu.compiler import Kernel
+from vkfuse_providers.gpu.device import Feature
+from vkfuse_providers.gpu.geometry import OWN_WORDS, Access
+from vkfuse_providers.gpu.program import Binding, Program
 from vkfuse_providers.spec import Declined
 
-OWN_WORDS = 8
-_MAX_ACCESSES = 32
-_MAX_AXES = 24
-# Flat indices are 32-bit, and kernels count a little past the end.
-MAX_INDEX = (1 << 32) - (1 << 25)
-
-
-class Mode(IntEnum):
-    """As in indexing.glsl."""
-
-    GATHER = 0
-    VECTOR = 1
-    SPLAT = 2
-    FLAT = 3
-
-
-class Access(NamedTuple):
-    offset: int
-    strides: Strides
+# The feature that a shader with each dtype uses, if the device has it.
+_FEATURES: dict[DTypeName, Feature] = {"float64": "float64", "int64": "int64", "uint64": "int64", "float16": "float16"}
 
 
 class Target(NamedTuple):
@@ -43,12 +28,6 @@ class Target(NamedTuple):
 
     slot: int
     access: Access
-
-
-def check_dtype(dtype: DTypeName) -> None:
-    if dtype not in operations.TYPES:
-        cure = "use float32 to stay on the GPU" if dtype == "float64" else "use real numbers to stay on the GPU"
-        raise Declined(f"this GPU provider has no {dtype}: {cure}")
 
 
 def expression_cost(expression: plan.Expression) -> int:
@@ -61,75 +40,54 @@ def traffic(expression: plan.Expression, shape: Shape) -> float:
     return math.prod(shape) * max(loads + 4, expression_cost(expression) / 8)
 
 
-def _divider(length: int) -> tuple[int, int]:
-    """The multiplier and shift with which indexing.glsl divides by `length`."""
-    bits = max(1, (length - 1).bit_length())
-    return ((1 << 32) * ((1 << bits) - length)) // length + 1, bits - 1
-
-
-class Geometry:
-    """A kernel's index spaces, each collapsed as far as all its accesses allow."""
-
-    def __init__(self, spaces: Sequence[Shape], accesses: Sequence[Access]) -> None:
-        self.accesses = accesses
-        self.shapes: list[Shape] = []
-        # By space, then by access.
-        self.strides: list[list[Strides]] = []
-        first = 0
-        for space in spaces:
-            shape, strides = layout.collapse(space, [each.strides[first : first + len(space)] for each in accesses])
-            self.shapes.append(shape)
-            self.strides.append(strides)
-            first += len(space)
-        if len(accesses) > _MAX_ACCESSES or sum(map(len, self.shapes)) > _MAX_AXES:
-            raise Declined(f"a kernel takes at most {_MAX_ACCESSES} operands over {_MAX_AXES} axes")
-        if max(map(math.prod, self.shapes)) > MAX_INDEX:
-            raise Declined(f"a kernel counts at most {MAX_INDEX} elements along one set of axes")
-
-    def mode(self, index: int, space: int) -> Mode:
-        """The quickest way for an access to reach four neighbouring indices of `space`."""
-        shape, strides = self.shapes[space], self.strides[space][index]
-        if not any(strides):
-            return Mode.SPLAT
-        others = [step for number, each in enumerate(self.strides) if number != space for step in each[index]]
-        is_aligned = all(step % 4 == 0 for step in (self.accesses[index].offset, *others))
-        if is_aligned and strides == layout.dense(shape).strides:
-            return Mode.FLAT
-        if len(shape) > 1 and shape[-1] % 4:
-            return Mode.GATHER
-        if strides[-1] == 1 and is_aligned and all(step % 4 == 0 for step in strides[:-1]):
-            return Mode.VECTOR
-        return Mode.GATHER if strides[-1] else Mode.SPLAT
-
-    def constants(self, modes: Sequence[Mode]) -> tuple[int, ...]:
-        ranks = [*map(len, self.shapes), 0, 0][:3]
-        packed = sum(mode << 2 * index for index, mode in enumerate(modes))
-        return (*ranks, packed & 0xFFFFFFFF, packed >> 32)
-
-    def words(self, own: Sequence[int]) -> bytes:
-        words = [*own, *[0] * (OWN_WORDS - len(own))]
-        words += [word for shape in self.shapes for length in shape for word in (length, *_divider(length))]
-        for index, access in enumerate(self.accesses):
-            words += [access.offset, *(step for space in self.strides for step in space[index])]
-        return struct.pack(f"<{len(words)}I", *(word & 0xFFFFFFFF for word in words))
+def prelude(features: Sequence[Feature] = ()) -> str:
+    return vkfuse_shaders.source("prelude.glsl", features="".join(f"#define HAS_{each.upper()}\n" for each in features))
 
 
 class Source:
     """One shader in the making, with the arrays, accesses and numbers that its text refers to by position."""
 
-    def __init__(self, reads: Sequence[tuple[int, DTypeName]], writes: Sequence[tuple[int, DTypeName]]) -> None:
+    def __init__(
+        self, program: Program, reads: Sequence[tuple[int, DTypeName]], writes: Sequence[tuple[int, DTypeName]]
+    ) -> None:
         """Each array is a slot and a dtype."""
-        self._arrays = [*dict.fromkeys(reads), *writes]
-        self.reads = tuple(slot for slot, _ in dict.fromkeys(reads))
-        self.writes = tuple(slot for slot, _ in writes)
+        self._program = program
+        self.features: set[Feature] = set()
         self.accesses: list[Access] = []
         # A scalar's place in the call, or a constant's bytes.
         self.numbers: list[int | bytes] = []
-        for _, dtype in self._arrays:
-            check_dtype(dtype)
+        # What each slot's GLSL functions are called after, and their text.
+        self._names: dict[int, str] = {}
+        self._arrays: list[str] = []
+        self.binding_count = 0
+        self.reads = tuple(binding for array in dict.fromkeys(reads) for binding in self._bind(*array))
+        self.writes = tuple(binding for array in writes for binding in self._bind(*array))
+
+    def _use(self, dtype: DTypeName) -> None:
+        machine = self._program.machine
+        machine.check_dtype(dtype)
+        if _FEATURES.get(dtype) in machine.features:
+            self.features.add(_FEATURES[dtype])
+
+    def _bind(self, slot: int, dtype: DTypeName) -> list[Binding]:
+        self._use(dtype)
+        pages, first, width = self._program.pages[slot], self.binding_count, DTYPES[dtype].itemsize
+        self.binding_count += len(pages)
+        if self.binding_count >= (limit := self._program.limits.bindings):
+            reason = "its arrays, with one binding for each page of the large ones,"
+            raise Declined(f"{reason} need more than the device's {limit} bindings: split them to stay on the GPU")
+        self._arrays += [
+            vkfuse_shaders.source("array.glsl", n=n, width=width) for n in range(first, self.binding_count)
+        ]
+        self._names[slot] = name = str(first) if pages == range(1) else f"pages_{first}"
+        if pages != range(1):
+            cases = " ".join(f"case {page}u: ON_PAGE({n}); break;" for n, page in enumerate(pages, first))
+            size = self._program.limits.page_nbytes // width
+            self._arrays.append(vkfuse_shaders.source("pages.glsl", name=name, size=size, cases=cases))
+        return [(slot, page) for page in pages]
 
     def reader(self, slot: int) -> str:
-        return f"read4_{self.reads.index(slot)}"
+        return f"read4_{self._names[slot]}"
 
     def access(self, access: Access) -> int:
         self.accesses.append(access)
@@ -154,7 +112,7 @@ class Source:
         fetch: list[str] = []
         steps, store = [], []
         for index, step in enumerate(expression.steps):
-            check_dtype(step.dtype)
+            self._use(step.dtype)
             if isinstance(step, plan.Apply):
                 value = operations.apply(step.op, step.dtype, [(f"v{a}", expression.steps[a].dtype) for a in step.args])
             elif isinstance(step, plan.Load | plan.Position):
@@ -177,14 +135,12 @@ class Source:
                 bits = self.number(step.index if isinstance(step, plan.Scalar) else step.value)
                 value = operations.from_bits(step.dtype, bits)
             kind = operations.TYPES[step.dtype]
-            steps.append(f"        {'precise ' * (kind == 'float')}{kind} v{index} = {value};")
+            steps.append(f"        {'precise ' * (kind in ('float', 'double'))}{kind} v{index} = {value};")
         for number, (index, dtype) in enumerate(zip(expression.outputs, expression.dtypes, strict=True)):
-            steps.append(f"        uvec2 out{number} = {operations.to_bits(dtype, f'v{index}')};")
-            steps.append(f"        values.quads[{number}].low[lane] = out{number}.x;")
-            steps.append(f"        values.quads[{number}].high[lane] = out{number}.y;")
+            steps.append(f"        set_lane(values.quads[{number}], lane, {operations.to_bits(dtype, f'v{index}')});")
         for number, target in enumerate(targets):
             access = self.access(Access(target.access.offset, restride(target.access.strides)))
-            writer = f"write4_{len(self.reads) + self.writes.index(target.slot)}"
+            writer = f"write4_{self._names[target.slot]}"
             store.append(f"    {writer}(addresses({access}u, place), mode({access}u), values.quads[{number}], count);")
         return vkfuse_shaders.source(
             "expression.glsl",
@@ -199,16 +155,32 @@ class Source:
             store="\n".join(store),
         )
 
-    def text(self, *parts: str, extra_bindings: int = 0) -> str:
-        """The whole shader: the libraries, the arrays and then `parts`."""
-        bindings = len(self._arrays) + extra_bindings
-        head = [vkfuse_shaders.source(name) for name in ("prelude.glsl", "integers.glsl", "casts.glsl", "maths.glsl")]
-        head.append(
-            vkfuse_shaders.source("indexing.glsl", bindings=bindings, numbers=len(self.numbers), own_words=OWN_WORDS)
+    def kernel(self, text: str, threads: int, constants: Sequence[int], extra_bindings: int = 0) -> Kernel:
+        """The kernel whose own part is `text`, after the libraries and the arrays."""
+        machine, bindings = self._program.machine, self.binding_count + extra_bindings
+        if bindings >= machine.limits.bindings:
+            raise Declined(f"it needs {bindings + 1} bindings, and the device has {machine.limits.bindings}")
+        libraries = ["integers.glsl", "casts.glsl", "maths.glsl", *["maths64.glsl"] * ("float64" in self.features)]
+        indexing = vkfuse_shaders.source(
+            "indexing.glsl", bindings=bindings, numbers=len(self.numbers), own_words=OWN_WORDS
         )
-        for n, (_, dtype) in enumerate(self._arrays):
-            head.append(vkfuse_shaders.source("array.glsl", n=n, width=DTYPES[dtype].itemsize))
-        return "\n".join([*head, *parts])
+        parts = [prelude(sorted(self.features)), *map(vkfuse_shaders.source, libraries), indexing, *self._arrays, text]
+        values = (threads, machine.has_fused_fma, *constants)
+        return machine.compiler.kernel("\n".join(parts), bindings + 1, tuple(map(int, values)))
+
+
+class Real(NamedTuple):
+    """GLSL's words for a floating dtype that kernels compute in, and the suffix of its functions."""
+
+    real: str
+    real4: str
+    f: str
+
+    def source(self, name: str) -> str:
+        return vkfuse_shaders.source(name, is_double=int(self.real == "double"), **self._asdict())
+
+
+REALS: dict[DTypeName, Real] = {"float32": Real("float", "vec4", "f32"), "float64": Real("double", "dvec4", "f64")}
 
 
 def loads_of(*expressions: plan.Expression) -> list[tuple[int, DTypeName]]:

@@ -1,33 +1,31 @@
 """GLSL to SPIR-V through glslang, cached in memory and on disk."""
 
-import contextlib
 import hashlib
-import logging
 import os
 import shutil
 import subprocess
 import tempfile
+import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vkfuse_providers.gpu import diskcache
 from vkfuse_providers.spec import Steps, Unavailable
 
-log = logging.getLogger("vkfuse")
-
-_MAX_FILES = 4096
 _TIMEOUT_S = 120
-_DIGEST_NBYTES = 32
 
 
 @dataclass(eq=False)
 class Shader:
     digest: str
     source: str
+    # With the parameter buffer.
+    bindings: int
     spirv: bytes = b""
-    compiling: Future[None] | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
     kernels: "weakref.WeakValueDictionary[tuple[int, ...], Kernel]" = field(default_factory=weakref.WeakValueDictionary)
 
 
@@ -37,55 +35,56 @@ class Kernel:
 
     shader: Shader
     constants: tuple[int, ...]
+    is_ready: bool = False
+    building: Future[None] | None = None
+
+
+def find_glslang() -> str:
+    tool = shutil.which("glslangValidator") or shutil.which("glslang")
+    if tool is None:
+        raise Unavailable("glslang is missing: install it (apt install glslang-tools)")
+    return tool
 
 
 class Compiler:
-    def __init__(self, cache_dir: Path) -> None:
-        tool = shutil.which("glslangValidator") or shutil.which("glslang")
-        if tool is None:
-            raise Unavailable("glslang is missing: install it (apt install glslang-tools)")
+    def __init__(self, tool: str, cache_dir: Path) -> None:
         self._tool = tool
         self._identity = f"{os.path.realpath(tool)} {os.stat(tool).st_size}\n"
         self._folder = cache_dir / "kernels"
         self._shaders: weakref.WeakValueDictionary[str, Shader] = weakref.WeakValueDictionary()
         # glslang links all files of one call into one shader, so several are compiled side by side.
         self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "vkfuse-compile")
-        self._compiled: list[None] = []
+        self._counting = threading.Lock()
+        self.compiled_count = 0
 
-    @property
-    def compiled_count(self) -> int:
-        return len(self._compiled)
-
-    def kernel(self, source: str, constants: tuple[int, ...]) -> Kernel:
+    def kernel(self, source: str, bindings: int, constants: tuple[int, ...]) -> Kernel:
         """Nothing is compiled until `compile` is called."""
         digest = hashlib.sha256((self._identity + source).encode()).hexdigest()
-        shader = self._shaders.setdefault(digest, Shader(digest, source))
+        shader = self._shaders.setdefault(digest, Shader(digest, source, bindings))
         return shader.kernels.setdefault(constants, Kernel(shader, constants))
 
-    def compile(self, kernels: Iterable[Kernel]) -> Steps:
-        shaders = [shader for shader in {kernel.shader for kernel in kernels} if not shader.spirv]
-        for shader in shaders:
-            if shader.compiling is None or shader.compiling.done():
-                shader.compiling = self._pool.submit(self._fill, shader)
-        for shader in shaders:
-            yield shader.compiling
+    def compile(self, kernels: Iterable[Kernel], build: Callable[[Kernel], None]) -> Steps:
+        """`build` is the driver's own last step for a kernel whose SPIR-V is there."""
+        futures = []
+        for kernel in dict.fromkeys(kernels):
+            if not kernel.is_ready:
+                if kernel.building is None or kernel.building.done():
+                    kernel.building = self._pool.submit(self._make_ready, kernel, build)
+                futures.append(kernel.building)
+        for future in futures:  # noqa: UP028 - the scheduler throws a future's error in here, which a list cannot take
+            yield future
 
-    def _fill(self, shader: Shader) -> None:
-        # A file is a checksum and then the SPIR-V: a driver may crash on a damaged shader.
-        path = self._folder / f"{shader.digest}.spv"
-        with contextlib.suppress(OSError):
-            stored = path.read_bytes()
-            if stored[_DIGEST_NBYTES:] and hashlib.sha256(stored[_DIGEST_NBYTES:]).digest() == stored[:_DIGEST_NBYTES]:
-                shader.spirv = stored[_DIGEST_NBYTES:]
-                path.touch()
-        if shader.spirv:
+    def _make_ready(self, kernel: Kernel, build: Callable[[Kernel], None]) -> None:
+        if kernel.is_ready:
             return
-        shader.spirv = self._run_glslang(shader.source)
-        self._compiled.append(None)
-        try:
-            self._store(path, hashlib.sha256(shader.spirv).digest() + shader.spirv)
-        except OSError as error:
-            log.warning("a compiled kernel could not be cached: %s", error)
+        shader, path = kernel.shader, self._folder / f"{kernel.shader.digest}.spv"
+        with shader.lock:
+            shader.spirv = shader.spirv or diskcache.load(path)
+            if not shader.spirv:
+                shader.spirv = self._run_glslang(shader.source)
+                diskcache.store(path, shader.spirv)
+        build(kernel)
+        kernel.is_ready = True
 
     def _run_glslang(self, source: str) -> bytes:
         with tempfile.NamedTemporaryFile(suffix=".spv") as output:
@@ -93,16 +92,9 @@ class Compiler:
             done = subprocess.run(command, input=source, capture_output=True, text=True, timeout=_TIMEOUT_S)
             if done.returncode:
                 raise RuntimeError(f"glslang failed: {(done.stdout + done.stderr)[:2000]}")
+            with self._counting:
+                self.compiled_count += 1
             return output.read()
-
-    def _store(self, path: Path, data: bytes) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as partial:
-            partial.write(data)
-        os.replace(partial.name, path)
-        if len(os.listdir(self._folder)) > _MAX_FILES:
-            for stale in sorted(self._folder.iterdir(), key=os.path.getmtime)[: _MAX_FILES // 4]:
-                stale.unlink(missing_ok=True)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

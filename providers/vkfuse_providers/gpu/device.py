@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from vkfuse_providers.spec import Unavailable
 from vkfuse_settings import Settings
@@ -10,11 +10,14 @@ from vkfuse_settings import Settings
 # Vulkan's device types, best first: discrete, integrated, virtual. The rest are software.
 _HARDWARE = (2, 1, 3)
 _API_1_1 = (1 << 22) | (1 << 12)
-# Byte offsets are 32-bit in shaders and in kp, and kernels round counts up.
-_MAX_BINDING_NBYTES = (1 << 32) - (1 << 26)
+# Byte offsets are 32-bit in shaders and in kp.
+_MAX_BINDING_NBYTES = 1 << 31
 # Left for the driver's own needs and for the display.
 _USABLE_SHARE = 0.9
 THREADS = 256
+
+# What kernels and drivers use where the device has it, and do without elsewhere.
+Feature = Literal["float64", "int64", "float16", "subgroups", "host_import"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class Limits:
     groups_per_axis: int
     shared_nbytes: int
     staging_nbytes: int
+
+    @property
+    def page_nbytes(self) -> int:
+        """An array larger than this is kept in pages of this size, each with a binding of its own."""
+        return 1 << (self.binding_nbytes.bit_length() - 1)
 
 
 _LEAST = Limits(binding_nbytes=4096, bindings=4, groups_per_axis=1, shared_nbytes=16384, staging_nbytes=4096)
@@ -70,19 +78,48 @@ class Device:
         self.name: str = chosen.deviceName
         self.is_hardware = chosen.deviceType in _HARDWARE
         limits = chosen.limits
-        if chosen.apiVersion < _API_1_1 or min(limits.maxComputeWorkGroupInvocations, 1024) < THREADS:
+        if chosen.apiVersion < _API_1_1 or limits.maxComputeWorkGroupInvocations < THREADS:
             raise Unavailable(f"{self.name} lacks Vulkan 1.1 or workgroups of {THREADS}")
         self.extensions = {each.extensionName for each in vk.vkEnumerateDeviceExtensionProperties(self.physical, None)}
+        self.properties = chosen
+        if unknown := set(settings.disabled_features).difference(get_args(Feature)):
+            raise Unavailable(f"disabled_features has no {min(unknown)!r}: choose from {', '.join(get_args(Feature))}")
+        self.features = frozenset(each for each in self._features() if each not in settings.disabled_features)
         self.limits = _lowered(
             Limits(
                 binding_nbytes=min(limits.maxStorageBufferRange, _MAX_BINDING_NBYTES),
-                bindings=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers),
+                bindings=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers, 120),
                 groups_per_axis=min(limits.maxComputeWorkGroupCount[0], limits.maxComputeWorkGroupCount[1]),
                 shared_nbytes=limits.maxComputeSharedMemorySize,
                 staging_nbytes=32 << 20,
             ),
             settings,
         )
+
+    def query(self, kind: str, part: str) -> Any:
+        """The struct `VkPhysicalDevice<part>`, filled in. `kind` is Properties or Features."""
+        vk = self.vk
+        answer = getattr(vk, f"VkPhysicalDevice{part}")()
+        outer = getattr(vk, f"VkPhysicalDevice{kind}2")(pNext=vk.ffi.addressof(answer))
+        getattr(vk.lib, f"vkGetPhysicalDevice{kind}2")(self.physical, vk.ffi.addressof(outer))
+        return answer
+
+    def _features(self) -> list[Feature]:
+        vk = self.vk
+        core, subgroups = vk.vkGetPhysicalDeviceFeatures(self.physical), self.query("Properties", "SubgroupProperties")
+        present: dict[Feature, object] = {
+            "float64": core.shaderFloat64,
+            "int64": core.shaderInt64,
+            "float16": {"VK_KHR_shader_float16_int8", "VK_KHR_shader_float_controls"} <= self.extensions
+            and self.query("Features", "ShaderFloat16Int8Features").shaderFloat16
+            and (controls := self.query("Properties", "FloatControlsProperties")).shaderRoundingModeRTEFloat16
+            and controls.shaderDenormPreserveFloat16
+            and controls.shaderSignedZeroInfNanPreserveFloat16,
+            "subgroups": subgroups.supportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
+            and subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT,
+            "host_import": "VK_EXT_external_memory_host" in self.extensions,
+        }
+        return [feature for feature, has in present.items() if has]
 
     @staticmethod
     def _choose(properties: list[Any], wanted: str, named: bool) -> int:

@@ -5,14 +5,14 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from vkfuse_providers.gpu.compiler import Kernel
+from vkfuse_providers.gpu.device import Feature
 
 PARAMETER_NBYTES = 128 << 10
+# A driver may use this much at the start of each window for itself.
+WINDOW_HEADER_NBYTES = 256
 
 # A whole buffer, as the driver knows it.
 Memory: TypeAlias = Hashable
-# Stand-ins, in a launch, for the two host-visible windows of its submission.
-UPLOAD_WINDOW: Memory = "upload"
-DOWNLOAD_WINDOW: Memory = "download"
 
 
 class Launch(NamedTuple):
@@ -28,21 +28,75 @@ class Launch(NamedTuple):
 Wave: TypeAlias = tuple[Launch, ...]
 
 
+class Copy(NamedTuple):
+    """Bytes between a slab and the host: imported memory, or the frame's own window if `host` is None."""
+
+    host: Memory | None
+    host_start: int
+    device: Memory
+    device_start: int
+    nbytes: int
+
+
+class Submission(NamedTuple):
+    """Uploads, then each wave in turn, then downloads, all after everything that was submitted before."""
+
+    frame: int
+    uploads: Sequence[Copy]
+    waves: tuple[Wave, ...]
+    # Those of each launch, in order.
+    parameters: bytes
+    downloads: Sequence[Copy]
+    download_window_nbytes: int
+
+
+class Finished(NamedTuple):
+    download_window: memoryview
+    # How long the device took. None if something else, such as building a pipeline, is mixed into the time.
+    elapsed_s: float | None
+
+
 class Driver(ABC):
-    # Where the host puts the bytes that the next submission uploads.
-    upload_window: memoryview
+    """A frame holds the host's side of one submission. One is being filled while the others may be running."""
+
+    features: frozenset[Feature]
+    # One for each frame, of equal length. Download windows are as long.
+    upload_windows: Sequence[memoryview]
     pipelines_built = 0
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...
 
+    def import_host(self, memory: memoryview) -> Memory | None:
+        """Page-aligned host memory that copies can reach directly, if the device allows. Called on any thread."""
+        return None
+
     @abstractmethod
     def release(self, memories: Sequence[Memory]) -> None:
         """No submission is using them."""
 
+    def build(self, kernel: Kernel) -> None:  # noqa: B027
+        """Called on a worker thread before a kernel is first launched."""
+
     @abstractmethod
-    def run(self, waves: tuple[Wave, ...], parameters: bytes, download_nbytes: int) -> memoryview:
-        """Run the waves in order and return the download window. Each launch's parameters follow the last one's."""
+    def submit(self, submission: Submission) -> None: ...
+
+    @abstractmethod
+    def finished(self, frame: int, *, wait: bool) -> Finished | None:
+        """None while the frame's submission is running."""
+
+    def rest(self) -> None:  # noqa: B027
+        """The daemon is idle."""
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def grid_for(groups: int, limit: int) -> tuple[int, int]:
+    """At least `groups`, rounded up so that few grids come up and recorded work replays."""
+    rows = -(-groups // limit)
+    if rows > 1:
+        rows = min(limit, 1 << (rows - 1).bit_length())
+    columns = -(-groups // rows)
+    step = 1 << max(0, columns.bit_length() - 3)
+    return min(limit, -(-columns // step) * step), rows

@@ -6,17 +6,20 @@ from collections.abc import Sequence
 import vkfuse_shaders
 from vkfuse_plan import plan
 from vkfuse_plan.layout import Shape
-from vkfuse_providers.gpu.codegen import Access, Geometry, Mode, Source, Target, dense_targets, loads_of, traffic
+from vkfuse_providers.gpu.codegen import Source, Target, dense_targets, loads_of, traffic
 from vkfuse_providers.gpu.device import THREADS
+from vkfuse_providers.gpu.geometry import Access, Geometry, Mode
 from vkfuse_providers.gpu.program import Dispatch, Program, Slots
 
 # Further rounds spread a thread's set-up over more elements, but only once there are workgroups to spare.
 _GROUPS_TO_FILL = 4096
-MAX_ROUNDS = 4
+_MAX_ROUNDS = 8
 
 
 def _map(program: Program, body: plan.Expression, shape: Shape, targets: Sequence[Target], *, is_padded: bool) -> None:
-    source = Source(loads_of(body), [(target.slot, dtype) for target, dtype in zip(targets, body.dtypes, strict=True)])
+    source = Source(
+        program, loads_of(body), [(target.slot, dtype) for target, dtype in zip(targets, body.dtypes, strict=True)]
+    )
     text = vkfuse_shaders.source("elementwise.comp", body=source.expression("body", body, "uvec4", targets))
     geometry, count = Geometry([shape], source.accesses), math.prod(shape)
     modes = [geometry.mode(index, 0) for index in range(len(source.accesses))]
@@ -25,8 +28,8 @@ def _map(program: Program, body: plan.Expression, shape: Shape, targets: Sequenc
             modes[index] = Mode.FLAT
         elif count % 4:
             modes[index] = Mode.GATHER
-    rounds = min(max(count // (4 * THREADS * _GROUPS_TO_FILL), 1), MAX_ROUNDS)
-    kernel = program.kernel(source.text(text), THREADS, *geometry.constants(modes))
+    rounds = min(max(count // (4 * THREADS * _GROUPS_TO_FILL), 1), _MAX_ROUNDS)
+    kernel = source.kernel(text, THREADS, geometry.constants(modes))
     words, groups = geometry.words([count, rounds]), -(-count // (4 * THREADS * rounds))
     program.add(
         Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, groups, traffic(body, shape))

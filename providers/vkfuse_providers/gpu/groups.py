@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 from vkfuse_plan import formulas, graph, layout, lowering, ops, plan
-from vkfuse_plan.dtypes import DTYPES, FLOAT32
+from vkfuse_plan.dtypes import DTYPES, DType
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.lowering import Lowered
-from vkfuse_providers.gpu.codegen import MAX_INDEX, check_dtype
 from vkfuse_providers.gpu.elementwise import assign, elementwise
-from vkfuse_providers.gpu.matmul import PRODUCT, Centred, matmul, tiled
-from vkfuse_providers.gpu.program import Program, Slots, rebound
+from vkfuse_providers.gpu.matmul import Centred, bare, matmul, tiled
+from vkfuse_providers.gpu.program import MAX_INDEX, Program, Slots, rebound
 from vkfuse_providers.gpu.reduction import reduction
 from vkfuse_providers.gpu.tiles import choose_tiling
 from vkfuse_providers.spec import Declined
@@ -25,12 +24,12 @@ def _emit_lowered(program: Program, lowered: Lowered) -> None:
 
 def _compute(program: Program, targets: Sequence[tuple[Node, int]]) -> None:
     _emit_lowered(
-        program, lowering.write_into([(graph.copy(node), slot) for node, slot in targets], program.slot_count)
+        program, lowering.write_into([(graph.copy(node), slot) for node, slot in targets], len(program.pages))
     )
 
 
-def _held(slot: int, shape: Shape) -> Node:
-    return Node(ops.INPUT, (), shape, FLOAT32, slot)
+def _held(slot: int, shape: Shape, dtype: DType) -> Node:
+    return Node(ops.INPUT, (), shape, dtype, slot)
 
 
 def _covariance(program: Program, group: plan.CovarianceGroup, output: int) -> None:
@@ -45,24 +44,31 @@ def _covariance(program: Program, group: plan.CovarianceGroup, output: int) -> N
         slot_of[centring.weights] = program.new_slot(centring.weights.nbytes)
     _compute(program, list(slot_of.items()))
 
-    tiling = choose_tiling(1, columns, rows, columns, program.limits, triangular=True)
+    tiling = choose_tiling(1, columns, rows, columns, data.dtype.itemsize, program.limits, triangular=True)
     shape = (tiling.chunks, columns, columns)
-    partials = program.new_slot(4 * tiling.chunks * columns**2)
+    partials = program.new_slot(data.dtype.itemsize * tiling.chunks * columns**2)
     transposed = plan.Load(x.dtype, x.operand, x.offset, x.strides[::-1])
     weights_slot = None if centring.weights is None else slot_of[centring.weights]
     centred = Centred(slot_of[centring.centre], slot_of[centring.error], weights_slot, group.nan_policy == "omit")
-    tiled(program, plan.MatmulGroup((), columns, rows, columns, transposed, x, PRODUCT), tiling, [partials], centred)
+    tiled(
+        program,
+        plan.MatmulGroup((), columns, rows, columns, transposed, x, bare(group.dtype)),
+        tiling,
+        group.dtype,
+        [partials],
+        centred,
+    )
 
-    gram = _held(partials, shape)
+    gram = _held(partials, shape, data.dtype)
     gram = graph.reduce("sum", gram, (0,)) if tiling.chunks > 1 else graph.view(gram, layout.dense(shape[1:]))
-    divisor = _held(slot_of[centring.divisor], ()) if centring.divisor in slot_of else centring.divisor
+    divisor = _held(slot_of[centring.divisor], (), data.dtype) if centring.divisor in slot_of else centring.divisor
     _compute(program, [(graph.apply("divide", formulas.mirror_upper(gram), divisor), output)])
 
 
 def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
     """Add the dispatches of `group`, whose operand numbers are slots of `program`."""
     for slot in group.results():
-        check_dtype(slot.dtype)
+        program.machine.check_array(slot)
     for step, shape in group.leaves():
         if isinstance(step, plan.Position) and layout.extent(Layout(shape, step.strides, step.offset))[1] > MAX_INDEX:
             raise Declined(f"positions on the GPU end at {MAX_INDEX}")

@@ -1,49 +1,59 @@
-"""When slabs are made and given back, and when a freed block may be used again."""
+"""When slabs are made and given back, and when a freed array's memory may be used again."""
 
-from collections.abc import Callable
+from collections import defaultdict
 
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.gpu.device import Device
 from vkfuse_providers.gpu.driver import Driver
-from vkfuse_providers.gpu.slabs import ALIGNMENT, Block, Slabs, aligned
+from vkfuse_providers.gpu.slabs import ALIGNMENT, Block, Pages, Slabs, aligned
+from vkfuse_providers.gpu.stream import Stream
 
 _MIN_SLAB_NBYTES = 64 << 20
 _MAX_SLAB_NBYTES = 1 << 30
-_MAX_RESTING_NBYTES = 32 << 20
+_MAX_SPARE_NBYTES = 32 << 20
 
 
 class DeviceMemory:
-    """`drain` runs all pending work. `first_wave` is the number of the first wave that has not been submitted."""
-
-    def __init__(
-        self,
-        device: Device,
-        driver: Driver,
-        limit_nbytes: int | None,
-        drain: Callable[[], None],
-        first_wave: Callable[[], int],
-    ) -> None:
+    def __init__(self, device: Device, driver: Driver, stream: Stream, limit_nbytes: int | None) -> None:
         self._device = device
         self._driver = driver
+        self._stream = stream
         self._limit_nbytes = limit_nbytes
-        self._drain = drain
-        self._first_wave = first_wave
+        self._page_nbytes = device.limits.page_nbytes
         self._slabs = Slabs()
-        # Blocks that the next submission uses. Handing one out again now would put a barrier between unrelated work.
-        self._resting: list[Block] = []
-        self._resting_nbytes = 0
+        # Small freed blocks, by size and oldest first. They are quicker to hand out than holes, and by leaving alone
+        # those that the next submission still uses, unrelated work needs no barrier between.
+        self._spare: defaultdict[int, list[Block]] = defaultdict(list)
+        self._spare_nbytes = 0
 
     @property
-    def spare_nbytes(self) -> int:
-        return self._slabs.free_nbytes + self._resting_nbytes
+    def unused_nbytes(self) -> int:
+        return self._slabs.free_nbytes + self._spare_nbytes
 
-    def allocate(self, nbytes: int) -> Block:
+    def allocate(self, nbytes: int) -> Pages:
+        nbytes = aligned(nbytes)
+        spare = self._spare.get(nbytes)
+        if spare and spare[0].used_at < self._stream.first_wave:
+            self._spare_nbytes -= nbytes
+            return (spare.pop(0),)
+        if nbytes <= self._page_nbytes:
+            return (self._take(nbytes, nbytes),)
+        pages: list[Block] = []
+        try:
+            for start in range(0, nbytes, self._page_nbytes):
+                pages.append(self._take(min(self._page_nbytes, nbytes - start), nbytes - start))
+        except OutOfMemory:
+            self.free(tuple(pages))
+            raise
+        return tuple(pages)
+
+    def _take(self, nbytes: int, still_needed: int) -> Block:
         block = self._slabs.take(nbytes)
         if block is None:
-            self.wake()
+            self._return_spare()
             block = self._slabs.take(nbytes)
         if block is None:
-            self._grow(aligned(nbytes))
+            self._grow(nbytes, still_needed)
             block = self._slabs.take(nbytes)
             assert block is not None
         return block
@@ -52,43 +62,45 @@ class DeviceMemory:
         room = self._device.free_nbytes(self._slabs.nbytes)
         return room if self._limit_nbytes is None else min(room, self._limit_nbytes - self._slabs.nbytes)
 
-    def _grow(self, nbytes: int) -> None:
-        # Empty slabs are all too small for this array. Keeping many would raise the peak.
-        if self._room_nbytes() < nbytes or sum(slab.nbytes for slab in self._slabs.empty()) > _MAX_SLAB_NBYTES:
-            self.trim()
-        room = self._room_nbytes()
-        if room < nbytes:
-            used = self._slabs.nbytes - self.spare_nbytes
-            raise OutOfMemory(
-                f"{nbytes} bytes do not fit on {self._device.name}: {used} in use, room for {max(room, 0)}"
-            )
-        usual = min(max(self._slabs.nbytes, _MIN_SLAB_NBYTES), _MAX_SLAB_NBYTES, room // 2)
-        size = max(nbytes, min(usual, self._device.limits.binding_nbytes) // ALIGNMENT * ALIGNMENT)
+    def _grow(self, nbytes: int, still_needed: int) -> None:
+        # Empty slabs are all too small for this block. Keeping many would raise the peak.
+        if self._room_nbytes() < still_needed or sum(slab.nbytes for slab in self._slabs.empty()) > _MAX_SLAB_NBYTES:
+            self._release_empty(0)
+        room = max(0, self._room_nbytes())
+        if room < nbytes or room + self.unused_nbytes < still_needed:
+            used = self._slabs.nbytes - self.unused_nbytes
+            raise OutOfMemory(f"{still_needed} bytes do not fit on {self._device.name}: {used} in use, room for {room}")
+        usual = min(max(self._slabs.nbytes, _MIN_SLAB_NBYTES), _MAX_SLAB_NBYTES, self._page_nbytes, room // 2)
+        size = max(nbytes, usual // ALIGNMENT * ALIGNMENT)
         self._slabs.add(self._driver.allocate(size), size)
 
-    def free(self, block: Block) -> None:
-        if block.used_at >= self._first_wave() and self._resting_nbytes + block.nbytes <= _MAX_RESTING_NBYTES:
-            self._resting.append(block)
-            self._resting_nbytes += block.nbytes
-        else:
-            self._slabs.give_back(block)
+    def free(self, pages: Pages) -> None:
+        for block in pages:
+            if self._spare_nbytes + block.nbytes > _MAX_SPARE_NBYTES and block.nbytes <= _MAX_SPARE_NBYTES // 4:
+                self._return_spare()
+            if self._spare_nbytes + block.nbytes <= _MAX_SPARE_NBYTES:
+                block.uploaded_at = 0
+                self._spare[block.nbytes].append(block)
+                self._spare_nbytes += block.nbytes
+            else:
+                self._slabs.give_back(block)
 
-    def wake(self) -> None:
-        for block in self._resting:
-            self._slabs.give_back(block)
-        self._resting.clear()
-        self._resting_nbytes = 0
+    def _return_spare(self) -> None:
+        for blocks in self._spare.values():
+            for block in blocks:
+                self._slabs.give_back(block)
+        self._spare.clear()
+        self._spare_nbytes = 0
 
-    def trim(self, kept_nbytes: int = 0) -> None:
+    def _release_empty(self, kept_nbytes: int) -> None:
         """Give empty slabs back to the driver, all but one of at most `kept_nbytes`."""
-        self._drain()
-        self.wake()
+        self._return_spare()
         empty = sorted(self._slabs.empty(), key=lambda slab: slab.nbytes)
-        unwanted = empty[1:] if empty and empty[0].nbytes <= kept_nbytes else empty
-        for slab in unwanted:
-            self._slabs.remove(slab)
-        if unwanted:
+        if unwanted := empty[1:] if empty and empty[0].nbytes <= kept_nbytes else empty:
+            self._stream.drain()
+            for slab in unwanted:
+                self._slabs.remove(slab)
             self._driver.release([slab.memory for slab in unwanted])
 
     def shrink(self) -> None:
-        self.trim(_MIN_SLAB_NBYTES)
+        self._release_empty(_MIN_SLAB_NBYTES)

@@ -2,22 +2,52 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from vkfuse_plan import plan
+from vkfuse_plan import layout, plan
+from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.layout import Layout
 from vkfuse_plan.plan import Call
-from vkfuse_providers.gpu.codegen import MAX_INDEX
+from vkfuse_providers.gpu import operations
 from vkfuse_providers.gpu.compiler import Compiler, Kernel
-from vkfuse_providers.gpu.device import Limits
+from vkfuse_providers.gpu.device import Feature, Limits
 from vkfuse_providers.spec import Declined
+
+# Indices and addresses are 32-bit, and kernels count a little past the end.
+MAX_INDEX = (1 << 32) - (1 << 25)
+
+Slots: TypeAlias = Sequence[int]
+# A slot, and one page of its array.
+Binding: TypeAlias = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What programs are built for."""
+
+    compiler: Compiler
+    limits: Limits
+    features: frozenset[Feature]
+    has_fused_fma: bool
+
+    def check_dtype(self, dtype: DTypeName) -> None:
+        if dtype not in operations.TYPES or (dtype == "float64" and "float64" not in self.features):
+            cure = "float32" if dtype == "float64" else "real numbers"
+            raise Declined(f"this GPU provider has no {dtype}: use {cure} to stay on the GPU")
+
+    def check_array(self, slot: plan.Slot) -> None:
+        self.check_dtype(slot.dtype)
+        if slot.size > MAX_INDEX:
+            raise Declined(f"an array has more than {MAX_INDEX} elements: split it to stay on the GPU")
 
 
 @dataclass(frozen=True, slots=True)
 class Dispatch:
     kernel: Kernel
-    reads: tuple[int, ...]
-    writes: tuple[int, ...]
+    reads: tuple[Binding, ...]
+    writes: tuple[Binding, ...]
     # A scalar's place in the call, or a constant's bytes.
     numbers: tuple[int | bytes, ...]
     words: bytes
@@ -30,29 +60,36 @@ class Dispatch:
 class Program:
     """Slots are the group's inputs, then its outputs, then `scratch`, which holds sizes in bytes."""
 
-    compiler: Compiler
-    limits: Limits
-    has_fused_fma: bool
+    machine: Machine
     array_count: int
+    # For each slot, the pages that the group reaches.
+    pages: list[range]
     scratch: list[int] = field(default_factory=list)
     dispatches: list[Dispatch] = field(default_factory=list)
 
+    @classmethod
+    def for_group(cls, machine: Machine, group: plan.Group) -> "Program":
+        page = machine.limits.page_nbytes
+        reached: list[list[int]] = [[] for _ in range(group.input_count)]
+        for step, shape in group.leaves():
+            if isinstance(step, plan.Load):
+                ends = layout.extent(Layout(shape, step.strides, step.offset))
+                reached[step.operand] += [end * DTYPES[step.dtype].itemsize // page for end in ends]
+        reached += [[0, (slot.nbytes - 1) // page] for slot in group.results()]
+        return cls(machine, len(reached), [range(min(each), max(each) + 1) for each in reached])
+
     @property
-    def slot_count(self) -> int:
-        return self.array_count + len(self.scratch)
+    def limits(self) -> Limits:
+        return self.machine.limits
 
     def new_slot(self, nbytes: int) -> int:
-        if nbytes > self.limits.binding_nbytes:
-            raise Declined(f"it needs {nbytes} bytes of scratch, and a binding holds {self.limits.binding_nbytes}")
+        if nbytes // 4 > MAX_INDEX:
+            raise Declined(f"it needs {nbytes} bytes of scratch in one array: split it to stay on the GPU")
         self.scratch.append(nbytes)
-        return self.slot_count - 1
-
-    def kernel(self, source: str, threads: int, *constants: int) -> Kernel:
-        return self.compiler.kernel(source, (threads, int(self.has_fused_fma), *map(int, constants)))
+        self.pages.append(range(-(-nbytes // self.limits.page_nbytes)))
+        return len(self.pages) - 1
 
     def add(self, dispatch: Dispatch) -> None:
-        if (bindings := 1 + len(dispatch.reads) + len(dispatch.writes)) > self.limits.bindings:
-            raise Declined(f"it needs {bindings} buffers in one shader, and the device allows {self.limits.bindings}")
         if dispatch.groups > MAX_INDEX:
             raise Declined(f"it needs more than {MAX_INDEX} workgroups")
         self.dispatches.append(dispatch)
@@ -74,6 +111,3 @@ def rebound(call: Call) -> plan.Group:
         elif isinstance(value, plan.Load | plan.Scalar):
             changes[name] = _rebound_step(value, call)
     return replace(call.group, **changes)
-
-
-Slots = Sequence[int]

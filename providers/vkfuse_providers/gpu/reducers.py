@@ -4,32 +4,35 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vkfuse_plan import ops
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_providers.gpu import operations
+from vkfuse_providers.gpu.codegen import REALS
 
 
 class State(NamedTuple):
-    """GLSL for a state of four words. `push` has `state` and the value `x`; `merge` has the states `a` and `b`."""
+    """GLSL for a state, which is a Quad. `push` has `state` and the value `x`; `merge` has the states `a` and `b`."""
 
-    empty: str
     push: str
     merge: str
+    empty: str = "Quad(uvec4(0u), uvec4(0u))"
     # How many terms a thread may push in a row before rounding adds up.
     max_run: int = 1024
 
 
-_TOTAL = State("uvec4(0u)", "state = total_push(state, x);", "a = total_merge(a, b);")
-_MOMENTS = State("uvec4(0u)", "state = moments_push(state, x);", "a = moments_merge(a, b);", 64)
-_NUMBER_MOMENTS = _MOMENTS._replace(push="state = moments_push_number(state, x);")
+# `{f}` is f32 or f64, and `{real}` float or double.
+_TOTAL = State("state = total_push_{f}(state, x);", "a = total_merge_{f}(a, b);")
+_MOMENTS = State("state = moments_push_{f}(state, x);", "a = moments_merge_{f}(a, b);", max_run=64)
+_NUMBER_MOMENTS = _MOMENTS._replace(push="state = moments_push_number_{f}(state, x);")
 
-# Results are float expressions of `state` and `ddof`.
+# Results are expressions of `state` and `ddof`.
 FLOAT_REDUCERS = {
-    "sum": (_TOTAL, "total_of(state)"),
-    "mean": (_TOTAL, "divide_f32(total_of(state), TERMS_IN_ALL)"),
-    "var": (_MOMENTS, "variance_of(state, ddof)"),
-    "nanvar": (_NUMBER_MOMENTS, "variance_of_numbers(state, ddof)"),
-    "centre": (_MOMENTS, "uintBitsToFloat(state.y)"),
-    "centre_error": (_MOMENTS, "uintBitsToFloat(state.z)"),
+    "sum": (_TOTAL, "total_{f}(state)"),
+    "mean": (_TOTAL, "divide_{f}(total_{f}(state), {real}(TERMS_IN_ALL))"),
+    "var": (_MOMENTS, "variance_{f}(state, ddof)"),
+    "nanvar": (_NUMBER_MOMENTS, "variance_of_numbers_{f}(state, ddof)"),
+    "centre": (_MOMENTS, "values_{f}(state).y"),
+    "centre_error": (_MOMENTS, "values_{f}(state).z"),
 }
 # The others fold their terms with one binary operation.
 FOLDS = {"sum": "add", "min": "minimum", "max": "maximum", "nanmin": "least_number", "nanmax": "greatest_number"}
@@ -44,7 +47,7 @@ def _identity(op: str, name: DTypeName) -> str:
     else:
         value = np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min
     high, low = divmod(int.from_bytes(np.array(value, dtype).tobytes(), "little"), 1 << 32)
-    return f"uvec4({low}u, {high}u, 0u, 0u)"
+    return f"Quad(uvec4({low}u, {high}u, 0u, 0u), uvec4(0u))"
 
 
 def clean_bits(dtype: DTypeName, bits: str) -> str:
@@ -55,19 +58,19 @@ def clean_bits(dtype: DTypeName, bits: str) -> str:
 
 def reducer(op: str, dtype: DTypeName) -> tuple[State, str]:
     """The state, and an expression for the result's bits."""
-    if dtype == "float32" and op in FLOAT_REDUCERS:
-        state, result = FLOAT_REDUCERS[op]
-        return state, operations.to_bits(dtype, result)
+    if dtype in REALS and op in FLOAT_REDUCERS:
+        (state, result), words = FLOAT_REDUCERS[op], REALS[dtype]._asdict()
+        state = state._replace(push=state.push.format(**words), merge=state.merge.format(**words))
+        return state, operations.to_bits(dtype, result.format(**words))
     kind = operations.TYPES[dtype]
-    folded = (
-        f"{FOLDS[op]}(y, x)"
-        if op.startswith("nan")
-        else operations.apply(FOLDS[op], dtype, [("y", dtype), ("x", dtype)])
-    )
+    if FOLDS[op] in ops.UFUNCS:
+        folded = operations.apply(FOLDS[op], dtype, [("y", dtype), ("x", dtype)])
+    else:
+        folded = f"{FOLDS[op]}_{REALS[dtype].f}(y, x)"
 
     def fold_into(state: str) -> str:
-        held = operations.from_bits(dtype, f"{state}.xy")
-        return f"{kind} y = {held}; y = {folded}; {state}.xy = {clean_bits(dtype, operations.to_bits(dtype, 'y'))};"
+        held, bits = operations.from_bits(dtype, f"{state}.low.xy"), clean_bits(dtype, operations.to_bits(dtype, "y"))
+        return f"{kind} y = {held}; y = {folded}; {state}.low.xy = {bits};"
 
-    merge = f"{kind} x = {operations.from_bits(dtype, 'b.xy')}; {fold_into('a')}"
-    return State(_identity(op, dtype), fold_into("state"), merge), "state.xy"
+    merge = f"{kind} x = {operations.from_bits(dtype, 'b.low.xy')}; {fold_into('a')}"
+    return State(fold_into("state"), merge, _identity(op, dtype)), "state.low.xy"

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from vkfuse_providers.gpu.driver import Memory
 
@@ -26,6 +27,12 @@ class Block:
     # The last waves that wrote the block, and that used it in any way.
     written_at: int = 0
     used_at: int = 0
+    # The first wave of the submission whose uploads last wrote part of it.
+    uploaded_at: int = 0
+
+
+# An array: one block, or one for each page if it is larger than a binding.
+Pages: TypeAlias = tuple[Block, ...]
 
 
 def aligned(nbytes: int) -> int:

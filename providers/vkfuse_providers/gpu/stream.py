@@ -3,68 +3,107 @@
 Each dispatch joins the earliest wave that follows all it depends on, so unrelated work shares its barriers.
 """
 
+import functools
 import math
 import struct
 import time
-from collections.abc import Sequence
+from collections import deque
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
+from vkfuse_plan.copying import copy_bytes
 from vkfuse_providers.gpu.compiler import Kernel
-from vkfuse_providers.gpu.device import THREADS, Limits
-from vkfuse_providers.gpu.driver import DOWNLOAD_WINDOW, PARAMETER_NBYTES, UPLOAD_WINDOW, Driver, Launch
-from vkfuse_providers.gpu.slabs import Block, Slab, aligned
-from vkfuse_providers.spec import DeviceLost, Steps
+from vkfuse_providers.gpu.device import Limits
+from vkfuse_providers.gpu.driver import (
+    PARAMETER_NBYTES,
+    WINDOW_HEADER_NBYTES,
+    Copy,
+    Driver,
+    Launch,
+    Memory,
+    Submission,
+    grid_for,
+)
+from vkfuse_providers.gpu.slabs import ALIGNMENT, Block, aligned
+from vkfuse_providers.spec import Steps
 
 SLICE_S = 0.010
 _LAUNCH_S = 4e-6
-# Work is counted in bytes of device memory traffic. A byte over the bus counts as this many.
-_BUS_WORK = 32
+_BUS_S_PER_BYTE = 1 / 25e9
 # Shorter submissions are mostly fixed costs, and say nothing of the device's speed.
 _TELLING_S = 0.002
 _MIN_PIECE = 16
-# One dispatch's parameters, and those of the closing serial number, always fit in this.
-_PARAMETER_HEADROOM = 40 << 10
+_MAX_COPIES = 256
+# One dispatch's parameters, and those that a driver adds for its copies, always fit in this.
+_PARAMETER_HEADROOM = 48 << 10
+# A short submission is watched without a pause. After that, looks get further apart.
+_SPIN_S, _MAX_PAUSE_S = 0.0005, 0.001
 
-_UPLOADS, _DOWNLOADS = Slab(UPLOAD_WINDOW, 0, -1), Slab(DOWNLOAD_WINDOW, 0, -1)
-_SERIAL = struct.Struct("<Q")
-_WORDS = [struct.Struct(f"<{count}I").pack for count in range(64)]
+_WORDS = [struct.Struct(f"<{count}I").pack for count in range(128)]
 
 
-def _grid(groups: int, limit: int) -> tuple[int, int]:
-    """At least `groups`, rounded up so that few grids come up: in kp each is a pipeline of its own."""
-    rows = -(-groups // limit)
-    if rows > 1:
-        rows = min(limit, 1 << (rows - 1).bit_length())
-    columns = -(-groups // rows)
-    step = 1 << max(0, columns.bit_length() - 3)
-    return min(limit, -(-columns // step) * step), rows
+@dataclass(slots=True)
+class _Batch:
+    frame: int
+    uploads: list[Copy] = field(default_factory=list)
+    launches: list[list[Launch]] = field(default_factory=list)
+    parameters: list[list[bytes]] = field(default_factory=list)
+    downloads: list[Copy] = field(default_factory=list)
+    # Where each staged download lies in the window, and where it goes.
+    deliveries: list[tuple[int, memoryview]] = field(default_factory=list)
+    parameter_nbytes: int = 0
+    upload_nbytes: int = WINDOW_HEADER_NBYTES
+    download_nbytes: int = WINDOW_HEADER_NBYTES
+    # Work is counted in bytes of device memory traffic. What does not scale with the device is counted in seconds.
+    work: float = 0.0
+    fixed_s: float = 0.0
+    submitted_at: float = 0.0
+    done: Future[None] | None = None
 
 
 class Stream:
-    def __init__(self, driver: Driver, limits: Limits, copy: Kernel, work_per_s: float) -> None:
+    def __init__(self, driver: Driver, limits: Limits, work_per_s: float) -> None:
         self._driver = driver
-        self._limits = limits
-        self._copy = copy
         self._work_per_s = work_per_s
-        self._window_nbytes = limits.staging_nbytes // 256 * 256
+        self._max_groups = limits.groups_per_axis**2
+        self._grid = functools.lru_cache(4096)(functools.partial(grid_for, limit=limits.groups_per_axis))
+        self._window_nbytes = len(driver.upload_windows[0]) // ALIGNMENT * ALIGNMENT
+        self._max_running = max(1, len(driver.upload_windows) - 1)
+        self._batch = _Batch(0)
+        self._running: deque[_Batch] = deque()
+        self.is_empty = True
+        self.is_full = False
         self.submissions = 0
+        self.busy_s = 0.0
+        self.zero_copy_nbytes = 0
         # Waves are numbered across submissions. Those below this have been submitted.
         self.first_wave = 1
-        self._reset()
 
-    def _reset(self) -> None:
-        self.has_work = self.is_full = False
-        self._waves: list[list[tuple[Launch, bytes]]] = []
-        self._work = self._busy_s = 0.0
-        self._parameter_nbytes = 0
-        # Both windows open with the submission's serial number.
-        self._upload_nbytes = self._download_nbytes = aligned(_SERIAL.size)
-        self._downloads: list[tuple[int, memoryview]] = []
-        self._done: Future[None] | None = None
+    @property
+    def can_submit(self) -> bool:
+        return not self.is_empty and len(self._running) < self._max_running
 
-    def _add(
-        self, kernel: Kernel, reads: Sequence[Block], writes: Sequence[Block], words: bytes, first: int, end: int
+    def _grew(self, batch: _Batch) -> None:
+        self.is_empty = False
+        self.is_full = (
+            batch.fixed_s + batch.work / self._work_per_s >= 0.7 * SLICE_S
+            or batch.parameter_nbytes > PARAMETER_NBYTES - _PARAMETER_HEADROOM
+        )
+
+    def takes_whole(self, groups: int, work: float) -> bool:
+        return not self.is_full and groups <= self._max_groups and work <= 1.5 * SLICE_S * self._work_per_s
+
+    def add(
+        self,
+        kernel: Kernel,
+        reads: list[Block],
+        writes: list[Block],
+        words: bytes,
+        first: int,
+        end: int,
+        work: float,
     ) -> None:
+        """Workgroups `first` up to `end` of a dispatch."""
         wave = self.first_wave
         for block in reads:
             if block.written_at >= wave:
@@ -77,109 +116,124 @@ class Stream:
                 block.used_at = wave
         for block in writes:
             block.written_at = block.used_at = wave
-        blocks = (*reads, *writes)
+        batch, blocks, wave = self._batch, reads + writes, wave - self.first_wave
         parameters = _WORDS[2 + len(blocks)](first, end, *[block.start for block in blocks]) + words
-        grid = _grid(end - first, self._limits.groups_per_axis)
-        launch = Launch(kernel, tuple([block.slab.memory for block in blocks]), grid, len(parameters) // 4)
-        if wave - self.first_wave == len(self._waves):
-            self._waves.append([])
-        self._waves[wave - self.first_wave].append((launch, parameters))
-        self._parameter_nbytes += len(parameters)
-        self.has_work = True
+        while wave >= len(batch.launches):
+            batch.launches.append([])
+            batch.parameters.append([])
+        memories = tuple([block.slab.memory for block in blocks])
+        batch.launches[wave].append(Launch(kernel, memories, self._grid(end - first), len(parameters) // 4))
+        batch.parameters[wave].append(parameters)
+        batch.parameter_nbytes += len(parameters)
+        batch.work += work
+        batch.fixed_s += _LAUNCH_S
+        self._grew(batch)
 
-    def dispatch(
-        self, kernel: Kernel, reads: Sequence[Block], writes: Sequence[Block], words: bytes, groups: int, work: float
+    def add_in_pieces(
+        self, kernel: Kernel, reads: list[Block], writes: list[Block], words: bytes, groups: int, work: float
     ) -> Steps:
         """A dispatch that would take longer than a submission should is cut into runs of workgroups."""
         first = 0
         while first < groups:
             while self.is_full:
                 yield None
-            piece = min(groups - first, self._limits.groups_per_axis**2)
+            piece = min(groups - first, self._max_groups)
             if (fitting := groups * SLICE_S * self._work_per_s / work) < piece / 1.5:
                 piece = min(piece, max(_MIN_PIECE, 1 << round(math.log2(max(fitting, 1)))))
-            self._add(kernel, reads, writes, words, first, first + piece)
+            self.add(kernel, reads, writes, words, first, first + piece, work * piece / groups)
             first += piece
-            self._work += work * piece / groups
-            self._busy_s += _LAUNCH_S
-            self.is_full = (
-                self._busy_s + self._work / self._work_per_s >= 0.7 * SLICE_S
-                or self._parameter_nbytes > PARAMETER_NBYTES - _PARAMETER_HEADROOM
-            )
 
-    def _transfer(self, source: Block, target: Block, nbytes: int) -> None:
-        groups, limit = -(-nbytes // (16 * THREADS)), self._limits.groups_per_axis**2
-        for first in range(0, groups, limit):
-            self._add(self._copy, (source,), (target,), _WORDS[1](nbytes), first, min(groups, first + limit))
-        self._work += _BUS_WORK * nbytes
-        self._busy_s += _LAUNCH_S
-        self.is_full |= self._parameter_nbytes > PARAMETER_NBYTES - _PARAMETER_HEADROOM
-        self.is_full |= max(self._upload_nbytes, self._download_nbytes) == self._window_nbytes
+    def _add_copy(self, copies: list[Copy], copy: Copy) -> None:
+        batch = self._batch
+        copies.append(copy)
+        self.zero_copy_nbytes += 0 if copy.host is None else copy.nbytes
+        batch.fixed_s += _LAUNCH_S + copy.nbytes * _BUS_S_PER_BYTE
+        self._grew(batch)
+        if len(copies) == _MAX_COPIES or max(batch.upload_nbytes, batch.download_nbytes) >= self._window_nbytes:
+            self.is_full = True
 
-    def _piece_nbytes(self, wanted: int, used: int) -> int:
-        return min(wanted, self._window_nbytes - used, 64 * 16 * THREADS * self._limits.groups_per_axis**2)
-
-    def upload(self, block: Block, start: int, data: memoryview) -> Steps:
+    def upload(self, block: Block, start: int, data: memoryview, imported: tuple[Memory, int] | None) -> Steps:
+        """`imported` is where `data` lies in imported memory, if it does."""
         while data:
+            # Uploads open a submission, so one into memory that this submission uses has to wait for the next.
+            self.is_full |= block.used_at >= self.first_wave != block.uploaded_at and not self.is_empty
             while self.is_full:
                 yield None
-            at = self._upload_nbytes
-            nbytes = self._piece_nbytes(len(data), at)
-            self._driver.upload_window[at : at + nbytes] = data[:nbytes]
-            self._upload_nbytes += aligned(nbytes)
-            part = Block(block.slab, block.start + start, nbytes, block.written_at, block.used_at)
-            self._transfer(Block(_UPLOADS, at, nbytes), part, nbytes)
-            block.written_at = block.used_at = part.used_at
+            batch, nbytes = self._batch, len(data)
+            if imported is None:
+                at, nbytes = batch.upload_nbytes, min(nbytes, self._window_nbytes - batch.upload_nbytes)
+                copy_bytes(self._driver.upload_windows[batch.frame][at : at + nbytes], data[:nbytes])
+                batch.upload_nbytes += aligned(nbytes)
+            host, host_start = imported or (None, at)
+            self._add_copy(batch.uploads, Copy(host, host_start, block.slab.memory, block.start + start, nbytes))
+            block.used_at = block.uploaded_at = self.first_wave
             data, start = data[nbytes:], start + nbytes
 
-    def download(self, block: Block, start: int, out: memoryview) -> Steps:
+    def download(self, block: Block, start: int, out: memoryview, imported: tuple[Memory, int] | None) -> Steps:
+        """Downloads close a submission. Nothing can reuse the block before then: its reader holds it and waits."""
         while out:
             while self.is_full:
                 yield None
-            at = self._download_nbytes
-            nbytes = self._piece_nbytes(len(out), at)
-            self._downloads.append((at, out[:nbytes]))
-            self._download_nbytes += aligned(nbytes)
-            part = Block(block.slab, block.start + start, nbytes, block.written_at, block.used_at)
-            self._transfer(part, Block(_DOWNLOADS, at, nbytes), nbytes)
-            block.used_at = part.used_at
+            batch, nbytes = self._batch, len(out)
+            if imported is None:
+                at, nbytes = batch.download_nbytes, min(nbytes, self._window_nbytes - batch.download_nbytes)
+                batch.deliveries.append((at, out[:nbytes]))
+                batch.download_nbytes += aligned(nbytes)
+            host, host_start = imported or (None, at)
+            self._add_copy(batch.downloads, Copy(host, host_start, block.slab.memory, block.start + start, nbytes))
             out, start = out[nbytes:], start + nbytes
-        yield from self.finish()
 
-    def finish(self) -> Steps:
-        if self.has_work:
-            self._done = self._done or Future()
-            yield self._done
+    def when_done(self) -> Future[None] | None:
+        """Resolves when all that was added so far has run. None if it has already."""
+        if self.is_empty and not self._running:
+            return None
+        batch = self._running[-1] if self.is_empty else self._batch
+        batch.done = batch.done or Future()
+        return batch.done
 
     def submit(self) -> None:
-        if not self.has_work:
-            return
-        driver = self._driver
+        batch = self._batch
+        waves = tuple([tuple(wave) for wave in batch.launches if wave])
+        parameters = b"".join([words for wave in batch.parameters for words in wave])
+        self._driver.submit(
+            Submission(batch.frame, batch.uploads, waves, parameters, batch.downloads, batch.download_nbytes)
+        )
+        batch.submitted_at = time.monotonic()
         self.submissions += 1
-        # kp checks no result, so the last wave hands this number back. If it does not arrive, the device is lost.
-        serial = driver.upload_window[: _SERIAL.size] = _SERIAL.pack(self.submissions)
-        last_but_one = self.first_wave + len(self._waves) - 2
-        source, target = Block(_UPLOADS, 0, _SERIAL.size, last_but_one), Block(_DOWNLOADS, 0, _SERIAL.size)
-        self._add(self._copy, (source,), (target,), _WORDS[1](_SERIAL.size), 0, 1)
-        waves = tuple([tuple([launch for launch, _ in wave]) for wave in self._waves])
-        parameters = b"".join([words for wave in self._waves for _, words in wave])
-        began, built = time.monotonic(), driver.pipelines_built
-        window = driver.run(waves, parameters, self._download_nbytes)
-        if window[: _SERIAL.size] != serial:
-            raise DeviceLost("the GPU did not finish a submission: the device is lost")
-        if driver.pipelines_built == built:
-            self._learn(time.monotonic() - began)
-        for at, out in self._downloads:
-            out[:] = window[at : at + len(out)]
-        done = self._done
-        self.first_wave += len(self._waves)
-        self._reset()
-        if done is not None:
-            done.set_result(None)
+        self.first_wave += len(batch.launches) + 1
+        self._running.append(batch)
+        self.collect()
+        taken = [each.frame for each in self._running]
+        self._batch = _Batch(next(frame for frame in range(len(taken) + 1) if frame not in taken))
+        self.is_empty, self.is_full = True, False
 
-    def _learn(self, elapsed_s: float) -> None:
-        expected_s = self._work / self._work_per_s
-        if expected_s > _TELLING_S or elapsed_s - self._busy_s > 2 * SLICE_S:
-            ratio = expected_s / max(elapsed_s - self._busy_s, _TELLING_S / 2)
+    def collect(self, *, wait: bool = False) -> float | None:
+        """Retire what has finished. Returns how soon to look again, or None if nothing is running."""
+        while self._running:
+            batch = self._running[0]
+            finished = self._driver.finished(batch.frame, wait=wait)
+            if finished is None:
+                age_s = time.monotonic() - batch.submitted_at
+                return 0 if age_s < _SPIN_S else min(age_s / 16, _MAX_PAUSE_S)
+            self._running.popleft()
+            for at, out in batch.deliveries:
+                copy_bytes(out, finished.download_window[at : at + len(out)])
+            if finished.elapsed_s is not None:
+                self._learn(batch, finished.elapsed_s)
+            if batch.done is not None:
+                batch.done.set_result(None)
+        return None
+
+    def drain(self) -> None:
+        self.collect(wait=True)
+        if not self.is_empty:
+            self.submit()
+            self.collect(wait=True)
+
+    def _learn(self, batch: _Batch, elapsed_s: float) -> None:
+        self.busy_s += elapsed_s
+        expected_s = batch.work / self._work_per_s
+        if expected_s > max(_TELLING_S, batch.fixed_s) or (batch.work and elapsed_s > 2 * SLICE_S + 8 * batch.fixed_s):
+            ratio = expected_s / max(elapsed_s - batch.fixed_s, elapsed_s / 2, 1e-6)
             if not 0.8 < ratio < 1.25:  # a steady estimate cuts work alike each time, so recorded work replays
                 self._work_per_s *= min(max(ratio, 0.25), 4)

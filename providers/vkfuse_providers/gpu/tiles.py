@@ -3,17 +3,16 @@
 from typing import NamedTuple
 
 from vkfuse_providers.gpu.device import Limits
-from vkfuse_providers.spec import Declined
 
 # Terms that are added up in one register before they join the total.
 FOLD = 256
-FOLD_MODE = 1
 # The total's own rounding, and lavapipe's limit on loop iterations, bound the terms of one workgroup.
 _MAX_CHUNK = 128 * FOLD
 # With fewer threads than this a large GPU stands partly idle. With many times more, the last round hardly matters.
 _THREADS_TO_FILL = 1 << 16
 _THREADS_TO_BALANCE = 1 << 19
-_MAX_PARTIAL_NBYTES = 256 << 20
+_MAX_PARTIAL_SIZE = 1 << 26
+_MAX_SUM_NBYTES = 256
 
 
 class Tile(NamedTuple):
@@ -30,17 +29,19 @@ class Tile(NamedTuple):
     def threads(self) -> int:
         return self.m * self.n // (self.thread_m * self.thread_n)
 
-    @property
-    def shared_nbytes(self) -> int:
-        return 2 * 4 * self.k * (self.m + self.n + 8)
+    def fits(self, width: int, limits: Limits) -> bool:
+        """Whether two slices fit in shared memory and the sums in registers, at `width` bytes a number."""
+        slices_nbytes = 2 * width * self.k * (self.m + self.n + 8)
+        return slices_nbytes <= limits.shared_nbytes and width * self.thread_m * self.thread_n <= _MAX_SUM_NBYTES
 
 
-TILES = [
+_TILES = [
     Tile(128, 128, 8, 8, 8, 1.0),
-    Tile(64, 64, 16, 4, 4, 0.6),
+    Tile(64, 64, 16, 4, 4, 0.85),
     Tile(128, 32, 16, 8, 4, 0.6),
     Tile(32, 128, 16, 4, 8, 0.6),
     Tile(32, 32, 16, 4, 4, 0.5),
+    Tile(32, 32, 8, 4, 4, 0.4),
 ]
 
 
@@ -60,7 +61,7 @@ def _split(tile: Tile, stack: int, m: int, k: int, n: int, limits: Limits, trian
     threads = stack * count * tile.threads
     chunks = 1
     if threads < _THREADS_TO_FILL // 2 or k > 16 * max(m, n):
-        room = min(limits.binding_nbytes, _MAX_PARTIAL_NBYTES) // (4 * stack * m * n)
+        room = min(limits.page_nbytes // 8, _MAX_PARTIAL_SIZE) // (stack * m * n)
         chunks = max(1, min(_THREADS_TO_BALANCE // threads, k // FOLD, room))
     chunk = min(-(-k // (chunks * tile.k)) * tile.k, _MAX_CHUNK)
     chunks = -(-k // chunk)
@@ -70,10 +71,8 @@ def _split(tile: Tile, stack: int, m: int, k: int, n: int, limits: Limits, trian
     return time, Tiling(tile, count, across, chunk, chunks)
 
 
-def choose_tiling(stack: int, m: int, k: int, n: int, limits: Limits, *, triangular: bool = False) -> Tiling:
-    tiles = [
-        tile for tile in TILES if tile.shared_nbytes <= limits.shared_nbytes and (tile.m == tile.n or not triangular)
-    ]
-    if not tiles:
-        raise Declined(f"no tile fits {limits.shared_nbytes} bytes of shared memory")
+def choose_tiling(
+    stack: int, m: int, k: int, n: int, width: int, limits: Limits, *, triangular: bool = False
+) -> Tiling:
+    tiles = [tile for tile in _TILES if tile.fits(width, limits) and (tile.m == tile.n or not triangular)]
     return min(_split(tile, stack, m, k, n, limits, triangular) for tile in tiles)[1]

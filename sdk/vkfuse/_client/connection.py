@@ -6,15 +6,17 @@ import select
 import socket
 import sys
 import warnings
+import weakref
 from collections import OrderedDict, deque
 
 import zmq
 
+from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.link import greet
-from vkfuse._client.segment import Segment
+from vkfuse._client.segment import Ring, Segment
 from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost
-from vkfuse_plan.limits import MAX_PLANS, MAX_REQUESTS_IN_FLIGHT
+from vkfuse_plan.limits import MAX_PLANS, MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
 from vkfuse_plan.messages import Answer, Command, Reply, Request, Span
 from vkfuse_plan.planner import Planned
 from vkfuse_settings import RuntimeDir
@@ -46,20 +48,19 @@ class Connection:
         self._link = link
         self._socket: zmq.Socket[bytes] | None = None
         self._wire: tuple[int, int] | None = None
-        self.segment = Segment()
+        self.ring = Ring()
         try:
-            welcome = greet(link, messages.Hello(messages.PROTOCOL_VERSION, provider), [self.segment.fd])
+            welcome = greet(link, messages.Hello(messages.PROTOCOL_VERSION, provider), [self.ring.segment.fd])
         except BaseException:
             self.close()
             raise
-        finally:
-            os.close(self.segment.fd)
         self.token = welcome.token
         self._hangup = select.poll()
         self._hangup.register(link, select.POLLIN)
         # Commands wait here to travel with the next request.
         self.outbox: list[Command] = []
         self._plan_ids: OrderedDict[Planned, int] = OrderedDict()
+        self._shared: OrderedDict[int, weakref.ref[Segment]] = OrderedDict()
         self._serial = 0
         self._settled = 0
         self._weight = 0
@@ -147,11 +148,28 @@ class Connection:
 
     def reserve(self, nbytes: int) -> Span:
         """Shared memory for a command of the next request."""
-        while (span := self.segment.take(nbytes, self._serial + 1, self._settled)) is None:
-            if not self._receipts or self._receipts[-1][0] < self.segment.oldest_serial:
+        while (span := self.ring.take(nbytes, self._serial + 1, self._settled)) is None:
+            if not self._receipts or self._receipts[-1][0] < self.ring.oldest_serial:
                 self.post(wants_reply=True)
             self._receive()
         return span
+
+    def share(self, segment: Segment, lease: Lease) -> int:
+        """The daemon's name for a segment, which it is given if it has none yet."""
+        handle, shared = segment.handle, self._shared
+        if handle is not None and handle.lease is lease and handle.id in shared:
+            shared.move_to_end(handle.id)
+            return handle.id
+        # Half the daemon's limit, since a release may arrive after the next share.
+        if len(shared) == MAX_SEGMENTS // 2 and (oldest := shared.popitem(last=False)[1]()) is not None:
+            oldest.handle = None
+        segment.handle = handle = Handle(lease)
+        try:
+            socket.send_fds(self._link, [messages.encode(messages.Share(handle.id))], [segment.fd])
+        except OSError as error:
+            raise DaemonLost(f"the daemon did not take a segment: {error}") from None
+        shared[handle.id] = weakref.ref(segment)
+        return handle.id
 
     def plan_id(self, planned: Planned) -> int:
         """The daemon's name for a plan, which is sent if it has none yet."""

@@ -3,7 +3,9 @@
 import fcntl
 import mmap
 import os
+import weakref
 from collections import deque
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,17 +13,55 @@ from numpy.typing import NDArray
 from vkfuse_plan.limits import SEGMENT_NBYTES
 from vkfuse_plan.messages import Span
 
+if TYPE_CHECKING:
+    from vkfuse._client.lease import Handle
+
 _ALIGNMENT = 256
+# Devices import host memory in whole units of up to this size.
+_GRANULE_NBYTES = 64 << 10
 
 
-class Segment:
-    """A sealed memfd used as a ring. Only the pages that get touched cost memory."""
+def _address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class Segment(mmap.mmap):
+    """A mapped memfd, sealed so that the daemon can map it too. Only the pages that get touched cost memory."""
+
+    fd: int
+    # Its name in the daemon, once a connection has shared it.
+    handle: "Handle | None" = None
+
+    @classmethod
+    def create(cls, nbytes: int) -> Self:
+        nbytes = -(-nbytes // _GRANULE_NBYTES) * _GRANULE_NBYTES
+        fd = os.memfd_create("vkfuse", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(fd, nbytes)
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+            segment = cls(fd, nbytes)
+        except BaseException:
+            os.close(fd)
+            raise
+        segment.fd = fd
+        weakref.finalize(segment, os.close, fd)
+        return segment
+
+
+def locate(array: NDArray[Any]) -> tuple[Segment, int] | None:
+    """The segment that a contiguous array lies in, and its offset there."""
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return (base, _address(array) - _address(np.frombuffer(base, np.uint8))) if isinstance(base, Segment) else None
+
+
+class Ring:
+    """The segment that ordinary arrays are copied through."""
 
     def __init__(self) -> None:
-        self.fd = os.memfd_create("vkfuse", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self.fd, SEGMENT_NBYTES)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-        self._bytes = np.frombuffer(mmap.mmap(self.fd, SEGMENT_NBYTES), np.uint8)
+        self.segment = Segment.create(SEGMENT_NBYTES)
+        self._bytes = memoryview(self.segment)
         # What the daemon may still touch, oldest first: (the serial of the request that names it, start, end).
         self._busy: deque[tuple[int, int, int]] = deque()
 
@@ -45,5 +85,5 @@ class Segment:
     def oldest_serial(self) -> int:
         return self._busy[0][0]
 
-    def __getitem__(self, span: Span) -> NDArray[np.uint8]:
+    def __getitem__(self, span: Span) -> memoryview:
         return self._bytes[span.offset : span.offset + span.nbytes]

@@ -3,72 +3,33 @@
 import atexit
 import contextlib
 import dataclasses
-import itertools
 import os
 import queue
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from vkfuse._client import transfers
 from vkfuse._client.connection import Connection
+from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.link import reach_daemon
 from vkfuse_plan import graph, layout, messages, ops
-from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.errors import ArrayLost, DaemonLost, Error
 from vkfuse_plan.graph import Node
-from vkfuse_plan.limits import CHUNK_NBYTES, INLINE_NBYTES
-from vkfuse_plan.messages import Answer, Command, Placement, Span
-from vkfuse_plan.plan import Slot
+from vkfuse_plan.messages import Answer, Command, Placement
 from vkfuse_plan.planner import Planner, trace
 from vkfuse_settings import RuntimeDir, Settings, load_settings
 
 _RELEASE_DELAY_S = 0.1
-# A small upload waits to travel with the run that needs it.
-_POST_UPLOAD_NBYTES = 1 << 20
 _POST_COMMANDS = 64
 _MAX_RELEASES = 1 << 16
-_READS_IN_FLIGHT = 3
 
 fusion_switch: ContextVar[bool | None] = ContextVar("fusion", default=None)
-
-
-class Lease:
-    """The arrays held in one daemon. It outlives a fork, and ends when that daemon is lost."""
-
-    def __init__(self) -> None:
-        self.ids = itertools.count()
-        self.count = 0
-        self.dropped: deque[int] = deque()
-        self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.is_awake = False
-
-
-class Handle:
-    """One array in the daemon, released when the last node that refers to it goes."""
-
-    __slots__ = ("id", "lease", "owner")
-
-    def __init__(self, lease: Lease) -> None:
-        self.lease = lease
-        self.id = next(lease.ids)
-        # The user's array, while there is one. Without it, only lazy graphs keep the data resident.
-        self.owner: weakref.ref[Any] | None = None
-        lease.count += 1
-
-    def __del__(self) -> None:
-        # This runs at any point in any thread, so it takes no lock.
-        lease = self.lease
-        lease.dropped.append(self.id)
-        if not lease.is_awake:
-            lease.is_awake = True
-            lease.wake.put(None)
 
 
 def _stored(node: Node) -> Node:
@@ -191,20 +152,10 @@ class Session:
         node = Node(ops.INPUT, (), values.shape, values.dtype)
         if values.size == 0:
             return node
-        slot, raw = Slot(NAMES[values.dtype], values.size), values.reshape(-1).view(np.uint8)
         with self._lock:
             connection = self._ready()
             node.attr = handle = Handle(self._lease)
-            if raw.size <= INLINE_NBYTES:
-                connection.outbox.append(messages.Upload(handle.id, slot, 0, raw.tobytes()))
-            else:
-                for start in range(0, raw.size, CHUNK_NBYTES):
-                    part = raw[start : start + CHUNK_NBYTES]
-                    span = connection.reserve(part.size)
-                    connection.segment[span][:] = part
-                    connection.outbox.append(messages.Upload(handle.id, slot, start, span))
-                    if raw.size >= _POST_UPLOAD_NBYTES:
-                        connection.post(wants_reply=True)
+            transfers.upload(connection, self._lease, handle.id, values)
             if len(connection.outbox) >= _POST_COMMANDS:
                 connection.post()
         return node
@@ -252,27 +203,12 @@ class Session:
         """Fill a C-contiguous array of the node's size and dtype."""
         if out.size == 0:
             return
-        raw = out.reshape(-1).view(np.uint8)
         with self._lock:
             connection = self._ready()
             node = _stored(node)
             if node.op != ops.INPUT:
                 self._queue_run(connection, [node])
-            array_id = self._id(node)
-            if raw.size <= INLINE_NBYTES:
-                answer = connection.ask(messages.Read(array_id, 0, raw.size))
-                assert isinstance(answer, bytes)
-                raw.data[:] = answer
-                return
-            asked: deque[tuple[int, int, Span]] = deque()
-            for start in range(0, raw.size, CHUNK_NBYTES):
-                span = connection.reserve(min(CHUNK_NBYTES, raw.size - start))
-                connection.outbox.append(messages.Read(array_id, start, span))
-                asked.append((connection.post(wants_reply=True), start, span))
-                while asked and (len(asked) == _READS_IN_FLIGHT or start + CHUNK_NBYTES >= raw.size):
-                    serial, first, span = asked.popleft()
-                    connection.wait(serial)
-                    raw[first : first + span.nbytes] = connection.segment[span]
+            transfers.download(connection, self._lease, self._id(node), out)
 
     def ask(self, command: Command) -> Answer:
         with self._lock:

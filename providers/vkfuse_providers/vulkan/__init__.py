@@ -1,0 +1,18 @@
+"""The `vulkan` provider: the GPU through the Vulkan API directly."""
+
+from typing import Any
+
+from vkfuse_providers.spec import Provider, ProviderInfo, hookimpl
+from vkfuse_settings import Settings
+
+
+def _open(settings: Settings, named: bool) -> Provider[Any]:
+    from vkfuse_providers.gpu.provider import GpuProvider
+    from vkfuse_providers.vulkan.driver import VulkanDriver
+
+    return GpuProvider("vulkan", settings, named, VulkanDriver)
+
+
+@hookimpl
+def vkfuse_provider() -> ProviderInfo:
+    return ProviderInfo("vulkan", 10, _open)

@@ -1,0 +1,157 @@
+"""Submissions through the Vulkan API. None waits: the daemon looks at their fences as it goes."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vkfuse_providers.gpu.compiler import Compiler, Kernel
+from vkfuse_providers.gpu.device import Device
+from vkfuse_providers.gpu.driver import PARAMETER_NBYTES, Copy, Driver, Finished, Memory, Submission, Wave
+from vkfuse_providers.vulkan.context import Buffer, Context, check
+from vkfuse_providers.vulkan.pipelines import Pipelines
+from vkfuse_providers.vulkan.recorder import Recorder, Recording
+from vkfuse_settings import Settings
+
+_FRAMES = 3
+_MAX_RECORDINGS = 512
+_FOREVER = (1 << 64) - 1
+
+
+class _Copies:
+    """A command buffer of copies. It is recorded again only when they change."""
+
+    def __init__(self, recorder: Recorder, window: Buffer, *, is_upload: bool) -> None:
+        self._recorder = recorder
+        self._is_upload = is_upload
+        self._commands = recorder.new_commands()
+        self.window = window
+        self.recorded: Sequence[Copy] = ()
+
+    def commands(self, copies: Sequence[Copy]) -> Any:
+        if copies != self.recorded:
+            self._recorder.copies(self._commands, copies, self.window, is_upload=self._is_upload)
+            self.recorded = copies
+        return self._commands
+
+
+@dataclass
+class _Frame:
+    uploads: _Copies
+    downloads: _Copies
+    fence: Any
+    # Command buffers that write the timestamps before and after a submission, if the queue has a clock.
+    opening: list[Any]
+    closing: list[Any]
+
+
+class VulkanDriver(Driver):
+    def __init__(self, device: Device, _compiler: Compiler, settings: Settings) -> None:
+        self.features = device.features
+        self._context = context = Context(device)
+        self._vk, self._device = vk, logical = context.vk, context.device
+        cache_name = bytes(device.properties.pipelineCacheUUID).hex()
+        self._pipelines = Pipelines(context, settings.cache_dir / "pipelines" / cache_name)
+        host, local = context.host_flags, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+        self._parameters = context.allocate(_FRAMES * PARAMETER_NBYTES, [host | local, host], is_storage=True)
+        self._recorder = Recorder(context, self._pipelines, self._parameters)
+        self._recordings: OrderedDict[tuple[int, tuple[Wave, ...]], Recording] = OrderedDict()
+        clock = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2 * _FRAMES)
+        self._clock = vk.vkCreateQueryPool(logical, clock, None)
+        self._tick_s = device.properties.limits.timestampPeriod * 1e-9
+        self._ticks = vk.ffi.new("uint64_t[2]")
+        self._frames = [self._new_frame(number, device.limits.staging_nbytes // 2) for number in range(_FRAMES)]
+        self.upload_windows = [frame.uploads.window.bytes for frame in self._frames]
+        self._submitted = vk.ffi.new("VkCommandBuffer[5]")
+        self._submit_info = vk.ffi.new("VkSubmitInfo*", [vk.VK_STRUCTURE_TYPE_SUBMIT_INFO])
+        self._submit_info.pCommandBuffers = self._submitted
+
+    def _new_frame(self, number: int, window_nbytes: int) -> _Frame:
+        vk, context, recorder = self._vk, self._context, self._recorder
+        # Reading host memory that is not cached is many times slower.
+        choices = [context.host_flags | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, context.host_flags]
+        uploads, downloads = (
+            _Copies(recorder, context.allocate(window_nbytes, choices, is_storage=False), is_upload=is_upload)
+            for is_upload in (True, False)
+        )
+        stamps = [recorder.new_commands() for _ in range(2 if context.timestamp_bits else 0)]
+        for query, commands in enumerate(stamps, 2 * number):
+            recorder.begin(commands)
+            vk.vkCmdResetQueryPool(commands, self._clock, query, 1)
+            vk.vkCmdWriteTimestamp(commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._clock, query)
+            recorder.end(commands)
+        fence = vk.ffi.new("VkFence*", vk.vkCreateFence(self._device, vk.VkFenceCreateInfo(), None))
+        return _Frame(uploads, downloads, fence, stamps[:1], stamps[1:])
+
+    def allocate(self, nbytes: int) -> Memory:
+        return self._context.allocate(nbytes, [self._vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT], is_storage=True)
+
+    def import_host(self, memory: memoryview) -> Memory | None:
+        return self._context.import_host(memory)
+
+    def release(self, memories: Sequence[Memory]) -> None:
+        gone = set(memories)
+        for key in [key for key in self._recordings if any(gone.intersection(x.memories) for w in key[1] for x in w)]:
+            self._recorder.discard(self._recordings.pop(key))
+        for frame in self._frames:
+            frame.uploads.recorded = frame.downloads.recorded = ()
+        for memory in memories:
+            assert isinstance(memory, Buffer)
+            self._context.release(memory)
+
+    def build(self, kernel: Kernel) -> None:
+        self._pipelines.build(kernel)
+        self.pipelines_built = self._pipelines.built
+
+    def submit(self, submission: Submission) -> None:
+        number, uploads, waves, parameters, downloads, _ = submission
+        frame, lib = self._frames[number], self._vk.lib
+        commands = [frame.uploads.commands(uploads)] if uploads else []
+        if waves:
+            start, key = number * PARAMETER_NBYTES, (number, waves)
+            self._parameters.bytes[start : start + len(parameters)] = parameters
+            if (recording := self._recordings.pop(key, None)) is None:
+                recording = self._recorder.dispatches(waves, start // 4)
+            self._recordings[key] = recording
+            if len(self._recordings) > _MAX_RECORDINGS:
+                self._recorder.discard(self._recordings.popitem(last=False)[1])
+            commands.append(recording.commands)
+        if downloads:
+            commands.append(frame.downloads.commands(downloads))
+        commands = frame.opening + commands + frame.closing
+        self._submitted[0 : len(commands)] = commands
+        self._submit_info.commandBufferCount = len(commands)
+        check(lib.vkQueueSubmit(self._context.queue, 1, self._submit_info, frame.fence[0]), "vkQueueSubmit")
+
+    def finished(self, frame: int, *, wait: bool) -> Finished | None:
+        vk, lib, device, running = self._vk, self._vk.lib, self._device, self._frames[frame]
+        status = (
+            lib.vkWaitForFences(device, 1, running.fence, 1, _FOREVER)
+            if wait
+            else lib.vkGetFenceStatus(device, running.fence[0])
+        )
+        check(status, "waiting for a submission")
+        if status != vk.VK_SUCCESS:
+            return None
+        check(lib.vkResetFences(device, 1, running.fence), "vkResetFences")
+        ticks, elapsed_s = self._ticks, None
+        if running.opening and not lib.vkGetQueryPoolResults(
+            device, self._clock, 2 * frame, 2, 16, ticks, 8, vk.VK_QUERY_RESULT_64_BIT
+        ):
+            elapsed_s = (ticks[1] - ticks[0]) % (1 << self._context.timestamp_bits) * self._tick_s
+        return Finished(running.downloads.window.bytes, elapsed_s)
+
+    def rest(self) -> None:
+        self._pipelines.save()
+
+    def close(self) -> None:
+        vk = self._vk
+        vk.lib.vkDeviceWaitIdle(self._device)
+        while self._recordings:
+            self._recorder.discard(self._recordings.popitem()[1])
+        for frame in self._frames:
+            vk.vkDestroyFence(self._device, frame.fence[0], None)
+        vk.vkDestroyQueryPool(self._device, self._clock, None)
+        self._recorder.close()
+        self._pipelines.close()
+        self._context.close()

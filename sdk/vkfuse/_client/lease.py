@@ -1,0 +1,39 @@
+"""Names for what this process holds in the daemon, given back when they are dropped."""
+
+import itertools
+import queue
+import weakref
+from collections import deque
+from typing import Any
+
+
+class Lease:
+    """The arrays held in one daemon. It outlives a fork, and ends when that daemon is lost."""
+
+    def __init__(self) -> None:
+        self.ids = itertools.count()
+        self.count = 0
+        self.dropped: deque[int] = deque()
+        self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.is_awake = False
+
+
+class Handle:
+    """One array or segment in the daemon, released when the last reference to it goes."""
+
+    __slots__ = ("id", "lease", "owner")
+
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+        self.id = next(lease.ids)
+        # The user's array, while there is one. Without it, only lazy graphs keep the data resident.
+        self.owner: weakref.ref[Any] | None = None
+        lease.count += 1
+
+    def __del__(self) -> None:
+        # This runs at any point in any thread, so it takes no lock.
+        lease = self.lease
+        lease.dropped.append(self.id)
+        if not lease.is_awake:
+            lease.is_awake = True
+            lease.wake.put(None)

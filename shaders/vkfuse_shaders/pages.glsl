@@ -1,0 +1,34 @@
+// An array that is larger than one binding: pages of $size elements, each bound on its own. An aligned group of four
+// never spans two pages.
+uvec2 read_$name(uint address) {
+    uvec2 bits = uvec2(0u);
+#define ON_PAGE(n) bits = read_##n(address % ${size}u)
+    switch (address / ${size}u) { $cases }
+#undef ON_PAGE
+    return bits;
+}
+
+Quad read4_$name(uvec4 addresses, uint how) {
+    Quad quad = Quad(uvec4(0u), uvec4(0u));
+    if (how == GATHER) {
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++) set_lane(quad, lane, read_$name(addresses[lane]));
+        return quad;
+    }
+#define ON_PAGE(n) quad = read4_##n(addresses % ${size}u, how)
+    switch (addresses.x / ${size}u) { $cases }
+#undef ON_PAGE
+    return quad;
+}
+
+void write4_$name(uvec4 addresses, uint how, Quad quad, uint count) {
+    if (how == GATHER) {
+#define ON_PAGE(n) write_##n(addresses[lane] % ${size}u, lane_of(quad, lane))
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
+            if (lane < count) switch (addresses[lane] / ${size}u) { $cases }
+#undef ON_PAGE
+        return;
+    }
+#define ON_PAGE(n) write4_##n(addresses % ${size}u, how, quad, count)
+    switch (addresses.x / ${size}u) { $cases }
+#undef ON_PAGE
+}
