@@ -343,7 +343,15 @@ def view_of(x: Array, chosen: Layout, *, is_writable: bool = True) -> Array:
     return view
 
 
-def as_operand(x: Like) -> Operand:
+def as_array(x: Like, beside: object = None) -> Array:
+    """`asarray` for an operand. Python floats are not rounded to float32 where `beside` would widen them again."""
+    if isinstance(x, list | tuple) and isinstance(beside, Array | np.ndarray | np.generic):
+        is_wide = dtypes.result_type(beside.dtype, dtypes.FLOAT32) in (dtypes.FLOAT64, dtypes.COMPLEX128)
+        return vf.asarray(np.asarray(x) if is_wide else x)
+    return vf.asarray(x)
+
+
+def as_operand(x: Like, beside: object = None) -> Operand:
     """The node of an array or anything like one; a Python number stays weak."""
     if type(x) is Array:
         return x._node
@@ -351,4 +359,4 @@ def as_operand(x: Like) -> Operand:
         return x  # type: ignore[return-value]
     if isinstance(x, np.generic):
         return graph.constant(x, dtypes.supported(x.dtype))
-    return vf.asarray(x)._node
+    return as_array(x, beside)._node

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -107,7 +108,7 @@ def empty_like(x: Like, /, dtype: DTypeLike | None = None) -> Array:
 def eye(n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: DTypeLike | None = None) -> Array:
     rows, columns = as_shape((n_rows, n_rows if n_cols is None else n_cols))
     row = graph.view(graph.positions(rows), layout.dense((rows, 1)))
-    on_diagonal = graph.apply("equal", graph.apply("add", row, k), graph.positions(columns))
+    on_diagonal = graph.apply("equal", graph.apply("add", row, operator.index(k)), graph.positions(columns))
     return wrap(graph.cast(on_diagonal, _or(dtype, dtypes.FLOAT32)))
 
 

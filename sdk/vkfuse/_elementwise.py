@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -28,7 +29,7 @@ def _unary(name: str) -> Unary:
 
 
 def _binary(name: str) -> Binary:
-    return _named(lambda x1, x2: wrap(apply(name, as_operand(x1), as_operand(x2)), x1, x2), name)
+    return _named(lambda x1, x2: wrap(apply(name, as_operand(x1, x2), as_operand(x2, x1)), x1, x2), name)
 
 
 def _threshold(number: Operand, array: Operand) -> Operand:
@@ -46,7 +47,7 @@ def _threshold(number: Operand, array: Operand) -> Operand:
 
 def _comparison(name: str) -> Binary:
     def compare(x1: Like, x2: Like) -> Array:
-        first, second = as_operand(x1), as_operand(x2)
+        first, second = as_operand(x1, x2), as_operand(x2, x1)
         operands = _threshold(first, second), _threshold(second, first)
         try:
             return wrap(apply(name, *operands), x1, x2)
@@ -84,7 +85,7 @@ logical_not: Unary = _logical("logical_not", "bitwise_invert")
 
 def pow(x1: Like, x2: Like, /) -> Array:
     """NumPy's `power`, lazily. As there, the exponents 2 and 0.5 are a square and a square root."""
-    base, exponent = as_operand(x1), as_operand(x2)
+    base, exponent = as_operand(x1, x2), as_operand(x2, x1)
     node = apply("pow", base, exponent)
     base, exponent = node.args
     is_signed = node.dtype.kind == "i"
@@ -110,7 +111,7 @@ def positive(x: Like, /) -> Array:
 
 def round(x: Like, /, decimals: int = 0) -> Array:
     """To the nearest multiple of `10 ** -decimals`, ties to even."""
-    x = asarray(x)
+    x, decimals = asarray(x), operator.index(decimals)
     if x.dtype.kind in "iu" and decimals >= 0:
         return x.copy()
     if decimals == 0:
@@ -120,7 +121,7 @@ def round(x: Like, /, decimals: int = 0) -> Array:
 
 
 def where(condition: Like, x1: Like, x2: Like, /) -> Array:
-    return wrap(graph.where(as_operand(condition), as_operand(x1), as_operand(x2)), condition, x1, x2)
+    return wrap(graph.where(as_operand(condition), as_operand(x1, x2), as_operand(x2, x1)), condition, x1, x2)
 
 
 def clip(x: Like, /, min: "Like | None" = None, max: "Like | None" = None) -> Array:

@@ -2,7 +2,9 @@
 
 import math
 
-from vkfuse._array import Array, Like, as_operand, wrap
+import numpy as np
+
+from vkfuse._array import Array, Like, as_array, as_operand, wrap
 from vkfuse._creation import asarray, full
 from vkfuse._indexing import Axis, as_axes
 from vkfuse_plan import dtypes, formulas, graph, layout, ops
@@ -12,7 +14,7 @@ from vkfuse_plan.plan import NanPolicy
 
 
 def matmul(x1: Like, x2: Like, /) -> Array:
-    x1, x2 = asarray(x1), asarray(x2)
+    x1, x2 = as_array(x1, x2), as_array(x2, x1)
     a, b = x1._node, x2._node
     if not a.shape or not b.shape:
         raise ValueError(f"matmul: {a.shape} @ {b.shape}: an operand has no dimensions; use * for scalars")
@@ -45,7 +47,9 @@ def _number(name: str, value: Like, dtype: DType) -> Node:
         raise ValueError(f"{name} must be a number or a 0-d array, not an array of shape {operand.shape}")
     if dtypes.result_type(graph.type_of(operand)).kind == "c":
         raise TypeError(f"{name} must be real")
-    return graph.cast(operand, dtype)
+    # A NumPy scalar is cast here: as a group, a cast from float64 would run on the CPU.
+    known = operand.attr if isinstance(operand, Node) else None
+    return graph.constant(known, dtype) if isinstance(known, np.generic) else graph.cast(operand, dtype)
 
 
 def _pattern(node: Node, dtype: DType, *sources: object) -> Array:
@@ -72,7 +76,9 @@ def cov(x: Like, /, *, ddof: float = 1, weights: "Like | None" = None, nan_polic
     rows, columns = x.shape
     args = [x._node]
     if weights is not None:
-        weights = asarray(weights)
+        if not isinstance(weights, Array):  # cast on the host, since float64 weights would otherwise need the CPU
+            host = np.asanyarray(weights)
+            weights = asarray(host, working if host.dtype.kind in "biuf" else None)
         _real("cov", weights)
         if weights.shape != (rows,):
             raise ValueError(f"cov: weights of shape {weights.shape} must have one value for each of {rows} rows")
@@ -98,7 +104,7 @@ def image_normalize(
 
 def power_step(a: Like, b: Like, /, *, eps: Like = 0) -> Array:
     """`p = a @ b` with each column scaled to unit length: `p / sqrt((p ** 2).sum(axis=0) + eps)`."""
-    a, b = asarray(a), asarray(b)
+    a, b = as_array(a, b), as_array(b, a)
     if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[1] != b.shape[0]:
         raise ValueError(f"power_step: {a.shape} @ {b.shape}: needs a matrix times a matrix or vector of matching size")
     if b.ndim == 1:
@@ -110,7 +116,7 @@ def power_step(a: Like, b: Like, /, *, eps: Like = 0) -> Array:
 
 def explained_variance(q: Like, g: Like, /) -> Array:
     """The diagonal of `q.T @ g @ q`, without forming the rest."""
-    q, g = asarray(q), asarray(g)
+    q, g = as_array(q, g), as_array(g, q)
     if q.ndim != 2 or g.shape != (q.shape[0], q.shape[0]):
         raise ValueError(f"explained_variance: q of shape {q.shape} must be (n, k), and g of shape {g.shape} (n, n)")
     dtype, working = _real("explained_variance", q, g)

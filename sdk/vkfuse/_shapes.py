@@ -1,6 +1,7 @@
 """Functions that rearrange elements. Those that give views in NumPy give views here."""
 
 import math
+import operator
 from collections.abc import Iterable
 from typing import SupportsIndex
 
@@ -86,7 +87,7 @@ def broadcast_to(x: Like, /, shape: ShapeLike) -> Array:
 
 def diag(v: Like, /, k: int = 0) -> Array:
     """Diagonal `k` of a matrix, or the square matrix that has a vector there."""
-    v = asarray(v)
+    v, k = asarray(v), operator.index(k)
     if v.ndim == 2:
         return view_of(v, layout.diagonal(v.shape, k), is_writable=False)
     if v.ndim != 1:
