@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from vkfuse._client.session import session
 
 pytest.register_assert_rewrite("support")
-from support.daemons import Daemon, variables  # noqa: E402
+from support.daemons import Daemon, variables, wait_until  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -44,7 +44,7 @@ def _isolated(tmp_path_factory):
             patch.delenv(name)
         for name, value in variables(own).items():
             patch.setenv(name, value)
-        yield
+        yield variables(own)
 
 
 @pytest.fixture(scope="session")
@@ -88,9 +88,15 @@ def provider(request, _shared_daemons):
 
 
 @pytest.fixture(autouse=True)
-def _shared_daemon_stays_well(request):
+def _daemon_of_the_test(request, _isolated):
+    """Checks the shared daemon after a test that uses it, and hides it from one that does not."""
     if "provider" not in request.fixturenames:
-        yield
+        with contextlib.ExitStack() as stack:
+            if "start_module_daemon" not in request.fixturenames:
+                stack.enter_context(_pointing_back())
+                session.close()
+                os.environ.update(_isolated)
+            yield
         return
     daemon = request.getfixturevalue("_shared_daemons")[request.getfixturevalue("provider")]
     if not daemon.is_running:  # an earlier test has already failed for it
@@ -98,6 +104,15 @@ def _shared_daemon_stays_well(request):
     yield
     daemon.check_output()
     assert daemon.is_running, f"the daemon died:\n{daemon.log.read_text()[-4000:]}"
+
+
+@pytest.fixture
+def empty_daemon(provider, _shared_daemons):
+    """The provider's daemon, once it has no clients and no arrays."""
+    daemon = _shared_daemons[provider]
+    daemon.use()
+    wait_until(lambda: not daemon.status()["clients"] and not daemon.status()["arrays"], "the daemon is empty")
+    return daemon
 
 
 @contextlib.contextmanager

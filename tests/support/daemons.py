@@ -17,7 +17,7 @@ from vkfuse_settings import RuntimeDir
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 COMMAND = [sys.executable, "-m", "vkfuse_daemon"]
-PATIENCE_S = 90
+PATIENCE_S = 60
 
 _COMPLAINT = re.compile(r"Traceback|VUID-|Validation (Error|Warning|Performance)|SYNC-HAZARD|UNASSIGNED-")
 

@@ -69,9 +69,9 @@ def test_pairs_with_too_few_rows_are_nan(provider):
 
 
 def test_fractional_weights_divide_by_their_sum_less_ddof(provider):
-    x, weights = normal(2003, 5), abs(normal(2003))
-    centred = wide(x) - np.average(wide(x), axis=0, weights=wide(weights))
-    weighted = centred.T * weights / (wide(weights).sum() - 2)
+    x, weights = normal(2003, 5), wide(abs(normal(2003)))
+    centred = wide(x) - np.average(wide(x), axis=0, weights=weights)
+    weighted = centred.T * weights / (weights.sum() - 2)
     assert_product(read(provider, vf.cov(x, weights=weights, ddof=2)), weighted @ centred, abs(weighted) @ abs(centred))
 
 

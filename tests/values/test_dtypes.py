@@ -59,6 +59,16 @@ def test_wide_dtypes_run_on_the_cpu_without_narrowing(provider, dtype):
         np.testing.assert_allclose(actual, expected, rtol=64 * np.finfo(dtype).eps, atol=1e-13, strict=True)
 
 
+def test_python_floats_in_a_list_are_not_narrowed_beside_float64(provider):
+    numbers = [0.1, 0.2]
+    x = vf.asarray(np.array(numbers))
+    assert_same(x == numbers, [True, True])
+    assert_same(
+        [numbers - x, vf.where(False, x, numbers), numbers @ vf.eye(2, dtype="float64")], [[0, 0], numbers, numbers]
+    )
+    assert (x.astype("float32") - numbers).dtype == np.float32
+
+
 def test_values_move_between_providers_within_one_plan(provider):
     x = whole(50, 3)
     result = ((vf.asarray(x).sum(axis=1).astype("float64") + 2.0**-40).max() - x.sum(axis=1).max()).astype("float32")

@@ -31,7 +31,7 @@ def check(provider, x, view="x", **options):
     ids=str,
 )  # fmt: skip
 def test_any_rank_and_axes(provider, shape, axis):
-    check(provider, normal(*shape) * 3 + 1, axis=axis, gain=0.5, bias=-2)
+    check(provider, normal(*shape) * 3 + 1, axis=axis, gain=np.float64(0.5), bias=-2)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, bool])

@@ -1,0 +1,78 @@
+"""How many groups a graph becomes, and of which kinds."""
+
+import numpy as np
+import pytest
+from support.plans import lazy, plan_of, planned_kinds
+
+import vkfuse as vf
+from vkfuse_plan.limits import MAX_GROUP_OPERANDS
+
+E, R, M = "elementwise", "reduction", "matmul_epilogue"
+
+
+def scope():
+    return {"vf": vf, "x": lazy(64, 32), "y": lazy(64, 32), "w": lazy(32, 32), "v": lazy(32), "big": lazy(4096, 512)}
+
+
+@pytest.mark.parametrize(
+    ("outputs", "expected"),
+    [
+        ("vf.tanh(vf.sin(x) * y + 1) / vf.sqrt(abs(y))", [E]),
+        ("vf.where(x > v, x, y.astype('int32').astype('float32'))", [E]),
+        ("(x + 1).T[::2] * 2", [E]),
+        ("(s := vf.exp(vf.sin(x))) + s * s", [E]),
+        ("(s := vf.exp(x)) + 1, s * y", [E]),
+        ("x + 1, x * y", [E]),
+        ("x + 1, v + 1", [E, E]),
+        ("vf.sqrt(((x - y) ** 2).sum(axis=1)) + 1", [R]),
+        ("x.max(axis=0) - x.min(axis=0), x.std(axis=0)", [R]),
+        ("vf.nanmean(x, axis=1)", [R]),
+        ("x.sum(axis=0), x.sum(axis=1)", [R, R]),
+        ("x - x.max(axis=1, keepdims=True)", [R, E]),
+        ("(e := vf.exp(x - x.max(axis=1, keepdims=True))) / e.sum(axis=1, keepdims=True)", [R, R, E]),
+        ("vf.maximum(x @ w + v, 0) * y", [M]),
+        ("x.T @ y[:, ::2]", [M]),
+        ("vf.tanh(vf.tanh(x @ w + v) @ w + v)", [M, M]),
+        ("x @ w + y @ w", [M, M]),
+        ("(x * 2) @ w", [E, M]),
+        ("(p := w @ w) + p.T", [M, E]),
+        ("big * vf.exp(vf.sin(big[0]))", [E, E]),
+    ],
+)
+def test_kinds(outputs, expected):
+    assert planned_kinds(*eval(f"[{outputs}]", scope())) == expected
+
+
+def test_with_fusion_off_each_operation_is_a_group():
+    x, w = lazy(8, 4), lazy(4, 4)
+    assert planned_kinds(vf.tanh(x @ w + 1).sum(axis=0) * 2, fused=False) == [M, E, E, R, E]
+
+
+@pytest.mark.parametrize(
+    "call", ["vf.cov(x)", "vf.image_normalize(x)", "vf.power_step(x, w)", "vf.explained_variance(w, w)"]
+)
+def test_with_fusion_off_a_pattern_is_written_out(call):
+    assert {R} <= set(planned_kinds(eval(call, scope()), fused=False)) <= {E, R, M}
+
+
+def test_equal_subexpressions_are_computed_once():
+    x, w = lazy(8, 4), lazy(4, 4)
+    assert planned_kinds((x @ w) * (x @ w)) == [M]
+
+
+def test_intermediates_do_not_reach_memory():
+    plan = plan_of(vf.sin(lazy(100) + 1) * lazy(100))
+    assert len(plan.slots) == plan.input_count + 1
+
+
+def test_float64_does_not_take_float32_results_with_it_to_the_cpu():
+    x = lazy(100)
+    narrow = vf.exp(x)
+    plan = plan_of(narrow, narrow.astype(np.float64) + 1)
+    assert [[slot.dtype for slot in call.group.results()] for call in plan.calls] == [["float32"], ["float64"]]
+
+
+def test_many_inputs_are_split_into_few_groups():
+    calls = plan_of(sum(lazy(5) for _ in range(100))).calls
+    assert len(calls) == 5
+    assert max(len(call.inputs) + len(call.outputs) for call in calls) <= MAX_GROUP_OPERANDS
