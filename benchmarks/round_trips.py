@@ -26,7 +26,10 @@ class _Memory:
     targets: Targets
 
 
-_MEMORIES = [_Memory("an ordinary array", np.empty, False, gpu_targets(1.0))]
+_MEMORIES = [
+    _Memory("an ordinary array", np.empty, False, gpu_targets(1.0)),
+    _Memory("host_empty", vf.host_empty, True, {"vulkan": 0.8}),
+]
 
 
 def _transfers(bench: Bench, memory: _Memory, x: Values) -> Iterator[Case]:

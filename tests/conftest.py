@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from vkfuse._client.session import session
 
 pytest.register_assert_rewrite("support")
-from support.daemons import Daemon, variables, wait_until  # noqa: E402
+from support.daemons import PROVIDERS, Daemon, variables, wait_until  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--no-validation-layer", action="store_true", help="run kompute without the Vulkan validation layer"
+        "--no-validation-layer", action="store_true", help="run the GPU providers without the Vulkan validation layer"
     )
     parser.addoption("--examples-times", type=int, default=1, help="run this many times more random graphs")
 
@@ -67,7 +67,7 @@ def _pointing_back():
 @pytest.fixture(scope="session")
 def _shared_daemons(_new_daemon):
     """One daemon for each provider, kept for the whole run: parallel workers switch between providers often."""
-    daemons = {name: _new_daemon(name) for name in ("cpu", "kompute")}
+    daemons = {name: _new_daemon(name) for name in PROVIDERS}
     yield daemons
     with contextlib.ExitStack() as stack:
         for daemon in daemons.values():
@@ -76,7 +76,7 @@ def _shared_daemons(_new_daemon):
                 stack.callback(daemon.stop)
 
 
-@pytest.fixture(scope="session", params=["cpu", "kompute"])
+@pytest.fixture(scope="session", params=PROVIDERS)
 def provider(request, _shared_daemons):
     """The name of a provider, at whose daemon this process's SDK and environment now point."""
     daemon = _shared_daemons[request.param]

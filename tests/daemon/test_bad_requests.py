@@ -196,7 +196,7 @@ def _mutated(plan, rng):
 
 def test_mutated_plans_are_refused_or_run_without_a_fault(provider, peer, request):
     rng, plans, accepted = random.Random(0), _valid_plans(), 0
-    count = {"cpu": 3000, "kompute": 120}[provider] * request.config.getoption("--examples-times")
+    count = {"cpu": 3000, "kompute": 120, "vulkan": 120}[provider] * request.config.getoption("--examples-times")
     for _ in range(count):
         plan = _mutated(rng.choice(plans), rng)
         _, failure = peer.ask(["define", 0, msgpack.packb(plan)])

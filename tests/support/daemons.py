@@ -18,6 +18,8 @@ from vkfuse_settings import RuntimeDir
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 COMMAND = [sys.executable, "-m", "vkfuse_daemon"]
 PATIENCE_S = 60
+GPU_PROVIDERS = ["kompute", "vulkan"]
+PROVIDERS = ["cpu", *GPU_PROVIDERS]
 
 _COMPLAINT = re.compile(r"Traceback|VUID-|Validation (Error|Warning|Performance)|SYNC-HAZARD|UNASSIGNED-")
 
@@ -64,7 +66,7 @@ class Daemon:
         self.log = folder / "output.log"
         self.process = None
         self._variables = variables(settings)
-        self._validated = validated and provider == "kompute"
+        self._validated = validated and provider in GPU_PROVIDERS
         self._log_read = 0
 
     @property
@@ -78,6 +80,8 @@ class Daemon:
 
     def start(self):
         environment = self.environment | ({"VK_INSTANCE_LAYERS": VALIDATION_LAYER} if self._validated else {})
+        if self.provider == "vulkan":  # the synchronization checks cannot follow the barriers that kp allows
+            environment["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
                 [*COMMAND, "serve"], env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT

@@ -36,7 +36,7 @@ def test_integer_graphs_are_exact(provider, for_random):
         for name, actual in _results(provider, program):
             assert_same(actual, program.values[name])
 
-    for_random(check, cpu=200, kompute=3)
+    for_random(check, cpu=200, kompute=3, vulkan=3)
 
 
 def test_float_graphs_stay_within_the_bounds_of_their_operations(provider, for_random):
@@ -47,7 +47,7 @@ def test_float_graphs_stay_within_the_bounds_of_their_operations(provider, for_r
             assert actual.shape == known.shape
             assert_within(actual[known], program.values[name][known], program.bounds[name][known])
 
-    for_random(check, cpu=200, kompute=3)
+    for_random(check, cpu=200, kompute=3, vulkan=3)
 
 
 def test_writes_reach_the_same_arrays_as_in_numpy(provider, for_random):
@@ -76,4 +76,4 @@ def test_writes_reach_the_same_arrays_as_in_numpy(provider, for_random):
         for name, expected in host.items():
             assert_same(read(provider, lazy[name]), expected)
 
-    for_random(check, cpu=150, kompute=3)
+    for_random(check, cpu=150, kompute=3, vulkan=3)
