@@ -18,7 +18,9 @@ bool signbit_f32(float x) { return floatBitsToInt(x) < 0; }
 // -x if the top bit of `flip` is set, else x. Unlike 0 - x, this keeps the sign of zero right.
 float flip_sign_f32(float x, uint flip) { return uintBitsToFloat(floatBitsToUint(x) ^ (flip & F32_SIGN)); }
 
-// |x| with the sign of `source`.
+// |x|, and |x| with the sign of `source`.
+float abs_f32(float x) { return uintBitsToFloat(magnitude_f32(x)); }
+
 float copysign_f32(float x, float source) {
     return uintBitsToFloat(magnitude_f32(x) | (floatBitsToUint(source) & F32_SIGN));
 }

@@ -73,6 +73,14 @@ float maximum_f32(float a, float b) { return isnan_f32(a) || (rank_f32(a) > rank
 // -1, +0, 1 or NaN.
 float sign_f32(float x) { return isnan_f32(x) ? x : magnitude_f32(x) == 0u ? 0.0 : copysign_f32(1.0, x); }
 
+// ---- Whole numbers ----
+
+// GLSL's own, with the sign that they may lose from a zero result.
+float floor_f32(float x) { return copysign_f32(floor(x), x); }
+float ceil_f32(float x) { return copysign_f32(ceil(x), x); }
+float round_f32(float x) { return copysign_f32(roundEven(x), x); }
+float trunc_f32(float x) { return copysign_f32(trunc(x), x); }
+
 // ---- Division and roots ----
 
 // q + (a - q * b) / b for an approximate q = a / b: correctly rounded but for near ties, so exact quotients are exact.

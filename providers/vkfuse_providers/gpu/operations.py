@@ -1,4 +1,4 @@
-"""Each elementwise operation as a GLSL expression, on the functions in integers.glsl, casts.glsl and maths.glsl."""
+"""Each elementwise operation as a GLSL expression, on the functions in integers.glsl, casts.glsl and maths*.glsl."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -31,6 +31,7 @@ _REGISTERS: dict[DTypeName, _Register] = {
     "uint64": _Register("uvec2", "u64", "{0}", "{0}"),
     "float16": _Register("float", "f32", "decode_f16({0}.x)", "uvec2(encode_f16({0}), 0u)", "round_f16({0})"),
     "float32": _Register("float", "f32", "uintBitsToFloat({0}.x)", "uvec2(floatBitsToUint({0}), 0u)"),
+    "float64": _Register("double", "f64", "packDouble2x32({0})", "unpackDouble2x32({0})"),
 }
 TYPES: dict[DTypeName, str] = {dtype: register.glsl for dtype, register in _REGISTERS.items()}
 
@@ -127,29 +128,28 @@ _U64 = {
     "bitwise_right_shift": "shift_right_u64({0}, shift_count_u64({1}))",
 }
 _MIXED_EQUAL = "{0} == {1} && !signbit_i64({0})"
-_F32 = {
-    **_ARITHMETIC,
-    **{name: name + "_f32({0}, {1})" for name in ("divide", "pow", "atan2", "minimum", "maximum")},
-    **{name: name + "_f32({0})" for name in ("sign", "sqrt", "isnan", "isinf", "isfinite")},
-    **{name: name + "_f32({0})" for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")},
-    **{name: name + "_f32({0})" for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
-    "floor_divide": "divmod_f32({0}, {1}).x",
-    "remainder": "divmod_f32({0}, {1}).y",
-    "negative": "flip_sign_f32({0}, F32_SIGN)",
-    "abs": "uintBitsToFloat(magnitude_f32({0}))",
-    "conj": "{0}",
-    # GLSL's own may lose the sign of a zero result.
-    "floor": "copysign_f32(floor({0}), {0})",
-    "ceil": "copysign_f32(ceil({0}), {0})",
-    "round": "copysign_f32(roundEven({0}), {0})",
-    "trunc": "copysign_f32(trunc({0}), {0})",
-    "equal": "{0} == {1} && ordered_f32({0}, {1})",
-    "not_equal": "{0} != {1} || !ordered_f32({0}, {1})",
-    "less": "{0} < {1} && ordered_f32({0}, {1})",
-    "less_equal": "{0} <= {1} && ordered_f32({0}, {1})",
-    "greater": "{0} > {1} && ordered_f32({0}, {1})",
-    "greater_equal": "{0} >= {1} && ordered_f32({0}, {1})",
-}
+
+
+def _floating(f: str) -> dict[str, str]:
+    """The rules of the floating family whose functions end in `f`."""
+    comparisons = {"equal": "==", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
+    x, y = "{0}", "{1}"
+    return {
+        **_ARITHMETIC,
+        **{name: f"{name}_{f}({x})" for name in ("abs", "sign", "sqrt", "isnan", "isinf", "isfinite")},
+        **{name: f"{name}_{f}({x})" for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")},
+        **{name: f"{name}_{f}({x})" for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
+        **{name: f"{name}_{f}({x})" for name in ("floor", "ceil", "round", "trunc")},
+        **{name: f"{name}_{f}({x}, {y})" for name in ("divide", "pow", "atan2", "minimum", "maximum")},
+        "floor_divide": f"divmod_{f}({x}, {y}).x",
+        "remainder": f"divmod_{f}({x}, {y}).y",
+        "negative": f"flip_sign_{f}({x}, F32_SIGN)",
+        "conj": x,
+        **{name: f"{x} {symbol} {y} && ordered_{f}({x}, {y})" for name, symbol in comparisons.items()},
+        "not_equal": f"{x} != {y} || !ordered_{f}({x}, {y})",
+    }
+
+
 # By the families of the first and the last operand.
 _RULES: dict[tuple[str, str], dict[str, str]] = {
     ("bool", "bool"): _BOOL,
@@ -157,7 +157,8 @@ _RULES: dict[tuple[str, str], dict[str, str]] = {
     ("u32", "u32"): _U32,
     ("i64", "i64"): _I64,
     ("u64", "u64"): _U64,
-    ("f32", "f32"): _F32,
+    ("f32", "f32"): _floating("f32"),
+    ("f64", "f64"): _floating("f64"),
     ("i64", "u64"): _ordering("less_i64_u64({0}, {1})", "less_u64_i64({1}, {0})", _MIXED_EQUAL),
     ("u64", "i64"): _ordering("less_u64_i64({0}, {1})", "less_i64_u64({1}, {0})", _MIXED_EQUAL),
 }
@@ -171,14 +172,15 @@ _FROM_UNSIGNED = {
     "i64": "uvec2(uint({0}), 0u)",
     "u64": "uvec2(uint({0}), 0u)",
     "f32": "float({0})",
+    "f64": "double({0})",
 }
 # By the family cast from, then the family cast to.
 _CASTS: dict[str, dict[str, str]] = {
     "bool": {**_FROM_UNSIGNED, "bool": "{0}"},
     "u32": {**_FROM_UNSIGNED, "bool": "{0} != 0u"},
     "i32": {**_FROM_UNSIGNED, "bool": "{0} != 0", "i64": "widen_i32({0})", "u64": "widen_i32({0})"},
-    "i64": {**_FROM_PAIR, "f32": "f32_from_i64({0})"},
-    "u64": {**_FROM_PAIR, "f32": "f32_from_u64({0})"},
+    "i64": {**_FROM_PAIR, "f32": "f32_from_i64({0})", "f64": "f64_from_i64({0})"},
+    "u64": {**_FROM_PAIR, "f32": "f32_from_u64({0})", "f64": "f64_from_u64({0})"},
     "f32": {
         "bool": "magnitude_f32({0}) != 0u",
         "i32": "i32_from_f32({0})",
@@ -186,12 +188,26 @@ _CASTS: dict[str, dict[str, str]] = {
         "i64": "i64_from_f32({0})",
         "u64": "u64_from_f32({0})",
         "f32": "{0}",
+        "f64": "double({0})",
+    },
+    "f64": {
+        "bool": "!iszero_f64({0})",
+        "i32": "i32_from_f64({0})",
+        "u32": "i64_from_f64({0}).x",
+        "i64": "i64_from_f64({0})",
+        "u64": "u64_from_f64({0})",
+        "f32": "float({0})",
+        "f64": "{0}",
     },
 }
-# NumPy takes a float to a narrow unsigned integer by way of int32.
 _NARROW_CASTS: dict[tuple[str, DTypeName], str] = {
+    # NumPy takes a float to a narrow unsigned integer by way of int32.
     ("f32", "uint8"): "uint(i32_from_f32({0}))",
     ("f32", "uint16"): "uint(i32_from_f32({0}))",
+    ("f64", "uint8"): "uint(i32_from_f64({0}))",
+    ("f64", "uint16"): "uint(i32_from_f64({0}))",
+    # By way of the nearest float32, it would round twice.
+    ("f64", "float16"): "sticky_f32_from_f64({0})",
 }
 
 
