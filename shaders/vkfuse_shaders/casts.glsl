@@ -25,6 +25,21 @@ float copysign_f32(float x, float source) {
     return uintBitsToFloat(magnitude_f32(x) | (floatBitsToUint(source) & F32_SIGN));
 }
 
+#ifdef HAS_FLOAT16
+// DenormPreserve, SignedZeroInfNanPreserve and RoundingModeRTE, for 16-bit floats alone: without them a conversion
+// may flush, lose an infinity or truncate.
+spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4464], 4459, 16);
+spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4466], 4461, 16);
+spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4467], 4462, 16);
+
+// The encoding of the nearest float16, and the value of an encoding.
+uint encode_f16(float x) { return packFloat2x16(f16vec2(float16_t(x), 0.0hf)); }
+float decode_f16(uint bits) { return float(unpackFloat2x16(bits).x); }
+
+// The nearest float16, ties to even. Compilers drop a conversion there and back, so in between the bits meet a zero
+// that is known only at run time: no parameter is 2^31 words into its buffer.
+float round_f16(float x) { return decode_f16(encode_f16(x) ^ (parameters_at >> 31)); }
+#else
 // The nearest float16, ties to even: adding 2^13 times x's power of two leaves 11 bits of x. packHalf2x16 may
 // truncate instead, and may flush subnormal halves.
 float round_f16(float x) {
@@ -49,6 +64,7 @@ float decode_f16(uint bits) {
     float normal = uintBitsToFloat((magnitude << 13) + (magnitude < 0x7c00u ? 112u << 23 : 224u << 23));
     return flip_sign_f32(magnitude < 0x400u ? subnormal : normal, bits << 16);
 }
+#endif
 
 // The nearest float: the top 32 bits are converted, the last of them standing in for any below, to round only once.
 float f32_from_u64(uvec2 a) {

@@ -1,6 +1,7 @@
 // Integer arithmetic with NumPy's answers where GLSL has none: division by zero, signed division, long shifts.
 // A 64-bit integer is a uvec2 in two's complement, low word first. Narrower integers are computed in 32 bits and
 // wrapped by the caller. Shift counts and exponents are read as unsigned, so a negative one is merely large.
+// With HAS_INT64, products and quotients are the device's own; the rest costs no more on word pairs.
 
 // -1, 0 or 1.
 int sign_i32(int a) { return clamp(a, -1, 1); }
@@ -52,9 +53,13 @@ uvec2 subtract_u64(uvec2 a, uvec2 b) { return uvec2(a.x - b.x, a.y - b.y - uint(
 uvec2 negative_u64(uvec2 a) { return subtract_u64(uvec2(0u), a); }
 
 uvec2 multiply_u64(uvec2 a, uvec2 b) {
+#ifdef HAS_INT64
+    return unpackUint2x32(packUint2x32(a) * packUint2x32(b));
+#else
     uint high, low;
     umulExtended(a.x, b.x, high, low);
     return uvec2(low, high + a.x * b.y + a.y * b.x);
+#endif
 }
 
 // a < 0, and a < b for each pairing of signedness.
@@ -100,6 +105,15 @@ uvec2 truncate_u64(float x) {
     return uvec2(uint(low), uint(high));
 }
 
+#ifdef HAS_INT64
+// a / b, with a % b in `rest`; zeros for b = 0.
+uvec2 divmod_u64(uvec2 a, uvec2 b, out uvec2 rest) {
+    uint64_t top = b == uvec2(0u) ? 0ul : packUint2x32(a), bottom = max(packUint2x32(b), 1ul);
+    uint64_t quotient = top / bottom;
+    rest = unpackUint2x32(top - quotient * bottom);
+    return unpackUint2x32(quotient);
+}
+#else
 // a / b, with a % b in `rest`; zeros for b = 0. Each round takes away a float estimate of the quotient that is
 // 2^-19 too small, more than all its roundings together, and so gains 18 bits. Four rounds leave at most one b.
 uvec2 divmod_u64(uvec2 a, uvec2 b, out uvec2 rest) {
@@ -119,6 +133,7 @@ uvec2 divmod_u64(uvec2 a, uvec2 b, out uvec2 rest) {
     rest = fits ? subtract_u64(a, b) : a;
     return add_u64(quotient, uvec2(uint(fits), 0u));
 }
+#endif
 
 // floor(a / b), with a remainder that has the sign of b in `rest`.
 uvec2 divmod_i64(uvec2 a, uvec2 b, out uvec2 rest) {
