@@ -1,7 +1,7 @@
 """Every elementwise operation and cast on every dtype that a GPU holds, over its whole domain, against NumPy."""
 
+import functools
 import itertools
-from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -11,7 +11,12 @@ import vkfuse as vf
 from vkfuse_plan import dtypes, ops
 from vkfuse_providers.gpu import operations
 
-FLOATS = ["float16", "float32"]
+# `read` holds each plan to the provider that it should run on.
+pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
+
+# The floats that are computed in their own precision.
+REALS = ["float32", "float64"]
+FLOATS = ["float16", *REALS]
 INTEGERS = [name for name in operations.TYPES if name not in FLOATS]
 # The rest are exact.
 ULPS = dict.fromkeys(("divide", "sqrt", "atan2", "floor_divide", "sin", "cos", "tan", "asin", "acos", "atan"), 4)
@@ -19,13 +24,31 @@ ULPS |= dict.fromkeys(("sinh", "cosh", "tanh", "exp", "exp2", "expm1", "log", "l
 ULPS |= {"pow": 16}
 # One length for all sweeps, so that those of the same operations share their kernels.
 COUNT = 1 << 18
-MIN_NORMAL = np.finfo(np.float32).tiny
 # Limits of domains, ranges and casts, and the points at which the shaders change method.
 LANDMARKS = [
     0.5, 1, 1.2, 1.5, 2, 2.5, 3, 10, 15, 16, 30, 87.33654, 88.72284, 89.41599, 100, 126, 128, 200, 256, 3000, 6000,
     16384, 32768, 65504, 65520, 1e-8, 1e10, 0.5**0.5, 2**0.5, np.pi / 4, np.pi / 2, np.pi,
     *(2.0**power for power in (-125, -64, -25, -24, -14, 23, 24, 31, 32, 63, 64, 126, 127)),
 ]  # fmt: skip
+FLOAT64_LANDMARKS = [
+    20, 40, 708.3964185322641, 709.782712893384, 710, 710.4758600739439, 745.1332191019411, 1022, 1024, 1074, 1100,
+    1e-17, 1e-9, 3**0.5, np.log(2) / 2, np.log(3) / 2, 2.0**128 - 2.0**103, 2.0**31 + 1, 2.0**52 + 1,
+    *(2.0**power for power in (-1021, -512, -53, 20, 48, 51, 52, 53, 512, 1022, 1023)),
+]  # fmt: skip
+
+
+def landmarks(dtype):
+    return LANDMARKS + FLOAT64_LANDMARKS * (dtype == "float64")
+
+
+def runner(provider, *used):
+    """The provider that must run work on these dtypes. kp cannot enable float64."""
+    return "cpu" if provider == "kompute" and any(dtype == "float64" for dtype in used) else provider
+
+
+def computed_in(dtype):
+    """The limits of the dtype that a float of `dtype` is computed in."""
+    return np.finfo(np.float64 if dtype == np.float64 else np.float32)
 
 
 def operations_on(dtype, arity):
@@ -48,21 +71,22 @@ def specials(dtype):
     if dtype in FLOATS:
         limits = np.finfo(dtype)
         with quietly():
-            sizes = np.array([0, limits.tiny, limits.max, np.inf, np.nan, *LANDMARKS]).astype(dtype)
+            sizes = np.array([0, limits.tiny, limits.max, np.inf, np.nan, *landmarks(dtype)]).astype(dtype)
         return np.concatenate([sizes, -sizes])
     limits = np.iinfo(dtype)
     sizes = {2**power + step for power in (0, 1, 3, 4, 5, 6, 7, 8, 15, 16, 31, 32, 63, 64) for step in (-1, 0, 1)}
     return np.array(sorted(n for n in sizes | {-size for size in sizes} if limits.min <= n <= limits.max), dtype)
 
 
-def neighbours(x, reach):
-    """The `reach` float32 values on each side of each of `x`, and `x` itself."""
-    bits = np.asarray(x, np.float32).view(np.int32)[:, None] + np.arange(-reach, reach + 1, dtype=np.int32)
-    return bits.ravel().view(np.float32)
+def neighbours(x, reach, dtype="float32"):
+    """The `reach` values of `dtype` on each side of each of `x`, and `x` itself."""
+    whole = dtype.replace("float", "int")
+    bits = np.asarray(x, dtype).view(whole)[:, None] + np.arange(-reach, reach + 1, dtype=whole)
+    return bits.ravel().view(dtype)
 
 
 def sweep(dtype, seed, first=()):
-    """`first`, and then seeded values: any bit pattern but a subnormal float32, and as many of ordinary sizes."""
+    """`first`, and then seeded values: any bit pattern but a subnormal that may flush, and as many ordinary sizes."""
     rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
     x = np.frombuffer(rng.bytes(COUNT * dtype.itemsize), dtype).copy()
     half = COUNT // 2
@@ -71,9 +95,11 @@ def sweep(dtype, seed, first=()):
     elif dtype.kind == "f":
         x[half:] = rng.uniform(-1, 1, half) * 2.0 ** rng.integers(-2, 9, half)
         x[half::8] = np.round(2 * x[half::8]) / 2
+        if dtype == np.float64:  # few of its bit patterns lie in the range of the other dtypes
+            x[half + 1 :: 4] *= 2.0 ** rng.integers(-64, 64, half // 4)
         x[np.isnan(x)] = np.nan  # none that signals
-        if dtype == np.float32:
-            x[np.abs(x) < MIN_NORMAL] = 0
+        if dtype in REALS:
+            x[np.abs(x) < np.finfo(dtype).tiny] = 0
     else:
         x[half:] >>= rng.integers(0, 8 * dtype.itemsize, half).astype(dtype)
     x[: len(first)] = first
@@ -82,8 +108,9 @@ def sweep(dtype, seed, first=()):
 
 def singles(dtype):
     first = [specials(dtype)]
-    if dtype == "float32":
-        first += [neighbours(LANDMARKS, 64), -neighbours(LANDMARKS, 64)]
+    if dtype in REALS:
+        near = neighbours(landmarks(dtype), 64, dtype)
+        first += [near, -near]
     elif dtype == "float16":
         every = np.arange(1 << 16).astype(np.uint16).view(np.float16)
         first.append(every[~np.isnan(every)])
@@ -102,17 +129,21 @@ def assert_none(wrong, name, operands, actual, expected):
 
 
 def is_close(actual, exact, ulps):
-    """Where `actual` is `exact` rounded to its dtype, after an error of up to `ulps` in float32.
+    """Where `actual` is `exact` rounded to its dtype, after an error of up to `ulps` in the dtype it is computed in.
 
-    NaN, infinity and the sign of zero must match. A subnormal float32 may be zero instead.
+    NaN, infinity and the sign of zero must match. A subnormal of that dtype may be zero instead.
     """
+    limits = computed_in(actual.dtype)
     with quietly():
         expected = exact.astype(actual.dtype)
-        slack = ulps * np.spacing(np.minimum(np.abs(exact), 2.0**127).astype(np.float32)).astype(np.float64)
-        low, high = ((exact + error).astype(actual.dtype) for error in (-slack, slack))
-        near = np.abs(actual - exact) <= slack if actual.dtype == np.float32 else (low <= actual) & (actual <= high)
+        size = np.minimum(np.abs(exact), 2.0 ** (limits.maxexp - 1)).astype(limits.dtype)
+        slack = ulps * np.spacing(size).astype(np.float64)
+        if actual.dtype in REALS:
+            near = np.abs(actual - exact) <= slack
+        else:
+            near = ((exact - slack).astype(actual.dtype) <= actual) & (actual <= (exact + slack).astype(actual.dtype))
     right = (actual == expected) | (near & np.isfinite(expected) & (exact != 0))
-    right |= (actual == 0) & (np.abs(exact) < MIN_NORMAL)
+    right |= (actual == 0) & (np.abs(exact) < limits.tiny)
     right &= np.signbit(actual) == np.signbit(expected)
     return np.where(np.isnan(expected), np.isnan(actual), right)
 
@@ -121,28 +152,46 @@ def assert_close(name, operands, actual, exact, ulps):
     assert_none(~is_close(actual, exact, ulps), name, operands, actual, exact)
 
 
+def read_all(provider, arrays):
+    values = read(provider, *arrays)
+    return values if len(arrays) > 1 else [values]
+
+
+def true_values(name, *operands):
+    """NumPy's answer in float64, or in long double for a float64 operation that is allowed an error.
+
+    An exact operation would round twice in long double, and there glibc gives infinity for pow(-inf, -2^63).
+    """
+    ufunc = ops.UFUNCS[name].ufunc
+    with quietly():
+        values = ufunc(*(x.astype(np.float64) for x in operands))
+        if name not in ULPS or operands[0].dtype != np.float64:
+            return values
+        return np.where(np.isinf(operands[0]), values, ufunc(*(x.astype(np.longdouble) for x in operands)))
+
+
 def check(provider, names, *operands, exactly=False):
     arrays = [vf.asarray(x) for x in operands]
-    results = read(provider, *(getattr(vf, name)(*arrays) for name in names))
-    for name, actual in zip(names, results if len(names) > 1 else [results], strict=True):
+    results = read_all(runner(provider, operands[0].dtype), [getattr(vf, name)(*arrays) for name in names])
+    for name, actual in zip(names, results, strict=True):
         ufunc = ops.UFUNCS[name].ufunc
         with quietly():
             expected = ufunc(*operands)
             assert actual.dtype == expected.dtype, name
             if expected.dtype.kind == "f":
-                exact = ufunc(*(x.astype(np.float64) for x in operands))
+                exact = true_values(name, *operands)
                 assert_close(name, operands, actual, exact, 0 if exactly else ULPS.get(name, 0))
             else:
                 assert_none(actual != expected, name, operands, actual, expected)
 
 
-def float32s(*columns):
-    return [np.asarray(column, np.float32).ravel() for column in np.broadcast_arrays(*columns)]
+def columns_of(dtype, *columns):
+    return [np.asarray(column, dtype).ravel() for column in np.broadcast_arrays(*columns)]
 
 
 def test_the_glsl_table_covers_every_operation_and_signature():
     held = [dtypes.DTYPES[name] for name in operations.TYPES]
-    assert {each.name for each in held} == set(dtypes.DTYPES) - {"float64", "complex64", "complex128"}
+    assert {each.name for each in held} == set(dtypes.DTYPES) - {"complex64", "complex128"}
     cases = {(ops.CAST, (source, target)) for source in held for target in held}
     cases |= {(ops.WHERE, (dtypes.BOOL, each, each, each)) for each in held}
     for name, given in itertools.product(ops.UFUNCS, itertools.product(held, repeat=2)):
@@ -197,11 +246,17 @@ def test_64_bit_division_next_to_whole_quotients(provider, dtype):
     check(provider, ["floor_divide", "remainder"], a, b)
 
 
+# Apart, so that float64 takes no other dtype with it to the CPU.
+DTYPE_SETS = [[name for name in operations.TYPES if name != "float64"], ["float64"]]
+
+
 def test_where_passes_every_dtype_through(provider):
-    condition, operands = sweep("bool", 4), [pairs(dtype, dtype) for dtype in operations.TYPES]
-    results = read(provider, *(vf.where(vf.asarray(condition), vf.asarray(a), vf.asarray(b)) for a, b in operands))
-    for actual, (a, b) in zip(results, operands, strict=True):
-        np.testing.assert_array_equal(actual, np.where(condition, a, b), strict=True)
+    condition = sweep("bool", 4)
+    for names in DTYPE_SETS:
+        operands = [pairs(dtype, dtype) for dtype in names]
+        chosen = [vf.where(vf.asarray(condition), vf.asarray(a), vf.asarray(b)) for a, b in operands]
+        for actual, (a, b) in zip(read_all(runner(provider, *names), chosen), operands, strict=True):
+            np.testing.assert_array_equal(actual, np.where(condition, a, b), strict=True)
 
 
 @pytest.mark.parametrize("source", operations.TYPES)
@@ -209,11 +264,13 @@ def test_casts(provider, source):
     x = singles(source)
     if x.dtype.kind in "iu" and x.itemsize >= 4:
         # Ties between two floats, and their neighbours, which rounding twice gets wrong.
-        top = 8 * x.itemsize - 1
-        ties = [2**n + odd * 2 ** (n - 24) + step for n in range(24, top) for odd in (1, 3) for step in (-1, 0, 1)]
+        places = [(n, n - bits) for bits in (24, 53) for n in range(bits, np.iinfo(source).max.bit_length())]
+        ties = [2**n + odd * 2**last + step for n, last in places for odd in (1, 3) for step in (-1, 0, 1)]
         x[-len(ties) :] = ties
-    array = vf.asarray(x)
-    for actual in read(provider, *(array.astype(target) for target in operations.TYPES)):
+    array, results = vf.asarray(x), []
+    for targets in DTYPE_SETS:
+        results += read_all(runner(provider, source, *targets), [array.astype(target) for target in targets])
+    for actual in results:
         with quietly():
             expected = x.astype(actual.dtype)
         if actual.dtype.kind == "f":
@@ -227,95 +284,125 @@ def test_casts(provider, source):
 
 
 @pytest.mark.parametrize("arity", [1, 2])
-def test_a_subnormal_operand_counts_as_itself_or_as_zero(provider, arity):
-    tiny = np.array([1e-45, 3e-42, 1e-39, 1.1754942e-38], np.float32)
-    values = np.concatenate([tiny, -tiny, specials("float32")])
+@pytest.mark.parametrize("dtype", REALS)
+def test_a_subnormal_operand_counts_as_itself_or_as_zero(provider, dtype, arity):
+    limits = np.finfo(dtype)
+    tiny = np.array([1, 2141, 713_624, 2**limits.nmant - 1], dtype) * limits.smallest_subnormal
+    values = np.concatenate([tiny, -tiny, specials(dtype)])
     operands = [np.resize(each, COUNT) for each in np.meshgrid(*[values] * arity)]
-    readings = [[x, np.where(np.abs(x) < MIN_NORMAL, np.copysign(0, x), x)] for x in operands]
-    names, arrays = operations_on("float32", arity), [vf.asarray(x) for x in operands]
     count = len(values) ** arity
-    for name, result in zip(names, read(provider, *(getattr(vf, name)(*arrays) for name in names)), strict=True):
-        actual, right = result[:count].astype(np.float32), False
+    readings = [[x[:count], np.where(np.abs(x) < limits.tiny, np.copysign(0, x), x)[:count]] for x in operands]
+    names, arrays = operations_on(dtype, arity), [vf.asarray(x) for x in operands]
+    results = read_all(runner(provider, dtype), [getattr(vf, name)(*arrays) for name in names])
+    for name, result in zip(names, results, strict=True):
+        actual, right = result[:count].astype(dtype), False
         for reading in itertools.product(*readings):
-            with quietly():
-                exact = ops.UFUNCS[name].ufunc(*(x[:count].astype(np.float64) for x in reading)).astype(np.float64)
+            exact = true_values(name, *reading)
+            exact = exact.astype(dtype) if exact.dtype == bool else exact
             right |= is_close(actual, exact, ULPS.get(name, 0))
         assert_none(~right, name, operands, actual, exact)
 
 
-def test_float16_rounds_ties_to_even(provider):
-    halves = np.arange(0x7C00).astype(np.uint16).view(np.float16).astype(np.float32)
-    x = neighbours((halves + np.append(halves[1:], 65536)) / 2, 1)
+@pytest.mark.parametrize("source, target", [("float32", "float16"), ("float64", "float16"), ("float64", "float32")])
+def test_narrowing_rounds_once_with_ties_to_even(provider, source, target):
+    below = np.abs(singles(target))
+    below = np.unique(below[np.isfinite(below) & ((below > 0) | (target == "float16"))])
+    # The largest value's step is the one below it, and its tie is where overflow begins.
+    steps = np.spacing(np.minimum(below, np.nextafter(np.finfo(target).max, 0, dtype=target)))
+    x = neighbours(below.astype(source) + steps.astype(source) / 2, 1, source)
     x = np.concatenate([x, -x])
     with quietly():
-        expected = x.astype(np.float16).astype(np.float64)
-    narrow = vf.asarray(x).astype(vf.float16)
-    for actual in read(provider, narrow, narrow.astype(vf.float32)):
-        assert_close("astype(float16)", [x], actual, expected, 0)
+        expected = x.astype(target).astype(np.float64)
+    narrow = vf.asarray(x).astype(target)
+    for actual in read(runner(provider, source), narrow, narrow.astype(source)):
+        assert_close(f"astype({target})", [x], actual, expected, 0)
 
 
-def nearest_to_right_angles():
+@functools.cache
+def nearest_to_right_angles(dtype):
     """In each binade, floats very close to a multiple of pi / 2, found from the continued fraction of their ratio."""
+    limits, one = np.finfo(dtype), 1 << 1400
 
     def arccot(n):
-        return sum(Fraction((-1) ** k, (2 * k + 1) * n ** (2 * k + 1)) for k in range(60))
+        return sum((-1) ** k * (one // ((2 * k + 1) * n ** (2 * k + 1))) for k in range(310))
 
-    right_angle = 8 * arccot(5) - 2 * arccot(239)
-    for exponent in range(-23, 105):
-        rest, before, significand = Fraction(2) ** exponent / right_angle % 1, 0, 1
-        while significand < 2**24:
-            yield significand * 2.0**exponent
-            whole, rest = divmod(1 / rest, 1)
+    right_angle, found = 8 * arccot(5) - 2 * arccot(239), []
+    for exponent in range(-limits.nmant, limits.maxexp - limits.nmant):
+        divisor, rest = right_angle, (1 << 1400 + exponent) % right_angle
+        before, significand = 0, 1
+        while significand < 2 << limits.nmant:
+            found.append(significand * 2.0**exponent)
+            divisor, (whole, rest) = rest, divmod(divisor, rest)
             before, significand = significand, whole * significand + before
+    return found
 
 
-def test_trigonometry_where_the_reduction_cancels(provider):
-    x = np.concatenate([[*nearest_to_right_angles()], neighbours(np.arange(1, 30_000) * np.pi / 2, 1)])
-    check(provider, ["sin", "cos", "tan"], *float32s(np.concatenate([x, -x])))
+@pytest.mark.parametrize("dtype", REALS)
+def test_trigonometry_where_the_reduction_cancels(provider, dtype):
+    multiples = np.concatenate([np.arange(1, 30_000), np.arange(30_000, 700_000, 97)])
+    x = np.concatenate([nearest_to_right_angles(dtype), neighbours(multiples * np.pi / 2, 1, dtype)])
+    if dtype == "float64" and runner(provider, dtype) == "cpu":
+        # The CPU gives NumPy's own answers, and past this glibc's are up to 140,000 ULP out at such points.
+        x = x[x < 2.0**38]
+    check(provider, ["sin", "cos", "tan"], *columns_of(dtype, np.concatenate([x, -x])))
 
 
-def test_sine_and_cosine_reach_one_and_never_pass_it(provider):
-    x = vf.asarray(np.concatenate([neighbours([np.pi / 2, np.pi], 20_000), np.linspace(0, 0.002, 40_000, dtype="f")]))
-    for values in read(provider, vf.sin(x), vf.cos(x)):
+@pytest.mark.parametrize("dtype", REALS)
+def test_sine_and_cosine_reach_one_and_never_pass_it(provider, dtype):
+    near = neighbours([np.pi / 2, np.pi], 20_000, dtype)
+    x = vf.asarray(np.concatenate([near, np.linspace(0, 0.002, 40_000, dtype=dtype)]))
+    for values in read(runner(provider, dtype), vf.sin(x), vf.cos(x)):
         assert np.abs(values).max() == 1
 
 
-def test_powers_up_to_the_ends_of_the_range(provider):
-    rng = np.random.default_rng(5)
-    x = np.concatenate([rng.uniform(0.5, 2, COUNT), 2 ** rng.uniform(-126, 127, COUNT), neighbours([1], 1000)])
-    x = x.astype(np.float32)[x != 1]
+@pytest.mark.parametrize("dtype", REALS)
+def test_powers_up_to_the_ends_of_the_range(provider, dtype):
+    rng, low, high = np.random.default_rng(5), np.finfo(dtype).minexp, np.finfo(dtype).maxexp
+    wide = 2 ** rng.uniform(low, high - 1, COUNT)
+    x = np.concatenate([rng.uniform(0.5, 2, COUNT), wide, neighbours([1], 1000, dtype)])
+    x = x.astype(dtype)[x != 1]
     with quietly():
-        y = rng.uniform(-125.9, 127.9, x.size) / np.log2(x)
-    check(provider, ["pow"], *float32s(x, y))
-    check(provider, ["pow"], *float32s(rng.uniform(-4, 4, (4000, 1)), np.arange(-40, 41)))
+        y = rng.uniform(low + 0.1, high - 0.1, x.size) / np.log2(x)
+    check(provider, ["pow"], *columns_of(dtype, x, y))
+    check(provider, ["pow"], *columns_of(dtype, rng.uniform(-4, 4, (4000, 1)), np.arange(-40, 41)))
 
 
-def test_floor_division_is_exact_next_to_whole_quotients(provider):
+@pytest.mark.parametrize("dtype, bits", [("float32", 20), ("float64", 50)])
+def test_floor_division_is_exact_next_to_whole_quotients(provider, dtype, bits):
     rng = np.random.default_rng(6)
-    b = rng.uniform(-10, 10, COUNT).astype(np.float32)
-    a = neighbours(b * rng.integers(1, 1 << 20, COUNT) * rng.choice([-1, 1], COUNT), 1)
+    b = rng.uniform(-10, 10, COUNT).astype(dtype)
+    a = neighbours(b * rng.integers(1, 1 << bits, COUNT) * rng.choice([-1, 1], COUNT), 1, dtype)
     check(provider, ["floor_divide", "remainder"], a, b.repeat(3), exactly=True)
 
 
-WHOLE = np.arange(1, 4096)
-EXPONENTS = np.arange(-126, 128)
-EXACT = {
-    "divide": ("divide", WHOLE[:, None] * WHOLE[::16], WHOLE[:, None]),
-    "sqrt": ("sqrt", WHOLE[:, None] ** 2 * 4.0 ** np.arange(-60, 50, 7)),
-    "exp2": ("exp2", EXPONENTS),
-    "log2": ("log2", 2.0**EXPONENTS),
-    "log10": ("log10", 10.0 ** np.arange(11)),
-    "whole powers": ("pow", *np.array([(x, n) for x in range(-40, 41) for n in range(25) if abs(x**n) <= 2**24]).T),
-    "powers of two": ("pow", np.array([[2], [-2]]), EXPONENTS),
-    "first power": ("pow", singles("float32"), 1),
-    "cos": ("cos", [0, np.pi]),
-    "sin": ("sin", [0, np.pi / 2]),
-    "exp": ("exp", [0, -0.0]),
-    "cosh": ("cosh", [0, -0.0]),
-}
+def exact_cases(dtype):
+    """Operations, each with operands whose results `dtype` holds."""
+    limits, whole = np.finfo(dtype), np.arange(1, 4096)
+    exponents, largest = np.arange(limits.minexp, limits.maxexp), 2 << limits.nmant
+    factors = whole * (1 if dtype == "float32" else 16_381)
+    powers = [(x, n) for x in range(-40, 41) for n in range(limits.nmant + 2) if abs(x**n) <= largest]
+    return [
+        ("divide", factors[:, None] * factors[::16], factors[:, None]),
+        (
+            "sqrt",
+            factors[:, None] ** 2 * 4.0 ** np.linspace(limits.minexp // 2, limits.maxexp // 2 - 27, 16, dtype=int),
+        ),
+        ("exp2", exponents),
+        ("log2", 2.0**exponents),
+        ("log10", [float(10**n) for n in range(23) if 5**n <= largest]),
+        ("pow", *np.array(powers).T),
+        ("pow", np.array([[2], [-2]]), exponents),
+        ("pow", singles(dtype), 1),
+        ("cos", [0, np.pi]),
+        ("sin", [0, np.pi / 2]),
+        ("exp", [0, -0.0]),
+        ("cosh", [0, -0.0]),
+    ]
 
 
-@pytest.mark.parametrize("case", EXACT)
-def test_results_that_a_float32_holds_are_exact(provider, case):
-    name, *operands = EXACT[case]
-    check(provider, [name], *float32s(*operands), exactly=True)
+@pytest.mark.parametrize("dtype", REALS)
+def test_results_that_the_dtype_holds_are_exact(provider, dtype):
+    cases = [(name, columns_of(dtype, *operands)) for name, *operands in exact_cases(dtype)]
+    results = [getattr(vf, name)(*map(vf.asarray, operands)) for name, operands in cases]
+    for (name, operands), actual in zip(cases, read_all(runner(provider, dtype), results), strict=True):
+        assert_close(name, operands, actual, true_values(name, *operands), 0)
