@@ -320,6 +320,8 @@ float pow_small_f32(float x, int n) {
 // 2^(y log2|x|). The product reaches 128, so the logarithm needs 7 bits more than a float has. The one branch is on
 // y, which is usually the same for all elements; zeros and other special bases take the common path.
 float pow_f32(float x, float y) {
+    // A GPU may flush a subnormal in some of the steps below and keep it in others.
+    if (magnitude_f32(y) < 1u << 23) y = 0.0;
     bool whole = floor(y) == y;
     if (whole && abs(y - 7.5) < 8.0) return pow_small_f32(x, int(y));
     float low;
