@@ -45,7 +45,7 @@ class Arrays:
             array = Resident(command.slot, missing_nbytes=command.slot.nbytes)
         else:
             array = self.residency.get(client.token, command.array)
-        if command.start != array.slot.nbytes - array.missing_nbytes or nbytes > array.missing_nbytes:
+        if command.start != array.nbytes - array.missing_nbytes or nbytes > array.missing_nbytes:
             raise ProtocolError(f"{nbytes} bytes at {command.start} do not continue array {command.array}")
         host = client.segments.bytes_at(data) if isinstance(data, Span) else HostBytes(memoryview(data))
         if command.start == 0:
@@ -54,7 +54,7 @@ class Arrays:
             if array.failure is None:
                 provider = self._home(array)
                 if command.start == 0:
-                    array.copies[provider.name] = provider.allocate(array.slot.nbytes)
+                    array.copies[provider.name] = provider.allocate(array.nbytes)
                 yield from provider.upload(array.copies[provider.name], command.start, host)
                 if host.segment is not None:
                     client.uploading = provider.keeps_reading(host.segment) or client.uploading
@@ -63,21 +63,27 @@ class Arrays:
             self.free(self.residency.fail(array, Failure.of(error)))
         array.missing_nbytes -= nbytes
 
-    def read(self, array: Resident, start: int, out: HostBytes) -> Steps:
+    def read(self, client: Client, command: messages.Read) -> Steps:
+        array, into, start = self.complete(client, command.array), command.into, command.start
         if array.failure is not None:
             raise array.failure.exception()
-        if start + len(out.bytes) > array.slot.nbytes:
-            raise ProtocolError(f"{len(out.bytes)} bytes at {start} lie outside an array of {array.slot.nbytes}")
+        out = client.segments.bytes_at(into) if isinstance(into, Span) else HostBytes(memoryview(bytearray(into)))
+        if start + len(out.bytes) > array.nbytes:
+            raise ProtocolError(f"{len(out.bytes)} bytes at {start} lie outside an array of {array.nbytes}")
         host = self._providers.host
         provider = host if host.name in array.copies else self._providers.main
         yield from provider.download(array.copies[provider.name], start, out)
         self._counters.downloaded_bytes += len(out.bytes)
+        if out.segment is None:
+            client.answer = bytes(out.bytes)
 
-    def release(self, client: Client, ids: Iterable[int]) -> None:
-        for each in ids:
-            self.free(self.residency.release(client.token, each))
-            if (segment := client.segments.release(each)) is not None:
+    def release(self, client: Client, command: messages.Release) -> Steps:
+        for each in command.arrays:
+            if freed := self.residency.release(client.token, each):
+                self.free(freed)
+            elif (segment := client.segments.release(each)) is not None:
                 self._forget(segment)
+        return ()
 
     def drop(self, client: Client) -> None:
         self.free(self.residency.drop_client(client.token))
@@ -91,7 +97,7 @@ class Arrays:
     def migrate(self, array: Resident, target: Provider[Any]) -> Steps:
         """Give `array` a copy on `target`, beside the one it has."""
         name, source = next(iter(array.copies.items()))
-        nbytes = array.slot.nbytes
+        nbytes = array.nbytes
         buffer = target.allocate(nbytes)
         try:
             chunk = memoryview(bytearray(min(nbytes, CHUNK_NBYTES)))

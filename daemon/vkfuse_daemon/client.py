@@ -2,12 +2,12 @@
 
 import socket
 from collections import deque
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from vkfuse_daemon.placement import Placed
 from vkfuse_daemon.segments import Segments
-from vkfuse_plan.messages import Failure
+from vkfuse_plan.messages import Answer, Failure
+from vkfuse_providers.spec import Awaited
 
 
 @dataclass(eq=False)
@@ -20,6 +20,8 @@ class Client:
     queued_nbytes: int = 0
     plans: dict[int, Placed | Failure] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
-    warnings: list[str] = field(default_factory=list)
+    # For the next reply.
+    answer: Answer = None
+    warnings: tuple[str, ...] = ()
     # Resolves when the device has read the shared memory of all uploads so far. No reply may leave before.
-    uploading: Future[None] | None = None
+    uploading: Awaited | None = None

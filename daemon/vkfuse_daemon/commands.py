@@ -2,8 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from vkfuse_daemon.arrays import Arrays
@@ -12,10 +11,11 @@ from vkfuse_daemon.counters import Counters
 from vkfuse_daemon.placement import PlanCache
 from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.runs import Runs, failure_of
+from vkfuse_daemon.scheduler import IDLE, ClientSteps
 from vkfuse_plan import messages
 from vkfuse_plan.errors import ProtocolError
-from vkfuse_plan.messages import Answer, Command, Failure, Reply, Span
-from vkfuse_providers.spec import HostBytes, Steps
+from vkfuse_plan.messages import Failure, Reply
+from vkfuse_providers.spec import Steps
 
 # The serial in the reply to a request that could not be decoded.
 UNKNOWN_SERIAL = -1
@@ -32,64 +32,65 @@ class Commands:
         self._arrays = Arrays(providers, self._counters)
         self._runs = Runs(self._arrays, self._counters)
         self._plans = PlanCache(providers)
+        self._handlers: dict[type, Callable[[Client, Any], Steps]] = {
+            messages.Define: self._define,
+            messages.Upload: self._arrays.upload,
+            messages.Run: self._runs.run,
+            messages.Read: self._arrays.read,
+            messages.Release: self._arrays.release,
+            messages.Bequeath: self._bequeath,
+            messages.Sync: self._sync,
+            messages.Stats: self._stats,
+            messages.Explain: self._explain,
+        }
 
-    def serve(self, client: Client) -> Steps:
-        """Works through the client's queue until it is empty. Every request that fails is answered."""
-        while client.requests:
-            raw = client.requests.popleft()
-            client.queued_nbytes -= len(raw)
-            try:
-                request = messages.decode_request(raw)
-            except ProtocolError as error:
-                self._send(client.token, Reply(UNKNOWN_SERIAL, failure=Failure.of(error)))
-                continue
-            answer, failure = None, None
-            for command in request.commands:
+    def serve(self, client: Client) -> ClientSteps:
+        """Works through the client's queue, for ever. Every request that fails is answered."""
+        requests, handlers = client.requests, self._handlers
+        while True:
+            while requests:
+                raw = requests.popleft()
+                client.queued_nbytes -= len(raw)
                 try:
-                    answer = yield from self._carry_out(client, command)
-                except Exception as error:  # noqa: BLE001 - the request boundary
-                    failure = failure or failure_of(error)
-            if request.wants_reply or failure is not None:
-                if client.uploading is not None and not client.uploading.done():
-                    yield client.uploading
-                client.uploading = None
-                self._send(client.token, Reply(request.serial, answer, failure, tuple(client.warnings)))
-                client.warnings.clear()
+                    request = messages.decode_request(raw)
+                except ProtocolError as error:
+                    self._send(client.token, Reply(UNKNOWN_SERIAL, failure=Failure.of(error)))
+                    continue
+                failure = None
+                for command in request.commands:
+                    try:
+                        yield from handlers[type(command)](client, command)
+                    except Exception as error:  # noqa: BLE001 - the request boundary
+                        failure = failure or failure_of(error)
+                if request.wants_reply or failure is not None:
+                    if client.uploading is not None and not client.uploading.done():
+                        yield client.uploading
+                    self._send(client.token, Reply(request.serial, client.answer, failure, client.warnings))
+                    client.warnings = ()
+                client.answer = None
+                if requests:
+                    yield None
+            yield IDLE
 
-    def _carry_out(self, client: Client, command: Command) -> Generator[Future[Any] | None, None, Answer]:
-        match command:
-            case messages.Run():
-                yield from self._runs.run(client, command)
-            case messages.Release():
-                self._arrays.release(client, command.arrays)
-            case messages.Upload():
-                yield from self._arrays.upload(client, command)
-            case messages.Read():
-                into = command.into
-                out = (
-                    client.segments.bytes_at(into) if isinstance(into, Span) else HostBytes(memoryview(bytearray(into)))
-                )
-                yield from self._arrays.read(self._arrays.complete(client, command.array), command.start, out)
-                return None if isinstance(into, Span) else bytes(out.bytes)
-            case messages.Define():
-                yield from self._define(client, command)
-            case messages.Sync():
-                yield self._providers.main.finish()
-            case messages.Stats():
-                yield self._providers.main.finish()
-                return self.stats()
-            case messages.Explain():
-                placed = client.plans.get(
-                    command.plan_id, Failure("ProtocolError", f"no plan has id {command.plan_id}")
-                )
-                if isinstance(placed, Failure):
-                    raise placed.exception()
-                return placed.explain()
-            case messages.Bequeath():
-                if command.token not in self._clients:
-                    raise ProtocolError("no client has the heir's token")
-                self._arrays.residency.bequeath(client.token, command.token)
-        return None
+    def _sync(self, _client: Client, _command: messages.Sync) -> Steps:
+        yield self._providers.main.finish()
+
+    def _stats(self, client: Client, _command: messages.Stats) -> Steps:
+        yield self._providers.main.finish()
+        client.answer = self.stats()
+
+    def _explain(self, client: Client, command: messages.Explain) -> Steps:
+        placed = client.plans.get(command.plan_id, Failure("ProtocolError", f"no plan has id {command.plan_id}"))
+        if isinstance(placed, Failure):
+            raise placed.exception()
+        client.answer = placed.explain()
+        return ()
+
+    def _bequeath(self, client: Client, command: messages.Bequeath) -> Steps:
+        if command.token not in self._clients:
+            raise ProtocolError("no client has the heir's token")
+        self._arrays.residency.bequeath(client.token, command.token)
+        return ()
 
     def _define(self, client: Client, command: messages.Define) -> Steps:
         self._counters.plans_received += 1

@@ -7,6 +7,7 @@ from typing import Any
 from vkfuse_daemon.plugins import Providers
 from vkfuse_plan import lowering, messages, plan
 from vkfuse_plan.describe import describe
+from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.plan import Call, Plan, Slot
 from vkfuse_plan.validate import validate
 from vkfuse_providers.spec import Declined, Provider, Steps, Task
@@ -33,6 +34,8 @@ class Placed:
     def __init__(self, source: Plan, providers: Providers) -> None:
         self.source = source
         self.slots: list[Slot] = list(source.slots)
+        self.input_slots = self.slots[: source.input_count]
+        self.scalar_nbytes = [DTYPES[dtype].itemsize for dtype in source.scalars]
         self.stages: list[Stage] = []
         self.is_compiled = False
         self._providers = providers

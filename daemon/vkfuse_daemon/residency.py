@@ -1,6 +1,5 @@
 """Who holds each array and where its copies are. No I/O: what must be freed comes back as values."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from vkfuse_plan.errors import ProtocolError
@@ -16,21 +15,29 @@ class Free(NamedTuple):
     buffer: object
 
 
-@dataclass(eq=False, slots=True)
 class Resident:
     """An immutable array, or the failure that took its place."""
 
-    slot: Slot
-    # Valid copies, by provider name.
-    copies: dict[str, object] = field(default_factory=dict)
-    failure: Failure | None = None
-    # Bytes that an upload in parts has yet to bring. Until it ends, the rest holds someone else's old data.
-    missing_nbytes: int = 0
-    holds: int = 0
+    __slots__ = ("copies", "failure", "holds", "missing_nbytes", "nbytes", "slot")
+
+    def __init__(
+        self,
+        slot: Slot,
+        copies: dict[str, object] | None = None,
+        failure: Failure | None = None,
+        missing_nbytes: int = 0,
+    ) -> None:
+        self.slot = slot
+        self.nbytes = slot.nbytes
+        # Valid copies, by provider name.
+        self.copies = copies or {}
+        self.failure = failure
+        # Bytes that an upload in parts has yet to bring. Until it ends, the rest holds someone else's old data.
+        self.missing_nbytes = missing_nbytes
+        self.holds = 0
 
     def vacate(self) -> list[Free]:
-        freed = [Free(*copy) for copy in self.copies.items()]
-        self.copies.clear()
+        freed, self.copies = list(map(Free._make, self.copies.items())), {}
         return freed
 
 
@@ -43,7 +50,7 @@ class Residency:
     def _count(self, array: Resident, sign: int) -> None:
         if array.failure is None:
             self.arrays += sign
-            self.resident_nbytes += sign * array.slot.nbytes
+            self.resident_nbytes += sign * array.nbytes
 
     def _hold(self, array: Resident) -> None:
         array.holds += 1

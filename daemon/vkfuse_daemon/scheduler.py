@@ -4,124 +4,137 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from vkfuse_daemon.client import Client
-from vkfuse_providers.spec import Provider, Steps
+from vkfuse_providers.spec import Awaited, Provider
+
+# What a client's steps yield when its queue is empty.
+IDLE = "idle"
+ClientSteps: TypeAlias = Generator[Awaited | str | None, None, None]
 
 _TURN_S = 0.001
-# How long work may wait for more to join its submission.
-_GATHER_S = 0.010
 
 
-@dataclass(eq=False)
 class _Job:
-    client: Client
-    steps: Steps
-    awaited: Future[Any] | None = None
-    is_cancelled: bool = False
-    is_drained: bool = False
+    """One client's place in the scheduler."""
+
+    def __init__(self, client: Client, steps: ClientSteps, scheduler: "Scheduler") -> None:
+        self.client = client
+        self.steps = steps
+        self.is_idle = True
+        self.is_cancelled = self.is_drained = False
+        # Set while another thread works for the job.
+        self.future: Future[Any] | None = None
+        self._scheduler = scheduler
+
+    def resume(self, _done: object) -> None:
+        # First in line: it most likely has only a reply to send, and its client can then get on.
+        self._scheduler.ready.appendleft(self)
+        if threading.get_ident() != self._scheduler.thread:
+            os.eventfd_write(self._scheduler.wakeup_fd, 1)
 
 
 class Scheduler:
-    """`serve` gives the steps that empty a client's queue. `drop` is called once a departed client's work has ended."""
+    """`serve` gives the endless steps that work through a client's queue. `drop` follows a departed client's last."""
 
-    def __init__(self, device: Provider[Any], serve: Callable[[Client], Steps], drop: Callable[[Client], None]) -> None:
+    def __init__(
+        self, device: Provider[Any], serve: Callable[[Client], ClientSteps], drop: Callable[[Client], None]
+    ) -> None:
         self._device = device
         self._serve = serve
         self._drop = drop
         self._jobs: dict[Client, _Job] = {}
-        self._ready: deque[_Job] = deque()
-        self._thread = threading.get_ident()
-        self._gathering_since: float | None = None
+        self._busy_count = 0
+        self._threaded: set[_Job] = set()
+        self._submit_by: float | None = None
         self._submit_after = 0.0
-        self._collect_in_s: float | None = None
+        self.ready: deque[_Job] = deque()
+        self.thread = threading.get_ident()
         # Readable when a job was made ready by another thread.
         self.wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.is_idle = True
 
-    def notice(self, client: Client) -> None:
+    def notice(self, client: Client) -> _Job:
         """The client has new requests."""
-        if client not in self._jobs:
-            job = self._jobs[client] = _Job(client, self._serve(client))
-            self._ready.append(job)
+        job = self._jobs.get(client)
+        if job is None:
+            job = self._jobs[client] = _Job(client, self._serve(client), self)
+        if job.is_idle:
+            job.is_idle = self.is_idle = False
+            self._busy_count += 1
+            self.ready.append(job)
+        return job
 
     def cancel(self, client: Client) -> None:
         # A job that waits on a thread ends only after it: the thread may still be writing to the job's buffers.
         client.requests.clear()
-        self.notice(client)
-        self._jobs[client].is_cancelled = True
+        self.notice(client).is_cancelled = True
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._jobs and not self._device.has_work and self._collect_in_s is None
+    def advance(self, more_may_come: Callable[[], object]) -> float | None:
+        """Give each ready client a turn, then submit unless it pays to take in more work first.
 
-    def timeout_s(self) -> float | None:
-        """How long the event loop may sleep. None is until something happens."""
-        if self._ready and not self._device.is_full:
-            return 0
-        if not self._device.has_work:
-            return self._collect_in_s
-        return self._pause_s() if self._collect_in_s is None else min(self._pause_s(), self._collect_in_s)
-
-    def _pause_s(self) -> float:
-        # A submission through kp holds the GIL, so threads that compile or compute get as long again between two.
-        left_s = self._submit_after - time.monotonic()
-        if left_s > 0 and any(job.awaited is not None and job.awaited.running() for job in self._jobs.values()):
-            return left_s
-        return 0
-
-    def advance(self, *, more_may_come: bool) -> None:
-        """Give each ready client one turn, then submit unless it pays to look for more work first."""
-        device = self._device
-        self._collect_in_s = device.collect()
-        for _ in range(len(self._ready)):
+        Returns how long the event loop may sleep, where None is until something happens.
+        """
+        device, ready = self._device, self.ready
+        sleep_s = device.collect()
+        for _ in range(len(ready)):
             if device.is_full:
                 break
-            self._turn(self._ready.popleft())
-        if not device.has_work:
-            return
-        now = time.monotonic()
-        if self._gathering_since is None:
-            self._gathering_since = now
-        gathering = (more_may_come or self._ready) and not device.is_full and now - self._gathering_since < _GATHER_S
-        if gathering or self._pause_s():
-            return
-        self._gathering_since = None
-        device.submit()
-        self._submit_after = 2 * time.monotonic() - now
-        self._collect_in_s = device.collect()
+            self._turn(ready.popleft())
+            if self._submit_by is None:
+                self._submit_by = time.monotonic() + device.gather_s if device.has_work else None
+            elif time.monotonic() > self._submit_by and device.has_work and not self._threaded:
+                break
+        if device.has_work:
+            now = time.monotonic()
+            if self._threaded and now < self._submit_after:
+                sleep_s = min(self._submit_after - now, sleep_s if sleep_s is not None else 1)
+            elif device.is_full or now > (self._submit_by or 0) or not (ready or more_may_come()):
+                self._submit_by, sleep_s = None, 0
+                device.submit()
+                # A submission through kp holds the GIL, so threads that compile or compute get as long before the next.
+                self._submit_after = 2 * time.monotonic() - now
+            else:
+                sleep_s = 0
+        self.is_idle = sleep_s is None and not self._busy_count
+        return 0 if ready and not device.is_full else sleep_s
 
     def _turn(self, job: _Job) -> None:
+        error = None
+        if job.future is not None:
+            error, job.future = job.future.exception(), None
+            self._threaded.remove(job)
+        if job.is_cancelled:
+            self._end(job)
+            return
         deadline = time.monotonic() + _TURN_S
-        awaited, job.awaited = job.awaited, None
-        error = None if awaited is None else awaited.exception()
-        try:
-            while not job.is_cancelled:
-                job.awaited = job.steps.send(None) if error is None else job.steps.throw(error)
-                error = None
-                if job.awaited is not None:
-                    job.awaited.add_done_callback(lambda _: self._wake(job))
-                    return
-                if self._device.is_full or time.monotonic() > deadline:
-                    self._ready.append(job)
-                    return
-        except StopIteration:
-            pass
-        if not job.is_cancelled:
-            del self._jobs[job.client]
-        elif not job.is_drained and (running := self._device.finish()) is not None:
+        awaited = next(job.steps) if error is None else job.steps.throw(error)
+        while awaited is None:
+            if job.is_cancelled or self._device.is_full or time.monotonic() > deadline:
+                self.ready.append(job)
+                return
+            awaited = next(job.steps)
+        if not isinstance(awaited, str):
+            if isinstance(awaited, Future):
+                job.future = awaited
+                self._threaded.add(job)
+            awaited.add_done_callback(job.resume)
+        elif job.is_cancelled:
+            self.ready.append(job)
+        else:
+            job.is_idle = True
+            self._busy_count -= 1
+
+    def _end(self, job: _Job) -> None:
+        if not job.is_drained and (running := self._device.finish()) is not None:
             # A download to the departed client must not find its memory already in use by another.
             job.is_drained = True
-            running.add_done_callback(lambda _: self._wake(job))
-        else:
-            del self._jobs[job.client]
-            job.steps.close()
-            self._drop(job.client)
-
-    def _wake(self, job: _Job) -> None:
-        self._ready.append(job)
-        if threading.get_ident() != self._thread:
-            os.eventfd_write(self.wakeup_fd, 1)
+            running.add_done_callback(job.resume)
+            return
+        del self._jobs[job.client]
+        self._busy_count -= 1
+        job.steps.close()
+        self._drop(job.client)

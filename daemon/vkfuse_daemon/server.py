@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import secrets
 import select
@@ -19,7 +20,7 @@ from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.scheduler import Scheduler
 from vkfuse_plan import messages
 from vkfuse_plan.errors import Error, LimitExceeded, ProtocolError
-from vkfuse_plan.limits import MAX_CLIENTS, MAX_MESSAGE_NBYTES, MAX_QUEUED_NBYTES, MAX_REQUESTS_IN_FLIGHT
+from vkfuse_plan.limits import CORES_TO_SPIN, MAX_CLIENTS, MAX_MESSAGE_NBYTES, MAX_QUEUED_NBYTES, MAX_REQUESTS_IN_FLIGHT
 from vkfuse_plan.messages import Failure, Reply, Welcome
 from vkfuse_settings import RuntimeDir
 
@@ -29,7 +30,6 @@ _TRIM_AFTER_S = 5.0
 _DRAIN_S = 10.0
 # Waking a sleeping process takes longer than a small job, so with cores to spare the loop stays awake this long.
 _LINGER_S = 0.0005
-_CORES_TO_LINGER = 4
 _REQUESTS_PER_PASS = 256
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that take them.
 _DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
@@ -41,7 +41,7 @@ class Server:
         self._runtime = runtime
         self._providers = providers
         self._idle_timeout_s = idle_timeout_s
-        self._linger_s = _LINGER_S if len(os.sched_getaffinity(0)) >= _CORES_TO_LINGER else 0
+        self._linger_s = _LINGER_S if len(os.sched_getaffinity(0)) >= CORES_TO_SPIN else 0
         self._epoch = secrets.token_bytes(8)
         self._clients: dict[bytes, Client] = {}
         self._commands = Commands(providers, self._clients, self._send)
@@ -81,43 +81,47 @@ class Server:
 
     def run(self) -> None:
         scheduler = self._scheduler
-        busy_at, is_trimmed = time.monotonic(), True
         while self._stop_by is None or not (scheduler.is_idle or time.monotonic() > self._stop_by):
-            now, timeout_s = time.monotonic(), scheduler.timeout_s()
+            sleep_s = scheduler.advance(self._has_request)
             if not scheduler.is_idle:
-                busy_at, is_trimmed = now, False
-                timeout_s = _DRAIN_S if timeout_s is None else timeout_s
-            elif now - busy_at < self._linger_s:
-                timeout_s = 0
-            elif not is_trimmed and (timeout_s := busy_at + _TRIM_AFTER_S - now) <= 0:
+                self._poll(_DRAIN_S if sleep_s is None else sleep_s)
+            elif not self._wait_for_work():
+                log.info("no clients for %g s", self._idle_timeout_s)
+                return
+
+    def _wait_for_work(self) -> bool:
+        """Returns False once the daemon has been without clients for its idle timeout."""
+        scheduler, idle_since = self._scheduler, time.monotonic()
+        while scheduler.is_idle and time.monotonic() - idle_since < self._linger_s:
+            self._poll(0)
+        is_trimmed = False
+        while scheduler.is_idle and self._stop_by is None:
+            idle_s = time.monotonic() - idle_since
+            if not is_trimmed and idle_s >= _TRIM_AFTER_S:
+                is_trimmed = True
                 for provider in self._providers.all:
                     provider.trim()
-                is_trimmed = True
-            if self._idle_timeout_s is not None and not self._clients and scheduler.is_idle:
-                if (left_s := busy_at + self._idle_timeout_s - now) <= 0:
-                    log.info("no clients for %g s", self._idle_timeout_s)
-                    return
-                timeout_s = left_s if timeout_s is None else min(timeout_s, left_s)
-            if received := self._poll(timeout_s):
-                busy_at, is_trimmed = time.monotonic(), False
-            scheduler.advance(more_may_come=received)
+            exit_s = math.inf if self._clients else self._idle_timeout_s or math.inf
+            if idle_s >= exit_s:
+                return False
+            self._poll(min(exit_s, math.inf if is_trimmed else _TRIM_AFTER_S) - idle_s)
+        return True
 
-    def _poll(self, timeout_s: float | None) -> bool:
-        """Take in what has arrived. Returns whether any request, or the end of a client, was among it."""
-        timeout_ms = -1 if timeout_s is None else int(1000 * min(max(timeout_s, 0), 3600))
-        count, received = len(self._clients), False
-        events = zmq.zmq_poll(self._polled, timeout_ms)
-        if not events and timeout_s is not None and 0 < timeout_s < 0.001:  # ZeroMQ counts whole milliseconds
-            time.sleep(timeout_s)
+    def _has_request(self) -> int:
+        return cast(int, self._router.get(_EVENTS)) & _POLLIN
+
+    def _poll(self, timeout_s: float) -> None:
+        """Take in what has arrived, or arrives within the timeout."""
+        events = zmq.zmq_poll(self._polled, int(1000 * min(timeout_s, 3600)) if timeout_s else 0)
         for source, _ in events:
             if source is self._router:
                 self._receive()
-                received = True
             else:
                 for fd, _ in self._epoll.poll(0):
                     if fd in self._handlers:
                         self._handlers[fd]()
-        return received or len(self._clients) != count
+        if 0 < timeout_s < 0.001 and not events:  # ZeroMQ counts whole milliseconds
+            time.sleep(timeout_s)
 
     def _receive(self) -> None:
         router = self._router
@@ -136,7 +140,7 @@ class Server:
                 client.requests.append(raw)
                 client.queued_nbytes += len(raw)
                 self._scheduler.notice(client)
-            if not cast(int, router.get(_EVENTS)) & _POLLIN:
+            if not self._has_request():
                 return
 
     def _refuse(self, token: bytes, error: Error) -> None:

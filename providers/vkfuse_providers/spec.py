@@ -1,14 +1,14 @@
 """What a provider is. A plugin names, in the entry-point group `vkfuse`, a module that implements `vkfuse_provider`.
 
-The daemon calls a provider from its one event loop, so nothing here may take long. Whatever does is a generator of
-`Steps`: it yields None to let other clients have a turn, or a future to be resumed once that is done.
+The daemon calls a provider from its one event loop, so nothing here may take long. Whatever might returns `Steps`,
+usually as a generator: it yields None to let other clients have a turn, or a future to be resumed once that is done.
 
 Work takes effect in the order in which it is handed over. A provider may hold it back to batch it: the daemon calls
 `submit` when `has_work` says so and either `is_full` is true or nothing more is ready, and `collect` on every pass.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -22,7 +22,32 @@ from vkfuse_settings import Settings
 hookspec = pluggy.HookspecMarker("vkfuse")
 hookimpl = pluggy.HookimplMarker("vkfuse")
 
-Steps: TypeAlias = Generator[Future[Any] | None, None, None]
+
+class Latch:
+    """A light future without a value, for work that ends on the daemon's own thread."""
+
+    __slots__ = ("_callbacks",)
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[[Latch], object]] | None = []
+
+    def done(self) -> bool:
+        return self._callbacks is None
+
+    def add_done_callback(self, callback: Callable[["Latch"], object]) -> None:
+        if self._callbacks is None:
+            callback(self)
+        else:
+            self._callbacks.append(callback)
+
+    def open(self) -> None:
+        callbacks, self._callbacks = self._callbacks, None
+        for callback in callbacks or ():
+            callback(self)
+
+
+Awaited: TypeAlias = Future[Any] | Latch
+Steps: TypeAlias = Iterable[Awaited | None]
 Buffer = TypeVar("Buffer")
 Buffer_contra = TypeVar("Buffer_contra", contravariant=True)
 
@@ -67,6 +92,8 @@ class Provider(ABC, Generic[Buffer]):
 
     name: str
     device: str
+    # How long work that is held back may wait for more to join it.
+    gather_s = 0.0
 
     @property
     def has_work(self) -> bool:
@@ -97,7 +124,7 @@ class Provider(ABC, Generic[Buffer]):
     def download(self, buffer: Buffer, start: int, out: HostBytes) -> Steps:
         """Read from byte `start` on, a multiple of 16. When the steps end, `out` is filled."""
 
-    def keeps_reading(self, segment: SharedMemory) -> Future[None] | None:
+    def keeps_reading(self, segment: SharedMemory) -> Awaited | None:
         """For a provider that uploads without a copy: resolves once earlier uploads no longer need the segment."""
         return None
 
@@ -140,7 +167,7 @@ class Provider(ABC, Generic[Buffer]):
 
     def compile(self, tasks: Sequence[Task[Buffer]]) -> Steps:
         """Called with all of a plan's tasks before any of them first runs."""
-        yield from ()
+        return ()
 
     def submit(self) -> None:
         """Start the work that was held back."""
@@ -149,7 +176,7 @@ class Provider(ABC, Generic[Buffer]):
         """Take note of work that has finished. Returns the seconds until the next call, or None if none is running."""
         return None
 
-    def finish(self) -> Future[None] | None:
+    def finish(self) -> Awaited | None:
         """Resolves when all work handed over so far has run. None if it has already."""
         return None
 

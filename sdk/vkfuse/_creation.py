@@ -33,6 +33,8 @@ def _is_plain_python(value: object) -> bool:
 
 def asarray(obj: Like, /, dtype: DTypeLike | None = None, *, copy: bool | None = None) -> Array:
     """A snapshot of `obj` in the daemon. It keeps its dtype; Python floats become float32."""
+    if type(obj) is Array and dtype is None and not copy:
+        return obj
     wanted = None if dtype is None else dtypes.supported(dtype)
     if isinstance(obj, Array):
         if copy is False and wanted is not None and wanted != obj.dtype:
@@ -64,7 +66,8 @@ def array(obj: Like, /, dtype: DTypeLike | None = None) -> Array:
 
 
 def astype(x: Like, dtype: DTypeLike, /, *, copy: bool = True) -> Array:
-    x, wanted = x if isinstance(x, Array) else asarray(x), dtypes.supported(dtype)
+    x = x if isinstance(x, Array) else asarray(x)
+    wanted = x.dtype if dtype is x.dtype else dtypes.supported(dtype)
     return x if wanted == x.dtype and not copy else wrap(graph.cast(x._node, wanted), x)
 
 

@@ -42,6 +42,8 @@ def _real(name: str, *arrays: Array) -> tuple[DType, DType]:
 
 
 def _number(name: str, value: Like, dtype: DType) -> Node:
+    if type(value) is float or type(value) is int:
+        return graph.constant(value, dtype)
     operand = as_operand(value)
     if isinstance(operand, Node) and operand.shape:
         raise ValueError(f"{name} must be a number or a 0-d array, not an array of shape {operand.shape}")

@@ -14,6 +14,8 @@ from vkfuse_plan import dtypes, graph, layout
 
 
 def _axes(name: str, axis: Axis, x: Array) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(x.ndim))
     if x.ndim == 0 and isinstance(axis, int) and axis in (0, -1):
         return ()
     return tuple(sorted(as_axes(name, axis, x.ndim)))

@@ -70,7 +70,7 @@ def squeeze(x: Like, /, axis: Axis = None) -> Array:
     axes = [each for each, n in enumerate(x.shape) if n == 1] if axis is None else as_axes("squeeze", axis, x.ndim)
     if any(x.shape[each] != 1 for each in axes):
         raise ValueError(f"squeeze: axis {axis} of shape {x.shape} must have length one")
-    return reshape(x, layout.kept(x.shape, axes))
+    return reshape(x, layout.kept(x.shape, tuple(axes)))
 
 
 def flip(x: Like, /, axis: Axis = None) -> Array:

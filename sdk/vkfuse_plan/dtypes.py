@@ -1,6 +1,7 @@
 """The supported dtypes, and where promotion differs from NumPy's."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
@@ -46,6 +47,7 @@ def prefers_float32(types: Iterable[OperandType]) -> bool:
     )
 
 
+@lru_cache(maxsize=None, typed=True)
 def result_type(*types: OperandType) -> DType:
     """The dtype that holds all of `types`."""
     if all(isinstance(each, type) for each in types):

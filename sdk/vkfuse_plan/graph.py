@@ -104,7 +104,7 @@ def _common_shape(name: str, args: Sequence[Node]) -> Shape:
 
 def apply(name: str, *operands: Operand) -> Node:
     """A ufunc of `operands`, with NumPy's promotion and broadcasting."""
-    types = ops.signature(name, tuple([type_of(operand) for operand in operands]))
+    types = ops.signature(name, *map(type_of, operands))
     args = tuple(map(cast, operands, types))
     return Node(name, args, _common_shape(name, args), types[-1])
 

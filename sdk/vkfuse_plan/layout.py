@@ -42,7 +42,8 @@ def diagonal(shape: Shape, k: int = 0) -> Layout:
     return strided((length,), (columns + 1,), k if k >= 0 else -k * columns)
 
 
-def kept(shape: Shape, axes: Sequence[int], *, keepdims: bool = False) -> Shape:
+@lru_cache(maxsize=4096)
+def kept(shape: Shape, axes: tuple[int, ...], *, keepdims: bool = False) -> Shape:
     """The shape that reducing `axes` leaves."""
     if keepdims:
         return tuple(1 if axis in axes else n for axis, n in enumerate(shape))

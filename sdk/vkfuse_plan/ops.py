@@ -1,7 +1,7 @@
 """The operation tables: what each primitive means, in NumPy's terms."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -129,8 +129,10 @@ FAULTS: dict[str, tuple[type[Exception], str]] = {
 }
 
 
-@cache
-def _signature(name: str, types: tuple[OperandType, ...], _weak: tuple[bool, ...]) -> tuple[DType, ...]:
+# Typed, since np.dtype("float64") == float.
+@lru_cache(maxsize=None, typed=True)
+def signature(name: str, *types: OperandType) -> tuple[DType, ...]:
+    """The dtypes that a ufunc's operands are cast to, followed by its result's."""
     ufunc = UFUNCS[name].ufunc
     given = types
     if all(isinstance(each, type) for each in types):
@@ -143,9 +145,3 @@ def _signature(name: str, types: tuple[OperandType, ...], _weak: tuple[bool, ...
     if resolved[-1].kind == "f" and dtypes.prefers_float32(types):
         return (dtypes.FLOAT32,) * len(resolved)
     return tuple(dtypes.supported(each) for each in resolved)
-
-
-def signature(name: str, types: tuple[OperandType, ...]) -> tuple[DType, ...]:
-    """The dtypes that a ufunc's operands are cast to, followed by its result's."""
-    # np.dtype("float64") == float, so the cache has to be told which operands are weak.
-    return _signature(name, types, tuple([type(each) is type for each in types]))

@@ -52,7 +52,10 @@ def _check_apply(step: plan.Apply, args: list[DTypeName]) -> None:
         _require(step.op in ops.UFUNCS, f"unknown operation {step.op[:40]!r}")
         types = tuple(DTYPES[name] for name in args)
         try:
-            valid = len(args) == ops.UFUNCS[step.op].ufunc.nin and ops.signature(step.op, types) == (*types, step.dtype)
+            valid = len(args) == ops.UFUNCS[step.op].ufunc.nin and ops.signature(step.op, *types) == (
+                *types,
+                step.dtype,
+            )
         except TypeError:
             valid = False
     _require(valid, f"{step.op} does not take {args[:4]} to {step.dtype}")

@@ -19,10 +19,11 @@ layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const bool FUSED_FMA = false;
 const uint THREADS = gl_WorkGroupSize.x;
 
-layout(push_constant) uniform Push { uint parameters_at; };
+layout(push_constant) uniform Push { uint parameters_at; uint parameter_count; };
 layout(binding = 0) readonly restrict buffer Parameters { uint parameters[]; };
 
-uint parameter(uint index) { return parameters[parameters_at + index]; }
+// Each layer of the grid is a dispatch of its own, with its own parameters.
+uint parameter(uint index) { return parameters[parameters_at + gl_WorkGroupID.z * parameter_count + index]; }
 uint array_start(uint binding) { return parameter(2u + binding); }
 
 // Grids are rounded up, folded into two axes and cut into pieces. This gives back the plain number.

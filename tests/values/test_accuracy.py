@@ -60,7 +60,7 @@ def operations_on(dtype, arity):
 def operand_dtypes(name, *given):
     arity = ops.UFUNCS[name].ufunc.nin
     try:
-        return ops.signature(name, (given * arity)[:arity])[:-1]
+        return ops.signature(name, *(given * arity)[:arity])[:-1]
     except TypeError:
         return ()
 
@@ -196,7 +196,7 @@ def test_the_glsl_table_covers_every_operation_and_signature():
     cases |= {(ops.WHERE, (dtypes.BOOL, each, each, each)) for each in held}
     for name, given in itertools.product(ops.UFUNCS, itertools.product(held, repeat=2)):
         if taken := operand_dtypes(name, *given):
-            cases.add((name, (*taken, ops.signature(name, given[: len(taken)])[-1])))
+            cases.add((name, (*taken, ops.signature(name, *given[: len(taken)])[-1])))
     covered = set()
     for name, (*taken, result) in cases:
         if all(each.name in operations.TYPES for each in (*taken, result)):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vkfuse_providers.gpu import diskcache
-from vkfuse_providers.spec import Steps, Unavailable
+from vkfuse_providers.spec import Unavailable
 
 _TIMEOUT_S = 120
 
@@ -63,7 +63,7 @@ class Compiler:
         shader = self._shaders.setdefault(digest, Shader(digest, source, bindings))
         return shader.kernels.setdefault(constants, Kernel(shader, constants))
 
-    def compile(self, kernels: Iterable[Kernel], build: Callable[[Kernel], None]) -> Steps:
+    def compile(self, kernels: Iterable[Kernel], build: Callable[[Kernel], None]) -> list[Future[None]]:
         """`build` is the driver's own last step for a kernel whose SPIR-V is there."""
         futures = []
         for kernel in dict.fromkeys(kernels):
@@ -71,8 +71,7 @@ class Compiler:
                 if kernel.building is None or kernel.building.done():
                     kernel.building = self._pool.submit(self._make_ready, kernel, build)
                 futures.append(kernel.building)
-        for future in futures:  # noqa: UP028 - the scheduler throws a future's error in here, which a list cannot take
-            yield future
+        return futures
 
     def _make_ready(self, kernel: Kernel, build: Callable[[Kernel], None]) -> None:
         if kernel.is_ready:

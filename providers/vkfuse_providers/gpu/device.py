@@ -107,12 +107,14 @@ class Device:
     def _features(self) -> list[Feature]:
         vk = self.vk
         core, subgroups = vk.vkGetPhysicalDeviceFeatures(self.physical), self.query("Properties", "SubgroupProperties")
+        independent = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL
         present: dict[Feature, object] = {
             "float64": core.shaderFloat64,
             "int64": core.shaderInt64,
             "float16": {"VK_KHR_shader_float16_int8", "VK_KHR_shader_float_controls"} <= self.extensions
             and self.query("Features", "ShaderFloat16Int8Features").shaderFloat16
             and (controls := self.query("Properties", "FloatControlsProperties")).shaderRoundingModeRTEFloat16
+            and controls.denormBehaviorIndependence == controls.roundingModeIndependence == independent
             and controls.shaderDenormPreserveFloat16
             and controls.shaderSignedZeroInfNanPreserveFloat16,
             "subgroups": subgroups.supportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT

@@ -1,7 +1,7 @@
 """The little that a GPU provider must do for itself. Everything above it is shared."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 from typing import NamedTuple, TypeAlias
 
 from vkfuse_providers.gpu.compiler import Kernel
@@ -24,8 +24,10 @@ class Launch(NamedTuple):
     parameter_words: int
 
 
-# Launches that do not depend on each other.
-Wave: TypeAlias = tuple[Launch, ...]
+# Launches that do not depend on each other, each with how many times it is made, as layers of one grid.
+Wave: TypeAlias = tuple[tuple[Launch, int], ...]
+# In kp each number of layers is a pipeline of its own.
+_MAX_LAYERS = 16
 
 
 class Copy(NamedTuple):
@@ -60,9 +62,11 @@ class Driver(ABC):
     """A frame holds the host's side of one submission. One is being filled while the others may be running."""
 
     features: frozenset[Feature]
-    # One for each frame, of equal length. Download windows are as long.
+    # One for each of at most three frames, of equal length. Download windows are as long.
     upload_windows: Sequence[memoryview]
     pipelines_built = 0
+    # How long it pays to wait for more work before a submission.
+    gather_s: float
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...
@@ -90,6 +94,23 @@ class Driver(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def stack_launches(launches: dict[Launch, list[bytes]], parameters: list[bytes]) -> Wave:
+    """The wave of launches that are given with their parameters for each time. Those are appended to `parameters`."""
+    wave = []
+    for launch, words in launches.items():
+        parameters += words
+        layers = len(words)
+        while layers > _MAX_LAYERS:
+            wave.append((launch, _MAX_LAYERS))
+            layers -= _MAX_LAYERS
+        wave.append((launch, layers))
+    return tuple(wave)
+
+
+def uses_any(waves: Sequence[Wave], memories: Set[Memory]) -> bool:
+    return any(not memories.isdisjoint(launch.memories) for wave in waves for launch, _ in wave)
 
 
 def grid_for(groups: int, limit: int) -> tuple[int, int]:

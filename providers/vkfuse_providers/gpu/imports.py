@@ -1,48 +1,48 @@
 """Clients' shared memory, imported so that the device copies to and from it directly."""
 
-from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 from vkfuse_providers.gpu.driver import Driver, Memory
 from vkfuse_providers.gpu.stream import Stream
-from vkfuse_providers.spec import SharedMemory
+from vkfuse_providers.spec import SharedMemory, Steps
 
 # Importing pins every page, so only the start of a segment is imported until more of it is used.
 _MIN_NBYTES = 1 << 20
+_NOTHING = None, 0
 
 
 class Imports:
     def __init__(self, driver: Driver, stream: Stream) -> None:
         self._driver = driver
         self._stream = stream
+        self._is_possible = "host_import" in driver.features
         # The import, and how much of the segment it covers. None where the driver refused.
         self._imported: dict[SharedMemory, tuple[Memory | None, int]] = {}
         self._pool = ThreadPoolExecutor(1, "vkfuse-import")
 
-    def covering(self, segment: SharedMemory, end: int) -> Generator[Future[Any], None, Memory | None]:
-        """An import of the segment at least up to byte `end`, or None if its bytes have to be staged."""
-        memory, nbytes = self._imported.get(segment, (None, 0))
-        if end <= nbytes or "host_import" not in self._driver.features:
-            return memory
-        nbytes = min(len(segment.bytes), max(_MIN_NBYTES, 2 << (end - 1).bit_length()))
-        if memory is not None:
+    def __getitem__(self, segment: SharedMemory) -> Memory | None:
+        """None if the segment's bytes have to be staged."""
+        return self._imported.get(segment, _NOTHING)[0]
+
+    def extend(self, segment: SharedMemory, end: int) -> Steps | None:
+        """The steps that import the segment at least up to byte `end`. None if there is nothing to do."""
+        if not self._is_possible or end <= self._imported.get(segment, _NOTHING)[1]:
+            return None
+        return self._import(segment, min(len(segment.bytes), max(_MIN_NBYTES, 2 << (end - 1).bit_length())))
+
+    def _import(self, segment: SharedMemory, nbytes: int) -> Steps:
+        if self[segment] is not None:
             # A driver may refuse pages that are imported already, so the old import goes first.
-            if (done := self._stream.when_done()) is not None:
-                yield done
-            self._driver.release([memory])
+            yield self._stream.when_done()
+            self._driver.release([self._imported.pop(segment)[0]])
 
         def run() -> None:
             self._imported[segment] = self._driver.import_host(segment.bytes[:nbytes]), nbytes
 
         yield self._pool.submit(run)
-        return self._imported[segment][0]
-
-    def holds(self, segment: SharedMemory) -> bool:
-        return self._imported.get(segment, (None, 0))[0] is not None
 
     def forget(self, segment: SharedMemory) -> None:
-        memory, _ = self._imported.pop(segment, (None, 0))
+        memory, _ = self._imported.pop(segment, _NOTHING)
         if memory is None:
             return
         if (done := self._stream.when_done()) is None:

@@ -61,6 +61,7 @@ class Program:
     """Slots are the group's inputs, then its outputs, then `scratch`, which holds sizes in bytes."""
 
     machine: Machine
+    input_count: int
     array_count: int
     # For each slot, the pages that the group reaches.
     pages: list[range]
@@ -76,7 +77,7 @@ class Program:
                 ends = layout.extent(Layout(shape, step.strides, step.offset))
                 reached[step.operand] += [end * DTYPES[step.dtype].itemsize // page for end in ends]
         reached += [[0, (slot.nbytes - 1) // page] for slot in group.results()]
-        return cls(machine, len(reached), [range(min(each), max(each) + 1) for each in reached])
+        return cls(machine, group.input_count, len(reached), [range(min(each), max(each) + 1) for each in reached])
 
     @property
     def limits(self) -> Limits:

@@ -1,6 +1,7 @@
 """Gathers dispatches and transfers from all clients into submissions of about ten milliseconds.
 
-Each dispatch joins the earliest wave that follows all it depends on, so unrelated work shares its barriers.
+Each dispatch joins the earliest wave that follows all it depends on, so unrelated work shares its barriers, and equal
+launches in one wave, such as those of workers that run the same plan, become one dispatch.
 """
 
 import functools
@@ -8,11 +9,9 @@ import math
 import struct
 import time
 from collections import deque
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 from vkfuse_plan.copying import copy_bytes
-from vkfuse_providers.gpu.compiler import Kernel
 from vkfuse_providers.gpu.device import Limits
 from vkfuse_providers.gpu.driver import (
     PARAMETER_NBYTES,
@@ -23,42 +22,46 @@ from vkfuse_providers.gpu.driver import (
     Memory,
     Submission,
     grid_for,
+    stack_launches,
 )
 from vkfuse_providers.gpu.slabs import ALIGNMENT, Block, aligned
-from vkfuse_providers.spec import Steps
+from vkfuse_providers.spec import Latch, Steps
 
 SLICE_S = 0.010
+# A dispatch's first two parameters: its first workgroup and its end.
+GROUP_RANGE = struct.Struct("<2I")
+
 _LAUNCH_S = 4e-6
 _BUS_S_PER_BYTE = 1 / 25e9
 # Shorter submissions are mostly fixed costs, and say nothing of the device's speed.
 _TELLING_S = 0.002
 _MIN_PIECE = 16
 _MAX_COPIES = 256
-# One dispatch's parameters, and those that a driver adds for its copies, always fit in this.
-_PARAMETER_HEADROOM = 48 << 10
+# The largest dispatch's parameters fit in the first, and those that a driver adds for its copies in the second.
+_MAX_ADDED_NBYTES, _DRIVER_NBYTES = 36 << 10, 12 << 10
 # A short submission is watched without a pause. After that, looks get further apart.
-_SPIN_S, _MAX_PAUSE_S = 0.0005, 0.001
-
-_WORDS = [struct.Struct(f"<{count}I").pack for count in range(128)]
+_SPIN_S, _MAX_PAUSE_S = 0.001, 0.001
 
 
-@dataclass(slots=True)
 class _Batch:
-    frame: int
-    uploads: list[Copy] = field(default_factory=list)
-    launches: list[list[Launch]] = field(default_factory=list)
-    parameters: list[list[bytes]] = field(default_factory=list)
-    downloads: list[Copy] = field(default_factory=list)
-    # Where each staged download lies in the window, and where it goes.
-    deliveries: list[tuple[int, memoryview]] = field(default_factory=list)
-    parameter_nbytes: int = 0
-    upload_nbytes: int = WINDOW_HEADER_NBYTES
-    download_nbytes: int = WINDOW_HEADER_NBYTES
-    # Work is counted in bytes of device memory traffic. What does not scale with the device is counted in seconds.
-    work: float = 0.0
-    fixed_s: float = 0.0
-    submitted_at: float = 0.0
-    done: Future[None] | None = None
+    __slots__ = (
+        "deliveries", "done", "download_nbytes", "downloads", "fixed_s", "frame", "parameter_nbytes", "submitted_at",
+        "upload_nbytes", "uploads", "waves", "work",
+    )  # fmt: skip
+
+    def __init__(self, frame: int) -> None:
+        self.frame = frame
+        self.uploads: list[Copy] = []
+        # The parameters of each time that a launch is made.
+        self.waves: list[dict[Launch, list[bytes]]] = []
+        self.downloads: list[Copy] = []
+        # Where each staged download lies in the window, and where it goes.
+        self.deliveries: list[tuple[int, memoryview]] = []
+        self.parameter_nbytes = 0
+        self.upload_nbytes = self.download_nbytes = WINDOW_HEADER_NBYTES
+        # Work is counted in bytes of device memory traffic. What does not scale with the device is counted in seconds.
+        self.work = self.fixed_s = self.submitted_at = 0.0
+        self.done = Latch()
 
 
 class Stream:
@@ -66,7 +69,7 @@ class Stream:
         self._driver = driver
         self._work_per_s = work_per_s
         self._max_groups = limits.groups_per_axis**2
-        self._grid = functools.lru_cache(4096)(functools.partial(grid_for, limit=limits.groups_per_axis))
+        self.grid = functools.lru_cache(4096)(functools.partial(grid_for, limit=limits.groups_per_axis))
         self._window_nbytes = len(driver.upload_windows[0]) // ALIGNMENT * ALIGNMENT
         self._max_running = max(1, len(driver.upload_windows) - 1)
         self._batch = _Batch(0)
@@ -83,54 +86,51 @@ class Stream:
     def can_submit(self) -> bool:
         return not self.is_empty and len(self._running) < self._max_running
 
-    def _grew(self, batch: _Batch) -> None:
-        self.is_empty = False
-        self.is_full = (
-            batch.fixed_s + batch.work / self._work_per_s >= 0.7 * SLICE_S
-            or batch.parameter_nbytes > PARAMETER_NBYTES - _PARAMETER_HEADROOM
-        )
+    def is_compact(self, groups: int, parameter_nbytes: int) -> bool:
+        """Whether dispatches of at most `groups` workgroups, with that many bytes in all, can be added at once."""
+        return groups <= self._max_groups and parameter_nbytes <= _MAX_ADDED_NBYTES
 
-    def takes_whole(self, groups: int, work: float) -> bool:
-        return not self.is_full and groups <= self._max_groups and work <= 1.5 * SLICE_S * self._work_per_s
+    def has_room_for(self, work: float) -> bool:
+        return not self.is_full and work <= 1.5 * SLICE_S * self._work_per_s
 
     def add(
         self,
-        kernel: Kernel,
-        reads: list[Block],
-        writes: list[Block],
-        words: bytes,
-        first: int,
-        end: int,
+        launches: Sequence[Launch],
+        parameters: Sequence[bytes],
+        reads: Sequence[Block],
+        writes: Sequence[Block],
         work: float,
     ) -> None:
-        """Workgroups `first` up to `end` of a dispatch."""
-        wave = self.first_wave
+        """Launches that each follow the one before."""
+        batch, wave = self._batch, self.first_wave
         for block in reads:
             if block.written_at >= wave:
                 wave = block.written_at + 1
         for block in writes:
             if block.used_at >= wave:
                 wave = block.used_at + 1
+        index, last, waves = wave - self.first_wave, wave + len(launches) - 1, batch.waves
+        while len(waves) < index + len(launches):
+            waves.append({})
+        for launch, words in zip(launches, parameters):  # noqa: B905
+            waves[index].setdefault(launch, []).append(words)
+            batch.parameter_nbytes += len(words)
+            index += 1
         for block in reads:
-            if block.used_at < wave:
-                block.used_at = wave
+            if block.used_at < last:
+                block.used_at = last
         for block in writes:
-            block.written_at = block.used_at = wave
-        batch, blocks, wave = self._batch, reads + writes, wave - self.first_wave
-        parameters = _WORDS[2 + len(blocks)](first, end, *[block.start for block in blocks]) + words
-        while wave >= len(batch.launches):
-            batch.launches.append([])
-            batch.parameters.append([])
-        memories = tuple([block.slab.memory for block in blocks])
-        batch.launches[wave].append(Launch(kernel, memories, self._grid(end - first), len(parameters) // 4))
-        batch.parameters[wave].append(parameters)
-        batch.parameter_nbytes += len(parameters)
+            block.written_at = block.used_at = last
         batch.work += work
-        batch.fixed_s += _LAUNCH_S
-        self._grew(batch)
+        batch.fixed_s += _LAUNCH_S * len(launches)
+        self.is_empty = False
+        self.is_full = (
+            batch.fixed_s + batch.work / self._work_per_s >= 0.7 * SLICE_S
+            or batch.parameter_nbytes > PARAMETER_NBYTES - _MAX_ADDED_NBYTES - _DRIVER_NBYTES
+        )
 
     def add_in_pieces(
-        self, kernel: Kernel, reads: list[Block], writes: list[Block], words: bytes, groups: int, work: float
+        self, launch: Launch, words: bytes, reads: Sequence[Block], writes: Sequence[Block], groups: int, work: float
     ) -> Steps:
         """A dispatch that would take longer than a submission should is cut into runs of workgroups."""
         first = 0
@@ -140,72 +140,72 @@ class Stream:
             piece = min(groups - first, self._max_groups)
             if (fitting := groups * SLICE_S * self._work_per_s / work) < piece / 1.5:
                 piece = min(piece, max(_MIN_PIECE, 1 << round(math.log2(max(fitting, 1)))))
-            self.add(kernel, reads, writes, words, first, first + piece, work * piece / groups)
+            parameters = GROUP_RANGE.pack(first, first + piece) + words[GROUP_RANGE.size :]
+            self.add([launch._replace(grid=self.grid(piece))], [parameters], reads, writes, work * piece / groups)
             first += piece
 
-    def _add_copy(self, copies: list[Copy], copy: Copy) -> None:
+    def _add_copy(self, copies: list[Copy], copy: Copy, window_nbytes: int) -> None:
         batch = self._batch
         copies.append(copy)
-        self.zero_copy_nbytes += 0 if copy.host is None else copy.nbytes
         batch.fixed_s += _LAUNCH_S + copy.nbytes * _BUS_S_PER_BYTE
-        self._grew(batch)
-        if len(copies) == _MAX_COPIES or max(batch.upload_nbytes, batch.download_nbytes) >= self._window_nbytes:
+        self.is_empty = False
+        self.is_full = batch.fixed_s >= SLICE_S or len(copies) == _MAX_COPIES or window_nbytes >= self._window_nbytes
+
+    def upload(self, block: Block, start: int, data: memoryview, host: Memory | None, host_start: int) -> int:
+        """Returns how many bytes were taken. With `host`, they stay where they are, at `host_start` of that memory."""
+        batch, nbytes = self._batch, len(data)
+        # Uploads open a submission, so one into memory that this submission uses has to wait for the next.
+        if self.is_full or block.used_at >= self.first_wave != block.uploaded_at:
             self.is_full = True
+            return 0
+        if host is None:
+            host_start, nbytes = batch.upload_nbytes, min(nbytes, self._window_nbytes - batch.upload_nbytes)
+            copy_bytes(self._driver.upload_windows[batch.frame][host_start : host_start + nbytes], data[:nbytes])
+            batch.upload_nbytes += aligned(nbytes)
+        else:
+            self.zero_copy_nbytes += nbytes
+        copy = Copy(host, host_start, block.slab.memory, block.start + start, nbytes)
+        self._add_copy(batch.uploads, copy, batch.upload_nbytes)
+        block.used_at = block.uploaded_at = self.first_wave
+        return nbytes
 
-    def upload(self, block: Block, start: int, data: memoryview, imported: tuple[Memory, int] | None) -> Steps:
-        """`imported` is where `data` lies in imported memory, if it does."""
-        while data:
-            # Uploads open a submission, so one into memory that this submission uses has to wait for the next.
-            self.is_full |= block.used_at >= self.first_wave != block.uploaded_at and not self.is_empty
-            while self.is_full:
-                yield None
-            batch, nbytes = self._batch, len(data)
-            if imported is None:
-                at, nbytes = batch.upload_nbytes, min(nbytes, self._window_nbytes - batch.upload_nbytes)
-                copy_bytes(self._driver.upload_windows[batch.frame][at : at + nbytes], data[:nbytes])
-                batch.upload_nbytes += aligned(nbytes)
-            host, host_start = imported or (None, at)
-            self._add_copy(batch.uploads, Copy(host, host_start, block.slab.memory, block.start + start, nbytes))
-            block.used_at = block.uploaded_at = self.first_wave
-            data, start = data[nbytes:], start + nbytes
+    def download(self, block: Block, start: int, out: memoryview, host: Memory | None, host_start: int) -> int:
+        """As `upload`. Downloads close a submission, and nothing reuses the block before: its reader holds it."""
+        batch, nbytes = self._batch, len(out)
+        if self.is_full:
+            return 0
+        if host is None:
+            host_start, nbytes = batch.download_nbytes, min(nbytes, self._window_nbytes - batch.download_nbytes)
+            batch.deliveries.append((host_start, out[:nbytes]))
+            batch.download_nbytes += aligned(nbytes)
+        else:
+            self.zero_copy_nbytes += nbytes
+        copy = Copy(host, host_start, block.slab.memory, block.start + start, nbytes)
+        self._add_copy(batch.downloads, copy, batch.download_nbytes)
+        return nbytes
 
-    def download(self, block: Block, start: int, out: memoryview, imported: tuple[Memory, int] | None) -> Steps:
-        """Downloads close a submission. Nothing can reuse the block before then: its reader holds it and waits."""
-        while out:
-            while self.is_full:
-                yield None
-            batch, nbytes = self._batch, len(out)
-            if imported is None:
-                at, nbytes = batch.download_nbytes, min(nbytes, self._window_nbytes - batch.download_nbytes)
-                batch.deliveries.append((at, out[:nbytes]))
-                batch.download_nbytes += aligned(nbytes)
-            host, host_start = imported or (None, at)
-            self._add_copy(batch.downloads, Copy(host, host_start, block.slab.memory, block.start + start, nbytes))
-            out, start = out[nbytes:], start + nbytes
-
-    def when_done(self) -> Future[None] | None:
-        """Resolves when all that was added so far has run. None if it has already."""
-        if self.is_empty and not self._running:
-            return None
-        batch = self._running[-1] if self.is_empty else self._batch
-        batch.done = batch.done or Future()
-        return batch.done
+    def when_done(self) -> Latch | None:
+        """Opens when all that was added so far has run. None if it has already."""
+        if self.is_empty:
+            return self._running[-1].done if self._running else None
+        return self._batch.done
 
     def submit(self) -> None:
-        batch = self._batch
-        waves = tuple([tuple(wave) for wave in batch.launches if wave])
-        parameters = b"".join([words for wave in batch.parameters for words in wave])
+        batch, parameters = self._batch, list[bytes]()
+        waves = tuple([stack_launches(wave, parameters) for wave in batch.waves if wave])
         self._driver.submit(
-            Submission(batch.frame, batch.uploads, waves, parameters, batch.downloads, batch.download_nbytes)
+            Submission(batch.frame, batch.uploads, waves, b"".join(parameters), batch.downloads, batch.download_nbytes)
         )
         batch.submitted_at = time.monotonic()
         self.submissions += 1
-        self.first_wave += len(batch.launches) + 1
+        self.first_wave += len(batch.waves) + 1
         self._running.append(batch)
-        self.collect()
-        taken = [each.frame for each in self._running]
-        self._batch = _Batch(next(frame for frame in range(len(taken) + 1) if frame not in taken))
         self.is_empty, self.is_full = True, False
+        if len(self._driver.upload_windows) == 1:
+            self.collect(wait=True)
+        # The lowest frame that is free, so that a lightly loaded daemon replays the same recordings.
+        taken = [each.frame for each in self._running]
+        self._batch = _Batch(0 if 0 not in taken else 1 if 1 not in taken else 2)
 
     def collect(self, *, wait: bool = False) -> float | None:
         """Retire what has finished. Returns how soon to look again, or None if nothing is running."""
@@ -214,14 +214,13 @@ class Stream:
             finished = self._driver.finished(batch.frame, wait=wait)
             if finished is None:
                 age_s = time.monotonic() - batch.submitted_at
-                return 0 if age_s < _SPIN_S else min(age_s / 16, _MAX_PAUSE_S)
+                return 0 if age_s < _SPIN_S else min(age_s / 128, _MAX_PAUSE_S)
             self._running.popleft()
             for at, out in batch.deliveries:
                 copy_bytes(out, finished.download_window[at : at + len(out)])
             if finished.elapsed_s is not None:
                 self._learn(batch, finished.elapsed_s)
-            if batch.done is not None:
-                batch.done.set_result(None)
+            batch.done.open()
         return None
 
     def drain(self) -> None:

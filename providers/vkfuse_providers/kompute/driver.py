@@ -18,26 +18,41 @@ import vkfuse_shaders
 from vkfuse_providers.gpu.codegen import prelude
 from vkfuse_providers.gpu.compiler import Compiler
 from vkfuse_providers.gpu.device import THREADS, Device
-from vkfuse_providers.gpu.driver import PARAMETER_NBYTES, Driver, Finished, Launch, Memory, Submission, Wave, grid_for
+from vkfuse_providers.gpu.driver import (
+    PARAMETER_NBYTES,
+    WINDOW_HEADER_NBYTES,
+    Driver,
+    Finished,
+    Launch,
+    Memory,
+    Submission,
+    Wave,
+    stack_launches,
+    uses_any,
+)
 from vkfuse_providers.spec import DeviceLost
 from vkfuse_settings import Settings
 
 _MAX_ALGORITHMS = 2048
 _MAX_SEQUENCES = 512
 _MIN_WINDOW_NBYTES = 4096
+_MAX_COPY_GROUPS = 4096
 _SERIAL = struct.Struct("<Q")
 _COPY = struct.Struct("<5I")
 
 
 class KomputeDriver(Driver):
+    # A submission costs over half a millisecond and stops the daemon, so all that is on its way should join.
+    gather_s = 0.010
+
     def __init__(self, device: Device, compiler: Compiler, _settings: Settings) -> None:
         # kp enables no device feature, and subgroups need none.
         self.features = device.features & {"subgroups"}
         self._copy = compiler.kernel(prelude() + vkfuse_shaders.source("copy.comp"), 3, (THREADS, 0))
-        compiling = next(compiler.compile([self._copy], self.build))
-        self._groups_per_axis = device.limits.groups_per_axis
+        (compiling,) = compiler.compile([self._copy], self.build)
+        self._copy_groups = min(device.limits.groups_per_axis, _MAX_COPY_GROUPS)
         self._manager = kp.Manager(device.index)
-        self._uploads = self._tensor(device.limits.staging_nbytes, kp.TensorTypes.host)
+        self._uploads = self._tensor(WINDOW_HEADER_NBYTES + device.limits.staging_nbytes, kp.TensorTypes.host)
         self.upload_windows = [self._uploads.data().view(np.uint8).data]
         self._parameters = self._tensor(PARAMETER_NBYTES, kp.TensorTypes.device)
         self._parameter_bytes = self._parameters.data().view(np.uint8).data
@@ -45,11 +60,10 @@ class KomputeDriver(Driver):
         self._downloads: dict[int, tuple[Any, memoryview]] = {}
         # Python has no barrier operation. This one chains compute to transfer, and the next dispatch back to compute.
         self._barrier = kp.OpTensorSyncLocal([self._tensor(4, kp.TensorTypes.device)])
-        self._algorithms: OrderedDict[Launch, Any] = OrderedDict()
+        self._algorithms: OrderedDict[tuple[Launch, int], Any] = OrderedDict()
         self._sequences: OrderedDict[tuple[Wave, ...], Any] = OrderedDict()
         self._serial = 0
         self._finished: Finished | None = None
-        assert compiling is not None
         compiling.result()
 
     def _tensor(self, nbytes: int, kind: Any) -> Any:
@@ -61,22 +75,22 @@ class KomputeDriver(Driver):
 
     def release(self, memories: Sequence[Any]) -> None:
         gone = set(memories)
-        for waves in [key for key in self._sequences if any(gone.intersection(x.memories) for w in key for x in w)]:
+        for waves in [key for key in self._sequences if uses_any(key, gone)]:
             del self._sequences[waves]
-        for launch in [key for key in self._algorithms if gone.intersection(key.memories)]:
-            del self._algorithms[launch]
+        for key in [key for key in self._algorithms if uses_any([(key,)], gone)]:
+            del self._algorithms[key]
         for tensor in memories:
             tensor.destroy()
 
-    def _algorithm(self, launch: Launch) -> Any:
-        algorithm = self._algorithms.pop(launch, None)
+    def _algorithm(self, launch: Launch, layers: int) -> Any:
+        algorithm = self._algorithms.pop((launch, layers), None)
         if algorithm is None:
             # kp reads push constants with the dtype of the specialization constants.
-            constants, pushed = np.array(launch.kernel.constants, np.uint32), np.zeros(1, np.uint32)
+            constants, pushed = np.array(launch.kernel.constants, np.uint32), np.zeros(2, np.uint32)
             tensors, spirv = [self._parameters, *launch.memories], launch.kernel.shader.spirv
-            algorithm = self._manager.algorithm(tensors, spirv, (*launch.grid, 1), constants, pushed)
+            algorithm = self._manager.algorithm(tensors, spirv, (*launch.grid, layers), constants, pushed)
             self.pipelines_built += 1
-        self._algorithms[launch] = algorithm
+        self._algorithms[launch, layers] = algorithm
         if len(self._algorithms) > _MAX_ALGORITHMS:
             self._algorithms.popitem(last=False)
         return algorithm
@@ -88,22 +102,24 @@ class KomputeDriver(Driver):
         for number, wave in enumerate(waves):
             if number:
                 sequence.record(self._barrier)
-            for launch in wave:
-                sequence.record(kp.OpAlgoDispatch(self._algorithm(launch), np.array([at], np.uint32)))
-                at += launch.parameter_words
+            for launch, layers in wave:
+                pushed = np.array([at, launch.parameter_words], np.uint32)
+                sequence.record(kp.OpAlgoDispatch(self._algorithm(launch, layers), pushed))
+                at += launch.parameter_words * layers
         return sequence.record(kp.OpTensorSyncLocal([downloads]))
 
     def _copies(self, copies: Sequence[tuple[Memory, int, Memory, int, int]], parameters: list[bytes]) -> Wave:
-        """Launches for copies given as (source, start, target, start, nbytes). Their parameters are appended."""
-        launches = []
+        """The wave for copies given as (source, start, target, start, nbytes). Their parameters are appended."""
+        launches: dict[Launch, list[bytes]] = {}
         for source, source_start, target, target_start, nbytes in copies:
-            grid = grid_for(min(-(-nbytes // (16 * THREADS)), self._groups_per_axis), self._groups_per_axis)
-            launches.append(Launch(self._copy, (source, target), grid, _COPY.size // 4))
-            parameters.append(_COPY.pack(0, grid[0], source_start, target_start, nbytes))
-        return tuple(launches)
+            groups = min(1 << (nbytes // (16 * THREADS)).bit_length(), self._copy_groups)
+            launch = Launch(self._copy, (source, target), (groups, 1), _COPY.size // 4)
+            launches.setdefault(launch, []).append(_COPY.pack(0, groups, source_start, target_start, nbytes))
+        return stack_launches(launches, parameters)
 
     def submit(self, submission: Submission) -> None:
-        size = max(_MIN_WINDOW_NBYTES, 1 << (submission.download_window_nbytes - 1).bit_length())
+        wanted = max(submission.download_window_nbytes - WINDOW_HEADER_NBYTES, _MIN_WINDOW_NBYTES)
+        size = WINDOW_HEADER_NBYTES + (1 << (wanted - 1).bit_length())
         if size not in self._downloads:
             tensor = self._tensor(size, kp.TensorTypes.device)
             self._downloads[size] = tensor, tensor.data().view(np.uint8).data

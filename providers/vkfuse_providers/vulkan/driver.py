@@ -7,7 +7,7 @@ from typing import Any
 
 from vkfuse_providers.gpu.compiler import Compiler, Kernel
 from vkfuse_providers.gpu.device import Device
-from vkfuse_providers.gpu.driver import PARAMETER_NBYTES, Copy, Driver, Finished, Memory, Submission, Wave
+from vkfuse_providers.gpu.driver import PARAMETER_NBYTES, Copy, Driver, Finished, Memory, Submission, Wave, uses_any
 from vkfuse_providers.vulkan.context import Buffer, Context, check
 from vkfuse_providers.vulkan.pipelines import Pipelines
 from vkfuse_providers.vulkan.recorder import Recorder, Recording
@@ -46,6 +46,9 @@ class _Frame:
 
 
 class VulkanDriver(Driver):
+    # Long enough to share a submission's cost among a few jobs, short enough that the GPU and the clients overlap.
+    gather_s = 0.00025
+
     def __init__(self, device: Device, _compiler: Compiler, settings: Settings) -> None:
         self.features = device.features
         self._context = context = Context(device)
@@ -90,8 +93,7 @@ class VulkanDriver(Driver):
         return self._context.import_host(memory)
 
     def release(self, memories: Sequence[Memory]) -> None:
-        gone = set(memories)
-        for key in [key for key in self._recordings if any(gone.intersection(x.memories) for w in key[1] for x in w)]:
+        for key in [key for key in self._recordings if uses_any(key[1], set(memories))]:
             self._recorder.discard(self._recordings.pop(key))
         for frame in self._frames:
             frame.uploads.recorded = frame.downloads.recorded = ()

@@ -54,7 +54,7 @@ class Pipelines:
             descriptors = vk.vkCreateDescriptorSetLayout(
                 self._device, vk.VkDescriptorSetLayoutCreateInfo(pBindings=slots), None
             )
-            pushed = vk.VkPushConstantRange(stageFlags=stage, offset=0, size=4)
+            pushed = vk.VkPushConstantRange(stageFlags=stage, offset=0, size=8)
             info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=[descriptors], pPushConstantRanges=[pushed])
             self._layouts[bindings] = Layout(descriptors, vk.vkCreatePipelineLayout(self._device, info, None))
         return self._layouts[bindings]

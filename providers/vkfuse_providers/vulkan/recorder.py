@@ -92,23 +92,23 @@ class Recorder:
         arrays, and to the validation layer two dispatches on one slab conflict.
         """
         vk, ffi, lib = self._vk, self._vk.ffi, self._vk.lib
-        distinct = {launch.memories for wave in waves for launch in wave}
+        distinct = {launch.memories for wave in waves for launch, _ in wave}
         size = vk.VkDescriptorPoolSize(vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, sum(len(each) + 1 for each in distinct))
         info = vk.VkDescriptorPoolCreateInfo(maxSets=len(distinct), pPoolSizes=[size])
         commands, pool = self.new_commands(), vk.vkCreateDescriptorPool(self._device, info, None)
         sets: dict[tuple[Memory, ...], Any] = {}
-        word, compute = ffi.new("uint32_t*", first_word), vk.VK_PIPELINE_BIND_POINT_COMPUTE
+        pushed, compute = ffi.new("uint32_t[2]", [first_word]), vk.VK_PIPELINE_BIND_POINT_COMPUTE
         self.begin(commands)
-        for kernel, memories, grid, parameter_words in itertools.chain.from_iterable(waves):
+        for (kernel, memories, grid, pushed[1]), layers in itertools.chain.from_iterable(waves):
             handle, layout = self._pipelines[kernel]
             if memories not in sets:
                 sets[memories] = self._descriptor_set(pool, layout.descriptors, memories)
             self._barrier(commands, self._to_device, self._stages)
             lib.vkCmdBindPipeline(commands, compute, handle)
             lib.vkCmdBindDescriptorSets(commands, compute, layout.pipeline, 0, 1, sets[memories], 0, ffi.NULL)
-            lib.vkCmdPushConstants(commands, layout.pipeline, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 4, word)
-            lib.vkCmdDispatch(commands, *grid, 1)
-            word[0] += parameter_words
+            lib.vkCmdPushConstants(commands, layout.pipeline, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 8, pushed)
+            lib.vkCmdDispatch(commands, *grid, layers)
+            pushed[0] += pushed[1] * layers
         self.end(commands)
         return Recording(commands, pool)
 

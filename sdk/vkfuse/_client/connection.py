@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import sys
+import time
 import warnings
 import weakref
 from collections import OrderedDict, deque
@@ -16,7 +17,7 @@ from vkfuse._client.link import greet
 from vkfuse._client.segment import Ring, Segment
 from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost
-from vkfuse_plan.limits import MAX_PLANS, MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
+from vkfuse_plan.limits import CORES_TO_SPIN, MAX_PLANS, MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
 from vkfuse_plan.messages import Answer, Command, Reply, Request, Span
 from vkfuse_plan.planner import Planned
 from vkfuse_settings import RuntimeDir
@@ -25,7 +26,10 @@ from vkfuse_settings import RuntimeDir
 _WINDOW = MAX_REQUESTS_IN_FLIGHT // 2
 _WEIGHT_NBYTES = 64 << 10
 _LIVENESS_CHECK_MS = 200
-_DONTWAIT = int(zmq.DONTWAIT)
+_DONTWAIT, _EVENTS, _POLLIN = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
+# Falling asleep and waking takes a large part of a quick reply. With cores to spare, and for as long as replies do
+# come this quickly, the client watches for them instead.
+_SPIN_S = 0.0005
 
 
 class FallbackWarning(RuntimeWarning):
@@ -61,6 +65,7 @@ class Connection:
         self.outbox: list[Command] = []
         self._plan_ids: OrderedDict[Planned, int] = OrderedDict()
         self._shared: OrderedDict[int, weakref.ref[Segment]] = OrderedDict()
+        self._may_spin = self._is_prompt = len(os.sched_getaffinity(0)) >= CORES_TO_SPIN
         self._serial = 0
         self._settled = 0
         self._weight = 0
@@ -97,12 +102,16 @@ class Connection:
 
     def _receive(self) -> Reply:
         assert self._socket is not None
+        began = time.monotonic()
+        while self._is_prompt and not self._socket.get(_EVENTS) & _POLLIN and time.monotonic() - began < _SPIN_S:  # type: ignore[operator]
+            pass
         while True:
             try:
                 reply = messages.decode_reply(self._socket.recv())
                 break
             except zmq.Again:
                 self._check_alive()
+        self._is_prompt = self._may_spin and time.monotonic() - began < _SPIN_S
         if reply.serial < 0 and reply.failure is not None:
             # The daemon could not tell which request it refused, so no other answer may ever come.
             self._link.shutdown(socket.SHUT_RDWR)
@@ -146,13 +155,20 @@ class Connection:
         self.outbox.append(command)
         return self.wait(self.post(wants_reply=True))
 
+    def _free_oldest_span(self) -> None:
+        if not self._receipts or self._receipts[-1][0] < self.ring.oldest_serial:
+            self.post(wants_reply=True)
+        self._receive()
+
     def reserve(self, nbytes: int) -> Span:
         """Shared memory for a command of the next request."""
         while (span := self.ring.take(nbytes, self._serial + 1, self._settled)) is None:
-            if not self._receipts or self._receipts[-1][0] < self.ring.oldest_serial:
-                self.post(wants_reply=True)
-            self._receive()
+            self._free_oldest_span()
         return span
+
+    def empty_ring(self) -> None:
+        while not self.ring.is_empty(self._settled):
+            self._free_oldest_span()
 
     def share(self, segment: Segment, lease: Lease) -> int:
         """The daemon's name for a segment, which it is given if it has none yet."""

@@ -65,13 +65,15 @@ class Ring:
         # What the daemon may still touch, oldest first: (the serial of the request that names it, start, end).
         self._busy: deque[tuple[int, int, int]] = deque()
 
+    def is_empty(self, settled: int) -> bool:
+        while self._busy and self._busy[0][0] <= settled:
+            self._busy.popleft()
+        return not self._busy
+
     def take(self, nbytes: int, serial: int, settled: int) -> Span | None:
         """Room for request `serial`, given that those up to `settled` are done. None if there is none yet."""
-        busy = self._busy
-        while busy and busy[0][0] <= settled:
-            busy.popleft()
-        start = 0
-        if busy:
+        busy, start = self._busy, 0
+        if not self.is_empty(settled):
             tail, head = busy[0][1], busy[-1][2]
             if head > tail and head + nbytes > SEGMENT_NBYTES:
                 head = 0

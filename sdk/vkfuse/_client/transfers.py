@@ -18,7 +18,6 @@ from vkfuse_plan.plan import Slot
 
 # A smaller upload waits to travel with the run that needs it.
 _POST_UPLOAD_NBYTES = 1 << 20
-_READS_IN_FLIGHT = 3
 
 
 def _bytes_of(array: NDArray[Any]) -> memoryview:
@@ -62,13 +61,19 @@ def download(connection: Connection, lease: Lease, array_id: int, out: NDArray[A
     elif (parts := _in_place(connection, lease, out)) is not None:
         connection.outbox += [Read(array_id, start, span) for start, span in parts]
         connection.wait(connection.post(wants_reply=True))
+    elif len(raw) <= CHUNK_NBYTES:
+        span = connection.reserve(len(raw))
+        connection.ask(Read(array_id, 0, span))
+        copy_bytes(raw, connection.ring[span])
     else:
+        # The daemon fills one half of the ring while the other is copied out. Nothing else may be in it.
+        connection.empty_ring()
         asked: deque[tuple[int, int, Span]] = deque()
         for start in range(0, len(raw), CHUNK_NBYTES):
             span = connection.reserve(min(CHUNK_NBYTES, len(raw) - start))
             connection.outbox.append(Read(array_id, start, span))
             asked.append((connection.post(wants_reply=True), start, span))
-            while asked and (len(asked) == _READS_IN_FLIGHT or start + CHUNK_NBYTES >= len(raw)):
+            while asked and (len(asked) == 2 or start + CHUNK_NBYTES >= len(raw)):
                 serial, first, span = asked.popleft()
                 connection.wait(serial)
                 copy_bytes(raw[first : first + span.nbytes], connection.ring[span])
