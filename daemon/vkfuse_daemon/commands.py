@@ -19,6 +19,7 @@ from vkfuse_providers.spec import Steps
 
 # The serial in the reply to a request that could not be decoded.
 UNKNOWN_SERIAL = -1
+_OWN_CORES = 3
 
 
 class Commands:
@@ -28,6 +29,7 @@ class Commands:
         self._providers = providers
         self._clients = clients
         self._send = send
+        self._cores = len(os.sched_getaffinity(0))
         self._counters = Counters(groups_run=Counter({provider.name: 0 for provider in providers.all}))
         self._arrays = Arrays(providers, self._counters)
         self._runs = Runs(self._arrays, self._counters)
@@ -43,6 +45,11 @@ class Commands:
             messages.Stats: self._stats,
             messages.Explain: self._explain,
         }
+
+    @property
+    def has_spare_cores(self) -> bool:
+        """Whether every client and the daemon could spin at once and still leave cores for ZeroMQ's threads."""
+        return len(self._clients) + _OWN_CORES <= self._cores
 
     def serve(self, client: Client) -> ClientSteps:
         """Works through the client's queue, for ever. Every request that fails is answered."""
@@ -65,7 +72,8 @@ class Commands:
                 if request.wants_reply or failure is not None:
                     if client.uploading is not None and not client.uploading.done():
                         yield client.uploading
-                    self._send(client.token, Reply(request.serial, client.answer, failure, client.warnings))
+                    reply = Reply(request.serial, client.answer, failure, client.warnings, self.has_spare_cores)
+                    self._send(client.token, reply)
                     client.warnings = ()
                 client.answer = None
                 if requests:

@@ -20,7 +20,7 @@ from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.scheduler import Scheduler
 from vkfuse_plan import messages
 from vkfuse_plan.errors import Error, LimitExceeded, ProtocolError
-from vkfuse_plan.limits import CORES_TO_SPIN, MAX_CLIENTS, MAX_MESSAGE_NBYTES, MAX_QUEUED_NBYTES, MAX_REQUESTS_IN_FLIGHT
+from vkfuse_plan.limits import MAX_CLIENTS, MAX_MESSAGE_NBYTES, MAX_QUEUED_NBYTES, MAX_REQUESTS_IN_FLIGHT, SPIN_S
 from vkfuse_plan.messages import Failure, Reply, Welcome
 from vkfuse_settings import RuntimeDir
 
@@ -28,8 +28,6 @@ log = logging.getLogger("vkfuse")
 
 _TRIM_AFTER_S = 5.0
 _DRAIN_S = 10.0
-# Waking a sleeping process takes longer than a small job, so with cores to spare the loop stays awake this long.
-_LINGER_S = 0.0005
 _REQUESTS_PER_PASS = 256
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that take them.
 _DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
@@ -41,7 +39,6 @@ class Server:
         self._runtime = runtime
         self._providers = providers
         self._idle_timeout_s = idle_timeout_s
-        self._linger_s = _LINGER_S if len(os.sched_getaffinity(0)) >= CORES_TO_SPIN else 0
         self._epoch = secrets.token_bytes(8)
         self._clients: dict[bytes, Client] = {}
         self._commands = Commands(providers, self._clients, self._send)
@@ -92,7 +89,7 @@ class Server:
     def _wait_for_work(self) -> bool:
         """Returns False once the daemon has been without clients for its idle timeout."""
         scheduler, idle_since = self._scheduler, time.monotonic()
-        while scheduler.is_idle and time.monotonic() - idle_since < self._linger_s:
+        while scheduler.is_idle and self._commands.has_spare_cores and time.monotonic() - idle_since < SPIN_S:
             self._poll(0)
         is_trimmed = False
         while scheduler.is_idle and self._stop_by is None:

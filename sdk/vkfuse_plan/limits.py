@@ -13,8 +13,8 @@ MAX_GROUP_OPERANDS = 24
 MAX_GROUP_COST = 1024
 MAX_GROUP_STEPS = 4096
 
-# With fewer cores, neither end waits for the other by spinning.
-CORES_TO_SPIN = 4
+# Going to sleep and waking on a cold core costs more than a small job, so each end may watch for the other this long.
+SPIN_S = 0.002
 
 INLINE_NBYTES = 16 << 10
 SEGMENT_NBYTES = 64 << 20

@@ -171,6 +171,7 @@ class Reply(Record, frozen=True):
     answer: Answer = None
     failure: Failure | None = None
     warnings: tuple[str, ...] = ()
+    has_spare_cores: bool = False
 
 
 T = TypeVar("T")

@@ -1,5 +1,6 @@
 """The provider that `kompute` and any other Vulkan driver share."""
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 
@@ -19,9 +20,6 @@ from vkfuse_providers.gpu.stream import Stream
 from vkfuse_providers.spec import HostBytes, Latch, Provider, SharedMemory, Steps, Task
 from vkfuse_settings import Settings
 
-# First guesses at the device's speed, in bytes a second. Low, so that no early submission runs long.
-_HARDWARE_SPEED, _SOFTWARE_SPEED = 1e11, 1e9
-
 _Move = Callable[[Block, int, memoryview, Memory | None, int], int]
 
 
@@ -35,7 +33,7 @@ class GpuProvider(Provider[Pages]):
         self._page_nbytes = device.limits.page_nbytes
         self._compiler = compiler = Compiler(find_glslang(), settings.cache_dir)
         self._driver = driver = open_driver(device, compiler, settings)
-        self._stream = Stream(driver, device.limits, _HARDWARE_SPEED if device.is_hardware else _SOFTWARE_SPEED)
+        self._stream = Stream(driver, device.limits, is_hardware=device.is_hardware)
         self._memory = DeviceMemory(device, driver, self._stream, settings.memory_limit)
         self._imports = Imports(driver, self._stream)
         self._machine = Machine(compiler, device.limits, driver.features, self._fuses_fma())
@@ -52,8 +50,9 @@ class GpuProvider(Provider[Pages]):
             struct.pack("<3If", 0, 1, block.start, 1 + 2**-12),
         )
         self._stream.add([launch], [parameters], [], [block], 1)
-        self._stream.download(block, 0, result, None, 0)
+        self._stream.download(block, block, 0, result, None, 0)
         self._stream.drain()
+        self._stream.deliver(block)
         self.free((block,))
         return struct.unpack("<f", result) == (2**-24,)
 
@@ -74,7 +73,7 @@ class GpuProvider(Provider[Pages]):
     def free(self, buffer: Pages) -> None:
         self._memory.free(buffer)
 
-    def _transfer(self, move: _Move, pages: Pages, start: int, host: HostBytes, *, waits: bool) -> Steps:
+    def _transfer(self, move: _Move, pages: Pages, start: int, host: HostBytes) -> Steps:
         data, segment, offset = host
         imported = None
         if segment is not None:
@@ -88,14 +87,15 @@ class GpuProvider(Provider[Pages]):
                 break
             data, start, offset = data[nbytes:], start + nbytes, offset + nbytes
             yield None
-        if waits:
-            yield self._stream.when_done()
 
     def upload(self, buffer: Pages, start: int, data: HostBytes) -> Steps:
-        return self._transfer(self._stream.upload, buffer, start, data, waits=False)
+        return self._transfer(self._stream.upload, buffer, start, data)
 
     def download(self, buffer: Pages, start: int, out: HostBytes) -> Steps:
-        return self._transfer(self._stream.download, buffer, start, out, waits=True)
+        stream, owner = self._stream, object()
+        yield from self._transfer(functools.partial(stream.download, owner), buffer, start, out)
+        yield stream.when_done()
+        stream.deliver(owner)
 
     def keeps_reading(self, segment: SharedMemory) -> Latch | None:
         return None if self._imports[segment] is None else self._stream.when_done()

@@ -39,8 +39,10 @@ _MIN_PIECE = 16
 _MAX_COPIES = 256
 # The largest dispatch's parameters fit in the first, and those that a driver adds for its copies in the second.
 _MAX_ADDED_NBYTES, _DRIVER_NBYTES = 36 << 10, 12 << 10
-# A short submission is watched without a pause. After that, looks get further apart.
+# A short submission is watched without a pause, unless the device needs the cores. Then looks get further apart.
 _SPIN_S, _MAX_PAUSE_S = 0.001, 0.001
+# First guesses at the device's speed, in bytes a second. Low, so that no early submission runs long.
+_HARDWARE_SPEED, _SOFTWARE_SPEED = 1e11, 1e9
 
 
 class _Batch:
@@ -55,8 +57,8 @@ class _Batch:
         # The parameters of each time that a launch is made.
         self.waves: list[dict[Launch, list[bytes]]] = []
         self.downloads: list[Copy] = []
-        # Where each staged download lies in the window, and where it goes.
-        self.deliveries: list[tuple[int, memoryview]] = []
+        # Where each staged download lies in the window, where it goes, and whose it is.
+        self.deliveries: list[tuple[int, memoryview, object]] = []
         self.parameter_nbytes = 0
         self.upload_nbytes = self.download_nbytes = WINDOW_HEADER_NBYTES
         # Work is counted in bytes of device memory traffic. What does not scale with the device is counted in seconds.
@@ -65,15 +67,17 @@ class _Batch:
 
 
 class Stream:
-    def __init__(self, driver: Driver, limits: Limits, work_per_s: float) -> None:
+    def __init__(self, driver: Driver, limits: Limits, *, is_hardware: bool) -> None:
         self._driver = driver
-        self._work_per_s = work_per_s
+        self._work_per_s = _HARDWARE_SPEED if is_hardware else _SOFTWARE_SPEED
+        self._spin_s = _SPIN_S if is_hardware else 0
         self._max_groups = limits.groups_per_axis**2
         self.grid = functools.lru_cache(4096)(functools.partial(grid_for, limit=limits.groups_per_axis))
         self._window_nbytes = len(driver.upload_windows[0]) // ALIGNMENT * ALIGNMENT
         self._max_running = max(1, len(driver.upload_windows) - 1)
         self._batch = _Batch(0)
         self._running: deque[_Batch] = deque()
+        self._undelivered: dict[object, list[tuple[memoryview, memoryview]]] = {}
         self.is_empty = True
         self.is_full = False
         self.submissions = 0
@@ -169,20 +173,30 @@ class Stream:
         block.used_at = block.uploaded_at = self.first_wave
         return nbytes
 
-    def download(self, block: Block, start: int, out: memoryview, host: Memory | None, host_start: int) -> int:
-        """As `upload`. Downloads close a submission, and nothing reuses the block before: its reader holds it."""
+    def download(
+        self, owner: object, block: Block, start: int, out: memoryview, host: Memory | None, host_start: int
+    ) -> int:
+        """As `upload`. `out` is filled once the submission has run and `deliver(owner)` has been called.
+
+        Downloads close a submission, and nothing reuses the block before then: its reader holds it.
+        """
         batch, nbytes = self._batch, len(out)
         if self.is_full:
             return 0
         if host is None:
             host_start, nbytes = batch.download_nbytes, min(nbytes, self._window_nbytes - batch.download_nbytes)
-            batch.deliveries.append((host_start, out[:nbytes]))
+            batch.deliveries.append((host_start, out[:nbytes], owner))
             batch.download_nbytes += aligned(nbytes)
         else:
             self.zero_copy_nbytes += nbytes
         copy = Copy(host, host_start, block.slab.memory, block.start + start, nbytes)
         self._add_copy(batch.downloads, copy, batch.download_nbytes)
         return nbytes
+
+    def deliver(self, owner: object) -> None:
+        """Each reader copies its own bytes out of the window, so the first reply need not wait for the last copy."""
+        for out, staged in self._undelivered.pop(owner, ()):
+            copy_bytes(out, staged)
 
     def when_done(self) -> Latch | None:
         """Opens when all that was added so far has run. None if it has already."""
@@ -191,6 +205,8 @@ class Stream:
         return self._batch.done
 
     def submit(self) -> None:
+        for owner in list(self._undelivered):  # their window may be about to be written again
+            self.deliver(owner)
         batch, parameters = self._batch, list[bytes]()
         waves = tuple([stack_launches(wave, parameters) for wave in batch.waves if wave])
         self._driver.submit(
@@ -214,10 +230,10 @@ class Stream:
             finished = self._driver.finished(batch.frame, wait=wait)
             if finished is None:
                 age_s = time.monotonic() - batch.submitted_at
-                return 0 if age_s < _SPIN_S else min(age_s / 128, _MAX_PAUSE_S)
+                return 0 if age_s < self._spin_s else min(age_s / 128 + 1e-6, _MAX_PAUSE_S)
             self._running.popleft()
-            for at, out in batch.deliveries:
-                copy_bytes(out, finished.download_window[at : at + len(out)])
+            for at, out, owner in batch.deliveries:
+                self._undelivered.setdefault(owner, []).append((out, finished.download_window[at : at + len(out)]))
             if finished.elapsed_s is not None:
                 self._learn(batch, finished.elapsed_s)
             batch.done.open()

@@ -47,7 +47,7 @@ class _Frame:
 
 class VulkanDriver(Driver):
     # Long enough to share a submission's cost among a few jobs, short enough that the GPU and the clients overlap.
-    gather_s = 0.00025
+    gather_s = 0.0001
 
     def __init__(self, device: Device, _compiler: Compiler, settings: Settings) -> None:
         self.features = device.features

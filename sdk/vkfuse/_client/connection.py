@@ -17,7 +17,7 @@ from vkfuse._client.link import greet
 from vkfuse._client.segment import Ring, Segment
 from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost
-from vkfuse_plan.limits import CORES_TO_SPIN, MAX_PLANS, MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
+from vkfuse_plan.limits import MAX_PLANS, MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS, SPIN_S
 from vkfuse_plan.messages import Answer, Command, Reply, Request, Span
 from vkfuse_plan.planner import Planned
 from vkfuse_settings import RuntimeDir
@@ -26,10 +26,7 @@ from vkfuse_settings import RuntimeDir
 _WINDOW = MAX_REQUESTS_IN_FLIGHT // 2
 _WEIGHT_NBYTES = 64 << 10
 _LIVENESS_CHECK_MS = 200
-_DONTWAIT, _EVENTS, _POLLIN = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
-# Falling asleep and waking takes a large part of a quick reply. With cores to spare, and for as long as replies do
-# come this quickly, the client watches for them instead.
-_SPIN_S = 0.0005
+_DONTWAIT, _POLLIN = int(zmq.DONTWAIT), int(zmq.POLLIN)
 
 
 class FallbackWarning(RuntimeWarning):
@@ -65,7 +62,8 @@ class Connection:
         self.outbox: list[Command] = []
         self._plan_ids: OrderedDict[Planned, int] = OrderedDict()
         self._shared: OrderedDict[int, weakref.ref[Segment]] = OrderedDict()
-        self._may_spin = self._is_prompt = len(os.sched_getaffinity(0)) >= CORES_TO_SPIN
+        # Whether to watch for a reply before sleeping: only with cores to spare, and while replies come quickly.
+        self._is_prompt = False
         self._serial = 0
         self._settled = 0
         self._weight = 0
@@ -103,7 +101,7 @@ class Connection:
     def _receive(self) -> Reply:
         assert self._socket is not None
         began = time.monotonic()
-        while self._is_prompt and not self._socket.get(_EVENTS) & _POLLIN and time.monotonic() - began < _SPIN_S:  # type: ignore[operator]
+        while self._is_prompt and time.monotonic() - began < SPIN_S and not zmq.zmq_poll([(self._socket, _POLLIN)], 0):
             pass
         while True:
             try:
@@ -111,7 +109,7 @@ class Connection:
                 break
             except zmq.Again:
                 self._check_alive()
-        self._is_prompt = self._may_spin and time.monotonic() - began < _SPIN_S
+        self._is_prompt = reply.has_spare_cores and time.monotonic() - began < SPIN_S
         if reply.serial < 0 and reply.failure is not None:
             # The daemon could not tell which request it refused, so no other answer may ever come.
             self._link.shutdown(socket.SHUT_RDWR)
