@@ -23,13 +23,14 @@ app = typer.Typer(
 _STOP_TIMEOUT_S = 30
 
 Config = Annotated[Path | None, typer.Option(help="A TOML file of settings.")]
+DeviceFlag = Annotated[str | None, typer.Option(help="auto, or a Vulkan device's index or part of its name.")]
 RuntimeDirFlag = Annotated[Path | None, typer.Option(help="Where the daemon's sockets are.")]
 
 
 @app.command()
 def serve(
     provider: Annotated[str | None, typer.Option(help="auto, kompute, vulkan, cpu, or an installed plugin.")] = None,
-    device: Annotated[str | None, typer.Option(help="auto, or a Vulkan device's index or part of its name.")] = None,
+    device: DeviceFlag = None,
     runtime_dir: RuntimeDirFlag = None,
     state_dir: Annotated[Path | None, typer.Option(help="Where lasting state is kept.")] = None,
     cache_dir: Annotated[Path | None, typer.Option(help="Where compiled kernels are kept.")] = None,
@@ -89,6 +90,14 @@ def stop(runtime_dir: RuntimeDirFlag = None, config: Config = None) -> None:
     settings = load_settings(locals())
     stats = _ask(settings, messages.Stop())
     print(f"no daemon is running in {settings.runtime_dir}" if stats is None else f"stopped daemon {stats['pid']}")
+
+
+@app.command()
+def doctor(device: DeviceFlag = None, runtime_dir: RuntimeDirFlag = None, config: Config = None) -> None:
+    """Check this machine, try each provider, and say what cures each fault. Exits with 1 if anything is broken."""
+    from vkfuse_daemon.doctor import examine
+
+    examine.doctor({"device": device, "runtime_dir": runtime_dir, "config": config})
 
 
 @app.command()

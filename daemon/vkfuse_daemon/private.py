@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,6 +21,16 @@ _STOP_TIMEOUT_S = 30
 _IDLE_TIMEOUT_S = 600
 _POLL_S = 0.01
 _SOFTWARE_DEVICES = ("llvmpipe", "lavapipe", "swiftshader")
+
+
+class Crashed(Unavailable):
+    """The daemon did not refuse to start: it died or hung."""
+
+
+def describe_ending(returncode: int) -> str:
+    if returncode < 0:
+        return f"crashed with signal {-returncode} ({signal.strsignal(-returncode)})"
+    return f"failed with status {returncode}"
 
 
 def describe_device(device: str) -> str:
@@ -45,10 +57,13 @@ def _wait_until_serving(daemon: subprocess.Popen[bytes], runtime: RuntimeDir) ->
     deadline = time.monotonic() + _START_TIMEOUT_S
     while (link := runtime.dial()) is None:
         if daemon.poll() is not None:
-            said = runtime.log.read_text(errors="replace").strip().removeprefix("vkfuse: ")
-            raise Unavailable(said or f"the daemon exited with status {daemon.returncode}")
+            said = runtime.log.read_text(errors="replace").strip()
+            # Drivers and the log may have had their say before the command's own last words.
+            if daemon.returncode == 1 and (refusal := re.search(r"^vkfuse: (.*)", said, re.MULTILINE | re.DOTALL)):
+                raise Unavailable(refusal[1])
+            raise Crashed(": ".join([f"the daemon {describe_ending(daemon.returncode)}", *said.splitlines()[-1:]]))
         if time.monotonic() > deadline:
-            raise Unavailable(f"the daemon did not start within {_START_TIMEOUT_S} s")
+            raise Crashed(f"the daemon did not start within {_START_TIMEOUT_S} s")
         time.sleep(_POLL_S)
     link.close()
 
@@ -63,7 +78,7 @@ def _stop(daemon: subprocess.Popen[bytes]) -> None:
 
 
 @contextlib.contextmanager
-def private_daemon(provider: str, variables: Mapping[str, str] = {}) -> Iterator[None]:
+def private_daemon(provider: str, variables: Mapping[str, str] = {}) -> Iterator[subprocess.Popen[bytes]]:
     """Inside the block, this process and its new children use a new daemon that runs `provider`.
 
     Arrays do not cross the block's edges. Raises Unavailable, in the daemon's words, if it cannot start.
@@ -87,8 +102,8 @@ def private_daemon(provider: str, variables: Mapping[str, str] = {}) -> Iterator
         session.close()
         stack.callback(session.close)
         try:
-            yield
+            yield daemon
         finally:
             if daemon.poll():  # its log is about to be deleted
                 said = runtime.log.read_text(errors="replace")
-                print(f"the {provider} daemon exited with status {daemon.returncode}:\n{said}", file=sys.stderr)
+                print(f"the {provider} daemon {describe_ending(daemon.returncode)}:\n{said}", file=sys.stderr)

@@ -1,0 +1,82 @@
+"""The checks of this user's own setup: folders, plugins and the daemon that is running."""
+
+import contextlib
+import shlex
+import socket
+import struct
+import tempfile
+from collections.abc import Iterator, Sequence
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from vkfuse._client.link import greet
+from vkfuse_daemon.doctor.findings import Finding
+from vkfuse_plan import messages
+from vkfuse_plan.errors import Error
+from vkfuse_settings import RuntimeDir, Settings, SettingsError
+
+_PEER = struct.Struct("3i")
+
+
+def _unusable(name: str, text: str) -> Finding:
+    cure = f'export VKFUSE_{name.upper()}="$HOME/.vkfuse/{name.removesuffix("_dir")}"  # or any folder of your own'
+    return Finding("FAULT", name, text, cure)
+
+
+def check_folder(name: str, path: Path) -> Finding:
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=path, buffering=0) as file:
+            file.write(b"\0")
+    except OSError as error:
+        return _unusable(name, f"{path} cannot be written: {error.strerror}")
+    return Finding("ok", name, str(path))
+
+
+def check_runtime_dir(path: Path) -> Finding:
+    try:
+        RuntimeDir(path).close()
+    except SettingsError as error:
+        return _unusable("runtime_dir", str(error))
+    return check_folder("runtime_dir", path)
+
+
+def check_choice(settings: Settings, providers: Sequence[str]) -> Finding:
+    if settings.provider not in ("auto", *providers):
+        text = f"unknown provider {settings.provider!r}: choose from auto, {', '.join(providers)}"
+        return Finding("FAULT", "settings", text, "export VKFUSE_PROVIDER=auto")
+    return Finding("ok", "settings", f"provider {settings.provider}, device {settings.device}")
+
+
+def check_plugins() -> Iterator[Finding]:
+    for entry_point in entry_points(group="vkfuse"):
+        try:
+            entry_point.load()
+        except Exception as error:  # noqa: BLE001 - importing a plugin can raise anything
+            package = entry_point.dist.name if entry_point.dist else entry_point.module
+            cure = f"pip install --force-reinstall {package}  # or uninstall it"
+            yield Finding("FAULT", entry_point.name, f"the plugin does not load: {error!r}", cure)
+
+
+def check_daemon(settings: Settings, automatic: str | None) -> Finding:
+    """`automatic` is the provider that `auto` would pick now."""
+    with contextlib.closing(RuntimeDir(settings.runtime_dir)) as runtime:
+        link = runtime.dial()
+    if link is None:
+        if settings.autostart:
+            return Finding("ok", "daemon", "none is running: the first client will start one")
+        return Finding("advice", "daemon", "none is running, and autostart is off", "vkfuse serve")
+    with link:
+        pid, _, _ = _PEER.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
+        try:
+            stats = greet(link, messages.Status()).stats
+        except Error as error:
+            return Finding("FAULT", "daemon", f"pid {pid}: {error}", f"kill -KILL {pid}")
+    assert stats is not None
+    text = "pid {pid} runs {provider} on {device}; clients: {clients}, arrays: {arrays}".format_map(stats)
+    stop = f"vkfuse stop --runtime-dir {shlex.quote(str(settings.runtime_dir))}  # its arrays go with it"
+    if settings.provider not in ("auto", stats["provider"]):
+        return Finding("FAULT", "daemon", f"{text}\nit refuses clients that ask for {settings.provider}", stop)
+    if settings.provider == "auto" and automatic not in (None, "cpu") and stats["provider"] == "cpu":
+        return Finding("advice", "daemon", f"{text}\na new one would run {automatic}", stop)
+    return Finding("ok", "daemon", text)
