@@ -1,5 +1,6 @@
 """Moving arrays' bytes: from a client, to a client, and between providers."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from vkfuse_plan import messages
 from vkfuse_plan.errors import ProtocolError
 from vkfuse_plan.limits import CHUNK_NBYTES
 from vkfuse_plan.messages import Failure, Span
+from vkfuse_plan.plan import Slot
 from vkfuse_providers.spec import Declined, HostBytes, Provider, SharedMemory, Steps
 
 
@@ -20,6 +22,7 @@ class Arrays:
         self._providers = providers
         self._by_name = {provider.name: provider for provider in providers.all}
         self._counters = counters
+        self._home = functools.lru_cache(1024)(self._choose_home)
 
     def free(self, freed: Iterable[Free]) -> None:
         for name, buffer in freed:
@@ -31,9 +34,9 @@ class Arrays:
             raise ProtocolError(f"array {array_id} is not fully uploaded")
         return array
 
-    def _home(self, array: Resident) -> Provider[Any]:
+    def _choose_home(self, slot: Slot) -> Provider[Any]:
         try:
-            self._providers.main.check_array(array.slot)
+            self._providers.main.check_array(slot)
         except Declined:
             return self._providers.host
         return self._providers.main
@@ -42,7 +45,8 @@ class Arrays:
         data = command.data
         nbytes = data.nbytes if isinstance(data, Span) else len(data)
         if command.start == 0:
-            array = Resident(command.slot, missing_nbytes=command.slot.nbytes)
+            array = Resident(command.slot)
+            array.missing_nbytes = array.nbytes
         else:
             array = self.residency.get(client.token, command.array)
         if command.start != array.nbytes - array.missing_nbytes or nbytes > array.missing_nbytes:
@@ -52,7 +56,7 @@ class Arrays:
             self.residency.add(client.token, command.array, array)
         try:
             if array.failure is None:
-                provider = self._home(array)
+                provider = self._home(array.slot)
                 if command.start == 0:
                     array.copies[provider.name] = provider.allocate(array.nbytes)
                 yield from provider.upload(array.copies[provider.name], command.start, host)

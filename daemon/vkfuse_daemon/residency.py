@@ -1,5 +1,6 @@
 """Who holds each array and where its copies are. No I/O: what must be freed comes back as values."""
 
+from collections import defaultdict
 from typing import NamedTuple, TypeAlias
 
 from vkfuse_plan.errors import ProtocolError
@@ -37,41 +38,38 @@ class Resident:
         self.holds = 0
 
     def vacate(self) -> list[Free]:
-        freed, self.copies = list(map(Free._make, self.copies.items())), {}
+        freed, self.copies = [Free(*copy) for copy in self.copies.items()], {}
         return freed
 
 
 class Residency:
     def __init__(self) -> None:
-        self._held: dict[ClientId, dict[ArrayId, Resident]] = {}
+        self._held: defaultdict[ClientId, dict[ArrayId, Resident]] = defaultdict(dict)
         self.arrays = 0
         self.resident_nbytes = 0
 
-    def _count(self, array: Resident, sign: int) -> None:
-        if array.failure is None:
-            self.arrays += sign
-            self.resident_nbytes += sign * array.nbytes
-
-    def _hold(self, array: Resident) -> None:
-        array.holds += 1
-        if array.holds == 1:
-            self._count(array, 1)
-
     def _let_go(self, array: Resident) -> list[Free]:
         array.holds -= 1
-        if array.holds:
-            return []
-        self._count(array, -1)
+        return [] if array.holds else self._end(array)
+
+    def _end(self, array: Resident) -> list[Free]:
+        if array.failure is None:
+            self.arrays -= 1
+            self.resident_nbytes -= array.nbytes
         return array.vacate()
 
     def check_unused(self, client: ClientId, array_id: ArrayId) -> None:
-        if array_id in self._held.get(client, ()):
+        if array_id in self._held[client]:
             raise ProtocolError(f"array id {array_id} is in use")
 
     def add(self, client: ClientId, array_id: ArrayId, array: Resident) -> None:
-        self.check_unused(client, array_id)
-        self._held.setdefault(client, {})[array_id] = array
-        self._hold(array)
+        """`array` is new: nobody holds it yet."""
+        if self._held[client].setdefault(array_id, array) is not array:
+            raise ProtocolError(f"array id {array_id} is in use")
+        array.holds = 1
+        if array.failure is None:
+            self.arrays += 1
+            self.resident_nbytes += array.nbytes
 
     def get(self, client: ClientId, array_id: ArrayId) -> Resident:
         try:
@@ -80,13 +78,12 @@ class Residency:
             raise ProtocolError(f"no array has id {array_id}") from None
 
     def fail(self, array: Resident, failure: Failure) -> list[Free]:
-        self._count(array, -1)
-        array.failure = failure
-        return array.vacate()
+        freed, array.failure = self._end(array), failure
+        return freed
 
     def release(self, client: ClientId, array_id: ArrayId) -> list[Free]:
         """An unknown id is no error: the client may have been interrupted before it sent the array."""
-        array = self._held.get(client, {}).pop(array_id, None)
+        array = self._held[client].pop(array_id, None)
         return [] if array is None else self._let_go(array)
 
     def bequeath(self, parent: ClientId, child: ClientId) -> None:
@@ -94,7 +91,7 @@ class Residency:
             raise ProtocolError("only a new client can inherit arrays")
         self._held[child] = {key: each for key, each in self._held.get(parent, {}).items() if not each.missing_nbytes}
         for array in self._held[child].values():
-            self._hold(array)
+            array.holds += 1
 
     def drop_client(self, client: ClientId) -> list[Free]:
         return [free for array in self._held.pop(client, {}).values() for free in self._let_go(array)]

@@ -20,7 +20,7 @@ from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.scheduler import Scheduler
 from vkfuse_plan import messages
 from vkfuse_plan.errors import Error, LimitExceeded, ProtocolError
-from vkfuse_plan.limits import MAX_CLIENTS, MAX_MESSAGE_NBYTES, MAX_QUEUED_NBYTES, MAX_REQUESTS_IN_FLIGHT, SPIN_S
+from vkfuse_plan.limits import MAX_CLIENTS, MAX_MESSAGE_NBYTES, MAX_QUEUED_NBYTES, MAX_REQUESTS_IN_FLIGHT
 from vkfuse_plan.messages import Failure, Reply, Welcome
 from vkfuse_settings import RuntimeDir
 
@@ -28,6 +28,8 @@ log = logging.getLogger("vkfuse")
 
 _TRIM_AFTER_S = 5.0
 _DRAIN_S = 10.0
+# Waking on a core that has gone cold costs more than a small job, so with cores to spare the loop stays awake a while.
+_SPIN_S = 0.002
 _REQUESTS_PER_PASS = 256
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that take them.
 _DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
@@ -89,7 +91,8 @@ class Server:
     def _wait_for_work(self) -> bool:
         """Returns False once the daemon has been without clients for its idle timeout."""
         scheduler, idle_since = self._scheduler, time.monotonic()
-        while scheduler.is_idle and self._commands.has_spare_cores and time.monotonic() - idle_since < SPIN_S:
+        while scheduler.is_idle and self._commands.has_spare_cores and time.monotonic() - idle_since < _SPIN_S:
+            os.sched_yield()
             self._poll(0)
         is_trimmed = False
         while scheduler.is_idle and self._stop_by is None:

@@ -13,9 +13,6 @@ MAX_GROUP_OPERANDS = 24
 MAX_GROUP_COST = 1024
 MAX_GROUP_STEPS = 4096
 
-# Going to sleep and waking on a cold core costs more than a small job, so each end may watch for the other this long.
-SPIN_S = 0.002
-
 INLINE_NBYTES = 16 << 10
 SEGMENT_NBYTES = 64 << 20
 CHUNK_NBYTES = SEGMENT_NBYTES // 2

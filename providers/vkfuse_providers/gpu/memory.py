@@ -5,12 +5,13 @@ from collections import defaultdict
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.gpu.device import Device
 from vkfuse_providers.gpu.driver import Driver
-from vkfuse_providers.gpu.slabs import ALIGNMENT, Block, Pages, Slabs, aligned
+from vkfuse_providers.gpu.slabs import ALIGNMENT, Block, Pages, Slabs
 from vkfuse_providers.gpu.stream import Stream
 
 _MIN_SLAB_NBYTES = 64 << 20
 _MAX_SLAB_NBYTES = 1 << 30
-_MAX_SPARE_NBYTES = 32 << 20
+_MAX_SPARE_BLOCK_NBYTES = 8 << 20
+_MAX_SPARE_NBYTES = 128 << 20
 
 
 class DeviceMemory:
@@ -31,7 +32,7 @@ class DeviceMemory:
         return self._slabs.free_nbytes + self._spare_nbytes
 
     def allocate(self, nbytes: int) -> Pages:
-        nbytes = aligned(nbytes)
+        nbytes += -nbytes % ALIGNMENT
         spare = self._spare.get(nbytes)
         if spare and spare[0].used_at < self._stream.first_wave:
             self._spare_nbytes -= nbytes
@@ -76,14 +77,14 @@ class DeviceMemory:
 
     def free(self, pages: Pages) -> None:
         for block in pages:
-            if self._spare_nbytes + block.nbytes > _MAX_SPARE_NBYTES and block.nbytes <= _MAX_SPARE_NBYTES // 4:
-                self._return_spare()
-            if self._spare_nbytes + block.nbytes <= _MAX_SPARE_NBYTES:
-                block.uploaded_at = 0
-                self._spare[block.nbytes].append(block)
-                self._spare_nbytes += block.nbytes
-            else:
+            if block.nbytes > _MAX_SPARE_BLOCK_NBYTES:
                 self._slabs.give_back(block)
+                continue
+            if self._spare_nbytes > _MAX_SPARE_NBYTES:
+                self._return_spare()
+            block.uploaded_at = 0
+            self._spare[block.nbytes].append(block)
+            self._spare_nbytes += block.nbytes
 
     def _return_spare(self) -> None:
         for blocks in self._spare.values():
