@@ -61,4 +61,7 @@ def open_providers(settings: Settings) -> Providers:
             return Providers(info.open(settings, False), host, "the first provider with a GPU")
         except Unavailable as error:
             passed_over.append(f"{name}: {error}")
-    return Providers(host, host, f"no GPU provider could start ({'; '.join(passed_over)})")
+    reason = f"no GPU provider could start ({'; '.join(passed_over)})"
+    if settings.device.lower() != "auto":
+        raise Unavailable(f"device {settings.device!r} was named, but {reason}")
+    return Providers(host, host, reason)

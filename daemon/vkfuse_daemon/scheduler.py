@@ -138,3 +138,4 @@ class Scheduler:
         self._busy_count -= 1
         job.steps.close()
         self._drop(job.client)
+        del job.client  # a finished future may keep the job, but must not keep the client's memory mapped

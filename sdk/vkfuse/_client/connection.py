@@ -27,10 +27,8 @@ _WINDOW = MAX_REQUESTS_IN_FLIGHT // 2
 _WEIGHT_NBYTES = 64 << 10
 _LIVENESS_CHECK_MS = 200
 _DONTWAIT, _POLLIN = int(zmq.DONTWAIT), int(zmq.POLLIN)
-# Waking on a core that has gone cold costs more than a small job. So a client that expects a prompt reply spins for a
-# moment, and then sleeps in naps too short for that, before it sleeps for good.
-_SPIN_S, _NAP_S, _WATCH_S = 0.0003, 0.00008, 0.006
-_SELECTABLE_FDS = 1024
+# Waking on a core that has gone cold costs more than a small job, so a client that expects a prompt reply spins.
+_SPIN_S = 0.006
 
 
 class FallbackWarning(RuntimeWarning):
@@ -43,17 +41,6 @@ def _level_of_user() -> int:
     while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "vkfuse":
         level, frame = level + 1, frame.f_back
     return level
-
-
-def _watch(receiver: "zmq.Socket[bytes]", began: float) -> None:
-    polled, fd = [(receiver, _POLLIN)], None
-    while not zmq.zmq_poll(polled, 0) and (waited_s := time.monotonic() - began) < _WATCH_S:
-        if waited_s < _SPIN_S:
-            os.sched_yield()
-        elif (fd := fd or receiver.fileno()) < _SELECTABLE_FDS:
-            select.select([fd], [], [], _NAP_S)  # only select has timeouts under a millisecond
-        else:
-            return
 
 
 class Connection:
@@ -116,15 +103,15 @@ class Connection:
     def _receive(self) -> Reply:
         assert self._socket is not None
         began = time.monotonic()
-        if self._is_prompt:
-            _watch(self._socket, began)
+        while self._is_prompt and time.monotonic() - began < _SPIN_S and not zmq.zmq_poll([(self._socket, _POLLIN)], 0):
+            os.sched_yield()
         while True:
             try:
                 reply = messages.decode_reply(self._socket.recv())
                 break
             except zmq.Again:
                 self._check_alive()
-        self._is_prompt = reply.has_spare_cores and time.monotonic() - began < _WATCH_S
+        self._is_prompt = reply.has_spare_cores and time.monotonic() - began < _SPIN_S
         if reply.serial < 0 and reply.failure is not None:
             # The daemon could not tell which request it refused, so no other answer may ever come.
             self._link.shutdown(socket.SHUT_RDWR)
