@@ -44,6 +44,10 @@ def _isolated(tmp_path_factory):
             patch.delenv(name)
         for name, value in variables(own).items():
             patch.setenv(name, value)
+        # The tests start hundreds of processes, and without bytecode each takes a second longer.
+        if os.environ.get("PYTHONDONTWRITEBYTECODE"):
+            patch.delenv("PYTHONDONTWRITEBYTECODE")
+            patch.setenv("PYTHONPYCACHEPREFIX", str(whole_run / "bytecode"))
         yield variables(own)
 
 
@@ -85,6 +89,16 @@ def provider(request, _shared_daemons):
     with _pointing_back():
         daemon.use()
         yield request.param
+
+
+def pytest_collection_modifyitems(items):
+    """A test marked `providers(...)` exists for those only."""
+
+    def is_meant(item):
+        marker = item.get_closest_marker("providers")
+        return marker is None or item.callspec.params["provider"] in marker.args
+
+    items[:] = filter(is_meant, items)
 
 
 @pytest.fixture(autouse=True)

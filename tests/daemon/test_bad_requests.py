@@ -1,81 +1,17 @@
 """A malformed message or plan gets an error reply, and other clients notice nothing."""
 
-import contextlib
 import copy
-import fcntl
-import os
 import random
-import socket
 
 import msgpack
 import numpy as np
 import pytest
-import zmq
-from support.daemons import PATIENCE_S, wait_until
+from support.peer import HELLO
 from support.plans import lazy, plan_of
 
 import vkfuse as vf
 from vkfuse_plan import messages
 from vkfuse_plan.limits import SEGMENT_NBYTES
-from vkfuse_settings import RuntimeDir
-
-
-class Peer:
-    """A client that speaks the protocol in plain msgpack."""
-
-    def __init__(self, runtime_dir):
-        self._open = contextlib.ExitStack()
-        self._runtime = self._open.enter_context(contextlib.closing(RuntimeDir(runtime_dir)))
-        self._serial = 0
-
-    def greet(self, raw, nbytes=SEGMENT_NBYTES, seals=fcntl.F_SEAL_SHRINK):
-        """The token, and the failure if there was one."""
-        link = self._open.enter_context(self._runtime.dial())
-        self._open.callback(os.close, fd := os.memfd_create("segment", os.MFD_ALLOW_SEALING))
-        os.ftruncate(fd, nbytes)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
-        socket.send_fds(link, [raw], [fd])
-        token, _, _, failure = msgpack.unpackb(link.recv(1 << 16))
-        return token, failure
-
-    def connect(self, token):
-        self._open.callback((context := zmq.Context()).destroy, linger=0)
-        self._socket = context.socket(zmq.DEALER)
-        self._socket.routing_id, self._socket.rcvtimeo = token, 1000 * PATIENCE_S
-        self._socket.connect(f"ipc://{self._runtime.requests_path}")
-
-    def send(self, *frames):
-        """The answer, and the failure if there was one."""
-        self._socket.send_multipart(frames)
-        _, answer, failure, _ = msgpack.unpackb(self._socket.recv())
-        return answer, failure
-
-    def ask(self, *commands):
-        self._serial += 1
-        return self.send(msgpack.packb([self._serial, commands, True]))
-
-    def close(self):
-        self._open.close()
-
-
-HELLO = msgpack.packb(["hello", messages.PROTOCOL_VERSION, "auto"])
-
-
-@pytest.fixture
-def stranger(empty_daemon):
-    """A peer that has not greeted. Meanwhile this process holds an array, which must come to no harm."""
-    bystander = vf.asarray(np.arange(100, dtype=np.int32))
-    vf.sync()
-    with contextlib.closing(Peer(empty_daemon.runtime_dir)) as peer:
-        yield peer
-        assert np.array_equal(bystander, np.arange(100))
-    wait_until(lambda: (vf.stats()["clients"], vf.stats()["arrays"]) == (1, 1), "all of the peer's has gone")
-
-
-@pytest.fixture
-def peer(stranger):
-    stranger.connect(stranger.greet(HELLO)[0])
-    return stranger
 
 
 @pytest.mark.parametrize(
@@ -84,7 +20,7 @@ def peer(stranger):
         ({"raw": b"hello"}, "malformed greeting"),
         ({"raw": msgpack.packb(["hello", 99, "auto"])}, "this client 99"),
         ({"raw": HELLO, "seals": 0}, "sealed"),
-        ({"raw": HELLO, "nbytes": 4096}, "memfd of"),
+        ({"raw": HELLO, "nbytes": 0}, "not empty"),
     ],
 )
 def test_a_bad_greeting(stranger, greeting, reason):

@@ -81,6 +81,32 @@ with multiprocessing.get_context("spawn").Pool(1) as pool:
     assert run_python(script, os.environ) == "[2.0, 4.0]"
 
 
+_SAME_PLAN = """
+import multiprocessing, numpy as np, vkfuse as vf
+
+def work(number):
+    random, wrong = np.random.default_rng(number), 0
+    for step in range(40):
+        host = random.integers(-9, 10, (16 if step % 2 else 80, 64)).astype(np.float32)
+        if step % 10 == 0:
+            together.wait()
+        x = vf.asarray(host)
+        wrong += not np.array_equal(x * number - x.sum(axis=1)[:, None], host * number - host.sum(axis=1)[:, None])
+    return wrong
+
+context = multiprocessing.get_context("fork")
+together = context.Barrier(8)
+with context.Pool(8) as pool:
+    print(*pool.map(work, range(2, 10), chunksize=1))
+"""
+
+
+def test_clients_that_run_the_same_plan_at_once_get_their_own_answers(provider):
+    before = vf.stats()["plans_run"]
+    assert run_python(_SAME_PLAN, os.environ).split() == ["0"] * 8
+    assert vf.stats()["plans_run"] == before + 8 * 40
+
+
 def test_threads_share_resident_and_lazy_arrays(empty_daemon):
     host = whole(30_000)
     x = vf.asarray(host)

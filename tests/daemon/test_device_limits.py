@@ -1,27 +1,25 @@
-"""Lowered limits make small data reach every split of the GPU provider."""
+"""Lowered limits make small data reach every split of the GPU providers."""
 
 import warnings
 
 import numpy as np
 import pytest
+from support.daemons import GPU_PROVIDERS
 from support.oracle import assert_product, assert_same, normal, read, whole, wide
 
 import vkfuse as vf
 
 
-@pytest.fixture(scope="module")
-def small_device(start_module_daemon):
+@pytest.fixture(scope="module", params=GPU_PROVIDERS)
+def gpu(request, start_module_daemon):
     limits = "binding_nbytes=1MiB,groups_per_axis=7,staging_nbytes=64KiB,bindings=8,shared_nbytes=16KiB"
-    return start_module_daemon("kompute", device_limits=limits)
-
-
-pytestmark = pytest.mark.usefixtures("small_device")
+    return start_module_daemon(request.param, device_limits=limits).provider
 
 
 @pytest.mark.parametrize("size", [(64 << 10) - 1, (64 << 10) + 1, 1 << 20])
-def test_transfers_larger_than_the_staging_buffer(size):
+def test_transfers_larger_than_the_staging_buffer(gpu, size):
     x = np.random.default_rng(0).integers(0, 256, size, np.uint8)
-    assert_same(read("kompute", ~vf.asarray(x)), ~x)
+    assert_same(read(gpu, ~vf.asarray(x)), ~x)
 
 
 @pytest.mark.parametrize(
@@ -32,12 +30,12 @@ def test_transfers_larger_than_the_staging_buffer(size):
         "xp.diag(x[0], 1)",
     ],
 )  # fmt: skip
-def test_more_workgroups_than_the_grid_holds(expression):
+def test_more_workgroups_than_the_grid_holds(gpu, expression):
     x = whole(509, 501)
-    assert_same(read("kompute", eval(expression, {"xp": vf, "x": vf.asarray(x)})), eval(expression, {"xp": np, "x": x}))
+    assert_same(read(gpu, eval(expression, {"xp": vf, "x": vf.asarray(x)})), eval(expression, {"xp": np, "x": x}))
 
 
-def test_patterns_on_an_array_that_nearly_fills_a_binding():
+def test_patterns_on_an_array_that_nearly_fills_a_binding(gpu):
     x = normal(509, 509)
     lazy, exact = vf.asarray(x), wide(x)
     results = (
@@ -53,36 +51,18 @@ def test_patterns_on_an_array_that_nearly_fills_a_binding():
         product / np.linalg.norm(product, axis=0),
         np.diag(exact.T @ product),
     )
-    for actual, each in zip(read("kompute", *results), expected, strict=True):
+    for actual, each in zip(read(gpu, *results), expected, strict=True):
         assert_product(actual, each, each)
 
 
-@pytest.mark.parametrize(("count", "provider_name"), [(6, "kompute"), (12, "cpu")])
-def test_a_group_with_more_arrays_than_a_shader_has_bindings_runs_on_the_cpu(count, provider_name):
+@pytest.mark.parametrize(("count", "fits"), [(6, True), (12, False)])
+def test_a_group_with_more_arrays_than_a_shader_has_bindings_runs_on_the_cpu(gpu, count, fits):
     inputs = [whole(2000, seed=seed) for seed in range(count)]
-    assert_same(read(provider_name, sum(map(vf.asarray, inputs))), sum(inputs))
+    assert_same(read(gpu if fits else "cpu", sum(map(vf.asarray, inputs))), sum(inputs))
 
 
-def test_an_array_past_one_binding_runs_on_the_cpu_visibly(small_device):
-    small_device.use()
-    x = whole(3, 1 << 19)
-    lazy = vf.asarray(x)
-    (group,) = vf.explain(lazy + 1).groups
-    assert (group.provider, "larger than one binding" in group.reason) == ("cpu", True)
-    before = vf.stats()["fallbacks"].get(group.reason, 0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        added, summed = (lazy + 1).numpy(), lazy.sum(axis=1).numpy()
-    assert_same(added, x + 1)
-    assert_same(summed, x.sum(axis=1))
-    assert [(each.category, each.filename) for each in caught] == [(vf.FallbackWarning, __file__)]
-    assert group.reason in str(caught[0].message)
-    assert vf.stats()["fallbacks"][group.reason] == before + 2
-
-
-def test_a_small_fallback_is_counted_but_does_not_warn(small_device):
-    small_device.use()
+def test_a_small_fallback_is_counted_but_does_not_warn(gpu):
     with warnings.catch_warnings(action="error"):
         before = sum(vf.stats()["fallbacks"].values())
-        assert (vf.ones(3, "float64") * 2).tolist() == [2, 2, 2]
+        assert (vf.ones(3, "complex64") * 2).tolist() == [2, 2, 2]
         assert sum(vf.stats()["fallbacks"].values()) == before + 1

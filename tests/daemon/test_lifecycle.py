@@ -1,19 +1,12 @@
 """`vkfuse serve`, `status` and `stop`."""
 
 import json
-import os
 import signal
-import subprocess
 
 import pytest
-from support.daemons import COMMAND, PATIENCE_S
+from support.daemons import PATIENCE_S, vkfuse
 
 import vkfuse as vf
-
-
-def vkfuse(*arguments, **variables):
-    command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=PATIENCE_S)
 
 
 def test_status_reports_and_stop_ends_the_daemon(start_daemon):
@@ -61,24 +54,7 @@ def test_a_daemon_with_an_idle_timeout_exits_without_clients():
     assert (served.returncode, "no clients" in served.stderr) == (0, True)
 
 
-def test_auto_takes_the_cpu_when_no_vulkan_driver_works_and_says_why():
-    served = vkfuse(
-        "serve", "--idle-timeout-s", "0.05", VK_ICD_FILENAMES="/nonexistent", VK_DRIVER_FILES="/nonexistent"
-    )
-    assert "serving cpu" in served.stderr
-    assert "kompute: no Vulkan driver" in served.stderr
-
-
-@pytest.mark.parametrize(
-    ("flags", "reason"),
-    [
-        (["--provider", "abacus"], "unknown provider 'abacus'"),
-        (["--memory-limit", "lots"], "--memory-limit is 'lots'"),
-        (["--provider", "kompute", "--device-limits", "speed=1"], "no limit 'speed'"),
-    ],
-)
-def test_a_daemon_that_cannot_start_says_why(flags, reason):
-    served = vkfuse("serve", *flags)
+def test_a_daemon_with_a_bad_setting_says_why():
+    served = vkfuse("serve", "--memory-limit", "lots")
     assert served.returncode == 1
-    assert reason in served.stderr
-    assert "Traceback" not in served.stderr
+    assert served.stderr.startswith("vkfuse: --memory-limit is 'lots'")

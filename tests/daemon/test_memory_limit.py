@@ -2,15 +2,16 @@
 
 import numpy as np
 import pytest
+from support.daemons import GPU_PROVIDERS
 
 import vkfuse as vf
 
 MEBIBYTE = 1 << 18  # in float32 elements
 
 
-@pytest.fixture(scope="module", autouse=True)
-def daemon(start_module_daemon):
-    return start_module_daemon("kompute", memory_limit="16MiB")
+@pytest.fixture(scope="module", autouse=True, params=GPU_PROVIDERS)
+def daemon(request, start_module_daemon):
+    return start_module_daemon(request.param, memory_limit="16MiB")
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,7 @@ COMMAND = [sys.executable, "-m", "vkfuse_daemon"]
 PATIENCE_S = 60
 GPU_PROVIDERS = ["kompute", "vulkan"]
 PROVIDERS = ["cpu", *GPU_PROVIDERS]
+NO_DRIVER = {"VK_ICD_FILENAMES": "/nonexistent", "VK_DRIVER_FILES": "/nonexistent"}
 
 _COMPLAINT = re.compile(r"Traceback|VUID-|Validation (Error|Warning|Performance)|SYNC-HAZARD|UNASSIGNED-")
 
@@ -46,6 +47,20 @@ def status_in(runtime_dir):
 
 def variables(settings):
     return {f"VKFUSE_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def only_lavapipe():
+    """Variables that hide every other Vulkan driver."""
+    folders = [Path(sys.prefix, "share"), Path("/usr/local/share"), Path("/usr/share"), Path("/etc")]
+    named = [Path(each) for name in NO_DRIVER for each in os.environ.get(name, "").split(":") if "lvp_icd" in each]
+    found = named[:1] or [path for folder in folders for path in folder.glob("vulkan/icd.d/lvp_icd*.json")]
+    assert found, "lavapipe is not installed"
+    return dict.fromkeys(NO_DRIVER, ":".join(map(str, found))) | {"VKFUSE_DEVICE": "auto"}
+
+
+def vkfuse(*arguments, **variables):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=PATIENCE_S)
 
 
 def run_python(script, environment, *arguments, **options):

@@ -36,6 +36,12 @@ def quietly():
         yield
 
 
+def runner(provider, *dtypes):
+    """The provider that must run work on these dtypes. No GPU has complex numbers, and kp cannot enable float64."""
+    lacking = {"complex64", "complex128", *(["float64"] if provider == "kompute" else [])}
+    return "cpu" if any(np.dtype(dtype).name in lacking for dtype in dtypes) else provider
+
+
 def read(provider, *arrays):
     """The values of `arrays`, computed as one plan whose groups must all run on `provider`."""
     before = vf.stats()["groups_run"]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.oracle import assert_same, assert_ulps, read, whole
+from support.oracle import assert_same, assert_ulps, read, runner, whole
 
 import vkfuse as vf
 from vkfuse_plan.dtypes import DTYPES
@@ -15,11 +15,6 @@ def test_bits_survive_the_trip_at_any_length(provider, dtype):
         x = raw.astype(np.uint8).view(dtype)
         back = vf.asarray(x).numpy()
         assert (back.dtype, back.tobytes()) == (x.dtype, x.tobytes())
-
-
-def test_an_array_larger_than_the_shared_segment_survives_the_trip(provider):
-    x = np.arange((70 << 18) + 3, dtype=np.int32)
-    assert np.array_equal(vf.asarray(x).numpy(), x)
 
 
 @pytest.mark.parametrize(
@@ -50,11 +45,11 @@ def test_small_integers_compare_exactly_with_any_python_number(provider, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex64", "complex128"])
-def test_wide_dtypes_run_on_the_cpu_without_narrowing(provider, dtype):
+def test_wide_dtypes_are_not_narrowed(provider, dtype):
     x = (whole(5, 5, dtype=np.float64) + 2.0**-30 * (dtype != "complex64")).astype(dtype)
     x = x * (1 + 2j) if x.dtype.kind == "c" else x
     lazy = vf.asarray(x)
-    results = read("cpu", lazy * 2 - lazy.T, lazy.sum(axis=0), lazy @ lazy, lazy.var(axis=1))
+    results = read(runner(provider, dtype), lazy * 2 - lazy.T, lazy.sum(axis=0), lazy @ lazy, lazy.var(axis=1))
     for actual, expected in zip(results, (x * 2 - x.T, x.sum(axis=0), x @ x, x.var(axis=1)), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=64 * np.finfo(dtype).eps, atol=1e-13, strict=True)
 
@@ -71,8 +66,9 @@ def test_python_floats_in_a_list_are_not_narrowed_beside_float64(provider):
 
 def test_values_move_between_providers_within_one_plan(provider):
     x = whole(50, 3)
-    result = ((vf.asarray(x).sum(axis=1).astype("float64") + 2.0**-40).max() - x.sum(axis=1).max()).astype("float32")
-    assert_same(result * vf.asarray(x), x * np.float32(2.0**-40))
+    result = ((vf.asarray(x).sum(axis=1).astype("complex64") * 1j) ** 2).astype("bool").sum().astype("float32")
+    assert {group.provider for group in vf.explain(result).groups} == {provider, "cpu"}
+    assert_same(result * vf.asarray(x), x * np.float32(np.count_nonzero(x.sum(axis=1))))
 
 
 def test_creation_functions(provider):

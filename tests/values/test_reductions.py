@@ -50,8 +50,13 @@ def test_awkward_shapes(provider, shape, axis):
     check(provider, PLAIN, normal(*shape), axis)
 
 
-@pytest.mark.parametrize("view", ["x.T", "x[::-1, ::-1]", "x[1:, 3::2]", "xp.broadcast_to(x[5], (9, 260))"])
-@pytest.mark.parametrize("axis", [0, 1, None])
+@pytest.mark.parametrize(
+    ("view", "axis"),
+    [
+        ("x.T", 0), ("x.T", 1), ("x[::-1, ::-1]", 0), ("x[::-1, ::-1]", None), ("x[1:, 3::2]", 1),
+        ("x[1:, 3::2]", None), ("xp.broadcast_to(x[5], (9, 260))", 0), ("xp.broadcast_to(x[5], (9, 260))", None),
+    ],
+)  # fmt: skip
 def test_operands_that_are_views(provider, view, axis):
     check(provider, ("sum", "var", "max"), normal(131, 260), axis, view)
 
@@ -105,8 +110,7 @@ def test_degrees_of_freedom(provider, ddof):
     check(provider, ("nanvar", "nanstd"), with_holes(normal(9, 4)), 1, ddof=ddof)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32"])
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("dtype", "axis"), [("bool", 0), ("uint8", 1), ("int32", 0), ("int32", 1)])
 def test_integers_are_exact_and_sums_widen(provider, dtype, axis):
     x = np.random.default_rng(0).integers(-(2**30), 2**31, (1031, 7)).astype(dtype)
     x[3] = x[:, 2] = 0

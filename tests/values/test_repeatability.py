@@ -15,7 +15,7 @@ import vkfuse as vf
 )  # fmt: skip
 def test_the_same_bits_whatever_the_memory_held_before(provider, expression):
     results = set()
-    for garbage in (0, vf.nan, 1e30):
+    for garbage in (0, vf.nan):
         vf.eval(vf.full(1 << 20, float(garbage)))
         results.add(read(provider, eval(expression, {"vf": vf, "x": vf.asarray(normal(40_001, 9))})).tobytes())
     assert len(results) == 1

@@ -1,0 +1,59 @@
+"""A client that speaks the protocol in plain msgpack, and so can say what the SDK never would."""
+
+import contextlib
+import fcntl
+import os
+import socket
+
+import msgpack
+import zmq
+
+from support.daemons import PATIENCE_S
+from vkfuse_plan import messages
+from vkfuse_plan.limits import SEGMENT_NBYTES
+from vkfuse_settings import RuntimeDir
+
+HELLO = msgpack.packb(["hello", messages.PROTOCOL_VERSION, "auto"])
+
+
+class Peer:
+    def __init__(self, runtime_dir):
+        self._open = contextlib.ExitStack()
+        self._runtime = self._open.enter_context(contextlib.closing(RuntimeDir(runtime_dir)))
+        self._serial = 0
+
+    def memfd(self, nbytes, seals=fcntl.F_SEAL_SHRINK):
+        self._open.callback(os.close, fd := os.memfd_create("segment", os.MFD_ALLOW_SEALING))
+        os.ftruncate(fd, nbytes)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+        return fd
+
+    def greet(self, raw, nbytes=SEGMENT_NBYTES, seals=fcntl.F_SEAL_SHRINK):
+        """The token, and the failure if there was one."""
+        self.link = self._open.enter_context(self._runtime.dial())
+        self.link.settimeout(PATIENCE_S)
+        socket.send_fds(self.link, [raw], [self.memfd(nbytes, seals)])
+        token, _, _, failure = msgpack.unpackb(self.link.recv(1 << 16))
+        return token, failure
+
+    def share(self, segment_id, *fds):
+        socket.send_fds(self.link, [msgpack.packb(["share", segment_id])], fds)
+
+    def connect(self, token):
+        self._open.callback((context := zmq.Context()).destroy, linger=0)
+        self._socket = context.socket(zmq.DEALER)
+        self._socket.routing_id, self._socket.rcvtimeo = token, 1000 * PATIENCE_S
+        self._socket.connect(f"ipc://{self._runtime.requests_path}")
+
+    def send(self, *frames):
+        """The answer, and the failure if there was one."""
+        self._socket.send_multipart(frames)
+        _, answer, failure, *_ = msgpack.unpackb(self._socket.recv())
+        return answer, failure
+
+    def ask(self, *commands):
+        self._serial += 1
+        return self.send(msgpack.packb([self._serial, commands, True]))
+
+    def close(self):
+        self._open.close()
