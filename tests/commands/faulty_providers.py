@@ -1,6 +1,7 @@
 """Plugins for the commands to catch out. The `run` fixture installs them in the processes that it starts."""
 
 import os
+import signal
 
 import numpy as np
 
@@ -15,8 +16,8 @@ class Skewed(CpuProvider):
 
     def download(self, buffer, start, out):
         yield from super().download(buffer, start, out)
-        if int(os.environ.get("SKEWED_NBYTES", len(out))) == len(out):
-            np.frombuffer(out, np.float32)[:] *= 1.001
+        if int(os.environ.get("SKEWED_NBYTES", len(out.bytes))) == len(out.bytes):
+            np.frombuffer(out.bytes, np.float32)[:] *= 1.001
 
 
 class Idle(CpuProvider):
@@ -32,6 +33,17 @@ def _absent(_settings, _named):
     raise Unavailable("its card is unplugged")
 
 
+def _crash(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Doomed(CpuProvider):
+    """Starts, and dies of its first upload."""
+
+    name = "doomed"
+    upload = _crash
+
+
 class _Plugin:
     def __init__(self, name, open_provider):
         self._info = ProviderInfo(name, -1, open_provider)
@@ -44,3 +56,5 @@ class _Plugin:
 skewed = _Plugin("skewed", lambda _settings, _named: Skewed())
 idle = _Plugin("idle", lambda _settings, _named: Idle())
 absent = _Plugin("absent", _absent)
+crashing = _Plugin("crashing", _crash)
+doomed = _Plugin("doomed", lambda _settings, _named: Doomed())

@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+from support.daemons import PROVIDERS
 
 TINY = ["--sizes", "cpu", "--scale", "0.001", "--rounds", "1", "--round-s", "0.002", "--json", "results.json"]
 ROWS = {
@@ -43,7 +44,7 @@ def test_by_default_every_provider_that_starts_is_measured_against_one_timing_of
     assert done.returncode == 0, done.stdout
     assert re.search("Skipping absent: .*its card is unplugged", done.stdout)
     first = [result for result in record["results"] if result["peer"] == record["results"][0]["peer"]]
-    assert {result["provider"] for result in first} >= {"kompute", "cpu"}
+    assert {result["provider"] for result in first} >= set(PROVIDERS)
     assert len({result["theirs"] for result in first}) == 1
     targeted = [result for result in first if result["target"] is not None]
     assert targeted

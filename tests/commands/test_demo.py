@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from PIL import Image
+from support.daemons import GPU_PROVIDERS, NO_DRIVER, PROVIDERS
 
 import vkfuse as vf
 from vkfuse_daemon.demo import images
@@ -36,12 +37,20 @@ def test_without_files_it_runs_on_every_provider_that_starts(run):
     assert "4 worker processes" in done.stdout
     assert re.search("absent was not run: .*its card is unplugged", done.stdout)
     assert ("llvmpipe" in done.stdout) == ("software device" in done.stdout)
-    for name in ("kompute", "cpu"):
+    for name in PROVIDERS:
         for kind in ("image_normalize", "covariance", "power_step", "explained_variance"):
             assert re.search(f"x {kind} .* on {name}\n", done.stdout)
     found = re.findall(r"They explain ([\d.]+)%.*eigvalsh: ([\d.]+)%", done.stdout)
-    assert len(found) >= 2
+    assert len(found) >= len(PROVIDERS)
     assert all(float(ours) == pytest.approx(float(exact), abs=0.11) for ours, exact in found)
+
+
+def test_without_a_driver_it_runs_on_the_cpu_and_says_why(run, tmp_path):
+    np.save(tmp_path / "a.npy", GREY)
+    done = demo(run, "a.npy", **NO_DRIVER)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(re.search(f"{name} was not run: .*no Vulkan driver works", done.stdout) for name in GPU_PROVIDERS)
+    assert done.stdout.endswith("Every answer was right on cpu.\n")
 
 
 def test_files_of_several_sizes_and_names_leave_a_running_daemon_alone(run, start_daemon, tmp_path):
