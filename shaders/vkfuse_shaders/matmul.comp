@@ -78,10 +78,12 @@ void aim(uint stack, uvec2 origin) {
     }
 }
 
-void fetch(uint k) {
+// Only a slice that reaches past the end of k has to keep its addresses inside, and to put zeros there.
+void fetch(uint k, bool is_ragged) {
     [[unroll]] for (uint quad = 0u; quad < QUADS; quad++) {
         uint operand = operand_of(quad), first = k + corner(quad).y;
-        uvec4 ks = lanes_along_k(operand) ? lanes_from(first, 1u, K) : uvec4(min(first, K - 1u));
+        uvec4 ks = lanes_along_k(operand) ? first + LANES : uvec4(first);
+        if (is_ragged) ks = lanes_along_k(operand) ? lanes_from(first, 1u, K) : min(ks, K - 1u);
         uvec4 at = outer_starts[quad] + ks * stride(operand, RANK_0 + 1u);
         fetched[quad] = operand == A ? READ_A(at, mode(A)) : READ_B(at, mode(B));
 #ifdef WEIGHTED
@@ -92,7 +94,7 @@ void fetch(uint k) {
 
 real as_real(uvec2 bits) { $as_real }
 
-void deposit(uint k, uint slice) {
+void deposit(uint k, uint slice, bool is_ragged) {
     [[unroll]] for (uint quad = 0u; quad < QUADS; quad++) {
         uint operand = operand_of(quad);
         uvec2 at = corner(quad);
@@ -105,7 +107,8 @@ void deposit(uint k, uint slice) {
         if (OMITS) values = mix(values, real4(0.0), equal(weights[quad], real4(0.0)));
         if (operand == A) values *= weights[quad];
 #endif
-        values = mix(real4(0.0), values, lessThan(k + at.y + (lanes_along_k(operand) ? LANES : uvec4(0u)), uvec4(K)));
+        uvec4 ks = k + at.y + (lanes_along_k(operand) ? LANES : uvec4(0u));
+        if (is_ragged) values = mix(real4(0.0), values, lessThan(ks, uvec4(K)));
         uint pitch = operand == A ? PITCH_A : PITCH_B;
         uint cell = slice + (operand == A ? 0u : TILE_K * PITCH_A) + at.y * pitch + at.x / 4u;
         if (lanes_along_k(operand)) {
@@ -140,14 +143,15 @@ void main() {
     real4 sums[SUMS], totals[SUMS];
     [[unroll]] for (uint index = 0u; index < SUMS; index++) sums[index] = totals[index] = real4(0.0);
     aim(stack, origin);
-    fetch(k);
-    deposit(k, 0u);
+    fetch(k, true);
+    deposit(k, 0u, true);
     barrier();
     uint slice = 0u;
     [[dont_unroll]] while (k < k_end) {
         uint fold_end = min(k_end, k + SLICES_PER_FOLD * TILE_K);
         [[dont_unroll]] for (; k < fold_end; k += TILE_K) {
-            fetch(k + TILE_K);
+            bool is_ragged = k + 2u * TILE_K > K;
+            if (is_ragged) fetch(k + TILE_K, true); else fetch(k + TILE_K, false);
             [[unroll]] for (uint step = 0u; step < TILE_K; step++) {
                 real4 a[THREAD_M / 4u], b[THREAD_N / 4u];
                 [[unroll]] for (uint i = 0u; i < THREAD_M / 4u; i++) a[i] = slices[slice + step * PITCH_A + y + i * DOWN];
@@ -158,7 +162,7 @@ void main() {
                         sums[i * THREAD_N / 4u + j] = fma(real4(a[i / 4u][i % 4u]), b[j], sums[i * THREAD_N / 4u + j]);
             }
             slice = SLICE - slice;
-            deposit(k + TILE_K, slice);
+            if (is_ragged) deposit(k + TILE_K, slice, true); else deposit(k + TILE_K, slice, false);
             barrier();
         }
         // Summing in two levels: one float32 sum of thousands of like terms drifts by more than 1e-5.

@@ -95,7 +95,8 @@ class Stream:
         return groups <= self._max_groups and parameter_nbytes <= _MAX_ADDED_NBYTES
 
     def has_room_for(self, work: float) -> bool:
-        return not self.is_full and work <= 1.5 * SLICE_S * self._work_per_s
+        batch = self._batch
+        return not self.is_full and batch.fixed_s + (batch.work + work) / self._work_per_s <= 1.5 * SLICE_S
 
     def add(
         self,
@@ -129,7 +130,7 @@ class Stream:
         batch.fixed_s += _LAUNCH_S * len(launches)
         self.is_empty = False
         self.is_full = (
-            batch.fixed_s + batch.work / self._work_per_s >= 0.7 * SLICE_S
+            batch.fixed_s + batch.work / self._work_per_s >= SLICE_S
             or batch.parameter_nbytes > PARAMETER_NBYTES - _MAX_ADDED_NBYTES - _DRIVER_NBYTES
         )
 
@@ -139,11 +140,12 @@ class Stream:
         """A dispatch that would take longer than a submission should is cut into runs of workgroups."""
         first = 0
         while first < groups:
-            while self.is_full:
-                yield None
             piece = min(groups - first, self._max_groups)
             if (fitting := groups * SLICE_S * self._work_per_s / work) < piece / 1.5:
                 piece = min(piece, max(_MIN_PIECE, 1 << round(math.log2(max(fitting, 1)))))
+            while not (self.is_empty or self.has_room_for(work * piece / groups)):
+                self.is_full = True
+                yield None
             parameters = GROUP_RANGE.pack(first, first + piece) + words[GROUP_RANGE.size :]
             self.add([launch._replace(grid=self.grid(piece))], [parameters], reads, writes, work * piece / groups)
             first += piece
