@@ -36,11 +36,7 @@ def _check_leaf(step: Step, shape: Shape, inputs: Sequence[Slot], scalars: Seque
         case plan.Scalar():
             _require(step.index < len(scalars) and scalars[step.index] == step.dtype, f"no {step.dtype} scalar there")
         case plan.Constant():
-            _require(is_value(step.value, step.dtype), f"a constant that is no {step.dtype}")
-
-
-def is_value(raw: bytes, dtype: DTypeName) -> bool:
-    return len(raw) == DTYPES[dtype].itemsize
+            _require(len(step.value) == DTYPES[step.dtype].itemsize, f"a constant that is no {step.dtype}")
 
 
 def _check_apply(step: plan.Apply, args: list[DTypeName]) -> None:
