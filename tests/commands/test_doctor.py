@@ -88,7 +88,7 @@ def test_a_wrong_device_and_folders_that_cannot_be_used(doctor, tmp_path):
     (tmp_path / "file").touch()
     flags = ["--device", "abacus", "--runtime-dir", "file/run"]
     said = doctor(*flags, VKFUSE_CACHE_DIR="file/cache", VKFUSE_PROVIDER="nonesuch", **only_lavapipe())
-    assert faults(said) == {"settings", "runtime_dir", "cache_dir", *GPU_PROVIDERS}
+    assert faults(said) == {"settings", "runtime_dir", "cache_dir", "auto", *GPU_PROVIDERS}
     assert "unknown provider 'nonesuch'" in said["FAULT settings"]
     assert re.search(r"no device 'abacus' .*0: llvmpipe.*\n.*unset VKFUSE_DEVICE", said["FAULT vulkan"])
 
