@@ -53,7 +53,7 @@ class Commands:
 
     def serve(self, client: Client) -> ClientSteps:
         """Works through the client's queue, for ever. Every request that fails is answered."""
-        requests, handlers = client.requests, self._handlers
+        requests, handlers, last_serial = client.requests, self._handlers, None
         while True:
             while requests:
                 raw = requests.popleft()
@@ -63,7 +63,9 @@ class Commands:
                 except ProtocolError as error:
                     self._send(client.token, Reply(UNKNOWN_SERIAL, failure=Failure.of(error)))
                     continue
-                failure = None
+                if request.is_repeat and request.serial == last_serial:
+                    continue
+                last_serial, failure = request.serial, None
                 for command in request.commands:
                     try:
                         yield from handlers[type(command)](client, command)

@@ -8,10 +8,12 @@ import struct
 from collections.abc import Iterator
 
 from vkfuse_daemon.client import Client
+from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.segments import Segments, map_segment
 from vkfuse_plan import messages
 from vkfuse_plan.errors import Error, LimitExceeded
 from vkfuse_plan.limits import MAX_CLIENTS
+from vkfuse_settings import Settings
 
 _BACKLOG = 1024
 
@@ -40,15 +42,30 @@ def greeting_from(link: socket.socket) -> Iterator[tuple[messages.Greeting, list
             os.close(fd)
 
 
-def admit(link: socket.socket, hello: messages.Hello, fds: list[int], provider: str, client_count: int) -> Client:
+def admit(
+    link: socket.socket,
+    hello: messages.Hello,
+    fds: list[int],
+    providers: Providers,
+    settings: Settings,
+    client_count: int,
+) -> Client:
+    main, device = providers.main, hello.device.lower()
     if hello.version != messages.PROTOCOL_VERSION:
         raise Error(
             f"the daemon speaks protocol {messages.PROTOCOL_VERSION} and this client {hello.version}: "
             "end it with `vkfuse stop`, and use one version of vkfuse"
         )
-    if hello.provider not in ("auto", provider):
+    if hello.provider not in ("auto", *providers.installed):
+        raise Error(f"unknown provider {hello.provider[:80]!r}: choose from auto, {', '.join(providers.installed)}")
+    if device not in ("auto", settings.device.lower()) and not main.is_device(device):
         raise Error(
-            f"this client asks for provider {hello.provider[:80]!r}, but the running daemon uses {provider!r}: "
+            f"this client asks for device {hello.device[:80]!r}, but the running daemon uses {main.device}: "
+            "`vkfuse doctor` lists the devices; for another, name another runtime_dir"
+        )
+    if hello.provider not in ("auto", main.name):
+        raise Error(
+            f"this client asks for provider {hello.provider[:80]!r}, but the running daemon uses {main.name!r}: "
             "end it with `vkfuse stop`, or name another runtime_dir"
         )
     if client_count >= MAX_CLIENTS:

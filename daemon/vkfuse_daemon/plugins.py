@@ -23,6 +23,7 @@ class Providers:
     host: Provider[Any]
     # Why `main` is the main provider.
     reason: str
+    installed: tuple[str, ...]
 
     @property
     def all(self) -> list[Provider[Any]]:
@@ -52,16 +53,16 @@ def open_providers(settings: Settings) -> Providers:
             main = host if settings.provider == HOST else infos[settings.provider].open(settings, True)
         except Unavailable as error:
             raise Unavailable(f"provider {settings.provider} cannot start: {error}") from None
-        return Providers(main, host, "named in the settings")
+        return Providers(main, host, "named in the settings", tuple(infos))
     passed_over = []
     for name, info in infos.items():
         if name == HOST:
             break
         try:
-            return Providers(info.open(settings, False), host, "the first provider with a GPU")
+            return Providers(info.open(settings, False), host, "the first provider with a GPU", tuple(infos))
         except Unavailable as error:
             passed_over.append(f"{name}: {error}")
     reason = f"no GPU provider could start ({'; '.join(passed_over)})"
     if settings.device.lower() != "auto":
         raise Unavailable(f"device {settings.device!r} was named, but {reason}")
-    return Providers(host, host, reason)
+    return Providers(host, host, reason, tuple(infos))

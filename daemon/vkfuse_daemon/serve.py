@@ -46,7 +46,7 @@ def serve(settings: Settings) -> None:
         providers = open_providers(settings)
         for provider in providers.all:
             stack.callback(provider.close)
-        server = Server(runtime, providers, settings.idle_timeout_s)
+        server = Server(runtime, providers, settings)
         stack.callback(server.close)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: server.stop())

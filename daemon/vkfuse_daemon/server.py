@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import os
-import secrets
 import select
 import socket
 import time
@@ -22,7 +21,7 @@ from vkfuse_plan import messages
 from vkfuse_plan.errors import Error, LimitExceeded, ProtocolError
 from vkfuse_plan.limits import MAX_CLIENTS, MAX_MESSAGE_NBYTES, MAX_QUEUED_NBYTES, MAX_REQUESTS_IN_FLIGHT
 from vkfuse_plan.messages import Failure, Reply, Welcome
-from vkfuse_settings import RuntimeDir
+from vkfuse_settings import RuntimeDir, Settings
 
 log = logging.getLogger("vkfuse")
 
@@ -37,11 +36,10 @@ _POLLIN, _EVENTS, _RCVMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.RCVMORE)
 
 
 class Server:
-    def __init__(self, runtime: RuntimeDir, providers: Providers, idle_timeout_s: float | None) -> None:
+    def __init__(self, runtime: RuntimeDir, providers: Providers, settings: Settings) -> None:
         self._runtime = runtime
         self._providers = providers
-        self._idle_timeout_s = idle_timeout_s
-        self._epoch = secrets.token_bytes(8)
+        self._settings = settings
         self._clients: dict[bytes, Client] = {}
         self._commands = Commands(providers, self._clients, self._send)
         self._scheduler = Scheduler(providers.main, self._commands.serve, self._commands.drop)
@@ -85,7 +83,7 @@ class Server:
             if not scheduler.is_idle:
                 self._poll(_DRAIN_S if sleep_s is None else sleep_s)
             elif not self._wait_for_work():
-                log.info("no clients for %g s", self._idle_timeout_s)
+                log.info("no clients for %g s", self._settings.idle_timeout_s)
                 return
 
     def _wait_for_work(self) -> bool:
@@ -101,7 +99,7 @@ class Server:
                 is_trimmed = True
                 for provider in self._providers.all:
                     provider.trim()
-            exit_s = math.inf if self._clients else self._idle_timeout_s or math.inf
+            exit_s = math.inf if self._clients else self._settings.idle_timeout_s or math.inf
             if idle_s >= exit_s:
                 return False
             self._poll(min(exit_s, math.inf if is_trimmed else _TRIM_AFTER_S) - idle_s)
@@ -183,14 +181,14 @@ class Server:
 
     def _welcome(self, link: socket.socket, greeting: messages.Greeting, fds: list[int]) -> Welcome:
         if isinstance(greeting, messages.Hello):
-            client = lobby.admit(link, greeting, fds, self._providers.main.name, len(self._clients))
+            client = lobby.admit(link, greeting, fds, self._providers, self._settings, len(self._clients))
             self._clients[client.token] = client
             self._watch(link.fileno(), lambda: self._hear(client))
-            return Welcome(client.token, self._epoch)
+            return Welcome(client.token, self._settings.memory_limit)
         if isinstance(greeting, messages.Stop):
             self._mourners.append(link)
             self.stop()
-        return Welcome(epoch=self._epoch, stats=self._commands.stats())
+        return Welcome(stats=self._commands.stats())
 
     def _hear(self, client: Client) -> None:
         try:

@@ -105,6 +105,10 @@ class Provider(ABC, Generic[Buffer]):
         """Whether no more should be handed over before the next `submit`."""
         return False
 
+    def is_device(self, wanted: str) -> bool:
+        """Whether a value of the setting `device`, in lower case, could mean this provider's device."""
+        return not wanted.isdecimal() and wanted in self.device.lower()
+
     def check_array(self, slot: plan.Slot) -> None:
         """Raise Declined if such an array cannot live here."""
 

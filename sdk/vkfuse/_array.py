@@ -332,7 +332,7 @@ def settle(array: Array) -> None:
     handle = array._node.attr if array._node.op == ops.INPUT else None
     if handle is not None and handle.owner is None:
         handle.owner = weakref.ref(array)
-        Clock.now += array.nbytes // _flush.NBYTES_PER_TICK
+        Clock.now += _flush.ticks(array.nbytes)
         array._born = Clock.now
         _aliases.leave_if_alone(array)
 

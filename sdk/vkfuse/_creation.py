@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from vkfuse import _flush
 from vkfuse._array import Array, Like, settle, wrap
 from vkfuse._client.segment import Segment
 from vkfuse._client.session import session
@@ -55,6 +56,7 @@ def asarray(obj: Like, /, dtype: DTypeLike | None = None, *, copy: bool | None =
     values = np.asarray(values, wanted, order="C")
     if values.ndim == 0:
         return wrap(graph.constant(values[()], wanted))
+    _flush.sweep()
     array = wrap(session.upload(values.view(wanted)))
     settle(array)
     return array
@@ -95,7 +97,7 @@ def empty(shape: ShapeLike, dtype: DTypeLike | None = None) -> Array:
 def host_empty(shape: ShapeLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
     """A NumPy array in memory that the daemon shares: `asarray` and `x.numpy(out=)` move it without a copy."""
     lengths, wanted = as_shape(shape), _or(dtype, dtypes.FLOAT32)
-    return np.ndarray(lengths, wanted, Segment.create(max(1, math.prod(lengths) * wanted.itemsize)))
+    return np.ndarray(lengths, wanted, Segment.create_for_user(max(1, math.prod(lengths) * wanted.itemsize)))
 
 
 def full_like(x: Like, /, fill_value: Like, dtype: DTypeLike | None = None) -> Array:

@@ -4,20 +4,39 @@ Walking a graph for every operation would be quadratic. Instead a clock ticks fo
 each new array, every array remembers when its graph began, and only one that is old enough to be large is measured.
 """
 
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
 from vkfuse._client.session import session
-from vkfuse_plan import graph, ops
+from vkfuse_plan import graph, history, ops
 from vkfuse_plan.graph import Node
 
 MAX_NODES = 4096
-# Data that only a graph keeps resident. A few arrays are just the operands of one expression, whatever their size.
+# Data that only graphs keep resident. A few arrays are just the operands of one expression, whatever their size.
 _MAX_PINNED_NBYTES = 128 << 20
 _FEW_ARRAYS = 3
-NBYTES_PER_TICK = _MAX_PINNED_NBYTES // MAX_NODES
-_LARGE_NBYTES = 64 << 20
 
 
 class Clock:
     now = 0
+    swept_at = 0
+
+
+# Recent results that are much smaller than their operands. A loop may collect them and never touch them again.
+_summaries: deque[weakref.ref[Node]] = deque(maxlen=4 * MAX_NODES)
+
+
+def ticks(nbytes: int) -> int:
+    """As much data as graphs may keep resident counts as MAX_NODES operations."""
+    limit = session.memory_limit
+    return nbytes * MAX_NODES // (_MAX_PINNED_NBYTES if limit is None else min(_MAX_PINNED_NBYTES, limit // 4 + 1))
+
+
+def _inputs(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """The resident arrays among `nodes`, and those of them that the user no longer has."""
+    inputs = [each for each in nodes if each.op == ops.INPUT and each.attr is not None]
+    return inputs, [each for each in inputs if each.attr.owner is None or each.attr.owner() is None]
 
 
 def tend(node: Node) -> int:
@@ -25,15 +44,35 @@ def tend(node: Node) -> int:
     if node.op == ops.INPUT:
         return 0
     nodes = graph.toposort([node])
-    inputs = [each for each in nodes if each.op == ops.INPUT and each.attr is not None]
-    pinned = [each.nbytes for each in inputs if each.attr.owner is None or each.attr.owner() is None]
-    age = len(nodes) + sum(pinned) // NBYTES_PER_TICK
+    inputs, pinned = _inputs(nodes)
+    age = len(nodes) + ticks(sum(each.nbytes for each in pinned))
     if age < MAX_NODES // 2:
         return age
     if len(nodes) < MAX_NODES // 2 and len(pinned) <= _FEW_ARRAYS:
         return MAX_NODES // 2
-    # A broadcast that is about to be reduced may be far too large to store: look again a few operations later.
-    if node.nbytes > max([_LARGE_NBYTES, *(4 * each.nbytes for each in inputs)]) and len(nodes) < 4 * MAX_NODES:
-        return MAX_NODES - len(nodes) % 61 - 8
+    if not history.may_store(node, inputs) and len(nodes) < 4 * MAX_NODES:
+        return MAX_NODES - len(nodes) % 61 - 8  # look again a few operations later
     session.evaluate([node])
     return 0
+
+
+def summary(node: Node) -> Node:
+    _summaries.append(weakref.ref(node))
+    return node
+
+
+def sweep() -> None:
+    """Before an upload, now and then: evaluate the summaries that alone keep much data resident."""
+    if Clock.now - Clock.swept_at < MAX_NODES:
+        return
+    Clock.swept_at = Clock.now
+    lazy = [node for each in _summaries.copy() if (node := each()) is not None and node.args]
+    nodes = graph.toposort(lazy)
+    _, pinned = _inputs(nodes)
+    if len(pinned) <= _FEW_ARRAYS or ticks(sum(each.nbytes for each in pinned)) < MAX_NODES // 2:
+        return
+    pinning, small_nbytes = set(pinned), max(each.nbytes for each in pinned) // 4
+    for node in nodes:
+        if not pinning.isdisjoint(node.args):
+            pinning.add(node)
+    session.evaluate([node for node in lazy if node in pinning and node.nbytes <= small_nbytes])

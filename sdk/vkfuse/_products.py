@@ -6,6 +6,7 @@ import numpy as np
 
 from vkfuse._array import Array, Like, as_array, as_operand, wrap
 from vkfuse._creation import asarray, full
+from vkfuse._flush import summary
 from vkfuse._indexing import Axis, as_axes
 from vkfuse_plan import dtypes, formulas, graph, layout, ops
 from vkfuse_plan.dtypes import DType
@@ -29,7 +30,7 @@ def matmul(x1: Like, x2: Like, /) -> Array:
     counted = dtypes.INT32 if dtype == dtypes.BOOL else dtype
     a = graph.cast(a if len(a.shape) > 1 else graph.reshape(a, (1, k_a)), counted)
     b = graph.cast(b if len(b.shape) > 1 else graph.reshape(b, (k_b, 1)), counted)
-    product = graph.cast(graph.matmul(a, b), dtype)
+    product = graph.cast(summary(graph.matmul(a, b)), dtype)
     return wrap(product if product.shape == shape else graph.reshape(product, shape), x1, x2)
 
 
@@ -56,7 +57,7 @@ def _number(name: str, value: Like, dtype: DType) -> Node:
 
 def _pattern(node: Node, dtype: DType, *sources: object) -> Array:
     is_empty = any(arg.size == 0 for arg in node.args)
-    return wrap(graph.cast(formulas.expand(node) if is_empty else node, dtype), *sources)
+    return wrap(graph.cast(formulas.expand(node) if is_empty else summary(node), dtype), *sources)
 
 
 def cov(x: Like, /, *, ddof: float = 1, weights: "Like | None" = None, nan_policy: NanPolicy = "propagate") -> Array:

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from vkfuse._array import Array, Like, wrap
 from vkfuse._creation import asarray, astype
 from vkfuse._elementwise import isnan, sqrt, where
+from vkfuse._flush import summary
 from vkfuse._indexing import Axis, as_axes
 from vkfuse_plan import dtypes, graph, layout
 
@@ -22,7 +23,7 @@ def _axes(name: str, axis: Axis, x: Array) -> tuple[int, ...]:
 
 
 def _reduce(op: str, x: Array, axis: Axis, keepdims: bool, ddof: float = 0) -> Array:
-    return wrap(graph.reduce(op, x._node, _axes(op, axis, x), keepdims=keepdims, ddof=ddof), x)
+    return wrap(summary(graph.reduce(op, x._node, _axes(op, axis, x), keepdims=keepdims, ddof=ddof)), x)
 
 
 def _floating(x: Like, dtype: DTypeLike | None) -> Array:

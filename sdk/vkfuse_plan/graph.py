@@ -18,7 +18,7 @@ from vkfuse_plan.layout import Layout, Shape
 class Node:
     """One value: `op` applied to `args`. `attr` is whatever else the operation needs."""
 
-    __slots__ = ("__weakref__", "args", "attr", "dtype", "op", "shape")
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "layers", "op", "shape")
 
     def __init__(self, op: str, args: tuple["Node", ...], shape: Shape, dtype: DType, attr: Any = None) -> None:
         self.op = op
@@ -26,6 +26,8 @@ class Node:
         self.shape = shape
         self.dtype = dtype
         self.attr = attr
+        # 0 until a plan computes the node. See history.py.
+        self.layers = 0
 
     @property
     def size(self) -> int:

@@ -51,6 +51,7 @@ class Hello(Record, frozen=True, tag="hello"):
 
     version: int
     provider: str
+    device: str = "auto"
 
 
 class Status(Record, frozen=True, tag="status"):
@@ -71,10 +72,10 @@ class Share(Record, frozen=True, tag="share"):
 
 
 class Welcome(Record, frozen=True):
-    """`token` is the client's ZeroMQ routing id. `epoch` differs for every start of a daemon."""
+    """`token` is the client's ZeroMQ routing id. It is random, so no other daemon will ever know it."""
 
     token: bytes = b""
-    epoch: bytes = b""
+    memory_limit: int | None = None
     stats: dict[str, Any] | None = None
     failure: Failure | None = None
 
@@ -150,6 +151,8 @@ class Request(Record, frozen=True):
     serial: Index
     commands: list[Command]
     wants_reply: bool
+    # Sent again because the client cannot tell whether it left. It is dropped if it is the last one that arrived.
+    is_repeat: bool = False
 
 
 class Placement(Record, frozen=True):

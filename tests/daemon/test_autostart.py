@@ -95,3 +95,19 @@ def test_a_client_that_names_another_provider_is_refused(start_daemon):
         vf.sync()
     os.environ["VKFUSE_PROVIDER"] = "auto"
     assert vf.stats()["provider"] == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "said"),
+    [
+        ("VKFUSE_DEVICE", "abacus", "asks for device 'abacus', but the running daemon uses"),
+        ("VKFUSE_DEVICE", "77", "asks for device '77'"),
+        ("VKFUSE_PROVIDER", "vulcan", "unknown provider 'vulcan': choose from auto, kompute, vulkan, cpu"),
+    ],
+)
+def test_a_client_that_names_what_the_daemon_does_not_have_is_refused(start_daemon, name, value, said):
+    daemon = start_daemon("vulkan")
+    script = "import vkfuse as vf\ntry: print(vf.stats()['device'])\nexcept vf.Error as error: print(error)"
+    assert said in run_python(script, daemon.environment | {name: value})
+    device = daemon.status()["device"]
+    assert run_python(script, daemon.environment | {"VKFUSE_DEVICE": device[:5].upper()}) == device

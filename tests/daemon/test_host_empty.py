@@ -140,3 +140,37 @@ def test_an_array_outlives_the_daemon_that_mapped_it(start_daemon):
     x = vf.asarray(array) + 1
     assert_same(read("vulkan", x), values + 1)
     assert_same(x.numpy(out=array), values + 1)
+
+
+_WRITES_AFTER_FORK = """
+import os, numpy as np, vkfuse as vf
+array = vf.host_empty(100_000, "int32")
+array[:] = 1
+vf.asarray(array)
+go, say_go = os.pipe()
+if child := os.fork():
+    array[:] = 2
+    os.write(say_go, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+else:
+    os.read(go, 1)
+    (vf.asarray(array) + 10).numpy(out=array)
+print(np.unique(array).item(), np.unique(vf.asarray(array)).item(), flush=True)
+"""
+
+
+def test_writes_after_a_fork_stay_in_their_own_process(provider):
+    assert run_python(_WRITES_AFTER_FORK, os.environ).splitlines() == ["11 11", "2 2"]
+
+
+def test_running_short_of_descriptors_names_the_cure():
+    script = """
+import resource, pytest, vkfuse as vf
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+kept = []
+with pytest.raises(vf.LimitExceeded, match="ulimit -n"):
+    while True:
+        kept.append(vf.host_empty(10))
+print(len(kept))
+"""
+    assert int(run_python(script, os.environ)) > 15

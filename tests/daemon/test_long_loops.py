@@ -50,3 +50,33 @@ def test_a_loop_that_submits_faster_than_the_daemon_works_waits_for_room():
         vf.eval(x)
     assert vf.stats()["arrays"] == 1
     assert x.min().item() == 2000
+
+
+def test_a_loop_that_reads_only_a_summary_does_not_compute_its_history_again(start_daemon):
+    start_daemon()
+    x, expected = vf.asarray(np.zeros(10, np.float32)), np.zeros(10, np.float32)
+    for _ in range(60):
+        x, expected = x * 0.5 + 1, expected * 0.5 + 1
+        assert float(x.max()) == expected.max()
+    assert vf.stats()["plans_received"] <= 4
+
+
+def test_an_array_that_is_only_used_many_times_stays_lazy(start_daemon):
+    start_daemon()
+    shifted = vf.asarray(np.zeros(10, np.float32)) + 1
+    assert [float((shifted * factor).sum()) for factor in range(5)] == [0, 10, 20, 30, 40]
+    assert [group.kind for group in vf.explain(shifted).groups] == ["elementwise"]
+
+
+def test_collected_summaries_do_not_keep_their_batches(start_daemon):
+    start_daemon("vulkan", memory_limit="32MiB")
+    means = [vf.asarray(np.full(1 << 18, number, np.float32)).mean() + 1 for number in range(100)]
+    assert [float(mean) for mean in means] == list(range(1, 101))
+
+
+def test_a_running_total_fits_a_small_memory_limit(start_daemon):
+    start_daemon("vulkan", memory_limit="32MiB")
+    total = vf.zeros(1 << 18)
+    for _ in range(100):
+        total = total + vf.asarray(np.ones(1 << 18, np.float32))
+    assert np.unique(total).tolist() == [100]

@@ -47,3 +47,17 @@ def test_a_plan_needs_room_only_for_what_is_live_at_once():
         for _ in range(20):
             x = x + 1
         assert x.numpy().min() == 21
+
+
+def test_a_read_that_found_no_room_can_be_tried_again():
+    x, hog = vf.asarray(np.ones(5 * MEBIBYTE, np.float32)), vf.asarray(np.ones(7 * MEBIBYTE, np.float32))
+    x += 1
+    shifted = x - x.mean()
+    with pytest.raises(vf.OutOfMemory):
+        shifted.numpy()
+    del hog
+    assert (np.unique(shifted).tolist(), x.max().item()) == ([0], 2)
+
+
+def test_a_tiny_array_leaves_most_of_the_limit_to_a_large_one():
+    assert vf.asarray(np.ones(14 * MEBIBYTE, np.float32)).numpy().all()

@@ -1,7 +1,6 @@
 """Cutting a shape into blocks that fit the cache, and sharing them among threads."""
 
 import itertools
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -40,10 +39,6 @@ def blocks(shape: Shape, lengths: Shape) -> Iterator[Block]:
 
 def shape_of(block: Block) -> Shape:
     return tuple([part.stop - part.start for part in block])
-
-
-def size_of(block: Block) -> int:
-    return math.prod(shape_of(block))
 
 
 class Threads:

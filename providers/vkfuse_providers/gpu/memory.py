@@ -71,7 +71,9 @@ class DeviceMemory:
         if room < nbytes or room + self.unused_nbytes < still_needed:
             used = self._slabs.nbytes - self.unused_nbytes
             raise OutOfMemory(f"{still_needed} bytes do not fit on {self._device.name}: {used} in use, room for {room}")
-        usual = min(max(self._slabs.nbytes, _MIN_SLAB_NBYTES), _MAX_SLAB_NBYTES, self._page_nbytes, room // 2)
+        # One small block can keep a whole slab, so a shared slab is a small part of all the room there is.
+        share = min(room, (room + self._slabs.nbytes) // 16)
+        usual = min(max(self._slabs.nbytes, _MIN_SLAB_NBYTES), _MAX_SLAB_NBYTES, self._page_nbytes, share)
         size = max(nbytes, usual // ALIGNMENT * ALIGNMENT)
         self._slabs.add(self._driver.allocate(size), size)
 

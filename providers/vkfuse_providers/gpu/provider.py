@@ -64,6 +64,9 @@ class GpuProvider(Provider[Pages]):
     def is_full(self) -> bool:
         return self._stream.is_full
 
+    def is_device(self, wanted: str) -> bool:
+        return int(wanted[:9]) == self._device.index if wanted.isdecimal() else super().is_device(wanted)
+
     def check_array(self, slot: plan.Slot) -> None:
         self._machine.check_array(slot)
 

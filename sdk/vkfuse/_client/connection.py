@@ -1,6 +1,7 @@
 """One connection to the daemon: requests out, replies in, and a bound on what is in flight. Not thread-safe."""
 
 import contextlib
+import itertools
 import os
 import select
 import socket
@@ -11,16 +12,18 @@ import weakref
 from collections import OrderedDict, deque
 
 import zmq
+from msgspec.structs import replace
 
 from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.link import greet
-from vkfuse._client.segment import Ring, Segment
+from vkfuse._client.ring import Ring
+from vkfuse._client.segment import Segment
 from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost
 from vkfuse_plan.limits import MAX_PLANS, MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
 from vkfuse_plan.messages import Answer, Command, Reply, Request, Span
 from vkfuse_plan.planner import Planned
-from vkfuse_settings import RuntimeDir
+from vkfuse_settings import RuntimeDir, Settings
 
 # A request weighs 1, and 1 more for each 64 KiB. A receipt is asked for every quarter of the window.
 _WINDOW = MAX_REQUESTS_IN_FLIGHT // 2
@@ -46,23 +49,27 @@ def _level_of_user() -> int:
 class Connection:
     """Owns `runtime` and `link`. The daemon keeps this client's arrays for as long as the link is open."""
 
-    def __init__(self, runtime: RuntimeDir, link: socket.socket, provider: str) -> None:
+    def __init__(self, runtime: RuntimeDir, link: socket.socket, settings: Settings) -> None:
         self._runtime = runtime
         self._link = link
         self._socket: zmq.Socket[bytes] | None = None
         self._wire: tuple[int, int] | None = None
         self.ring = Ring()
         try:
-            welcome = greet(link, messages.Hello(messages.PROTOCOL_VERSION, provider), [self.ring.segment.fd])
+            hello = messages.Hello(messages.PROTOCOL_VERSION, settings.provider, settings.device)
+            welcome = greet(link, hello, [self.ring.segment.fd])
         except BaseException:
             self.close()
             raise
-        self.token = welcome.token
+        self.token, self.memory_limit = welcome.token, welcome.memory_limit
         self._hangup = select.poll()
         self._hangup.register(link, select.POLLIN)
         # Commands wait here to travel with the next request.
         self.outbox: list[Command] = []
-        self._plan_ids: OrderedDict[Planned, int] = OrderedDict()
+        # What each plan id stands for. They are used in rotation.
+        self._plans: list[Planned | None] = [None] * MAX_PLANS
+        self._plan_ids: weakref.WeakKeyDictionary[Planned, int] = weakref.WeakKeyDictionary()
+        self._next_plan_id = itertools.cycle(range(MAX_PLANS))
         self._shared: OrderedDict[int, weakref.ref[Segment]] = OrderedDict()
         # Whether to watch for a reply before sleeping: only with cores to spare, and while replies come quickly.
         self._is_prompt = False
@@ -73,6 +80,9 @@ class Connection:
         # Requests that will be answered: (serial, the weight sent up to and with it).
         self._receipts: deque[tuple[int, int]] = deque()
         self._warnings: list[str] = []
+        # Ctrl-C may strike anywhere. These say that a request may not have left, or that a reply may have been lost.
+        self._unsent: Request | None = None
+        self._may_have_lost_reply = False
 
     @property
     def is_alive(self) -> bool:
@@ -80,12 +90,13 @@ class Connection:
 
     def _open(self) -> "zmq.Socket[bytes]":
         # Not made in __init__: a connection that is opened for a child must cross the fork without ZeroMQ state.
-        self._socket = opened = zmq.Context().socket(zmq.DEALER)
+        opened = zmq.Context().socket(zmq.DEALER)
         opened.routing_id = self.token
         opened.linger = opened.sndhwm = opened.rcvhwm = 0
         opened.reconnect_ivl = -1
         opened.rcvtimeo = _LIVENESS_CHECK_MS
         opened.connect(f"ipc://{self._runtime.requests_path}")
+        self._socket = opened
         # The first reply tells which descriptor ZeroMQ uses, which a child has to close.
         opened.send(messages.encode(Request(0, [], True)))
         while not opened.poll(_LIVENESS_CHECK_MS):
@@ -102,7 +113,7 @@ class Connection:
 
     def _receive(self) -> Reply:
         assert self._socket is not None
-        began = time.monotonic()
+        began, self._may_have_lost_reply = time.monotonic(), True
         while self._is_prompt and time.monotonic() - began < _SPIN_S and not zmq.zmq_poll([(self._socket, _POLLIN)], 0):
             os.sched_yield()
         while True:
@@ -119,27 +130,41 @@ class Connection:
         while self._receipts and self._receipts[0][0] <= reply.serial:
             self._settled, self._settled_weight = self._receipts.popleft()
         self._warnings += reply.warnings
+        self._may_have_lost_reply = False
         return reply
+
+    @property
+    def _was_interrupted(self) -> bool:
+        return self._may_have_lost_reply or self._unsent is not None
+
+    def _send(self, raw: bytes) -> None:
+        try:
+            (self._socket or self._open()).send(raw, _DONTWAIT)
+        except zmq.Again:
+            raise DaemonLost("the daemon went away, and with it the arrays that were only in its memory") from None
 
     def post(self, *, wants_reply: bool = False) -> int:
         """Send the outbox as one request, once there is room for it. Returns its serial."""
-        sender = self._socket or self._open()
-        while self._weight - self._settled_weight > _WINDOW:
-            self._receive()
-        serial = self._serial + 1
-        last_receipt = self._receipts[-1][1] if self._receipts else self._settled_weight
-        raw = messages.encode(Request(serial, self.outbox, wants_reply))
+        if self._was_interrupted:
+            wants_reply = True  # a receipt that is sure to come, in place of any that may not
+            if self._unsent is not None:
+                self._send(messages.encode(replace(self._unsent, is_repeat=True)))
+        else:
+            while self._weight - self._settled_weight > _WINDOW:
+                self._receive()
+        request = Request(self._serial + 1, self.outbox, wants_reply)
+        raw = messages.encode(request)
         weight = self._weight + 1 + len(raw) // _WEIGHT_NBYTES
+        last_receipt = self._receipts[-1][1] if self._receipts else self._settled_weight
         if not wants_reply and weight - last_receipt >= _WINDOW // 4:
-            raw = messages.encode(Request(serial, self.outbox, wants_reply := True))
-        if wants_reply:
-            self._receipts.append((serial, weight))
-        self.outbox, self._serial, self._weight = [], serial, weight
-        try:
-            sender.send(raw, _DONTWAIT)
-        except zmq.Again:
-            raise DaemonLost("the daemon went away, and with it the arrays that were only in its memory") from None
-        return serial
+            raw = messages.encode(request := replace(request, wants_reply=True))
+        # No signal handler runs between plain stores.
+        self.outbox, self._serial, self._weight, self._unsent = [], request.serial, weight, request
+        if request.wants_reply:
+            self._receipts.append((request.serial, weight))
+        self._send(raw)
+        self._unsent, self._may_have_lost_reply = None, False
+        return request.serial
 
     def wait(self, serial: int) -> Answer:
         """The answer to a request that asked for one. Earlier replies, to interrupted calls, are dropped."""
@@ -156,7 +181,7 @@ class Connection:
         return self.wait(self.post(wants_reply=True))
 
     def _free_oldest_span(self) -> None:
-        if not self._receipts or self._receipts[-1][0] < self.ring.oldest_serial:
+        if self._was_interrupted or not self._receipts or self._receipts[-1][0] < self.ring.oldest_serial:
             self.post(wants_reply=True)
         self._receive()
 
@@ -189,13 +214,12 @@ class Connection:
 
     def plan_id(self, planned: Planned) -> int:
         """The daemon's name for a plan, which is sent if it has none yet."""
-        ids = self._plan_ids
-        if planned in ids:
-            ids.move_to_end(planned)
-            return ids[planned]
-        plan_id = len(ids) if len(ids) < MAX_PLANS else ids.popitem(last=False)[1]
-        self.outbox.append(messages.Define(plan_id, planned.encoded))
-        ids[planned] = plan_id
+        plan_id = self._plan_ids.get(planned)
+        if plan_id is None or self._plans[plan_id] is not planned:
+            plan_id = next(self._next_plan_id)
+            self._plans[plan_id] = None
+            self.outbox.append(messages.Define(plan_id, planned.encoded))
+            self._plans[plan_id], self._plan_ids[planned] = planned, plan_id
         return plan_id
 
     def close(self) -> None:

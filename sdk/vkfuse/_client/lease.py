@@ -3,7 +3,6 @@
 import itertools
 import queue
 import weakref
-from collections import deque
 from typing import Any
 
 
@@ -12,8 +11,8 @@ class Lease:
 
     def __init__(self) -> None:
         self.ids = itertools.count()
-        self.count = 0
-        self.dropped: deque[int] = deque()
+        self.live_count = 0
+        self.dropped: list[int] = []
         self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.is_awake = False
 
@@ -28,11 +27,12 @@ class Handle:
         self.id = next(lease.ids)
         # The user's array, while there is one. Without it, only lazy graphs keep the data resident.
         self.owner: weakref.ref[Any] | None = None
-        lease.count += 1
+        lease.live_count += 1
 
     def __del__(self) -> None:
         # This runs at any point in any thread, so it takes no lock.
         lease = self.lease
+        lease.live_count -= 1
         lease.dropped.append(self.id)
         if not lease.is_awake:
             lease.is_awake = True

@@ -1,28 +1,41 @@
-"""The shared memory through which large arrays travel."""
+"""Memory that this process shares with the daemon."""
 
+import ctypes
 import fcntl
 import mmap
 import os
+import resource
+import threading
 import weakref
-from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vkfuse_plan.limits import SEGMENT_NBYTES
-from vkfuse_plan.messages import Span
+from vkfuse_plan.errors import LimitExceeded
 
 if TYPE_CHECKING:
     from vkfuse._client.lease import Handle
 
-_ALIGNMENT = 256
+_MAP_FIXED = 0x10
 # Devices import host memory in whole units of up to this size.
 _GRANULE_NBYTES = 64 << 10
 
 
 def _address(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
+
+
+def _sealed_file(nbytes: int) -> int:
+    fd = os.memfd_create("vkfuse", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, nbytes)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
 
 
 class Segment(mmap.mmap):
@@ -34,18 +47,63 @@ class Segment(mmap.mmap):
 
     @classmethod
     def create(cls, nbytes: int) -> Self:
-        nbytes = -(-nbytes // _GRANULE_NBYTES) * _GRANULE_NBYTES
-        fd = os.memfd_create("vkfuse", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = _sealed_file(-(-nbytes // _GRANULE_NBYTES) * _GRANULE_NBYTES)
         try:
-            os.ftruncate(fd, nbytes)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-            segment = cls(fd, nbytes)
+            segment = cls(fd, 0)
         except BaseException:
             os.close(fd)
             raise
         segment.fd = fd
         weakref.finalize(segment, os.close, fd)
         return segment
+
+    @classmethod
+    def create_for_user(cls, nbytes: int) -> Self:
+        """A segment of which a forked child gets its own copy, as it does of any NumPy array."""
+        segment = cls.create(nbytes)
+        if segment.fd > (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) * 3 // 4:
+            del segment
+            raise LimitExceeded(
+                f"host_empty: each array holds two of this process's {limit} file descriptors, and few are left: "
+                "cut small arrays from one large one, or raise the limit (ulimit -n)"
+            )
+        _user_segments[id(segment)] = segment
+        return segment
+
+
+_user_segments: weakref.WeakValueDictionary[int, Segment] = weakref.WeakValueDictionary()
+
+
+class _Copies(threading.local):
+    """Made before a fork, since afterwards the parent may write at any time."""
+
+    pairs: Sequence[tuple[Segment, Segment]] = ()
+
+    def make(self) -> None:
+        self.pairs = [(segment, Segment.create(len(segment))) for segment in list(_user_segments.values())]
+        for segment, copy in self.pairs:
+            copy[:] = segment
+
+    def drop(self) -> None:
+        self.pairs = ()
+
+    def move_in(self) -> None:
+        """Map each copy at its original's address, where the inherited arrays point."""
+        for segment, copy in self.pairs:
+            remap = ctypes.CDLL(None, use_errno=True).mmap
+            remap.restype, remap.argtypes = (
+                ctypes.c_void_p,
+                [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long],
+            )
+            address, access = _address(np.frombuffer(segment, np.uint8)), mmap.PROT_READ | mmap.PROT_WRITE
+            if remap(address, len(segment), access, mmap.MAP_SHARED | _MAP_FIXED, copy.fd, 0) != address:
+                raise OSError(ctypes.get_errno(), "a host_empty array is still shared with the parent process")
+            os.dup2(copy.fd, segment.fd, inheritable=False)
+        self.drop()
+
+
+_copies = _Copies()
+os.register_at_fork(before=_copies.make, after_in_parent=_copies.drop, after_in_child=_copies.move_in)
 
 
 def locate(array: NDArray[Any]) -> tuple[Segment, int] | None:
@@ -54,38 +112,3 @@ def locate(array: NDArray[Any]) -> tuple[Segment, int] | None:
     while isinstance(base, np.ndarray):
         base = base.base
     return (base, _address(array) - _address(np.frombuffer(base, np.uint8))) if isinstance(base, Segment) else None
-
-
-class Ring:
-    """The segment that ordinary arrays are copied through."""
-
-    def __init__(self) -> None:
-        self.segment = Segment.create(SEGMENT_NBYTES)
-        self._bytes = memoryview(self.segment)
-        # What the daemon may still touch, oldest first: (the serial of the request that names it, start, end).
-        self._busy: deque[tuple[int, int, int]] = deque()
-
-    def is_empty(self, settled: int) -> bool:
-        while self._busy and self._busy[0][0] <= settled:
-            self._busy.popleft()
-        return not self._busy
-
-    def take(self, nbytes: int, serial: int, settled: int) -> Span | None:
-        """Room for request `serial`, given that those up to `settled` are done. None if there is none yet."""
-        busy, start = self._busy, 0
-        if not self.is_empty(settled):
-            tail, head = busy[0][1], busy[-1][2]
-            if head > tail and head + nbytes > SEGMENT_NBYTES:
-                head = 0
-            if head <= tail < head + nbytes:
-                return None
-            start = head
-        busy.append((serial, start, start + -(-nbytes // _ALIGNMENT) * _ALIGNMENT))
-        return Span(start, nbytes)
-
-    @property
-    def oldest_serial(self) -> int:
-        return self._busy[0][0]
-
-    def __getitem__(self, span: Span) -> memoryview:
-        return self._bytes[span.offset : span.offset + span.nbytes]

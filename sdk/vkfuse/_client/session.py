@@ -18,11 +18,11 @@ from vkfuse._client import transfers
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.link import reach_daemon
-from vkfuse_plan import graph, layout, messages, ops
-from vkfuse_plan.errors import ArrayLost, DaemonLost, Error
+from vkfuse_plan import graph, history, layout, messages, ops
+from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, OutOfMemory
 from vkfuse_plan.graph import Node
 from vkfuse_plan.messages import Answer, Command, Placement
-from vkfuse_plan.planner import Planner, trace
+from vkfuse_plan.planner import Planner, Trace, trace
 from vkfuse_settings import RuntimeDir, Settings, load_settings
 
 _RELEASE_DELAY_S = 0.1
@@ -46,6 +46,7 @@ class Session:
         self._settings = Settings()
         self._connection: Connection | None = None
         self._lease = Lease()
+        self.memory_limit: int | None = None
         self._was_lost = False
         self._heir: Connection | None = None
         os.register_at_fork(before=self._before_fork, after_in_parent=self._in_parent, after_in_child=self._in_child)
@@ -58,7 +59,7 @@ class Session:
         except BaseException:
             runtime.close()
             raise
-        return Connection(runtime, link, settings.provider)
+        return Connection(runtime, link, settings)
 
     def _ready(self) -> Connection:
         """The live connection, with pending releases in its outbox. The caller holds the lock."""
@@ -74,6 +75,7 @@ class Session:
                     raise
                 self._connection = self._connect(self._settings)  # the daemon that we reached was just leaving
             self._was_lost = False
+            self.memory_limit = self._connection.memory_limit
             self._start_releasing()
         self._queue_releases(self._connection)
         return self._connection
@@ -81,9 +83,9 @@ class Session:
     def _queue_releases(self, connection: Connection) -> None:
         dropped = self._lease.dropped
         while dropped:
-            ids = [dropped.popleft() for _ in range(min(len(dropped), _MAX_RELEASES))]
-            self._lease.count -= len(ids)
+            ids = dropped[:_MAX_RELEASES]
             connection.outbox.append(messages.Release(ids))
+            del dropped[: len(ids)]
             if len(ids) == _MAX_RELEASES:
                 connection.post()
 
@@ -112,7 +114,7 @@ class Session:
 
     def _before_fork(self) -> None:
         self._lock.acquire()
-        if self._connection is None or self._lease.count == len(self._lease.dropped):
+        if self._connection is None or not self._lease.live_count:
             return
         try:
             self._queue_releases(self._connection)
@@ -168,24 +170,34 @@ class Session:
     def _roots(nodes: Sequence[Node]) -> list[Node]:
         return [root for root in map(_stored, nodes) if root.op != ops.INPUT and 0 not in root.shape]
 
-    def _queue_run(self, connection: Connection, roots: list[Node]) -> None:
+    def _trace(self, roots: list[Node]) -> Trace:
         traced = trace(roots, fused=self._is_fused())
+        overdue = history.overdue(traced.nodes, traced.inputs)
+        return trace([*overdue, *roots], fused=self._is_fused()) if overdue else traced
+
+    def _queue_run(self, connection: Connection, roots: list[Node]) -> tuple[Trace, dict[int, Node]]:
+        """Returns the trace without its nodes, and the nodes that now stand for the run's results, by number."""
+        traced = self._trace(roots)
         planned = self._planner.plan(traced)
         inputs = [self._id(node) for node in traced.inputs]
         scalars = [scalar.tobytes() for scalar in traced.scalars]
-        stored = [(weakref.ref(traced.nodes[number]), slot) for number, slot in planned.stored]
+        stored = [(number, weakref.ref(traced.nodes[number]), slot) for number, slot in planned.stored]
         outputs: list[tuple[int, int]] = []
         run = messages.Run(connection.plan_id(planned), inputs, scalars, outputs)
         connection.outbox.append(run)
+        history.mark(traced.nodes)
         # Each evaluated node drops its graph. Whatever is still there when its turn comes is wanted by someone.
-        del traced
+        traced.nodes.clear()
         handles: dict[int, Handle] = {}
-        for reference, slot in stored:
+        evaluated = {}
+        for number, reference, slot in stored:
             if (node := reference()) is not None:
                 if slot not in handles:
                     handles[slot] = Handle(self._lease)
                     outputs.append((slot, handles[slot].id))
                 node.become(ops.INPUT, (), handles[slot])
+                evaluated[number] = node
+        return traced, evaluated
 
     def evaluate(self, nodes: Sequence[Node]) -> None:
         with self._lock:
@@ -205,10 +217,15 @@ class Session:
             return
         with self._lock:
             connection = self._ready()
-            node = _stored(node)
+            node, undo = _stored(node), None
             if node.op != ops.INPUT:
-                self._queue_run(connection, [node])
-            transfers.download(connection, self._lease, self._id(node), out)
+                undo = self._queue_run(connection, [node])
+            try:
+                transfers.download(connection, self._lease, self._id(node), out)
+            except OutOfMemory:
+                if undo is not None:  # so that the read can be tried again when there is room
+                    history.restore(*undo)
+                raise
 
     def ask(self, command: Command) -> Answer:
         with self._lock:
@@ -220,7 +237,7 @@ class Session:
             if not (roots := self._roots(nodes)):
                 return [], []
             connection = self._ready()
-            planned = self._planner.plan(trace(roots, fused=self._is_fused()))
+            planned = self._planner.plan(self._trace(roots))
             answer = connection.ask(messages.Explain(connection.plan_id(planned)))
             assert isinstance(answer, list)
             return answer, graph.toposort(roots)

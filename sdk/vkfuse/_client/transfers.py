@@ -13,7 +13,7 @@ from vkfuse._client.segment import locate
 from vkfuse_plan.copying import copy_bytes
 from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.limits import CHUNK_NBYTES, INLINE_NBYTES, MAX_SPAN_NBYTES
-from vkfuse_plan.messages import Read, Span, Upload
+from vkfuse_plan.messages import Read, Span, Sync, Upload
 from vkfuse_plan.plan import Slot
 
 # A smaller upload waits to travel with the run that needs it.
@@ -59,8 +59,12 @@ def download(connection: Connection, lease: Lease, array_id: int, out: NDArray[A
         assert isinstance(answer, bytes)
         raw[:] = answer
     elif (parts := _in_place(connection, lease, out)) is not None:
-        connection.outbox += [Read(array_id, start, span) for start, span in parts]
-        connection.wait(connection.post(wants_reply=True))
+        try:
+            connection.outbox += [Read(array_id, start, span) for start, span in parts]
+            connection.wait(connection.post(wants_reply=True))
+        except KeyboardInterrupt:
+            connection.ask(Sync())  # or the daemon would write to `out` after the caller has it back
+            raise
     elif len(raw) <= CHUNK_NBYTES:
         span = connection.reserve(len(raw))
         connection.ask(Read(array_id, 0, span))
