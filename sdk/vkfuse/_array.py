@@ -22,7 +22,7 @@ Like: TypeAlias = "Array | ArrayLike"
 
 _WEAK = frozenset({bool, int, float, complex})
 _OPERAND_TYPES = (np.ndarray, np.generic, int, float, complex, list, tuple, range)
-_BY_UFUNC = {op.ufunc: op.name for op in ops.UFUNCS.values()} | {np.matmul: "matmul"}
+_BY_UFUNC = {op.ufunc: op.name for op in ops.UFUNCS.values()} | {np.matmul: "matmul", np.rint: "rint"}
 _MAX_SHOWN_NBYTES = 1 << 20
 
 
@@ -241,12 +241,16 @@ class Array:
     def __invert__(self) -> "Array":
         return vf.bitwise_invert(self)
 
+    def __round__(self, ndigits: int | None = None) -> "Array | int":
+        """As for NumPy's scalars, one number rounded without `ndigits` is a Python integer."""
+        return round(self.item()) if ndigits is None and not self.shape else vf.round(self, ndigits or 0)
+
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "Array":
         return vf.astype(self, dtype, copy=copy)
 
-    def reshape(self, *shape: Any) -> "Array":
+    def reshape(self, *shape: Any, order: str = "C") -> "Array":
         lengths: ShapeLike = shape[0] if len(shape) == 1 else shape
-        return vf.reshape(self, lengths)
+        return vf.reshape(self, lengths, order)
 
     def ravel(self) -> "Array":
         flat = vf.reshape(self, -1)
@@ -264,6 +268,15 @@ class Array:
 
     def squeeze(self, axis: Axis = None) -> "Array":
         return vf.squeeze(self, axis)
+
+    def diagonal(self, offset: int = 0) -> "Array":
+        if self.ndim != 2:
+            raise ValueError(f"diagonal: shape {self.shape} must have two dimensions")
+        return vf.diag(self, offset)
+
+    def dot(self, b: Like, out: None = None) -> "Array":
+        _no_out(out)
+        return vf.dot(self, b)
 
     def clip(self, min: "Like | None" = None, max: "Like | None" = None, out: None = None) -> "Array":
         _no_out(out)

@@ -122,8 +122,14 @@ def eye(n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: DTypeLike 
     return wrap(graph.cast(on_diagonal, _or(dtype, dtypes.FLOAT32)))
 
 
-def arange(start: float, /, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None) -> Array:
-    start, stop = (0, start) if stop is None else (start, stop)
+def arange(
+    start: float | None = None, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None
+) -> Array:
+    if stop is None:
+        start, stop = None, start
+    if stop is None:
+        raise TypeError("arange: stop must be given")
+    start = 0 if start is None else start
     if not all(isinstance(each, int | np.integer) for each in (start, stop, step)):
         # Fractional steps need float64 to land on NumPy's values, so they are counted out on the host.
         return asarray(np.arange(start, stop, step), _or(dtype, dtypes.FLOAT32))

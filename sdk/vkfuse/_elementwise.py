@@ -120,12 +120,27 @@ def round(x: Like, /, decimals: int = 0) -> Array:
     return (round(x * scale) / scale if decimals > 0 else round(x / scale) * scale).astype(x.dtype)
 
 
+def rint(x: Like, /) -> Array:
+    """To the nearest whole number, ties to even. Unlike `round`, it gives floats for integers."""
+    return wrap(apply("round", as_operand(x)), x)
+
+
 def where(condition: Like, x1: Like, x2: Like, /) -> Array:
     return wrap(graph.where(as_operand(condition), as_operand(x1, x2), as_operand(x2, x1)), condition, x1, x2)
 
 
-def clip(x: Like, /, min: "Like | None" = None, max: "Like | None" = None) -> Array:
-    x = asarray(x)
+def clip(
+    x: Like,
+    /,
+    min: "Like | None" = None,
+    max: "Like | None" = None,
+    *,
+    a_min: "Like | None" = None,
+    a_max: "Like | None" = None,
+) -> Array:
+    if (min is not None and a_min is not None) or (max is not None and a_max is not None):
+        raise TypeError("clip: a bound was given twice: a_min and a_max are other names for min and max")
+    x, min, max = asarray(x), a_min if min is None else min, a_max if max is None else max
     if x.dtype.kind in "iu":  # a Python integer beyond the dtype's range bounds nothing
         min = None if type(min) is int and min <= np.iinfo(x.dtype).min else min
         max = None if type(max) is int and max >= np.iinfo(x.dtype).max else max

@@ -11,7 +11,9 @@ from vkfuse._indexing import Axis, ShapeLike, as_axes, as_lengths, as_shape
 from vkfuse_plan import dtypes, graph, layout
 
 
-def reshape(x: Like, /, shape: ShapeLike) -> Array:
+def reshape(x: Like, /, shape: ShapeLike, order: str = "C") -> Array:
+    if order != "C":  # on a TypeError, `np.reshape` reads the array and does the work itself
+        raise TypeError(f"reshape: order={order!r} is not supported, only 'C': transpose the array instead")
     x, lengths = asarray(x), as_lengths(shape)
     known = math.prod(n for n in lengths if n >= 0)
     unknown = sum(n < 0 for n in lengths)
@@ -35,7 +37,7 @@ def permute_dims(x: Like, /, axes: Iterable[SupportsIndex]) -> Array:
     return transpose(x, axes)
 
 
-def swapaxes(x: Like, axis1: SupportsIndex, axis2: SupportsIndex, /) -> Array:
+def swapaxes(x: Like, /, axis1: SupportsIndex, axis2: SupportsIndex) -> Array:
     x = asarray(x)
     (first,), (second,) = as_axes("swapaxes", axis1, x.ndim), as_axes("swapaxes", axis2, x.ndim)
     return transpose(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
