@@ -4,71 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from vkfuse_plan import dtypes, graph, layout, ops, refs
+from vkfuse_plan import dtypes, graph, idioms, layout, ops, refs
 from vkfuse_plan.graph import Node
-from vkfuse_plan.refs import Ref
-
-# Whether a node is a number equal to this value. The answer becomes a condition on reusing the plan.
-Equals = Callable[[Node, float], bool]
-Axes = tuple[int, ...]
+from vkfuse_plan.idioms import Axes, Equals, Scale
 
 _FLOATS = (dtypes.FLOAT32, dtypes.FLOAT64)
+# From the longest spelling of a power step down to its product: multiply, divide, sqrt, add, sum, square.
+_MAX_STEPS = 6
 
 
-def _under(ref: Ref | None, op: str) -> tuple[Ref, ...]:
-    """The operands of `ref` if it applies `op`, else nothing."""
-    return (refs.operands(ref) or ()) if ref is not None and ref.node.op == op else ()
-
-
-def _either_way(ref: Ref | None, op: str) -> Iterator[tuple[Ref, Ref]]:
-    if operands := _under(ref, op):
-        yield operands[0], operands[1]
-        yield operands[1], operands[0]
-
-
-def _is_whole(ref: Ref) -> bool:
-    """Whether `ref` reads its node just as it stands."""
-    return ref.layout == layout.dense(ref.node.shape)
-
-
-def _number(ref: Ref) -> Node | None:
-    """`ref` as a 0-d node, if it is the same at every index."""
-    return None if any(ref.layout.strides) else graph.view(ref.node, layout.Layout((), (), ref.layout.offset))
-
-
-def _statistic(ref: Ref, op: str, shape: layout.Shape) -> tuple[Node, Axes] | None:
-    """The operand and axes of a reduction over `shape`, if `ref` broadcasts it back along just those axes."""
-    node = ref.node
-    if node.op != op or node.args[0].shape != shape or node.attr[1] != 0:
-        return None
-    back = layout.broadcast(layout.dense(layout.kept(shape, node.attr[0], keepdims=True)), shape)
-    return (node.args[0], node.attr[0]) if ref.layout == back else None
-
-
-def _centred(node: Node) -> tuple[Node, Axes] | None:
-    """`(x, axes)` if `node` is `x - x.mean(axes, keepdims=True)`."""
-    if node.op == "subtract" and (operands := refs.operands(refs.ref_to(node))):
-        found = _statistic(operands[1], "mean", node.shape)
-        if found is not None and refs.ref_to(found[0]) == operands[0]:
-            return found
-    return None
-
-
-def _axes_left(reduction: Node) -> Sequence[int] | None:
-    """The operand's axis for each of the result's. None for merged means of which only some kept their axes."""
-    rank = len(reduction.args[0].shape)
-    dropped = [axis for axis in range(rank) if axis not in reduction.attr[0]]
-    return next((left for left in (range(rank), dropped) if len(left) == len(reduction.shape)), None)
-
-
-def _uncast(node: Node) -> Node:
-    """Patterns widen their input as they read it."""
-    return node.args[0] if node.op == ops.CAST and node.args[0].dtype.kind != "c" else node
-
-
-def _is_transpose(a: Node, b: Node) -> bool:
-    base, seen_as = graph.peel(b)
-    return len(b.shape) == 2 and graph.peel(a) == (base, layout.permuted(seen_as, (1, 0)))
+def _bases(node: Node) -> set[Node]:
+    """What `node` reads, directly or through views."""
+    return {arg.args[0] if arg.op == ops.VIEW else arg for arg in node.args}
 
 
 class _Rewriter:
@@ -76,6 +23,9 @@ class _Rewriter:
         self.equals = equals
         self.uses = Counter(arg for node in order for arg in set(node.args))
         self.uses.update(roots)
+        # The same count, looking through views.
+        self.readers = Counter(base for node in order if node.op != ops.VIEW for base in _bases(node))
+        self.readers.update(graph.peel(root)[0] for root in roots)
 
     def sole(self, node: Node, op: str) -> bool:
         """Whether `node` applies `op` and has one reader, so that a pattern can swallow it without repeating it."""
@@ -94,42 +44,36 @@ class _Rewriter:
             node.become("mean", total.args, total.attr)
         if node.op == "mean":
             inner, axes = node.args[0], node.attr[0]
-            if self.sole(inner, "mean") and (left := _axes_left(inner)) is not None:
+            if self.sole(inner, "mean") and (left := idioms.axes_left(inner)) is not None:
                 node.become("mean", inner.args, (tuple(sorted({*inner.attr[0], *(left[axis] for axis in axes)})), 0.0))
             inner, axes = node.args[0], node.attr[0]
-            if inner.op == "square" and (found := _centred(inner.args[0])) is not None and found[1] == axes:
+            if inner.op == "square" and (found := idioms.centred(inner.args[0])) is not None and found[1] == axes:
                 node.become("var", found[:1], node.attr)
-        elif node.op == "var" and (found := _centred(node.args[0])) is not None and found[1] == node.attr[0]:
+        elif node.op == "var" and (found := idioms.centred(node.args[0])) is not None and found[1] == node.attr[0]:
             node.become("var", found[:1], node.attr)
 
-    def over_root(self, ref: Ref) -> Iterator[tuple[Ref, Ref]]:
-        """Each way to read `ref` as `top / sqrt(bottom)`."""
-        if (quotient := _under(ref, "divide")) and (root := _under(quotient[1], "sqrt")):
-            yield quotient[0], root[0]
-        for top, factor in _either_way(ref, "multiply"):
-            if (quotient := _under(factor, "divide")) and (root := _under(quotient[1], "sqrt")):
-                if self.equals(quotient[0].node, 1):
-                    yield top, root[0]
-            elif (power := _under(factor, "pow")) and self.equals(power[1].node, -0.5):
-                yield top, power[0]
-
-    @staticmethod
-    def plus_eps(ref: Ref) -> Iterator[tuple[Ref, Node | None]]:
-        yield ref, None
-        for term, other in _either_way(ref, "add"):
-            if (eps := _number(other)) is not None:
-                yield term, eps
+    def is_private(self, source: Node, node: Node) -> bool:
+        """Whether `source` lies just under `node`, and nothing else needs it or any step between the two."""
+        met: Counter[Node] = Counter()
+        level = [node]
+        for _ in range(_MAX_STEPS):
+            bases = [base for each in level for base in _bases(each)]
+            met.update(bases)
+            level = [base for base in set(bases) if met[base] == self.readers[base]]
+            if source in level:
+                return True
+        return False
 
     def normalized(self, node: Node) -> tuple[Node, Axes, dict[str, Node]] | None:
-        """`(x, axes, numbers)` if `node` is `(x - mean) / sqrt(var + eps)`."""
-        for top, bottom in self.over_root(refs.ref_to(node)):
-            if not _is_whole(top) or (found := _centred(top.node)) is None:
+        """`(x, axes, numbers)` if `node` is `(x - mean) / sqrt(var + eps)`, with or without a gain inside it."""
+        for top, bottom, gain in idioms.over_root(refs.ref_to(node), self.equals):
+            if not idioms.is_whole(top) or (found := idioms.centred(top.node)) is None:
                 continue
-            for spread, eps in self.plus_eps(bottom):
-                if (squared := _under(spread, "square")) and (deviation := _under(squared[0], "sqrt")):
+            for spread, eps in idioms.beside_number(bottom, "add"):
+                if (squared := idioms.under(spread, "square")) and (deviation := idioms.under(squared[0], "sqrt")):
                     spread = deviation[0]
-                if _statistic(spread, "var", node.shape) == found:
-                    return *found, {} if eps is None else {"eps": eps}
+                if idioms.statistic(spread, "var", node.shape) == found:
+                    return *found, {name: each for name, each in (("eps", eps), ("gain", gain)) if each is not None}
         return None
 
     def with_number(self, node: Node, op: str) -> tuple[Node, Node] | None:
@@ -155,41 +99,47 @@ class _Rewriter:
         found = self.normalized(inner)
         if found is None and (scaled := self.with_number(inner, "multiply")) is not None:
             found, tail["gain"] = self.normalized(scaled[0]), scaled[1]
-        if found is None:
+        if found is None or found[2].keys() & tail.keys():  # the pattern has room for one gain
             return False
         x, axes, numbers = found
         numbers |= tail
-        node.become(ops.IMAGE_NORMALIZE, (_uncast(x), *numbers.values()), (axes, tuple(numbers)))
+        node.become(ops.IMAGE_NORMALIZE, (idioms.uncast(x), *numbers.values()), (axes, tuple(numbers)))
         return True
 
+    def scaled_products(self, node: Node) -> Iterator[tuple[Node, Node, Scale]]:
+        """Each way to read `node` as `a @ b` scaled by a number, which may stand on the product or on either side."""
+        if node.op == ops.MATMUL:
+            a, b = node.args
+            yield from ((plain, b, scale) for plain, scale in idioms.scalings(a))
+            yield from ((a, plain, scale) for plain, scale in idioms.scalings(b))
+        for product, scale in idioms.scalings(node):
+            if self.sole(product, ops.MATMUL):
+                yield product.args[0], product.args[1], scale
+
     def covariance(self, node: Node) -> bool:
-        if node.op not in ("divide", "multiply") or len(node.shape) != 2:
-            return False
-        for product, factor in [node.args] if node.op == "divide" else [node.args, node.args[::-1]]:
-            if not self.sole(product, ops.MATMUL) or factor.shape or not _is_transpose(*product.args):
+        for a, b, scale in self.scaled_products(node) if len(node.shape) == 2 else ():
+            if not idioms.is_transpose(a, b):
                 continue
-            a, b = product.args
-            if (found := _centred(b)) is not None and found[1] == (0,):
-                x = _uncast(found[0])
-            elif (found := _centred(a)) is not None and found[1] == (1,):
-                x = graph.transpose(_uncast(found[0]))
+            if (found := idioms.centred(b)) is not None and found[1] == (0,):
+                x = idioms.uncast(found[0])
+            elif (found := idioms.centred(a)) is not None and found[1] == (1,):
+                x = graph.transpose(idioms.uncast(found[0]))
             else:
                 continue
             for ddof in (1, 0):
                 divisor = x.shape[0] - ddof
-                if divisor and self.equals(factor, divisor if node.op == "divide" else 1 / divisor):
+                if divisor and self.equals(scale.number, divisor if scale.divides else 1 / divisor):
                     node.become(ops.COVARIANCE, (x,), (float(ddof), "propagate"))
                     return True
         return False
 
     def power_step(self, node: Node) -> bool:
-        for top, bottom in self.over_root(refs.ref_to(node)) if len(node.shape) == 2 else ():
+        for top, bottom, gain in idioms.over_root(refs.ref_to(node), self.equals):
             product = top.node
-            if product.op != ops.MATMUL or self.uses[product] != 2 or not _is_whole(top):
+            if gain is not None or product.op != ops.MATMUL or not idioms.is_columns(top):
                 continue
-            for total, eps in self.plus_eps(bottom):
-                found = _statistic(total, "sum", node.shape)
-                if found is not None and found[1] == (0,) and found[0].op == "square" and found[0].args[0] is product:
+            for total, eps in idioms.beside_number(bottom, "add"):
+                if idioms.is_squared_length(total, top) and self.is_private(product, node):
                     node.become(ops.POWER_STEP, (*product.args, eps or graph.constant(0, node.dtype)), None)
                     return True
         return False
@@ -203,14 +153,17 @@ class _Rewriter:
                     yield a.args[0], a.args[1], b
                 if self.sole(b, ops.MATMUL):
                     yield a, b.args[0], b.args[1]
-        elif node.op == "sum" and node.attr[0] == (0,) and self.sole(terms := node.args[0], "multiply"):
-            for q, product in (terms.args, terms.args[::-1]):
-                if self.sole(product, ops.MATMUL) and q.shape == product.shape and len(q.shape) == 2:
-                    yield graph.transpose(q), product.args[0], product.args[1]
+        elif node.op == "sum" and self.sole(terms := node.args[0], "multiply") and len(terms.shape) == 2:
+            for other, product in (terms.args, terms.args[::-1]):
+                if self.sole(product, ops.MATMUL) and other.shape == product.shape:
+                    if node.attr[0] == (0,):
+                        yield graph.transpose(other), product.args[0], product.args[1]
+                    elif node.attr[0] == (1,):
+                        yield product.args[0], product.args[1], graph.transpose(other)
 
     def explained_variance(self, node: Node) -> bool:
         for left, g, q in self.quadratic_forms(node):
-            if _is_transpose(left, q) and math.prod(node.shape) == q.shape[1]:
+            if idioms.is_transpose(left, q) and math.prod(node.shape) == q.shape[1]:
                 node.become(ops.EXPLAINED_VARIANCE, (q, g), None)
                 return True
         return False
@@ -221,6 +174,7 @@ _RULES: dict[str, list[Callable[[_Rewriter, Node], bool]]] = {
     **{op: [_Rewriter.image_normalize] for op in ("add", "subtract", "pow", "square", "sqrt")},
     **{op: [_Rewriter.image_normalize, _Rewriter.covariance, _Rewriter.power_step] for op in ("multiply", "divide")},
     **{op: [_Rewriter.explained_variance] for op in (ops.VIEW, "sum")},
+    ops.MATMUL: [_Rewriter.covariance],
 }
 
 

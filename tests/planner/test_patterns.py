@@ -35,3 +35,9 @@ def test_a_pattern_reads_bytes_without_a_float_copy(spelling):
 def test_a_product_that_is_also_wanted_is_not_computed_twice():
     p = lazy(9, 9) @ lazy(9, 4)
     assert planned_kinds(p, p / vf.sqrt((p * p).sum(axis=0))) == ["matmul_epilogue", "reduction", "elementwise"]
+
+
+@pytest.mark.parametrize("outputs", ["w / u, w", "w / u, w[1:]", "w / u, u", "w / u, w @ w"])
+def test_a_power_step_leaves_a_product_whose_length_or_elements_are_wanted(outputs):
+    w = lazy(9, 9) @ lazy(9)
+    assert "power_step" not in planned_kinds(*eval(outputs, {"w": w, "u": vf.sqrt(w @ w)}))

@@ -1,0 +1,132 @@
+"""Reading the phrases that patterns are made of, however they are spelt. Nothing here changes a graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from vkfuse_plan import graph, layout, ops, refs
+from vkfuse_plan.graph import Node
+from vkfuse_plan.refs import Ref
+
+# Whether a node is a number equal to this value. The answer becomes a condition on reusing the plan.
+Equals = Callable[[Node, float], bool]
+Axes = tuple[int, ...]
+
+
+class Scale(NamedTuple):
+    number: Node
+    divides: bool
+
+
+def under(ref: Ref | None, op: str) -> tuple[Ref, ...]:
+    """The operands of `ref` if it applies `op`, else nothing."""
+    return (refs.operands(ref) or ()) if ref is not None and ref.node.op == op else ()
+
+
+def _either_way(ref: Ref | None, op: str) -> Iterator[tuple[Ref, Ref]]:
+    if operands := under(ref, op):
+        yield operands[0], operands[1]
+        yield operands[1], operands[0]
+
+
+def is_whole(ref: Ref) -> bool:
+    """Whether `ref` reads its node just as it stands."""
+    return ref.layout == layout.dense(ref.node.shape)
+
+
+def _number(ref: Ref) -> Node | None:
+    """`ref` as a 0-d node, if it is the same at every index."""
+    return None if any(ref.layout.strides) else graph.view(ref.node, layout.Layout((), (), ref.layout.offset))
+
+
+def statistic(ref: Ref, op: str, shape: layout.Shape) -> tuple[Node, Axes] | None:
+    """The operand and axes of a reduction over `shape`, if `ref` broadcasts it back along just those axes."""
+    node = ref.node
+    if node.op != op or node.args[0].shape != shape or node.attr[1] != 0:
+        return None
+    back = layout.broadcast(layout.dense(layout.kept(shape, node.attr[0], keepdims=True)), shape)
+    return (node.args[0], node.attr[0]) if ref.layout == back else None
+
+
+def centred(node: Node) -> tuple[Node, Axes] | None:
+    """`(x, axes)` if `node` is `x - x.mean(axes, keepdims=True)`."""
+    if node.op == "subtract" and (operands := refs.operands(refs.ref_to(node))):
+        found = statistic(operands[1], "mean", node.shape)
+        if found is not None and refs.ref_to(found[0]) == operands[0]:
+            return found
+    return None
+
+
+def axes_left(reduction: Node) -> Sequence[int] | None:
+    """The operand's axis for each of the result's. None for merged means of which only some kept their axes."""
+    rank = len(reduction.args[0].shape)
+    dropped = [axis for axis in range(rank) if axis not in reduction.attr[0]]
+    return next((left for left in (range(rank), dropped) if len(left) == len(reduction.shape)), None)
+
+
+def uncast(node: Node) -> Node:
+    """Patterns widen their input as they read it."""
+    return node.args[0] if node.op == ops.CAST and node.args[0].dtype.kind != "c" else node
+
+
+def is_transpose(a: Node, b: Node) -> bool:
+    base, seen_as = graph.peel(b)
+    return len(b.shape) == 2 and graph.peel(a) == (base, layout.permuted(seen_as, (1, 0)))
+
+
+def beside_number(ref: Ref, op: str) -> Iterator[tuple[Ref, Node | None]]:
+    """`ref` alone, then each way to read it as a term and a number that the commutative `op` combines."""
+    yield ref, None
+    for term, other in _either_way(ref, op):
+        if (number := _number(other)) is not None:
+            yield term, number
+
+
+def scalings(node: Node) -> Iterator[tuple[Node, Scale]]:
+    """Each way to read `node` as an array times a number, or over one."""
+    ref = refs.ref_to(node)
+    for term, number in beside_number(ref, "multiply"):
+        if number is not None:
+            yield graph.view(*term), Scale(number, divides=False)
+    if (quotient := under(ref, "divide")) and (number := _number(quotient[1])) is not None:
+        yield graph.view(*quotient[0]), Scale(number, divides=True)
+
+
+def _root_quotients(ref: Ref, equals: Equals) -> Iterator[tuple[Ref, Ref, list[Node | None]]]:
+    """Each way to read `ref` as `top / sqrt(bottom)` times the numbers that stand with the root."""
+    if (quotient := under(ref, "divide")) and (root := under(quotient[1], "sqrt")):
+        yield quotient[0], root[0], []
+    for top, scaled in _either_way(ref, "multiply"):
+        for factor, gain in beside_number(scaled, "multiply"):
+            if (quotient := under(factor, "divide")) and (root := under(quotient[1], "sqrt")):
+                if (numerator := _number(quotient[0])) is not None:
+                    yield top, root[0], [gain] if equals(numerator, 1) else [gain, numerator]
+            elif (power := under(factor, "pow")) and equals(power[1].node, -0.5):
+                yield top, power[0], [gain]
+
+
+def over_root(ref: Ref, equals: Equals) -> Iterator[tuple[Ref, Ref, Node | None]]:
+    """Each way to read `ref` as `top / sqrt(bottom)`, times at most one number wherever that stands."""
+    for scaled, bottom, numbers in _root_quotients(ref, equals):
+        for top, number in beside_number(scaled, "multiply"):
+            gains = [each for each in (*numbers, number) if each is not None]
+            if len(gains) <= 1:
+                yield top, bottom, gains[0] if gains else None
+
+
+def is_columns(ref: Ref) -> bool:
+    """Whether `ref` reads a matrix as it stands, or a matrix of one column as a vector."""
+    shape = ref.node.shape
+    return len(shape) == 2 and (is_whole(ref) or (shape[1] == 1 and ref.layout == layout.dense(shape[:1])))
+
+
+def is_squared_length(total: Ref, columns: Ref) -> bool:
+    """Whether `total` holds, beside each element of `columns`, the sum of the squares of that element's column."""
+    is_single = columns.node.shape[1] == 1
+    if total.node.op == ops.MATMUL:
+        a, b = total.node.args
+        return is_single and b is columns.node and is_transpose(a, b)
+    if (found := statistic(total, "sum", columns.layout.shape)) is None:
+        return False
+    squares, axes = found
+    is_down_columns = axes == (0,) or (is_single and axes == (0, 1))
+    return is_down_columns and squares.op == "square" and refs.ref_to(squares.args[0]) == columns
