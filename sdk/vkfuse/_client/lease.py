@@ -23,15 +23,17 @@ class Handle:
     __slots__ = ("id", "lease", "owner")
 
     def __init__(self, lease: Lease) -> None:
-        self.lease = lease
         self.id = next(lease.ids)
+        self.lease = lease
         # The user's array, while there is one. Without it, only lazy graphs keep the data resident.
         self.owner: weakref.ref[Any] | None = None
         lease.live_count += 1
 
     def __del__(self) -> None:
         # This runs at any point in any thread, so it takes no lock.
-        lease = self.lease
+        lease: Lease | None = getattr(self, "lease", None)
+        if lease is None:  # Ctrl-C struck before __init__ had run
+            return
         lease.live_count -= 1
         lease.dropped.append(self.id)
         if not lease.is_awake:
