@@ -138,4 +138,6 @@ class Scheduler:
         self._busy_count -= 1
         job.steps.close()
         self._drop(job.client)
-        del job.client  # a finished future may keep the job, but must not keep the client's memory mapped
+        # A finished future may keep the job, but must not keep the client's memory mapped. In Python 3.12, even a
+        # closed generator can hold on to its variables.
+        del job.client, job.steps

@@ -10,6 +10,7 @@ from vkfuse_providers.gpu.stream import Stream
 
 _MIN_SLAB_NBYTES = 64 << 20
 _MAX_SLAB_NBYTES = 1 << 30
+_MAX_SMALL_NBYTES = 1 << 20
 _MAX_SPARE_BLOCK_NBYTES = 8 << 20
 _MAX_SPARE_NBYTES = 128 << 20
 
@@ -21,7 +22,9 @@ class DeviceMemory:
         self._stream = stream
         self._limit_nbytes = limit_nbytes
         self._page_nbytes = device.limits.page_nbytes
-        self._slabs = Slabs()
+        # Small arrays keep to slabs of their own. Scattered over the gaps between large ones, they would keep those
+        # slabs from being released, and equal jobs would bind different slabs and neither merge nor replay.
+        self._pools = Slabs(), Slabs()
         # Small freed blocks, by size and oldest first. They are quicker to hand out than holes, and by leaving alone
         # those that the next submission still uses, unrelated work needs no barrier between.
         self._spare: defaultdict[int, list[Block]] = defaultdict(list)
@@ -29,7 +32,11 @@ class DeviceMemory:
 
     @property
     def unused_nbytes(self) -> int:
-        return self._slabs.free_nbytes + self._spare_nbytes
+        return sum(pool.free_nbytes for pool in self._pools) + self._spare_nbytes
+
+    @property
+    def _taken_nbytes(self) -> int:
+        return sum(pool.nbytes for pool in self._pools)
 
     def allocate(self, nbytes: int) -> Pages:
         nbytes += -nbytes % ALIGNMENT
@@ -49,38 +56,36 @@ class DeviceMemory:
         return tuple(pages)
 
     def _take(self, nbytes: int, still_needed: int) -> Block:
-        block = self._slabs.take(nbytes)
-        if block is None:
-            self._return_spare()
-            block = self._slabs.take(nbytes)
-        if block is None:
-            self._grow(nbytes, still_needed)
-            block = self._slabs.take(nbytes)
-            assert block is not None
-        return block
+        own, other = self._pools if nbytes <= _MAX_SMALL_NBYTES else self._pools[::-1]
+        if block := own.take(nbytes):
+            return block
+        self._return_spare()
+        if block := own.take(nbytes):
+            return block
+        # Empty slabs are all too small for this block, or in the other pool. Keeping many would raise the peak.
+        if self._room_nbytes() < still_needed or sum(slab.nbytes for slab in own.empty()) > _MAX_SLAB_NBYTES:
+            self._release_empty(0)
+        room, taken = self._room_nbytes(), self._taken_nbytes
+        if room >= nbytes and room + self.unused_nbytes >= still_needed:
+            # One block can keep a whole slab, so a shared slab is a small part of all the room there is.
+            usual = min(
+                max(own.nbytes, _MIN_SLAB_NBYTES), _MAX_SLAB_NBYTES, self._page_nbytes, room, (room + taken) // 16
+            )
+            size = max(nbytes, usual // ALIGNMENT * ALIGNMENT)
+            own.add(self._driver.allocate(size), size)
+        if block := own.take(nbytes) or other.take(nbytes):
+            return block
+        used = taken - self.unused_nbytes
+        raise OutOfMemory(f"{still_needed} bytes do not fit on {self._device.name}: {used} in use, room for {room}")
 
     def _room_nbytes(self) -> int:
-        room = self._device.free_nbytes(self._slabs.nbytes)
-        return room if self._limit_nbytes is None else min(room, self._limit_nbytes - self._slabs.nbytes)
-
-    def _grow(self, nbytes: int, still_needed: int) -> None:
-        # Empty slabs are all too small for this block. Keeping many would raise the peak.
-        if self._room_nbytes() < still_needed or sum(slab.nbytes for slab in self._slabs.empty()) > _MAX_SLAB_NBYTES:
-            self._release_empty(0)
-        room = max(0, self._room_nbytes())
-        if room < nbytes or room + self.unused_nbytes < still_needed:
-            used = self._slabs.nbytes - self.unused_nbytes
-            raise OutOfMemory(f"{still_needed} bytes do not fit on {self._device.name}: {used} in use, room for {room}")
-        # One small block can keep a whole slab, so a shared slab is a small part of all the room there is.
-        share = min(room, (room + self._slabs.nbytes) // 16)
-        usual = min(max(self._slabs.nbytes, _MIN_SLAB_NBYTES), _MAX_SLAB_NBYTES, self._page_nbytes, share)
-        size = max(nbytes, usual // ALIGNMENT * ALIGNMENT)
-        self._slabs.add(self._driver.allocate(size), size)
+        room = self._device.free_nbytes(self._taken_nbytes)
+        return max(0, room if self._limit_nbytes is None else min(room, self._limit_nbytes - self._taken_nbytes))
 
     def free(self, pages: Pages) -> None:
         for block in pages:
             if block.nbytes > _MAX_SPARE_BLOCK_NBYTES:
-                self._slabs.give_back(block)
+                block.slab.pool.give_back(block)
                 continue
             if self._spare_nbytes > _MAX_SPARE_NBYTES:
                 self._return_spare()
@@ -91,19 +96,20 @@ class DeviceMemory:
     def _return_spare(self) -> None:
         for blocks in self._spare.values():
             for block in blocks:
-                self._slabs.give_back(block)
+                block.slab.pool.give_back(block)
         self._spare.clear()
         self._spare_nbytes = 0
 
     def _release_empty(self, kept_nbytes: int) -> None:
-        """Give empty slabs back to the driver, all but one of at most `kept_nbytes`."""
+        """Give empty slabs back to the driver, all but one in each pool of at most `kept_nbytes`."""
         self._return_spare()
-        empty = sorted(self._slabs.empty(), key=lambda slab: slab.nbytes)
-        if unwanted := empty[1:] if empty and empty[0].nbytes <= kept_nbytes else empty:
-            self._stream.drain()
-            for slab in unwanted:
-                self._slabs.remove(slab)
-            self._driver.release([slab.memory for slab in unwanted])
+        for pool in self._pools:
+            empty = sorted(pool.empty(), key=lambda slab: slab.nbytes)
+            if unwanted := empty[1:] if empty and empty[0].nbytes <= kept_nbytes else empty:
+                self._stream.drain()
+                for slab in unwanted:
+                    pool.remove(slab)
+                self._driver.release([slab.memory for slab in unwanted])
 
     def shrink(self) -> None:
         self._release_empty(_MIN_SLAB_NBYTES)

@@ -14,6 +14,7 @@ ALIGNMENT = 256
 class Slab:
     memory: Memory
     nbytes: int
+    pool: "Slabs"
     number: int
     # The last wave that used any block that has since been freed.
     freed_at: int = 0
@@ -63,7 +64,7 @@ class Slabs:
         self.free_nbytes -= length
 
     def add(self, memory: Memory, nbytes: int) -> None:
-        slab = Slab(memory, nbytes, next(self._numbers))
+        slab = Slab(memory, nbytes, self, next(self._numbers))
         self._slabs[slab.number] = slab
         self.nbytes += nbytes
         self._open(slab.number, 0, nbytes)
