@@ -15,6 +15,9 @@ class Client:
     token: bytes
     link: socket.socket
     segments: Segments
+    # From the link's credentials.
+    uid: int
+    pid: int
     # Requests as they arrived. They are decoded in the client's own turn.
     requests: deque[bytes] = field(default_factory=deque)
     queued_nbytes: int = 0

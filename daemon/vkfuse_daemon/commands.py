@@ -16,6 +16,7 @@ from vkfuse_plan import messages
 from vkfuse_plan.errors import ProtocolError
 from vkfuse_plan.messages import Failure, Reply
 from vkfuse_providers.spec import Steps
+from vkfuse_settings import Settings
 
 # The serial in the reply to a request that could not be decoded.
 UNKNOWN_SERIAL = -1
@@ -24,7 +25,11 @@ _OWN_CORES = 3
 
 class Commands:
     def __init__(
-        self, providers: Providers, clients: Mapping[bytes, Client], send: Callable[[bytes, Reply], None]
+        self,
+        providers: Providers,
+        settings: Settings,
+        clients: Mapping[bytes, Client],
+        send: Callable[[bytes, Reply], None],
     ) -> None:
         self._providers = providers
         self._clients = clients

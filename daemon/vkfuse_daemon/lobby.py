@@ -28,12 +28,18 @@ def listen(path: str) -> socket.socket:
     return listener
 
 
+def credentials(link: socket.socket) -> tuple[int, int]:
+    """The peer's user and process."""
+    pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return uid, pid
+
+
 @contextlib.contextmanager
 def greeting_from(link: socket.socket) -> Iterator[tuple[messages.Greeting, list[int]]]:
     """The greeting and the descriptors that came with it, which are closed afterwards."""
     raw, fds, _, _ = socket.recv_fds(link, messages.MAX_GREETING_NBYTES, 1, socket.MSG_CMSG_CLOEXEC)
     try:
-        _, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        uid, _ = credentials(link)
         if uid != os.geteuid():
             raise Error(f"this daemon serves user {os.geteuid()}, not user {uid}")
         yield messages.decode_greeting(raw), fds
@@ -71,4 +77,4 @@ def admit(
     if client_count >= MAX_CLIENTS:
         raise LimitExceeded(f"the daemon serves at most {MAX_CLIENTS} clients at once")
     # ZeroMQ keeps routing ids that begin with a zero byte for itself.
-    return Client(b"c" + secrets.token_bytes(16), link, Segments(link, map_segment(fds)))
+    return Client(b"c" + secrets.token_bytes(16), link, Segments(link, map_segment(fds)), *credentials(link))

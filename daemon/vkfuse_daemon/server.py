@@ -41,7 +41,7 @@ class Server:
         self._providers = providers
         self._settings = settings
         self._clients: dict[bytes, Client] = {}
-        self._commands = Commands(providers, self._clients, self._send)
+        self._commands = Commands(providers, settings, self._clients, self._send)
         self._scheduler = Scheduler(providers.main, self._commands.serve, self._commands.drop)
         self._stop_by: float | None = None
         # Links that have yet to greet, oldest first, and those of `vkfuse stop`, which close when the daemon has gone.

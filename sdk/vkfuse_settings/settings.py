@@ -33,6 +33,8 @@ class Settings:
     state_dir: Path = field(default_factory=lambda: platformdirs.user_state_path("vkfuse"))
     cache_dir: Path = field(default_factory=lambda: platformdirs.user_cache_path("vkfuse"))
     memory_limit: int | None = None
+    host_memory_limit: int | None = None
+    client_memory_limit: int | None = None
     device_limits: Mapping[str, int] = field(default_factory=dict)
     disabled_features: tuple[str, ...] = ()
     idle_timeout_s: float | None = None
@@ -84,6 +86,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "state_dir": Path,
     "cache_dir": Path,
     "memory_limit": _size,
+    "host_memory_limit": _size,
+    "client_memory_limit": _size,
     "device_limits": _limits,
     "disabled_features": lambda text: tuple(text.lower().replace(",", " ").split()),
     "idle_timeout_s": _seconds,
