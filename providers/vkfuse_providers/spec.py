@@ -8,7 +8,7 @@ Work takes effect in the order in which it is handed over. A provider may hold i
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -16,6 +16,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 import pluggy
 
 from vkfuse_plan import plan
+from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.ops import FAULTS
 from vkfuse_settings import Settings
 
@@ -159,6 +160,21 @@ class Provider(ABC, Generic[Buffer]):
     def assign(self, group: plan.AssignGroup) -> Task[Buffer]:
         raise self._lacks(group)
 
+    def scan(self, group: plan.ScanGroup) -> Task[Buffer]:
+        raise self._lacks(group)
+
+    def scatter(self, group: plan.ScatterGroup) -> Task[Buffer]:
+        raise self._lacks(group)
+
+    def concat(self, group: plan.ConcatGroup) -> Task[Buffer]:
+        raise self._lacks(group)
+
+    def sort(self, group: plan.SortGroup) -> Task[Buffer]:
+        raise self._lacks(group)
+
+    def host(self, group: plan.HostGroup) -> Task[Buffer]:
+        raise Declined(f"{self.name} leaves decompositions and FFTs to NumPy")
+
     def _lacks(self, group: plan.Group) -> Declined:
         return Declined(f"{self.name} does not implement {group.kind}")
 
@@ -205,13 +221,19 @@ class _Check(Generic[Buffer]):
     provider: Provider[Buffer]
     group: plan.CheckGroup
 
+    def _read(self, inputs: Sequence[Buffer], load: plan.Load) -> Generator[Awaited | None, None, int]:
+        dtype = DTYPES[load.dtype]
+        start, within = divmod(load.offset * dtype.itemsize, 16)
+        raw = memoryview(bytearray(within + dtype.itemsize))
+        yield from self.provider.download(inputs[load.operand], 16 * start, HostBytes(raw))
+        return int.from_bytes(raw[within:], "little", signed=dtype.kind == "i")
+
     def __call__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], _scalars: Sequence[bytes], /) -> Steps:
-        start, within = divmod(self.group.faulty.offset, 16)
-        flags = memoryview(bytearray(within + 1))
-        yield from self.provider.download(inputs[0], 16 * start, HostBytes(flags))
-        if flags[within]:
-            kind, message = FAULTS[self.group.fault]
-            raise kind(message)
+        group = self.group
+        if (yield from self._read(inputs, group.faulty)):
+            found = None if group.found is None else (yield from self._read(inputs, group.found))
+            kind, message = FAULTS[group.fault]
+            raise kind(message.format(found=found, size=group.size))
         yield from self.provider.upload(outputs[0], 0, HostBytes(memoryview(b"\0")))
 
 

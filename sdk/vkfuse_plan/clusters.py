@@ -16,7 +16,7 @@ from vkfuse_plan import dtypes, layout, ops
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
-from vkfuse_plan.refs import Ref
+from vkfuse_plan.refs import TABLE, Ref
 from vkfuse_plan.units import GENERATED, Unit
 
 _MAX_REDUCTIONS = 8
@@ -44,7 +44,7 @@ class Cluster:
 
 def refit(seen_as: Layout, shape: Shape) -> Layout | None:
     """The same map, from another shape with as many elements."""
-    return seen_as if seen_as.shape == shape else layout.compose(layout.dense(shape), seen_as)
+    return seen_as if seen_as.shape == shape or seen_as is TABLE else layout.compose(layout.dense(shape), seen_as)
 
 
 def _is_wide(unit: Unit) -> bool:
@@ -60,10 +60,11 @@ def _result_shape(unit: Unit) -> Shape | None:
 
 def _sibling_keys(unit: Unit) -> list[Hashable]:
     """Units with a key in common read the same elements in the same way, and can share the pass."""
+    in_step = [ref for ref in unit.loads if ref.layout is not TABLE]
     if unit.node.op in ops.REDUCERS:
-        return [(ref, unit.node.attr[0]) for ref in unit.loads]
+        return [(ref, unit.node.attr[0]) for ref in in_step]
     size = unit.node.size
-    return [ref for ref in unit.loads if ref.node.size == size] if unit.is_elementwise else []
+    return [ref for ref in in_step if ref.node.size == size] if unit.is_elementwise else []
 
 
 class _Merger:
@@ -78,10 +79,9 @@ class _Merger:
 
     def producers(self, unit: Unit) -> dict[Cluster, list[Ref]]:
         """The clusters that `unit` reads, each with what it reads there."""
-        generates_in_place = unit.is_elementwise or unit.node.op in ops.REDUCERS
         found: dict[Cluster, list[Ref]] = {}
-        for ref in unit.loads:
-            if ref.node in self.home and not (generates_in_place and ref.node.op in GENERATED):
+        for ref, from_memory in unit.loads.items():
+            if ref.node in self.home and (from_memory or ref.node.op not in GENERATED):
                 found.setdefault(self.home[ref.node], []).append(ref)
         return found
 

@@ -24,6 +24,19 @@ def describe(group: Group) -> str:
             parts = [shapes, *_operations(group.epilogue)]
         case plan.ImageNormalizeGroup():
             parts = [f"axes {group.axes} of {group.shape}"]
+        case plan.ScanGroup():
+            parts = [f"axis {group.axis} of {group.shape}", *_operations(group.body), group.op]
+        case plan.ScatterGroup():
+            parts = [f"{group.updates} into {group.shape}", *_operations(group.body), group.combine]
+        case plan.ConcatGroup():
+            parts = [f"{len(group.parts)} parts along axis {group.axis} of {group.shape}"]
+        case plan.SortGroup():
+            parts = [f"rows of {group.shape}", group.order, *[f"first {group.keep}"] * (group.keep < group.shape[-1])]
+            parts += ["indices"] * group.gives_indices
+        case plan.HostGroup():
+            parts = ["of " + " and ".join(str(each.shape) for each in group.operands), group.routine]
+        case plan.CheckGroup():
+            parts = [f"of {group.fault}"]
         case _:
             parts = ["of " + " and ".join(str(shape) for _, shape in group.leaves() if shape)]
     results = ", ".join(slot.dtype for slot in group.results())

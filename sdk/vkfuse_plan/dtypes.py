@@ -21,6 +21,7 @@ NAMES: dict[DType, DTypeName] = {dtype: name for name, dtype in DTYPES.items()}
 BOOL = DTYPES["bool"]
 INT32 = DTYPES["int32"]
 INT64 = DTYPES["int64"]
+UINT32 = DTYPES["uint32"]
 UINT64 = DTYPES["uint64"]
 FLOAT16 = DTYPES["float16"]
 FLOAT32 = DTYPES["float32"]

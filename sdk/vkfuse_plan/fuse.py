@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from vkfuse_plan import ops, plan
+from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.clusters import Cluster, merge_units, refit
 from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.plan import Call, Expression, Group, Load, Slot, Step
 from vkfuse_plan.refs import Ref
-from vkfuse_plan.units import Unit, choose_units, is_number_argument
+from vkfuse_plan.units import BODY_ARGS, Unit, choose_units, is_number_argument
 
 
 class _Arguments:
@@ -59,14 +59,22 @@ class _Writer:
         step = self.loaded[ref] = self.add(self.arguments.load(Ref(node, fitted)))
         return step
 
-    def write(self, unit: Unit) -> int:
-        """Write what is inlined into `unit`, and return the step that holds its source."""
+    def write(self, unit: Unit) -> list[int]:
+        """Write what is inlined into `unit`, and return the steps that hold the sources that are evaluated here."""
         values: dict[Ref, int] = {}
+
+        def steps_of(wanted: Sequence[Ref]) -> tuple[int, ...]:
+            return tuple([values[each] if each in values else self.leaf(each) for each in wanted])
+
         for ref, operands in reversed(unit.inlined):
-            args = tuple([values[each] if each in values else self.leaf(each) for each in operands])
-            values[ref] = self.add(plan.Apply(NAMES[ref.node.dtype], ref.node.op, args))
-        source = unit.sources[0]
-        return values[source] if source in values else self.leaf(source)
+            dtype, op = NAMES[ref.node.dtype], ref.node.op
+            if op in ops.LOOKUPS:
+                args, table = steps_of(operands[:1]), operands[1].node
+                whole = self.arguments.load(Ref(table, layout.dense((table.size,))))
+                values[ref] = self.add(plan.Lookup(dtype, op, args, whole, table.size))
+            else:
+                values[ref] = self.add(plan.Apply(dtype, op, steps_of(operands)))
+        return list(steps_of(unit.sources[: BODY_ARGS.get(unit.node.op, 1)]))
 
     def expression(self, outputs: Sequence[int]) -> Expression:
         return Expression(tuple(self.steps), tuple(outputs))
@@ -79,8 +87,16 @@ def _epilogue(cluster: Cluster, arguments: _Arguments) -> Expression:
         writer.computed[unit.node] = writer.add(plan.Result(NAMES[unit.node.dtype], index))
     for unit in cluster.units:
         if unit.is_elementwise:
-            writer.computed[unit.node] = writer.write(unit)
+            (writer.computed[unit.node],) = writer.write(unit)
     return writer.expression([writer.computed[node] for node in cluster.stores])
+
+
+def _group_with_body(unit: Unit, arguments: _Arguments) -> Group:
+    node, writer = unit.node, _Writer(arguments, unit.shape)
+    body = writer.expression(writer.write(unit))
+    if node.op == ops.SCAN:
+        return plan.ScanGroup(node.shape, body, *node.attr)
+    return plan.ScatterGroup(node.shape, arguments.load(unit.sources[2]), unit.shape, body, node.attr)
 
 
 def _whole_array_group(unit: Unit, arguments: _Arguments) -> Group:
@@ -110,15 +126,24 @@ def _whole_array_group(unit: Unit, arguments: _Arguments) -> Group:
         case ops.ASSIGN:
             strides, offset = node.attr
             return plan.AssignGroup(node.shape, first, shapes[1], load(1), offset, strides)
+        case ops.CONCAT:
+            parts = tuple(plan.Operand(shape, load(index)) for index, shape in enumerate(shapes))
+            return plan.ConcatGroup(parts, node.attr)
+        case ops.SORT:
+            return plan.SortGroup(shapes[0], first, node.shape[-1], *node.attr)
+        case ops.HOST:
+            operands = tuple(plan.Operand(shape, load(index)) for index, shape in enumerate(shapes))
+            return plan.HostGroup(operands, Slot(dtype, node.size), *node.attr)
         case _:
             assert node.op == ops.CHECK
-            return plan.CheckGroup(first, node.attr)
+            fault, size = node.attr
+            return plan.CheckGroup(first, fault, load(1) if shapes[1:] else None, size)
 
 
 def _group(cluster: Cluster, arguments: _Arguments) -> Group:
     head = cluster.units[0]
     if cluster.shape is None:
-        return _whole_array_group(head, arguments)
+        return (_group_with_body if head.node.op in BODY_ARGS else _whole_array_group)(head, arguments)
     if head.is_elementwise:
         return plan.ElementwiseGroup(cluster.shape, _epilogue(cluster, arguments))
     if head.node.op == ops.MATMUL:
@@ -127,7 +152,7 @@ def _group(cluster: Cluster, arguments: _Arguments) -> Group:
         return plan.MatmulGroup(tuple(batch), m, head.shape[-1], n, a, b, _epilogue(cluster, arguments))
     reductions = [unit for unit in cluster.units if not unit.is_elementwise]
     writer = _Writer(arguments, head.shape)
-    body = writer.expression([writer.write(unit) for unit in reductions])
+    body = writer.expression([writer.write(unit)[0] for unit in reductions])
     reduces = tuple(plan.Reduce(unit.node.op, unit.node.attr[1]) for unit in reductions)
     return plan.ReductionGroup(head.shape, head.node.attr[0], body, reduces, _epilogue(cluster, arguments))
 

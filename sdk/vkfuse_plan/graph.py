@@ -13,6 +13,7 @@ import numpy as np
 from vkfuse_plan import dtypes, layout, ops
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.layout import Layout, Shape
+from vkfuse_plan.limits import MAX_GROUP_OPERANDS
 
 
 class Node:
@@ -105,7 +106,7 @@ def _common_shape(name: str, args: Sequence[Node]) -> Shape:
 
 
 def apply(name: str, *operands: Operand) -> Node:
-    """A ufunc of `operands`, with NumPy's promotion and broadcasting."""
+    """A row of `ops.UFUNCS` or `ops.FUNCTIONS` on `operands`, with NumPy's promotion and broadcasting."""
     types = ops.signature(name, *map(type_of, operands))
     args = tuple(map(cast, operands, types))
     return Node(name, args, _common_shape(name, args), types[-1])
@@ -144,6 +145,12 @@ def transpose(node: Node) -> Node:
     return view(node, layout.permuted(layout.dense(node.shape), [*range(rank - 2), rank - 1, rank - 2]))
 
 
+def move_axis(node: Node, source: int, target: int) -> Node:
+    order = [axis for axis in range(len(node.shape)) if axis != source]
+    order.insert(target, source)
+    return view(node, layout.permuted(layout.dense(node.shape), order))
+
+
 def broadcast_to(node: Node, shape: Shape) -> Node:
     if layout.broadcast_shapes(node.shape, shape) != shape:
         raise ValueError(f"could not broadcast an array of shape {node.shape} to shape {shape}")
@@ -151,12 +158,35 @@ def broadcast_to(node: Node, shape: Shape) -> Node:
 
 
 def reduce(name: str, node: Node, axes: tuple[int, ...], *, keepdims: bool = False, ddof: float = 0.0) -> Node:
-    """Reduce `node` over the ascending `axes`. Over no elements a sum is 0 and anything else NaN."""
-    shape = layout.kept(node.shape, axes, keepdims=keepdims)
+    """Reduce `node` over the ascending `axes`. Over no elements a sum is 0, a product 1 and anything else NaN."""
+    shape, gives_index = layout.kept(node.shape, axes, keepdims=keepdims), ops.REDUCERS[name].gives_index
+    dtype = dtypes.INT64 if gives_index else node.dtype
     if node.size == 0:
-        return full(shape, 0 if name == "sum" or 0 in shape else np.nan, node.dtype)
+        return full(shape, 0 if 0 in shape else {"sum": 0, "prod": 1}.get(name, np.nan), dtype)
     wide = cast(node, dtypes.working(node.dtype))
-    return cast(Node(name, (wide,), shape, wide.dtype, (axes, float(ddof))), node.dtype)
+    return cast(Node(name, (wide,), shape, dtypes.working(dtype), (axes, float(ddof))), dtype)
+
+
+def scan(name: str, node: Node, axis: int) -> Node:
+    """The running values of a reduction in `ops.SCANS` along `axis`, each with its own element in it."""
+    if node.size == 0 or node.shape[axis] == 1:
+        return copy(node)
+    wide = cast(node, dtypes.working(node.dtype))
+    return cast(Node(ops.SCAN, (wide,), node.shape, wide.dtype, (name, axis)), node.dtype)
+
+
+def concat(nodes: Sequence[Node], axis: int) -> Node:
+    """Nodes of one dtype, whose shapes differ only along `axis`, end to end. Too many for one group make a tree."""
+    first, most = nodes[0], MAX_GROUP_OPERANDS - 1
+    shape = (*first.shape[:axis], sum([node.shape[axis] for node in nodes]), *first.shape[axis + 1 :])
+    parts = [node for node in nodes if node.shape[axis]]
+    if 0 in shape:
+        return full(shape, 0, first.dtype)
+    if len(parts) == 1:
+        return copy(parts[0])
+    if len(parts) > most:
+        return concat([concat(parts[start : start + most], axis) for start in range(0, len(parts), most)], axis)
+    return Node(ops.CONCAT, tuple(parts), shape, first.dtype, axis)
 
 
 def matmul(a: Node, b: Node) -> Node:
@@ -180,10 +210,18 @@ def assign(base: Node, region: Layout, values: Node) -> Node:
     return Node(ops.ASSIGN, (base, values), base.shape, base.dtype, (region.strides, region.offset))
 
 
+def check(faulty: Node, fault: str, found: Node | None = None, size: int = 0) -> Node:
+    """False, or a failure with `ops.FAULTS[fault]` if the 0-d `faulty` is true. `found` is a 0-d integer."""
+    return Node(ops.CHECK, (faulty,) if found is None else (faulty, found), (), dtypes.BOOL, (fault, size))
+
+
+def after(passed: Node, node: Node) -> Node:
+    """`node`, which fails when it is read if the check `passed` does."""
+    return where(passed, constant(0, node.dtype), node)
+
+
 def checked(node: Node, faulty: Node, fault: str) -> Node:
     """`node`, which fails with `ops.FAULTS[fault]` when it is read if any element of `faulty` is true."""
     if faulty.size == 0:
         return node
-    found = reduce("max", faulty, tuple(range(len(faulty.shape))))
-    failed = Node(ops.CHECK, (found,), (), dtypes.BOOL, fault)
-    return where(failed, constant(0, node.dtype), node)
+    return after(check(reduce("max", faulty, tuple(range(len(faulty.shape)))), fault), node)

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Meta
+from numpy.linalg import LinAlgError
 
 from vkfuse_plan import errors
 from vkfuse_plan.limits import INLINE_NBYTES, MAX_PLANS, MAX_SPAN_NBYTES, TRANSFER_ALIGNMENT
@@ -21,7 +22,7 @@ _ERRORS: dict[str, type[Exception]] = {
     kind.__name__: kind
     for kind in (
         errors.OutOfMemory, errors.LimitExceeded, errors.ProtocolError, errors.ArrayLost, errors.DaemonLost,
-        errors.Error, ValueError, IndexError,
+        errors.Error, ValueError, IndexError, LinAlgError,
     )
 }  # fmt: skip
 

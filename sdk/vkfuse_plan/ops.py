@@ -20,6 +20,11 @@ WHERE = "where"
 MATMUL = "matmul"
 ASSIGN = "assign"
 CHECK = "check"
+CONCAT = "concat"
+SCAN = "scan"
+SCATTER = "scatter"
+SORT = "sort"
+HOST = "host"
 COVARIANCE = "covariance"
 IMAGE_NORMALIZE = "image_normalize"
 POWER_STEP = "power_step"
@@ -43,15 +48,20 @@ UFUNCS = {
         Elementwise("subtract", np.subtract),
         Elementwise("multiply", np.multiply),
         Elementwise("divide", np.divide, MEDIUM),
+        Elementwise("reciprocal", np.reciprocal, MEDIUM),
         Elementwise("floor_divide", np.floor_divide, HEAVY),
         Elementwise("remainder", np.remainder, HEAVY),
         Elementwise("pow", np.power, 2 * HEAVY),
         Elementwise("negative", np.negative),
         Elementwise("abs", np.absolute),
         Elementwise("sign", np.sign),
+        Elementwise("signbit", np.signbit),
+        Elementwise("copysign", np.copysign),
+        Elementwise("nextafter", np.nextafter, MEDIUM),
         Elementwise("square", np.square),
         Elementwise("conj", np.conjugate),
         Elementwise("sqrt", np.sqrt, MEDIUM),
+        Elementwise("hypot", np.hypot, HEAVY),
         Elementwise("sin", np.sin, HEAVY),
         Elementwise("cos", np.cos, HEAVY),
         Elementwise("tan", np.tan, HEAVY),
@@ -62,6 +72,9 @@ UFUNCS = {
         Elementwise("sinh", np.sinh, HEAVY),
         Elementwise("cosh", np.cosh, HEAVY),
         Elementwise("tanh", np.tanh, HEAVY),
+        Elementwise("asinh", np.arcsinh, 2 * HEAVY),
+        Elementwise("acosh", np.arccosh, 2 * HEAVY),
+        Elementwise("atanh", np.arctanh, 2 * HEAVY),
         Elementwise("exp", np.exp, HEAVY),
         Elementwise("exp2", np.exp2, HEAVY),
         Elementwise("expm1", np.expm1, HEAVY),
@@ -69,6 +82,7 @@ UFUNCS = {
         Elementwise("log2", np.log2, HEAVY),
         Elementwise("log10", np.log10, HEAVY),
         Elementwise("log1p", np.log1p, HEAVY),
+        Elementwise("logaddexp", np.logaddexp, 4 * HEAVY),
         Elementwise("floor", np.floor),
         Elementwise("ceil", np.ceil),
         Elementwise("round", np.rint),
@@ -93,27 +107,72 @@ UFUNCS = {
     )
 }
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
-# Every elementwise operation: the ufuncs, and the two that NumPy spells otherwise.
-COSTS = {name: op.cost for name, op in UFUNCS.items()} | {CAST: LIGHT, WHERE: LIGHT}
+
+
+@dataclass(frozen=True)
+class Function:
+    """An elementwise operation that is no NumPy ufunc. Each loop is NumPy's codes for its operands and its result."""
+
+    name: str
+    loops: tuple[str, ...]
+    cost: int = LIGHT
+
+
+FUNCTIONS = {
+    op.name: op
+    for op in (
+        Function("erf", ("ee", "ff", "dd"), 2 * HEAVY),
+        Function("real", ("Ff", "Dd")),
+        Function("imag", ("Ff", "Dd")),
+        Function("complex", ("ffF", "ddD")),
+        # philox(n, key, draw): word n % 4 of Philox4x32-10 for the counter whose halves are n // 4 and draw.
+        Function("philox", ("iLLI", "lLLI"), HEAVY),
+        # A standard normal from 32 random bits: the top one is its sign, and the rest the chance of a larger size.
+        Function("normal", ("If",), HEAVY),
+    )
+}
+ARITIES = {name: op.ufunc.nin for name, op in UFUNCS.items()} | {
+    name: len(op.loops[0]) - 1 for name, op in FUNCTIONS.items()
+}
+
+# Elementwise in their first argument, and free to read any element of their second, the table.
+TAKE = "take"  # the element at a flat address; the nearest one, if that is outside
+SEARCH_LEFT = "search_left"  # how many elements of an ascending table are less than the argument
+SEARCH_RIGHT = "search_right"  # and how many are not greater
+LOOKUPS = {TAKE: MEDIUM, SEARCH_LEFT: 4 * HEAVY, SEARCH_RIGHT: 4 * HEAVY}
+
+# Every elementwise operation.
+COSTS = {
+    **{name: op.cost for name, op in UFUNCS.items()},
+    **{name: op.cost for name, op in FUNCTIONS.items()},
+    **LOOKUPS,
+    CAST: LIGHT,
+    WHERE: LIGHT,
+}
 
 
 @dataclass(frozen=True)
 class Reducer:
-    """A reduction whose result has its operand's dtype. `kinds` are the dtype kinds it takes."""
+    """`kinds` are the dtype kinds that it takes. Its result has its operand's dtype, unless it is an int64 index."""
 
     name: str
     kinds: str
+    gives_index: bool = False
 
 
 REDUCERS = {
     reducer.name: reducer
     for reducer in (
         Reducer("sum", "iufc"),
+        Reducer("prod", "iufc"),
         Reducer("mean", "fc"),
         Reducer("var", "f"),
         Reducer("nanvar", "f"),
         Reducer("min", "biufc"),
         Reducer("max", "biufc"),
+        # In C order over the reduced axes: that of the first NaN, or else of the first extreme.
+        Reducer("argmin", "biufc", gives_index=True),
+        Reducer("argmax", "biufc", gives_index=True),
         Reducer("nanmin", "fc"),
         Reducer("nanmax", "fc"),
         # The mean of finite values in two parts, so that (x - centre) - centre_error keeps a small spread about a
@@ -122,23 +181,40 @@ REDUCERS = {
         Reducer("centre_error", "f"),
     )
 }
+# The reductions whose running values a scan can keep.
+SCANS = ("sum", "prod", "min", "max")
 
-# What a failed `check` group raises.
+# What a failed `check` group raises. `{found}` is a value that it read, and `{size}` one from the plan.
 FAULTS: dict[str, tuple[type[Exception], str]] = {
     "negative_power": (ValueError, "pow: integers to negative integer powers are not allowed"),
+    "index": (IndexError, "index {found} is out of bounds for an axis with size {size}"),
+    "mask_count": (ValueError, "cannot assign {size} values to the {found} places where the mask is true"),
 }
+
+
+def _resolve(function: Function, types: tuple[OperandType, ...]) -> tuple[DType, ...]:
+    """The first loop that takes `types`, after promotion to one dtype if all its operands share one."""
+    loops = [tuple(map(np.dtype, loop)) for loop in function.loops]
+    if loops[0][0].kind == "f":
+        common = dtypes.floating(dtypes.result_type(*types))
+        types = (common if common.char in "".join(function.loops) else dtypes.working(common),) * len(types)
+    for loop in loops:
+        if loop[:-1] == types and not any(isinstance(each, type) for each in types):
+            return tuple(map(dtypes.supported, loop))
+    raise TypeError(f"it takes {' or '.join(', '.join(each.name for each in loop[:-1]) for loop in loops)}")
 
 
 # Typed, since np.dtype("float64") == float.
 @lru_cache(maxsize=None, typed=True)
 def signature(name: str, *types: OperandType) -> tuple[DType, ...]:
-    """The dtypes that a ufunc's operands are cast to, followed by its result's."""
-    ufunc = UFUNCS[name].ufunc
+    """The dtypes that an operation's operands are cast to, followed by its result's."""
     given = types
     if all(isinstance(each, type) for each in types):
         given = (dtypes.result_type(*types),) * len(types)
     try:
-        resolved = ufunc.resolve_dtypes((*given, None))
+        if name in FUNCTIONS:
+            return _resolve(FUNCTIONS[name], given)
+        resolved = UFUNCS[name].ufunc.resolve_dtypes((*given, None))
     except TypeError as error:
         shown = ", ".join(each.__name__ if isinstance(each, type) else each.name for each in types)
         raise TypeError(f"{name}: not defined for ({shown}): {error}") from None

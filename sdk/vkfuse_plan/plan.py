@@ -11,17 +11,22 @@ from typing import Annotated, ClassVar, Literal, TypeAlias
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from vkfuse_plan import layout
+from vkfuse_plan import layout, ops
 from vkfuse_plan.dtypes import DTYPES, DTypeName
-from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_STEPS, MAX_RANK
+from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_OPERANDS, MAX_GROUP_STEPS, MAX_RANK
 
-PLAN_VERSION = 1
+PLAN_VERSION = 2
 
 Index = Annotated[int, Meta(ge=0)]
 Length = Annotated[int, Meta(ge=1, le=MAX_ELEMENTS)]
 Shape = Annotated[tuple[Length, ...], Meta(max_length=MAX_RANK)]
 Strides = Annotated[tuple[Annotated[int, Meta(ge=-MAX_ELEMENTS, le=MAX_ELEMENTS)], ...], Meta(max_length=MAX_RANK)]
 NanPolicy = Literal["propagate", "omit", "pairwise"]
+# NaN is last in the first two orders, and first in `largest`, which descends too.
+Order = Literal["ascending", "descending", "largest"]
+# `set`: the last of the values for one address wins. `unique`: the same, with a promise that no address repeats.
+Combine = Literal["set", "unique", "add"]
+Norm = Literal["backward", "ortho", "forward"]
 
 
 class Record(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
@@ -81,7 +86,14 @@ class Apply(Record, frozen=True, tag="apply"):
     args: tuple[Index, ...]
 
 
-Step: TypeAlias = Load | Position | Scalar | Constant | Result | Apply
+class Lookup(Apply, frozen=True, tag="lookup"):
+    """One of `ops.LOOKUPS` on one earlier step. Its table is the first `size` elements of an input."""
+
+    table: Load
+    size: Length
+
+
+Step: TypeAlias = Load | Position | Scalar | Constant | Result | Apply | Lookup
 # One number: a Load here has no strides.
 Number: TypeAlias = Load | Scalar | Constant
 
@@ -125,7 +137,10 @@ class BaseGroup(Record, frozen=True):
 
 
 def _over(expression: Expression, shape: layout.Shape) -> Iterator[tuple[Step, layout.Shape]]:
-    return ((step, shape) for step in expression.steps)
+    for step in expression.steps:
+        yield step, shape
+        if isinstance(step, Lookup):
+            yield step.table, (step.size,)
 
 
 def _slots(expression: Expression, shape: layout.Shape) -> list[Slot]:
@@ -162,6 +177,11 @@ class ReductionGroup(BaseGroup, frozen=True, tag="reduction"):
     @property
     def kept(self) -> layout.Shape:
         return layout.kept(self.shape, self.axes)
+
+    @property
+    def result_dtypes(self) -> list[DTypeName]:
+        pairs = zip(self.reduces, self.body.dtypes, strict=True)
+        return ["int64" if ops.REDUCERS[reduce.op].gives_index else dtype for reduce, dtype in pairs]
 
     def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
         yield from _over(self.body, self.shape)
@@ -290,22 +310,132 @@ class AssignGroup(BaseGroup, frozen=True, tag="assign"):
         return [Slot(self.base.dtype, math.prod(self.shape))]
 
 
+class ScanGroup(BaseGroup, frozen=True, tag="scan"):
+    """The running values of the reduction `op` over the one output of `body`, along `axis`."""
+
+    kind: ClassVar[str] = "scan"
+    shape: Shape
+    body: Expression
+    op: str
+    axis: Index
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        return _over(self.body, self.shape)
+
+    def results(self) -> list[Slot]:
+        return _slots(self.body, self.shape)
+
+
+class ScatterGroup(BaseGroup, frozen=True, tag="scatter"):
+    """A copy of `base`, into which go the flat addresses and the values that `body` gives over `updates`, in C order.
+
+    An address outside the array is passed over.
+    """
+
+    kind: ClassVar[str] = "scatter"
+    shape: Shape
+    base: Load
+    updates: Shape
+    body: Expression
+    combine: Combine
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        yield self.base, self.shape
+        yield from _over(self.body, self.updates)
+
+    def results(self) -> list[Slot]:
+        return [Slot(self.base.dtype, math.prod(self.shape))]
+
+
+class Operand(Record, frozen=True):
+    shape: Shape
+    load: Load
+
+
+class ConcatGroup(BaseGroup, frozen=True, tag="concat"):
+    kind: ClassVar[str] = "concat"
+    parts: Annotated[tuple[Operand, ...], Meta(min_length=1, max_length=MAX_GROUP_OPERANDS)]
+    axis: Index
+
+    @property
+    def shape(self) -> layout.Shape:
+        first, axis = self.parts[0].shape, self.axis
+        return (*first[:axis], sum(part.shape[axis] for part in self.parts), *first[axis + 1 :])
+
+    def regions(self) -> Iterator[tuple[Operand, layout.Layout]]:
+        """Each part, and where it lies in the result."""
+        strides, start = layout.dense(self.shape).strides, 0
+        for part in self.parts:
+            yield part, layout.strided(part.shape, strides, start * strides[self.axis])
+            start += part.shape[self.axis]
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        return ((part.load, part.shape) for part in self.parts)
+
+    def results(self) -> list[Slot]:
+        return [Slot(self.parts[0].load.dtype, math.prod(self.shape))]
+
+
+class SortGroup(BaseGroup, frozen=True, tag="sort"):
+    """The first `keep` of each row of `x` after a stable sort along the last axis, or their indices."""
+
+    kind: ClassVar[str] = "sort"
+    shape: Shape
+    x: Load
+    keep: Length
+    order: Order
+    gives_indices: bool
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        yield self.x, self.shape
+
+    def results(self) -> list[Slot]:
+        return [Slot("int64" if self.gives_indices else self.x.dtype, self.rows * self.keep)]
+
+
+class HostGroup(BaseGroup, frozen=True, tag="host"):
+    """A row of `routines.ROUTINES`, whose results lie end to end in one array. `n` and `norm` are an FFT's."""
+
+    kind: ClassVar[str] = "host"
+    operands: Annotated[tuple[Operand, ...], Meta(min_length=1, max_length=2)]
+    result: Slot
+    routine: str
+    n: Length = 1
+    norm: Norm = "backward"
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        return ((each.load, each.shape) for each in self.operands)
+
+    def results(self) -> list[Slot]:
+        return [self.result]
+
+
 class CheckGroup(BaseGroup, frozen=True, tag="check"):
     """Raises `ops.FAULTS[fault]` if the one bool in `faulty` is true, and otherwise writes False."""
 
     kind: ClassVar[str] = "check"
     faulty: Load
     fault: str
+    # For the message.
+    found: Load | None = None
+    size: Index = 0
 
     def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
-        yield self.faulty, ()
+        return ((load, ()) for load in (self.faulty, self.found) if load is not None)
 
     def results(self) -> list[Slot]:
         return [Slot("bool", 1)]
 
 
 Pattern: TypeAlias = CovarianceGroup | ImageNormalizeGroup | PowerStepGroup | ExplainedVarianceGroup
-Group: TypeAlias = ElementwiseGroup | ReductionGroup | MatmulGroup | Pattern | AssignGroup | CheckGroup
+Group: TypeAlias = (
+    ElementwiseGroup | ReductionGroup | MatmulGroup | Pattern | AssignGroup | ScanGroup | ScatterGroup | ConcatGroup
+    | SortGroup | HostGroup | CheckGroup
+)  # fmt: skip
 
 
 class Call(Record, frozen=True):

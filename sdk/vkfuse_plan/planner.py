@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from vkfuse_plan import formulas, graph, ops
+from vkfuse_plan.concats import flatten_concats
 from vkfuse_plan.dtypes import NAMES, DType, DTypeName
 from vkfuse_plan.errors import LimitExceeded
 from vkfuse_plan.fuse import write_calls
@@ -118,6 +119,8 @@ def make_plan(traced: Trace) -> Planned:
 
     if fused:
         find_patterns(roots, equals)
+        if any(row[0] == ops.CONCAT for row in rows):
+            flatten_concats(roots)
     calls, slots, slot_of = write_calls(roots, len(inputs), fused=fused)
     plan = Plan(PLAN_VERSION, (*inputs, *slots), len(inputs), tuple(scalars), tuple(calls))
     encoded = msgspec.msgpack.encode(plan)

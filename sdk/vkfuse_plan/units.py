@@ -16,6 +16,8 @@ from vkfuse_plan.refs import Ref
 
 GENERATED = (*refs.NUMBERS, ops.POSITION)
 _ELEMENTWISE = frozenset({*ops.COSTS, ops.VIEW, *GENERATED})
+# How many leading arguments of each other operation are evaluated inside its group, over one shape.
+BODY_ARGS = dict.fromkeys((*ops.REDUCERS, ops.SCAN), 1) | {ops.SCATTER: 2}
 # Recomputing this much in each consumer is cheaper than a trip through memory.
 _RECOMPUTE_COST = 24
 # Below this many elements a launch costs more than any arithmetic that broadcasting repeats.
@@ -31,8 +33,8 @@ class Unit:
     sources: tuple[Ref, ...]
     # Inlined nodes and their operands, consumers first.
     inlined: list[tuple[Ref, tuple[Ref, ...]]] = field(default_factory=list)
-    # What it needs from outside, numbers apart. A dict, so that plans come out the same every time.
-    loads: dict[Ref, None] = field(default_factory=dict)
+    # What it needs from outside, numbers apart, and whether that must be in memory even if it could be generated.
+    loads: dict[Ref, bool] = field(default_factory=dict)
     cost: int = 0
 
     @property
@@ -54,18 +56,25 @@ class _Inliner:
         self.follows_group: set[Node] = set()
         for node in order:
             if node.op in ops.COSTS or node.op == ops.VIEW:
-                price = ops.COSTS.get(node.op, 0) + sum(self.price.get(arg, 0) for arg in set(node.args))
+                args = refs.pointwise_args(node)
+                price = ops.COSTS.get(node.op, 0) + sum(self.price.get(arg, 0) for arg in set(args))
                 self.price[node] = min(price, MAX_GROUP_COST)
-                if any(arg in self.follows_group and arg.size == node.size for arg in node.args):
+                if any(arg in self.follows_group and arg.size == node.size for arg in args):
                     self.follows_group.add(node)
             elif node.op in ops.REDUCERS or node.op == ops.MATMUL:
                 self.follows_group.add(node)
 
     def want(self, unit: Unit, wanted: Sequence[Ref]) -> None:
         for ref in wanted:
-            if ref.node.op not in refs.NUMBERS and ref not in unit.loads:
-                unit.loads[ref] = None
+            if ref.layout is refs.TABLE:
+                self.want_stored(unit, ref)
+            elif ref.node.op not in refs.NUMBERS and ref not in unit.loads:
+                unit.loads[ref] = False
                 self.wanted[ref.node].append((unit, ref.layout))
+
+    def want_stored(self, unit: Unit, ref: Ref) -> None:
+        self.stored.add(ref.node)
+        unit.loads[ref] = True
 
     def absorb(self, unit: Unit, ref: Ref, operands: tuple[Ref, ...]) -> None:
         unit.inlined.append((ref, operands))
@@ -91,7 +100,7 @@ class _Inliner:
             if operands is None:
                 return False
             loads, total = growth.get(unit, (len(unit.loads), unit.cost))
-            loads += sum(each.node.op not in refs.NUMBERS and each not in unit.loads for each in operands) - 1
+            loads += sum(not refs.is_number(each) and each not in unit.loads for each in operands) - 1
             if loads >= MAX_GROUP_OPERANDS or total + cost > MAX_GROUP_COST:
                 return False
             growth[unit] = loads, total + cost
@@ -106,15 +115,15 @@ class _Inliner:
             operands = refs.operands(unit.sources[0])
             assert operands is not None  # a dense map composes with anything of its own shape
             self.absorb(unit, unit.sources[0], operands)
-        elif node.op in _ELEMENTWISE or node.op in ops.REDUCERS:
-            unit = Unit(node, (refs.ref_to(node.args[0] if node.op in ops.REDUCERS else node),))
+        elif node.op in _ELEMENTWISE:
+            unit = Unit(node, (refs.ref_to(node),))
             self.want(unit, unit.sources)
         else:
-            unit = Unit(node, tuple(map(refs.ref_to, node.args)))
-            for arg, ref in zip(node.args, unit.sources, strict=True):
+            unit, body = Unit(node, tuple(map(refs.ref_to, node.args))), BODY_ARGS.get(node.op, 0)
+            self.want(unit, unit.sources[:body])
+            for arg, ref in zip(node.args[body:], unit.sources[body:], strict=True):
                 if not is_number_argument(node, arg):
-                    self.stored.add(ref.node)
-                    unit.loads[ref] = None
+                    self.want_stored(unit, ref)
         return unit
 
 

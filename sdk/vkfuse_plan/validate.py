@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from vkfuse_plan import layout, ops, plan
+from vkfuse_plan import layout, ops, plan, routines
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.layout import Layout, Shape
@@ -11,6 +11,7 @@ from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_COST, MAX_GROUP_OPERANDS
 from vkfuse_plan.plan import Expression, Group, Plan, Slot, Step
 
 _FLOATS = ("float32", "float64")
+_ADDRESSES = ("int32", "int64")
 
 
 def _require(condition: object, rule: str) -> None:
@@ -31,7 +32,7 @@ def _check_leaf(step: Step, shape: Shape, inputs: Sequence[Slot], scalars: Seque
             _require(inputs[step.operand].dtype == step.dtype, f"a load reads another dtype as {step.dtype}")
             _check_reach(Layout(shape, step.strides, step.offset), inputs[step.operand].size)
         case plan.Position():
-            _require(step.dtype in ("int32", "int64"), f"positions in {step.dtype}")
+            _require(step.dtype in _ADDRESSES, f"positions in {step.dtype}")
             _check_reach(Layout(shape, step.strides, step.offset), 1 << 31 if step.dtype == "int32" else MAX_ELEMENTS)
         case plan.Scalar():
             _require(step.index < len(scalars) and scalars[step.index] == step.dtype, f"no {step.dtype} scalar there")
@@ -40,21 +41,28 @@ def _check_leaf(step: Step, shape: Shape, inputs: Sequence[Slot], scalars: Seque
 
 
 def _check_apply(step: plan.Apply, args: list[DTypeName]) -> None:
-    if step.op == ops.CAST:
+    if isinstance(step, plan.Lookup):
+        table = step.table
+        _require((table.offset, table.strides) == (0, layout.dense((step.size,)).strides), "a table is not dense")
+        if step.op == ops.TAKE:
+            valid = len(args) == 1 and args[0] in _ADDRESSES and step.dtype == table.dtype
+        else:
+            valid = step.op in ops.LOOKUPS and args == [table.dtype] and step.dtype == "int64"
+    elif step.op == ops.CAST:
         valid = len(args) == 1
     elif step.op == ops.WHERE:
         valid = args == ["bool", step.dtype, step.dtype]
     else:
-        _require(step.op in ops.UFUNCS, f"unknown operation {step.op[:40]!r}")
+        _require(step.op in ops.ARITIES, f"unknown operation {step.op[:40]!r}")
         types = tuple(DTYPES[name] for name in args)
         try:
-            valid = len(args) == ops.UFUNCS[step.op].ufunc.nin and ops.signature(step.op, *types) == (
+            valid = len(args) == ops.ARITIES[step.op] and ops.signature(step.op, *types) == (
                 *types,
                 step.dtype,
             )
         except TypeError:
             valid = False
-    _require(valid, f"{step.op} does not take {args[:4]} to {step.dtype}")
+    _require(valid, f"{step.op[:40]} does not take {args[:4]} to {step.dtype}")
 
 
 def _check_expression(expression: Expression, results: Sequence[DTypeName] = ()) -> None:
@@ -87,6 +95,29 @@ def _check_region(region: Layout, size: int) -> None:
         reach += step * (n - 1)
 
 
+def _check_reducer(op: str, dtype: DTypeName) -> None:
+    known = op in ops.REDUCERS and DTYPES[dtype].kind in ops.REDUCERS[op].kinds
+    _require(known and dtype != "float16", f"no reduction {op[:40]!r} of {dtype}")
+
+
+def _check_concat(group: plan.ConcatGroup) -> None:
+    for part in group.parts:
+        _check_axes((group.axis,), part.shape)
+    across = {(part.load.dtype, layout.kept(part.shape, (group.axis,))) for part in group.parts}
+    _require(len(across) == 1, "the parts of a concat differ in dtype, or along another axis")
+
+
+def _check_host(group: plan.HostGroup) -> None:
+    _require(group.routine in routines.ROUTINES, f"unknown routine {group.routine[:40]!r}")
+    operands = [(each.shape, DTYPES[each.load.dtype]) for each in group.operands]
+    try:
+        dtype, shapes = routines.signature(group.routine, operands, group.n)
+    except (TypeError, ValueError) as error:
+        raise ProtocolError(f"invalid plan: {error}") from None
+    fits = (DTYPES[group.result.dtype], group.result.size) == (dtype, sum(map(math.prod, shapes)))
+    _require(fits, f"the results of {group.routine} do not fit their array")
+
+
 def _check_group(group: Group) -> None:
     match group:
         case plan.ElementwiseGroup():
@@ -96,10 +127,9 @@ def _check_group(group: Group) -> None:
             _check_expression(group.body)
             _require(len(group.reduces) == len(group.body.outputs), "each output of the body needs one reduction")
             for reduce, dtype in zip(group.reduces, group.body.dtypes, strict=True):
-                known = reduce.op in ops.REDUCERS and DTYPES[dtype].kind in ops.REDUCERS[reduce.op].kinds
-                _require(known and dtype != "float16", f"no reduction {reduce.op[:40]!r} of {dtype}")
+                _check_reducer(reduce.op, dtype)
                 _require(math.isfinite(reduce.ddof), "ddof is not finite")
-            _check_expression(group.epilogue, group.body.dtypes)
+            _check_expression(group.epilogue, group.result_dtypes)
         case plan.MatmulGroup():
             _require(group.a.dtype == group.b.dtype != "bool", "matmul takes two arrays of one numeric dtype")
             _check_expression(group.epilogue, [group.a.dtype])
@@ -117,7 +147,23 @@ def _check_group(group: Group) -> None:
         case plan.AssignGroup():
             _require(group.base.dtype == group.values.dtype, "an assignment changes dtype")
             _check_region(Layout(group.region, group.strides, group.offset), math.prod(group.shape))
+        case plan.ScanGroup():
+            _check_axes((group.axis,), group.shape)
+            _check_expression(group.body)
+            _require(group.op in ops.SCANS and len(group.body.outputs) == 1, f"no scan {group.op[:40]!r} of one value")
+            _check_reducer(group.op, group.body.dtypes[0])
+        case plan.ScatterGroup():
+            _check_expression(group.body)
+            address, *values = group.body.dtypes
+            _require(address in _ADDRESSES and values == [group.base.dtype], "a scatter takes addresses and values")
+        case plan.ConcatGroup():
+            _check_concat(group)
+        case plan.SortGroup():
+            _require(group.shape and group.keep <= group.shape[-1], "a sort keeps more than a row holds")
+        case plan.HostGroup():
+            _check_host(group)
         case plan.CheckGroup():
+            _require(group.found is None or DTYPES[group.found.dtype].kind in "iu", "a check reports an integer")
             _require(group.fault in ops.FAULTS and group.faulty.dtype == "bool", "unknown check")
 
 

@@ -10,6 +10,7 @@ from support.oracle import quietly, read
 import vkfuse as vf
 from vkfuse_plan import dtypes, ops
 from vkfuse_providers.gpu import operations
+from vkfuse_providers.gpu.groups import _WITHOUT_KERNELS
 
 # `read` holds each plan to the provider that it should run on.
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
@@ -54,7 +55,11 @@ def computed_in(dtype):
 def operations_on(dtype, arity):
     """The operations that take `dtype` as it is."""
     dtype = np.dtype(dtype)
-    return [name for name, op in ops.UFUNCS.items() if op.ufunc.nin == arity and dtype in operand_dtypes(name, dtype)]
+    return [
+        name
+        for name in sorted(set(ops.UFUNCS) - _WITHOUT_KERNELS, key=list(ops.UFUNCS).index)
+        if ops.ARITIES[name] == arity and dtype in operand_dtypes(name, dtype)
+    ]
 
 
 def operand_dtypes(name, *given):
@@ -194,7 +199,7 @@ def test_the_glsl_table_covers_every_operation_and_signature():
     assert {each.name for each in held} == set(dtypes.DTYPES) - {"complex64", "complex128"}
     cases = {(ops.CAST, (source, target)) for source in held for target in held}
     cases |= {(ops.WHERE, (dtypes.BOOL, each, each, each)) for each in held}
-    for name, given in itertools.product(ops.UFUNCS, itertools.product(held, repeat=2)):
+    for name, given in itertools.product(set(ops.UFUNCS) - _WITHOUT_KERNELS, itertools.product(held, repeat=2)):
         if taken := operand_dtypes(name, *given):
             cases.add((name, (*taken, ops.signature(name, *given[: len(taken)])[-1])))
     covered = set()
@@ -202,7 +207,7 @@ def test_the_glsl_table_covers_every_operation_and_signature():
         if all(each.name in operations.TYPES for each in (*taken, result)):
             assert operations.apply(name, result.name, [(f"v{i}", each.name) for i, each in enumerate(taken)])
             covered.add(name)
-    assert covered == set(ops.COSTS)
+    assert covered == set(ops.COSTS) - _WITHOUT_KERNELS
 
 
 @pytest.mark.parametrize("dtype", operations.TYPES)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from vkfuse_plan import layout, ops, plan
+from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import DTYPES, DType
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.cpu.blocks import Block, shape_of
+from vkfuse_providers.cpu.functions import FUNCTIONS
 from vkfuse_providers.cpu.memory import Bytes
 
 Values: TypeAlias = NDArray[Any]
@@ -53,16 +54,6 @@ class _Registers(threading.local):
 registers = _Registers()
 
 
-def _cast(value: Values, out: Values) -> None:
-    if value.dtype.kind == "c" and out.dtype.kind not in "cb":
-        value = value.real
-    np.copyto(out, value, casting="unsafe")
-
-
-def _where(condition: Values, chosen: Values, otherwise: Values, out: Values) -> None:
-    out[...] = np.where(condition, chosen, otherwise)
-
-
 def _positions(step: plan.Position, block: Block) -> Values:
     total: Values = np.array(step.offset, step.dtype)
     for axis, (part, stride) in enumerate(zip(block, step.strides, strict=True)):
@@ -90,8 +81,9 @@ class Program:
             if isinstance(step, plan.Apply):
                 self._varies.append(tuple(map(any, zip(*(self._varies[arg] for arg in step.args), strict=True))))
                 register_of[index] = free.pop() if free else len(register_of)
-                function = {ops.CAST: _cast, ops.WHERE: _where}.get(step.op) or ops.UFUNCS[step.op].ufunc
-                self._applies.append((index, function, step.args, DTYPES[step.dtype], register_of[index]))
+                # Until a lookup has run, its own place among the values holds its table.
+                args = (*step.args, index) if isinstance(step, plan.Lookup) else step.args
+                self._applies.append((index, FUNCTIONS[step.op], args, DTYPES[step.dtype], register_of[index]))
                 free += [
                     register_of.pop(arg) for arg in set(step.args) if last_use[arg] == index and arg in register_of
                 ]
@@ -120,6 +112,8 @@ class Evaluator:
         for index, step in enumerate(program.expression.steps):
             if isinstance(step, plan.Scalar | plan.Constant):
                 self._numbers[index] = bound.array(step)
+            elif isinstance(step, plan.Lookup):
+                self._numbers[index] = bound.array(step.table, (step.size,))
             elif not isinstance(step, plan.Apply):
                 whole = bound.array(step, program.shape) if isinstance(step, plan.Load) else None
                 self._per_block.append((index, step, whole))

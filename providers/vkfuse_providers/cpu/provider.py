@@ -10,12 +10,12 @@ import numpy as np
 
 from vkfuse_plan import lowering, plan
 from vkfuse_plan.copying import copy_bytes
-from vkfuse_plan.dtypes import DTYPES
-from vkfuse_providers.cpu import products
+from vkfuse_providers.cpu import host, products, sorting, writes
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound, collapsed
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
 from vkfuse_providers.cpu.reductions import Reduction
+from vkfuse_providers.cpu.scans import Scan
 from vkfuse_providers.spec import HostBytes, Provider, Steps, Task
 
 # Below this many elements times steps, handing a group to another thread takes longer than running it.
@@ -93,6 +93,10 @@ class CpuProvider(Provider[Bytes]):
         work = sum(math.prod(shape) for _, shape in group.leaves())
         if isinstance(group, plan.MatmulGroup | plan.CovarianceGroup):
             work *= 1 + min(group.n if isinstance(group, plan.MatmulGroup) else group.columns, 1024) // 16
+        elif isinstance(group, plan.SortGroup):
+            work *= group.shape[-1].bit_length()
+        elif isinstance(group, plan.HostGroup):
+            work = host.work(group)
         return _NumpyTask(compute, self._runners if work > _INLINE_WORK else None)
 
     def _staged(self, group: plan.Pattern) -> Task[Bytes]:
@@ -127,14 +131,22 @@ class CpuProvider(Provider[Bytes]):
         return self._staged(group)
 
     def assign(self, group: plan.AssignGroup) -> Task[Bytes]:
-        def compute(bound: Bound) -> None:
-            dtype = DTYPES[group.base.dtype]
-            bound.output(0, group.base.dtype, group.shape)[...] = bound.array(group.base, group.shape)
-            strides = [stride * dtype.itemsize for stride in group.strides]
-            region = np.ndarray(group.region, dtype, bound.outputs[0], group.offset * dtype.itemsize, strides)
-            region[...] = bound.array(group.values, group.region)
+        return self._task(group, functools.partial(writes.assign, group))
 
-        return self._task(group, compute)
+    def scan(self, group: plan.ScanGroup) -> Task[Bytes]:
+        return self._task(group, Scan(group, self._threads))
+
+    def scatter(self, group: plan.ScatterGroup) -> Task[Bytes]:
+        return self._task(group, functools.partial(writes.scatter, group))
+
+    def concat(self, group: plan.ConcatGroup) -> Task[Bytes]:
+        return self._task(group, functools.partial(writes.concat, group))
+
+    def sort(self, group: plan.SortGroup) -> Task[Bytes]:
+        return self._task(group, functools.partial(sorting.sort, group, self._threads))
+
+    def host(self, group: plan.HostGroup) -> Task[Bytes]:
+        return self._task(group, functools.partial(host.run, group))
 
     def trim(self) -> None:
         self._memory.trim()

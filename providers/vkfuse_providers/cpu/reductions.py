@@ -19,10 +19,14 @@ _MIN_ROWS = 32
 
 
 class Accumulator(NamedTuple):
-    """`of` summarises a block over some axes, keeping them; `merge` joins two summaries."""
+    """`of` summarises a block over some axes, keeping them; `merge` joins two summaries.
+
+    `locate` takes a summary's indices from its block's own, given the block and the lengths along those axes.
+    """
 
     of: Callable[[Values, Axes], Any]
     merge: Callable[[Any, Any], Any]
+    locate: Callable[[Any, Block, layout.Shape], Any] = lambda summary, *_: summary
 
 
 class Moments(NamedTuple):
@@ -31,8 +35,13 @@ class Moments(NamedTuple):
     squares: Values
 
 
-def _sum(x: Values, axes: Axes) -> Any:
-    return np.add.reduce(x, axes, {"f": FLOAT64, "c": COMPLEX128}.get(x.dtype.kind, x.dtype), keepdims=True)
+def widest(dtype: DType) -> DType:
+    """The dtype in which sums and products of `dtype` are kept."""
+    return {"f": FLOAT64, "c": COMPLEX128}.get(dtype.kind, dtype)
+
+
+def _total(ufunc: np.ufunc) -> Accumulator:
+    return Accumulator(lambda x, axes: ufunc.reduce(x, axes, widest(x.dtype), keepdims=True), ufunc)
 
 
 def _moments(x: Values, axes: Axes, *, skip_nan: bool = False) -> Moments:
@@ -60,13 +69,39 @@ def _extreme(ufunc: np.ufunc) -> Accumulator:
     return Accumulator(lambda x, axes: ufunc.reduce(x, axes, keepdims=True), ufunc)
 
 
-_SUM = Accumulator(_sum, np.add)
+def _first(find: Callable[..., Values]) -> Accumulator:
+    """The extreme that NumPy's argmin or argmax finds, and its index."""
+
+    def of(x: Values, axes: Axes) -> tuple[Values, Values]:
+        kept = layout.kept(x.shape, axes, keepdims=True)
+        rows = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(math.prod(kept), -1)
+        index = find(rows, axis=1)
+        return rows[np.arange(len(rows)), index].reshape(kept), index.reshape(kept)
+
+    def locate(summary: tuple[Values, Values], part: Block, lengths: layout.Shape) -> tuple[Values, Values]:
+        if shape_of(part) == lengths:
+            return summary
+        within = zip(np.unravel_index(summary[1].ravel(), shape_of(part)), part, strict=True)
+        flat = np.ravel_multi_index([index + cut.start for index, cut in within], lengths)
+        return summary[0], flat.reshape(summary[1].shape)
+
+    def merge(a: tuple[Values, Values], b: tuple[Values, Values]) -> tuple[Values, Values]:
+        in_order = a[1] < b[1]
+        pair = np.stack([np.where(in_order, a[0], b[0]), np.where(in_order, b[0], a[0])], axis=-1)
+        takes_a = (find(pair, axis=-1) == 0) == in_order
+        return np.where(takes_a, a[0], b[0]), np.where(takes_a, a[1], b[1])
+
+    return Accumulator(of, merge, locate)
+
+
+_SUM = _total(np.add)
 _MOMENTS = Accumulator(_moments, _merge_moments)
 _NAN_MOMENTS = Accumulator(functools.partial(_moments, skip_nan=True), _merge_moments)
 
 # How each reduction accumulates, and its result from the summary, the count of elements, ddof and the dtype.
 REDUCERS: dict[str, tuple[Accumulator, Callable[[Any, int, float, DType], Any]]] = {
     "sum": (_SUM, lambda total, *_: total),
+    "prod": (_total(np.multiply), lambda product, *_: product),
     "mean": (_SUM, lambda total, n, *_: total / n),
     "var": (_MOMENTS, lambda m, n, ddof, _: m.squares / np.float64(max(n - ddof, 0))),
     "nanvar": (
@@ -75,6 +110,8 @@ REDUCERS: dict[str, tuple[Accumulator, Callable[[Any, int, float, DType], Any]]]
     ),
     "min": (_extreme(np.minimum), lambda least, *_: least),
     "max": (_extreme(np.maximum), lambda most, *_: most),
+    "argmin": (_first(np.argmin), lambda found, *_: found[1]),
+    "argmax": (_first(np.argmax), lambda found, *_: found[1]),
     "nanmin": (_extreme(np.fmin), lambda least, *_: least),
     "nanmax": (_extreme(np.fmax), lambda most, *_: most),
     "centre": (_MOMENTS, lambda m, *_: m.mean),
@@ -103,6 +140,7 @@ class Reduction:
         self._body = Program(group.body, group.shape)
         self._epilogue = Program(group.epilogue, group.kept)
         self._lengths = _block_lengths(group)
+        self._result_dtypes = group.result_dtypes
         # Reductions of one value that accumulate alike share the work.
         wanted = [(REDUCERS[each.op][0], step) for each, step in zip(group.reduces, group.body.outputs, strict=True)]
         distinct = list(dict.fromkeys(wanted))
@@ -115,8 +153,11 @@ class Reduction:
         reduced = tuple(group.shape[axis] for axis in axes)
 
         def summarise(block: Block) -> list[Any]:
-            values, shape = body(block), shape_of(block)
-            return [each.of(np.broadcast_to(values[output], shape), axes) for each, output in self._summaries]
+            values, shape, part = body(block), shape_of(block), tuple([block[axis] for axis in axes])
+            return [
+                each.locate(each.of(np.broadcast_to(values[output], shape), axes), part, reduced)
+                for each, output in self._summaries
+            ]
 
         def parts(kept: Block) -> Iterable[Block]:
             for part in blocks(reduced, tuple(self._lengths[axis] for axis in axes)):
@@ -129,7 +170,7 @@ class Reduction:
         def finish(kept: Block, mapper: Any = map) -> None:
             summaries = functools.reduce(merge, mapper(summarise, parts(kept)))
             results = []
-            for reduce, number, name in zip(group.reduces, self._summary_of, group.body.dtypes, strict=True):
+            for reduce, number, name in zip(group.reduces, self._summary_of, self._result_dtypes, strict=True):
                 result = REDUCERS[reduce.op][1](summaries[number], math.prod(reduced), reduce.ddof, DTYPES[name])
                 results.append(np.asarray(result, name).reshape(shape_of(kept)))
             epilogue.store(kept, results)

@@ -14,6 +14,11 @@ from vkfuse_providers.gpu.reduction import reduction
 from vkfuse_providers.gpu.tiles import choose_tiling
 from vkfuse_providers.spec import Declined
 
+_WITHOUT_KERNELS = {
+    *ops.FUNCTIONS, *ops.LOOKUPS, "prod", "argmin", "argmax", "reciprocal", "signbit", "copysign", "nextafter", "hypot",
+    "asinh", "acosh", "atanh", "logaddexp",
+}  # fmt: skip
+
 
 def _emit_lowered(program: Program, lowered: Lowered) -> None:
     for slot in lowered.temporaries:
@@ -72,6 +77,10 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
     for step, shape in group.leaves():
         if isinstance(step, plan.Position) and layout.extent(Layout(shape, step.strides, step.offset))[1] > MAX_INDEX:
             raise Declined(f"positions on the GPU end at {MAX_INDEX}")
+    used = {step.op for step, _ in group.leaves() if isinstance(step, plan.Apply)}
+    used |= {each.op for each in getattr(group, "reduces", ())}
+    if lacking := used & _WITHOUT_KERNELS:
+        raise Declined(f"the GPU has no kernel for {min(lacking)}")
     match group:
         case plan.ElementwiseGroup():
             elementwise(program, group, outputs)

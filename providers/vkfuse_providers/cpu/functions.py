@@ -1,0 +1,127 @@
+"""The elementwise operations that are no NumPy ufuncs. Each writes into `out`, which its operands broadcast to."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkfuse_plan import ops
+
+Values: TypeAlias = NDArray[Any]
+
+# erf is within half a place of 1 from here on. Below, it is a Taylor series about the nearest of these knots.
+_ERF_END, _ERF_KNOTS_PER_UNIT = 6, 128
+_PHILOX_MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
+_PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+# As in random.glsl.
+_NORMAL_MIDDLE = (
+    3.642766e-08, -3.9353858e-07, -2.0120192e-06, 6.788075e-05, -0.00048133679, -0.003469135, 0.23928364, 2.2179198,
+)  # fmt: skip
+_NORMAL_TAIL = -7.576725e-05, 0.00036929303, -0.000794864, 0.0012937934, -0.0024529644, 0.004464388, 1.1845318, 4.475362
+
+
+def _cast(value: Values, out: Values) -> None:
+    if value.dtype.kind == "c" and out.dtype.kind not in "cb":
+        value = value.real
+    np.copyto(out, value, casting="unsafe")
+
+
+def _where(condition: Values, chosen: Values, otherwise: Values, out: Values) -> None:
+    out[...] = np.where(condition, chosen, otherwise)
+
+
+def _complex(real: Values, imag: Values, out: Values) -> None:
+    out.real[...], out.imag[...] = real, imag
+
+
+@functools.cache
+def _erf_series() -> list[Values]:
+    """Each Taylor coefficient at every knot. Derivative n + 1 of erf is (-1)^n H_n(x) 2 exp(-x^2) / sqrt(pi)."""
+    knots = np.arange(_ERF_END * _ERF_KNOTS_PER_UNIT + 1) / _ERF_KNOTS_PER_UNIT
+    series = [np.array([math.erf(knot) for knot in knots])]
+    before, derivative = np.zeros_like(knots), 2 / math.sqrt(math.pi) * np.exp(-knots * knots)
+    for n in range(7):
+        series.append(derivative / math.factorial(n + 1))
+        before, derivative = derivative, -2 * (knots * derivative + n * before)
+    return series
+
+
+def _erf(x: Values, out: Values) -> None:
+    size = np.minimum(np.abs(x, dtype=np.float64), _ERF_END)
+    nearest = np.rint(size * _ERF_KNOTS_PER_UNIT)
+    step, knot = size - nearest / _ERF_KNOTS_PER_UNIT, nearest.astype(np.intp)
+    *lower, highest = _erf_series()[: None if x.dtype == np.float64 else 5]
+    total = highest.take(knot, mode="clip")
+    for coefficients in reversed(lower):
+        total *= step
+        total += coefficients.take(knot, mode="clip")
+    np.copysign(total, x, out=out)
+
+
+def _philox_blocks(number: Values, key: Values, draw: Values) -> Values:
+    """Philox4x32-10 (Salmon and others, 2011) for uint64 operands, with the four words along a new last axis."""
+    number, draw = np.broadcast_arrays(number, draw, key)[:2]
+    words = [part.astype(np.uint32) for whole in (number, draw) for part in (whole, whole >> 32)]
+    keys = [np.asarray(part).astype(np.uint32) for part in (key, key >> 32)]
+    for _ in range(10):
+        products = [np.multiply(words[2 * i], _PHILOX_MULTIPLIERS[i], dtype=np.uint64) for i in (1, 0)]
+        halves = [each.view(np.uint32).reshape(*each.shape, 2) for each in products]
+        mixed = [halves[i][..., 1] ^ words[2 * i + 1] ^ keys[i] for i in (0, 1)]
+        words = [mixed[0], halves[0][..., 0], mixed[1], halves[1][..., 0]]
+        keys = [np.add(each, step, dtype=np.uint32) for each, step in zip(keys, _PHILOX_KEY_STEPS, strict=True)]
+    return np.stack(words, axis=-1)
+
+
+def _philox(position: Values, key: Values, draw: Values, out: Values) -> None:
+    first, last = int(position.min()) // 4, int(position.max()) // 4
+    if key.size == draw.size == 1 and first >= max(0, last - position.size):
+        # Neighbouring positions share a block.
+        blocks = _philox_blocks(np.arange(first, last + 1, dtype=np.uint64), key.ravel(), draw.ravel())
+        blocks.take(position - 4 * first, out=out, mode="clip")
+    else:
+        flat = np.broadcast_to(position, out.shape).ravel().astype(np.uint64)
+        blocks = _philox_blocks(flat >> 2, *(np.broadcast_to(each, out.shape).ravel() for each in (key, draw)))
+        out[...] = blocks[np.arange(flat.size), flat & 3].reshape(out.shape)
+
+
+def _polynomial(x: Values, coefficients: tuple[float, ...]) -> Values:
+    total: Values = x * coefficients[0]
+    for coefficient in coefficients[1:-1]:
+        total += coefficient
+        total *= x
+    total += coefficients[-1]
+    return total
+
+
+def _normal(word: Values, out: Values) -> None:
+    flat = word.ravel()
+    chance = (2 * flat + 1).astype(np.float32) * np.float32(2.0**-32)
+    depth = -np.log2(chance * (2 - chance))
+    size = _polynomial(depth - 4, _NORMAL_MIDDLE)
+    far = np.flatnonzero(depth > 8)
+    size[far] = _polynomial(np.sqrt(depth[far]) - 4, _NORMAL_TAIL)
+    size *= 1 - chance
+    out[...] = (size.view(np.uint32) | (flat & 0x80000000)).view(np.float32).reshape(word.shape)
+
+
+def _search(side: Any) -> Callable[..., None]:
+    return lambda value, table, out: np.copyto(out, table.searchsorted(value, side))
+
+
+FUNCTIONS: dict[str, Callable[..., object]] = {
+    **{name: op.ufunc for name, op in ops.UFUNCS.items()},
+    ops.CAST: _cast,
+    ops.WHERE: _where,
+    "erf": _erf,
+    "real": lambda z, out: np.copyto(out, z.real),
+    "imag": lambda z, out: np.copyto(out, z.imag),
+    "complex": _complex,
+    "philox": _philox,
+    "normal": _normal,
+    ops.TAKE: lambda address, table, out: table.take(np.broadcast_to(address, out.shape), out=out, mode="clip"),
+    ops.SEARCH_LEFT: _search("left"),
+    ops.SEARCH_RIGHT: _search("right"),
+}

@@ -1,0 +1,93 @@
+"""Stable sorts on NumPy's vectorised unstable one, which is several times quicker than its stable one."""
+
+import numpy as np
+
+from vkfuse_plan import plan
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks
+from vkfuse_providers.cpu.expression import Bound, Values
+
+_INDEX_BITS = 32
+
+
+def _keys(x: Values, order: plan.Order) -> Values:
+    """Unsigned integers that ascend in the order wanted."""
+    if x.dtype.kind == "c":
+        keys: Values = np.sort(x, axis=None).searchsorted(x).astype(np.uint64)
+    else:
+        unsigned = np.dtype(f"u{x.itemsize}")
+        top = unsigned.type(1 << 8 * x.itemsize - 1)
+        keys = x.view(unsigned)
+        if x.dtype.kind == "f":
+            keys = np.where(keys >= top, -keys, keys | top)
+        elif x.dtype.kind == "i":
+            keys = keys ^ top
+    if order != "ascending":
+        keys = ~keys
+    if x.dtype.kind == "f" or (x.dtype.kind == "c" and order != "ascending"):
+        if x.dtype.kind == "c":
+            keys -= 1  # the last place is for NaN alone
+        keys[np.isnan(x)] = 0 if order == "largest" else np.iinfo(keys.dtype).max
+    return keys
+
+
+def _least(keys: Values, keep: int) -> Values:
+    """The indices of the `keep` least of each row, ties by lowest index, in ascending order of index."""
+    bound = np.partition(keys, keep - 1)[:, keep - 1 : keep]
+    chosen = keys <= bound
+    if np.count_nonzero(chosen) > keep * len(keys):
+        tied = keys == bound
+        spare = np.count_nonzero(chosen, axis=1, keepdims=True) - keep
+        chosen &= ~tied | (np.cumsum(tied[:, ::-1], axis=1)[:, ::-1] > spare)
+    return (np.flatnonzero(chosen) % keys.shape[1]).reshape(-1, keep)
+
+
+def _argsort(keys: Values) -> Values:
+    length = keys.shape[1]
+    if keys.itemsize <= 2 or length > 1 << _INDEX_BITS:
+        return np.argsort(keys, kind="stable")
+    if keys.itemsize == 8:
+        index = np.argsort(keys)
+        ordered = np.take_along_axis(keys, index, 1)
+        is_new = ordered[:, 1:] != ordered[:, :-1]
+        if is_new.all():
+            return index
+        packed = np.zeros_like(keys)
+        np.cumsum(is_new, axis=1, dtype=np.uint64, out=packed[:, 1:])
+    else:
+        packed, index = keys.astype(np.uint64), np.arange(length)
+    # With its index below it, each key or rank is unique.
+    packed <<= _INDEX_BITS
+    packed |= index.view(np.uint64)
+    packed.sort()
+    packed &= (1 << _INDEX_BITS) - 1
+    return packed.view(np.int64)
+
+
+def _has_distinct_equals(x: Values) -> bool:
+    """Whether elements that compare equal may differ, so that stability shows in the values."""
+    return x.dtype.kind == "c" or (x.dtype.kind == "f" and bool(np.signbit(x[x == 0]).any()))
+
+
+def _sorted_rows(group: plan.SortGroup, x: Values) -> Values:
+    is_whole = group.keep == x.shape[1]
+    if is_whole and not group.gives_indices and not _has_distinct_equals(x):
+        if group.order == "descending" and x.dtype.kind == "f":
+            return -np.sort(-x)
+        return np.sort(x)[:, :: 1 if group.order == "ascending" else -1]
+    keys = _keys(x, group.order)
+    if is_whole:
+        index = _argsort(keys)
+    else:
+        least = _least(keys, group.keep)
+        index = np.take_along_axis(least, _argsort(np.take_along_axis(keys, least, 1)), 1)
+    return index if group.gives_indices else np.take_along_axis(x, index, 1)
+
+
+def sort(group: plan.SortGroup, threads: Threads, bound: Bound) -> None:
+    stack, length = group.shape[:-1], group.shape[-1]
+    x, out = bound.array(group.x, group.shape), bound.output(0, group.results()[0].dtype, (*stack, group.keep))
+
+    def run(rows: Block) -> None:
+        out[rows] = _sorted_rows(group, np.ascontiguousarray(x[rows]).reshape(-1, length)).reshape(out[rows].shape)
+
+    threads.each(run, blocks(stack, block_shape(stack, size=BLOCK_SIZE // length)))

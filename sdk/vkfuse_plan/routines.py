@@ -1,0 +1,135 @@
+"""Decompositions and FFTs, which run as NumPy's on the daemon's host.
+
+A routine's results lie end to end in one array and are views of it, so reading them one by one runs it once.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.linalg import LinAlgError
+
+from vkfuse_plan import dtypes, graph, layout, ops
+from vkfuse_plan.dtypes import DType
+from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Shape
+from vkfuse_plan.plan import Norm
+
+_REALS, _COMPLEXES = (dtypes.FLOAT32, dtypes.FLOAT64), (dtypes.COMPLEX64, dtypes.COMPLEX128)
+
+
+@dataclass(frozen=True)
+class Routine:
+    """`operands` and `results` spell the last axes of each array, a letter for each length. The rest are a stack.
+
+    `k` is the lesser of `m` and `n`. For an FFT `n` is given, and `h` is `n // 2 + 1`.
+    """
+
+    compute: Callable[..., Any]
+    operands: tuple[str, ...]
+    results: tuple[str, ...]
+    # The results that are real even if the operands are not.
+    real: tuple[int, ...] = ()
+    is_complex: bool = False
+    takes: tuple[DType, ...] = _REALS + _COMPLEXES
+
+    @property
+    def is_fft(self) -> bool:
+        return len(self.operands[0]) == 1
+
+
+def _fft(name: str, result: str, takes: tuple[DType, ...], *, is_complex: bool = True) -> Routine:
+    def compute(x: Any, **options: Any) -> Any:
+        return getattr(np.fft, name)(x, **options)  # NumPy imports its fft on first use
+
+    return Routine(compute, ("m",), (result,), () if is_complex else (0,), is_complex, takes)
+
+
+ROUTINES = {
+    "cholesky": Routine(np.linalg.cholesky, ("nn",), ("nn",)),
+    "det": Routine(np.linalg.det, ("nn",), ("",)),
+    "slogdet": Routine(np.linalg.slogdet, ("nn",), ("", ""), real=(1,)),
+    "inv": Routine(np.linalg.inv, ("nn",), ("nn",)),
+    "solve": Routine(np.linalg.solve, ("nn", "nr"), ("nr",)),
+    "eigh": Routine(np.linalg.eigh, ("nn",), ("n", "nn"), real=(0,)),
+    "eigvalsh": Routine(np.linalg.eigvalsh, ("nn",), ("n",), real=(0,)),
+    "eig": Routine(np.linalg.eig, ("nn",), ("n", "nn"), is_complex=True),
+    "eigvals": Routine(np.linalg.eigvals, ("nn",), ("n",), is_complex=True),
+    "qr": Routine(np.linalg.qr, ("mn",), ("mk", "kn")),
+    "qr_complete": Routine(functools.partial(np.linalg.qr, mode="complete"), ("mn",), ("mm", "mn")),
+    "svd": Routine(functools.partial(np.linalg.svd, full_matrices=False), ("mn",), ("mk", "k", "kn"), real=(1,)),
+    "svd_full": Routine(np.linalg.svd, ("mn",), ("mm", "k", "nn"), real=(1,)),
+    "svdvals": Routine(np.linalg.svdvals, ("mn",), ("k",), real=(0,)),
+    "fft": _fft("fft", "n", _COMPLEXES),
+    "ifft": _fft("ifft", "n", _COMPLEXES),
+    "rfft": _fft("rfft", "h", _REALS),
+    "irfft": _fft("irfft", "n", _COMPLEXES, is_complex=False),
+}
+
+
+def _real(dtype: DType) -> DType:
+    return _REALS[_COMPLEXES.index(dtype)] if dtype.kind == "c" else dtype
+
+
+def signature(name: str, operands: Sequence[tuple[Shape, DType]], n: int = 1) -> tuple[DType, list[Shape]]:
+    """The dtype that holds all of a routine's results, and their shapes."""
+    routine, dtype = ROUTINES[name], operands[0][1]
+    if len(operands) != len(routine.operands) or any(
+        each != dtype or each not in routine.takes for _, each in operands
+    ):
+        given, taken = (", ".join(map(str, each)) for each in ([each for _, each in operands], routine.takes))
+        raise TypeError(f"{name}: takes {len(routine.operands)} of one dtype among {taken}, not {given}")
+    lengths = {"n": n, "h": n // 2 + 1} if routine.is_fft else {}
+    stack: Shape | None = ()
+    shown = " and ".join(str(shape) for shape, _ in operands)
+    for (shape, _), letters in zip(operands, routine.operands, strict=True):
+        if len(shape) < len(letters):
+            raise LinAlgError(f"{name}: an array of shape {shape} must have at least {len(letters)} dimensions")
+        if letters == "nn" and shape[-1] != shape[-2]:
+            raise LinAlgError(f"{name}: the last two dimensions of shape {shape} must be square")
+        pairs = zip(letters, shape[-len(letters) :], strict=True)
+        fits = all(lengths.setdefault(letter, length) == length for letter, length in pairs)
+        stack = layout.broadcast_shapes(stack, shape[: -len(letters)]) if fits and stack is not None else None
+    if stack is None:
+        raise ValueError(f"{name}: shapes {shown} do not fit each other")
+    lengths["k"] = min(lengths.get("m", 0), lengths["n"])
+    if routine.is_complex:
+        dtype = dtypes.result_type(dtype, dtypes.COMPLEX64)
+    elif len(routine.real) == len(routine.results):
+        dtype = _real(dtype)
+    return dtype, [stack + tuple(lengths[letter] for letter in letters) for letters in routine.results]
+
+
+def _of_nothing(name: str, number: int, shape: Shape, dtype: DType) -> Node:
+    """A result for empty operands. Any that has elements is a determinant of 1, a whole basis, or an FFT of zeros."""
+    if 0 not in shape and len(ROUTINES[name].results[number]) == 2:
+        index = graph.positions(shape[-1], dtypes.INT32)
+        identity = graph.apply("equal", graph.reshape(index, (shape[-1], 1)), index)
+        return graph.cast(graph.broadcast_to(identity, shape), dtype)
+    return graph.full(shape, name in ("det", "slogdet") and number == 0, dtype)
+
+
+def _call(name: str, args: tuple[Node, ...], n: int = 1, norm: Norm = "backward") -> tuple[Node, ...]:
+    dtype, shapes = signature(name, [(arg.shape, arg.dtype) for arg in args], n)
+    sizes = list(map(math.prod, shapes))
+    packed = Node(ops.HOST, args, shapes[0] if len(shapes) == 1 else (sum(sizes),), dtype, (name, n, norm))
+    results = []
+    for number, shape in enumerate(shapes):
+        if any(arg.size == 0 for arg in args):
+            result = _of_nothing(name, number, shape, dtype)
+        else:
+            result = graph.view(packed, layout.dense(shape)._replace(offset=sum(sizes[:number])))
+        results.append(graph.apply("real", result) if number in ROUTINES[name].real and dtype.kind == "c" else result)
+    return tuple(results)
+
+
+def linalg(name: str, *matrices: Node) -> tuple[Node, ...]:
+    return _call(name, matrices)
+
+
+def fft(name: str, x: Node, axis: int, n: int, norm: Norm) -> Node:
+    last = len(x.shape) - 1
+    return graph.move_axis(_call(name, (graph.move_axis(x, axis, last),), n, norm)[0], last, axis)

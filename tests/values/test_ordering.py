@@ -1,0 +1,66 @@
+"""Sorting, topk and searchsorted."""
+
+import numpy as np
+import pytest
+from support.nodes import assert_all_same, node, tricky
+from support.oracle import normal, runner
+
+from vkfuse_plan import ordering
+
+pytestmark = [pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning"), pytest.mark.providers("cpu")]
+DTYPES = ["bool", "int8", "uint16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "complex64"]
+
+
+def descending_order(x, axis, *, nan_first=False):
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    keys = np.where(x != x, -x.size - 1 if nan_first else 1, -ranks)
+    return np.argsort(keys, axis, kind="stable")
+
+
+def sorts(x, axis, *, descending):
+    order = descending_order(x, axis) if descending else np.argsort(x, axis, kind="stable")
+    lazy = node(x)
+    return [
+        (ordering.argsort(lazy, axis, descending=descending), order),
+        (ordering.sort(lazy, axis, descending=descending), np.take_along_axis(x, order, axis)),
+    ]
+
+
+def tops(x, k, axis):
+    order = descending_order(x, axis, nan_first=True).take(range(k), axis)
+    return list(zip(ordering.topk(node(x), k, axis), (np.take_along_axis(x, order, axis), order), strict=True))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype_sorts_stably_with_nan_last(provider, dtype):
+    short, long = tricky(dtype, 9, 100), tricky(dtype, 2, 9001)
+    cases = [each for x in (short, long) for down in (False, True) for each in sorts(x, 1, descending=down)]
+    assert_all_same(runner(provider, dtype), cases + tops(long, 7, 1))
+
+
+@pytest.mark.parametrize("shape, axis", [((1,), 0), ((700, 2), 1), ((33, 5, 4), 0), ((2048,), 0), ((2049, 3), 0)])
+def test_any_shape_and_axis(provider, shape, axis):
+    x = tricky("float32", *shape)
+    assert_all_same(provider, sorts(x, axis, descending=False) + tops(x, shape[axis], axis) + tops(x, 1, axis))
+
+
+def test_a_long_row(provider):
+    x = normal(300_001)
+    cases = sorts(x, 0, descending=True) + tops(x.round(1), 10, 0) + tops(x, 5000, 0) + tops(np.sort(x), 300, 0)
+    assert_all_same(provider, cases)
+
+
+def test_empty_results(provider):
+    x = normal(0, 3)
+    assert_all_same(provider, sorts(x, 0, descending=False) + sorts(x, 1, descending=False) + tops(normal(3), 0, 0))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "uint64", "float16", "float32", "float64", "complex64"])
+def test_searchsorted(provider, dtype):
+    values, cases = tricky(dtype, 30, 11), []
+    for length in (0, 1, 1000):
+        table = np.sort(tricky(dtype, length))
+        for side in ("left", "right"):
+            found = ordering.searchsorted(node(table), node(values), right=side == "right")
+            cases += [(found, table.searchsorted(values, side))] * (length > 0 or dtype == "int8")
+    assert_all_same(runner(provider, dtype), cases)
