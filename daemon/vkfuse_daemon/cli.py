@@ -1,4 +1,4 @@
-"""The `vkfuse` command."""
+"""The `vkfuse` command. `serve` stays in this process as the supervisor, so each command imports what it needs."""
 
 import contextlib
 import json
@@ -8,9 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost, Error
-from vkfuse_providers.spec import DeviceLost, Unavailable
 from vkfuse_settings import RuntimeDir, Settings, load_settings
 
 app = typer.Typer(
@@ -24,6 +22,7 @@ _STOP_TIMEOUT_S = 30
 
 Config = Annotated[Path | None, typer.Option(help="A TOML file of settings.")]
 DeviceFlag = Annotated[str | None, typer.Option(help="auto, or a Vulkan device's index or part of its name.")]
+Group = Annotated[str | None, typer.Option(help="The group whose users share the daemon.")]
 RuntimeDirFlag = Annotated[Path | None, typer.Option(help="Where the daemon's sockets are.")]
 
 
@@ -35,28 +34,36 @@ def serve(
     state_dir: Annotated[Path | None, typer.Option(help="Where lasting state is kept.")] = None,
     cache_dir: Annotated[Path | None, typer.Option(help="Where compiled kernels are kept.")] = None,
     memory_limit: Annotated[str | None, typer.Option(help="The most device memory to take, such as 512MiB.")] = None,
+    host_memory_limit: Annotated[str | None, typer.Option(help="The most host memory for spilled arrays.")] = None,
+    client_memory_limit: Annotated[str | None, typer.Option(help="The most that one client's arrays may take.")] = None,
     device_limits: Annotated[str | None, typer.Option(help="Lower the device's limits, as name=size,...")] = None,
     disabled_features: Annotated[str | None, typer.Option(help="Device features to do without, as name,...")] = None,
     idle_timeout_s: Annotated[str | None, typer.Option(help="Exit after this many seconds without clients.")] = None,
+    silence_timeout_s: Annotated[str | None, typer.Option(help="Restart after a hang of this many seconds.")] = None,
+    group: Group = None,
+    metrics_port: Annotated[
+        str | None, typer.Option(help="Serve Prometheus metrics on this port of 127.0.0.1.")
+    ] = None,
     config: Config = None,
 ) -> None:
     """Run the daemon in the foreground."""
     settings = load_settings(locals())
-    from vkfuse_daemon import serve
+    from vkfuse_daemon.supervisor import supervise
 
-    serve.serve(settings)
+    supervise(settings)
 
 
-def _ask(settings: Settings, greeting: messages.Status | messages.Stop) -> dict[str, Any] | None:
-    """The daemon's figures, or None if none runs. After a Stop it waits until the daemon has gone."""
+def _ask(settings: Settings, *, to_stop: bool = False) -> dict[str, Any] | None:
+    """The daemon's figures, or None if none runs. With `to_stop` it waits until the daemon has gone."""
     from vkfuse._client.link import greet
+    from vkfuse_plan import messages
 
-    with contextlib.closing(RuntimeDir(settings.runtime_dir)) as runtime:
+    with contextlib.closing(RuntimeDir(settings.runtime_dir, settings.group)) as runtime:
         link = runtime.dial()
     if link is None:
         return None
     with link:
-        stats = greet(link, greeting).stats
+        stats = greet(link, messages.Stop() if to_stop else messages.Status()).stats
         link.settimeout(_STOP_TIMEOUT_S)
         try:
             link.recv(1)
@@ -68,12 +75,13 @@ def _ask(settings: Settings, greeting: messages.Status | messages.Stop) -> dict[
 @app.command()
 def status(
     runtime_dir: RuntimeDirFlag = None,
+    group: Group = None,
     config: Config = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show the running daemon's figures. Exits with 1 if none runs."""
     settings = load_settings(locals())
-    stats = _ask(settings, messages.Status())
+    stats = _ask(settings)
     if stats is None:
         raise DaemonLost(f"no daemon is running in {settings.runtime_dir}")
     if as_json:
@@ -85,10 +93,10 @@ def status(
 
 
 @app.command()
-def stop(runtime_dir: RuntimeDirFlag = None, config: Config = None) -> None:
+def stop(runtime_dir: RuntimeDirFlag = None, group: Group = None, config: Config = None) -> None:
     """Stop the daemon, once it has finished the work it accepted."""
     settings = load_settings(locals())
-    stats = _ask(settings, messages.Stop())
+    stats = _ask(settings, to_stop=True)
     print(f"no daemon is running in {settings.runtime_dir}" if stats is None else f"stopped daemon {stats['pid']}")
 
 
@@ -117,5 +125,5 @@ def demo(
 def main() -> None:
     try:
         app(prog_name="vkfuse")
-    except (Error, Unavailable, DeviceLost) as error:
+    except Error as error:
         sys.exit(f"vkfuse: {error}")

@@ -1,6 +1,7 @@
 """The Unix socket: greetings, shared memory, and the end of a client."""
 
 import contextlib
+import ctypes
 import os
 import secrets
 import socket
@@ -15,17 +16,8 @@ from vkfuse_plan.errors import Error, LimitExceeded
 from vkfuse_plan.limits import MAX_CLIENTS
 from vkfuse_settings import Settings
 
-_BACKLOG = 1024
-
-
-def listen(path: str) -> socket.socket:
-    """The caller holds the daemon's lock, so a socket that is already there is stale."""
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
-    listener.bind(path)
-    listener.listen(_BACKLOG)
-    return listener
+_SO_PEERGROUPS = 59
+_MAX_GROUPS = 1 << 16
 
 
 def credentials(link: socket.socket) -> tuple[int, int]:
@@ -34,15 +26,31 @@ def credentials(link: socket.socket) -> tuple[int, int]:
     return uid, pid
 
 
+def _groups(link: socket.socket) -> list[int]:
+    """The peer's own and supplementary groups, as of its connecting."""
+    _, _, own = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    # Python's getsockopt has room for 256 groups only.
+    further = (ctypes.c_uint * _MAX_GROUPS)()
+    nbytes = ctypes.c_uint(ctypes.sizeof(further))
+    if ctypes.CDLL(None).getsockopt(link.fileno(), socket.SOL_SOCKET, _SO_PEERGROUPS, further, ctypes.byref(nbytes)):
+        return [own]
+    return [own, *further[: nbytes.value // ctypes.sizeof(ctypes.c_uint)]]
+
+
 @contextlib.contextmanager
-def greeting_from(link: socket.socket) -> Iterator[tuple[messages.Greeting, list[int]]]:
-    """The greeting and the descriptors that came with it, which are closed afterwards."""
+def greeting_from(link: socket.socket, group: int | None) -> Iterator[tuple[messages.Greeting, list[int]]]:
+    """The greeting of a peer who may make it, and the descriptors that came with it, which are closed afterwards."""
     raw, fds, _, _ = socket.recv_fds(link, messages.MAX_GREETING_NBYTES, 1, socket.MSG_CMSG_CLOEXEC)
     try:
         uid, _ = credentials(link)
-        if uid != os.geteuid():
-            raise Error(f"this daemon serves user {os.geteuid()}, not user {uid}")
-        yield messages.decode_greeting(raw), fds
+        is_owner = uid == os.geteuid() or (uid == 0 and group is not None)
+        if not is_owner and group not in _groups(link):
+            served = f"user {os.geteuid()}" if group is None else f"group {group}"
+            raise Error(f"this daemon serves {served}, not user {uid}")
+        greeting = messages.decode_greeting(raw)
+        if isinstance(greeting, messages.Stop) and not is_owner:
+            raise Error(f"only root and user {os.geteuid()}, who runs it, may stop this daemon")
+        yield greeting, fds
     finally:
         for fd in fds:
             os.close(fd)

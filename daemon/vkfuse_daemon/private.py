@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from vkfuse._client.session import session
+from vkfuse_daemon.supervisor import FAILED_START, RESTARTING, describe_ending
 from vkfuse_providers.spec import Unavailable
 from vkfuse_settings import RuntimeDir
 
@@ -25,12 +25,6 @@ _SOFTWARE_DEVICES = ("llvmpipe", "lavapipe", "swiftshader")
 
 class Crashed(Unavailable):
     """The daemon did not refuse to start: it died or hung."""
-
-
-def describe_ending(returncode: int) -> str:
-    if returncode < 0:
-        return f"crashed with signal {-returncode} ({signal.strsignal(-returncode)})"
-    return f"failed with status {returncode}"
 
 
 def describe_device(device: str) -> str:
@@ -60,6 +54,8 @@ def _wait_until_serving(daemon: subprocess.Popen[bytes], runtime: RuntimeDir) ->
             said = runtime.log.read_text(errors="replace").strip()
             # Drivers and the log may have had their say before the command's own last words.
             if daemon.returncode == 1 and (refusal := re.search(r"^vkfuse: (.*)", said, re.MULTILINE | re.DOTALL)):
+                if refusal[1].startswith(FAILED_START):
+                    raise Crashed(": ".join([refusal[1], *said[: refusal.start()].strip().splitlines()[-1:]]))
                 raise Unavailable(refusal[1])
             raise Crashed(": ".join([f"the daemon {describe_ending(daemon.returncode)}", *said.splitlines()[-1:]]))
         if time.monotonic() > deadline:
@@ -91,6 +87,8 @@ def private_daemon(provider: str, variables: Mapping[str, str] = {}) -> Iterator
             "VKFUSE_RUNTIME_DIR": folder,
             "VKFUSE_STATE_DIR": folder,
             "VKFUSE_AUTOSTART": "false",
+            "VKFUSE_GROUP": "none",
+            "VKFUSE_METRICS_PORT": "none",
             "VKFUSE_IDLE_TIMEOUT_S": str(_IDLE_TIMEOUT_S),
         }
         stack.enter_context(_environment({**settings, **variables}))
@@ -104,6 +102,6 @@ def private_daemon(provider: str, variables: Mapping[str, str] = {}) -> Iterator
         try:
             yield daemon
         finally:
-            if daemon.poll():  # its log is about to be deleted
-                said = runtime.log.read_text(errors="replace")
-                print(f"the {provider} daemon {describe_ending(daemon.returncode)}:\n{said}", file=sys.stderr)
+            said = runtime.log.read_text(errors="replace")  # it is about to be deleted
+            if daemon.poll() or RESTARTING in said:
+                print(f"the {provider} daemon failed:\n{said}", file=sys.stderr)

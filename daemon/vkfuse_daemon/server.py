@@ -8,60 +8,59 @@ import select
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import zmq
 
 from vkfuse_daemon import lobby
 from vkfuse_daemon.client import Client
-from vkfuse_daemon.commands import UNKNOWN_SERIAL, Commands
+from vkfuse_daemon.commands import Commands
 from vkfuse_daemon.plugins import Providers
+from vkfuse_daemon.router import Router
 from vkfuse_daemon.scheduler import Scheduler
+from vkfuse_daemon.tether import DRAIN_S, PONG, STOPPING, Tether
 from vkfuse_plan import messages
-from vkfuse_plan.errors import Error, LimitExceeded, ProtocolError
-from vkfuse_plan.limits import MAX_CLIENTS, MAX_MESSAGE_NBYTES, MAX_QUEUED_NBYTES, MAX_REQUESTS_IN_FLIGHT
-from vkfuse_plan.messages import Failure, Reply, Welcome
-from vkfuse_settings import RuntimeDir, Settings
+from vkfuse_plan.errors import DaemonLost, Error, ProtocolError
+from vkfuse_plan.limits import HANDSHAKE_S, MAX_CLIENTS
+from vkfuse_plan.messages import Failure, Welcome
 
 log = logging.getLogger("vkfuse")
 
 _TRIM_AFTER_S = 5.0
-_DRAIN_S = 10.0
 # Waking on a core that has gone cold costs more than a small job, so with cores to spare the loop stays awake a while.
 _SPIN_S = 0.002
-_REQUESTS_PER_PASS = 256
-# Plain integers: arithmetic on pyzmq's enums costs more than the calls that take them.
-_DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_POLLIN, _EVENTS, _RCVMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.RCVMORE)
+_POLLIN = int(zmq.POLLIN)
 
 
 class Server:
-    def __init__(self, runtime: RuntimeDir, providers: Providers, settings: Settings) -> None:
-        self._runtime = runtime
+    def __init__(self, tether: Tether, providers: Providers) -> None:
+        self._tether = tether
         self._providers = providers
-        self._settings = settings
+        self._settings = tether.settings
         self._clients: dict[bytes, Client] = {}
-        self._commands = Commands(providers, settings, self._clients, self._send)
-        self._scheduler = Scheduler(providers.main, self._commands.serve, self._commands.drop)
-        self._stop_by: float | None = None
-        # Links that have yet to greet, oldest first, and those of `vkfuse stop`, which close when the daemon has gone.
-        self._strangers: dict[socket.socket, None] = {}
-        self._mourners: list[socket.socket] = []
-
-        self._router: zmq.Socket[bytes] = zmq.Context().socket(zmq.ROUTER)
-        self._router.router_mandatory = 1
-        self._router.maxmsgsize = MAX_MESSAGE_NBYTES
-        self._router.sndhwm = 2 * MAX_REQUESTS_IN_FLIGHT
-        self._router.backlog = MAX_CLIENTS
-        self._router.bind(f"ipc://{runtime.requests_path}")
-        self._listener = lobby.listen(runtime.link_path)
+        self._router = Router(tether.runtime, self._clients, lambda client: self._scheduler.notice(client), self._part)
+        self._commands = Commands(providers, self._settings, self._clients, self._router.send)
+        self._scheduler: Scheduler = Scheduler(providers.main, self._commands.serve, self._commands.drop)
+        self._started_at = time.monotonic()
+        self._stop_by = math.inf
+        # Links that have yet to greet, oldest first, and when each must have.
+        self._strangers: dict[socket.socket, float] = {}
 
         # All but ZeroMQ's socket hide behind one epoll descriptor, so a pass costs the same with any number of clients.
         self._epoll = select.epoll()
         self._handlers: dict[int, Callable[[], object]] = {}
-        self._watch(self._listener.fileno(), self._accept)
+        self._watch(tether.listener.fileno(), self._accept)
+        self._watch(tether.channel.fileno(), self._answer_ping)
         self._watch(self._scheduler.wakeup_fd, lambda: os.eventfd_read(self._scheduler.wakeup_fd))
-        self._polled: list[tuple[Any, int]] = [(self._router, _POLLIN), (self._epoll.fileno(), _POLLIN)]
+        self._polled: list[tuple[Any, int]] = [(self._router.socket, _POLLIN), (self._epoll.fileno(), _POLLIN)]
+
+        if self._settings.metrics_port is not None:
+            from vkfuse_daemon.metrics import Metrics
+
+            metrics = Metrics(self._settings.metrics_port, self._status)
+            self._watch(metrics.wakeup_fd, metrics.answer)
+        tether.listener.setblocking(False)
+        tether.listener.listen(MAX_CLIENTS)
 
     def _watch(self, fd: int, handler: Callable[[], object]) -> None:
         self._handlers[fd] = handler
@@ -73,18 +72,22 @@ class Server:
 
     def stop(self) -> None:
         """Finish the work that was accepted, for a bounded time, and end `run`. Safe in a signal handler."""
-        self._stop_by = self._stop_by or time.monotonic() + _DRAIN_S
-        os.eventfd_write(self._scheduler.wakeup_fd, 1)
+        if self._router.is_accepting:
+            self._router.is_accepting, self._stop_by = False, time.monotonic() + DRAIN_S
+            self._tether.say(STOPPING)
+            os.eventfd_write(self._scheduler.wakeup_fd, 1)
 
-    def run(self) -> None:
-        scheduler = self._scheduler
-        while self._stop_by is None or not (scheduler.is_idle or time.monotonic() > self._stop_by):
-            sleep_s = scheduler.advance(self._has_request)
+    def run(self) -> bool:
+        """Returns whether all work was finished."""
+        scheduler, router = self._scheduler, self._router
+        while router.is_accepting or not (scheduler.is_idle or time.monotonic() > self._stop_by):
+            sleep_s = scheduler.advance(router.has_request)
             if not scheduler.is_idle:
-                self._poll(_DRAIN_S if sleep_s is None else sleep_s)
+                self._poll(math.inf if sleep_s is None else sleep_s)
             elif not self._wait_for_work():
                 log.info("no clients for %g s", self._settings.idle_timeout_s)
-                return
+                self.stop()
+        return scheduler.is_idle
 
     def _wait_for_work(self) -> bool:
         """Returns False once the daemon has been without clients for its idle timeout."""
@@ -93,7 +96,7 @@ class Server:
             os.sched_yield()
             self._poll(0)
         is_trimmed = False
-        while scheduler.is_idle and self._stop_by is None:
+        while scheduler.is_idle and self._router.is_accepting:
             idle_s = time.monotonic() - idle_since
             if not is_trimmed and idle_s >= _TRIM_AFTER_S:
                 is_trimmed = True
@@ -105,15 +108,18 @@ class Server:
             self._poll(min(exit_s, math.inf if is_trimmed else _TRIM_AFTER_S) - idle_s)
         return True
 
-    def _has_request(self) -> int:
-        return cast(int, self._router.get(_EVENTS)) & _POLLIN
-
     def _poll(self, timeout_s: float) -> None:
         """Take in what has arrived, or arrives within the timeout."""
+        due_at = min(self._router.retry_at, self._stop_by)
+        if due_at < math.inf or self._strangers:
+            now = time.monotonic()
+            timeout_s = max(0, min(timeout_s, self._expire_strangers(now) - now, due_at - now))
+            if now >= self._router.retry_at:
+                self._router.retry()
         events = zmq.zmq_poll(self._polled, int(1000 * min(timeout_s, 3600)) if timeout_s else 0)
         for source, _ in events:
-            if source is self._router:
-                self._receive()
+            if source is self._router.socket:
+                self._router.receive()
             else:
                 for fd, _ in self._epoll.poll(0):
                     if fd in self._handlers:
@@ -121,74 +127,70 @@ class Server:
         if 0 < timeout_s < 0.001 and not events:  # ZeroMQ counts whole milliseconds
             time.sleep(timeout_s)
 
-    def _receive(self) -> None:
-        router = self._router
-        for _ in range(_REQUESTS_PER_PASS):
-            token, raw = router.recv(), router.recv()
-            client = self._clients.get(token)
-            if router.get(_RCVMORE):
-                router.recv_multipart()
-                self._refuse(token, ProtocolError("a request is one frame"))
-            elif client is None:
-                self._refuse(token, ProtocolError("unknown client: say hello on the Unix socket first"))
-            elif len(client.requests) >= MAX_REQUESTS_IN_FLIGHT or client.queued_nbytes > MAX_QUEUED_NBYTES:
-                limits = f"{MAX_REQUESTS_IN_FLIGHT} requests and {MAX_QUEUED_NBYTES} bytes"
-                self._refuse(token, LimitExceeded(f"a client may have at most {limits} in flight"))
-            elif self._stop_by is None:
-                client.requests.append(raw)
-                client.queued_nbytes += len(raw)
-                self._scheduler.notice(client)
-            if not self._has_request():
-                return
-
-    def _refuse(self, token: bytes, error: Error) -> None:
-        self._send(token, Reply(UNKNOWN_SERIAL, failure=Failure.of(error)))
-
-    def _send(self, token: bytes, reply: Reply) -> None:
-        try:
-            self._router.send(token, _MORE)
-            self._router.send(messages.encode(reply), _DONTWAIT)
-        except zmq.ZMQError:
-            # It has gone, or it has left more replies unread than it may have requests in flight.
-            if token in self._clients:
-                self._part(self._clients[token])
+    def _answer_ping(self) -> None:
+        """Only once the device has run what it has now, so that a device that hangs is silence too."""
+        with contextlib.suppress(ConnectionError):
+            self._tether.channel.recv(1)
+        if self._scheduler.is_idle or (running := self._providers.main.finish()) is None:
+            self._tether.say(PONG)
+        else:
+            running.add_done_callback(lambda _: self._tether.say(PONG))
 
     def _accept(self) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
-            link, _ = self._listener.accept()
+            link, _ = self._tether.listener.accept()
             link.setblocking(False)
             if len(self._strangers) >= MAX_CLIENTS:
-                self._forget_stranger(oldest := next(iter(self._strangers)))
-                oldest.close()
-            self._strangers[link] = None
+                self._expire_strangers(next(iter(self._strangers.values())))
+            self._strangers[link] = time.monotonic() + HANDSHAKE_S
             self._watch(link.fileno(), lambda: self._greet(link))
 
-    def _forget_stranger(self, link: socket.socket) -> None:
-        del self._strangers[link]
-        self._unwatch(link)
+    def _expire_strangers(self, now: float) -> float:
+        """Returns when the next is due."""
+        while self._strangers:
+            link, due_at = next(iter(self._strangers.items()))
+            if due_at > now:
+                return due_at
+            self._greet(link)  # its greeting may have come while this process was stopped
+        return math.inf
 
     def _greet(self, link: socket.socket) -> None:
-        self._forget_stranger(link)
+        del self._strangers[link]
+        self._unwatch(link)
         try:
-            with lobby.greeting_from(link) as (greeting, fds):
+            with lobby.greeting_from(link, self._settings.group) as (greeting, fds):
                 welcome = self._welcome(link, greeting, fds)
+        except BlockingIOError:
+            welcome = Welcome(failure=Failure.of(DaemonLost(f"a greeting must come within {HANDSHAKE_S} s")))
         except (Error, OSError) as error:
             welcome = Welcome(failure=Failure.of(error))
-        with contextlib.suppress(OSError):
-            link.send(messages.encode(welcome))
-        if not welcome.token and link not in self._mourners:
+        if welcome is not None:
+            with contextlib.suppress(OSError):
+                link.send(messages.encode(welcome))
+        if welcome is None or not welcome.token:
             link.close()
 
-    def _welcome(self, link: socket.socket, greeting: messages.Greeting, fds: list[int]) -> Welcome:
+    def _welcome(self, link: socket.socket, greeting: messages.Greeting, fds: list[int]) -> Welcome | None:
         if isinstance(greeting, messages.Hello):
+            if not self._router.is_accepting:
+                self._tether.say(STOPPING, "", link)  # it will try again once this daemon has gone
+                return None
             client = lobby.admit(link, greeting, fds, self._providers, self._settings, len(self._clients))
             self._clients[client.token] = client
             self._watch(link.fileno(), lambda: self._hear(client))
             return Welcome(client.token, self._settings.memory_limit)
         if isinstance(greeting, messages.Stop):
-            self._mourners.append(link)
+            self._tether.say(STOPPING, "", link)
             self.stop()
-        return Welcome(stats=self._commands.stats())
+        return Welcome(stats=self._status())
+
+    def _status(self) -> dict[str, Any]:
+        return self._commands.stats() | {
+            "paused_clients": self._router.paused_count,
+            "supervisor_pid": os.getppid(),
+            "restarts": self._tether.restarts,
+            "uptime_s": round(time.monotonic() - self._started_at, 3),
+        }
 
     def _hear(self, client: Client) -> None:
         try:
@@ -198,17 +200,12 @@ class Server:
 
     def _part(self, client: Client) -> None:
         del self._clients[client.token]
+        self._router.forget(client)
         self._unwatch(client.link)
         client.link.close()
         self._scheduler.cancel(client)
 
     def close(self) -> None:
-        self._listener.close()
-        self._router.context.destroy(linger=1000)
-        for path in (self._runtime.link_path, self._runtime.requests_path):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+        self._router.close()
         for link in (*self._strangers, *(client.link for client in self._clients.values())):
             link.close()
-        for link in self._mourners:
-            link.detach()  # left for the kernel to close as the process ends

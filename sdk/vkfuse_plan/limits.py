@@ -1,4 +1,4 @@
-"""Limits that both ends know. docs/limits.md lists them for users."""
+"""Limits that both ends know. docs/daemon.md lists them for users."""
 
 MAX_RANK = 64
 MAX_ELEMENTS = 1 << 40
@@ -7,6 +7,8 @@ MAX_REQUESTS_IN_FLIGHT = 1024
 MAX_QUEUED_NBYTES = 4 * MAX_MESSAGE_NBYTES
 MAX_PLANS = 512
 MAX_CLIENTS = 1024
+# From connecting to greeting.
+HANDSHAKE_S = 10
 
 # One group becomes one shader, so these bound its bindings and the time it takes to compile.
 MAX_GROUP_OPERANDS = 24

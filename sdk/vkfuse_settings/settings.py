@@ -6,13 +6,16 @@ import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
 from vkfuse_plan.errors import Error
+from vkfuse_settings import values
+
+# Where the daemon of a group is, unless `runtime_dir` says otherwise.
+SYSTEM_RUNTIME_DIR = Path("/run/vkfuse")
 
 
 class SettingsError(Error, ValueError):
@@ -38,39 +41,11 @@ class Settings:
     device_limits: Mapping[str, int] = field(default_factory=dict)
     disabled_features: tuple[str, ...] = ()
     idle_timeout_s: float | None = None
+    silence_timeout_s: float = 30.0
+    group: int | None = None
+    metrics_port: int | None = None
     autostart: bool = True
     fusion: bool = True
-
-
-_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in _SWITCHES:
-        raise ValueError("expected true or false")
-    return _SWITCHES[text.lower()]
-
-
-def _size(text: str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?b?)|b)?", text.lower())
-    if found is not None:
-        power = "kmgt".index(found[2]) + 1 if found[2] else 0
-        if size := int(Decimal(found[1]) * (1000 if found[3] == "b" else 1024) ** power):
-            return size
-    raise ValueError("expected a size above zero, such as 512MiB, 2G or 1.5GB")
-
-
-def _limits(text: str) -> dict[str, int]:
-    pairs = [item.partition("=") for item in text.split(",")]
-    if not all(equals for _, equals, _ in pairs):
-        raise ValueError("expected name=size pairs with commas between them")
-    return {name.strip(): _size(size.strip()) for name, _, size in pairs}
-
-
-def _seconds(text: str) -> float:
-    if re.fullmatch(r"\d+(\.\d*)?", text) is None or float(text) == 0:
-        raise ValueError("expected a number of seconds above zero")
-    return float(text)
 
 
 def _path(given: object, folder: Path) -> Path:
@@ -85,52 +60,84 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "runtime_dir": Path,
     "state_dir": Path,
     "cache_dir": Path,
-    "memory_limit": _size,
-    "host_memory_limit": _size,
-    "client_memory_limit": _size,
-    "device_limits": _limits,
-    "disabled_features": lambda text: tuple(text.lower().replace(",", " ").split()),
-    "idle_timeout_s": _seconds,
-    "autostart": _switch,
-    "fusion": _switch,
+    "memory_limit": values.optional(values.size),
+    "host_memory_limit": values.optional(values.size),
+    "client_memory_limit": values.optional(values.size),
+    "device_limits": values.limits,
+    "disabled_features": values.names,
+    "idle_timeout_s": values.optional(values.seconds),
+    "silence_timeout_s": values.seconds,
+    "group": values.optional(values.group),
+    "metrics_port": values.optional(values.port),
+    "autostart": values.switch,
+    "fusion": values.switch,
 }
+_VARIABLES = {name: f"VKFUSE_{name.upper()}" for name in (*_PARSERS, "config")}
 
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
+    except tomllib.TOMLDecodeError as error:
+        found = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(found[1]) - 1] if found else text.rstrip().rpartition("\n")[2]
+        raise SettingsError(f'{path}: {error}: {line[:80]!r}: a setting is one line, name = "value"') from None
     except (OSError, ValueError) as error:
         raise SettingsError(f"{path} cannot be read as UTF-8 TOML: {error}") from None
     for key, value in table.items():
         if key not in _PARSERS:
-            close = difflib.get_close_matches(key.lower(), _PARSERS, 1)
-            hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(_PARSERS)}"
+            if close := difflib.get_close_matches(key.lower(), _PARSERS, 1):
+                hint = f"did you mean {close[0]}?"
+            elif isinstance(value, dict):
+                hint = f"settings stand at the top of the file, under no [{key}]"
+            else:
+                hint = f"the settings are {', '.join(_PARSERS)}"
             raise SettingsError(f"{path}: unknown setting {key!r}: {hint}")
-        if not isinstance(value, str | int | float):
+        if key == "disabled_features" and isinstance(value, list):
+            table[key] = ",".join(map(str, value))
+        elif key == "device_limits" and isinstance(value, dict):
+            table[key] = ",".join(f"{name}={amount}" for name, amount in value.items())
+        elif not isinstance(value, str | int | float):
             raise SettingsError(f"{path}: {key} takes one string, number or boolean, not {value!r}")
     return table
 
 
+def _config_files(named: object) -> list[Path]:
+    if named:
+        return [Path(os.path.expanduser(str(named)))]
+    folders = platformdirs.user_config_path("vkfuse"), platformdirs.site_config_path("vkfuse")
+    return [folder / "config.toml" for folder in folders if os.path.exists(folder / "config.toml")]
+
+
+def _check_variables() -> None:
+    """Only a near miss is refused: other programs, such as Kubernetes, also make variables with this prefix."""
+    for variable in os.environ.keys() - _VARIABLES.values():
+        if variable.startswith("VKFUSE_"):
+            name = variable.removeprefix("VKFUSE_").lower()
+            if close := difflib.get_close_matches(name, _VARIABLES, 1, cutoff=0.82):
+                raise SettingsError(f"unknown variable {variable}: did you mean {_VARIABLES[close[0]]}?")
+
+
 def load_settings(flags: Mapping[str, object] = {}) -> Settings:
     """`flags` holds command-line values by setting name, None where not given, and may name a `config` file."""
-    named = flags.get("config") or os.environ.get("VKFUSE_CONFIG")
-    config = Path(os.path.expanduser(str(named))) if named else platformdirs.user_config_path("vkfuse") / "config.toml"
-    table = _read_config(config) if named or config.exists() else {}
-    values: dict[str, Any] = {}
+    _check_variables()
+    files = {path: _read_config(path) for path in _config_files(flags.get("config") or os.environ.get("VKFUSE_CONFIG"))}
+    chosen: dict[str, Any] = {}
     for name, parse in _PARSERS.items():
-        variable = f"VKFUSE_{name.upper()}"
         sources = (
             (flags.get(name), f"--{name.replace('_', '-')}", Path()),
-            (os.environ.get(variable), variable, Path()),
-            (table.get(name), f"{name} in {config}", config.parent),
+            (os.environ.get(_VARIABLES[name]), _VARIABLES[name], Path()),
+            *((table.get(name), f"{name} in {path}", path.parent) for path, table in files.items()),
         )
         for given, source, folder in sources:
             if given is None or not str(given).strip():
                 continue
             try:
-                value = _path(given, folder) if parse is Path else parse(str(given).strip())
+                chosen[name] = _path(given, folder) if parse is Path else parse(str(given).strip())
             except ValueError as error:
                 raise SettingsError(f"{source} is {given!r}: {error}") from None
-            values[name] = value
             break
-    return Settings(**values)
+    if chosen.get("group") is not None:
+        # A daemon that one user happened to start would hold the others' arrays, and end with that user's session.
+        chosen = {"runtime_dir": SYSTEM_RUNTIME_DIR, **chosen, "autostart": False}
+    return Settings(**chosen)

@@ -49,7 +49,7 @@ def test_a_sound_machine_with_a_software_device_and_a_running_daemon(doctor, sta
     assert "the only Vulkan device is a software one" in said["advice driver"]
     assert all("gave NumPy's answers" in said[f"ok {name}"] for name in PROVIDERS)
     assert said["ok auto"].startswith("picks cpu")
-    assert re.match(f"pid {daemon.process.pid} runs cpu .* clients: 1, arrays: 1", said["ok daemon"])
+    assert re.match(f"pid {daemon.pid} runs cpu .* clients: 1, arrays: 1", said["ok daemon"])
     assert (vf.stats()["plans_run"], x.tolist()) == (0, [1, 2])
 
 

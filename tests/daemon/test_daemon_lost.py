@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from support.daemons import wait_until
+from support.daemons import freeze, wait_until
 
 import vkfuse as vf
 
@@ -18,8 +18,7 @@ def test_a_waiting_call_raises_and_its_plan_is_not_sent_again(start_daemon, call
     daemon = start_daemon()
     x = vf.asarray([1.0, 2.0])
     vf.sync()
-    daemon.process.send_signal(signal.SIGSTOP)
-    os.waitpid(daemon.process.pid, os.WUNTRACED)
+    freeze(daemon.pid)
     killer = threading.Timer(1, daemon.kill)
     killer.start()
     with pytest.raises(vf.DaemonLost):
@@ -27,7 +26,7 @@ def test_a_waiting_call_raises_and_its_plan_is_not_sent_again(start_daemon, call
     killer.join()
     daemon.start()
     after = vf.stats()
-    assert (after["pid"], after["plans_received"], after["uploaded_bytes"]) == (daemon.process.pid, 0, 0)
+    assert (after["pid"], after["plans_received"], after["uploaded_bytes"]) == (daemon.pid, 0, 0)
 
 
 def test_old_arrays_are_lost_and_never_mistaken_for_new_ones(start_daemon):
@@ -53,8 +52,7 @@ def test_a_call_that_is_interrupted_leaves_the_connection_usable(start_daemon):
     daemon = start_daemon()
     x = vf.asarray(np.arange(100_000, dtype=np.int32))
     vf.sync()
-    daemon.process.send_signal(signal.SIGSTOP)
-    os.waitpid(daemon.process.pid, os.WUNTRACED)
+    freeze(daemon.pid)
     interrupt = threading.Timer(0.5, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     try:
@@ -63,6 +61,6 @@ def test_a_call_that_is_interrupted_leaves_the_connection_usable(start_daemon):
             (x * 2).numpy()
     finally:
         signal.signal(signal.SIGUSR1, before)
-        daemon.process.send_signal(signal.SIGCONT)
+        os.kill(daemon.pid, signal.SIGCONT)
     assert np.array_equal((x + 1).numpy(), np.arange(100_000) + 1)
     wait_until(lambda: vf.stats()["arrays"] == 1, "the interrupted result is released")

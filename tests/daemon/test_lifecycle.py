@@ -14,9 +14,9 @@ def test_status_reports_and_stop_ends_the_daemon(start_daemon):
     x = vf.asarray([1.0, 2.0])
     vf.sync()
     status = json.loads(vkfuse("status", "--json").stdout)
-    wanted = {"pid": daemon.process.pid, "provider": "cpu", "clients": 1, "arrays": 1, "resident_bytes": x.nbytes}
+    wanted = {"pid": daemon.pid, "provider": "cpu", "clients": 1, "arrays": 1, "resident_bytes": x.nbytes}
     assert {name: status[name] for name in wanted} == wanted
-    assert vkfuse("stop").stdout == f"stopped daemon {daemon.process.pid}\n"
+    assert vkfuse("stop").stdout == f"stopped daemon {daemon.pid}\n"
     assert daemon.process.wait(PATIENCE_S) == 0
     assert not list(daemon.runtime_dir.glob("*.sock"))
 

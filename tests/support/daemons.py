@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -13,16 +14,20 @@ import pytest
 from vkfuse._client.link import greet
 from vkfuse._client.session import session
 from vkfuse_plan import messages
+from vkfuse_plan.errors import DaemonLost
 from vkfuse_settings import RuntimeDir
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 COMMAND = [sys.executable, "-m", "vkfuse_daemon"]
+ROOT = Path(__file__).parents[2]
 PATIENCE_S = 60
 GPU_PROVIDERS = ["kompute", "vulkan"]
 PROVIDERS = ["cpu", *GPU_PROVIDERS]
 NO_DRIVER = {"VK_ICD_FILENAMES": "/nonexistent", "VK_DRIVER_FILES": "/nonexistent"}
 
-_COMPLAINT = re.compile(r"Traceback|VUID-|Validation (Error|Warning|Performance)|SYNC-HAZARD|UNASSIGNED-")
+_COMPLAINT = re.compile(
+    r"Traceback|Fatal Python|the serving process|VUID-|Validation (Error|Warning|Performance)|SYNC-HAZARD|UNASSIGNED-"
+)
 
 
 def wait_until(condition, what):
@@ -41,12 +46,34 @@ def status_in(runtime_dir):
         link = runtime.dial()
     if link is None:
         return None
-    with link:
+    with link, contextlib.suppress(DaemonLost):  # it was just leaving
         return greet(link, messages.Status()).stats
+
+
+def process_state(pid):
+    """The kernel's letter for it, or None once it has ended."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        return None if state == "Z" and len(os.listdir(f"/proc/{pid}/task")) == 1 else state
+
+
+def freeze(pid):
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: process_state(pid) == "T", "the process has stopped")
 
 
 def variables(settings):
     return {f"VKFUSE_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def with_plugins(folder, module_folder, **entry_points):
+    """Variables under which these providers, given as `name="module:object"`, count as installed."""
+    package = folder / "site" / "faulty_providers-0.dist-info"
+    package.mkdir(parents=True, exist_ok=True)
+    (package / "METADATA").write_text("Name: faulty-providers\nVersion: 0\n")
+    (package / "entry_points.txt").write_text("\n".join(["[vkfuse]", *map(" = ".join, entry_points.items())]))
+    paths = [package.parent, module_folder, ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
 def only_lavapipe():
@@ -72,15 +99,15 @@ def run_python(script, environment, *arguments, **options):
 
 
 class Daemon:
-    """`vkfuse serve` in a process of its own, with its output in a file."""
+    """`vkfuse serve`, with its output in a file. `process` is the supervisor, and `pid` its first serving process."""
 
-    def __init__(self, folder, provider, *, validated, **settings):
+    def __init__(self, folder, provider, *, validated, further_variables=(), **settings):
         settings = {"runtime_dir": folder / "run", "state_dir": folder / "state", "provider": provider, **settings}
         self.provider = provider
         self.runtime_dir = Path(settings["runtime_dir"])
         self.log = folder / "output.log"
-        self.process = None
-        self._variables = variables(settings)
+        self.process = self.pid = None
+        self._variables = variables(settings) | dict(further_variables)
         self._validated = validated and provider in GPU_PROVIDERS
         self._log_read = 0
 
@@ -93,19 +120,25 @@ class Daemon:
     def is_running(self):
         return self.process is not None and self.process.poll() is None
 
-    def start(self):
+    def start(self, **options):
         environment = self.environment | ({"VK_INSTANCE_LAYERS": VALIDATION_LAYER} if self._validated else {})
         if self.provider == "vulkan":  # the synchronization checks cannot follow the barriers that kp allows
             environment["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "serve"], env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT
+                [*COMMAND, "serve"],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                **options,
             )
-        wait_until(lambda: not self.is_running or self.status(), "the daemon answers")
-        if not self.is_running:
+        status = wait_until(lambda: not self.is_running or self.status(), "the daemon answers")
+        if status is True:
             pytest.fail(f"the {self.provider} daemon could not start:\n{self.log.read_text()}", pytrace=False)
+        self.pid = status["pid"]
         # The Vulkan loader passes over a layer that is not installed without a word.
-        if self._validated and "khronos_validation" not in Path(f"/proc/{self.process.pid}/maps").read_text():
+        if self._validated and "khronos_validation" not in Path(f"/proc/{self.pid}/maps").read_text():
             self.stop()
             pytest.fail(f"{VALIDATION_LAYER} did not load: install it, or pass --no-validation-layer", pytrace=False)
 
@@ -120,6 +153,7 @@ class Daemon:
     def kill(self):
         self.process.kill()
         self.process.wait()
+        wait_until(lambda: self.pid is None or not process_state(self.pid), "the serving process has gone too")
 
     def stop(self):
         if self.is_running:
@@ -130,11 +164,15 @@ class Daemon:
                 self.kill()
             assert status == 0, f"the daemon ended with status {status}:\n{self.log.read_text()[-4000:]}"
 
-    def check_output(self):
-        """Fails if the daemon has written a traceback or a validation message since the last check."""
+    def read_output(self):
+        """What the daemon has written since the last call. It is no longer held against it."""
         with self.log.open(errors="replace") as log:
             log.seek(self._log_read)
             fresh = log.read()
             self._log_read = log.tell()
-        if found := _COMPLAINT.search(fresh):
+        return fresh
+
+    def check_output(self):
+        """Fails if the daemon has restarted, or written a traceback or a validation message, since the last check."""
+        if found := _COMPLAINT.search(fresh := self.read_output()):
             pytest.fail(f"the {self.provider} daemon complained:\n{fresh[found.start() :][:4000]}", pytrace=False)

@@ -17,9 +17,9 @@ HELLO = msgpack.packb(["hello", messages.PROTOCOL_VERSION, "auto"])
 
 
 class Peer:
-    def __init__(self, runtime_dir):
+    def __init__(self, runtime_dir, group=None):
         self._open = contextlib.ExitStack()
-        self._runtime = self._open.enter_context(contextlib.closing(RuntimeDir(runtime_dir)))
+        self._runtime = self._open.enter_context(contextlib.closing(RuntimeDir(runtime_dir, group)))
         self._serial = 0
 
     def memfd(self, nbytes, seals=fcntl.F_SEAL_SHRINK):
@@ -39,21 +39,31 @@ class Peer:
     def share(self, segment_id, *fds):
         socket.send_fds(self.link, [msgpack.packb(["share", segment_id])], fds)
 
-    def connect(self, token):
+    def connect(self, token, unread_limit=1000):
         self._open.callback((context := zmq.Context()).destroy, linger=0)
         self._socket = context.socket(zmq.DEALER)
         self._socket.routing_id, self._socket.rcvtimeo = token, 1000 * PATIENCE_S
+        self._socket.rcvhwm, self._socket.sndhwm = unread_limit, 0
         self._socket.connect(f"ipc://{self._runtime.requests_path}")
 
     def send(self, *frames):
         """The answer, and the failure if there was one."""
         self._socket.send_multipart(frames)
-        _, answer, failure, *_ = msgpack.unpackb(self._socket.recv())
-        return answer, failure
+        return self.receive()[1:]
+
+    def post(self, *commands):
+        """Asks without waiting, and returns the request's serial."""
+        self._serial += 1
+        self._socket.send(msgpack.packb([self._serial, commands, True]))
+        return self._serial
+
+    def receive(self):
+        """The next reply's serial, answer and failure."""
+        return tuple(msgpack.unpackb(self._socket.recv())[:3])
 
     def ask(self, *commands):
-        self._serial += 1
-        return self.send(msgpack.packb([self._serial, commands, True]))
+        self.post(*commands)
+        return self.receive()[1:]
 
     def close(self):
         self._open.close()

@@ -51,7 +51,7 @@ def findings(flags: Mapping[str, object]) -> Iterator[Finding]:
         return
     names = [info.name for info in plugins.installed()]
     yield installation.check_choice(settings, names)
-    yield (runtime_dir := installation.check_runtime_dir(settings.runtime_dir))
+    yield (runtime_dir := installation.check_runtime_dir(settings))
     yield installation.check_folder("cache_dir", settings.cache_dir)
     variables = {f"VKFUSE_{name.upper()}": str(flags[name]) for name in ("config", "device") if flags.get(name)}
     for name in names:

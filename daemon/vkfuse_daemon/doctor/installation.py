@@ -12,7 +12,7 @@ from pathlib import Path
 from vkfuse._client.link import greet
 from vkfuse_daemon.doctor.findings import Finding
 from vkfuse_plan import messages
-from vkfuse_plan.errors import Error
+from vkfuse_plan.errors import DaemonLost, Error
 from vkfuse_settings import RuntimeDir, Settings, SettingsError
 
 _PEER = struct.Struct("3i")
@@ -33,12 +33,15 @@ def check_folder(name: str, path: Path) -> Finding:
     return Finding("ok", name, str(path))
 
 
-def check_runtime_dir(path: Path) -> Finding:
+def check_runtime_dir(settings: Settings) -> Finding:
+    path = settings.runtime_dir
     try:
-        RuntimeDir(path).close()
+        RuntimeDir(path, settings.group).close()
+    except DaemonLost as error:
+        return Finding("FAULT", "runtime_dir", str(error), "sudo systemctl enable --now vkfuse.socket")
     except SettingsError as error:
         return _unusable("runtime_dir", str(error))
-    return check_folder("runtime_dir", path)
+    return check_folder("runtime_dir", path) if settings.group is None else Finding("ok", "runtime_dir", str(path))
 
 
 def check_choice(settings: Settings, providers: Sequence[str]) -> Finding:
@@ -60,8 +63,11 @@ def check_plugins() -> Iterator[Finding]:
 
 def check_daemon(settings: Settings, automatic: str | None) -> Finding:
     """`automatic` is the provider that `auto` would pick now."""
-    with contextlib.closing(RuntimeDir(settings.runtime_dir)) as runtime:
-        link = runtime.dial()
+    try:
+        with contextlib.closing(RuntimeDir(settings.runtime_dir, settings.group)) as runtime:
+            link = runtime.dial()
+    except SettingsError as error:
+        return Finding("FAULT", "daemon", str(error), f'sudo usermod -aG {settings.group} "$USER"')
     if link is None:
         if settings.autostart:
             return Finding("ok", "daemon", "none is running: the first client will start one")
@@ -71,7 +77,8 @@ def check_daemon(settings: Settings, automatic: str | None) -> Finding:
         try:
             stats = greet(link, messages.Status()).stats
         except Error as error:
-            return Finding("FAULT", "daemon", f"pid {pid}: {error}", f"kill -KILL {pid}")
+            cure = f"kill -KILL {pid}  # or restart its service" if pid > 1 else "sudo systemctl restart vkfuse"
+            return Finding("FAULT", "daemon", f"pid {pid}: {error}", cure)
     assert stats is not None
     text = "pid {pid} runs {provider} on {device}; clients: {clients}, arrays: {arrays}".format_map(stats)
     stop = f"vkfuse stop --runtime-dir {shlex.quote(str(settings.runtime_dir))}  # its arrays go with it"

@@ -19,7 +19,7 @@ from vkfuse_daemon.doctor import probe
 from vkfuse_daemon.doctor.findings import Finding
 from vkfuse_daemon.doctor.packages import as_root, install
 from vkfuse_daemon.doctor.probe import Survey
-from vkfuse_daemon.private import describe_ending
+from vkfuse_daemon.supervisor import describe_ending
 
 _TIMEOUT_S = 60
 _DEVICE_FILES = ("dri/renderD*", "nvidia[0-9]*", "nvidiactl", "nvidia-modeset")

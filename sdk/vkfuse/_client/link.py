@@ -16,6 +16,8 @@ _START_TIMEOUT_S = 120
 _RESTART_TIMEOUT_S = 10
 _AUTOSTART_IDLE_S = 300
 _POLL_S = 0.01
+# These speak of the client's own service.
+_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "LISTEN_PID", "LISTEN_FD", "WATCHDOG_USEC", "WATCHDOG_PID", "JOURNAL_STREAM")
 
 
 def greet(link: socket.socket, greeting: messages.Greeting, fds: Sequence[int] = ()) -> messages.Welcome:
@@ -35,7 +37,7 @@ def greet(link: socket.socket, greeting: messages.Greeting, fds: Sequence[int] =
 
 def _daemon_environment(settings: Settings) -> dict[str, str]:
     """This process's environment, with whatever is relative to its working directory made absolute."""
-    environment = dict(os.environ)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_SYSTEMD_VARIABLES)}
     for name in ("runtime_dir", "state_dir", "cache_dir"):
         environment[f"VKFUSE_{name.upper()}"] = str(getattr(settings, name))
     environment["VKFUSE_PROVIDER"] = settings.provider
@@ -55,6 +57,8 @@ def _start_daemon(runtime: RuntimeDir, settings: Settings) -> socket.socket:
     with filelock.FileLock(runtime.start_lock):
         if (link := runtime.dial()) is not None:
             return link
+        if runtime.log.exists():  # it may tell why the last daemon gave up
+            runtime.log.replace(runtime.previous_log)
         # The shell exits at once, so the daemon is nobody's child. Its standard output closes if it dies.
         command = ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-m", "vkfuse_daemon", "serve"]
         with (
@@ -90,6 +94,7 @@ def reach_daemon(runtime: RuntimeDir, settings: Settings, *, after_loss: bool) -
         if settings.autostart:
             return _start_daemon(runtime, settings)
         if time.monotonic() >= deadline:
-            raise DaemonLost(f"no daemon runs in {runtime.path} and autostart is off: start one with `vkfuse serve`")
+            cure = "start one with `vkfuse serve`" if settings.group is None else "start its service"
+            raise DaemonLost(f"no daemon runs in {runtime.path} and autostart is off: {cure}")
         time.sleep(_POLL_S)
     return link

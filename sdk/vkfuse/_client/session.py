@@ -53,7 +53,7 @@ class Session:
         atexit.register(self.close)
 
     def _connect(self, settings: Settings) -> Connection:
-        runtime = RuntimeDir(settings.runtime_dir)
+        runtime = RuntimeDir(settings.runtime_dir, settings.group)
         try:
             link = reach_daemon(runtime, settings, after_loss=self._was_lost)
         except BaseException:

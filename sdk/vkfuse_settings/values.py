@@ -1,0 +1,85 @@
+"""From the text of a setting to its value. Each parser raises ValueError with what it expected."""
+
+import grp
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_NOTHING = ("none", "off", "false", "unlimited", "never")
+_QUANTITY = re.compile(r"\+?((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z]*)")
+
+_PREFIXES = (("k", "kilo", "kibi"), ("m", "mega", "mebi"), ("g", "giga", "gibi"), ("t", "tera", "tebi"))
+_BYTES = dict.fromkeys(("", "b", "byte", "bytes"), 1) | {
+    unit: base**power
+    for power, (letter, decimal, binary) in enumerate(_PREFIXES, 1)
+    for base, units in (
+        (1000, (f"{letter}b", f"{decimal}byte", f"{decimal}bytes")),
+        (1024, (letter, f"{letter}i", f"{letter}ib", f"{binary}byte", f"{binary}bytes")),
+    )
+    for unit in units
+}
+_SECONDS = {
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hour", "hours"), 3600),
+}
+
+
+def _quantity(text: str, units: dict[str, int]) -> Decimal:
+    """Zero for anything that is not a number and one of `units`."""
+    found = _QUANTITY.fullmatch(text.lower())
+    return Decimal(found[1]) * units.get(found[2], 0) if found else Decimal()
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in _SWITCHES:
+        raise ValueError("expected true or false")
+    return _SWITCHES[text.lower()]
+
+
+def size(text: str) -> int:
+    if not 0 < (nbytes := int(_quantity(text, _BYTES))) < 1 << 63:
+        hint = ", with no comma" if "," in text else ""
+        raise ValueError(f"expected a size above zero, such as 512MiB, 2G or 1.5GB{hint}")
+    return nbytes
+
+
+def seconds(text: str) -> float:
+    if not (duration_s := float(_quantity(text, _SECONDS))):
+        raise ValueError("expected a time above zero, such as 30, 30s or 5min")
+    return duration_s
+
+
+def limits(text: str) -> dict[str, int]:
+    pairs = [item.partition("=") for item in text.split(",") if item.strip()]
+    if not all(equals for _, equals, _ in pairs):
+        raise ValueError("expected name=size pairs with commas between them")
+    return {name.strip().lower(): size(amount.strip()) for name, _, amount in pairs}
+
+
+def names(text: str) -> tuple[str, ...]:
+    return tuple(text.lower().replace(",", " ").split())
+
+
+def port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 1 << 16):
+        raise ValueError("expected a port from 1 to 65535, with no address: metrics are served on 127.0.0.1")
+    return int(text)
+
+
+def group(text: str) -> int:
+    if text.isdecimal() and int(text) < (1 << 32) - 1:
+        return int(text)
+    try:
+        return grp.getgrnam(text).gr_gid
+    except KeyError:
+        raise ValueError("expected the name or number of a group on this machine") from None
+
+
+def optional(parse: Callable[[str], T]) -> Callable[[str], T | None]:
+    """Lets a flag or a variable take back what a file has set."""
+    return lambda text: None if text.lower() in _NOTHING else parse(text)
