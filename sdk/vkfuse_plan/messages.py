@@ -7,7 +7,7 @@ from msgspec import Meta
 from numpy.linalg import LinAlgError
 
 from vkfuse_plan import errors
-from vkfuse_plan.limits import INLINE_NBYTES, MAX_PLANS, MAX_SPAN_NBYTES, TRANSFER_ALIGNMENT
+from vkfuse_plan.limits import INLINE_NBYTES, MAX_PLAN_NBYTES, MAX_PLANS, MAX_SPAN_NBYTES, TRANSFER_ALIGNMENT
 from vkfuse_plan.plan import Index, Plan, Record, Slot
 
 PROTOCOL_VERSION = 1
@@ -94,7 +94,7 @@ class Span(Record, frozen=True):
 
 class Define(Record, frozen=True, tag="define"):
     plan_id: PlanId
-    plan: bytes
+    plan: Annotated[bytes, Meta(max_length=MAX_PLAN_NBYTES)]
 
 
 class Upload(Record, frozen=True, tag="upload"):

@@ -17,7 +17,7 @@ from vkfuse_plan.errors import LimitExceeded
 from vkfuse_plan.fuse import write_calls
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
-from vkfuse_plan.limits import MAX_ELEMENTS, MAX_MESSAGE_NBYTES, MAX_PLANS
+from vkfuse_plan.limits import MAX_ELEMENTS, MAX_PLAN_NBYTES, MAX_PLAN_NODES, MAX_PLANS
 from vkfuse_plan.patterns import find_patterns
 from vkfuse_plan.plan import PLAN_VERSION, Plan, Slot
 
@@ -106,6 +106,8 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def make_plan(traced: Trace) -> Planned:
     rows, root_numbers, fused = traced.key
+    if len(rows) > MAX_PLAN_NODES:
+        raise LimitExceeded(f"a plan has at most {MAX_PLAN_NODES} nodes, not {len(rows)}: evaluate it in parts")
     nodes, inputs, scalars = _rebuild(rows, fused=fused)
     roots = list(dict.fromkeys(nodes[number] for number in root_numbers))
     conditions = []
@@ -124,8 +126,8 @@ def make_plan(traced: Trace) -> Planned:
     calls, slots, slot_of = write_calls(roots, len(inputs), fused=fused)
     plan = Plan(PLAN_VERSION, (*inputs, *slots), len(inputs), tuple(scalars), tuple(calls))
     encoded = msgspec.msgpack.encode(plan)
-    if len(encoded) > MAX_MESSAGE_NBYTES // 2:
-        raise LimitExceeded(f"a plan of {len(rows)} nodes passes {MAX_MESSAGE_NBYTES // 2} bytes: evaluate it in parts")
+    if len(encoded) > MAX_PLAN_NBYTES:
+        raise LimitExceeded(f"a plan of {len(rows)} nodes passes {MAX_PLAN_NBYTES} bytes: evaluate it in parts")
     stored = [(number, slot_of[node]) for number, node in enumerate(nodes) if node in slot_of]
     return Planned(plan, encoded, tuple(reversed(stored)), tuple(conditions))
 
