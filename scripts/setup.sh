@@ -92,7 +92,7 @@ has_manifest() {
     false
 }
 
-# These two print the Debian packages that would supply what is not there.
+# These print the Debian packages that would supply what is not there.
 missing_to_build_kp() {
     has_kp && return
     has g++ || echo g++
@@ -116,9 +116,15 @@ missing_to_use_vulkan() {
     fi
 }
 
+missing_to_test_the_service() {
+    [[ $purpose == test ]] || return 0
+    has systemd-analyze && has systemd-socket-activate || echo systemd
+    has setpriv || echo util-linux
+}
+
 look_around() {
     python=$(find_python)
-    mapfile -t missing < <({ missing_to_build_kp; missing_to_use_vulkan; } | sort -u)
+    mapfile -t missing < <({ missing_to_build_kp; missing_to_use_vulkan; missing_to_test_the_service; } | sort -u)
 }
 
 # While this stays the same, installing again would change nothing.

@@ -17,6 +17,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+service = typer.Typer(help="Run the daemon under systemd.", no_args_is_help=True)
+app.add_typer(service, name="service")
 
 _STOP_TIMEOUT_S = 30
 
@@ -120,6 +122,20 @@ def demo(
     from vkfuse_daemon.demo import show
 
     show.demo(files or [], provider or [])
+
+
+@service.command()
+def install(
+    system: Annotated[bool, typer.Option("--system/--user", help="For a group of users, or for this one.")] = False,
+    group: Annotated[str | None, typer.Option(help="With --system, the group to serve. By default, vkfuse.")] = None,
+    directory: Annotated[Path | None, typer.Option(help="Write them here, and not where systemd looks.")] = None,
+    runtime_dir: RuntimeDirFlag = None,
+    config: Config = None,
+) -> None:
+    """Write systemd's units for this installation, and say how to enable them."""
+    from vkfuse_daemon.service import install
+
+    install({"runtime_dir": runtime_dir, "config": config}, directory, group, system=system)
 
 
 def main() -> None:

@@ -56,7 +56,7 @@ def _path(given: object, folder: Path) -> Path:
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "provider": str.lower,
-    "device": str,
+    "device": lambda text: " ".join(text.split()),
     "runtime_dir": Path,
     "state_dir": Path,
     "cache_dir": Path,

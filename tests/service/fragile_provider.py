@@ -27,11 +27,11 @@ class Fragile(CpuProvider):
             case [b"work", seconds]:
                 yield ThreadPoolExecutor(1).submit(time.sleep, float(seconds))
             case [b"raise"]:
-                raise RuntimeError("no upload today\n<3>forged\x1b[2J")
+                raise RuntimeError("no upload today")
         yield from super().upload(buffer, start, data)
 
     def fused_reduction(self, group):
-        raise RuntimeError("no preparing today")
+        raise RuntimeError("no preparing today\n<0>forged\x1b[2J")
 
     def matmul_epilogue(self, group):
         return lambda *_: [ThreadPoolExecutor(1).submit(divmod, 1, 0)]
