@@ -1,8 +1,5 @@
 """A malformed message or plan gets an error reply, and other clients notice nothing."""
 
-import copy
-import random
-
 import msgpack
 import numpy as np
 import pytest
@@ -50,10 +47,6 @@ def test_bytes_that_are_no_request(peer):
     assert peer.ask(["sync"]) == (None, None)
 
 
-def unpacked(plan):
-    return msgpack.unpackb(messages.encode(plan))
-
-
 _SETUP = [
     ["upload", 0, ["float32", 4], 0, bytes(16)],
     ["upload", 1, ["float32", 8], 0, bytes(16)],
@@ -92,63 +85,3 @@ def test_a_command_that_makes_no_sense(peer, command, reason):
 def test_an_array_too_large_for_any_memory(peer):
     define = ["define", 0, messages.encode(plan_of(vf.ones(1 << 39)))]
     assert peer.ask(define, ["run", 0, [], [bytes(4)], [[0, 0]]], ["read", 0, 0, 4])[1][0] == "OutOfMemory"
-
-
-def _valid_plans():
-    x, g, i = lazy(6, 4), lazy(6, 6), lazy(6, dtype=np.int32)
-    written = x.copy()
-    written[1:3, ::-2] = 5
-    graphs = [
-        vf.where(x > 1, vf.sin(x), x[0]) + vf.eye(6, 4), (x * x).var(axis=1) + 1, vf.tanh(g @ x + x), written, i**i,
-        vf.cov(x, weights=g[0], nan_policy="omit"), vf.image_normalize(x, gain=x[0, 0], gamma=2), vf.power_step(g, x),
-        vf.explained_variance(x, g),
-    ]  # fmt: skip
-    return [unpacked(plan_of(each)) for each in graphs]
-
-
-def _places(tree):
-    for index, branch in enumerate(tree):
-        yield tree, index
-        if isinstance(branch, list):
-            yield from _places(branch)
-
-
-def _mutated(plan, rng):
-    plan = copy.deepcopy(plan)
-    places = list(_places(plan))
-    parent, index = rng.choice(places)
-    old = parent[index]
-    alike = [each[at] for each, at in places if type(each[at]) is type(old)]
-    choices = [copy.deepcopy(rng.choice(alike)), rng.choice([None, "", -1, [], 1.5, b""])]
-    if isinstance(old, list):
-        choices += [old[:-1], old + old[-1:], old[::-1], []]
-    elif isinstance(old, str):
-        choices += ["bool", "uint8", "float64", "complex64", "max", "cast"]
-    elif isinstance(old, int):
-        choices += [old + 1, old - 1, -old, 0, 1 << 40, (1 << 64) - 1]
-    parent[index] = rng.choice(choices)
-    return plan
-
-
-def test_mutated_plans_are_refused_or_run_without_a_fault(provider, peer, request):
-    rng, plans, accepted = random.Random(0), _valid_plans(), 0
-    count = {"cpu": 3000, "kompute": 120, "vulkan": 120}[provider] * request.config.getoption("--examples-times")
-    for _ in range(count):
-        plan = _mutated(rng.choice(plans), rng)
-        _, failure = peer.ask(["define", 0, msgpack.packb(plan)])
-        if failure is not None:
-            assert failure[0] in ("ProtocolError", "LimitExceeded"), (failure, plan)
-            continue
-        _, slots, input_count, scalars, _ = plan
-        shapes = [shape for call in messages.decode_plan(msgpack.packb(plan)).calls for _, shape in call.group.leaves()]
-        if any(np.prod(shape) > 1000 for shape in (*shapes, *(size for _, size in slots))):
-            continue
-        accepted += 1
-        ids = range(len(slots))
-        ones = [np.ones(size, dtype).tobytes() for dtype, size in slots[:input_count]]
-        commands = [["upload", index, slots[index], 0, raw] for index, raw in enumerate(ones)]
-        outputs = [[index, index] for index in ids[input_count:]]
-        commands += [["run", 0, [*ids[:input_count]], [np.ones((), each).tobytes() for each in scalars], outputs]]
-        commands += [*(["read", index, 0, 1] for index in ids), ["release", [*ids]]]
-        assert peer.ask(*commands)[1] is None, plan
-    assert 0 < accepted < count / 2

@@ -1,0 +1,92 @@
+"""No bytes crash the daemon, and no plan touches memory outside its own arrays."""
+
+import contextlib
+import random
+import typing
+from collections import Counter
+
+import msgpack
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import hostile
+from support.mutations import MESSAGES, is_small, mutated, valid_plans
+from support.peer import HELLO, Peer
+
+from vkfuse_plan import messages, plan
+
+_GUARDS, _HOLES = 1000, 2000
+
+
+@pytest.fixture
+def times(request):
+    return request.config.getoption("--examples-times")
+
+
+def test_the_plans_to_mutate_are_valid_and_have_every_kind_of_group():
+    raws = [msgpack.packb(each) for each in valid_plans()]
+    assert set(map(hostile.check, raws)) == {"run"}
+    assert {type(call.group) for raw in raws for call in messages.decode_plan(raw).calls} == set(
+        typing.get_args(plan.Group)
+    )
+
+
+_TREES = st.recursive(
+    st.none() | st.booleans() | st.integers(-(1 << 63), (1 << 64) - 1) | st.floats() | st.text() | st.binary(), st.lists
+)
+
+
+@given(st.binary() | _TREES.map(msgpack.packb))
+def test_any_bytes_are_refused(raw):
+    assert hostile.check(raw) == "refused"
+
+
+def test_mutated_trees_and_bytes(times):
+    rng, trees, outcomes = random.Random(0), [*valid_plans(), *MESSAGES], Counter()
+    for _ in range(6000 * times):
+        raw = bytearray(msgpack.packb(mutated(rng.choice(trees), rng)))
+        if rng.random() < 0.2:
+            raw[rng.randrange(len(raw))] = rng.randrange(256)
+        outcomes[hostile.check(bytes(raw))] += 1
+    assert min(outcomes["refused"], outcomes["run"]) > 500
+
+
+def run_among_guards(peer, source, fill):
+    """The answers to reads of all that the plan writes. Its arrays lie between guards, in memory full of `fill`."""
+    slots, rng, guard = source.slots, np.random.default_rng(0), bytes([fill]) * 4096
+    inputs, outputs = range(source.input_count), range(source.input_count, len(slots))
+    values = {index: hostile.some_values(slots[index], rng) for index in inputs}
+    commands = []
+    for index, slot in enumerate(slots):
+        commands += [["upload", _GUARDS + index, ["uint8", len(guard)], 0, guard]]
+        if index in inputs:
+            commands += [["upload", index, [slot.dtype, slot.size], 0, values[index]]]
+        else:
+            commands += [["upload", _HOLES + index, ["uint8", slot.nbytes], 0, guard[:1] * slot.nbytes]]
+        values[_GUARDS + index] = guard
+    scalars = [np.ones((), each).tobytes() for each in source.scalars]
+    run = ["run", 0, [*inputs], scalars, [[index, index] for index in outputs]]
+    assert peer.ask(*commands, ["sync"], ["release", [_HOLES + index for index in outputs]], run) == (None, None)
+    answers = [peer.ask(["read", index, 0, slots[index].nbytes]) for index in outputs]
+    assert {index: peer.ask(["read", index, 0, len(raw)])[0] for index, raw in values.items()} == values
+    peer.ask(["release", [*values, *outputs]])
+    return answers
+
+
+def test_mutated_plans_in_a_daemon(provider, empty_daemon, times):
+    rng, trees, run_count = random.Random(0), valid_plans(), 0
+    with contextlib.closing(Peer(empty_daemon.runtime_dir)) as peer:
+        peer.connect(peer.greet(HELLO)[0])
+        while run_count < times * (200 if provider == "cpu" else len(trees)):
+            tree = mutated(trees[run_count % len(trees)], rng)
+            _, failure = peer.ask(["define", 0, raw := msgpack.packb(tree)])
+            if failure is not None:
+                assert failure[0] in ("ProtocolError", "LimitExceeded"), (failure, tree)
+            elif is_small(source := messages.decode_plan(raw)):
+                run_count += 1
+                first, second = run_among_guards(peer, source, 0x11), run_among_guards(peer, source, 0xEE)
+                # A scatter that breaks its promise of unique addresses may keep any of the values.
+                assert first == second or b"unique" in raw, tree
+                for kind in {failure[0] for _, failure in first if failure}:
+                    assert any(hostile.is_about_data(call.group, kind) for call in source.calls), (first, tree)
