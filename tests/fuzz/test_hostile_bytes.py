@@ -88,5 +88,5 @@ def test_mutated_plans_in_a_daemon(provider, empty_daemon, times):
                 first, second = run_among_guards(peer, source, 0x11), run_among_guards(peer, source, 0xEE)
                 # A scatter that breaks its promise of unique addresses may keep any of the values.
                 assert first == second or b"unique" in raw, tree
-                for kind in {failure[0] for _, failure in first if failure}:
-                    assert any(hostile.is_about_data(call.group, kind) for call in source.calls), (first, tree)
+                for failure in [failure for _, failure in first if failure]:
+                    assert any(hostile.is_about_data(call.group, *failure) for call in source.calls), (first, tree)
