@@ -2,17 +2,20 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, SupportsIndex, TypeAlias
+from collections.abc import Callable, Collection, Iterator
+from types import EllipsisType, ModuleType, NoneType
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import vkfuse as vf
-from vkfuse import _aliases, _flush
+from vkfuse import _aliases, _flush, _printing
 from vkfuse._client.session import session
+from vkfuse._device import DEVICE, DLPACK_HOST, check_device
 from vkfuse._flush import MAX_NODES, Clock
-from vkfuse._indexing import Axis, Key, ShapeLike, select
+from vkfuse._indexing import select
+from vkfuse._methods import Methods
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node, Operand
@@ -20,10 +23,10 @@ from vkfuse_plan.layout import Layout, Shape
 
 Like: TypeAlias = "Array | ArrayLike"
 
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _WEAK = frozenset({bool, int, float, complex})
 _OPERAND_TYPES = (np.ndarray, np.generic, int, float, complex, list, tuple, range)
-_BY_UFUNC = {op.ufunc: op.name for op in ops.UFUNCS.values()} | {np.matmul: "matmul", np.rint: "rint"}
-_MAX_SHOWN_NBYTES = 1 << 20
+_BASIC_INDICES = frozenset({int, slice, EllipsisType, NoneType, np.intp})
 
 
 def _forward(name: str) -> Callable[["Array", Like], "Array"]:
@@ -59,12 +62,7 @@ def _operators(name: str) -> tuple[Callable[["Array", Like], "Array"], ...]:
     return _forward(name), _reflected(name), _in_place(name)
 
 
-def _no_out(out: None) -> None:
-    if out is not None:
-        raise TypeError("out= is not supported: assign the result instead")
-
-
-class Array:
+class Array(Methods):
     """An array that lives in the daemon, or a recipe for one. Make them with `asarray` and the other functions."""
 
     __slots__ = ("__weakref__", "_alias", "_born", "_node")
@@ -100,6 +98,28 @@ class Array:
         return self._node.nbytes
 
     @property
+    def device(self) -> str:
+        return DEVICE
+
+    @property
+    def real(self) -> "Array":
+        return vf.real(self)
+
+    @real.setter
+    def real(self, value: Like) -> None:
+        vf.real(self)[...] = value
+
+    @property
+    def imag(self) -> "Array":
+        return vf.imag(self)
+
+    @imag.setter
+    def imag(self, value: Like) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError(f"a {self.dtype} array has no imaginary part to set")
+        vf.imag(self)[...] = value
+
+    @property
     def T(self) -> "Array":
         return vf.transpose(self)
 
@@ -117,24 +137,30 @@ class Array:
             raise TypeError("iteration over a 0-d array")
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, key: Key) -> "Array":
-        chosen = select(self.shape, key)
+    def __contains__(self, value: Any) -> bool:
+        return bool(vf.any(self == value))
+
+    def __getitem__(self, key: Any) -> "Array":
+        indices = key if isinstance(key, tuple) else (key,)
+        if not _BASIC_INDICES.issuperset(map(type, indices)):
+            return vf._selection.pick(self, indices)
+        chosen = select(self.shape, indices)
         # NumPy gives a scalar here, which later writes do not reach.
-        if not chosen.shape and not any(index is Ellipsis for index in (key if isinstance(key, tuple) else (key,))):
+        if not chosen.shape and Ellipsis not in indices:
             return wrap(graph.view(self._node, chosen), self)
         return view_of(self, chosen)
 
-    def __setitem__(self, key: Key, value: Like) -> None:
-        region = select(self.shape, key)
+    def __setitem__(self, key: Any, value: Like) -> None:
+        indices = key if isinstance(key, tuple) else (key,)
         source = value if isinstance(value, Array) else vf.asarray(value, dtype=self.dtype)
-        node = graph.cast(source._node, self.dtype)
-        while len(node.shape) > len(region.shape) and node.shape[0] == 1:
-            node = graph.reshape(node, node.shape[1:])
-        node = graph.broadcast_to(node, region.shape)
+        if not _BASIC_INDICES.issuperset(map(type, indices)):
+            return vf._selection.store(self, indices, source)
+        region = select(self.shape, indices)
+        node = fitted(graph.cast(source._node, self.dtype), region.shape)
         # Python ends `x[0] += 1` by assigning the view to itself, which would copy all of x once more.
-        if _aliases.is_region_of(source, self, region):
-            return
-        _aliases.write(self, region, node, wrap(node, self, source)._born)
+        if not _aliases.is_region_of(source, self, region):
+            born = wrap(node, self, source)._born
+            _aliases.write(self, region, lambda base, target: graph.assign(base, target, node), born)
 
     def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Wait for the values and copy them into a new NumPy array, or into `out`."""
@@ -152,20 +178,46 @@ class Array:
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if method == "__call__" and not options and ufunc in _BY_UFUNC:
-            return vf.__dict__[_BY_UFUNC[ufunc]](*inputs)
-        if any(isinstance(each, Array) for each in (*options.get("out", ()), *inputs[: method == "at"])):
-            return NotImplemented
-        on_host = {name: each.numpy() if isinstance(each, Array) else each for name, each in options.items()}
-        return getattr(ufunc, method)(*(x.numpy() if isinstance(x, Array) else x for x in inputs), **on_host)
+        return vf._numpy.call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Collection[type], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        return vf._numpy.call_function(function, args, kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            raise ValueError(f"array API version {api_version!r} is not among {', '.join(API_VERSIONS)}")
+        return vf
+
+    def __dlpack__(
+        self, /, *, stream: None = None, max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None, copy: bool | None = None,
+    ) -> Any:  # fmt: skip
+        """A copy of the values in host memory."""
+        if copy is False:
+            raise BufferError("a vkfuse array lives in the daemon: exporting it always copies")
+        return self.numpy().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return DLPACK_HOST
+
+    def to_device(self, device: str, /, *, stream: None = None) -> "Array":
+        check_device(device)
+        if stream is not None:
+            raise ValueError(f"to_device: vkfuse has no streams, so stream must be None, not {stream!r}")
+        return self
 
     def _only_element(self, error: type[Exception]) -> Any:
         if self.size != 1:
             raise error(f"an array of shape {self.shape} is not one number: reduce it first, as with any() or sum()")
         return self.numpy().item()
 
-    def item(self) -> Any:
-        return self._only_element(ValueError)
+    def item(self, *index: Any) -> Any:
+        if not index:
+            return self._only_element(ValueError)
+        key = index[0] if len(index) == 1 else index
+        return (self[key] if isinstance(key, tuple) else self.flat[key]).item()
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
@@ -188,12 +240,10 @@ class Array:
         return operator.index(self.item())
 
     def __repr__(self) -> str:
-        if self.nbytes > _MAX_SHOWN_NBYTES:
-            return f"Array(shape={self.shape}, dtype={self.dtype})"
-        return f"Array({np.array2string(self.numpy(), separator=', ', prefix='Array(')}, dtype={self.dtype})"
+        return _printing.as_repr(self)
 
     def __str__(self) -> str:
-        return repr(self) if self.nbytes > _MAX_SHOWN_NBYTES else str(self.numpy())
+        return _printing.as_str(self)
 
     def __format__(self, spec: str) -> str:
         return format(self.numpy(), spec) if spec else str(self)
@@ -201,7 +251,7 @@ class Array:
     def __reduce__(self) -> tuple[Any, ...]:
         return vf.asarray, (self.numpy(),)
 
-    def copy(self) -> "Array":
+    def copy(self, order: str = "C") -> "Array":
         return wrap(self._node, self)
 
     __copy__ = copy
@@ -222,6 +272,7 @@ class Array:
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __divmod__, __rdivmod__ = _forward("divmod"), _reflected("divmod")
     __eq__ = _forward("equal")  # type: ignore[assignment]
     __ne__ = _forward("not_equal")  # type: ignore[assignment]
     __lt__ = _forward("less")
@@ -244,83 +295,6 @@ class Array:
     def __round__(self, ndigits: int | None = None) -> "Array | int":
         """As for NumPy's scalars, one number rounded without `ndigits` is a Python integer."""
         return round(self.item()) if ndigits is None and not self.shape else vf.round(self, ndigits or 0)
-
-    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "Array":
-        return vf.astype(self, dtype, copy=copy)
-
-    def reshape(self, *shape: Any, order: str = "C") -> "Array":
-        lengths: ShapeLike = shape[0] if len(shape) == 1 else shape
-        return vf.reshape(self, lengths, order)
-
-    def ravel(self) -> "Array":
-        flat = vf.reshape(self, -1)
-        is_contiguous = flat._alias is None or flat.size < 2 or flat._alias.layout.strides == (1,)
-        return flat if is_contiguous else flat.copy()
-
-    def flatten(self) -> "Array":
-        return vf.reshape(self, -1).copy()
-
-    def transpose(self, *axes: Any) -> "Array":
-        return vf.transpose(self, axes[0] if len(axes) == 1 else axes or None)
-
-    def swapaxes(self, axis1: SupportsIndex, axis2: SupportsIndex) -> "Array":
-        return vf.swapaxes(self, axis1, axis2)
-
-    def squeeze(self, axis: Axis = None) -> "Array":
-        return vf.squeeze(self, axis)
-
-    def diagonal(self, offset: int = 0) -> "Array":
-        if self.ndim != 2:
-            raise ValueError(f"diagonal: shape {self.shape} must have two dimensions")
-        return vf.diag(self, offset)
-
-    def dot(self, b: Like, out: None = None) -> "Array":
-        _no_out(out)
-        return vf.dot(self, b)
-
-    def clip(self, min: "Like | None" = None, max: "Like | None" = None, out: None = None) -> "Array":
-        _no_out(out)
-        return vf.clip(self, min, max)
-
-    def round(self, decimals: int = 0, out: None = None) -> "Array":
-        _no_out(out)
-        return vf.round(self, decimals)
-
-    def sum(
-        self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
-    ) -> "Array":
-        _no_out(out)
-        return vf.sum(self, axis, dtype=dtype, keepdims=keepdims)
-
-    def mean(
-        self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
-    ) -> "Array":
-        _no_out(out)
-        return vf.mean(self, axis, dtype=dtype, keepdims=keepdims)
-
-    def var(self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, **options: Any) -> "Array":
-        _no_out(out)
-        return vf.var(self, axis, dtype=dtype, **options)
-
-    def std(self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, **options: Any) -> "Array":
-        _no_out(out)
-        return vf.std(self, axis, dtype=dtype, **options)
-
-    def min(self, axis: Axis = None, out: None = None, keepdims: bool = False) -> "Array":
-        _no_out(out)
-        return vf.min(self, axis, keepdims=keepdims)
-
-    def max(self, axis: Axis = None, out: None = None, keepdims: bool = False) -> "Array":
-        _no_out(out)
-        return vf.max(self, axis, keepdims=keepdims)
-
-    def any(self, axis: Axis = None, out: None = None, keepdims: bool = False) -> "Array":
-        _no_out(out)
-        return vf.any(self, axis, keepdims=keepdims)
-
-    def all(self, axis: Axis = None, out: None = None, keepdims: bool = False) -> "Array":
-        _no_out(out)
-        return vf.all(self, axis, keepdims=keepdims)
 
 
 def wrap(node: Node, *sources: object) -> Array:
@@ -354,6 +328,13 @@ def view_of(x: Array, chosen: Layout, *, is_writable: bool = True) -> Array:
     view = wrap(graph.view(x._node, chosen), x)
     _aliases.adopt(x, view, chosen, is_writable=is_writable)
     return view
+
+
+def fitted(values: Node, shape: Shape) -> Node:
+    """`values` broadcast for assignment to `shape`, which may also drop leading axes of length one."""
+    while len(values.shape) > len(shape) and values.shape[0] == 1:
+        values = graph.reshape(values, values.shape[1:])
+    return graph.broadcast_to(values, shape)
 
 
 def as_array(x: Like, beside: object = None) -> Array:

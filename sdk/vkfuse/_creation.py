@@ -1,97 +1,44 @@
-"""Making arrays: from the host's data, or from nothing."""
+"""Making arrays from nothing."""
 
-import itertools
 import math
 import operator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse import _flush
-from vkfuse._array import Array, Like, settle, wrap
+from vkfuse._array import Array, Like, wrap
 from vkfuse._client.segment import Segment
-from vkfuse._client.session import session
+from vkfuse._conversion import NARROWED, asarray, promoted
+from vkfuse._device import check_device
 from vkfuse._indexing import ShapeLike, as_shape
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.dtypes import DType
 
-_NARROWED = {dtypes.FLOAT64: dtypes.FLOAT32, dtypes.COMPLEX128: dtypes.COMPLEX64}
-_PYTHON_TYPES = {bool, int, float, complex, list, tuple, range}
-
-
-def _is_plain_python(value: object) -> bool:
-    """Whether `value` is Python numbers alone, in lists and tuples, and so has no dtype of its own."""
-    level = [value]
-    while level:
-        kinds = set(map(type, level))
-        if not kinds <= _PYTHON_TYPES:
-            return False
-        nested = (each for each in level if isinstance(each, list | tuple)) if kinds & {list, tuple} else ()
-        level = list(itertools.chain.from_iterable(nested))
-    return True
-
-
-def asarray(obj: Like, /, dtype: DTypeLike | None = None, *, copy: bool | None = None) -> Array:
-    """A snapshot of `obj` in the daemon. It keeps its dtype; Python floats become float32."""
-    if type(obj) is Array and dtype is None and not copy:
-        return obj
-    wanted = None if dtype is None else dtypes.supported(dtype)
-    if isinstance(obj, Array):
-        if copy is False and wanted is not None and wanted != obj.dtype:
-            raise ValueError(f"asarray: a cast from {obj.dtype} to {wanted} cannot be made without a copy")
-        return astype(obj, obj.dtype if wanted is None else wanted, copy=bool(copy))
-    if copy is False:
-        raise ValueError("asarray: host data cannot reach the daemon without a copy")
-    if type(obj).__name__ in ("MaskedArray", "MaskedConstant"):
-        raise TypeError("asarray: masked arrays are not supported: pass x.filled(np.nan)")
-    values = np.asarray(obj)
-    if wanted is not None and values.dtype == object and _is_plain_python(obj):
-        values = np.asarray(obj, wanted)  # integers past 64 bits still fit a float
-    found = dtypes.supported(values.dtype) if wanted is None or values.dtype.kind not in "fc" else wanted
-    if wanted is None:
-        wanted = _NARROWED[found] if found in _NARROWED and _is_plain_python(obj) else found
-    elif not isinstance(obj, np.ndarray):
-        values = np.asarray(obj, wanted)  # Python integers that do not fit raise here
-    values = np.asarray(values, wanted, order="C")
-    if values.ndim == 0:
-        return wrap(graph.constant(values[()], wanted))
-    _flush.sweep()
-    array = wrap(session.upload(values.view(wanted)))
-    settle(array)
-    return array
-
-
-def array(obj: Like, /, dtype: DTypeLike | None = None) -> Array:
-    """`asarray` that never shares with `obj`."""
-    return asarray(obj, dtype, copy=True)
-
-
-def astype(x: Like, dtype: DTypeLike, /, *, copy: bool = True) -> Array:
-    x = x if isinstance(x, Array) else asarray(x)
-    wanted = x.dtype if dtype is x.dtype else dtypes.supported(dtype)
-    return x if wanted == x.dtype and not copy else wrap(graph.cast(x._node, wanted), x)
+_INT64_REACH = 1 << 62
 
 
 def _or(dtype: DTypeLike | None, default: DType) -> DType:
     return default if dtype is None else dtypes.supported(dtype)
 
 
-def full(shape: ShapeLike, fill_value: Like, dtype: DTypeLike | None = None) -> Array:
-    value = asarray(fill_value, dtype)
+def full(shape: ShapeLike, fill_value: Like, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
+    value = asarray(fill_value, dtype, device=device)
     return wrap(graph.copy(graph.broadcast_to(value._node, as_shape(shape))), value)
 
 
-def zeros(shape: ShapeLike, dtype: DTypeLike | None = None) -> Array:
+def zeros(shape: ShapeLike, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
+    check_device(device)
     return wrap(graph.full(as_shape(shape), 0, _or(dtype, dtypes.FLOAT32)))
 
 
-def ones(shape: ShapeLike, dtype: DTypeLike | None = None) -> Array:
+def ones(shape: ShapeLike, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
+    check_device(device)
     return wrap(graph.full(as_shape(shape), 1, _or(dtype, dtypes.FLOAT32)))
 
 
-def empty(shape: ShapeLike, dtype: DTypeLike | None = None) -> Array:
-    return zeros(shape, dtype)
+def empty(shape: ShapeLike, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
+    return zeros(shape, dtype, device=device)
 
 
 def host_empty(shape: ShapeLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
@@ -100,49 +47,122 @@ def host_empty(shape: ShapeLike, dtype: DTypeLike | None = None) -> NDArray[Any]
     return np.ndarray(lengths, wanted, Segment.create_for_user(max(1, math.prod(lengths) * wanted.itemsize)))
 
 
-def full_like(x: Like, /, fill_value: Like, dtype: DTypeLike | None = None) -> Array:
+def full_like(
+    x: Like, /, fill_value: Like, dtype: DTypeLike | None = None, *,
+    shape: ShapeLike | None = None, device: str | None = None,
+) -> Array:  # fmt: skip
     x = asarray(x)
-    return full(x.shape, fill_value, _or(dtype, x.dtype))
+    return full(x.shape if shape is None else shape, fill_value, _or(dtype, x.dtype), device=device)
 
 
-def zeros_like(x: Like, /, dtype: DTypeLike | None = None) -> Array:
-    return full_like(x, 0, dtype)
+def zeros_like(
+    x: Like, /, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None, device: str | None = None
+) -> Array:
+    return full_like(x, 0, dtype, shape=shape, device=device)
 
 
-def ones_like(x: Like, /, dtype: DTypeLike | None = None) -> Array:
-    return full_like(x, 1, dtype)
+def ones_like(
+    x: Like, /, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None, device: str | None = None
+) -> Array:
+    return full_like(x, 1, dtype, shape=shape, device=device)
 
 
-def empty_like(x: Like, /, dtype: DTypeLike | None = None) -> Array:
-    return zeros_like(x, dtype)
+def empty_like(
+    x: Like, /, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None, device: str | None = None
+) -> Array:
+    return zeros_like(x, dtype, shape=shape, device=device)
 
 
-def eye(n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: DTypeLike | None = None) -> Array:
+def _against_diagonal(comparison: str, n_rows: int, n_cols: int | None, k: int, dtype: DTypeLike | None) -> Array:
+    """Whether each element's row plus `k` compares so with its column."""
     rows, columns = as_shape((n_rows, n_rows if n_cols is None else n_cols))
     row = graph.view(graph.positions(rows), layout.dense((rows, 1)))
-    on_diagonal = graph.apply("equal", graph.apply("add", row, operator.index(k)), graph.positions(columns))
-    return wrap(graph.cast(on_diagonal, _or(dtype, dtypes.FLOAT32)))
+    shifted = graph.apply("add", row, min(max(operator.index(k), -rows), columns))
+    return wrap(graph.cast(graph.apply(comparison, shifted, graph.positions(columns)), _or(dtype, dtypes.FLOAT32)))
+
+
+def eye(
+    n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: DTypeLike | None = None, *, device: str | None = None
+) -> Array:
+    check_device(device)
+    return _against_diagonal("equal", n_rows, n_cols, k, dtype)
+
+
+def identity(n: int, dtype: DTypeLike | None = None) -> Array:
+    return eye(n, dtype=dtype)
+
+
+def tri(n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: DTypeLike | None = None) -> Array:
+    """Ones on and below diagonal `k`, zeros above."""
+    return _against_diagonal("greater_equal", n_rows, n_cols, k, dtype)
+
+
+def _triangle(name: str, comparison: str, x: Array, k: int) -> Array:
+    if x.ndim == 0:
+        raise ValueError(f"{name}: takes a vector or matrices, not a 0-d array")
+    kept = _against_diagonal(comparison, x.shape[-2:][0], x.shape[-1], k, dtypes.BOOL)
+    return wrap(graph.where(kept._node, x._node, graph.constant(0, x.dtype)), x)
+
+
+def tril(x: Like, /, k: int = 0) -> Array:
+    return _triangle("tril", "greater_equal", asarray(x), k)
+
+
+def triu(x: Like, /, k: int = 0) -> Array:
+    return _triangle("triu", "less_equal", asarray(x), k)
 
 
 def arange(
-    start: float | None = None, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None
+    start: Any = None, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None, *, device: str | None = None
 ) -> Array:
+    check_device(device)
     if stop is None:
-        start, stop = None, start
+        start, stop = 0, start
     if stop is None:
         raise TypeError("arange: stop must be given")
-    start = 0 if start is None else start
-    if not all(isinstance(each, int | np.integer) for each in (start, stop, step)):
+    given = (0 if start is None else start, stop, step)
+    start, stop, step = numbers = [each.item() if isinstance(each, Array | np.generic) else each for each in given]
+    if not all(isinstance(each, int) for each in numbers):
         # Fractional steps need float64 to land on NumPy's values, so they are counted out on the host.
         return asarray(np.arange(start, stop, step), _or(dtype, dtypes.FLOAT32))
-    count = max(0, -((int(start) - int(stop)) // int(step)))
+    if max(map(abs, numbers)) >= _INT64_REACH:
+        return asarray(range(start, stop, step), _or(dtype, dtypes.INT64))
+    count = max(0, -((start - stop) // step))
     values = graph.apply("add", graph.apply("multiply", graph.positions(count), int(step)), int(start))
     return wrap(graph.cast(values, _or(dtype, dtypes.INT64)))
 
 
-def linspace(start: Any, stop: Any, /, num: int = 50, endpoint: bool = True, dtype: DTypeLike | None = None) -> Array:
-    values = np.linspace(start, stop, num, endpoint, dtype=dtype)
-    return asarray(values, _NARROWED.get(values.dtype) if dtype is None else dtype)
+def linspace(
+    start: Any, stop: Any, /, num: int = 50, endpoint: bool = True, dtype: DTypeLike | None = None, *,
+    device: str | None = None,
+) -> Array:  # fmt: skip
+    check_device(device)
+    if not isinstance(start, Array) and not isinstance(stop, Array):
+        values = np.linspace(start, stop, num, endpoint, dtype=dtype)
+        return asarray(values, NARROWED.get(values.dtype) if dtype is None else dtype)
+    (num,) = as_shape(num)
+    start, stop = promoted(start, stop, are_numbers_weak=True, at_least=float)
+    steps = max(1, num - bool(endpoint))
+    index = arange(num).reshape(num, *[1] * max(start.ndim, stop.ndim))
+    spaced = index.astype(start.dtype) * ((stop - start) / steps) + start
+    node = graph.where((index == steps)._node, stop._node, spaced._node)
+    wanted = _or(dtype, node.dtype)
+    return wrap(graph.cast(graph.apply("floor", node) if wanted.kind in "iu" else node, wanted), spaced)
+
+
+def meshgrid(*arrays: Like, indexing: Literal["xy", "ij"] = "xy", sparse: bool = False) -> tuple[Array, ...]:
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid: indexing must be 'xy' or 'ij', not {indexing!r}")
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    lines = [asarray(each) for each in arrays]
+    shape = tuple(lines[axis].size for axis in axes)
+    grids = []
+    for line, axis in zip(lines, axes, strict=True):
+        node = graph.reshape(line._node, tuple(n if each == axis else 1 for each, n in enumerate(shape)))
+        grids.append(wrap(node if sparse else graph.broadcast_to(node, shape), line))
+    return tuple(grids)
 
 
 e, pi, inf, nan, newaxis = math.e, math.pi, math.inf, math.nan, None

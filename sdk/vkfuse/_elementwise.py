@@ -4,12 +4,15 @@ import builtins
 import math
 import operator
 from collections.abc import Callable
+from typing import overload
 
 import numpy as np
 
+import vkfuse as vf
+from vkfuse import _aliases
 from vkfuse._array import Array, Like, as_operand, wrap
-from vkfuse._creation import asarray
-from vkfuse_plan import dtypes, graph, ops
+from vkfuse._conversion import asarray, promoted
+from vkfuse_plan import dtypes, graph, layout, ops
 from vkfuse_plan.graph import Node, Operand, apply
 
 Unary = Callable[[Like], Array]
@@ -66,7 +69,10 @@ def _logical(name: str, bitwise: str) -> Callable[..., Array]:
 
 add, subtract, multiply, divide = map(_binary, ("add", "subtract", "multiply", "divide"))
 floor_divide, remainder, atan2 = map(_binary, ("floor_divide", "remainder", "atan2"))
-minimum, maximum = map(_binary, ("minimum", "maximum"))
+minimum, maximum, hypot, logaddexp = map(_binary, ("minimum", "maximum", "hypot", "logaddexp"))
+copysign, nextafter = map(_binary, ("copysign", "nextafter"))
+asinh, acosh, atanh, erf = map(_unary, ("asinh", "acosh", "atanh", "erf"))
+reciprocal, signbit = map(_unary, ("reciprocal", "signbit"))
 bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("bitwise_and", "bitwise_or", "bitwise_xor"))
 bitwise_left_shift, bitwise_right_shift = map(_binary, ("bitwise_left_shift", "bitwise_right_shift"))
 negative, abs, sign, square, sqrt, conj = map(_unary, ("negative", "abs", "sign", "square", "sqrt", "conj"))
@@ -125,7 +131,16 @@ def rint(x: Like, /) -> Array:
     return wrap(apply("round", as_operand(x)), x)
 
 
-def where(condition: Like, x1: Like, x2: Like, /) -> Array:
+@overload
+def where(condition: Like, /) -> tuple[Array, ...]: ...
+@overload
+def where(condition: Like, x1: Like, x2: Like, /) -> Array: ...
+def where(condition: Like, x1: "Like | None" = None, x2: "Like | None" = None, /) -> Array | tuple[Array, ...]:
+    """`x1` where `condition` holds and `x2` elsewhere. With the condition alone, `nonzero`."""
+    if x1 is None or x2 is None:
+        if x1 is not x2:
+            raise ValueError("where: give both x1 and x2, or neither")
+        return vf.nonzero(condition)
     return wrap(graph.where(as_operand(condition), as_operand(x1, x2), as_operand(x2, x1)), condition, x1, x2)
 
 
@@ -146,3 +161,88 @@ def clip(
         max = None if type(max) is int and max >= np.iinfo(x.dtype).max else max
     raised = x.copy() if min is None else maximum(x, min)
     return raised if max is None else minimum(raised, max)
+
+
+def _part(name: str, x: Array) -> Array:
+    view = wrap(apply(name, x._node), x)
+    _aliases.adopt(x, view, layout.dense(x.shape), is_writable=True, part=name)
+    return view
+
+
+def real(x: Like, /) -> Array:
+    x = asarray(x)
+    return _part("real", x) if x.dtype.kind == "c" else x
+
+
+def imag(x: Like, /) -> Array:
+    x = asarray(x)
+    return _part("imag", x) if x.dtype.kind == "c" else vf.broadcast_to(x.dtype.type(0), x.shape)
+
+
+def angle(z: Like, /, deg: bool = False) -> Array:
+    z = asarray(z)
+    radians = atan2(imag(z), real(z))
+    return rad2deg(radians) if deg else radians
+
+
+def _floating(name: str, x: Like) -> Array:
+    (x,) = promoted(x, at_least=float)
+    if x.dtype.kind == "c":
+        raise TypeError(f"{name}: not defined for ({x.dtype})")
+    return x
+
+
+def deg2rad(x: Like, /) -> Array:
+    return _floating("deg2rad", x) * (math.pi / 180)
+
+
+def rad2deg(x: Like, /) -> Array:
+    return _floating("rad2deg", x) * (180 / math.pi)
+
+
+def fabs(x: Like, /) -> Array:
+    return abs(_floating("fabs", x))
+
+
+def divmod(x1: Like, x2: Like, /) -> tuple[Array, Array]:
+    return floor_divide(x1, x2), remainder(x1, x2)
+
+
+def _unless_nan(extreme: Binary, x1: Like, x2: Like) -> Array:
+    x1, x2 = promoted(x1, x2, are_numbers_weak=True)
+    return where(isnan(x2), x1, where(isnan(x1), x2, extreme(x1, x2)))
+
+
+def fmin(x1: Like, x2: Like, /) -> Array:
+    return _unless_nan(minimum, x1, x2)
+
+
+def fmax(x1: Like, x2: Like, /) -> Array:
+    return _unless_nan(maximum, x1, x2)
+
+
+def isposinf(x: Like, /) -> Array:
+    return _floating("isposinf", x) == math.inf
+
+
+def isneginf(x: Like, /) -> Array:
+    return _floating("isneginf", x) == -math.inf
+
+
+def nan_to_num(
+    x: Like, /, copy: bool = True, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Array:
+    x = asarray(x, copy=True if copy else None)
+    if x.dtype.kind in "fc":
+        largest = float(np.finfo(x.dtype).max)
+        for part in (x.real, x.imag) if x.dtype.kind == "c" else (x,):
+            high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+            nan_, high_, low_ = (asarray(each, part.dtype) for each in (nan, high, low))
+            part[...] = where(isnan(part), nan_, where(isinf(part), where(part > 0, high_, low_), part))
+    return x
+
+
+def isclose(a: Like, b: Like, /, rtol: Like = 1e-5, atol: Like = 1e-8, equal_nan: bool = False) -> Array:
+    a, b = promoted(a, b, are_numbers_weak=True, at_least=float)
+    close = ((abs(a - b) <= add(atol, multiply(rtol, abs(b)))) & isfinite(b)) | (a == b)
+    return close | (isnan(a) & isnan(b)) if equal_nan else close

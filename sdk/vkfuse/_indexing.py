@@ -1,9 +1,9 @@
 """NumPy's basic indexing, and the checks on axes and shapes that users pass."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import EllipsisType
-from typing import SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
@@ -13,17 +13,12 @@ from vkfuse_plan.limits import MAX_RANK
 
 Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
 Key: TypeAlias = Index | tuple[Index, ...]
-Axis: TypeAlias = SupportsIndex | tuple[SupportsIndex, ...] | None
+Axis: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | None
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 
-def _integer(index: Index) -> int:
-    if not isinstance(index, bool | np.bool_) and getattr(index, "ndim", 0) == 0:
-        try:
-            return operator.index(index)  # type: ignore[arg-type]
-        except TypeError:
-            pass
-    raise IndexError(f"only integers, slices, ... and None are valid indices, not {type(index).__name__}")
+def out_of_bounds(index: int, axis: int, length: int) -> IndexError:
+    return IndexError(f"index {index} is out of bounds for axis {axis} with size {length}")
 
 
 def select(shape: Shape, key: Key) -> Layout:
@@ -49,10 +44,10 @@ def select(shape: Shape, key: Key) -> Layout:
                 chosen = range(*index.indices(n))
                 picked.append((len(chosen), stride * chosen.step))
                 offset += stride * chosen.start
-            elif -n <= (position := _integer(index)) < n:
+            elif -n <= (position := operator.index(index)) < n:
                 offset += stride * (position % n)
             else:
-                raise IndexError(f"index {position} is out of bounds for axis {axis} with size {n}")
+                raise out_of_bounds(position, axis, n)
     picked += [each for _, each in axes]
     return layout.strided(as_shape([n for n, _ in picked]), [stride for _, stride in picked], offset)
 
@@ -61,7 +56,7 @@ def as_axes(name: str, axis: Axis | Iterable[SupportsIndex], rank: int) -> tuple
     """Axes as non-negative numbers, in the order given. None is all of them."""
     if axis is None:
         return tuple(range(rank))
-    given = [operator.index(each) for each in axis] if isinstance(axis, tuple | list) else [operator.index(axis)]  # type: ignore[arg-type]
+    given = [operator.index(each) for each in axis] if np.iterable(axis) else [operator.index(axis)]
     for each in given:
         if not -rank <= each < rank:
             raise np.exceptions.AxisError(each, rank, name)
@@ -69,6 +64,15 @@ def as_axes(name: str, axis: Axis | Iterable[SupportsIndex], rank: int) -> tuple
     if len(set(axes)) < len(axes):
         raise ValueError(f"{name}: repeated axis in {axis}")
     return axes
+
+
+def as_axis(name: str, axis: SupportsIndex, rank: int) -> int:
+    return as_axes(name, operator.index(axis), rank)[0]
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The key that applies `index` to one axis."""
+    return (*[slice(None)] * axis, index, ...)
 
 
 def as_lengths(shape: ShapeLike) -> Shape:

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from vkfuse._array import Array, Like, as_array, as_operand, wrap
-from vkfuse._creation import asarray, full
-from vkfuse._elementwise import multiply
+from vkfuse._conversion import asarray
+from vkfuse._creation import full
 from vkfuse._flush import summary
 from vkfuse._indexing import Axis, as_axes
 from vkfuse_plan import dtypes, formulas, graph, layout, ops
@@ -33,19 +33,6 @@ def matmul(x1: Like, x2: Like, /) -> Array:
     b = graph.cast(b if len(b.shape) > 1 else graph.reshape(b, (k_b, 1)), counted)
     product = graph.cast(summary(graph.matmul(a, b)), dtype)
     return wrap(product if product.shape == shape else graph.reshape(product, shape), x1, x2)
-
-
-def dot(a: Like, b: Like, /) -> Array:
-    """`a * b` if either is 0-d, else `a @ b` for a vector or matrix `b`. As in NumPy, Python numbers are not weak."""
-    a, b = (np.asarray(each) if isinstance(each, int | float | complex) else each for each in (a, b))
-    a, b = as_array(a, b), as_array(b, a)
-    if a.ndim == 0 or b.ndim == 0:
-        return multiply(a, b)
-    if b.ndim > 2:
-        raise ValueError(f"dot: {a.shape} by {b.shape}: the second must have at most two dimensions; use @ for stacks")
-    if a.shape[-1] != b.shape[0]:
-        raise ValueError(f"dot: {a.shape} by {b.shape}: inner sizes {a.shape[-1]} and {b.shape[0]} must match")
-    return matmul(a, b)
 
 
 def _real(name: str, *arrays: Array) -> tuple[DType, DType]:

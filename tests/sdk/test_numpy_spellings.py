@@ -50,19 +50,12 @@ def test_the_builtin_round_is_lazy_but_for_one_number():
     assert isinstance(round(x[1], 0), vf.Array)
 
 
-def test_numpy_reshapes_in_other_orders_itself():
-    x = _VALUES["x"]
-    np.testing.assert_array_equal(np.reshape(vf.asarray(x), (2, 6), order="F"), x.reshape(2, 6, order="F"))
-
-
 @pytest.mark.parametrize(
     ("expression", "error", "message"),
     [
         ("x.dot(x)", ValueError, "dot: .* inner sizes 4 and 3"),
-        ("x.T.dot(s)", ValueError, "dot: .* at most two dimensions"),
         ("v.diagonal()", ValueError, "diagonal: .* two dimensions"),
-        ("s.diagonal()", ValueError, "diagonal: .* two dimensions"),
-        ("x.reshape(-1, order='F')", TypeError, "reshape: order='F'"),
+        ("x.reshape(-1, order='K')", ValueError, "reshape: order"),
         ("xp.clip(x, 0, a_min=1)", TypeError, "clip: .* twice"),
         ("xp.arange(step=2)", TypeError, "arange: stop"),
     ],

@@ -38,7 +38,7 @@ class FallbackWarning(RuntimeWarning):
     """A large group ran on the CPU although the daemon has a GPU."""
 
 
-def _level_of_user() -> int:
+def level_of_user() -> int:
     """The `stacklevel`, from the caller, of the first frame outside vkfuse."""
     level, frame = 1, sys._getframe(1)
     while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "vkfuse":
@@ -171,7 +171,7 @@ class Connection:
         while (reply := self._receive()).serial != serial:
             pass
         while self._warnings:
-            warnings.warn(self._warnings.pop(), FallbackWarning, stacklevel=_level_of_user())
+            warnings.warn(self._warnings.pop(), FallbackWarning, stacklevel=level_of_user())
         if reply.failure is not None:
             raise reply.failure.exception()
         return reply.answer

@@ -1,0 +1,154 @@
+"""Making arrays from what users have: NumPy's arrays, Python's numbers and lists, and other libraries' values."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+import vkfuse as vf
+from vkfuse import _flush
+from vkfuse._array import Array, Like, settle, wrap
+from vkfuse._client.session import session
+from vkfuse._device import check_device
+from vkfuse_plan import dtypes, graph
+from vkfuse_plan.dtypes import DType, OperandType
+from vkfuse_plan.limits import MAX_RANK
+
+NARROWED = {dtypes.FLOAT64: dtypes.FLOAT32, dtypes.COMPLEX128: dtypes.COMPLEX64}
+_NUMBERS = frozenset({bool, int, float, complex})
+_PYTHON_TYPES = _NUMBERS | {range}
+_REFUSED_KINDS = {
+    "O": "object", "U": "string", "S": "string", "T": "string", "M": "datetime", "m": "timedelta", "V": "structured",
+}  # fmt: skip
+
+
+def leaf_types(value: object) -> set[type]:
+    """The types of all that `value` holds in nested lists and tuples."""
+    found: set[type] = set()
+    level = [value]
+    for _ in range(MAX_RANK + 1):
+        kinds = set(map(type, level))
+        leaves = {kind for kind in kinds if not issubclass(kind, list | tuple)}
+        found |= leaves
+        if leaves == kinds:
+            return found
+        level = list(itertools.chain.from_iterable(each for each in level if isinstance(each, list | tuple)))
+    raise ValueError(f"an array has at most {MAX_RANK} dimensions: these lists are nested deeper")
+
+
+def _is_a(kind: type, library: str, name: str) -> bool:
+    """`issubclass` without importing the library."""
+    return any(each.__name__ == name and each.__module__.partition(".")[0] == library for each in kind.__mro__)
+
+
+def _numbers_only(values: NDArray[Any], source: str) -> NDArray[Any]:
+    if (kind := _REFUSED_KINDS.get(values.dtype.kind)) is not None:
+        raise TypeError(f"asarray: {kind} arrays are not supported, only numbers: {source} has dtype {values.dtype}")
+    return values
+
+
+def on_host(obj: Any) -> NDArray[Any]:
+    """The numbers in anything that is not one of our arrays."""
+    kind = type(obj)
+    if kind is np.ndarray:
+        values = obj
+    elif _is_a(kind, "numpy", "MaskedArray"):
+        raise TypeError("asarray: masked arrays are not supported: pass x.filled(np.nan)")
+    elif _is_a(kind, "torch", "Tensor"):  # NumPy has no bfloat16 or float8, and float32 holds them exactly
+        is_foreign = obj.is_floating_point() and str(obj.dtype).removeprefix("torch.") not in dtypes.DTYPES
+        values = (obj.float() if is_foreign else obj).numpy(force=True)
+    elif _is_a(kind, "pandas", "DataFrame") and obj.shape[1]:  # as a whole, columns of mixed kinds become objects
+        columns = [_numbers_only(np.asarray(column), f"column {name!r}") for name, column in obj.items()]
+        values = np.stack(columns, axis=1)
+    elif hasattr(kind, "__dlpack__") and not hasattr(kind, "__array__"):
+        values = np.from_dlpack(obj, device="cpu")
+    else:
+        values = np.asarray(obj)
+    if values.dtype == dtypes.BOOL and values.view(np.uint8).max(initial=0) > 1:  # as in PIL's one-bit images
+        return np.asarray(values.view(np.uint8) != 0)
+    return _numbers_only(values, f"this {kind.__name__}")
+
+
+def _from_python(obj: Any, wanted: DType | None) -> NDArray[Any]:
+    if wanted is not None:
+        return np.asarray(obj, wanted)  # integers that do not fit raise here
+    values = _numbers_only(np.asarray(obj), f"this {type(obj).__name__}")
+    return values.astype(NARROWED.get(values.dtype, values.dtype), copy=False)
+
+
+def asarray(
+    obj: Like, /, dtype: DTypeLike | None = None, order: str | None = None, *,
+    device: str | None = None, copy: bool | None = None,
+) -> Array:  # fmt: skip
+    """A snapshot of `obj` in the daemon. It keeps its dtype; Python floats become float32. `order` has no effect."""
+    if type(obj) is Array and dtype is None and device is None and not copy:
+        return obj
+    check_device(device)
+    wanted = None if dtype is None else dtypes.supported(dtype)
+    if isinstance(obj, Array):
+        if copy is False and wanted is not None and wanted != obj.dtype:
+            raise ValueError(f"asarray: a cast from {obj.dtype} to {wanted} cannot be made without a copy")
+        return astype(obj, obj.dtype if wanted is None else wanted, copy=bool(copy))
+    if copy is False:
+        raise ValueError("asarray: host data cannot reach the daemon without a copy")
+    leaves = leaf_types(obj) if isinstance(obj, list | tuple) else {type(obj)}
+    if leaves <= _PYTHON_TYPES:
+        values = _from_python(obj, wanted)
+    elif isinstance(obj, list | tuple) and not all(map(_is_numpys, leaves - _PYTHON_TYPES)):
+        return vf.stack(obj if wanted is None else [asarray(each, wanted) for each in obj])
+    else:
+        values = on_host(obj)
+    wanted = dtypes.supported(values.dtype) if wanted is None else wanted
+    values = np.asarray(values, wanted, order="C")
+    if values.ndim == 0:
+        return wrap(graph.constant(values[()], wanted))
+    _flush.sweep()
+    array = wrap(session.upload(values.view(wanted)))
+    settle(array)
+    return array
+
+
+def _is_numpys(kind: type) -> bool:
+    return kind is np.ndarray or issubclass(kind, np.generic)
+
+
+def array(obj: Like, /, dtype: DTypeLike | None = None, *, copy: bool | None = True, ndmin: int = 0) -> Array:
+    """`asarray` that by default never shares with `obj`."""
+    x = asarray(obj, dtype, copy=copy)
+    return x if x.ndim >= ndmin else x[(None,) * (ndmin - x.ndim)]
+
+
+def copy(x: Like, /) -> Array:
+    return asarray(x, copy=True)
+
+
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Array:
+    if isinstance(x, Array):
+        return asarray(x, device=device, copy=copy)
+    if copy is False:
+        raise BufferError("from_dlpack: another library's data cannot reach the daemon without a copy")
+    return asarray(np.from_dlpack(x, device="cpu"), device=device)
+
+
+def astype(x: Like, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Array:
+    check_device(device)
+    x = x if isinstance(x, Array) else asarray(x, dtype if leaf_types(x) <= _PYTHON_TYPES else None)
+    wanted = x.dtype if dtype is x.dtype else dtypes.supported(dtype)
+    return x if wanted == x.dtype and not copy else wrap(graph.cast(x._node, wanted), x)
+
+
+def promoted(*values: Like, are_numbers_weak: bool = False, at_least: OperandType = dtypes.BOOL) -> list[Array]:
+    """`values` as arrays of one dtype. Python's floats go straight to it, without a stop at float32."""
+    arrays = [None if type(each) in _NUMBERS else asarray(each) for each in values]
+    types: list[OperandType] = [
+        x.dtype if x is not None else type(value) if are_numbers_weak else dtypes.DEFAULTS[type(value)]
+        for x, value in zip(arrays, values, strict=True)
+    ]
+    if at_least is not dtypes.BOOL:
+        types.append(at_least)
+    dtype = dtypes.result_type(*{(type(each), each): each for each in types}.values())
+    return [
+        asarray(value if x is None or (x.dtype != dtype and isinstance(value, list | tuple)) else x, dtype)
+        for x, value in zip(arrays, values, strict=True)
+    ]

@@ -1,0 +1,144 @@
+"""NumPy's functions that mean something else than ours of the same name, or that only NumPy names.
+
+Each has NumPy's parameters, and raises NotImplementedError for a case that it leaves to NumPy.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import vkfuse as vf
+from vkfuse import _selection, linalg
+from vkfuse._array import Array, Like, as_array
+from vkfuse._conversion import asarray, promoted
+from vkfuse._methods import Casting
+from vkfuse._numpy.outputs import deliver
+from vkfuse_plan import layout
+
+
+def _cov(
+    m: Like, y: "Like | None" = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None,
+    fweights: "Like | None" = None, dtype: DTypeLike | None = None,
+) -> Array:  # fmt: skip
+    given = [asarray(each, dtype) for each in (promoted(m) if y is None else promoted(m, y))]
+    if any(each.dtype.kind == "c" or each.ndim > 2 or each.size == 0 for each in given):
+        raise NotImplementedError
+    if ddof is not None and ddof != int(ddof):
+        raise ValueError(f"cov: ddof must be an integer, not {ddof}")
+    if fweights is not None and not isinstance(fweights, Array):
+        counts = np.asarray(fweights)
+        if np.any(counts < 0) or np.any(counts != counts.round()):
+            raise NotImplementedError
+    columns = [vf.atleast_2d(each).T if rowvar or each.ndim < 2 else each for each in given]
+    x = columns[0] if y is None else vf.concat(columns, 1)
+    result = vf.cov(x, ddof=int(not bias) if ddof is None else ddof, weights=fweights)
+    return result.squeeze() if result.size == 1 else result
+
+
+def _corrcoef(x: Like, y: "Like | None" = None, rowvar: bool = True, dtype: DTypeLike | None = None) -> Array:
+    covariance = _cov(x, y, rowvar, dtype=dtype)
+    if covariance.ndim == 0:
+        return covariance / covariance
+    deviations = vf.sqrt(vf.diag(covariance))
+    return vf.clip(covariance / deviations[:, None] / deviations, -1, 1)
+
+
+def _cross(a: Like, b: Like, axis: int = -1) -> Array:
+    a, b = promoted(a, b)
+    if any(each.shape[axis:][:1] != (3,) for each in (a, b)):
+        raise NotImplementedError
+    return vf.cross(a, b, axis=axis)
+
+
+def _pinv(a: Like, rcond: "Like | None" = None, rtol: "Like | None" = 1e-15) -> Array:
+    return linalg.pinv(a, rtol=rtol if rcond is None else rcond)
+
+
+def _is_real(matrix: Array, eigenvalues: Array) -> bool:
+    """Whether this NumPy would give real results. Some do when all eigenvalues are real, and that takes a wait."""
+    if matrix.dtype.kind == "c" or np.linalg.eigvals(np.eye(1)).dtype.kind == "c":
+        return False
+    return not vf.any(eigenvalues.imag)
+
+
+def _eig(a: Array) -> linalg.EigResult:
+    values, vectors = linalg.eig(a)
+    return linalg.EigResult(values.real, vectors.real) if _is_real(a, values) else linalg.EigResult(values, vectors)
+
+
+def _eigvals(a: Array) -> Array:
+    values = linalg.eigvals(a)
+    return values.real if _is_real(a, values) else values
+
+
+def _unique(
+    ar: Like, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False,
+    axis: int | None = None, equal_nan: bool = True, sorted: bool = True,
+) -> Any:  # fmt: skip
+    if axis is not None and (np.ndim(ar) != 1 or axis not in (0, -1)):
+        raise NotImplementedError
+    return vf.unique(ar, return_index, return_inverse, return_counts, equal_nan=equal_nan)
+
+
+def _copyto(dst: Like, src: Like, casting: Casting = "same_kind", where: Like = True) -> None:
+    if not isinstance(dst, Array | np.ndarray):
+        raise NotImplementedError
+    is_weak = type(src) in (int, float, complex)
+    source = asarray(src, vf.result_type(dst.dtype, src)) if is_weak else as_array(src, dst)  # type: ignore[arg-type]
+    while source.ndim > dst.ndim and source.shape[0] == 1:
+        source = source[0, ...]
+    deliver("copyto", source, dst, casting, where)
+
+
+def _fill_diagonal(a: Array, val: Like) -> None:
+    if a.ndim != 2:
+        raise NotImplementedError
+    n = min(a.shape)
+    vf.einsum("ii->i", a[:n, :n]).flat = val
+
+
+def _written(x: Like) -> Array:
+    if not isinstance(x, Array):
+        raise NotImplementedError
+    return x
+
+
+def _put(a: Like, ind: Like, v: Like, mode: _selection.Mode = "raise") -> None:
+    vf.put(_written(a), ind, v, mode)
+
+
+def _put_along_axis(arr: Like, indices: Like, values: Like, axis: int | None) -> None:
+    vf.put_along_axis(_written(arr), indices, values, axis)
+
+
+def _shares(test: Callable[..., bool], a: Like, b: Like, /, max_work: Any = None) -> bool:
+    """NumPy's own test, on arrays with the same strides in memory that is never touched."""
+    if not isinstance(a, Array) or not isinstance(b, Array) or 0 in (a.size, b.size):
+        return False
+    if a._alias is None or b._alias is None:
+        return a is b
+    if a._alias.family is not b._alias.family or {a._alias.part, b._alias.part} == {"real", "imag"}:
+        return False
+    places = a._alias.layout, b._alias.layout
+    memory = np.empty(max(layout.extent(each)[1] for each in places) + 1, np.uint8)
+    return test(*(np.ndarray(each.shape, np.uint8, memory, each.offset, each.strides) for each in places))
+
+
+ADAPTERS: dict[str, Callable[..., Any]] = {
+    "cov": _cov,
+    "corrcoef": _corrcoef,
+    "cross": _cross,
+    "unique": _unique,
+    "copyto": _copyto,
+    "fill_diagonal": _fill_diagonal,
+    "put": _put,
+    "put_along_axis": _put_along_axis,
+    "shares_memory": functools.partial(_shares, np.shares_memory),
+    "may_share_memory": functools.partial(_shares, np.may_share_memory),
+    "linalg.pinv": _pinv,
+    "linalg.eig": _eig,
+    "linalg.eigvals": _eigvals,
+}

@@ -1,0 +1,109 @@
+"""`__array_function__`: NumPy's arguments, by NumPy's names, handed to our function of the same name."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import vkfuse as vf
+from vkfuse._array import Array
+from vkfuse._numpy.adapters import ADAPTERS
+from vkfuse._numpy.host import through_host
+from vkfuse._numpy.outputs import deliver
+
+Function = Callable[..., Any]
+
+# They look at shapes and dtypes only.
+_INQUIRIES = frozenset({
+    "shape", "ndim", "size", "result_type", "can_cast", "common_type", "iscomplexobj", "isrealobj",
+    "diag_indices_from", "tril_indices_from", "triu_indices_from",
+})  # fmt: skip
+# Their work is the host's by nature: files and text, and new arrays with NumPy's default dtypes, through `like=`.
+_HOSTS_OWN = frozenset({
+    "save", "savez", "savez_compressed", "savetxt", "array2string", "array_repr", "array_str", "array", "asarray",
+    "asanyarray", "ascontiguousarray", "arange", "empty", "eye", "full", "identity", "ones", "tri", "zeros",
+})  # fmt: skip
+# Hints on memory and method, which change no value.
+_HINTS = frozenset({"subok", "overwrite_input", "kind"})
+_ORDER_IS_A_HINT = frozenset({"copy", "empty_like", "zeros_like", "ones_like", "full_like", "einsum"})
+
+
+class _Counterpart(NamedTuple):
+    function: Function
+    # NumPy's parameters in order, or None if it takes any number. Those without a default are passed on by position.
+    positional: tuple[str, ...] | None
+    defaults: dict[str, Any]
+    accepted: frozenset[str]
+    ignored: frozenset[str]
+
+
+def _name(function: Function) -> str:
+    return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+
+
+@functools.cache
+def counterpart(function: Function) -> _Counterpart | None:
+    name = _name(function)
+    module = {"numpy": vf, "numpy.linalg": vf.linalg, "numpy.fft": vf.fft}.get(function.__module__)
+    if name in ADAPTERS:
+        ours = ADAPTERS[name]
+    elif module is not None and function.__name__ in module.__all__ and name not in _INQUIRIES | _HOSTS_OWN:
+        ours = getattr(module, function.__name__)
+    else:
+        return None
+    accepted = frozenset(inspect.signature(ours).parameters)
+    # Not every NumPy gives signatures for its C functions. Ours begin with the same parameters.
+    parameters = inspect.signature(function if inspect.isfunction(inspect.unwrap(function)) else ours).parameters
+    is_variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+    positional = tuple(each.name for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    defaults = {
+        each.name: each.default
+        for each in parameters.values()
+        if each.default is not each.empty and (each.kind != each.POSITIONAL_ONLY)
+    }
+    hints = _HINTS | ({"order"} if name in _ORDER_IS_A_HINT else set())
+    return _Counterpart(ours, None if is_variadic else positional, defaults, accepted, hints - accepted)
+
+
+def _call(name: str, ours: _Counterpart, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Raises NotImplementedError for arguments that our function lacks, or that are wrong: NumPy says so best."""
+    if ours.positional is None:
+        operands, given = list(args), kwargs
+    else:
+        given = dict(zip(ours.positional, args, strict=False), **kwargs)
+        if len(given) < len(args) + len(kwargs):
+            raise NotImplementedError
+        operands = [given.pop(each) for each in ours.positional if each in given and each not in ours.defaults]
+    options = {}
+    for key, value in given.items():
+        default = ours.defaults.get(key, given)
+        if not (value is default or (type(value) is str and value == default) or key in ours.ignored):
+            options[key] = value
+    out = options.pop("out", None)
+    if not ours.accepted.issuperset(options):
+        raise NotImplementedError
+    result = ours.function(*operands, **options)
+    if out is None:
+        return result
+    if np.shape(out) != result.shape or not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise NotImplementedError  # whether that is allowed differs from one function to the next
+    return deliver(name, result, out, "same_kind")
+
+
+def _without_values(x: Any) -> Any:
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, Array) else x
+
+
+def call_function(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (ours := counterpart(function)) is not None:
+        try:
+            return _call(function.__name__, ours, args, kwargs)
+        except NotImplementedError:
+            pass
+    name = _name(function)
+    if name in _INQUIRIES:
+        return function(*map(_without_values, args), **{key: _without_values(each) for key, each in kwargs.items()})
+    lacking = f"numpy.{name}" if ours is None else f"numpy.{name} with these arguments"
+    return through_host(function, args, kwargs, lacking=None if name in _HOSTS_OWN else lacking)

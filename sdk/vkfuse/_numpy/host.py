@@ -1,0 +1,78 @@
+"""Running NumPy itself on copies of our arrays, for what vkfuse lacks."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+from vkfuse import _aliases
+from vkfuse._array import Array, view_of
+from vkfuse._client.connection import FallbackWarning, level_of_user
+from vkfuse._conversion import asarray
+from vkfuse_plan import dtypes, layout
+
+_warned: set[str] = set()
+
+
+def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `convert` applied to all that it holds in lists and tuples."""
+    if not isinstance(value, list | tuple):
+        return convert(value)
+    items = [_mapped(convert, each) for each in value]
+    return type(value)(*items) if hasattr(value, "_fields") else items if isinstance(value, list) else tuple(items)
+
+
+class _Copies:
+    """The arrays of one call on the host, and the way back for what NumPy made of them."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, tuple[Array, NDArray[Any], NDArray[Any]]] = {}
+        self._users_own: set[int] = set()
+
+    def to_host(self, value: Any) -> Any:
+        if not isinstance(value, Array):
+            self._users_own.add(id(value))
+            return value
+        if id(value) not in self._copies:
+            before = value.numpy()
+            given = before.copy()
+            given.flags.writeable = _aliases.is_writable(value)
+            self._copies[id(value)] = value, given, before
+        return self._copies[id(value)][1]
+
+    def write_back(self) -> None:
+        for array, given, before in self._copies.values():
+            if not np.array_equal(given.reshape(-1).view(np.uint8), before.reshape(-1).view(np.uint8)):
+                array[...] = given
+
+    def from_host(self, value: Any) -> Any:
+        """A view of a copy becomes the same view of the array."""
+        is_array = type(value) is np.ndarray and id(value) not in self._users_own
+        if not (is_array or isinstance(value, np.generic)) or value.dtype not in dtypes.NAMES:
+            return value
+        for array, given, _ in self._copies.values():
+            if value is given:
+                return array
+            if is_array and value.dtype == given.dtype and np.may_share_memory(value, given):
+                offset = (value.ctypes.data - byte_bounds(given)[0]) // value.itemsize
+                chosen = layout.strided(value.shape, [stride // value.itemsize for stride in value.strides], offset)
+                return view_of(array, chosen, is_writable=value.flags.writeable)
+        return asarray(value)
+
+
+def through_host(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, lacking: str | None
+) -> Any:
+    """NumPy's result as our arrays, and its writes made to ours. Warns once for each thing that is `lacking`."""
+    copies = _Copies()
+    on_host = {name: _mapped(copies.to_host, value) for name, value in kwargs.items()}
+    result = function(*_mapped(copies.to_host, args), **on_host)
+    if lacking is not None and lacking not in _warned:
+        message = f"vkfuse has no {lacking}: NumPy computes it in this process, on a copy of the values"
+        warnings.warn(message, FallbackWarning, stacklevel=level_of_user())
+        _warned.add(lacking)
+    copies.write_back()
+    return _mapped(copies.from_host, result)

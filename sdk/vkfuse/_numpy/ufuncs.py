@@ -1,0 +1,131 @@
+"""`__array_ufunc__`. The methods here raise NotImplementedError for what they lack, and NumPy then does the work."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import vkfuse as vf
+from vkfuse import _reductions, _selection
+from vkfuse._array import Array, Like, as_array
+from vkfuse._indexing import Axis
+from vkfuse._methods import Casting
+from vkfuse._numpy.host import through_host
+from vkfuse._numpy.outputs import deliver
+
+_REDUCTIONS = {
+    "add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max", "logical_and": "all", "logical_or": "any",
+}  # fmt: skip
+
+
+@functools.cache
+def counterpart(ufunc: np.ufunc) -> Callable[..., Any] | None:
+    """Our function of the same name, for NumPy's own ufuncs and SciPy's `erf`."""
+    name = ufunc.__name__
+    library = sys.modules.get("scipy.special") if name == "erf" else np
+    return getattr(vf, name) if name in vf.__all__ and getattr(library, name, None) is ufunc else None
+
+
+def _ours(ufunc: np.ufunc) -> Callable[..., Any]:
+    if (function := counterpart(ufunc)) is None:
+        raise NotImplementedError
+    return function
+
+
+def _in_loop(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: DTypeLike | None, casting: Casting) -> list[Array]:
+    """The inputs in the dtypes that NumPy computes in, when the result's dtype or the casting rule is given."""
+    operands = [each if type(each) in (int, float, complex) else vf.asarray(each) for each in inputs]
+    types = [each.dtype if isinstance(each, Array) else type(each) for each in operands]
+    signature = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),) * ufunc.nout
+    loop = ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=signature, casting=casting)
+    return [vf.asarray(each, wanted) for each, wanted in zip(inputs, loop, strict=False)]
+
+
+def _call(
+    ufunc: np.ufunc, *inputs: Any, out: tuple[Any, ...] | None = None, where: Like = True,
+    dtype: DTypeLike | None = None, casting: Casting = "same_kind", order: str = "K", subok: bool = True, **rest: Any,
+) -> Any:  # fmt: skip
+    function = _ours(ufunc)
+    if rest.keys() - ({"axis"} if ufunc is np.vecdot else set()):
+        raise NotImplementedError
+    if dtype is not None or casting in ("no", "equiv"):
+        inputs = tuple(_in_loop(ufunc, inputs, dtype, casting))
+    computed = function(*inputs, **rest)
+    results = []
+    for result, target in zip(computed if ufunc.nout > 1 else [computed], out or [None] * ufunc.nout, strict=True):
+        result = result if dtype is None else result.astype(dtype, copy=False)
+        if target is not None:
+            result = deliver(ufunc.__name__, result, target, casting, where)
+        elif where is not True:  # NumPy leaves the other elements undefined
+            result = vf.where(where, result, result.dtype.type(0))
+        results.append(result)
+    return tuple(results) if ufunc.nout > 1 else results[0]
+
+
+def _outer(ufunc: np.ufunc, a: Like, b: Like, **options: Any) -> Any:
+    a, b = as_array(a, b), as_array(b, a)
+    return _call(ufunc, a[(..., *[None] * b.ndim)], b, **options)
+
+
+def _into(ufunc: np.ufunc, result: Array, out: tuple[Any] | None) -> Any:
+    if out is not None and np.shape(out[0]) != result.shape:
+        raise ValueError(f"{ufunc.__name__}: out of shape {np.shape(out[0])} must have shape {result.shape}")
+    return result if out is None else deliver(ufunc.__name__, result, out[0], "unsafe")
+
+
+def _reduction(ufunc: np.ufunc) -> str:
+    if counterpart(ufunc) is None or ufunc.__name__ not in _REDUCTIONS:
+        raise NotImplementedError
+    return _REDUCTIONS[ufunc.__name__]
+
+
+def _reduce(
+    ufunc: np.ufunc, x: Like, axis: Axis = 0, dtype: DTypeLike | None = None, out: tuple[Any] | None = None,
+    **options: Any,
+) -> Any:  # fmt: skip
+    name = _reduction(ufunc)
+    if name in ("all", "any") and ("initial" in options or dtype not in (None, bool)):
+        raise NotImplementedError
+    if name in ("sum", "prod"):
+        options["dtype"] = dtype
+    return _into(ufunc, getattr(vf, name)(vf.asarray(x, dtype), axis, **options), out)
+
+
+def _accumulate(
+    ufunc: np.ufunc, x: Like, axis: int = 0, dtype: DTypeLike | None = None, out: tuple[Any] | None = None
+) -> Any:
+    name = _reduction(ufunc)
+    if name in ("all", "any"):
+        x, name = vf.asarray(x, bool), "min" if name == "all" else "max"
+    return _into(ufunc, _reductions.scan(name, x, axis, dtype), out)
+
+
+def _at(ufunc: np.ufunc, x: Like, key: Any, values: Like = 0) -> None:
+    if not isinstance(x, Array) or ufunc not in (np.add, np.subtract) or x.dtype.kind == "b":
+        raise NotImplementedError
+    added = vf.asarray(values, x.dtype) if x.dtype.kind in "fc" else vf.asarray(values)
+    if added.dtype.kind in "fc" and x.dtype.kind in "iu":  # NumPy then truncates after each addition
+        raise NotImplementedError
+    added = added.astype(x.dtype, copy=False)
+    _selection.store(x, key if isinstance(key, tuple) else (key,), added if ufunc is np.add else -added, add=True)
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "__call__": _call, "outer": _outer, "reduce": _reduce, "accumulate": _accumulate, "at": _at,
+}  # fmt: skip
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if method == "__call__" and not options and (function := counterpart(ufunc)) is not None:
+        return function(*inputs)
+    if method in _METHODS:
+        try:
+            return _METHODS[method](ufunc, *inputs, **options)
+        except NotImplementedError:
+            pass
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    lacking = f"{name} with these arguments" if counterpart(ufunc) else name
+    return through_host(getattr(ufunc, method), inputs, options, lacking=lacking)

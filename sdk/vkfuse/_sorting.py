@@ -1,0 +1,92 @@
+"""Sorting, and the searches that rest on it. Every sort is stable and puts NaN last."""
+
+import operator
+from typing import Literal, NamedTuple, SupportsIndex
+
+import numpy as np
+
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import asarray, promoted
+from vkfuse._indexing import as_axis
+from vkfuse._selection import take
+from vkfuse._shapes import moveaxis, ravel
+from vkfuse_plan import indexed, ordering
+
+
+class TopK(NamedTuple):
+    values: Array
+    indices: Array
+
+
+def gathered(x: Array, index: Array, axis: int = 0) -> Array:
+    """`take` for indices that are known to be in range, which fuses since it needs no check."""
+    node = indexed.gather(moveaxis(x, axis, 0)._node, [index._node], check=False)
+    return moveaxis(wrap(node, x, index), range(index.ndim), range(axis, axis + index.ndim)).copy()
+
+
+def _lines(name: str, x: Like, axis: SupportsIndex | None) -> tuple[Array, int]:
+    x = asarray(x)
+    return (ravel(x), 0) if axis is None else (x, as_axis(name, axis, x.ndim))
+
+
+def sort(
+    x: Like, /, axis: SupportsIndex | None = -1, kind: str | None = None, *,
+    descending: bool = False, stable: bool | None = True,
+) -> Array:  # fmt: skip
+    x, axis = _lines("sort", x, axis)
+    return wrap(ordering.sort(x._node, axis, descending=bool(descending)), x)
+
+
+def argsort(
+    x: Like, /, axis: SupportsIndex | None = -1, kind: str | None = None, *,
+    descending: bool = False, stable: bool | None = True,
+) -> Array:  # fmt: skip
+    x = asarray(x)
+    x, axis = _lines("argsort", x if x.ndim else x[None], axis)
+    return wrap(ordering.argsort(x._node, axis, descending=bool(descending)), x)
+
+
+def _partitioned(name: str, x: Like, kth: Like, axis: SupportsIndex | None) -> tuple[Array, int]:
+    x, axis = _lines(name, x, axis)
+    for each in map(operator.index, np.asarray(kth).flat):
+        if x.size and not -x.shape[axis] <= each < x.shape[axis]:
+            raise ValueError(f"{name}: kth {each} is out of bounds for length {x.shape[axis]}")
+    return x, axis
+
+
+def partition(x: Like, /, kth: Like, axis: SupportsIndex | None = -1) -> Array:
+    """A sorted array, which is partitioned at every `kth`."""
+    return sort(*_partitioned("partition", x, kth, axis))
+
+
+def argpartition(x: Like, /, kth: Like, axis: SupportsIndex | None = -1) -> Array:
+    return argsort(*_partitioned("argpartition", x, kth, axis))
+
+
+def topk(x: Like, /, k: int, axis: SupportsIndex = -1) -> TopK:
+    """The `k` largest values and their indices, descending. NaN is largest, and ties go to the lowest index."""
+    (x, axis), k = _lines("topk", x, axis), operator.index(k)
+    if not 0 <= k <= x.shape[axis]:
+        raise ValueError(f"topk: k = {k} must be between 0 and {x.shape[axis]}, the length of axis {axis}")
+    return TopK(*(wrap(node, x) for node in ordering.topk(x._node, k, axis)))
+
+
+def comparable(x1: Like, x2: Like) -> list[Array]:
+    """Both in one dtype. A Python integer widens it only where it does not fit."""
+    try:
+        return promoted(x1, x2, are_numbers_weak=True)
+    except OverflowError:
+        return promoted(x1, x2)
+
+
+def searchsorted(x1: Like, x2: Like, /, side: Literal["left", "right"] = "left", sorter: "Like | None" = None) -> Array:
+    table, values = comparable(x1, x2)
+    if table.ndim != 1:
+        raise ValueError(f"searchsorted: the sorted array must have one dimension, not shape {table.shape}")
+    if side not in ("left", "right"):
+        raise ValueError(f"searchsorted: side must be 'left' or 'right', not {side!r}")
+    if sorter is not None:
+        if np.shape(sorter) != table.shape:
+            raise ValueError(f"searchsorted: sorter of shape {np.shape(sorter)} must have shape {table.shape}")
+        table = take(table, sorter)
+    return wrap(ordering.searchsorted(table._node, values._node, right=side == "right"), table, values)

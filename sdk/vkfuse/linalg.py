@@ -1,0 +1,225 @@
+"""The array API standard's `linalg`, with NumPy's further arguments.
+
+Decompositions run on the daemon's CPU provider. Like all else they are lazy, so the `LinAlgError` of a singular or
+indefinite matrix comes with the first read of a result.
+"""
+
+import math
+import operator
+from typing import Any, Literal, NamedTuple, SupportsIndex
+
+import numpy as np
+from numpy.linalg import LinAlgError
+from numpy.typing import DTypeLike
+
+import vkfuse as vf
+from vkfuse._array import Array, Like, wrap
+from vkfuse._contractions import cross, tensordot, vecdot
+from vkfuse._conversion import asarray, promoted
+from vkfuse._indexing import Axis, as_axes
+from vkfuse._products import matmul
+from vkfuse._shapes import matrix_transpose
+from vkfuse_plan import dtypes, layout, routines
+
+__all__ = [
+    "LinAlgError", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul",
+    "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "norm", "outer", "pinv", "qr", "slogdet", "solve",
+    "svd", "svdvals", "tensordot", "trace", "vecdot", "vector_norm",
+]  # fmt: skip
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class QRResult(NamedTuple):
+    Q: Array
+    R: Array
+
+
+class SlogdetResult(NamedTuple):
+    sign: Array
+    logabsdet: Array
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
+def _matrices(name: str, x: Like) -> Array:
+    x = asarray(x)
+    if x.ndim < 2:
+        raise LinAlgError(f"{name}: shape {x.shape} must have at least two dimensions")
+    return x
+
+
+def _run(name: str, *matrices: Like) -> list[Array]:
+    arrays = promoted(*matrices, at_least=float)
+    if arrays[0].dtype == dtypes.FLOAT16:
+        raise TypeError(f"{name}: float16 is not supported: cast to float32")
+    return [wrap(node, *arrays) for node in routines.linalg(name, *(each._node for each in arrays))]
+
+
+def _adjoint(x: Array) -> Array:
+    return x.conj().mT
+
+
+def _lower(name: str, x: Like, triangle: str) -> Array:
+    """A matrix whose lower triangle says what the chosen triangle of a Hermitian `x` says."""
+    if triangle.upper() not in ("L", "U"):
+        raise ValueError(f"{name}: UPLO must be 'L' or 'U', not {triangle!r}")
+    x = _matrices(name, x)
+    return x if triangle.upper() == "L" else _adjoint(x)
+
+
+def cholesky(x: Like, /, *, upper: bool = False) -> Array:
+    (lower,) = _run("cholesky", _lower("cholesky", x, "U" if upper else "L"))
+    return _adjoint(lower) if upper else lower
+
+
+def det(x: Like, /) -> Array:
+    return _run("det", x)[0]
+
+
+def slogdet(x: Like, /) -> SlogdetResult:
+    return SlogdetResult(*_run("slogdet", x))
+
+
+def inv(x: Like, /) -> Array:
+    return _run("inv", x)[0]
+
+
+def solve(x1: Like, x2: Like, /) -> Array:
+    a, b = promoted(x1, x2)
+    return _run("solve", a, b[:, None])[0][..., 0] if b.ndim == 1 else _run("solve", a, b)[0]
+
+
+def eigh(x: Like, /, UPLO: str = "L") -> EigResult:
+    return EigResult(*_run("eigh", _lower("eigh", x, UPLO)))
+
+
+def eigvalsh(x: Like, /, UPLO: str = "L") -> Array:
+    return _run("eigvalsh", _lower("eigvalsh", x, UPLO))[0]
+
+
+def eig(x: Like, /) -> EigResult:
+    """Complex, even where all eigenvalues are real."""
+    return EigResult(*_run("eig", x))
+
+
+def eigvals(x: Like, /) -> Array:
+    return _run("eigvals", x)[0]
+
+
+def qr(x: Like, /, mode: Literal["reduced", "complete", "r"] = "reduced") -> Any:
+    if mode not in ("reduced", "complete", "r"):
+        raise NotImplementedError(f"qr: mode must be 'reduced', 'complete' or 'r', not {mode!r}")
+    factors = QRResult(*_run("qr_complete" if mode == "complete" else "qr", x))
+    return factors.R if mode == "r" else factors
+
+
+def svd(x: Like, /, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    return SVDResult(*_run("svd_full" if full_matrices else "svd", x)) if compute_uv else svdvals(x)
+
+
+def svdvals(x: Like, /) -> Array:
+    return _run("svdvals", x)[0]
+
+
+def _cutoff(x: Array, singular_values: Array, rtol: "Like | None") -> Array:
+    """For each matrix, the singular value up to which they count as zero."""
+    dtype = singular_values.dtype
+    share = asarray(max(x.shape[-2:]) * np.finfo(dtype).eps if rtol is None else rtol, dtype)
+    return share[..., None] * singular_values[..., :1]
+
+
+def pinv(x: Like, /, *, rtol: "Like | None" = None) -> Array:
+    x = _matrices("pinv", x)
+    u, s, vh = svd(x, full_matrices=False)
+    inverted = vf.where(s > _cutoff(x, s, rtol), 1 / s, 0)
+    return _adjoint(vh) @ (inverted[..., None] * _adjoint(u))
+
+
+def matrix_rank(x: Like, /, tol: "Like | None" = None, *, rtol: "Like | None" = None) -> Array:
+    x = asarray(x)
+    if tol is not None and rtol is not None:
+        raise ValueError("matrix_rank: give tol or rtol, not both")
+    if x.ndim < 2:
+        return vf.any(x).astype(dtypes.INT64)
+    s = svdvals(x)
+    return vf.count_nonzero(s > (_cutoff(x, s, rtol) if tol is None else asarray(tol, s.dtype)[..., None]), -1)
+
+
+def matrix_power(x: Like, n: int, /) -> Array:
+    x, n = _matrices("matrix_power", x), operator.index(n)
+    if x.shape[-1] != x.shape[-2]:
+        raise LinAlgError(f"matrix_power: the matrices of shape {x.shape} must be square")
+    if n == 0:
+        return vf.full(x.shape, vf.eye(x.shape[-1], dtype=x.dtype))
+    power = base = x.copy() if n > 0 else inv(x)
+    for bit in f"{abs(n):b}"[1:]:
+        power = power @ power @ base if bit == "1" else power @ power
+    return power
+
+
+def diagonal(x: Like, /, *, offset: int = 0) -> Array:
+    return vf.diagonal(x, offset, -2, -1)
+
+
+def trace(x: Like, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Array:
+    return vf.trace(x, offset, -2, -1, dtype)
+
+
+def outer(x1: Like, x2: Like, /) -> Array:
+    a, b = promoted(x1, x2)
+    if (a.ndim, b.ndim) != (1, 1):
+        raise ValueError(f"outer: takes two vectors, not shapes {a.shape} and {b.shape}")
+    return vf.outer(a, b)
+
+
+def vector_norm(x: Like, /, *, axis: Axis = None, keepdims: bool = False, ord: float = 2) -> Array:
+    (x,) = promoted(x, at_least=float)
+    if isinstance(ord, str):
+        raise ValueError(f"vector_norm: {ord!r} is an order for matrices, not vectors")
+    rounded = np.finfo(x.dtype).dtype
+    x = x.astype(dtypes.working(x.dtype), copy=False)
+    if ord == 2:
+        total = vf.sqrt(vf.sum(vf.square(abs(x) if x.dtype.kind == "c" else x), axis, keepdims=keepdims))
+    elif ord == math.inf:
+        total = vf.max(abs(x), axis, keepdims=keepdims, initial=0)
+    elif ord == -math.inf:
+        total = vf.min(abs(x), axis, keepdims=keepdims)
+    elif ord in (0, 1):
+        total = vf.sum(abs(x) if ord else x != 0, axis, keepdims=keepdims)
+    else:
+        total = vf.sum(abs(x) ** float(ord), axis, keepdims=keepdims) ** (1 / float(ord))
+    return total.astype(rounded, copy=False)
+
+
+def matrix_norm(x: Like, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro") -> Array:
+    x = _matrices("matrix_norm", x)
+    if ord in ("fro", "f"):
+        total = vector_norm(x, axis=(-2, -1))
+    elif ord == "nuc":
+        total = vf.sum(svdvals(x), -1)
+    elif not isinstance(ord, str) and abs(ord) in (1, 2, math.inf):
+        sizes = svdvals(x) if abs(ord) == 2 else vector_norm(x, axis=-2 if abs(ord) == 1 else -1, ord=1)
+        total = vf.max(sizes, -1, initial=0) if ord > 0 else vf.min(sizes, -1)
+    else:
+        raise ValueError(f"matrix_norm: ord must be 'fro', 'nuc', ±1, ±2 or ±inf, not {ord!r}")
+    return total[..., None, None] if keepdims else total
+
+
+def norm(x: Like, /, ord: Any = None, axis: Axis | SupportsIndex = None, keepdims: bool = False) -> Array:
+    """NumPy's `norm`: of vectors along one axis, of matrices along two."""
+    x = asarray(x)
+    axes = as_axes("norm", axis, x.ndim)
+    if len(axes) == 1 or (ord is None and axis is None):
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
+    if len(axes) != 2:
+        raise ValueError(f"norm: takes one axis or two, not {len(axes)}")
+    total = matrix_norm(vf.moveaxis(x, axes, (-2, -1)), ord="fro" if ord is None else ord)
+    return total.reshape(layout.kept(x.shape, axes, keepdims=keepdims))

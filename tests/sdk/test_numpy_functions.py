@@ -1,0 +1,186 @@
+"""NumPy's functions, ufuncs and methods on our arrays: NumPy's results, lazily or with one warning."""
+
+# ruff: noqa: E501
+
+import re
+import warnings
+
+import numpy as np
+import pytest
+from numpy.testing.overrides import get_overridable_numpy_array_functions
+from support.numpy_code import VALUES, assert_alike, expected, run
+
+import vkfuse as vf
+from vkfuse._numpy import functions, host
+
+pytestmark = pytest.mark.filterwarnings("error::vkfuse.FallbackWarning")
+
+LAZY = """
+np.sum(x, 0) | np.sum(a=k, axis=(0, 1), dtype=np.float32, keepdims=True) | np.sum(x, where=b, initial=2) | b.sum(1)
+np.prod(k, 1) | x.prod(0, None, None, True) | np.prod(x, where=b[0], initial=2) | np.nanprod(n, 0) | np.nansum(n, 1)
+np.mean(k) | x.mean(1, where=b) | np.nanmean(n, axis=0) | np.std(x, 1, None, None, 1) | x.var(ddof=2) | np.var(z, 0)
+np.std(x, correction=1) | np.nanstd(n[:, 0], ddof=1) | np.nanvar(n, 1) | np.nanmin(n, 0) | np.nanmax(n, 1)
+np.min(x, 0, initial=-0.5) | np.max(k, where=b, initial=-9) | np.amin(x[:0], 0, initial=1) | np.amax(n, 1) | np.ptp(k, 0)
+np.argmax(n, 1) | np.argmin(k) | s.argmax(keepdims=True) | np.any(b, 0) | np.all(k, 1, where=b) | np.count_nonzero(k, 0)
+np.cumsum(k) | b.cumsum(1) | np.cumprod(x, 0) | np.cumulative_sum(u, include_initial=True) | np.cumulative_prod(k, axis=1)
+np.average(x, 1, v) | np.average(s, (2, 0), s[:, 0].T) | np.average(k, weights=k * k) | np.average(x, 0, [0.1, 0.2, 0.7])
+np.median(x) | np.median(n, 1) | np.median(s, (0, 2), keepdims=True) | np.median(k, 0, overwrite_input=False)
+np.quantile(x, 0.3) | np.quantile(s, [0, 0.5, 1], axis=1) | np.percentile(f, 90, 0, keepdims=True) | np.percentile(k, 25)
+np.cov(x) | np.cov(x, rowvar=False) | np.cov(v) | np.cov(v, i, bias=True) | np.cov(x.T, v, False, ddof=2)
+np.cov(x, fweights=[1, 2, 0, 3]) | np.cov(f, dtype=np.float32) | np.cov(k) | np.corrcoef(x, rowvar=False) | np.corrcoef(v, i)
+np.clip(x, 0, 1) | np.clip(k, None, 2) | np.clip(x, min=v) | x.clip(max=0) | np.round(x, 1) | np.around(k, -1)
+np.where(b, x, 0) | np.real(z) | np.imag(z) | np.imag(k) | np.angle(z, deg=True) | z.conj() | b.conj() | divmod(k, 4)
+np.nan_to_num(n) | np.nan_to_num(n + 1j, nan=5, posinf=6) | np.isposinf(n) | np.isneginf(n) | np.isclose(n, n + 1e-9)
+np.isclose(n, 7, equal_nan=True) | np.isclose(k, x, 0.5, 2) | np.copy(x) | np.astype(x, np.float32) | x.astype(int)
+np.zeros_like(k) | np.ones_like(x, np.int8) | np.full_like(x, 0.1, shape=(2,)) | np.empty_like(x, order='C').shape
+np.linspace(v[1], v[2], 5) | np.linspace(v, 0.1, 3, False) | np.linspace(v[1], v[2], 1) | np.linspace(v[1], 9, 4, dtype=int)
+np.tril(s, 1) | np.triu(v) | np.triu(k, -1) | np.meshgrid(v, u, i) | np.meshgrid(v, u, indexing='ij', sparse=True)
+np.reshape(x, (2, 6), order='F') | x.T.reshape(-1, order='A') | np.ravel(s.T, 'K') | s.flatten('F') | np.ravel(x[:0])
+np.transpose(s, (1, 2, 0)) | np.swapaxes(s, 0, 2) | np.moveaxis(s, [0, 1], [-1, 0]) | np.matrix_transpose(s)
+np.expand_dims(x, (0, 3)) | np.squeeze(s[:1]) | np.flip(s, 1) | np.fliplr(x) | np.flipud(x) | np.rot90(s, 3, (1, 2))
+np.rot90(x) | np.atleast_1d(v[0]) | np.atleast_2d(v, x) | np.atleast_3d(v, x, v[0]) | np.broadcast_to(v, (2, 4))
+np.broadcast_arrays(v, x) | np.diag(v, 1) | np.diagonal(s, -1, 2, 1) | s.diagonal(1) | np.trace(k) | s.trace(1, 1, 2)
+np.unstack(s, axis=1) | np.split(x, 2, 1) | np.split(v, [1, 9]) | np.array_split(f, 3)
+np.concatenate([x, k]) | np.concatenate((x, host, x[:, :0]), 1) | np.concatenate([x, [0.1]], axis=None) | np.concatenate(s)
+np.concatenate([u, u], dtype=np.int32) | np.stack([v, i], -1) | np.hstack([v, 0.1]) | np.hstack([x, k]) | np.vstack([x, v])
+np.dstack([x, x]) | np.column_stack([v, x.T]) | np.append(v, [0.1]) | np.append(x, x, axis=1) | np.resize(v, (3, 3))
+np.roll(x, 5) | np.roll(s, (1, -2), (0, 2)) | np.roll(x, 1, (1, 1)) | np.tile(x, 2) | np.tile(v, (2, 0, 1))
+np.repeat(x, 2) | x.repeat([1, 0, 2], 0) | np.repeat(v[0], 3) | np.diff(k, 2) | np.diff(b, axis=0) | np.diff(v, prepend=0.1)
+np.pad(x, 1) | np.pad(k, ((0, 1), (2, 0)), constant_values=((1, 2), (3, 4))) | np.pad(x, (5, 2), 'edge')
+np.pad(x, 7, 'reflect') | np.pad(x, 7, mode='symmetric') | np.pad(v, (9, 0), 'wrap') | np.pad(v[:1], 2, 'reflect')
+np.take(x, i) | x.take([[0, -1]], 1) | np.take(v, k, mode='wrap') | np.take(v, [9, -9], mode='clip') | np.take(x, 1, 0)
+np.take_along_axis(x, np.argsort(x), 1) | np.take_along_axis(x, np.array([[0], [3], [-1]]), axis=1) | x.flat[2:9:3]
+np.sort(n) | np.sort(k, None) | np.sort(z, axis=0, kind='stable') | np.argsort(k, 0, stable=True) | x.argsort()
+np.partition(v, 1)[1] | v[np.argpartition(v, [0, -1])[-1]] | np.searchsorted(np.sort(v), x) | np.sort(i).searchsorted(2, 'right')
+np.searchsorted(u, 300) | np.searchsorted(v, 0.3, sorter=np.argsort(v)) | np.isin(k, i) | np.isin(n, [np.nan, 7], invert=True)
+np.isin(k.astype(np.int64) + 2**62, np.uint64([2**62 + 3, 2**63])) | np.isin(x, [])
+np.dot(x, v) | np.dot(x.T, s) | np.dot(s, v) | np.inner(x, s) | np.inner(v, 2) | np.outer(x, u) | np.vdot(z, z.T)
+np.kron(x, v) | np.tensordot(s, x) | np.tensordot(s, k, ([2, 1], [1, 0])) | np.tensordot(v, v, 0) | np.cross(q, q[0, :, :1].T)
+np.einsum('ij,kj', x, k) | np.einsum('bii->b', q) | np.einsum('...j,j->...', s, v) | np.einsum('ij,ij->i', b, b)
+np.einsum('bij,bjk,kl->li', q, p, x, optimize=True) | np.einsum(x, [0, 1], v, [1], [0]) | np.einsum('ij,ij', x[:1], k)
+np.einsum('i,j->ji', u, u) | np.einsum('a...,a...', s, q[:, :, :1]) | np.einsum('ij->', k) | np.einsum('Ba', x)
+la.cholesky(p) | la.cholesky(z @ z.conj().T, upper=True) | la.det(q) | la.slogdet(z) | la.inv(k[:, :3]) | la.qr(x)
+la.qr(x.T, 'complete') | la.qr(s, mode='r') | la.solve(q, x[:, 0]) | la.solve(p, x) | la.eigh(p) | abs(la.eigh(z, 'U')[1]) | la.eigvalsh(z, 'U')
+la.svd(x) | la.svd(s, False) | la.svd(z, compute_uv=False) | la.svdvals(s) | la.pinv(s) | la.pinv(x, 0.5) | la.pinv(z, rtol=None)
+la.matrix_rank(x.T @ x) | la.matrix_rank(s, 1.5) | la.matrix_power(q, 5) | la.matrix_power(p, -2) | la.matrix_power(k[:, :3], 0)
+la.norm(s) | la.norm(x, axis=1) | la.norm(z, 2) | la.norm(s, 1, (2, 0), True) | la.norm(k, -np.inf) | la.norm(v, 3) | la.norm(x, 'nuc')
+la.vector_norm(s, axis=(0, 2), ord=0) | la.matrix_norm(s, ord=-2, keepdims=True) | la.trace(q, offset=1) | la.diagonal(s)
+la.outer(v, u) | la.cross(q, p, axis=-2) | la.matmul(x, v) | la.tensordot(x, x) | la.vecdot(z, z, axis=0) | la.matrix_transpose(s)
+np.fft.fft(x, 6, 0) | np.fft.ifft(z, norm='ortho') | np.fft.rfft(f) | np.fft.irfft(z, 5) | np.fft.hfft(z) | np.fft.ihfft(k, norm='forward')
+np.fft.fft2(s) | np.fft.ifft2(z, (2, 5)) | np.fft.rfft2(s) | np.fft.irfft2(z) | np.fft.fftn(s, (2, -1), (0, 2)) | np.fft.ifftn(s)
+np.fft.rfftn(s, axes=(2, 1)) | np.fft.irfftn(z, (4, 3), (0, 1)) | np.fft.fftshift(s) | np.fft.ifftshift(x, 0)
+np.sin(x) | np.arccosh(p) | np.power(x, 2) | np.hypot(x, host) | host - x | np.float32(2) * f | np.fmax(n, 1) | np.fmin(n, n[::-1])
+np.fabs(k) | np.radians(k) | np.rad2deg(x) | np.left_shift(k, 2) | np.invert(b) | np.divmod(x, 0.3) | np.vecdot(x, x, axis=0)
+np.add(u, u, dtype=np.int32) | np.divide(f, 3, dtype=np.float64) | np.multiply(x, 2, dtype=int, casting='unsafe')
+np.add.reduce(x) | np.maximum.reduce(s, (0, 1), keepdims=True) | np.logical_or.reduce(k, None) | np.multiply.reduce(u, initial=2)
+np.add.accumulate(k, 1) | np.minimum.accumulate(n) | np.logical_and.accumulate(k, 1) | np.subtract.outer(v, k)
+np.shape(s), np.ndim(x), np.size(x, 1), np.result_type(f, 1j), np.iscomplexobj(z), np.can_cast(u.dtype, f.dtype)
+np.shares_memory(x, x[1]), np.shares_memory(x[::2], x[1]), np.may_share_memory(x[::2], x[1]), np.shares_memory(x, x + 0)
+np.exp(x, out=x) is x | np.add(v, 1, out=x[1:]); 0 | np.sqrt(k, x, where=k > 0) is x | np.sum(x, 0, out=v) is v
+np.divmod(k, 2, out=(None, k)) | np.add.reduce(s, 0, out=x) | np.matmul(q[0], x, out=x) | x.cumsum(1, out=x)
+np.add.at(v, i, 1) | np.add.at(k, (i, i), i) | np.subtract.at(x, (slice(None), [0, 0]), 0.1)
+np.copyto(x, 0.1, where=b) | np.copyto(f, v) | np.fill_diagonal(x, [1, 2]) | np.fill_diagonal(f.T, 9) | x.fill(3) | k.sort(0)
+np.put(x, [0, 5, 7], [1, 2]) | x.T.put(i, 9) | np.put_along_axis(x, x.argmax(1, keepdims=True), 0, 1) | x.flat[::5] += 1; 0
+np.nan_to_num(n, copy=False) is n | z.real[0] = 5; z.T.imag *= 2; 0 | w = z.imag; z += 1j; w | np.einsum('ii->i', z)[:] = 0; 0
+"""
+# The values decide the shape, or the result belongs on the host.
+WAITING = """
+np.nonzero(k) | np.where(b) | b.nonzero() | np.flatnonzero(n) | np.argwhere(s > 0) | np.argwhere(v[0]) | np.repeat(v, i)
+np.unique(n) | np.unique(k, True, True, True) | np.unique(n, return_counts=True, equal_nan=False) | np.unique(i, axis=0)
+np.unique_all(k) | np.unique_counts(n) | np.unique_inverse(b) | np.sort(np.unique_values(k)) | np.unique(x[:0])
+np.bincount(i) | np.bincount(i, v, minlength=6) | la.eig(q) | la.eig(p) | la.eigvals(p) | la.eigvals(z)
+np.allclose(x, x + 1e-9), np.allclose(n, n), np.array_equal(n, n, equal_nan=True), np.array_equal(x, v), 9 in k
+host += x; 0 | np.copyto(host, x, where=b) | np.sum(s, 0, out=host) is host | x.item(5), x.item(1, 2), k.tobytes()
+np.add.at(x, b, 2) | np.zeros(3, like=x) | np.array2string(k)
+"""
+THROUGH_HOST = """
+np.histogram(x, 3) | np.interp(x, np.sort(v), v) | np.gradient(x) | la.lstsq(f, f[:, 0]) | np.cbrt(x) | np.modf(x) | np.trapezoid(x)
+np.block([[x, k], [k, host]]) | np.apply_along_axis(np.sum, 0, x) | np.nanargmax(n, 1) | x.compress([1, 0, 1], 0) | np.delete(v, i)
+np.pad(x, 1, 'mean') | np.pad(x, 1, 'reflect', reflect_type='odd') | np.unique(k, axis=1) | np.cov(x, aweights=v * v) | np.cov(z)
+np.var(x, where=b) | np.quantile(x, 0.3, method='nearest') | np.average(x, returned=True) | np.sum(x, 0, out=i) is i
+np.add.reduceat(v, [0, 2]) | np.subtract.reduce(x) | np.maximum.at(v, i, 1) | np.cbrt(x, out=x, where=b) is x | np.add.at(i, [0, 0], 0.5)
+np.putmask(x, b, 7) | np.place(x[1:], b[1:], [1, 2]) | np.fill_diagonal(f, 0, wrap=True) | np.dot(q[0], x, x) is x
+np.rollaxis(s, 2)[0] = 5; 0 | np.hsplit(x, 2)[1][...] = 0; 0 | np.lib.stride_tricks.sliding_window_view(v[::-1], 2)
+"""
+
+
+def cases(text):
+    return re.split(r" \| |\n", text.strip())
+
+
+@pytest.fixture(scope="module", autouse=True)
+def daemon(start_module_daemon):
+    return start_module_daemon("cpu")
+
+
+@pytest.mark.parametrize("code", cases(LAZY))
+def test_it_stays_lazy(code):
+    before = vf.stats()
+    ours = run(code, vf)
+    assert [vf.stats()[name] - before[name] for name in ("plans_run", "downloaded_bytes")] == [0, 0]
+    assert_alike(ours, expected(code))
+
+
+@pytest.mark.parametrize("code", cases(WAITING))
+def test_it_waits_without_a_warning(code):
+    assert_alike(run(code, vf), expected(code))
+
+
+@pytest.mark.parametrize("code", cases(THROUGH_HOST))
+def test_what_we_lack_goes_through_the_host_with_one_warning(code, monkeypatch):
+    monkeypatch.setattr(host, "_warned", set())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [run(code, vf) for _ in range(2)]
+    assert [(each.category, each.filename) for each in caught] == [(vf.FallbackWarning, "<string>")]
+    assert_alike(results, [expected(code)] * 2)
+
+
+def test_every_function_that_has_a_counterpart_has_a_case():
+    """A new name here takes over NumPy's function of that name, and so must mean the same."""
+    text = (LAZY + WAITING).replace("la.", "np.linalg.")
+    named = {eval(name) for name in re.findall(r"np\.(?:linalg\.|fft\.)?\w+(?=\()", text)}
+    assert {each for each in get_overridable_numpy_array_functions() if functions.counterpart(each)} <= named
+
+
+@pytest.mark.parametrize(
+    "code",
+    cases("""
+np.add(x, 1, out=k) | np.add(x, 1, out=v) | np.add(k, x, casting='no') | np.sum(x, 0, out=x) | x.sum(0, axis=1) | x.sum(dim=0)
+np.max(x, where=b) | np.sum(x, where=k) | np.argmax(x[:0], 0) | np.argmax(x, (0, 1)) | np.cumulative_sum(x) | np.copyto(k, x)
+np.concatenate([x, v]) | np.concatenate([v[0], v[0]]) | np.stack([x, x.T]) | np.concatenate([x, x], dtype=int) | np.split(x, 2)
+np.repeat(v, [1, 2]) | np.repeat(v, -i) | np.tile(v, -1) | np.pad(x, -1) | np.pad(x, 0.5) | np.pad(x[:0], 1, 'edge') | np.diff(v[0])
+np.take(v, [4]) | np.take_along_axis(x, i, 0) | np.sort(x, 2) | np.partition(v, 4) | np.searchsorted(x, 1) | np.quantile(x, 2)
+np.einsum('ij,jk', x, x) | np.einsum('i', x) | np.einsum('ij->k', x) | np.einsum('ii', x) | np.einsum('i,i', v) | np.einsum('...i->i', x)
+np.tensordot(x, x, 1) | np.vdot(v, u) | la.inv(x) | la.cholesky(v) | la.norm(s, 2) | la.norm(v, 'fro') | la.matrix_power(x, 2)
+np.fft.fft(x, 0) | np.fft.rfft(z) | np.fft.fft(x, norm='half') | np.cov(x, ddof=0.5) | np.cov(x, fweights=[1, -1, 1, 1])
+np.bincount(k[0]) | np.bincount(v) | np.nonzero(v[0]) | x.T.reshape(-1, copy=False) | np.imag(x).fill(1) | np.fill_diagonal(v, 1)
+np.putmask(np.broadcast_to(v, (3, 4)), b, 0) | x.astype(int, casting='safe')
+"""),
+)
+def test_the_error_is_numpys(code):
+    with pytest.raises((ValueError, TypeError, IndexError)) as numpys:
+        run(code, np)
+    with pytest.raises(next(kind for kind in numpys.type.__mro__ if not kind.__name__.startswith(("_", "UFunc")))):
+        run(code, vf)
+
+
+def test_a_covariance_keeps_float32_and_is_one_group():
+    result = np.cov(vf.asarray(VALUES["f"]), rowvar=False)
+    assert [group.kind for group in vf.explain(result).groups] == ["covariance"]
+    assert_alike(result, np.cov(VALUES["f"], rowvar=False).astype(np.float32))
+
+
+def test_einsum_contracts_the_cheap_pair_first_as_products():
+    a, v = vf.ones((300, 300)), vf.ones(300)
+    result = vf.einsum("ij,jk,k->i", a, a, v)
+    summaries = [group.summary for group in vf.explain(result).groups if group.kind == "matmul_epilogue"]
+    assert len(summaries) == 2
+    assert all("(300, 1)" in each or "(1, 300)" in each for each in summaries), summaries
+    assert result.tolist() == [300 * 300] * 300
+
+
+def test_a_singular_matrix_fails_at_the_read():
+    inverse = np.linalg.inv(vf.ones((2, 2)))
+    with pytest.raises(np.linalg.LinAlgError):
+        inverse.numpy()
