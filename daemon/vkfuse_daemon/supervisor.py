@@ -261,6 +261,7 @@ def supervise(settings: Settings) -> None:
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(_locked(runtime))
+            runtime.open_folder_to_users()
             listener = stack.enter_context(_listener(runtime))
         except OSError as error:
             raise SettingsError(f"runtime_dir {runtime.path} cannot be used: {error}") from None

@@ -33,8 +33,6 @@ class RuntimeDir:
         self._held = f"/proc/self/fd/{self._fd}"
         try:
             self._check_trust(is_guest)
-            if to_serve:
-                self._set_access()
         except BaseException:
             self.close()
             raise
@@ -67,7 +65,8 @@ class RuntimeDir:
                 each.name in _OWN_FILES and each.stat(follow_symlinks=False).st_uid == os.geteuid() for each in entries
             )
 
-    def _set_access(self) -> None:
+    def open_folder_to_users(self) -> None:
+        """Let those whom the daemon serves, and no others, enter. The caller holds the daemon's lock."""
         if self._holds_only_own_files():
             self._open_to_users(self._held, 0o700, 0o750)
         elif self.group not in (None, os.fstat(self._fd).st_gid):

@@ -52,7 +52,8 @@ def test_the_directory_and_sockets_are_made_private(start_daemon, tmp_path):
 def test_a_folder_with_other_uses_keeps_its_mode_and_must_not_be_writable_by_others(tmp_path):
     (tmp_path / "notes.txt").touch()
     tmp_path.chmod(0o755)
-    RuntimeDir(tmp_path, to_serve=True).close()
+    with contextlib.closing(RuntimeDir(tmp_path, to_serve=True)) as runtime:
+        runtime.open_folder_to_users()
     assert mode(tmp_path) == 0o755
     tmp_path.chmod(0o1777)
     with pytest.raises(SettingsError, match="can be written by others"):
@@ -115,6 +116,8 @@ _STOP = "import sys; from vkfuse_daemon.cli import main; sys.argv[1:] = ['stop']
 @needs_root
 def test_members_are_served_and_only_the_owner_stops_it(shared):
     folder = shared()
+    second = subprocess.run([*as_user(OWNER), *COMMAND, "serve", "--group", "none"], capture_output=True, text=True)
+    assert "already running" in second.stderr
     paths = folder, folder / "link.sock", folder / "requests.sock"
     assert [(mode(each), each.stat().st_gid) for each in paths] == [(0o750, GROUP), (0o660, GROUP), (0o660, GROUP)]
     assert run_as(as_user(MEMBER, *range(50000, 50300), GROUP), _SUM) == "3"
