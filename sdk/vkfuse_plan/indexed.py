@@ -24,6 +24,9 @@ def take(table: Node, address: Node) -> Node:
 
 def put(base: Node, address: Node, values: Node, combine: Combine) -> Node:
     """`base` with `values` at the flat addresses. One that lies outside it is passed over."""
+    if combine == "add" and base.dtype.itemsize < 4:  # GPUs add whole words
+        wide = dtypes.FLOAT32 if base.dtype.kind == "f" else dtypes.INT32
+        return graph.cast(put(graph.cast(base, wide), address, graph.cast(values, wide), combine), base.dtype)
     args = base.args
     if base.op == ops.CAST and args and args[0].dtype == base.dtype:  # the group makes its own copy
         base = args[0]

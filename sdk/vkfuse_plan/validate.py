@@ -156,6 +156,7 @@ def _check_group(group: Group) -> None:
             _check_expression(group.body)
             address, *values = group.body.dtypes
             _require(address in _ADDRESSES and values == [group.base.dtype], "a scatter takes addresses and values")
+            _require(group.combine != "add" or DTYPES[group.base.dtype].itemsize >= 4, "a scatter adds whole words")
         case plan.ConcatGroup():
             _check_concat(group)
         case plan.SortGroup():

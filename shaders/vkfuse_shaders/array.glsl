@@ -50,6 +50,15 @@ void write_$n(uint address, uvec2 bits) {
 #endif
 }
 
+// One of the ATOMIC_ operations on a word of an element, which must not be narrow. Returns what the word was.
+uint update_$n(uint address, uint word, uint how, uint value) {
+    uint at = array_start(${n}u) / 4u + address * (${width}u / 4u) + word;
+    if (how == ATOMIC_ADD) return atomicAdd(words_$n[at], value);
+    if (how == ATOMIC_MAX) return atomicMax(words_$n[at], value);
+    if (how == ATOMIC_OR) return atomicOr(words_$n[at], value);
+    return atomicExchange(words_$n[at], value);
+}
+
 // Only the first `count` lanes are wanted. A vector store writes all four: the rest must be padding.
 void write4_$n(uvec4 addresses, uint how, Quad quad, uint count) {
     if (how == GATHER) {

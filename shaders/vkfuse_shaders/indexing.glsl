@@ -19,6 +19,8 @@ const uint VECTOR = 1u;  // side by side, in one aligned load
 const uint SPLAT = 2u;   // all four are the same element
 const uint FLAT = 3u;    // as VECTOR, and the flat index is the address
 
+const uint ATOMIC_ADD = 0u, ATOMIC_MAX = 1u, ATOMIC_OR = 2u, ATOMIC_EXCHANGE = 3u;
+
 // The bits of four elements. Only 64-bit types use `high`.
 struct Quad { uvec4 low; uvec4 high; };
 const uvec4 LANES = uvec4(0u, 1u, 2u, 3u);
@@ -57,6 +59,11 @@ uvec4 offsets_in(uint space, uint access, uvec4 indices) {
     if (mode(access) != GATHER) return uvec4(first);
     return uvec4(first, offset_in(space, access, indices.y), offset_in(space, access, indices.z),
                  offset_in(space, access, indices.w));
+}
+
+// The nearest address below `size` to an int64.
+uint clamped(uvec2 address, uint size) {
+    return signbit_i64(address) ? 0u : address.y != 0u ? size - 1u : min(address.x, size - 1u);
 }
 
 // Four indices `gap` apart, held below `count` so that they can be read. Side by side, they stay aligned.

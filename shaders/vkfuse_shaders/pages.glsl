@@ -20,12 +20,24 @@ Quad read4_$name(uvec4 addresses, uint how) {
     return quad;
 }
 
+void write_$name(uint address, uvec2 bits) {
+#define ON_PAGE(n) write_##n(address % ${size}u, bits)
+    switch (address / ${size}u) { $cases }
+#undef ON_PAGE
+}
+
+uint update_$name(uint address, uint word, uint how, uint value) {
+    uint old = 0u;
+#define ON_PAGE(n) old = update_##n(address % ${size}u, word, how, value)
+    switch (address / ${size}u) { $cases }
+#undef ON_PAGE
+    return old;
+}
+
 void write4_$name(uvec4 addresses, uint how, Quad quad, uint count) {
     if (how == GATHER) {
-#define ON_PAGE(n) write_##n(addresses[lane] % ${size}u, lane_of(quad, lane))
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
-            if (lane < count) switch (addresses[lane] / ${size}u) { $cases }
-#undef ON_PAGE
+            if (lane < count) write_$name(addresses[lane], lane_of(quad, lane));
         return;
     }
 #define ON_PAGE(n) write4_##n(addresses % ${size}u, how, quad, count)

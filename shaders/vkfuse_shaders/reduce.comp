@@ -43,7 +43,7 @@ $empty
     return states;
 }
 
-void push(inout States states, body_values values, uint lane) {
+void push(inout States states, body_values values, uint lane, uint term) {
 $push
 }
 
@@ -131,8 +131,10 @@ void main() {
         }
         [[unroll]] for (uint ahead = 0u; ahead < IN_FLIGHT; ahead++) {
             body_values values = body_evaluate(loads[ahead], no_results);
-            [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
-                if (term + ahead * advance + (ACROSS ? 0u : lane * gap) < end) push(states[lane], values, lane);
+            [[unroll]] for (uint lane = 0u; lane < 4u; lane++) {
+                uint number = term + ahead * advance + (ACROSS ? 0u : lane * gap);
+                if (number < end) push(states[lane], values, lane, number);
+            }
         }
     }
     [[dont_unroll]] for (; !FIRST && term < end; term += advance) {

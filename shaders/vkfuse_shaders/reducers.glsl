@@ -23,6 +23,42 @@ $real total_$f(Quad state) {
     return isfinite_$f(parts.y) ? sum : parts.x;
 }
 
+// (m, what rounding has lost of it, k) for the product m * 2^k, with |m| from 1 to 2 unless it is zero, infinite or NaN.
+// Partial products come in no useful order, so they must not overflow.
+bool has_exponent_$f($real x) { return isfinite_$f(x) && abs(x) > 0.25; }
+
+Quad product_merge_$f(Quad first, Quad second) {
+    $real4 a = values_$f(first), b = values_$f(second);
+    precise $real rounded = a.x * b.x;
+    if (!has_exponent_$f(rounded)) return quad_$f($real4(rounded, 0.0, 0.0, 0.0));
+    $real lost = mad_$f(a.x, b.y, mad_$f(a.y, b.x, -residual_$f(a.x, b.x, rounded)));
+    precise $real high = rounded + lost;
+    precise $real low = lost - (high - rounded);
+    $real moved = $real(abs(high) >= 2.0) - $real(abs(high) < 1.0), scale = moved > 0.0 ? 0.5 : moved < 0.0 ? 2.0 : 1.0;
+    return quad_$f($real4(high * scale, low * scale, a.z + b.z + moved, 0.0));
+}
+
+Quad product_push_$f(Quad state, $real x) {
+    int exponent = 0;
+#if $is_double
+    if (is_ordinary_f64(x)) x = copysign_f64(significand_f64(x, exponent), x);
+#else
+    if (magnitude_f32(x) < 1u << 23) {
+        x = copysign_f32(0.0, x);
+    } else if (isfinite_f32(x)) {
+        exponent = int(magnitude_f32(x) >> 23) - 127;
+        x = intBitsToFloat(floatBitsToInt(x) - (exponent << 23));
+    }
+#endif
+    return product_merge_$f(state, quad_$f($real4(x, 0.0, exponent, 0.0)));
+}
+
+$real product_$f(Quad state) {
+    $real4 parts = values_$f(state);
+    $real reach = $is_double == 1 ? 1200.0 : 250.0;
+    return has_exponent_$f(parts.x) ? scale_$f(parts.x, int(clamp(parts.z, -reach, reach))) : parts.x;
+}
+
 // (count, mean, what rounding has lost of the mean, sum of squared deviations): Welford's update and Chan's merge.
 // With the mean in one float32, a spread of 1 about a mean of 1e6 would be wrong in the third digit.
 Quad moments_moved_$f($real4 old, $real count, $real step, $real squares) {

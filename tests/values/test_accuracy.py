@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ from support.oracle import quietly, read
 import vkfuse as vf
 from vkfuse_plan import dtypes, ops
 from vkfuse_providers.gpu import operations
-from vkfuse_providers.gpu.groups import _WITHOUT_KERNELS
 
 # `read` holds each plan to the provider that it should run on.
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
@@ -22,20 +22,29 @@ INTEGERS = [name for name in operations.TYPES if name not in FLOATS]
 # The rest are exact.
 ULPS = dict.fromkeys(("divide", "sqrt", "atan2", "floor_divide", "sin", "cos", "tan", "asin", "acos", "atan"), 4)
 ULPS |= dict.fromkeys(("sinh", "cosh", "tanh", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"), 4)
+ULPS |= dict.fromkeys(("reciprocal", "hypot", "asinh", "acosh", "atanh", "logaddexp", "erf"), 4)
 ULPS |= {"pow": 16}
 # One length for all sweeps, so that those of the same operations share their kernels.
 COUNT = 1 << 18
 # Limits of domains, ranges and casts, and the points at which the shaders change method.
 LANDMARKS = [
     0.5, 1, 1.2, 1.5, 2, 2.5, 3, 10, 15, 16, 30, 87.33654, 88.72284, 89.41599, 100, 126, 128, 200, 256, 3000, 6000,
-    16384, 32768, 65504, 65520, 1e-8, 1e10, 0.5**0.5, 2**0.5, np.pi / 4, np.pi / 2, np.pi,
-    *(2.0**power for power in (-125, -64, -25, -24, -14, 23, 24, 31, 32, 63, 64, 126, 127)),
+    16384, 32768, 65504, 65520, 4, 6, 130, 1e-30, 1e-8, 1e10, 0.5**0.5, 2**0.5, np.pi / 4, np.pi / 2, np.pi,
+    *(2.0**power for power in (-125, -64, -25, -24, -14, 23, 24, 28, 31, 32, 63, 64, 126, 127)),
 ]  # fmt: skip
 FLOAT64_LANDMARKS = [
     20, 40, 708.3964185322641, 709.782712893384, 710, 710.4758600739439, 745.1332191019411, 1022, 1024, 1074, 1100,
     1e-17, 1e-9, 3**0.5, np.log(2) / 2, np.log(3) / 2, 2.0**128 - 2.0**103, 2.0**31 + 1, 2.0**52 + 1,
     *(2.0**power for power in (-1021, -512, -53, 20, 48, 51, 52, 53, 512, 1022, 1023)),
 ]  # fmt: skip
+
+
+def erf(x):
+    """The C library's, which in float64 is within 1 ULP."""
+    return np.vectorize(math.erf, [np.float64])(x).astype(x.dtype)
+
+
+ORACLES = {name: op.ufunc for name, op in ops.UFUNCS.items()} | {"erf": erf}
 
 
 def landmarks(dtype):
@@ -55,15 +64,11 @@ def computed_in(dtype):
 def operations_on(dtype, arity):
     """The operations that take `dtype` as it is."""
     dtype = np.dtype(dtype)
-    return [
-        name
-        for name in sorted(set(ops.UFUNCS) - _WITHOUT_KERNELS, key=list(ops.UFUNCS).index)
-        if ops.ARITIES[name] == arity and dtype in operand_dtypes(name, dtype)
-    ]
+    return [name for name in ORACLES if ops.ARITIES[name] == arity and dtype in operand_dtypes(name, dtype)]
 
 
 def operand_dtypes(name, *given):
-    arity = ops.UFUNCS[name].ufunc.nin
+    arity = ops.ARITIES[name]
     try:
         return ops.signature(name, *(given * arity)[:arity])[:-1]
     except TypeError:
@@ -167,24 +172,38 @@ def true_values(name, *operands):
 
     An exact operation would round twice in long double, and there glibc gives infinity for pow(-inf, -2^63).
     """
-    ufunc = ops.UFUNCS[name].ufunc
+    ufunc = ORACLES[name]
     with quietly():
+        if name == "nextafter":
+            return ufunc(*operands).astype(np.float64)
         values = ufunc(*(x.astype(np.float64) for x in operands))
         if name not in ULPS or operands[0].dtype != np.float64:
             return values
         return np.where(np.isinf(operands[0]), values, ufunc(*(x.astype(np.longdouble) for x in operands)))
 
 
+def but_for_cancellation(name, operands, actual, exact):
+    """`actual`, but exact where logaddexp nears zero and its error is within what docs/numerics.md allows there."""
+    if name != "logaddexp":
+        return actual
+    with quietly():
+        larger = np.maximum(*operands).astype(exact.dtype)
+        allowed = -larger * (2.0**-50 if actual.dtype == np.float64 else 2.0**-44)
+        cancels = np.abs(exact) < -larger
+        return np.where(cancels & (np.abs(actual - exact) <= allowed), exact.astype(actual.dtype), actual)
+
+
 def check(provider, names, *operands, exactly=False):
     arrays = [vf.asarray(x) for x in operands]
     results = read_all(runner(provider, operands[0].dtype), [getattr(vf, name)(*arrays) for name in names])
     for name, actual in zip(names, results, strict=True):
-        ufunc = ops.UFUNCS[name].ufunc
+        ufunc = ORACLES[name]
         with quietly():
             expected = ufunc(*operands)
             assert actual.dtype == expected.dtype, name
             if expected.dtype.kind == "f":
                 exact = true_values(name, *operands)
+                actual = but_for_cancellation(name, operands, actual, exact)
                 assert_close(name, operands, actual, exact, 0 if exactly else ULPS.get(name, 0))
             else:
                 assert_none(actual != expected, name, operands, actual, expected)
@@ -199,15 +218,16 @@ def test_the_glsl_table_covers_every_operation_and_signature():
     assert {each.name for each in held} == set(dtypes.DTYPES) - {"complex64", "complex128"}
     cases = {(ops.CAST, (source, target)) for source in held for target in held}
     cases |= {(ops.WHERE, (dtypes.BOOL, each, each, each)) for each in held}
-    for name, given in itertools.product(set(ops.UFUNCS) - _WITHOUT_KERNELS, itertools.product(held, repeat=2)):
+    for name, given in itertools.product(ops.ARITIES, itertools.product(held, repeat=2)):
         if taken := operand_dtypes(name, *given):
             cases.add((name, (*taken, ops.signature(name, *given[: len(taken)])[-1])))
-    covered = set()
+    cases |= {("philox", (each, dtypes.UINT64, dtypes.UINT64, dtypes.UINT32)) for each in (dtypes.INT32, dtypes.INT64)}
+    covered = {*ops.LOOKUPS, "real", "imag", "complex"}  # the first read arrays, and the rest stay on the CPU
     for name, (*taken, result) in cases:
         if all(each.name in operations.TYPES for each in (*taken, result)):
             assert operations.apply(name, result.name, [(f"v{i}", each.name) for i, each in enumerate(taken)])
             covered.add(name)
-    assert covered == set(ops.COSTS) - _WITHOUT_KERNELS
+    assert covered == set(ops.COSTS)
 
 
 @pytest.mark.parametrize("dtype", operations.TYPES)
@@ -304,7 +324,7 @@ def test_a_subnormal_operand_counts_as_itself_or_as_zero(provider, dtype, arity)
         for reading in itertools.product(*readings):
             exact = true_values(name, *reading)
             exact = exact.astype(dtype) if exact.dtype == bool else exact
-            right |= is_close(actual, exact, ULPS.get(name, 0))
+            right |= is_close(but_for_cancellation(name, reading, actual, exact), exact, ULPS.get(name, 0))
         assert_none(~right, name, operands, actual, exact)
 
 
@@ -378,6 +398,14 @@ def test_floor_division_is_exact_next_to_whole_quotients(provider, dtype, bits):
     b = rng.uniform(-10, 10, COUNT).astype(dtype)
     a = neighbours(b * rng.integers(1, 1 << bits, COUNT) * rng.choice([-1, 1], COUNT), 1, dtype)
     check(provider, ["floor_divide", "remainder"], a, b.repeat(3), exactly=True)
+
+
+@pytest.mark.parametrize("dtype", REALS)
+def test_logaddexp_of_chances_that_nearly_add_up_to_one(provider, dtype):
+    rng = np.random.default_rng(7)
+    chance = 2.0 ** -np.concatenate([rng.uniform(1, 4, COUNT // 2), rng.uniform(1, 120, COUNT // 2)])
+    miss = 1 + rng.uniform(-1, 1, COUNT) * 2.0 ** rng.integers(-24, 1, COUNT)
+    check(provider, ["logaddexp"], *columns_of(dtype, np.log(chance), np.log1p(-chance) * miss))
 
 
 def exact_cases(dtype):

@@ -8,7 +8,7 @@ from support.oracle import SUM, assert_same, assert_within, kinds, normal, quiet
 from vkfuse._array import wrap
 from vkfuse_plan import graph, indexed, layout
 
-pytestmark = [pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning"), pytest.mark.providers("cpu")]
+pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
 # One for each width, since these kernels only move bits.
 WIDTHS = ["bool", "float16", "float32", "int64", "complex128"]
 
@@ -34,7 +34,7 @@ def added(x, key, values):
 @pytest.mark.parametrize("dtype", WIDTHS)
 def test_gather_moves_every_width(provider, dtype):
     x, i = tricky(dtype, 301, 7), indices(301, 50, 3)
-    assert_all_same(runner(provider, dtype), [(indexed.gather(node(x), [node(i)]), x[i])])
+    assert_all_same(runner(provider, dtype), [(indexed.gather(node(x), [node(i)], check=False), x[i])])
 
 
 def test_gather_takes_views_several_indices_and_any_integer_dtype(provider):
@@ -88,7 +88,7 @@ def test_unchecked_addresses_stay_inside_the_array(provider):
 @pytest.mark.parametrize("dtype", WIDTHS)
 def test_the_last_write_wins(provider, dtype):
     x, i, values = tricky(dtype, 301, 3), indices(301, 30_000), tricky(dtype, 30_000, 3)
-    scattered = indexed.scatter(node(x), [node(i)], node(values))
+    scattered = indexed.scatter(node(x), [node(i)], node(values), check=False)
     assert_all_same(runner(provider, dtype), [(scattered, assigned(x, i, values))])
 
 

@@ -7,7 +7,7 @@ from support.oracle import normal, runner
 
 from vkfuse_plan import ordering
 
-pytestmark = [pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning"), pytest.mark.providers("cpu")]
+pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
 DTYPES = ["bool", "int8", "uint16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "complex64"]
 
 

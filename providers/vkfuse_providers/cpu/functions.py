@@ -107,6 +107,28 @@ def _normal(word: Values, out: Values) -> None:
     out[...] = (size.view(np.uint32) | (flat & 0x80000000)).view(np.float32).reshape(word.shape)
 
 
+def _in_double(ufunc: np.ufunc) -> Callable[..., object]:
+    """With AVX-512, NumPy's float32 loops miss results that the dtype holds exactly, such as log10(100)."""
+    return lambda *operands, out: ufunc(*operands, out=out, dtype=np.float64 if out.dtype == np.float32 else None)
+
+
+def _pow(x: Values, y: Values, out: Values) -> None:
+    # A gamma has next to no exact results to miss, and is common enough to need the speed.
+    is_gamma = y.size == 1 and y.dtype.kind == "f" and 4 * y.item() % 1 != 0
+    (np.power if is_gamma else _in_double(np.power))(x, y, out=out)
+
+
+def _logaddexp(a: Values, b: Values, out: Values) -> None:
+    """NumPy's own loses what rounding takes from the distance, which the exponential magnifies."""
+    larger, smaller = np.maximum(a, b, dtype=np.float64), np.minimum(a, b, dtype=np.float64)
+    distance = smaller - larger
+    taken = distance - smaller
+    lost = (smaller - (distance - taken)) - (larger + taken)
+    ratio = np.exp(distance)
+    ratio = np.where(distance > -1000, ratio + ratio * lost, 0)
+    np.add(larger, np.log1p(ratio), out=out)
+
+
 def _search(side: Any) -> Callable[..., None]:
     return lambda value, table, out: np.copyto(out, table.searchsorted(value, side))
 
@@ -115,6 +137,9 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     **{name: op.ufunc for name, op in ops.UFUNCS.items()},
     ops.CAST: _cast,
     ops.WHERE: _where,
+    **{name: _in_double(ops.UFUNCS[name].ufunc) for name in ("exp2", "log2", "log10")},
+    "pow": _pow,
+    "logaddexp": _logaddexp,
     "erf": _erf,
     "real": lambda z, out: np.copyto(out, z.real),
     "imag": lambda z, out: np.copyto(out, z.imag),

@@ -11,8 +11,9 @@ _INDEX_BITS = 32
 
 def _keys(x: Values, order: plan.Order) -> Values:
     """Unsigned integers that ascend in the order wanted."""
+    keys: Values
     if x.dtype.kind == "c":
-        keys: Values = np.sort(x, axis=None).searchsorted(x).astype(np.uint64)
+        keys = np.sort(x, axis=None).searchsorted(x).astype(np.uint64)
     else:
         unsigned = np.dtype(f"u{x.itemsize}")
         top = unsigned.type(1 << 8 * x.itemsize - 1)
@@ -38,7 +39,7 @@ def _least(keys: Values, keep: int) -> Values:
         tied = keys == bound
         spare = np.count_nonzero(chosen, axis=1, keepdims=True) - keep
         chosen &= ~tied | (np.cumsum(tied[:, ::-1], axis=1)[:, ::-1] > spare)
-    return (np.flatnonzero(chosen) % keys.shape[1]).reshape(-1, keep)
+    return np.nonzero(chosen)[1].reshape(-1, keep)
 
 
 def _argsort(keys: Values) -> Values:

@@ -21,6 +21,8 @@ from vkfuse_providers.spec import Declined
 
 # The feature that a shader with each dtype uses, if the device has it.
 _FEATURES: dict[DTypeName, Feature] = {"float64": "float64", "int64": "int64", "uint64": "int64", "float16": "float16"}
+# A lookup's traffic for each unit of its cost: every read may fetch a sector of its own.
+_LOOKUP_NBYTES = 4
 
 
 class Target(NamedTuple):
@@ -37,6 +39,7 @@ def expression_cost(expression: plan.Expression) -> int:
 def traffic(expression: plan.Expression, shape: Shape) -> float:
     """The work of evaluating `expression` over `shape`, as bytes of memory traffic."""
     loads = sum(DTYPES[step.dtype].itemsize for step in expression.indexed)
+    loads += _LOOKUP_NBYTES * sum(ops.COSTS[step.op] for step in expression.steps if isinstance(step, plan.Lookup))
     return math.prod(shape) * max(loads + 4, expression_cost(expression) / 8)
 
 
@@ -59,6 +62,8 @@ class Source:
         # What each slot's GLSL functions are called after, and their text.
         self._names: dict[int, str] = {}
         self._arrays: list[str] = []
+        # The further libraries that it needs, as an ordered set of their texts.
+        self._included: dict[str, None] = {}
         self.binding_count = 0
         self.reads = tuple(binding for array in dict.fromkeys(reads) for binding in self._bind(*array))
         self.writes = tuple(binding for array in writes for binding in self._bind(*array))
@@ -86,6 +91,13 @@ class Source:
             self._arrays.append(vkfuse_shaders.source("pages.glsl", name=name, size=size, cases=cases))
         return [(slot, page) for page in pages]
 
+    def include(self, library: str, real: DTypeName | None = None) -> None:
+        """`real` is the dtype that the library is made for, if it is written for any."""
+        self._included[vkfuse_shaders.source(library) if real is None else REALS[real].source(library)] = None
+
+    def name(self, slot: int) -> str:
+        return self._names[slot]
+
     def reader(self, slot: int) -> str:
         return f"read4_{self._names[slot]}"
 
@@ -96,6 +108,26 @@ class Source:
     def number(self, value: int | bytes) -> str:
         self.numbers.append(value)
         return f"number({len(self.numbers) - 1}u)"
+
+    def _lookup(self, step: plan.Lookup, taken: DTypeName) -> str:
+        name, arg = self._names[step.table.operand], f"v{step.args[0]}"
+        size = f"{self.number(step.size.to_bytes(8, 'little'))}.x"
+        if step.op == ops.TAKE:
+            address = operations.apply(ops.CAST, "int64", [(arg, taken)])
+            return operations.from_bits(step.dtype, f"read_{name}(clamped({address}, {size}))")
+        self.include("order.glsl")
+        holes = {"name": name, "width": DTYPES[taken].itemsize, "order": operations.order_flags(taken)}
+        self._included[vkfuse_shaders.source("search.glsl", **holes)] = None
+        or_equal = str(step.op == ops.SEARCH_RIGHT).lower()
+        return f"uvec2(search_{name}({operations.to_bits(taken, arg)}, {size}, {or_equal}), 0u)"
+
+    def _apply(self, step: plan.Apply, steps: Sequence[plan.Step]) -> str:
+        if isinstance(step, plan.Lookup):
+            return self._lookup(step, steps[step.args[0]].dtype)
+        if step.op in operations.SPECIAL:
+            for library in ("reals.glsl", "special.glsl"):
+                self.include(library, "float64" if step.dtype == "float64" else "float32")
+        return operations.apply(step.op, step.dtype, [(f"v{arg}", steps[arg].dtype) for arg in step.args])
 
     def expression(
         self,
@@ -111,20 +143,35 @@ class Source:
         """expression.glsl, filled in. `restride` maps the expression's strides to the kernel's spaces."""
         fetch: list[str] = []
         steps, store = [], []
+        # The access of each position, and the bits of each number.
+        positions: dict[int, int] = {}
+        numbers: dict[int, str] = {}
+
+        def fetched(dtype: DTypeName, quad: str) -> str:
+            fetch.append(f"    loads.quads[{len(fetch)}] = {quad};")
+            return operations.from_bits(dtype, f"lane_of(loads.quads[{len(fetch) - 1}], lane)")
+
         for index, step in enumerate(expression.steps):
             self._use(step.dtype)
             if isinstance(step, plan.Apply):
-                value = operations.apply(step.op, step.dtype, [(f"v{a}", expression.steps[a].dtype) for a in step.args])
+                if step.op in operations.RANDOM:
+                    self.include("random.glsl")
+                if step.op == "philox" and step.args[0] in positions and numbers.keys() >= set(step.args[1:]):
+                    access, key, draw = positions[step.args[0]], numbers[step.args[1]], numbers[step.args[2]]
+                    quad = f"philox_quad(addresses({access}u, place), mode({access}u), {key}, {draw})"
+                    value = fetched(step.dtype, quad)
+                else:
+                    value = self._apply(step, expression.steps)
             elif isinstance(step, plan.Load | plan.Position):
                 access = self.access(Access(step.offset, restride(step.strides)))
                 addresses = f"addresses({access}u, place)"
                 if isinstance(step, plan.Load):
                     quad = f"{self.reader(step.operand)}({addresses}, mode({access}u))"
                 else:
+                    positions[index] = access
                     quad = f"Quad({addresses}.x + LANES, uvec4(0u))"
                     quad = f"mode({access}u) == VECTOR ? {quad} : Quad({addresses}, uvec4(0u))"
-                value = operations.from_bits(step.dtype, f"lane_of(loads.quads[{len(fetch)}], lane)")
-                fetch.append(f"    loads.quads[{len(fetch)}] = {quad};")
+                value = fetched(step.dtype, quad)
             elif isinstance(step, plan.Result):
                 held = result_dtypes[step.index]
                 value = operations.from_bits(held, f"lane_of(results[{step.index}], lane)")
@@ -132,8 +179,8 @@ class Source:
                     steps.append(f"        {operations.TYPES[held]} wide{index} = {value};")
                     value = operations.apply(ops.CAST, step.dtype, [(f"wide{index}", held)])
             else:
-                bits = self.number(step.index if isinstance(step, plan.Scalar) else step.value)
-                value = operations.from_bits(step.dtype, bits)
+                numbers[index] = self.number(step.index if isinstance(step, plan.Scalar) else step.value)
+                value = operations.from_bits(step.dtype, numbers[index])
             kind = operations.TYPES[step.dtype]
             steps.append(f"        {'precise ' * (kind in ('float', 'double'))}{kind} v{index} = {value};")
         for number, (index, dtype) in enumerate(zip(expression.outputs, expression.dtypes, strict=True)):
@@ -164,7 +211,8 @@ class Source:
         indexing = vkfuse_shaders.source(
             "indexing.glsl", bindings=bindings, numbers=len(self.numbers), own_words=OWN_WORDS
         )
-        parts = [prelude(sorted(self.features)), *map(vkfuse_shaders.source, libraries), indexing, *self._arrays, text]
+        parts = [prelude(sorted(self.features)), *map(vkfuse_shaders.source, libraries), indexing, *self._arrays]
+        parts += [*self._included, text]
         values = (threads, machine.has_fused_fma, *constants)
         return machine.compiler.kernel("\n".join(parts), bindings + 1, tuple(map(int, values)))
 
@@ -184,7 +232,8 @@ REALS: dict[DTypeName, Real] = {"float32": Real("float", "vec4", "f32"), "float6
 
 
 def loads_of(*expressions: plan.Expression) -> list[tuple[int, DTypeName]]:
-    return [(step.operand, step.dtype) for each in expressions for step in each.steps if isinstance(step, plan.Load)]
+    steps = (step.table if isinstance(step, plan.Lookup) else step for each in expressions for step in each.steps)
+    return [(step.operand, step.dtype) for step in steps if isinstance(step, plan.Load)]
 
 
 def dense_targets(slots: Sequence[int], shape: Shape) -> list[Target]:

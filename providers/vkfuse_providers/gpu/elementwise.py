@@ -1,11 +1,11 @@
-"""Dispatches for elementwise groups and assignments."""
+"""Dispatches for elementwise groups, assignments and concatenations."""
 
 import math
 from collections.abc import Sequence
 
 import vkfuse_shaders
 from vkfuse_plan import plan
-from vkfuse_plan.layout import Shape
+from vkfuse_plan.layout import Layout, Shape
 from vkfuse_providers.gpu.codegen import Source, Target, dense_targets, loads_of, traffic
 from vkfuse_providers.gpu.device import THREADS
 from vkfuse_providers.gpu.geometry import Access, Geometry, Mode
@@ -40,7 +40,20 @@ def elementwise(program: Program, group: plan.ElementwiseGroup, outputs: Slots) 
     _map(program, group.body, group.shape, dense_targets(outputs, group.shape), is_padded=True)
 
 
+def copy(program: Program, values: plan.Load, shape: Shape, outputs: Slots) -> None:
+    elementwise(program, plan.ElementwiseGroup(shape, plan.Expression((values,), (0,))), outputs)
+
+
+def _write(program: Program, values: plan.Load, region: Layout, slot: int) -> None:
+    target = Target(slot, Access(region.offset, region.strides))
+    _map(program, plan.Expression((values,), (0,)), region.shape, [target], is_padded=False)
+
+
 def assign(program: Program, group: plan.AssignGroup, outputs: Slots) -> None:
-    elementwise(program, plan.ElementwiseGroup(group.shape, plan.Expression((group.base,), (0,))), outputs)
-    region = Target(outputs[0], Access(group.offset, group.strides))
-    _map(program, plan.Expression((group.values,), (0,)), group.region, [region], is_padded=False)
+    copy(program, group.base, group.shape, outputs)
+    _write(program, group.values, Layout(group.region, group.strides, group.offset), outputs[0])
+
+
+def concat(program: Program, group: plan.ConcatGroup, outputs: Slots) -> None:
+    for part, region in group.regions():
+        _write(program, part.load, region, outputs[0])

@@ -30,6 +30,10 @@ class Access(NamedTuple):
     strides: Strides
 
 
+def power_of_two(at_least: float) -> int:
+    return 1 << max(0, math.ceil(at_least) - 1).bit_length()
+
+
 def _divider(length: int) -> tuple[int, int]:
     """The multiplier and shift with which indexing.glsl divides by `length`."""
     bits = max(1, (length - 1).bit_length())

@@ -7,17 +7,15 @@ from vkfuse_plan.dtypes import DTYPES, DType
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.lowering import Lowered
-from vkfuse_providers.gpu.elementwise import assign, elementwise
+from vkfuse_providers.gpu.elementwise import assign, concat, elementwise
 from vkfuse_providers.gpu.matmul import Centred, bare, matmul, tiled
 from vkfuse_providers.gpu.program import MAX_INDEX, Program, Slots, rebound
 from vkfuse_providers.gpu.reduction import reduction
+from vkfuse_providers.gpu.scans import scan
+from vkfuse_providers.gpu.scatter import scatter
+from vkfuse_providers.gpu.sorting import sort
 from vkfuse_providers.gpu.tiles import choose_tiling
 from vkfuse_providers.spec import Declined
-
-_WITHOUT_KERNELS = {
-    *ops.FUNCTIONS, *ops.LOOKUPS, "prod", "argmin", "argmax", "reciprocal", "signbit", "copysign", "nextafter", "hypot",
-    "asinh", "acosh", "atanh", "logaddexp",
-}  # fmt: skip
 
 
 def _emit_lowered(program: Program, lowered: Lowered) -> None:
@@ -77,10 +75,6 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
     for step, shape in group.leaves():
         if isinstance(step, plan.Position) and layout.extent(Layout(shape, step.strides, step.offset))[1] > MAX_INDEX:
             raise Declined(f"positions on the GPU end at {MAX_INDEX}")
-    used = {step.op for step, _ in group.leaves() if isinstance(step, plan.Apply)}
-    used |= {each.op for each in getattr(group, "reduces", ())}
-    if lacking := used & _WITHOUT_KERNELS:
-        raise Declined(f"the GPU has no kernel for {min(lacking)}")
     match group:
         case plan.ElementwiseGroup():
             elementwise(program, group, outputs)
@@ -90,6 +84,14 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
             matmul(program, group, outputs)
         case plan.AssignGroup():
             assign(program, group, outputs)
+        case plan.ConcatGroup():
+            concat(program, group, outputs)
+        case plan.ScanGroup():
+            scan(program, group, outputs)
+        case plan.ScatterGroup():
+            scatter(program, group, outputs)
+        case plan.SortGroup():
+            sort(program, group, outputs)
         case plan.CovarianceGroup() if group.nan_policy != "pairwise" and group.columns > 1:
             _covariance(program, group, outputs[0])
         case _:

@@ -63,6 +63,7 @@ def tiled(
     targets = dense_targets(outputs, group.shape)
     epilogue_text = source.expression("epilogue", epilogue, "Place", targets, result_dtypes=[dtype])
     real = REALS[dtype]
+    source.include("reals.glsl", dtype)
     defines = {"real": real.real, "real4": real.real4, "VALUES": f"values_{real.f}", "QUAD": f"quad_{real.f}"}
     defines |= {"READ_A": source.reader(a.operand), "READ_B": source.reader(b.operand)}
     if centred is not None:
@@ -84,7 +85,7 @@ def tiled(
     modes = [mode_a, mode_b, *(geometry.mode(index, 2) for index in range(2, len(source.accesses)))]
     modes[-len(outputs) :] = [Mode.GATHER if group.n % 4 else Mode.FLAT] * len(outputs)
     shape = (*tile[:5], k_in_a + 2 * k_in_b, FOLD // tile.k)
-    kernel = source.kernel(real.source("reals.glsl") + kernel_text, tile.threads, geometry.constants(modes) + shape)
+    kernel = source.kernel(kernel_text, tile.threads, geometry.constants(modes) + shape)
     stack = math.prod(group.batch)
     words = geometry.words([group.m, group.n, group.k, tiling.chunk, stack, tiling.tiles, tiling.across])
     area = stack * tiling.tiles * tile.m * tile.n

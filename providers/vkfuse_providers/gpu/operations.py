@@ -1,10 +1,10 @@
-"""Each elementwise operation as a GLSL expression, on the functions in integers.glsl, casts.glsl and maths*.glsl."""
+"""Each elementwise operation as a GLSL expression, on the functions in the shaders' libraries."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkfuse_plan import ops
-from vkfuse_plan.dtypes import DTypeName
+from vkfuse_plan.dtypes import DTYPES, DTypeName
 
 
 class _Register(NamedTuple):
@@ -80,6 +80,8 @@ _I32 = {
     "floor_divide": "divmod_i32({0}, {1}).x",
     "remainder": "divmod_i32({0}, {1}).y",
     "pow": "int(pow_u32(uint({0}), uint({1})))",
+    # For zero, what NumPy's cast of infinity gives on x86-64.
+    "reciprocal": "{0} == 0 ? int(F32_SIGN) : magnitude_i32({0}) == 1u ? {0} : 0",
     "abs": "int(magnitude_i32({0}))",
     "sign": "sign_i32({0})",
     "bitwise_left_shift": "int(shift_left_u32(uint({0}), uint({1})))",
@@ -92,6 +94,8 @@ _U32 = {
     "pow": "pow_u32({0}, {1})",
     "abs": "{0}",
     "sign": "min({0}, 1u)",
+    "reciprocal": "uint({0} == 1u)",
+    "normal": "normal_f32({0})",
     "bitwise_left_shift": "shift_left_u32({0}, {1})",
     "bitwise_right_shift": "shift_right_u32({0}, {1})",
 }
@@ -112,6 +116,7 @@ _I64 = {
     "remainder": "remainder_i64({0}, {1})",
     "abs": "magnitude_i64({0})",
     "sign": "sign_i64({0})",
+    "reciprocal": "{0} == uvec2(0u) ? uvec2(0u, F32_SIGN) : magnitude_i64({0}) == uvec2(1u, 0u) ? {0} : uvec2(0u)",
     "minimum": "less_i64({0}, {1}) ? {0} : {1}",
     "maximum": "less_i64({0}, {1}) ? {1} : {0}",
     "bitwise_right_shift": "shift_right_i64({0}, shift_count_u64({1}))",
@@ -123,6 +128,7 @@ _U64 = {
     "remainder": "remainder_u64({0}, {1})",
     "abs": "{0}",
     "sign": "uvec2(uint({0} != uvec2(0u)), 0u)",
+    "reciprocal": "uvec2(uint({0} == uvec2(1u, 0u)), 0u)",
     "minimum": "less_u64({0}, {1}) ? {0} : {1}",
     "maximum": "less_u64({0}, {1}) ? {1} : {0}",
     "bitwise_right_shift": "shift_right_u64({0}, shift_count_u64({1}))",
@@ -139,7 +145,10 @@ def _floating(f: str) -> dict[str, str]:
         **{name: f"{name}_{f}({x})" for name in ("abs", "sign", "sqrt", "isnan", "isinf", "isfinite")},
         **{name: f"{name}_{f}({x})" for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")},
         **{name: f"{name}_{f}({x})" for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
-        **{name: f"{name}_{f}({x})" for name in ("floor", "ceil", "round", "trunc")},
+        **{name: f"{name}_{f}({x})" for name in ("floor", "ceil", "round", "trunc", "signbit")},
+        **{name: f"{name}_{f}({x})" for name in ("asinh", "acosh", "atanh", "erf")},
+        **{name: f"{name}_{f}({x}, {y})" for name in ("copysign", "nextafter", "hypot", "logaddexp")},
+        "reciprocal": f"divide_{f}(1.0, {x})",
         **{name: f"{name}_{f}({x}, {y})" for name in ("divide", "pow", "atan2", "minimum", "maximum")},
         "floor_divide": f"divmod_{f}({x}, {y}).x",
         "remainder": f"divmod_{f}({x}, {y}).y",
@@ -159,11 +168,18 @@ _RULES: dict[tuple[str, str], dict[str, str]] = {
     ("u64", "u64"): _U64,
     ("f32", "f32"): _floating("f32"),
     ("f64", "f64"): _floating("f64"),
-    ("i64", "u64"): _ordering("less_i64_u64({0}, {1})", "less_u64_i64({1}, {0})", _MIXED_EQUAL),
+    ("i32", "u64"): {"philox": "philox_word(widen_i32({0}), {1}, {2})"},
+    ("i64", "u64"): {
+        **_ordering("less_i64_u64({0}, {1})", "less_u64_i64({1}, {0})", _MIXED_EQUAL),
+        "philox": "philox_word({0}, {1}, {2})",
+    },
     ("u64", "i64"): _ordering("less_u64_i64({0}, {1})", "less_i64_u64({1}, {0})", _MIXED_EQUAL),
 }
+# The libraries that not every shader has, by the operations that need them. special.glsl is made for each real dtype.
+SPECIAL = frozenset({"asinh", "acosh", "atanh", "erf", "nextafter", "hypot", "logaddexp"})
+RANDOM = frozenset({"philox", "normal"})
 # These give a value that their operands' dtype holds already, so a float16 needs no rounding.
-_CLOSED = frozenset({"conj", "sign", "floor", "ceil", "round", "trunc", "minimum", "maximum"})
+_CLOSED = frozenset({"conj", "sign", "floor", "ceil", "round", "trunc", "minimum", "maximum", "copysign"})
 
 _FROM_PAIR = {"bool": "{0} != uvec2(0u)", "i32": "int({0}.x)", "u32": "{0}.x", "i64": "{0}", "u64": "{0}"}
 _FROM_UNSIGNED = {
@@ -221,12 +237,19 @@ def to_bits(dtype: DTypeName, value: str) -> str:
     return _REGISTERS[dtype].to_bits.format(f"({value})")
 
 
+def order_flags(dtype: DTypeName, *, descends: bool = False, nan_first: bool = False) -> int:
+    """For `order_key` in order.glsl."""
+    return {"i": 1, "f": 2}.get(DTYPES[dtype].kind, 0) + 4 * descends + 8 * nan_first
+
+
 def apply(op: str, dtype: DTypeName, args: Sequence[tuple[str, DTypeName]]) -> str:
     """`op` of the variables `args`, wrapped or rounded to `dtype`."""
     names = [name for name, _ in args]
     result, first, last = _REGISTERS[dtype], _REGISTERS[args[0][1]], _REGISTERS[args[-1][1]]
     if op == ops.WHERE:
         return "({} ? {} : {})".format(*names)
+    if op == "nextafter" and dtype == "float16":
+        return "nextafter_f16({}, {})".format(*names)
     if op == ops.CAST:
         rule = _NARROW_CASTS.get((first.family, dtype), _CASTS[first.family][result.family])
     else:

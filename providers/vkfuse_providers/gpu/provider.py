@@ -111,7 +111,7 @@ class GpuProvider(Provider[Pages]):
         emit(program, group, range(program.input_count, program.array_count))
         return Routine(program, self._stream, self._memory)
 
-    fused_elementwise = fused_reduction = matmul_epilogue = assign = _task
+    fused_elementwise = fused_reduction = matmul_epilogue = assign = concat = scan = scatter = sort = _task
     covariance = image_normalize = power_step = explained_variance = _task
 
     def compile(self, tasks: Sequence[Task[Pages]]) -> Steps:

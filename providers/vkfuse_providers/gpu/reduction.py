@@ -10,10 +10,9 @@ from vkfuse_plan.layout import Strides
 from vkfuse_providers.gpu import operations
 from vkfuse_providers.gpu.codegen import REALS, Source, dense_targets, expression_cost, loads_of, traffic
 from vkfuse_providers.gpu.device import THREADS
-from vkfuse_providers.gpu.geometry import Geometry, Mode
+from vkfuse_providers.gpu.geometry import Geometry, Mode, power_of_two
 from vkfuse_providers.gpu.program import Dispatch, Program, Slots
-from vkfuse_providers.gpu.reducers import State, clean_bits, reducer
-from vkfuse_providers.spec import Declined
+from vkfuse_providers.gpu.reducers import State, clean_bits, include_reducers, reducer, state_slot
 
 # About what the largest GPUs run at once, twice over.
 _THREADS_TO_FILL = 1 << 19
@@ -31,19 +30,15 @@ class _Stage(NamedTuple):
     tiles: int
 
 
-def _power_of_two(at_least: float) -> int:
-    return 1 << max(0, math.ceil(at_least) - 1).bit_length()
-
-
 def _stage(kept: int, terms: int, across: bool, max_run: int) -> _Stage:
     """How one pass shares `terms` for each of `kept` outputs among threads and workgroups."""
     outputs, steps = (-(-kept // 4), terms) if across else (kept, -(-terms // 4))
     run = min(max(outputs * steps // _THREADS_TO_FILL, _MIN_RUN), _USUAL_RUN, max_run)
-    team = _power_of_two(steps / run)
+    team = power_of_two(steps / run)
     if across:
-        team = max(min(team, THREADS // _ROW_ACROSS), THREADS // _power_of_two(outputs))
+        team = max(min(team, THREADS // _ROW_ACROSS), THREADS // power_of_two(outputs))
     else:
-        team = min(max(team, min(_ROW_ALONG, _power_of_two(steps))), THREADS)
+        team = min(max(team, min(_ROW_ALONG, power_of_two(steps))), THREADS)
     tiles = -(-outputs // (THREADS // team))
     # A second pass costs a barrier and scratch: do without if the runs stay short, or the outputs alone fill the GPU.
     if steps <= team * (max_run if tiles * THREADS >= _THREADS_TO_FILL else min(max_run, _USUAL_RUN)):
@@ -62,7 +57,9 @@ def _axis_order(group: plan.ReductionGroup) -> tuple[list[int], list[int], bool]
 
     strides = max((step.strides for step in group.body.indexed), key=footprint, default=(0,) * len(shape))
     distance = [abs(step) or math.inf for step in strides]
-    reduced = sorted(group.axes, key=lambda axis: -distance[axis])
+    # A term's number is its index, if an index is wanted.
+    counts = any(ops.REDUCERS[reduce.op].gives_index for reduce in group.reduces)
+    reduced = sorted(group.axes, key=lambda axis: axis if counts else -distance[axis])
     innermost_kept = next((distance[axis] for axis in reversed(kept) if shape[axis] > 1), math.inf)
     return kept, reduced, innermost_kept < min((distance[axis] for axis in reduced), default=math.inf)
 
@@ -100,9 +97,8 @@ def _kernel_text(group: plan.ReductionGroup, source: Source, body: str, epilogue
         epilogue=epilogue,
         **{name: "\n".join(each) for name, each in lines.items()},
     )
-    reals = [real for dtype, real in REALS.items() if dtype in dtypes]
-    libraries = [real.source(name) for real in reals for name in ("reals.glsl", "reducers.glsl")]
-    return "\n".join([*libraries, text]), [state for state, _ in states]
+    include_reducers(source, dtypes)
+    return text, [state for state, _ in states]
 
 
 def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> None:
@@ -118,7 +114,7 @@ def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> N
         epilogue,
         "uint",
         dense_targets(outputs, group.kept),
-        result_dtypes=body.dtypes,
+        result_dtypes=group.result_dtypes,
         lanes=1,
         restride=lambda strides: strides + (0,) * len(reduced_axes),
     )
@@ -139,10 +135,8 @@ def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> N
     terms, work, earlier = terms_in_all, traffic(body, group.shape), None
     while True:
         stage = _stage(kept, terms, across, max(max_run, _MIN_RUN))
-        state_nbytes = (32 if "float64" in body.dtypes else 16) * len(states) * kept * stage.chunks
-        if stage.chunks > 1 and state_nbytes > program.limits.page_nbytes:
-            raise Declined("its partial results are larger than one binding: split it to stay on the GPU")
-        later = program.new_slot(state_nbytes) if stage.chunks > 1 else None
+        state_count = len(states) * kept * stage.chunks
+        later = state_slot(program, body.dtypes, state_count) if stage.chunks > 1 else None
         flags = (across, spaced or earlier is not None, earlier is None, later is None)
         kernel = source.kernel(text, THREADS, geometry.constants(modes) + flags, extra_bindings=2)
         own = [kept, terms, stage.chunk, stage.chunks, stage.tiles, stage.team.bit_length() - 1, terms_in_all]
@@ -152,4 +146,4 @@ def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> N
         program.add(Dispatch(kernel, source.reads, writes, tuple(source.numbers), geometry.words(own), groups, work))
         if later is None:
             return
-        terms, work, earlier = stage.chunks, state_nbytes, later
+        terms, work, earlier = stage.chunks, 16 * state_count, later

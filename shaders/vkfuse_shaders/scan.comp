@@ -1,0 +1,96 @@
+// out[k, r] = reduce over r' <= r of body(inputs[k, r']), where the line k walks space 0 and r space 1.
+//
+// A team of threads shares one chunk of a line, each thread a run of neighbouring terms. With more than one chunk, a
+// first stage leaves each chunk's total in scratch memory. Those are scanned in place by the same means, and each chunk
+// then starts from the total before it. No workgroup waits for another, and the order is fixed.
+layout(constant_id = 7) const bool FIRST = true;    // the terms are the body's, not totals of a finer level
+layout(constant_id = 8) const bool TOTALS = false;  // only each chunk's total is wanted
+const uint QUADS = ${quads}u;
+const uint RUN = 4u * QUADS;
+const bool WIDE = $wide;  // whether a state's high words are in use
+
+#define LINES own(0u)
+#define TERMS own(1u)
+#define CHUNKS own(2u)
+#define TEAM_BITS own(3u)
+#define ACROSS (own(4u) != 0u)  // neighbouring threads take neighbouring lines
+
+layout(binding = $finer + 1) coherent buffer Finer { uvec4 finer[]; };
+layout(binding = $coarser + 1) coherent buffer Coarser { uvec4 coarser[]; };
+
+struct Place { uint line; uvec4 term; };
+
+uvec4 addresses(uint access, Place place) {
+    return access_start(access) + offset_in(0u, access, place.line) + offsets_in(1u, access, place.term);
+}
+
+$body
+
+Quad pushed(Quad state, uvec2 bits) { $push return state; }
+Quad merged(Quad a, Quad b) { $merge return a; }
+uvec2 result_of(Quad state) { return $result; }
+
+uint state_index(uint binding, uint line, uint n, uint count) {
+    return (array_start(binding) >> 4) + (WIDE ? 2u : 1u) * (ACROSS ? n * LINES + line : line * count + n);
+}
+
+#define READ(states, at) Quad(states[at], WIDE ? states[(at) + 1u] : uvec4(0u))
+#define WRITE(states, at, state) { states[at] = state.low; if (WIDE) states[(at) + 1u] = state.high; }
+
+shared uvec4 exchange[(WIDE ? 2u : 1u) * THREADS];
+
+// The state of the member `distance` before this one in its team, or an empty one.
+Quad from_earlier(Quad state, uint member, uint distance, uint apart) {
+    uint cell = (WIDE ? 2u : 1u) * gl_LocalInvocationID.x;
+    WRITE(exchange, cell, state)
+    barrier();
+    Quad earlier = $empty;
+    if (member >= distance) earlier = READ(exchange, cell - (WIDE ? 2u : 1u) * distance * apart);
+    barrier();
+    return earlier;
+}
+
+void main() {
+    if (is_spare_group()) return;
+    uint thread = gl_LocalInvocationID.x, team = 1u << TEAM_BITS, teams = THREADS >> TEAM_BITS, apart = ACROSS ? teams : 1u;
+    uint member = ACROSS ? thread / teams : thread & (team - 1u);
+    uint tile = group_number() / CHUNKS, chunk = group_number() - tile * CHUNKS;
+    uint line = tile * teams + (ACROSS ? thread & (teams - 1u) : thread >> TEAM_BITS);
+    uint first = (chunk * team + member) * RUN, end = line < LINES ? min(TERMS, first + RUN) : 0u;
+
+    Quad state = $empty, no_results[1];
+    body_values terms[QUADS];
+    if (FIRST && first < end) {
+        body_loads loads[QUADS];
+        [[unroll]] for (uint n = 0u; n < QUADS; n++) loads[n] = body_fetch(Place(line, lanes_from(first + 4u * n, 1u, end)));
+        [[unroll]] for (uint n = 0u; n < QUADS; n++) terms[n] = body_evaluate(loads[n], no_results);
+        [[unroll]] for (uint n = 0u; n < RUN; n++)
+            if (first + n < end) state = pushed(state, lane_of(terms[n / 4u].quads[0], n % 4u));
+    }
+    [[dont_unroll]] for (uint n = first; !FIRST && n < end; n++)
+        state = merged(state, READ(finer, state_index(${finer}u, line, n, TERMS)));
+
+    [[dont_unroll]] for (uint distance = 1u; distance < team; distance *= 2u)
+        state = merged(from_earlier(state, member, distance, apart), state);
+    if (TOTALS) {
+        if (member == team - 1u && line < LINES) WRITE(coarser, state_index(${coarser}u, line, chunk, CHUNKS), state)
+        return;
+    }
+
+    state = from_earlier(state, member, 1u, apart);
+    if (first >= end) return;
+    if (chunk > 0u) state = merged(READ(coarser, state_index(${coarser}u, line, chunk - 1u, CHUNKS)), state);
+    [[unroll]] for (uint n = 0u; FIRST && n < QUADS; n++) {
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++) {
+            state = pushed(state, lane_of(terms[n].quads[0], lane));
+            set_lane(terms[n].quads[0], lane, result_of(state));
+        }
+        uint at = first + 4u * n;
+        if (at < end) body_store(Place(line, lanes_from(at, 1u, end)), terms[n], end - at);
+    }
+    [[dont_unroll]] for (uint n = first; !FIRST && n < end; n++) {
+        uint at = state_index(${finer}u, line, n, TERMS);
+        state = merged(state, READ(finer, at));
+        WRITE(finer, at, state)
+    }
+}

@@ -1,0 +1,133 @@
+// out[address[i]] = value[i], or += value[i], for the address and the value that the body gives at each update i.
+// Updates meet only through integer atomics whose order does not matter, so the result has the same bits every time
+// and no thread ever retries. A dispatch is one of these phases.
+const uint WRITE = 0u;           // addresses do not repeat
+const uint CLAIM = 1u;           // some update of each address becomes its owner
+const uint OUTBID = 2u;          // the last one does
+const uint WRITE_OWNED = 3u;
+const uint ADD_INTEGER = 4u;
+// Floats are summed in a cell for each address: the largest exponent among its terms, then a fixed-point total of
+// LIMBS words that is scaled by it. That keeps 39 bits or more below the last place of the largest term.
+const uint CLEAR = 5u;
+const uint MEASURE = 6u;
+const uint ADD_FIXED = 7u;
+const uint SETTLE = 8u;
+layout(constant_id = 7) const uint PHASE = WRITE;
+// With fewer updates than elements, an address's cell is its owner's. Otherwise CLEAR and SETTLE walk the elements.
+layout(constant_id = 8) const bool BY_OWNER = false;
+const uint WIDTH = ${width}u;
+const uint LIMBS = WIDTH == 8u ? 4u : 3u;
+
+#define COUNT own(0u)
+#define SIZE own(1u)
+
+uvec4 addresses(uint access, uvec4 place) { return access_start(access) + offsets_in(0u, access, place); }
+
+$body
+
+#if $sums_floats
+const uint EXPONENT_END = WIDTH == 8u ? 0x7ffu : 0xffu;  // that of infinity and NaN
+// A cell with that exponent holds these flags in place of a total.
+const uint PLUS_INFINITY = 1u, MINUS_INFINITY = 2u;
+
+// The exponent's field, with subnormals at 1, and the significand with its leading bit at 2^62.
+uint taken_apart(uvec2 bits, out uvec2 significand) {
+    uint field = (WIDTH == 8u ? bits.y >> 20 : bits.x >> 23) & EXPONENT_END;
+    significand = WIDTH == 8u ? shift_left_u64(bits, 10u) : uvec2(0u, bits.x << 7);
+    significand.y = (significand.y & 0x3fffffffu) | (field != 0u ? 0x40000000u : 0u);
+    return max(field, 1u);
+}
+
+void add_fixed(uint cell, uvec2 bits) {
+    uvec2 significand;
+    uint exponent = taken_apart(bits, significand), largest = read_$cells(cell).x, drop = largest - exponent;
+    bool negative = (WIDTH == 8u ? bits.y : bits.x) >= F32_SIGN;
+    if (largest == EXPONENT_END) {
+        uint flags = negative ? MINUS_INFINITY : PLUS_INFINITY;
+        if (significand != uvec2(0u, 0x40000000u)) flags = PLUS_INFINITY | MINUS_INFINITY;
+        if (drop == 0u) update_$cells(cell + 1u, 0u, ATOMIC_OR, flags);
+        return;
+    }
+    uint below = drop < 32u ? shift_left_u32(significand.x, 32u - drop) : shift_right_u64(significand, drop - 32u).x;
+    uvec4 parts = uvec4(below, shift_right_u64(significand, drop), 0u);
+    uint carry = 0u;
+    [[unroll]] for (uint limb = 0u; limb < LIMBS; limb++) {
+        uint amount = uaddCarry(parts[limb + 4u - LIMBS], carry, carry);
+        if (amount != 0u) {
+            uint old = update_$cells(cell + 1u + limb, 0u, ATOMIC_ADD, negative ? 0u - amount : amount);
+            carry = uint(negative ? old < amount : old + amount < old);
+        }
+    }
+}
+
+void settle(uint cell, uint address) {
+    uint largest = read_$cells(cell).x;
+    if (largest == 0u) return;
+    uint limbs[LIMBS];
+    [[unroll]] for (uint limb = 0u; limb < LIMBS; limb++) limbs[limb] = read_$cells(cell + 1u + limb).x;
+    uint flip = uint(int(limbs[LIMBS - 1u]) >> 31), carry = flip & 1u;
+    // The largest term's leading bit is bit 30 of the last limb but one.
+    precise $real total = 0.0, unit = WIDTH == 8u ? 1.0 / 1073741824.0 / F32_TWO_64 : 4.0 / F32_TWO_64;
+    [[unroll]] for (uint limb = 0u; limb < LIMBS; limb++) {
+        total += $real(uaddCarry(limbs[limb] ^ flip, carry, carry)) * unit;
+        unit *= 4294967296.0;
+    }
+    uvec2 power = WIDTH == 8u ? uvec2(0u, largest << 20) : uvec2(largest << 23, 0u);
+    total = flip_sign_$f(total, flip) * $power;
+    if (largest == EXPONENT_END)
+        total = limbs[0] == (PLUS_INFINITY | MINUS_INFINITY) ? nan_$f() : flip_sign_$f($power, limbs[0] << 30);
+    uvec2 before = read_$out(address);
+    total += $before;
+    write_$out(address, $total);
+}
+
+void sum(uint update, uint address, uvec2 bits) {
+    uint number = !BY_OWNER ? address : PHASE == CLEAR ? update : read_$owners(address).x, cell = (1u + LIMBS) * number;
+    if (PHASE == CLEAR) {
+        [[unroll]] for (uint word = 0u; word <= LIMBS; word++) write_$cells(cell + word, uvec2(0u));
+        if (BY_OWNER) update_$owners(address, 0u, ATOMIC_EXCHANGE, update);
+    }
+    if (PHASE == MEASURE) {
+        uvec2 significand;
+        uint exponent = taken_apart(bits, significand);
+        if (read_$cells(cell).x < exponent) update_$cells(cell, 0u, ATOMIC_MAX, exponent);
+    }
+    if (PHASE == ADD_FIXED) add_fixed(cell, bits);
+    if (PHASE == SETTLE && (!BY_OWNER || number == update)) settle(cell, address);
+}
+#endif
+
+void scatter(uint update, uint address, uvec2 bits) {
+#if $sums_floats
+    sum(update, address, bits);
+#elif $has_owners
+    if (PHASE == CLAIM) update_$owners(address, 0u, ATOMIC_EXCHANGE, update);
+    if (PHASE == OUTBID && read_$owners(address).x < update) update_$owners(address, 0u, ATOMIC_MAX, update);
+    if (PHASE == WRITE_OWNED && read_$owners(address).x == update) write_$out(address, bits);
+#else
+    if (PHASE == WRITE) write_$out(address, bits);
+    if (PHASE == ADD_INTEGER) {
+        uint old = update_$out(address, 0u, ATOMIC_ADD, bits.x), high = bits.y + uint(old + bits.x < old);
+        if (WIDTH == 8u && high != 0u) update_$out(address, 1u, ATOMIC_ADD, high);
+    }
+#endif
+}
+
+void main() {
+    if (is_spare_group()) return;
+    uint first = 4u * (group_number() * THREADS + gl_LocalInvocationID.x);
+    bool walks_elements = !BY_OWNER && (PHASE == CLEAR || PHASE == SETTLE);
+    uint end = walks_elements ? SIZE : COUNT;
+    if (first >= end) return;
+    Quad no_results[1], places = Quad(first + LANES, uvec4(0u)), values = places;
+    if (!walks_elements) {
+        body_values found = body_evaluate(body_fetch(min(first + LANES, COUNT - 1u)), no_results);
+        places = found.quads[0];
+        values = found.quads[1];
+        // A negative int32 lies outside even an array of more than 2^31 elements.
+        if (!$has_long_addresses) places.high = places.low >> 31;
+    }
+    [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
+        if (first + lane < end && places.high[lane] == 0u && places.low[lane] < SIZE)
+            scatter(first + lane, places.low[lane], lane_of(values, lane));
+}
