@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from benchmarks import processes, report, resident, round_trips
 from benchmarks.cases import Bench, Case, NotMeasured
+from benchmarks.monte_carlo import monte_carlo
 from benchmarks.oracles import WrongAnswer
 from benchmarks.report import Result
 
@@ -17,6 +18,7 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "image": resident.image,
     "covariance": resident.covariance,
     "matmul": resident.matmul,
+    "monte-carlo": monte_carlo,
     "workers": processes.workers,
     "worker-cost": processes.worker_cost,
     "first-call": processes.first_call,

@@ -37,7 +37,7 @@ from vkfuse._shapes import (
 )  # fmt: skip
 from vkfuse._sorting import argpartition, argsort, partition, searchsorted, sort, topk
 from vkfuse._statistics import allclose, array_equal, average, median, percentile, ptp, quantile
-from vkfuse import fft, linalg
+from vkfuse import fft, linalg, random
 from vkfuse import _numpy  # noqa: F401
 from vkfuse_plan.dtypes import DTYPES as _DTYPES
 from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, LimitExceeded, OutOfMemory
@@ -88,11 +88,11 @@ __all__ = [  # noqa: RUF022
     "mod", "moveaxis", "multiply", "nan", "nan_to_num", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum",
     "nanvar", "ndarray", "negative", "newaxis", "nextafter", "nonzero", "not_equal", "ones", "ones_like", "outer",
     "pad", "partition", "percentile", "permute_dims", "pi", "positive", "pow", "power", "power_step", "prod", "ptp",
-    "put", "put_along_axis", "quantile", "rad2deg", "radians", "ravel", "real", "reciprocal", "remainder", "repeat",
-    "reshape", "resize", "result_type", "right_shift", "rint", "roll", "rot90", "round", "searchsorted", "sign",
-    "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack", "stats", "std", "subtract", "sum",
-    "swapaxes", "sync", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "trace", "transpose",
-    "tri", "tril", "triu", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique", "unique_all",
-    "unique_counts", "unique_inverse", "unique_values", "unstack", "var", "vdot", "vecdot", "vstack", "where", "zeros",
-    "zeros_like",
+    "put", "put_along_axis", "quantile", "rad2deg", "radians", "random", "ravel", "real", "reciprocal", "remainder",
+    "repeat", "reshape", "resize", "result_type", "right_shift", "rint", "roll", "rot90", "round", "searchsorted",
+    "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack", "stats", "std", "subtract",
+    "sum", "swapaxes", "sync", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "trace",
+    "transpose", "tri", "tril", "triu", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique",
+    "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var", "vdot", "vecdot", "vstack",
+    "where", "zeros", "zeros_like",
 ]  # fmt: skip

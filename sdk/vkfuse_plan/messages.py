@@ -22,7 +22,7 @@ _ERRORS: dict[str, type[Exception]] = {
     kind.__name__: kind
     for kind in (
         errors.OutOfMemory, errors.LimitExceeded, errors.ProtocolError, errors.ArrayLost, errors.DaemonLost,
-        errors.Error, ValueError, IndexError, LinAlgError,
+        errors.Error, ValueError, IndexError, OverflowError, LinAlgError,
     )
 }  # fmt: skip
 

@@ -189,6 +189,11 @@ FAULTS: dict[str, tuple[type[Exception], str]] = {
     "negative_power": (ValueError, "pow: integers to negative integer powers are not allowed"),
     "index": (IndexError, "index {found} is out of bounds for an axis with size {size}"),
     "mask_count": (ValueError, "cannot assign {size} values to the {found} places where the mask is true"),
+    "negative_scale": (ValueError, "normal: scale must not be negative"),
+    "negative_span": (ValueError, "uniform: high must not be less than low"),
+    "endless_span": (OverflowError, "uniform: the range from low to high is not finite in the dtype drawn"),
+    "empty_range": (ValueError, "integers: no integer lies between low and high"),
+    "range_past_dtype": (ValueError, "integers: low or high is out of bounds for the dtype"),
 }
 
 

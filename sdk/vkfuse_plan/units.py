@@ -4,7 +4,7 @@ One pass from the roots down. By the time a node is reached, all that want it ha
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +22,8 @@ BODY_ARGS = dict.fromkeys((*ops.REDUCERS, ops.SCAN), 1) | {ops.SCATTER: 2}
 _RECOMPUTE_COST = 24
 # Below this many elements a launch costs more than any arithmetic that broadcasting repeats.
 _SMALL_SIZE = 1 << 18
+# A long chain is cut only where its side branches up to this price still fit. Otherwise each would go through memory.
+_BRANCH_COST = MAX_GROUP_COST // 4
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +38,8 @@ class Unit:
     # What it needs from outside, numbers apart, and whether that must be in memory even if it could be generated.
     loads: dict[Ref, bool] = field(default_factory=dict)
     cost: int = 0
+    # The price of the side branches among its loads that are still to be inlined.
+    reserved: int = 0
 
     @property
     def is_elementwise(self) -> bool:
@@ -63,6 +67,9 @@ class _Inliner:
                     self.follows_group.add(node)
             elif node.op in ops.REDUCERS or node.op == ops.MATMUL:
                 self.follows_group.add(node)
+        readers = Counter([arg for node in order for arg in set(node.args)])
+        readers.update(roots)
+        self.branches = {node: n for node, n in self.price.items() if n <= _BRANCH_COST and readers[node] == 1}
 
     def want(self, unit: Unit, wanted: Sequence[Ref]) -> None:
         for ref in wanted:
@@ -70,6 +77,7 @@ class _Inliner:
                 self.want_stored(unit, ref)
             elif ref.node.op not in refs.NUMBERS and ref not in unit.loads:
                 unit.loads[ref] = False
+                unit.reserved += self.branches.get(ref.node, 0)
                 self.wanted[ref.node].append((unit, ref.layout))
 
     def want_stored(self, unit: Unit, ref: Ref) -> None:
@@ -85,6 +93,9 @@ class _Inliner:
     def inline(self, node: Node) -> bool:
         """Inline an elementwise node into all that want it, if that pays and fits."""
         uses = self.wanted[node]
+        is_branch = node in self.branches
+        for unit, _ in uses if is_branch else ():
+            unit.reserved -= self.branches[node]
         cheap = self.price[node] <= _RECOMPUTE_COST
         if len(uses) > 1 and not cheap:
             return False
@@ -101,7 +112,8 @@ class _Inliner:
                 return False
             loads, total = growth.get(unit, (len(unit.loads), unit.cost))
             loads += sum(not refs.is_number(each) and each not in unit.loads for each in operands) - 1
-            if loads >= MAX_GROUP_OPERANDS or total + cost > MAX_GROUP_COST:
+            ahead = 0 if is_branch else unit.reserved + sum([self.branches.get(each.node, 0) for each in operands])
+            if loads >= MAX_GROUP_OPERANDS or total + cost + ahead > MAX_GROUP_COST:
                 return False
             growth[unit] = loads, total + cost
             planned.append((unit, ref, operands))

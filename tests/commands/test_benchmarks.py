@@ -11,6 +11,7 @@ ROWS = {
     "image",
     "covariance",
     "matmul",
+    "monte-carlo",
     "workers",
     "worker-cost",
     "first-call",

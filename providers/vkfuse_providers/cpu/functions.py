@@ -61,7 +61,7 @@ def _erf(x: Values, out: Values) -> None:
     np.copysign(total, x, out=out)
 
 
-def _philox_blocks(number: Values, key: Values, draw: Values) -> Values:
+def philox_blocks(number: Values, key: Values, draw: Values) -> Values:
     """Philox4x32-10 (Salmon and others, 2011) for uint64 operands, with the four words along a new last axis."""
     number, draw = np.broadcast_arrays(number, draw, key)[:2]
     words = [part.astype(np.uint32) for whole in (number, draw) for part in (whole, whole >> 32)]
@@ -79,11 +79,11 @@ def _philox(position: Values, key: Values, draw: Values, out: Values) -> None:
     first, last = int(position.min()) // 4, int(position.max()) // 4
     if key.size == draw.size == 1 and first >= max(0, last - position.size):
         # Neighbouring positions share a block.
-        blocks = _philox_blocks(np.arange(first, last + 1, dtype=np.uint64), key.ravel(), draw.ravel())
+        blocks = philox_blocks(np.arange(first, last + 1, dtype=np.uint64), key.ravel(), draw.ravel())
         blocks.take(position - 4 * first, out=out, mode="clip")
     else:
         flat = np.broadcast_to(position, out.shape).ravel().astype(np.uint64)
-        blocks = _philox_blocks(flat >> 2, *(np.broadcast_to(each, out.shape).ravel() for each in (key, draw)))
+        blocks = philox_blocks(flat >> 2, *(np.broadcast_to(each, out.shape).ravel() for each in (key, draw)))
         out[...] = blocks[np.arange(flat.size), flat & 3].reshape(out.shape)
 
 
