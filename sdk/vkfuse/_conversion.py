@@ -33,7 +33,8 @@ def leaf_types(value: object) -> set[type]:
         found |= leaves
         if leaves == kinds:
             return found
-        level = list(itertools.chain.from_iterable(each for each in level if isinstance(each, list | tuple)))
+        nested = {id(each): each for each in level if isinstance(each, list | tuple)}  # once each: a list may recur
+        level = list(itertools.chain.from_iterable(nested.values()))
     raise ValueError(f"an array has at most {MAX_RANK} dimensions: these lists are nested deeper")
 
 
@@ -48,13 +49,17 @@ def _numbers_only(values: NDArray[Any], source: str) -> NDArray[Any]:
     return values
 
 
+def refuse_masked(obj: object) -> None:
+    if type(obj) is not np.ndarray and _is_a(type(obj), "numpy", "MaskedArray"):
+        raise TypeError("masked arrays are not supported: pass x.filled(np.nan)")
+
+
 def on_host(obj: Any) -> NDArray[Any]:
     """The numbers in anything that is not one of our arrays."""
     kind = type(obj)
+    refuse_masked(obj)
     if kind is np.ndarray:
         values = obj
-    elif _is_a(kind, "numpy", "MaskedArray"):
-        raise TypeError("asarray: masked arrays are not supported: pass x.filled(np.nan)")
     elif _is_a(kind, "torch", "Tensor"):  # NumPy has no bfloat16 or float8, and float32 holds them exactly
         is_foreign = obj.is_floating_point() and str(obj.dtype).removeprefix("torch.") not in dtypes.DTYPES
         values = (obj.float() if is_foreign else obj).numpy(force=True)

@@ -63,8 +63,12 @@ def _comparison(name: str) -> Binary:
     return _named(compare, name)
 
 
-def _logical(name: str, bitwise: str) -> Callable[..., Array]:
-    return _named(lambda *xs: wrap(apply(bitwise, *(graph.cast(as_operand(x), dtypes.BOOL) for x in xs)), *xs), name)
+def _truth(x: Like) -> Node:
+    return graph.cast(as_operand(x), dtypes.BOOL)
+
+
+def _logical(name: str, bitwise: str) -> Binary:
+    return _named(lambda x1, x2: wrap(apply(bitwise, _truth(x1), _truth(x2)), x1, x2), name)
 
 
 add, subtract, multiply, divide = map(_binary, ("add", "subtract", "multiply", "divide"))
@@ -83,10 +87,10 @@ floor, ceil, trunc, bitwise_invert = map(_unary, ("floor", "ceil", "trunc", "bit
 isnan, isinf, isfinite = map(_unary, ("isnan", "isinf", "isfinite"))
 equal, not_equal, less, less_equal = map(_comparison, ("equal", "not_equal", "less", "less_equal"))
 greater, greater_equal = map(_comparison, ("greater", "greater_equal"))
-logical_and: Binary = _logical("logical_and", "bitwise_and")
-logical_or: Binary = _logical("logical_or", "bitwise_or")
-logical_xor: Binary = _logical("logical_xor", "bitwise_xor")
-logical_not: Unary = _logical("logical_not", "bitwise_invert")
+logical_and = _logical("logical_and", "bitwise_and")
+logical_or = _logical("logical_or", "bitwise_or")
+logical_xor = _logical("logical_xor", "bitwise_xor")
+logical_not: Unary = _named(lambda x: wrap(apply("bitwise_invert", _truth(x)), x), "logical_not")
 
 
 def pow(x1: Like, x2: Like, /) -> Array:

@@ -104,7 +104,9 @@ def test_what_is_not_numbers_is_refused_by_name(given, named, dtype):
         vf.asarray(given, dtype)
 
 
-@pytest.mark.parametrize("code", ["x + m", "np.add(m, x)", "np.concatenate([x, m])", "np.convolve(x, m)", "x.put(0, m)"])
+@pytest.mark.parametrize(
+    "code", ["x + m", "np.add(m, x)", "np.concatenate([x, m])", "np.convolve(x, m)", "x.put(0, m)"]
+)
 def test_a_mask_is_not_dropped_on_other_ways_in(code):
     with pytest.raises(TypeError, match="masked"):
         eval(code, {"np": np, "x": vf.ones(2), "m": MASKED})

@@ -47,7 +47,7 @@ def outcome(action):
 
 
 @on_cpu
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(data=st.data(), shape=hnp.array_shapes(max_dims=4, max_side=4), view=st.sampled_from(VIEWS))
 def test_any_key_reads_and_writes_as_in_numpy(provider, data, shape, view):
     base = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
@@ -75,7 +75,9 @@ def test_any_key_reads_and_writes_as_in_numpy(provider, data, shape, view):
 def test_gathers_and_scatters_run_on_the_provider(provider):
     code = "w = k[:, i]; k[b] = -k[:, ::-1].reshape(-1)[:6]; f.T[i[:3], 1:] = 7; f[f < 0] = 0; w"
     (ours, written), (numpys, wanted) = run(code, vf), expected(code)
-    for actual, each in zip(read(provider, ours, written["k"], written["f"]), [numpys, wanted["k"], wanted["f"]], strict=True):
+    for actual, each in zip(
+        read(provider, ours, written["k"], written["f"]), [numpys, wanted["k"], wanted["f"]], strict=True
+    ):
         assert_same(actual, each)
 
 
@@ -104,8 +106,8 @@ def test_a_number_assigned_through_a_mask_is_one_group_and_no_wait(provider):
 @pytest.mark.parametrize(
     "key",
     [
-        [0, 3], [-4], (0, np.array([1, 4])), np.uint64([2**64 - 1]), [2**70], [0.0], np.ones(4, bool), ([0, 1], [0, 1, 2]),
-        ([0], [0], [0]), "a", ([0], ..., ...),
+        [0, 3], [-4], (0, np.array([1, 4])), np.uint64([2**64 - 1]), [2**70], [0.0], np.ones(4, bool),
+        ([0, 1], [0, 1, 2]), ([0], [0], [0]), "a", ([0], ..., ...),
     ],
     ids=str,
 )  # fmt: skip

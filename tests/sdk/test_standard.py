@@ -13,9 +13,7 @@ from support.oracle import quietly
 import vkfuse as vf
 
 DTYPES = ["bool", "int8", "int64", "uint16", "float32", "float64", "complex128"]
-ELEMENTWISE = [
-    name for name in strict.__all__ if getattr(getattr(strict, name), "__module__", "").endswith("_elementwise_functions")
-]  # fmt: skip
+ELEMENTWISE = [name for name in strict.__all__ if "elementwise" in getattr(getattr(strict, name), "__module__", "")]
 # x and y have one shape and dtype, and `axis` is one of their axes.
 EXPRESSIONS = [
     *(f"xp.{name}(x, axis=axis)" for name in (
@@ -47,7 +45,9 @@ def test_every_function_takes_the_standards_arguments(theirs, ours):
         if "strict" not in name:
             parameters = inspect.signature(function).parameters.values()
             by_position = [None for each in parameters if each.kind == each.POSITIONAL_ONLY]
-            by_name = {each.name: None for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
+            by_name = {
+                each.name: None for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+            }
             inspect.signature(getattr(ours, name)).bind(*by_position, **by_name)
 
 

@@ -3,7 +3,6 @@
 SciPy must find SCIPY_ARRAY_API=1 when it is first imported, so this needs a process of its own.
 """
 
-import sys
 import warnings
 
 import numpy as np

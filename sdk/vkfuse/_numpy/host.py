@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from vkfuse import _aliases
 from vkfuse._array import Array, view_of
 from vkfuse._client.connection import FallbackWarning, level_of_user
-from vkfuse._conversion import asarray
+from vkfuse._conversion import asarray, refuse_masked
 from vkfuse_plan import dtypes, layout
 
 _warned: set[str] = set()
@@ -34,6 +34,7 @@ class _Copies:
 
     def to_host(self, value: Any) -> Any:
         if not isinstance(value, Array):
+            refuse_masked(value)
             self._users_own.add(id(value))
             return value
         if id(value) not in self._copies:
