@@ -78,7 +78,7 @@ np.shape(s), np.ndim(x), np.size(x, 1), np.result_type(f, 1j), np.iscomplexobj(z
 np.shares_memory(x, x[1]), np.shares_memory(x[::2], x[1]), np.may_share_memory(x[::2], x[1]), np.shares_memory(x, x + 0)
 np.exp(x, out=x) is x | np.add(v, 1, out=x[1:]); 0 | np.sqrt(k, x, where=k > 0) is x | np.sum(x, 0, out=v) is v
 np.divmod(k, 2, out=(None, k)) | np.add.reduce(s, 0, out=x) | np.matmul(q[0], x, out=x) | x.cumsum(1, out=x)
-np.add.at(v, i, 1) | np.add.at(k, (i, i), i) | np.subtract.at(x, (slice(None), [0, 0]), 0.1)
+np.sum(f, 0, out=v) | np.multiply.reduce(f, out=v) | np.add.at(v, i, 1) | np.add.at(k, (i, i), i) | np.subtract.at(x, (slice(None), [0, 0]), 0.1)
 np.copyto(x, 0.1, where=b) | np.copyto(f, v) | np.fill_diagonal(x, [1, 2]) | np.fill_diagonal(f.T, 9) | x.fill(3) | k.sort(0)
 np.put(x, [0, 5, 7], [1, 2]) | x.T.put(i, 9) | np.put_along_axis(x, x.argmax(1, keepdims=True), 0, 1) | x.flat[::5] += 1; 0
 np.nan_to_num(n, copy=False) is n | z.real[0] = 5; z.T.imag *= 2; 0 | w = z.imag; z += 1j; w | np.einsum('ii->i', z)[:] = 0; 0

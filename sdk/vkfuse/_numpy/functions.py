@@ -11,7 +11,7 @@ import vkfuse as vf
 from vkfuse._array import Array
 from vkfuse._numpy.adapters import ADAPTERS
 from vkfuse._numpy.host import through_host
-from vkfuse._numpy.outputs import deliver
+from vkfuse._numpy.outputs import accumulator, deliver
 
 Function = Callable[..., Any]
 
@@ -27,6 +27,7 @@ _HOSTS_OWN = frozenset({
 })  # fmt: skip
 # Hints on memory and method, which change no value.
 _HINTS = frozenset({"subok", "overwrite_input", "kind"})
+_ACCUMULATING = frozenset({"sum", "prod", "mean", "nansum", "nanprod", "nanmean", "cumsum", "cumprod", "trace"})
 _ORDER_IS_A_HINT = frozenset({"copy", "empty_like", "zeros_like", "ones_like", "full_like", "einsum"})
 
 
@@ -82,6 +83,8 @@ def _call(name: str, ours: _Counterpart, args: tuple[Any, ...], kwargs: dict[str
         if not (value is default or (type(value) is str and value == default) or key in ours.ignored):
             options[key] = value
     out = options.pop("out", None)
+    if out is not None and name in _ACCUMULATING and "dtype" not in options:
+        options["dtype"] = accumulator(operands[0], out)
     if not ours.accepted.issuperset(options):
         raise NotImplementedError
     result = ours.function(*operands, **options)

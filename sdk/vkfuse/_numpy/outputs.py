@@ -8,6 +8,13 @@ import vkfuse as vf
 from vkfuse._array import Array, Like
 from vkfuse._methods import Casting
 from vkfuse._reductions import as_mask
+from vkfuse_plan.dtypes import DType
+
+
+def accumulator(x: Any, out: Any) -> DType | None:
+    """The dtype of `out` if it is a float that holds `x`: NumPy then adds and multiplies in it."""
+    is_wider = isinstance(out, Array | np.ndarray) and out.dtype.kind in "fc" and isinstance(x, Array | np.ndarray)
+    return out.dtype if is_wider and np.can_cast(x.dtype, out.dtype) else None
 
 
 def deliver(name: str, result: Array, out: Any, casting: Casting, where: Like = True) -> Any:

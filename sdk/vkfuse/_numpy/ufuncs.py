@@ -14,7 +14,7 @@ from vkfuse._array import Array, Like, as_array
 from vkfuse._indexing import Axis
 from vkfuse._methods import Casting
 from vkfuse._numpy.host import through_host
-from vkfuse._numpy.outputs import deliver
+from vkfuse._numpy.outputs import accumulator, deliver
 
 _REDUCTIONS = {
     "add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max", "logical_and": "all", "logical_or": "any",
@@ -90,7 +90,7 @@ def _reduce(
     if name in ("all", "any") and ("initial" in options or dtype not in (None, bool)):
         raise NotImplementedError
     if name in ("sum", "prod"):
-        options["dtype"] = dtype
+        options["dtype"] = accumulator(x, out[0]) if out and dtype is None else dtype
     return _into(ufunc, getattr(vf, name)(vf.asarray(x, dtype), axis, **options), out)
 
 
