@@ -1,38 +1,36 @@
-"""Moving arrays' bytes: from a client, to a client, and between providers."""
+"""Moving arrays' bytes from and to clients."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.counters import Counters
 from vkfuse_daemon.plugins import Providers
-from vkfuse_daemon.residency import Free, Residency, Resident
+from vkfuse_daemon.residency import Residency, Resident
+from vkfuse_daemon.room import Room
+from vkfuse_daemon.waiting import Work
 from vkfuse_plan import messages
-from vkfuse_plan.errors import ProtocolError
-from vkfuse_plan.limits import CHUNK_NBYTES
+from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.messages import Failure, Span
 from vkfuse_plan.plan import Slot
 from vkfuse_providers.spec import Declined, HostBytes, Provider, SharedMemory, Steps
 
 
+def complete(client: Client, array_id: int) -> Resident:
+    array = Residency.get(client.account, array_id)
+    if array.missing_nbytes:
+        raise ProtocolError(f"array {array_id} is not fully uploaded")
+    return array
+
+
 class Arrays:
-    def __init__(self, providers: Providers, counters: Counters) -> None:
-        self.residency = Residency()
+    def __init__(self, providers: Providers, residency: Residency, room: Room, counters: Counters) -> None:
         self._providers = providers
-        self._by_name = {provider.name: provider for provider in providers.all}
+        self._residency = residency
+        self._room = room
         self._counters = counters
         self._home = functools.lru_cache(1024)(self._choose_home)
-
-    def free(self, freed: Iterable[Free]) -> None:
-        for name, buffer in freed:
-            self._by_name[name].free(buffer)
-
-    def complete(self, client: Client, array_id: int) -> Resident:
-        array = self.residency.get(client.token, array_id)
-        if array.missing_nbytes:
-            raise ProtocolError(f"array {array_id} is not fully uploaded")
-        return array
 
     def _choose_home(self, slot: Slot) -> Provider[Any]:
         try:
@@ -41,76 +39,117 @@ class Arrays:
             return self._providers.host
         return self._providers.main
 
+    def _allocate(self, array: Resident, provider: Provider[Any]) -> Work[Provider[Any]]:
+        self._residency.place(array, provider.name, provider.allocate(array.nbytes))
+        yield from ()
+        return provider
+
+    def _house(self, client: Client, array: Resident) -> Work[Provider[Any]]:
+        """Memory for a new array that found none at once. It waits on the host rather than push others there."""
+        home, host, room = self._home(array.slot), self._providers.host, self._room
+        try:
+            with contextlib.suppress(OutOfMemory):
+                return (yield from self._allocate(array, host))
+            room.drop_duplicates()
+            return (yield from self._allocate(array, host))
+        except OutOfMemory as error:
+            if home is not host and array.nbytes <= home.capacity_nbytes:
+                with contextlib.suppress(OutOfMemory):
+                    return (yield from room.make_for(client, lambda: self._allocate(array, home), array.nbytes))
+            raise error from None
+
+    def write(self, client: Client, array: Resident, start: int, data: HostBytes) -> Work[None]:
+        """The next part of a new array."""
+        residency, room, main, host = self._residency, self._room, self._providers.main, self._providers.host
+        while room.squeeze is not None or array.moving is not None:
+            yield room.squeeze or array.moving
+        if start == 0:
+            provider = self._home(array.slot)
+            try:
+                residency.place(array, provider.name, provider.allocate(array.nbytes))
+            except OutOfMemory:
+                provider = yield from self._house(client, array)
+        else:
+            if len(array.copies) == 2:  # it was about to be spilled
+                room.free([residency.displace(array, main.name)])
+            provider = host if host.name in array.copies else main
+        mark = client.mark()
+        residency.pin(client.account, provider.name, (array,))
+        try:
+            yield from provider.upload(array.copies[provider.name], start, data)
+        finally:
+            residency.unpin(client.account)
+        self._counters.timeline.add(client, "upload", mark)
+        if data.segment is not None:
+            client.uploading = provider.keeps_reading(data.segment) or client.uploading
+
+    def fetch(self, client: Client, array: Resident, start: int, out: HostBytes) -> Work[None]:
+        residency, host = self._residency, self._providers.host
+        while self._room.squeeze is not None and host.name not in array.copies:
+            yield self._room.squeeze
+        provider = host if host.name in array.copies else self._providers.main
+        mark = client.mark()
+        residency.pin(client.account, provider.name, (array,))
+        try:
+            yield from provider.download(array.copies[provider.name], start, out)
+        finally:
+            residency.unpin(client.account)
+        self._counters.timeline.add(client, "download", mark)
+
     def upload(self, client: Client, command: messages.Upload) -> Steps:
-        data = command.data
+        data, start, account, residency = command.data, command.start, client.account, self._residency
         nbytes = data.nbytes if isinstance(data, Span) else len(data)
-        if command.start == 0:
+        if start == 0:
             array = Resident(command.slot)
             array.missing_nbytes = array.nbytes
         else:
-            array = self.residency.get(client.token, command.array)
-        if command.start != array.nbytes - array.missing_nbytes or nbytes > array.missing_nbytes:
-            raise ProtocolError(f"{nbytes} bytes at {command.start} do not continue array {command.array}")
+            array = residency.get(account, command.array)
+        if (start and start != array.slot.nbytes - array.missing_nbytes) or nbytes > array.missing_nbytes:
+            raise ProtocolError(f"{nbytes} bytes at {start} do not continue array {command.array}")
         host = client.segments.bytes_at(data) if isinstance(data, Span) else HostBytes(memoryview(data))
-        if command.start == 0:
-            self.residency.add(client.token, command.array, array)
-        try:
-            if array.failure is None:
-                provider = self._home(array.slot)
-                if command.start == 0:
-                    array.copies[provider.name] = provider.allocate(array.nbytes)
-                yield from provider.upload(array.copies[provider.name], command.start, host)
-                if host.segment is not None:
-                    client.uploading = provider.keeps_reading(host.segment) or client.uploading
-                self._counters.uploaded_bytes += nbytes
-        except Exception as error:  # noqa: BLE001 - the read that needs the array raises it
-            self.free(self.residency.fail(array, Failure.of(error)))
+        if start == 0:
+            try:
+                residency.check_room(account, array.nbytes)
+            except OutOfMemory as error:
+                array.failure, array.nbytes = Failure.of(error), 0
+            residency.add(account, command.array, array)
         array.missing_nbytes -= nbytes
+        if array.failure is None:
+            try:
+                yield from self.write(client, array, start, host)
+            except Exception as error:  # noqa: BLE001 - the read that needs the array raises it
+                self._room.free(residency.fail(account, command.array, Failure.of(error)))
+            else:
+                self._counters.uploaded_bytes += nbytes
+                client.uploaded_nbytes += nbytes
 
     def read(self, client: Client, command: messages.Read) -> Steps:
-        array, into, start = self.complete(client, command.array), command.into, command.start
+        array, into, start = complete(client, command.array), command.into, command.start
         if array.failure is not None:
             raise array.failure.exception()
         out = client.segments.bytes_at(into) if isinstance(into, Span) else HostBytes(memoryview(bytearray(into)))
-        if start + len(out.bytes) > array.nbytes:
-            raise ProtocolError(f"{len(out.bytes)} bytes at {start} lie outside an array of {array.nbytes}")
-        host = self._providers.host
-        provider = host if host.name in array.copies else self._providers.main
-        yield from provider.download(array.copies[provider.name], start, out)
-        self._counters.downloaded_bytes += len(out.bytes)
+        nbytes = len(out.bytes)
+        if start + nbytes > array.nbytes:
+            raise ProtocolError(f"{nbytes} bytes at {start} lie outside an array of {array.nbytes}")
+        yield from self.fetch(client, array, start, out)
+        self._counters.downloaded_bytes += nbytes
+        client.downloaded_nbytes += nbytes
         if out.segment is None:
             client.answer = bytes(out.bytes)
 
     def release(self, client: Client, command: messages.Release) -> Steps:
         for each in command.arrays:
-            if freed := self.residency.release(client.token, each):
-                self.free(freed)
+            if freed := self._residency.release(client.account, each):
+                self._room.free(freed)
             elif (segment := client.segments.release(each)) is not None:
                 self._forget(segment)
         return ()
 
     def drop(self, client: Client) -> None:
-        self.free(self.residency.drop_client(client.token))
+        self._room.free(self._residency.drop_client(client.account))
         for segment in client.segments.all:
             self._forget(segment)
 
     def _forget(self, segment: SharedMemory) -> None:
         for provider in self._providers.all:
             provider.forget(segment)
-
-    def migrate(self, array: Resident, target: Provider[Any]) -> Steps:
-        """Give `array` a copy on `target`, beside the one it has."""
-        name, source = next(iter(array.copies.items()))
-        nbytes = array.nbytes
-        buffer = target.allocate(nbytes)
-        try:
-            chunk = memoryview(bytearray(min(nbytes, CHUNK_NBYTES)))
-            for start in range(0, nbytes, CHUNK_NBYTES):
-                part = HostBytes(chunk[: nbytes - start])
-                yield from self._by_name[name].download(source, start, part)
-                yield from target.upload(buffer, start, part)
-            self._counters.migrated_bytes += nbytes
-            array.copies.setdefault(target.name, buffer)  # another holder may have been quicker
-        finally:
-            if array.copies.get(target.name) is not buffer:
-                target.free(buffer)

@@ -1,17 +1,25 @@
 """Carrying out a client's requests, in order."""
 
+import math
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vkfuse_daemon.arrays import Arrays
+from vkfuse_daemon.arrays import Arrays, complete
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.counters import Counters
+from vkfuse_daemon.definitions import Definitions
+from vkfuse_daemon.figures import Figures
+from vkfuse_daemon.names import Names
 from vkfuse_daemon.placement import PlanCache
 from vkfuse_daemon.plugins import Providers
+from vkfuse_daemon.residency import Residency
+from vkfuse_daemon.room import Room
 from vkfuse_daemon.runs import Runs, failure_of
 from vkfuse_daemon.scheduler import IDLE, ClientSteps
+from vkfuse_daemon.tickets import Tickets
 from vkfuse_plan import messages
 from vkfuse_plan.errors import ProtocolError
 from vkfuse_plan.messages import Failure, Reply
@@ -21,6 +29,7 @@ from vkfuse_settings import Settings
 # The serial in the reply to a request that could not be decoded.
 UNKNOWN_SERIAL = -1
 _OWN_CORES = 3
+_TRIM_AFTER_S = 5.0
 
 
 class Commands:
@@ -34,22 +43,46 @@ class Commands:
         self._providers = providers
         self._clients = clients
         self._send = send
+        # What a client's arrays should stay well below.
+        self.memory_limit = min(filter(None, (settings.memory_limit, settings.client_memory_limit)), default=None)
         self._cores = len(os.sched_getaffinity(0))
-        self._counters = Counters(groups_run=Counter({provider.name: 0 for provider in providers.all}))
-        self._arrays = Arrays(providers, self._counters)
-        self._runs = Runs(self._arrays, self._counters)
+        self._counters = counters = Counters(groups_run=Counter({provider.name: 0 for provider in providers.all}))
+        self._residency = residency = Residency(providers.main.name, settings.client_memory_limit)
+        self._room = room = Room(providers, residency, counters)
+        self._arrays = arrays = Arrays(providers, residency, room, counters)
+        self._names = names = Names(settings.state_dir, arrays, residency, room, counters)
+        self._tickets = Tickets(residency)
         self._plans = PlanCache(providers)
+        self._figures = Figures(providers, clients, counters, self._holdings)
+        self.stats = self._figures.stats
+        # What had been done when the daemon was last seen idle, and when it will have been so for long enough.
+        self._activity: tuple[int, ...] = ()
+        self._trim_at = math.inf
+        definitions = Definitions(self._plans, counters)
         self._handlers: dict[type, Callable[[Client, Any], Steps]] = {
-            messages.Define: self._define,
-            messages.Upload: self._arrays.upload,
-            messages.Run: self._runs.run,
-            messages.Read: self._arrays.read,
-            messages.Release: self._arrays.release,
+            messages.Define: definitions.define,
+            messages.Forget: definitions.forget,
+            messages.Explain: definitions.explain,
+            messages.Upload: arrays.upload,
+            messages.Read: arrays.read,
+            messages.Release: arrays.release,
+            messages.Run: Runs(providers, residency, room, counters).run,
+            messages.Publish: names.publish,
+            messages.Lookup: names.lookup,
+            messages.Unpublish: names.unpublish,
+            messages.Published: names.published,
             messages.Bequeath: self._bequeath,
+            messages.Lend: self._lend,
+            messages.Redeem: self._redeem,
             messages.Sync: self._sync,
             messages.Stats: self._stats,
-            messages.Explain: self._explain,
+            messages.Report: self._report,
         }
+
+    @property
+    def keeps_anything(self) -> bool:
+        """Whether some array would be lost if the daemon left now that it has no clients."""
+        return self._names.keeps_anything or bool(self._tickets)
 
     @property
     def has_spare_cores(self) -> bool:
@@ -71,6 +104,7 @@ class Commands:
                 if request.is_repeat and request.serial == last_serial:
                     continue
                 last_serial, failure = request.serial, None
+                self._counters.requests += 1
                 for command in request.commands:
                     try:
                         yield from handlers[type(command)](client, command)
@@ -94,47 +128,55 @@ class Commands:
         yield self._providers.main.finish()
         client.answer = self.stats()
 
-    def _explain(self, client: Client, command: messages.Explain) -> Steps:
-        placed = client.plans.get(command.plan_id, Failure("ProtocolError", f"no plan has id {command.plan_id}"))
-        if isinstance(placed, Failure):
-            raise placed.exception()
-        client.answer = placed.explain()
-        return ()
+    def _report(self, client: Client, command: messages.Report) -> Steps:
+        yield self._providers.main.finish()
+        client.answer = self._figures.report(client, wants_spans=command.wants_spans)
+
+    def _holdings(self) -> dict[str, int]:
+        return {
+            "arrays": self._residency.arrays,
+            "resident_bytes": self._residency.resident_nbytes,
+            **self._names.figures(),
+            "tickets": len(self._tickets),
+            "plans_cached": len(self._plans),
+        }
 
     def _bequeath(self, client: Client, command: messages.Bequeath) -> Steps:
-        if command.token not in self._clients:
-            raise ProtocolError("no client has the heir's token")
-        self._arrays.residency.bequeath(client.token, command.token)
+        heir = self._clients.get(command.token)
+        if heir is None or heir.uid != client.uid:
+            raise ProtocolError("no client of this user has the heir's token")
+        self._residency.bequeath(client.account, heir.account)
         return ()
 
-    def _define(self, client: Client, command: messages.Define) -> Steps:
-        self._counters.plans_received += 1
-        try:
-            if (placed := self._plans.get(command.plan)) is None:
-                placed = self._plans.decode(command.plan)
-                yield from placed.prepare()
-                self._plans.add(command.plan, placed)
-            client.plans[command.plan_id] = placed
-        except Exception as error:
-            client.plans[command.plan_id] = Failure.of(error)  # for the runs that are already on their way
-            raise
+    def _lend(self, client: Client, command: messages.Lend) -> Steps:
+        self._room.free(self._tickets.expire(now := time.monotonic()))
+        client.answer = self._tickets.lend(client.account, complete(client, command.array), now)
+        return ()
+
+    def _redeem(self, client: Client, command: messages.Redeem) -> Steps:
+        self._tickets.redeem(client.account, command.ticket, command.array, command.slot)
+        return ()
 
     def drop(self, client: Client) -> None:
         self._arrays.drop(client)
+        self._figures.retire(client)
 
-    def stats(self) -> dict[str, Any]:
-        main, residency = self._providers.main, self._arrays.residency
-        counted = Counter({"kernels_compiled": 0})
-        for provider in self._providers.all:
-            counted.update(provider.counters())
-        return {
-            "pid": os.getpid(),
-            "provider": main.name,
-            "device": main.device,
-            "reason": self._providers.reason,
-            "clients": len(self._clients),
-            "arrays": residency.arrays,
-            "resident_bytes": residency.resident_nbytes,
-            **{name: dict(value) if isinstance(value, dict) else value for name, value in vars(self._counters).items()},
-            **counted,
-        }
+    def tend(self, now: float) -> float:
+        """Housekeeping, for when no client has work. Returns the seconds until more is due, which may be infinite."""
+        self._room.free(self._tickets.expire(now))
+        counters = self._counters
+        # Asking for figures is no activity, or watching the pools would keep them from shrinking.
+        moved_nbytes = counters.uploaded_bytes + counters.downloaded_bytes
+        activity = counters.plans_run, counters.plans_received, moved_nbytes, self._residency.arrays
+        if activity != self._activity:
+            self._activity, self._trim_at = activity, now + _TRIM_AFTER_S
+        elif now >= self._trim_at:
+            self._trim_at = math.inf
+            self._room.drop_duplicates()
+            self._plans.trim()
+            for provider in self._providers.all:
+                provider.trim()
+        return min(self._trim_at, self._tickets.next_expiry) - now
+
+    def close(self) -> None:
+        self._names.close()

@@ -1,10 +1,12 @@
 """Deciding where each group of a plan runs, once for all clients that send that plan."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from vkfuse_daemon import savings
 from vkfuse_daemon.plugins import Providers
+from vkfuse_daemon.waiting import Work
 from vkfuse_plan import lowering, messages, plan
 from vkfuse_plan.describe import describe
 from vkfuse_plan.dtypes import DTYPES
@@ -14,6 +16,9 @@ from vkfuse_providers.spec import Declined, Provider, Steps, Task
 
 _MAX_CACHED_PLANS = 1024
 _MAX_CACHED_NBYTES = 16 << 20
+# An idle daemon keeps this share of them.
+_IDLE_SHARE = 1 / 16
+_CROWDED = "the device had no room for it, even with all idle arrays spilled"
 
 
 @dataclass(slots=True)
@@ -38,24 +43,42 @@ class Placed:
         self.scalar_nbytes = [DTYPES[dtype].itemsize for dtype in source.scalars]
         self.stages: list[Stage] = []
         self.is_compiled = False
+        self.saved_nbytes = 0
+        self.breaks = savings.breaks(source)
         self._providers = providers
         self._tasks: dict[tuple[str, plan.Group], Task[Any]] = {}
 
     def prepare(self) -> Steps:
+        saved: dict[plan.Group, int] = {}
         for call in self.source.calls:
             self._place(call)
+            if call.group not in saved:
+                saved[call.group] = savings.saved_nbytes(call.group)
+            self.saved_nbytes += saved[call.group]
             yield None
         last_use = {slot: stage for stage in self.stages for slot in (*stage.call.inputs, *stage.call.outputs)}
         for slot, stage in last_use.items():
             if slot >= self.source.input_count:
                 stage.expires += (slot,)
 
-    def _stage(self, call: Call, provider: Provider[Any], fallback: str | None) -> None:
-        key = provider.name, call.group  # a long loop repeats its groups
+    def _task(self, group: plan.Group, provider: Provider[Any]) -> Task[Any]:
+        key = provider.name, group  # a long loop repeats its groups
         if key not in self._tasks:
-            self._tasks[key] = provider.prepare(call.group)
-        nbytes = sum(self.slots[index].nbytes for index in (*call.inputs, *call.outputs))
-        self.stages.append(Stage(call, provider, self._tasks[key], fallback, nbytes))
+            self._tasks[key] = provider.prepare(group)
+        return self._tasks[key]
+
+    def _nbytes(self, call: Call) -> int:
+        return sum(self.slots[index].nbytes for index in {*call.inputs, *call.outputs})
+
+    def _stage(self, call: Call, provider: Provider[Any], fallback: str | None) -> None:
+        self.stages.append(Stage(call, provider, self._task(call.group, provider), fallback, self._nbytes(call)))
+
+    def crowded_out(self, stage: Stage) -> Work[Stage]:
+        """`stage` on the host, ready to run."""
+        host = self._providers.host
+        task = self._task(stage.call.group, host)
+        yield from host.compile([task])
+        return replace(stage, provider=host, task=task, fallback=_CROWDED)
 
     def _place(self, call: Call) -> None:
         main, host = self._providers.main, self._providers.host
@@ -63,6 +86,10 @@ class Placed:
         try:
             for index in (*call.inputs, *call.outputs):
                 main.check_array(self.slots[index])
+            if self._nbytes(call) > main.capacity_nbytes:
+                raise Declined(
+                    f"its arrays pass the {main.capacity_nbytes} bytes that the device may hold (memory_limit)"
+                )
             fits = True
             self._stage(call, main, None)
         except Declined as declined:
@@ -115,5 +142,14 @@ class PlanCache:
         if encoded not in self._plans:
             self._plans[encoded] = placed
             self._nbytes += len(encoded)
-        while len(self._plans) > _MAX_CACHED_PLANS or self._nbytes > _MAX_CACHED_NBYTES:
+        self._cut_to(1)
+
+    def __len__(self) -> int:
+        return len(self._plans)
+
+    def trim(self) -> None:
+        self._cut_to(_IDLE_SHARE)
+
+    def _cut_to(self, share: float) -> None:
+        while len(self._plans) > share * _MAX_CACHED_PLANS or self._nbytes > share * _MAX_CACHED_NBYTES:
             self._nbytes -= len(self._plans.popitem(last=False)[0])

@@ -1,14 +1,19 @@
-"""Who holds each array and where its copies are. No I/O: what must be freed comes back as values."""
+"""Who holds each array, where its copies are and which are in use. No I/O: what must be freed comes back as values."""
 
-from collections import defaultdict
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from vkfuse_plan.errors import ProtocolError
+from vkfuse_plan.errors import OutOfMemory, ProtocolError
+from vkfuse_plan.limits import INLINE_NBYTES
 from vkfuse_plan.messages import Failure
 from vkfuse_plan.plan import Slot
+from vkfuse_providers.spec import Latch
 
-ClientId: TypeAlias = bytes
 ArrayId: TypeAlias = int
+
+# Tiny arrays may pass a limit by this much, so that a client that has reached it can still look at what it holds.
+_GRACE_NBYTES = 256 << 10
 
 
 class Free(NamedTuple):
@@ -16,82 +21,180 @@ class Free(NamedTuple):
     buffer: object
 
 
+class Account:
+    """A client's holds or, for published arrays, a user's. Each array counts once, however often it is held."""
+
+    __slots__ = ("arrays", "is_user", "nbytes", "tickets")
+
+    def __init__(self, *, is_user: bool = False) -> None:
+        self.is_user = is_user
+        self.nbytes = 0
+        self.tickets = 0
+        self.arrays: dict[ArrayId, Resident] = {}
+
+
 class Resident:
     """An immutable array, or the failure that took its place."""
 
-    __slots__ = ("copies", "failure", "holds", "missing_nbytes", "nbytes", "slot")
+    __slots__ = ("copies", "failure", "holds", "is_gone", "missing_nbytes", "moving", "names", "nbytes", "slot")
 
-    def __init__(
-        self,
-        slot: Slot,
-        copies: dict[str, object] | None = None,
-        failure: Failure | None = None,
-        missing_nbytes: int = 0,
-    ) -> None:
+    def __init__(self, slot: Slot, failure: Failure | None = None) -> None:
         self.slot = slot
-        self.nbytes = slot.nbytes
+        self.nbytes = slot.nbytes if failure is None else 0
         # Valid copies, by provider name.
-        self.copies = copies or {}
+        self.copies: dict[str, object] = {}
         self.failure = failure
         # Bytes that an upload in parts has yet to bring. Until it ends, the rest holds someone else's old data.
-        self.missing_nbytes = missing_nbytes
-        self.holds = 0
-
-    def vacate(self) -> list[Free]:
-        freed, self.copies = [Free(*copy) for copy in self.copies.items()], {}
-        return freed
+        self.missing_nbytes = 0
+        # A plan's temporaries have none.
+        self.holds: dict[Account, int] = {}
+        # While it is published, it counts against users and not against clients.
+        self.names = 0
+        # Opens when the copy that is being made is there. Until then none may be freed.
+        self.moving: Latch | None = None
+        self.is_gone = False
 
 
 class Residency:
-    def __init__(self) -> None:
-        self._held: defaultdict[ClientId, dict[ArrayId, Resident]] = defaultdict(dict)
+    def __init__(self, device: str, account_limit: int | None = None) -> None:
+        self._device = device
+        self._limit = account_limit
+        self.has_limit = account_limit is not None
+        # Least recently used first.
+        self._on_device: OrderedDict[Resident, None] = OrderedDict()
+        self._pins: dict[Account, tuple[str, Sequence[Resident]]] = {}
+        self._unpinned: Latch | None = None
         self.arrays = 0
         self.resident_nbytes = 0
 
-    def _let_go(self, array: Resident) -> list[Free]:
-        array.holds -= 1
-        return [] if array.holds else self._end(array)
+    def check_room(self, account: Account, nbytes: int, freed_nbytes: int = 0) -> None:
+        limit, grace = self._limit, _GRACE_NBYTES if nbytes <= INLINE_NBYTES else 0
+        if limit is not None and account.nbytes + nbytes - freed_nbytes > limit + grace:
+            whose = "this user's published arrays" if account.is_user else "this client's arrays"
+            raise OutOfMemory(
+                f"{nbytes} bytes do not fit in client_memory_limit: {whose} take {account.nbytes} of {limit}"
+            )
 
-    def _end(self, array: Resident) -> list[Free]:
+    def hold(self, account: Account, array: Resident) -> None:
+        holds = array.holds
+        if not holds and array.failure is None:
+            self.arrays += 1
+            self.resident_nbytes += array.nbytes
+        if account.is_user:
+            self._count_names(array, 1)
+        count = holds[account] = holds.get(account, 0) + 1
+        if count == 1 and (account.is_user or not array.names):
+            account.nbytes += array.nbytes
+
+    def let_go(self, account: Account, array: Resident) -> list[Free]:
+        holds = array.holds
+        holds[account] -= 1
+        if not holds[account]:
+            del holds[account]
+            if account.is_user or not array.names:
+                account.nbytes -= array.nbytes
+        if account.is_user:
+            self._count_names(array, -1)
+        if holds:
+            return []
         if array.failure is None:
             self.arrays -= 1
             self.resident_nbytes -= array.nbytes
-        return array.vacate()
+        return self.vacate(array)
 
-    def check_unused(self, client: ClientId, array_id: ArrayId) -> None:
-        if array_id in self._held[client]:
+    @staticmethod
+    def _count_names(array: Resident, change: int) -> None:
+        was_published = bool(array.names)
+        array.names += change
+        if was_published != bool(array.names):
+            for account in array.holds:
+                account.nbytes -= 0 if account.is_user else change * array.nbytes
+
+    def add(self, account: Account, array_id: ArrayId, array: Resident) -> None:
+        self.check_unused(account, array_id)
+        account.arrays[array_id] = array
+        self.hold(account, array)
+
+    @staticmethod
+    def check_unused(account: Account, array_id: ArrayId) -> None:
+        if array_id in account.arrays:
             raise ProtocolError(f"array id {array_id} is in use")
 
-    def add(self, client: ClientId, array_id: ArrayId, array: Resident) -> None:
-        """`array` is new: nobody holds it yet."""
-        if self._held[client].setdefault(array_id, array) is not array:
-            raise ProtocolError(f"array id {array_id} is in use")
-        array.holds = 1
-        if array.failure is None:
-            self.arrays += 1
-            self.resident_nbytes += array.nbytes
-
-    def get(self, client: ClientId, array_id: ArrayId) -> Resident:
+    @staticmethod
+    def get(account: Account, array_id: ArrayId) -> Resident:
         try:
-            return self._held[client][array_id]
+            return account.arrays[array_id]
         except KeyError:
             raise ProtocolError(f"no array has id {array_id}") from None
 
-    def fail(self, array: Resident, failure: Failure) -> list[Free]:
-        freed, array.failure = self._end(array), failure
+    def fail(self, account: Account, array_id: ArrayId, failure: Failure) -> list[Free]:
+        """Put `failure` in the place of an array, which keeps track of how far its upload has come."""
+        array = account.arrays[array_id]
+        failed = Resident(array.slot, failure)
+        failed.missing_nbytes = array.missing_nbytes
+        freed = self.release(account, array_id)
+        self.add(account, array_id, failed)
         return freed
 
-    def release(self, client: ClientId, array_id: ArrayId) -> list[Free]:
+    def release(self, account: Account, array_id: ArrayId) -> list[Free]:
         """An unknown id is no error: the client may have been interrupted before it sent the array."""
-        array = self._held[client].pop(array_id, None)
-        return [] if array is None else self._let_go(array)
+        array = account.arrays.pop(array_id, None)
+        return [] if array is None else self.let_go(account, array)
 
-    def bequeath(self, parent: ClientId, child: ClientId) -> None:
-        if self._held.get(child):
+    def bequeath(self, parent: Account, child: Account) -> None:
+        if child.arrays:
             raise ProtocolError("only a new client can inherit arrays")
-        self._held[child] = {key: each for key, each in self._held.get(parent, {}).items() if not each.missing_nbytes}
-        for array in self._held[child].values():
-            array.holds += 1
+        for array_id, array in parent.arrays.items():
+            if not array.missing_nbytes:
+                self.add(child, array_id, array)
 
-    def drop_client(self, client: ClientId) -> list[Free]:
-        return [free for array in self._held.pop(client, {}).values() for free in self._let_go(array)]
+    def drop_client(self, account: Account) -> list[Free]:
+        return [free for array_id in list(account.arrays) for free in self.release(account, array_id)]
+
+    def place(self, array: Resident, provider: str, buffer: object) -> None:
+        array.copies[provider] = buffer
+        if provider == self._device:
+            self._on_device[array] = None
+
+    def displace(self, array: Resident, provider: str) -> Free:
+        if provider == self._device:
+            del self._on_device[array]
+        return Free(provider, array.copies.pop(provider))
+
+    def vacate(self, array: Resident) -> list[Free]:
+        """The array's end. If it is moving, whoever moves it has to call this again."""
+        if array.moving is not None:
+            array.is_gone = True
+            return []
+        self._on_device.pop(array, None)
+        freed, array.copies = [Free(*copy) for copy in array.copies.items()], {}
+        return freed
+
+    def pin(self, account: Account, provider: str, arrays: Sequence[Resident]) -> None:
+        """Until `unpin`, the copies that these have or gain on `provider` stay. A client does one thing at a time."""
+        self._pins[account] = provider, arrays
+        if provider == self._device:
+            for array in arrays:
+                if provider in array.copies:
+                    self._on_device.move_to_end(array)
+
+    def unpin(self, account: Account) -> None:
+        del self._pins[account]
+        if self._unpinned is not None:
+            unpinned, self._unpinned = self._unpinned, None
+            unpinned.open()
+
+    def pinned(self, provider: str) -> set[Resident]:
+        return {array for name, arrays in self._pins.values() if name == provider for array in arrays}
+
+    def idle(self, provider: str) -> Iterator[Resident]:
+        """The arrays on the device whose copy on `provider` could go, least recently used first."""
+        pinned = self.pinned(provider)
+        return (x for x in self._on_device if provider in x.copies and x.moving is None and x not in pinned)
+
+    def next_idle(self) -> Latch | None:
+        """Opens when more of the device's arrays may be idle. None if all are."""
+        if self.pinned(self._device):
+            self._unpinned = self._unpinned or Latch()
+            return self._unpinned
+        return next((array.moving for array in self._on_device if array.moving is not None), None)

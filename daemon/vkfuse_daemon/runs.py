@@ -1,14 +1,19 @@
 """Running a placed plan."""
 
+import contextlib
 import logging
+from collections.abc import Callable
 
-from vkfuse_daemon.arrays import Arrays
+from vkfuse_daemon.arrays import complete
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.counters import Counters
 from vkfuse_daemon.placement import Placed, Stage
-from vkfuse_daemon.residency import Resident
+from vkfuse_daemon.plugins import Providers
+from vkfuse_daemon.residency import Residency, Resident
+from vkfuse_daemon.room import Room
+from vkfuse_daemon.waiting import Work
 from vkfuse_plan import messages
-from vkfuse_plan.errors import ProtocolError
+from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.messages import Failure
 from vkfuse_plan.plan import Slot
 from vkfuse_providers.spec import Steps
@@ -28,87 +33,161 @@ def failure_of(error: Exception) -> Failure:
 
 
 class Runs:
-    def __init__(self, arrays: Arrays, counters: Counters) -> None:
-        self._arrays = arrays
+    def __init__(self, providers: Providers, residency: Residency, room: Room, counters: Counters) -> None:
+        self._host = providers.host
+        self._residency = residency
+        self._room = room
         self._counters = counters
 
     def _bind(self, client: Client, command: messages.Run, placed: Placed, kept: dict[int, int]) -> list[Resident]:
-        source, arrays = placed.source, self._arrays
-        inputs = [arrays.complete(client, array_id) for array_id in command.inputs]
-        if [array.slot for array in inputs] != placed.input_slots:
+        source = placed.source
+        inputs = [complete(client, array_id) for array_id in command.inputs]
+        if [array.slot for array in inputs] != placed.input_slots and (
+            len(inputs) != source.input_count
+            or any(x.failure is None and x.slot != slot for x, slot in zip(inputs, placed.input_slots, strict=True))
+        ):
             raise ProtocolError("the arrays of a run do not have the sizes and dtypes of its plan")
         if list(map(len, command.scalars)) != placed.scalar_nbytes:
             raise ProtocolError("the scalars of a run do not have the dtypes of its plan")
         if len(set(kept.values())) != len(command.outputs):
             raise ProtocolError("a run names an output twice")
         for slot, array_id in command.outputs:
-            arrays.residency.check_unused(client.token, array_id)
+            self._residency.check_unused(client.account, array_id)
             if not source.input_count <= slot < len(source.slots):
                 raise ProtocolError(f"the plan does not write slot {slot}")
         return inputs
 
+    def _fail(self, client: Client, kept: dict[int, int], failure: Failure) -> None:
+        for array_id in kept.values():
+            self._residency.add(client.account, array_id, Resident(Slot("bool", 1), failure))
+
     def run(self, client: Client, command: messages.Run) -> Steps:
         """A group that fails passes its failure on to what depends on it. The rest of the plan still runs."""
-        placed, kept, arrays = client.plans.get(command.plan_id), dict(command.outputs), self._arrays
+        placed, kept = client.plans.get(command.plan_id), dict(command.outputs)
+        residency, counters, free = self._residency, self._counters, self._room.free
         if placed is None:
             raise ProtocolError(f"no plan has id {command.plan_id}")
-        if isinstance(placed, Placed):
-            values = dict(enumerate(self._bind(client, command, placed, kept)))
-            if not placed.is_compiled:
-                try:
-                    yield from placed.compile()
-                except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
-                    placed = failure_of(error)
         if isinstance(placed, Failure):
-            for array_id in kept.values():
-                arrays.residency.add(client.token, array_id, Resident(Slot("bool", 1), failure=placed))
+            self._fail(client, kept, placed)
+            return
+        values = dict(enumerate(self._bind(client, command, placed, kept)))
+        try:
+            if residency.has_limit and kept:
+                residency.check_room(client.account, sum(placed.slots[index].nbytes for index in kept))
+            if not placed.is_compiled:
+                mark = client.mark()
+                yield from placed.compile()
+                counters.timeline.add(client, "compile", mark, "kernels")
+        except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
+            self._fail(client, kept, failure_of(error))
             return
         try:
             for stage in placed.stages:
-                yield from self._run_stage(client, stage, placed.slots, values, command.scalars)
+                yield from self._run_stage(client, placed, stage, values, command.scalars)
                 for index in stage.expires:
                     if index not in kept:
-                        arrays.free(values.pop(index).vacate())
+                        free(residency.vacate(values.pop(index)))
                 if stage is not placed.stages[-1]:
                     yield None
         except BaseException:
             for index, array in values.items():
                 if index >= placed.source.input_count:
-                    arrays.free(array.vacate())
+                    free(residency.vacate(array))
             raise
         for index, array_id in kept.items():
-            arrays.residency.add(client.token, array_id, values[index])
-        self._counters.plans_run += 1
+            residency.add(client.account, array_id, values[index])
+        client.plans_run += 1
+        counters.plans_run += 1
+        counters.fusion_saved_bytes += placed.saved_nbytes
+        for reason, nbytes in placed.breaks:
+            counters.fusion_breaks[reason] += nbytes
 
     def _run_stage(
-        self, client: Client, stage: Stage, slots: list[Slot], values: dict[int, Resident], scalars: list[bytes]
+        self, client: Client, placed: Placed, stage: Stage, values: dict[int, Resident], scalars: list[bytes]
     ) -> Steps:
-        call, provider, name = stage.call, stage.provider, stage.provider.name
-        inputs, outputs, failure = [], [], None
-        try:
-            for index in call.inputs:
-                array = values[index]
-                if name not in array.copies:
-                    if (failure := array.failure) is not None:
-                        break
-                    yield from self._arrays.migrate(array, provider)
-                inputs.append(array.copies[name])
-            else:
-                for index in call.outputs:
-                    array = values[index] = Resident(slots[index])
-                    array.copies[name] = buffer = provider.allocate(array.nbytes)
-                    outputs.append(buffer)
-                yield from stage.task(inputs, outputs, [scalars[index] for index in call.scalars])
-        except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
-            failure = failure_of(error)
+        call, failure = stage.call, None
+        inputs = [values[index] for index in call.inputs]
+        for array in inputs:
+            failure = failure or array.failure
+        if failure is None:
+            outputs = [Resident(placed.slots[index]) for index in call.outputs]
+            numbers = [scalars[index] for index in call.scalars]
+            try:
+                if self._room.squeeze is not None and stage.provider is not self._host:
+                    yield from self._room.wait_out_squeeze()
+                try:
+                    yield from self._attempt(client, stage, inputs, outputs, numbers)
+                except OutOfMemory:
+                    stage = yield from self._find_room(client, placed, stage, inputs, outputs, numbers)
+            except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
+                failure = failure_of(error)
         if failure is not None:
-            for buffer in outputs:
-                provider.free(buffer)
-            values.update((index, Resident(slots[index], failure=failure)) for index in call.outputs)
+            values.update((index, Resident(placed.slots[index], failure)) for index in call.outputs)
             return
-        self._counters.groups_run[name] += 1
+        values.update(zip(call.outputs, outputs))  # noqa: B905
+        self._counters.groups_run[stage.provider.name] += 1
         if stage.fallback is not None:
             self._counters.fallbacks[stage.fallback] += 1
             if stage.nbytes >= _WARN_NBYTES and stage.fallback not in client.warned:
                 client.warned.add(stage.fallback)
                 client.warnings += (f"a large {call.group.kind} group ran on the CPU: {stage.fallback}",)
+
+    def _attempt(
+        self,
+        client: Client,
+        stage: Stage,
+        inputs: list[Resident],
+        outputs: list[Resident],
+        scalars: list[bytes],
+        has_room: Callable[[], None] | None = None,
+    ) -> Work[None]:
+        provider, name, residency = stage.provider, stage.provider.name, self._residency
+        residency.pin(client.account, name, inputs + outputs)
+        try:
+            sources, targets = [], []
+            for array in inputs:
+                if name not in array.copies:
+                    yield from self._room.bring(client, array, provider)
+                sources.append(array.copies[name])
+            for array in outputs:
+                targets.append(buffer := provider.allocate(array.nbytes))
+                residency.place(array, name, buffer)
+            if has_room is not None:
+                has_room()
+            if provider is self._host:
+                mark = client.mark()
+                yield from stage.task(sources, targets, scalars)
+                self._counters.timeline.add(client, "compute", mark, stage.call.group.kind)
+            else:  # the device times its own work
+                yield from stage.task(sources, targets, scalars)
+        except BaseException:
+            for array in outputs:
+                self._room.free(residency.vacate(array))
+            raise
+        finally:
+            residency.unpin(client.account)
+
+    def _find_room(
+        self,
+        client: Client,
+        placed: Placed,
+        stage: Stage,
+        inputs: list[Resident],
+        outputs: list[Resident],
+        scalars: list[bytes],
+    ) -> Work[Stage]:
+        """Run a stage that found no memory at once. Returns the stage as it ran."""
+        room, name = self._room, stage.provider.name
+        if stage.provider is not self._host:
+
+            def attempt() -> Work[None]:
+                return self._attempt(client, stage, inputs, outputs, scalars, room.end_squeeze)
+
+            missing_nbytes = sum(array.nbytes for array in (*inputs, *outputs) if name not in array.copies)
+            with contextlib.suppress(OutOfMemory):
+                yield from room.make_for(client, attempt, missing_nbytes, inputs)
+                return stage
+            stage = yield from placed.crowded_out(stage)
+        room.drop_duplicates()
+        yield from self._attempt(client, stage, inputs, outputs, scalars)
+        return stage

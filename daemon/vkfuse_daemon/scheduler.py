@@ -1,4 +1,8 @@
-"""Clients take turns, and the work of all that are ready goes into one submission."""
+"""Clients take turns, and the work of all that are ready goes into one submission.
+
+A client that has filled a submission and wants more is heavy. Others go first, and their work is submitted without
+its own; it has the next submission. Nor may it fill one that cannot start yet, which others would have to sit out.
+"""
 
 import os
 import threading
@@ -26,12 +30,15 @@ class _Job:
         self.steps = steps
         self.is_idle = True
         self.is_cancelled = self.is_drained = False
+        # When its last turn ended, and when it could have had the next.
+        self.left_at = self.ready_at = 0.0
         # Set while another thread works for the job.
         self.future: Future[Any] | None = None
         self._scheduler = scheduler
 
     def resume(self, _done: object) -> None:
         # First in line: it most likely has only a reply to send, and its client can then get on.
+        self.ready_at = time.monotonic()
         self._scheduler.ready.appendleft(self)
         if threading.get_ident() != self._scheduler.thread:
             os.eventfd_write(self._scheduler.wakeup_fd, 1)
@@ -52,6 +59,10 @@ class Scheduler:
         self._submit_by: float | None = None
         self._submit_after = 0.0
         self.ready: deque[_Job] = deque()
+        self._heavy: deque[_Job] = deque()
+        # Submissions since a heavy client last had a turn, and whether one has had a turn in the next.
+        self._passed_over = 0
+        self._has_heavy_work = False
         self.thread = threading.get_ident()
         # Readable when a job was made ready by another thread.
         self.wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -65,6 +76,7 @@ class Scheduler:
         if job.is_idle:
             job.is_idle = self.is_idle = False
             self._busy_count += 1
+            job.ready_at = time.monotonic()
             self.ready.append(job)
         return job
 
@@ -78,46 +90,67 @@ class Scheduler:
 
         Returns how long the event loop may sleep, where None is until something happens.
         """
-        device, ready = self._device, self.ready
+        device, ready, heavy = self._device, self.ready, self._heavy
         sleep_s = device.collect()
+        if heavy and self._passed_over > 1:
+            self._heavy_turns()
         for _ in range(len(ready)):
             if device.is_full:
                 break
-            self._turn(ready.popleft())
+            self._turn(ready.popleft(), ready)
             if self._submit_by is None:
                 self._submit_by = time.monotonic() + device.gather_s if device.has_work else None
             elif time.monotonic() > self._submit_by and device.has_work and not self._threaded:
                 break
+        if heavy and not device.is_backed_up and (self._passed_over or self._has_heavy_work or not device.has_work):
+            self._heavy_turns()
         if device.has_work:
             now = time.monotonic()
+            more_is_near = ready or (heavy and self._has_heavy_work)
             if self._threaded and now < self._submit_after:
                 sleep_s = min(self._submit_after - now, sleep_s if sleep_s is not None else 1)
-            elif device.is_full or now > (self._submit_by or 0) or not (ready or more_may_come()):
-                self._submit_by, sleep_s = None, 0
+            elif device.is_full or now > (self._submit_by or 0) or not (more_is_near or more_may_come()):
+                self._passed_over = self._passed_over + 1 if heavy and not self._has_heavy_work else 0
+                self._submit_by, self._has_heavy_work, sleep_s = None, False, 0
                 device.submit()
                 # A submission through kp holds the GIL, so threads that compile or compute get as long before the next.
                 self._submit_after = 2 * time.monotonic() - now
             else:
                 sleep_s = 0
+        elif heavy and not (device.is_backed_up or device.is_full):
+            sleep_s = 0
         self.is_idle = sleep_s is None and not self._busy_count
         return 0 if ready and not device.is_full else sleep_s
 
-    def _turn(self, job: _Job) -> None:
-        error = None
+    def _heavy_turns(self) -> None:
+        device, heavy = self._device, self._heavy
+        for _ in range(len(heavy)):
+            if device.is_full:
+                break
+            self._turn(heavy.popleft(), heavy)
+            self._passed_over, self._has_heavy_work = 0, True
+        if self._submit_by is None and device.has_work:
+            self._submit_by = time.monotonic() + device.gather_s
+
+    def _turn(self, job: _Job, queue: deque[_Job]) -> None:
+        client, error, now = job.client, None, time.monotonic()
         if job.future is not None:
             error, job.future = job.future.exception(), None
             self._threaded.remove(job)
-        if job.is_cancelled:
+            client.active_s += job.ready_at - job.left_at
+        if job.is_cancelled and not client.shield.depth:
             self._end(job)
             return
-        deadline = time.monotonic() + _TURN_S
+        client.queued_s += now - job.ready_at
+        client.clock_origin, deadline = now - client.active_s, now + _TURN_S
         awaited = next(job.steps) if error is None else job.steps.throw(error)
-        while awaited is None:
-            if job.is_cancelled or self._device.is_full or time.monotonic() > deadline:
-                self.ready.append(job)
-                return
+        while awaited is None and not (job.is_cancelled or self._device.is_full or time.monotonic() > deadline):
             awaited = next(job.steps)
-        if not isinstance(awaited, str):
+        job.left_at = job.ready_at = now = time.monotonic()
+        client.active_s = now - client.clock_origin
+        if awaited is None:
+            (self._heavy if self._device.is_full else queue).append(job)
+        elif not isinstance(awaited, str):
             if isinstance(awaited, Future):
                 job.future = awaited
                 self._threaded.add(job)

@@ -26,7 +26,6 @@ from vkfuse_plan.messages import Failure, Welcome
 
 log = logging.getLogger("vkfuse")
 
-_TRIM_AFTER_S = 5.0
 # Waking on a core that has gone cold costs more than a small job, so with cores to spare the loop stays awake a while.
 _SPIN_S = 0.002
 _POLLIN = int(zmq.POLLIN)
@@ -95,17 +94,15 @@ class Server:
         while scheduler.is_idle and self._commands.has_spare_cores and time.monotonic() - idle_since < _SPIN_S:
             os.sched_yield()
             self._poll(0)
-        is_trimmed = False
         while scheduler.is_idle and self._router.is_accepting:
-            idle_s = time.monotonic() - idle_since
-            if not is_trimmed and idle_s >= _TRIM_AFTER_S:
-                is_trimmed = True
-                for provider in self._providers.all:
-                    provider.trim()
-            exit_s = math.inf if self._clients else self._settings.idle_timeout_s or math.inf
-            if idle_s >= exit_s:
+            due_s = self._commands.tend(now := time.monotonic())
+            if self._clients or self._commands.keeps_anything:
+                idle_since, exit_s = now, math.inf
+            else:
+                exit_s = (self._settings.idle_timeout_s or math.inf) - (now - idle_since)
+            if exit_s <= 0:
                 return False
-            self._poll(min(exit_s, math.inf if is_trimmed else _TRIM_AFTER_S) - idle_s)
+            self._poll(min(exit_s, due_s))
         return True
 
     def _poll(self, timeout_s: float) -> None:
@@ -178,7 +175,7 @@ class Server:
             client = lobby.admit(link, greeting, fds, self._providers, self._settings, len(self._clients))
             self._clients[client.token] = client
             self._watch(link.fileno(), lambda: self._hear(client))
-            return Welcome(client.token, self._settings.memory_limit)
+            return Welcome(client.token, self._commands.memory_limit)
         if isinstance(greeting, messages.Stop):
             self._tether.say(STOPPING, "", link)
             self.stop()
@@ -206,6 +203,7 @@ class Server:
         self._scheduler.cancel(client)
 
     def close(self) -> None:
+        self._commands.close()
         self._router.close()
         for link in (*self._strangers, *(client.link for client in self._clients.values())):
             link.close()

@@ -7,6 +7,7 @@ Work takes effect in the order in which it is handed over. A provider may hold i
 `submit` when `has_work` says so and either `is_full` is true or nothing more is ready, and `collect` on every pass.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
@@ -80,6 +81,14 @@ class HostBytes(NamedTuple):
     offset: int = 0
 
 
+class Timing(NamedTuple):
+    """`stage` is upload, compute, download or compile. Times are those of `time.monotonic`."""
+
+    stage: str
+    began: float
+    ended: float
+
+
 class Task(Protocol[Buffer_contra]):
     """A prepared group. It may be run many times, and by several clients at once."""
 
@@ -95,6 +104,8 @@ class Provider(ABC, Generic[Buffer]):
     device: str
     # How long work that is held back may wait for more to join it.
     gather_s = 0.0
+    # The most that its buffers could ever take together.
+    capacity_nbytes = sys.maxsize
 
     @property
     def has_work(self) -> bool:
@@ -106,6 +117,11 @@ class Provider(ABC, Generic[Buffer]):
         """Whether no more should be handed over before the next `submit`."""
         return False
 
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether work that is handed over now has to wait for running work before it can be submitted."""
+        return False
+
     def is_device(self, wanted: str) -> bool:
         """Whether a value of the setting `device`, in lower case, could mean this provider's device."""
         return not wanted.isdecimal() and wanted in self.device.lower()
@@ -115,7 +131,7 @@ class Provider(ABC, Generic[Buffer]):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
-        """Raises OutOfMemory if there is no room."""
+        """Raises OutOfMemory if there is no room. The daemon then spills idle arrays and tries again."""
 
     @abstractmethod
     def free(self, buffer: Buffer) -> None:
@@ -128,6 +144,10 @@ class Provider(ABC, Generic[Buffer]):
     @abstractmethod
     def download(self, buffer: Buffer, start: int, out: HostBytes) -> Steps:
         """Read from byte `start` on, a multiple of 16. When the steps end, `out` is filled."""
+
+    def host_bytes(self, buffer: Buffer) -> memoryview:
+        """The buffer itself. Only the provider named `cpu`, which holds what is spilled, has to have this."""
+        raise NotImplementedError
 
     def keeps_reading(self, segment: SharedMemory) -> Awaited | None:
         """For a provider that uploads without a copy: resolves once earlier uploads no longer need the segment."""
@@ -201,11 +221,18 @@ class Provider(ABC, Generic[Buffer]):
         return None
 
     def trim(self) -> None:
-        """The daemon is idle: give back pooled memory."""
+        """The daemon is idle: give back pooled memory, and cut caches down."""
 
     def counters(self) -> dict[str, int]:
-        """Figures for `stats`. Those of the same name from several providers are added up."""
+        """Figures for `stats`. Those of the same name from several providers are added up.
+
+        `report` reads the device's time from `device_upload_us`, `device_compute_us` and `device_download_us`.
+        """
         return {}
+
+    def timings(self) -> Iterable[Timing]:
+        """The latest work that ran apart from the daemon's threads, for a timeline."""
+        return ()
 
     def close(self) -> None:
         """The daemon is stopping."""

@@ -35,12 +35,13 @@ from vkfuse._shapes import (
     expand_dims, flip, fliplr, flipud, matrix_transpose, moveaxis, permute_dims, ravel, reshape, rot90, split, squeeze,
     swapaxes, transpose, unstack,
 )  # fmt: skip
+from vkfuse._sharing import lookup, publish, published, unpublish
 from vkfuse._sorting import argpartition, argsort, partition, searchsorted, sort, topk
 from vkfuse._statistics import allclose, array_equal, average, median, percentile, ptp, quantile
 from vkfuse import fft, linalg, random
 from vkfuse import _numpy  # noqa: F401
 from vkfuse_plan.dtypes import DTYPES as _DTYPES
-from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, LimitExceeded, OutOfMemory
+from vkfuse_plan.errors import ArrayDamaged, ArrayLost, DaemonLost, Error, LimitExceeded, OutOfMemory, StorageError
 
 bool = _DTYPES["bool"]
 int8 = _DTYPES["int8"]
@@ -67,6 +68,7 @@ ndarray, bool_, intp = Array, bool, int64
 __array_api_version__ = _API_VERSIONS[-1]
 
 __all__ = [  # noqa: RUF022
+    "ArrayDamaged", "StorageError", "lookup", "publish", "published", "unpublish",
     "Array", "ArrayLost", "DaemonLost", "Error", "Explanation", "FallbackWarning", "LimitExceeded", "OutOfMemory",
     "__array_api_version__", "__array_namespace_info__", "abs", "absolute", "acos", "acosh", "add", "all", "allclose",
     "amax", "amin", "angle", "any", "append", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",

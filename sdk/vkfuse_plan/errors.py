@@ -13,6 +13,24 @@ class ArrayLost(Error):
     """The array lived only in a daemon that has gone."""
 
 
+class ArrayDamaged(ArrayLost, KeyError):
+    """A persisted array's files no longer hold what was written."""
+
+    __str__ = Exception.__str__
+
+
+class NotPublished(Error, KeyError):
+    """No array has that name."""
+
+
+class NotOwner(Error, PermissionError):
+    """The name is another user's."""
+
+
+class StorageError(Error, OSError):
+    """The state directory could not be written or read."""
+
+
 class OutOfMemory(Error, MemoryError):
     """A request needed more memory than its device has left."""
 

@@ -7,41 +7,55 @@ from msgspec import Meta
 from numpy.linalg import LinAlgError
 
 from vkfuse_plan import errors
-from vkfuse_plan.limits import INLINE_NBYTES, MAX_PLAN_NBYTES, MAX_PLANS, MAX_SPAN_NBYTES, TRANSFER_ALIGNMENT
+from vkfuse_plan.dtypes import DTypeName
+from vkfuse_plan.limits import INLINE_NBYTES, MAX_PLAN_NBYTES, MAX_PLANS, MAX_RANK, MAX_SPAN_NBYTES, TRANSFER_ALIGNMENT
 from vkfuse_plan.plan import Index, Plan, Record, Slot
 
 PROTOCOL_VERSION = 1
 MAX_GREETING_NBYTES = 1 << 16
+MAX_NAME_NBYTES = 1024
+# For one user.
+MAX_NAMES = 1 << 16
+# For one client.
+MAX_TICKETS = 1 << 20
+MAX_DEFINED_NBYTES = 32 << 20
+TICKET_NBYTES = 16
 
 # Array ids and plan ids are chosen by the client and mean nothing to any other.
 ArrayId = Annotated[int, Meta(ge=0)]
 PlanId = Annotated[int, Meta(ge=0, lt=MAX_PLANS)]
 Start = Annotated[int, Meta(ge=0, multiple_of=TRANSFER_ALIGNMENT)]
+AnyShape = Annotated[tuple[Index, ...], Meta(max_length=MAX_RANK)]
 
 _ERRORS: dict[str, type[Exception]] = {
     kind.__name__: kind
     for kind in (
         errors.OutOfMemory, errors.LimitExceeded, errors.ProtocolError, errors.ArrayLost, errors.DaemonLost,
+        errors.ArrayDamaged, errors.NotPublished, errors.NotOwner, errors.StorageError,
         errors.Error, ValueError, IndexError, OverflowError, LinAlgError,
     )
 }  # fmt: skip
 
 
-class Failure(Record, frozen=True):
+class Failure(Record, frozen=True, omit_defaults=True):
     """An exception, as data."""
 
     kind: str
     message: str
+    errno: int | None = None
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         name = type(error).__name__
         if _ERRORS.get(name) is type(error):
-            return cls(name, str(error))
+            if isinstance(error, OSError) and error.errno is not None:
+                return cls(name, str(error.strerror), error.errno)
+            return cls(name, error.args[0] if isinstance(error, KeyError) else str(error))
         return cls("OutOfMemory" if isinstance(error, MemoryError) else "Error", f"{name}: {error}")
 
     def exception(self) -> Exception:
-        return _ERRORS.get(self.kind, errors.Error)(self.message)
+        kind = _ERRORS.get(self.kind, errors.Error)
+        return kind(self.message) if self.errno is None else kind(self.errno, self.message)
 
 
 # On the Unix socket: one greeting and one answer, and after a Hello any number of Shares.
@@ -97,6 +111,10 @@ class Define(Record, frozen=True, tag="define"):
     plan: Annotated[bytes, Meta(max_length=MAX_PLAN_NBYTES)]
 
 
+class Forget(Record, frozen=True, tag="forget"):
+    plan_id: PlanId
+
+
 class Upload(Record, frozen=True, tag="upload"):
     """The bytes of an array from `start` on. The part at 0 creates it, and each next part follows the last."""
 
@@ -145,7 +163,64 @@ class Explain(Record, frozen=True, tag="explain"):
     plan_id: PlanId
 
 
-Command: TypeAlias = Define | Upload | Run | Read | Release | Bequeath | Sync | Stats | Explain
+class Lend(Record, frozen=True, tag="lend"):
+    """Answered with a ticket, which holds the array until it is redeemed or expires."""
+
+    array: ArrayId
+
+
+class Redeem(Record, frozen=True, tag="redeem"):
+    """For a ticket that is not known, `array` becomes a failure in the place of a `slot`."""
+
+    ticket: Annotated[bytes, Meta(max_length=TICKET_NBYTES)]
+    array: ArrayId
+    slot: Slot
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a name is a str, not {type(name).__name__}")
+    if (nbytes := len(name.encode())) > MAX_NAME_NBYTES:
+        raise ValueError(f"a name has at most {MAX_NAME_NBYTES} bytes of UTF-8, not {nbytes}")
+    return str.__str__(name)
+
+
+class Publish(Record, frozen=True, tag="publish"):
+    """`array` is None if the shape has no elements. Answered with the `version` on disk, which is empty if none is."""
+
+    name: str
+    array: ArrayId | None
+    dtype: DTypeName
+    shape: AnyShape
+    persist: bool
+    is_public: bool
+
+
+class Lookup(Record, frozen=True, tag="lookup"):
+    """Answered with `dtype`, `shape` and `version`. `array` is the id that it gets, if it has elements."""
+
+    name: str
+    array: ArrayId
+
+
+class Unpublish(Record, frozen=True, tag="unpublish"):
+    name: str
+
+
+class Published(Record, frozen=True, tag="published"):
+    """Answered with `names`."""
+
+
+class Report(Record, frozen=True, tag="report"):
+    """Answered with the figures, the times by stage, this user's clients and, if asked for, their latest spans."""
+
+    wants_spans: bool
+
+
+Command: TypeAlias = (
+    Define | Forget | Upload | Run | Read | Release | Bequeath | Sync | Stats | Explain
+    | Lend | Redeem | Publish | Lookup | Unpublish | Published | Report
+)  # fmt: skip
 
 
 class Request(Record, frozen=True):

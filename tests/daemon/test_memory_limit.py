@@ -1,4 +1,4 @@
-"""A request past `memory_limit` fails alone, and leaves nothing behind."""
+"""With no room on the host to spill to, a request past `memory_limit` fails alone, and leaves nothing behind."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ MEBIBYTE = 1 << 18  # in float32 elements
 
 @pytest.fixture(scope="module", autouse=True, params=GPU_PROVIDERS)
 def daemon(request, start_module_daemon):
-    return start_module_daemon(request.param, memory_limit="16MiB")
+    return start_module_daemon(request.param, memory_limit="16MiB", host_memory_limit="2MiB")
 
 
 @pytest.fixture(autouse=True)

@@ -6,4 +6,4 @@ from vkfuse_providers.spec import ProviderInfo, hookimpl
 
 @hookimpl
 def vkfuse_provider() -> ProviderInfo:
-    return ProviderInfo("cpu", 0, lambda _settings, _named: CpuProvider())
+    return ProviderInfo("cpu", 0, lambda settings, _named: CpuProvider(settings.host_memory_limit))

@@ -12,12 +12,13 @@ Bytes: TypeAlias = NDArray[np.uint8]
 
 _POOLED_FROM_NBYTES = 256 << 10
 _MAX_POOLED_BUFFERS = 8
+_USABLE_SHARE = 0.8
 
 
 class HostMemory:
-    def __init__(self) -> None:
-        self._limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._live_nbytes = 0
+    def __init__(self, limit_nbytes: int | None) -> None:
+        self._limit = limit_nbytes or int(_USABLE_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        self.live_nbytes = 0
         self._spare: list[Bytes] = []
 
     @property
@@ -26,10 +27,12 @@ class HostMemory:
 
     def allocate(self, nbytes: int) -> Bytes:
         # Linux would grant the request, and kill the daemon when the pages are touched.
-        if self._live_nbytes + nbytes > self._limit:
-            raise OutOfMemory(f"{nbytes} bytes do not fit in host memory: {self._live_nbytes} of {self._limit} in use")
+        if self.live_nbytes + nbytes > self._limit:
+            raise OutOfMemory(
+                f"{nbytes} bytes do not fit in host_memory_limit: {self.live_nbytes} of {self._limit} in use"
+            )
         buffer = self._reuse(nbytes) if nbytes >= _POOLED_FROM_NBYTES else np.empty(nbytes, np.uint8)
-        self._live_nbytes += nbytes
+        self.live_nbytes += nbytes
         return buffer
 
     def _reuse(self, nbytes: int) -> Bytes:
@@ -43,7 +46,7 @@ class HostMemory:
         return np.empty(nbytes, np.uint8)
 
     def free(self, buffer: Bytes) -> None:
-        self._live_nbytes -= buffer.size
+        self.live_nbytes -= buffer.size
         if buffer.size >= _POOLED_FROM_NBYTES:
             self._spare.append(buffer)
             del self._spare[:-_MAX_POOLED_BUFFERS]

@@ -64,8 +64,8 @@ class _Staged:
 class CpuProvider(Provider[Bytes]):
     name = "cpu"
 
-    def __init__(self) -> None:
-        self._memory = HostMemory()
+    def __init__(self, limit_nbytes: int | None = None) -> None:
+        self._memory = HostMemory(limit_nbytes)
         self._threads = Threads()
         # More runners than cores, so that a short group need not wait behind other clients' long ones.
         self._runners = ThreadPoolExecutor(4 * self._threads.count, "vkfuse-group")
@@ -76,6 +76,9 @@ class CpuProvider(Provider[Bytes]):
 
     def free(self, buffer: Bytes) -> None:
         self._memory.free(buffer)
+
+    def host_bytes(self, buffer: Bytes) -> memoryview:
+        return buffer.data
 
     def _copy(self, target: memoryview, source: memoryview) -> Steps:
         if len(source) <= _INLINE_COPY_NBYTES:
@@ -152,7 +155,7 @@ class CpuProvider(Provider[Bytes]):
         self._memory.trim()
 
     def counters(self) -> dict[str, int]:
-        return {"pooled_bytes": self._memory.spare_nbytes}
+        return {"pooled_bytes": self._memory.spare_nbytes, "host_bytes": self._memory.live_nbytes}
 
     def close(self) -> None:
         self._runners.shutdown(cancel_futures=True)

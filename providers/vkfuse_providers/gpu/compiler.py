@@ -55,7 +55,7 @@ class Compiler:
         # glslang links all files of one call into one shader, so several are compiled side by side.
         self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "vkfuse-compile")
         self._counting = threading.Lock()
-        self.compiled_count = 0
+        self.compiled_count = self.loaded_count = 0
 
     def kernel(self, source: str, bindings: int, constants: tuple[int, ...]) -> Kernel:
         """Nothing is compiled until `compile` is called."""
@@ -78,7 +78,10 @@ class Compiler:
             return
         shader, path = kernel.shader, self._folder / f"{kernel.shader.digest}.spv"
         with shader.lock:
-            shader.spirv = shader.spirv or diskcache.load(path)
+            if not shader.spirv and (stored := diskcache.load(path)):
+                shader.spirv = stored
+                with self._counting:
+                    self.loaded_count += 1
             if not shader.spirv:
                 shader.spirv = self._run_glslang(shader.source)
                 diskcache.store(path, shader.spirv)

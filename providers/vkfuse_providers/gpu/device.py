@@ -139,8 +139,8 @@ class Device:
         types = [properties[index].deviceType for index in indices]
         return indices[types.index(next((kind for kind in _HARDWARE if kind in types), types[0]))]
 
-    def free_nbytes(self, taken_nbytes: int) -> int:
-        """How much more device memory can safely be allocated, now that this process has `taken_nbytes`."""
+    def memory_nbytes(self, taken_nbytes: int) -> tuple[int, int]:
+        """How much device memory can safely be used at all, and how much more now that `taken_nbytes` are."""
         vk = self.vk
         budget = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
         knows_budget = "VK_EXT_memory_budget" in self.extensions
@@ -149,9 +149,10 @@ class Device:
         memory = answer.memoryProperties
         types = (memory.memoryTypes[index] for index in range(memory.memoryTypeCount))
         heap = next(each.heapIndex for each in types if each.propertyFlags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
+        usable = int(_USABLE_SHARE * memory.memoryHeaps[heap].size)
         if knows_budget:
-            return int(_USABLE_SHARE * budget.heapBudget[heap] - max(taken_nbytes, budget.heapUsage[heap]))
-        return int(_USABLE_SHARE * memory.memoryHeaps[heap].size - taken_nbytes)
+            return usable, int(_USABLE_SHARE * budget.heapBudget[heap] - max(taken_nbytes, budget.heapUsage[heap]))
+        return usable, usable - taken_nbytes
 
     def close(self) -> None:
         self.vk.vkDestroyInstance(self.instance, None)

@@ -54,8 +54,10 @@ class Submission(NamedTuple):
 
 class Finished(NamedTuple):
     download_window: memoryview
-    # How long the device took. None if something else, such as building a pipeline, is mixed into the time.
+    # How long the device took, if it can tell.
     elapsed_s: float | None
+    # Whether building a pipeline may be mixed into that time.
+    includes_builds: bool = False
 
 
 class Driver(ABC):
@@ -65,6 +67,8 @@ class Driver(ABC):
     # One for each of at most three frames, of equal length. Download windows are as long.
     upload_windows: Sequence[memoryview]
     pipelines_built = 0
+    # Submissions that could not replay an earlier one's commands.
+    recordings_made = 0
     # How long it pays to wait for more work before a submission.
     gather_s: float
 

@@ -20,7 +20,9 @@ class DeviceMemory:
         self._device = device
         self._driver = driver
         self._stream = stream
-        self._limit_nbytes = limit_nbytes
+        usable_nbytes, _ = device.memory_nbytes(0)
+        self.capacity_nbytes = min(usable_nbytes, limit_nbytes or usable_nbytes)
+        self.slabs_made = 0
         self._page_nbytes = device.limits.page_nbytes
         # Small arrays keep to slabs of their own. Scattered over the gaps between large ones, they would keep those
         # slabs from being released, and equal jobs would bind different slabs and neither merge nor replay.
@@ -35,7 +37,7 @@ class DeviceMemory:
         return sum(pool.free_nbytes for pool in self._pools) + self._spare_nbytes
 
     @property
-    def _taken_nbytes(self) -> int:
+    def taken_nbytes(self) -> int:
         return sum(pool.nbytes for pool in self._pools)
 
     def allocate(self, nbytes: int) -> Pages:
@@ -65,7 +67,7 @@ class DeviceMemory:
         # Empty slabs are all too small for this block, or in the other pool. Keeping many would raise the peak.
         if self._room_nbytes() < still_needed or sum(slab.nbytes for slab in own.empty()) > _MAX_SLAB_NBYTES:
             self._release_empty(0)
-        room, taken = self._room_nbytes(), self._taken_nbytes
+        room, taken = self._room_nbytes(), self.taken_nbytes
         if room >= nbytes and room + self.unused_nbytes >= still_needed:
             # One block can keep a whole slab, so a shared slab is a small part of all the room there is.
             usual = min(
@@ -73,14 +75,15 @@ class DeviceMemory:
             )
             size = max(nbytes, usual // ALIGNMENT * ALIGNMENT)
             own.add(self._driver.allocate(size), size)
+            self.slabs_made += 1
         if block := own.take(nbytes) or other.take(nbytes):
             return block
         used = taken - self.unused_nbytes
         raise OutOfMemory(f"{still_needed} bytes do not fit on {self._device.name}: {used} in use, room for {room}")
 
     def _room_nbytes(self) -> int:
-        room = self._device.free_nbytes(self._taken_nbytes)
-        return max(0, room if self._limit_nbytes is None else min(room, self._limit_nbytes - self._taken_nbytes))
+        _, room = self._device.memory_nbytes(self.taken_nbytes)
+        return max(0, min(room, self.capacity_nbytes - self.taken_nbytes))
 
     def free(self, pages: Pages) -> None:
         for block in pages:

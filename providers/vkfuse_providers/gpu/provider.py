@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import vkfuse_shaders
 from vkfuse_plan import plan
@@ -17,7 +17,7 @@ from vkfuse_providers.gpu.program import Machine, Program
 from vkfuse_providers.gpu.routine import Routine
 from vkfuse_providers.gpu.slabs import Block, Pages
 from vkfuse_providers.gpu.stream import Stream
-from vkfuse_providers.spec import HostBytes, Latch, Provider, SharedMemory, Steps, Task
+from vkfuse_providers.spec import HostBytes, Latch, Provider, SharedMemory, Steps, Task, Timing
 from vkfuse_settings import Settings
 
 _Move = Callable[[Block, int, memoryview, Memory | None, int], int]
@@ -38,6 +38,7 @@ class GpuProvider(Provider[Pages]):
         self._imports = Imports(driver, self._stream)
         self._machine = Machine(compiler, device.limits, driver.features, self._fuses_fma())
         self.gather_s = driver.gather_s
+        self.capacity_nbytes = self._memory.capacity_nbytes
 
     def _fuses_fma(self) -> bool:
         """(1 + 2^-12)^2 loses 2^-24 to rounding. This first run is also the test that the device works at all."""
@@ -63,6 +64,10 @@ class GpuProvider(Provider[Pages]):
     @property
     def is_full(self) -> bool:
         return self._stream.is_full
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._stream.is_backed_up
 
     def is_device(self, wanted: str) -> bool:
         return int(wanted[:9]) == self._device.index if wanted.isdecimal() else super().is_device(wanted)
@@ -128,18 +133,28 @@ class GpuProvider(Provider[Pages]):
         return self._stream.when_done()
 
     def trim(self) -> None:
+        self._stream.drain()
+        self._stream.deliver_all()
         self._memory.shrink()
         self._driver.rest()
 
     def counters(self) -> dict[str, int]:
         return {
             "kernels_compiled": self._compiler.compiled_count,
+            "kernels_loaded": self._compiler.loaded_count,
             "pipelines_built": self._driver.pipelines_built,
             "submissions": self._stream.submissions,
-            "device_busy_us": round(1e6 * self._stream.busy_s),
+            "recordings_made": self._driver.recordings_made,
+            "device_busy_us": round(1e6 * sum(self._stream.seconds.values())),
+            **{f"device_{stage}_us": round(1e6 * seconds) for stage, seconds in self._stream.seconds.items()},
             "zero_copy_bytes": self._stream.zero_copy_nbytes,
             "pooled_bytes": self._memory.unused_nbytes,
+            "device_bytes": self._memory.taken_nbytes,
+            "slabs_made": self._memory.slabs_made,
         }
+
+    def timings(self) -> Iterable[Timing]:
+        return self._stream.timings
 
     def close(self) -> None:
         self._compiler.close()

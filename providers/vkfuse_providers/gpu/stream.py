@@ -18,6 +18,7 @@ from vkfuse_providers.gpu.driver import (
     WINDOW_HEADER_NBYTES,
     Copy,
     Driver,
+    Finished,
     Launch,
     Memory,
     Submission,
@@ -25,7 +26,7 @@ from vkfuse_providers.gpu.driver import (
     stack_launches,
 )
 from vkfuse_providers.gpu.slabs import ALIGNMENT, Block, aligned
-from vkfuse_providers.spec import Latch, Steps
+from vkfuse_providers.spec import Latch, Steps, Timing
 
 SLICE_S = 0.010
 # A dispatch's first two parameters: its first workgroup and its end.
@@ -37,6 +38,7 @@ _BUS_S_PER_BYTE = 1 / 25e9
 _TELLING_S = 0.002
 _MIN_PIECE = 16
 _MAX_COPIES = 256
+_MAX_TIMINGS = 1 << 12
 # The largest dispatch's parameters fit in the first, and those that a driver adds for its copies in the second.
 _MAX_ADDED_NBYTES, _DRIVER_NBYTES = 36 << 10, 12 << 10
 # A short submission is watched without a pause, unless the device needs the cores. Then looks get further apart.
@@ -81,7 +83,8 @@ class Stream:
         self.is_empty = True
         self.is_full = False
         self.submissions = 0
-        self.busy_s = 0.0
+        self.seconds = dict.fromkeys(("upload", "compute", "download", "compile"), 0.0)
+        self.timings: deque[Timing] = deque(maxlen=_MAX_TIMINGS)
         self.zero_copy_nbytes = 0
         # Waves are numbered across submissions. Those below this have been submitted.
         self.first_wave = 1
@@ -89,6 +92,10 @@ class Stream:
     @property
     def can_submit(self) -> bool:
         return not self.is_empty and len(self._running) < self._max_running
+
+    @property
+    def is_backed_up(self) -> bool:
+        return len(self._running) >= self._max_running
 
     def is_compact(self, groups: int, parameter_nbytes: int) -> bool:
         """Whether dispatches of at most `groups` workgroups, with that many bytes in all, can be added at once."""
@@ -143,7 +150,8 @@ class Stream:
             piece = min(groups - first, self._max_groups)
             if (fitting := groups * SLICE_S * self._work_per_s / work) < piece / 1.5:
                 piece = min(piece, max(_MIN_PIECE, 1 << round(math.log2(max(fitting, 1)))))
-            while not (self.is_empty or self.has_room_for(work * piece / groups)):
+            if not (self.is_empty or self.has_room_for(work * piece / groups)):
+                # Only once: others may have begun every submission.
                 self.is_full = True
                 yield None
             parameters = GROUP_RANGE.pack(first, first + piece) + words[GROUP_RANGE.size :]
@@ -200,6 +208,11 @@ class Stream:
         for out, staged in self._undelivered.pop(owner, ()):
             copy_bytes(out, staged)
 
+    def deliver_all(self) -> None:
+        """Before a window is written again or freed."""
+        for owner in list(self._undelivered):
+            self.deliver(owner)
+
     def when_done(self) -> Latch | None:
         """Opens when all that was added so far has run. None if it has already."""
         if self.is_empty:
@@ -207,14 +220,13 @@ class Stream:
         return self._batch.done
 
     def submit(self) -> None:
-        for owner in list(self._undelivered):  # their window may be about to be written again
-            self.deliver(owner)
+        self.deliver_all()
         batch, parameters = self._batch, list[bytes]()
         waves = tuple([stack_launches(wave, parameters) for wave in batch.waves if wave])
+        batch.submitted_at = time.monotonic()
         self._driver.submit(
             Submission(batch.frame, batch.uploads, waves, b"".join(parameters), batch.downloads, batch.download_nbytes)
         )
-        batch.submitted_at = time.monotonic()
         self.submissions += 1
         self.first_wave += len(batch.waves) + 1
         self._running.append(batch)
@@ -236,7 +248,8 @@ class Stream:
             self._running.popleft()
             for at, out, owner in batch.deliveries:
                 self._undelivered.setdefault(owner, []).append((out, finished.download_window[at : at + len(out)]))
-            if finished.elapsed_s is not None:
+            self._time(batch, finished)
+            if finished.elapsed_s is not None and not finished.includes_builds:
                 self._learn(batch, finished.elapsed_s)
             batch.done.open()
         return None
@@ -247,8 +260,16 @@ class Stream:
             self.submit()
             self.collect(wait=True)
 
+    def _time(self, batch: _Batch, finished: Finished) -> None:
+        """A submission is timed whole, so transfers that share one with kernels count as compute."""
+        began = max(batch.submitted_at, self.timings[-1].ended if self.timings else 0.0)
+        elapsed_s = max(0.0, time.monotonic() - began) if finished.elapsed_s is None else finished.elapsed_s
+        stage = "compute" if batch.waves else "download" if batch.downloads else "upload"
+        stage = "compile" if finished.includes_builds else stage
+        self.seconds[stage] += elapsed_s
+        self.timings.append(Timing(stage, began, began + elapsed_s))
+
     def _learn(self, batch: _Batch, elapsed_s: float) -> None:
-        self.busy_s += elapsed_s
         expected_s = batch.work / self._work_per_s
         if expected_s > max(_TELLING_S, batch.fixed_s) or (batch.work and elapsed_s > 2 * SLICE_S + 8 * batch.fixed_s):
             ratio = expected_s / max(elapsed_s - batch.fixed_s, elapsed_s / 2, 1e-6)

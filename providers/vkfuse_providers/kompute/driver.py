@@ -36,6 +36,7 @@ from vkfuse_settings import Settings
 _MAX_ALGORITHMS = 2048
 _MAX_SEQUENCES = 512
 _MIN_WINDOW_NBYTES = 4096
+_KEPT_WINDOW_NBYTES = 4 << 20
 _MAX_COPY_GROUPS = 4096
 _SERIAL = struct.Struct("<Q")
 _COPY = struct.Struct("<5I")
@@ -97,6 +98,7 @@ class KomputeDriver(Driver):
 
     def _record(self, waves: tuple[Wave, ...], downloads: Any) -> Any:
         sequence = self._manager.sequence()
+        self.recordings_made += 1
         sequence.record(kp.OpTensorSyncDevice([self._parameters]))
         at = 0
         for number, wave in enumerate(waves):
@@ -143,7 +145,7 @@ class KomputeDriver(Driver):
         except RuntimeError as error:
             raise DeviceLost(f"Kompute could not run a submission: {error}") from error
         # A driver may finish building a pipeline only when it first runs.
-        self._finished = Finished(window, time.monotonic() - began if self.pipelines_built == built else None)
+        self._finished = Finished(window, time.monotonic() - began, self.pipelines_built != built)
         if len(self._sequences) > _MAX_SEQUENCES:
             self._sequences.popitem(last=False)
         if window[: _SERIAL.size] != serial:
@@ -152,6 +154,13 @@ class KomputeDriver(Driver):
     def finished(self, frame: int, *, wait: bool) -> Finished | None:
         """kp cannot submit a recorded sequence without waiting for it."""
         return self._finished
+
+    def rest(self) -> None:
+        for cache, limit in ((self._sequences, _MAX_SEQUENCES), (self._algorithms, _MAX_ALGORITHMS)):
+            while len(cache) > limit // 8:
+                cache.popitem(last=False)
+        self._finished = None
+        self.release([self._downloads.pop(size)[0] for size in list(self._downloads) if size > _KEPT_WINDOW_NBYTES])
 
     def close(self) -> None:
         self._sequences.clear()

@@ -114,6 +114,7 @@ class VulkanDriver(Driver):
             self._parameters.bytes[start : start + len(parameters)] = parameters
             if (recording := self._recordings.pop(key, None)) is None:
                 recording = self._recorder.dispatches(waves, start // 4)
+                self.recordings_made += 1
             self._recordings[key] = recording
             if len(self._recordings) > _MAX_RECORDINGS:
                 self._recorder.discard(self._recordings.popitem(last=False)[1])
@@ -144,6 +145,8 @@ class VulkanDriver(Driver):
         return Finished(running.downloads.window.bytes, elapsed_s)
 
     def rest(self) -> None:
+        while len(self._recordings) > _MAX_RECORDINGS // 8:
+            self._recorder.discard(self._recordings.popitem(last=False)[1])
         self._pipelines.save()
 
     def close(self) -> None:

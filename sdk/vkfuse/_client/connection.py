@@ -1,7 +1,6 @@
 """One connection to the daemon: requests out, replies in, and a bound on what is in flight. Not thread-safe."""
 
 import contextlib
-import itertools
 import os
 import select
 import socket
@@ -16,11 +15,12 @@ from msgspec.structs import replace
 
 from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.link import greet
+from vkfuse._client.plans import Plans
 from vkfuse._client.ring import Ring
 from vkfuse._client.segment import Segment
 from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost
-from vkfuse_plan.limits import MAX_PLANS, MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
+from vkfuse_plan.limits import MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
 from vkfuse_plan.messages import Answer, Command, Reply, Request, Span
 from vkfuse_plan.planner import Planned
 from vkfuse_settings import RuntimeDir, Settings
@@ -66,10 +66,7 @@ class Connection:
         self._hangup.register(link, select.POLLIN)
         # Commands wait here to travel with the next request.
         self.outbox: list[Command] = []
-        # What each plan id stands for. They are used in rotation.
-        self._plans: list[Planned | None] = [None] * MAX_PLANS
-        self._plan_ids: weakref.WeakKeyDictionary[Planned, int] = weakref.WeakKeyDictionary()
-        self._next_plan_id = itertools.cycle(range(MAX_PLANS))
+        self._plans = Plans()
         self._shared: OrderedDict[int, weakref.ref[Segment]] = OrderedDict()
         # Whether to watch for a reply before sleeping: only with cores to spare, and while replies come quickly.
         self._is_prompt = False
@@ -213,14 +210,7 @@ class Connection:
         return handle.id
 
     def plan_id(self, planned: Planned) -> int:
-        """The daemon's name for a plan, which is sent if it has none yet."""
-        plan_id = self._plan_ids.get(planned)
-        if plan_id is None or self._plans[plan_id] is not planned:
-            plan_id = next(self._next_plan_id)
-            self._plans[plan_id] = None
-            self.outbox.append(messages.Define(plan_id, planned.encoded))
-            self._plans[plan_id], self._plan_ids[planned] = planned, plan_id
-        return plan_id
+        return self._plans.id_of(planned, self.outbox)
 
     def close(self) -> None:
         if self._socket is not None:

@@ -20,13 +20,15 @@ class Lease:
 class Handle:
     """One array or segment in the daemon, released when the last reference to it goes."""
 
-    __slots__ = ("id", "lease", "owner")
+    __slots__ = ("id", "lease", "owner", "stored_as")
 
     def __init__(self, lease: Lease) -> None:
         self.id = next(lease.ids)
         self.lease = lease
         # The user's array, while there is one. Without it, only lazy graphs keep the data resident.
         self.owner: weakref.ref[Any] | None = None
+        # The name and version under which it is on disk, by which it can be found again in another daemon.
+        self.stored_as: tuple[str, str] | None = None
         lease.live_count += 1
 
     def __del__(self) -> None:

@@ -1,6 +1,5 @@
 """The process's arrays in the daemon: upload, evaluate, read, release, and carry them across a fork."""
 
-import atexit
 import contextlib
 import dataclasses
 import os
@@ -8,9 +7,9 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
@@ -19,15 +18,20 @@ from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.link import reach_daemon
 from vkfuse_plan import graph, history, layout, messages, ops
-from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, OutOfMemory
+from vkfuse_plan.dtypes import DTYPES, NAMES, DType
+from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, NotPublished, OutOfMemory
 from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Shape
 from vkfuse_plan.messages import Answer, Command, Placement
+from vkfuse_plan.plan import Slot
 from vkfuse_plan.planner import Planner, Trace, trace
 from vkfuse_settings import RuntimeDir, Settings, load_settings
 
 _RELEASE_DELAY_S = 0.1
 _POST_COMMANDS = 64
 _MAX_RELEASES = 1 << 16
+
+T = TypeVar("T")
 
 fusion_switch: ContextVar[bool | None] = ContextVar("fusion", default=None)
 
@@ -50,7 +54,6 @@ class Session:
         self._was_lost = False
         self._heir: Connection | None = None
         os.register_at_fork(before=self._before_fork, after_in_parent=self._in_parent, after_in_child=self._in_child)
-        atexit.register(self.close)
 
     def _connect(self, settings: Settings) -> Connection:
         runtime = RuntimeDir(settings.runtime_dir, settings.group)
@@ -145,9 +148,18 @@ class Session:
 
     def _id(self, node: Node) -> int:
         handle: Handle = node.attr
-        if handle.lease is not self._lease:
-            raise ArrayLost(f"a {node.dtype} array of shape {node.shape} was only in a daemon that has gone")
-        return handle.id
+        return handle.id if handle.lease is self._lease else self._recover(node)
+
+    def _recover(self, node: Node) -> int:
+        """The id of an array from an earlier daemon, if the very same value is on disk."""
+        lost: Handle = node.attr
+        if lost.stored_as is not None:
+            with contextlib.suppress(NotPublished):
+                found: Handle | None = self.lookup(lost.stored_as[0]).attr
+                if found is not None and found.stored_as == lost.stored_as:
+                    node.attr, found.owner = found, lost.owner
+                    return found.id
+        raise ArrayLost(f"a {node.dtype} array of shape {node.shape} was only in a daemon that has gone")
 
     def upload(self, values: NDArray[Any]) -> Node:
         """A snapshot of a C-contiguous array of a supported dtype."""
@@ -211,21 +223,61 @@ class Session:
             elif self._connection is not None and self._connection.outbox:
                 self._ready().post()
 
-    def read(self, node: Node, out: NDArray[Any]) -> None:
-        """Fill a C-contiguous array of the node's size and dtype."""
-        if out.size == 0:
-            return
+    def _use(self, node: Node, use: Callable[[Connection, Node], T]) -> T:
+        """Call `use` with a resident node that has the bytes of `node`, which is evaluated if need be."""
         with self._lock:
             connection = self._ready()
             node, undo = _stored(node), None
             if node.op != ops.INPUT:
                 undo = self._queue_run(connection, [node])
             try:
-                transfers.download(connection, self._lease, self._id(node), out)
+                return use(connection, node)
             except OutOfMemory:
-                if undo is not None:  # so that the read can be tried again when there is room
+                if undo is not None:  # so that the call can be tried again when there is room
                     history.restore(*undo)
                 raise
+
+    def read(self, node: Node, out: NDArray[Any]) -> None:
+        """Fill a C-contiguous array of the node's size and dtype."""
+        if out.size:
+            self._use(node, lambda connection, x: transfers.download(connection, self._lease, self._id(x), out))
+
+    def publish(self, name: str, node: Node, *, persist: bool, is_public: bool) -> None:
+        details = NAMES[node.dtype], node.shape, persist, is_public
+
+        def send(connection: Connection, stored: Node) -> None:
+            answer = connection.ask(messages.Publish(name, self._id(stored), *details))
+            assert isinstance(answer, dict)
+            if persist:
+                stored.attr.stored_as = name, answer["version"]
+
+        if node.size:
+            self._use(node, send)
+        else:
+            self.ask(messages.Publish(name, None, *details))
+
+    def lookup(self, name: str) -> Node:
+        with self._lock:
+            connection, handle = self._ready(), Handle(self._lease)
+            found = connection.ask(messages.Lookup(name, handle.id))
+        assert isinstance(found, dict)
+        handle.stored_as, shape = (name, found["version"]) if found["version"] else None, tuple(found["shape"])
+        return Node(ops.INPUT, (), shape, DTYPES[found["dtype"]], None if 0 in shape else handle)
+
+    def lend(self, node: Node) -> bytes:
+        ticket = self._use(node, lambda connection, x: connection.ask(messages.Lend(self._id(x))))
+        assert isinstance(ticket, bytes)
+        return ticket
+
+    def redeem(self, ticket: bytes, shape: Shape, dtype: DType) -> Node:
+        """Never raises, which would hang a pool whose thread is unpickling: an array that is gone raises when used."""
+        node = Node(ops.INPUT, (), shape, dtype, Handle(Lease()))
+        with self._lock, contextlib.suppress(Error):
+            connection = self._ready()
+            node.attr = handle = Handle(self._lease)
+            connection.outbox.append(messages.Redeem(ticket, handle.id, Slot(NAMES[dtype], node.size)))
+            connection.post()
+        return node
 
     def ask(self, command: Command) -> Answer:
         with self._lock:

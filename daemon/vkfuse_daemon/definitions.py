@@ -1,0 +1,47 @@
+"""The plans that clients have named."""
+
+from vkfuse_daemon.client import Client
+from vkfuse_daemon.counters import Counters
+from vkfuse_daemon.placement import PlanCache
+from vkfuse_plan import messages
+from vkfuse_plan.errors import LimitExceeded, ProtocolError
+from vkfuse_plan.messages import MAX_DEFINED_NBYTES, Failure
+from vkfuse_providers.spec import Steps
+
+
+class Definitions:
+    def __init__(self, cache: PlanCache, counters: Counters) -> None:
+        self._cache = cache
+        self._counters = counters
+
+    def define(self, client: Client, command: messages.Define) -> Steps:
+        self._counters.plans_received += 1
+        client.plan_nbytes.pop(command.plan_id, None)
+        try:
+            if sum(client.plan_nbytes.values()) + len(command.plan) > MAX_DEFINED_NBYTES:
+                raise LimitExceeded(f"a client's plans may take {MAX_DEFINED_NBYTES} bytes together: forget some")
+            if (placed := self._cache.get(command.plan)) is None:
+                mark = client.mark()
+                placed = self._cache.decode(command.plan)
+                yield from placed.prepare()
+                self._cache.add(command.plan, placed)
+                self._counters.plans_placed += 1
+                self._counters.timeline.add(client, "compile", mark, "plan")
+            client.plans[command.plan_id], client.plan_nbytes[command.plan_id] = placed, len(command.plan)
+        except Exception as error:
+            client.plans[command.plan_id] = Failure.of(error)  # for the runs that are already on their way
+            raise
+
+    def forget(self, client: Client, command: messages.Forget) -> Steps:
+        client.plans.pop(command.plan_id, None)
+        client.plan_nbytes.pop(command.plan_id, None)
+        return ()
+
+    def explain(self, client: Client, command: messages.Explain) -> Steps:
+        placed = client.plans.get(command.plan_id)
+        if placed is None:
+            raise ProtocolError(f"no plan has id {command.plan_id}")
+        if isinstance(placed, Failure):
+            raise placed.exception()
+        client.answer = placed.explain()
+        return ()

@@ -1,0 +1,192 @@
+"""Persisted arrays on disk. These calls block, so they run on other threads than the event loop's.
+
+Each array is a plain .npy file beside a JSON record, in `arrays-v1/UID/`. Files are named by the hash of the array's
+name, and every value gets a .npy of its own, so renaming the record into place is the one step that changes anything.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import io
+import math
+import os
+import secrets
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, BinaryIO, NamedTuple
+
+import msgspec
+from numpy.lib import format as npy
+
+from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.errors import ArrayDamaged
+from vkfuse_plan.messages import AnyShape
+
+
+class Record(msgspec.Struct, frozen=True):
+    name: str
+    dtype: DTypeName
+    shape: AnyShape
+    is_public: bool
+    # Part of the .npy file's name.
+    version: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")] = ""
+    # Of the values, without the header.
+    crc32: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+class Key(NamedTuple):
+    uid: int
+    digest: str
+
+    @classmethod
+    def of(cls, uid: int, name: str) -> "Key":
+        return cls(uid, hashlib.sha256(name.encode()).hexdigest())
+
+
+def _flush_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(0o700, exist_ok=True)
+        _flush_folder(folder.parent)
+
+
+class Store:
+    """Daemons may share one. Each sees the names that were there when it started, and those that it writes."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self._root = state_dir / "arrays-v1"
+
+    def record_path(self, key: Key) -> Path:
+        return self._root / str(key.uid) / f"{key.digest}.json"
+
+    def data_path(self, key: Key, version: str) -> Path:
+        return self.record_path(key).with_suffix(f".{version}.npy")
+
+    @contextlib.contextmanager
+    def locked(self, mode: int) -> Iterator[None]:
+        """Writers share the lock. Sweeping needs it alone, since a file that is being written looks left over."""
+        _make_folder(self._root)
+        with (self._root / "lock").open("ab") as lock:
+            fcntl.flock(lock, mode)
+            yield
+
+    def keys(self) -> list[Key]:
+        paths = self._root.glob("*/*.json")
+        return [Key(int(path.parent.name), path.stem) for path in paths if path.parent.name.isdecimal()]
+
+    def record(self, key: Key) -> Record:
+        """Raises FileNotFoundError if there is none."""
+        path = self.record_path(key)
+        try:
+            record = msgspec.json.decode(path.read_bytes(), type=Record)
+        except ValueError as error:
+            raise ArrayDamaged(f"{path}: {error}") from None
+        if Key.of(key.uid, record.name) != key:
+            raise ArrayDamaged(f"{path}: it holds another name")
+        return record
+
+    def open(self, key: Key, record: Record) -> io.BufferedReader:
+        """The .npy file, at its first value."""
+        path = self.data_path(key, record.version)
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(path.open("rb"))
+                npy.read_magic(file)
+                header = npy.read_array_header_1_0(file)
+            except (PermissionError, MemoryError):
+                raise
+            except Exception as error:  # noqa: BLE001 - NumPy's parser raises many kinds
+                raise ArrayDamaged(f"{path}: {error}") from None
+            nbytes = os.fstat(file.fileno()).st_size - file.tell()
+            if (header, nbytes) != ((record.shape, False, DTYPES[record.dtype]), record.nbytes):
+                raise ArrayDamaged(f"{path}: it is not a whole {record.dtype} array of shape {record.shape}")
+            stack.pop_all()
+        return file
+
+    @contextlib.contextmanager
+    def replacing(self, key: Key) -> Iterator[None]:
+        """Around a change to a record: makes it last, and then deletes the values that the old one named."""
+        old = None
+        with contextlib.suppress(FileNotFoundError, ArrayDamaged):
+            old = self.data_path(key, self.record(key).version)
+        yield
+        _flush_folder(self.record_path(key).parent)
+        if old is not None:
+            old.unlink(missing_ok=True)
+
+    def remove(self, key: Key) -> None:
+        path = self.record_path(key)
+        if os.path.exists(path):
+            with self.replacing(key):
+                path.unlink(missing_ok=True)
+            self.sweep(f"{key.uid}/{key.digest}")
+
+    def sweep(self, pattern: str = "*/*") -> None:
+        """Delete what no record names: replaced values, and whatever a killed daemon was writing."""
+        if not os.path.isdir(self._root):
+            return
+        with contextlib.suppress(OSError), self.locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
+            for path in [*self._root.glob(f"{pattern}.*.npy"), *self._root.glob(f"{pattern}.*.partial")]:
+                # Beside a damaged record, the values may be all that there is left to rescue.
+                with contextlib.suppress(ValueError, ArrayDamaged):
+                    key = Key(int(path.parent.name), path.name.partition(".")[0])
+                    if not self.record_path(key).exists() or path != self.data_path(key, self.record(key).version):
+                        path.unlink()
+
+
+class Draft:
+    """A new value under a key: `begin`, any number of `write`s, `commit`, and in any case `close`."""
+
+    def __init__(self, store: Store, key: Key, record: Record) -> None:
+        self._store = store
+        self._key = key
+        self._record = msgspec.structs.replace(record, version=secrets.token_hex(8))
+        self._path = store.data_path(key, self._record.version)
+        self._crc32 = 0
+        self._open = contextlib.ExitStack()
+        self._undo = contextlib.ExitStack()
+
+    def _create(self, path: Path) -> BinaryIO:
+        self._undo.callback(path.unlink, missing_ok=True)
+        return self._undo.enter_context(path.open("xb"))
+
+    def begin(self) -> None:
+        self._open.enter_context(self._store.locked(fcntl.LOCK_SH))
+        _make_folder(self._path.parent)
+        self._file, record = self._create(self._path), self._record
+        header = {"descr": DTYPES[record.dtype].str, "fortran_order": False, "shape": record.shape}
+        npy.write_array_header_1_0(self._file, header)
+
+    def write(self, data: memoryview) -> None:
+        self._file.write(data)
+        self._crc32 = zlib.crc32(data, self._crc32)
+
+    def commit(self) -> Record:
+        record, partial = msgspec.structs.replace(self._record, crc32=self._crc32), self._path.with_suffix(".partial")
+        (beside := self._create(partial)).write(msgspec.json.encode(record))
+        for file in (self._file, beside):
+            file.flush()
+            os.fsync(file.fileno())
+            file.close()
+        _flush_folder(partial.parent)
+        with self._store.replacing(self._key):
+            partial.replace(self._store.record_path(self._key))
+            self._undo.pop_all()
+        return record
+
+    def close(self) -> None:
+        with self._open, contextlib.suppress(OSError):
+            self._undo.close()

@@ -1,0 +1,64 @@
+"""Arrays on their way from one process to another. Whoever has the random ticket may take the array, once."""
+
+import math
+import secrets
+from collections import OrderedDict
+from typing import NamedTuple
+
+from vkfuse_daemon.residency import Account, ArrayId, Free, Residency, Resident
+from vkfuse_plan.errors import LimitExceeded
+from vkfuse_plan.messages import MAX_TICKETS, TICKET_NBYTES, Failure
+from vkfuse_plan.plan import Slot
+
+LIFETIME_S = 600.0
+_LOST = Failure(
+    "ArrayLost",
+    "an array that multiprocessing passed by reference is not in this daemon: it was loaded before, waited over ten "
+    "minutes, or comes from another daemon (pickle.dumps passes one by value)",
+)
+
+
+class _Ticket(NamedTuple):
+    # It stays on the lender's account, whether or not the lender is still there.
+    lender: Account
+    array: Resident
+    expires_at: float
+
+
+class Tickets:
+    def __init__(self, residency: Residency) -> None:
+        self._residency = residency
+        self._tickets: OrderedDict[bytes, _Ticket] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._tickets)
+
+    @property
+    def next_expiry(self) -> float:
+        return next((ticket.expires_at for ticket in self._tickets.values()), math.inf)
+
+    def lend(self, lender: Account, array: Resident, now: float) -> bytes:
+        if lender.tickets >= MAX_TICKETS:
+            raise LimitExceeded(f"at most {MAX_TICKETS} arrays can be on their way from one process to others")
+        self._residency.hold(lender, array)
+        lender.tickets += 1
+        self._tickets[key := secrets.token_bytes(TICKET_NBYTES)] = _Ticket(lender, array, now + LIFETIME_S)
+        return key
+
+    def _end(self, key: bytes) -> list[Free]:
+        lender, array, _ = self._tickets.pop(key)
+        lender.tickets -= 1
+        return self._residency.let_go(lender, array)
+
+    def redeem(self, account: Account, key: bytes, array_id: ArrayId, slot: Slot) -> None:
+        """The taker may pass its limit: no memory is added, and a refusal would lose the array."""
+        ticket = self._tickets.get(key)
+        self._residency.add(account, array_id, Resident(slot, _LOST) if ticket is None else ticket.array)
+        if ticket is not None:
+            self._end(key)
+
+    def expire(self, now: float) -> list[Free]:
+        freed = []
+        while self.next_expiry <= now:
+            freed += self._end(next(iter(self._tickets)))
+        return freed

@@ -1,0 +1,63 @@
+"""Arrays that other processes use: under a name, or passed through `multiprocessing`."""
+
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import vkfuse as vf
+from vkfuse._array import Array, Like, settle, wrap
+from vkfuse._client.session import session
+from vkfuse_plan import messages, ops
+from vkfuse_plan.dtypes import DTYPES, NAMES, DTypeName
+from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Shape
+
+
+def _resident(node: Node) -> Array:
+    settle(array := wrap(node))
+    return array
+
+
+def publish(name: str, x: Like, *, persist: bool = False, public: bool = False) -> None:
+    """Keep `x` in the daemon under `name`, in place of whatever had that name.
+
+    With `persist`, this returns once it is safely on disk. With `public`, the daemon's other users can look it up too.
+    """
+    name, x = messages.checked_name(name), vf.asarray(x)
+    session.publish(name, x._node, persist=bool(persist), is_public=bool(public))
+    settle(x)
+
+
+def lookup(name: str) -> Array:
+    """The array that has `name` now, without a copy. Raises KeyError if there is none."""
+    return _resident(session.lookup(messages.checked_name(name)))
+
+
+def unpublish(name: str) -> None:
+    """Remove `name` and its stored copy. Arrays that were looked up stay. Raises KeyError if there is no such name."""
+    session.ask(messages.Unpublish(messages.checked_name(name)))
+
+
+def published() -> list[str]:
+    """The names that `lookup` would find, sorted."""
+    answer = session.ask(messages.Published())
+    assert isinstance(answer, dict)
+    return list(answer["names"])
+
+
+def _redeem(ticket: bytes, dtype: DTypeName, shape: Shape) -> Array:
+    return _resident(session.redeem(ticket, shape, DTYPES[dtype]))
+
+
+def _by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
+    node = x._node
+    if node.op == ops.CONSTANT:
+        return vf.asarray, (node.attr,)
+    if node.size == 0:
+        return vf.empty, (node.shape, node.dtype)
+    ticket = session.lend(node)
+    settle(x)
+    return _redeem, (ticket, NAMES[node.dtype], node.shape)
+
+
+ForkingPickler.register(Array, _by_reference)
