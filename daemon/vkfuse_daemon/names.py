@@ -17,7 +17,7 @@ from vkfuse_daemon.store import Draft, Key, Record, Store
 from vkfuse_daemon.waiting import Gates, Work
 from vkfuse_plan import messages
 from vkfuse_plan.errors import ArrayDamaged, LimitExceeded, NotOwner, NotPublished, ProtocolError, StorageError
-from vkfuse_plan.limits import CHUNK_NBYTES
+from vkfuse_plan.limits import CHUNK_NBYTES, MAX_ELEMENTS
 from vkfuse_plan.messages import MAX_NAMES
 from vkfuse_plan.plan import Slot
 from vkfuse_providers.spec import HostBytes, Steps
@@ -106,6 +106,8 @@ class Names:
 
     def publish(self, client: Client, command: messages.Publish) -> Steps:
         name, size = messages.checked_name(command.name), math.prod(command.shape)
+        if math.prod(filter(None, command.shape)) > MAX_ELEMENTS:
+            raise ValueError(f"publish: shape {command.shape} spans more than {MAX_ELEMENTS} elements")
         array = None if command.array is None else complete(client, command.array)
         if array is not None and array.failure is not None:
             raise array.failure.exception()

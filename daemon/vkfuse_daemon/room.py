@@ -130,21 +130,19 @@ class Room:
     ) -> Work[T]:
         try:
             for failures in itertools.count():
-                if failures and self.squeeze is None:
-                    self.squeeze = Latch()
                 # Freed memory may lie in scattered holes, and a task's scratch is not known here.
                 has_more = yield from self._spill(client, nbytes << max(0, failures - 1), spared)
-                in_use = None if has_more else self._residency.next_idle()
+                is_alone = not has_more and self._residency.next_idle() is None
                 try:
                     return (yield from attempt())
                 except OutOfMemory:
-                    if in_use is not None:
-                        self.squeeze = self.squeeze or Latch()
-                        yield in_use
-                    elif not has_more:
-                        if not spared:
-                            raise
-                        spared = ()  # its own arrays may be what splits the free memory
+                    if is_alone and not spared:
+                        raise
+                if is_alone:
+                    spared = ()  # its own arrays may be what splits the free memory
+                self.squeeze = self.squeeze or Latch()
+                if not has_more:
+                    yield self._residency.next_idle()
             raise AssertionError
         finally:
             self.end_squeeze()
