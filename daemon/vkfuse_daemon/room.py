@@ -1,7 +1,6 @@
 """Copies on the device and on the host: making them where they are needed, and spilling to make room."""
 
 import itertools
-import logging
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -12,8 +11,6 @@ from vkfuse_daemon.residency import Free, Residency, Resident
 from vkfuse_daemon.waiting import Gates, T, Work, side_by_side
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.spec import HostBytes, Latch, Provider
-
-log = logging.getLogger("vkfuse")
 
 
 class Room:
@@ -78,43 +75,44 @@ class Room:
         self.free([self._residency.displace(array, host) for array in duplicates])
         return bool(duplicates)
 
-    def _save(self, array: Resident, buffer: object) -> Work[None]:
-        try:
-            yield from self._move(array, self._host, buffer)
-        except Exception:  # another array may do, and the request that needs the room has its own ways to fail
-            log.exception("an array could not be spilled")
-
     def _spill(self, client: Client, wanted_nbytes: int, spared: Collection[Resident]) -> Work[bool]:
-        """Take idle arrays off the device. Returns whether there were as many bytes as wanted."""
-        residency, device, host = self._residency, self._device.name, self._host
-        victims, saving, is_host_full = [], [], False
-        for array in residency.idle(device):
-            if wanted_nbytes <= 0:
+        """Take idle arrays off the device. Returns False if, as it returns, none is left that could go."""
+        residency, device = self._residency, self._device.name
+        while wanted_nbytes > 0:
+            victims, saving, is_host_full = self._choose(wanted_nbytes, spared)
+            if saving:
+                mark = client.mark()
+                with client.shield:
+                    yield from side_by_side(saving)
+                self._counters.timeline.add(client, "migrate", mark, "spill")
+            pinned = residency.pinned(device)
+            gone = [array for array in victims if len(array.copies) == 2 and array not in pinned]
+            self.free([residency.displace(array, device) for array in gone])
+            self._counters.spilled_bytes += (nbytes := sum(array.nbytes for array in gone))
+            wanted_nbytes -= nbytes
+            if not victims and not (is_host_full and self.drop_duplicates()):
+                return False
+            if victims and not gone:  # others came to use them
                 break
+        return True
+
+    def _choose(self, nbytes: int, spared: Collection[Resident]) -> tuple[list[Resident], list[Work[None]], bool]:
+        """Arrays to spill, the work that copies them to the host, and whether some did not fit there."""
+        victims, saving, is_host_full = [], [], False
+        for array in self._residency.idle(self._device.name):
             if array in spared:
                 continue
-            if host.name not in array.copies:
+            if self._host.name not in array.copies:
                 try:
-                    saving.append(self._save(array, host.allocate(array.nbytes)))
+                    saving.append(self._move(array, self._host, self._host.allocate(array.nbytes)))
                 except OutOfMemory:
                     is_host_full = True
                     continue
                 array.moving = Latch()
             victims.append(array)
-            wanted_nbytes -= array.nbytes
-        if saving:
-            mark = client.mark()
-            with client.shield:
-                yield from side_by_side(saving)
-            self._counters.timeline.add(client, "migrate", mark, "spill")
-        pinned = residency.pinned(device)
-        for array in victims:
-            if len(array.copies) == 2 and array not in pinned:
-                self.free([residency.displace(array, device)])
-                self._counters.spilled_bytes += array.nbytes
-        if is_host_full and wanted_nbytes > 0 and self.drop_duplicates():
-            return (yield from self._spill(client, wanted_nbytes, spared))
-        return wanted_nbytes <= 0
+            if (nbytes := nbytes - array.nbytes) <= 0:
+                break
+        return victims, saving, is_host_full
 
     def make_for(
         self, client: Client, attempt: Callable[[], Work[T]], nbytes: int, own: Collection[Resident] = ()
@@ -133,6 +131,8 @@ class Room:
                 # Freed memory may lie in scattered holes, and a task's scratch is not known here.
                 has_more = yield from self._spill(client, nbytes << max(0, failures - 1), spared)
                 is_alone = not has_more and self._residency.next_idle() is None
+                if is_alone and not spared:
+                    self._device.trim()  # pooled memory of the wrong sizes
                 try:
                     return (yield from attempt())
                 except OutOfMemory:

@@ -31,7 +31,11 @@ class Gates:
 
 
 def side_by_side(works: Iterable[Work[None]]) -> Work[None]:
-    """Each hands over its work before any waits for the device, so they share submissions. None of them may raise."""
+    """Each hands over its work before any waits for the device, so they share submissions.
+
+    All run to their end before the first error is raised.
+    """
+    errors = []
     queue: deque[tuple[Work[None], Awaited | None]] = deque((work, None) for work in works)
     while queue:
         work, awaited = queue.popleft()
@@ -47,5 +51,10 @@ def side_by_side(works: Iterable[Work[None]]) -> Work[None]:
                 yield None
                 awaited = next(work)
         except StopIteration:
-            continue
-        queue.append((work, awaited))
+            pass
+        except Exception as error:  # noqa: BLE001
+            errors.append(error)
+        else:
+            queue.append((work, awaited))
+    if errors:
+        raise errors[0]

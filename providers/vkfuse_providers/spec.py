@@ -221,7 +221,7 @@ class Provider(ABC, Generic[Buffer]):
         return None
 
     def trim(self) -> None:
-        """The daemon is idle: give back pooled memory, and cut caches down."""
+        """The daemon is idle, or about to give up on finding room: give back pooled memory, and cut caches down."""
 
     def counters(self) -> dict[str, int]:
         """Figures for `stats`. Those of the same name from several providers are added up.

@@ -3,6 +3,7 @@ import contextlib
 import numpy as np
 import pytest
 from support.daemons import wait_until
+from support.oracle import equal
 from support.peer import HELLO, Peer
 
 import vkfuse as vf
@@ -15,7 +16,7 @@ def stranger(empty_daemon):
     vf.sync()
     with contextlib.closing(Peer(empty_daemon.runtime_dir)) as peer:
         yield peer
-        assert np.array_equal(bystander, np.arange(100))
+        assert equal(bystander, np.arange(100))
     wait_until(lambda: (vf.stats()["clients"], vf.stats()["arrays"]) == (1, 1), "all of the peer's has gone")
 
 

@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 from support.daemons import freeze, wait_until
+from support.oracle import equal
 
 import vkfuse as vf
 
@@ -62,5 +63,5 @@ def test_a_call_that_is_interrupted_leaves_the_connection_usable(start_daemon):
     finally:
         signal.signal(signal.SIGUSR1, before)
         os.kill(daemon.pid, signal.SIGCONT)
-    assert np.array_equal((x + 1).numpy(), np.arange(100_000) + 1)
+    assert equal((x + 1).numpy(), np.arange(100_000) + 1)
     wait_until(lambda: vf.stats()["arrays"] == 1, "the interrupted result is released")

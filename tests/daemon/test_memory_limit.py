@@ -56,7 +56,7 @@ def test_a_read_that_found_no_room_can_be_tried_again():
     with pytest.raises(vf.OutOfMemory):
         shifted.numpy()
     del hog
-    assert (np.unique(shifted).tolist(), x.max().item()) == ([0], 2)
+    assert (np.unique(shifted.numpy()).tolist(), x.max().item()) == ([0], 2)
 
 
 def test_a_tiny_array_leaves_most_of_the_limit_to_a_large_one():

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.daemons import wait_until
+from support.oracle import equal
 
 import vkfuse as vf
 from vkfuse_plan.dtypes import DTYPES
@@ -81,7 +82,7 @@ def test_a_persisted_array_that_a_client_holds_outlives_the_daemon_unless_it_was
     lazy = found[3] * 2
     vf.publish("replaced", VALUES + 1, persist=True)
     restart(daemon)
-    assert np.array_equal(lazy, VALUES[3] * 2) and np.array_equal(own + found, VALUES * 2)
+    assert equal(lazy, VALUES[3] * 2) and equal(own + found, VALUES * 2)
     with pytest.raises(vf.ArrayLost):
         stale.numpy()
 
@@ -117,9 +118,9 @@ def test_a_full_disk_raises_and_keeps_the_old_value(daemon, files):
     with pytest.raises(vf.StorageError, match="'m' keeps its old value") as caught:
         vf.publish("m", np.ones(1 << 20), persist=True)
     assert isinstance(caught.value, OSError) and caught.value.errno == errno.EFBIG
-    assert np.array_equal(vf.lookup("m"), VALUES) and len(files()) == 2
+    assert equal(vf.lookup("m"), VALUES) and len(files()) == 2
     restart(daemon)
-    assert np.array_equal(vf.lookup("m"), VALUES)
+    assert equal(vf.lookup("m"), VALUES)
 
 
 def _flip_a_bit(path):
@@ -151,10 +152,10 @@ def test_a_damaged_array_is_reported_by_name_and_the_rest_load(daemon, files):
             vf.lookup(name)
         assert name == "a bad record" or repr(name) in daemon.log.read_text()
     assert (vf.published(), vf.stats()["damaged"], vf.stats()["resident_bytes"]) == (["whole"], len(DAMAGE), 0)
-    assert np.array_equal(vf.lookup("whole"), VALUES)
+    assert equal(vf.lookup("whole"), VALUES)
     for name in DAMAGE:
         vf.publish(name, VALUES, persist=True)
-        assert np.array_equal(vf.lookup(name), VALUES)
+        assert equal(vf.lookup(name), VALUES)
         vf.unpublish(name)
     assert len(files()) == 2
 

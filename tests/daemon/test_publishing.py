@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 from support.daemons import PATIENCE_S, run_python, wait_until
+from support.oracle import equal
 
 import vkfuse as vf
 
@@ -22,7 +23,7 @@ def test_one_copy_outlives_its_creator_and_serves_any_number_of_readers(empty_da
     publish = "import vkfuse as vf; vf.publish('m', vf.arange(60_000, dtype=vf.float32).reshape(200, 300))"
     run_python(publish, empty_daemon.environment)
     before, readers = vf.stats(), [vf.lookup("m") for _ in range(20)]
-    assert all(np.array_equal(x[n], VALUES[n]) for n, x in enumerate(readers[:2]))
+    assert all(equal(x[n], VALUES[n]) for n, x in enumerate(readers[:2]))
     after = vf.stats()
     assert (after["published"], after["published_bytes"]) == (1, VALUES.nbytes)
     assert after["uploaded_bytes"] == before["uploaded_bytes"] and after["resident_bytes"] == VALUES.nbytes
@@ -34,7 +35,7 @@ def test_what_was_looked_up_survives_replacement_and_unpublish_and_then_goes(emp
     vf.publish("m", old.T + 1)
     new = vf.lookup("m")
     vf.unpublish("m")
-    assert np.array_equal(old, VALUES) and np.array_equal(new, VALUES.T + 1)
+    assert equal(old, VALUES) and equal(new, VALUES.T + 1)
     for call in (vf.lookup, vf.unpublish):
         with pytest.raises(KeyError) as caught:
             call("m")
@@ -47,7 +48,7 @@ def test_a_write_reaches_neither_the_name_nor_other_readers():
     vf.publish("m", x := vf.asarray(VALUES))
     found = vf.lookup("m")
     x[0], found[1] = -1, -2
-    assert np.array_equal(vf.lookup("m"), VALUES) and found[:2, 0].tolist() == [0, -2]
+    assert equal(vf.lookup("m"), VALUES) and found[:2, 0].tolist() == [0, -2]
 
 
 @pytest.mark.providers("vulkan")
@@ -69,7 +70,7 @@ def test_an_array_that_failed_is_not_published():
     vf.publish("m", VALUES)
     with pytest.raises(ValueError, match="negative"):
         vf.publish("m", 2 ** vf.asarray([1, -1]))
-    assert np.array_equal(vf.lookup("m"), VALUES)
+    assert equal(vf.lookup("m"), VALUES)
 
 
 @pytest.mark.providers("cpu")

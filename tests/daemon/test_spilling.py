@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from support.daemons import GPU_PROVIDERS, PATIENCE_S, run_python, wait_until
+from support.oracle import equal
 
 import vkfuse as vf
 
@@ -42,7 +43,7 @@ def test_a_working_set_three_times_the_limit_stays_right_and_runs_on_the_device(
         for index in [*range(count), *range(0, count, 3)]:
             arrays[index], expected[index] = arrays[index] + arrays[index - 1], expected[index] + expected[index - 1]
             vf.eval(arrays[index])
-        assert all(map(np.array_equal, arrays, expected))
+        assert all(map(equal, arrays, expected))
     assert change["spilled_bytes"] > LIMIT and change["on_cpu"] == 0
 
 
@@ -52,7 +53,7 @@ def test_one_plan_whose_temporaries_pass_the_limit(daemon):
         total = x
         for term in reversed([x + index for index in range(20)]):
             total = term + total
-        assert np.array_equal(total, 21 * host + sum(range(20)))
+        assert equal(total, 21 * host + sum(range(20)))
     assert change["spilled_bytes"] > LIMIT and change["on_cpu"] == 0
 
 
@@ -61,15 +62,15 @@ def test_a_group_too_large_for_the_limit_runs_on_the_cpu_and_says_so(daemon):
     (group,) = vf.explain(y).groups
     assert group.provider == "cpu" and "memory_limit" in group.reason
     with pytest.warns(vf.FallbackWarning, match="memory_limit"):
-        assert np.array_equal(y, host + 1)
+        assert equal(y, host + 1)
 
 
 def test_a_group_that_needs_the_whole_limit_gets_it(daemon):
     crumbs = [vf.asarray(values(seed, 5000 * seed + 1)) for seed in range(30)]
     with counted() as change:
-        assert np.array_equal(vf.asarray(host := values(0, 8 * MEBIBYTE)) + 1, host + 1)
+        assert equal(vf.asarray(host := values(0, 8 * MEBIBYTE)) + 1, host + 1)
     assert change["on_cpu"] == 0
-    assert all(np.array_equal(x, values(seed, x.size)) for seed, x in enumerate(crumbs))
+    assert all(equal(x, values(seed, x.size)) for seed, x in enumerate(crumbs))
 
 
 def test_an_array_that_has_come_back_leaves_again_without_a_copy(daemon):
@@ -149,4 +150,4 @@ def test_pools_and_second_copies_go_when_the_daemon_is_idle_though_it_is_watched
     assert vf.ones(100 * MEBIBYTE).numpy().all()
     assert vf.stats()["device_bytes"] > 100 << 20 and vf.stats()["host_bytes"] >= kept.nbytes
     wait_until(lambda: vf.stats()["device_bytes"] < 40 << 20 and vf.stats()["host_bytes"] == 0, "they have shrunk")
-    assert np.array_equal(kept + 1, host + 1)
+    assert equal(kept + 1, host + 1)

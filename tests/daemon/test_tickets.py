@@ -8,6 +8,7 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import pytest
 from support.daemons import PATIENCE_S, wait_until
+from support.oracle import equal
 
 import vkfuse as vf
 
@@ -24,8 +25,9 @@ def double(x):
 def put_and_go(queue, x):
     queue.put(x + 1)
 
-def take(queue, expected):
-    sys.exit(not np.array_equal(queue.get(), expected))
+def take(queue, started, expected):
+    started.set()
+    assert np.array_equal(queue.get().numpy(), expected)
 
 if __name__ == "__main__":
     context = multiprocessing.get_context(sys.argv[1])
@@ -40,9 +42,10 @@ if __name__ == "__main__":
     late, after = queue.get(), vf.stats()
     assert all(after[name] == before[name] for name in ("uploaded_bytes", "downloaded_bytes"))
     assert np.array_equal(np.vstack([tile["twice"].numpy() for tile in tiles]), values * 2)
-    assert np.array_equal(whole["twice"], values * 2) and np.array_equal(late, values + 1)
+    assert np.array_equal(whole["twice"].numpy(), values * 2) and np.array_equal(late.numpy(), values + 1)
     # The queue's thread pickles this while the interpreter exits.
-    context.Process(target=take, args=(queue, values[0] * 3)).start()
+    context.Process(target=take, args=(queue, started := context.Event(), values[0] * 3)).start()
+    started.wait()
     queue.put(x[0] * 3)
 """
 
@@ -67,14 +70,14 @@ def test_every_kind_of_array_arrives_as_it_was_sent(provider):
     x[...] = 0
     assert len(tickets) < 2000
     for actual, values in zip(pickle.loads(tickets), expected, strict=True):
-        assert type(actual) is vf.Array and actual.dtype == values.dtype and np.array_equal(actual, values)
+        assert type(actual) is vf.Array and actual.dtype == values.dtype and equal(actual, values)
 
 
 @pytest.mark.providers("cpu")
 def test_loading_never_raises_but_what_it_gives_may(empty_daemon):
     ticket, failing = ForkingPickler.dumps(vf.asarray(VALUES)), ForkingPickler.dumps(2 ** vf.asarray([-1]))
     first, second, failed = pickle.loads(ticket), pickle.loads(ticket), pickle.loads(failing)
-    assert np.array_equal(first, VALUES) and vf.stats()["tickets"] == 0
+    assert equal(first, VALUES) and vf.stats()["tickets"] == 0
     with pytest.raises(vf.ArrayLost, match="loaded before"):
         (second + 1).numpy()
     with pytest.raises(ValueError, match="negative"):
@@ -86,6 +89,6 @@ def test_plain_pickle_outlives_the_daemon_and_a_ticket_does_not(start_daemon):
     by_value, ticket = pickle.dumps(x), ForkingPickler.dumps(x)
     daemon.kill()
     daemon.start()
-    assert np.array_equal(pickle.loads(by_value), VALUES)
+    assert equal(pickle.loads(by_value), VALUES)
     with pytest.raises(vf.ArrayLost):
         pickle.loads(ticket).numpy()

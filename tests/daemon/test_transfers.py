@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.oracle import equal
 
 import vkfuse as vf
 from vkfuse_plan.limits import CHUNK_NBYTES, INLINE_NBYTES, SEGMENT_NBYTES
@@ -20,7 +21,7 @@ def noise(nbytes, shift=0):
 )
 def test_odd_sizes_survive_the_trip(provider, nbytes):
     x = noise(nbytes)
-    assert np.array_equal(vf.asarray(x).numpy(), x)
+    assert equal(vf.asarray(x).numpy(), x)
 
 
 def test_uploads_that_lap_the_ring_do_not_overwrite_each_other(provider):
@@ -28,4 +29,4 @@ def test_uploads_that_lap_the_ring_do_not_overwrite_each_other(provider):
     assert sum(sizes) > SEGMENT_NBYTES
     arrays = [vf.asarray(noise(nbytes, shift)) for shift, nbytes in enumerate(sizes)]
     for shift, (nbytes, each) in enumerate(zip(sizes, arrays, strict=True)):
-        assert np.array_equal(each.numpy(), noise(nbytes, shift)), shift
+        assert equal(each.numpy(), noise(nbytes, shift)), shift

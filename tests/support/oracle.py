@@ -87,3 +87,8 @@ def assert_product(actual, expected, magnitudes):
     finite = np.isfinite(expected)
     error = np.linalg.norm(np.asarray(actual)[finite] - np.asarray(expected)[finite])
     assert error <= PRODUCT * np.linalg.norm(np.asarray(magnitudes)[finite])
+
+
+def equal(actual, expected):
+    """Compared on the host. Given one of our arrays, `np.array_equal` would have the daemon judge itself."""
+    return np.array_equal(np.asarray(actual), np.asarray(expected))

@@ -115,4 +115,4 @@ class DeviceMemory:
                 self._driver.release([slab.memory for slab in unwanted])
 
     def shrink(self) -> None:
-        self._release_empty(_MIN_SLAB_NBYTES)
+        self._release_empty(min(_MIN_SLAB_NBYTES, self.capacity_nbytes // 32))
