@@ -213,15 +213,10 @@ class Connection:
         return self._plans.id_of(planned, self.outbox)
 
     def close(self) -> None:
-        if self._link.fileno() < 0:
-            return
         if self._socket is not None:
             self._socket.context.destroy(linger=0)
         self._link.close()
         self._runtime.close()
-
-    # Not at exit: a multiprocessing queue, or any other exit handler, may still have arrays to send.
-    __del__ = close
 
     def disown(self) -> None:
         """In a child: close the descriptors of the parent's connection, whose ZeroMQ state cannot be used or ended."""

@@ -1,9 +1,11 @@
 """The process's arrays in the daemon: upload, evaluate, read, release, and carry them across a fork."""
 
+import atexit
 import contextlib
 import dataclasses
 import os
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -54,6 +56,15 @@ class Session:
         self._was_lost = False
         self._heir: Connection | None = None
         os.register_at_fork(before=self._before_fork, after_in_parent=self._in_parent, after_in_child=self._in_child)
+        atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
+        # Until multiprocessing has had its own turn, its queues may still have arrays to send.
+        util = sys.modules.get("multiprocessing.util")
+        if util is None or util.is_exiting():
+            self.close()
+        else:
+            util.Finalize(None, self.close, exitpriority=-1000)
 
     def _connect(self, settings: Settings) -> Connection:
         runtime = RuntimeDir(settings.runtime_dir, settings.group)
