@@ -26,6 +26,7 @@ Like: TypeAlias = "Array | ArrayLike"
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _WEAK = frozenset({bool, int, float, complex})
 _OPERAND_TYPES = (np.ndarray, np.generic, int, float, complex, list, tuple, range)
+_NUMPYS_OWN = np.ndarray.__array_function__
 _BASIC_INDICES = frozenset({int, slice, EllipsisType, NoneType, np.intp})
 
 
@@ -48,6 +49,8 @@ def _reflected(name: str) -> Callable[["Array", Like], "Array"]:
 def _in_place(name: str) -> Callable[["Array", Like], "Array"]:
     def method(self: "Array", other: Like) -> "Array":
         result = vf.__dict__[name](self, other)
+        if self._is_scalar:
+            return result  # type: ignore[no-any-return]
         if result.shape != self.shape:
             raise ValueError(f"{name}: a result of shape {result.shape} does not fit in place into {self.shape}")
         if not np.can_cast(result.dtype, self.dtype, "same_kind"):
@@ -65,13 +68,14 @@ def _operators(name: str) -> tuple[Callable[["Array", Like], "Array"], ...]:
 class Array(Methods):
     """An array that lives in the daemon, or a recipe for one. Make them with `asarray` and the other functions."""
 
-    __slots__ = ("__weakref__", "_alias", "_born", "_node")
-    __hash__ = None  # type: ignore[assignment]
+    __slots__ = ("__weakref__", "_alias", "_born", "_is_scalar", "_node")
 
     def __init__(self, node: Node, born: int) -> None:
         self._node = node
         self._born = born
         self._alias: _aliases.Alias | None = None
+        # A 0-d result is a scalar in NumPy, which `+=` replaces and does not change. See `mutable` for the others.
+        self._is_scalar = not node.shape
 
     @property
     def shape(self) -> Shape:
@@ -137,6 +141,11 @@ class Array(Methods):
             raise TypeError("iteration over a 0-d array")
         return (self[index] for index in range(len(self)))
 
+    def __hash__(self) -> int:
+        if not self._is_scalar:
+            raise TypeError(f"an array of shape {self.shape} is not hashable")
+        return hash(self.item())
+
     def __contains__(self, value: Any) -> bool:
         return bool(vf.any(self == value))
 
@@ -181,8 +190,10 @@ class Array(Methods):
         return vf._numpy.call_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(
-        self, function: Callable[..., Any], types: Collection[type], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, function: Callable[..., Any], types: Collection[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if any(each is not Array and each.__array_function__ is not _NUMPYS_OWN for each in types):
+            return NotImplemented  # another library's arrays, whose units or chunks we would drop
         return vf._numpy.call_function(function, args, kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
@@ -252,7 +263,7 @@ class Array(Methods):
         return vf.asarray, (self.numpy(),)
 
     def copy(self, order: str = "C") -> "Array":
-        return wrap(self._node, self)
+        return copy_of(self, wrap(self._node, self))
 
     __copy__ = copy
 
@@ -324,8 +335,20 @@ def settle(array: Array) -> None:
         _aliases.leave_if_alone(array)
 
 
+def mutable(x: Array) -> Array:
+    """Marks a view or a newly made array, which is an array even without dimensions."""
+    x._is_scalar = False
+    return x
+
+
+def copy_of(original: Array, x: Array) -> Array:
+    """Marks a copy or a cast, which is a scalar only if the original is one."""
+    x._is_scalar = original._is_scalar
+    return x
+
+
 def view_of(x: Array, chosen: Layout, *, is_writable: bool = True) -> Array:
-    view = wrap(graph.view(x._node, chosen), x)
+    view = mutable(wrap(graph.view(x._node, chosen), x))
     _aliases.adopt(x, view, chosen, is_writable=is_writable)
     return view
 

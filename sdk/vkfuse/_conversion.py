@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 import vkfuse as vf
 from vkfuse import _flush
-from vkfuse._array import Array, Like, settle, wrap
+from vkfuse._array import Array, Like, copy_of, mutable, settle, wrap
 from vkfuse._client.session import session
 from vkfuse._device import check_device
 from vkfuse_plan import dtypes, graph
@@ -107,7 +107,7 @@ def asarray(
     wanted = dtypes.supported(values.dtype) if wanted is None else wanted
     values = np.asarray(values, wanted, order="C")
     if values.ndim == 0:
-        return wrap(graph.constant(values[()], wanted))
+        return mutable(wrap(graph.constant(values[()], wanted)))
     _flush.sweep()
     array = wrap(session.upload(values.view(wanted)))
     settle(array)
@@ -137,10 +137,11 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
 
 
 def astype(x: Like, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Array:
-    check_device(device)
+    if device is not None:
+        check_device(device)
     x = x if isinstance(x, Array) else asarray(x, dtype if leaf_types(x) <= _PYTHON_TYPES else None)
     wanted = x.dtype if dtype is x.dtype else dtypes.supported(dtype)
-    return x if wanted == x.dtype and not copy else wrap(graph.cast(x._node, wanted), x)
+    return x if wanted == x.dtype and not copy else copy_of(x, wrap(graph.cast(x._node, wanted), x))
 
 
 def promoted(*values: Like, are_numbers_weak: bool = False, at_least: OperandType = dtypes.BOOL) -> list[Array]:

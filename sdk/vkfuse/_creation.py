@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse._array import Array, Like, wrap
+from vkfuse._array import Array, Like, mutable, wrap
 from vkfuse._client.segment import Segment
 from vkfuse._conversion import NARROWED, asarray, promoted
 from vkfuse._device import check_device
@@ -24,17 +24,17 @@ def _or(dtype: DTypeLike | None, default: DType) -> DType:
 
 def full(shape: ShapeLike, fill_value: Like, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     value = asarray(fill_value, dtype, device=device)
-    return wrap(graph.copy(graph.broadcast_to(value._node, as_shape(shape))), value)
+    return mutable(wrap(graph.copy(graph.broadcast_to(value._node, as_shape(shape))), value))
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     check_device(device)
-    return wrap(graph.full(as_shape(shape), 0, _or(dtype, dtypes.FLOAT32)))
+    return mutable(wrap(graph.full(as_shape(shape), 0, _or(dtype, dtypes.FLOAT32))))
 
 
 def ones(shape: ShapeLike, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     check_device(device)
-    return wrap(graph.full(as_shape(shape), 1, _or(dtype, dtypes.FLOAT32)))
+    return mutable(wrap(graph.full(as_shape(shape), 1, _or(dtype, dtypes.FLOAT32))))
 
 
 def empty(shape: ShapeLike, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 import vkfuse as vf
 from vkfuse import _aliases
-from vkfuse._array import Array, Like, as_operand, wrap
+from vkfuse._array import Array, Like, as_operand, copy_of, wrap
 from vkfuse._conversion import asarray, promoted
 from vkfuse_plan import dtypes, graph, layout, ops
 from vkfuse_plan.graph import Node, Operand, apply
@@ -168,7 +168,7 @@ def clip(
 
 
 def _part(name: str, x: Array) -> Array:
-    view = wrap(apply(name, x._node), x)
+    view = copy_of(x, wrap(apply(name, x._node), x))
     _aliases.adopt(x, view, layout.dense(x.shape), is_writable=True, part=name)
     return view
 

@@ -13,11 +13,16 @@ if TYPE_CHECKING:
 
 Casting = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
+_REDUCTIONS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all")
+_USUAL = frozenset({"axis", "keepdims"})
+
 
 def _method(name: str) -> Callable[..., "Array"]:
-    function = getattr(np, name)
+    function, is_reduction = getattr(np, name), name in _REDUCTIONS
 
     def method(self: "Array", *args: Any, **kwargs: Any) -> Any:
+        if is_reduction and len(args) < 2 and _USUAL.issuperset(kwargs):  # these need no translating
+            return vf.__dict__[name](self, *args, **kwargs)
         return vf._numpy.call_function(function, (self, *args), kwargs)
 
     method.__name__ = name
@@ -54,8 +59,7 @@ class Flat:
 class Methods:
     __slots__ = ()
 
-    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
-    min, max, argmin, argmax, any, all = map(_method, ("min", "max", "argmin", "argmax", "any", "all"))
+    sum, prod, mean, var, std, min, max, argmin, argmax, any, all = map(_method, _REDUCTIONS)
     cumsum, cumprod, clip, round, dot, trace = map(_method, ("cumsum", "cumprod", "clip", "round", "dot", "trace"))
     ravel, swapaxes, squeeze, diagonal, repeat = map(_method, ("ravel", "swapaxes", "squeeze", "diagonal", "repeat"))
     take, argsort, argpartition, searchsorted = map(_method, ("take", "argsort", "argpartition", "searchsorted"))

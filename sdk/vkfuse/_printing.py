@@ -24,7 +24,8 @@ def _ends(x: "Array") -> NDArray[Any]:
     for n, stride in zip(x.shape, layout.dense(x.shape).strides, strict=True):
         axes += [(2, (n - edge) * stride), (edge, stride)] if n > 2 * edge else [(n, stride)]
     chosen = layout.strided([n for n, _ in axes], [stride for _, stride in axes])
-    ends = type(x)(graph.view(x._node, chosen), x._born).numpy().reshape([min(n, 2 * edge) for n in x.shape])
+    shown = x if chosen.shape == x.shape else type(x)(graph.view(x._node, chosen), x._born)
+    ends = shown.numpy().reshape([min(n, 2 * edge) for n in x.shape])
     for axis, n in enumerate(x.shape):
         if n > 2 * edge:
             ends = np.insert(ends, edge, 0, axis)

@@ -18,10 +18,14 @@ from vkfuse._shapes import atleast_1d, broadcast_to, ravel
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.layout import Shape
 
+_SUMMED_AS = {"b": dtypes.INT64, "i": dtypes.INT64, "u": dtypes.UINT64}
+
 
 def _axes(name: str, axis: Axis, x: Array) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(x.ndim))
+    if type(axis) is int and -x.ndim <= axis < x.ndim:
+        return (axis % x.ndim,)
     if x.ndim == 0 and isinstance(axis, int) and axis in (0, -1):
         return ()
     return tuple(sorted(as_axes(name, axis, x.ndim)))
@@ -57,9 +61,8 @@ def _only(x: Array, where: Like, neutral: Like) -> Array:
 def _accumulating(x: Like, dtype: DTypeLike | None) -> Array:
     """`x` in the dtype that its sums and products have."""
     x = asarray(x)
-    if dtype is None:
-        dtype = {"b": dtypes.INT64, "i": dtypes.INT64, "u": dtypes.UINT64}.get(x.dtype.kind, x.dtype)
-    return astype(x, dtype, copy=False)
+    dtype = _SUMMED_AS.get(x.dtype.kind) if dtype is None else dtype
+    return x if dtype is None else astype(x, dtype, copy=False)
 
 
 def sum(

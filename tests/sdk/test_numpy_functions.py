@@ -2,6 +2,7 @@
 
 # ruff: noqa: E501
 
+import collections
 import re
 import warnings
 
@@ -81,6 +82,7 @@ np.divmod(k, 2, out=(None, k)) | np.add.reduce(s, 0, out=x) | np.matmul(q[0], x,
 np.sum(f, 0, out=v) | np.multiply.reduce(f, out=v) | np.add.at(v, i, 1) | np.add.at(k, (i, i), i) | np.subtract.at(x, (slice(None), [0, 0]), 0.1)
 np.copyto(x, 0.1, where=b) | np.copyto(f, v) | np.fill_diagonal(x, [1, 2]) | np.fill_diagonal(f.T, 9) | x.fill(3) | k.sort(0)
 np.put(x, [0, 5, 7], [1, 2]) | x.T.put(i, 9) | np.put_along_axis(x, x.argmax(1, keepdims=True), 0, 1) | x.flat[::5] += 1; 0
+t = k.sum(); w = t; t /= 2; t += v; t, w | t = xp.zeros((), float); w = t; t += x[0, 0]; w | t = x[0, 0, ...]; t += 1; t
 np.nan_to_num(n, copy=False) is n | z.real[0] = 5; z.T.imag *= 2; 0 | w = z.imag; z += 1j; w | np.einsum('ii->i', z)[:] = 0; 0
 """
 # The values decide the shape, or the result belongs on the host.
@@ -91,13 +93,13 @@ np.unique_all(k) | np.unique_counts(n) | np.unique_inverse(b) | np.sort(np.uniqu
 np.bincount(i) | np.bincount(i, v, minlength=6) | la.eig(q) | la.eig(p) | la.eigvals(p) | la.eigvals(z)
 np.allclose(x, x + 1e-9), np.allclose(n, n), np.array_equal(n, n, equal_nan=True), np.array_equal(x, v), 9 in k
 host += x; 0 | np.copyto(host, x, where=b) | np.sum(s, 0, out=host) is host | x.item(5), x.item(1, 2), k.tobytes()
-np.add.at(x, b, 2) | np.zeros(3, like=x) | np.array2string(k)
+[{0: 'a', 1: 'b'}.get(each) for each in i], len(set(i)) | np.add.at(x, b, 2) | np.zeros(3, like=x) | np.array2string(k)
 """
 THROUGH_HOST = """
 np.histogram(x, 3) | np.interp(x, np.sort(v), v) | np.gradient(x) | la.lstsq(f, f[:, 0]) | np.cbrt(x) | np.modf(x) | np.trapezoid(x)
 np.block([[x, k], [k, host]]) | np.apply_along_axis(np.sum, 0, x) | np.nanargmax(n, 1) | x.compress([1, 0, 1], 0) | np.delete(v, i)
 np.pad(x, 1, 'mean') | np.pad(x, 1, 'reflect', reflect_type='odd') | np.unique(k, axis=1) | np.cov(x, aweights=v * v) | np.cov(z)
-np.var(x, where=b) | np.quantile(x, 0.3, method='nearest') | np.average(x, returned=True) | np.sum(x, 0, out=i) is i
+np.mean(k, dtype=int) | np.var(x, where=b) | np.quantile(x, 0.3, method='nearest') | np.average(x, returned=True) | np.sum(x, 0, out=i) is i
 np.add.reduceat(v, [0, 2]) | np.subtract.reduce(x) | np.maximum.at(v, i, 1) | np.cbrt(x, out=x, where=b) is x | np.add.at(i, [0, 0], 0.5)
 np.putmask(x, b, 7) | np.place(x[1:], b[1:], [1, 2]) | np.fill_diagonal(f, 0, wrap=True) | np.dot(q[0], x, x) is x
 np.rollaxis(s, 2)[0] = 5; 0 | np.hsplit(x, 2)[1][...] = 0; 0 | np.lib.stride_tricks.sliding_window_view(v[::-1], 2)
@@ -163,6 +165,20 @@ def test_the_error_is_numpys(code):
         run(code, np)
     with pytest.raises(next(kind for kind in numpys.type.__mro__ if not kind.__name__.startswith(("_", "UFunc")))):
         run(code, vf)
+
+
+def test_arrays_in_any_container_reach_the_host(monkeypatch):
+    monkeypatch.setattr(host, "_warned", {"numpy.select"})
+    x = vf.asarray([1, 2])
+    assert np.select(collections.deque([x > 1]), collections.deque([x])).tolist() == [0, 2]
+
+
+def test_another_librarys_arrays_get_their_turn():
+    class Metres:
+        def __array_function__(self, function, types, args, kwargs):
+            return "metres"
+
+    assert np.concatenate([vf.ones(2), Metres()]) == "metres"
 
 
 def test_a_covariance_keeps_float32_and_is_one_group():

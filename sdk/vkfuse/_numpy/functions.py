@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import vkfuse as vf
 from vkfuse._array import Array
 from vkfuse._numpy.adapters import ADAPTERS
 from vkfuse._numpy.host import through_host
 from vkfuse._numpy.outputs import accumulator, deliver
+from vkfuse_plan import dtypes
 
 Function = Callable[..., Any]
 
@@ -68,6 +70,14 @@ def counterpart(function: Function) -> _Counterpart | None:
     return _Counterpart(ours, None if is_variadic else positional, defaults, accepted, hints - accepted)
 
 
+def _lacks_dtype(name: str, dtype: DTypeLike | None) -> bool:
+    if dtype is None:
+        return False
+    return np.dtype(dtype) not in dtypes.NAMES or (
+        name.endswith(("mean", "var", "std")) and np.dtype(dtype).kind not in "fc"
+    )
+
+
 def _call(name: str, ours: _Counterpart, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Raises NotImplementedError for arguments that our function lacks, or that are wrong: NumPy says so best."""
     if ours.positional is None:
@@ -85,7 +95,7 @@ def _call(name: str, ours: _Counterpart, args: tuple[Any, ...], kwargs: dict[str
     out = options.pop("out", None)
     if out is not None and name in _ACCUMULATING and "dtype" not in options:
         options["dtype"] = accumulator(operands[0], out)
-    if not ours.accepted.issuperset(options):
+    if not ours.accepted.issuperset(options) or _lacks_dtype(name, options.get("dtype")):
         raise NotImplementedError
     result = ours.function(*operands, **options)
     if out is None:
@@ -109,4 +119,5 @@ def call_function(function: Function, args: tuple[Any, ...], kwargs: dict[str, A
     if name in _INQUIRIES:
         return function(*map(_without_values, args), **{key: _without_values(each) for key, each in kwargs.items()})
     lacking = f"numpy.{name}" if ours is None else f"numpy.{name} with these arguments"
-    return through_host(function, args, kwargs, lacking=None if name in _HOSTS_OWN else lacking)
+    # Unwrapped, it does not come back here for arrays in containers that `through_host` does not open.
+    return through_host(inspect.unwrap(function), args, kwargs, lacking=None if name in _HOSTS_OWN else lacking)
