@@ -29,6 +29,15 @@ class Idle(CpuProvider):
         raise self._lacks(group)
 
 
+class Leaky(CpuProvider):
+    """Loses a descriptor for each segment that a client leaves."""
+
+    name = "leaky"
+
+    def forget(self, segment):
+        os.dup(0)
+
+
 def _absent(_settings, _named):
     raise Unavailable("its card is unplugged")
 
@@ -55,6 +64,7 @@ class _Plugin:
 
 skewed = _Plugin("skewed", lambda _settings, _named: Skewed())
 idle = _Plugin("idle", lambda _settings, _named: Idle())
+leaky = _Plugin("leaky", lambda _settings, _named: Leaky())
 absent = _Plugin("absent", _absent)
 crashing = _Plugin("crashing", _crash)
 doomed = _Plugin("doomed", lambda _settings, _named: Doomed())
