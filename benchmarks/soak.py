@@ -49,7 +49,9 @@ class Level(NamedTuple):
     memory_mib: int
 
 
-def _work(jobs: Iterable[tuple[Callable[[Values], None], tuple[int, int]]], seed: int, done: Callable[[], None]) -> None:
+def _work(
+    jobs: Iterable[tuple[Callable[[Values], None], tuple[int, int]]], seed: int, done: Callable[[], None]
+) -> None:
     values = np.random.default_rng(seed)
     for job, shape in jobs:
         try:
@@ -83,7 +85,9 @@ def _level() -> Level:
         process = Path(f"/proc/{stats['pid']}")
         (memory_kib,) = re.findall(r"RssAnon:\s*(\d+)", (process / "status").read_text())
         descriptors, segments = len(os.listdir(process / "fd")), (process / "maps").read_text().count("memfd:vkfuse")
-        level = Level(stats["pid"], stats["arrays"], stats["resident_bytes"], descriptors, segments, int(memory_kib) >> 10)
+        level = Level(
+            stats["pid"], stats["arrays"], stats["resident_bytes"], descriptors, segments, int(memory_kib) >> 10
+        )
         return level if stats["clients"] == 1 else None
 
     deadline, before = time.monotonic() + _SETTLE_S, None
@@ -98,7 +102,7 @@ def _level() -> Level:
 
 def _round(seconds: float, client_count: int, rng: random.Random) -> tuple[int, int]:
     """How many jobs were checked, and how many clients killed."""
-    counts: MutableSequence[int] = _FORK.RawArray("q", client_count)  # type: ignore[assignment]
+    counts: MutableSequence[int] = _FORK.RawArray("q", client_count)
     clients = [_start_client(rng.getrandbits(32), counts, place) for place in range(client_count)]
     kills, began = max(1, round(seconds / _KILL_EVERY_S)), time.monotonic()
     try:

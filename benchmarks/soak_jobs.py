@@ -23,7 +23,7 @@ def table() -> Values:
 
 
 def _expect(actual: Any, expected: Any) -> None:
-    if not np.array_equal(actual, expected):
+    if not np.array_equal(actual := np.asarray(actual), expected):  # or the daemon would do the comparing
         raise WrongAnswer(f"wrong answer: {actual} is not {expected}")
 
 
@@ -64,7 +64,7 @@ def forked_child(host: Values) -> None:
     x = vf.asarray(host)
     if not (child := os.fork()):
         try:
-            os._exit(not np.array_equal(x + 1, host + 1))
+            os._exit(not np.array_equal((x + 1).numpy(), host + 1))
         finally:
             os._exit(1)
     _expect(os.waitpid(child, 0)[1], 0)

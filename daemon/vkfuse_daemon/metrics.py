@@ -11,24 +11,26 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from vkfuse_daemon.counters import Counters
 from vkfuse_plan.errors import Error
 
 _TIMEOUT_S = 10
 # Figures that only grow. Any other is a gauge.
 _COUNTERS = {
-    "uploaded_bytes", "downloaded_bytes", "migrated_bytes", "plans_received", "plans_run", "groups_run", "fallbacks",
-    "kernels_compiled", "submissions", "restarts",
+    *Counters().figures(), "restarts", "kernels_compiled", "kernels_loaded", "pipelines_built", "submissions",
+    "recordings_made", "zero_copy_bytes", "device_busy_us", "device_upload_us", "device_compute_us",
+    "device_download_us",
 }  # fmt: skip
-_LABELS = {"groups_run": "provider", "fallbacks": "reason"}
+_LABELS = {"groups_run": "provider", "fallbacks": "reason", "fusion_breaks": "reason"}
 
 
 def families(stats: Mapping[str, Any]) -> Iterator[Metric]:
     yield InfoMetricFamily("vkfuse", "What the daemon runs on.", {name: stats[name] for name in ("provider", "device")})
     for name, value in stats.items():
         family = CounterMetricFamily if name in _COUNTERS else GaugeMetricFamily
-        title, text = f"vkfuse_{re.sub('_s$', '_seconds', name)}", f"`{name}` of `vkfuse status`."
+        title, text = f"vkfuse_{re.sub('_u?s$', '_seconds', name)}", f"`{name}` of `vkfuse status`."
         if isinstance(value, int | float):
-            yield family(title, text, value)
+            yield family(title, text, value / 1e6 if name.endswith("_us") else value)
         elif name in _LABELS:
             labelled = family(title, text, labels=[_LABELS[name]])
             for label, count in value.items():

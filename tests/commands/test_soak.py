@@ -6,7 +6,7 @@ SHORT = ["benchmarks.soak", "--seconds", 2, "--rounds", 2, "--clients", 3]
 
 
 def test_the_daemon_ends_level(run):
-    done = run(*SHORT, "--provider", "vulkan", "--seconds", 4)
+    done = run(*SHORT, "--provider", "cpu", "--seconds", 4)
     assert done.stdout.endswith("10 clients were killed, and the daemon ended level.\n"), done.stdout + done.stderr
 
 

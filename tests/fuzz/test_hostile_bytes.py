@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from support import hostile
 from support.mutations import MESSAGES, is_small, mutated, valid_plans
 from support.peer import HELLO, Peer
+from support.plans import lazy, plan_of
 
+import vkfuse as vf
 from vkfuse_plan import messages, plan
 
 _GUARDS, _HOLES = 1000, 2000
@@ -50,6 +52,23 @@ def test_mutated_trees_and_bytes(times):
             raw[rng.randrange(len(raw))] = rng.randrange(256)
         outcomes[hostile.check(bytes(raw))] += 1
     assert min(outcomes["refused"], outcomes["run"]) > 500
+
+
+def test_mutated_requests_in_a_daemon(start_daemon, times):
+    """An error of no stated kind is a fault of the daemon's."""
+    daemon, rng, kinds = start_daemon(host_memory_limit="1MiB"), random.Random(0), Counter()
+    requests = [tree[1] for tree in MESSAGES if isinstance(tree[0], int)]
+    upload, define = requests[0][0], ["define", 0, messages.encode(plan_of(lazy(4) + 1))]
+    requests += [[["run", 0, [0], [bytes(4)], [[1, 9]]], ["read", 9, 0, 4], ["explain", 0]]]
+    with contextlib.closing(Peer(daemon.runtime_dir)) as peer:
+        peer.connect(peer.greet(HELLO)[0])
+        for _ in range(2000 * times):
+            peer.ask(["release", [*range(11)]], upload, define)
+            _, failure = peer.ask(*(commands := mutated(rng.choice(requests), rng)))
+            kinds[kind := failure and failure[0]] += 1
+            assert kind != "Error", (failure, commands)
+    assert min(kinds[None], kinds["ProtocolError"]) > 100
+    assert (daemon.status()["pid"], vf.ones(3).sum().item()) == (daemon.pid, 3)
 
 
 def run_among_guards(peer, source, fill):

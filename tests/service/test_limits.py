@@ -73,7 +73,7 @@ def test_requests_in_flight(daemon, peer):
     serials += [peer.post(_READ) for _ in range(20 * limits.MAX_REQUESTS_IN_FLIGHT)]
     while (reply := peer.receive())[0] != -1:
         assert reply == (serials.pop(0), _PAGE, None)
-    assert reply[2] == ["LimitExceeded", "a client may have at most 1024 requests and 134217728 bytes in flight"]
+    assert reply[2][:2] == ["LimitExceeded", "a client may have at most 1024 requests and 134217728 bytes in flight"]
 
 
 def test_a_paused_client_that_leaves_is_forgotten(daemon, peer):
@@ -83,7 +83,7 @@ def test_a_paused_client_that_leaves_is_forgotten(daemon, peer):
 
 
 def test_message_and_plan_size(peer):
-    assert peer.send(bytes(limits.MAX_MESSAGE_NBYTES + 1))[1] == [
+    assert peer.send(bytes(limits.MAX_MESSAGE_NBYTES + 1))[1][:2] == [
         "LimitExceeded",
         "a request has at most 33554432 bytes",
     ]

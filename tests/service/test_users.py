@@ -166,6 +166,32 @@ def test_a_member_cannot_reach_the_arrays_of_another_even_with_its_token(shared)
         assert token not in msgpack.packb(first.ask(["stats"]))
 
 
+_READER = """
+import os, pytest, vkfuse as vf
+from vkfuse._client.session import session
+from vkfuse_plan import errors, messages
+print(vf.published(), vf.lookup("open").tolist())
+for call in (vf.lookup, vf.unpublish):
+    pytest.raises(KeyError, call, "closed")
+pytest.raises(errors.NotOwner, vf.unpublish, "open")
+pytest.raises(errors.NotOwner, vf.publish, "open", [0], public=True)
+vf.publish("closed", [8], persist=True)
+vf.publish("open", [9])
+print(vf.lookup("closed").tolist(), vf.lookup("open").tolist())
+report = session.ask(messages.Report(True))
+print({each["pid"] for each in report["clients"]} | {span[0] for span in report["spans"]} == {os.getpid()})
+"""
+
+
+@needs_root
+def test_a_name_is_private_to_its_user_unless_opened(shared):
+    shared()
+    vf.publish("closed", vf.asarray([1]) + 1, persist=True)
+    vf.publish("open", [3], public=True)
+    assert run_as(as_user(MEMBER, GROUP), _READER).splitlines() == ["['open'] [3]", "[8] [9]", "True"]
+    assert {name: vf.lookup(name).tolist() for name in vf.published()} == {"closed": [2], "open": [3]}
+
+
 _SCAVENGER = """
 import os, numpy as np, vkfuse as vf
 from pathlib import Path

@@ -22,6 +22,9 @@ MESSAGES = [
     [1, [["upload", 0, ["float32", 4], 0, bytes(16)], ["upload", 1, ["int8", 64], 16, [0, 48, None]]], True, False],
     [2, [["define", 0, b"plan"], ["run", 0, [0], [bytes(4)], [[1, 9]]], ["explain", 0]], False, True],
     [3, [["read", 0, 0, 4], ["read", 0, 16, [0, 8, 3]], ["release", [0, 1]], ["bequeath", b"t"], ["sync"]], True],
+    [4, [["lend", 0], ["redeem", b"t", 7, ["float32", 4]], ["forget", 0], ["report", True], ["stats"]], True],
+    [5, [["publish", "a", 0, "float32", [2, 2], False, False], ["lookup", "a", 8], ["unpublish", "a"]], True],
+    [6, [["publish", "b", None, "int8", [3, 0], True, True], ["lookup", "b", 8], ["published"]], True],
 ]  # fmt: skip
 
 
