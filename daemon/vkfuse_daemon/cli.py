@@ -103,6 +103,35 @@ def stop(runtime_dir: RuntimeDirFlag = None, group: Group = None, config: Config
 
 
 @app.command()
+def top(
+    interval_s: Annotated[float, typer.Option(min=0.01, max=3600, help="Seconds between two looks.")] = 1,
+    once: Annotated[bool, typer.Option("--once", help="Print one screen, as when this is not a terminal.")] = False,
+    runtime_dir: RuntimeDirFlag = None,
+    group: Group = None,
+    config: Config = None,
+) -> None:
+    """Show the daemon's clients, live."""
+    settings = load_settings(locals())
+    from vkfuse_daemon import watch
+
+    watch.top(settings, interval_s, once=once)
+
+
+@app.command()
+def report(
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a timeline that Perfetto opens.")] = None,
+    runtime_dir: RuntimeDirFlag = None,
+    group: Group = None,
+    config: Config = None,
+) -> None:
+    """Show where the daemon's time and memory went, and what would help."""
+    settings = load_settings(locals())
+    from vkfuse_daemon import watch
+
+    watch.report(settings, trace)
+
+
+@app.command()
 def doctor(device: DeviceFlag = None, runtime_dir: RuntimeDirFlag = None, config: Config = None) -> None:
     """Check this machine, try each provider, and say what cures each fault. Exits with 1 if anything is broken."""
     from vkfuse_daemon.doctor import examine

@@ -1,5 +1,6 @@
 """What the daemon keeps for one connected process."""
 
+import itertools
 import socket
 import time
 from collections import deque
@@ -36,6 +37,8 @@ class Client:
     # From the link's credentials.
     uid: int
     pid: int
+    # Never used again, as pids are, and no secret, as the token is.
+    number: int = field(default_factory=itertools.count().__next__)
     # Requests as they arrived. They are decoded in the client's own turn.
     requests: deque[bytes] = field(default_factory=deque)
     queued_nbytes: int = 0

@@ -56,6 +56,7 @@ class Figures:
         }
         rows = [
             {
+                "number": client.number,
                 "pid": client.pid,
                 "arrays": len(client.account.arrays),
                 "resident_bytes": client.account.nbytes,

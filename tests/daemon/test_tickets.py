@@ -15,7 +15,7 @@ import vkfuse as vf
 VALUES = np.arange(60_000, dtype=np.float32).reshape(200, 300)
 
 SCRIPT = """
-import multiprocessing
+import multiprocessing, sys
 from concurrent.futures import ProcessPoolExecutor
 import numpy as np, vkfuse as vf
 
