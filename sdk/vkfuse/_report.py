@@ -61,7 +61,7 @@ def _advice(stats: Mapping[str, Any], seconds: Mapping[str, float]) -> Iterator[
             "new plan, so pad or batch inputs to a few shapes"
         )
     if weighs("compile") and stats["kernels_compiled"]:
-        yield f"compiling took {_in_seconds(seconds['compile'])}: keep cache_dir, and the next start will find the shaders"
+        yield f"compiling took {_in_seconds(seconds['compile'])}: keep cache_dir, and the next start skips much of it"
     if weighs("upload", "download"):
         yield (
             f"moving {in_bytes(stats['uploaded_bytes'])} up and {in_bytes(stats['downloaded_bytes'])} down took "
@@ -125,7 +125,7 @@ class Report:
 
 def write_trace(answer: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """In the Trace Event format: a track for each client, and one for the device."""
-    spans = [*answer["spans"], *((0, stage, "", *times) for stage, *times in answer["device_spans"])]
+    spans: list[Any] = [*answer["spans"], *((0, stage, "", *times) for stage, *times in answer["device_spans"])]
     daemon = answer["stats"]["pid"]
     events = [{"ph": "M", "name": "process_name", "pid": daemon, "args": {"name": "vkfuse"}}]
     for track in sorted({span[0] for span in spans}):

@@ -37,7 +37,7 @@ _ERRORS: dict[str, type[Exception]] = {
 }  # fmt: skip
 
 
-class Failure(Record, frozen=True, omit_defaults=True):
+class Failure(Record, frozen=True):
     """An exception, as data."""
 
     kind: str

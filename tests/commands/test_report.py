@@ -34,7 +34,8 @@ def test_saved_bytes_are_the_writes_and_reads_of_what_was_never_stored(provider)
     x, column = vf.asarray(MATRIX), vf.asarray(COLUMN)
     assert change("fusion_saved_bytes", x + 1) == 0
     assert change("fusion_saved_bytes", (x + 1) * 2) == 2 * 4 * N
-    assert change("fusion_saved_bytes", (y := x + 1) * vf.sin(y)) == (3 + 2) * 4 * N
+    y = x + 1
+    assert change("fusion_saved_bytes", y * vf.sin(y)) == (3 + 2) * 4 * N
     assert change("fusion_saved_bytes", (x > 0).max()) == 2 * N
     assert change("fusion_saved_bytes", x * (column + 1)) == 2 * 4 * 500
     assert change("fusion_saved_bytes", x.T @ x + 1) == 2 * 4 * 200**2

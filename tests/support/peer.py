@@ -34,7 +34,7 @@ class Peer:
         self.link.settimeout(PATIENCE_S)
         socket.send_fds(self.link, [raw], [self.memfd(nbytes, seals)])
         token, _, _, failure = msgpack.unpackb(self.link.recv(1 << 16))
-        return token, failure
+        return token, failure and failure[:2]
 
     def share(self, segment_id, *fds):
         socket.send_fds(self.link, [msgpack.packb(["share", segment_id])], fds)
@@ -59,7 +59,8 @@ class Peer:
 
     def receive(self):
         """The next reply's serial, answer and failure."""
-        return tuple(msgpack.unpackb(self._socket.recv())[:3])
+        serial, answer, failure, *_ = msgpack.unpackb(self._socket.recv())
+        return serial, answer, failure and failure[:2]
 
     def ask(self, *commands):
         self.post(*commands)
