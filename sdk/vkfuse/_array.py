@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import vkfuse as vf
 from vkfuse import _aliases, _flush, _printing
+from vkfuse._client.lease import Handle
 from vkfuse._client.session import session
 from vkfuse._device import DEVICE, DLPACK_HOST, check_device
 from vkfuse._flush import MAX_NODES, Clock
@@ -76,6 +77,9 @@ class Array(Methods):
         self._alias: _aliases.Alias | None = None
         # A 0-d result is a scalar in NumPy, which `+=` replaces and does not change. See `mutable` for the others.
         self._is_scalar = not node.shape
+
+    def _as_operand(self) -> Operand:
+        return self._node
 
     @property
     def shape(self) -> Shape:
@@ -192,7 +196,7 @@ class Array(Methods):
     def __array_function__(
         self, function: Callable[..., Any], types: Collection[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if any(each is not Array and each.__array_function__ is not _NUMPYS_OWN for each in types):
+        if any(not issubclass(each, Array) and each.__array_function__ is not _NUMPYS_OWN for each in types):
             return NotImplemented  # another library's arrays, whose units or chunks we would drop
         return vf._numpy.call_function(function, args, kwargs)
 
@@ -328,7 +332,7 @@ def _is_lazy_view(array: Array) -> bool:
 def settle(array: Array) -> None:
     """Bookkeeping for an array that may just have become resident."""
     handle = array._node.attr if array._node.op == ops.INPUT else None
-    if handle is not None and handle.owner is None:
+    if type(handle) is Handle and handle.owner is None:
         handle.owner = weakref.ref(array)
         Clock.now += _flush.ticks(array.nbytes)
         array._born = Clock.now
@@ -376,4 +380,4 @@ def as_operand(x: Like, beside: object = None) -> Operand:
         return x  # type: ignore[return-value]
     if isinstance(x, np.generic):
         return graph.constant(x, dtypes.supported(x.dtype))
-    return as_array(x, beside)._node
+    return (x if isinstance(x, Array) else as_array(x, beside))._as_operand()

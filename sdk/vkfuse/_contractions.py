@@ -20,7 +20,7 @@ from vkfuse._joining import stack
 from vkfuse._products import matmul
 from vkfuse._reductions import sum
 from vkfuse._shapes import diagonal, moveaxis, ravel, transpose
-from vkfuse_plan import dtypes, layout
+from vkfuse_plan import dtypes, graph, layout
 
 # A letter, or for the axes under an ellipsis their place counted from the right.
 Label: TypeAlias = str | int
@@ -153,9 +153,16 @@ def tensordot(x1: Like, x2: Like, /, axes: int | Sequence[Axis] = 2) -> Array:
     return _contract(_Term(a.astype(wide), first), _Term(b.astype(wide), second), output).array.astype(a.dtype)
 
 
+def _strong(x: Like) -> Like:
+    """NumPy's products take a Python number at its full width."""
+    if isinstance(x, Array) and graph.type_of(x._as_operand()) is float:
+        return x.astype(np.float64)
+    return np.asarray(x) if isinstance(x, int | float | complex) else x
+
+
 def _paired(name: str, a: Like, b: Like, axis_of_b: int) -> Array:
     """The last axis of `a` contracted with one of `b`; the plain product if either is 0-d."""
-    a, b = promoted(*(np.asarray(each) if isinstance(each, int | float | complex) else each for each in (a, b)))
+    a, b = promoted(_strong(a), _strong(b))
     if a.ndim == 0 or b.ndim == 0:
         return multiply(a, b)
     axis = max(axis_of_b, -b.ndim)

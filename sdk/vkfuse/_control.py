@@ -7,6 +7,7 @@ from typing import Any
 
 from vkfuse._array import Array, settle
 from vkfuse._client.session import fusion_switch, session
+from vkfuse._tracing import tracing
 from vkfuse_plan import dtypes, messages, ops
 from vkfuse_plan.graph import Node
 from vkfuse_plan.messages import Placement
@@ -21,7 +22,10 @@ def _nodes(name: str, arrays: tuple[Array, ...]) -> list[Node]:
 
 def eval(*arrays: Array) -> None:
     """Submit `arrays` as one plan, without waiting. They stay resident."""
-    session.evaluate(_nodes("eval", arrays))
+    nodes = _nodes("eval", arrays)
+    if tracing.get() is not None:  # the traced function becomes one plan
+        return
+    session.evaluate(nodes)
     for each in arrays:
         settle(each)
 

@@ -141,15 +141,21 @@ def astype(x: Like, dtype: DTypeLike, /, *, copy: bool = True, device: str | Non
         check_device(device)
     x = x if isinstance(x, Array) else asarray(x, dtype if leaf_types(x) <= _PYTHON_TYPES else None)
     wanted = x.dtype if dtype is x.dtype else dtypes.supported(dtype)
-    return x if wanted == x.dtype and not copy else copy_of(x, wrap(graph.cast(x._node, wanted), x))
+    if wanted == x.dtype and not copy and type(x) is Array:
+        return x
+    return copy_of(x, wrap(graph.cast(x._as_operand(), wanted), x))
 
 
 def promoted(*values: Like, are_numbers_weak: bool = False, at_least: OperandType = dtypes.BOOL) -> list[Array]:
     """`values` as arrays of one dtype. Python's floats go straight to it, without a stop at float32."""
-    arrays = [None if type(each) in _NUMBERS else asarray(each) for each in values]
+    kinds: list[Any] = [graph.type_of(x._as_operand()) if isinstance(x, Array) else type(x) for x in values]
+    arrays = [
+        None if isinstance(kind, type) and kind in _NUMBERS else asarray(x)
+        for x, kind in zip(values, kinds, strict=True)
+    ]
     types: list[OperandType] = [
-        x.dtype if x is not None else type(value) if are_numbers_weak else dtypes.DEFAULTS[type(value)]
-        for x, value in zip(arrays, values, strict=True)
+        x.dtype if x is not None else kind if are_numbers_weak else dtypes.DEFAULTS[kind]
+        for x, kind in zip(arrays, kinds, strict=True)
     ]
     if at_least is not dtypes.BOOL:
         types.append(at_least)

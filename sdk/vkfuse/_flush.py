@@ -8,9 +8,10 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 
+from vkfuse._client.lease import Handle
 from vkfuse._client.session import session
 from vkfuse_plan import graph, history, ops
-from vkfuse_plan.graph import Node
+from vkfuse_plan.graph import Node, Unknown
 
 MAX_NODES = 4096
 # Data that only graphs keep resident. A few arrays are just the operands of one expression, whatever their size.
@@ -35,8 +36,17 @@ def ticks(nbytes: int) -> int:
 
 def _inputs(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
     """The resident arrays among `nodes`, and those of them that the user no longer has."""
-    inputs = [each for each in nodes if each.op == ops.INPUT and each.attr is not None]
+    inputs = [each for each in nodes if type(each.attr) is Handle]
     return inputs, [each for each in inputs if each.attr.owner is None or each.attr.owner() is None]
+
+
+def unknown(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes of a sorted graph that depend on a traced function's arguments, and so cannot be evaluated."""
+    found: set[Node] = set()
+    for node in nodes:
+        if type(node.attr) is Unknown or (found and not found.isdisjoint(node.args)):
+            found.add(node)
+    return found
 
 
 def tend(node: Node) -> int:
@@ -44,6 +54,8 @@ def tend(node: Node) -> int:
     if node.op == ops.INPUT:
         return 0
     nodes = graph.toposort([node])
+    if unknown(nodes):
+        return 0
     inputs, pinned = _inputs(nodes)
     age = len(nodes) + ticks(sum(each.nbytes for each in pinned))
     if age < MAX_NODES // 2:
@@ -75,4 +87,5 @@ def sweep() -> None:
     for node in nodes:
         if not pinning.isdisjoint(node.args):
             pinning.add(node)
+    pinning -= unknown(nodes)
     session.evaluate([node for node in lazy if node in pinning and node.nbytes <= small_nbytes])

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from vkfuse._array import Array, Like, as_operand, wrap
 from vkfuse._conversion import asarray
 from vkfuse._indexing import ShapeLike, as_axis, as_shape
+from vkfuse._tracing import tracing
 from vkfuse_plan import dtypes, graph, indexed, ops, ordering
 from vkfuse_plan.dtypes import FLOAT32, FLOAT64, UINT64, DType
 from vkfuse_plan.graph import Node, Operand, apply
@@ -103,7 +104,14 @@ class Generator:
 
     def _next_draw(self) -> tuple[Node, Node]:
         """The run-time scalars of a draw: the key, and a number that no other draw has."""
-        return self._key_node, graph.constant(next(self._draws), UINT64)
+        if (tracer := tracing.get()) is None:
+            return self._key_node, graph.constant(next(self._draws), UINT64)
+        if self not in tracer.generators:
+            tracer.generators[self] = tracer.fixed(self)
+        live = tracer.generators[self]
+        if self not in tracer.keys:
+            tracer.keys[self] = tracer.scalar(tracer.step(lambda generator: generator._key, live), UINT64)
+        return tracer.keys[self], tracer.scalar(tracer.step(lambda generator: next(generator._draws), live), UINT64)
 
     def _words(self, shape: Shape) -> Node:
         size = math.prod(shape)
@@ -222,6 +230,9 @@ def default_rng(seed: Any = None) -> Generator:
     """`seed` is None for a fresh one, an integer or several, a `SeedSequence`, or a generator of NumPy's or ours."""
     if isinstance(seed, Generator):
         return seed
+    if (tracer := tracing.get()) is not None:  # each call makes its own
+        tracer.generators[stand_in := Generator(0)] = tracer.step(default_rng, tracer.fixed(seed))
+        return stand_in
     if isinstance(seed, np.random.Generator | np.random.BitGenerator):
         return Generator(int(np.random.default_rng(seed).integers(1 << 64, dtype=np.uint64)))
     sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)

@@ -39,5 +39,9 @@ class LimitExceeded(Error):
     """A request went past one of the stated limits."""
 
 
+class TracingError(Error, TypeError):
+    """A function under `jit` did something that cannot be replayed."""
+
+
 class ProtocolError(Error):
     """A message or a plan was malformed."""

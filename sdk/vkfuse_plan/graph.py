@@ -45,8 +45,23 @@ class Node:
         self.args = args
 
 
+class Unknown:
+    """The `attr` of an input that a traced function is given: value `number` of each later call.
+
+    A weak one stands for a Python float. It is an operand itself, and becomes a scalar of whatever dtype it meets.
+    """
+
+    __slots__ = ("is_scalar", "is_weak", "number", "tracer")
+
+    def __init__(self, tracer: object, number: int, *, is_weak: bool = False, is_scalar: bool = False) -> None:
+        self.tracer = tracer
+        self.number = number
+        self.is_weak = is_weak
+        self.is_scalar = is_scalar or is_weak
+
+
 Number: TypeAlias = bool | int | float | complex
-Operand: TypeAlias = Node | Number
+Operand: TypeAlias = Node | Number | Unknown
 
 
 def toposort(roots: Iterable[Node]) -> list[Node]:
@@ -66,6 +81,8 @@ def toposort(roots: Iterable[Node]) -> list[Node]:
 
 
 def constant(value: Any, dtype: DType) -> Node:
+    if type(value) is Unknown:
+        return Node(ops.INPUT, (), (), dtype, Unknown(value.tracer, value.number, is_scalar=True))
     return Node(ops.CONSTANT, (), (), dtype, dtype.type(value))
 
 
@@ -84,12 +101,18 @@ def copy(node: Node) -> Node:
 def cast(operand: Operand, dtype: DType) -> Node:
     if not isinstance(operand, Node):
         return constant(operand, dtype)
-    return operand if operand.dtype == dtype else Node(ops.CAST, (operand,), operand.shape, dtype)
+    if operand.dtype == dtype:
+        return operand
+    if type(operand.attr) is Unknown and operand.attr.is_weak:
+        return constant(operand.attr, dtype)
+    return Node(ops.CAST, (operand,), operand.shape, dtype)
 
 
 def type_of(operand: Operand) -> OperandType:
     if isinstance(operand, Node):
         return operand.dtype
+    if isinstance(operand, Unknown):
+        return float
     return dtypes.BOOL if isinstance(operand, bool) else type(operand)
 
 

@@ -143,7 +143,7 @@ class Planner:
         variants = self._cache.get(traced.key)
         if variants is None:
             variants = self._cache[traced.key] = []
-            self._rows += len(traced.nodes)
+            self._rows += len(traced.key[0])
             while len(self._cache) > 1 and (len(self._cache) > MAX_PLANS or self._rows > _MAX_CACHED_ROWS):
                 self._rows -= len(self._cache.popitem(last=False)[0][0])
         else:

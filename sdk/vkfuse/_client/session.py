@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse._client import transfers
@@ -21,12 +22,12 @@ from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.link import reach_daemon
 from vkfuse_plan import graph, history, layout, messages, ops
 from vkfuse_plan.dtypes import DTYPES, NAMES, DType
-from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, NotPublished, OutOfMemory
-from vkfuse_plan.graph import Node
+from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, NotPublished, OutOfMemory, TracingError
+from vkfuse_plan.graph import Node, Unknown
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.messages import Answer, Command, Placement
 from vkfuse_plan.plan import Slot
-from vkfuse_plan.planner import Planner, Trace, trace
+from vkfuse_plan.planner import Planned, Planner, Trace, trace
 from vkfuse_settings import RuntimeDir, Settings, load_settings
 
 _RELEASE_DELAY_S = 0.1
@@ -38,11 +39,20 @@ T = TypeVar("T")
 fusion_switch: ContextVar[bool | None] = ContextVar("fusion", default=None)
 
 
-def _stored(node: Node) -> Node:
+def stored(node: Node) -> Node:
     """The node whose bytes are `node`'s: a reshape needs no copy."""
     if node.op == ops.VIEW and node.attr == layout.dense(node.shape) and node.args[0].size == node.size:
         return node.args[0]
     return node
+
+
+@dataclasses.dataclass
+class Replay:
+    """A traced graph that is run many times, with its latest plan and the slot of each root there."""
+
+    traced: Trace
+    planned: Planned | None = None
+    slots: Sequence[int] = ()
 
 
 class Session:
@@ -158,7 +168,12 @@ class Session:
             self._start_releasing()
 
     def _id(self, node: Node) -> int:
-        handle: Handle = node.attr
+        handle: Handle | Unknown = node.attr
+        if isinstance(handle, Unknown):
+            raise TracingError(
+                "this value depends on the arguments of a function under jit, so it cannot be read or leave it other "
+                "than as a result: use vf.where for a branch, ** 0.5 or np.sqrt for math.sqrt, and fixed shapes"
+            )
         return handle.id if handle.lease is self._lease else self._recover(node)
 
     def _recover(self, node: Node) -> int:
@@ -185,18 +200,18 @@ class Session:
                 connection.post()
         return node
 
-    def _is_fused(self) -> bool:
+    def is_fused(self) -> bool:
         chosen = fusion_switch.get()
         return self._settings.fusion if chosen is None else chosen
 
     @staticmethod
     def _roots(nodes: Sequence[Node]) -> list[Node]:
-        return [root for root in map(_stored, nodes) if root.op != ops.INPUT and 0 not in root.shape]
+        return [root for root in map(stored, nodes) if root.op != ops.INPUT and 0 not in root.shape]
 
     def _trace(self, roots: list[Node]) -> Trace:
-        traced = trace(roots, fused=self._is_fused())
+        traced = trace(roots, fused=self.is_fused())
         overdue = history.overdue(traced.nodes, traced.inputs)
-        return trace([*overdue, *roots], fused=self._is_fused()) if overdue else traced
+        return trace([*overdue, *roots], fused=self.is_fused()) if overdue else traced
 
     def _queue_run(self, connection: Connection, roots: list[Node]) -> tuple[Trace, dict[int, Node]]:
         """Returns the trace without its nodes, and the nodes that now stand for the run's results, by number."""
@@ -204,7 +219,7 @@ class Session:
         planned = self._planner.plan(traced)
         inputs = [self._id(node) for node in traced.inputs]
         scalars = [scalar.tobytes() for scalar in traced.scalars]
-        stored = [(number, weakref.ref(traced.nodes[number]), slot) for number, slot in planned.stored]
+        written = [(number, weakref.ref(traced.nodes[number]), slot) for number, slot in planned.stored]
         outputs: list[tuple[int, int]] = []
         run = messages.Run(connection.plan_id(planned), inputs, scalars, outputs)
         connection.outbox.append(run)
@@ -213,7 +228,7 @@ class Session:
         traced.nodes.clear()
         handles: dict[int, Handle] = {}
         evaluated = {}
-        for number, reference, slot in stored:
+        for number, reference, slot in written:
             if (node := reference()) is not None:
                 if slot not in handles:
                     handles[slot] = Handle(self._lease)
@@ -234,11 +249,33 @@ class Session:
             elif self._connection is not None and self._connection.outbox:
                 self._ready().post()
 
+    def replay(self, replay: Replay, inputs: list[Node], scalars: list[np.generic]) -> list[Node]:
+        """The resident roots of a traced graph, for these arrays and scalars."""
+        rows, roots, _ = replay.traced.key
+        if not roots:
+            return []
+        with self._lock:
+            connection = self._ready()
+            if lazy := self._roots(inputs):
+                self._queue_run(connection, lazy)
+            ids, planned = [self._id(stored(node)) for node in inputs], replay.planned
+            if planned is None or not planned.suits(scalars):
+                planned = self._planner.plan(replay.traced._replace(scalars=scalars))
+                replay.slots, replay.planned = list(map(dict(planned.stored).__getitem__, roots)), planned
+            handles = {slot: Handle(self._lease) for slot in replay.slots}
+            outputs = [(slot, handle.id) for slot, handle in handles.items()]
+            run = messages.Run(connection.plan_id(planned), ids, [scalar.tobytes() for scalar in scalars], outputs)
+            connection.outbox.append(run)
+            connection.post()
+            return [
+                Node(ops.INPUT, (), *rows[x][2:4], handles[slot]) for x, slot in zip(roots, replay.slots, strict=True)
+            ]
+
     def _use(self, node: Node, use: Callable[[Connection, Node], T]) -> T:
         """Call `use` with a resident node that has the bytes of `node`, which is evaluated if need be."""
         with self._lock:
             connection = self._ready()
-            node, undo = _stored(node), None
+            node, undo = stored(node), None
             if node.op != ops.INPUT:
                 undo = self._queue_run(connection, [node])
             try:
@@ -256,11 +293,11 @@ class Session:
     def publish(self, name: str, node: Node, *, persist: bool, is_public: bool) -> None:
         details = NAMES[node.dtype], node.shape, persist, is_public
 
-        def send(connection: Connection, stored: Node) -> None:
-            answer = connection.ask(messages.Publish(name, self._id(stored), *details))
+        def send(connection: Connection, x: Node) -> None:
+            answer = connection.ask(messages.Publish(name, self._id(x), *details))
             assert isinstance(answer, dict)
             if persist:
-                stored.attr.stored_as = name, answer["version"]
+                x.attr.stored_as = name, answer["version"]
 
         if node.size:
             self._use(node, send)

@@ -1,0 +1,74 @@
+"""What a traced function gets in the place of a Python float."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import vkfuse as vf
+from vkfuse._array import Array, wrap
+from vkfuse._flush import Clock
+from vkfuse._tracing import Tracer
+from vkfuse_plan import dtypes, ops
+from vkfuse_plan.graph import Node, Unknown
+
+
+class LiveFloat(Array):
+    """Beside arrays it is weak, as a float is. Among numbers, each call does the arithmetic again on the host.
+
+    It is no subclass of `float`, whose value functions such as `math.sqrt` would take without asking.
+    """
+
+    __slots__ = ("_tracer", "number")
+
+    def __init__(self, tracer: Tracer, number: int) -> None:
+        super().__init__(Node(ops.INPUT, (), (), dtypes.FLOAT32, Unknown(tracer, number, is_weak=True)), Clock.now)
+        self._tracer = tracer
+        self.number = number
+
+    def _as_operand(self) -> Unknown:
+        unknown: Unknown = self._node.attr
+        return unknown
+
+    def _on_host(self, function: Callable[..., Any], *operands: Any) -> Array | None:
+        """None unless all operands are numbers."""
+        tracer = self._tracer
+        if not all(isinstance(x, int | float) or (type(x) is LiveFloat and x._tracer is tracer) for x in operands):
+            return None
+        with np.errstate(all="ignore"):
+            sample = function(*(1.0 if type(x) is LiveFloat else type(x)(1) for x in operands))
+        if isinstance(sample, tuple):
+            return None
+        number = tracer.step(function, *(x.number if type(x) is LiveFloat else tracer.fixed(x) for x in operands))
+        return (
+            LiveFloat(tracer, number) if type(sample) is float else wrap(tracer.scalar(number, np.dtype(type(sample))))
+        )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        result = self._on_host(ufunc, *inputs) if method == "__call__" and not options else None
+        return super().__array_ufunc__(ufunc, method, *inputs, **options) if result is None else result
+
+
+def _method(function: Callable[..., Any], name: str, *, is_reflected: bool = False) -> Callable[..., Array]:
+    def method(*operands: Any) -> Array:
+        ordered = operands[::-1] if is_reflected else operands
+        result: Array | None = operands[0]._on_host(function, *ordered)
+        return vf.__dict__[name](*ordered) if result is None else result
+
+    return method
+
+
+_ARITHMETIC = {
+    "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide",
+    "mod": "remainder", "pow": "pow",
+}  # fmt: skip
+_OTHERS = {
+    "neg": "negative", "pos": "positive", "abs": "abs", "eq": "equal", "ne": "not_equal", "lt": "less",
+    "le": "less_equal", "gt": "greater", "ge": "greater_equal",
+}  # fmt: skip
+for _short, _name in (_ARITHMETIC | _OTHERS).items():
+    setattr(LiveFloat, f"__{_short}__", _method(getattr(operator, _short), _name))
+for _short, _name in _ARITHMETIC.items():
+    setattr(LiveFloat, f"__i{_short}__", _method(getattr(operator, _short), _name))
+    setattr(LiveFloat, f"__r{_short}__", _method(getattr(operator, _short), _name, is_reflected=True))

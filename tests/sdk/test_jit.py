@@ -1,0 +1,222 @@
+"""A jitted function gives what the plain one does."""
+
+import collections
+import math
+
+import numpy as np
+import pytest
+from support.oracle import assert_same
+
+import vkfuse as vf
+from vkfuse._trees import flatten
+
+VALUES = np.arange(12).reshape(3, 4) / 7
+Pair = collections.namedtuple("Pair", "first second")
+on_cpu = pytest.mark.providers("cpu")
+
+
+def counting(function):
+    def counted(*args, **kwargs):
+        counted.traces += 1
+        return function(*args, **kwargs)
+
+    counted.traces = 0
+    return counted, vf.jit(counted)
+
+
+def assert_same_trees(actual, expected):
+    leaves, wanted = [], []
+    assert flatten(actual, leaves) == flatten(expected, wanted)
+    for leaf, each in zip(leaves, wanted, strict=True):
+        assert type(leaf) is type(each)
+        assert_same(leaf, each)
+
+
+def test_a_step_over_nested_parameters_is_traced_once_and_sent_as_one_message(provider):
+    def step(params, batch, *, rate):
+        error = batch.first @ params["w"][0] + params["b"] - batch.second
+        slopes = {"w": [batch.first.T @ error], "b": error.sum(axis=0)}
+        return {"w": [params["w"][0] - rate * slopes["w"][0]], "b": params["b"] - rate * slopes["b"]}, (error**2).mean()
+
+    counted, jitted = counting(step)
+    data = vf.asarray(VALUES, vf.float32)
+    batch, ours = Pair(data, data[:, :2]), {"w": [vf.ones((4, 2))], "b": vf.zeros(2)}
+    theirs = ours
+    for turn in range(4):
+        before = vf.stats()
+        ours, loss = jitted(ours, batch, rate=0.01 / (1 + turn))
+        after = vf.stats()
+        theirs, expected = step(theirs, batch, rate=0.01 / (1 + turn))
+        np.testing.assert_allclose(ours["w"][0].numpy(), theirs["w"][0].numpy(), rtol=1e-5)
+        assert float(loss) == pytest.approx(float(expected), rel=1e-5)
+    changes = [after[name] - before[name] for name in ("requests", "plans_run", "plans_received")]
+    assert (counted.traces, changes) == (1, [2, 1, 0])  # the other request is for the figures
+
+
+def assign(x, v):
+    (y := x.copy())[1] = v
+    return y
+
+
+def halve(x, v):
+    v *= 0.5
+    return x * v, v
+
+
+WITH_A_FLOAT = [
+    lambda x, v: (x * v, v - x, x / (1 - v**2), -v + abs(v) * x, 2**v * x, x**v, x > v, v >= x, VALUES * v * x),
+    lambda x, v: (vf.where(x > 1, x, v), vf.clip(x, 0, v), vf.maximum(v, x), vf.where(v > 0.2, x, 0)),
+    lambda x, v: (vf.full(3, v, x.dtype), vf.full_like(x, v), vf.asarray(v), vf.asarray(v, vf.float64)),
+    lambda x, v: (vf.asarray(v) * x, vf.pad(x, 1, constant_values=v), vf.stack([x[0, 0], v])),
+    lambda x, v: (vf.sqrt(v) * x, np.sqrt(v) * x, np.float32(3) * v * x, np.add(x, v), v + 1),
+    lambda x, v: (vf.image_normalize(x, gain=v, eps=v / 10), vf.asarray([v, 1.0]), vf.isclose(x, v), vf.dot(x, v)),
+    assign,
+    halve,
+]  # fmt: skip
+
+
+@on_cpu
+@pytest.mark.parametrize("function", WITH_A_FLOAT)
+@pytest.mark.parametrize("dtype", ["float16", "float64", "uint8"])
+def test_a_float_stays_live_with_its_precision_and_its_weak_dtype(provider, function, dtype):
+    x, (counted, jitted) = vf.asarray(VALUES, dtype), counting(function)
+    for value in (0.1, 1 / 3):
+        assert_same_trees(jitted(x, value), function(x, value))
+    assert counted.traces == 1
+
+
+@on_cpu
+def test_a_float_that_a_pattern_looked_at_is_looked_at_again(provider):
+    jitted = vf.jit(lambda x, power: ((x - x.mean()) ** power).mean())
+    for power in (2.0, 4.0, 2.0):
+        assert float(jitted(VALUES, power)) == pytest.approx(((VALUES - VALUES.mean()) ** power).mean())
+
+
+@on_cpu
+def test_the_signature_is_shapes_dtypes_nesting_and_all_that_is_not_live(provider):
+    counted, jitted = counting(lambda x, other=None: other)
+    x = vf.asarray(VALUES)
+    others = [None, 1, True, 2, "1", 1.5, [1.5], (1.5,), {"a": 1.5}, {"b": 1.5}, np.int64(1), len]
+    for _ in range(2):
+        for other in others:
+            assert jitted(x, other) == other and type(jitted(x + 1, other)) is type(other)
+        jitted(x.T), jitted(x.astype(vf.float32)), jitted(VALUES, None)
+    assert counted.traces == len(others) + 2
+    with pytest.raises(TypeError, match="a set is neither"):
+        jitted(x, {1})
+
+
+@on_cpu
+def test_results_that_no_kernel_makes(provider):
+    captured = vf.asarray(VALUES)
+
+    def function(x, empty, scalar):
+        y = x + 1
+        return (
+            x,
+            x.reshape(-1),
+            x.T,
+            y,
+            y,
+            y.ravel(),
+            captured,
+            empty * 2,
+            x[:0],
+            vf.ones(2),
+            vf.asarray(3),
+            scalar,
+            "text",
+        )
+
+    jitted = vf.jit(function)
+    for factor in (1, 2):
+        arguments = (captured * factor).T, vf.zeros((0, 3)), captured.sum() * factor
+        assert_same_trees(jitted(*arguments), function(*arguments))
+
+
+@on_cpu
+def test_captured_arrays_are_fixed_at_tracing_and_computed_once(provider):
+    weights = vf.asarray(VALUES)
+    gram = weights.T @ weights
+    jitted = vf.jit(lambda x: x + gram[0] + weights[0, 1] + float(weights.max()))
+    first = jitted(x := vf.asarray(VALUES)).numpy()
+    weights[...] = 0
+    before = vf.stats()["groups_run"]["cpu"]
+    assert_same(jitted(x), first)
+    assert vf.stats()["groups_run"]["cpu"] == before + 1
+
+
+@on_cpu
+def test_writes_to_an_argument_reach_the_caller(provider):
+    @vf.jit
+    def scatter(state, index, step):
+        state["x"][index] = -1
+        state["x"] += step
+
+    x, expected = vf.asarray(VALUES), VALUES.copy()
+    for row in (0, 2):
+        scatter({"x": x[:, 1:]}, vf.asarray([row]), 0.5)
+        scatter.__wrapped__({"x": expected[:, 1:]}, [row], 0.5)
+    assert_same(x, expected)
+
+
+def test_random_state_stays_live_and_follows_the_plain_stream(provider):
+    def draws(wrapper):
+        captured, given = vf.random.default_rng(1), [vf.random.default_rng(seed) for seed in (2, 3)]
+
+        @wrapper
+        def function(rng, scale):
+            return captured.random(5) * scale, rng.random(5), captured.random(5), vf.random.default_rng(4).random(5)
+
+        return [function(given[turn % 2], 1.0 + turn) for turn in range(3)], captured.random(5)
+
+    assert_same_trees(draws(vf.jit), draws(lambda function: function))
+    unseeded = vf.jit(lambda scale: vf.random.default_rng().normal(0, scale, 5))
+    assert unseeded(1.0).tolist() != unseeded(1.0).tolist()
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, v: float(x.sum()), lambda x, v: np.asarray(x), lambda x, v: x[x > 0], lambda x, v: print(x),
+        lambda x, v: 1 if v > 0 else 2, lambda x, v: math.sqrt(v), lambda x, v: vf.publish("x", x),
+    ],
+)  # fmt: skip
+def test_reading_a_value_inside_is_a_clear_error(provider, read):
+    with pytest.raises(vf.TracingError, match="jit"):
+        vf.jit(read)(vf.asarray(VALUES), 1.0)
+
+
+@on_cpu
+def test_what_leaks_from_a_trace_is_an_error_and_never_a_stale_value(provider):
+    leaked, x = [], vf.asarray(VALUES)
+    vf.jit(lambda x, v: leaked.extend([x.sum(), v, x * v]))(x, 1.0)
+    for each in leaked:
+        for use in (vf.eval, float, vf.jit(lambda y: y + 1), lambda y: vf.jit(lambda: x + y)()):
+            with pytest.raises(vf.TracingError):
+                use((each + 1).sum())
+    with pytest.raises(vf.TracingError, match="changed a list or dict"):
+        vf.jit(lambda state: state.update(x=state["x"] + 1))({"x": x})
+
+
+@on_cpu
+def test_long_loops_eval_and_other_jitted_functions_are_traced_through(provider):
+    increment = vf.jit(lambda x, step: x + step)
+
+    @vf.jit
+    def many(x, step):
+        for _ in range(5000):
+            x = increment(x, step)
+        vf.eval(x)
+        return x
+
+    assert [many(vf.zeros(2), step).tolist() for step in (1.0, 2.0)] == [[5000] * 2, [10_000] * 2]
+
+
+def test_it_is_traced_again_for_a_new_daemon(start_daemon):
+    daemon, jitted = start_daemon(), vf.jit(lambda x: x + VALUES)
+    jitted(VALUES)
+    daemon.kill()
+    daemon.start()
+    assert_same(jitted(VALUES), 2 * VALUES)
