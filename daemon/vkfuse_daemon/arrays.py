@@ -16,6 +16,9 @@ from vkfuse_plan.messages import Failure, Span
 from vkfuse_plan.plan import Slot
 from vkfuse_providers.spec import Declined, HostBytes, Provider, SharedMemory, Steps
 
+# An array starts on the host if a plan that loads it and applies this many steps in all would stay there.
+_FEWEST_STEPS = 4
+
 
 def complete(client: Client, array_id: int) -> Resident:
     array = Residency.get(client.account, array_id)
@@ -33,6 +36,8 @@ class Arrays:
         self._home = functools.lru_cache(1024)(self._choose_home)
 
     def _choose_home(self, slot: Slot) -> Provider[Any]:
+        if _FEWEST_STEPS * slot.size < self._providers.small_work:
+            return self._providers.host
         try:
             self._providers.main.check_array(slot)
         except Declined:
@@ -46,16 +51,17 @@ class Arrays:
 
     def _house(self, client: Client, array: Resident) -> Work[Provider[Any]]:
         """Memory for a new array that found none at once. It waits on the host rather than push others there."""
-        home, host, room = self._home(array.slot), self._providers.host, self._room
+        main, host, room = self._providers.main, self._providers.host, self._room
         try:
             with contextlib.suppress(OutOfMemory):
                 return (yield from self._allocate(array, host))
             room.drop_duplicates()
             return (yield from self._allocate(array, host))
         except OutOfMemory as error:
-            if home is not host and array.nbytes <= home.capacity_nbytes:
-                with contextlib.suppress(OutOfMemory):
-                    return (yield from room.make_for(client, lambda: self._allocate(array, home), array.nbytes))
+            if main is not host and array.nbytes <= main.capacity_nbytes:
+                with contextlib.suppress(OutOfMemory, Declined):
+                    main.check_array(array.slot)
+                    return (yield from room.make_for(client, lambda: self._allocate(array, main), array.nbytes))
             raise error from None
 
     def write(self, client: Client, array: Resident, start: int, data: HostBytes) -> Work[None]:

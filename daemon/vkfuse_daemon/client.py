@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from vkfuse_daemon.placement import Placed
+from vkfuse_daemon.defined import Defined
 from vkfuse_daemon.residency import Account
 from vkfuse_daemon.segments import Segments
 from vkfuse_plan.messages import Answer, Failure
@@ -42,7 +42,7 @@ class Client:
     # Requests as they arrived. They are decoded in the client's own turn.
     requests: deque[bytes] = field(default_factory=deque)
     queued_nbytes: int = 0
-    plans: dict[int, Placed | Failure] = field(default_factory=dict)
+    plans: dict[int, Defined | Failure] = field(default_factory=dict)
     # The encoded size of each.
     plan_nbytes: dict[int, int] = field(default_factory=dict)
     account: Account = field(default_factory=Account)

@@ -10,10 +10,10 @@ from typing import Any
 from vkfuse_daemon.arrays import Arrays, complete
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.counters import Counters
+from vkfuse_daemon.defined import PlanCache
 from vkfuse_daemon.definitions import Definitions
 from vkfuse_daemon.figures import Figures
 from vkfuse_daemon.names import Names
-from vkfuse_daemon.placement import PlanCache
 from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.residency import Residency
 from vkfuse_daemon.room import Room
@@ -52,13 +52,13 @@ class Commands:
         self._arrays = arrays = Arrays(providers, residency, room, counters)
         self._names = names = Names(settings.state_dir, arrays, residency, room, counters)
         self._tickets = Tickets(residency)
-        self._plans = PlanCache(providers)
+        self._plans = PlanCache()
         self._figures = Figures(providers, clients, counters, self._holdings)
         self.stats = self._figures.stats
         # What had been done when the daemon was last seen idle, and when it will have been so for long enough.
         self._activity: tuple[int, ...] = ()
         self._trim_at = math.inf
-        definitions = Definitions(self._plans, counters)
+        definitions = Definitions(providers, self._plans, counters)
         self._handlers: dict[type, Callable[[Client, Any], Steps]] = {
             messages.Define: definitions.define,
             messages.Forget: definitions.forget,

@@ -1,8 +1,10 @@
 """The plans that clients have named."""
 
+from vkfuse_daemon.arrays import complete
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.counters import Counters
-from vkfuse_daemon.placement import PlanCache
+from vkfuse_daemon.defined import Defined, PlanCache
+from vkfuse_daemon.plugins import Providers
 from vkfuse_plan import messages
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.messages import MAX_DEFINED_NBYTES, Failure
@@ -10,7 +12,8 @@ from vkfuse_providers.spec import Steps
 
 
 class Definitions:
-    def __init__(self, cache: PlanCache, counters: Counters) -> None:
+    def __init__(self, providers: Providers, cache: PlanCache, counters: Counters) -> None:
+        self._providers = providers
         self._cache = cache
         self._counters = counters
 
@@ -20,14 +23,14 @@ class Definitions:
         try:
             if sum(client.plan_nbytes.values()) + len(command.plan) > MAX_DEFINED_NBYTES:
                 raise LimitExceeded(f"a client's plans may take {MAX_DEFINED_NBYTES} bytes together: forget some")
-            if (placed := self._cache.get(command.plan)) is None:
+            if (defined := self._cache.get(command.plan)) is None:
                 mark = client.mark()
-                placed = self._cache.decode(command.plan)
-                yield from placed.prepare()
-                self._cache.add(command.plan, placed)
+                defined = Defined(command.plan, self._providers)
+                yield from defined.prepare()
+                self._cache.add(command.plan, defined)
                 self._counters.plans_placed += 1
                 self._counters.timeline.add(client, "compile", mark, "plan")
-            client.plans[command.plan_id], client.plan_nbytes[command.plan_id] = placed, len(command.plan)
+            client.plans[command.plan_id], client.plan_nbytes[command.plan_id] = defined, len(command.plan)
         except Exception as error:
             client.plans[command.plan_id] = Failure.of(error)  # for the runs that are already on their way
             raise
@@ -38,10 +41,11 @@ class Definitions:
         return ()
 
     def explain(self, client: Client, command: messages.Explain) -> Steps:
-        placed = client.plans.get(command.plan_id)
-        if placed is None:
+        defined = client.plans.get(command.plan_id)
+        if defined is None:
             raise ProtocolError(f"no plan has id {command.plan_id}")
-        if isinstance(placed, Failure):
-            raise placed.exception()
-        client.answer = placed.explain()
-        return ()
+        if isinstance(defined, Failure):
+            raise defined.exception()
+        on_host = defined.stays_on_host([complete(client, array_id) for array_id in command.inputs])
+        placed = yield from defined.place(on_host)
+        client.answer = placed.explain(defined.reason(on_host))

@@ -1,23 +1,15 @@
-"""Deciding where each group of a plan runs, once for all clients that send that plan."""
+"""Deciding where each group of a plan runs."""
 
-from collections import OrderedDict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vkfuse_daemon import savings
 from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan import lowering, messages, plan
 from vkfuse_plan.describe import describe
-from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.plan import Call, Plan, Slot
-from vkfuse_plan.validate import validate
 from vkfuse_providers.spec import Declined, Provider, Steps, Task
 
-_MAX_CACHED_PLANS = 1024
-_MAX_CACHED_NBYTES = 16 << 20
-# An idle daemon keeps this share of them.
-_IDLE_SHARE = 1 / 16
 _CROWDED = "the device had no room for it, even with all idle arrays spilled"
 
 
@@ -36,25 +28,18 @@ class Stage:
 class Placed:
     """A valid plan, with a provider and a task for each group."""
 
-    def __init__(self, source: Plan, providers: Providers) -> None:
+    def __init__(self, source: Plan, providers: Providers, *, on_host: bool) -> None:
         self.source = source
         self.slots: list[Slot] = list(source.slots)
-        self.input_slots = self.slots[: source.input_count]
-        self.scalar_nbytes = [DTYPES[dtype].itemsize for dtype in source.scalars]
         self.stages: list[Stage] = []
         self.is_compiled = False
-        self.saved_nbytes = 0
-        self.breaks = savings.breaks(source)
         self._providers = providers
+        self._first = providers.host if on_host else providers.main
         self._tasks: dict[tuple[str, plan.Group], Task[Any]] = {}
 
     def prepare(self) -> Steps:
-        saved: dict[plan.Group, int] = {}
         for call in self.source.calls:
             self._place(call)
-            if call.group not in saved:
-                saved[call.group] = savings.saved_nbytes(call.group)
-            self.saved_nbytes += saved[call.group]
             yield None
         last_use = {slot: stage for stage in self.stages for slot in (*stage.call.inputs, *stage.call.outputs)}
         for slot, stage in last_use.items():
@@ -81,7 +66,7 @@ class Placed:
         return replace(stage, provider=host, task=task, fallback=_CROWDED)
 
     def _place(self, call: Call) -> None:
-        main, host = self._providers.main, self._providers.host
+        main, host = self._first, self._providers.host
         fits = False
         try:
             for index in (*call.inputs, *call.outputs):
@@ -108,48 +93,13 @@ class Placed:
                 yield from provider.compile(tasks)
         self.is_compiled = True
 
-    def explain(self) -> list[messages.Placement]:
+    def explain(self, reason: str) -> list[messages.Placement]:
         return [
             messages.Placement(
                 stage.call.group.kind,
                 stage.provider.name,
-                stage.fallback or self._providers.reason,
+                stage.fallback or reason,
                 describe(stage.call.group),
             )
             for stage in self.stages
         ]
-
-
-class PlanCache:
-    """Recent plans by their bytes, so that the workers of a pool share one."""
-
-    def __init__(self, providers: Providers) -> None:
-        self._providers = providers
-        self._plans: OrderedDict[bytes, Placed] = OrderedDict()
-        self._nbytes = 0
-
-    def get(self, encoded: bytes) -> Placed | None:
-        if encoded in self._plans:
-            self._plans.move_to_end(encoded)
-        return self._plans.get(encoded)
-
-    def decode(self, encoded: bytes) -> Placed:
-        source = messages.decode_plan(encoded)
-        validate(source)
-        return Placed(source, self._providers)
-
-    def add(self, encoded: bytes, placed: Placed) -> None:
-        if encoded not in self._plans:
-            self._plans[encoded] = placed
-            self._nbytes += len(encoded)
-        self._cut_to(1)
-
-    def __len__(self) -> int:
-        return len(self._plans)
-
-    def trim(self) -> None:
-        self._cut_to(_IDLE_SHARE)
-
-    def _cut_to(self, share: float) -> None:
-        while len(self._plans) > share * _MAX_CACHED_PLANS or self._nbytes > share * _MAX_CACHED_NBYTES:
-            self._nbytes -= len(self._plans.popitem(last=False)[0])

@@ -7,6 +7,7 @@ from typing import Any
 
 import pluggy
 
+from vkfuse_daemon.calibration import calibrate
 from vkfuse_providers import spec
 from vkfuse_providers.spec import Provider, ProviderInfo, Unavailable
 from vkfuse_settings import Settings
@@ -24,6 +25,8 @@ class Providers:
     # Why `main` is the main provider.
     reason: str
     installed: tuple[str, ...]
+    # Less work than this, on arrays that are on the host, stays there. See calibration.py.
+    small_work: int = 0
 
     @property
     def all(self) -> list[Provider[Any]]:
@@ -59,9 +62,12 @@ def open_providers(settings: Settings) -> Providers:
         if name == HOST:
             break
         try:
-            return Providers(info.open(settings, False), host, "the first provider with a GPU", tuple(infos))
+            main = info.open(settings, False)
         except Unavailable as error:
             passed_over.append(f"{name}: {error}")
+        else:
+            small_work = calibrate(main, host, settings.cache_dir).small_work
+            return Providers(main, host, "the first provider with a GPU", tuple(infos), small_work)
     reason = f"no GPU provider could start ({'; '.join(passed_over)})"
     if settings.device.lower() != "auto":
         raise Unavailable(f"device {settings.device!r} was named, but {reason}")

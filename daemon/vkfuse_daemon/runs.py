@@ -7,6 +7,7 @@ from collections.abc import Callable
 from vkfuse_daemon.arrays import complete
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.counters import Counters
+from vkfuse_daemon.defined import Defined
 from vkfuse_daemon.placement import Placed, Stage
 from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.residency import Residency, Resident
@@ -39,15 +40,15 @@ class Runs:
         self._room = room
         self._counters = counters
 
-    def _bind(self, client: Client, command: messages.Run, placed: Placed, kept: dict[int, int]) -> list[Resident]:
-        source = placed.source
+    def _bind(self, client: Client, command: messages.Run, defined: Defined, kept: dict[int, int]) -> list[Resident]:
+        source = defined.source
         inputs = [complete(client, array_id) for array_id in command.inputs]
-        if [array.slot for array in inputs] != placed.input_slots and (
+        if [array.slot for array in inputs] != defined.input_slots and (
             len(inputs) != source.input_count
-            or any(x.failure is None and x.slot != slot for x, slot in zip(inputs, placed.input_slots, strict=True))
+            or any(x.failure is None and x.slot != slot for x, slot in zip(inputs, defined.input_slots, strict=True))
         ):
             raise ProtocolError("the arrays of a run do not have the sizes and dtypes of its plan")
-        if list(map(len, command.scalars)) != placed.scalar_nbytes:
+        if list(map(len, command.scalars)) != defined.scalar_nbytes:
             raise ProtocolError("the scalars of a run do not have the dtypes of its plan")
         if len(set(kept.values())) != len(command.outputs):
             raise ProtocolError("a run names an output twice")
@@ -63,17 +64,19 @@ class Runs:
 
     def run(self, client: Client, command: messages.Run) -> Steps:
         """A group that fails passes its failure on to what depends on it. The rest of the plan still runs."""
-        placed, kept = client.plans.get(command.plan_id), dict(command.outputs)
+        defined, kept = client.plans.get(command.plan_id), dict(command.outputs)
         residency, counters, free = self._residency, self._counters, self._room.free
-        if placed is None:
+        if defined is None:
             raise ProtocolError(f"no plan has id {command.plan_id}")
-        if isinstance(placed, Failure):
-            self._fail(client, kept, placed)
+        if isinstance(defined, Failure):
+            self._fail(client, kept, defined)
             return
-        values = dict(enumerate(self._bind(client, command, placed, kept)))
+        inputs = self._bind(client, command, defined, kept)
+        values, on_host = dict(enumerate(inputs)), defined.stays_on_host(inputs)
         try:
             if residency.has_limit and kept:
-                residency.check_room(client.account, sum(placed.slots[index].nbytes for index in kept))
+                residency.check_room(client.account, sum(defined.source.slots[index].nbytes for index in kept))
+            placed = defined.placed[on_host] or (yield from defined.place(on_host))
             if not placed.is_compiled:
                 mark = client.mark()
                 yield from placed.compile()
@@ -98,8 +101,8 @@ class Runs:
             residency.add(client.account, array_id, values[index])
         client.plans_run += 1
         counters.plans_run += 1
-        counters.fusion_saved_bytes += placed.saved_nbytes
-        for reason, nbytes in placed.breaks:
+        counters.fusion_saved_bytes += defined.saved_nbytes
+        for reason, nbytes in defined.breaks:
             counters.fusion_breaks[reason] += nbytes
 
     def _run_stage(

@@ -160,7 +160,10 @@ class Stats(Record, frozen=True, tag="stats"):
 
 
 class Explain(Record, frozen=True, tag="explain"):
+    """Where the groups would run, given where `inputs` are now."""
+
     plan_id: PlanId
+    inputs: list[ArrayId] = []  # noqa: RUF012
 
 
 class Lend(Record, frozen=True, tag="lend"):

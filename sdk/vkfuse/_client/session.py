@@ -337,8 +337,9 @@ class Session:
             if not (roots := self._roots(nodes)):
                 return [], []
             connection = self._ready()
-            planned = self._planner.plan(self._trace(roots))
-            answer = connection.ask(messages.Explain(connection.plan_id(planned)))
+            planned = self._planner.plan(traced := self._trace(roots))
+            inputs = [self._id(node) for node in traced.inputs if type(node.attr) is Handle]
+            answer = connection.ask(messages.Explain(connection.plan_id(planned), inputs))
             assert isinstance(answer, list)
             return answer, graph.toposort(roots)
 

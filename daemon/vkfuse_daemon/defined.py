@@ -1,0 +1,90 @@
+"""A valid plan, shared by all clients that send the same bytes, and the cache of recent ones."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+from vkfuse_daemon import savings
+from vkfuse_daemon.calibration import work_of
+from vkfuse_daemon.placement import Placed
+from vkfuse_daemon.plugins import Providers
+from vkfuse_daemon.residency import Resident
+from vkfuse_daemon.waiting import Work
+from vkfuse_plan import messages
+from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.validate import validate
+
+_MAX_CACHED_PLANS = 1024
+_MAX_CACHED_NBYTES = 16 << 20
+# An idle daemon keeps this share of them.
+_IDLE_SHARE = 1 / 16
+
+
+class Defined:
+    def __init__(self, encoded: bytes, providers: Providers) -> None:
+        self.source = source = messages.decode_plan(encoded)
+        validate(source)
+        self.input_slots = list(source.slots[: source.input_count])
+        self.scalar_nbytes = [DTYPES[dtype].itemsize for dtype in source.scalars]
+        self.breaks = savings.breaks(source)
+        self.saved_nbytes = self._work = 0
+        self._is_small = False
+        self._providers = providers
+        # As far as they have been needed: placed as usual, and wholly on the host.
+        self.placed: list[Placed | None] = [None, None]
+
+    def prepare(self) -> Work[None]:
+        small_work = self._providers.small_work
+        for group, count in Counter(call.group for call in self.source.calls).items():
+            self.saved_nbytes += count * savings.saved_nbytes(group)
+            self._work += count * work_of(group) if small_work else 0
+            yield None
+        self._is_small = self._work < small_work
+        if not self._is_small:
+            yield from self.place(False)
+
+    def stays_on_host(self, inputs: Sequence[Resident]) -> bool:
+        host = self._providers.host.name
+        return self._is_small and all(host in array.copies or not array.copies for array in inputs)
+
+    def place(self, on_host: bool) -> Work[Placed]:
+        if (placed := self.placed[on_host]) is None:
+            placed = Placed(self.source, self._providers, on_host=on_host)
+            yield from placed.prepare()
+            self.placed[on_host] = placed
+        return placed
+
+    def reason(self, on_host: bool) -> str:
+        """Why groups run where they do, unless they fall to the CPU."""
+        if not (small_work := self._providers.small_work):
+            return self._providers.reason
+        amount = f"{self._work:,} steps times elements, where the device pays from {small_work:,} on this machine"
+        if on_host:
+            return f"small work on arrays that are on the host: {amount}"
+        return "an input is resident on the device" if self._is_small else f"large work: {amount}"
+
+
+class PlanCache:
+    def __init__(self) -> None:
+        self._plans: OrderedDict[bytes, Defined] = OrderedDict()
+        self._nbytes = 0
+
+    def __len__(self) -> int:
+        return len(self._plans)
+
+    def get(self, encoded: bytes) -> Defined | None:
+        if encoded in self._plans:
+            self._plans.move_to_end(encoded)
+        return self._plans.get(encoded)
+
+    def add(self, encoded: bytes, defined: Defined) -> None:
+        if encoded not in self._plans:
+            self._plans[encoded] = defined
+            self._nbytes += len(encoded)
+        self._cut_to(1)
+
+    def trim(self) -> None:
+        self._cut_to(_IDLE_SHARE)
+
+    def _cut_to(self, share: float) -> None:
+        while len(self._plans) > share * _MAX_CACHED_PLANS or self._nbytes > share * _MAX_CACHED_NBYTES:
+            self._nbytes -= len(self._plans.popitem(last=False)[0])
