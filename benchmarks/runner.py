@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from benchmarks import processes, report, resident, round_trips
 from benchmarks.cases import Bench, Case, NotMeasured
+from benchmarks.fairness import fairness
 from benchmarks.monte_carlo import monte_carlo
 from benchmarks.oracles import WrongAnswer
 from benchmarks.report import Result
@@ -24,6 +25,7 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "first-call": processes.first_call,
     "transfer": round_trips.transfer,
     "latency": round_trips.latency,
+    "fairness": fairness,
 }
 
 

@@ -37,9 +37,9 @@ class _Job:
         self._scheduler = scheduler
 
     def resume(self, _done: object) -> None:
-        # First in line: it most likely has only a reply to send, and its client can then get on.
-        self.ready_at = time.monotonic()
-        self._scheduler.ready.appendleft(self)
+        self.ready_at, ready = time.monotonic(), self._scheduler.ready
+        # First in line if that is fair: it most likely has only a reply to send, and its client can then get on.
+        (ready.append if self._scheduler.is_crowded else ready.appendleft)(self)
         if threading.get_ident() != self._scheduler.thread:
             os.eventfd_write(self._scheduler.wakeup_fd, 1)
 
@@ -63,6 +63,8 @@ class Scheduler:
         # Submissions since a heavy client last had a turn, and whether one has had a turn in the next.
         self._passed_over = 0
         self._has_heavy_work = False
+        # Whether the last submission had no room for all who were ready.
+        self.is_crowded = False
         self.thread = threading.get_ident()
         # Readable when a job was made ready by another thread.
         self.wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -111,6 +113,7 @@ class Scheduler:
                 sleep_s = min(self._submit_after - now, sleep_s if sleep_s is not None else 1)
             elif device.is_full or now > (self._submit_by or 0) or not (more_is_near or more_may_come()):
                 self._passed_over = self._passed_over + 1 if heavy and not self._has_heavy_work else 0
+                self.is_crowded = device.is_full and bool(ready)
                 self._submit_by, self._has_heavy_work, sleep_s = None, False, 0
                 device.submit()
                 # A submission through kp holds the GIL, so threads that compile or compute get as long before the next.

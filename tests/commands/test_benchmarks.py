@@ -17,6 +17,7 @@ ROWS = {
     "first-call",
     "transfer",
     "latency",
+    "fairness",
 }
 
 

@@ -1,0 +1,120 @@
+"""Taking turns, on a pretend device that holds ten units of work a submission and finishes one when it is told to."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+from vkfuse_daemon.client import Client
+from vkfuse_daemon.scheduler import IDLE, Scheduler
+from vkfuse_providers.spec import Latch
+
+
+class Device:
+    gather_s = 60
+
+    def __init__(self, in_flight):
+        self.in_flight, self.running, self.finished = in_flight, [], []
+        self.batch = SimpleNamespace(work=[], done=Latch())
+
+    is_backed_up = property(lambda self: len(self.running) >= self.in_flight)
+    has_work = property(lambda self: bool(self.batch.work) and not self.is_backed_up)
+    is_full = property(lambda self: len(self.batch.work) >= 10)
+
+    def submit(self):
+        self.running.append(self.batch)
+        self.batch = SimpleNamespace(work=[], done=Latch())
+
+    def collect(self):
+        return 0.001 if self.running else None
+
+    def finish(self):
+        return None
+
+    def finish_one(self):
+        self.finished.append((oldest := self.running.pop(0)).work)
+        oldest.done.open()
+
+
+class Bench:
+    def __init__(self, in_flight):
+        self.device, self.steps, self.dropped = Device(in_flight), {}, []
+        self.scheduler = Scheduler(self.device, self.steps.pop, self.dropped.append)
+
+    def start(self, steps):
+        client = Client(b"", None, None, 0, 0)
+        self.steps[client] = steps(client)
+        self.scheduler.notice(client)
+        return client
+
+    def heavy(self, name):
+        def steps(_):
+            while True:
+                self.device.batch.work += [name] * 5
+                yield None
+
+        return self.start(steps)
+
+    def light(self, name, units=1, calls=1):
+        def steps(_):
+            for _ in range(calls):
+                self.device.batch.work += [name] * units
+                yield self.device.batch.done
+            yield IDLE
+
+        return self.start(steps)
+
+    def run(self, submissions):
+        """Who had work in each of the next submissions to finish."""
+        for _ in range(submissions):
+            while self.scheduler.advance(lambda: False) == 0:
+                pass
+            self.device.finish_one()
+        return [set(work) for work in self.device.finished[-submissions:]]
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize("heavy_count", [1, 7])
+def test_a_small_call_waits_only_for_what_is_running_and_then_goes_alone(in_flight, heavy_count):
+    bench = Bench(in_flight)
+    for name in range(heavy_count):
+        bench.heavy(name)
+    assert set(itertools.chain(*bench.run(2 * heavy_count))) == set(range(heavy_count))
+    while bench.scheduler.advance(lambda: False) == 0:
+        pass
+    bench.light("small")
+    assert bench.run(in_flight + 1)[-1] == {"small"}
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize("units", [1, 10])
+def test_small_calls_that_never_cease_do_not_starve_a_heavy_client(in_flight, units):
+    bench = Bench(in_flight)
+    bench.heavy("heavy")
+    bench.run(2)
+    for name in range(5):
+        bench.light(name, units, calls=100)
+    finished = bench.run(60)
+    assert all(any("heavy" in each for each in finished[at : at + 4]) for at in range(56))
+    assert set(range(5)) <= set(itertools.chain(*finished))
+
+
+def test_a_departed_client_is_ended_only_once_it_has_left_its_shield():
+    bench, done = Bench(1), []
+
+    def steps(client):
+        with client.shield:
+            for step in range(3):
+                bench.device.batch.work.append(step)
+                yield bench.device.batch.done
+                done.append(step)
+        yield None
+        done.append("too far")
+
+    client = bench.start(steps)
+    bench.run(1)
+    bench.scheduler.cancel(client)
+    bench.run(2)
+    while bench.scheduler.advance(lambda: False) == 0:
+        pass
+    assert (done, bench.dropped, bench.scheduler.is_idle) == ([0, 1, 2], [client], True)
