@@ -18,7 +18,7 @@ _TIMEOUT_S = 10
 # Figures that only grow. Any other is a gauge.
 _COUNTERS = {
     *Counters().figures(), "restarts", "kernels_compiled", "kernels_loaded", "pipelines_built", "submissions",
-    "recordings_made", "zero_copy_bytes", "device_busy_us", "device_upload_us", "device_compute_us",
+    "recordings_made", "slabs_made", "zero_copy_bytes", "device_busy_us", "device_upload_us", "device_compute_us",
     "device_download_us",
 }  # fmt: skip
 _LABELS = {"groups_run": "provider", "fallbacks": "reason", "fusion_breaks": "reason"}
