@@ -143,6 +143,8 @@ class Program:
 
 def _assigned(x, key, values):
     x = x.copy()
+    if isinstance(key, np.ndarray):  # NumPy writes in memory order, and the last in C order is to win
+        key, values = key.copy(), values.copy()
     x[key] = values
     return x
 
@@ -162,6 +164,36 @@ class IntegerProgram(Program):
     def draw_input(self, shape, seed):
         return whole(*shape, dtype=self.random.choice(self._DTYPES), seed=seed)
 
+    def axis(self, a):
+        return self.random.randrange(len(self.shape(a)))
+
+    def index(self, a, axis):
+        """Indices for an axis of `a`, negative ones among them, computed from some value."""
+        n = self.shape(a)[axis]
+        return self.add(f"{{0}}.astype('{self.random.choice(('int32', 'int64'))}') % {2 * n} - {n}", self.pick())
+
+    def along_axis(self, a):
+        axis, kept = self.axis(a), self.random.random() < 0.5
+        templates = [
+            f"xp.{self.random.choice(('cumsum', 'cumprod'))}({{0}}, axis={axis})",
+            f"xp.{self.random.choice(('sort', 'argsort'))}({{0}}, axis={axis}, stable=True)",
+            f"xp.{self.random.choice(('argmin', 'argmax', 'prod'))}({{0}}, axis={axis}, keepdims={kept})",
+            f"xp.concat([{{0}}, {{0}} * 2, xp.flip({{0}})], axis={axis})",
+        ]
+        return self.add(self.random.choice(templates), a)
+
+    def gather(self, a):
+        axis = self.axis(a)
+        return self.add(f"{{0}}[{':, ' * axis}{{1}}]", a, self.index(a, axis))
+
+    def scatter(self, a):
+        index = self.index(a, 0)
+        values = self.partner(self.add("{0}[{1}]", a, index))
+        return self.add("assigned({0}, {1}, {2}.astype({0}.dtype))", a, index, values)
+
+    def search(self, a):
+        return self.add("xp.searchsorted(xp.sort({0}.ravel()), {1}, side='right')", self.pick(), a)
+
     def steps(self):
         choice = self.random.choice
         return [
@@ -175,6 +207,7 @@ class IntegerProgram(Program):
             lambda a: self.add("{0} @ {1}", a, self.factor(a)),
             *[self.view] * 3,
             self.write,
+            *[lambda a: choice((self.along_axis, self.along_axis, self.gather, self.scatter, self.search))(a)] * 4,
         ]
 
 

@@ -1,13 +1,17 @@
 """Cutting a shape into blocks that fit the cache, and sharing them among threads."""
 
 import itertools
+import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from vkfuse_plan.dtypes import DType
 from vkfuse_plan.layout import Shape
 
 Block: TypeAlias = tuple[slice, ...]
@@ -39,6 +43,26 @@ def blocks(shape: Shape, lengths: Shape) -> Iterator[Block]:
 
 def shape_of(block: Block) -> Shape:
     return tuple([part.stop - part.start for part in block])
+
+
+class _Registers(threading.local):
+    """Each thread's scratch arrays. They stay in its cache from block to block, where new arrays would fault.
+
+    An expression's steps number theirs from 0 up, and whatever else needs one takes a negative number.
+    """
+
+    def __init__(self) -> None:
+        self.buffers: dict[int, NDArray[np.uint8]] = {}
+
+    def get(self, number: int, shape: Shape, dtype: DType) -> NDArray[Any]:
+        nbytes = math.prod(shape) * dtype.itemsize
+        buffer = self.buffers.get(number)
+        if buffer is None or buffer.size < nbytes:
+            buffer = self.buffers[number] = np.empty(nbytes, np.uint8)
+        return np.ndarray(shape, dtype, buffer)
+
+
+registers = _Registers()
 
 
 class Threads:

@@ -1,7 +1,5 @@
 """Evaluating an expression on one block at a time."""
 
-import math
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +9,7 @@ from numpy.typing import NDArray
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import DTYPES, DType
 from vkfuse_plan.layout import Shape
-from vkfuse_providers.cpu.blocks import Block, shape_of
+from vkfuse_providers.cpu.blocks import Block, registers, shape_of
 from vkfuse_providers.cpu.functions import FUNCTIONS
 from vkfuse_providers.cpu.memory import Bytes
 
@@ -35,23 +33,6 @@ class Bound(NamedTuple):
 
     def output(self, index: int, dtype: str, shape: Shape) -> Values:
         return np.ndarray(shape, dtype, self.outputs[index])
-
-
-class _Registers(threading.local):
-    """Each thread's scratch arrays. They stay in its cache from block to block, where new arrays would fault."""
-
-    def __init__(self) -> None:
-        self.buffers: dict[int, Bytes] = {}
-
-    def get(self, number: int, shape: Shape, dtype: DType) -> Values:
-        nbytes = math.prod(shape) * dtype.itemsize
-        buffer = self.buffers.get(number)
-        if buffer is None or buffer.size < nbytes:
-            buffer = self.buffers[number] = np.empty(nbytes, np.uint8)
-        return np.ndarray(shape, dtype, buffer)
-
-
-registers = _Registers()
 
 
 def _positions(step: plan.Position, block: Block) -> Values:

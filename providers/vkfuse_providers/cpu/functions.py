@@ -9,13 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse_plan import ops
+from vkfuse_plan.dtypes import INT64, UINT64
+from vkfuse_providers.cpu.blocks import registers
 
 Values: TypeAlias = NDArray[Any]
 
 # erf is within half a place of 1 from here on. Below, it is a Taylor series about the nearest of these knots.
 _ERF_END, _ERF_KNOTS_PER_UNIT = 6, 128
-_PHILOX_MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
-_PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_PHILOX_MULTIPLIERS = np.array([[0xCD9E8D57], [0xD2511F53]], UINT64)
+_PHILOX_KEY_STEPS = np.arange(10, dtype=UINT64)[:, None, None] * np.array([[0x9E3779B9], [0xBB67AE85]], UINT64)
 # As in random.glsl.
 _NORMAL_MIDDLE = (
     3.642766e-08, -3.9353858e-07, -2.0120192e-06, 6.788075e-05, -0.00048133679, -0.003469135, 0.23928364, 2.2179198,
@@ -62,17 +64,20 @@ def _erf(x: Values, out: Values) -> None:
 
 
 def philox_blocks(number: Values, key: Values, draw: Values) -> Values:
-    """Philox4x32-10 (Salmon and others, 2011) for uint64 operands, with the four words along a new last axis."""
-    number, draw = np.broadcast_arrays(number, draw, key)[:2]
-    words = [part.astype(np.uint32) for whole in (number, draw) for part in (whole, whole >> 32)]
-    keys = [np.asarray(part).astype(np.uint32) for part in (key, key >> 32)]
-    for _ in range(10):
-        products = [np.multiply(words[2 * i], _PHILOX_MULTIPLIERS[i], dtype=np.uint64) for i in (1, 0)]
-        halves = [each.view(np.uint32).reshape(*each.shape, 2) for each in products]
-        mixed = [halves[i][..., 1] ^ words[2 * i + 1] ^ keys[i] for i in (0, 1)]
-        words = [mixed[0], halves[0][..., 0], mixed[1], halves[1][..., 0]]
-        keys = [np.add(each, step, dtype=np.uint32) for each, step in zip(keys, _PHILOX_KEY_STEPS, strict=True)]
-    return np.stack(words, axis=-1)
+    """Philox4x32-10 (Salmon and others, 2011) for vectors of uint64: a row of four words for each `number`."""
+    # Words 0 and 2 are the rows of one array, and 1 and 3 those of another. Only their low halves count.
+    multiplied, passed, product = registers.get(-2, (3, 2, number.size), UINT64)
+    multiplied[0], multiplied[1], passed[0], passed[1] = number, draw, number >> 32, draw >> 32
+    for keys in np.stack([key, key >> 32]) + _PHILOX_KEY_STEPS:
+        multiplied &= 0xFFFFFFFF
+        np.multiply(multiplied[::-1], _PHILOX_MULTIPLIERS, out=product)
+        np.right_shift(product, 32, out=multiplied)
+        multiplied ^= passed
+        multiplied ^= keys
+        passed, product = product, passed
+    words = np.empty((number.size, 4), np.uint32)
+    words[:, 0], words[:, 1], words[:, 2], words[:, 3] = multiplied[0], passed[0], multiplied[1], passed[1]
+    return words
 
 
 def _philox(position: Values, key: Values, draw: Values, out: Values) -> None:
@@ -80,7 +85,8 @@ def _philox(position: Values, key: Values, draw: Values, out: Values) -> None:
     if key.size == draw.size == 1 and first >= max(0, last - position.size):
         # Neighbouring positions share a block.
         blocks = philox_blocks(np.arange(first, last + 1, dtype=np.uint64), key.ravel(), draw.ravel())
-        blocks.take(position - 4 * first, out=out, mode="clip")
+        within = np.subtract(position, 4 * first, out=registers.get(-3, out.shape, INT64))
+        blocks.take(within, out=out, mode="clip")
     else:
         flat = np.broadcast_to(position, out.shape).ravel().astype(np.uint64)
         blocks = philox_blocks(flat >> 2, *(np.broadcast_to(each, out.shape).ravel() for each in (key, draw)))

@@ -10,8 +10,8 @@ import numpy as np
 
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import COMPLEX128, DTYPES, FLOAT64, DType
-from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, shape_of
-from vkfuse_providers.cpu.expression import Bound, Program, Values, registers
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, registers, shape_of
+from vkfuse_providers.cpu.expression import Bound, Program, Values
 
 Axes = tuple[int, ...]
 # Down a leading axis, a block takes at least this many rows, so that its partial result is small beside it.

@@ -4,8 +4,8 @@ import numpy as np
 
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import DTYPES
-from vkfuse_providers.cpu.blocks import Block, Threads, block_shape, blocks, cuts, shape_of
-from vkfuse_providers.cpu.expression import Bound, Program, registers
+from vkfuse_providers.cpu.blocks import Block, Threads, block_shape, blocks, cuts, registers, shape_of
+from vkfuse_providers.cpu.expression import Bound, Program
 from vkfuse_providers.cpu.reductions import widest
 
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
