@@ -27,7 +27,7 @@ def test_transfers_larger_than_the_staging_buffer(gpu, size):
     [
         "x * 2 + x[0]", "x.T + 1", "x.sum()", "x.sum(axis=0)", "x.max(axis=1)", "x.reshape(-1, 3).sum(axis=1)",
         "x @ x.T", "x.reshape(-1, 3, 1) @ x.reshape(-1, 1, 3)[..., :1]", "x.ravel() @ x.ravel()[::-1]",
-        "xp.diag(x[0], 1)",
+        "xp.diag(x[0], 1)", "x.ravel().cumsum()", "xp.sort(x[:50].ravel())",
     ],
 )  # fmt: skip
 def test_more_workgroups_than_the_grid_holds(gpu, expression):

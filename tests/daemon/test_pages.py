@@ -55,6 +55,18 @@ def test_assignment(gpu, dtype, rows):
     assert_same(read(gpu, x), host)
 
 
+def test_indexing_scans_and_sorts(gpu):
+    x = whole(*SHAPE).ravel()[:300_001]
+    index = np.random.default_rng(0).integers(-x.size, x.size, 20_000)
+    lazy, written = vf.asarray(x), vf.asarray(x)
+    written[index] = lazy[: index.size]
+    expected = x.copy()
+    expected[index] = x[: index.size]
+    results = read(gpu, written[index[::-1]], written, lazy.cumsum(), vf.sort(lazy))
+    for actual, wanted in zip(results, (expected[index[::-1]], expected, x.cumsum(), np.sort(x)), strict=True):
+        assert_same(actual, wanted)
+
+
 def test_patterns(gpu):
     x = normal(20_011, 33)
     lazy, exact = vf.asarray(x), wide(x)

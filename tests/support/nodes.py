@@ -1,10 +1,26 @@
 """Graph builders called on NumPy arrays, below the public functions."""
 
 import numpy as np
+import pytest
 
 import vkfuse as vf
 from support.oracle import assert_same, read
 from vkfuse._array import wrap
+
+
+def on(*gpus):
+    """For a test on `cpu` and these only. The GPU providers share their kernels, and compiling is what a test costs."""
+    return pytest.mark.providers("cpu", *gpus)
+
+
+def shared_out(*, kompute=(), vulkan=(), cpu=()):
+    """Parameters, each for `cpu` and at most one GPU provider."""
+    shares = [(kompute, on("kompute")), (vulkan, on("vulkan")), (cpu, on())]
+    return [
+        pytest.param(*(each if isinstance(each, tuple) else (each,)), marks=mark)
+        for share, mark in shares
+        for each in share
+    ]
 
 
 def node(values):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.nodes import assert_all_same, node, tricky, values_of
+from support.nodes import assert_all_same, node, on, shared_out, tricky, values_of
 from support.oracle import SUM, assert_same, assert_within, kinds, normal, quietly, runner, whole, wide
 
 from vkfuse._array import wrap
@@ -10,7 +10,7 @@ from vkfuse_plan import graph, indexed, layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
 # One for each width, since these kernels only move bits.
-WIDTHS = ["bool", "float16", "float32", "int64", "complex128"]
+WIDTHS = shared_out(kompute=["bool", "int64"], vulkan=["float16"], cpu=["float32", "complex128"])
 
 
 def indices(n, *shape, dtype=np.int64, seed=0):
@@ -37,6 +37,7 @@ def test_gather_moves_every_width(provider, dtype):
     assert_all_same(runner(provider, dtype), [(indexed.gather(node(x), [node(i)], check=False), x[i])])
 
 
+@on("vulkan")
 def test_gather_takes_views_several_indices_and_any_integer_dtype(provider):
     x, i, j = normal(200, 6, 5), indices(5, 4, 1, dtype=np.int8), indices(6, 3, dtype=np.uint64)
     turned = graph.view(node(x), layout.Layout((5, 6, 100), (1, 5, -60), 199 * 30))
@@ -53,6 +54,7 @@ def test_gather_takes_views_several_indices_and_any_integer_dtype(provider):
     assert_all_same(provider, cases)
 
 
+@on("vulkan")
 def test_gather_fuses_into_its_consumers_but_not_into_its_table(provider):
     x, i = whole(40, 8), indices(40, 40)
     rows = wrap(indexed.gather(node(x), [node(i)], check=False))
@@ -62,6 +64,7 @@ def test_gather_fuses_into_its_consumers_but_not_into_its_table(provider):
     assert_all_same(provider, [((rows * 2).sum(axis=1)._node, 2 * x[i].sum(axis=1)), (both._node, 2 * (x + x[i]))])
 
 
+@on("vulkan")
 @pytest.mark.parametrize("bad", [5, -6, 2**32, -(2**63)])
 def test_an_index_out_of_range_fails_the_reads_that_depend_on_it(provider, bad):
     values = whole(5, 2)
@@ -77,6 +80,7 @@ def test_an_index_out_of_range_fails_the_reads_that_depend_on_it(provider, bad):
     assert_same(wrap(x).numpy(), values)
 
 
+@on("vulkan")
 def test_unchecked_addresses_stay_inside_the_array(provider):
     x, address = whole(5), np.array([-1, 5, 2**32 + 1, -(2**32) + 1, 3])
     cases = [(indexed.take(node(x), node(address)), x[[0, 4, 4, 0, 3]])]
@@ -92,6 +96,7 @@ def test_the_last_write_wins(provider, dtype):
     assert_all_same(runner(provider, dtype), [(scattered, assigned(x, i, values))])
 
 
+@on()
 def test_scatter_writes_through_a_view(provider):
     x, i, values = normal(6, 50), np.array([3, -1, 17]), normal(3, 1)
     columns = layout.Layout((50, 3), (1, 100), 50)
@@ -99,14 +104,14 @@ def test_scatter_writes_through_a_view(provider):
     assert_all_same(provider, [(scattered, assigned(x, np.s_[1::2, i], values.T))])
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32", "int64"])
+@pytest.mark.parametrize("dtype", shared_out(kompute=["int64"], vulkan=["int8"], cpu=["bool", "uint16", "int32"]))
 def test_scatter_add_of_integers_wraps(provider, dtype):
     x, i, values = tricky(dtype, 2001), indices(2001, 5000), tricky(dtype, 5000)
     scattered = indexed.scatter(node(x), [node(i)], node(values), add=True, check=False)
     assert_all_same(provider, [(scattered, added(x, i, values))])
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", shared_out(kompute=["float32"], vulkan=["float64"], cpu=["float16"]))
 def test_scatter_add_of_floats_is_accurate_however_many_meet(provider, dtype):
     rng, cases = np.random.default_rng(0), []
     for size, count in [(7, 300_000), (5000, 300)]:
@@ -122,6 +127,7 @@ def test_scatter_add_of_floats_is_accurate_however_many_meet(provider, dtype):
         assert_within(actual, wide(exact), share * added(wide(abs(x)), i, wide(abs(values))), dtype)
 
 
+@on("kompute")
 def test_masks(provider):
     x, mask = normal(70, 90, 2), tricky(bool, 70, 90)
     count = int(mask.sum())
@@ -146,6 +152,7 @@ def test_concat(provider, dtype):
     assert_all_same(runner(provider, dtype), cases)
 
 
+@on("vulkan")
 def test_appending_in_a_loop_copies_each_row_only_a_few_times(provider):
     x = whole(100, 4)
     grown, whole_node = node(x[:0]), node(x)

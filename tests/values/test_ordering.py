@@ -2,13 +2,17 @@
 
 import numpy as np
 import pytest
-from support.nodes import assert_all_same, node, tricky
+from support.nodes import assert_all_same, node, on, shared_out, tricky
 from support.oracle import normal, runner
 
 from vkfuse_plan import ordering
 
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
-DTYPES = ["bool", "int8", "uint16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "complex64"]
+DTYPES = shared_out(
+    kompute=["int64"],
+    vulkan=["float16", "float64"],
+    cpu=["bool", "int8", "uint16", "int32", "uint64", "float32", "complex64"],
+)
 
 
 def descending_order(x, axis, *, nan_first=False):
@@ -38,24 +42,27 @@ def test_every_dtype_sorts_stably_with_nan_last(provider, dtype):
     assert_all_same(runner(provider, dtype), cases + tops(long, 7, 1))
 
 
+@on("vulkan")
 @pytest.mark.parametrize("shape, axis", [((1,), 0), ((700, 2), 1), ((33, 5, 4), 0), ((2048,), 0), ((2049, 3), 0)])
 def test_any_shape_and_axis(provider, shape, axis):
     x = tricky("float32", *shape)
     assert_all_same(provider, sorts(x, axis, descending=False) + tops(x, shape[axis], axis) + tops(x, 1, axis))
 
 
+@on("vulkan")
 def test_a_long_row(provider):
-    x = normal(300_001)
+    x = normal(100_001)
     cases = sorts(x, 0, descending=True) + tops(x.round(1), 10, 0) + tops(x, 5000, 0) + tops(np.sort(x), 300, 0)
     assert_all_same(provider, cases)
 
 
+@on()
 def test_empty_results(provider):
     x = normal(0, 3)
     assert_all_same(provider, sorts(x, 0, descending=False) + sorts(x, 1, descending=False) + tops(normal(3), 0, 0))
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "uint64", "float16", "float32", "float64", "complex64"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_searchsorted(provider, dtype):
     values, cases = tricky(dtype, 30, 11), []
     for length in (0, 1, 1000):

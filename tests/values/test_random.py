@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 from scipy import special, stats
-from support.nodes import assert_all_same, node, values_of
+from support.nodes import assert_all_same, node, on, values_of
 from support.oracle import assert_same, assert_within, kinds, read, runner
 from support.plans import plan_of
 
@@ -15,7 +15,6 @@ from vkfuse_plan.planner import trace
 from vkfuse_providers.cpu.functions import philox_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
-on_cpu = pytest.mark.providers("cpu")
 COUNT = 100_000
 # The seeds are fixed, so a sound generator either passes for good or is unlucky at this rate.
 LEAST_P = 1e-3
@@ -43,7 +42,8 @@ def test_the_published_vectors(counter, key, expected):
     assert philox_blocks(number, whole_key, draw).tolist() == [expected]
 
 
-def test_every_provider_gives_those_words_however_they_are_reached(provider):
+@on("vulkan")
+def test_the_gpu_gives_those_words_however_they_are_reached(provider):
     key, draw, far = 0x299F31D0A4093822, 0x0370734413198A2E, np.array([0, 7, 2**34 + 1, 2**63 - 2])
     rng = vf.random.Generator(key, draw)
     scalars = graph.constant(key, dtypes.UINT64), graph.constant(draw, dtypes.UINT64)
@@ -72,6 +72,7 @@ def test_the_uniform_stream_is_the_same_bits_everywhere(provider):
     assert_same(read(runner(provider, "float64"), rng.random(1000, np.float64)), double)
 
 
+@on("kompute")
 def test_a_normal_is_the_quantile_of_its_word_out_to_the_ends(provider):
     sizes = np.concatenate([np.arange(1000), np.geomspace(1, 2**31 - 1, 20_000), np.linspace(0, 2**31 - 1, 20_000)])
     word = np.concatenate([sizes.astype(np.uint32), sizes.astype(np.uint32) + 2**31])
@@ -79,7 +80,7 @@ def test_a_normal_is_the_quantile_of_its_word_out_to_the_ends(provider):
     assert_within(*values_of(provider, graph.apply("normal", node(word))), exact, 1e-6 * np.maximum(abs(exact), 1))
 
 
-@on_cpu
+@on()
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_continuous_distributions(provider, dtype):
     rng = vf.random.default_rng(1)
@@ -98,7 +99,7 @@ def test_continuous_distributions(provider, dtype):
     assert abs(np.corrcoef(samples) - np.eye(4)).max() < 4 / COUNT**0.5
 
 
-@on_cpu
+@on()
 @pytest.mark.parametrize(
     "low, high, dtype",
     [(0, 1, bool), (-128, 127, "int8"), (3, 9, "int64"), (0, 2**32 - 1, "uint32"), (0, 3 * 2**62 - 1, "uint64"),
@@ -114,7 +115,7 @@ def test_integers_are_uniform_from_end_to_end(provider, low, high, dtype):
             assert stats.chisquare(np.bincount(part.astype(int), minlength=bins)).pvalue > LEAST_P
 
 
-@on_cpu
+@on()
 def test_permutations(provider):
     rng, x = vf.random.default_rng(3), np.arange(12).reshape(3, 4)
     order = rng.permutation(COUNT).numpy()
@@ -128,7 +129,7 @@ def test_permutations(provider):
     assert rng.permutation(0).shape == (0,)
 
 
-@on_cpu
+@on()
 def test_parameters_may_be_arrays(provider):
     rng, ends = vf.random.default_rng(4), np.array([1, 10, 100])
     for given in ends, ends.tolist(), vf.asarray(ends):
@@ -141,7 +142,7 @@ def test_parameters_may_be_arrays(provider):
     assert rng.random(out=out) is out and out.numpy().all()
 
 
-@on_cpu
+@on()
 @pytest.mark.parametrize(
     "call, error, message",
     [
@@ -159,7 +160,7 @@ def test_bad_arguments_are_refused_as_numpy_does(provider, call, error, message)
         eval(f"vf.random.default_rng(0).{call}")
 
 
-@on_cpu
+@on()
 def test_seeds(provider):
     def first(seed):
         return vf.random.default_rng(seed).random(4).tolist()
@@ -171,7 +172,7 @@ def test_seeds(provider):
     assert first(rng) == first(7) != first(copy.deepcopy(rng)) == first(rng)
 
 
-@on_cpu
+@on()
 def test_draws_fuse_and_a_new_one_reuses_the_plan(provider):
     def walk(rng):
         s = vf.ones(1000)

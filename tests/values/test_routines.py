@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.nodes import node
+from support.nodes import node, on
 from support.oracle import assert_same, kinds, normal
 
 import vkfuse as vf
@@ -10,15 +10,13 @@ from vkfuse._array import wrap
 from vkfuse_plan import graph, routines
 from vkfuse_plan.routines import ROUTINES
 
-on_cpu = pytest.mark.providers("cpu")
-
 
 def sample(dtype, *shape):
     x = normal(*shape) + (1j * normal(*shape, seed=1) if np.dtype(dtype).kind == "c" else 0)
     return x.astype(dtype)
 
 
-@on_cpu
+@on()
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
 @pytest.mark.parametrize("stack, m, n", [((), 5, 3), ((2, 3), 2, 4), ((0,), 2, 2), ((2,), 3, 0), ((), 0, 2)])
 def test_every_decomposition(provider, dtype, stack, m, n):
@@ -34,7 +32,7 @@ def test_every_decomposition(provider, dtype, stack, m, n):
                 assert_same(wrap(actual).numpy(), wanted)
 
 
-@on_cpu
+@on()
 @pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
 def test_every_fft(provider, name):
     for dtype in ROUTINES[name].takes:

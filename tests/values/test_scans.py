@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.nodes import assert_all_same, node, tricky, values_of
+from support.nodes import assert_all_same, node, on, shared_out, tricky, values_of
 from support.oracle import SUM, assert_within, kinds, normal, quietly, runner, whole, wide
 
 from vkfuse._array import wrap
@@ -12,6 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
 UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
+@on("vulkan")
 @pytest.mark.parametrize(
     "shape, axis", [((1,), 0), ((70_001,), 0), ((300, 5), 1), ((5, 3000), 1), ((3000, 3), 0), ((3, 70, 300), 1)]
 )
@@ -21,7 +22,8 @@ def test_running_sums_along_any_axis(provider, shape, axis):
 
 
 @pytest.mark.parametrize(
-    "name, dtype", [("sum", "uint8"), ("sum", "int64"), ("prod", "int64"), ("max", "bool"), ("min", "float16")]
+    "name, dtype",
+    shared_out(kompute=[("sum", "uint8"), ("prod", "int64")], vulkan=[("min", "float16")], cpu=[("max", "bool")]),
 )
 def test_exact_scans(provider, name, dtype):
     x = tricky(dtype, 3, 5001)
@@ -29,6 +31,7 @@ def test_exact_scans(provider, name, dtype):
     assert_all_same(provider, [(graph.scan(name, node(x), 1), UFUNCS[name].accumulate(x, 1, dtype))])
 
 
+@on("kompute")
 def test_a_scan_takes_its_producers_in(provider):
     x = whole(40, 30)
     running = graph.scan("sum", graph.apply("square", graph.transpose(node(x))), 1)
@@ -36,6 +39,7 @@ def test_a_scan_takes_its_producers_in(provider):
     assert_all_same(provider, [(running, (x.T**2).cumsum(1))])
 
 
+@on("kompute")
 def test_long_float_scans_do_not_drift(provider):
     terms, factors = abs(normal(1_000_003)) + 100, 1 + normal(1_000_003) / 1000
     nodes = graph.scan("sum", node(terms), 0), graph.scan("prod", node(factors), 0)
@@ -45,7 +49,7 @@ def test_long_float_scans_do_not_drift(provider):
     assert_within(product, wide(factors).prod(), SUM * wide(factors).prod())
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", shared_out(kompute=["float32"], vulkan=["float64"]))
 def test_nan_infinity_zero_and_factors_that_cancel(provider, dtype):
     rows = [
         [1, np.inf, 2, -np.inf],
@@ -60,13 +64,16 @@ def test_nan_infinity_zero_and_factors_that_cancel(provider, dtype):
         assert_all_same(runner(provider, dtype), [*cases, (graph.reduce("prod", node(x), (1,)), x.prod(1))])
 
 
+@on("vulkan")
 def test_integer_and_empty_products(provider):
     x = tricky("int64", 40, 300) | 1
     cases = [(graph.reduce("prod", node(x), (axis,)), x.prod(axis)) for axis in (0, 1)]
     assert_all_same(provider, [*cases, (graph.reduce("prod", node(x[:0]), (0,)), x[:0].prod(0))])
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float16", "float32", "float64", "complex64"])
+@pytest.mark.parametrize(
+    "dtype", shared_out(kompute=["bool", "uint64"], vulkan=["int8", "float64"], cpu=["float16", "complex64"])
+)
 def test_the_first_nan_or_else_the_first_extreme_is_found(provider, dtype):
     x = tricky(dtype, 500, 9)
     lazy = node(x)
@@ -74,6 +81,7 @@ def test_the_first_nan_or_else_the_first_extreme_is_found(provider, dtype):
     assert_all_same(runner(provider, dtype), cases)
 
 
+@on("kompute")
 def test_indices_count_in_c_order_whatever_the_memory_order(provider):
     x = whole(300, 4, 700)
     x[::7, 1] = -np.inf
