@@ -21,7 +21,7 @@ _FEWEST_STEPS = 4
 
 
 def complete(client: Client, array_id: int) -> Resident:
-    array = Residency.get(client.account, array_id)
+    array = client.account.arrays.get(array_id) or Residency.get(client.account, array_id)
     if array.missing_nbytes:
         raise ProtocolError(f"array {array_id} is not fully uploaded")
     return array
@@ -34,6 +34,7 @@ class Arrays:
         self._room = room
         self._counters = counters
         self._home = functools.lru_cache(1024)(self._choose_home)
+        self._time = counters.timeline.add
 
     def _choose_home(self, slot: Slot) -> Provider[Any]:
         if _FEWEST_STEPS * slot.size < self._providers.small_work:
@@ -85,7 +86,7 @@ class Arrays:
             yield from provider.upload(array.copies[provider.name], start, data)
         finally:
             residency.unpin(client.account)
-        self._counters.timeline.add(client, "upload", mark)
+        self._time(client, "upload", mark)
         if data.segment is not None:
             client.uploading = provider.keeps_reading(data.segment) or client.uploading
 
@@ -100,7 +101,7 @@ class Arrays:
             yield from provider.download(array.copies[provider.name], start, out)
         finally:
             residency.unpin(client.account)
-        self._counters.timeline.add(client, "download", mark)
+        self._time(client, "download", mark)
 
     def upload(self, client: Client, command: messages.Upload) -> Steps:
         data, start, account, residency = command.data, command.start, client.account, self._residency
@@ -115,7 +116,8 @@ class Arrays:
         host = client.segments.bytes_at(data) if isinstance(data, Span) else HostBytes(memoryview(data))
         if start == 0:
             try:
-                residency.check_room(account, array.nbytes)
+                if residency.has_limit:
+                    residency.check_room(account, array.nbytes)
             except OutOfMemory as error:
                 array.failure, array.nbytes = Failure.of(error), 0
             residency.add(account, command.array, array)

@@ -27,7 +27,7 @@ class Defined:
         self.scalar_nbytes = [DTYPES[dtype].itemsize for dtype in source.scalars]
         self.breaks = savings.breaks(source)
         self.saved_nbytes = self._work = 0
-        self._is_small = False
+        self.is_small = False
         self._providers = providers
         # As far as they have been needed: placed as usual, and wholly on the host.
         self.placed: list[Placed | None] = [None, None]
@@ -38,13 +38,13 @@ class Defined:
             self.saved_nbytes += count * savings.saved_nbytes(group)
             self._work += count * work_of(group) if small_work else 0
             yield None
-        self._is_small = self._work < small_work
-        if not self._is_small:
+        self.is_small = self._work < small_work
+        if not self.is_small:
             yield from self.place(False)
 
     def stays_on_host(self, inputs: Sequence[Resident]) -> bool:
         host = self._providers.host.name
-        return self._is_small and all(host in array.copies or not array.copies for array in inputs)
+        return self.is_small and all(host in array.copies or not array.copies for array in inputs)
 
     def place(self, on_host: bool) -> Work[Placed]:
         if (placed := self.placed[on_host]) is None:
@@ -60,7 +60,7 @@ class Defined:
         amount = f"{self._work:,} steps times elements, where the device pays from {small_work:,} on this machine"
         if on_host:
             return f"small work on arrays that are on the host: {amount}"
-        return "an input is resident on the device" if self._is_small else f"large work: {amount}"
+        return "an input is resident on the device" if self.is_small else f"large work: {amount}"
 
 
 class PlanCache:

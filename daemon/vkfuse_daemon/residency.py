@@ -1,9 +1,10 @@
 """Who holds each array, where its copies are and which are in use. No I/O: what must be freed comes back as values."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Collection, Iterator, Sequence
+from typing import TypeAlias
 
+from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.limits import INLINE_NBYTES
 from vkfuse_plan.messages import Failure
@@ -14,11 +15,11 @@ ArrayId: TypeAlias = int
 
 # Tiny arrays may pass a limit by this much, so that a client that has reached it can still look at what it holds.
 _GRACE_NBYTES = 256 << 10
+_ITEMSIZES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 
 
-class Free(NamedTuple):
-    provider: str
-    buffer: object
+# A provider's name and a buffer of its own.
+Free: TypeAlias = tuple[str, object]
 
 
 class Account:
@@ -40,7 +41,7 @@ class Resident:
 
     def __init__(self, slot: Slot, failure: Failure | None = None) -> None:
         self.slot = slot
-        self.nbytes = slot.nbytes if failure is None else 0
+        self.nbytes = slot.size * _ITEMSIZES[slot.dtype] if failure is None else 0
         # Valid copies, by provider name.
         self.copies: dict[str, object] = {}
         self.failure = failure
@@ -86,13 +87,12 @@ class Residency:
         if count == 1 and (account.is_user or not array.names):
             account.nbytes += array.nbytes
 
-    def let_go(self, account: Account, array: Resident) -> list[Free]:
+    def let_go(self, account: Account, array: Resident) -> Collection[Free]:
         holds = array.holds
-        holds[account] -= 1
-        if not holds[account]:
-            del holds[account]
-            if account.is_user or not array.names:
-                account.nbytes -= array.nbytes
+        if count := holds.pop(account) - 1:
+            holds[account] = count
+        elif account.is_user or not array.names:
+            account.nbytes -= array.nbytes
         if account.is_user:
             self._count_names(array, -1)
         if holds:
@@ -111,9 +111,16 @@ class Residency:
                 account.nbytes -= 0 if account.is_user else change * array.nbytes
 
     def add(self, account: Account, array_id: ArrayId, array: Resident) -> None:
-        self.check_unused(account, array_id)
+        if array_id in account.arrays:
+            self.check_unused(account, array_id)
         account.arrays[array_id] = array
-        self.hold(account, array)
+        if array.holds or array.failure is not None:
+            self.hold(account, array)
+        else:  # as `hold` does, but this is on the way of every upload and result
+            array.holds[account] = 1
+            account.nbytes += array.nbytes
+            self.arrays += 1
+            self.resident_nbytes += array.nbytes
 
     @staticmethod
     def check_unused(account: Account, array_id: ArrayId) -> None:
@@ -127,7 +134,7 @@ class Residency:
         except KeyError:
             raise ProtocolError(f"no array has id {array_id}") from None
 
-    def fail(self, account: Account, array_id: ArrayId, failure: Failure) -> list[Free]:
+    def fail(self, account: Account, array_id: ArrayId, failure: Failure) -> Collection[Free]:
         """Put `failure` in the place of an array, which keeps track of how far its upload has come."""
         array = account.arrays[array_id]
         failed = Resident(array.slot, failure)
@@ -136,7 +143,7 @@ class Residency:
         self.add(account, array_id, failed)
         return freed
 
-    def release(self, account: Account, array_id: ArrayId) -> list[Free]:
+    def release(self, account: Account, array_id: ArrayId) -> Collection[Free]:
         """An unknown id is no error: the client may have been interrupted before it sent the array."""
         array = account.arrays.pop(array_id, None)
         return [] if array is None else self.let_go(account, array)
@@ -148,7 +155,7 @@ class Residency:
             if not array.missing_nbytes:
                 self.add(child, array_id, array)
 
-    def drop_client(self, account: Account) -> list[Free]:
+    def drop_client(self, account: Account) -> Collection[Free]:
         return [free for array_id in list(account.arrays) for free in self.release(account, array_id)]
 
     def place(self, array: Resident, provider: str, buffer: object) -> None:
@@ -159,24 +166,24 @@ class Residency:
     def displace(self, array: Resident, provider: str) -> Free:
         if provider == self._device:
             del self._on_device[array]
-        return Free(provider, array.copies.pop(provider))
+        return provider, array.copies.pop(provider)
 
-    def vacate(self, array: Resident) -> list[Free]:
+    def vacate(self, array: Resident) -> Collection[Free]:
         """The array's end. If it is moving, whoever moves it has to call this again."""
         if array.moving is not None:
             array.is_gone = True
             return []
         self._on_device.pop(array, None)
-        freed, array.copies = [Free(*copy) for copy in array.copies.items()], {}
+        freed, array.copies = array.copies.items(), {}
         return freed
 
     def pin(self, account: Account, provider: str, arrays: Sequence[Resident]) -> None:
         """Until `unpin`, the copies that these have or gain on `provider` stay. A client does one thing at a time."""
         self._pins[account] = provider, arrays
-        if provider == self._device:
-            for array in arrays:
-                if provider in array.copies:
-                    self._on_device.move_to_end(array)
+
+    def touch(self, array: Resident) -> None:
+        """Its copy on the device has been read."""
+        self._on_device.move_to_end(array)
 
     def unpin(self, account: Account) -> None:
         del self._pins[account]

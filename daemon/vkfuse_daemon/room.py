@@ -16,7 +16,7 @@ from vkfuse_providers.spec import HostBytes, Latch, Provider
 class Room:
     def __init__(self, providers: Providers, residency: Residency, counters: Counters) -> None:
         self._device, self._host = providers.main, providers.host
-        self._by_name = {provider.name: provider for provider in providers.all}
+        self._free = {provider.name: provider.free for provider in providers.all}
         self._residency = residency
         self._counters = counters
         self._gates = Gates()
@@ -25,7 +25,7 @@ class Room:
 
     def free(self, freed: Iterable[Free]) -> None:
         for name, buffer in freed:
-            self._by_name[name].free(buffer)
+            self._free[name](buffer)
 
     def wait_out_squeeze(self) -> Work[None]:
         while self.squeeze is not None:

@@ -42,8 +42,11 @@ class Runs:
 
     def _bind(self, client: Client, command: messages.Run, defined: Defined, kept: dict[int, int]) -> list[Resident]:
         source = defined.source
-        inputs = [complete(client, array_id) for array_id in command.inputs]
-        if [array.slot for array in inputs] != defined.input_slots and (
+        inputs, slots = [], []
+        for array_id in command.inputs:
+            inputs.append(array := complete(client, array_id))
+            slots.append(array.slot)
+        if slots != defined.input_slots and (
             len(inputs) != source.input_count
             or any(x.failure is None and x.slot != slot for x, slot in zip(inputs, defined.input_slots, strict=True))
         ):
@@ -72,7 +75,7 @@ class Runs:
             self._fail(client, kept, defined)
             return
         inputs = self._bind(client, command, defined, kept)
-        values, on_host = dict(enumerate(inputs)), defined.stays_on_host(inputs)
+        values, on_host = dict(enumerate(inputs)), defined.is_small and defined.stays_on_host(inputs)
         try:
             if residency.has_limit and kept:
                 residency.check_room(client.account, sum(defined.source.slots[index].nbytes for index in kept))
@@ -109,12 +112,14 @@ class Runs:
         self, client: Client, placed: Placed, stage: Stage, values: dict[int, Resident], scalars: list[bytes]
     ) -> Steps:
         call, failure = stage.call, None
-        inputs = [values[index] for index in call.inputs]
-        for array in inputs:
+        inputs, outputs, numbers = [], [], list(map(scalars.__getitem__, call.scalars))
+        for index in call.inputs:
+            inputs.append(array := values[index])
             failure = failure or array.failure
         if failure is None:
-            outputs = [Resident(placed.slots[index]) for index in call.outputs]
-            numbers = [scalars[index] for index in call.scalars]
+            for index in call.outputs:
+                array = values[index] = Resident(placed.slots[index])
+                outputs.append(array)
             try:
                 if self._room.squeeze is not None and stage.provider is not self._host:
                     yield from self._room.wait_out_squeeze()
@@ -127,7 +132,6 @@ class Runs:
         if failure is not None:
             values.update((index, Resident(placed.slots[index], failure)) for index in call.outputs)
             return
-        values.update(zip(call.outputs, outputs))  # noqa: B905
         self._counters.groups_run[stage.provider.name] += 1
         if stage.fallback is not None:
             self._counters.fallbacks[stage.fallback] += 1
@@ -145,19 +149,22 @@ class Runs:
         has_room: Callable[[], None] | None = None,
     ) -> Work[None]:
         provider, name, residency = stage.provider, stage.provider.name, self._residency
+        is_on_device = provider is not self._host
         residency.pin(client.account, name, inputs + outputs)
         try:
             sources, targets = [], []
             for array in inputs:
                 if name not in array.copies:
                     yield from self._room.bring(client, array, provider)
+                elif is_on_device:
+                    residency.touch(array)
                 sources.append(array.copies[name])
             for array in outputs:
                 targets.append(buffer := provider.allocate(array.nbytes))
                 residency.place(array, name, buffer)
             if has_room is not None:
                 has_room()
-            if provider is self._host:
+            if not is_on_device:
                 mark = client.mark()
                 yield from stage.task(sources, targets, scalars)
                 self._counters.timeline.add(client, "compute", mark, stage.call.group.kind)

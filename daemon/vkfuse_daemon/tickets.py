@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections import OrderedDict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from vkfuse_daemon.residency import Account, ArrayId, Free, Residency, Resident
@@ -45,7 +46,7 @@ class Tickets:
         self._tickets[key := secrets.token_bytes(TICKET_NBYTES)] = _Ticket(lender, array, now + LIFETIME_S)
         return key
 
-    def _end(self, key: bytes) -> list[Free]:
+    def _end(self, key: bytes) -> Collection[Free]:
         lender, array, _ = self._tickets.pop(key)
         lender.tickets -= 1
         return self._residency.let_go(lender, array)
@@ -58,7 +59,7 @@ class Tickets:
             self._end(key)
 
     def expire(self, now: float) -> list[Free]:
-        freed = []
+        freed: list[Free] = []
         while self.next_expiry <= now:
             freed += self._end(next(iter(self._tickets)))
         return freed

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vkfuse_daemon.residency import Account, Free, Residency, Resident
+from vkfuse_daemon.residency import Account, Residency, Resident
 from vkfuse_daemon.tickets import LIFETIME_S, Tickets
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.messages import Failure
@@ -35,7 +35,7 @@ def new(residency, account, array_id, buffer="buffer"):
 def test_a_release_frees_every_copy_of_an_array_that_was_counted_once(residency, parent):
     residency.place(parent.arrays[0], "cpu", "copy")
     assert (residency.arrays, residency.resident_nbytes) == (1, NBYTES)
-    assert residency.release(parent, 0) == [Free("gpu", "buffer"), Free("cpu", "copy")]
+    assert list(residency.release(parent, 0)) == [("gpu", "buffer"), ("cpu", "copy")]
     assert (residency.arrays, residency.resident_nbytes, residency.release(parent, 0)) == (0, 0, [])
 
 
@@ -50,14 +50,14 @@ def test_ids_belong_to_their_client(residency, parent):
 def test_only_a_new_client_inherits_and_only_whole_arrays(residency, parent):
     new(residency, parent, 1, "half").missing_nbytes = 32
     residency.bequeath(parent, child := Account())
-    assert residency.drop_client(parent) == [Free("gpu", "half")]
+    assert residency.drop_client(parent) == [("gpu", "half")]
     with pytest.raises(ProtocolError, match="new client"):
         residency.bequeath(parent, child)
-    assert residency.drop_client(child) == [Free("gpu", "buffer")]
+    assert residency.drop_client(child) == [("gpu", "buffer")]
 
 
 def test_a_failed_array_gives_up_its_memory_at_once(residency, parent):
-    assert residency.fail(parent, 0, Failure("Error", "")) == [Free("gpu", "buffer")]
+    assert list(residency.fail(parent, 0, Failure("Error", ""))) == [("gpu", "buffer")]
     assert (parent.nbytes, residency.arrays, residency.drop_client(parent), residency.resident_nbytes) == (0, 0, [], 0)
 
 
@@ -72,6 +72,7 @@ def test_at_its_limit_a_client_may_still_have_a_tiny_result(residency, parent):
 def test_the_least_recently_used_go_first_and_those_in_use_never(residency, parent):
     first, second, third = parent.arrays[0], new(residency, parent, 1), new(residency, parent, 2)
     residency.pin(parent, "gpu", [first])
+    residency.touch(first)
     third.moving = Latch()
     assert list(residency.idle("gpu")) == [second]
     unpinned = residency.next_idle()
@@ -85,7 +86,7 @@ def test_an_array_that_is_dropped_while_it_moves_is_freed_by_the_mover(residency
     (array := parent.arrays[0]).moving = Latch()
     assert residency.release(parent, 0) == [] and array.is_gone
     array.moving = None
-    assert residency.vacate(array) == [Free("gpu", "buffer")]
+    assert list(residency.vacate(array)) == [("gpu", "buffer")]
 
 
 def test_a_ticket_holds_its_array_until_it_is_redeemed_once(residency, parent):
@@ -95,7 +96,7 @@ def test_a_ticket_holds_its_array_until_it_is_redeemed_once(residency, parent):
     for array_id in (0, 1):
         tickets.redeem(taker, ticket, array_id, SLOT)
     assert (taker.arrays[1].failure.kind, len(tickets)) == ("ArrayLost", 0)
-    assert residency.drop_client(taker) == [Free("gpu", "buffer")]
+    assert residency.drop_client(taker) == [("gpu", "buffer")]
 
 
 def test_a_ticket_expires_after_ten_minutes_and_counts_against_its_lender_until_then(residency, parent):
@@ -103,7 +104,7 @@ def test_a_ticket_expires_after_ten_minutes_and_counts_against_its_lender_until_
     tickets.lend(parent, parent.arrays[0], 5)
     assert (residency.release(parent, 0), tickets.expire(604), parent.nbytes) == ([], [], NBYTES)
     assert tickets.next_expiry == 5 + LIFETIME_S
-    assert (tickets.expire(605), parent.nbytes) == ([Free("gpu", "buffer")], 0)
+    assert (tickets.expire(605), parent.nbytes) == ([("gpu", "buffer")], 0)
 
 
 _KINDS = ["add", "add", "release", "fork", "drop", "publish", "publish", "unpublish", "lookup"]
@@ -131,7 +132,7 @@ def test_a_buffer_is_freed_when_its_last_holder_lets_go_and_counts_against_the_r
         elif event == "lookup" and names and array_id not in client.arrays:
             residency.add(client, array_id, names[-1])
         held = {*names, *(array for each in clients for array in each.arrays.values())}
-        assert sorted(free.buffer for free in freed) == sorted(live.pop(array) for array in set(live) - held)
+        assert sorted(buffer for _, buffer in freed) == sorted(live.pop(array) for array in set(live) - held)
         assert (residency.arrays, residency.resident_nbytes) == (len(held), NBYTES * len(held))
         assert user.nbytes == NBYTES * len(set(names))
         assert all(each.nbytes == NBYTES * len(set(each.arrays.values()) - set(names)) for each in clients)

@@ -15,7 +15,7 @@ class Imports:
     def __init__(self, driver: Driver, stream: Stream) -> None:
         self._driver = driver
         self._stream = stream
-        self._is_possible = "host_import" in driver.features
+        self.is_possible = "host_import" in driver.features
         # The import, and how much of the segment it covers. None where the driver refused.
         self._imported: dict[SharedMemory, tuple[Memory | None, int]] = {}
         self._pool = ThreadPoolExecutor(1, "vkfuse-import")
@@ -26,7 +26,7 @@ class Imports:
 
     def extend(self, segment: SharedMemory, end: int) -> Steps | None:
         """The steps that import the segment at least up to byte `end`. None if there is nothing to do."""
-        if not self._is_possible or end <= self._imported.get(segment, _NOTHING)[1]:
+        if end <= self._imported.get(segment, _NOTHING)[1]:
             return None
         return self._import(segment, min(len(segment.bytes), max(_MIN_NBYTES, 2 << (end - 1).bit_length())))
 

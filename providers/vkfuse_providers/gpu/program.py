@@ -85,7 +85,7 @@ class Program:
 
     def new_slot(self, nbytes: int) -> int:
         if nbytes // 4 > MAX_INDEX:
-            raise Declined(f"it needs {nbytes} bytes of scratch in one array: split it to stay on the GPU")
+            raise Declined("its scratch is too large for one array: split it to stay on the GPU")
         self.scratch.append(nbytes)
         self.pages.append(range(-(-nbytes // self.limits.page_nbytes)))
         return len(self.pages) - 1

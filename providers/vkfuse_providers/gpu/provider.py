@@ -84,7 +84,7 @@ class GpuProvider(Provider[Pages]):
     def _transfer(self, move: _Move, pages: Pages, start: int, host: HostBytes) -> Steps:
         data, segment, offset = host
         imported = None
-        if segment is not None:
+        if segment is not None and self._imports.is_possible:
             if (importing := self._imports.extend(segment, offset + len(data))) is not None:
                 yield from importing
             imported = self._imports[segment]
@@ -106,7 +106,7 @@ class GpuProvider(Provider[Pages]):
         stream.deliver(owner)
 
     def keeps_reading(self, segment: SharedMemory) -> Latch | None:
-        return None if self._imports[segment] is None else self._stream.when_done()
+        return None if not self._imports.is_possible or self._imports[segment] is None else self._stream.when_done()
 
     def forget(self, segment: SharedMemory) -> None:
         self._imports.forget(segment)

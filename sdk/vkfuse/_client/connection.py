@@ -225,5 +225,6 @@ class Connection:
             with contextlib.suppress(OSError):
                 if os.fstat(fd).st_ino == inode:
                     os.close(fd)
-        self._socket = None
+        with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+            self._socket = None
         self.close()
