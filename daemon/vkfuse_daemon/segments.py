@@ -12,6 +12,9 @@ from vkfuse_plan.limits import MAX_SEGMENTS
 from vkfuse_plan.messages import Failure, Span
 from vkfuse_providers.spec import HostBytes, SharedMemory
 
+# Some builds of Python, such as conda-forge's, do not have these in fcntl.
+_F_GET_SEALS, _F_SEAL_SHRINK = 1034, 2
+
 
 def map_segment(fds: list[int]) -> SharedMemory:
     # A mapping keeps a descriptor, and libzmq aborts the process when they run out.
@@ -19,7 +22,7 @@ def map_segment(fds: list[int]) -> SharedMemory:
         raise LimitExceeded("the daemon is short of file descriptors: raise its limit (ulimit -n)")
     try:
         # Touching a mapping whose file has shrunk would kill the daemon with SIGBUS.
-        if fds and fcntl.fcntl(fds[0], fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        if fds and fcntl.fcntl(fds[0], _F_GET_SEALS) & _F_SEAL_SHRINK:
             return SharedMemory(memoryview(mmap.mmap(fds[0], 0)))
     except (OSError, ValueError):
         pass

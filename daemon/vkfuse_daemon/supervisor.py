@@ -6,6 +6,7 @@ The socket of greetings is the supervisor's, so during a restart new clients wai
 import contextlib
 import ctypes
 import fcntl
+import gc
 import logging
 import math
 import os
@@ -187,6 +188,7 @@ class _Supervisor:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         given = tether.Tether(self._settings, self._runtime, self._listener, theirs, self._restarts, self._served)
         own_pid = os.getpid()
+        gc.freeze()  # or the child's collector would copy every page that it inherits
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         if not (pid := os.fork()):
             ours.close()

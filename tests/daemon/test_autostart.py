@@ -75,6 +75,18 @@ print(vf.ones(3).sum().item(), vf.stats()["pid"] != first)
     assert run_python(script, environment) == "3.0 True"
 
 
+def test_a_python_built_without_memfds(environment, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("""
+import fcntl, os
+for module in (os, fcntl):
+    for name in [name for name in dir(module) if any(part in name for part in ("memfd", "MFD_", "SEAL", "pidfd"))]:
+        delattr(module, name)
+""")
+    paths = os.pathsep.join(filter(None, [str(tmp_path), environment.get("PYTHONPATH")]))
+    script = "import os, vkfuse as vf; print(hasattr(os, 'memfd_create'), vf.ones(1 << 16).numpy().sum())"
+    assert run_python(script, environment | {"PYTHONPATH": paths}) == "False 65536.0"
+
+
 def test_a_provider_that_cannot_start_gives_the_client_its_reason(environment):
     environment = environment | {"VKFUSE_PROVIDER": "kompute", "VKFUSE_DEVICE": "abacus"}
     command = [sys.executable, "-c", "import vkfuse; vkfuse.sync()"]

@@ -18,6 +18,9 @@ from vkfuse_plan.errors import LimitExceeded
 if TYPE_CHECKING:
     from vkfuse._client.lease import Handle
 
+# Some builds of Python, such as conda-forge's, have neither os.memfd_create nor its constants.
+_libc = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC_AND_SEALING, _F_ADD_SEALS, _SEAL_SIZE_AND_SEALS = 0b11, 1033, 0b111
 _MAP_FIXED = 0x10
 # Devices import host memory in whole units of up to this size.
 _GRANULE_NBYTES = 64 << 10
@@ -28,10 +31,11 @@ def _address(array: NDArray[Any]) -> int:
 
 
 def _sealed_file(nbytes: int) -> int:
-    fd = os.memfd_create("vkfuse", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    if (fd := int(_libc.memfd_create(b"vkfuse", _MFD_CLOEXEC_AND_SEALING))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.ftruncate(fd, nbytes)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE_AND_SEALS)
     except BaseException:
         os.close(fd)
         raise
@@ -90,7 +94,7 @@ class _Copies(threading.local):
     def move_in(self) -> None:
         """Map each copy at its original's address, where the inherited arrays point."""
         for segment, copy in self.pairs:
-            remap = ctypes.CDLL(None, use_errno=True).mmap
+            remap = _libc.mmap
             remap.restype, remap.argtypes = (
                 ctypes.c_void_p,
                 [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long],
