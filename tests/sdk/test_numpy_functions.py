@@ -181,6 +181,12 @@ def test_another_librarys_arrays_get_their_turn():
     assert np.concatenate([vf.ones(2), Metres()]) == "metres"
 
 
+def test_a_live_float_is_copied_in_full():
+    x = vf.zeros(2, vf.float64)
+    vf.jit(lambda target, value: np.copyto(target, value))(x, 0.1)
+    assert x.tolist() == [0.1, 0.1]
+
+
 def test_a_covariance_keeps_float32_and_is_one_group():
     result = np.cov(vf.asarray(VALUES["f"]), rowvar=False)
     assert [group.kind for group in vf.explain(result).groups] == ["covariance"]

@@ -12,11 +12,12 @@ from numpy.typing import DTypeLike
 
 import vkfuse as vf
 from vkfuse import _selection, linalg
-from vkfuse._array import Array, Like, as_array
+from vkfuse._array import Array, Like, as_operand, wrap
 from vkfuse._conversion import asarray, promoted
 from vkfuse._methods import Casting
 from vkfuse._numpy.outputs import deliver
-from vkfuse_plan import layout
+from vkfuse_plan import dtypes, graph, layout
+from vkfuse_plan.graph import Node
 
 
 def _cov(
@@ -86,8 +87,10 @@ def _unique(
 def _copyto(dst: Like, src: Like, casting: Casting = "same_kind", where: Like = True) -> None:
     if not isinstance(dst, Array | np.ndarray):
         raise NotImplementedError
-    is_weak = type(src) in (int, float, complex)
-    source = asarray(src, vf.result_type(dst.dtype, src)) if is_weak else as_array(src, dst)  # type: ignore[arg-type]
+    operand = as_operand(src, dst)
+    if not isinstance(operand, Node):  # a Python number is weak
+        operand = graph.cast(operand, dtypes.result_type(dst.dtype, graph.type_of(operand)))
+    source = wrap(operand, src)
     while source.ndim > dst.ndim and source.shape[0] == 1:
         source = source[0, ...]
     deliver("copyto", source, dst, casting, where)
