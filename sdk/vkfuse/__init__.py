@@ -31,9 +31,9 @@ from vkfuse._reductions import (
 from vkfuse._selection import flatnonzero, nonzero, put, put_along_axis, take, take_along_axis
 from vkfuse._sets import argwhere, bincount, isin, unique, unique_all, unique_counts, unique_inverse, unique_values
 from vkfuse._shapes import (
-    array_split, atleast_1d, atleast_2d, atleast_3d, broadcast_arrays, broadcast_shapes, broadcast_to, diag, diagonal,
-    expand_dims, flip, fliplr, flipud, matrix_transpose, moveaxis, permute_dims, ravel, reshape, rot90, split, squeeze,
-    swapaxes, transpose, unstack,
+    array_split, ascontiguousarray, atleast_1d, atleast_2d, atleast_3d, broadcast_arrays, broadcast_shapes,
+    broadcast_to, diag, diagonal, expand_dims, flip, fliplr, flipud, matrix_transpose, moveaxis, permute_dims, ravel,
+    reshape, rot90, split, squeeze, swapaxes, transpose, unstack,
 )  # fmt: skip
 from vkfuse._jit import jit
 from vkfuse._report import Report, report
@@ -66,7 +66,7 @@ complex128 = _DTYPES["complex128"]
 arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh = asin, acos, atan, atan2, asinh, acosh, atanh
 power, absolute, mod, true_divide, conjugate, radians, degrees = pow, abs, remainder, divide, conj, deg2rad, rad2deg
 invert, bitwise_not, left_shift, right_shift = bitwise_invert, bitwise_invert, bitwise_left_shift, bitwise_right_shift
-amax, amin, around, concatenate, asanyarray, ascontiguousarray = max, min, round, concat, asarray, asarray
+amax, amin, around, concatenate, asanyarray = max, min, round, concat, asarray
 ndarray, bool_, intp = Array, bool, int64
 
 __array_api_version__ = _API_VERSIONS[-1]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from vkfuse import _aliases
 from vkfuse._array import Array, Like, view_of, wrap
@@ -140,6 +141,12 @@ def atleast_2d(*arrays: Like) -> Any:
 
 def atleast_3d(*arrays: Like) -> Any:
     return _each(arrays, [(None, None, None), (None, ..., None), (..., None)])
+
+
+def ascontiguousarray(x: Like, /, dtype: DTypeLike | None = None) -> Array:
+    """A copy of a view that NumPy would copy. Other arrays stay shared."""
+    array: Array = atleast_1d(asarray(x, dtype))
+    return array if _aliases.layout_of(array).strides == layout.dense(array.shape).strides else array.copy()
 
 
 def unstack(x: Like, /, *, axis: SupportsIndex = 0) -> tuple[Array, ...]:

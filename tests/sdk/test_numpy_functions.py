@@ -83,6 +83,7 @@ np.sum(f, 0, out=v) | np.multiply.reduce(f, out=v) | np.add.at(v, i, 1) | np.add
 np.copyto(x, 0.1, where=b) | np.copyto(f, v) | np.fill_diagonal(x, [1, 2]) | np.fill_diagonal(f.T, 9) | x.fill(3) | k.sort(0)
 np.put(x, [0, 5, 7], [1, 2]) | x.T.put(i, 9) | np.put_along_axis(x, x.argmax(1, keepdims=True), 0, 1) | x.flat[::5] += 1; 0
 t = k.sum(); w = t; t /= 2; t += v; t, w | t = xp.zeros((), float); w = t; t += x[0, 0]; w | t = x[0, 0, ...]; t += 1; t
+xp.ascontiguousarray(x.T)[0] = 1; xp.ascontiguousarray(x[1:])[0] = 2; 0
 np.nan_to_num(n, copy=False) is n | z.real[0] = 5; z.T.imag *= 2; 0 | w = z.imag; z += 1j; w | np.einsum('ii->i', z)[:] = 0; 0
 """
 # The values decide the shape, or the result belongs on the host.
