@@ -11,7 +11,8 @@ from vkfuse_daemon.residency import Resident
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan import messages
 from vkfuse_plan.dtypes import DTYPES
-from vkfuse_plan.validate import validate
+from vkfuse_plan.plan import Group
+from vkfuse_plan.validate import validating
 
 _MAX_CACHED_PLANS = 1024
 _MAX_CACHED_NBYTES = 16 << 20
@@ -22,10 +23,9 @@ _IDLE_SHARE = 1 / 16
 class Defined:
     def __init__(self, encoded: bytes, providers: Providers) -> None:
         self.source = source = messages.decode_plan(encoded)
-        validate(source)
         self.input_slots = list(source.slots[: source.input_count])
         self.scalar_nbytes = [DTYPES[dtype].itemsize for dtype in source.scalars]
-        self.breaks = savings.breaks(source)
+        self.breaks: list[tuple[str, int]] = []
         self.saved_nbytes = self._work = 0
         self.is_small = False
         self._providers = providers
@@ -33,8 +33,13 @@ class Defined:
         self.placed: list[Placed | None] = [None, None]
 
     def prepare(self) -> Work[None]:
-        small_work = self._providers.small_work
-        for group, count in Counter(call.group for call in self.source.calls).items():
+        """Nothing else may be called before this has ended."""
+        yield from validating(self.source)
+        self.breaks, small_work, counts = savings.breaks(self.source), self._providers.small_work, Counter[Group]()
+        for call in self.source.calls:
+            counts[call.group] += 1
+            yield None
+        for group, count in counts.items():
             self.saved_nbytes += count * savings.saved_nbytes(group)
             self._work += count * work_of(group) if small_work else 0
             yield None

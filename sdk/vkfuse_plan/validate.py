@@ -1,7 +1,7 @@
 """Checks a plan from a client. A plan that passes reads and writes only inside its own arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from vkfuse_plan import layout, ops, plan, routines
 from vkfuse_plan.dtypes import DTYPES, DTypeName
@@ -170,10 +170,17 @@ def _check_group(group: Group) -> None:
 
 def validate(checked: Plan) -> None:
     """Raises ProtocolError or LimitExceeded, naming the first rule that the plan breaks."""
+    for _ in validating(checked):
+        pass
+
+
+def validating(checked: Plan) -> Iterator[None]:
+    """`validate`, with a pause before each call, so that a long plan need not hold up other clients."""
     _require(checked.version == plan.PLAN_VERSION, f"version {checked.version}; this daemon runs {plan.PLAN_VERSION}")
     _require(checked.input_count <= len(checked.slots), "more inputs than slots")
     written = set(range(checked.input_count))
     for call in checked.calls:
+        yield None
         _require(written.issuperset(call.inputs), "a slot is read before it is written")
         _require(len(call.inputs) + len(call.outputs) <= MAX_GROUP_OPERANDS, "too many arrays in one group")
         _require(all(index < len(checked.scalars) for index in call.scalars), "a call names no scalar of the plan")
