@@ -65,7 +65,7 @@ def _time_ours(bench: Bench, paths: int, *, is_jitted: bool) -> float:
     def simulate() -> Any:
         return _price(vf, vf.full(paths, _SPOT), lambda: rng.standard_normal(paths))
 
-    price = simulate
+    price = vf.jit(simulate) if is_jitted else simulate
 
     def evaluate() -> None:
         nonlocal evaluations
@@ -107,7 +107,7 @@ def monte_carlo(bench: Bench) -> Iterator[Case]:
         for peer in bench.peers
         if peer.name in names
     ]
-    for is_jitted in (False,):
+    for is_jitted in (False, True):
         name = f"{paths} paths, {_STEPS} steps{', jit' * is_jitted}"
         ours = functools.partial(_time_ours, bench, paths, is_jitted=is_jitted)
         yield Case(name, ours, rivals, work=(paths * _STEPS, "steps/s"))

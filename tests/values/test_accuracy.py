@@ -9,7 +9,8 @@ import pytest
 from support.oracle import quietly, read
 
 import vkfuse as vf
-from vkfuse_plan import dtypes, ops
+from vkfuse._array import wrap
+from vkfuse_plan import dtypes, graph, ops
 from vkfuse_providers.gpu import operations
 
 # `read` holds each plan to the provider that it should run on.
@@ -406,6 +407,16 @@ def test_logaddexp_of_chances_that_nearly_add_up_to_one(provider, dtype):
     chance = 2.0 ** -np.concatenate([rng.uniform(1, 4, COUNT // 2), rng.uniform(1, 120, COUNT // 2)])
     miss = 1 + rng.uniform(-1, 1, COUNT) * 2.0 ** rng.integers(-24, 1, COUNT)
     check(provider, ["logaddexp"], *columns_of(dtype, np.log(chance), np.log1p(-chance) * miss))
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("dtype", REALS)
+def test_a_complex_number_keeps_its_parts_as_they_are(provider, dtype):
+    a, b = pairs(dtype, dtype)
+    z = wrap(graph.apply("complex", vf.asarray(a)._node, vf.asarray(b)._node))
+    assert z.dtype == np.result_type(dtype, 1j)
+    for actual, expected in zip(read(provider, vf.real(z), vf.imag(z)), (a, b), strict=True):
+        assert actual.tobytes() == expected.tobytes()
 
 
 def exact_cases(dtype):

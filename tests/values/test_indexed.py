@@ -128,6 +128,13 @@ def test_scatter_add_of_floats_is_accurate_however_many_meet(provider, dtype):
 
 
 @on("kompute")
+def test_scatter_add_gives_the_same_bits_every_time(provider):
+    x, i, values = node(normal(7)), node(indices(7, 300_000)), node(normal(300_000))
+    first, second = (values_of(provider, indexed.scatter(x, [i], values, add=True, check=False)) for _ in range(2))
+    assert_same(first, second)
+
+
+@on("kompute")
 def test_masks(provider):
     x, mask = normal(70, 90, 2), tricky(bool, 70, 90)
     count = int(mask.sum())
