@@ -68,7 +68,8 @@ def bounds_check(indices: Sequence[Node], shape: Shape) -> Node:
 def _scaled(index: Node, n: int, stride: int, dtype: DType, check: bool) -> Node:
     term = graph.cast(index, dtype)
     if index.dtype.kind == "i" and index.op != ops.POSITION:
-        term = graph.where(apply("less", term, 0), apply("add", term, n), term)
+        # By the sign's bits, since on a CPU a choice that cannot be predicted costs more than the lookup.
+        term = apply("add", term, apply("bitwise_and", apply("bitwise_right_shift", term, 8 * dtype.itemsize - 1), n))
     if check:
         term = graph.after(_check(index, n), term)
     return term if stride == 1 else apply("multiply", term, stride)

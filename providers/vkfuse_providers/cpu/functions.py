@@ -32,7 +32,7 @@ def _cast(value: Values, out: Values) -> None:
 
 
 def _where(condition: Values, chosen: Values, otherwise: Values, out: Values) -> None:
-    out[...] = np.where(condition, chosen, otherwise)
+    out[...] = (chosen if condition else otherwise) if condition.size == 1 else np.where(condition, chosen, otherwise)
 
 
 def _complex(real: Values, imag: Values, out: Values) -> None:
@@ -135,6 +135,12 @@ def _logaddexp(a: Values, b: Values, out: Values) -> None:
     np.add(larger, np.log1p(ratio), out=out)
 
 
+def _take(address: Values, table: Values, out: Values) -> None:
+    wide = registers.get(-3, out.shape, INT64)
+    wide[...] = address
+    table.take(wide, out=out, mode="clip")
+
+
 def _search(side: Any) -> Callable[..., None]:
     return lambda value, table, out: np.copyto(out, table.searchsorted(value, side))
 
@@ -152,7 +158,7 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "complex": _complex,
     "philox": _philox,
     "normal": _normal,
-    ops.TAKE: lambda address, table, out: table.take(np.broadcast_to(address, out.shape), out=out, mode="clip"),
+    ops.TAKE: _take,
     ops.SEARCH_LEFT: _search("left"),
     ops.SEARCH_RIGHT: _search("right"),
 }

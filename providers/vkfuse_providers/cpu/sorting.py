@@ -3,7 +3,7 @@
 import numpy as np
 
 from vkfuse_plan import plan
-from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, cuts
 from vkfuse_providers.cpu.expression import Bound, Values
 
 _INDEX_BITS = 32
@@ -19,7 +19,8 @@ def _keys(x: Values, order: plan.Order) -> Values:
         top = unsigned.type(1 << 8 * x.itemsize - 1)
         keys = x.view(unsigned)
         if x.dtype.kind == "f":
-            keys = np.where(keys >= top, -keys, keys | top)
+            negative = (x.view(f"i{x.itemsize}") >> 8 * x.itemsize - 1).view(unsigned)
+            keys = ((keys & ~top ^ negative) - negative) ^ top
         elif x.dtype.kind == "i":
             keys = keys ^ top
     if order != "ascending":
@@ -39,7 +40,8 @@ def _least(keys: Values, keep: int) -> Values:
         tied = keys == bound
         spare = np.count_nonzero(chosen, axis=1, keepdims=True) - keep
         chosen &= ~tied | (np.cumsum(tied[:, ::-1], axis=1)[:, ::-1] > spare)
-    return np.nonzero(chosen)[1].reshape(-1, keep)
+    index: Values = np.flatnonzero(chosen) % keys.shape[1]
+    return index.reshape(-1, keep)
 
 
 def _argsort(keys: Values) -> Values:
@@ -69,18 +71,25 @@ def _has_distinct_equals(x: Values) -> bool:
     return x.dtype.kind == "c" or (x.dtype.kind == "f" and bool(np.signbit(x[x == 0]).any()))
 
 
+def _contenders(group: plan.SortGroup, x: Values) -> Values:
+    """The indices of elements among which the first `keep` of each row must be, found one cached block at a time."""
+    parts = cuts(x.shape[1], max(BLOCK_SIZE, 16 * group.keep))
+    found = [_least(_keys(x[:, cut], group.order), min(group.keep, cut.stop - cut.start)) + cut.start for cut in parts]
+    return np.concatenate(found, axis=1)
+
+
 def _sorted_rows(group: plan.SortGroup, x: Values) -> Values:
     is_whole = group.keep == x.shape[1]
     if is_whole and not group.gives_indices and not _has_distinct_equals(x):
         if group.order == "descending" and x.dtype.kind == "f":
             return -np.sort(-x)
         return np.sort(x)[:, :: 1 if group.order == "ascending" else -1]
-    keys = _keys(x, group.order)
     if is_whole:
-        index = _argsort(keys)
+        index = _argsort(_keys(x, group.order))
     else:
-        least = _least(keys, group.keep)
-        index = np.take_along_axis(least, _argsort(np.take_along_axis(keys, least, 1)), 1)
+        index = _contenders(group, x)
+        order = _argsort(_keys(np.take_along_axis(x, index, 1), group.order))
+        index = np.take_along_axis(index, order[:, : group.keep], 1)
     return index if group.gives_indices else np.take_along_axis(x, index, 1)
 
 
