@@ -7,7 +7,8 @@ uvec2 order_key(uvec2 bits, uint width, uint order) {
     uvec2 key = width == 8u ? bits : uvec2(0u, bits.x << (32u - 8u * min(width, 4u)));
     if ((order & ORDER_SIGNED) != 0u) key ^= middle;
     if ((order & ORDER_FLOATING) != 0u) {
-        uvec2 size = key & ~middle, infinity = uvec2(0u, width == 2u ? 0x7c000000u : width == 4u ? F32_INF : 0x7ff00000u);
+        uvec2 size = key & ~middle;
+        uvec2 infinity = uvec2(0u, width == 2u ? 0x7c000000u : width == 4u ? F32_INF : 0x7ff00000u);
         if (less_u64(infinity, size)) return uvec2((order & ORDER_NAN_FIRST) != 0u ? 0u : ~0u);
         key = signbit_i64(key) ? subtract_u64(middle, size) : size | middle;
     }

@@ -23,8 +23,8 @@ $real total_$f(Quad state) {
     return isfinite_$f(parts.y) ? sum : parts.x;
 }
 
-// (m, what rounding has lost of it, k) for the product m * 2^k, with |m| from 1 to 2 unless it is zero, infinite or NaN.
-// Partial products come in no useful order, so they must not overflow.
+// (m, what rounding has lost of it, k) for the product m * 2^k, with |m| from 1 to 2 unless it is zero, infinite or
+// NaN. Partial products come in no useful order, so they must not overflow.
 bool has_exponent_$f($real x) { return isfinite_$f(x) && abs(x) > 0.25; }
 
 Quad product_merge_$f(Quad first, Quad second) {

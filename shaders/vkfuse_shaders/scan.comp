@@ -52,7 +52,8 @@ Quad from_earlier(Quad state, uint member, uint distance, uint apart) {
 
 void main() {
     if (is_spare_group()) return;
-    uint thread = gl_LocalInvocationID.x, team = 1u << TEAM_BITS, teams = THREADS >> TEAM_BITS, apart = ACROSS ? teams : 1u;
+    uint thread = gl_LocalInvocationID.x, team = 1u << TEAM_BITS, teams = THREADS >> TEAM_BITS;
+    uint apart = ACROSS ? teams : 1u;
     uint member = ACROSS ? thread / teams : thread & (team - 1u);
     uint tile = group_number() / CHUNKS, chunk = group_number() - tile * CHUNKS;
     uint line = tile * teams + (ACROSS ? thread & (teams - 1u) : thread >> TEAM_BITS);
@@ -62,7 +63,8 @@ void main() {
     body_values terms[QUADS];
     if (FIRST && first < end) {
         body_loads loads[QUADS];
-        [[unroll]] for (uint n = 0u; n < QUADS; n++) loads[n] = body_fetch(Place(line, lanes_from(first + 4u * n, 1u, end)));
+        [[unroll]] for (uint n = 0u; n < QUADS; n++)
+            loads[n] = body_fetch(Place(line, lanes_from(first + 4u * n, 1u, end)));
         [[unroll]] for (uint n = 0u; n < QUADS; n++) terms[n] = body_evaluate(loads[n], no_results);
         [[unroll]] for (uint n = 0u; n < RUN; n++)
             if (first + n < end) state = pushed(state, lane_of(terms[n / 4u].quads[0], n % 4u));

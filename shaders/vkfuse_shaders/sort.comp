@@ -1,8 +1,8 @@
 // One stage of a merge sort of (key, index) entries. No two entries are equal, so the order is the stable one.
 //
 // A stage cuts each row's COUNT entries into spans, and leaves the first KEPT of each span in order. Spans that fit a
-// tile go through a bitonic network in shared memory, several to a workgroup; it skips what cannot reach the first KEPT.
-// A longer span is two ordered halves, and each workgroup merges one tile of the result (Odeh and others' merge path).
+// tile go through a bitonic network in shared memory, several to a workgroup; it skips what cannot reach the first
+// KEPT. A longer span is two ordered halves, and each workgroup merges one tile of the result (a merge path).
 layout(constant_id = 7) const bool FIRST = true;  // entries come from the array
 layout(constant_id = 8) const bool LAST = true;
 layout(constant_id = 9) const bool MERGES = false;
@@ -86,7 +86,7 @@ void sort_spans(uint thread) {
     barrier();
     uint wanted = 1u << findMSB(2u * KEPT - 1u);
     [[dont_unroll]] for (uint size = 2u; size <= span; size *= 2u) {
-        // Each of the first half meets its mirror image in the second. Then both are bitonic, and the first is the less.
+        // Each of the first half meets its mirror image in the second. Both end up bitonic, the first the less.
         uint width = min(size / 2u, wanted), live = min(size, wanted), blocks = TILE >> findMSB(size);
         [[dont_unroll]] for (uint pair = thread; pair < blocks * width; pair += THREADS) {
             uint first = among_first(pair, width, size);
@@ -103,7 +103,8 @@ void sort_spans(uint thread) {
     }
     [[dont_unroll]] for (uint n = thread; n < (TILE >> span_bits) * wanted; n += THREADS) {
         uint at = among_first(n, wanted, span), rank = at & (span - 1u);
-        uint number = first_span + (at >> span_bits), row = number / SPANS, target = (number - row * SPANS) * KEPT + rank;
+        uint number = first_span + (at >> span_bits), row = number / SPANS;
+        uint target = (number - row * SPANS) * KEPT + rank;
         if (row < ROWS && rank < KEPT && target < COUNT_AFTER) deliver(row, target, held(at));
     }
 }

@@ -76,7 +76,8 @@ $real atanh_$f($real x) {
     return isnan_$f(x) || abs(x) < 1e-9 ? x : rest < 0.0 ? nan_$f() : copysign_$f(size, x);
 }
 
-// x + x P(x^2) below 1, then 1 - e^(-x^2) Q(2 / (|x| + 2) - 1 / 2) until that is 1. Both interpolate at Chebyshev's nodes.
+// x + x P(x^2) below 1, then 1 - e^(-x^2) Q(2 / (|x| + 2) - 1 / 2) until that is 1.
+// P and Q interpolate at Chebyshev's nodes.
 $real erf_$f($real x) {
     precise $real s = x * x;
     $real u = divide_$f(2.0, abs(x) + 2.0) - 0.5;
