@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from support.mutations import is_small
-from vkfuse_plan import messages, plan
+from vkfuse_plan import messages, ops, plan
 from vkfuse_plan.describe import describe
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.validate import validate
@@ -53,7 +53,7 @@ def _run_between_guards(source, fill):
             for awaited in task([buffers[i] for i in call.inputs], [buffers[i] for i in call.outputs], scalars):
                 if isinstance(awaited, Future):
                     awaited.result()
-        except (ValueError, IndexError) as error:
+        except (ValueError, IndexError, OverflowError) as error:
             if is_about_data(call.group, type(error).__name__, str(error)):
                 return None
             raise
@@ -68,7 +68,7 @@ def is_about_data(group, error_name, message):
     if "negative integer powers" in message:  # NumPy's own, in a plan that left out the check
         return True
     if isinstance(group, plan.CheckGroup):
-        return error_name in ("ValueError", "IndexError")
+        return error_name == ops.FAULTS[group.fault][0].__name__
     return isinstance(group, plan.HostGroup) and error_name == "LinAlgError"
 
 
