@@ -257,6 +257,8 @@ dvec2 divmod_f64(double a, double b) {
     if (iszero_f64(b)) return dvec2(iszero_f64(a) || isnan_f64(a) ? nan : infinity, nan);
     if (!isfinite_f64(a) || isnan_f64(b)) return dvec2(nan);
     if (less_u64(unpackDouble2x32(abs_f64(a)), unpackDouble2x32(abs_f64(b)))) {
+        // A device that flushes leaves a subnormal out of this sum, which shows beside a tiny b. So it is zero there.
+        if (signs >= F32_SIGN && (high_word_f64(a) & F64_INF) == 0u && magnitude_f64(b) < 60u << 20) a = 0.0;
         precise double wrapped = a + b;
         if (signs >= F32_SIGN && !iszero_f64(a)) return dvec2(-1.0, copysign_f64(wrapped, b));
         return dvec2(from_high_word_f64(signs & F32_SIGN), copysign_f64(a, b));

@@ -147,7 +147,14 @@ $real logaddexp_$f($real a, $real b) {
     precise $real lost = (smaller - (distance - taken)) - (larger + taken);
     $real ratio = exp_$f(distance), gain = log1p_$f(distance > -1000.0 ? mad_$f(ratio, lost, ratio) : ratio);
     precise $real result = larger + gain;
-#if !$is_double
+#if $is_double
+    // Beside a tiny operand, even a gain that is subnormal counts, so both are lifted out of reach of flushing.
+    [[dont_flatten]] if (abs(larger) < 1e-280lf && smaller < -700.0 && smaller > -750.0) {
+        int k;
+        double near_one = exp_series_f64(exp_reduce_f64(dvec2(smaller, 0.0), k));
+        result = mad_f64(larger, power_of_two_f64(64), scale_f64(near_one, k + 64)) * power_of_two_f64(-64);
+    }
+#else
     [[dont_flatten]] if (larger < 1e-30 && larger > -3.0 * gain - 1e-30 && smaller > -130.0) {
         vec2 excess = add_parts_f32(scaled_exp_parts_f32(larger, -1.0), scaled_exp_parts_f32(smaller, 0.0));
         result = log1p_f32(excess.x * (1.0 / F32_TWO_64));

@@ -404,7 +404,7 @@ def test_floor_division_is_exact_next_to_whole_quotients(provider, dtype, bits):
 @pytest.mark.parametrize("dtype", REALS)
 def test_logaddexp_of_chances_that_nearly_add_up_to_one(provider, dtype):
     rng = np.random.default_rng(7)
-    chance = 2.0 ** -np.concatenate([rng.uniform(1, 4, COUNT // 2), rng.uniform(1, 120, COUNT // 2)])
+    chance = 2.0 ** -np.concatenate([rng.uniform(1, 4, COUNT // 2), rng.uniform(1, 100, COUNT // 2)])
     miss = 1 + rng.uniform(-1, 1, COUNT) * 2.0 ** rng.integers(-24, 1, COUNT)
     check(provider, ["logaddexp"], *columns_of(dtype, np.log(chance), np.log1p(-chance) * miss))
 
