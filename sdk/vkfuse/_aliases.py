@@ -2,9 +2,12 @@
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import vkfuse as vf
+from vkfuse._tracing import tracing
 from vkfuse_plan import graph, layout, ops
+from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout
 
@@ -12,9 +15,19 @@ if TYPE_CHECKING:
     from vkfuse._array import Array
 
 
+class Source(NamedTuple):
+    """A family's memory is `parent[key]`, where the key holds an integer that only the daemon knows."""
+
+    parent: "Array"
+    key: tuple[Any, ...]
+
+
 class Family:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, source: Source | None = None) -> None:
         self.node = node
+        self.source = source
+        # The families whose source is a member of this one.
+        self.children: weakref.WeakSet[Family] | tuple[()] = ()
         self.members: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
 
@@ -32,14 +45,34 @@ def _join(array: "Array", alias: Alias) -> None:
     alias.family.members[id(array)] = array
 
 
+def alias_of(array: "Array") -> Alias:
+    if array._alias is None:
+        _join(array, Alias(Family(array._node), layout.dense(array.shape), True))
+    assert array._alias is not None
+    return array._alias
+
+
 def adopt(parent: "Array", view: "Array", chosen: Layout, *, is_writable: bool, part: str | None = None) -> None:
     """Make `view` share memory with `parent`, unless NumPy too would have had to copy."""
-    if parent._alias is None:
-        _join(parent, Alias(Family(parent._node), layout.dense(parent.shape), True))
-    assert parent._alias is not None
-    family, within, parent_is_writable, parent_part = parent._alias
+    family, within, parent_is_writable, parent_part = parent._alias or alias_of(parent)
     if (composed := layout.compose(chosen, within)) is not None:
         _join(view, Alias(family, composed, is_writable and parent_is_writable, part or parent_part))
+        view._made_in = parent._made_in
+
+
+def derive(view: "Array", source: Source) -> None:
+    """Make `view`, which was gathered from its source, share memory with it."""
+    above = alias_of(source.parent)
+    _join(view, Alias(family := Family(view._node, source), layout.dense(view.shape), above.is_writable))
+    above.family.children = children = above.family.children or weakref.WeakSet()
+    children.add(family)
+
+
+def memory_of(array: "Array") -> object:
+    """Arrays can share elements only if this is the same for both."""
+    while array._alias is not None and array._alias.family.source is not None:
+        array = array._alias.family.source.parent
+    return array if array._alias is None else array._alias.family
 
 
 def layout_of(array: "Array") -> Layout:
@@ -51,10 +84,16 @@ def is_writable(array: "Array") -> bool:
     return array._alias is None or array._alias.is_writable
 
 
+def _is_alone(family: Family, child_count: int = 0) -> bool:
+    if len(family.members) != 1 or len(family.children) != child_count:
+        return False
+    return family.source is None or _is_alone(alias_of(family.source.parent).family, 1)
+
+
 def leave_if_alone(array: "Array") -> None:
     """An evaluated view that nothing else shares need not keep the rest of its base alive."""
     alias = array._alias
-    if alias is not None and len(alias.family.members) == 1 and array._node.op == ops.INPUT:
+    if alias is not None and array._node.op == ops.INPUT and _is_alone(alias.family):
         array._alias = None
         if not alias.is_writable:
             _join(array, Alias(Family(array._node), layout.dense(array.shape), False))
@@ -70,6 +109,8 @@ def is_region_of(view: "Array", array: "Array", region: Layout) -> bool:
 
 def write(array: "Array", region: Layout, change: Callable[[Node, Layout], Node], born: int) -> None:
     """Write into a region of `array`. `change` makes the new value of a base from the old and the region within it."""
+    if (tracer := tracing.get()) is not None and array._made_in is not tracer:
+        raise TracingError("jit: the function writes to an array that it captured: pass that array as an argument")
     if array._alias is None:
         array._node, array._born = change(array._node, region), born
         return
@@ -79,13 +120,24 @@ def write(array: "Array", region: Layout, change: Callable[[Node, Layout], Node]
     target = layout.compose(region, within)
     assert target is not None  # indexing a strided view gives a strided view
     if part is None:
-        family.node = change(family.node, target)
+        whole = change(family.node, target)
     else:
         halves = {name: graph.apply(name, family.node) for name in ("real", "imag")}
         halves[part] = change(halves[part], target)
-        family.node = graph.apply("complex", *halves.values())
+        whole = graph.apply("complex", *halves.values())
+    if family.source is None:
+        _rebuild(family, whole, born)
+    else:
+        family.source.parent[family.source.key] = vf.Array(whole, born)
+
+
+def _rebuild(family: Family, whole: Node, born: int) -> None:
+    family.node = whole
     for member in list(family.members.values()):
         assert member._alias is not None
         node = graph.view(family.node, member._alias.layout)
         member._node = node if member._alias.part is None else graph.apply(member._alias.part, node)
         member._born = born
+    for child in list(family.children):
+        assert child.source is not None
+        _rebuild(child, vf._selection.pick(*child.source)._node, born)

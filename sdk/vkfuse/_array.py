@@ -15,8 +15,9 @@ from vkfuse._client.lease import Handle
 from vkfuse._client.session import session
 from vkfuse._device import DEVICE, DLPACK_HOST, check_device
 from vkfuse._flush import MAX_NODES, Clock
-from vkfuse._indexing import select
+from vkfuse._indexing import select, select_row
 from vkfuse._methods import Methods
+from vkfuse._tracing import tracing
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node, Operand
@@ -66,10 +67,21 @@ def _operators(name: str) -> tuple[Callable[["Array", Like], "Array"], ...]:
     return _forward(name), _reflected(name), _in_place(name)
 
 
+def _unless_repeating(multiply: Callable[["Array", Like], "Array"]) -> Callable[["Array", Like], "Array"]:
+    """`[0] * n` repeats the list if `n` is one of NumPy's integers, and so if it is one of ours."""
+
+    def method(self: "Array", other: Like) -> "Array":
+        if self._is_scalar and isinstance(other, list | tuple) and self.dtype.kind in "iu":
+            return other * operator.index(self)  # type: ignore[return-value]
+        return multiply(self, other)
+
+    return method
+
+
 class Array(Methods):
     """An array that lives in the daemon, or a recipe for one. Make them with `asarray` and the other functions."""
 
-    __slots__ = ("__weakref__", "_alias", "_born", "_is_scalar", "_node")
+    __slots__ = ("__weakref__", "_alias", "_born", "_is_scalar", "_made_in", "_node")
 
     def __init__(self, node: Node, born: int) -> None:
         self._node = node
@@ -77,6 +89,7 @@ class Array(Methods):
         self._alias: _aliases.Alias | None = None
         # A 0-d result is a scalar in NumPy, which `+=` replaces and does not change. See `mutable` for the others.
         self._is_scalar = not node.shape
+        self._made_in = tracing.get()
 
     def _as_operand(self) -> Operand:
         return self._node
@@ -155,9 +168,12 @@ class Array(Methods):
 
     def __getitem__(self, key: Any) -> "Array":
         indices = key if isinstance(key, tuple) else (key,)
-        if not _BASIC_INDICES.issuperset(map(type, indices)):
-            return vf._selection.pick(self, indices)
-        chosen = select(self.shape, indices)
+        if type(key) is int:
+            chosen = select_row(self._node.shape, key)
+        elif _BASIC_INDICES.issuperset(map(type, indices)):
+            chosen = select(self.shape, indices)
+        else:
+            return vf._selection.subscript(self, indices)
         # NumPy gives a scalar here, which later writes do not reach.
         if not chosen.shape and Ellipsis not in indices:
             return wrap(graph.view(self._node, chosen), self)
@@ -246,6 +262,9 @@ class Array(Methods):
     def __float__(self) -> float:
         return float(self._only_element(TypeError))
 
+    def __trunc__(self) -> int:
+        return int(self)
+
     def __complex__(self) -> complex:
         return complex(self._only_element(TypeError))
 
@@ -264,7 +283,7 @@ class Array(Methods):
         return format(self.numpy(), spec) if spec else str(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return vf.asarray, (self.numpy(),)
+        return (scalar if self._is_scalar else vf.asarray), (self.numpy(),)
 
     def copy(self, order: str = "C") -> "Array":
         return copy_of(self, wrap(self._node, self))
@@ -276,7 +295,7 @@ class Array(Methods):
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
-    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __mul__, __rmul__, __imul__ = map(_unless_repeating, _operators("multiply"))
     __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
     __mod__, __rmod__, __imod__ = _operators("remainder")
@@ -345,6 +364,12 @@ def mutable(x: Array) -> Array:
     return x
 
 
+def scalar(value: Like) -> Array:
+    """What stands for one of NumPy's scalars."""
+    x = vf.asarray(value)
+    return wrap(x._node, x)
+
+
 def copy_of(original: Array, x: Array) -> Array:
     """Marks a copy or a cast, which is a scalar only if the original is one."""
     x._is_scalar = original._is_scalar
@@ -352,7 +377,13 @@ def copy_of(original: Array, x: Array) -> Array:
 
 
 def view_of(x: Array, chosen: Layout, *, is_writable: bool = True) -> Array:
-    view = mutable(wrap(graph.view(x._node, chosen), x))
+    """As in NumPy, a scalar shares with nothing, and stays a scalar until it gets dimensions."""
+    view = wrap(graph.view(x._node, chosen), x)
+    if x._is_scalar:
+        if is_writable:
+            return view
+        x = x.copy()
+    view._is_scalar = False
     _aliases.adopt(x, view, chosen, is_writable=is_writable)
     return view
 
@@ -368,7 +399,10 @@ def as_array(x: Like, beside: object = None) -> Array:
     """`asarray` for an operand. Python floats are not rounded to float32 where `beside` would widen them again."""
     if isinstance(x, list | tuple) and isinstance(beside, Array | np.ndarray | np.generic):
         is_wide = dtypes.result_type(beside.dtype, dtypes.FLOAT32) in (dtypes.FLOAT64, dtypes.COMPLEX128)
-        return vf.asarray(np.asarray(x) if is_wide else x)
+        if is_wide and not any(issubclass(kind, Array) for kind in vf._conversion.leaf_types(x)):
+            return vf.asarray(np.asarray(x))
+        if is_wide and (dtype := vf.asarray(x).dtype).kind in "fc":
+            return vf.asarray(x, dtypes.result_type(dtype, dtypes.FLOAT64))
     return vf.asarray(x)
 
 

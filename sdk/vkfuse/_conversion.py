@@ -101,6 +101,8 @@ def asarray(
     if leaves <= _PYTHON_TYPES:
         values = _from_python(obj, wanted)
     elif isinstance(obj, list | tuple) and not all(map(_is_numpys, leaves - _PYTHON_TYPES)):
+        if wanted is None and all(issubclass(kind, Array) and kind is not Array for kind in leaves - _PYTHON_TYPES):
+            wanted = dtypes.DEFAULTS[complex if complex in leaves else float]  # Python's numbers, some of them live
         return vf.stack(obj if wanted is None else [asarray(each, wanted) for each in obj])
     else:
         values = on_host(obj)

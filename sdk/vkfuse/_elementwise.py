@@ -10,7 +10,7 @@ import numpy as np
 
 import vkfuse as vf
 from vkfuse import _aliases
-from vkfuse._array import Array, Like, as_operand, copy_of, wrap
+from vkfuse._array import Array, Like, as_array, as_operand, copy_of, wrap
 from vkfuse._conversion import asarray, promoted
 from vkfuse_plan import dtypes, graph, layout, ops
 from vkfuse_plan.graph import Node, Operand, apply
@@ -64,7 +64,7 @@ def _comparison(name: str) -> Binary:
 
 
 def _truth(x: Like) -> Node:
-    return graph.cast(as_operand(x), dtypes.BOOL)
+    return graph.cast(as_operand(asarray(x, dtypes.BOOL) if isinstance(x, list | tuple) else x), dtypes.BOOL)
 
 
 def _logical(name: str, bitwise: str) -> Binary:
@@ -159,7 +159,11 @@ def clip(
 ) -> Array:
     if (min is not None and a_min is not None) or (max is not None and a_max is not None):
         raise TypeError("clip: a bound was given twice: a_min and a_max are other names for min and max")
-    x, min, max = asarray(x), a_min if min is None else min, a_max if max is None else max
+    min, max = a_min if min is None else min, a_max if max is None else max
+    if type(x) is not Array:  # Python's floats must not be rounded on their way to wider bounds
+        bounds = [each for each in (min, max) if each is not None]
+        is_number = isinstance(x, float | Array)
+        x = promoted(x, *bounds, are_numbers_weak=True)[0] if is_number else as_array(x, max if min is None else min)
     if x.dtype.kind in "iu":  # a Python integer beyond the dtype's range bounds nothing
         min = None if type(min) is int and min <= np.iinfo(x.dtype).min else min
         max = None if type(max) is int and max >= np.iinfo(x.dtype).max else max

@@ -1,5 +1,6 @@
 """NumPy's basic indexing, and the checks on axes and shapes that users pass."""
 
+import functools
 import operator
 from collections.abc import Iterable, Sequence
 from types import EllipsisType
@@ -50,6 +51,9 @@ def select(shape: Shape, key: Key) -> Layout:
                 raise out_of_bounds(position, axis, n)
     picked += [each for _, each in axes]
     return layout.strided(as_shape([n for n, _ in picked]), [stride for _, stride in picked], offset)
+
+
+select_row = functools.lru_cache(maxsize=4096)(select)
 
 
 def as_axes(name: str, axis: Axis | Iterable[SupportsIndex], rank: int) -> tuple[int, ...]:

@@ -8,11 +8,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from vkfuse import _flush
-from vkfuse._array import Array, mutable, settle, wrap
+from vkfuse import _aliases, _flush
+from vkfuse._array import Array, mutable, settle, view_of, wrap
 from vkfuse._client.session import Replay, fusion_switch, session, stored
-from vkfuse._conversion import asarray
 from vkfuse._live_float import LiveFloat
+from vkfuse._signatures import ESCAPED, Attributes, live, refuse_overlap, signature
 from vkfuse._tracing import Tracer, tracing
 from vkfuse._trees import Outline, flatten, unflatten
 from vkfuse.random import Generator
@@ -25,27 +25,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MAX_SIGNATURES = 128
-_ESCAPED = "jit: this value was made while another call was traced: return it from there, and do not store it outside"
 # Graphs of at most this many nodes and without data, such as `zeros` and `arange`, cost less to compute than to read.
 _FREE_NODES = 16
-
-
-def _live(leaf: Any) -> Any:
-    """NumPy's arrays and floats become ours. Its integers and bools stay, and belong to the signature."""
-    return asarray(leaf) if isinstance(leaf, np.ndarray | np.inexact) else leaf
-
-
-def _signature(leaf: Any) -> object:
-    kind = type(leaf)
-    if kind is Array:
-        return leaf._node.shape, leaf._node.dtype, leaf._is_scalar
-    if kind is float or kind is Generator:
-        return kind
-    if isinstance(leaf, Array):
-        raise TracingError(_ESCAPED)
-    if not isinstance(leaf, Hashable):
-        raise TypeError(f"jit: a {kind.__name__} is neither an array, a float, a list, a tuple or a dict, nor hashable")
-    return kind, leaf
 
 
 def _stand_in(tracer: Tracer, number: int, leaf: Any) -> Any:
@@ -57,18 +38,19 @@ def _stand_in(tracer: Tracer, number: int, leaf: Any) -> Any:
     if type(leaf) is not Array:
         return leaf
     array = wrap(Node(ops.INPUT, (), leaf.shape, leaf.dtype, Unknown(tracer, number) if leaf.size else None))
+    array._made_in = tracer
     return array if leaf._is_scalar else mutable(array)
 
 
 def _evaluate_captured(roots: Sequence[Node]) -> None:
     """What does not depend on the arguments is computed now, and not again in every call."""
     nodes = graph.toposort(roots)
-    live, weights = _flush.unknown(nodes), dict[Node, int]()
+    varying, weights = _flush.unknown(nodes), dict[Node, int]()
     for node in nodes:
-        if node not in live:
+        if node not in varying:
             is_free = node.op in (ops.CONSTANT, ops.POSITION, ops.VIEW, ops.CAST) or node.op in ops.ARITIES
             weights[node] = min(sum(map(weights.__getitem__, node.args)), _FREE_NODES) + (1 if is_free else _FREE_NODES)
-    edge = dict.fromkeys(graph.peel(arg)[0] for node in nodes if node in live for arg in node.args if arg not in live)
+    edge = dict.fromkeys(graph.peel(x)[0] for node in nodes if node in varying for x in node.args if x not in varying)
     inputs = [node for node in nodes if node.op == ops.INPUT]
     session.evaluate([x for x in edge if weights[x] >= _FREE_NODES and history.may_store(x, inputs)])
 
@@ -77,6 +59,7 @@ class _Traced:
     """One signature of a function."""
 
     def __init__(self, function: Callable[..., Any], outline: Outline, leaves: list[Any]) -> None:
+        self.attributes = Attributes(leaves)
         self._tracer = tracer = Tracer(len(leaves))
         stand_ins = [_stand_in(tracer, number, leaf) for number, leaf in enumerate(leaves)]
         before = {number: each._node for number, each in enumerate(stand_ins) if type(each) is Array}
@@ -92,14 +75,38 @@ class _Traced:
         # Arguments that the function wrote to get their new values as further results.
         self._written = [number for number, node in before.items() if stand_ins[number]._node is not node]
         results: list[Any] = []
-        self._outline = flatten((result, [stand_ins[number] for number in self._written]), results)
-        self._compile([each._node for each in results if type(each) is Array])
-        self._results = [self._recipe(each) for each in results]
+        self._outline = flatten(result, results)
+        arguments_at = {id(_memory(each)): number for number, each in enumerate(stand_ins) if type(each) is Array}
+        # Results that share memory do so in every call: only their base is computed, and they are views of it.
+        sharing: dict[int, dict[int, Array]] = {}
+        for each in results:
+            if type(each) is Array and id(_memory(each)) not in arguments_at:
+                sharing.setdefault(id(_memory(each)), {})[id(each)] = each
+        bases = [stand_ins[number] for number in self._written]
+        places = {}
+        for memory, (first, *others) in zip(sharing, map(dict.values, sharing.values()), strict=True):
+            places[memory] = len(bases)
+            bases.append(mutable(wrap(_aliases.alias_of(first).family.node)) if others else first)
+        self._compile([each._node for each in bases])
+        self._bases = list(map(self._base_recipe, bases))
         del self._places
+
+        def recipe(result: Any) -> Callable[[list[Any], list[Array]], Any]:
+            """How to get a leaf of the result from a call's values and its bases."""
+            if type(result) is not Array:
+                return self._other_recipe(result)
+            memory = id(_memory(result))
+            if (number := arguments_at.get(memory)) is not None:
+                from_argument = _view_recipe(result, stand_ins[number])
+                return lambda values, _: from_argument(values[number])
+            from_base = _view_recipe(result, bases[place := places[memory]])
+            return lambda _, made: from_base(made[place])
+
+        self._results = list(map(recipe, results))
 
     def _own(self, unknown: Unknown) -> int:
         if unknown.tracer is not self._tracer:
-            raise TracingError(_ESCAPED)
+            raise TracingError(ESCAPED)
         return unknown.number
 
     def _compile(self, results: list[Node]) -> None:
@@ -122,16 +129,20 @@ class _Traced:
                 self._inputs.append(self._own(node.attr) if type(node.attr) is Unknown else node)
         self._replay = Replay(Trace((tuple(fixed_rows), numbers, fused), [], [], []))
 
-    def _recipe(self, result: Any) -> Callable[[list[Any], list[Node]], Any]:
-        """How to get a leaf of the result from a call's values and the plan's outputs."""
+    def _other_recipe(self, result: Any) -> Callable[[list[Any], list[Array]], Any]:
         if type(result) is LiveFloat:
             number = self._own(result._as_operand())
-            return lambda values, _: values[number]
-        if type(result) is not Array:
-            if isinstance(result, Hashable) and result in self._tracer.generators:
-                number = self._tracer.generators[result]
-                return lambda values, _: values[number]
+        elif type(result) is Generator and result in self._tracer.generators:
+            number = self._tracer.generators[result]
+        elif isinstance(result, np.ndarray):  # the caller may write to it
+            fixed = result.copy()
+            return lambda *_: fixed.copy()
+        else:
             return lambda *_: result
+        return lambda values, _: values[number]
+
+    def _base_recipe(self, result: Array) -> Callable[[list[Any], list[Node]], Array]:
+        """How to get an array from a call's values and the plan's outputs."""
         node, shape, is_scalar = stored(result._node), result.shape, result._is_scalar
         place = self._places.get(node)
         argument = self._own(node.attr) if place is None and type(node.attr) is Unknown else None
@@ -150,14 +161,30 @@ class _Traced:
         return make
 
     def __call__(self, given: list[Any], leaves: list[Any]) -> Any:
+        if self._written:
+            refuse_overlap(given, self._written)
         values = self._tracer.values(leaves)
         inputs = [values[each]._node if isinstance(each, int) else each for each in self._inputs]
         scalars = [each if number is None else each(values[number]) for each, number in self._scalars]
         outputs = session.replay(self._replay, inputs, scalars)
-        result, written = unflatten(self._outline, (make(values, outputs) for make in self._results))
-        for number, array in zip(self._written, written, strict=True):
-            given[number][...] = array
-        return result
+        made = [make(values, outputs) for make in self._bases]
+        for number, array in zip(self._written, made, strict=False):
+            leaves[number][...] = array
+            if given[number] is not leaves[number]:
+                given[number][...] = array
+        return unflatten(self._outline, (make(values, made) for make in self._results))
+
+
+def _memory(x: Array) -> object:
+    return x if x._alias is None else x._alias.family
+
+
+def _view_recipe(result: Array, base: Array) -> Callable[[Array], Array]:
+    """How to get `result` from what a call has in the place of `base`, which is all of its memory."""
+    if result is base:
+        return lambda x: x
+    _, chosen, is_writable, part = _aliases.alias_of(result)
+    return lambda x: view_of(x if part is None else getattr(x, part), chosen, is_writable=is_writable)
 
 
 def _is_scalar(node: Node) -> bool:
@@ -178,10 +205,10 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
         given: list[Any] = []
         outline = flatten((args, kwargs), given)
-        leaves = [leaf if type(leaf) is Array else _live(leaf) for leaf in given]
-        key = outline, tuple(map(_signature, leaves)), fusion_switch.get()
+        leaves = [leaf if type(leaf) is Array else live(leaf) for leaf in given]
+        key = outline, tuple(map(signature, leaves)), fusion_switch.get()
         result: R
-        if (traced := cache.pop(key, None)) is not None:
+        if (traced := cache.pop(key, None)) is not None and Attributes(leaves).are_still(traced.attributes):
             cache[key] = traced
             # It may hold arrays of a daemon that has gone, which tracing makes again.
             with contextlib.suppress(ArrayLost):

@@ -147,7 +147,7 @@ def diff(
     if operator.index(n) < 0:
         raise ValueError(f"diff: the order must not be negative, as {n} is")
     if n == 0:
-        return x.copy()
+        return x
     axis = as_axis("diff", axis, x.ndim)
     edge = layout.kept(x.shape, (axis,), keepdims=True)
     parts = promoted(*(each for each in (prepend, x, append) if each is not None))

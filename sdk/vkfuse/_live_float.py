@@ -1,7 +1,7 @@
 """What a traced function gets in the place of a Python float."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,39 @@ class LiveFloat(Array):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         result = self._on_host(ufunc, *inputs) if method == "__call__" and not options else None
         return super().__array_ufunc__(ufunc, method, *inputs, **options) if result is None else result
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Collection[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Among numbers alone, as in `np.clip(dt, 0, 1)`, NumPy takes a float for float64."""
+        if not any(map(_is_array, (*args, *kwargs.values()))):
+            args, kwargs = tuple(map(_widened, args)), {name: _widened(each) for name, each in kwargs.items()}
+        return super().__array_function__(function, types, args, kwargs)
+
+    def __round__(self, ndigits: int | None = None) -> Array | int:
+        result = None if ndigits is None else self._on_host(round, self, ndigits)
+        return super().__round__(ndigits) if result is None else result
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+
+def _is_array(x: Any) -> bool:
+    """Whether `x` would be an array without jit too."""
+    if isinstance(x, list | tuple):
+        return any(map(_is_array, x))
+    if isinstance(x, Array):
+        return type(x._node.attr) is not Unknown or not x._node.attr.is_scalar
+    return isinstance(x, np.ndarray | np.generic)
+
+
+def _widened(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return type(x)(map(_widened, x))
+    return x.astype(dtypes.FLOAT64) if type(x) is LiveFloat else x
 
 
 def _method(function: Callable[..., Any], name: str, *, is_reflected: bool = False) -> Callable[..., Array]:

@@ -15,13 +15,16 @@ Casting = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
 _REDUCTIONS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all")
 _USUAL = frozenset({"axis", "keepdims"})
+# How many arguments after the array mean the same in NumPy's method and in our function.
+_ALIKE = {"dot": 1, "clip": 2, "round": 1, "cumsum": 1, "cumprod": 1, "swapaxes": 2, "squeeze": 1, "repeat": 2}
 
 
 def _method(name: str) -> Callable[..., "Array"]:
-    function, is_reduction = getattr(np, name), name in _REDUCTIONS
+    function, alike_count = getattr(np, name), 1 if name in _REDUCTIONS else _ALIKE.get(name, 0)
+    usual = _USUAL if name in _REDUCTIONS else frozenset()
 
     def method(self: "Array", *args: Any, **kwargs: Any) -> Any:
-        if is_reduction and len(args) < 2 and _USUAL.issuperset(kwargs):  # these need no translating
+        if len(args) <= alike_count and usual.issuperset(kwargs):  # these need no translating
             return vf.__dict__[name](self, *args, **kwargs)
         return vf._numpy.call_function(function, (self, *args), kwargs)
 
@@ -44,6 +47,12 @@ class Flat:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
         return self.base.flatten().__array__(dtype, copy)
+
+    def __eq__(self, other: Any) -> "Array":  # type: ignore[override]
+        return vf.equal(self.base.flatten(), other)
+
+    def __ne__(self, other: Any) -> "Array":  # type: ignore[override]
+        return vf.not_equal(self.base.flatten(), other)
 
     def __getitem__(self, key: Any) -> "Array":
         return self.base.flatten()[key]
@@ -76,7 +85,9 @@ class Methods:
     def flat(self, value: "Like") -> None:
         self.flat[:] = value
 
-    def astype(self, dtype: DTypeLike, order: str = "K", casting: Casting = "unsafe", *, copy: bool = True) -> "Array":
+    def astype(
+        self, dtype: DTypeLike, order: str = "K", casting: Casting = "unsafe", subok: bool = True, copy: bool = True
+    ) -> "Array":
         if casting != "unsafe" and not np.can_cast(self._self.dtype, dtype, casting):
             raise TypeError(f"astype: cannot cast from {self._self.dtype} to {np.dtype(dtype)} by the rule {casting!r}")
         return vf.astype(self._self, dtype, copy=copy)

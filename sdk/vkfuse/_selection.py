@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse import _aliases
-from vkfuse._array import Array, Like, fitted, wrap
+from vkfuse._array import Array, Like, fitted, view_of, wrap
 from vkfuse._control import eval
 from vkfuse._conversion import asarray, leaf_types, on_host
 from vkfuse._elementwise import clip
@@ -67,9 +67,15 @@ def _index_array(index: Any) -> IndexArray:
     return array
 
 
+def _is_integer_scalar(index: object) -> bool:
+    return type(index) is Array and index._is_scalar and index.dtype.kind in "iu"
+
+
 def _normal(index: Any) -> Any:
     if index is None or index is Ellipsis or isinstance(index, slice):
         return index
+    if _is_integer_scalar(index) and index._node.op == ops.CONSTANT and isinstance(index._node.attr, np.generic):
+        return int(index._node.attr)
     is_integer = (
         hasattr(index, "__index__") and not hasattr(index, "__len__") and not isinstance(index, bool | np.bool_)
     )
@@ -185,11 +191,32 @@ def _lone_mask(selection: _Selection) -> IndexArray | None:
     return first.array if first.is_mask and not others and first.array.shape == shape[: first.array.ndim] else None
 
 
-def pick(x: Array, key: Sequence[Any]) -> Array:
-    """`x[key]`."""
+def subscript(x: Array, key: Sequence[Any]) -> Array:
+    """`x[key]`. An integer gives a view also if it is a result such as `y.argmax()`, whose value is not read."""
     key = tuple(map(_normal, key))
-    if not any(map(_is_array, key)):
+    if not (arrays := list(filter(_is_array, key))):
         return x[key]
+    picked = pick(x, key)
+    if picked.shape and all(map(_is_integer_scalar, arrays)):
+        fixed = tuple(each.copy() if _is_array(each) else each for each in key)
+        _aliases.derive(picked, _aliases.Source(view_of(x, layout.dense(x.shape)), fixed))
+    return picked
+
+
+def _is_picked_from(view: Array, x: Array, key: Sequence[Any]) -> bool:
+    """Whether `view` is the very memory of `x[key]`, for a writable `x`."""
+
+    def comparable(key: Sequence[Any]) -> list[object]:
+        return [each._node if isinstance(each, Array) else object() if _is_array(each) else each for each in key]
+
+    if view._alias is None or (source := view._alias.family.source) is None:
+        return False
+    whole = _aliases.Alias(view._alias.family, layout.dense(view._alias.family.node.shape), True)
+    return view._alias == whole and source.parent._alias == x._alias and comparable(source.key) == comparable(key)
+
+
+def pick(x: Array, key: Sequence[Any]) -> Array:
+    """A copy of `x[key]`, for a key with an array in it."""
     selection = _parse(x.shape, key)
     source = graph.view(x._node, selection.within)
     if isinstance(mask := _lone_mask(selection), Array):  # one flat index does for all of the mask's axes
@@ -230,6 +257,8 @@ def store(x: Array, key: Sequence[Any], source: Array, *, add: bool = False) -> 
     key = tuple(map(_normal, key))
     if not any(map(_is_array, key)):
         x[key] = x[key] + source if add else source
+        return
+    if not add and _is_picked_from(source, x, key):  # the end of `x[i] += 1`
         return
     selection, values = _parse(x.shape, key), graph.cast(source._node, x.dtype)
     mask = _lone_mask(selection)

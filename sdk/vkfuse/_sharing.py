@@ -5,7 +5,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import vkfuse as vf
-from vkfuse._array import Array, Like, settle, wrap
+from vkfuse._array import Array, Like, scalar, settle, wrap
 from vkfuse._client.session import session
 from vkfuse_plan import messages, ops
 from vkfuse_plan.dtypes import DTYPES, NAMES, DTypeName
@@ -52,7 +52,7 @@ def _redeem(ticket: bytes, dtype: DTypeName, shape: Shape) -> Array:
 def _by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
     node = x._node
     if node.op == ops.CONSTANT:
-        return vf.asarray, (node.attr,)
+        return (scalar if x._is_scalar else vf.asarray), (node.attr,)
     if node.size == 0:
         return vf.empty, (node.shape, node.dtype)
     ticket = session.lend(node)

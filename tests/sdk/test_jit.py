@@ -70,6 +70,8 @@ WITH_A_FLOAT = [
     lambda x, v: (vf.asarray(v) * x, vf.pad(x, 1, constant_values=v), vf.stack([x[0, 0], v])),
     lambda x, v: (vf.sqrt(v) * x, np.sqrt(v) * x, np.float32(3) * v * x, np.add(x, v), v + 1),
     lambda x, v: (vf.image_normalize(x, gain=v, eps=v / 10), vf.asarray([v, 1.0]), vf.isclose(x, v), vf.dot(x, v)),
+    lambda x, v: (np.clip(v, 0, 1) * x, np.where(v > 0.2, v, 0) * x, round(v, 2) * x, divmod(v, 0.3)[1] * x),
+    lambda x, v: (x * [v, 0.1, 2, v], np.linspace(0, v, 4) * x, vf.clip(v, x, None), vf.clip(v, 0, 1)),
     assign,
     halve,
 ]  # fmt: skip
@@ -158,6 +160,97 @@ def test_writes_to_an_argument_reach_the_caller(provider):
         scatter({"x": x[:, 1:]}, vf.asarray([row]), 0.5)
         scatter.__wrapped__({"x": expected[:, 1:]}, [row], 0.5)
     assert_same(x, expected)
+
+
+@on_cpu
+@pytest.mark.parametrize("convert", [vf.asarray, np.array])
+def test_results_share_memory_as_those_of_the_plain_function_do(provider, convert):
+    def function(x):
+        x[0] += 1
+        y = x * 2
+        z = y + 1j
+        return x, x[1:].T, y, y, y[1], z, z.imag[::-1], np.ones(2)
+
+    def writing(function):
+        function(convert(VALUES))[-1][0] = 5
+        results = function(vf.asarray(VALUES))
+        for number, each in enumerate(results):
+            each[0] += number
+        return results
+
+    assert_same_trees(writing(vf.jit(function)), writing(function))
+    assert_same(vf.jit(function)(convert(VALUES))[1], function(VALUES.copy())[1])
+    assert vf.jit(function)(x := vf.asarray(VALUES))[0] is x
+
+
+@on_cpu
+@pytest.mark.parametrize("convert", [vf.asarray, np.array])
+def test_a_write_that_a_replay_would_miss_is_refused_and_changes_nothing(provider, convert):
+    @vf.jit
+    def exchange(a, b):
+        a += b
+        b += a
+
+    x, total = convert(VALUES), vf.zeros(4)
+    exchange(x[:2].copy(), x[1:])
+    before = np.array(x)
+    for a, b in [(x, x), (x[:2], x[1:])]:
+        with pytest.raises(vf.TracingError, match="shares memory"):
+            exchange(a, b)
+    for write in [
+        lambda y: total.fill(1),
+        lambda y: np.add.at(total[1:], [0], y[0, 0]),
+        lambda y: total[None][y.argmin()].fill(1),
+    ]:
+        with pytest.raises(vf.TracingError, match="captured"):
+            vf.jit(write)(x)
+    assert_same(x, before)
+    assert total.tolist() == [0] * 4
+    exchange(x[:, ::2], x[:, 1::2])
+    assert_same(x[:, ::2], before[:, ::2] + before[:, 1::2])
+
+
+@on_cpu
+def test_one_of_numpys_floats_is_a_scalar(provider):
+    x = vf.asarray(VALUES)
+    assert_same(vf.jit(halve)(x, np.float64(0.1))[0], VALUES * 0.05)
+
+
+@on_cpu
+def test_an_object_is_traced_again_when_what_it_holds_has_changed(provider):
+    class Layer:
+        __slots__ = ("weights",)
+
+    class Model:
+        def __init__(self):
+            self.layers, self.rate, self.bias, self.whole = [Layer()], 0.5, np.zeros(4), self
+            self.layers[0].weights = vf.ones(4)
+
+    counted, jitted = counting(lambda model, x: x * model.layers[0].weights * model.rate + model.bias)
+    model, x = Model(), vf.asarray(VALUES)
+    changes = [
+        lambda: setattr(model, "rate", 2), lambda: model.bias.fill(1), lambda: model.layers[0].weights[1:].fill(3),
+        lambda: setattr(model.layers[0], "weights", vf.zeros(4)),
+    ]  # fmt: skip
+    for change in changes:
+        change()
+        for _ in range(2):
+            assert_same(jitted(model, x), VALUES * model.layers[0].weights.numpy() * model.rate + model.bias)
+    assert counted.traces == len(changes)
+
+
+def test_arguments_whose_values_a_trace_would_freeze_are_refused():
+    class Tensor:
+        def __array__(self, dtype=None, copy=None):
+            return VALUES
+
+    for value, cure in [
+        (np.random.default_rng(0), "vf.random"),
+        (np.random.RandomState(0), "vf.random"),
+        (Tensor(), "vf.asarray"),
+    ]:
+        with pytest.raises(TypeError, match=cure):
+            vf.jit(lambda each: 0)(value)
 
 
 def test_random_state_stays_live_and_follows_the_plain_stream(provider):

@@ -83,6 +83,12 @@ np.sum(f, 0, out=v) | np.multiply.reduce(f, out=v) | np.add.at(v, i, 1) | np.add
 np.copyto(x, 0.1, where=b) | np.copyto(f, v) | np.fill_diagonal(x, [1, 2]) | np.fill_diagonal(f.T, 9) | x.fill(3) | k.sort(0)
 np.put(x, [0, 5, 7], [1, 2]) | x.T.put(i, 9) | np.put_along_axis(x, x.argmax(1, keepdims=True), 0, 1) | x.flat[::5] += 1; 0
 t = k.sum(); w = t; t /= 2; t += v; t, w | t = xp.zeros((), float); w = t; t += x[0, 0]; w | t = x[0, 0, ...]; t += 1; t
+t = x.sum(); w = t[None]; w += 1; np.atleast_1d(t)[0] = 0; t.reshape(1)[0] = 0; t, w, t.T | np.diff(v, 0)[0] = 9; 0
+x[v.argmin()][2] = 7; 0 | w = x[i[0]]; w += 1; x[2, 0] = 5; w | w = s[i[2], 1:, i[0]]; s *= 2; w[::-1][0] = 0; w
+w = s.T[i[0]][i[2]]; w[:] = 3; s[0] += 1; w | x[i[0]] += 1; x[i[1]] = x[i[0]]; x[:, i[0]] *= 2; 0 | x[i[0]] = x[i[0]][::-1]; 0
+x[0], x[i[0]] = x[i[0]], x[0]; 0 | z.imag[i[2]][0] = 4; z[i[0]].real = 1; 0 | w = x[i[0], i[0]]; x += 1; w
+np.take(x, i[0], 0)[0] = 9; x[i[0, ...]][0] = 9; x[i[0], i][0] = 9; 0 | x.flat == x[0, 0], x.flat != 0
+x * [v[0], 0.1, 2, 3] | np.clip(0.1, v, 5) | np.clip([0.1], None, v) | np.logical_and(v, [1e-60]) | x.astype(int, subok=False)
 xp.ascontiguousarray(x.T)[0] = 1; xp.ascontiguousarray(x[1:])[0] = 2; 0
 np.nan_to_num(n, copy=False) is n | z.real[0] = 5; z.T.imag *= 2; 0 | w = z.imag; z += 1j; w | np.einsum('ii->i', z)[:] = 0; 0
 """
@@ -94,6 +100,7 @@ np.unique_all(k) | np.unique_counts(n) | np.unique_inverse(b) | np.sort(np.uniqu
 np.bincount(i) | np.bincount(i, v, minlength=6) | la.eig(q) | la.eig(p) | la.eigvals(p) | la.eigvals(z)
 np.allclose(x, x + 1e-9), np.allclose(n, n), np.array_equal(n, n, equal_nan=True), np.array_equal(x, v), 9 in k
 host += x; 0 | np.copyto(host, x, where=b) | np.sum(s, 0, out=host) is host | x.item(5), x.item(1, 2), k.tobytes()
+[7] * i[0], i[0] * (7,), i[0] * i, v * [7] | np.shares_memory(x[i[0]], x), np.shares_memory(x[i[0]], x[i[1]]), np.shares_memory(x[i[0]][1:], x[2])
 [{0: 'a', 1: 'b'}.get(each) for each in i], len(set(i)) | np.add.at(x, b, 2) | np.zeros(3, like=x) | np.array2string(k)
 """
 THROUGH_HOST = """
@@ -158,7 +165,7 @@ np.einsum('ij,jk', x, x) | np.einsum('i', x) | np.einsum('ij->k', x) | np.einsum
 np.tensordot(x, x, 1) | np.vdot(v, u) | la.inv(x) | la.cholesky(v) | la.norm(s, 2) | la.norm(v, 'fro') | la.matrix_power(x, 2)
 np.fft.fft(x, 0) | np.fft.rfft(z) | np.fft.fft(x, norm='half') | np.cov(x, ddof=0.5) | np.cov(x, fweights=[1, -1, 1, 1])
 np.bincount(k[0]) | np.bincount(v) | np.nonzero(v[0]) | x.T.reshape(-1, copy=False) | np.imag(x).fill(1) | np.fill_diagonal(v, 1)
-np.putmask(np.broadcast_to(v, (3, 4)), b, 0) | x.astype(int, casting='safe')
+np.putmask(np.broadcast_to(v, (3, 4)), b, 0) | np.broadcast_to(v, (3, 4))[i[0]].fill(0) | np.broadcast_to(v[0], 2).fill(0) | x.astype(int, casting='safe')
 """),
 )
 def test_the_error_is_numpys(code):

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import vkfuse as vf
-from vkfuse import _selection, linalg
-from vkfuse._array import Array, Like, as_operand, wrap
+from vkfuse import _aliases, _selection, linalg
+from vkfuse._array import Array, Like, as_operand, view_of, wrap
 from vkfuse._conversion import asarray, promoted
 from vkfuse._methods import Casting
 from vkfuse._numpy.outputs import deliver
@@ -117,13 +117,24 @@ def _put_along_axis(arr: Like, indices: Like, values: Like, axis: int | None) ->
     vf.put_along_axis(_written(arr), indices, values, axis)
 
 
+def _located(x: Array) -> Array:
+    """The same view, by integers that are read from the daemon if that is where they are."""
+    if x._alias is None or (source := x._alias.family.source) is None:
+        return x
+    key = tuple(int(each) if isinstance(each, Array) else each for each in source.key)
+    return view_of(_located(source.parent)[key], x._alias.layout)
+
+
 def _shares(test: Callable[..., bool], a: Like, b: Like, /, max_work: Any = None) -> bool:
     """NumPy's own test, on arrays with the same strides in memory that is never touched."""
     if not isinstance(a, Array) or not isinstance(b, Array) or 0 in (a.size, b.size):
         return False
+    if _aliases.memory_of(a) is not _aliases.memory_of(b):
+        return False
+    a, b = _located(a), _located(b)
     if a._alias is None or b._alias is None:
         return a is b
-    if a._alias.family is not b._alias.family or {a._alias.part, b._alias.part} == {"real", "imag"}:
+    if {a._alias.part, b._alias.part} == {"real", "imag"}:
         return False
     places = a._alias.layout, b._alias.layout
     memory = np.empty(max(layout.extent(each)[1] for each in places) + 1, np.uint8)

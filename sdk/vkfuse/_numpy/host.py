@@ -9,7 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from vkfuse import _aliases
-from vkfuse._array import Array, view_of
+from vkfuse._array import Array, scalar, view_of
 from vkfuse._client.connection import FallbackWarning, level_of_user
 from vkfuse._conversion import asarray, refuse_masked
 from vkfuse_plan import dtypes, layout
@@ -61,7 +61,7 @@ class _Copies:
                 offset = (value.ctypes.data - byte_bounds(given)[0]) // value.itemsize
                 chosen = layout.strided(value.shape, [stride // value.itemsize for stride in value.strides], offset)
                 return view_of(array, chosen, is_writable=value.flags.writeable)
-        return asarray(value)
+        return asarray(value) if is_array else scalar(value)
 
 
 def through_host(

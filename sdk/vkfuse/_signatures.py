@@ -1,0 +1,97 @@
+"""What decides whether a call of a jitted function can replay an earlier trace."""
+
+import random
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from vkfuse import _aliases
+from vkfuse._array import Array, scalar
+from vkfuse._conversion import asarray
+from vkfuse.random import Generator
+from vkfuse_plan.errors import TracingError
+
+ESCAPED = "jit: this value was made while another call was traced: return it from there, and do not store it outside"
+_PLAIN = frozenset({Array, float, int, bool, str, type(None), Generator})
+_HOSTS_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+
+
+def live(leaf: Any) -> Any:
+    """NumPy's arrays and floats become ours. Its integers and bools stay, and belong to the signature."""
+    return asarray(leaf) if isinstance(leaf, np.ndarray) else scalar(leaf) if isinstance(leaf, np.inexact) else leaf
+
+
+def signature(leaf: Any) -> object:
+    kind = type(leaf)
+    if kind is Array:
+        return leaf._node.shape, leaf._node.dtype, leaf._is_scalar
+    if kind is float or kind is Generator:
+        return kind
+    if kind in _PLAIN or isinstance(leaf, np.generic):
+        return kind, leaf
+    if isinstance(leaf, Array):
+        raise TracingError(ESCAPED)
+    if isinstance(leaf, _HOSTS_GENERATORS):
+        raise TypeError(f"jit: every call would repeat the draws of this {kind.__name__}: use vf.random.default_rng")
+    if hasattr(kind, "__array__") or hasattr(kind, "__array_interface__"):
+        raise TypeError(f"jit: the values of a {kind.__name__} are not live: pass it through vf.asarray")
+    if not isinstance(leaf, Hashable):
+        raise TypeError(f"jit: a {kind.__name__} is neither an array, a float, a list, a tuple or a dict, nor hashable")
+    return kind, leaf
+
+
+class Attributes:
+    """All that the objects among a call's arguments hold, such as the weights in `self`, which a trace fixes."""
+
+    def __init__(self, leaves: Iterable[Any]) -> None:
+        self._held: list[object] = []
+        self._contents: list[object] = []
+        waiting, seen = [leaf for leaf in leaves if type(leaf) not in _PLAIN], set[int]()
+        argument_ids = set(map(id, waiting))
+        while waiting:
+            each = waiting.pop()
+            if id(each) not in argument_ids:  # those are in the signature, where an equal one will do
+                self._held.append(each._node if isinstance(each, Array) else each)
+            if type(each) in _PLAIN or id(each) in seen or isinstance(each, type | ModuleType):
+                continue
+            seen.add(id(each))
+            if isinstance(each, np.ndarray):
+                self._contents.append((each.shape, each.dtype, each.tobytes()))
+            elif isinstance(each, dict):
+                waiting += [*each, *each.values()]
+            elif isinstance(each, list | tuple | set | deque):
+                waiting += each
+            elif (state := object.__getstate__(each)) is not None:
+                for part in state if isinstance(state, tuple) else (state,):
+                    waiting += (part or {}).values()
+
+    def are_still(self, earlier: "Attributes") -> bool:
+        return self._contents == earlier._contents and list(map(_mark, self._held)) == list(map(_mark, earlier._held))
+
+
+def _mark(value: object) -> object:
+    """Equal for what cannot have changed."""
+    if isinstance(value, int | float | complex | str | np.generic):
+        return type(value), repr(value)
+    return (type(value), len(value)) if isinstance(value, list | tuple | dict) else id(value)
+
+
+def refuse_overlap(given: list[Any], written: Iterable[int]) -> None:
+    """A trace takes its arguments for separate arrays, so that a write to one does not show in another."""
+
+    def memory(x: Any) -> object:
+        return id(_aliases.memory_of(x)) if isinstance(x, Array) else None
+
+    sharing = defaultdict(list)
+    for number, each in enumerate(given):
+        if isinstance(each, Array | np.ndarray):
+            sharing[memory(each)].append(number)
+    for number in written:
+        if any(
+            other != number and np.shares_memory(given[number], given[other])
+            for other in sharing[memory(given[number])]
+        ):
+            raise TracingError("jit: the function writes to an argument that shares memory with another: pass a copy")
