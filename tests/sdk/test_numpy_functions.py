@@ -70,6 +70,13 @@ la.outer(v, u) | la.cross(q, p, axis=-2) | la.matmul(x, v) | la.tensordot(x, x) 
 np.fft.fft(x, 6, 0) | np.fft.ifft(z, norm='ortho') | np.fft.rfft(f) | np.fft.irfft(z, 5) | np.fft.hfft(z) | np.fft.ihfft(k, norm='forward')
 np.fft.fft2(s) | np.fft.ifft2(z, (2, 5)) | np.fft.rfft2(s) | np.fft.irfft2(z) | np.fft.fftn(s, (2, -1), (0, 2)) | np.fft.ifftn(s)
 np.fft.rfftn(s, axes=(2, 1)) | np.fft.irfftn(z, (4, 3), (0, 1)) | np.fft.fftshift(s) | np.fft.ifftshift(x, 0)
+np.gradient(x) | np.gradient(k, 0.3, axis=1) | np.gradient(s, 2, v[0], 0.1) | np.gradient(f, v[0], axis=(1, 0))
+np.convolve(v, [0.1, 0.2]) | np.convolve(i, k.ravel(), 'same') | np.convolve(z[0], z[1], 'valid') | np.convolve(b[0], b[1]) | np.convolve(v, n[2])
+np.correlate(z.ravel(), z[0], 'full') | np.correlate(x.ravel(), v, 'same') | np.correlate(u, u) | np.convolve(u, 2)
+np.lib.stride_tricks.sliding_window_view(x.T, (2, 3)) | w = np.lib.stride_tricks.sliding_window_view(s, 2, -1); s += 1; w
+np.histogram(x, 5, (-1, 1)) | np.histogram(n, [0, 1, 1, 7]) | np.histogram(u, 4, (0, 200), density=True) | np.histogram(f, [-1, 0.1, np.inf])
+np.digitize(n, [0, 2, 7]) | np.digitize(f, [-0.1, 0.1], True) | np.unravel_index(s.argmax(), s.shape) | np.unravel_index(i, 3)
+np.select([b, x > 0], [k, 0.1], -1) | np.select([x < 0], [v])
 np.sin(x) | np.arccosh(p) | np.power(x, 2) | np.hypot(x, host) | host - x | np.float32(2) * f | np.fmax(n, 1) | np.fmin(n, n[::-1])
 np.fabs(k) | np.radians(k) | np.rad2deg(x) | np.left_shift(k, 2) | np.invert(b) | np.divmod(x, 0.3) | np.vecdot(x, x, axis=0)
 np.add(u, u, dtype=np.int32) | np.divide(f, 3, dtype=np.float64) | np.multiply(x, 2, dtype=int, casting='unsafe')
@@ -97,6 +104,7 @@ WAITING = """
 np.nonzero(k) | np.where(b) | b.nonzero() | np.flatnonzero(n) | np.argwhere(s > 0) | np.argwhere(v[0]) | np.repeat(v, i)
 np.unique(n) | np.unique(k, True, True, True) | np.unique(n, return_counts=True, equal_nan=False) | np.unique(i, axis=0)
 np.unique_all(k) | np.unique_counts(n) | np.unique_inverse(b) | np.sort(np.unique_values(k)) | np.unique(x[:0])
+np.histogram(x) | np.histogram(k, 7) | np.histogram(f, 3, density=True) | np.histogram(v[:1]) | np.histogram(x, np.sort(v)) | np.histogram(x, 2, (v[1], v[2]))
 np.bincount(i) | np.bincount(i, v, minlength=6) | la.eig(q) | la.eig(p) | la.eigvals(p) | la.eigvals(z)
 np.allclose(x, x + 1e-9), np.allclose(n, n), np.array_equal(n, n, equal_nan=True), np.array_equal(x, v), 9 in k
 host += x; 0 | np.copyto(host, x, where=b) | np.sum(s, 0, out=host) is host | x.item(5), x.item(1, 2), k.tobytes()
@@ -104,13 +112,13 @@ host += x; 0 | np.copyto(host, x, where=b) | np.sum(s, 0, out=host) is host | x.
 [{0: 'a', 1: 'b'}.get(each) for each in i], len(set(i)) | np.add.at(x, b, 2) | np.zeros(3, like=x) | np.array2string(k)
 """
 THROUGH_HOST = """
-np.histogram(x, 3) | np.interp(x, np.sort(v), v) | np.gradient(x) | la.lstsq(f, f[:, 0]) | np.cbrt(x) | np.modf(x) | np.trapezoid(x)
+np.histogram(x, 3, weights=x) | np.interp(x, np.sort(v), v) | np.gradient(x, edge_order=2) | np.digitize(x, [1, 0]) | la.lstsq(f, f[:, 0]) | np.cbrt(x) | np.modf(x) | np.trapezoid(x)
 np.block([[x, k], [k, host]]) | np.apply_along_axis(np.sum, 0, x) | np.nanargmax(n, 1) | x.compress([1, 0, 1], 0) | np.delete(v, i)
 np.pad(x, 1, 'mean') | np.pad(x, 1, 'reflect', reflect_type='odd') | np.unique(k, axis=1) | np.cov(x, aweights=v * v) | np.cov(z)
 np.mean(k, dtype=int) | np.var(x, where=b) | np.quantile(x, 0.3, method='nearest') | np.average(x, returned=True) | np.sum(x, 0, out=i) is i
 np.add.reduceat(v, [0, 2]) | np.subtract.reduce(x) | np.maximum.at(v, i, 1) | np.cbrt(x, out=x, where=b) is x | np.add.at(i, [0, 0], 0.5)
 np.putmask(x, b, 7) | np.place(x[1:], b[1:], [1, 2]) | np.fill_diagonal(f, 0, wrap=True) | np.dot(q[0], x, x) is x
-np.rollaxis(s, 2)[0] = 5; 0 | np.hsplit(x, 2)[1][...] = 0; 0 | np.lib.stride_tricks.sliding_window_view(v[::-1], 2)
+np.rollaxis(s, 2)[0] = 5; 0 | np.hsplit(x, 2)[1][...] = 0; 0 | np.lib.stride_tricks.sliding_window_view(v[::-1], 2, writeable=True)
 """
 
 
@@ -149,7 +157,7 @@ def test_what_we_lack_goes_through_the_host_with_one_warning(code, monkeypatch):
 def test_every_function_that_has_a_counterpart_has_a_case():
     """A new name here takes over NumPy's function of that name, and so must mean the same."""
     text = (LAZY + WAITING).replace("la.", "np.linalg.")
-    named = {eval(name) for name in re.findall(r"np\.(?:linalg\.|fft\.)?\w+(?=\()", text)}
+    named = {eval(name) for name in re.findall(r"np\.(?:\w+\.)*\w+(?=\()", text)}
     assert {each for each in get_overridable_numpy_array_functions() if functions.counterpart(each)} <= named
 
 
@@ -164,6 +172,7 @@ np.take(v, [4]) | np.take_along_axis(x, i, 0) | np.sort(x, 2) | np.partition(v, 
 np.einsum('ij,jk', x, x) | np.einsum('i', x) | np.einsum('ij->k', x) | np.einsum('ii', x) | np.einsum('i,i', v) | np.einsum('...i->i', x)
 np.tensordot(x, x, 1) | np.vdot(v, u) | la.inv(x) | la.cholesky(v) | la.norm(s, 2) | la.norm(v, 'fro') | la.matrix_power(x, 2)
 np.fft.fft(x, 0) | np.fft.rfft(z) | np.fft.fft(x, norm='half') | np.cov(x, ddof=0.5) | np.cov(x, fweights=[1, -1, 1, 1])
+np.unravel_index(i, 2)[0].tolist() | np.histogram(n) | np.histogram(x, 0) | np.gradient(x[:1]) | np.convolve(x, v) | np.select([k], [k])
 np.bincount(k[0]) | np.bincount(v) | np.nonzero(v[0]) | x.T.reshape(-1, copy=False) | np.imag(x).fill(1) | np.fill_diagonal(v, 1)
 np.putmask(np.broadcast_to(v, (3, 4)), b, 0) | np.broadcast_to(v, (3, 4))[i[0]].fill(0) | np.broadcast_to(v[0], 2).fill(0) | x.astype(int, casting='safe')
 """),
@@ -176,9 +185,9 @@ def test_the_error_is_numpys(code):
 
 
 def test_arrays_in_any_container_reach_the_host(monkeypatch):
-    monkeypatch.setattr(host, "_warned", {"numpy.select"})
-    x = vf.asarray([1, 2])
-    assert np.select(collections.deque([x > 1]), collections.deque([x])).tolist() == [0, 2]
+    monkeypatch.setattr(host, "_warned", {"numpy.lexsort"})
+    x = vf.asarray([2, 1])
+    assert np.lexsort(collections.deque([x, x])).tolist() == [1, 0]
 
 
 def test_another_librarys_arrays_get_their_turn():

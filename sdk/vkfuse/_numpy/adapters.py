@@ -15,6 +15,7 @@ from vkfuse import _aliases, _selection, linalg
 from vkfuse._array import Array, Like, as_operand, view_of, wrap
 from vkfuse._conversion import asarray, promoted
 from vkfuse._methods import Casting
+from vkfuse._numpy.composites import COMPOSITES
 from vkfuse._numpy.outputs import deliver
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.graph import Node
@@ -142,6 +143,7 @@ def _shares(test: Callable[..., bool], a: Like, b: Like, /, max_work: Any = None
 
 
 ADAPTERS: dict[str, Callable[..., Any]] = {
+    **COMPOSITES,
     "cov": _cov,
     "corrcoef": _corrcoef,
     "cross": _cross,

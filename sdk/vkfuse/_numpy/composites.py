@@ -1,0 +1,129 @@
+"""NumPy's functions for signals, images and histograms, in their usual forms, so that those stay in the daemon.
+
+Each has NumPy's parameters, and raises NotImplementedError for a case that it leaves to NumPy.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+import vkfuse as vf
+from vkfuse._array import Array, Like, as_array, view_of, wrap
+from vkfuse._conversion import asarray, promoted
+from vkfuse._indexing import Axis, ShapeLike, along, as_axes, as_shape
+from vkfuse_plan import dtypes, graph, indexed, layout
+
+
+def _windows(x: Like, window_shape: Any, axis: Any = None) -> Array:
+    if not isinstance(x, Array) or x.size == 0:
+        raise NotImplementedError
+    # NumPy works out the strides, on bytes that are never touched.
+    windows = sliding_window_view(np.empty(x.shape, np.uint8), window_shape, axis)
+    return view_of(x, layout.strided(windows.shape, windows.strides), is_writable=False)
+
+
+def _correlate(a: Like, v: Like, mode: str = "valid") -> Array:
+    a, v = promoted(a, v)
+    if (a.ndim, v.ndim) != (1, 1) or not 0 < v.size <= a.size or mode not in ("valid", "same", "full"):
+        raise NotImplementedError
+    widths = {"valid": (0, 0), "same": (v.size // 2, (v.size - 1) // 2), "full": (v.size - 1, v.size - 1)}[mode]
+    wide = dtypes.working(a.dtype)
+    terms = _windows(vf.pad(a.astype(wide), widths), v.size) * v.astype(wide).conj()
+    # The padding adds no terms, not even the NaN of zero times infinity.
+    is_inside = _windows(vf.pad(vf.ones(a.size, dtypes.BOOL), widths), v.size)
+    return vf.sum(terms, 1, wide, where=True if mode == "valid" else is_inside).astype(a.dtype, copy=False)
+
+
+def _convolve(a: Like, v: Like, mode: str = "full") -> Array:
+    longer, shorter = sorted(map(vf.atleast_1d, promoted(a, v)), key=len, reverse=True)
+    return _correlate(longer, shorter[::-1].conj(), mode)
+
+
+def _gradient(f: Like, *varargs: Any, axis: Axis = None) -> Array | tuple[Array, ...]:
+    x = asarray(f)
+    axes = as_axes("gradient", axis, x.ndim)
+    steps = varargs * len(axes) if len(varargs) == 1 else varargs or (1.0,) * len(axes)
+    if len(steps) != len(axes) or any(map(np.ndim, steps)) or x.dtype.kind == "b" or min(x.shape, default=0) < 2:
+        raise NotImplementedError
+    x = x.astype(dtypes.floating(x.dtype), copy=False)
+
+    def slopes(axis: int, step: Any) -> Array:
+        def part(start: int | None, stop: int | None) -> Array:
+            return x[along(axis, slice(start, stop))]
+
+        first, last = (part(1, 2) - part(0, 1)) / step, (part(-1, None) - part(-2, -1)) / step
+        return vf.concat([first, (part(2, None) - part(0, -2)) / (2.0 * step), last], axis).astype(x.dtype, copy=False)
+
+    found = tuple(map(slopes, axes, steps))
+    return found[0] if len(found) == 1 else found
+
+
+def _beside(edges: NDArray[Any], x: Array) -> Array:
+    """Edges that float32 holds exactly need not take narrow values to float64, which not every GPU has."""
+    with np.errstate(over="ignore"):
+        narrow = edges.astype(dtypes.FLOAT32)
+    return asarray(narrow if np.can_cast(x.dtype, dtypes.FLOAT32) and np.array_equal(narrow, edges) else edges)
+
+
+def _digitize(x: Like, bins: Like, right: bool = False) -> Array:
+    edges = np.asarray(bins)
+    x = as_array(x, edges)
+    if edges.ndim != 1 or "c" in (x.dtype.kind, edges.dtype.kind) or not np.all(edges[:-1] <= edges[1:]):
+        raise NotImplementedError
+    return vf.searchsorted(_beside(edges, x), x, side="left" if right else "right")
+
+
+def _histogram(a: Like, bins: Any = 10, range: Any = None, density: bool | None = None) -> tuple[Array, Array]:
+    """Waits for the least and the largest value, unless the range or the edges are given."""
+    if not isinstance(a, Array) or a.dtype.kind in "bc" or a.size == 0 or isinstance(bins, str):
+        raise NotImplementedError
+    x = a.ravel()
+    ends = vf.stack([x.min(), x.max()]).numpy() if range is None and np.ndim(bins) == 0 else np.empty(0, x.dtype)
+    bounds = None if range is None else [each.numpy()[()] if isinstance(each, Array) else each for each in range]
+    edges = np.histogram_bin_edges(ends, np.asarray(bins), bounds)  # type: ignore[arg-type]
+    if edges.size < 2:
+        raise NotImplementedError
+    table = _beside(edges, x)
+    # The last bin holds its upper edge. What lies outside goes to one more bin at each end.
+    places = vf.searchsorted(table[:-1], x, side="right") + ~(x <= table[-1:])
+    empty, one = graph.full((edges.size + 1,), 0, dtypes.INT64), graph.constant(1, dtypes.INT64)
+    counts = wrap(indexed.scatter(empty, [places._node], one, add=True, check=False), places)[1:-1].copy()
+    return counts / np.diff(edges).astype(dtypes.FLOAT64) / counts.sum() if density else counts, asarray(edges)
+
+
+def _unravel_index(indices: Like, shape: ShapeLike) -> tuple[Array, ...]:
+    rest, lengths = asarray(indices), as_shape(shape)
+    if rest.dtype.kind not in "iu" or not lengths or not 0 < (size := math.prod(lengths)) < 1 << 63:
+        raise NotImplementedError
+    rest = rest.astype(dtypes.INT64)
+    rest, found = wrap(graph.checked(rest._node, ((rest < 0) | (rest >= size))._node, "flat_index"), rest), []
+    for n in lengths[:0:-1]:
+        rest, index = vf.divmod(rest, n)
+        found.append(index)
+    return (rest, *found[::-1])
+
+
+def _select(condlist: Sequence[Like], choicelist: Sequence[Like], default: Like = 0) -> Array:
+    masks = list(map(asarray, condlist))
+    if not masks or len(masks) != len(choicelist) or any(each.dtype != dtypes.BOOL for each in masks):
+        raise NotImplementedError
+    *choices, chosen = promoted(*choicelist, default, are_numbers_weak=True)
+    for mask, choice in zip(masks[::-1], choices[::-1], strict=True):
+        chosen = vf.where(mask, choice, chosen)
+    return chosen
+
+
+COMPOSITES: dict[str, Callable[..., Any]] = {
+    "lib.stride_tricks.sliding_window_view": _windows,
+    "correlate": _correlate,
+    "convolve": _convolve,
+    "gradient": _gradient,
+    "digitize": _digitize,
+    "histogram": _histogram,
+    "unravel_index": _unravel_index,
+    "select": _select,
+}
