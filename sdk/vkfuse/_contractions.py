@@ -173,8 +173,10 @@ def _paired(name: str, a: Like, b: Like, axis_of_b: int) -> Array:
 
 def dot(a: Like, b: Like, /) -> Array:
     """NumPy's `dot`. As there, Python numbers are not weak."""
-    if type(a) is Array and type(b) is Array and 0 < a.ndim <= 2 and 0 < b.ndim <= 2 and a.shape[-1] == b.shape[0]:
-        return matmul(a, b)
+    if type(a) is Array and type(b) is Array:
+        left, right = a._node.shape, b._node.shape
+        if 0 < len(right) <= 2 and left[-1:] == right[:1]:
+            return matmul(a, b)
     return _paired("dot", a, b, -2)
 
 

@@ -167,8 +167,8 @@ def clip(
     if x.dtype.kind in "iu":  # a Python integer beyond the dtype's range bounds nothing
         min = None if type(min) is int and min <= np.iinfo(x.dtype).min else min
         max = None if type(max) is int and max >= np.iinfo(x.dtype).max else max
-    raised = x.copy() if min is None else maximum(x, min)
-    return raised if max is None else minimum(raised, max)
+    node = x._node if min is None else apply("maximum", x._node, as_operand(min, x))
+    return wrap(node if max is None else apply("minimum", node, as_operand(max, x)), x, min, max)
 
 
 def _part(name: str, x: Array) -> Array:

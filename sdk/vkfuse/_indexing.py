@@ -25,32 +25,42 @@ def out_of_bounds(index: int, axis: int, length: int) -> IndexError:
 def select(shape: Shape, key: Key) -> Layout:
     """The elements that `x[key]` picks from an array of `shape`."""
     indices = key if isinstance(key, tuple) else (key,)
-    ellipses = sum(index is Ellipsis for index in indices)
-    indexed = sum(index is not None for index in indices) - ellipses
+    ellipses = indexed = 0
+    for index in indices:
+        if index is Ellipsis:
+            ellipses += 1
+        elif index is not None:
+            indexed += 1
     if ellipses > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     if indexed > len(shape):
         raise IndexError(f"too many indices for array: array is {len(shape)}-dimensional, but {indexed} were indexed")
-    axes = enumerate(zip(shape, layout.dense(shape).strides, strict=True))
-    picked: list[tuple[int, int]] = []
-    offset = 0
+    steps = layout.dense(shape).strides
+    lengths: list[int] = []
+    strides: list[int] = []
+    axis = offset = 0
     for index in indices:
         if index is None:
-            picked.append((1, 0))
+            lengths.append(1)
+            strides.append(0)
         elif index is Ellipsis:
-            picked += [next(axes)[1] for _ in range(len(shape) - indexed)]
+            end = axis + len(shape) - indexed
+            lengths += shape[axis:end]
+            strides += steps[axis:end]
+            axis = end
         else:
-            axis, (n, stride) = next(axes)
+            n = shape[axis]
             if isinstance(index, slice):
-                chosen = range(*index.indices(n))
-                picked.append((len(chosen), stride * chosen.step))
-                offset += stride * chosen.start
+                chosen = range(n)[index]
+                lengths.append(len(chosen))
+                strides.append(0 if len(chosen) == 1 else steps[axis] * chosen.step)
+                offset += steps[axis] * chosen.start
             elif -n <= (position := operator.index(index)) < n:
-                offset += stride * (position % n)
+                offset += steps[axis] * (position % n)
             else:
                 raise out_of_bounds(position, axis, n)
-    picked += [each for _, each in axes]
-    return layout.strided(as_shape([n for n, _ in picked]), [stride for _, stride in picked], offset)
+            axis += 1
+    return Layout(_within_rank((*lengths, *shape[axis:])), (*strides, *steps[axis:]), offset)
 
 
 select_row = functools.lru_cache(maxsize=4096)(select)
@@ -80,7 +90,10 @@ def along(axis: int, index: Any) -> tuple[Any, ...]:
 
 
 def as_lengths(shape: ShapeLike) -> Shape:
-    lengths = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
+    return _within_rank(tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),))
+
+
+def _within_rank(lengths: Shape) -> Shape:
     if len(lengths) > MAX_RANK:
         raise ValueError(f"an array has at most {MAX_RANK} dimensions, not {len(lengths)}")
     return lengths

@@ -208,7 +208,7 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
         leaves = [leaf if type(leaf) is Array else live(leaf) for leaf in given]
         key = outline, tuple(map(signature, leaves)), fusion_switch.get()
         result: R
-        if (traced := cache.pop(key, None)) is not None and Attributes(leaves).are_still(traced.attributes):
+        if (traced := cache.pop(key, None)) is not None and traced.attributes.are_still_in(leaves):
             cache[key] = traced
             # It may hold arrays of a daemon that has gone, which tracing makes again.
             with contextlib.suppress(ArrayLost):

@@ -16,7 +16,8 @@ from vkfuse_plan.plan import NanPolicy
 
 
 def matmul(x1: Like, x2: Like, /) -> Array:
-    x1, x2 = as_array(x1, x2), as_array(x2, x1)
+    if type(x1) is not Array or type(x2) is not Array:
+        x1, x2 = as_array(x1, x2), as_array(x2, x1)
     a, b = x1._node, x2._node
     if not a.shape or not b.shape:
         raise ValueError(f"matmul: {a.shape} @ {b.shape}: an operand has no dimensions; use * for scalars")

@@ -47,7 +47,7 @@ class Attributes:
     """All that the objects among a call's arguments hold, such as the weights in `self`, which a trace fixes."""
 
     def __init__(self, leaves: Iterable[Any]) -> None:
-        self._held: list[object] = []
+        self._held: list[object] = []  # kept, so that nothing else can get their ids
         self._contents: list[object] = []
         waiting, seen = [leaf for leaf in leaves if type(leaf) not in _PLAIN], set[int]()
         argument_ids = set(map(id, waiting))
@@ -67,9 +67,13 @@ class Attributes:
             elif (state := object.__getstate__(each)) is not None:
                 for part in state if isinstance(state, tuple) else (state,):
                     waiting += (part or {}).values()
+        self._marks = list(map(_mark, self._held))
 
-    def are_still(self, earlier: "Attributes") -> bool:
-        return self._contents == earlier._contents and list(map(_mark, self._held)) == list(map(_mark, earlier._held))
+    def are_still_in(self, leaves: list[Any]) -> bool:
+        if _PLAIN.issuperset(map(type, leaves)):
+            return True
+        now = Attributes(leaves)
+        return now._contents == self._contents and now._marks == self._marks
 
 
 def _mark(value: object) -> object:

@@ -12,12 +12,16 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike
 
+import vkfuse as vf
 from vkfuse._array import Array, Like, as_operand, wrap
 from vkfuse._conversion import asarray
 from vkfuse._indexing import ShapeLike, as_axis, as_shape
+from vkfuse._reductions import scan
+from vkfuse._sorting import gathered
 from vkfuse._tracing import tracing
 from vkfuse_plan import dtypes, graph, indexed, ops, ordering
 from vkfuse_plan.dtypes import FLOAT32, FLOAT64, UINT64, DType
+from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node, Operand, apply
 from vkfuse_plan.layout import Shape
 
@@ -96,6 +100,10 @@ class Generator:
         self._draws = itertools.count(first_draw)
 
     def __reduce__(self) -> tuple[type["Generator"], tuple[int, int]]:
+        if tracing.get() is not None:
+            raise TracingError(
+                "jit: a generator's state is not known while tracing: copy it outside, and pass the copy"
+            )
         self._draws = itertools.count(draw := next(self._draws))
         return Generator, (self._key, draw)
 
@@ -217,6 +225,49 @@ class Generator:
         order = self.permutation(array.shape[axis])._node
         shuffled = indexed.gather(graph.move_axis(array._node, axis, 0), [order], check=False)
         return wrap(graph.move_axis(shuffled, 0, axis), array)
+
+    def shuffle(self, x: Array, axis: SupportsIndex = 0) -> None:
+        """`permutation` in place."""
+        if not isinstance(x, Array | np.ndarray):
+            raise TypeError(f"shuffle: takes an array, not {type(x).__name__}")
+        x[...] = self.permutation(x, axis)
+
+    def choice(
+        self, a: Like, size: ShapeLike | None = None, replace: bool = True, p: "Like | None" = None,
+        axis: SupportsIndex = 0, shuffle: bool = True,
+    ) -> Array:  # fmt: skip
+        """Samples along `axis` of an array, or of `arange(a)` for an integer, with the probabilities `p`."""
+        population = None if np.ndim(a) == 0 else asarray(a)
+        axis = 0 if population is None else as_axis("choice", axis, population.ndim)
+        n = operator.index(a) if population is None else population.shape[axis]  # type: ignore[arg-type]
+        count = math.prod(shape := _shape_for("choice", size))
+        if count > max(n, 0) and (n <= 0 or not replace):
+            raise ValueError(f"choice: cannot take {count} samples from {n}" + " without replacement" * (n > 0))
+        if p is not None:
+            index = self._weighted(_probabilities(p, n, 0 if replace else count), count, replace=replace)
+        else:
+            index = self.integers(n, size=count) if replace else self.permutation(n)[:count]
+        index = wrap(graph.reshape(index._node, shape), index)
+        return index if population is None else gathered(population, index, axis)
+
+    def _weighted(self, p: Array, count: int, *, replace: bool) -> Array:
+        if replace:
+            # A sum in parallel rounds unevenly, and must neither fall nor rise where p is zero.
+            totals = scan("max", vf.where(p > 0, vf.cumsum(p), 0), 0, None)
+            return vf.searchsorted(totals / totals[-1], self.random(count, p.dtype), side="right")
+        # Each waits an exponential time at its own rate, and the first to come are drawn.
+        return vf.argsort(vf.where(p > 0, -vf.log1p(-self.random(p.shape, p.dtype)) / p, math.nan))[:count]
+
+
+def _probabilities(p: Like, n: int, least_count: int) -> Array:
+    """`p`, which must have `least_count` that are not zero. In a vkfuse array, its faults come with the read."""
+    (given,) = _parameters("choice", p)
+    if np.shape(given) != (n,):
+        raise ValueError(f"choice: p must have shape ({n},), not {np.shape(given)}")
+    given = given.astype(_dtype_for("choice", None, given))
+    is_sound = abs(given.sum() - 1) <= math.sqrt(np.finfo(given.dtype).eps)
+    is_sound &= (given >= 0).all() & (np.count_nonzero(given) >= least_count)
+    return wrap(_unless(~is_sound, "bad_probabilities", (array := asarray(given))._node), array)
 
 
 def _whole(bound: Any) -> Any:

@@ -217,11 +217,11 @@ def matmul(a: Node, b: Node) -> Node:
     batch = layout.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     assert batch is not None
     shape = (*batch, a.shape[-2], b.shape[-1])
-    if a.size == 0 or b.size == 0:
+    if 0 in a.shape or 0 in b.shape:
         return full(shape, 0, a.dtype)
-    return Node(
-        ops.MATMUL, (broadcast_to(a, batch + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:])), shape, a.dtype
-    )
+    if batch:
+        a, b = broadcast_to(a, batch + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:])
+    return Node(ops.MATMUL, (a, b), shape, a.dtype)
 
 
 def assign(base: Node, region: Layout, values: Node) -> Node:

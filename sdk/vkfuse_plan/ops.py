@@ -193,6 +193,7 @@ FAULTS: dict[str, tuple[type[Exception], str]] = {
     "negative_scale": (ValueError, "normal: scale must not be negative"),
     "negative_span": (ValueError, "uniform: high must not be less than low"),
     "endless_span": (OverflowError, "uniform: the range from low to high is not finite in the dtype drawn"),
+    "bad_probabilities": (ValueError, "choice: p must add up to 1, with none negative and enough that are not zero"),
     "empty_range": (ValueError, "integers: no integer lies between low and high"),
     "range_past_dtype": (ValueError, "integers: low or high is out of bounds for the dtype"),
 }

@@ -282,6 +282,12 @@ def test_reading_a_value_inside_is_a_clear_error(provider, read):
 
 
 @on_cpu
+def test_a_function_that_only_numpy_has_is_named(provider):
+    with pytest.raises(vf.TracingError, match=r"no numpy\.trapezoid"):
+        vf.jit(np.trapezoid)(VALUES)
+
+
+@on_cpu
 def test_what_leaks_from_a_trace_is_an_error_and_never_a_stale_value(provider):
     leaked, x = [], vf.asarray(VALUES)
     vf.jit(lambda x, v: leaked.extend([x.sum(), v, x * v]))(x, 1.0)

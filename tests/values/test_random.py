@@ -130,6 +130,37 @@ def test_permutations(provider):
 
 
 @on()
+@pytest.mark.providers("cpu")
+def test_choices_and_shuffles(provider):
+    rng, p = vf.random.default_rng(0), np.array([0, 0.1, 0, 0.6, 0.3, 0])
+    for given in (p, vf.asarray(p, vf.float32)):
+        counts = np.bincount(rng.choice(6, COUNT, p=given).numpy(), minlength=6)
+        assert not counts[p == 0].any() and stats.chisquare(counts[p > 0], COUNT * p[p > 0]).pvalue > LEAST_P
+    draws = vf.stack([rng.choice(6, 3, replace=False, p=p) for _ in range(200)]).numpy()
+    assert_same(np.sort(draws), np.tile([1, 3, 4], (200, 1)))
+    assert stats.chisquare(np.bincount(draws[:, 0])[[1, 3, 4]], 200 * p[p > 0]).pvalue > LEAST_P
+    table = np.arange(12).reshape(3, 4)
+    assert sorted(rng.choice(table, 4, False, axis=1).T.tolist()) == table.T.tolist()
+    assert set(rng.choice([3, 5], 99).tolist()) == {3, 5}
+    for arguments in [(5,), (table,), (table, (2, 5)), (0, 0), (5, (2, 2), False)]:
+        assert rng.choice(*arguments).shape == np.shape(np.random.default_rng(0).choice(*arguments))
+    for arguments in [
+        (0,),
+        (3, 4, False),
+        (5, 1, True, p),
+        (6, 1, True, 2 * p),
+        (6, 4, False, vf.asarray(p)),
+        (2, 1, True, [2, -1]),
+    ]:
+        with pytest.raises(ValueError, match="choice"):
+            rng.choice(*arguments).numpy()
+    rows = np.arange(60).reshape(30, 2)
+    rng.shuffle((x := vf.asarray(rows))[1:])
+    assert x[0].tolist() == [0, 1] and sorted(x.tolist()) == rows.tolist() != x.tolist()
+    with pytest.raises(vf.TracingError, match="copy it outside"):
+        vf.jit(lambda rng: copy.deepcopy(rng).random())(rng)
+
+
 def test_parameters_may_be_arrays(provider):
     rng, ends = vf.random.default_rng(4), np.array([1, 10, 100])
     for given in ends, ends.tolist(), vf.asarray(ends):

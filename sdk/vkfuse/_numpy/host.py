@@ -13,6 +13,7 @@ from vkfuse._array import Array, scalar, view_of
 from vkfuse._client.connection import FallbackWarning, level_of_user
 from vkfuse._conversion import asarray, refuse_masked
 from vkfuse_plan import dtypes, layout
+from vkfuse_plan.errors import TracingError
 
 _warned: set[str] = set()
 
@@ -69,8 +70,13 @@ def through_host(
 ) -> Any:
     """NumPy's result as our arrays, and its writes made to ours. Warns once for each thing that is `lacking`."""
     copies = _Copies()
-    on_host = {name: _mapped(copies.to_host, value) for name, value in kwargs.items()}
-    result = function(*_mapped(copies.to_host, args), **on_host)
+    try:
+        positional, named = _mapped(copies.to_host, (args, list(kwargs.values())))
+    except TracingError as error:
+        if lacking is None:
+            raise
+        raise TracingError(f"jit: vkfuse has no {lacking}, and NumPy cannot compute it on traced values") from error
+    result = function(*positional, **dict(zip(kwargs, named, strict=True)))
     if lacking is not None and lacking not in _warned:
         message = f"vkfuse has no {lacking}: NumPy computes it in this process, on a copy of the values"
         warnings.warn(message, FallbackWarning, stacklevel=level_of_user())
