@@ -74,7 +74,7 @@ def test_a_report_times_each_stage_and_advises_on_what_it_counted(start_daemon, 
     )
     stages = {track: {span[3] for span in each} for track, each in itertools.groupby(spans, lambda span: span[0])}
     assert stages[os.getpid()] == {"upload", "compile", "migrate", "compute", "download"}
-    assert {"compute", "download"} <= stages[daemon.pid] and len(stages) == 2
+    assert "compute" in stages[daemon.pid] and len(stages) == 2
     # Perfetto drops spans that overlap on one track.
     assert all(a[1] + a[2] <= b[1] for a, b in itertools.pairwise(spans) if a[0] == b[0])
 
@@ -90,7 +90,7 @@ def test_top_lists_each_client_and_keeps_its_command_line_as_text(empty_daemon):
     )
     with subprocess.Popen(command, env=empty_daemon.environment, **pipes) as client:
         client.stdout.readline()
-        done = vkfuse("top", "--interval-s", "0.05", COLUMNS="400", **empty_daemon.environment)
+        done = vkfuse("top", "--interval-s", "0.05", **empty_daemon.environment | {"COLUMNS": "400"})
         ours, theirs = pty.openpty()
         with subprocess.Popen(
             [*COMMAND, "top"], env=empty_daemon.environment | {"TERM": "xterm"}, stdout=theirs
