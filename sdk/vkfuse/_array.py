@@ -34,7 +34,7 @@ _BASIC_INDICES = frozenset({int, slice, EllipsisType, NoneType, np.intp})
 
 def _forward(name: str) -> Callable[["Array", Like], "Array"]:
     def method(self: "Array", other: Like) -> "Array":
-        if type(other) is Array or isinstance(other, _OPERAND_TYPES):
+        if isinstance(other, (Array, _OPERAND_TYPES)):
             return vf.__dict__[name](self, other)  # type: ignore[no-any-return]
         return NotImplemented  # type: ignore[no-any-return]
 

@@ -11,6 +11,7 @@ from vkfuse import _flush
 from vkfuse._array import Array, Like, copy_of, mutable, settle, wrap
 from vkfuse._client.session import session
 from vkfuse._device import check_device
+from vkfuse._live_float import LiveFloat
 from vkfuse_plan import dtypes, graph
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.limits import MAX_RANK
@@ -101,8 +102,8 @@ def asarray(
     if leaves <= _PYTHON_TYPES:
         values = _from_python(obj, wanted)
     elif isinstance(obj, list | tuple) and not all(map(_is_numpys, leaves - _PYTHON_TYPES)):
-        if wanted is None and all(issubclass(kind, Array) and kind is not Array for kind in leaves - _PYTHON_TYPES):
-            wanted = dtypes.DEFAULTS[complex if complex in leaves else float]  # Python's numbers, some of them live
+        if wanted is None and leaves - _PYTHON_TYPES == {LiveFloat}:
+            wanted = dtypes.DEFAULTS[complex if complex in leaves else float]
         return vf.stack(obj if wanted is None else [asarray(each, wanted) for each in obj])
     else:
         values = on_host(obj)

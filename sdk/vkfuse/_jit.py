@@ -11,8 +11,8 @@ import numpy as np
 from vkfuse import _aliases, _flush
 from vkfuse._array import Array, mutable, settle, view_of, wrap
 from vkfuse._client.session import Replay, fusion_switch, session, stored
-from vkfuse._live_float import LiveFloat
-from vkfuse._signatures import ESCAPED, Attributes, live, refuse_overlap, signature
+from vkfuse._live_float import LiveFloat, LiveNumber
+from vkfuse._signatures import ESCAPED, Attributes, live, refuse_overlap, signature, watching_draws
 from vkfuse._tracing import Tracer, tracing
 from vkfuse._trees import Outline, flatten, unflatten
 from vkfuse.random import Generator
@@ -66,7 +66,8 @@ class _Traced:
         args, kwargs = arguments = unflatten(outline, iter(stand_ins))
         token = tracing.set(tracer)
         try:
-            result = function(*args, **kwargs)
+            with watching_draws(function, self.attributes):
+                result = function(*args, **kwargs)
         finally:
             tracing.reset(token)
         after: list[Any] = []
@@ -130,8 +131,8 @@ class _Traced:
         self._replay = Replay(Trace((tuple(fixed_rows), numbers, fused), [], [], []))
 
     def _other_recipe(self, result: Any) -> Callable[[list[Any], list[Array]], Any]:
-        if type(result) is LiveFloat:
-            number = self._own(result._as_operand())
+        if isinstance(result, LiveNumber):
+            number = self._own(result._node.attr)
         elif type(result) is Generator and result in self._tracer.generators:
             number = self._tracer.generators[result]
         elif isinstance(result, np.ndarray):  # the caller may write to it

@@ -1,8 +1,8 @@
-"""What a traced function gets in the place of a Python float."""
+"""What a traced function gets in the place of a Python float, and of what Python would make of it."""
 
 import operator
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,36 +14,31 @@ from vkfuse_plan import dtypes, ops
 from vkfuse_plan.graph import Node, Unknown
 
 
-class LiveFloat(Array):
-    """Beside arrays it is weak, as a float is. Among numbers, each call does the arithmetic again on the host.
-
-    It is no subclass of `float`, whose value functions such as `math.sqrt` would take without asking.
-    """
+class LiveNumber(Array):
+    """Among numbers, each call does the arithmetic again on the host, by Python's rules."""
 
     __slots__ = ("_tracer", "number")
+    _sample: ClassVar[float]
 
-    def __init__(self, tracer: Tracer, number: int) -> None:
-        super().__init__(Node(ops.INPUT, (), (), dtypes.FLOAT32, Unknown(tracer, number, is_weak=True)), Clock.now)
+    def __init__(self, tracer: Tracer, number: int, node: Node) -> None:
+        super().__init__(node, Clock.now)
         self._tracer = tracer
         self.number = number
-
-    def _as_operand(self) -> Unknown:
-        unknown: Unknown = self._node.attr
-        return unknown
 
     def _on_host(self, function: Callable[..., Any], *operands: Any) -> Array | None:
         """None unless all operands are numbers."""
         tracer = self._tracer
-        if not all(isinstance(x, int | float) or (type(x) is LiveFloat and x._tracer is tracer) for x in operands):
+        if not all(x._tracer is tracer if isinstance(x, LiveNumber) else isinstance(x, int | float) for x in operands):
             return None
         with np.errstate(all="ignore"):
-            sample = function(*(1.0 if type(x) is LiveFloat else type(x)(1) for x in operands))
+            sample = function(*(x._sample if isinstance(x, LiveNumber) else type(x)(1) for x in operands))
         if isinstance(sample, tuple):
             return None
-        number = tracer.step(function, *(x.number if type(x) is LiveFloat else tracer.fixed(x) for x in operands))
-        return (
-            LiveFloat(tracer, number) if type(sample) is float else wrap(tracer.scalar(number, np.dtype(type(sample))))
-        )
+        number = tracer.step(function, *(x.number if isinstance(x, LiveNumber) else tracer.fixed(x) for x in operands))
+        if type(sample) is float:
+            return LiveFloat(tracer, number)
+        node = tracer.scalar(number, np.dtype(type(sample)))
+        return LiveBool(tracer, number, node) if type(sample) is bool else wrap(node)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         result = self._on_host(ufunc, *inputs) if method == "__call__" and not options else None
@@ -66,6 +61,28 @@ class LiveFloat(Array):
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
+
+
+class LiveFloat(LiveNumber):
+    """Beside arrays it is weak, as a float is.
+
+    It is no subclass of `float`, whose value functions such as `math.sqrt` would take without asking.
+    """
+
+    __slots__ = ()
+    _sample = 1.0
+
+    def __init__(self, tracer: Tracer, number: int) -> None:
+        super().__init__(tracer, number, Node(ops.INPUT, (), (), dtypes.FLOAT32, Unknown(tracer, number, is_weak=True)))
+
+    def _as_operand(self) -> Unknown:
+        unknown: Unknown = self._node.attr
+        return unknown
+
+
+class LiveBool(LiveNumber):
+    __slots__ = ()
+    _sample = True
 
 
 def _is_array(x: Any) -> bool:
@@ -94,14 +111,14 @@ def _method(function: Callable[..., Any], name: str, *, is_reflected: bool = Fal
 
 _ARITHMETIC = {
     "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide",
-    "mod": "remainder", "pow": "pow",
+    "mod": "remainder", "pow": "pow", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
 }  # fmt: skip
 _OTHERS = {
     "neg": "negative", "pos": "positive", "abs": "abs", "eq": "equal", "ne": "not_equal", "lt": "less",
     "le": "less_equal", "gt": "greater", "ge": "greater_equal",
 }  # fmt: skip
 for _short, _name in (_ARITHMETIC | _OTHERS).items():
-    setattr(LiveFloat, f"__{_short}__", _method(getattr(operator, _short), _name))
+    setattr(LiveNumber, f"__{_short}__", _method(getattr(operator, f"__{_short}__"), _name))
 for _short, _name in _ARITHMETIC.items():
-    setattr(LiveFloat, f"__i{_short}__", _method(getattr(operator, _short), _name))
-    setattr(LiveFloat, f"__r{_short}__", _method(getattr(operator, _short), _name, is_reflected=True))
+    setattr(LiveNumber, f"__i{_short}__", _method(getattr(operator, f"__{_short}__"), _name))
+    setattr(LiveNumber, f"__r{_short}__", _method(getattr(operator, f"__{_short}__"), _name, is_reflected=True))

@@ -1,8 +1,12 @@
 """What decides whether a call of a jitted function can replay an earlier trace."""
 
+import contextlib
+import inspect
+import pickle
 import random
+import warnings
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +14,7 @@ import numpy as np
 
 from vkfuse import _aliases
 from vkfuse._array import Array, scalar
+from vkfuse._client.connection import level_of_user
 from vkfuse._conversion import asarray
 from vkfuse.random import Generator
 from vkfuse_plan.errors import TracingError
@@ -36,6 +41,8 @@ def signature(leaf: Any) -> object:
         raise TracingError(ESCAPED)
     if isinstance(leaf, _HOSTS_GENERATORS):
         raise TypeError(f"jit: every call would repeat the draws of this {kind.__name__}: use vf.random.default_rng")
+    if isinstance(leaf, Iterator):
+        raise TypeError(f"jit: a {kind.__name__} would be read only while tracing: pass its items")
     if hasattr(kind, "__array__") or hasattr(kind, "__array_interface__"):
         raise TypeError(f"jit: the values of a {kind.__name__} are not live: pass it through vf.asarray")
     if not isinstance(leaf, Hashable):
@@ -81,6 +88,28 @@ def _mark(value: object) -> object:
     if isinstance(value, int | float | complex | str | np.generic):
         return type(value), repr(value)
     return (type(value), len(value)) if isinstance(value, list | tuple | dict) else id(value)
+
+
+@contextlib.contextmanager
+def watching_draws(function: Callable[..., Any], attributes: Attributes) -> Iterator[None]:
+    """Warns of a draw from `np.random`, or from one of NumPy's generators that the function or an argument names."""
+    named = list(attributes._held)
+    if inspect.isfunction(code := getattr(function, "__func__", function)):
+        named += map(code.__globals__.get, code.__code__.co_names)
+        with contextlib.suppress(ValueError):  # a variable that has no value yet
+            named += (cell.cell_contents for cell in code.__closure__ or ())
+    generators = [each for each in named if isinstance(each, np.random.Generator | np.random.RandomState)]
+
+    def states() -> bytes:
+        return pickle.dumps((np.random.get_state(legacy=False), generators))  # noqa: NPY002
+
+    before = states()
+    yield
+    if states() != before:
+        message = (
+            "jit: NumPy drew random numbers while tracing, which every call will repeat: use vf.random.default_rng"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=level_of_user())
 
 
 def refuse_overlap(given: list[Any], written: Iterable[int]) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -72,6 +73,9 @@ WITH_A_FLOAT = [
     lambda x, v: (vf.image_normalize(x, gain=v, eps=v / 10), vf.asarray([v, 1.0]), vf.isclose(x, v), vf.dot(x, v)),
     lambda x, v: (np.clip(v, 0, 1) * x, np.where(v > 0.2, v, 0) * x, round(v, 2) * x, divmod(v, 0.3)[1] * x),
     lambda x, v: (x * [v, 0.1, 2, v], np.linspace(0, v, 4) * x, vf.clip(v, x, None), vf.clip(v, 0, 1)),
+    lambda x, v: (x * ((v < 0.2) * v), x * (v > 0.2), vf.where((v > 0) & (v < 0.2), x, v)),
+    lambda x, v: (v > 0.2, vf.asarray([v > 0.2]), (x > 1) | (v > 0.2), (v > 0.2) ^ (x > 1)),
+    lambda x, v: (VALUES * x * ((v > 0) + (v > 0.2)), (1 - (v > 0.2)) * VALUES * x),
     assign,
     halve,
 ]  # fmt: skip
@@ -239,6 +243,20 @@ def test_an_object_is_traced_again_when_what_it_holds_has_changed(provider):
     assert counted.traces == len(changes)
 
 
+@on_cpu
+def test_numpys_draws_which_every_call_would_repeat_give_a_warning(provider):
+    class Model:
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+    rng = np.random.default_rng(0)
+    for draw in (lambda _: rng.random(), lambda _: np.random.rand(), lambda model: model.rng.random()):  # noqa: NPY002
+        with pytest.warns(RuntimeWarning, match="every call will repeat"):
+            vf.jit(draw)(Model())
+    with warnings.catch_warnings(action="error"):
+        vf.jit(lambda model: (rng, np.random.default_rng(0).random()))(Model())
+
+
 def test_arguments_whose_values_a_trace_would_freeze_are_refused():
     class Tensor:
         def __array__(self, dtype=None, copy=None):
@@ -248,6 +266,7 @@ def test_arguments_whose_values_a_trace_would_freeze_are_refused():
         (np.random.default_rng(0), "vf.random"),
         (np.random.RandomState(0), "vf.random"),
         (Tensor(), "vf.asarray"),
+        (iter([1]), "its items"),
     ]:
         with pytest.raises(TypeError, match=cure):
             vf.jit(lambda each: 0)(value)

@@ -112,7 +112,7 @@ host += x; 0 | np.copyto(host, x, where=b) | np.sum(s, 0, out=host) is host | x.
 [{0: 'a', 1: 'b'}.get(each) for each in i], len(set(i)) | np.add.at(x, b, 2) | np.zeros(3, like=x) | np.array2string(k)
 """
 THROUGH_HOST = """
-np.histogram(x, 3, weights=x) | np.interp(x, np.sort(v), v) | np.gradient(x, edge_order=2) | np.digitize(x, [1, 0]) | la.lstsq(f, f[:, 0]) | np.cbrt(x) | np.modf(x) | np.trapezoid(x)
+np.histogram(x, 3, weights=x) | np.interp(x, np.sort(v), v) | np.gradient(x, edge_order=2) | np.digitize(x, [1, 0]) | np.convolve(np.tile(v, 9), np.ones(33)) | la.lstsq(f, f[:, 0]) | np.cbrt(x) | np.modf(x) | np.trapezoid(x)
 np.block([[x, k], [k, host]]) | np.apply_along_axis(np.sum, 0, x) | np.nanargmax(n, 1) | x.compress([1, 0, 1], 0) | np.delete(v, i)
 np.pad(x, 1, 'mean') | np.pad(x, 1, 'reflect', reflect_type='odd') | np.unique(k, axis=1) | np.cov(x, aweights=v * v) | np.cov(z)
 np.mean(k, dtype=int) | np.var(x, where=b) | np.quantile(x, 0.3, method='nearest') | np.average(x, returned=True) | np.sum(x, 0, out=i) is i

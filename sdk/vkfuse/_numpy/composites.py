@@ -3,6 +3,7 @@
 Each has NumPy's parameters, and raises NotImplementedError for a case that it leaves to NumPy.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,9 @@ from vkfuse._conversion import asarray, promoted
 from vkfuse._indexing import Axis, ShapeLike, along, as_axes, as_shape
 from vkfuse_plan import dtypes, graph, indexed, layout
 
+# Each tap is a step of one fused expression. With many, NumPy's dot products are quicker on a CPU.
+_MAX_TAPS = 32
+
 
 def _windows(x: Like, window_shape: Any, axis: Any = None) -> Array:
     if not isinstance(x, Array) or x.size == 0:
@@ -28,14 +32,22 @@ def _windows(x: Like, window_shape: Any, axis: Any = None) -> Array:
 
 def _correlate(a: Like, v: Like, mode: str = "valid") -> Array:
     a, v = promoted(a, v)
-    if (a.ndim, v.ndim) != (1, 1) or not 0 < v.size <= a.size or mode not in ("valid", "same", "full"):
+    n, k = a.size, v.size
+    if (a.ndim, v.ndim) != (1, 1) or not 0 < k <= min(n, _MAX_TAPS) or mode not in ("valid", "same", "full"):
         raise NotImplementedError
-    widths = {"valid": (0, 0), "same": (v.size // 2, (v.size - 1) // 2), "full": (v.size - 1, v.size - 1)}[mode]
-    wide = dtypes.working(a.dtype)
-    terms = _windows(vf.pad(a.astype(wide), widths), v.size) * v.astype(wide).conj()
-    # The padding adds no terms, not even the NaN of zero times infinity.
-    is_inside = _windows(vf.pad(vf.ones(a.size, dtypes.BOOL), widths), v.size)
-    return vf.sum(terms, 1, wide, where=True if mode == "valid" else is_inside).astype(a.dtype, copy=False)
+    dtype, wide = a.dtype, dtypes.working(a.dtype)
+    a, v = a.astype(wide), v.astype(wide).conj()
+    inside = functools.reduce(vf.add, (a[tap : n - k + 1 + tap] * v[tap] for tap in range(k)))
+    before, after = {"valid": (0, 0), "same": (k // 2, (k - 1) // 2), "full": (k - 1, k - 1)}[mode]
+
+    def overhanging(part: Array, widths: tuple[int, int]) -> Array:
+        """The padding adds no terms, not even the NaN of zero times infinity."""
+        is_term = _windows(vf.pad(vf.ones(part.size, dtypes.BOOL), widths), k)
+        return vf.sum(_windows(vf.pad(part, widths), k) * v, 1, wide, where=is_term)
+
+    first = [overhanging(a[: k - 1], (before, 0))] if before else []
+    last = [overhanging(a[n - k + 1 :], (0, after))] if after else []
+    return vf.concat([*first, inside, *last]).astype(dtype, copy=False)
 
 
 def _convolve(a: Like, v: Like, mode: str = "full") -> Array:
