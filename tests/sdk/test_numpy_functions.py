@@ -3,8 +3,10 @@
 # ruff: noqa: E501
 
 import collections
+import pickle
 import re
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -196,6 +198,20 @@ def test_another_librarys_arrays_get_their_turn():
             return "metres"
 
     assert np.concatenate([vf.ones(2), Metres()]) == "metres"
+
+
+def test_a_pickled_scalar_stays_a_scalar():
+    total = other = pickle.loads(pickle.dumps(vf.ones(3).sum()))
+    other += 1
+    assert {total: "three"}[3] == "three"
+
+
+def test_an_evaluated_row_lets_go_of_an_array_that_nothing_else_uses():
+    x = vf.asarray(VALUES["x"])
+    row, whole = x[x[:, 0].argmax()], weakref.ref(x._node)
+    del x
+    vf.eval(row)
+    assert whole() is None
 
 
 def test_a_live_float_is_copied_in_full():
