@@ -1,7 +1,8 @@
 // What every kernel starts with. Binding 0 holds the parameters of all dispatches in a submission, so that recorded
 // work replays with other arrays, sizes and scalars. A dispatch's own words are:
 //   its first and its end workgroup; the byte offset of each array in its slab; then what the kernel adds.
-#version 450
+#version $version
+#extension GL_EXT_shader_integer_mix : require
 #extension GL_EXT_control_flow_attributes : require
 $features
 #ifdef HAS_INT64
