@@ -28,7 +28,7 @@ Like: TypeAlias = "Array | ArrayLike"
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _WEAK = frozenset({bool, int, float, complex})
 _OPERAND_TYPES = (np.ndarray, np.generic, int, float, complex, list, tuple, range)
-_NUMPYS_OWN = np.ndarray.__array_function__
+_NUMPYS_OWN, _NUMPYS_UFUNC = np.ndarray.__array_function__, np.ndarray.__array_ufunc__
 _BASIC_INDICES = frozenset({int, slice, EllipsisType, NoneType, np.intp})
 
 
@@ -207,6 +207,15 @@ class Array(Methods):
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        for each in (*inputs, *options.get("out", ())):
+            handler = getattr(type(each), "__array_ufunc__", _NUMPYS_UFUNC)
+            # Another library's array goes first, or its units or chunks would be dropped. pandas would only defer back.
+            if (
+                handler is not _NUMPYS_UFUNC
+                and not isinstance(each, Array)
+                and not hasattr(each, "__pandas_priority__")
+            ):
+                return NotImplemented
         return vf._numpy.call_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(

@@ -150,3 +150,15 @@ def test_text_fetches_only_what_it_shows():
     before = vf.stats()["downloaded_bytes"]
     assert "1999998]]" in repr(x)
     assert vf.stats()["downloaded_bytes"] - before == 6 * 6 * 8
+
+
+def test_a_ufunc_is_left_to_another_librarys_array():
+    class Metres:
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(2)
+
+        def __array_ufunc__(self, ufunc, method, *inputs, **options):
+            return "metres"
+
+    assert np.add(vf.ones(2), Metres()) == "metres"
+    assert np.add(vf.ones(2), pd.Series([1.0, 2.0])).tolist() == [2, 3]
