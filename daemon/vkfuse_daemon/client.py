@@ -34,7 +34,7 @@ class Client:
     token: bytes
     link: socket.socket
     segments: Segments
-    # From the link's credentials.
+    # From the link's credentials, or those of the child that has adopted it.
     uid: int
     pid: int
     # Never used again, as pids are, and no secret, as the token is.
@@ -56,6 +56,8 @@ class Client:
     # Time in its own turns and on threads that work for it, and time that it was ready and waited for a turn.
     active_s: float = 0.0
     queued_s: float = 0.0
+    # Since when a thread has been working for it, which `active_s` does not have yet.
+    threaded_at: float | None = None
     # During a turn, `time.monotonic()` less this is its active time.
     clock_origin: float = 0.0
     plans_run: int = 0

@@ -91,7 +91,7 @@ class Commands:
 
     def serve(self, client: Client) -> ClientSteps:
         """Works through the client's queue, for ever. Every request that fails is answered."""
-        requests, handlers, last_serial = client.requests, self._handlers, None
+        requests, handlers, last_serial = client.requests, self._handlers, -1
         while True:
             while requests:
                 raw = requests.popleft()
@@ -101,7 +101,7 @@ class Commands:
                 except ProtocolError as error:
                     self._send(client.token, Reply(UNKNOWN_SERIAL, failure=Failure.of(error)))
                     continue
-                if request.is_repeat and request.serial == last_serial:
+                if request.may_repeat and request.serial <= last_serial:
                     continue
                 last_serial, failure = request.serial, None
                 self._counters.requests += 1

@@ -54,6 +54,7 @@ class Figures:
             **{stage: spent + stats.get(f"device_{stage}_us", 0) / 1e6 for stage, spent in timeline.seconds.items()},
             "overhead": max(0.0, active_s - sum(timeline.seconds.values())),
         }
+        now = time.monotonic()
         rows = [
             {
                 "number": client.number,
@@ -64,12 +65,12 @@ class Figures:
                 "plans_run": client.plans_run,
                 "uploaded_bytes": client.uploaded_nbytes,
                 "downloaded_bytes": client.downloaded_nbytes,
-                "active_s": client.active_s,
+                "active_s": client.active_s + now - (client.threaded_at or now),
             }
             for client in clients
             if asker.uid in (client.uid, 0, os.geteuid())
         ]
-        answer = {"uptime_s": time.monotonic() - self._started_at, "stats": stats, "seconds": seconds, "clients": rows}
+        answer = {"uptime_s": now - self._started_at, "stats": stats, "seconds": seconds, "clients": rows}
         if wants_spans:
             answer["spans"] = [span[1:] for span in timeline.spans(asker.uid)]
             answer["device_spans"] = list(self._providers.main.timings())

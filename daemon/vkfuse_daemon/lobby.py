@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.plugins import Providers
-from vkfuse_daemon.segments import Segments, map_segment
+from vkfuse_daemon.segments import Segments, credentials, map_segment
 from vkfuse_plan import messages
 from vkfuse_plan.errors import Error, LimitExceeded
 from vkfuse_plan.limits import MAX_CLIENTS
@@ -18,12 +18,6 @@ from vkfuse_settings import Settings
 
 _SO_PEERGROUPS = 59
 _MAX_GROUPS = 1 << 16
-
-
-def credentials(link: socket.socket) -> tuple[int, int]:
-    """The peer's user and process."""
-    pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return uid, pid
 
 
 def _groups(link: socket.socket) -> list[int]:

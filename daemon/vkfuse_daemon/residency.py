@@ -37,7 +37,18 @@ class Account:
 class Resident:
     """An immutable array, or the failure that took its place."""
 
-    __slots__ = ("copies", "failure", "holds", "is_gone", "missing_nbytes", "moving", "names", "nbytes", "slot")
+    __slots__ = (
+        "__weakref__",
+        "copies",
+        "failure",
+        "holds",
+        "is_gone",
+        "missing_nbytes",
+        "moving",
+        "names",
+        "nbytes",
+        "slot",
+    )
 
     def __init__(self, slot: Slot, failure: Failure | None = None) -> None:
         self.slot = slot

@@ -166,8 +166,10 @@ class Runs:
                 has_room()
             if not is_on_device:
                 mark = client.mark()
-                yield from stage.task(sources, targets, scalars)
-                self._counters.timeline.add(client, "compute", mark, stage.call.group.kind)
+                try:
+                    yield from stage.task(sources, targets, scalars)
+                finally:  # or the work of a client that was killed would count as overhead
+                    self._counters.timeline.add(client, "compute", mark, stage.call.group.kind)
             else:  # the device times its own work
                 yield from stage.task(sources, targets, scalars)
         except BaseException:

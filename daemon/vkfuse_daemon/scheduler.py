@@ -141,11 +141,13 @@ class Scheduler:
             error, job.future = job.future.exception(), None
             self._threaded.remove(job)
             client.active_s += job.ready_at - job.left_at
+            client.threaded_at = None
+        client.clock_origin = now - client.active_s
         if job.is_cancelled and not client.shield.depth:
             self._end(job)
             return
         client.queued_s += now - job.ready_at
-        client.clock_origin, deadline = now - client.active_s, now + _TURN_S
+        deadline = now + _TURN_S
         awaited = next(job.steps) if error is None else job.steps.throw(error)
         while awaited is None and not (job.is_cancelled or self._device.is_full or time.monotonic() > deadline):
             awaited = next(job.steps)
@@ -155,7 +157,7 @@ class Scheduler:
             (self._heavy if self._device.is_full else queue).append(job)
         elif not isinstance(awaited, str):
             if isinstance(awaited, Future):
-                job.future = awaited
+                job.future, client.threaded_at = awaited, now
                 self._threaded.add(job)
             awaited.add_done_callback(job.resume)
         elif job.is_cancelled:

@@ -5,6 +5,8 @@ import mmap
 import os
 import resource
 import socket
+import struct
+from collections.abc import Callable
 
 from vkfuse_plan import messages
 from vkfuse_plan.errors import Error, LimitExceeded, ProtocolError
@@ -29,21 +31,40 @@ def map_segment(fds: list[int]) -> SharedMemory:
     raise ProtocolError("a segment must be a writable memfd that is not empty and is sealed against shrinking")
 
 
+def credentials(link: socket.socket) -> tuple[int, int]:
+    """The peer's user and process."""
+    pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return uid, pid
+
+
+def _maker_of(fds: list[int]) -> int:
+    if not fds:
+        raise ProtocolError("an adopt comes with a socket")
+    with socket.socket(fileno=fds[0]) as proof:
+        fds.clear()
+        return credentials(proof)[1]
+
+
 class Segments:
     """The segment that came with the Hello, and those that the client shares later on its link."""
 
     def __init__(self, link: socket.socket, first: SharedMemory) -> None:
         self._link = link
+        # Is told the id of the process that has taken the link over from its parent.
+        self.adopted: Callable[[int], None] = lambda _: None
         self._by_id: dict[int | None, SharedMemory | Failure] = {None: first}
 
     def receive(self) -> bool:
-        """Take in one Share, if one waits. Raises OSError or ProtocolError for the link's end or anything else."""
+        """Take in one message, if one waits. Raises OSError or ProtocolError for the link's end or anything else."""
         try:
             raw, fds, _, _ = socket.recv_fds(self._link, messages.MAX_GREETING_NBYTES, 1, socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
             return False
         try:
-            segment_id = messages.decode_share(raw).segment
+            if isinstance(message := messages.decode_share(raw), messages.Adopt):
+                self.adopted(_maker_of(fds))
+                return True
+            segment_id = message.segment
             if segment_id in self._by_id or len(self._by_id) > MAX_SEGMENTS:
                 raise ProtocolError(f"a client shares at most {MAX_SEGMENTS} segments, each under an id of its own")
             try:

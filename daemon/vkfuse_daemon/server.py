@@ -1,12 +1,14 @@
 """The event loop."""
 
 import contextlib
+import functools
 import logging
 import math
 import os
 import select
 import socket
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -174,6 +176,7 @@ class Server:
                 return None
             client = lobby.admit(link, greeting, fds, self._providers, self._settings, len(self._clients))
             self._clients[client.token] = client
+            client.segments.adopted = functools.partial(setattr, weakref.proxy(client), "pid")
             self._watch(link.fileno(), lambda: self._hear(client))
             return Welcome(client.token, self._commands.memory_limit)
         if isinstance(greeting, messages.Stop):

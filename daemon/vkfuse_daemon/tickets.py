@@ -1,7 +1,12 @@
-"""Arrays on their way from one process to another. Whoever has the random ticket may take the array, once."""
+"""Arrays on their way from one process to another. Whoever has the random ticket may take the array, once.
+
+A ticket holds its array for ten minutes. After that it is good for as long as someone else does: a pool's tasks can
+wait in its pipe for hours.
+"""
 
 import math
 import secrets
+import weakref
 from collections import OrderedDict
 from collections.abc import Collection
 from typing import NamedTuple
@@ -14,8 +19,8 @@ from vkfuse_plan.plan import Slot
 LIFETIME_S = 600.0
 _LOST = Failure(
     "ArrayLost",
-    "an array that multiprocessing passed by reference is not in this daemon: it was loaded before, waited over ten "
-    "minutes, or comes from another daemon (pickle.dumps passes one by value)",
+    "an array that multiprocessing passed by reference is not in this daemon: it was loaded before, comes from another "
+    "daemon, or waited over ten minutes and its sender has dropped it (pickle.dumps passes one by value)",
 )
 
 
@@ -30,6 +35,7 @@ class Tickets:
     def __init__(self, residency: Residency) -> None:
         self._residency = residency
         self._tickets: OrderedDict[bytes, _Ticket] = OrderedDict()
+        self._lapsed = weakref.WeakValueDictionary[bytes, Resident]()
 
     def __len__(self) -> int:
         return len(self._tickets)
@@ -54,12 +60,16 @@ class Tickets:
     def redeem(self, account: Account, key: bytes, array_id: ArrayId, slot: Slot) -> None:
         """The taker may pass its limit: no memory is added, and a refusal would lose the array."""
         ticket = self._tickets.get(key)
-        self._residency.add(account, array_id, Resident(slot, _LOST) if ticket is None else ticket.array)
+        array = self._lapsed.pop(key, None) if ticket is None else ticket.array
+        self._residency.add(account, array_id, array if array is not None and array.holds else Resident(slot, _LOST))
         if ticket is not None:
             self._end(key)
 
     def expire(self, now: float) -> list[Free]:
         freed: list[Free] = []
         while self.next_expiry <= now:
-            freed += self._end(next(iter(self._tickets)))
+            key, ticket = next(iter(self._tickets.items()))
+            if len(self._lapsed) < MAX_TICKETS:
+                self._lapsed[key] = ticket.array
+            freed += self._end(key)
         return freed

@@ -46,19 +46,22 @@ class Failure(Record, frozen=True):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        name = type(error).__name__
-        if _ERRORS.get(name) is type(error):
-            if isinstance(error, OSError) and error.errno is not None:
-                return cls(name, str(error.strerror), error.errno)
-            return cls(name, error.args[0] if isinstance(error, KeyError) else str(error))
-        return cls("OutOfMemory" if isinstance(error, MemoryError) else "Error", f"{name}: {error}")
+        kind, errno = type(error).__name__, None
+        if _ERRORS.get(kind) is not type(error):
+            kind, message = "OutOfMemory" if isinstance(error, MemoryError) else "Error", f"{kind}: {error}"
+        elif isinstance(error, OSError) and error.errno is not None:
+            message, errno = str(error.strerror), error.errno
+        else:
+            message = error.args[0] if isinstance(error, KeyError) else str(error)
+        # A path need not be UTF-8, and a reply that cannot be encoded would end the daemon.
+        return cls(kind, message.encode(errors="backslashreplace").decode(), errno)
 
     def exception(self) -> Exception:
         kind = _ERRORS.get(self.kind, errors.Error)
         return kind(self.message) if self.errno is None else kind(self.errno, self.message)
 
 
-# On the Unix socket: one greeting and one answer, and after a Hello any number of Shares.
+# On the Unix socket: one greeting and one answer, and after a Hello any number of Shares and Adopts.
 
 
 class Hello(Record, frozen=True, tag="hello"):
@@ -84,6 +87,10 @@ class Share(Record, frozen=True, tag="share"):
     """Sent with the descriptor of a further segment, before any request names it. It is released like an array."""
 
     segment: ArrayId
+
+
+class Adopt(Record, frozen=True, tag="adopt"):
+    """Sent after a fork, with an end of a new socket pair, from which the kernel tells the client's process id."""
 
 
 class Welcome(Record, frozen=True):
@@ -230,8 +237,8 @@ class Request(Record, frozen=True):
     serial: Index
     commands: list[Command]
     wants_reply: bool
-    # Sent again because the client cannot tell whether it left. It is dropped if it is the last one that arrived.
-    is_repeat: bool = False
+    # An interrupted client cannot tell whether it left. It is dropped unless its serial is above the last one's.
+    may_repeat: bool = False
 
 
 class Placement(Record, frozen=True):
@@ -279,7 +286,7 @@ class Decoder(Generic[T]):
 
 encode = msgspec.msgpack.Encoder().encode
 decode_greeting = Decoder[Greeting](Greeting, "greeting")
-decode_share = Decoder[Share](Share, "share")
+decode_share = Decoder[Share | Adopt](Share | Adopt, "share")
 decode_welcome = Decoder[Welcome](Welcome, "welcome")
 decode_request = Decoder[Request](Request, "request")
 decode_reply = Decoder[Reply](Reply, "reply")

@@ -3,13 +3,15 @@
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
-from support.daemons import freeze, wait_until
+from support.daemons import freeze, process_state, wait_until
 from support.oracle import equal
 
 import vkfuse as vf
+from vkfuse._client import session as session_module
 
 
 @pytest.mark.parametrize(
@@ -65,3 +67,20 @@ def test_a_call_that_is_interrupted_leaves_the_connection_usable(start_daemon):
         os.kill(daemon.pid, signal.SIGCONT)
     assert equal((x + 1).numpy(), np.arange(100_000) + 1)
     wait_until(lambda: vf.stats()["arrays"] == 1, "the interrupted result is released")
+
+
+def test_a_call_waits_only_so_long_for_a_restart(start_daemon, monkeypatch):
+    monkeypatch.setattr(session_module, "RESTART_TIMEOUT_S", 0.3)
+    monkeypatch.setenv("VKFUSE_AUTOSTART", "true")
+    daemon = start_daemon()
+    vf.sync()
+    freeze(daemon.process.pid)
+    os.kill(daemon.pid, signal.SIGKILL)
+    wait_until(lambda: not process_state(daemon.pid), "it has gone")
+    began = time.monotonic()
+    try:
+        with pytest.raises(vf.DaemonLost, match="did not answer"):
+            vf.sync()
+        assert time.monotonic() - began < 30  # a first greeting may take a minute
+    finally:
+        daemon.kill()

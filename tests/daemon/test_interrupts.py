@@ -1,14 +1,17 @@
-"""Ctrl-C may strike between any two lines of the client, and leaves it usable."""
+"""Ctrl-C or another signal may strike anywhere in the client, and leaves it usable."""
 
 import gc
 import itertools
+import linecache
 import sys
 
 import numpy as np
 import pytest
-from support.daemons import wait_until
+from support.daemons import run_python, wait_until
 
 import vkfuse as vf
+from vkfuse._client import connection
+from vkfuse._client.session import session
 
 
 def interrupted(call, at_line):
@@ -16,11 +19,17 @@ def interrupted(call, at_line):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        # An interrupt in a destructor is swallowed by Python, and one on a `with` line would skip a lock's release.
-        name = frame.f_globals["__name__"]
-        if not name.startswith("vkfuse._client") or frame.f_code.co_name in ("__del__", "__init__", "read", "upload"):
+        # An interrupt in a destructor is swallowed by Python, and none comes as a block is entered or left.
+        name, code = frame.f_globals["__name__"], frame.f_code
+        if not name.startswith("vkfuse._client") or code.co_name in ("__del__", "__init__"):
             return None
-        if event == "line" and next(lines) == at_line:
+        before, text = (linecache.getline(code.co_filename, frame.f_lineno - back).strip() for back in (1, 0))
+        if (
+            event == "line"
+            and before != "finally:"
+            and not text.startswith(("with ", "try:"))
+            and next(lines) == at_line
+        ):
             raise KeyboardInterrupt
         return trace
 
@@ -52,4 +61,83 @@ def test_an_interrupt_at_each_line_of_an_upload_a_run_and_a_read(start_daemon, s
     assert line > 50
     del x, y
     gc.collect()
+    assert not session._lock._is_owned()
     wait_until(lambda: vf.stats()["arrays"] == 1, "all but one array are released")
+
+
+def with_handler(call, handler, at):
+    """Runs `call`, and `handler` at one place in the client where a signal's may. Returns whether it came there."""
+    places, handled = itertools.count(), []
+
+    def profile(frame, event, _):
+        name = frame.f_globals["__name__"]
+        is_place = event != "c_call" and name.startswith(("vkfuse._client", "vkfuse_plan.history"))
+        if (is_place or frame.f_code.co_name == "trace") and next(places) == at:
+            handled.append(handler())
+
+    sys.setprofile(profile)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return bool(handled)
+
+
+def test_a_signal_handler_that_uses_arrays_and_returns_at_each_place_of_a_call(start_daemon, monkeypatch):
+    monkeypatch.setattr(connection, "_LIVENESS_CHECK_MS", 1)
+    start_daemon()
+    vf.sync()
+    for place in itertools.count():
+        values, seen = np.arange(5000 + place, dtype=np.int32), {}  # too large to go inline, and new plans
+        twice = vf.asarray(values) * 2
+        y = twice + 1
+
+        def call(values=values, y=y, seen=seen):
+            x = vf.asarray(values + 5)
+            seen.update(y=y.numpy(), x=x.numpy())
+            assert vf.published() == []
+
+        def handler(values=values, twice=twice, seen=seen):
+            seen.update(own=(vf.asarray(values + 7) - 1).numpy(), twice=twice.numpy())
+
+        if not with_handler(call, handler, place):
+            break
+        wanted = {"y": 2 * values + 1, "x": values + 5, "own": values + 6, "twice": 2 * values}
+        assert all(np.array_equal(seen[name], wanted[name]) for name in wanted), place
+    assert place > 100
+    del twice, y, call, handler
+    wait_until(lambda: not vf.stats()["arrays"], "all arrays are released")
+
+
+SIGNALLED = """
+import os, signal, time, numpy as np, vkfuse as vf
+values = np.arange(18 << 20, dtype=np.int32)
+small, handled = vf.asarray(values[:9999]), []
+vf.sync()
+
+def save(*_):
+    handled.append(np.array_equal(small.numpy(), values[:9999]))
+    signal.setitimer(signal.ITIMER_REAL, 0.003)
+
+signal.signal(signal.SIGALRM, save)
+save()
+assert np.array_equal((vf.asarray(values) + 1).numpy(), values + 1) and all(handled) and len(handled) > 1
+
+pid = vf.stats()["pid"]
+signal.setitimer(signal.ITIMER_REAL, 0)
+os.kill(pid, signal.SIGSTOP)
+signal.signal(signal.SIGALRM, lambda *_: (os.kill(pid, signal.SIGKILL), signal.signal(signal.SIGALRM, lambda *_: None)))
+signal.setitimer(signal.ITIMER_REAL, 0.2, 0.01)
+try:
+    small.numpy()
+except vf.DaemonLost:
+    print("lost")
+signal.setitimer(signal.ITIMER_REAL, 0)
+"""
+
+
+def test_a_timer_neither_spoils_large_transfers_nor_hides_a_crash(start_daemon):
+    daemon = start_daemon()
+    assert run_python(SIGNALLED, daemon.environment) == "lost"
+    wait_until(lambda: (daemon.status() or {}).get("restarts"), "it has restarted")
+    daemon.read_output()

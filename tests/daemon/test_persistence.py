@@ -25,7 +25,7 @@ NAMES = ["", ".", "..", "../../x", "/etc/x", "a\0b", "a\nb", "%s {0} $HOME *", "
 
 @pytest.fixture
 def daemon(start_daemon, tmp_path):
-    return start_daemon(state_dir=tmp_path / "state [1]")
+    return start_daemon(state_dir=tmp_path / "state [1] \udce9")
 
 
 @pytest.fixture

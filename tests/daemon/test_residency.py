@@ -107,6 +107,18 @@ def test_a_ticket_expires_after_ten_minutes_and_counts_against_its_lender_until_
     assert (tickets.expire(605), parent.nbytes) == ([("gpu", "buffer")], 0)
 
 
+def test_an_expired_ticket_is_good_once_for_as_long_as_its_array_lives(residency, parent):
+    tickets, taker, array = Tickets(residency), Account(), parent.arrays[0]
+    first, second = tickets.lend(parent, array, 0), tickets.lend(parent, array, 0)
+    assert (tickets.expire(LIFETIME_S), len(tickets)) == ([], 0)
+    for array_id in (0, 1):
+        tickets.redeem(taker, first, array_id, SLOT)
+    assert (taker.arrays[0], taker.arrays[1].failure.kind) == (array, "ArrayLost")
+    assert [*residency.drop_client(parent), *residency.drop_client(taker)] == [("gpu", "buffer")]
+    tickets.redeem(taker, second, 0, SLOT)
+    assert (taker.arrays[0].failure.kind, residency.arrays) == ("ArrayLost", 0)
+
+
 _KINDS = ["add", "add", "release", "fork", "drop", "publish", "publish", "unpublish", "lookup"]
 
 

@@ -1,6 +1,11 @@
-"""One connection to the daemon: requests out, replies in, and a bound on what is in flight. Not thread-safe."""
+"""One connection to the daemon: requests out, replies in, and a bound on what is in flight. Not thread-safe.
+
+A signal handler can run after any call and at any jump back, but not between plain stores. It may raise, or use this
+connection and return, so each change of state is one run of plain stores.
+"""
 
 import contextlib
+import math
 import os
 import select
 import socket
@@ -11,7 +16,6 @@ import weakref
 from collections import OrderedDict, deque
 
 import zmq
-from msgspec.structs import replace
 
 from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.link import greet
@@ -29,6 +33,7 @@ from vkfuse_settings import RuntimeDir, Settings
 _WINDOW = MAX_REQUESTS_IN_FLIGHT // 2
 _WEIGHT_NBYTES = 64 << 10
 _LIVENESS_CHECK_MS = 200
+_MAX_UNCLAIMED = 64
 _DONTWAIT, _POLLIN = int(zmq.DONTWAIT), int(zmq.POLLIN)
 # Waking on a core that has gone cold costs more than a small job, so a client that expects a prompt reply spins.
 _SPIN_S = 0.006
@@ -49,15 +54,18 @@ def level_of_user() -> int:
 class Connection:
     """Owns `runtime` and `link`. The daemon keeps this client's arrays for as long as the link is open."""
 
-    def __init__(self, runtime: RuntimeDir, link: socket.socket, settings: Settings) -> None:
+    def __init__(
+        self, runtime: RuntimeDir, link: socket.socket, settings: Settings, greet_by: float = math.inf
+    ) -> None:
         self._runtime = runtime
         self._link = link
         self._socket: zmq.Socket[bytes] | None = None
         self._wire: tuple[int, int] | None = None
+        self.is_opening = False
         self.ring = Ring()
         try:
             hello = messages.Hello(messages.PROTOCOL_VERSION, settings.provider, settings.device)
-            welcome = greet(link, hello, [self.ring.segment.fd])
+            welcome = greet(link, hello, [self.ring.segment.fd], greet_by)
         except BaseException:
             self.close()
             raise
@@ -70,15 +78,18 @@ class Connection:
         self._shared: OrderedDict[int, weakref.ref[Segment]] = OrderedDict()
         # Whether to watch for a reply before sleeping: only with cores to spare, and while replies come quickly.
         self._is_prompt = False
-        self._serial = 0
+        # The last request that was made, and the last that is known to be done.
+        self.serial = 0
         self._settled = 0
         self._weight = 0
         self._settled_weight = 0
         # Requests that will be answered: (serial, the weight sent up to and with it).
         self._receipts: deque[tuple[int, int]] = deque()
+        # Replies that say more than a receipt, until their call takes them. An interrupted one never does.
+        self._replies: dict[int, Reply] = {}
         self._warnings: list[str] = []
         # Ctrl-C may strike anywhere. These say that a request may not have left, or that a reply may have been lost.
-        self._unsent: Request | None = None
+        self._unsent: bytes | None = None
         self._may_have_lost_reply = False
 
     @property
@@ -87,18 +98,21 @@ class Connection:
 
     def _open(self) -> "zmq.Socket[bytes]":
         # Not made in __init__: a connection that is opened for a child must cross the fork without ZeroMQ state.
-        opened = zmq.Context().socket(zmq.DEALER)
-        opened.routing_id = self.token
-        opened.linger = opened.sndhwm = opened.rcvhwm = 0
-        opened.reconnect_ivl = -1
-        opened.rcvtimeo = _LIVENESS_CHECK_MS
-        opened.connect(f"ipc://{self._runtime.requests_path}")
-        self._socket = opened
-        # The first reply tells which descriptor ZeroMQ uses, which a child has to close.
-        opened.send(messages.encode(Request(0, [], True)))
-        while not opened.poll(_LIVENESS_CHECK_MS):
-            self._check_alive()
-        fd = opened.recv(copy=False).get(zmq.SRCFD)
+        try:
+            self.is_opening = True
+            opened = zmq.Context().socket(zmq.DEALER)
+            opened.routing_id = self.token
+            opened.linger = opened.sndhwm = opened.rcvhwm = 0
+            opened.reconnect_ivl = -1
+            opened.connect(f"ipc://{self._runtime.requests_path}")
+            self._socket = opened
+            # The first reply tells which descriptor ZeroMQ uses, which a child has to close.
+            opened.send(messages.encode(Request(0, [], True)))
+            while not opened.poll(_LIVENESS_CHECK_MS):
+                self._check_alive()
+            fd = opened.recv(copy=False).get(zmq.SRCFD)
+        finally:
+            self.is_opening = False
         assert isinstance(fd, int)
         with contextlib.suppress(OSError):
             self._wire = fd, os.fstat(fd).st_ino
@@ -108,27 +122,36 @@ class Connection:
         if not self.is_alive:
             raise DaemonLost("the daemon went away, and with it the arrays that were only in its memory")
 
-    def _receive(self) -> Reply:
+    def _receive(self) -> None:
+        """Take in one reply, or return after a while: a signal handler may have taken the one that is awaited."""
         assert self._socket is not None
-        began, self._may_have_lost_reply = time.monotonic(), True
-        while self._is_prompt and time.monotonic() - began < _SPIN_S and not zmq.zmq_poll([(self._socket, _POLLIN)], 0):
-            os.sched_yield()
-        while True:
-            try:
-                reply = messages.decode_reply(self._socket.recv())
-                break
-            except zmq.Again:
+        began, polled = time.monotonic(), [(self._socket, _POLLIN)]
+        # Not the socket's own timeout, which starts again at each signal.
+        while not zmq.zmq_poll(polled, 0 if self._is_prompt else _LIVENESS_CHECK_MS):
+            if not self._is_prompt:
                 self._check_alive()
+                return
+            self._is_prompt = time.monotonic() - began < _SPIN_S
+            os.sched_yield()
+        self._may_have_lost_reply = True
+        try:
+            reply = messages.decode_reply(self._socket.recv(_DONTWAIT))
+        except zmq.Again:
+            return
         self._is_prompt = reply.has_spare_cores and time.monotonic() - began < _SPIN_S
         if reply.serial < 0 and reply.failure is not None:
             # The daemon could not tell which request it refused, so no other answer may ever come.
             self._link.shutdown(socket.SHUT_RDWR)
             raise reply.failure.exception()
+        if reply.answer is not None or reply.failure is not None:
+            self._replies[reply.serial] = reply
+            if len(self._replies) > _MAX_UNCLAIMED:
+                del self._replies[min(self._replies)]
         while self._receipts and self._receipts[0][0] <= reply.serial:
-            self._settled, self._settled_weight = self._receipts.popleft()
+            self._settled, self._settled_weight = self._receipts[0]
+            del self._receipts[0]
         self._warnings += reply.warnings
         self._may_have_lost_reply = False
-        return reply
 
     @property
     def _was_interrupted(self) -> bool:
@@ -140,42 +163,46 @@ class Connection:
         except zmq.Again:
             raise DaemonLost("the daemon went away, and with it the arrays that were only in its memory") from None
 
-    def post(self, *, wants_reply: bool = False) -> int:
-        """Send the outbox as one request, once there is room for it. Returns its serial."""
+    def post(self, *own: Command, wants_reply: bool = False) -> int:
+        """Send the outbox and `own` as one request, once there is room for it. Returns its serial."""
         if self._was_interrupted:
             wants_reply = True  # a receipt that is sure to come, in place of any that may not
-            if self._unsent is not None:
-                self._send(messages.encode(replace(self._unsent, is_repeat=True)))
+            if (unsent := self._unsent) is not None:
+                self._send(unsent)
         else:
             while self._weight - self._settled_weight > _WINDOW:
                 self._receive()
-        request = Request(self._serial + 1, self.outbox, wants_reply)
-        raw = messages.encode(request)
-        weight = self._weight + 1 + len(raw) // _WEIGHT_NBYTES
-        last_receipt = self._receipts[-1][1] if self._receipts else self._settled_weight
-        if not wants_reply and weight - last_receipt >= _WINDOW // 4:
-            raw = messages.encode(request := replace(request, wants_reply=True))
-        # No signal handler runs between plain stores.
-        self.outbox, self._serial, self._weight, self._unsent = [], request.serial, weight, request
-        if request.wants_reply:
-            self._receipts.append((request.serial, weight))
+        while True:
+            serial, commands = self.serial + 1, self.outbox[:]
+            count, request = len(commands), Request(serial, [*commands, *own], wants_reply, True)
+            raw = messages.encode(request)
+            weight = 1 + len(raw) // _WEIGHT_NBYTES + self._weight
+            last_receipt = self._receipts[-1][1] if self._receipts else self._settled_weight
+            if not wants_reply and weight - last_receipt >= _WINDOW // 4:
+                wants_reply = True
+            elif serial > self.serial:
+                break
+        self.outbox[:count], self.serial, self._weight, self._unsent = (), serial, weight, raw
+        if wants_reply:
+            self._receipts += ((serial, weight),)
         self._send(raw)
         self._unsent, self._may_have_lost_reply = None, False
-        return request.serial
+        return serial
 
     def wait(self, serial: int) -> Answer:
-        """The answer to a request that asked for one. Earlier replies, to interrupted calls, are dropped."""
-        while (reply := self._receive()).serial != serial:
-            pass
+        """The answer to a request that asked for one."""
+        while self._settled < serial:
+            self._receive()
         while self._warnings:
             warnings.warn(self._warnings.pop(), FallbackWarning, stacklevel=level_of_user())
+        if (reply := self._replies.pop(serial, None)) is None:
+            return None
         if reply.failure is not None:
             raise reply.failure.exception()
         return reply.answer
 
-    def ask(self, command: Command) -> Answer:
-        self.outbox.append(command)
-        return self.wait(self.post(wants_reply=True))
+    def ask(self, *commands: Command) -> Answer:
+        return self.wait(self.post(*commands, wants_reply=True))
 
     def _free_oldest_span(self) -> None:
         if self._was_interrupted or not self._receipts or self._receipts[-1][0] < self.ring.oldest_serial:
@@ -184,7 +211,7 @@ class Connection:
 
     def reserve(self, nbytes: int) -> Span:
         """Shared memory for a command of the next request."""
-        while (span := self.ring.take(nbytes, self._serial + 1, self._settled)) is None:
+        while (span := self.ring.take(nbytes, self.serial + 1, self._settled)) is None:
             self._free_oldest_span()
         return span
 
@@ -199,7 +226,7 @@ class Connection:
             shared.move_to_end(handle.id)
             return handle.id
         # Half the daemon's limit, since a release may arrive after the next share.
-        if len(shared) == MAX_SEGMENTS // 2 and (oldest := shared.popitem(last=False)[1]()) is not None:
+        if len(shared) >= MAX_SEGMENTS // 2 and (oldest := shared.popitem(last=False)[1]()) is not None:
             oldest.handle = None
         segment.handle = handle = Handle(lease)
         try:
@@ -217,6 +244,12 @@ class Connection:
             self._socket.context.destroy(linger=0)
         self._link.close()
         self._runtime.close()
+
+    def adopt(self) -> None:
+        """In a child: have the daemon know this process as the client, and not its parent, who connected."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            proof, _ = map(stack.enter_context, socket.socketpair())
+            socket.send_fds(self._link, [messages.encode(messages.Adopt())], [proof.fileno()])
 
     def disown(self) -> None:
         """In a child: close the descriptors of the parent's connection, whose ZeroMQ state cannot be used or ended."""

@@ -9,7 +9,9 @@ from typing import Any
 class Lease:
     """The arrays held in one daemon. It outlives a fork, and ends when that daemon is lost."""
 
-    def __init__(self) -> None:
+    def __init__(self, loss: str = "was only in a daemon that has gone") -> None:
+        # What became of its arrays, if they are not the session's.
+        self.loss = loss
         self.ids = itertools.count()
         self.live_count = 0
         self.dropped: list[int] = []

@@ -1,5 +1,6 @@
 """Finding or starting the daemon, and the greeting on its Unix socket."""
 
+import math
 import os
 import select
 import socket
@@ -13,16 +14,19 @@ from vkfuse_settings import RuntimeDir, Settings
 
 _GREETING_TIMEOUT_S = 60
 _START_TIMEOUT_S = 120
-_RESTART_TIMEOUT_S = 10
+_LEAST_GREETING_S = 0.2
+RESTART_TIMEOUT_S = 10
 _AUTOSTART_IDLE_S = 300
 _POLL_S = 0.01
 # These speak of the client's own service.
 _SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "LISTEN_PID", "LISTEN_FD", "WATCHDOG_USEC", "WATCHDOG_PID", "JOURNAL_STREAM")
 
 
-def greet(link: socket.socket, greeting: messages.Greeting, fds: Sequence[int] = ()) -> messages.Welcome:
+def greet(
+    link: socket.socket, greeting: messages.Greeting, fds: Sequence[int] = (), by: float = math.inf
+) -> messages.Welcome:
     try:
-        link.settimeout(_GREETING_TIMEOUT_S)
+        link.settimeout(max(min(_GREETING_TIMEOUT_S, by - time.monotonic()), _LEAST_GREETING_S))
         socket.send_fds(link, [messages.encode(greeting)], fds)
         answer = link.recv(messages.MAX_GREETING_NBYTES)
     except OSError as error:
@@ -88,13 +92,13 @@ def _start_daemon(runtime: RuntimeDir, settings: Settings) -> socket.socket:
         raise DaemonLost(f"the daemon did not start within {_START_TIMEOUT_S} s: see {runtime.log}")
 
 
-def reach_daemon(runtime: RuntimeDir, settings: Settings, *, after_loss: bool) -> socket.socket:
-    deadline = time.monotonic() + _RESTART_TIMEOUT_S * after_loss
+def reach_daemon(runtime: RuntimeDir, settings: Settings, restart_by: float | None) -> tuple[socket.socket, float]:
+    """A link, and when its greeting must have been answered. `restart_by` is for a daemon that was lost."""
     while (link := runtime.dial()) is None:
         if settings.autostart:
-            return _start_daemon(runtime, settings)
-        if time.monotonic() >= deadline:
+            return _start_daemon(runtime, settings), math.inf
+        if restart_by is None or time.monotonic() >= restart_by:
             cure = "start one with `vkfuse serve`" if settings.group is None else "start its service"
             raise DaemonLost(f"no daemon runs in {runtime.path} and autostart is off: {cure}")
         time.sleep(_POLL_S)
-    return link
+    return link, restart_by or math.inf

@@ -15,6 +15,8 @@ class Ring:
         self._bytes = memoryview(self.segment)
         # What the daemon may still touch, oldest first: (the serial of the request that names it, start, end).
         self._busy: deque[tuple[int, int, int]] = deque()
+        # Set during a transfer. One that a signal handler makes meanwhile has to go another way.
+        self.is_in_use = False
 
     def is_empty(self, settled: int) -> bool:
         while self._busy and self._busy[0][0] <= settled:
@@ -33,6 +35,10 @@ class Ring:
             start = head
         busy.append((serial, start, start + -(-nbytes // _ALIGNMENT) * _ALIGNMENT))
         return Span(start, nbytes)
+
+    def keep_until(self, serial: int) -> None:
+        """The span that was taken last went with this request, or an earlier one."""
+        self._busy[-1] = (serial, *self._busy[-1][1:])
 
     @property
     def oldest_serial(self) -> int:

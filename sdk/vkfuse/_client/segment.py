@@ -58,7 +58,7 @@ class Segment(mmap.mmap):
             os.close(fd)
             raise
         segment.fd = fd
-        weakref.finalize(segment, os.close, fd)
+        weakref.finalize(segment, os.close, fd).atexit = False
         return segment
 
     @classmethod

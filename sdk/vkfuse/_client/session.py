@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import functools
 import os
 import queue
 import sys
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 from vkfuse._client import transfers
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Handle, Lease
-from vkfuse._client.link import reach_daemon
+from vkfuse._client.link import RESTART_TIMEOUT_S, reach_daemon
 from vkfuse_plan import graph, history, layout, messages, ops
 from vkfuse_plan.dtypes import DTYPES, NAMES, DType
 from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, NotPublished, OutOfMemory, TracingError
@@ -31,6 +32,7 @@ from vkfuse_plan.planner import Planned, Planner, Trace, trace
 from vkfuse_settings import RuntimeDir, Settings, load_settings
 
 _RELEASE_DELAY_S = 0.1
+_RETRY_S = 0.02
 _POST_COMMANDS = 64
 _MAX_RELEASES = 1 << 16
 
@@ -55,52 +57,90 @@ class Replay:
     slots: Sequence[int] = ()
 
 
+class _LastLock:
+    """The session's lock once the interpreter is exiting, which stops other threads wherever they are."""
+
+    def __init__(self, lock: "threading.RLock | _LastLock") -> None:
+        self._lock = lock
+
+    def acquire(self, blocking: bool = True) -> bool:
+        if not self._lock.acquire(blocking and not sys.is_finalizing()):
+            raise Error("Python is exiting, and has stopped another thread in the middle of its call to the daemon")
+        return True
+
+    def release(self, *_: object) -> None:
+        self._lock.release()
+
+    __enter__, __exit__ = acquire, release
+
+
 class Session:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         self._planner = Planner()
         self._settings = Settings()
         self._connection: Connection | None = None
         self._lease = Lease()
         self.memory_limit: int | None = None
         self._was_lost = False
+        self._is_connecting = False
         self._heir: Connection | None = None
+        # Why the child that is being forked has no connection, if it should have had one.
+        self._no_heir: str | None = None
         os.register_at_fork(before=self._before_fork, after_in_parent=self._in_parent, after_in_child=self._in_child)
         atexit.register(self._at_exit)
 
-    def _at_exit(self) -> None:
-        # Until multiprocessing has had its own turn, its queues may still have arrays to send.
-        util = sys.modules.get("multiprocessing.util")
-        if util is None or util.is_exiting():
-            self.close()
-        else:
-            util.Finalize(None, self.close, exitpriority=-1000)
+    @functools.cached_property
+    def _lock(self) -> "threading.RLock | _LastLock":
+        """Made when it is first needed, as is the queue of `_start_releasing`: gevent replaces both after imports."""
+        lock: threading.RLock = vars(self).setdefault("_lock", threading.RLock())
+        return lock
 
-    def _connect(self, settings: Settings) -> Connection:
+    def _at_exit(self) -> None:
+        """The connection ends with the process: other exit handlers, queues and destructors may still need arrays."""
+        self._lock = _LastLock(self._lock)
+
+    @staticmethod
+    def _connect(settings: Settings, restart_by: float | None = None) -> Connection:
         runtime = RuntimeDir(settings.runtime_dir, settings.group)
         try:
-            link = reach_daemon(runtime, settings, after_loss=self._was_lost)
+            link, greet_by = reach_daemon(runtime, settings, restart_by)
         except BaseException:
             runtime.close()
             raise
-        return Connection(runtime, link, settings)
+        return Connection(runtime, link, settings, greet_by)
 
-    def _ready(self) -> Connection:
-        """The live connection, with pending releases in its outbox. The caller holds the lock."""
+    def _reconnect(self) -> Connection:
+        self._settings = settings = load_settings()
+        restart_by = time.monotonic() + RESTART_TIMEOUT_S if self._was_lost else None
+        may_try_again = settings.autostart
+        while True:
+            try:
+                return self._connect(settings, restart_by)
+            except DaemonLost:  # the daemon that we reached may just have been leaving
+                if not (may_try_again if restart_by is None else time.monotonic() < restart_by):
+                    raise
+                may_try_again = False
+                time.sleep(_RETRY_S)
+
+    def _notice_loss(self) -> None:
         if self._connection is not None and not self._connection.is_alive:
             self.close()
             self._was_lost = True
+
+    def _ready(self) -> Connection:
+        """The live connection, with pending releases in its outbox. The caller holds the lock."""
+        self._notice_loss()
+        if self._is_connecting or (self._connection is not None and self._connection.is_opening):
+            raise Error("a signal handler or destructor cannot use the daemon while this process is connecting to it")
         if self._connection is None:
-            self._settings = load_settings()
             try:
-                self._connection = self._connect(self._settings)
-            except DaemonLost:
-                if not self._settings.autostart:
-                    raise
-                self._connection = self._connect(self._settings)  # the daemon that we reached was just leaving
-            self._was_lost = False
-            self.memory_limit = self._connection.memory_limit
-            self._start_releasing()
+                self._is_connecting = True
+                self._connection = self._reconnect()
+                self._was_lost = False
+                self.memory_limit = self._connection.memory_limit
+                self._start_releasing()
+            finally:
+                self._is_connecting = False
         self._queue_releases(self._connection)
         return self._connection
 
@@ -109,11 +149,13 @@ class Session:
         while dropped:
             ids = dropped[:_MAX_RELEASES]
             connection.outbox.append(messages.Release(ids))
-            del dropped[: len(ids)]
-            if len(ids) == _MAX_RELEASES:
+            if dropped[: (count := len(ids))] == ids:  # unless a signal handler has sent them too
+                del dropped[:count]
+            if count == _MAX_RELEASES:
                 connection.post()
 
     def _start_releasing(self) -> None:
+        self._lease.wake, self._lease.is_awake = queue.SimpleQueue(), False
         threading.Thread(target=self._release_when_idle, args=(self._lease,), name="vkfuse", daemon=True).start()
 
     def _release_when_idle(self, lease: Lease) -> None:
@@ -138,14 +180,19 @@ class Session:
 
     def _before_fork(self) -> None:
         self._lock.acquire()
+        self._no_heir = None
+        self._notice_loss()
         if self._connection is None or not self._lease.live_count:
             return
         try:
             self._queue_releases(self._connection)
             self._heir = self._connect(dataclasses.replace(self._settings, autostart=False))
             self._connection.ask(messages.Bequeath(self._heir.token))
-        except Error:  # the child will raise ArrayLost for what it could not inherit
+        except BaseException as error:
+            self._no_heir = f"could not be inherited at the fork: {error!r}"
             self._drop_heir()
+            if not isinstance(error, Exception):
+                raise
 
     def _drop_heir(self) -> None:
         if self._heir is not None:
@@ -157,15 +204,17 @@ class Session:
         self._lock.release()
 
     def _in_child(self) -> None:
-        self._lock = threading.RLock()
+        del self._lock
+        self._lease.loss = self._no_heir or self._lease.loss
         if self._connection is not None:
             self._connection.disown()
         self._connection, self._heir = self._heir, None
         if self._connection is None:
             self._lease = Lease()
         else:
-            self._lease.wake, self._lease.is_awake = queue.SimpleQueue(), False
-            self._start_releasing()
+            with self._lock:
+                self._start_releasing()
+            self._connection.adopt()
 
     def _id(self, node: Node) -> int:
         handle: Handle | Unknown = node.attr
@@ -185,7 +234,7 @@ class Session:
                 if found is not None and found.stored_as == lost.stored_as:
                     node.attr, found.owner = found, lost.owner
                     return found.id
-        raise ArrayLost(f"a {node.dtype} array of shape {node.shape} was only in a daemon that has gone")
+        raise ArrayLost(f"a {node.dtype} array of shape {node.shape} {lost.lease.loss}")
 
     def upload(self, values: NDArray[Any]) -> Node:
         """A snapshot of a C-contiguous array of a supported dtype."""
@@ -213,17 +262,23 @@ class Session:
         overdue = history.overdue(traced.nodes, traced.inputs)
         return trace([*overdue, *roots], fused=self.is_fused()) if overdue else traced
 
-    def _queue_run(self, connection: Connection, roots: list[Node]) -> tuple[Trace, dict[int, Node]]:
+    def _queue_run(self, connection: Connection, nodes: Sequence[Node]) -> tuple[Trace, dict[int, Node]] | None:
         """Returns the trace without its nodes, and the nodes that now stand for the run's results, by number."""
+        serial = connection.serial
+        if not (roots := self._roots(nodes)):
+            return None
         traced = self._trace(roots)
+        if connection.serial != serial:  # a signal handler may have evaluated part of the graph
+            return self._queue_run(connection, roots)
         planned = self._planner.plan(traced)
         inputs = [self._id(node) for node in traced.inputs]
         scalars = [scalar.tobytes() for scalar in traced.scalars]
         written = [(number, weakref.ref(traced.nodes[number]), slot) for number, slot in planned.stored]
         outputs: list[tuple[int, int]] = []
         run = messages.Run(connection.plan_id(planned), inputs, scalars, outputs)
-        connection.outbox.append(run)
         history.mark(traced.nodes)
+        serial = connection.serial
+        connection.outbox.append(run)
         # Each evaluated node drops its graph. Whatever is still there when its turn comes is wanted by someone.
         traced.nodes.clear()
         handles: dict[int, Handle] = {}
@@ -235,6 +290,9 @@ class Session:
                     outputs.append((slot, handles[slot].id))
                 node.become(ops.INPUT, (), handles[slot])
                 evaluated[number] = node
+        if connection.serial != serial:  # a signal handler has sent the run before it had all its outputs
+            history.restore(traced, evaluated)
+            return self._queue_run(connection, roots)
         return traced, evaluated
 
     def evaluate(self, nodes: Sequence[Node]) -> None:
@@ -256,8 +314,7 @@ class Session:
             return []
         with self._lock:
             connection = self._ready()
-            if lazy := self._roots(inputs):
-                self._queue_run(connection, lazy)
+            self._queue_run(connection, inputs)
             ids, planned = [self._id(stored(node)) for node in inputs], replay.planned
             if planned is None or not planned.suits(scalars):
                 planned = self._planner.plan(replay.traced._replace(scalars=scalars))
@@ -265,8 +322,7 @@ class Session:
             handles = {slot: Handle(self._lease) for slot in replay.slots}
             outputs = [(slot, handle.id) for slot, handle in handles.items()]
             run = messages.Run(connection.plan_id(planned), ids, [scalar.tobytes() for scalar in scalars], outputs)
-            connection.outbox.append(run)
-            connection.post()
+            connection.post(run)
             return [
                 Node(ops.INPUT, (), *rows[x][2:4], handles[slot]) for x, slot in zip(roots, replay.slots, strict=True)
             ]
@@ -319,12 +375,14 @@ class Session:
 
     def redeem(self, ticket: bytes, shape: Shape, dtype: DType) -> Node:
         """Never raises, which would hang a pool whose thread is unpickling: an array that is gone raises when used."""
-        node = Node(ops.INPUT, (), shape, dtype, Handle(Lease()))
-        with self._lock, contextlib.suppress(Error):
-            connection = self._ready()
-            node.attr = handle = Handle(self._lease)
-            connection.outbox.append(messages.Redeem(ticket, handle.id, Slot(NAMES[dtype], node.size)))
-            connection.post()
+        node = Node(ops.INPUT, (), shape, dtype)
+        try:
+            with self._lock:
+                connection = self._ready()
+                node.attr = handle = Handle(self._lease)
+                connection.post(messages.Redeem(ticket, handle.id, Slot(NAMES[dtype], node.size)))
+        except Exception as error:  # noqa: BLE001
+            node.attr = Handle(Lease(f"could not be taken over from another process: {error!r}"))
         return node
 
     def ask(self, command: Command) -> Answer:

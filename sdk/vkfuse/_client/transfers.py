@@ -1,6 +1,5 @@
 """An array's bytes to the daemon and back: inline, through the ring, or straight from where they lie."""
 
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +8,10 @@ from numpy.typing import NDArray
 
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Lease
-from vkfuse._client.segment import locate
+from vkfuse._client.segment import Segment, locate
 from vkfuse_plan.copying import copy_bytes
 from vkfuse_plan.dtypes import NAMES
+from vkfuse_plan.errors import DaemonLost
 from vkfuse_plan.limits import CHUNK_NBYTES, INLINE_NBYTES, MAX_SPAN_NBYTES
 from vkfuse_plan.messages import Read, Span, Sync, Upload
 from vkfuse_plan.plan import Slot
@@ -33,51 +33,75 @@ def _in_place(connection: Connection, lease: Lease, array: NDArray[Any]) -> Iter
     return ((start, Span(offset + start, min(MAX_SPAN_NBYTES, nbytes - start), segment_id)) for start in starts)
 
 
+def _spare(nbytes: int) -> NDArray[np.uint8]:
+    return np.ndarray(nbytes, np.uint8, Segment.create(nbytes))
+
+
 def upload(connection: Connection, lease: Lease, array_id: int, values: NDArray[Any]) -> None:
     """`values` is C-contiguous, and may be changed once this returns."""
-    slot, raw = Slot(NAMES[values.dtype], values.size), _bytes_of(values)
+    slot, raw, ring = Slot(NAMES[values.dtype], values.size), _bytes_of(values), connection.ring
     if len(raw) <= INLINE_NBYTES:
         connection.outbox.append(Upload(array_id, slot, 0, raw.tobytes()))
     elif (parts := _in_place(connection, lease, values)) is not None:
-        connection.outbox += [Upload(array_id, slot, start, span) for start, span in parts]
-        connection.wait(connection.post(wants_reply=True))
+        connection.ask(*(Upload(array_id, slot, start, span) for start, span in parts))
+    elif ring.is_in_use:
+        copy_bytes((spare := _spare(len(raw))).data, raw)
+        upload(connection, lease, array_id, spare.view(values.dtype))
     else:
-        for start in range(0, len(raw), CHUNK_NBYTES):
-            part = raw[start : start + CHUNK_NBYTES]
-            span = connection.reserve(len(part))
-            copy_bytes(connection.ring[span], part)
-            connection.outbox.append(Upload(array_id, slot, start, span))
-            if len(raw) >= _POST_UPLOAD_NBYTES:
-                connection.post(wants_reply=True)
+        try:
+            ring.is_in_use = True
+            for start in range(0, len(raw), CHUNK_NBYTES):
+                part = raw[start : start + CHUNK_NBYTES]
+                span = connection.reserve(len(part))
+                copy_bytes(ring[span], part)
+                connection.outbox.append(Upload(array_id, slot, start, span))
+                ring.keep_until(connection.serial + 1)
+                if len(raw) >= _POST_UPLOAD_NBYTES:
+                    connection.post(wants_reply=True)
+        finally:
+            ring.is_in_use = False
 
 
 def download(connection: Connection, lease: Lease, array_id: int, out: NDArray[Any]) -> None:
     """`out` is C-contiguous."""
-    raw = _bytes_of(out)
+    raw, ring = _bytes_of(out), connection.ring
     if len(raw) <= INLINE_NBYTES:
         answer = connection.ask(Read(array_id, 0, len(raw)))
         assert isinstance(answer, bytes)
         raw[:] = answer
     elif (parts := _in_place(connection, lease, out)) is not None:
         try:
-            connection.outbox += [Read(array_id, start, span) for start, span in parts]
-            connection.wait(connection.post(wants_reply=True))
-        except KeyboardInterrupt:
+            connection.ask(*(Read(array_id, start, span) for start, span in parts))
+        except DaemonLost:
+            raise
+        except BaseException:
             connection.ask(Sync())  # or the daemon would write to `out` after the caller has it back
             raise
-    elif len(raw) <= CHUNK_NBYTES:
-        span = connection.reserve(len(raw))
-        connection.ask(Read(array_id, 0, span))
-        copy_bytes(raw, connection.ring[span])
+    elif ring.is_in_use:
+        download(connection, lease, array_id, spare := _spare(len(raw)))
+        copy_bytes(raw, spare.data)
     else:
-        # The daemon fills one half of the ring while the other is copied out. Nothing else may be in it.
+        try:
+            ring.is_in_use = True
+            _download_through_ring(connection, array_id, raw)
+        finally:
+            ring.is_in_use = False
+
+
+def _download_through_ring(connection: Connection, array_id: int, raw: memoryview) -> None:
+    # The daemon fills one half of the ring while the other is copied out. Nothing else may be in it.
+    if len(raw) > CHUNK_NBYTES:
         connection.empty_ring()
-        asked: deque[tuple[int, int, Span]] = deque()
-        for start in range(0, len(raw), CHUNK_NBYTES):
-            span = connection.reserve(min(CHUNK_NBYTES, len(raw) - start))
-            connection.outbox.append(Read(array_id, start, span))
-            asked.append((connection.post(wants_reply=True), start, span))
-            while asked and (len(asked) == 2 or start + CHUNK_NBYTES >= len(raw)):
-                serial, first, span = asked.popleft()
-                connection.wait(serial)
-                copy_bytes(raw[first : first + span.nbytes], connection.ring[span])
+    ring = connection.ring
+    asked: list[tuple[int, int, Span]] = []
+    for start in range(0, len(raw), CHUNK_NBYTES):
+        nbytes = min(CHUNK_NBYTES, len(raw) - start)
+        # A part that has arrived is not yet free: it has to be copied out.
+        span = ring.take(nbytes, connection.serial + 1, asked[0][0] - 1) if asked else connection.reserve(nbytes)
+        assert span is not None
+        ring.keep_until(serial := connection.post(Read(array_id, start, span), wants_reply=True))
+        asked.append((serial, start, span))
+        while asked and (len(asked) == 2 or start + CHUNK_NBYTES >= len(raw)):
+            serial, first, span = asked.pop(0)
+            connection.wait(serial)
+            copy_bytes(raw[first : first + span.nbytes], ring[span])
