@@ -70,8 +70,6 @@ class Connection:
             self.close()
             raise
         self.token, self.memory_limit = welcome.token, welcome.memory_limit
-        self._hangup = select.poll()
-        self._hangup.register(link, select.POLLIN)
         # Commands wait here to travel with the next request.
         self.outbox: list[Command] = []
         self._plans = Plans()
@@ -94,7 +92,9 @@ class Connection:
 
     @property
     def is_alive(self) -> bool:
-        return not self._hangup.poll(0)
+        hangup = select.poll()  # a new one, since a signal handler may run inside it
+        hangup.register(self._link, select.POLLIN)
+        return not hangup.poll(0)
 
     def _open(self) -> "zmq.Socket[bytes]":
         # Not made in __init__: a connection that is opened for a child must cross the fork without ZeroMQ state.
