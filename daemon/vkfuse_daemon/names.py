@@ -4,8 +4,10 @@ import logging
 import math
 import zlib
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from vkfuse_daemon.arrays import Arrays, complete
@@ -14,7 +16,7 @@ from vkfuse_daemon.counters import Counters
 from vkfuse_daemon.residency import Account, Residency, Resident
 from vkfuse_daemon.room import Room
 from vkfuse_daemon.store import Draft, Key, Record, Store
-from vkfuse_daemon.waiting import Gates, Work
+from vkfuse_daemon.waiting import Gates, T, Work
 from vkfuse_plan import messages
 from vkfuse_plan.errors import ArrayDamaged, LimitExceeded, NotOwner, NotPublished, ProtocolError, StorageError
 from vkfuse_plan.limits import CHUNK_NBYTES, MAX_ELEMENTS
@@ -93,6 +95,14 @@ class Names:
             "damaged": len(self._damaged),
         }
 
+    def _on_disk(self, client: Client, label: str, call: Callable[[], T]) -> Work[T]:
+        mark = client.mark()
+        try:
+            yield (running := self._disk.submit(call))
+        finally:
+            self._timeline.add(client, "store", mark, label)
+        return running.result()
+
     def _check(self, key: Key, record: Record, array: Resident | None) -> None:
         account, old = self._accounts[key.uid], self._entries.get(key)
         if record.is_public and self._public.get(record.name, key) != key:
@@ -130,8 +140,8 @@ class Names:
                 if persist:
                     record = yield from self._write(client, key, record, array)
                 else:
-                    yield from self._remove(key)
-                self._set(key, _Entry(record, array))
+                    yield from self._remove(client, key)
+                yield from self._replace(client, key, _Entry(record, array))
         except OSError as error:
             raise StorageError(error.errno, f"{record.name!r} keeps its old value: {error}") from None
         finally:
@@ -142,25 +152,27 @@ class Names:
     def _write(self, client: Client, key: Key, record: Record, array: Resident | None) -> Work[Record]:
         draft, chunk = Draft(self._store, key, record), memoryview(bytearray(min(record.nbytes, CHUNK_NBYTES)))
         try:
-            yield self._disk.submit(draft.begin)
+            yield from self._on_disk(client, "begin", draft.begin)
             for start in range(0, record.nbytes, CHUNK_NBYTES):
                 assert array is not None
                 yield from self._arrays.fetch(client, array, start, HostBytes(part := chunk[: record.nbytes - start]))
-                mark = client.mark()
-                yield self._disk.submit(draft.write, part)
-                self._timeline.add(client, "store", mark, "write")
-            mark = client.mark()
-            yield (committing := self._disk.submit(draft.commit))
-            self._timeline.add(client, "store", mark, "commit")
+                yield from self._on_disk(client, "write", partial(draft.write, part))
+            record = yield from self._on_disk(client, "commit", draft.commit)
         except Exception:
-            yield self._disk.submit(draft.close)
+            yield from self._on_disk(client, "undo", draft.close)
             raise
         draft.close()
-        return committing.result()
+        return record
 
-    def _remove(self, key: Key) -> Work[None]:
+    def _remove(self, client: Client, key: Key) -> Work[None]:
         if key in self._damaged or (key in self._entries and self._entries[key].record.version):
-            yield self._disk.submit(self._store.remove, key)
+            yield from self._on_disk(client, "remove", partial(self._store.remove, key))
+
+    def _replace(self, client: Client, key: Key, entry: _Entry | None) -> Work[None]:
+        was_damaged = key in self._damaged
+        self._set(key, entry)
+        if was_damaged:  # its record may not have said which values were its own
+            yield from self._on_disk(client, "sweep", partial(self._store.sweep, f"{key.uid}/{key.digest}"))
 
     def unpublish(self, client: Client, command: messages.Unpublish) -> Steps:
         key = Key.of(client.uid, messages.checked_name(command.name))
@@ -173,8 +185,8 @@ class Names:
             raise NotPublished(name)
         try:
             with client.shield:
-                yield from self._remove(key)
-                self._set(key, None)
+                yield from self._remove(client, key)
+                yield from self._replace(client, key, None)
         except OSError as error:
             raise StorageError(error.errno, f"{name!r} stays published: {error}") from None
 
@@ -200,8 +212,7 @@ class Names:
         try:
             with client.shield:
                 # Another daemon with the same state directory may have replaced or removed it.
-                yield (reading := self._disk.submit(self._store.record, key))
-                record = reading.result()
+                record = yield from self._on_disk(client, "record", partial(self._store.record, key))
                 self._set(key, _Entry(record, (yield from self._read(client, key, record)) if record.nbytes else None))
         except FileNotFoundError:
             self._set(key, None)
@@ -213,7 +224,7 @@ class Names:
     def _read(self, client: Client, key: Key, record: Record) -> Work[Resident]:
         array, crc32 = Resident(Slot(record.dtype, math.prod(record.shape))), 0
         chunk = memoryview(bytearray(min(array.nbytes, CHUNK_NBYTES)))
-        yield (opening := self._disk.submit(self._store.open, key, record))
+        file = yield from self._on_disk(client, "open", partial(self._store.open, key, record))
 
         def read(part: memoryview) -> None:
             nonlocal crc32
@@ -221,11 +232,9 @@ class Names:
             crc32 = zlib.crc32(part, crc32)
 
         try:
-            with opening.result() as file:
+            with file:
                 for start in range(0, array.nbytes, CHUNK_NBYTES):
-                    mark = client.mark()
-                    yield self._disk.submit(read, part := chunk[: array.nbytes - start])
-                    self._timeline.add(client, "store", mark, "read")
+                    yield from self._on_disk(client, "read", partial(read, part := chunk[: array.nbytes - start]))
                     yield from self._arrays.write(client, array, start, HostBytes(part))
             if crc32 != record.crc32:
                 raise ArrayDamaged(f"{self._store.data_path(key, record.version)}: its checksum does not match")

@@ -125,14 +125,14 @@ class Store:
         yield
         _flush_folder(self.record_path(key).parent)
         if old is not None:
-            old.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # the change is made, and the next start sweeps
+                old.unlink()
 
     def remove(self, key: Key) -> None:
         path = self.record_path(key)
         if os.path.exists(path):
             with self.replacing(key):
                 path.unlink(missing_ok=True)
-            self.sweep(f"{key.uid}/{key.digest}")
 
     def sweep(self, pattern: str = "*/*") -> None:
         """Delete what no record names: replaced values, and whatever a killed daemon was writing."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import vkfuse as vf
 from vkfuse._array import Array, Like, scalar, settle, wrap
-from vkfuse._client.session import session
+from vkfuse._client.session import session, stored
 from vkfuse_plan import messages, ops
 from vkfuse_plan.dtypes import DTYPES, NAMES, DTypeName
 from vkfuse_plan.graph import Node
@@ -45,8 +45,10 @@ def published() -> list[str]:
     return list(answer["names"])
 
 
-def _redeem(ticket: bytes, dtype: DTypeName, shape: Shape) -> Array:
-    return _resident(session.redeem(ticket, shape, DTYPES[dtype]))
+def _redeem(ticket: bytes, dtype: DTypeName, shape: Shape, stored_as: tuple[str, str] | None) -> Array:
+    node = session.redeem(ticket, shape, DTYPES[dtype])
+    node.attr.stored_as = stored_as
+    return _resident(node)
 
 
 def _by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
@@ -57,7 +59,7 @@ def _by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
         return vf.empty, (node.shape, node.dtype)
     ticket = session.lend(node)
     settle(x)
-    return _redeem, (ticket, NAMES[node.dtype], node.shape)
+    return _redeem, (ticket, NAMES[node.dtype], node.shape, stored(node).attr.stored_as)
 
 
 ForkingPickler.register(Array, _by_reference)

@@ -3,11 +3,13 @@
 import errno
 import json
 import os
+import pickle
 import resource
 import shutil
 import subprocess
 import sys
 import time
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -79,10 +81,10 @@ def test_a_persisted_array_that_a_client_holds_outlives_the_daemon_unless_it_was
     vf.publish("kept", own := vf.asarray(VALUES), persist=True)
     vf.publish("replaced", VALUES, persist=True)
     found, stale = vf.lookup("kept"), vf.lookup("replaced")
-    lazy = found[3] * 2
+    lazy, passed = found[3] * 2, pickle.loads(ForkingPickler.dumps(found.reshape(-1)))
     vf.publish("replaced", VALUES + 1, persist=True)
     restart(daemon)
-    assert equal(lazy, VALUES[3] * 2) and equal(own + found, VALUES * 2)
+    assert equal(lazy, VALUES[3] * 2) and equal(own + found, VALUES * 2) and equal(passed, VALUES.ravel())
     with pytest.raises(vf.ArrayLost):
         stale.numpy()
 
@@ -156,6 +158,8 @@ def test_a_damaged_array_is_reported_by_name_and_the_rest_load(daemon, files):
     for name in DAMAGE:
         vf.publish(name, VALUES, persist=True)
         assert equal(vf.lookup(name), VALUES)
+    assert len(files()) == 2 + 2 * len(DAMAGE)
+    for name in DAMAGE:
         vf.unpublish(name)
     assert len(files()) == 2
 
