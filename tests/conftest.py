@@ -44,6 +44,8 @@ def _isolated(tmp_path_factory):
             patch.delenv(name)
         for name, value in variables(own).items():
             patch.setenv(name, value)
+        # LLVM's optimiser is nearly half of what lavapipe spends on the tests. Set this to nothing to have it.
+        patch.setenv("GALLIVM_PERF", os.environ.get("GALLIVM_PERF", "nopt"))
         # The tests start hundreds of processes, and without bytecode each takes a second longer.
         if os.environ.get("PYTHONDONTWRITEBYTECODE"):
             patch.delenv("PYTHONDONTWRITEBYTECODE")
