@@ -46,6 +46,8 @@ def _isolated(tmp_path_factory):
             patch.setenv(name, value)
         # LLVM's optimiser is nearly half of what lavapipe spends on the tests. Set this to nothing to have it.
         patch.setenv("GALLIVM_PERF", os.environ.get("GALLIVM_PERF", "nopt"))
+        # OpenBLAS's threads spin for a tenth of a second in every new process.
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")
         # The tests start hundreds of processes, and without bytecode each takes a second longer.
         if os.environ.get("PYTHONDONTWRITEBYTECODE"):
             patch.delenv("PYTHONDONTWRITEBYTECODE")

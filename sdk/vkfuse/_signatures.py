@@ -21,7 +21,11 @@ from vkfuse_plan.errors import TracingError
 
 ESCAPED = "jit: this value was made while another call was traced: return it from there, and do not store it outside"
 _PLAIN = frozenset({Array, float, int, bool, str, type(None), Generator})
-_HOSTS_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+
+
+def _hosts_generators() -> tuple[type, ...]:
+    """Not a constant: NumPy imports its random module on first use, and that takes a sixth of vkfuse's own import."""
+    return np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random
 
 
 def live(leaf: Any) -> Any:
@@ -39,7 +43,7 @@ def signature(leaf: Any) -> object:
         return kind, leaf
     if isinstance(leaf, Array):
         raise TracingError(ESCAPED)
-    if isinstance(leaf, _HOSTS_GENERATORS):
+    if isinstance(leaf, _hosts_generators()):
         raise TypeError(f"jit: every call would repeat the draws of this {kind.__name__}: use vf.random.default_rng")
     if isinstance(leaf, Iterator):
         raise TypeError(f"jit: a {kind.__name__} would be read only while tracing: pass its items")
