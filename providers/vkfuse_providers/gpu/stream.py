@@ -249,8 +249,6 @@ class Stream:
             for at, out, owner in batch.deliveries:
                 self._undelivered.setdefault(owner, []).append((out, finished.download_window[at : at + len(out)]))
             self._time(batch, finished)
-            if finished.elapsed_s is not None and not finished.includes_builds:
-                self._learn(batch, finished.elapsed_s)
             batch.done.open()
         return None
 
@@ -268,6 +266,8 @@ class Stream:
         stage = "compile" if finished.includes_builds else stage
         self.seconds[stage] += elapsed_s
         self.timings.append(Timing(stage, began, began + elapsed_s))
+        if not finished.includes_builds:
+            self._learn(batch, elapsed_s)
 
     def _learn(self, batch: _Batch, elapsed_s: float) -> None:
         expected_s = batch.work / self._work_per_s

@@ -62,6 +62,8 @@ class VulkanDriver(Driver):
         clock = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2 * _FRAMES)
         self._clock = vk.vkCreateQueryPool(logical, clock, None)
         self._tick_s = device.properties.limits.timestampPeriod * 1e-9
+        self._is_hardware = device.is_hardware
+        self._in_flight = 0
         self._ticks = vk.ffi.new("uint64_t[2]")
         self._frames = [self._new_frame(number, device.limits.staging_nbytes // 2) for number in range(_FRAMES)]
         self.upload_windows = [frame.uploads.window.bytes for frame in self._frames]
@@ -125,6 +127,7 @@ class VulkanDriver(Driver):
         self._submitted[0 : len(commands)] = commands
         self._submit_info.commandBufferCount = len(commands)
         check(lib.vkQueueSubmit(self._context.queue, 1, self._submit_info, frame.fence[0]), "vkQueueSubmit")
+        self._in_flight += 1
 
     def finished(self, frame: int, *, wait: bool) -> Finished | None:
         vk, lib, device, running = self._vk, self._vk.lib, self._device, self._frames[frame]
@@ -138,7 +141,10 @@ class VulkanDriver(Driver):
             return None
         check(lib.vkResetFences(device, 1, running.fence), "vkResetFences")
         ticks, elapsed_s = self._ticks, None
-        if running.opening and not lib.vkGetQueryPoolResults(
+        self._in_flight -= 1
+        # Asked for a timestamp, lavapipe waits for the later submissions too, and the event loop with it.
+        is_timed = running.opening and (self._is_hardware or not self._in_flight)
+        if is_timed and not lib.vkGetQueryPoolResults(
             device, self._clock, 2 * frame, 2, 16, ticks, 8, vk.VK_QUERY_RESULT_64_BIT
         ):
             elapsed_s = (ticks[1] - ticks[0]) % (1 << self._context.timestamp_bits) * self._tick_s
