@@ -35,6 +35,8 @@ def describe(group: Group) -> str:
             parts += ["indices"] * group.gives_indices
         case plan.HostGroup():
             parts = ["of " + " and ".join(str(each.shape) for each in group.operands), group.routine]
+        case plan.CustomGroup():
+            parts = ["of " + " and ".join(str(each.shape) for each in group.operands), group.name]
         case plan.CheckGroup():
             parts = [f"of {group.fault}"]
         case _:

@@ -110,6 +110,9 @@ def _whole_array_group(unit: Unit, arguments: _Arguments) -> Group:
     def number(index: int) -> plan.Number:
         return arguments.number(node.args[index]) if is_number_argument(node, node.args[index]) else load(index)
 
+    def operands() -> tuple[plan.Operand, ...]:
+        return tuple(plan.Operand(shape, load(index)) for index, shape in enumerate(shapes))
+
     match node.op:
         case ops.COVARIANCE:
             rows, columns = shapes[0]
@@ -127,13 +130,13 @@ def _whole_array_group(unit: Unit, arguments: _Arguments) -> Group:
             strides, offset = node.attr
             return plan.AssignGroup(node.shape, first, shapes[1], load(1), offset, strides)
         case ops.CONCAT:
-            parts = tuple(plan.Operand(shape, load(index)) for index, shape in enumerate(shapes))
-            return plan.ConcatGroup(parts, node.attr)
+            return plan.ConcatGroup(operands(), node.attr)
         case ops.SORT:
             return plan.SortGroup(shapes[0], first, node.shape[-1], *node.attr)
         case ops.HOST:
-            operands = tuple(plan.Operand(shape, load(index)) for index, shape in enumerate(shapes))
-            return plan.HostGroup(operands, Slot(dtype, node.size), *node.attr)
+            return plan.HostGroup(operands(), Slot(dtype, node.size), *node.attr)
+        case ops.CUSTOM:
+            return plan.CustomGroup(node.attr.name, operands(), node.attr.options, node.shape, dtype)
         case _:
             assert node.op == ops.CHECK
             fault, size = node.attr

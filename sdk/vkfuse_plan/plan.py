@@ -414,6 +414,23 @@ class HostGroup(BaseGroup, frozen=True, tag="host"):
         return [self.result]
 
 
+class CustomGroup(BaseGroup, frozen=True, tag="custom"):
+    """The operation that a plugin has added under `name`. Only its own rule can say whether the result fits."""
+
+    kind: ClassVar[str] = "custom"
+    name: Annotated[str, Meta(max_length=256)]
+    operands: Annotated[tuple[Operand, ...], Meta(min_length=1, max_length=MAX_GROUP_OPERANDS)]
+    options: tuple[tuple[str, bool | int | float | str | None], ...]
+    shape: Shape
+    dtype: DTypeName
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        return ((each.load, each.shape) for each in self.operands)
+
+    def results(self) -> list[Slot]:
+        return [Slot(self.dtype, math.prod(self.shape))]
+
+
 class CheckGroup(BaseGroup, frozen=True, tag="check"):
     """Raises `ops.FAULTS[fault]` if the one bool in `faulty` is true, and otherwise writes False."""
 
@@ -434,7 +451,7 @@ class CheckGroup(BaseGroup, frozen=True, tag="check"):
 Pattern: TypeAlias = CovarianceGroup | ImageNormalizeGroup | PowerStepGroup | ExplainedVarianceGroup
 Group: TypeAlias = (
     ElementwiseGroup | ReductionGroup | MatmulGroup | Pattern | AssignGroup | ScanGroup | ScatterGroup | ConcatGroup
-    | SortGroup | HostGroup | CheckGroup
+    | SortGroup | HostGroup | CustomGroup | CheckGroup
 )  # fmt: skip
 
 
