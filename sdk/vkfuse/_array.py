@@ -82,6 +82,8 @@ class Array(Methods):
     """An array that lives in the daemon, or a recipe for one. Make them with `asarray` and the other functions."""
 
     __slots__ = ("__weakref__", "_alias", "_born", "_is_scalar", "_made_in", "_node")
+    # Dask picks the library for mixed chunks by this: above NumPy's 0, below its own 11.
+    __array_priority__ = 1.0
 
     def __init__(self, node: Node, born: int) -> None:
         self._node = node

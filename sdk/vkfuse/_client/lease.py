@@ -22,7 +22,7 @@ class Lease:
 class Handle:
     """One array or segment in the daemon, released when the last reference to it goes."""
 
-    __slots__ = ("id", "lease", "owner", "stored_as")
+    __slots__ = ("id", "lease", "owner", "stored_as", "values")
 
     def __init__(self, lease: Lease) -> None:
         self.id = next(lease.ids)
@@ -31,6 +31,8 @@ class Handle:
         self.owner: weakref.ref[Any] | None = None
         # The name and version under which it is on disk, by which it can be found again in another daemon.
         self.stored_as: tuple[str, str] | None = None
+        # The values of an array that came from another machine, which are uploaded when a plan first needs them.
+        self.values: Any = None
         lease.live_count += 1
 
     def __del__(self) -> None:

@@ -226,8 +226,12 @@ class Session:
         return handle.id if handle.lease is self._lease else self._recover(node)
 
     def _recover(self, node: Node) -> int:
-        """The id of an array from an earlier daemon, if the very same value is on disk."""
+        """The id of an array that is not in this daemon, if the very same value is in this process or on disk."""
         lost: Handle = node.attr
+        if lost.values is not None:
+            node.attr = self.upload(lost.values).attr
+            node.attr.owner = lost.owner
+            return self._id(node)
         if lost.stored_as is not None:
             with contextlib.suppress(NotPublished):
                 found: Handle | None = self.lookup(lost.stored_as[0]).attr
@@ -343,8 +347,22 @@ class Session:
 
     def read(self, node: Node, out: NDArray[Any]) -> None:
         """Fill a C-contiguous array of the node's size and dtype."""
-        if out.size:
+        if type(handle := stored(node).attr) is Handle and handle.values is not None:
+            out[...] = handle.values.reshape(out.shape)
+        elif out.size:
             self._use(node, lambda connection, x: transfers.download(connection, self._lease, self._id(x), out))
+
+    def wait(self, nodes: Sequence[Node]) -> None:
+        """Evaluate nodes that have elements, and raise what reading them would, but move no values."""
+        with self._lock:
+            self._queue_run(connection := self._ready(), nodes)
+            connection.ask(*[messages.Read(self._id(stored(node)), 0, 0) for node in nodes])
+
+    def is_current(self, handle: Handle) -> bool:
+        """Whether the daemon that was given this array still runs."""
+        with self._lock:
+            self._notice_loss()
+            return handle.lease is self._lease
 
     def publish(self, name: str, node: Node, *, persist: bool, is_public: bool) -> None:
         details = NAMES[node.dtype], node.shape, persist, is_public
