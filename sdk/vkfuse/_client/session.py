@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from vkfuse import _tape
 from vkfuse._client import transfers
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Handle, Lease
@@ -292,6 +293,8 @@ class Session:
                 if slot not in handles:
                     handles[slot] = Handle(self._lease)
                     outputs.append((slot, handles[slot].id))
+                if _tape.tapes:
+                    _tape.keep(node)
                 node.become(ops.INPUT, (), handles[slot])
                 evaluated[number] = node
         if connection.serial != serial:  # a signal handler has sent the run before it had all its outputs
