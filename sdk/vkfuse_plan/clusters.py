@@ -1,4 +1,4 @@
-"""Fusion, second half: merge units into clusters, each of which becomes one group.
+"""Fusion, second part: merge units into clusters, each of which becomes one group.
 
 Clusters are kept in an order that can be run. A unit joins a cluster only if the cluster comes after all else that
 the unit reads, or nothing reads the cluster yet and it can move to the end. So no merge makes a cycle, and none needs
@@ -19,7 +19,7 @@ from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
 from vkfuse_plan.refs import TABLE, Ref
 from vkfuse_plan.units import GENERATED, Unit
 
-_MAX_REDUCTIONS = 8
+MAX_REDUCTIONS = 8
 _WIDE = frozenset({dtypes.FLOAT64, dtypes.COMPLEX64, dtypes.COMPLEX128})
 _RANK = operator.attrgetter("rank")
 
@@ -40,6 +40,8 @@ class Cluster:
     cost: int = 0
     reductions: int = 0
     is_read: bool = False
+    # Whether it has been joined with others along its rows. See rows.py.
+    is_rowwise: bool = False
 
 
 def refit(seen_as: Layout, shape: Shape) -> Layout | None:
@@ -55,7 +57,7 @@ def _is_wide(unit: Unit) -> bool:
 def _result_shape(unit: Unit) -> Shape | None:
     if unit.node.op in ops.REDUCERS:
         return layout.kept(unit.shape, unit.node.attr[0])
-    return unit.node.shape if unit.is_elementwise or unit.node.op == ops.MATMUL else None
+    return unit.node.shape if unit.is_elementwise or unit.node.op in ops.PRODUCTS else None
 
 
 def _sibling_keys(unit: Unit) -> list[Hashable]:
@@ -95,7 +97,7 @@ class _Merger:
         if loads + stores > MAX_GROUP_OPERANDS:
             return False
         if not unit.is_elementwise:
-            return not inside and cluster.reductions < _MAX_REDUCTIONS
+            return not inside and cluster.reductions < MAX_REDUCTIONS
         size, in_step = unit.node.size, layout.dense(shape)
         return (
             math.prod(shape) == size

@@ -22,6 +22,11 @@ def describe(group: Group) -> str:
         case plan.MatmulGroup():
             shapes = f"{(*group.batch, group.m, group.k)} @ {(*group.batch, group.k, group.n)}"
             parts = [shapes, *_operations(group.epilogue)]
+        case plan.RowwiseGroup():
+            parts = [f"axes {group.axes} of {group.shape}", *(reduce.op for reduce in group.reduces)]
+            parts += _operations(group.body)
+        case plan.ConvolutionGroup():
+            parts = [f"{group.x.shape} under {group.w.shape}", *_operations(group.epilogue)]
         case plan.ImageNormalizeGroup():
             parts = [f"axes {group.axes} of {group.shape}"]
         case plan.ScanGroup():

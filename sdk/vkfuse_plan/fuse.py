@@ -1,14 +1,17 @@
 """From a graph to a plan: each cluster is written out as a group."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 
 from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.clusters import Cluster, merge_units, refit
 from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.graph import Node
-from vkfuse_plan.layout import Shape
+from vkfuse_plan.layout import Layout
 from vkfuse_plan.plan import Call, Expression, Group, Load, Slot, Step
 from vkfuse_plan.refs import Ref
+from vkfuse_plan.rows import Rows, join_rows, rows_of
 from vkfuse_plan.units import BODY_ARGS, Unit, choose_units, is_number_argument
 
 
@@ -32,11 +35,11 @@ class _Arguments:
 
 
 class _Writer:
-    """Builds one expression. Equal steps are written once."""
+    """Builds one expression. Equal steps are written once. `refit` takes a unit's index maps to the group's shape."""
 
-    def __init__(self, arguments: _Arguments, shape: Shape) -> None:
+    def __init__(self, arguments: _Arguments, refit: Callable[[Layout], Layout | None]) -> None:
         self.arguments = arguments
-        self.shape = shape
+        self.refit = refit
         self.steps: dict[Step, int] = {}
         self.computed: dict[Node, int] = {}
         self.loaded: dict[Ref, int] = {}
@@ -52,7 +55,7 @@ class _Writer:
             return self.computed[node]
         if ref in self.loaded:
             return self.loaded[ref]
-        fitted = refit(ref.layout, self.shape)
+        fitted = self.refit(ref.layout)
         assert fitted is not None  # the cluster took the unit on that condition
         if node.op == ops.POSITION:
             return self.add(plan.Position(NAMES[node.dtype], fitted.offset, fitted.strides))
@@ -82,7 +85,7 @@ class _Writer:
 
 def _epilogue(cluster: Cluster, arguments: _Arguments) -> Expression:
     assert cluster.shape is not None
-    writer = _Writer(arguments, cluster.shape)
+    writer = _Writer(arguments, functools.partial(refit, shape=cluster.shape))
     for index, unit in enumerate(unit for unit in cluster.units if not unit.is_elementwise):
         writer.computed[unit.node] = writer.add(plan.Result(NAMES[unit.node.dtype], index))
     for unit in cluster.units:
@@ -91,8 +94,24 @@ def _epilogue(cluster: Cluster, arguments: _Arguments) -> Expression:
     return writer.expression([writer.computed[node] for node in cluster.stores])
 
 
+def _rowwise_group(cluster: Cluster, rows: Rows, arguments: _Arguments) -> Group:
+    writer = _Writer(arguments, rows.refit)
+    reduces: list[plan.Reduce] = []
+    terms = []
+    for unit in cluster.units:
+        node, (step,) = unit.node, writer.write(unit)
+        if not unit.is_elementwise:
+            terms.append(step)
+            step = writer.add(plan.Result(NAMES[node.dtype], len(reduces)))
+            reduces.append(plan.Reduce(node.op, node.attr[1]))
+        writer.computed[node] = step
+    body = writer.expression([*terms, *(writer.computed[node] for node in cluster.stores)])
+    per_row = tuple(node.size < math.prod(rows.shape) for node in cluster.stores)
+    return plan.RowwiseGroup(*rows, body, tuple(reduces), per_row)
+
+
 def _group_with_body(unit: Unit, arguments: _Arguments) -> Group:
-    node, writer = unit.node, _Writer(arguments, unit.shape)
+    node, writer = unit.node, _Writer(arguments, functools.partial(refit, shape=unit.shape))
     body = writer.expression(writer.write(unit))
     if node.op == ops.SCAN:
         return plan.ScanGroup(node.shape, body, *node.attr)
@@ -145,6 +164,8 @@ def _whole_array_group(unit: Unit, arguments: _Arguments) -> Group:
 
 def _group(cluster: Cluster, arguments: _Arguments) -> Group:
     head = cluster.units[0]
+    if cluster.is_rowwise and (rows := rows_of(cluster)) is not None:
+        return _rowwise_group(cluster, rows, arguments)
     if cluster.shape is None:
         return (_group_with_body if head.node.op in BODY_ARGS else _whole_array_group)(head, arguments)
     if head.is_elementwise:
@@ -153,15 +174,19 @@ def _group(cluster: Cluster, arguments: _Arguments) -> Group:
         *batch, m, n = cluster.shape
         a, b = map(arguments.load, head.sources)
         return plan.MatmulGroup(tuple(batch), m, head.shape[-1], n, a, b, _epilogue(cluster, arguments))
+    if head.node.op == ops.CONVOLUTION:
+        x, w = (plan.Operand(ref.layout.shape, arguments.load(ref)) for ref in head.sources)
+        *_, height, width = cluster.shape
+        return plan.ConvolutionGroup(x, w, head.node.attr, (height, width), _epilogue(cluster, arguments))
     reductions = [unit for unit in cluster.units if not unit.is_elementwise]
-    writer = _Writer(arguments, head.shape)
+    writer = _Writer(arguments, functools.partial(refit, shape=head.shape))
     body = writer.expression([writer.write(unit)[0] for unit in reductions])
     reduces = tuple(plan.Reduce(unit.node.op, unit.node.attr[1]) for unit in reductions)
     return plan.ReductionGroup(head.shape, head.node.attr[0], body, reduces, _epilogue(cluster, arguments))
 
 
 def write_calls(
-    roots: Sequence[Node], first_slot: int, *, fused: bool = True
+    roots: Sequence[Node], first_slot: int, *, fused: bool = True, rowwise: bool = True
 ) -> tuple[list[Call], list[Slot], dict[Node, int]]:
     """The calls that compute `roots`, the slots they write from `first_slot` on, and the slot of each stored node.
 
@@ -170,7 +195,8 @@ def write_calls(
     calls: list[Call] = []
     slots: list[Slot] = []
     slot_of: dict[Node, int] = {}
-    for cluster in merge_units(choose_units(roots, fused=fused), roots, fused=fused):
+    clusters = merge_units(choose_units(roots, fused=fused), roots, fused=fused)
+    for cluster in join_rows(clusters, roots) if fused and rowwise else clusters:
         arguments = _Arguments(slot_of)
         group = _group(cluster, arguments)
         outputs = tuple(range(first_slot + len(slots), first_slot + len(slots) + len(cluster.stores)))

@@ -116,7 +116,7 @@ def type_of(operand: Operand) -> OperandType:
     return dtypes.BOOL if isinstance(operand, bool) else type(operand)
 
 
-def _common_shape(name: str, args: Sequence[Node]) -> Shape:
+def common_shape(name: str, args: Sequence[Node]) -> Shape:
     shape = args[0].shape
     for arg in args:
         if arg.shape != shape and arg.shape:
@@ -132,13 +132,13 @@ def apply(name: str, *operands: Operand) -> Node:
     """A row of `ops.UFUNCS` or `ops.FUNCTIONS` on `operands`, with NumPy's promotion and broadcasting."""
     types = ops.signature(name, *map(type_of, operands))
     args = tuple(map(cast, operands, types))
-    return Node(name, args, _common_shape(name, args), types[-1])
+    return Node(name, args, common_shape(name, args), types[-1])
 
 
 def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Node:
     dtype = dtypes.result_type(type_of(chosen), type_of(otherwise))
     args = (cast(condition, dtypes.BOOL), cast(chosen, dtype), cast(otherwise, dtype))
-    return Node(ops.WHERE, args, _common_shape(ops.WHERE, args), dtype)
+    return Node(ops.WHERE, args, common_shape(ops.WHERE, args), dtype)
 
 
 def peel(node: Node) -> tuple[Node, Layout]:

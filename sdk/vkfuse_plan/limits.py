@@ -16,6 +16,8 @@ HANDSHAKE_S = 10
 MAX_GROUP_OPERANDS = 24
 MAX_GROUP_COST = 1024
 MAX_GROUP_STEPS = 4096
+# Kernels count positions along a convolution's axes in 32 bits, with a sign.
+MAX_WINDOW_REACH = 1 << 31
 
 INLINE_NBYTES = 16 << 10
 SEGMENT_NBYTES = 64 << 20

@@ -24,22 +24,55 @@ def as_node(step: plan.Number, shape: Shape = ()) -> Node:
     return graph.view(Node(ops.INPUT, (), (layout.extent(seen_as)[1] + 1,), dtype, step.operand), seen_as)
 
 
-def _formula(group: Pattern) -> Node:
+def _rowwise(group: plan.RowwiseGroup) -> list[Node]:
+    shape, axes = group.shape, group.axes
+
+    def leaf(step: plan.Load | plan.Position) -> Node:
+        """Only as large as the axes along which it varies, so that arithmetic on it stays as small."""
+        lengths = tuple(n if stride else 1 for n, stride in zip(shape, step.strides, strict=True))
+        if isinstance(step, plan.Load):
+            return as_node(step, lengths)
+        seen_as = layout.strided(lengths, step.strides, step.offset)
+        return graph.view(graph.positions(layout.extent(seen_as)[1] + 1, DTYPES[step.dtype]), seen_as)
+
+    nodes: list[Node] = []
+    for step in group.body.steps:
+        if isinstance(step, plan.Apply):
+            args = tuple(nodes[arg] for arg in step.args)
+            common = graph.common_shape(step.op, args)
+            if isinstance(step, plan.Lookup):
+                args += (Node(ops.INPUT, (), (step.size,), DTYPES[step.table.dtype], step.table.operand),)
+            nodes.append(Node(step.op, args, common, DTYPES[step.dtype]))
+        elif isinstance(step, plan.Result):
+            reduce, terms = group.reduces[step.index], graph.broadcast_to(nodes[group.body.outputs[step.index]], shape)
+            nodes.append(graph.reduce(reduce.op, terms, axes, keepdims=True, ddof=reduce.ddof))
+        else:
+            nodes.append(leaf(step) if isinstance(step, plan.Load | plan.Position) else as_node(step))
+    strides = layout.dense(shape).strides
+    return [
+        graph.copy(graph.view(graph.broadcast_to(nodes[index], shape), layout.strided(wanted, strides)))
+        for index, wanted in zip(group.stored.outputs, group.stored_shapes, strict=True)
+    ]
+
+
+def _formula(group: Pattern) -> list[Node]:
     match group:
+        case plan.RowwiseGroup():
+            return _rowwise(group)
         case plan.CovarianceGroup():
             x = as_node(group.x, (group.rows, group.columns))
             weights = None if group.weights is None else as_node(group.weights, (group.rows,))
-            return formulas.covariance(x, weights, DTYPES[group.dtype], group.ddof, group.nan_policy)
+            return [formulas.covariance(x, weights, DTYPES[group.dtype], group.ddof, group.nan_policy)]
         case plan.ImageNormalizeGroup():
             given = {"eps": group.eps, "gain": group.gain, "bias": group.bias, "gamma": group.gamma}
             numbers = {name: as_node(step) for name, step in given.items() if step is not None}
-            return formulas.image_normalize(as_node(group.x, group.shape), DTYPES[group.dtype], group.axes, numbers)
+            return [formulas.image_normalize(as_node(group.x, group.shape), DTYPES[group.dtype], group.axes, numbers)]
         case plan.PowerStepGroup():
             a, b = as_node(group.a, (group.m, group.k)), as_node(group.b, (group.k, group.n))
-            return formulas.power_step(a, b, as_node(group.eps))
+            return [formulas.power_step(a, b, as_node(group.eps))]
         case plan.ExplainedVarianceGroup():
             q, g = as_node(group.q, (group.rows, group.columns)), as_node(group.g, (group.rows, group.rows))
-            return formulas.explained_variance(q, g)
+            return [formulas.explained_variance(q, g)]
 
 
 class Lowered(NamedTuple):
@@ -56,9 +89,9 @@ def renumber(call: Call, slots: Sequence[int], scalars: Sequence[int] | None = N
     )
 
 
-def write_into(targets: Sequence[tuple[Node, int]], first_temporary: int) -> Lowered:
+def write_into(targets: Sequence[tuple[Node, int]], first_temporary: int, *, rowwise: bool = False) -> Lowered:
     """Calls that compute each node into the slot beside it. Slots from `first_temporary` on are free to use."""
-    calls, slots, slot_of = write_calls([node for node, _ in targets], first_temporary)
+    calls, slots, slot_of = write_calls([node for node, _ in targets], first_temporary, rowwise=rowwise)
     placed = {slot_of[node]: slot for node, slot in targets}
     numbers, temporaries = list(range(first_temporary)), []
     for index, slot in enumerate(slots, first_temporary):
@@ -68,5 +101,7 @@ def write_into(targets: Sequence[tuple[Node, int]], first_temporary: int) -> Low
     return Lowered([renumber(call, numbers) for call in calls], temporaries)
 
 
-def lower(group: Pattern) -> Lowered:
-    return write_into([(_formula(group), group.input_count)], group.input_count + 1)
+def lower(group: Pattern, *, rowwise: bool = False) -> Lowered:
+    """With `rowwise`, the calls may include rowwise groups."""
+    targets = [(node, slot) for slot, node in enumerate(_formula(group), group.input_count)]
+    return write_into(targets, group.input_count + len(targets), rowwise=rowwise)

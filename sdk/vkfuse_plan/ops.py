@@ -18,6 +18,7 @@ VIEW = "view"
 CAST = "cast"
 WHERE = "where"
 MATMUL = "matmul"
+CONVOLUTION = "convolution"
 ASSIGN = "assign"
 CHECK = "check"
 CONCAT = "concat"
@@ -30,6 +31,8 @@ COVARIANCE = "covariance"
 IMAGE_NORMALIZE = "image_normalize"
 POWER_STEP = "power_step"
 EXPLAINED_VARIANCE = "explained_variance"
+# They read their operands from memory, and take an epilogue.
+PRODUCTS = (MATMUL, CONVOLUTION)
 
 # Rough instruction counts. They decide what is worth recomputing and how much goes into one group.
 LIGHT, MEDIUM, HEAVY = 2, 6, 16

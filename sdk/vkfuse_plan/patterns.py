@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from vkfuse_plan import dtypes, graph, idioms, layout, ops, refs
 from vkfuse_plan.graph import Node
 from vkfuse_plan.idioms import Axes, Equals, Scale
+from vkfuse_plan.rows import Rows
 
 _FLOATS = (dtypes.FLOAT32, dtypes.FLOAT64)
 # From the longest spelling of a power step down to its product: multiply, divide, sqrt, add, sum, square.
@@ -26,6 +27,7 @@ class _Rewriter:
         # The same count, looking through views.
         self.readers = Counter(base for node in order if node.op != ops.VIEW for base in _bases(node))
         self.readers.update(graph.peel(root)[0] for root in roots)
+        self.continued = {arg for node in order if node.op in ops.COSTS for arg in node.args if arg.shape == node.shape}
 
     def sole(self, node: Node, op: str) -> bool:
         """Whether `node` applies `op` and has one reader, so that a pattern can swallow it without repeating it."""
@@ -102,6 +104,8 @@ class _Rewriter:
         if found is None or found[2].keys() & tail.keys():  # the pattern has room for one gain
             return False
         x, axes, numbers = found
+        if node in self.continued and Rows(node.shape, axes).are_short:  # one rowwise group takes the rest too
+            return False
         numbers |= tail
         node.become(ops.IMAGE_NORMALIZE, (idioms.uncast(x), *numbers.values()), (axes, tuple(numbers)))
         return True

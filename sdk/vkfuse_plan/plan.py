@@ -15,7 +15,7 @@ from vkfuse_plan import layout, ops
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_OPERANDS, MAX_GROUP_STEPS, MAX_RANK
 
-PLAN_VERSION = 2
+PLAN_VERSION = 3
 
 Index = Annotated[int, Meta(ge=0)]
 Length = Annotated[int, Meta(ge=1, le=MAX_ELEMENTS)]
@@ -72,7 +72,7 @@ class Constant(Record, frozen=True, tag="constant"):
 
 
 class Result(Record, frozen=True, tag="result"):
-    """In an epilogue: the product, or the result of reduction number `index`."""
+    """The group's product, or the result of its reduction number `index`."""
 
     dtype: DTypeName
     index: Index
@@ -164,6 +164,11 @@ class Reduce(Record, frozen=True):
     ddof: float = 0.0
 
 
+def _reduced_dtypes(reduces: Sequence[Reduce], body: Expression) -> list[DTypeName]:
+    pairs = zip(reduces, body.dtypes, strict=False)
+    return ["int64" if ops.REDUCERS[reduce.op].gives_index else dtype for reduce, dtype in pairs]
+
+
 class ReductionGroup(BaseGroup, frozen=True, tag="reduction"):
     """Output `i` of `body` is reduced over `axes` by `reduces[i]`; `epilogue` then runs over the axes that are left."""
 
@@ -180,8 +185,7 @@ class ReductionGroup(BaseGroup, frozen=True, tag="reduction"):
 
     @property
     def result_dtypes(self) -> list[DTypeName]:
-        pairs = zip(self.reduces, self.body.dtypes, strict=True)
-        return ["int64" if ops.REDUCERS[reduce.op].gives_index else dtype for reduce, dtype in pairs]
+        return _reduced_dtypes(self.reduces, self.body)
 
     def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
         yield from _over(self.body, self.shape)
@@ -189,6 +193,39 @@ class ReductionGroup(BaseGroup, frozen=True, tag="reduction"):
 
     def results(self) -> list[Slot]:
         return _slots(self.epilogue, self.kept)
+
+
+class RowwiseGroup(BaseGroup, frozen=True, tag="rowwise"):
+    """Reductions along `axes` together with what uses their results, as in a softmax.
+
+    Output `i` of `body` is reduced by `reduces[i]`, and later steps have the result at every index of its row. The
+    further outputs are stored: whole or, where `per_row` says so, only the first element of each row.
+    """
+
+    kind: ClassVar[str] = "rowwise"
+    shape: Shape
+    axes: tuple[Index, ...]
+    body: Expression
+    reduces: Annotated[tuple[Reduce, ...], Meta(min_length=1)]
+    per_row: Annotated[tuple[bool, ...], Meta(min_length=1)]
+
+    @property
+    def result_dtypes(self) -> list[DTypeName]:
+        return _reduced_dtypes(self.reduces, self.body)
+
+    @property
+    def stored(self) -> Expression:
+        return Expression(self.body.steps, self.body.outputs[len(self.reduces) :])
+
+    @property
+    def stored_shapes(self) -> list[layout.Shape]:
+        return [layout.kept(self.shape, self.axes, keepdims=True) if each else self.shape for each in self.per_row]
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        return _over(self.body, self.shape)
+
+    def results(self) -> list[Slot]:
+        return list(map(Slot, self.stored.dtypes, map(math.prod, self.stored_shapes)))
 
 
 class MatmulGroup(BaseGroup, frozen=True, tag="matmul_epilogue"):
@@ -352,6 +389,48 @@ class Operand(Record, frozen=True):
     load: Load
 
 
+class Window(Record, frozen=True):
+    """Along one axis, tap `t` of output `o` lies at `o * stride + t * dilation - padding`.
+
+    The input's element `i` lies at `i * spacing`, and there are zeros everywhere else.
+    """
+
+    stride: Length
+    padding: Annotated[int, Meta(ge=-MAX_ELEMENTS, le=MAX_ELEMENTS)]
+    dilation: Length
+    spacing: Length = 1
+
+
+class ConvolutionGroup(BaseGroup, frozen=True, tag="convolution"):
+    """`x`, of shape (batch, groups, channels, height, width), under `w`, of shape (groups, filters, channels, *taps).
+
+    Each filter's taps times what lies under them are summed; `epilogue` then runs over (batch, groups, filters, *size).
+    """
+
+    kind: ClassVar[str] = "convolution"
+    x: Operand
+    w: Operand
+    windows: tuple[Window, Window]
+    size: tuple[Length, Length]
+    epilogue: Expression
+
+    @property
+    def shape(self) -> layout.Shape:
+        return (self.x.shape[0], *self.w.shape[:2], *self.size)
+
+    @property
+    def k(self) -> int:
+        """The terms of each sum."""
+        return math.prod(self.w.shape[2:])
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        yield from ((each.load, each.shape) for each in (self.x, self.w))
+        yield from _over(self.epilogue, self.shape)
+
+    def results(self) -> list[Slot]:
+        return _slots(self.epilogue, self.shape)
+
+
 class ConcatGroup(BaseGroup, frozen=True, tag="concat"):
     kind: ClassVar[str] = "concat"
     parts: Annotated[tuple[Operand, ...], Meta(min_length=1, max_length=MAX_GROUP_OPERANDS)]
@@ -448,10 +527,11 @@ class CheckGroup(BaseGroup, frozen=True, tag="check"):
         return [Slot("bool", 1)]
 
 
-Pattern: TypeAlias = CovarianceGroup | ImageNormalizeGroup | PowerStepGroup | ExplainedVarianceGroup
+# The groups that lowering.py can write as elementwise, reduction and matmul groups.
+Pattern: TypeAlias = RowwiseGroup | CovarianceGroup | ImageNormalizeGroup | PowerStepGroup | ExplainedVarianceGroup
 Group: TypeAlias = (
     ElementwiseGroup | ReductionGroup | MatmulGroup | Pattern | AssignGroup | ScanGroup | ScatterGroup | ConcatGroup
-    | SortGroup | HostGroup | CustomGroup | CheckGroup
+    | ConvolutionGroup | SortGroup | HostGroup | CustomGroup | CheckGroup
 )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Fusion, first half: choose the nodes that reach memory, and inline every other node into its consumers.
+"""Fusion, first part: choose the nodes that reach memory, and inline every other node into its consumers.
 
 One pass from the roots down. By the time a node is reached, all that want it have said so, and with what index map.
 """
@@ -65,7 +65,7 @@ class _Inliner:
                 self.price[node] = min(price, MAX_GROUP_COST)
                 if any(arg in self.follows_group and arg.size == node.size for arg in args):
                     self.follows_group.add(node)
-            elif node.op in ops.REDUCERS or node.op == ops.MATMUL:
+            elif node.op in ops.REDUCERS or node.op in ops.PRODUCTS:
                 self.follows_group.add(node)
         readers = Counter([arg for node in order for arg in set(node.args)])
         readers.update(roots)

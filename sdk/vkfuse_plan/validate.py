@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from vkfuse_plan import layout, ops, plan, routines
+from vkfuse_plan.clusters import MAX_REDUCTIONS
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.layout import Layout, Shape
-from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_COST, MAX_GROUP_OPERANDS
+from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_COST, MAX_GROUP_OPERANDS, MAX_WINDOW_REACH
 from vkfuse_plan.plan import Expression, Group, Plan, Slot, Step
+from vkfuse_plan.rows import Rows
 
 _FLOATS = ("float32", "float64")
 _ADDRESSES = ("int32", "int64")
@@ -100,6 +102,39 @@ def _check_reducer(op: str, dtype: DTypeName) -> None:
     _require(known and dtype != "float16", f"no reduction {op[:40]!r} of {dtype}")
 
 
+def _check_reduces(group: plan.ReductionGroup | plan.RowwiseGroup, further_outputs: int = 0) -> None:
+    body = group.body
+    _check_axes(group.axes, group.shape)
+    _require(all(index < len(body.steps) for index in body.outputs), "an output names no step")
+    _require(len(group.reduces) + further_outputs == len(body.outputs), "each output of the body needs one use")
+    for reduce, dtype in zip(group.reduces, body.dtypes, strict=False):
+        _check_reducer(reduce.op, dtype)
+        _require(math.isfinite(reduce.ddof), "ddof is not finite")
+
+
+def _check_rowwise(group: plan.RowwiseGroup) -> None:
+    _check_reduces(group, len(group.per_row))
+    _check_expression(group.body, group.result_dtypes)
+    _require(Rows(group.shape, group.axes).are_short, "its rows are not those of one workgroup")
+    _require(len(group.reduces) <= MAX_REDUCTIONS, "too many reductions in one group")
+    for index, step in enumerate(group.body.steps):
+        if isinstance(step, plan.Result):
+            _require(group.body.outputs[step.index] < index, "a result comes before its terms")
+
+
+def _check_convolution(group: plan.ConvolutionGroup) -> None:
+    x, w, dtype = group.x.shape, group.w.shape, group.x.load.dtype
+    _require(len(x) == len(w) == 5 and x[1:3] == (w[0], w[2]), f"filters of shape {w} do not fit images of shape {x}")
+    _require(dtype == group.w.load.dtype and DTYPES[dtype].kind == "f", "a convolution takes floats of one dtype")
+    _check_expression(group.epilogue, [dtype])
+    reaches = [
+        (count - 1) * each.stride + (taps - 1) * each.dilation + abs(each.padding) + (n + 1) * each.spacing
+        for each, n, taps, count in zip(group.windows, x[3:], w[3:], group.size, strict=True)
+    ]
+    if max(*reaches, math.prod(each.spacing for each in group.windows)) >= MAX_WINDOW_REACH:
+        raise LimitExceeded(f"convolution: an axis and its windows together reach past {MAX_WINDOW_REACH} positions")
+
+
 def _check_concat(group: plan.ConcatGroup) -> None:
     for part in group.parts:
         _check_axes((group.axis,), part.shape)
@@ -123,13 +158,13 @@ def _check_group(group: Group) -> None:
         case plan.ElementwiseGroup():
             _check_expression(group.body)
         case plan.ReductionGroup():
-            _check_axes(group.axes, group.shape)
             _check_expression(group.body)
-            _require(len(group.reduces) == len(group.body.outputs), "each output of the body needs one reduction")
-            for reduce, dtype in zip(group.reduces, group.body.dtypes, strict=True):
-                _check_reducer(reduce.op, dtype)
-                _require(math.isfinite(reduce.ddof), "ddof is not finite")
+            _check_reduces(group)
             _check_expression(group.epilogue, group.result_dtypes)
+        case plan.RowwiseGroup():
+            _check_rowwise(group)
+        case plan.ConvolutionGroup():
+            _check_convolution(group)
         case plan.MatmulGroup():
             _require(group.a.dtype == group.b.dtype != "bool", "matmul takes two arrays of one numeric dtype")
             _check_expression(group.epilogue, [group.a.dtype])

@@ -9,8 +9,6 @@ layout(constant_id = 8) const bool SPACED = false;  // its lanes are a row of th
 layout(constant_id = 9) const bool FIRST = true;
 layout(constant_id = 10) const bool LAST = true;
 const uint IN_FLIGHT = ${in_flight}u;
-const uint STATES = ${states}u;
-const bool WIDE = $wide;  // whether a state's high words are in use
 
 #define KEPT own(0u)
 #define TERMS own(1u)
@@ -34,23 +32,7 @@ uvec4 addresses(uint access, uint kept) { return uvec4(access_start(access) + of
 
 $body
 $epilogue
-
-struct States { Quad of[STATES]; };
-
-States empty() {
-    States states;
-$empty
-    return states;
-}
-
-void push(inout States states, body_values values, uint lane, uint term) {
-$push
-}
-
-Quad merge(uint which, Quad a, Quad b) {
-$merge
-    return a;
-}
+$states
 
 void merge_all(inout States into, States other) {
     [[unroll]] for (uint which = 0u; which < STATES; which++)
@@ -64,8 +46,8 @@ uint state_index(uint binding, uint which, uint kept, uint chunk, uint chunks) {
 
 void finish(uint kept, uint chunk, States states) {
     if (LAST) {
-        Quad results[$results];
-$finish
+        Quad results[RESULTS];
+        conclude(states, results);
         epilogue_store(kept, epilogue_evaluate(epilogue_fetch(kept), results), 1u);
     } else {
         [[unroll]] for (uint which = 0u; which < STATES; which++) {
@@ -76,44 +58,10 @@ $finish
     }
 }
 
-shared uvec4 exchange[(WIDE ? 2u : 1u) * THREADS];
-
-// Joins the states of a team, whose members stand `apart` threads from each other. Member 0 gets the result.
-Quad join(uint which, Quad state, uint thread, uint member, uint team, uint apart, uint subgroup_size) {
-    uint half_team = team >> 1;
-    // Each member writes its own cell once, as it drops out, so one barrier a round is enough.
-    [[dont_unroll]] for (; half_team > 0u && half_team * apart >= subgroup_size; half_team >>= 1) {
-        if (member >= half_team && member < 2u * half_team) {
-            exchange[thread] = state.low;
-            if (WIDE) exchange[THREADS + thread] = state.high;
-        }
-        barrier();
-        uint other = thread + half_team * apart;
-        if (member < half_team) state = merge(which, state, Quad(exchange[other], WIDE ? exchange[THREADS + other] : uvec4(0u)));
-    }
-#ifdef HAS_SUBGROUPS
-    [[dont_unroll]] for (; half_team > 0u; half_team >>= 1) {
-        uvec4 high = WIDE ? subgroupShuffleXor(state.high, half_team * apart) : uvec4(0u);
-        state = merge(which, state, Quad(subgroupShuffleXor(state.low, half_team * apart), high));
-    }
-#endif
-    barrier();
-    return state;
-}
-
 void main() {
     if (is_spare_group()) return;
-    uint thread = gl_LocalInvocationID.x, subgroup_size = 1u;
-#ifdef HAS_SUBGROUPS
-    // Threads are numbered by subgroup. Where subgroups are not full, as Vulkan 1.1 allows, shared memory does it all.
-    if (gl_NumSubgroups * gl_SubgroupSize == THREADS) {
-        subgroup_size = gl_SubgroupSize;
-        thread = gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID;
-    }
-#endif
-    uint team = 1u << TEAM_BITS, teams = THREADS >> TEAM_BITS;
-    uint member = ACROSS ? thread / teams : thread & (team - 1u);
-    uint output_slot = ACROSS ? thread & (teams - 1u) : thread >> TEAM_BITS;
+    Team mine = team_of(TEAM_BITS, ACROSS);
+    uint team = mine.size, teams = THREADS >> TEAM_BITS, member = mine.member, output_slot = mine.number;
     uint chunk = group_number() / TILES, tile = group_number() - chunk * TILES;
     uint gap = SPACED ? (ACROSS ? teams : team) : 1u, width = SPACED ? 1u : 4u;
     uint kept = ACROSS ? 4u * tile * teams + width * output_slot : tile * teams + output_slot;
@@ -156,7 +104,7 @@ void main() {
 
     [[unroll]] for (uint lane = 0u; lane < (ACROSS ? 4u : 1u); lane++) {
         [[unroll]] for (uint which = 0u; which < STATES; which++)
-            states[lane].of[which] = join(which, states[lane].of[which], thread, member, team, ACROSS ? teams : 1u, subgroup_size);
+            states[lane].of[which] = join(which, states[lane].of[which], mine);
         if (member == 0u && kept + lane * gap < KEPT) finish(kept + lane * gap, chunk, states[lane]);
     }
 }

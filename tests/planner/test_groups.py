@@ -7,7 +7,7 @@ from support.plans import lazy, plan_of, planned_kinds
 import vkfuse as vf
 from vkfuse_plan.limits import MAX_GROUP_OPERANDS
 
-E, R, M = "elementwise", "reduction", "matmul_epilogue"
+E, R, M, W = "elementwise", "reduction", "matmul_epilogue", "rowwise"
 
 
 def scope():
@@ -28,8 +28,13 @@ def scope():
         ("x.max(axis=0) - x.min(axis=0), x.std(axis=0)", [R]),
         ("vf.nanmean(x, axis=1)", [R]),
         ("x.sum(axis=0), x.sum(axis=1)", [R, R]),
-        ("x - x.max(axis=1, keepdims=True)", [R, E]),
-        ("(e := vf.exp(x - x.max(axis=1, keepdims=True))) / e.sum(axis=1, keepdims=True)", [R, R, E]),
+        ("x - x.max(axis=1, keepdims=True)", [W]),
+        ("big - big.max(axis=0)", [R, E]),
+        ("(e := vf.exp(x - x.max(axis=1, keepdims=True))) / e.sum(axis=1, keepdims=True)", [W]),
+        ("(s := x.sum(axis=1, keepdims=True)) @ x[:1], x / s", [R, M, E]),
+        ("x - x.sum(axis=1)[::-1, None]", [R, E]),
+        ("w - w.sum(axis=1)", [R, E]),
+        ("(x - x.max(axis=1, keepdims=True)).sum(axis=0)", [R, R]),
         ("vf.maximum(x @ w + v, 0) * y", [M]),
         ("x.T @ y[:, ::2]", [M]),
         ("vf.tanh(vf.tanh(x @ w + v) @ w + v)", [M, M]),

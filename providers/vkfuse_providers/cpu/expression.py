@@ -1,6 +1,6 @@
 """Evaluating an expression on one block at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +14,8 @@ from vkfuse_providers.cpu.functions import FUNCTIONS
 from vkfuse_providers.cpu.memory import Bytes
 
 Values: TypeAlias = NDArray[Any]
+# A result, from its number and its terms.
+Reducer: TypeAlias = Callable[[int, Values], Values]
 
 
 class Bound(NamedTuple):
@@ -45,14 +47,20 @@ def _positions(step: plan.Position, block: Block) -> Values:
 
 
 class Program:
-    """An expression over `shape`. A value that is the same along an axis is computed once along it."""
+    """An expression over `shape`. A value that is the same along an axis is computed once along it.
 
-    def __init__(self, expression: plan.Expression, shape: Shape) -> None:
+    With `terms`, result `i` is not given but made on the way, by reducing step `terms[i]` over `axes`.
+    """
+
+    def __init__(
+        self, expression: plan.Expression, shape: Shape, terms: Sequence[int] = (), axes: Sequence[int] = ()
+    ) -> None:
         self.expression = expression
         self.shape = shape
+        self._is_given_results = not terms
         steps = expression.steps
         last_use = {arg: index for index, step in enumerate(steps) if isinstance(step, plan.Apply) for arg in step.args}
-        last_use |= dict.fromkeys(expression.outputs, len(steps))
+        last_use |= dict.fromkeys([*expression.outputs, *terms], len(steps))
         # For each step, the axes along which it varies.
         self._varies: list[tuple[bool, ...]] = []
         self._applies: list[tuple[int, Any, tuple[int, ...], DType, int]] = []
@@ -70,6 +78,10 @@ class Program:
                 ]
             elif isinstance(step, plan.Load | plan.Position):
                 self._varies.append(tuple(stride != 0 for stride in step.strides))
+            elif isinstance(step, plan.Result) and terms:
+                term = terms[step.index]
+                self._varies.append(tuple(along and axis not in axes for axis, along in enumerate(self._varies[term])))
+                self._applies.append((index, None, (term,), DTYPES[step.dtype], step.index))
             else:
                 self._varies.append((isinstance(step, plan.Result),) * len(shape))
         # The outputs that are computed straight into their arrays. One that is the same along an axis is smaller than
@@ -90,16 +102,23 @@ class Evaluator:
         self._bound = bound
         self._numbers: list[Any] = [None] * len(program.expression.steps)
         self._per_block: list[tuple[int, plan.Step, Any]] = []
+        is_given_results = program._is_given_results
         for index, step in enumerate(program.expression.steps):
             if isinstance(step, plan.Scalar | plan.Constant):
                 self._numbers[index] = bound.array(step)
             elif isinstance(step, plan.Lookup):
                 self._numbers[index] = bound.array(step.table, (step.size,))
-            elif not isinstance(step, plan.Apply):
+            elif isinstance(step, plan.Load | plan.Position) or (isinstance(step, plan.Result) and is_given_results):
                 whole = bound.array(step, program.shape) if isinstance(step, plan.Load) else None
                 self._per_block.append((index, step, whole))
 
-    def __call__(self, block: Block, results: Sequence[Values] = (), into: dict[int, Values] = {}) -> list[Values]:  # noqa: B006
+    def __call__(
+        self,
+        block: Block,
+        results: Sequence[Values] = (),
+        into: dict[int, Values] = {},  # noqa: B006
+        reduce: Reducer | None = None,
+    ) -> list[Values]:
         """The outputs on `block`, which broadcast to its shape and last until this thread evaluates again."""
         varies, lengths = self._program._varies, shape_of(block)
         values = list(self._numbers)
@@ -110,6 +129,9 @@ class Evaluator:
             else:
                 values[index] = results[step.index] if isinstance(step, plan.Result) else _positions(step, block)  # type: ignore[arg-type]
         for index, function, args, dtype, register in self._program._applies:
+            if function is None and reduce is not None:
+                values[index] = reduce(register, values[args[0]])
+                continue
             out = into.get(index)
             if out is None:
                 shape = tuple([n if along else 1 for n, along in zip(lengths, varies[index], strict=True)])
@@ -123,11 +145,15 @@ class Evaluator:
         expression, shape = self._program.expression, self._program.shape
         key: Any = (*block, ...)
         targets = [self._bound.output(i, dtype, shape)[key] for i, dtype in enumerate(expression.dtypes)]
-        into = {step: targets[number] for step, number in self._program._in_place.items()}
-        values = self(block, results, into)
-        for target, value in zip(targets, values, strict=True):
+        for target, value in zip(targets, self.aimed(block, targets, results), strict=True):
             if value is not target:
                 target[...] = value
+
+    def aimed(
+        self, block: Block, targets: Sequence[Values], results: Sequence[Values] = (), reduce: Reducer | None = None
+    ) -> list[Values]:
+        """The outputs on `block`. One that fills it may be computed in its target."""
+        return self(block, results, {step: targets[number] for step, number in self._program._in_place.items()}, reduce)
 
 
 def collapsed(expression: plan.Expression, shape: Shape) -> Program:

@@ -5,18 +5,18 @@ import math
 import numpy as np
 
 from vkfuse_plan import dtypes, plan
-from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks, cuts
-from vkfuse_providers.cpu.expression import Bound, Program, Values
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, cuts
+from vkfuse_providers.cpu.expression import Bound, Evaluator, Program, Values
 
 # BLAS sums the inner axis of a large product in short blocks, but that of a thin one from end to end, where single
 # precision drifts. Past these lengths, partial products are added up in double precision.
 _THIN = 32
 _THIN_DEPTH = 256
 _DEPTH = 1 << 14
-_PANEL_SIZE = 1 << 22
+PANEL_SIZE = 1 << 22
 
 
-def _product(a: Values, b: Values, out: Values) -> None:
+def multiply(a: Values, b: Values, out: Values) -> None:
     k = a.shape[-1]
     depth = _THIN_DEPTH if min(out.shape[-2:]) < _THIN else _DEPTH
     if out.dtype == dtypes.FLOAT16:
@@ -33,6 +33,16 @@ def _product(a: Values, b: Values, out: Values) -> None:
         out[...] = total
 
 
+def finish(epilogue: Evaluator, panel: Block, product: Values, threads: Threads) -> None:
+    """Run the epilogue on the part of the product that `panel` names."""
+
+    def store(block: Block) -> None:
+        shifted = (slice(p.start + s.start, p.start + s.stop) for p, s in zip(panel, block, strict=True))
+        epilogue.store(tuple(shifted), [product[block]])
+
+    threads.each(store, blocks(product.shape, block_shape(product.shape)))
+
+
 class Matmul:
     def __init__(self, group: plan.MatmulGroup, threads: Threads) -> None:
         self._group = group
@@ -47,22 +57,17 @@ class Matmul:
         a = bound.array(group.a, (*group.batch, group.m, group.k))
         b = bound.array(group.b, (*group.batch, group.k, group.n))
         epilogue = self._epilogue.bind(bound)
-        side = math.isqrt(_PANEL_SIZE)
-        (columns,) = block_shape((group.n,), size=max(side, _PANEL_SIZE // group.m))
-        lengths = (*block_shape(group.shape[:-1], size=_PANEL_SIZE // columns), columns)
+        side = math.isqrt(PANEL_SIZE)
+        (columns,) = block_shape((group.n,), size=max(side, PANEL_SIZE // group.m))
+        lengths = (*block_shape(group.shape[:-1], size=PANEL_SIZE // columns), columns)
         for panel in blocks(group.shape, lengths):
             left, right = a[panel[:-1]], b[(*panel[:-2], slice(None), panel[-1])]
             if self._is_bare:
-                _product(left, right, bound.output(0, dtype, group.shape)[panel])
+                multiply(left, right, bound.output(0, dtype, group.shape)[panel])
                 continue
             product = np.empty((*left.shape[:-1], right.shape[-1]), dtype)
-            _product(left, right, product)
-
-            def finish(block: tuple[slice, ...], panel: tuple[slice, ...] = panel, product: Values = product) -> None:
-                shifted = (slice(p.start + s.start, p.start + s.stop) for p, s in zip(panel, block, strict=True))
-                epilogue.store(tuple(shifted), [product[block]])
-
-            self._threads.each(finish, blocks(product.shape, block_shape(product.shape)))
+            multiply(left, right, product)
+            finish(epilogue, panel, product, self._threads)
 
 
 def covariance(group: plan.CovarianceGroup, threads: Threads, bound: Bound) -> None:
@@ -87,10 +92,10 @@ def covariance(group: plan.CovarianceGroup, threads: Threads, bound: Bound) -> N
     mean, count = sums[:-1] / sums[-1], sums[-1]
     centre = mean.astype(group.dtype)
     gram, product = np.zeros((columns, columns)), np.empty((columns, columns), group.dtype)
-    for part in cuts(rows, max(4 * _THIN_DEPTH, _PANEL_SIZE // 4 // columns)):
+    for part in cuts(rows, max(4 * _THIN_DEPTH, PANEL_SIZE // 4 // columns)):
         values, counts = counted(part)
         centred = np.subtract(values, centre, dtype=group.dtype, casting="unsafe")
-        _product(centred.T if counts is None else centred.T * counts, centred, product)
+        multiply(centred.T if counts is None else centred.T * counts, centred, product)
         gram += product
     # The rounded centre misses the mean by a known amount.
     gram -= count * np.outer(mean - centre, mean - centre)

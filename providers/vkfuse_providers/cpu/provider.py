@@ -12,9 +12,11 @@ from vkfuse_plan import lowering, plan
 from vkfuse_plan.copying import copy_bytes
 from vkfuse_providers.cpu import host, products, sorting, writes
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks
+from vkfuse_providers.cpu.convolution import Convolution
 from vkfuse_providers.cpu.expression import Bound, collapsed
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
 from vkfuse_providers.cpu.reductions import Reduction
+from vkfuse_providers.cpu.rows import Rowwise
 from vkfuse_providers.cpu.scans import Scan
 from vkfuse_providers.spec import HostBytes, Provider, Steps, Task
 
@@ -96,6 +98,8 @@ class CpuProvider(Provider[Bytes]):
         work = sum(math.prod(shape) for _, shape in group.leaves())
         if isinstance(group, plan.MatmulGroup | plan.CovarianceGroup):
             work *= 1 + min(group.n if isinstance(group, plan.MatmulGroup) else group.columns, 1024) // 16
+        elif isinstance(group, plan.ConvolutionGroup):
+            work += math.prod(group.shape) * group.k // min(group.shape[2], 16)
         elif isinstance(group, plan.SortGroup):
             work *= group.shape[-1].bit_length()
         elif isinstance(group, plan.HostGroup):
@@ -103,7 +107,7 @@ class CpuProvider(Provider[Bytes]):
         return _NumpyTask(compute, self._runners if work > _INLINE_WORK else None)
 
     def _staged(self, group: plan.Pattern) -> Task[Bytes]:
-        lowered = lowering.lower(group)
+        lowered = lowering.lower(group, rowwise=True)
         return _Staged(self._memory, lowered, [self.prepare(call.group) for call in lowered.calls])
 
     def fused_elementwise(self, group: plan.ElementwiseGroup) -> Task[Bytes]:
@@ -118,6 +122,12 @@ class CpuProvider(Provider[Bytes]):
 
     def matmul_epilogue(self, group: plan.MatmulGroup) -> Task[Bytes]:
         return self._task(group, products.Matmul(group, self._threads))
+
+    def rowwise(self, group: plan.RowwiseGroup) -> Task[Bytes]:
+        return self._task(group, Rowwise(group, self._threads))
+
+    def convolution(self, group: plan.ConvolutionGroup) -> Task[Bytes]:
+        return self._task(group, Convolution(group, self._threads))
 
     def covariance(self, group: plan.CovarianceGroup) -> Task[Bytes]:
         if group.nan_policy == "pairwise":

@@ -26,10 +26,11 @@ _LOOKUP_NBYTES = 4
 
 
 class Target(NamedTuple):
-    """Where an output goes: a slot, and the elements within it."""
+    """Where an output goes: a slot, the elements within it, and GLSL for how many of a thread's lanes are stored."""
 
     slot: int
     access: Access
+    lanes: str = "count"
 
 
 def expression_cost(expression: plan.Expression) -> int:
@@ -96,7 +97,13 @@ class Source:
 
     def include(self, library: str, real: DTypeName | None = None) -> None:
         """`real` is the dtype that the library is made for, if it is written for any."""
-        self._included[vkfuse_shaders.source(library) if real is None else REALS[real].source(library)] = None
+        self.include_text(vkfuse_shaders.source(library) if real is None else REALS[real].source(library))
+
+    def include_text(self, text: str) -> None:
+        self._included[text] = None
+
+    def want_subgroups(self) -> None:
+        self.features |= self._program.machine.features & {"subgroups"}
 
     def name(self, slot: int) -> str:
         return self._names[slot]
@@ -120,7 +127,7 @@ class Source:
             return operations.from_bits(step.dtype, f"read_{name}(clamped({address}, {size}))")
         self.include("order.glsl")
         holes = {"name": name, "width": DTYPES[taken].itemsize, "order": operations.order_flags(taken)}
-        self._included[vkfuse_shaders.source("search.glsl", **holes)] = None
+        self.include_text(vkfuse_shaders.source("search.glsl", **holes))
         or_equal = str(step.op == ops.SEARCH_RIGHT).lower()
         return f"uvec2(search_{name}({operations.to_bits(taken, arg)}, {size}, {or_equal}), 0u)"
 
@@ -143,7 +150,10 @@ class Source:
         lanes: int = 4,
         restride: Callable[[Strides], Strides] = tuple,
     ) -> str:
-        """expression.glsl, filled in. `restride` maps the expression's strides to the kernel's spaces."""
+        """expression.glsl, filled in. `targets` are for the last outputs.
+
+        `restride` maps the expression's strides to the kernel's spaces.
+        """
         fetch: list[str] = []
         steps, store = [], []
         # The access of each position, and the bits of each number.
@@ -188,10 +198,10 @@ class Source:
             steps.append(f"        {'precise ' * (kind in ('float', 'double'))}{kind} v{index} = {value};")
         for number, (index, dtype) in enumerate(zip(expression.outputs, expression.dtypes, strict=True)):
             steps.append(f"        set_lane(values.quads[{number}], lane, {operations.to_bits(dtype, f'v{index}')});")
-        for number, target in enumerate(targets):
+        for number, target in enumerate(targets, len(expression.outputs) - len(targets)):
             access = self.access(Access(target.access.offset, restride(target.access.strides)))
-            writer = f"write4_{self._names[target.slot]}"
-            store.append(f"    {writer}(addresses({access}u, place), mode({access}u), values.quads[{number}], count);")
+            where = f"addresses({access}u, place), mode({access}u)"
+            store.append(f"    write4_{self._names[target.slot]}({where}, values.quads[{number}], {target.lanes});")
         return vkfuse_shaders.source(
             "expression.glsl",
             name=name,

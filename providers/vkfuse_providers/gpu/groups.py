@@ -7,10 +7,13 @@ from vkfuse_plan.dtypes import DTYPES, DType
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.lowering import Lowered
+from vkfuse_providers.gpu.convolution import convolution
 from vkfuse_providers.gpu.elementwise import assign, concat, elementwise
-from vkfuse_providers.gpu.matmul import Centred, bare, matmul, tiled
+from vkfuse_providers.gpu.matmul import matmul, partial_products
+from vkfuse_providers.gpu.product import Centred, Product, bare
 from vkfuse_providers.gpu.program import MAX_INDEX, Program, Slots, rebound
 from vkfuse_providers.gpu.reduction import reduction
+from vkfuse_providers.gpu.rowwise import rowwise
 from vkfuse_providers.gpu.scans import scan
 from vkfuse_providers.gpu.scatter import scatter
 from vkfuse_providers.gpu.sorting import sort
@@ -49,18 +52,11 @@ def _covariance(program: Program, group: plan.CovarianceGroup, output: int) -> N
 
     tiling = choose_tiling(1, columns, rows, columns, data.dtype.itemsize, program.limits, triangular=True)
     shape = (tiling.chunks, columns, columns)
-    partials = program.new_slot(data.dtype.itemsize * tiling.chunks * columns**2)
     transposed = plan.Load(x.dtype, x.operand, x.offset, x.strides[::-1])
     weights_slot = None if centring.weights is None else slot_of[centring.weights]
     centred = Centred(slot_of[centring.centre], slot_of[centring.error], weights_slot, group.nan_policy == "omit")
-    tiled(
-        program,
-        plan.MatmulGroup((), columns, rows, columns, transposed, x, bare(group.dtype)),
-        tiling,
-        group.dtype,
-        [partials],
-        centred,
-    )
+    gram_group = plan.MatmulGroup((), columns, rows, columns, transposed, x, bare(group.dtype))
+    partials = partial_products(program, Product.of(gram_group, group.dtype, centred), tiling)
 
     gram = _held(partials, shape, data.dtype)
     gram = graph.reduce("sum", gram, (0,)) if tiling.chunks > 1 else graph.view(gram, layout.dense(shape[1:]))
@@ -82,6 +78,10 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
             reduction(program, group, outputs)
         case plan.MatmulGroup():
             matmul(program, group, outputs)
+        case plan.RowwiseGroup():
+            rowwise(program, group, outputs)
+        case plan.ConvolutionGroup():
+            convolution(program, group, outputs)
         case plan.AssignGroup():
             assign(program, group, outputs)
         case plan.ConcatGroup():
@@ -95,6 +95,6 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
         case plan.CovarianceGroup() if group.nan_policy != "pairwise" and group.columns > 1:
             _covariance(program, group, outputs[0])
         case _:
-            # For image_normalize that is one pass for both statistics and one to apply them.
+            # For image_normalize that is one pass for both statistics and one to apply them, or one for short rows.
             assert isinstance(group, plan.Pattern)
-            _emit_lowered(program, lowering.lower(group))
+            _emit_lowered(program, lowering.lower(group, rowwise=True))

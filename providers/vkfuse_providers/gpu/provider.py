@@ -117,7 +117,7 @@ class GpuProvider(Provider[Pages]):
         return Routine(program, self._stream, self._memory)
 
     fused_elementwise = fused_reduction = matmul_epilogue = assign = concat = scan = scatter = sort = _task
-    covariance = image_normalize = power_step = explained_variance = _task
+    covariance = image_normalize = power_step = explained_variance = rowwise = convolution = _task
 
     def compile(self, tasks: Sequence[Task[Pages]]) -> Steps:
         kernels = (each.kernel for task in tasks if isinstance(task, Routine) for each in task.dispatches)

@@ -1,18 +1,18 @@
 """Dispatches for reduction groups."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import vkfuse_shaders
 from vkfuse_plan import ops, plan
-from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.layout import Strides
-from vkfuse_providers.gpu import operations
-from vkfuse_providers.gpu.codegen import REALS, Source, dense_targets, expression_cost, loads_of, traffic
+from vkfuse_providers.gpu.codegen import Source, dense_targets, expression_cost, loads_of, traffic
 from vkfuse_providers.gpu.device import THREADS
 from vkfuse_providers.gpu.geometry import Geometry, Mode, power_of_two
 from vkfuse_providers.gpu.program import Dispatch, Program, Slots
-from vkfuse_providers.gpu.reducers import State, clean_bits, include_reducers, reducer, state_slot
+from vkfuse_providers.gpu.reducers import state_slot
+from vkfuse_providers.gpu.states import write_states
 
 # About what the largest GPUs run at once, twice over.
 _THREADS_TO_FILL = 1 << 19
@@ -20,7 +20,7 @@ _THREADS_TO_FILL = 1 << 19
 _MIN_RUN, _USUAL_RUN = 8, 64
 _MAX_RUN_COST = 4096
 # Threads that should stand side by side along the contiguous axis, for whole cache lines.
-_ROW_ALONG, _ROW_ACROSS = 8, 32
+SIDE_BY_SIDE, _ROW_ACROSS = 8, 32
 
 
 class _Stage(NamedTuple):
@@ -38,7 +38,7 @@ def _stage(kept: int, terms: int, across: bool, max_run: int) -> _Stage:
     if across:
         team = max(min(team, THREADS // _ROW_ACROSS), THREADS // power_of_two(outputs))
     else:
-        team = min(max(team, min(_ROW_ALONG, power_of_two(steps))), THREADS)
+        team = min(max(team, min(SIDE_BY_SIDE, power_of_two(steps))), THREADS)
     tiles = -(-outputs // (THREADS // team))
     # A second pass costs a barrier and scratch: do without if the runs stay short, or the outputs alone fill the GPU.
     if steps <= team * (max_run if tiles * THREADS >= _THREADS_TO_FILL else min(max_run, _USUAL_RUN)):
@@ -47,7 +47,9 @@ def _stage(kept: int, terms: int, across: bool, max_run: int) -> _Stage:
     return _Stage(team, chunk, -(-terms // chunk), tiles)
 
 
-def _axis_order(group: plan.ReductionGroup) -> tuple[list[int], list[int], bool]:
+def axis_order(
+    group: plan.ReductionGroup | plan.RowwiseGroup, written: Sequence[Strides] = ()
+) -> tuple[list[int], list[int], bool]:
     """The kept axes; the reduced ones in the memory order of the largest operand; whether a kept one is contiguous."""
     shape = group.shape
     kept = [axis for axis in range(len(shape)) if axis not in group.axes]
@@ -55,7 +57,7 @@ def _axis_order(group: plan.ReductionGroup) -> tuple[list[int], list[int], bool]
     def footprint(strides: Strides) -> int:
         return math.prod(n for n, step in zip(shape, strides, strict=True) if step)
 
-    strides = max((step.strides for step in group.body.indexed), key=footprint, default=(0,) * len(shape))
+    strides = max([*written, *(step.strides for step in group.body.indexed)], key=footprint, default=(0,) * len(shape))
     distance = [abs(step) or math.inf for step in strides]
     # A term's number is its index, if an index is wanted.
     counts = any(ops.REDUCERS[reduce.op].gives_index for reduce in group.reduces)
@@ -64,48 +66,10 @@ def _axis_order(group: plan.ReductionGroup) -> tuple[list[int], list[int], bool]
     return kept, reduced, innermost_kept < min((distance[axis] for axis in reduced), default=math.inf)
 
 
-def _kernel_text(group: plan.ReductionGroup, source: Source, body: str, epilogue: str) -> tuple[str, list[State]]:
-    """reduce.comp, filled in, and the states it keeps. Reductions of one value that keep the same state share it."""
-    dtypes, outputs = group.body.dtypes, group.body.outputs
-    rules = [reducer(reduce.op, dtype) for reduce, dtype in zip(group.reduces, dtypes, strict=True)]
-    wanted = [(state, step) for (state, _), step in zip(rules, outputs, strict=True)]
-    states = list(dict.fromkeys(wanted))
-    lines: dict[str, list[str]] = {"empty": [], "push": [], "merge": [], "finish": []}
-    for number, (state, step) in enumerate(states):
-        dtype, held = group.body.steps[step].dtype, f"states.of[{number}]"
-        bits = clean_bits(dtype, f"lane_of(values.quads[{outputs.index(step)}], lane)")
-        term = f"{operations.TYPES[dtype]} x = {operations.from_bits(dtype, bits)};"
-        lines["empty"].append(f"    {held} = {state.empty};")
-        lines["push"].append(f"    {{ Quad state = {held}; {term} {state.push} {held} = state; }}")
-        lines["merge"].append(f"    if (which == {number}u) {{ {state.merge} }}")
-    for number, (reduce, dtype, (_, result)) in enumerate(zip(group.reduces, dtypes, rules, strict=True)):
-        given = f"Quad state = states.of[{states.index(wanted[number])}];"
-        if dtype in REALS:
-            ddof = source.number(DTYPES[dtype].type(min(max(reduce.ddof, -1e30), 1e30)).tobytes())
-            given += f" {REALS[dtype].real} ddof = {operations.from_bits(dtype, ddof)};"
-        lines["finish"].append(f"        {{ {given} set_lane(results[{number}], 0u, {result}); }}")
-    is_light = expression_cost(group.body) * len(states) <= 2 * ops.HEAVY and len(group.body.indexed) <= 4
-    text = vkfuse_shaders.source(
-        "reduce.comp",
-        in_flight=4 if is_light else 1,
-        states=len(states),
-        wide=str("float64" in dtypes).lower(),
-        results=len(rules),
-        earlier=source.binding_count,
-        later=source.binding_count + 1,
-        body=body,
-        epilogue=epilogue,
-        **{name: "\n".join(each) for name, each in lines.items()},
-    )
-    include_reducers(source, dtypes)
-    return text, [state for state, _ in states]
-
-
 def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> None:
-    kept_axes, reduced_axes, across = _axis_order(group)
+    kept_axes, reduced_axes, across = axis_order(group)
     body, epilogue = group.body, group.epilogue
     source = Source(program, loads_of(body, epilogue), list(zip(outputs, epilogue.dtypes, strict=True)))
-    source.features |= program.machine.features & {"subgroups"}
     body_text = source.expression(
         "body", body, "Place", restride=lambda strides: tuple(strides[axis] for axis in kept_axes + reduced_axes)
     )
@@ -118,7 +82,17 @@ def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> N
         lanes=1,
         restride=lambda strides: strides + (0,) * len(reduced_axes),
     )
-    text, states = _kernel_text(group, source, body_text, epilogue_text)
+    states_text, states = write_states(source, body, group.reduces)
+    is_light = expression_cost(body) * len(states) <= 2 * ops.HEAVY and len(body.indexed) <= 4
+    text = vkfuse_shaders.source(
+        "reduce.comp",
+        in_flight=4 if is_light else 1,
+        earlier=source.binding_count,
+        later=source.binding_count + 1,
+        body=body_text,
+        epilogue=epilogue_text,
+        states=states_text,
+    )
 
     spaces = [tuple(group.shape[axis] for axis in axes) for axes in (kept_axes, reduced_axes)]
     geometry, lane_space = Geometry(spaces, source.accesses), 0 if across else 1
@@ -131,7 +105,7 @@ def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> N
 
     kept, terms_in_all = map(math.prod, spaces)
     # Some operations loop, and lavapipe ends a thread's loops after 65,535 rounds in all.
-    max_run = min(_MAX_RUN_COST // max(expression_cost(body), 1), *(state.max_run for state in states))
+    max_run = min(_MAX_RUN_COST // max(expression_cost(body), 1), *(state.max_run for state, _ in states))
     terms, work, earlier = terms_in_all, traffic(body, group.shape), None
     while True:
         stage = _stage(kept, terms, across, max(max_run, _MIN_RUN))

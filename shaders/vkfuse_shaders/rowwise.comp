@@ -1,0 +1,74 @@
+// out[k, r] = body(inputs[k, r], reductions over r of earlier steps), where k walks space 0 and r space 1.
+//
+// A team of threads takes one row, in one pass for each level of reductions and one to store. A short row stays in
+// registers, and a longer one is read again while it is still in the cache. Every pass evaluates the whole body, and
+// the compiler drops the steps that it does not use.
+layout(constant_id = 7) const bool ACROSS = false;  // neighbouring threads take neighbouring rows
+layout(constant_id = 8) const bool SPACED = false;  // a thread's lanes are a team apart, not side by side
+layout(constant_id = 9) const uint HELD = 0u;       // the quads that a thread holds, or 0
+
+#define ROWS own(0u)
+#define TERMS_IN_ALL own(1u)
+#define TEAM_BITS own(2u)
+
+struct Place { uint row; uvec4 term; bool starts_row; };
+
+uvec4 addresses(uint access, Place place) {
+    return access_start(access) + offset_in(0u, access, place.row) + offsets_in(1u, access, place.term);
+}
+
+$body
+$states
+
+uint level_of(uint which) { return (${levels}u >> (4u * which)) & 15u; }
+
+uint row, first_term, gap, advance;
+bool has_row;
+Quad results[RESULTS];
+body_loads held[HELD + 1u];
+
+Place place_of(uint term) { return Place(row, lanes_from(term, gap, TERMS_IN_ALL), term == 0u); }
+
+void take_in(inout States states, uint level, uint term, body_loads loads) {
+    body_values values = body_evaluate(loads, results);
+    [[unroll]] for (uint lane = 0u; lane < 4u; lane++) {
+        States pushed = states;
+        push(pushed, values, lane, term + lane * gap);
+        [[unroll]] for (uint which = 0u; which < STATES; which++)
+            if (level_of(which) == level && term + lane * gap < TERMS_IN_ALL) states.of[which] = pushed.of[which];
+    }
+}
+
+void reduce(uint level, Team team, inout States states) {
+    [[unroll]] for (uint quad = 0u; quad < HELD; quad++) take_in(states, level, first_term + quad * advance, held[quad]);
+    [[dont_unroll]] for (uint term = first_term; HELD == 0u && term < TERMS_IN_ALL; term += advance)
+        take_in(states, level, term, body_fetch(place_of(term)));
+    [[unroll]] for (uint which = 0u; which < STATES; which++)
+        if (level_of(which) == level) states.of[which] = spread(join(which, states.of[which], team), team);
+    conclude(states, results);
+}
+
+void store(uint term, body_loads loads) {
+    uvec4 is_inside = uvec4(lessThan(term + gap * LANES, uvec4(TERMS_IN_ALL)));
+    if (has_row && term < TERMS_IN_ALL)
+        body_store(place_of(term), body_evaluate(loads, results), is_inside.x + is_inside.y + is_inside.z + is_inside.w);
+}
+
+void main() {
+    if (is_spare_group()) return;
+    Team team = team_of(TEAM_BITS, ACROSS);
+    row = group_number() * (THREADS >> TEAM_BITS) + team.number;
+    has_row = row < ROWS;
+    row = min(row, ROWS - 1u);
+    first_term = (SPACED ? 1u : 4u) * team.member;
+    gap = SPACED ? team.size : 1u;
+    advance = 4u * team.size;
+    [[unroll]] for (uint quad = 0u; quad < HELD; quad++) held[quad] = body_fetch(place_of(first_term + quad * advance));
+
+    States states = empty();
+    conclude(states, results);
+$passes
+    [[unroll]] for (uint quad = 0u; quad < HELD; quad++) store(first_term + quad * advance, held[quad]);
+    [[dont_unroll]] for (uint term = first_term; HELD == 0u && term < TERMS_IN_ALL; term += advance)
+        store(term, body_fetch(place_of(term)));
+}
