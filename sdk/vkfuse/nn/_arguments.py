@@ -1,0 +1,90 @@
+"""Reading and checking the arguments of a layer."""
+
+import operator
+from collections.abc import Sequence
+from typing import SupportsIndex, TypeAlias
+
+import numpy as np
+
+from vkfuse._array import Array, Like, as_array, wrap
+from vkfuse._conversion import asarray, leaf_types, on_host
+from vkfuse._products import _number, _real
+from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan.graph import Node, apply
+from vkfuse_plan.layout import Shape
+
+Lengths: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+
+class Operands:
+    """A layer's input and parameters. The result has their common floating dtype, and is computed in `working`."""
+
+    def __init__(self, name: str, input: Like, **others: "Like | None") -> None:
+        self.name = name
+        self.input = first = input if type(input) is Array else asarray(input)
+        self.others = {key: as_array(each, first) for key, each in others.items() if each is not None}
+        self.dtype, self.working = _real(name, first, *self.others.values())
+        self.x = graph.cast(first._node, self.working)
+
+    def parameter(self, key: str, shape: Shape, laid_out: Shape | None = None) -> Node | None:
+        """The parameter in the working dtype, if it was given. It must have `shape`."""
+        if (found := self.others.get(key)) is None:
+            return None
+        if found.shape != shape:
+            raise ValueError(f"{self.name}: {key} has shape {found.shape}, but input {self.x.shape} needs {shape}")
+        return graph.cast(found._node if laid_out is None else graph.reshape(found._node, laid_out), self.working)
+
+    def number(self, key: str, value: Like) -> Node:
+        return _number(f"{self.name}: {key}", value, self.working)
+
+    def share(self, key: str, value: Like) -> Node:
+        """A number from 0 to 1."""
+        if isinstance(value, int | float | np.generic) and not 0 <= float(value) <= 1:
+            raise ValueError(f"{self.name}: {key} must lie between 0 and 1, not {value}")
+        return self.number(key, value)
+
+    def result(self, node: Node, *, inplace: bool = False) -> Array:
+        y = wrap(graph.cast(node, self.dtype), self.input, *self.others.values())
+        if not inplace:
+            return y
+        if y.dtype != self.input.dtype:
+            raise TypeError(f"{self.name}: a {y.dtype} result does not fit in place into {self.input.dtype}")
+        self.input[...] = y
+        return self.input
+
+
+def lengths(name: str, key: str, value: Lengths, least: int = 1, count: int = 2) -> Shape:
+    """One whole number for each of `count` axes."""
+    try:
+        found = tuple(map(operator.index, value if np.iterable(value) else [value]))
+    except TypeError:
+        raise TypeError(f"{name}: {key} takes whole numbers, not {value!r}") from None
+    if len(found) not in (1, count) or min(found) < least:
+        raise ValueError(f"{name}: {key} must be one or {count} numbers of at least {least}, not {value!r}")
+    return found * (count // len(found))
+
+
+def image_size(name: str, shape: Shape) -> Shape:
+    if len(shape) not in (3, 4):
+        raise ValueError(f"{name}: input {shape} must be (batch, channels, height, width), with or without the batch")
+    return shape[-2:]
+
+
+def checked_indices(name: str, indices: Like, n: int, ignored: int | None = None) -> tuple[Array, Node | None]:
+    """Indices from 0 to `n - 1`, or `ignored`. Those on the host are checked at once, others by the node."""
+    is_resident = Array in leaf_types(indices)
+    values = asarray(indices) if is_resident else on_host(indices)
+    if values.dtype.kind not in "iu" and values.size:
+        raise TypeError(f"{name}: takes integers as indices, not {values.dtype}")
+    if not isinstance(values, Array):
+        if (stray := values[((values < 0) | (values >= n)) & (values != ignored)]).size:
+            raise IndexError(f"{name}: " + ops.FAULTS["index"][1].format(found=stray[0], size=n))
+        return asarray(values, dtypes.INT64), None
+    if not values.size:
+        return values.astype(dtypes.INT64), None
+    wide, axes = graph.cast(values._node, dtypes.INT64), tuple(range(values.ndim))
+    is_stray = apply("greater_equal", graph.cast(wide, dtypes.UINT64), n)
+    if ignored is not None:
+        is_stray = apply("bitwise_and", is_stray, apply("not_equal", wide, ignored))
+    found = graph.reduce("max", graph.where(is_stray, wide, -(1 << 63)), axes)
+    return wrap(wide, values), graph.check(graph.reduce("max", is_stray, axes), "index", found, n)
