@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 service = typer.Typer(help="Run the daemon under systemd.", no_args_is_help=True)
 app.add_typer(service, name="service")
+providers = typer.Typer()
+app.add_typer(providers, name="providers")
 
 _STOP_TIMEOUT_S = 30
 
@@ -46,6 +48,7 @@ def serve(
     metrics_port: Annotated[
         str | None, typer.Option(help="Serve Prometheus metrics on this port of 127.0.0.1.")
     ] = None,
+    verify: Annotated[bool | None, typer.Option(help="Check every group against the CPU provider. Slow.")] = None,
     config: Config = None,
 ) -> None:
     """Run the daemon in the foreground."""
@@ -165,6 +168,43 @@ def install(
     from vkfuse_daemon.service import install
 
     install({"runtime_dir": runtime_dir, "config": config}, directory, group, system=system)
+
+
+@providers.callback(invoke_without_command=True)
+def list_providers(context: typer.Context, device: DeviceFlag = None, config: Config = None) -> None:
+    """List the installed plugins, what each supports, and why any does not load. Or write or test one."""
+    if context.invoked_subcommand is None:
+        from vkfuse_daemon.authoring import listing
+
+        listing.show(load_settings({"device": device, "config": config}))
+
+
+@providers.command("new")
+def new_provider(
+    name: Annotated[str, typer.Argument(help="What to call it, such as 'My Board'.")],
+    directory: Annotated[Path | None, typer.Option(help="The package's folder. By default, ./vkfuse-NAME.")] = None,
+) -> None:
+    """Write a package with a working provider and its tests."""
+    from vkfuse_daemon.authoring import scaffold
+
+    scaffold.new(name, directory)
+
+
+@providers.command("test")
+def test_provider(
+    name: Annotated[str, typer.Argument(help="A plugin, its provider or its package.")],
+    only: Annotated[list[str] | None, typer.Option(help="Only this entry point. May be repeated.")] = None,
+    on: Annotated[
+        list[str] | None, typer.Option(help="Try replacements only on this provider. May be repeated.")
+    ] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show every case, and why any was declined.")] = False,
+    device: DeviceFlag = None,
+    config: Config = None,
+) -> None:
+    """Run the conformance kit on a plugin. Exits with 1 if anything is wrong, or nothing ran."""
+    from vkfuse_daemon.authoring import testing
+
+    testing.test(name, load_settings({"device": device, "config": config}), only or [], on or [], verbose=verbose)
 
 
 def main() -> None:

@@ -13,13 +13,21 @@ from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 from vkfuse_daemon.client import Client
-from vkfuse_providers.spec import Awaited, Provider
+from vkfuse_providers.spec import Awaited, Latch, PluginError, Provider
 
 # What a client's steps yield when its queue is empty.
 IDLE = "idle"
 ClientSteps: TypeAlias = Generator[Awaited | str | None, None, None]
 
 _TURN_S = 0.001
+
+
+def _refusal(yielded: object) -> Future[Any]:
+    """Most likely a plugin's task has returned an array, whose rows are being taken for steps."""
+    failed: Future[Any] = Future()
+    rule = "a task writes to its outputs, and yields only None, a Future or a Latch"
+    failed.set_exception(PluginError(f"a plugin's steps gave a {type(yielded).__name__}: {rule}"))
+    return failed
 
 
 class _Job:
@@ -155,11 +163,12 @@ class Scheduler:
         client.active_s = now - client.clock_origin
         if awaited is None:
             (self._heavy if self._device.is_full else queue).append(job)
-        elif not isinstance(awaited, str):
-            if isinstance(awaited, Future):
-                job.future, client.threaded_at = awaited, now
-                self._threaded.add(job)
+        elif isinstance(awaited, Latch):
             awaited.add_done_callback(job.resume)
+        elif awaited is not IDLE:
+            job.future, client.threaded_at = awaited if isinstance(awaited, Future) else _refusal(awaited), now
+            self._threaded.add(job)
+            job.future.add_done_callback(job.resume)
         elif job.is_cancelled:
             self.ready.append(job)
         else:

@@ -44,6 +44,7 @@ class Settings:
     silence_timeout_s: float = 30.0
     group: int | None = None
     metrics_port: int | None = None
+    verify: bool = False
     autostart: bool = True
     fusion: bool = True
 
@@ -69,6 +70,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "silence_timeout_s": values.seconds,
     "group": values.optional(values.group),
     "metrics_port": values.optional(values.port),
+    "verify": values.switch,
     "autostart": values.switch,
     "fusion": values.switch,
 }

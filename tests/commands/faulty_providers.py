@@ -54,6 +54,8 @@ class Doomed(CpuProvider):
 
 
 class _Plugin:
+    VKFUSE_API_VERSION = 1
+
     def __init__(self, name, open_provider):
         self._info = ProviderInfo(name, -1, open_provider)
 

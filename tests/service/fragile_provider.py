@@ -9,6 +9,8 @@ from pathlib import Path
 from vkfuse_providers.cpu.provider import CpuProvider
 from vkfuse_providers.spec import DeviceLost, Latch, ProviderInfo, Unavailable, hookimpl
 
+VKFUSE_API_VERSION = 1
+
 
 class Fragile(CpuProvider):
     name = "fragile"

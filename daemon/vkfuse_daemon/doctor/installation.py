@@ -6,10 +6,10 @@ import socket
 import struct
 import tempfile
 from collections.abc import Iterator, Sequence
-from importlib.metadata import entry_points
 from pathlib import Path
 
 from vkfuse._client.link import greet
+from vkfuse_daemon.discovery import find_plugins
 from vkfuse_daemon.doctor.findings import Finding
 from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost, Error
@@ -52,13 +52,9 @@ def check_choice(settings: Settings, providers: Sequence[str]) -> Finding:
 
 
 def check_plugins() -> Iterator[Finding]:
-    for entry_point in entry_points(group="vkfuse"):
-        try:
-            entry_point.load()
-        except Exception as error:  # noqa: BLE001 - importing a plugin can raise anything
-            package = entry_point.dist.name if entry_point.dist else entry_point.module
-            cure = f"pip install --force-reinstall {package}  # or uninstall it"
-            yield Finding("FAULT", entry_point.name, f"the plugin does not load: {error!r}", cure)
+    for plugin in find_plugins().skipped:
+        cure = f"pip install --force-reinstall {shlex.quote(plugin.package)}  # or uninstall it"
+        yield Finding("FAULT", plugin.name, f"the plugin is skipped: {plugin.fault}", cure)
 
 
 def check_daemon(settings: Settings, automatic: str | None) -> Finding:

@@ -3,6 +3,8 @@
 from vkfuse_providers.cpu.provider import CpuProvider
 from vkfuse_providers.spec import ProviderInfo, hookimpl
 
+VKFUSE_API_VERSION = 1
+
 
 @hookimpl
 def vkfuse_provider() -> ProviderInfo:

@@ -5,6 +5,8 @@ from typing import Any
 from vkfuse_providers.spec import Provider, ProviderInfo, hookimpl
 from vkfuse_settings import Settings
 
+VKFUSE_API_VERSION = 1
+
 
 def _open(settings: Settings, named: bool) -> Provider[Any]:
     from vkfuse_providers.gpu.provider import GpuProvider

@@ -1,55 +1,29 @@
-"""What a provider is. A plugin names, in the entry-point group `vkfuse`, a module that implements `vkfuse_provider`.
-
-The daemon calls a provider from its one event loop, so nothing here may take long. Whatever might returns `Steps`,
-usually as a generator: it yields None to let other clients have a turn, or a future to be resumed once that is done.
+"""What a provider is. The daemon calls it from its one event loop, so nothing here may take long.
 
 Work takes effect in the order in which it is handed over. A provider may hold it back to batch it: the daemon calls
 `submit` when `has_work` says so and either `is_full` is true or nothing more is ready, and `collect` on every pass.
 """
 
+import difflib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
-
-import pluggy
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, get_args
 
 from vkfuse_plan import plan
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.ops import FAULTS
-from vkfuse_settings import Settings
+from vkfuse_providers.spec.steps import Awaited, Steps
 
-hookspec = pluggy.HookspecMarker("vkfuse")
-hookimpl = pluggy.HookimplMarker("vkfuse")
+# The provider that is always loaded, and takes what the main one declines.
+HOST = "cpu"
+_RENAMED = {"elementwise": "fused_elementwise", "reduction": "fused_reduction"}
+# For each kind of group, the method that prepares it.
+ENTRY_POINTS: dict[str, str] = {
+    each.kind: _RENAMED.get(each.kind, each.kind) for each in get_args(plan.Group) if each is not plan.CheckGroup
+}
 
-
-class Latch:
-    """A light future without a value, for work that ends on the daemon's own thread."""
-
-    __slots__ = ("_callbacks",)
-
-    def __init__(self) -> None:
-        self._callbacks: list[Callable[[Latch], object]] | None = []
-
-    def done(self) -> bool:
-        return self._callbacks is None
-
-    def add_done_callback(self, callback: Callable[["Latch"], object]) -> None:
-        if self._callbacks is None:
-            callback(self)
-        else:
-            self._callbacks.append(callback)
-
-    def open(self) -> None:
-        callbacks, self._callbacks = self._callbacks, None
-        for callback in callbacks or ():
-            callback(self)
-
-
-Awaited: TypeAlias = Future[Any] | Latch
-Steps: TypeAlias = Iterable[Awaited | None]
 Buffer = TypeVar("Buffer")
 Buffer_contra = TypeVar("Buffer_contra", contravariant=True)
 
@@ -100,12 +74,29 @@ class Task(Protocol[Buffer_contra]):
 class Provider(ABC, Generic[Buffer]):
     """A place to keep arrays and run groups. An entry point that is left as it is here declines."""
 
+    # The daemon sets this to the name in the plugin's `ProviderInfo`.
     name: str
-    device: str
+    # For people, such as the card's model.
+    device: str = "an unnamed device"
     # How long work that is held back may wait for more to join it.
     gather_s = 0.0
     # The most that its buffers could ever take together.
     capacity_nbytes = sys.maxsize
+
+    def __init_subclass__(cls) -> None:
+        """A misspelt entry point would never be called, and its groups would quietly run on the CPU."""
+        super().__init_subclass__()
+        missing = set(ENTRY_POINTS.values()).difference(cls.entry_points())
+        for name in vars(cls):
+            if not (name.startswith("_") or hasattr(Provider, name)):
+                close = [_RENAMED[name]] if name in _RENAMED else difflib.get_close_matches(name, missing, 1, 0.85)
+                if missing.intersection(close):
+                    raise TypeError(f"{cls.__name__}.{name} is no entry point: did you mean {close[0]}?")
+
+    @classmethod
+    def entry_points(cls) -> list[str]:
+        """The entry points that the class implements."""
+        return [name for name in ENTRY_POINTS.values() if getattr(cls, name) is not getattr(Provider, name)]
 
     @property
     def has_work(self) -> bool:
@@ -157,43 +148,68 @@ class Provider(ABC, Generic[Buffer]):
         """No further transfer will name the segment."""
 
     def fused_elementwise(self, group: plan.ElementwiseGroup) -> Task[Buffer]:
+        """An expression at every index of a shape, with one array for each of its outputs."""
         raise self._lacks(group)
 
     def fused_reduction(self, group: plan.ReductionGroup) -> Task[Buffer]:
+        """An expression, reductions of its outputs over some axes, and an expression of their results."""
         raise self._lacks(group)
 
     def matmul_epilogue(self, group: plan.MatmulGroup) -> Task[Buffer]:
+        """A stack of matrix products, and an expression of them."""
+        raise self._lacks(group)
+
+    def convolution(self, group: plan.ConvolutionGroup) -> Task[Buffer]:
+        """A grouped convolution over two axes, and an expression of it."""
+        raise self._lacks(group)
+
+    def rowwise(self, group: plan.RowwiseGroup) -> Task[Buffer]:
+        """A pattern: reductions of short rows, together with what uses their results, as in a softmax."""
         raise self._lacks(group)
 
     def covariance(self, group: plan.CovarianceGroup) -> Task[Buffer]:
+        """The covariance of a matrix's columns. Like any pattern, it is offered again in parts if it is declined."""
         raise self._lacks(group)
 
     def image_normalize(self, group: plan.ImageNormalizeGroup) -> Task[Buffer]:
+        """A pattern: centring and scaling over some axes."""
         raise self._lacks(group)
 
     def power_step(self, group: plan.PowerStepGroup) -> Task[Buffer]:
+        """A pattern: a product whose columns are scaled to length one."""
         raise self._lacks(group)
 
     def explained_variance(self, group: plan.ExplainedVarianceGroup) -> Task[Buffer]:
+        """A pattern: the diagonal of `q.T @ g @ q`."""
         raise self._lacks(group)
 
     def assign(self, group: plan.AssignGroup) -> Task[Buffer]:
+        """A copy of an array, with a strided region replaced."""
         raise self._lacks(group)
 
     def scan(self, group: plan.ScanGroup) -> Task[Buffer]:
+        """Running sums, products or extremes of an expression, along one axis."""
         raise self._lacks(group)
 
     def scatter(self, group: plan.ScatterGroup) -> Task[Buffer]:
+        """A copy of an array, with values set or added at flat addresses."""
         raise self._lacks(group)
 
     def concat(self, group: plan.ConcatGroup) -> Task[Buffer]:
+        """Arrays joined along one axis."""
         raise self._lacks(group)
 
     def sort(self, group: plan.SortGroup) -> Task[Buffer]:
+        """The first values or indices of each row, after a stable sort."""
         raise self._lacks(group)
 
     def host(self, group: plan.HostGroup) -> Task[Buffer]:
+        """A decomposition or an FFT, with NumPy's conventions."""
         raise Declined(f"{self.name} leaves decompositions and FFTs to NumPy")
+
+    def custom(self, group: plan.CustomGroup) -> Task[Buffer]:
+        """An operation that a plugin has added. The group has passed that plugin's shape rule."""
+        raise Declined(f"{self.name} has no code for the operation {group.name}, so its plugin's NumPy code runs")
 
     def _lacks(self, group: plan.Group) -> Declined:
         return Declined(f"{self.name} does not implement {group.kind}")
@@ -202,7 +218,7 @@ class Provider(ABC, Generic[Buffer]):
         """The task from the entry point for this kind of group."""
         if isinstance(group, plan.CheckGroup):
             return _Check(self, group)
-        entry_point: Callable[[Any], Task[Buffer]] = getattr(self, _ENTRY_POINTS.get(group.kind, group.kind))
+        entry_point: Callable[[Any], Task[Buffer]] = getattr(self, ENTRY_POINTS[group.kind])
         return entry_point(group)
 
     def compile(self, tasks: Sequence[Task[Buffer]]) -> Steps:
@@ -238,9 +254,6 @@ class Provider(ABC, Generic[Buffer]):
         """The daemon is stopping."""
 
 
-_ENTRY_POINTS = {"elementwise": "fused_elementwise", "reduction": "fused_reduction"}
-
-
 @dataclass(frozen=True)
 class _Check(Generic[Buffer]):
     """A check needs only transfers, so every provider has it."""
@@ -262,21 +275,3 @@ class _Check(Generic[Buffer]):
             kind, message = FAULTS[group.fault]
             raise kind(message.format(found=found, size=group.size))
         yield from self.provider.upload(outputs[0], 0, HostBytes(memoryview(b"\0")))
-
-
-@dataclass(frozen=True)
-class ProviderInfo:
-    """`open(settings, named)` starts the provider or raises Unavailable. `named` is false when `auto` is trying it.
-
-    `auto` tries providers from the highest `priority` down.
-    """
-
-    name: str
-    priority: int
-    open: Callable[[Settings, bool], Provider[Any]]
-
-
-@hookspec
-def vkfuse_provider() -> ProviderInfo:
-    """Describe the plugin's provider. Leave heavy imports to `open`."""
-    raise NotImplementedError

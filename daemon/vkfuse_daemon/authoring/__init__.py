@@ -1,0 +1,1 @@
+"""`vkfuse providers` and its subcommands: listing, writing and testing plugins."""

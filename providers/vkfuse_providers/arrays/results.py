@@ -1,0 +1,80 @@
+"""Running a plugin's function off the event loop, and holding what it returns to what its group promised."""
+
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from vkfuse_plan import plan
+from vkfuse_plan.dtypes import DTypeName
+from vkfuse_plan.layout import Shape
+from vkfuse_providers.arrays.operands import Array, Compute, Operands
+from vkfuse_providers.spec import ENTRY_POINTS, PluginError, Provider, Steps, Task
+
+
+def result_shapes(group: plan.Group) -> list[Shape]:
+    match group:
+        case plan.RowwiseGroup():
+            return group.stored_shapes
+        case plan.ReductionGroup():
+            shape = group.kept
+        case plan.CovarianceGroup():
+            shape = group.columns, group.columns
+        case plan.PowerStepGroup():
+            shape = group.m, group.n
+        case plan.SortGroup():
+            shape = (*group.shape[:-1], group.keep)
+        case plan.ExplainedVarianceGroup() | plan.HostGroup() | plan.CheckGroup():
+            shape = (group.results()[0].size,)
+        case _:
+            shape = group.shape
+    return [shape] * len(group.results())
+
+
+def _described(value: object) -> str:
+    if hasattr(value, "dtype") and hasattr(value, "shape"):
+        return f"{value.dtype} of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def checked_results(provider: str, group: plan.Group, compute: Compute, operands: Operands) -> Sequence[Array]:
+    name = group.name if isinstance(group, plan.CustomGroup) else ENTRY_POINTS[group.kind]
+    try:
+        with np.errstate(all="ignore"):
+            results = compute(operands)
+    except SystemExit as error:  # it would end the daemon
+        raise PluginError(f"{name} on {provider} raised {error!r}") from None
+    slots = group.results()
+    if not isinstance(results, list | tuple) or len(results) != len(slots):
+        found = f"{len(results)} results" if isinstance(results, list | tuple) else _described(results)
+        raise PluginError(f"{name} on {provider} returned {found}: it must return a list of {len(slots)}")
+    for result, slot, shape in zip(results, slots, result_shapes(group), strict=True):
+        dtype = getattr(result, "dtype", None)
+        if dtype is None or dtype != getattr(operands.xp, slot.dtype) or tuple(result.shape) != shape:
+            wanted = f"{slot.dtype} of shape {shape}"
+            raise PluginError(f"{name} on {provider} returned {_described(result)}: it must return {wanted}")
+    return results
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_name_prefix="vkfuse-plugin")
+
+
+def numpy_task(provider: Provider[Any], group: plan.Group, compute: Compute) -> Task[Any]:
+    """A task for `cpu`, whose buffers are host memory. `compute` gets NumPy arrays, on a thread."""
+
+    def run(inputs: Sequence[Any], outputs: Sequence[Any], scalars: Sequence[bytes]) -> None:
+        def flat(operand: int, dtype: DTypeName) -> Array:
+            return np.frombuffer(provider.host_bytes(inputs[operand]).toreadonly(), dtype)
+
+        results = checked_results(provider.name, group, compute, Operands(np, flat, scalars, np.asarray))
+        for buffer, result in zip(outputs, results, strict=True):
+            np.ndarray(result.shape, result.dtype, provider.host_bytes(buffer))[...] = result
+
+    def task(inputs: Sequence[Any], outputs: Sequence[Any], scalars: Sequence[bytes], /) -> Steps:
+        yield _threads().submit(run, inputs, outputs, scalars)
+
+    return task

@@ -1,0 +1,165 @@
+"""What the kit computes. Each case is a graph, which the planner turns into groups as it would a user's."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from vkfuse_plan import convolution, graph, indexed, layout, ops, ordering, routines
+from vkfuse_plan.dtypes import DTYPES, FLOAT32, INT32, UINT64, DTypeName
+from vkfuse_plan.graph import Node, apply, reduce
+from vkfuse_plan.plan import Window
+from vkfuse_providers.conformance.inputs import edges, given, normal, scattered, viewed, with_holes
+
+# Besides these dtypes, which get every operation, each other gets a few.
+_THOROUGH = ("float32", "float64", "int32", "int64", "uint8", "bool", "complex64")
+_FEW = ("add", "multiply", "divide", "maximum", "less", "negative", "exp", "bitwise_right_shift")
+
+
+class Case(NamedTuple):
+    """Results share a plan to save compiling. If a provider declines them together, it is offered each alone."""
+
+    name: str
+    results: dict[str, Node]
+
+
+def _one(name: str, result: Node) -> Case:
+    return Case(name, {"the result": result})
+
+
+def _operations(dtype: DTypeName) -> Case:
+    values = edges(dtype)
+    x, y = given(np.repeat(values, len(values))), given(np.tile(values, len(values)))
+    results = {}
+    for op in [each for each in ops.ARITIES if dtype in _THOROUGH or each in _FEW]:
+        # The planner never lets an integer meet a negative power.
+        operands = (x, given(y.attr & 63)) if op == "pow" and values.dtype.kind == "i" else (x, y, y)
+        with contextlib.suppress(TypeError):
+            node = apply(op, *operands[: ops.ARITIES[op]])
+            if all(arg.op == ops.INPUT for arg in node.args) and (op != "complex" or dtype == "float64"):
+                results[op] = node
+    return Case(f"operations on {dtype}", results)
+
+
+def _elementwise() -> Iterator[Case]:
+    yield from map(_operations, DTYPES)
+    for source in ("float32", "int64"):
+        x = given(edges(source))
+        yield Case(f"casts from {source}", {name: graph.cast(x, DTYPES[name]) for name in DTYPES if name != source})
+    x = given(normal(1001) * 50)
+    rounded = graph.cast(graph.cast(x, DTYPES["float16"]), FLOAT32)
+    chain = {"rounding in a chain": apply("subtract", rounded, x), "where": graph.where(apply("less", x, 3), x, 0.5)}
+    yield Case("chains", chain | {"positions": apply("add", graph.cast(x, INT32), graph.positions(1001, INT32))})
+
+    def scaled(a: Node, b: Node) -> Node:
+        return apply("subtract", apply("multiply", a, 2.5), b)
+
+    yield _one("no axes", scaled(given(normal()), given(normal(seed=1))))
+    yield _one("200,003 elements", scaled(given(normal(200_003)), given(normal(200_003, seed=1))))
+    yield _one(
+        "strides and offsets", scaled(scattered(normal(5, 6, 7)), viewed(given(normal(6, 8, 9)), np.s_[1:, 2:, 1:8]))
+    )
+    yield _one("broadcasting", scaled(given(normal(33, 1)), viewed(given(normal(93)), np.s_[::2])))
+    table, keys = given(np.sort(normal(100).round(1))), given(normal(333).round(1))
+    lookups = {"take": indexed.take(table, given(normal(333, dtype="int32") + 50))}
+    yield Case(
+        "lookups", lookups | {f"right={side}": ordering.searchsorted(table, keys, right=side) for side in (False, True)}
+    )
+    bits = apply("philox", graph.positions(1001, INT32), *(graph.constant(n, UINT64) for n in (2**63 + 5, 2**40 + 7)))
+    yield Case("random numbers", {"philox": bits, "normal": apply("normal", bits)})
+
+
+def _reductions() -> Iterator[Case]:
+    def each_of(names: str, x: Node, axes: tuple[int, ...]) -> dict[str, Node]:
+        return {name: reduce(name, x, axes, ddof=name.endswith("var")) for name in names.split()}
+
+    ties = given(with_holes(normal(37, 301).round(1)))
+    yield Case("moments of rows with NaN", each_of("sum mean var nanvar", ties, (1,)))
+    yield Case("extremes of rows with NaN and ties", each_of("min max nanmin nanmax argmin argmax", ties, (1,)))
+    yield Case("a small spread about 5000", each_of("sum mean var nanvar", given(normal(3001, 5) + 5000), (0,)))
+    yield Case("300,001 tenths", each_of("sum", given(np.full((300_001, 2), 0.1, np.float32)), (0,)))
+    yield Case("integers", each_of("sum prod max argmin", scattered(normal(7, 9, 11, dtype="int64") | 1), (0, 2)))
+    yield Case("float64", each_of("sum var prod", given(normal(5, 99, dtype="float64")), (1,)))
+    x = scattered(normal(41, 43))
+    norm = apply("sqrt", apply("add", reduce("sum", apply("multiply", x, given(normal(43))), (0, 1)), 1e4))
+    yield _one("arithmetic before and after", norm)
+
+
+def _rows() -> Iterator[Case]:
+    x = scattered(with_holes(normal(300, 33) * 9))
+    weights = apply("exp", apply("subtract", x, reduce("max", x, (1,), keepdims=True)))
+    total = reduce("sum", weights, (1,), keepdims=True)
+    yield Case("softmax", {"shares": apply("divide", weights, total), "totals": apply("log", total)})
+
+
+def _products() -> Iterator[Case]:
+    def product(m: int, k: int, n: int, dtype: DTypeName = "float32") -> Node:
+        return graph.matmul(given(normal(m, k, dtype=dtype)), given(normal(k, n, dtype=dtype, seed=1)))
+
+    yield _one("odd sizes", product(67, 129, 45))
+    yield _one("one by one", product(1, 1, 1))
+    yield _one("integers", product(9, 17, 5, "int32"))
+    yield _one("float64", product(9, 17, 5, "float64"))
+    yield _one("70,000 ones", graph.matmul(*(given(np.ones(shape), "float32") for shape in ((1, 70_000), (70_000, 1)))))
+    p = graph.matmul(scattered(normal(3, 33, 35)), scattered(with_holes(normal(35, 37))))
+    shifted = apply("multiply", apply("subtract", 10, p), given(normal(33, 1)))
+    yield Case("a strided stack with an epilogue", {"p": p, "epilogue": apply("add", shifted, given(normal(37)))})
+    x, w = scattered(normal(2, 2, 3, 11, 13)), given(normal(2, 5, 3, 3, 2))
+    convolved = convolution.convolve(x, w, [Window(2, 1, 1), Window(1, 2, 3, 2)], (6, 26))
+    yield _one("uneven windows and a bias", apply("maximum", apply("add", convolved, given(normal(2, 5, 1, 1))), 0))
+
+
+def _patterns() -> Iterator[Case]:
+    def covariance(policy: str, *args: Node) -> Node:
+        return Node(ops.COVARIANCE, args, args[0].shape[1:] * 2, FLOAT32, (1.0, policy))
+
+    def normalized(x: Node, axes: tuple[int, ...], **numbers: float | Node) -> Node:
+        args = (x, *(graph.cast(each, FLOAT32) for each in numbers.values()))
+        return Node(ops.IMAGE_NORMALIZE, args, x.shape, FLOAT32, (axes, tuple(numbers)))
+
+    yield _one("columns far from zero", covariance("propagate", scattered(normal(501, 19) + 1000)))
+    gaps = normal(101, 7)
+    gaps[::9, 2] = gaps[::7, 5] = np.nan
+    yield _one("weights and omitted rows", covariance("omit", given(gaps), given(abs(normal(101)) + 1)))
+    yield _one("pairs with gaps", covariance("pairwise", given(gaps)))
+    usual = {"eps": 1e-6, "gain": 0.5, "bias": -2.0}
+    images = with_holes(normal(300, 19 * 23) * 3 + 100).reshape(300, 19, 23)
+    yield _one("small images with NaN", normalized(given(images), (1, 2), **usual))
+    yield _one("strided bytes", normalized(scattered(normal(2, 67, 71, dtype="uint8")), (1, 2), **usual))
+    yield _one("a resident gain", normalized(given(normal(3, 1, 5)), (1, 2), eps=0.1, gain=given(normal()), bias=1.0))
+    yield _one(
+        "channels last, with gamma",
+        normalized(given(normal(2, 31, 29, 3)), (1, 2), **usual | {"bias": 1.0, "gamma": 2.2}),
+    )
+    a, b = scattered(normal(45, 45)), given(normal(45, 7))
+    yield _one("a strided step", Node(ops.POWER_STEP, (a, b, graph.constant(0.5, FLOAT32)), (45, 7), FLOAT32))
+    yield _one("a matrix that is not symmetric", Node(ops.EXPLAINED_VARIANCE, (b, a), (7,), FLOAT32))
+
+
+def _moves() -> Iterator[Case]:
+    region = layout.strided((4, 5), (-22, 2), 78)
+    yield _one(
+        "a region of bytes",
+        graph.assign(given(normal(9, 11, dtype="int8")), region, scattered(normal(4, 5, dtype="int8"))),
+    )
+    yield _one("strided parts", graph.concat([given(normal(5, 3)), scattered(normal(5, 7)), given(normal(5, 1))], 1))
+    yield _one("long running sums", graph.scan("sum", given(normal(2, 50_001) + 1), 1))
+    yield _one("running maxima down columns", graph.scan("max", scattered(with_holes(normal(33, 9))), 0))
+    addresses = given(normal(999, dtype="int32") + 50)
+    for combine in ("set", "add"):
+        yield _one(
+            f"repeated and stray addresses, {combine}",
+            indexed.put(given(normal(100)), addresses, given(normal(999)), combine),
+        )
+    ties = with_holes(normal(5, 3001).round(1))
+    yield _one("NaN and both zeros", ordering.sort(given(ties), 1))
+    yield _one("ties, descending", ordering.argsort(scattered(ties[:, :99]), 1, descending=True))
+    yield _one("the top five", Node(ops.SORT, (given(ties),), (5, 5), DTYPES["int64"], ("largest", True)))
+    yield _one("singular values", routines.linalg("svdvals", scattered(normal(2, 7, 5)))[0])
+    yield _one("an FFT", routines.fft("rfft", given(normal(3, 30)), 1, 32, "ortho"))
+
+
+def cases() -> Iterator[Case]:
+    for some in (_elementwise, _reductions, _rows, _products, _patterns, _moves):
+        yield from some()

@@ -1,0 +1,91 @@
+"""Whose code runs a group: that of a plugin that replaces its entry point or adds its operation, or the provider's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vkfuse_plan import custom, plan
+from vkfuse_plan.dtypes import DTYPES
+from vkfuse_providers.spec import (
+    ENTRY_POINTS,
+    HOST,
+    ArrayType,
+    Declined,
+    OperationInfo,
+    PluginError,
+    Provider,
+    Replacement,
+    Task,
+)  # fmt: skip
+
+
+class Prepared(NamedTuple):
+    task: Task[Any]
+    # The plugin whose code the task is, unless it is the provider's own.
+    plugin: str | None = None
+    # For `explain`: whose code runs, and who declined.
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Extensions:
+    """Each replacement and operation comes after the name of its plugin. Replacements are asked in order."""
+
+    replacements: Sequence[tuple[str, Replacement]] = ()
+    operations: Mapping[str, tuple[str, OperationInfo]] = field(default_factory=dict)
+
+    def check(self, group: plan.CustomGroup) -> None:
+        """Raises PluginError unless the operation is here and gives this result. Code for a device relies on that."""
+        if group.name not in self.operations:
+            raise PluginError(
+                f"the daemon has no operation {group.name!r}: install its plugin in the daemon's environment and "
+                "restart the daemon with `vkfuse stop`; `vkfuse providers` shows what loads"
+            )
+        plugin, operation = self.operations[group.name]
+        operands = [ArrayType(each.shape, DTYPES[each.load.dtype]) for each in group.operands]
+        try:
+            found = custom.result_type(group.name, operation.shape, operands, group.options)
+        except (Exception, SystemExit) as error:
+            raise PluginError(
+                f"{group.name}: the shape rule of the daemon's plugin {plugin} raised {error!r}"
+            ) from error
+        if found != (claimed := ArrayType(group.shape, DTYPES[group.dtype])):
+            raise PluginError(
+                f"{group.name}: the client expects {claimed}, but the shape rule of the daemon's plugin {plugin} gives "
+                f"{found}: install one version of it for both, and restart the daemon with `vkfuse stop`"
+            )
+
+    def prepare_own(self, provider: Provider[Any], group: plan.Group) -> Prepared:
+        """As if nothing were replaced."""
+        if not (isinstance(group, plan.CustomGroup) and provider.name == HOST):
+            return Prepared(provider.prepare(group))
+        from vkfuse_providers.arrays import Array, Operands, numpy_task
+
+        plugin, operation = self.operations[group.name]
+
+        def compute(operands: Operands) -> list[Array]:
+            arrays = [operands.load(each.load, each.shape) for each in group.operands]
+            return [operation.compute(*arrays, **dict(group.options))]
+
+        return Prepared(numpy_task(provider, group, compute), plugin, (f"the NumPy code of plugin {plugin}",))
+
+    def prepare(self, provider: Provider[Any], group: plan.Group) -> Prepared:
+        """Raises Declined if every plugin does, and then the provider."""
+        declined: list[str] = []
+        for plugin, each in self.replacements:
+            if each.entry_point == ENTRY_POINTS.get(group.kind) and provider.name in each.providers:
+                try:
+                    task = each.prepare(provider, group)
+                except Declined as reason:
+                    declined.append(f"plugin {plugin} declined: {reason}")
+                except SystemExit as error:  # it would end the daemon
+                    raise PluginError(f"{each.entry_point} of plugin {plugin} raised {error!r}") from None
+                else:
+                    if not callable(task):
+                        raise PluginError(f"{each.entry_point} of plugin {plugin} returned {task!r}, which is no task")
+                    return Prepared(task, plugin, (f"the {each.entry_point} of plugin {plugin}", *declined))
+        try:
+            own = self.prepare_own(provider, group)
+        except Declined as reason:
+            raise Declined("; ".join([str(reason), *declined])) from None
+        return own._replace(notes=(*own.notes, *declined))

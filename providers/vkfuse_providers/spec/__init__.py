@@ -1,0 +1,23 @@
+"""All that a plugin and the daemon know of each other. docs/providers.md is the manual."""
+
+from vkfuse_plan.custom import ArrayType, PluginError
+from vkfuse_providers.spec.hooks import API_VERSION, Example, OperationInfo, ProviderInfo, Replacement, hookimpl
+from vkfuse_providers.spec.provider import (
+    ENTRY_POINTS,
+    HOST,
+    Declined,
+    DeviceLost,
+    HostBytes,
+    Provider,
+    SharedMemory,
+    Task,
+    Timing,
+    Unavailable,
+)  # fmt: skip
+from vkfuse_providers.spec.steps import Awaited, Latch, Steps
+
+__all__ = [
+    "API_VERSION", "ENTRY_POINTS", "HOST", "ArrayType", "Awaited", "Declined", "DeviceLost", "Example", "HostBytes",
+    "Latch", "OperationInfo", "PluginError", "Provider", "ProviderInfo", "Replacement", "SharedMemory", "Steps", "Task",
+    "Timing", "Unavailable", "hookimpl",
+]  # fmt: skip

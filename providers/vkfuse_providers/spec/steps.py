@@ -1,0 +1,36 @@
+"""How a provider takes its time without holding up the daemon's one event loop.
+
+Whatever might take long returns `Steps`, usually as a generator: it yields None to let other clients have a turn, or a
+future to be resumed once that is done.
+"""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeAlias
+
+
+class Latch:
+    """A light future without a value, for work that ends on the daemon's own thread."""
+
+    __slots__ = ("_callbacks",)
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[[Latch], object]] | None = []
+
+    def done(self) -> bool:
+        return self._callbacks is None
+
+    def add_done_callback(self, callback: Callable[["Latch"], object]) -> None:
+        if self._callbacks is None:
+            callback(self)
+        else:
+            self._callbacks.append(callback)
+
+    def open(self) -> None:
+        callbacks, self._callbacks = self._callbacks, None
+        for callback in callbacks or ():
+            callback(self)
+
+
+Awaited: TypeAlias = Future[Any] | Latch
+Steps: TypeAlias = Iterable[Awaited | None]
