@@ -31,7 +31,7 @@ class StorageError(Error, OSError):
     """The state directory could not be written or read."""
 
 
-class OutOfMemory(Error, MemoryError):
+class OutOfMemory(MemoryError, Error):  # in the other order, tblib cannot carry it from a Dask worker to its client
     """A request needed more memory than its device has left."""
 
 

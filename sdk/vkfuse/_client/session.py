@@ -356,10 +356,10 @@ class Session:
             self._use(node, lambda connection, x: transfers.download(connection, self._lease, self._id(x), out))
 
     def wait(self, nodes: Sequence[Node]) -> None:
-        """Evaluate nodes that have elements, and raise what reading them would, but move no values."""
+        """Evaluate nodes that have elements, and raise what reading them would, but read one byte of each."""
         with self._lock:
             self._queue_run(connection := self._ready(), nodes)
-            connection.ask(*[messages.Read(self._id(stored(node)), 0, 0) for node in nodes])
+            connection.ask(*[messages.Read(self._id(stored(node)), 0, 1) for node in nodes])
 
     def is_current(self, handle: Handle) -> bool:
         """Whether the daemon that was given this array still runs."""
