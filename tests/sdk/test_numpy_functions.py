@@ -78,7 +78,9 @@ np.correlate(z.ravel(), z[0], 'full') | np.correlate(x.ravel(), v, 'same') | np.
 np.lib.stride_tricks.sliding_window_view(x.T, (2, 3)) | w = np.lib.stride_tricks.sliding_window_view(s, 2, -1); s += 1; w
 np.histogram(x, 5, (-1, 1)) | np.histogram(n, [0, 1, 1, 7]) | np.histogram(u, 4, (0, 200), density=True) | np.histogram(f, [-1, 0.1, np.inf])
 np.digitize(n, [0, 2, 7]) | np.digitize(f, [-0.1, 0.1], True) | np.unravel_index(s.argmax(), s.shape) | np.unravel_index(i, 3)
-np.select([b, x > 0], [k, 0.1], -1) | np.select([x < 0], [v])
+np.select([b, x > 0], [k, 0.1], -1) | np.select([x < 0], [v]) | np.nancumsum(n) | np.nancumprod(n, 1) | np.nancumsum(u, dtype=float)
+np.ravel_multi_index((i, i[:, None]), (3, 5)) | np.ravel_multi_index(np.unravel_index(s.argmax(), s.shape), s.shape) | np.nanargmin(k, 0)
+np.asarray(x, like=x) is x | np.asanyarray(k, np.float32, like=x)
 np.sin(x) | np.arccosh(p) | np.power(x, 2) | np.hypot(x, host) | host - x | np.float32(2) * f | np.fmax(n, 1) | np.fmin(n, n[::-1])
 np.fabs(k) | np.radians(k) | np.rad2deg(x) | np.left_shift(k, 2) | np.invert(b) | np.divmod(x, 0.3) | np.vecdot(x, x, axis=0)
 np.add(u, u, dtype=np.int32) | np.divide(f, 3, dtype=np.float64) | np.multiply(x, 2, dtype=int, casting='unsafe')
@@ -107,6 +109,7 @@ np.nonzero(k) | np.where(b) | b.nonzero() | np.flatnonzero(n) | np.argwhere(s > 
 np.unique(n) | np.unique(k, True, True, True) | np.unique(n, return_counts=True, equal_nan=False) | np.unique(i, axis=0)
 np.unique_all(k) | np.unique_counts(n) | np.unique_inverse(b) | np.sort(np.unique_values(k)) | np.unique(x[:0])
 np.histogram(x) | np.histogram(k, 7) | np.histogram(f, 3, density=True) | np.histogram(v[:1]) | np.histogram(x, np.sort(v)) | np.histogram(x, 2, (v[1], v[2]))
+np.nanargmax(n, 1) | np.nanargmin(n) | np.nanargmin(f, 0, keepdims=True)
 np.bincount(i) | np.bincount(i, v, minlength=6) | la.eig(q) | la.eig(p) | la.eigvals(p) | la.eigvals(z)
 np.allclose(x, x + 1e-9), np.allclose(n, n), np.array_equal(n, n, equal_nan=True), np.array_equal(x, v), 9 in k
 host += x; 0 | np.copyto(host, x, where=b) | np.sum(s, 0, out=host) is host | x.item(5), x.item(1, 2), k.tobytes()
@@ -115,7 +118,7 @@ host += x; 0 | np.copyto(host, x, where=b) | np.sum(s, 0, out=host) is host | x.
 """
 THROUGH_HOST = """
 np.histogram(x, 3, weights=x) | np.interp(x, np.sort(v), v) | np.gradient(x, edge_order=2) | np.digitize(x, [1, 0]) | np.convolve(np.tile(v, 9), np.ones(33)) | la.lstsq(f, f[:, 0]) | np.cbrt(x) | np.modf(x) | np.trapezoid(x)
-np.block([[x, k], [k, host]]) | np.apply_along_axis(np.sum, 0, x) | np.nanargmax(n, 1) | x.compress([1, 0, 1], 0) | np.delete(v, i)
+np.block([[x, k], [k, host]]) | np.apply_along_axis(np.sum, 0, x) | np.nanmedian(n[:, 0]) | x.compress([1, 0, 1], 0) | np.delete(v, i)
 np.pad(x, 1, 'mean') | np.pad(x, 1, 'reflect', reflect_type='odd') | np.unique(k, axis=1) | np.cov(x, aweights=v * v) | np.cov(z)
 np.mean(k, dtype=int) | np.var(x, where=b) | np.quantile(x, 0.3, method='nearest') | np.average(x, returned=True) | np.sum(x, 0, out=i) is i
 np.add.reduceat(v, [0, 2]) | np.subtract.reduce(x) | np.maximum.at(v, i, 1) | np.cbrt(x, out=x, where=b) is x | np.add.at(i, [0, 0], 0.5)
@@ -174,6 +177,7 @@ np.take(v, [4]) | np.take_along_axis(x, i, 0) | np.sort(x, 2) | np.partition(v, 
 np.einsum('ij,jk', x, x) | np.einsum('i', x) | np.einsum('ij->k', x) | np.einsum('ii', x) | np.einsum('i,i', v) | np.einsum('...i->i', x)
 np.tensordot(x, x, 1) | np.vdot(v, u) | la.inv(x) | la.cholesky(v) | la.norm(s, 2) | la.norm(v, 'fro') | la.matrix_power(x, 2)
 np.fft.fft(x, 0) | np.fft.rfft(z) | np.fft.fft(x, norm='half') | np.cov(x, ddof=0.5) | np.cov(x, fweights=[1, -1, 1, 1])
+np.nanargmax(n * np.nan, 0) | np.nanargmin(x[:0], 0) | np.ravel_multi_index((i, -i), (3, 3)).tolist() | np.ravel_multi_index([v], 9)
 np.unravel_index(i, 2)[0].tolist() | np.histogram(n) | np.histogram(x, 0) | np.gradient(x[:1]) | np.convolve(x, v) | np.select([k], [k])
 np.bincount(k[0]) | np.bincount(v) | np.nonzero(v[0]) | x.T.reshape(-1, copy=False) | np.imag(x).fill(1) | np.fill_diagonal(v, 1)
 np.putmask(np.broadcast_to(v, (3, 4)), b, 0) | np.broadcast_to(v, (3, 4))[i[0]].fill(0) | np.broadcast_to(v[0], 2).fill(0) | x.astype(int, casting='safe')
@@ -184,6 +188,13 @@ def test_the_error_is_numpys(code):
         run(code, np)
     with pytest.raises(next(kind for kind in numpys.type.__mro__ if not kind.__name__.startswith(("_", "UFunc")))):
         run(code, vf)
+
+
+def test_a_trial_on_empty_arrays_does_not_use_up_the_warning(monkeypatch):
+    monkeypatch.setattr(host, "_warned", set())
+    np.cbrt(vf.empty(0))
+    with pytest.warns(vf.FallbackWarning, match="cbrt"):
+        np.cbrt(vf.ones(1))
 
 
 def test_arrays_in_any_container_reach_the_host(monkeypatch):

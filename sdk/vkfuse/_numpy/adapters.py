@@ -14,6 +14,7 @@ import vkfuse as vf
 from vkfuse import _aliases, _selection, linalg
 from vkfuse._array import Array, Like, as_operand, view_of, wrap
 from vkfuse._conversion import asarray, promoted
+from vkfuse._indexing import ShapeLike
 from vkfuse._methods import Casting
 from vkfuse._numpy.composites import COMPOSITES
 from vkfuse._numpy.outputs import deliver
@@ -104,6 +105,20 @@ def _fill_diagonal(a: Array, val: Like) -> None:
     vf.einsum("ii->i", a[:n, :n]).flat = val
 
 
+def _empty_like(prototype: Like, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None) -> Array:
+    """Dask learns from this TypeError that an array library has no structured arrays."""
+    if dtype is not None and np.dtype(dtype).names is not None:
+        raise TypeError(f"empty_like: a vkfuse array holds only numbers, not {np.dtype(dtype)}: use np.empty")
+    return vf.empty_like(prototype, dtype, shape=shape)
+
+
+def _as_it_is(a: Like, dtype: DTypeLike | None = None) -> Array:
+    """`np.asarray(a, like=x)`. What is not in the daemon yet gets NumPy's dtype, from NumPy."""
+    if not isinstance(a, Array):
+        raise NotImplementedError
+    return asarray(a, dtype)
+
+
 def _written(x: Like) -> Array:
     if not isinstance(x, Array):
         raise NotImplementedError
@@ -148,6 +163,9 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     "corrcoef": _corrcoef,
     "cross": _cross,
     "unique": _unique,
+    "empty_like": _empty_like,
+    "asarray": _as_it_is,
+    "asanyarray": _as_it_is,
     "copyto": _copyto,
     "fill_diagonal": _fill_diagonal,
     "put": _put,

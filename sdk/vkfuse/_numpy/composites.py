@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 import vkfuse as vf
 from vkfuse._array import Array, Like, as_array, view_of, wrap
@@ -119,6 +119,38 @@ def _unravel_index(indices: Like, shape: ShapeLike) -> tuple[Array, ...]:
     return (rest, *found[::-1])
 
 
+def _ravel_multi_index(multi_index: Sequence[Like], dims: ShapeLike) -> Array:
+    indices, lengths = list(map(asarray, multi_index)), as_shape(dims)
+    is_usual = len(indices) == len(lengths) > 0 and 0 < math.prod(lengths) < 1 << 63
+    if not is_usual or any(each.dtype.kind not in "iu" or each.dtype == dtypes.UINT64 for each in indices):
+        raise NotImplementedError
+    flat, is_outside = vf.zeros((), dtypes.INT64), vf.zeros((), dtypes.BOOL)
+    for index, n in zip((each.astype(dtypes.INT64) for each in indices), lengths, strict=True):
+        flat, is_outside = flat * n + index, is_outside | (index < 0) | (index >= n)
+    return wrap(graph.checked(flat._node, is_outside._node, "flat_index"), flat)
+
+
+def _nan_as(neutral: float, x: Array) -> Array:
+    return vf.where(vf.isnan(x), neutral, x) if x.dtype.kind in "fc" else x
+
+
+def _nan_scan(
+    scan: Callable[..., Array], neutral: int, a: Like, axis: int | None = None, dtype: DTypeLike | None = None
+) -> Array:
+    return scan(_nan_as(neutral, asarray(a)), axis, dtype)
+
+
+def _nan_place(
+    find: Callable[..., Array], neutral: float, a: Like, axis: int | None = None, keepdims: bool = False
+) -> Array:
+    """Waits to see whether a slice is all NaN: callers such as Dask catch that error and go on."""
+    x = asarray(a)
+    places = find(_nan_as(neutral, x), axis, keepdims=keepdims)
+    if x.dtype.kind in "fc" and x.size and vf.any(vf.all(vf.isnan(x), axis)):
+        raise ValueError(f"nan{find.__name__}: All-NaN slice encountered along axis {axis} of shape {x.shape}")
+    return places
+
+
 def _select(condlist: Sequence[Like], choicelist: Sequence[Like], default: Like = 0) -> Array:
     masks = list(map(asarray, condlist))
     if not masks or len(masks) != len(choicelist) or any(each.dtype != dtypes.BOOL for each in masks):
@@ -137,5 +169,10 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "digitize": _digitize,
     "histogram": _histogram,
     "unravel_index": _unravel_index,
+    "ravel_multi_index": _ravel_multi_index,
+    "nancumsum": functools.partial(_nan_scan, vf.cumsum, 0),
+    "nancumprod": functools.partial(_nan_scan, vf.cumprod, 1),
+    "nanargmin": functools.partial(_nan_place, vf.argmin, math.inf),
+    "nanargmax": functools.partial(_nan_place, vf.argmax, -math.inf),
     "select": _select,
 }

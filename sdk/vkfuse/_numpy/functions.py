@@ -71,7 +71,7 @@ def counterpart(function: Function) -> _Counterpart | None:
 
 
 def _lacks_dtype(name: str, dtype: DTypeLike | None) -> bool:
-    if dtype is None:
+    if dtype is None or (name == "empty_like" and np.dtype(dtype).names is not None):
         return False
     return np.dtype(dtype) not in dtypes.NAMES or (
         name.endswith(("mean", "var", "std")) and np.dtype(dtype).kind not in "fc"

@@ -12,6 +12,7 @@ from vkfuse import _aliases
 from vkfuse._array import Array, scalar, view_of
 from vkfuse._client.connection import FallbackWarning, level_of_user
 from vkfuse._conversion import asarray, refuse_masked
+from vkfuse._creation import full
 from vkfuse_plan import dtypes, layout
 from vkfuse_plan.errors import TracingError
 
@@ -32,6 +33,10 @@ class _Copies:
     def __init__(self) -> None:
         self._copies: dict[int, tuple[Array, NDArray[Any], NDArray[Any]]] = {}
         self._users_own: set[int] = set()
+
+    @property
+    def are_empty(self) -> bool:
+        return bool(self._copies) and not any(array.size for array, _, _ in self._copies.values())
 
     def to_host(self, value: Any) -> Any:
         if not isinstance(value, Array):
@@ -62,6 +67,8 @@ class _Copies:
                 offset = (value.ctypes.data - byte_bounds(given)[0]) // value.itemsize
                 chosen = layout.strided(value.shape, [stride // value.itemsize for stride in value.strides], offset)
                 return view_of(array, chosen, is_writable=value.flags.writeable)
+        if is_array and value.size == 1:  # as a constant it needs no daemon, and Dask's client probes dtypes with such
+            return full(value.shape, value.reshape(()))
         return asarray(value) if is_array else scalar(value)
 
 
@@ -77,7 +84,8 @@ def through_host(
             raise
         raise TracingError(f"jit: vkfuse has no {lacking}, and NumPy cannot compute it on traced values") from error
     result = function(*positional, **dict(zip(kwargs, named, strict=True)))
-    if lacking is not None and lacking not in _warned:
+    # Dask tries each function on empty arrays first, with warnings off, which must not use up the only one.
+    if lacking is not None and lacking not in _warned and not copies.are_empty:
         message = f"vkfuse has no {lacking}: NumPy computes it in this process, on a copy of the values"
         warnings.warn(message, FallbackWarning, stacklevel=level_of_user())
         _warned.add(lacking)
