@@ -51,7 +51,7 @@ def _redeem(ticket: bytes, dtype: DTypeName, shape: Shape, stored_as: tuple[str,
     return _resident(node)
 
 
-def _by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
+def by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
     node = x._node
     if node.op == ops.CONSTANT:
         return (scalar if x._is_scalar else vf.asarray), (node.attr,)
@@ -62,4 +62,4 @@ def _by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
     return _redeem, (ticket, NAMES[node.dtype], node.shape, stored(node).attr.stored_as)
 
 
-ForkingPickler.register(Array, _by_reference)
+ForkingPickler.register(Array, by_reference)

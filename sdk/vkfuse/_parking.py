@@ -1,0 +1,52 @@
+"""Arrays that arrive by value and stay in this process until a plan needs them.
+
+So Dask's scheduler, a client that only reads a result, and a worker's event loop need no daemon.
+"""
+
+import copyreg
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import vkfuse as vf
+from vkfuse._array import Array, scalar, settle, wrap
+from vkfuse._client.lease import Handle, Lease
+from vkfuse._client.session import stored
+from vkfuse_plan import ops
+from vkfuse_plan.graph import Node
+
+
+def parked_values(x: Array) -> NDArray[Any] | None:
+    handle = stored(x._node).attr
+    return None if type(handle) is not Handle or handle.values is None else handle.values.reshape(x.shape)
+
+
+def park(values: NDArray[Any], is_scalar: bool) -> Array:
+    """Takes `values` over, without a copy."""
+    if values.size == 0:
+        return vf.asarray(values)
+    handle = Handle(Lease())
+    handle.values = np.ascontiguousarray(values)
+    settle(x := wrap(Node(ops.INPUT, (), values.shape, values.dtype, handle)))
+    x._is_scalar = is_scalar
+    return x
+
+
+def by_value(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
+    """For pickle, whose protocol 5 hands NumPy's buffer on as it is."""
+    if x._node.op == ops.CONSTANT:
+        return (scalar if x._is_scalar else vf.asarray), (x._node.attr,)
+    values = parked_values(x)
+    return park, (x.numpy() if values is None else values, x._is_scalar)
+
+
+def parked(x: Array) -> Array:
+    """A new array for the same values, which no daemon holds."""
+    rebuild, arguments = by_value(x)
+    return rebuild(*arguments)
+
+
+# A scheduler passes arrays on without ever importing vkfuse.dask.
+copyreg.pickle(Array, lambda x: x.__reduce__() if parked_values(x) is None else by_value(x))

@@ -1,0 +1,102 @@
+"""What Dask asks of a type of chunk beyond NumPy's protocols."""
+
+# mypy: allow-untyped-calls
+
+import copyreg
+import math
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array import backends, dispatch
+from dask.array.percentile import _percentile
+from dask.sizeof import sizeof
+from dask.tokenize import normalize_token
+from numpy.typing import DTypeLike, NDArray
+
+import vkfuse as vf
+from vkfuse._array import Array, Like
+from vkfuse._indexing import Axis, as_axes
+from vkfuse._parking import by_value, parked_values
+from vkfuse_plan import layout, ops
+from vkfuse_plan.graph import Node
+
+# A node's value never changes, and a write gives the array another node.
+_tokens: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
+
+
+def _token(x: Array) -> tuple[object, ...]:
+    """Names the value without reading it. Two uploads of equal values have different names."""
+    node = x._node
+    if node.size == 0 or node.op == ops.CONSTANT:
+        value = node.attr.tobytes() if node.size else None
+    elif (values := parked_values(x)) is not None:
+        value = normalize_token(values)  # the scheduler compares tasks that it has unpickled separately
+    else:
+        value = _tokens.setdefault(node, uuid.uuid4().hex)
+    return "vkfuse", node.shape, node.dtype.name, value
+
+
+class _Count(Array):
+    """Dask's variance centres a chunk on `total / count`, and a plain int64 count would take it all to float64."""
+
+    __slots__ = ()
+
+    def astype(self, *args: Any, **options: Any) -> Array:
+        return _as_count(super().astype(*args, **options))
+
+    def __rtruediv__(self, total: Like) -> Array:
+        total = vf.asarray(total)
+        return vf.divide(total, super().astype(total.dtype) if total.dtype in (vf.float32, vf.complex64) else self)
+
+
+def _as_count(x: Array) -> Array:
+    return _Count(x._node, x._born)
+
+
+def _count(x: Array, axis: Axis = None, keepdims: bool = False, dtype: DTypeLike = vf.int64) -> Array:
+    axes = as_axes("count", axis, x.ndim)
+    shape = layout.kept(x.shape, axes, keepdims=keepdims)
+    return _as_count(vf.full(shape, math.prod(x.shape[each] for each in axes), dtype))
+
+
+def _count_numbers(x: Array, **options: Any) -> Array:
+    return _as_count(vf.sum(~vf.isnan(x), **options))
+
+
+def _to_numpy(x: Array, **_: object) -> NDArray[Any]:
+    """Dask's client tries this on an array of ones, and may have no daemon."""
+    source = x._node
+    while source.op in (ops.VIEW, ops.CAST) and (args := source.args) and args[0].dtype == x.dtype:
+        source = args[0]
+    return np.full(x.shape, source.attr, x.dtype) if source.op == ops.CONSTANT else x.numpy()
+
+
+class _Backend(backends.ArrayBackendEntrypoint):
+    @classmethod
+    def to_backend_dispatch(cls) -> Callable[..., Array]:
+        return vf.asarray
+
+    @classmethod
+    def to_backend(cls, data: da.Array, **options: Any) -> da.Array:
+        if isinstance(data._meta, Array):
+            return data
+        meta = vf.empty((0,) * data.ndim, data.dtype)
+        return data.map_blocks(vf.asarray, meta=meta, **options)  # type: ignore[no-any-return]
+
+
+def register() -> None:
+    da.register_chunk_type(Array)
+    normalize_token.register(Array, _token)
+    # The scheduler weighs transfers by this. `_store.py` keeps it out of the worker's own memory.
+    sizeof.register(Array, lambda x: x.nbytes)
+    dispatch.numel_lookup.register(Array, _count)
+    dispatch.nannumel_lookup.register(Array, _count_numbers)
+    dispatch.percentile_lookup.register(Array, _percentile)
+    dispatch.to_numpy_dispatch.register(Array, _to_numpy)
+    backends.array_creation_dispatch.register_backend("vkfuse", _Backend())
+    for kind in (Array, _Count):
+        copyreg.pickle(kind, by_value)
