@@ -35,13 +35,16 @@ from vkfuse._shapes import (
     broadcast_to, diag, diagonal, expand_dims, flip, fliplr, flipud, matrix_transpose, moveaxis, permute_dims, ravel,
     reshape, rot90, split, squeeze, swapaxes, transpose, unstack,
 )  # fmt: skip
+from vkfuse._autograd import grad, stop_gradient, value_and_grad
 from vkfuse._jit import jit
+from vkfuse._operations import Operation
 from vkfuse._report import Report, report
 from vkfuse._sharing import lookup, publish, published, unpublish
 from vkfuse._sorting import argpartition, argsort, partition, searchsorted, sort, topk
 from vkfuse._statistics import allclose, array_equal, average, median, percentile, ptp, quantile
-from vkfuse import fft, linalg, random
+from vkfuse import fft, linalg, nn, optim, random
 from vkfuse import _numpy  # noqa: F401
+from vkfuse_plan.custom import PluginError
 from vkfuse_plan.dtypes import DTYPES as _DTYPES
 from vkfuse_plan.errors import (
     ArrayDamaged, ArrayLost, DaemonLost, Error, LimitExceeded, OutOfMemory, StorageError, TracingError,
@@ -73,32 +76,32 @@ __array_api_version__ = _API_VERSIONS[-1]
 
 __all__ = [  # noqa: RUF022
     "Array", "ArrayDamaged", "ArrayLost", "DaemonLost", "Error", "Explanation", "FallbackWarning", "LimitExceeded",
-    "OutOfMemory", "Report", "StorageError", "TracingError", "__array_api_version__", "__array_namespace_info__", "abs",
-    "absolute", "acos", "acosh", "add", "all", "allclose", "amax", "amin", "angle", "any", "append", "arange", "arccos",
-    "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argpartition", "argsort",
-    "argwhere", "around", "array", "array_equal", "array_split", "asanyarray", "asarray", "ascontiguousarray", "asin",
-    "asinh", "astype", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d", "atleast_3d", "average", "bincount",
-    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift",
-    "bitwise_xor", "bool", "bool_", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "clip",
-    "column_stack", "complex128", "complex64", "concat", "concatenate", "conj", "conjugate", "copy", "copysign", "cos",
-    "cosh", "count_nonzero", "cov", "cross", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "deg2rad",
-    "degrees", "diag", "diagonal", "diff", "divide", "divmod", "dot", "dstack", "e", "einsum", "empty", "empty_like",
-    "equal", "erf", "eval", "exp", "exp2", "expand_dims", "explain", "explained_variance", "expm1", "eye", "fabs",
-    "fft", "finfo", "flatnonzero", "flip", "fliplr", "flipud", "float16", "float32", "float64", "floor", "floor_divide",
-    "fmax", "fmin", "from_dlpack", "full", "full_like", "fusion", "greater", "greater_equal", "host_empty", "hstack",
-    "hypot", "identity", "iinfo", "imag", "image_normalize", "inf", "inner", "int16", "int32", "int64", "int8", "intp",
-    "invert", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "isneginf", "isposinf", "jit", "kron",
-    "left_shift", "less", "less_equal", "linalg", "linspace", "log", "log10", "log1p", "log2", "logaddexp",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "lookup", "matmul", "matrix_transpose", "max", "maximum",
-    "mean", "median", "meshgrid", "min", "minimum", "mod", "moveaxis", "multiply", "nan", "nan_to_num", "nanmax",
-    "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar", "ndarray", "negative", "newaxis", "nextafter",
-    "nonzero", "not_equal", "ones", "ones_like", "outer", "pad", "partition", "percentile", "permute_dims", "pi",
-    "positive", "pow", "power", "power_step", "prod", "ptp", "publish", "published", "put", "put_along_axis",
-    "quantile", "rad2deg", "radians", "random", "ravel", "real", "reciprocal", "remainder", "repeat", "report",
-    "reshape", "resize", "result_type", "right_shift", "rint", "roll", "rot90", "round", "searchsorted", "sign",
-    "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack", "stats", "std", "subtract", "sum",
-    "swapaxes", "sync", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "trace", "transpose",
-    "tri", "tril", "triu", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique", "unique_all",
-    "unique_counts", "unique_inverse", "unique_values", "unpublish", "unstack", "var", "vdot", "vecdot", "vstack",
-    "where", "zeros", "zeros_like",
+    "Operation", "OutOfMemory", "PluginError", "Report", "StorageError", "TracingError", "__array_api_version__",
+    "__array_namespace_info__", "abs", "absolute", "acos", "acosh", "add", "all", "allclose", "amax", "amin", "angle",
+    "any", "append", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax",
+    "argmin", "argpartition", "argsort", "argwhere", "around", "array", "array_equal", "array_split", "asanyarray",
+    "asarray", "ascontiguousarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d",
+    "atleast_3d", "average", "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_not",
+    "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool", "bool_", "broadcast_arrays", "broadcast_shapes",
+    "broadcast_to", "can_cast", "ceil", "clip", "column_stack", "complex128", "complex64", "concat", "concatenate",
+    "conj", "conjugate", "copy", "copysign", "cos", "cosh", "count_nonzero", "cov", "cross", "cumprod", "cumsum",
+    "cumulative_prod", "cumulative_sum", "deg2rad", "degrees", "diag", "diagonal", "diff", "divide", "divmod", "dot",
+    "dstack", "e", "einsum", "empty", "empty_like", "equal", "erf", "eval", "exp", "exp2", "expand_dims", "explain",
+    "explained_variance", "expm1", "eye", "fabs", "fft", "finfo", "flatnonzero", "flip", "fliplr", "flipud", "float16",
+    "float32", "float64", "floor", "floor_divide", "fmax", "fmin", "from_dlpack", "full", "full_like", "fusion", "grad",
+    "greater", "greater_equal", "host_empty", "hstack", "hypot", "identity", "iinfo", "imag", "image_normalize", "inf",
+    "inner", "int16", "int32", "int64", "int8", "intp", "invert", "isclose", "isdtype", "isfinite", "isin", "isinf",
+    "isnan", "isneginf", "isposinf", "jit", "kron", "left_shift", "less", "less_equal", "linalg", "linspace", "log",
+    "log10", "log1p", "log2", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "lookup",
+    "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "mod", "moveaxis",
+    "multiply", "nan", "nan_to_num", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar", "ndarray",
+    "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal", "ones", "ones_like", "optim", "outer", "pad",
+    "partition", "percentile", "permute_dims", "pi", "positive", "pow", "power", "power_step", "prod", "ptp", "publish",
+    "published", "put", "put_along_axis", "quantile", "rad2deg", "radians", "random", "ravel", "real", "reciprocal",
+    "remainder", "repeat", "report", "reshape", "resize", "result_type", "right_shift", "rint", "roll", "rot90",
+    "round", "searchsorted", "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack",
+    "stats", "std", "stop_gradient", "subtract", "sum", "swapaxes", "sync", "take", "take_along_axis", "tan", "tanh",
+    "tensordot", "tile", "topk", "trace", "transpose", "tri", "tril", "triu", "true_divide", "trunc", "uint16",
+    "uint32", "uint64", "uint8", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values",
+    "unpublish", "unstack", "value_and_grad", "var", "vdot", "vecdot", "vstack", "where", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -4,19 +4,20 @@ import operator
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from types import EllipsisType, ModuleType, NoneType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import vkfuse as vf
-from vkfuse import _aliases, _flush, _printing
+from vkfuse import _aliases, _flush, _host_reads, _printing
 from vkfuse._client.lease import Handle
 from vkfuse._client.session import session
 from vkfuse._device import DEVICE, DLPACK_HOST, check_device
 from vkfuse._flush import MAX_NODES, Clock
 from vkfuse._indexing import select, select_row
 from vkfuse._methods import Methods
+from vkfuse._tape import tapes
 from vkfuse._tracing import tracing
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType
@@ -24,6 +25,7 @@ from vkfuse_plan.graph import Node, Operand
 from vkfuse_plan.layout import Layout, Shape
 
 Like: TypeAlias = "Array | ArrayLike"
+Read = TypeVar("Read")
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _WEAK = frozenset({bool, int, float, complex})
@@ -196,17 +198,26 @@ class Array(Methods):
     def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Wait for the values and copy them into a new NumPy array, or into `out`."""
         if out is None:
-            out = np.empty(self.shape, self.dtype)
-        elif (out.shape, out.dtype) != (self.shape, self.dtype) or not (out.flags.c_contiguous and out.flags.writeable):
+            return self._handed_out(self._values())
+        if (out.shape, out.dtype) != (self.shape, self.dtype) or not (out.flags.c_contiguous and out.flags.writeable):
             raise ValueError(f"numpy: out must be a writable, C-contiguous {self.dtype} array of shape {self.shape}")
+        return self._handed_out(self._values(out))
+
+    def _values(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        out = np.empty(self.shape, self.dtype) if out is None else out
         session.read(self._node, out)
         settle(self)
         return out
 
+    def _handed_out(self, values: Read) -> Read:
+        if tapes:
+            _host_reads.note(self._node, values)
+        return values
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a vkfuse array lives in the daemon: reading it always copies")
-        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+        return self.numpy() if dtype is None else self._handed_out(self._values().astype(dtype, copy=False))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         for each in (*inputs, *options.get("out", ())):
@@ -253,7 +264,7 @@ class Array(Methods):
     def _only_element(self, error: type[Exception]) -> Any:
         if self.size != 1:
             raise error(f"an array of shape {self.shape} is not one number: reduce it first, as with any() or sum()")
-        return self.numpy().item()
+        return self._handed_out(self._values().item())
 
     def item(self, *index: Any) -> Any:
         if not index:
@@ -291,7 +302,7 @@ class Array(Methods):
         return _printing.as_str(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self.numpy(), spec) if spec else str(self)
+        return format(self._values(), spec) if spec else str(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (scalar if self._is_scalar else vf.asarray), (self.numpy(),)
@@ -352,6 +363,8 @@ def wrap(node: Node, *sources: object) -> Array:
                 settle(source)
             if source._born < born:
                 born = source._born
+        elif tapes:
+            node = _host_reads.made_from(node, source)
     return Array(node, born)
 
 

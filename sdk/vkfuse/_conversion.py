@@ -110,9 +110,9 @@ def asarray(
     wanted = dtypes.supported(values.dtype) if wanted is None else wanted
     values = np.asarray(values, wanted, order="C")
     if values.ndim == 0:
-        return mutable(wrap(graph.constant(values[()], wanted)))
+        return mutable(wrap(graph.constant(values[()], wanted), obj))
     _flush.sweep()
-    array = wrap(session.upload(values.view(wanted)))
+    array = wrap(session.upload(values.view(wanted)), obj)
     settle(array)
     return array
 

@@ -11,6 +11,7 @@ from vkfuse._array import Array, Like, mutable, wrap
 from vkfuse._client.segment import Segment
 from vkfuse._conversion import NARROWED, asarray, promoted
 from vkfuse._device import check_device
+from vkfuse._host_reads import refuse_followed
 from vkfuse._indexing import ShapeLike, as_shape
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.dtypes import DType
@@ -121,6 +122,7 @@ def arange(
     if stop is None:
         raise TypeError("arange: stop must be given")
     given = (0 if start is None else start, stop, step)
+    refuse_followed("a parameter of arange", *given)
     start, stop, step = numbers = [each.item() if isinstance(each, Array | np.generic) else each for each in given]
     if not all(isinstance(each, int) for each in numbers):
         # Fractional steps need float64 to land on NumPy's values, so they are counted out on the host.

@@ -12,6 +12,7 @@ import vkfuse as vf
 from vkfuse import _aliases
 from vkfuse._array import Array, Like, as_array, as_operand, copy_of, wrap
 from vkfuse._conversion import asarray, promoted
+from vkfuse._gradients.kinks import first_at_ties
 from vkfuse_plan import dtypes, graph, layout, ops
 from vkfuse_plan.graph import Node, Operand, apply
 
@@ -167,8 +168,8 @@ def clip(
     if x.dtype.kind in "iu":  # a Python integer beyond the dtype's range bounds nothing
         min = None if type(min) is int and min <= np.iinfo(x.dtype).min else min
         max = None if type(max) is int and max >= np.iinfo(x.dtype).max else max
-    node = x._node if min is None else apply("maximum", x._node, as_operand(min, x))
-    return wrap(node if max is None else apply("minimum", node, as_operand(max, x)), x, min, max)
+    node = x._node if min is None else first_at_ties(apply("maximum", x._node, as_operand(min, x)))
+    return wrap(node if max is None else first_at_ties(apply("minimum", node, as_operand(max, x))), x, min, max)
 
 
 def _part(name: str, x: Array) -> Array:
@@ -216,17 +217,18 @@ def divmod(x1: Like, x2: Like, /) -> tuple[Array, Array]:
     return floor_divide(x1, x2), remainder(x1, x2)
 
 
-def _unless_nan(extreme: Binary, x1: Like, x2: Like) -> Array:
+def _unless_nan(extreme: str, x1: Like, x2: Like) -> Array:
     x1, x2 = promoted(x1, x2, are_numbers_weak=True)
-    return where(isnan(x2), x1, where(isnan(x1), x2, extreme(x1, x2)))
+    chosen = wrap(first_at_ties(apply(extreme, x1._node, x2._node)), x1, x2)
+    return where(isnan(x2), x1, where(isnan(x1), x2, chosen))
 
 
 def fmin(x1: Like, x2: Like, /) -> Array:
-    return _unless_nan(minimum, x1, x2)
+    return _unless_nan("minimum", x1, x2)
 
 
 def fmax(x1: Like, x2: Like, /) -> Array:
-    return _unless_nan(maximum, x1, x2)
+    return _unless_nan("maximum", x1, x2)
 
 
 def isposinf(x: Like, /) -> Array:

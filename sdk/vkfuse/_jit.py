@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from vkfuse import _aliases, _flush
+from vkfuse import _aliases, _flush, _tape
 from vkfuse._array import Array, mutable, settle, view_of, wrap
 from vkfuse._client.session import Replay, fusion_switch, session, stored
 from vkfuse._live_float import LiveFloat, LiveNumber
@@ -192,6 +192,11 @@ def _is_scalar(node: Node) -> bool:
     return type(node.attr) is Unknown and node.attr.is_scalar
 
 
+def _needs_graph(leaves: list[Any]) -> bool:
+    """Whether a gradient may pass through a call, which a replay would cut. Captured arrays can carry one too."""
+    return _tape.is_differentiating.get() or any(type(x) is Array and _tape.is_followed(x._node) for x in leaves)
+
+
 def jit(function: Callable[P, R]) -> Callable[P, R]:
     """`function`, traced once for each signature and from then on submitted with one message.
 
@@ -206,6 +211,8 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
         given: list[Any] = []
         outline = flatten((args, kwargs), given)
+        if _tape.tapes and _needs_graph(given):
+            return function(*args, **kwargs)
         leaves = [leaf if type(leaf) is Array else live(leaf) for leaf in given]
         key = outline, tuple(map(signature, leaves)), fusion_switch.get()
         result: R

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray, on_host, promoted
 from vkfuse._creation import arange, full, zeros
+from vkfuse._host_reads import refuse_followed
 from vkfuse._indexing import Axis, ShapeLike, along, as_axis, as_lengths, as_shape
 from vkfuse._methods import Casting
 from vkfuse._reductions import cumsum
@@ -189,6 +190,7 @@ def pad(x: Like, /, pad_width: Any, mode: str = "constant", *, constant_values: 
         padded = full(shape, constant_values, x.dtype)
         padded[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True))] = x
         return padded
+    refuse_followed("pad with several constant_values", constant_values)
     values = _pairs("constant_values", np.asarray(constant_values), x.ndim)
     for axis, (n, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
         if mode == "constant":

@@ -25,7 +25,7 @@ def _ends(x: "Array") -> NDArray[Any]:
         axes += [(2, (n - edge) * stride), (edge, stride)] if n > 2 * edge else [(n, stride)]
     chosen = layout.strided([n for n, _ in axes], [stride for _, stride in axes])
     shown = x if chosen.shape == x.shape else type(x)(graph.view(x._node, chosen), x._born)
-    ends = shown.numpy().reshape([min(n, 2 * edge) for n in x.shape])
+    ends = shown._values().reshape([min(n, 2 * edge) for n in x.shape])
     for axis, n in enumerate(x.shape):
         if n > 2 * edge:
             ends = np.insert(ends, edge, 0, axis)
@@ -33,12 +33,12 @@ def _ends(x: "Array") -> NDArray[Any]:
 
 
 def as_str(x: "Array") -> str:
-    return np.array2string(_ends(x), threshold=0) if _is_summarized(x) else str(x.numpy())
+    return np.array2string(_ends(x), threshold=0) if _is_summarized(x) else str(x._values())
 
 
 def as_repr(x: "Array") -> str:
     is_summarized = _is_summarized(x)
-    values, threshold = (_ends(x), 0) if is_summarized else (x.numpy(), None)
+    values, threshold = (_ends(x), 0) if is_summarized else (x._values(), None)
     text = _PREFIX + np.array2string(values, separator=", ", prefix=_PREFIX, suffix=")", threshold=threshold) + ","
     shape = f"shape={x.shape}, " if is_summarized or (x.size == 0 and x.shape != (0,)) else ""
     details = f"{shape}dtype={x.dtype})"

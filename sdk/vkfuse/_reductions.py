@@ -11,8 +11,9 @@ from numpy.typing import DTypeLike
 from vkfuse import _elementwise
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray, astype
-from vkfuse._elementwise import isnan, maximum, minimum, sqrt
+from vkfuse._elementwise import isnan, maximum, minimum
 from vkfuse._flush import summary
+from vkfuse._gradients.kinks import length
 from vkfuse._indexing import Axis, as_axes, as_axis
 from vkfuse._shapes import atleast_1d, broadcast_to, ravel
 from vkfuse_plan import dtypes, graph, layout
@@ -153,7 +154,7 @@ def std(
     ddof: float = 0, correction: float | None = None, keepdims: bool = False,
 ) -> Array:  # fmt: skip
     variance, rounded = _variance("var", x, axis, dtype, ddof, correction, keepdims)
-    return astype(sqrt(variance), rounded, copy=False)
+    return astype(wrap(length(variance._node), variance), rounded, copy=False)
 
 
 def nanstd(
@@ -162,7 +163,7 @@ def nanstd(
 ) -> Array:  # fmt: skip
     op = "nanvar" if (x := asarray(x)).dtype.kind in "fc" else "var"
     variance, rounded = _variance(op, x, axis, dtype, ddof, correction, keepdims)
-    return astype(sqrt(variance), rounded, copy=False)
+    return astype(wrap(length(variance._node), variance), rounded, copy=False)
 
 
 def _is_over_nothing(op: str, x: Array, axis: Axis) -> bool:

@@ -8,6 +8,7 @@ from vkfuse._array import Array, Like, as_array
 from vkfuse._conversion import asarray, promoted
 from vkfuse._creation import full
 from vkfuse._elementwise import isclose, isnan, where
+from vkfuse._host_reads import refuse_followed
 from vkfuse._indexing import Axis, as_axes
 from vkfuse._reductions import all, max, mean, min, sum
 from vkfuse._selection import take
@@ -56,6 +57,7 @@ def median(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
 
 
 def _quantile(name: str, x: Like, q: Like, whole: int, axis: Axis, keepdims: bool) -> Array:
+    refuse_followed(f"q of {name}", q)
     ranked, shares = _ranked(name, x, axis, keepdims), np.asarray(q)
     if ranked.dtype.kind == "c":
         raise TypeError(f"{name}: takes real numbers, not {ranked.dtype}")

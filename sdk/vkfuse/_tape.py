@@ -38,28 +38,26 @@ class Tape:
     def __init__(self) -> None:
         self.variables: list[Node] = []
         # Weak, so that what the result will not depend on is freed as it is without a tape.
-        self._origins: WeakKeyDictionary[Node, Origin] = WeakKeyDictionary()
+        self.origins: WeakKeyDictionary[Node, Origin] = WeakKeyDictionary()
         self._known: WeakKeyDictionary[Node, bool] = WeakKeyDictionary()
+        # What was read from the variables' followers, by id. See _host_reads.py.
+        self.reads: dict[int, Callable[[], object]] = {}
+        self.has_read_array = False
 
     def variable(self, node: Node) -> Node:
         """`node` as something new, so that other uses of the same array do not count."""
-        variable, shielded = _identities(node)
-        _record(variable, Origin(ops.CAST, (node,)))
+        variable, shielded = marked(node, Origin(ops.CAST, (node,)))
         self.variables.append(variable)
         self._known[variable] = True
         return shielded
 
     def origin(self, node: Node) -> Origin:
-        return self._origins.get(node) or Origin(node.op, node.args, node.attr)
+        return self.origins.get(node) or Origin(node.op, node.args, node.attr)
 
     def follows(self, node: Node) -> bool:
         """Whether a change of the variables can change `node` smoothly."""
         walk(node, self._known, self.origin)
         return self._known[node]
-
-    def clear(self) -> None:
-        self._origins.clear()
-        self._known.clear()
 
 
 tapes: list[Tape] = []
@@ -87,7 +85,7 @@ def walk(
     while stack:
         node, origin = stack.pop()
         if origin is not None:
-            known[node] = follows = any([known[arg] for arg in origin.args])
+            known[node] = follows = any(map(known.__getitem__, origin.args))
             if follows:
                 found.append((node, origin))
         elif node not in known:
@@ -108,30 +106,22 @@ def keep(node: Node) -> None:
     """Call this before an evaluated node drops its graph."""
     for tape in tapes.copy():
         if tape.follows(node):
-            tape._origins[node] = tape.origin(node)
+            tape.origins[node] = tape.origin(node)
 
 
-def _identities(node: Node) -> tuple[Node, Node]:
-    """A new node with the value of `node`, and the one to build on.
+def marked(node: Node, origin: Origin) -> tuple[Node, Node]:
+    """A new node with the value of `node` and this origin, and the node to build on.
 
     They differ because `indexed.put` looks through one copy. A resident array needs none, only a second name.
     """
-    if type(handle := node.attr) is Handle:
-        twin = Node(ops.INPUT, (), node.shape, node.dtype, handle)
-        return twin, twin
-    inner = _Identity(ops.CAST, (node,), node.shape, node.dtype)
-    return inner, _Identity(ops.CAST, (inner,), node.shape, node.dtype)
-
-
-def _record(node: Node, origin: Origin) -> None:
+    if type(handle := node.attr) is Handle and handle.values is None:
+        mark = shielded = Node(ops.INPUT, (), node.shape, node.dtype, handle)
+    else:
+        mark = _Identity(ops.CAST, (node,), node.shape, node.dtype)
+        shielded = _Identity(ops.CAST, (mark,), node.shape, node.dtype)
     for tape in tapes.copy():
-        tape._origins[node] = origin
-
-
-def _marked(node: Node, origin: Origin) -> Node:
-    marked, shielded = _identities(node)
-    _record(marked, origin)
-    return shielded
+        tape.origins[mark] = origin
+    return mark, shielded
 
 
 def with_gradient(result: Node, inputs: Sequence[Node], rule: Rule) -> Node:
@@ -140,12 +130,12 @@ def with_gradient(result: Node, inputs: Sequence[Node], rule: Rule) -> Node:
     The rule gives a node of each input's shape and dtype, or None for zero. It is differentiated in turn for second
     derivatives, through `grad`, `out` and `inputs`. No gradient reaches what `result` reads besides `inputs`.
     """
-    return _marked(result, Origin(OWN_RULE, tuple(inputs), rule)) if tapes and result.size else result
+    return marked(result, Origin(OWN_RULE, tuple(inputs), rule))[1] if tapes and result.size else result
 
 
 def held(node: Node) -> Node:
     """`node` as a constant to every gradient."""
-    return _marked(node, Origin(ops.CONSTANT, ())) if tapes and node.size else node
+    return marked(node, Origin(ops.CONSTANT, ()))[1] if tapes and node.size else node
 
 
 def without_identities(roots: Iterable[Node], older: Iterable[Node]) -> dict[Node, Node]:

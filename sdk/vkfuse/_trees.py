@@ -27,3 +27,23 @@ def unflatten(outline: Outline, leaves: Iterator[Any]) -> Any:
     if keys is not None:
         return kind(zip(keys, items, strict=True))
     return kind(items) if kind is tuple or kind is list else kind(*items)
+
+
+def leaves_like(outline: Outline, tree: Any, name: str) -> list[Any]:
+    """What `tree` has in the place of each of the outline's leaves. Dicts go by their keys, in any order."""
+    if outline is None:
+        return [tree]
+    _, keys, outlines = outline
+    if keys is None and isinstance(tree, list | tuple) and len(tree) == len(outlines):
+        items = zip(range(len(tree)), outlines, strict=True)
+    elif keys is not None and isinstance(tree, dict) and tree.keys() == set(keys):
+        items = zip(keys, outlines, strict=True)
+    else:
+        wanted = f"a list or tuple of {len(outlines)}" if keys is None else f"a dict with the keys {list(keys)}"
+        size = (
+            f" of {list(tree) if isinstance(tree, dict) else len(tree)}"
+            if isinstance(tree, list | tuple | dict)
+            else ""
+        )
+        raise ValueError(f"{name} must be {wanted}, not a {type(tree).__name__}{size}")
+    return [leaf for key, each in items for leaf in leaves_like(each, tree[key], f"{name}[{key!r}]")]

@@ -16,10 +16,11 @@ import vkfuse as vf
 from vkfuse._array import Array, Like, wrap
 from vkfuse._contractions import cross, tensordot, vecdot
 from vkfuse._conversion import asarray, promoted
+from vkfuse._gradients import kinks, routines
 from vkfuse._indexing import Axis, as_axes
 from vkfuse._products import matmul
 from vkfuse._shapes import matrix_transpose
-from vkfuse_plan import dtypes, layout, routines
+from vkfuse_plan import dtypes, graph, layout
 
 __all__ = [
     "LinAlgError", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul",
@@ -140,7 +141,8 @@ def pinv(x: Like, /, *, rtol: "Like | None" = None) -> Array:
     x = _matrices("pinv", x)
     u, s, vh = svd(x, full_matrices=False)
     inverted = vf.where(s > _cutoff(x, s, rtol), 1 / s, 0)
-    return _adjoint(vh) @ (inverted[..., None] * _adjoint(u))
+    result = _adjoint(vh) @ (inverted[..., None] * _adjoint(u))
+    return wrap(routines.pseudoinverse(result._node, graph.cast(x._node, result.dtype)), result)
 
 
 def matrix_rank(x: Like, /, tol: "Like | None" = None, *, rtol: "Like | None" = None) -> Array:
@@ -187,7 +189,8 @@ def vector_norm(x: Like, /, *, axis: Axis = None, keepdims: bool = False, ord: f
     rounded = np.finfo(x.dtype).dtype
     x = x.astype(dtypes.working(x.dtype), copy=False)
     if ord == 2:
-        total = vf.sqrt(vf.sum(vf.square(abs(x) if x.dtype.kind == "c" else x), axis, keepdims=keepdims))
+        squared = vf.sum(vf.square(abs(x) if x.dtype.kind == "c" else x), axis, keepdims=keepdims)
+        total = wrap(kinks.length(squared._node), squared)
     elif ord == math.inf:
         total = vf.max(abs(x), axis, keepdims=keepdims, initial=0)
     elif ord == -math.inf:
@@ -195,7 +198,10 @@ def vector_norm(x: Like, /, *, axis: Axis = None, keepdims: bool = False, ord: f
     elif ord in (0, 1):
         total = vf.sum(abs(x) if ord else x != 0, axis, keepdims=keepdims)
     else:
-        total = vf.sum(abs(x) ** float(ord), axis, keepdims=keepdims) ** (1 / float(ord))
+        sizes = abs(x)
+        total = vf.sum(sizes ** float(ord), axis, keepdims=keepdims) ** (1 / float(ord))
+        kept = layout.kept(x.shape, as_axes("vector_norm", axis if x.ndim else None, x.ndim), keepdims=True)
+        total = wrap(kinks.power_norm(total._node, sizes._node, kept, float(ord)), total)
     return total.astype(rounded, copy=False)
 
 

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 import vkfuse as vf
 from vkfuse._array import Array, Like, as_array, view_of, wrap
 from vkfuse._conversion import asarray, promoted
+from vkfuse._host_reads import computed_by
 from vkfuse._indexing import Axis, ShapeLike, along, as_axes, as_shape
 from vkfuse_plan import dtypes, graph, indexed, layout
 
@@ -104,7 +105,15 @@ def _histogram(a: Like, bins: Any = 10, range: Any = None, density: bool | None 
     places = vf.searchsorted(table[:-1], x, side="right") + ~(x <= table[-1:])
     empty, one = graph.full((edges.size + 1,), 0, dtypes.INT64), graph.constant(1, dtypes.INT64)
     counts = wrap(indexed.scatter(empty, [places._node], one, add=True, check=False), places)[1:-1].copy()
-    return counts / np.diff(edges).astype(dtypes.FLOAT64) / counts.sum() if density else counts, asarray(edges)
+    found = counts / np.diff(edges).astype(dtypes.FLOAT64) / counts.sum() if density else counts, asarray(edges)
+    behind_edges = [
+        each._node
+        for each in (x if ends.size else None, bins, *(() if range is None else range))
+        if isinstance(each, Array)
+    ]
+    for each in found:
+        each._node = computed_by("numpy.histogram", each._node, behind_edges)
+    return found
 
 
 def _unravel_index(indices: Like, shape: ShapeLike) -> tuple[Array, ...]:

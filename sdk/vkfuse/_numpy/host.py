@@ -8,13 +8,14 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from vkfuse import _aliases
+from vkfuse import _aliases, _host_reads
 from vkfuse._array import Array, scalar, view_of
 from vkfuse._client.connection import FallbackWarning, level_of_user
 from vkfuse._conversion import asarray, refuse_masked
 from vkfuse._creation import full
 from vkfuse_plan import dtypes, layout
 from vkfuse_plan.errors import TracingError
+from vkfuse_plan.graph import Node
 
 _warned: set[str] = set()
 
@@ -30,9 +31,11 @@ def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:
 class _Copies:
     """The arrays of one call on the host, and the way back for what NumPy made of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._copies: dict[int, tuple[Array, NDArray[Any], NDArray[Any]]] = {}
         self._users_own: set[int] = set()
+        self._operands: list[Node] = []
 
     @property
     def are_empty(self) -> bool:
@@ -44,16 +47,17 @@ class _Copies:
             self._users_own.add(id(value))
             return value
         if id(value) not in self._copies:
-            before = value.numpy()
+            before = value._values()
             given = before.copy()
             given.flags.writeable = _aliases.is_writable(value)
             self._copies[id(value)] = value, given, before
+            self._operands.append(value._node)
         return self._copies[id(value)][1]
 
     def write_back(self) -> None:
         for array, given, before in self._copies.values():
             if not np.array_equal(given.reshape(-1).view(np.uint8), before.reshape(-1).view(np.uint8)):
-                array[...] = given
+                array[...] = self._returned(asarray(given))
 
     def from_host(self, value: Any) -> Any:
         """A view of a copy becomes the same view of the array."""
@@ -68,15 +72,19 @@ class _Copies:
                 chosen = layout.strided(value.shape, [stride // value.itemsize for stride in value.strides], offset)
                 return view_of(array, chosen, is_writable=value.flags.writeable)
         if is_array and value.size == 1:  # as a constant it needs no daemon, and Dask's client probes dtypes with such
-            return full(value.shape, value.reshape(()))
-        return asarray(value) if is_array else scalar(value)
+            return self._returned(full(value.shape, value.reshape(())))
+        return self._returned(asarray(value) if is_array else scalar(value))
+
+    def _returned(self, result: Array) -> Array:
+        result._node = _host_reads.computed_by(self._name, result._node, self._operands)
+        return result
 
 
 def through_host(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, lacking: str | None
 ) -> Any:
     """NumPy's result as our arrays, and its writes made to ours. Warns once for each thing that is `lacking`."""
-    copies = _Copies()
+    copies = _Copies(lacking or f"numpy.{function.__name__}")
     try:
         positional, named = _mapped(copies.to_host, (args, list(kwargs.values())))
     except TracingError as error:

@@ -1,0 +1,219 @@
+"""Optimisers with PyTorch's defaults and results, as functions of nested parameters and their state."""
+
+import abc
+import math
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import vkfuse as vf
+from vkfuse._array import Array, Like, as_operand, copy_of, wrap
+from vkfuse._tracing import tracing
+from vkfuse._trees import Outline, flatten, leaves_like, unflatten
+from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan.dtypes import DType
+from vkfuse_plan.graph import Node, Unknown
+
+__all__ = ["SGD", "AdamW", "Optimizer"]
+
+Params = TypeVar("Params")
+State: TypeAlias = dict[str, Any]
+
+
+def _require(name: str, is_met: bool, what: str, value: object) -> None:
+    if not is_met:
+        raise ValueError(f"{name}: {what}, not {value}")
+
+
+def _on_host(x: Array) -> float:
+    node = x._node
+    return float(node.attr if node.op == ops.CONSTANT else x)
+
+
+def _rate(lr: Like, dtype: DType) -> Array:
+    """`lr` in `dtype`. A float64 is cast on the host, or it would take every update to the CPU on some GPUs."""
+    operand = as_operand(lr)
+    if isinstance(operand, Node):
+        unknown, tracer = operand.attr, tracing.get()
+        if operand.op == ops.CONSTANT or (type(unknown) is Unknown and unknown.is_scalar):
+            return wrap(graph.constant(operand.attr, dtype))
+        if type(unknown) is Unknown and tracer is not None and operand.dtype == dtypes.FLOAT64:
+            return wrap(tracer.scalar(tracer.step(_on_host, unknown.number), dtype))
+    return wrap(graph.cast(operand, dtype), lr)
+
+
+class Optimizer(abc.ABC):
+    """A state is a dict of arrays: `step` if the method counts, and a tree like the parameters for each buffer.
+
+    Buffers of float16 parameters are float32, and `rounding` carries over the part of an update that float16 drops.
+    """
+
+    lr: float
+
+    @property
+    @abc.abstractmethod
+    def _buffers(self) -> tuple[str, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def _counts_steps(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _factors(self, step: Array) -> tuple[Array, ...]:
+        """What all parameters share in the step with this number, which is 1 for the first."""
+
+    @abc.abstractmethod
+    def _direction(self, x: Array, grad: Array, *state: Array) -> tuple[Array, ...]:
+        """What `lr` multiplies, and the new buffers. `state` is the old buffers and then the factors."""
+
+    def _parameters(self, params: Any) -> tuple[Outline, list[Array | None]]:
+        leaves: list[Any] = []
+        outline = flatten(params, leaves)
+        arrays = [None if leaf is None else vf.asarray(leaf) for leaf in leaves]
+        for x in arrays:
+            if x is not None and x.dtype.kind != "f":
+                raise TypeError(f"{type(self).__name__}: parameters must be real floats, not {x.dtype}")
+        return outline, arrays
+
+    def _beside(self, x: Array, leaf: Any, what: str) -> Array:
+        found = None if leaf is None else vf.asarray(leaf, dtypes.working(x.dtype))
+        if found is None or found.shape != x.shape:
+            given = "None" if found is None else f"shape {found.shape}"
+            raise ValueError(f"{type(self).__name__}: {what} has {given} for a parameter of shape {x.shape}")
+        return found
+
+    def init(self, params: Any) -> State:
+        outline, arrays = self._parameters(params)
+
+        def zeros(x: Array | None) -> Array | None:
+            return None if x is None else vf.zeros(x.shape, dtypes.working(x.dtype))
+
+        state: State = {name: unflatten(outline, map(zeros, arrays)) for name in self._buffers}
+        if self._counts_steps:
+            state["step"] = vf.zeros((), dtypes.INT32) + 0
+        if halves := [x for x in arrays if x is not None and x.dtype == dtypes.FLOAT16]:
+            state["rounding"] = list(map(zeros, halves))
+        return _evaluated(state)
+
+    def update(self, params: Params, grads: Any, state: State, lr: "Like | None" = None) -> tuple[Params, State]:
+        """The new parameters and state, submitted as one plan. `lr` is a number or a 0-d array, for this step only."""
+        name, lr = type(self).__name__, self.lr if lr is None else lr
+        if isinstance(lr, Array):
+            _require(name, not lr.shape and lr.dtype.kind in "iuf", "lr must be one real number", (lr.dtype, lr.shape))
+        else:
+            _require(name, (lr := float(lr)) >= 0, "lr must not be negative", lr)  # type: ignore[arg-type]
+        outline, arrays = self._parameters(params)
+        halves = [x for x in arrays if x is not None and x.dtype == dtypes.FLOAT16]
+        keys = {*self._buffers, *["step"] * self._counts_steps, *["rounding"] * bool(halves)}
+        found = sorted(state) if isinstance(state, dict) else type(state).__name__
+        _require(name, found == sorted(keys), f"state must be init's dict with the keys {sorted(keys)}", found)
+        given = {"grads": grads} | {buffer: state[buffer] for buffer in self._buffers}
+        columns = [leaves_like(outline, tree, f"{name}: {what}") for what, tree in given.items()]
+        remainders = iter(leaves_like(flatten(halves, []), state.get("rounding", []), f"{name}: rounding"))
+        new: State = {"step": vf.asarray(state["step"]) + 1} if self._counts_steps else {}
+        used = {dtypes.working(x.dtype) for x in arrays if x is not None}
+        rates = {dtype: _rate(lr, dtype) for dtype in used}
+        factors = {dtype: self._factors(new["step"].astype(dtype)) if new else () for dtype in used}
+
+        def moved(x: Array | None, *leaves: Any) -> list[Array | None]:
+            if x is None:
+                return [None] * len(given)
+            grad, *buffers = (self._beside(x, leaf, what) for leaf, what in zip(leaves, given, strict=True))
+            is_half = x.dtype == dtypes.FLOAT16
+            exact = x + self._beside(x, next(remainders), "rounding") if is_half else x
+            direction, *buffers = self._direction(exact, grad, *buffers, *factors[exact.dtype])
+            exact = exact - rates[exact.dtype] * direction
+            rounded = copy_of(x, exact.astype(x.dtype))
+            if is_half:
+                new.setdefault("rounding", []).append(exact - rounded)
+            return [rounded, *buffers]
+
+        rows = list(map(moved, arrays, *columns))
+        updated, *trees = (unflatten(outline, (row[number] for row in rows)) for number in range(len(given)))
+        new |= dict(zip(self._buffers, trees, strict=True))
+        return _evaluated((updated, {key: new[key] for key in state}))
+
+
+def _evaluated(tree: Params) -> Params:
+    """Left lazy, each step would lengthen the graph of the next, and be a new plan."""
+    leaves: list[Any] = []
+    flatten(tree, leaves)
+    vf.eval(*(leaf for leaf in leaves if leaf is not None))
+    return tree
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Gradient descent, as `torch.optim.SGD`."""
+
+    lr: float = 1e-3
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        _settle_numbers(self, "lr", "momentum", "dampening", "weight_decay")
+        is_possible = not self.nesterov or (self.momentum > 0 and self.dampening == 0)
+        _require("SGD", is_possible, "nesterov needs momentum and no dampening", (self.momentum, self.dampening))
+
+    @property
+    def _buffers(self) -> tuple[str, ...]:
+        return ("momentum_buffer",) if self.momentum else ()
+
+    @property
+    def _counts_steps(self) -> bool:
+        return bool(self.momentum and self.dampening)
+
+    def _factors(self, step: Array) -> tuple[Array, ...]:
+        """The first gradient is not dampened."""
+        return (vf.where(step == 1, vf.asarray(1, step.dtype), 1 - self.dampening),)
+
+    def _direction(self, x: Array, grad: Array, *state: Array) -> tuple[Array, ...]:
+        if self.weight_decay:
+            grad = grad + self.weight_decay * x
+        if not self.momentum:
+            return (grad,)
+        velocity = self.momentum * state[0] + (state[1] * grad if self.dampening else grad)
+        return grad + self.momentum * velocity if self.nesterov else velocity, velocity
+
+
+@dataclass(frozen=True)
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay, as `torch.optim.AdamW`."""
+
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 1e-2
+
+    def __post_init__(self) -> None:
+        _settle_numbers(self, "lr", "eps", "weight_decay")
+        object.__setattr__(self, "betas", betas := tuple(map(float, self.betas)))
+        is_valid = len(betas) == 2 and all(0 <= beta < 1 for beta in betas)
+        _require("AdamW", is_valid, "betas must be two numbers from 0 to below 1", betas)
+
+    @property
+    def _buffers(self) -> tuple[str, ...]:
+        return "exp_avg", "exp_avg_sq"
+
+    @property
+    def _counts_steps(self) -> bool:
+        return True
+
+    def _factors(self, step: Array) -> tuple[Array, ...]:
+        """`1 / (1 - beta ** step)`, without the cancellation that would cost float32 three of its digits."""
+        return tuple(-1 / vf.expm1(step * (math.log(beta) if beta else -math.inf)) for beta in self.betas)
+
+    def _direction(self, x: Array, grad: Array, *state: Array) -> tuple[Array, ...]:
+        (mean, mean_square, mean_factor, square_factor), (beta1, beta2) = state, self.betas
+        mean = beta1 * mean + (1 - beta1) * grad
+        mean_square = beta2 * mean_square + (1 - beta2) * grad * grad
+        direction = mean * mean_factor / (vf.sqrt(mean_square * square_factor) + self.eps)
+        return direction + self.weight_decay * x if self.weight_decay else direction, mean, mean_square
+
+
+def _settle_numbers(optimizer: Optimizer, *names: str) -> None:
+    """As Python's floats, since one of NumPy's would widen the update to float64."""
+    for name in names:
+        object.__setattr__(optimizer, name, value := float(getattr(optimizer, name)))
+        _require(type(optimizer).__name__, value >= 0, f"{name} must not be negative", value)
