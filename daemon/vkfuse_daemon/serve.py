@@ -23,6 +23,8 @@ def _serve(tether: Tether) -> None:
     signal.signal(signal.SIGTERM, lambda *_: server.stop())
     gc.freeze()
     log.info("serving %s in %s: %s", served, tether.runtime.path, providers.reason)
+    if providers.verifies:
+        log.info("every group will be verified against cpu, which is slow")
     tether.say(READY, served)
     is_finished = server.run()
     server.close()

@@ -5,6 +5,6 @@ import unicodedata
 
 
 def slug(typed: str) -> str:
-    """`My Board`, `my_board` and `vkfuse-my-board` are all `my-board`. Empty if it has no Latin letter or digit."""
+    """`My Board`, `my_board` and `vkfuse-my-board` are all `my-board`. Accents go, and other letters stay."""
     plain = "".join(each for each in unicodedata.normalize("NFKD", typed.casefold()) if not unicodedata.combining(each))
-    return "-".join(re.findall("[a-z0-9]+", plain)).removeprefix("vkfuse-")
+    return "-".join(re.findall(r"[^\W_]+", plain)).removeprefix("vkfuse-")

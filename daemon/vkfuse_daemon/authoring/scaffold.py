@@ -25,8 +25,8 @@ _OWN_PACKAGES = ("daemon", "plan", "providers", "settings", "shaders")
 
 def new(typed: str, directory: Path | None) -> None:
     name = slug(typed)
-    if not 0 < len(name) <= _MAX_LENGTH:
-        raise Error(f"{typed!r} gives no name: it needs from 1 to {_MAX_LENGTH} Latin letters and digits")
+    if not (0 < len(name) <= _MAX_LENGTH and name.isascii()):
+        raise Error(f"{typed!r} cannot name a package: that takes 1 to {_MAX_LENGTH} of the letters a to z and digits")
     if name in ("auto", *_OWN_PACKAGES, *(slug(each.name) for each in entry_points(group="vkfuse"))):
         raise Error(f"the name {name} is taken by vkfuse or by a plugin that is installed: choose another")
     folder, title = directory or Path(f"vkfuse-{name}"), name.title().replace("-", "")

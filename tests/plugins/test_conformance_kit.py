@@ -1,0 +1,81 @@
+"""The kit passes what is right, and catches planted faults."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import planted
+import pytest
+from support.daemons import vkfuse, with_plugins
+
+from vkfuse_providers import conformance
+from vkfuse_providers.spec import ENTRY_POINTS
+
+
+def first_failure(kind, *only):
+    with contextlib.closing(kind()) as provider:
+        provider.name = "planted"
+        failures = (each for each in conformance.check_provider(provider, only) if each.verdict == "FAILED")
+        with contextlib.closing(failures):
+            return next((f"{each.subject}: {each.case}: {each.detail}" for each in failures), None)
+
+
+def passed(done):
+    assert done.returncode == 0, done.stdout + done.stderr
+    return set(re.findall(r"^  (\w+) +\d+ passed$", done.stdout, re.MULTILINE))
+
+
+def test_the_cpu_provider_passes_a_case_for_every_entry_point():
+    assert passed(vkfuse("providers", "test", "cpu")) == {*ENTRY_POINTS.values(), "transfers", "leaks"} - {"custom"}
+
+
+# All of the kit takes lavapipe a minute of compiling, and tests/values runs the same kernels.
+@pytest.mark.parametrize(("name", "only"), [("kompute", ["assign", "scatter"]), ("vulkan", ["concat", "power_step"])])
+def test_the_gpu_providers_pass(name, only):
+    done = vkfuse("providers", "test", name, *(f"--only={each}" for each in only))
+    assert passed(done) == {*only, "transfers", "leaks"}
+
+
+def test_a_provider_at_the_edge_of_the_tolerances_passes():
+    assert first_failure(planted.Rough) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "finding"),
+    [
+        (planted.TooRough, r"operations on float32: .*elements are wrong"),
+        (planted.LosesNaN, r"maximum: .* Element \d+ from \(0.0, nan\) is 0.0, and should be nan"),
+        (planted.LosesSignOfZero, r"negative: .* is 0.0, and should be -0.0"),
+        (planted.IgnoresStrides, r"strides and offsets: .*elements are wrong"),
+        (planted.ComputesInPlace, r"changed its input 0"),
+        (planted.KeepsScalars, r"fused_elementwise: .*elements are wrong"),
+        (planted.WritesNothing, r"fused_elementwise: .*elements are wrong"),
+        (planted.AddsInSingle, r"fused_reduction: .*sum: .*elements are wrong"),
+        (planted.Widens, r"returned float64 of shape \(37,\): it must return float32"),
+        (planted.DeclinesAll, r"it took no case"),
+        (planted.KeepsResults, r"leaks: fused_reduction: each round leaks [\d,]+ bytes of NumPy arrays"),
+        (planted.NeverFrees, r"leaks: allocate and free: each round leaks 4,194,304 bytes by its own counters"),
+        (planted.LosesDescriptors, r"leaks: shared memory: each round leaks 1 descriptors"),
+        (planted.IgnoresStart, r"transfers: parts: .* at 16 came back changed"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)  # fmt: skip
+def test_a_planted_fault_is_caught(kind, finding):
+    is_in_sums = kind in (planted.AddsInSingle, planted.Widens, planted.DeclinesAll, planted.KeepsResults)
+    assert re.search(finding, first_failure(kind, "fused_reduction" if is_in_sums else "fused_elementwise") or "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "findings"),
+    [
+        (["Operations"], ["returned float32 of shape (3, 2): it must return", "it has none: give", "does not conform"]),
+        (["sorter", "--on", "vulkan"], ["it ran on no provider", "does not conform"]),
+        (["faulty_providers"], ["could mean several plugins: choose from operations (faulty-providers), sorter"]),
+    ],
+    ids=["faulty examples", "nothing ran", "no one plugin"],
+)
+def test_the_command_fails(tmp_path, arguments, findings):
+    variables = with_plugins(tmp_path, Path(__file__).parent, operations="planted:operations", sorter="planted:sorter")
+    done = vkfuse("providers", "test", *arguments, **variables)
+    assert done.returncode == 1
+    assert [each for each in findings if each not in done.stdout + done.stderr] == []
