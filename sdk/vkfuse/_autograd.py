@@ -10,6 +10,7 @@ import numpy as np
 from vkfuse import _host_reads, _tape
 from vkfuse._array import Array, copy_of, wrap
 from vkfuse._conversion import asarray
+from vkfuse._flush import MAX_NODES, Clock, tend
 from vkfuse._gradients.backward import Path
 from vkfuse._tape import Tape, held, with_gradient
 from vkfuse._trees import flatten, unflatten
@@ -98,8 +99,9 @@ def _differentiate(
     replaced = _tape.without_identities([*path.nodes(), *(each._node for each in outputs)], older)
     for each in outputs:
         each._node = replaced.get(each._node, each._node)
-    born = min(each._born for each in (value, *given))
-    found = path.gradients(replaced)
+    found, born = path.gradients(replaced), value._born
+    if Clock.now - born > MAX_NODES // 2:  # once for all, or the first use of each would measure the graph again
+        born = Clock.now - tend(*filter(None, found))
     return value, aux, in_trees([_gradient_of(x, node, born) for x, node in zip(given, found, strict=True)])
 
 

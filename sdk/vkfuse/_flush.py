@@ -49,11 +49,11 @@ def unknown(nodes: Sequence[Node]) -> set[Node]:
     return found
 
 
-def tend(node: Node) -> int:
-    """Evaluate `node` if its graph is large. Returns the age that the graph has from now on."""
-    if node.op == ops.INPUT:
+def tend(*roots: Node) -> int:
+    """Evaluate `roots` if their graph is large. Returns the age that the graph has from now on."""
+    if all(root.op == ops.INPUT for root in roots):
         return 0
-    nodes = graph.toposort([node])
+    nodes = graph.toposort(roots)
     if unknown(nodes):
         return 0
     inputs, pinned = _inputs(nodes)
@@ -62,9 +62,9 @@ def tend(node: Node) -> int:
         return age
     if len(nodes) < MAX_NODES // 2 and len(pinned) <= _FEW_ARRAYS:
         return MAX_NODES // 2
-    if not history.may_store(node, inputs) and len(nodes) < 4 * MAX_NODES:
+    if not history.may_store(max(roots, key=lambda root: root.nbytes), inputs) and len(nodes) < 4 * MAX_NODES:
         return MAX_NODES - len(nodes) % 61 - 8  # look again a few operations later
-    session.evaluate([node])
+    session.evaluate(roots)
     return 0
 
 

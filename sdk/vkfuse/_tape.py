@@ -138,6 +138,11 @@ def held(node: Node) -> Node:
     return marked(node, Origin(ops.CONSTANT, ()))[1] if tapes and node.size else node
 
 
+def _is_needed(identity: Node, source: Node) -> bool:
+    """One that stands on another which stays has to go on shielding it."""
+    return type(source) is _Identity or is_followed(identity) or is_followed(source)
+
+
 def without_identities(roots: Iterable[Node], older: Iterable[Node]) -> dict[Node, Node]:
     """Rewires the graph between `roots` and `older` past the identities that no open tape needs.
 
@@ -154,7 +159,7 @@ def without_identities(roots: Iterable[Node], older: Iterable[Node]) -> dict[Nod
                 seen.add(node)
                 stack.append((node, True))
                 stack += [(arg, False) for arg in args]
-        elif type(node) is _Identity and args and not (tapes and (is_followed(node) or is_followed(args[0]))):
+        elif type(node) is _Identity and args and not (tapes and _is_needed(node, replaced.get(args[0], args[0]))):
             replaced[node] = replaced.get(args[0], args[0])
         elif not replaced.keys().isdisjoint(args):
             if node.op == ops.VIEW:  # views of views have to collapse

@@ -41,6 +41,11 @@ def _rate(lr: Like, dtype: DType) -> Array:
     return wrap(graph.cast(operand, dtype), lr)
 
 
+def _young(x: Array) -> Array:
+    """`x`, which will not flush by itself: that would split the one plan with which an update ends anyway."""
+    return copy_of(x, wrap(x._node))
+
+
 class Optimizer(abc.ABC):
     """A state is a dict of arrays: `step` if the method counts, and a tree like the parameters for each buffer.
 
@@ -75,7 +80,9 @@ class Optimizer(abc.ABC):
         return outline, arrays
 
     def _beside(self, x: Array, leaf: Any, what: str) -> Array:
-        found = None if leaf is None else vf.asarray(leaf, dtypes.working(x.dtype))
+        found = (
+            None if leaf is None else vf.asarray(_young(leaf) if type(leaf) is Array else leaf, dtypes.working(x.dtype))
+        )
         if found is None or found.shape != x.shape:
             given = "None" if found is None else f"shape {found.shape}"
             raise ValueError(f"{type(self).__name__}: {what} has {given} for a parameter of shape {x.shape}")
@@ -89,7 +96,7 @@ class Optimizer(abc.ABC):
 
         state: State = {name: unflatten(outline, map(zeros, arrays)) for name in self._buffers}
         if self._counts_steps:
-            state["step"] = vf.zeros((), dtypes.INT32) + 0
+            state["step"] = vf.zeros((), dtypes.INT32)
         if halves := [x for x in arrays if x is not None and x.dtype == dtypes.FLOAT16]:
             state["rounding"] = list(map(zeros, halves))
         return _evaluated(state)
@@ -109,7 +116,7 @@ class Optimizer(abc.ABC):
         given = {"grads": grads} | {buffer: state[buffer] for buffer in self._buffers}
         columns = [leaves_like(outline, tree, f"{name}: {what}") for what, tree in given.items()]
         remainders = iter(leaves_like(flatten(halves, []), state.get("rounding", []), f"{name}: rounding"))
-        new: State = {"step": vf.asarray(state["step"]) + 1} if self._counts_steps else {}
+        new: State = {"step": copy_of(step := vf.asarray(state["step"]), step + 1)} if self._counts_steps else {}
         used = {dtypes.working(x.dtype) for x in arrays if x is not None}
         rates = {dtype: _rate(lr, dtype) for dtype in used}
         factors = {dtype: self._factors(new["step"].astype(dtype)) if new else () for dtype in used}
@@ -117,15 +124,16 @@ class Optimizer(abc.ABC):
         def moved(x: Array | None, *leaves: Any) -> list[Array | None]:
             if x is None:
                 return [None] * len(given)
-            grad, *buffers = (self._beside(x, leaf, what) for leaf, what in zip(leaves, given, strict=True))
-            is_half = x.dtype == dtypes.FLOAT16
-            exact = x + self._beside(x, next(remainders), "rounding") if is_half else x
-            direction, *buffers = self._direction(exact, grad, *buffers, *factors[exact.dtype])
+            grad, *old = (self._beside(x, leaf, what) for leaf, what in zip(leaves, given, strict=True))
+            remainder = self._beside(x, next(remainders), "rounding") if x.dtype == dtypes.FLOAT16 else None
+            exact = _young(x) if remainder is None else _young(x) + remainder
+            direction, *buffers = self._direction(exact, grad, *old, *factors[exact.dtype])
             exact = exact - rates[exact.dtype] * direction
             rounded = copy_of(x, exact.astype(x.dtype))
-            if is_half:
-                new.setdefault("rounding", []).append(exact - rounded)
-            return [rounded, *buffers]
+            if remainder is not None:
+                new.setdefault("rounding", []).append(copy_of(remainder, exact - rounded))
+            # A 0-d array must not become a scalar, which to `jit` is another signature.
+            return [rounded, *map(copy_of, old, buffers)]
 
         rows = list(map(moved, arrays, *columns))
         updated, *trees = (unflatten(outline, (row[number] for row in rows)) for number in range(len(given)))

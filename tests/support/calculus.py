@@ -126,6 +126,7 @@ REDUCTIONS = [
 PRODUCTS = [
     "x @ y.T", "x.T @ x", "x @ v", "w @ x", "v @ v", "t @ x.T", "a @ t", "stack @ t", "stack[:, None] @ t",
     "t.mT @ stack.mT", "np.broadcast_to(v, (3, 4)) @ y.T", "np.tanh(x @ y.T + w)", "np.einsum('bij,kj,i->bk', t, x, w)",
+    "np.broadcast_to(a, (2, 3, 3)) @ np.broadcast_to(x, (2, 3, 4))", "s.prod() * s.max() + s.var()",
     "np.outer(v, w)", "np.kron(a, x)", "np.cross(a, w)", "np.linalg.matrix_power(a / 2, 3)", "np.corrcoef(x)",
 ]  # fmt: skip
 ENTRY_POINTS = [

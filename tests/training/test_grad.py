@@ -205,6 +205,15 @@ def test_nested_gradients_keep_their_variables_apart():
     assert float(vf.grad(lambda x: vf.value_and_grad(lambda y: y * x)(3.0)[0])(2.0)) == 3
 
 
+def test_what_an_inner_gradient_stopped_stays_stopped_for_the_outer_one():
+    def f(x):
+        _, held = vf.grad(lambda y: (y.sum(), vf.stop_gradient(x * y)), has_aux=True)(x)
+        held[[0]] = x[0]
+        return held.sum()
+
+    assert vf.grad(f)(X).tolist() == [1, 0, 0]
+
+
 def _doubled_slope(x):
     return wrap(with_gradient(x._node, [x._node], lambda grad, out, _: [graph.apply("multiply", grad, 2)]), x)
 

@@ -77,6 +77,24 @@ def test_a_step_is_one_plan_on_the_provider_whatever_its_number_and_rate(provide
 
 
 @on_cpu
+def test_a_model_of_many_parameters_is_still_one_plan_a_step():
+    params = [vf.asarray(normal(2, seed=seed)) for seed in range(300)]
+    state, before = ADAMW.init(params), vf.stats()["plans_run"]
+    grads = vf.grad(lambda params: vf.stack(params).prod())(params)
+    ADAMW.update(params, grads, state)
+    assert vf.stats()["plans_run"] - before == 1
+
+
+@on_cpu
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_parameter_without_dimensions_is_traced_once(dtype):
+    traces, x = [], vf.ones((), dtype)
+    state, step = ADAMW.init(x), vf.jit(lambda x, state: traces.append(None) or ADAMW.update(x, x, state))
+    step(*step(x, state))
+    assert len(traces) == 1
+
+
+@on_cpu
 def test_a_schedule_may_be_worked_out_inside_jit_or_be_resident():
     x, optimizer = vf.ones(2), SGD()
     step = vf.jit(lambda t: optimizer.update(x, x, {}, lr=np.cos(t) / 2)[0])

@@ -18,9 +18,9 @@ def unstacked(x: Node) -> Node:
     return graph.view(base, layout.Layout((*lengths, *shape[-2:]), strides, offset))
 
 
-def _folded(x: Node, axes: list[int]) -> Node:
-    """The matrices along these axes of the stack, one below the other."""
-    rank = len(x.shape)
+def _folded(x: Node, axes: dict[int, int]) -> Node:
+    """The matrices along these axes of the stack, which have these lengths, one below the other."""
+    x, rank = graph.broadcast_to(x, tuple(axes.get(axis, n) for axis, n in enumerate(x.shape))), len(x.shape)
     others = [axis for axis in range(rank - 2) if axis not in axes]
     moved = graph.view(x, layout.permuted(layout.dense(x.shape), [*others, *axes, rank - 2, rank - 1]))
     rows = math.prod(x.shape[axis] for axis in (*axes, -2))
@@ -29,7 +29,8 @@ def _folded(x: Node, axes: list[int]) -> Node:
 
 def _contracted(left: Node, right: Node, operand: Node) -> Node:
     """`left.mT @ right`, summed over the stack's axes that share `operand`, without a matrix for each of them."""
-    shared = [axis for axis, n in enumerate(operand.shape[:-2]) if n < max(left.shape[axis], right.shape[axis])]
+    stack = map(max, left.shape[:-2], right.shape[:-2])
+    shared = {axis: n for axis, n in enumerate(stack) if operand.shape[axis] < n}
     if shared:
         left, right = _folded(left, shared), _folded(right, shared)
     # The gradient of `w.T` is made as a transposed view too, so that the gradient of `w` is a product's own result.
