@@ -177,6 +177,8 @@ def list_providers(context: typer.Context, device: DeviceFlag = None, config: Co
         from vkfuse_daemon.authoring import listing
 
         listing.show(load_settings({"device": device, "config": config}))
+    elif device or config:
+        raise typer.BadParameter(f"options go after `{context.invoked_subcommand}`")
 
 
 @providers.command("new")

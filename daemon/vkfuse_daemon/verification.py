@@ -1,7 +1,7 @@
 """`--verify`: running each group again on the CPU provider, and failing it if the two differ by more than rounding."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +10,9 @@ import numpy as np
 
 from vkfuse_daemon.plugins import Providers
 from vkfuse_plan.errors import OutOfMemory
-from vkfuse_plan.plan import Group, Slot
+from vkfuse_plan.plan import ElementwiseGroup, Group, Slot
 from vkfuse_providers import oracle
+from vkfuse_providers.arrays.results import result_shapes
 from vkfuse_providers.oracle import Values
 from vkfuse_providers.spec import HostBytes, PluginError, Provider, Steps, Task
 
@@ -19,6 +20,7 @@ log = logging.getLogger("vkfuse")
 
 # One at a time: the oracle takes many times a group's memory.
 _JUDGE = ThreadPoolExecutor(1, "vkfuse-verify")
+_BATCH = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -58,22 +60,30 @@ class Verified:
         for buffer, copy in zip(buffers, copies, strict=True):
             yield from self.provider.download(buffer, 0, HostBytes(self.providers.host.host_bytes(copy)))
 
+    def _estimates(
+        self, inputs: list[Values], scalars: Sequence[bytes], number: int, differing: Values
+    ) -> Iterator[oracle.Estimate]:
+        """For the elements of one result that are at these flat indices, some at a time."""
+        if isinstance(self.group, ElementwiseGroup):
+            for start in range(0, len(differing), _BATCH):
+                yield oracle.expected_at(self.group, inputs, scalars, differing[start : start + _BATCH])[number]
+        else:
+            operations = {name: operation for name, (_, operation) in self.providers.extensions.operations.items()}
+            yield oracle.expected(self.group, inputs, scalars, operations)[number].map(lambda x: x.flat[differing])
+
     def _compare(self, inputs: list[Values], results: list[Values], scalars: Sequence[bytes]) -> None:
-        pairs = list(zip(results[: len(results) // 2], results[len(results) // 2 :], strict=True))
-        if all(oracle.are_equal(*pair).all() for pair in pairs):
-            return
-        # Two right answers can be far apart, after a cancellation or a rounding at a jump. The oracle knows how far.
-        operations = {name: operation for name, (_, operation) in self.providers.extensions.operations.items()}
-        estimates = oracle.expected(self.group, inputs, scalars, operations)
-        for number, (pair, estimate) in enumerate(zip(pairs, estimates, strict=True)):
-            found, wanted = (each.reshape(estimate.value.shape) for each in pair)
-            wrong = ~(oracle.are_equal(found, wanted) | estimate.admits(found))
-            if wrong.any():
-                at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
-                message = (
-                    f"verify: {self.title} differs from cpu in {wrong.sum()} of {wrong.size} elements of result "
-                    f"{number}: at {at} it gives {found[at]!s}, and cpu {wanted[at]!s}; "
-                    f"rounding allows {estimate.errors[at]:.3g}"
-                )
-                log.error("%s", message)
-                raise PluginError(message)
+        shapes = result_shapes(self.group)
+        for number, (shape, found, wanted) in enumerate(zip(shapes, results, results[len(shapes) :], strict=False)):
+            rest = np.flatnonzero(~oracle.are_equal(found, wanted))
+            # Two right answers can be far apart, after a cancellation or at a jump. The oracle knows how far.
+            for estimate in self._estimates(inputs, scalars, number, rest) if len(rest) else ():
+                indices, rest = np.split(rest, [len(estimate.value)])
+                if not (is_right := estimate.admits(found[indices])).all():
+                    index, allowed = indices[is_right.argmin()], estimate.errors[is_right.argmin()]
+                    message = (
+                        f"verify: {self.title} differs from cpu: result {number} has {found[index]!s} at "
+                        f"{tuple(map(int, np.unravel_index(index, shape)))}, and cpu {wanted[index]!s}; "
+                        f"rounding allows {allowed:.3g}"
+                    )
+                    log.error("%s", message)
+                    raise PluginError(message)

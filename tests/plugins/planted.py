@@ -182,6 +182,16 @@ def _sort(provider, group):
     return numpy_task(provider, group, lambda operands: [np.sort(operands.load(group.x, group.shape))[..., ::step]])
 
 
+def _sort_in_glsl(provider, group):
+    """Right if the rows are in order already. For indices it does not compile."""
+    from vkfuse_providers.gpu.extension import glsl_task
+
+    value = "nonesuch" if group.gives_indices else "read_x(i)"
+    glsl = f"void run(uint i) {{\n if (gl_LocalInvocationID.x == 0u) write_y(i, {value});\n}}"
+    size = group.results()[0].size
+    return glsl_task(provider, group, glsl, reads={"x": (group.x, group.shape)}, writes=["y"], workgroups=size)
+
+
 def same_type(x, **_options):
     return x
 
@@ -201,6 +211,7 @@ def _examples():
 rough = device(Rough, "rough")
 loses_nan = device(LosesNaN, "loses-nan")
 sorter = plugin(vkfuse_replacements=[Replacement("sort", ["cpu"], _sort)])
+shaders = plugin(vkfuse_replacements=[Replacement("sort", ["vulkan"], _sort_in_glsl)])
 operations = plugin(
     vkfuse_operations=[
         OperationInfo("misbehave", same_type, _misbehave, _examples),

@@ -13,6 +13,7 @@ import vkfuse as vf
 @pytest.fixture
 def start_verifying(start_daemon, tmp_path):
     names = {"rough": "planted:rough", "loses-nan": "planted:loses_nan", "sorter": "planted:sorter"}
+    names["shaders"] = "planted:shaders"
     plugins = with_plugins(tmp_path, Path(__file__).parent, **names)
     return lambda provider: start_daemon(provider, verify="true", further_variables=plugins)
 
@@ -33,8 +34,8 @@ def test_the_first_wrong_group_is_named(start_verifying):
     with pytest.raises(vf.Error) as raised:
         vf.maximum(first @ x, 1).numpy()
     assert str(raised.value) == (
-        "verify: group 2 (elementwise over (2, 2): multiply, maximum -> float32) on loses-nan differs from cpu in 2 of "
-        "4 elements of result 0: at (0, 1) it gives 0.0, and cpu nan; rounding allows 0"
+        "verify: group 2 (elementwise over (2, 2): multiply, maximum -> float32) on loses-nan differs from cpu: "
+        "result 0 has 0.0 at (0, 1), and cpu nan; rounding allows 0"
     )
     assert daemon.read_output().count("ERROR verify: ") == 1
     with pytest.raises(vf.Error, match=r"group 1 \(sort .* on cpu, by plugin sorter, differs"):
@@ -55,6 +56,13 @@ def test_the_furthest_that_rounding_allows_is_no_difference(start_verifying):
     assert read("rough", cancelled.sum(axis=1) > 0).all()
 
 
-def test_nor_is_a_gpu(start_verifying):
-    start_verifying("vulkan")
-    read("vulkan", *touchy(vf.asarray(normal(2000) * 3))[:5])
+def test_on_a_gpu_only_a_plugins_wrong_glsl_is(start_verifying):
+    daemon = start_verifying("vulkan")
+    read("vulkan", *touchy(vf.asarray(normal(100_000) * 3))[:5])
+    x = whole(5, 7, dtype=np.int8)
+    assert_same(vf.sort(vf.asarray(np.sort(x, axis=0)).T), np.sort(x.T))
+    with pytest.raises(vf.Error, match="on vulkan, by plugin shaders, differs from cpu"):
+        vf.sort(x).numpy()
+    with pytest.raises(vf.Error, match=r"(?s)glslang failed.*:2: 'nonesuch'"):
+        vf.argsort(x).numpy()
+    daemon.read_output()

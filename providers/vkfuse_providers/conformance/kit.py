@@ -1,6 +1,7 @@
 """Offering the cases to a provider, a replacement or an operation, and judging what comes back."""
 
 import functools
+import textwrap
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -34,6 +35,8 @@ from vkfuse_providers.spec import (
 
 # A group that is repeated to find leaks has arrays of about this size.
 _LEAK_NBYTES = 16 << 10
+# The entry points that the parts of a declined pattern go to.
+_PARTS = {"fused_elementwise", "fused_reduction", "matmul_epilogue"}
 
 
 class Outcome(NamedTuple):
@@ -79,7 +82,7 @@ def _judge(run: Run, names: list[str], found: list[Values], wanted: list[oracle.
         elif isinstance(run.group, plan.CovarianceGroup) and not oracle.are_equal(values, values.T).all():
             faults.append(f"{name} is not exactly symmetric")
     if faults:
-        raise Fault("\n".join([*faults, f"in the group {describe(run.group)}"]))
+        raise Fault("\n".join([*faults, textwrap.shorten(f"in the group {describe(run.group)}", 100)]))
 
 
 @dataclass
@@ -131,9 +134,8 @@ class _Trials:
             outcome = None
             if ENTRY_POINTS[run.group.kind] in self.entry_points:
                 yield (outcome := self._offer(case, run, [names.get(slot, "a step") for slot in call.outputs]))
-            elif isinstance(run.group, plan.Pattern) and ENTRY_POINTS["reduction"] not in self.entry_points:
-                continue
-            if isinstance(run.group, plan.Pattern) and (outcome is None or outcome.verdict == "declined"):
+            is_left = outcome is None or outcome.verdict == "declined"
+            if is_left and isinstance(run.group, plan.Pattern) and not _PARTS.isdisjoint(self.entry_points):
                 yield from self._calls(f"{case}, in parts", lowering.lower(run.group).calls, *run[1:], {})
             if pending:
                 results = oracle.expected(*run, self.operations)

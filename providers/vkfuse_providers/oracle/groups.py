@@ -207,6 +207,21 @@ def _one_result(group: plan.Group, given: _Given, operations: Mapping[str, Opera
     raise NotImplementedError(f"the oracle has no rule for {group.kind} groups")
 
 
+def expected_at(
+    group: plan.ElementwiseGroup, inputs: Sequence[Values], scalars: Sequence[bytes], indices: Values
+) -> list[Estimate]:
+    """Only the elements at some flat indices, in memory that goes with their number."""
+    places, arrays, picked = np.unravel_index(indices, group.shape or 1), list(inputs), list(group.body.steps)
+    for number, step in enumerate(picked):
+        if isinstance(step, plan.Load | plan.Position):
+            moves = (place * stride for place, stride in zip(places, step.strides, strict=False))
+            at = sum(moves, np.full(len(indices), step.offset))
+            picked[number] = plan.Load(step.dtype, len(arrays), 0, (1,))
+            arrays.append(inputs[step.operand][at] if isinstance(step, plan.Load) else at.astype(step.dtype))
+    body = plan.Expression(tuple(picked), group.body.outputs)
+    return expected(plan.ElementwiseGroup((len(indices),), body), arrays, scalars, {})
+
+
 def expected(
     group: plan.Group, inputs: Sequence[Values], scalars: Sequence[bytes], operations: Mapping[str, OperationInfo]
 ) -> list[Estimate]:

@@ -96,11 +96,15 @@ def _at(op: str, args: Sequence[Values], dtype: DType) -> Estimate:
 
 
 def _ends(arg: Estimate) -> list[Values]:
+    """Zero counts as one: a function may turn there, or be defined only near it."""
     if not arg.error.any():
         return [arg.value]
     ways = (1, -1, 1j, -1j) if arg.value.dtype.kind == "c" else (1, -1)
     ends = (np.asarray(wide(arg.value) + way * arg.error).astype(arg.value.dtype) for way in ways)
-    return [np.where(arg.error > 0, end, arg.value) for end in ends]
+    found = [np.where(arg.error > 0, end, arg.value) for end in ends]
+    return found + (
+        [np.where(is_near, np.zeros_like(arg.value), arg.value)] if (is_near := arg.may_be_zero).any() else []
+    )
 
 
 def _between(op: str, args: Sequence[Estimate]) -> Values:
@@ -122,7 +126,9 @@ def _between(op: str, args: Sequence[Estimate]) -> Values:
             wraps = np.ptp(np.broadcast_arrays(*turns), axis=0) > 0
             return np.where(y.may_be_zero, np.inf, np.where(wraps, np.abs(y.value) + y.error, 0))
         case "pow":
-            return np.where((x.may_be_zero & (y.value <= y.error)) | ((x.value < 0) & (y.error > 0)), np.inf, 0)
+            has_pole, may_be_whole = x.may_be_zero & (y.value <= y.error), (x.value < x.error) & (y.error > 0)
+            may_be_one = Estimate(np.abs(x.value) - 1, x.error).may_be_zero & ~np.isfinite(y.value)
+            return np.where(has_pole | may_be_whole | may_be_one, np.inf, 0)
         case "atan2":
             return np.where(x.may_be_zero & (y.value <= y.error), 2 * np.pi, 0)
     return NO_ERROR
@@ -154,7 +160,9 @@ def apply(op: str, args: Sequence[Estimate], dtype: DType) -> Estimate:
         return _look_up(op, args[0], args[1].value)
     value, error = _at(op, [each.value for each in args], dtype)
     if op in ("minimum", "maximum") and dtype.kind == "f":  # either zero will do
-        error = np.where((args[0].value == 0) & (args[1].value == 0), distance(args[0].value, args[1].value), error)
+        (a, a_error), (b, b_error) = args
+        is_tied = (np.abs(a) <= a_error) & (np.abs(b) <= b_error) & (np.signbit(a) != np.signbit(b))
+        error = np.maximum(error, is_tied * np.finfo(dtype).smallest_subnormal)
     if not any(each.error.any() for each in args):
         return Estimate(value, error)
     given = functools.reduce(np.maximum, [each.error for each in args])

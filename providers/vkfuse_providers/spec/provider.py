@@ -86,9 +86,9 @@ class Provider(ABC, Generic[Buffer]):
     def __init_subclass__(cls) -> None:
         """A misspelt entry point would never be called, and its groups would quietly run on the CPU."""
         super().__init_subclass__()
-        missing = set(ENTRY_POINTS.values()).difference(cls.entry_points())
+        missing = set(ENTRY_POINTS.values()).difference(vars(cls))
         for name in vars(cls):
-            if not (name.startswith("_") or hasattr(Provider, name)):
+            if not (name.startswith("_") or any(hasattr(base, name) for base in cls.__bases__)):
                 close = [_RENAMED[name]] if name in _RENAMED else difflib.get_close_matches(name, missing, 1, 0.85)
                 if missing.intersection(close):
                     raise TypeError(f"{cls.__name__}.{name} is no entry point: did you mean {close[0]}?")
