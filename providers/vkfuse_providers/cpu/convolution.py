@@ -5,12 +5,14 @@ import math
 import numpy as np
 
 from vkfuse_plan import dtypes, plan
-from vkfuse_providers.cpu.blocks import Block, Threads, block_shape, blocks, cuts, shape_of
+from vkfuse_providers.cpu.blocks import Block, Threads, block_shape, blocks, cuts, registers, shape_of
 from vkfuse_providers.cpu.expression import Bound, Program, Values
-from vkfuse_providers.cpu.products import PANEL_SIZE, finish, multiply
+from vkfuse_providers.cpu.products import finish, multiply
 
 # With fewer columns than this, BLAS spends its time packing the filters.
 _MIN_COLUMNS = 256
+# Patches are written once and read once, so they should stay in the cache.
+_PANEL_SIZE = 1 << 19
 
 
 def _places(window: plan.Window, taps: int, outputs: slice, length: int) -> tuple[Values, Values]:
@@ -36,7 +38,7 @@ class _Patches:
 
     def fill(self, images: Values, out: Values) -> None:
         """`out` is (groups, channels, runs, width), with a run for each tap, image and row of the output."""
-        lines = images.transpose(1, 2, 0, 3, 4)[:, :, :, self._rows].astype(out.dtype, copy=False)
+        lines = images.transpose(1, 2, 0, 3, 4)[:, :, :, self._rows].astype(out.dtype, order="C", copy=False)
         runs = lines.take(self._columns, axis=-1, mode="clip")
         runs[..., self._misses_columns] = 0
         runs.reshape(*out.shape[:2], -1, out.shape[-1]).take(self._runs, axis=2, out=out, mode="clip")
@@ -49,10 +51,11 @@ class Convolution:
         self._threads = threads
         self._epilogue = Program(group.epilogue, group.shape)
         batch, groups, filters, height, width = group.shape
-        columns = max(_MIN_COLUMNS, PANEL_SIZE // max(group.k, filters))
+        taps = math.prod(group.w.shape[3:])
+        columns = max(min(_MIN_COLUMNS, _PANEL_SIZE // taps), _PANEL_SIZE // max(group.k, filters))
         groups, batch, height, width = block_shape((groups, batch, height, width), size=columns)
         self._lengths = (batch, groups, filters, height, width)
-        self._channels = max(1, PANEL_SIZE // math.prod((groups, batch, height, width, *group.w.shape[3:])))
+        self._channels = max(1, 4 * _PANEL_SIZE // (groups * batch * height * width * taps))
 
     def _product(self, x: Values, w: Values, panel: Block) -> Values:
         batch, groups, filters, height, width = shape_of(panel)
@@ -60,7 +63,7 @@ class Convolution:
         total: Values | None = None
         for part in cuts(x.shape[2], self._channels):
             images, weights = x[(*panel[:2], part)], w[panel[1], :, part].astype(dtype, copy=False)
-            runs = np.empty((groups, images.shape[2], math.prod(w.shape[3:]) * batch * height, width), dtype)
+            runs = registers.get(-4, (groups, images.shape[2], math.prod(w.shape[3:]) * batch * height, width), dtype)
             patches.fill(images, runs)
             product = np.empty((groups, filters, batch * height * width), dtype)
             multiply(weights.reshape(groups, filters, -1), runs.reshape(groups, -1, product.shape[2]), product)

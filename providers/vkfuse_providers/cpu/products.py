@@ -13,7 +13,7 @@ from vkfuse_providers.cpu.expression import Bound, Evaluator, Program, Values
 _THIN = 32
 _THIN_DEPTH = 256
 _DEPTH = 1 << 14
-PANEL_SIZE = 1 << 22
+_PANEL_SIZE = 1 << 22
 
 
 def multiply(a: Values, b: Values, out: Values) -> None:
@@ -57,9 +57,9 @@ class Matmul:
         a = bound.array(group.a, (*group.batch, group.m, group.k))
         b = bound.array(group.b, (*group.batch, group.k, group.n))
         epilogue = self._epilogue.bind(bound)
-        side = math.isqrt(PANEL_SIZE)
-        (columns,) = block_shape((group.n,), size=max(side, PANEL_SIZE // group.m))
-        lengths = (*block_shape(group.shape[:-1], size=PANEL_SIZE // columns), columns)
+        side = math.isqrt(_PANEL_SIZE)
+        (columns,) = block_shape((group.n,), size=max(side, _PANEL_SIZE // group.m))
+        lengths = (*block_shape(group.shape[:-1], size=_PANEL_SIZE // columns), columns)
         for panel in blocks(group.shape, lengths):
             left, right = a[panel[:-1]], b[(*panel[:-2], slice(None), panel[-1])]
             if self._is_bare:
@@ -92,7 +92,7 @@ def covariance(group: plan.CovarianceGroup, threads: Threads, bound: Bound) -> N
     mean, count = sums[:-1] / sums[-1], sums[-1]
     centre = mean.astype(group.dtype)
     gram, product = np.zeros((columns, columns)), np.empty((columns, columns), group.dtype)
-    for part in cuts(rows, max(4 * _THIN_DEPTH, PANEL_SIZE // 4 // columns)):
+    for part in cuts(rows, max(4 * _THIN_DEPTH, _PANEL_SIZE // 4 // columns)):
         values, counts = counted(part)
         centred = np.subtract(values, centre, dtype=group.dtype, casting="unsafe")
         multiply(centred.T if counts is None else centred.T * counts, centred, product)
