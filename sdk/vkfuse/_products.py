@@ -36,7 +36,7 @@ def matmul(x1: Like, x2: Like, /) -> Array:
     return wrap(product if product.shape == shape else graph.reshape(product, shape), x1, x2)
 
 
-def _real(name: str, *arrays: Array) -> tuple[DType, DType]:
+def real_dtypes(name: str, *arrays: Array) -> tuple[DType, DType]:
     """The dtype of the result, and the one that it is computed in."""
     dtype = dtypes.floating(dtypes.result_type(*(each.dtype for each in arrays)))
     if dtype.kind == "c":
@@ -44,7 +44,7 @@ def _real(name: str, *arrays: Array) -> tuple[DType, DType]:
     return dtype, dtypes.working(dtype)
 
 
-def _number(name: str, value: Like, dtype: DType) -> Node:
+def as_number(name: str, value: Like, dtype: DType) -> Node:
     if type(value) is float or type(value) is int:
         return graph.constant(value, dtype)
     operand = as_operand(value)
@@ -77,14 +77,14 @@ def cov(x: Like, /, *, ddof: float = 1, weights: "Like | None" = None, nan_polic
         raise ValueError(f"cov: ddof must be finite, not {ddof}")
     if x.ndim == 1:
         return cov(x[:, None], ddof=ddof, weights=weights, nan_policy=nan_policy)[0, 0]
-    dtype, working = _real("cov", x)
+    dtype, working = real_dtypes("cov", x)
     rows, columns = x.shape
     args = [x._node]
     if weights is not None:
         if not isinstance(weights, Array):  # cast on the host, since float64 weights would otherwise need the CPU
             host = np.asanyarray(weights)
             weights = asarray(host, working if host.dtype.kind in "biuf" else None)
-        _real("cov", weights)
+        real_dtypes("cov", weights)
         if weights.shape != (rows,):
             raise ValueError(f"cov: weights of shape {weights.shape} must have one value for each of {rows} rows")
         args.append(graph.cast(weights._node, working))
@@ -100,9 +100,9 @@ def image_normalize(
     """`(x - mean) / sqrt(var + eps) * gain + bias` over `axis`; with `gamma`, `maximum(that, 0) ** gamma`."""
     x = asarray(x)
     axes = tuple(sorted(as_axes("image_normalize", axis, x.ndim)))
-    dtype, working = _real("image_normalize", x)
+    dtype, working = real_dtypes("image_normalize", x)
     given = {"eps": eps, "gain": gain, "bias": bias} | ({} if gamma is None else {"gamma": gamma})
-    numbers = [_number(f"image_normalize: {name}", value, working) for name, value in given.items()]
+    numbers = [as_number(f"image_normalize: {name}", value, working) for name, value in given.items()]
     node = Node(ops.IMAGE_NORMALIZE, (x._node, *numbers), x.shape, working, (axes, tuple(given)))
     return _pattern(node, dtype, x, *given.values())
 
@@ -114,8 +114,8 @@ def power_step(a: Like, b: Like, /, *, eps: Like = 0) -> Array:
         raise ValueError(f"power_step: {a.shape} @ {b.shape}: needs a matrix times a matrix or vector of matching size")
     if b.ndim == 1:
         return power_step(a, b[:, None], eps=eps).reshape(-1)
-    dtype, working = _real("power_step", a, b)
-    args = (graph.cast(a._node, working), graph.cast(b._node, working), _number("power_step: eps", eps, working))
+    dtype, working = real_dtypes("power_step", a, b)
+    args = (graph.cast(a._node, working), graph.cast(b._node, working), as_number("power_step: eps", eps, working))
     return _pattern(Node(ops.POWER_STEP, args, (a.shape[0], b.shape[1]), working), dtype, a, b, eps)
 
 
@@ -124,6 +124,6 @@ def explained_variance(q: Like, g: Like, /) -> Array:
     q, g = as_array(q, g), as_array(g, q)
     if q.ndim != 2 or g.shape != (q.shape[0], q.shape[0]):
         raise ValueError(f"explained_variance: q of shape {q.shape} must be (n, k), and g of shape {g.shape} (n, n)")
-    dtype, working = _real("explained_variance", q, g)
+    dtype, working = real_dtypes("explained_variance", q, g)
     args = (graph.cast(q._node, working), graph.cast(g._node, working))
     return _pattern(Node(ops.EXPLAINED_VARIANCE, args, q.shape[1:], working), dtype, q, g)

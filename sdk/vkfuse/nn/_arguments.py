@@ -8,7 +8,7 @@ import numpy as np
 
 from vkfuse._array import Array, Like, as_array, wrap
 from vkfuse._conversion import asarray, leaf_types, on_host
-from vkfuse._products import _number, _real
+from vkfuse._products import as_number, real_dtypes
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.graph import Node, apply
 from vkfuse_plan.layout import Shape
@@ -23,7 +23,7 @@ class Operands:
         self.name = name
         self.input = first = input if type(input) is Array else asarray(input)
         self.others = {key: as_array(each, first) for key, each in others.items() if each is not None}
-        self.dtype, self.working = _real(name, first, *self.others.values())
+        self.dtype, self.working = real_dtypes(name, first, *self.others.values())
         self.x = graph.cast(first._node, self.working)
 
     def parameter(self, key: str, shape: Shape, laid_out: Shape | None = None) -> Node | None:
@@ -35,7 +35,7 @@ class Operands:
         return graph.cast(found._node if laid_out is None else graph.reshape(found._node, laid_out), self.working)
 
     def number(self, key: str, value: Like) -> Node:
-        return _number(f"{self.name}: {key}", value, self.working)
+        return as_number(f"{self.name}: {key}", value, self.working)
 
     def share(self, key: str, value: Like) -> Node:
         """A number from 0 to 1."""
