@@ -28,7 +28,7 @@ def times(request):
 
 def test_the_plans_to_mutate_are_valid_and_have_every_kind_of_group():
     raws = [msgpack.packb(each) for each in valid_plans()]
-    assert set(map(hostile.check, raws)) == {"run"}
+    assert [hostile.check(raw) for raw in raws] == ["valid" if b"custom" in raw else "run" for raw in raws]
     assert {type(call.group) for raw in raws for call in messages.decode_plan(raw).calls} == set(
         typing.get_args(plan.Group)
     )
@@ -94,7 +94,7 @@ def run_among_guards(peer, source, fill):
 
 
 def test_mutated_plans_in_a_daemon(provider, empty_daemon, times):
-    rng, trees, run_count = random.Random(0), valid_plans(), 0
+    rng, trees, run_count = random.Random(0), [each for each in valid_plans() if "custom" not in str(each)], 0
     with contextlib.closing(Peer(empty_daemon.runtime_dir)) as peer:
         peer.connect(peer.greet(HELLO)[0])
         while run_count < times * (200 if provider == "cpu" else len(trees)):

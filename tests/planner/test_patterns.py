@@ -34,7 +34,7 @@ def test_a_pattern_reads_bytes_without_a_float_copy(spelling):
 
 def test_a_product_that_is_also_wanted_is_not_computed_twice():
     p = lazy(9, 9) @ lazy(9, 4)
-    assert planned_kinds(p, p / vf.sqrt((p * p).sum(axis=0))) == ["matmul_epilogue", "reduction", "elementwise"]
+    assert planned_kinds(p, p / vf.sqrt((p * p).sum(axis=0))) == ["matmul_epilogue", "rowwise"]
 
 
 @pytest.mark.parametrize("outputs", ["w / u, w", "w / u, w[1:]", "w / u, u", "w / u, w @ w"])

@@ -28,6 +28,8 @@ PLANS = {
     "solve": plan_of(vf.linalg.solve(lazy(4, 4), X)),
     "fft": plan_of(vf.fft.rfft(X)),
     "check": plan_of(indexed.bounds_check([INDEX._node], (4,))),
+    "rowwise": plan_of(X - (most := X.max(axis=1, keepdims=True)), most),
+    "convolution": plan_of(vf.nn.conv2d(lazy(2, 3, 4), lazy(3, 2, 2, 2), stride=2, padding=1)),
     "random": plan_of(vf.random.default_rng(0).standard_normal(6)),
 }
 _WORDS = ["float16", "int8", "int64", "complex64", "take", "search_left", "argmin", "var", "svd", "irfft", "nonsense"]

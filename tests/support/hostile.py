@@ -91,5 +91,7 @@ def check(raw):
     if not is_small(source):
         return "valid"
     _check_addresses(source)
+    if any(isinstance(call.group, plan.CustomGroup) for call in source.calls):  # only its plugin could run it
+        return "valid"
     assert _run_between_guards(source, 0x11) == _run_between_guards(source, 0xEE), "old bytes reach a result"
     return "run"

@@ -1,0 +1,82 @@
+"""The convolution kernels, on whole numbers, whose sums are exact in any order."""
+
+import numpy as np
+import pytest
+from support import layers
+from support.oracle import assert_product, assert_same, kinds, normal, read, runner, whole, wide
+
+import vkfuse as vf
+from vkfuse import nn
+from vkfuse._array import wrap
+from vkfuse_plan.convolution import convolve
+from vkfuse_plan.plan import Window
+
+
+@pytest.mark.parametrize(
+    ("images", "filters", "options"),
+    [
+        pytest.param((3, 30, 13, 12), (130, 30, 3, 3), {"padding": 1}, id="ragged tiles and two folds"),
+        pytest.param((1, 3, 23, 23), (16, 3, 7, 7), {"stride": 2, "padding": 3}, id="odd terms"),
+        pytest.param((2, 600, 4, 4), (12, 300, 3, 3), {"groups": 2}, id="split terms"),
+        pytest.param((3, 5, 21, 20), (5, 1, 3, 3), {"groups": 5, "padding": 1}, id="depthwise"),
+        pytest.param((1, 40, 5, 5), (2, 40, 3, 3), {}, id="few filters and two folds"),
+        pytest.param((1, 500, 3, 3), (1, 500, 3, 3), {}, id="one long sum"),
+    ],
+)
+def test_bias_residual_and_relu_are_applied_in_the_one_group(provider, images, filters, options):
+    x, w, bias = whole(*images), whole(*filters), whole(filters[0])
+    expected = layers.conv2d(wide(x), wide(w), bias, **options)
+    residual = whole(*expected.shape, seed=1)
+    y = nn.relu(nn.conv2d(x, w, bias, **options) + residual)
+    assert kinds(y) == ["convolution"]
+    assert_same(read(provider, y), np.maximum(expected + residual, 0).astype(np.float32))
+
+
+def _by_definition(x, w, windows, size):
+    out = np.zeros((len(x), *w.shape[:2], *size))
+    for *index, down, along in np.ndindex(*size, *w.shape[3:]):
+        taps = zip(index, (down, along), windows, strict=True)
+        places = [divmod(o * each.stride + t * each.dilation - each.padding, each.spacing) for o, t, each in taps]
+        if all(not between and 0 <= at < n for (at, between), n in zip(places, x.shape[3:], strict=True)):
+            out[(..., *index)] += np.einsum("ngc,goc->ngo", x[..., places[0][0], places[1][0]], w[..., down, along])
+    return out.astype(np.float32)
+
+
+@pytest.mark.parametrize("filters", [2, 6])
+def test_random_windows_with_spaced_and_cropped_images(provider, filters):
+    rng = np.random.default_rng(filters)
+    for _ in range(20):
+        x, w = whole(2, 2, 3, *rng.integers(2, 7, 2)), whole(2, filters, 3, *rng.integers(2, 4, 2))
+        windows = [Window(*rng.integers([1, -2, 1, 1], [4, 6, 4, 4]).tolist()) for _ in range(2)]
+        size = tuple(rng.integers(2, 7, 2).tolist())
+        y = wrap(convolve(vf.asarray(x)._node, vf.asarray(w)._node, windows, size))
+        assert_same(read(provider, y), _by_definition(x, w, windows, size))
+
+
+@pytest.mark.parametrize("filters", [2, 6])
+def test_padding_is_zero_whatever_the_images_hold(provider, filters):
+    x, w = whole(1, 3, 6, 6), abs(whole(filters, 3, 3, 3)) + 1
+    x[0, 0, 0, 0], x[0, 2, 5, 5] = np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        expected = layers.conv2d(wide(x), wide(w), padding=1)
+    assert_same(read(provider, nn.conv2d(x, w, padding=1)), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_other_floats(provider, dtype):
+    x, w = whole(2, 8, 7, 7, dtype=dtype), whole(9, 8, 3, 3, dtype=dtype)
+    y = read(runner(provider, dtype), nn.conv2d(x, w, padding=1))
+    assert_same(y, layers.conv2d(wide(x), wide(w), padding=1).astype(dtype))
+
+
+def test_a_long_sum_of_like_terms_keeps_its_tolerance(provider):
+    x, w = abs(normal(2, 70000, 2, 2)) + 3, np.full((6, 70000, 2, 1), 0.1, np.float32)
+    expected = layers.conv2d(wide(x), wide(w))
+    assert_product(read(provider, nn.conv2d(x, w)), expected, expected)
+
+
+@pytest.mark.providers("cpu")
+def test_images_and_filters_past_one_panel(provider):
+    for images, filters in (((2, 8, 260, 250), (3, 8, 3, 3)), ((3, 90, 30, 30), (2, 90, 15, 15))):
+        x, w = whole(*images), whole(*filters)
+        assert_same(nn.conv2d(x, w, padding=1), layers.conv2d(x, w, padding=1))
