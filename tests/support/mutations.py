@@ -43,7 +43,8 @@ def valid_plans():
         ordering.sort(table, 0), ordering.topk(table, 2, 1)[1], ordering.searchsorted(row, square),
         vf.nn.softmax(x, 1), vf.nn.layer_norm(x, 4, x[0]) - x.argmax(1)[:, None].astype("float32"),
         vf.nn.relu(vf.nn.conv2d(x.reshape(2, 3, 4), g.reshape(3, 2, 2, 3), g[0, :3], (1, 2), 1)),
-        vf.Operation("twice", lambda a, **_: a)(x.T, factor=2), routines.linalg("solve", square, table)[0], routines.fft("rfft", table, 1, 4, "ortho"),
+        vf.Operation("twice", lambda a, **_: a)(x.T, factor=2),
+        routines.linalg("solve", square, table)[0], routines.fft("rfft", table, 1, 4, "ortho"),
     ]  # fmt: skip
     return [msgpack.unpackb(messages.encode(plan_of(each))) for each in graphs]
 

@@ -35,7 +35,8 @@ def _nearest(x: Node, size: Shape, steps: Sequence[float], offset: float) -> Nod
     for axis, count, step in zip(range(2, len(x.shape)), size, steps, strict=True):
         n = x.shape[axis]
         indices = np.minimum(np.floor((np.arange(count, dtype=np.float32) + offset) * np.float32(step)), n - 1)
-        if count % n or (indices != np.arange(count) // (count // n)).any():
+        is_kept = count == n and not offset
+        if not is_kept and (count % n or (indices != np.arange(count) // (count // n)).any()):
             x = _picked(x, axis, indices)
         apart += [x.shape[axis], 1]
         repeated += [x.shape[axis], count // x.shape[axis]]
