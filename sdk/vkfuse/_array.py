@@ -273,7 +273,7 @@ class Array(Methods):
         return (self[key] if isinstance(key, tuple) else self.flat[key]).item()
 
     def tolist(self) -> Any:
-        return self.numpy().tolist()
+        return self._handed_out(self.numpy().tolist())
 
     def __bool__(self) -> bool:
         return bool(self._only_element(ValueError))

@@ -3,6 +3,7 @@
 That is an error only once a gradient reaches it: a value may be logged, compared, or made an index.
 """
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -26,21 +27,25 @@ def _refusal(message: str) -> Rule:
     return rule
 
 
-_CAME_BACK = _refusal(f"a value that was read by np.asarray, float or item cannot be differentiated: {CURE}")
+_CAME_BACK = _refusal(f"a value that was read by np.asarray, float, item or tolist cannot be differentiated: {CURE}")
 
 
 def note(node: Node, value: object) -> None:
-    """`value`, a NumPy array or a number, was read from `node`."""
+    """`value`, a NumPy array, a number or nested lists of numbers, was read from `node`."""
     for tape in tapes.copy():
-        if tape.follows(node):
-            is_array = isinstance(value, np.ndarray)
-            # A number cannot be held weakly, and must keep its id.
-            tape.reads[id(value)] = weakref.ref(value) if is_array else lambda: value
-            tape.has_read_array |= is_array
+        if not tape.follows(node):
+            continue
+        if isinstance(value, np.ndarray):
+            tape.reads[id(value)], tape.has_read_array = weakref.ref(value), True
+        else:  # these cannot be held weakly, and must keep their ids
+            flatten(value, held := [value])
+            tape.reads |= {id(each): itertools.repeat(each).__next__ for each in held}
 
 
 def made_from(node: Node, value: Any) -> Node:
     """`node`, which refuses a gradient if the host's `value`, or the array that this is a view of, was read."""
+    if not any(tape.reads for tape in tapes.copy()):
+        return node
     suspects = [value, value.base] if isinstance(value, np.ndarray) and value.base is not None else [value]
     cut = [tape for tape in tapes.copy() for x in suspects if (read := tape.reads.get(id(x))) and read() is x]
     if not cut or node.dtype.kind not in "fc" or not node.size:

@@ -125,6 +125,8 @@ def _into_numpy(x):
         (lambda x: x + vf.asarray(x.numpy()[::-1]), "np.asarray"),
         (lambda x: x / float(x.sum()), "float"),
         (lambda x: x * vf.asarray(x[0].item()), "item"),
+        (lambda x: x * x.tolist()[1], "tolist"),
+        (lambda x: x * x.tolist(), "tolist"),
         (lambda x: vf.asarray(np.asarray(x) ** 2), "only through the host"),
         (lambda x: np.float32(float(x[0]) ** 2), "only through the host"),
         (lambda x: vf.quantile(x, x[0] / 2), "q of quantile"),
@@ -267,6 +269,16 @@ def test_a_long_loop_flushes_both_ways_and_leaves_nothing_behind():
         gc.enable()
     np.testing.assert_allclose(by_x.numpy(), rate.numpy() ** steps, 1e-11)
     np.testing.assert_allclose(by_rate.numpy(), steps * rate.numpy() ** (steps - 1) * [1, 2], 1e-11)
+
+
+def test_a_loop_with_its_own_update_reuses_its_plans():
+    x, weight, received = vf.asarray(normal(8, 4)), vf.asarray(normal(4, 4)), []
+    for _ in range(20):
+        loss, gradient = vf.value_and_grad(lambda weight: squares(vf.tanh(x @ weight)))(weight)
+        weight -= 0.01 * gradient
+        float(loss)
+        received.append(vf.stats()["plans_received"])
+    assert received[-1] == received[5]
 
 
 def test_what_no_gradient_can_reach_is_freed_inside():

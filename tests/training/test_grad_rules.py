@@ -46,16 +46,19 @@ def test_first_derivatives_whose_second_is_refused(provider, source):
         vf.grad(case.slope, has_aux=True)(case.arrays(np.float64))
 
 
-def test_float32_gradients_run_on_the_provider(provider, request):
-    is_thorough = request.config.getoption("--examples-times") > 1
-    # bincount and a NumPy constant are float64, which kompute leaves to the CPU.
-    narrow = [source for source in calculus.REAL if not any(word in source for word in ("bincount", " V", " X"))]
-    for source in narrow if is_thorough else SAMPLE:
-        case = Case(source)
-        value, gradient = vf.value_and_grad(case.loss)(case.arrays(np.float32))
-        value, *found = read(provider, value, *gradient.values())
-        assert value == pytest.approx(case.loss(case.values), abs=SINGLE), source
-        assert_close(dict(zip(gradient, found, strict=True)), case.expected_gradient(), SINGLE, np.float32)
+def pytest_generate_tests(metafunc):
+    if "narrow_source" in metafunc.fixturenames:
+        # bincount and a NumPy constant are float64, which kompute leaves to the CPU.
+        narrow = [source for source in calculus.REAL if not any(word in source for word in ("bincount", " V", " X"))]
+        metafunc.parametrize("narrow_source", narrow if metafunc.config.getoption("--examples-times") > 1 else SAMPLE)
+
+
+def test_float32_gradients_run_on_the_provider(provider, narrow_source):
+    case = Case(narrow_source)
+    value, gradient = vf.value_and_grad(case.loss)(case.arrays(np.float32))
+    value, *found = read(provider, value, *gradient.values())
+    assert value == pytest.approx(case.loss(case.values), abs=SINGLE)
+    assert_close(dict(zip(gradient, found, strict=True)), case.expected_gradient(), SINGLE, np.float32)
 
 
 # Each keeps the shape (3, 4) and bounded values. `{c}` is a copy that may be written to.
