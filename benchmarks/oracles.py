@@ -9,10 +9,10 @@ import numpy as np
 from benchmarks import formulas
 from benchmarks.data import Values, in_threads, sample
 
-_ULP = 2.0**-23
+ULP = 2.0**-23
 _SUM_RTOL = 1e-6
 _VARIANCE_RTOL = 1e-5
-_PRODUCT_RTOL = 1e-5
+PRODUCT_RTOL = 1e-5
 _POW_ULP = 16
 # Four for each function and division and a half for the rest, added up along the chain's longest path.
 _CHAIN_ULP = 40
@@ -54,13 +54,13 @@ def chain(x: Values) -> Oracle:
     wide = x[index].astype(np.float64)
     a = np.sin(wide) * np.exp(-wide / 10)
     terms = np.abs(a * np.cos(wide / 4)) + 0.25 * a * a
-    return Oracle(x.shape, index, formulas.chain(np, wide), _CHAIN_ULP * _ULP * terms)
+    return Oracle(x.shape, index, formulas.chain(np, wide), _CHAIN_ULP * ULP * terms)
 
 
 def additions(x: Values, count: int) -> Oracle:
     """`count` times `+ 1` on values that are not negative."""
     expected = x.astype(np.float64) + count
-    return Oracle(x.shape, ..., expected, count * _ULP / 2 * expected)
+    return Oracle(x.shape, ..., expected, count * ULP / 2 * expected)
 
 
 def _by_rows(function: Callable[[slice], Values], rows: int) -> Values:
@@ -101,11 +101,11 @@ def image(x: Values, *, gain: float = 1, bias: float = 0, gamma: float | None = 
     scale = gain / np.sqrt(var + formulas.EPS)
     scaled = (x[:, rows] - mean) * scale
     expected = scaled + bias
-    bound = _SUM_RTOL * mean * scale + (_VARIANCE_RTOL / 2 + 10 * _ULP) * np.abs(scaled) + _ULP * abs(bias)
+    bound = _SUM_RTOL * mean * scale + (_VARIANCE_RTOL / 2 + 10 * ULP) * np.abs(scaled) + ULP * abs(bias)
     if gamma is not None:
         highest = np.maximum(expected + bound, 0) ** gamma
         expected = np.maximum(expected, 0) ** gamma
-        bound = highest * (1 + _POW_ULP * _ULP) - expected
+        bound = highest * (1 + _POW_ULP * ULP) - expected
     return Oracle(x.shape, np.s_[:, rows], expected, bound)
 
 
@@ -116,7 +116,7 @@ def covariance(x: Values) -> Oracle:
     centred -= centred.mean(0)
     expected = centred.T @ centred / (rows - 1)
     magnitudes = np.abs(centred, out=centred)
-    bound = _PRODUCT_RTOL * np.linalg.norm(magnitudes.T @ magnitudes) / (rows - 1)
+    bound = PRODUCT_RTOL * np.linalg.norm(magnitudes.T @ magnitudes) / (rows - 1)
     return Oracle((columns, columns), np.ix_(index, index), expected, bound, in_norm=True)
 
 
@@ -124,5 +124,5 @@ def relu_matmul(a: Values, b: Values, bias: Values) -> Oracle:
     rows, columns = sample(len(a), _LINES), sample(len(bias), _LINES)
     left, right = a[rows].astype(np.float64), b[:, columns].astype(np.float64)
     expected = np.maximum(left @ right + bias[columns], 0)
-    bound = _PRODUCT_RTOL * np.linalg.norm(np.abs(left) @ np.abs(right))
+    bound = PRODUCT_RTOL * np.linalg.norm(np.abs(left) @ np.abs(right))
     return Oracle((len(a), len(bias)), np.ix_(rows, columns), expected, bound, in_norm=True)

@@ -41,6 +41,7 @@ class Torch(Peer):
         self.device = device
         self._device = self.module.device(device)
         self.module.set_float32_matmul_precision("highest")  # TF32 off
+        self.module.backends.cudnn.allow_tf32 = False  # and for convolutions, which have it by default
 
     def __str__(self) -> str:
         is_cuda = self._device.type == "cuda"

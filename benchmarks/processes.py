@@ -22,7 +22,7 @@ from benchmarks.oracles import Oracle
 from benchmarks.peers import Peer
 from vkfuse_daemon.private import private_daemon
 
-_WORKERS = 8
+WORKERS = 8
 _IMAGE_SHAPE = (1, 256, 256)
 _DRIVERS = re.compile(r"libvulkan|libcuda|libnvidia|/dev/dri|/dev/nvidia")
 # vkfuse's, PyTorch's and the graphics drivers'.
@@ -39,6 +39,7 @@ _CACHE_VARIABLES = (
 class _Worker:
     def __init__(self, process: subprocess.Popen[str]) -> None:
         self._process = process
+        self.pid = process.pid
         self._started = time.perf_counter()
 
     def age_s(self) -> float:
@@ -62,7 +63,7 @@ class _Worker:
 
 
 @contextlib.contextmanager
-def _worker(
+def start_worker(
     job: str, peer: Peer | None, x: Values, oracle: Oracle, variables: Mapping[str, str] = {}
 ) -> Iterator[_Worker]:
     """A process of `peer`'s, or of vkfuse's if that is None. Its last answer is checked when the block ends."""
@@ -88,8 +89,8 @@ def _worker(
 def workers(bench: Bench) -> Iterator[Case]:
     def seconds_a_job(peer: Peer | None) -> float:
         with contextlib.ExitStack() as stack:
-            images = [uniform(_IMAGE_SHAPE, seed=seed) for seed in range(_WORKERS)]
-            team = [stack.enter_context(_worker("normalize", peer, x, oracles.image(x))) for x in images]
+            images = [uniform(_IMAGE_SHAPE, seed=seed) for seed in range(WORKERS)]
+            team = [stack.enter_context(start_worker("normalize", peer, x, oracles.image(x))) for x in images]
             for worker in team:
                 worker.figure()
             rates = []
@@ -104,14 +105,14 @@ def workers(bench: Bench) -> Iterator[Case]:
 
     rivals = [
         Rival(
-            f"{_WORKERS} {peer.name} processes",
+            f"{WORKERS} {peer.name} processes",
             functools.partial(seconds_a_job, peer),
             gpu_targets(1.5, kompute=0.8) if peer.name == "torch" else {},
         )
         for peer in bench.peers[:1]
     ]
     ours = on_provider()(lambda: seconds_a_job(None))
-    yield Case(f"{_WORKERS} processes, 256x256", ours, rivals, work=(1, "jobs/s"))
+    yield Case(f"{WORKERS} processes, 256x256", ours, rivals, work=(1, "jobs/s"))
 
 
 def worker_cost(bench: Bench) -> Iterator[Case]:
@@ -119,7 +120,7 @@ def worker_cost(bench: Bench) -> Iterator[Case]:
     oracle = oracles.image(x)
 
     def start(peer: Peer | None) -> tuple[float, float]:
-        with _worker("normalize", peer, x, oracle) as worker:
+        with start_worker("normalize", peer, x, oracle) as worker:
             worker.figure()
             seconds = worker.age_s()
             if peer is None and (driver := _DRIVERS.search(worker.proc("maps"))):
@@ -154,7 +155,7 @@ def first_call(bench: Bench) -> Iterator[Case]:
             if peer is None:
                 stack.enter_context(private_daemon(bench.provider, caches))
                 stack.enter_context(on_provider())
-            return stack.enter_context(_worker("chain", peer, x, oracle, caches)).figure()
+            return stack.enter_context(start_worker("chain", peer, x, oracle, caches)).figure()
 
     torches = [peer for peer in bench.peers if peer.name == "torch"]
     yield Case(

@@ -12,6 +12,8 @@ from benchmarks.fairness import fairness
 from benchmarks.monte_carlo import monte_carlo
 from benchmarks.oracles import WrongAnswer
 from benchmarks.report import Result
+from benchmarks.resnet import resnet
+from benchmarks.training import training
 
 ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "chain": resident.chain,
@@ -26,6 +28,8 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "transfer": round_trips.transfer,
     "latency": round_trips.latency,
     "fairness": fairness,
+    "training": training,
+    "resnet": resnet,
 }
 
 

@@ -5,6 +5,7 @@ long and prints how many jobs it did. When its input ends, it replaces the file 
 """
 
 import importlib
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks import formulas
+
+WIDTH_VARIABLE = "BENCHMARK_RESNET_WIDTH"
 
 
 def _normalize(library: str, xp: Any, device: str, x: Any) -> Callable[[], Any]:
@@ -35,8 +38,22 @@ def _chain(library: str, xp: Any, device: str, x: Any) -> Callable[[], Any]:
     return lambda: compiled(tensor).cpu().numpy()
 
 
+def _resnet(library: str, xp: Any, device: str, x: Any) -> Callable[[], Any]:
+    """From host images to host logits. vkfuse finds the weights in the daemon, and PyTorch needs its own."""
+    from benchmarks import networks  # not at the top, since the other jobs are timed from the start of the process
+
+    if library == "vkfuse":
+        weights = {name: xp.lookup(name) for name in xp.published()}
+        model = xp.jit(lambda images: networks.resnet(xp.nn, weights, images))
+        return lambda: model(x).numpy()
+    xp.backends.cudnn.allow_tf32 = False
+    made = networks.resnet_weights(int(os.environ[WIDTH_VARIABLE]))
+    weights = {name: xp.from_numpy(each).to(device) for name, each in made.items()}
+    return lambda: networks.resnet(xp.nn.functional, weights, xp.from_numpy(x).to(device)).cpu().numpy()
+
+
 def main(job_name: str, library: str, device: str, path: str) -> None:
-    prepare = {"normalize": _normalize, "chain": _chain}[job_name]
+    prepare = {"normalize": _normalize, "chain": _chain, "resnet": _resnet}[job_name]
     job = prepare(library, importlib.import_module(library), device, np.load(path))
     start = time.perf_counter()
     result = job()

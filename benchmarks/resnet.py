@@ -1,0 +1,119 @@
+"""ResNet-18 inference with random weights: its speed, and the memory that eight processes need to serve it."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+import vkfuse as vf
+from benchmarks import networks
+from benchmarks.cases import PEER_SLACK, Bench, Case, NotMeasured, Rival, gpu_targets, on_provider
+from benchmarks.data import Values, sample, uniform
+from benchmarks.oracles import PRODUCT_RTOL, Oracle
+from benchmarks.peers import Peer
+from benchmarks.processes import WORKERS, start_worker
+from benchmarks.worker import WIDTH_VARIABLE
+from vkfuse_daemon.private import private_daemon
+
+# The products that lie one after another. Their errors are independent, so they add as squares.
+_DEPTH = 18
+
+
+def _oracle(weights: Mapping[str, Values], images: Values) -> Oracle:
+    index = sample(len(images), 1)
+    expected = networks.resnet(networks.NumpyLayers, weights, images[index].astype(np.float64))
+    bound = _DEPTH**0.5 * PRODUCT_RTOL * np.linalg.norm(expected)
+    return Oracle((len(images), networks.CLASSES), index, expected, bound, in_norm=True)
+
+
+def _time_ours(bench: Bench, weights: Mapping[str, Values], images: Values, oracle: Oracle) -> float:
+    resident, x, evaluations = {name: vf.asarray(each) for name, each in weights.items()}, vf.asarray(images), 0
+    model = vf.jit(lambda x: networks.resnet(vf.nn, resident, x))
+
+    def evaluate() -> None:
+        nonlocal evaluations
+        evaluations += 1
+        model(x)
+
+    with on_provider():
+        oracle.check(model(x).numpy())
+        before = vf.stats()["plans_run"]
+        seconds = bench.timer.seconds(evaluate, vf.sync)
+        if (ran := vf.stats()["plans_run"] - before) != evaluations:
+            raise NotMeasured(f"the daemon ran {ran} plans for {evaluations} evaluations")
+        oracle.check(model(x).numpy())
+    return seconds
+
+
+def _time_torch(bench: Bench, peer: Peer, weights: Mapping[str, Values], images: Values, oracle: Oracle) -> float:
+    torch, resident = peer.module, {name: peer.put(each) for name, each in weights.items()}
+    model = functools.partial(networks.resnet, torch.nn.functional, resident, peer.put(images))
+    with torch.inference_mode():
+        oracle.check(peer.get(model()), slack=PEER_SLACK)
+        return bench.timer.seconds(model, peer.wait)
+
+
+def _host_nbytes(pids: Sequence[int]) -> int:
+    """Pages that processes share count once."""
+    texts = (Path(f"/proc/{pid}/smaps").read_text(errors="replace") for pid in pids)
+    return 1024 * sum(int(kib) for text in texts for kib in re.findall(r"^Pss: +(\d+)", text, re.MULTILINE))
+
+
+def _serving_nbytes(
+    bench: Bench, peer: Peer | None, used: Callable[[Sequence[int]], int], weights: Mapping[str, Values], images: Values
+) -> float:
+    """How much more is `used` once the workers have worked side by side. Ours count with a daemon of their own."""
+    before, pids, oracle = used([]), [], _oracle(weights, images)
+    with contextlib.ExitStack() as stack:
+        if peer is None:
+            pids.append(stack.enter_context(private_daemon(bench.provider)).pid)
+            pids.append(vf.stats()["pid"])
+            stack.enter_context(on_provider())
+            for name, each in weights.items():
+                vf.publish(name, each)
+        variables = {WIDTH_VARIABLE: str(len(weights["stem"]))}
+        team = [stack.enter_context(start_worker("resnet", peer, images, oracle, variables)) for _ in range(WORKERS)]
+        for worker in team:
+            worker.figure()
+        for worker in team:
+            worker.work_for(2 * bench.timer.round_s)
+        for worker in team:
+            worker.figure()
+        nbytes = used([*pids, *(worker.pid for worker in team)]) - before
+        for worker in team:
+            worker.dismiss()
+    if nbytes <= 0:
+        raise NotMeasured(f"the memory in use changed by {nbytes} bytes: something else uses the device")
+    return nbytes
+
+
+def _memory(bench: Bench, torches: Sequence[Peer], weights: Mapping[str, Values], images: Values) -> Case:
+    """A GPU's memory in use is asked of CUDA, which counts all processes. Without it, the host's is measured."""
+    gpu = next((peer for peer in torches if peer.device.startswith("cuda")), None)
+
+    def used(pids: Sequence[int]) -> int:
+        if gpu is None:
+            return _host_nbytes(pids)
+        free, total = gpu.module.cuda.mem_get_info(gpu.device)
+        return int(total - free)
+
+    def measure(peer: Peer | None = None) -> float:
+        return _serving_nbytes(bench, peer, used, weights, images)
+
+    rivals = [Rival(f"{WORKERS} torch processes", functools.partial(measure, peer)) for peer in torches]
+    name = f"{'host' if gpu is None else 'GPU'} memory of {WORKERS} workers, batch {len(images)} each"
+    return Case(name, measure, rivals, unit="B")
+
+
+def resnet(bench: Bench) -> Iterator[Case]:
+    count, side, width = (bench.length(full, axes=4) for full in (64 if bench.has_gpu_sizes else 8, 224, 64))
+    weights, images = networks.resnet_weights(width), uniform((count, 3, side, side), -2, 2)
+    given, torches = (weights, images, _oracle(weights, images)), [x for x in bench.peers if x.name == "torch"]
+    rivals = [Rival("PyTorch", functools.partial(_time_torch, bench, x, *given), gpu_targets(0.5)) for x in torches]
+    name = f"ResNet-18{f' of width {width}' * (width != 64)}, batch {count} of {side}x{side}, jit"
+    yield Case(name, functools.partial(_time_ours, bench, *given), rivals, work=(count, "images/s"))
+    if bench.has_gpu_sizes:
+        yield _memory(bench, torches, weights, images[: max(1, count // WORKERS)])
