@@ -11,7 +11,7 @@ from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.graph import Node
 from vkfuse_providers.oracle import Values
 
-_FLOATS = (0, 1e-40, 1e-20, 1e-8, 1e-3, 0.1, 0.5, 0.999, 1, 1.5, 2, 2.5, 3, 7, 20, 89, 100, 1e4, 1e10, 3e38, np.inf)
+_FLOATS = (0, 1e-40, 1e-20, 1e-8, 1e-3, 0.1, 0.5, 0.999, 1, 1.5, 2, 2.5, 3, 7, 20, 89, 100, 1e10, 2**63, 3e38, np.inf)
 _INTEGERS = (0, 1, 2, 3, 7, 31, 32, 33, 64, 100, 768, 2**24 + 1, 2**31 - 1, 2**32, 2**53 + 1, 2**63 - 1)
 
 

@@ -83,6 +83,8 @@ def _at(op: str, args: Sequence[Values], dtype: DType) -> Estimate:
     exact = np.asarray(_FUNCTIONS[op](*(wide(each) if each.dtype.kind in "fc" else each for each in args)))
     if is_complex:
         return rounded(exact, np.where(np.isfinite(exact), tolerance(PRODUCT, dtype) * np.abs(exact), np.inf), dtype)
+    if op == "pow":  # in long double, glibc gives infinity for pow(-inf, -2^63)
+        exact = np.where(np.isinf(args[0]), np.power(*args), exact)
     if op == "normal":  # its chance is rounded first, so near zero its places are those of 1
         return rounded(exact, _NORMAL * np.maximum(np.abs(exact), 1), dtype)
     working = dtypes.working(dtype)
