@@ -1,5 +1,6 @@
 """Plugins with faults, and one that is as far from NumPy as it is allowed to be."""
 
+import mmap
 import os
 import sys
 from types import ModuleType
@@ -146,6 +147,30 @@ class NeverFrees(Sound):
 class LosesDescriptors(Sound):
     def forget(self, segment):
         vars(self).setdefault("kept", []).append(open(os.devnull))  # noqa: SIM115
+
+
+class LosesPages(Sound):
+    """Memory that neither Python nor its counters see, as a driver's."""
+
+    def allocate(self, nbytes):
+        vars(self).setdefault("kept", []).append(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+        return super().allocate(nbytes)
+
+
+class Overruns(Sound):
+    def allocate(self, nbytes):
+        self.last = super().allocate(nbytes)
+        return self.last
+
+    def apply(self, step, args):
+        self.last.staged[0] = 0
+        return super().apply(step, args)
+
+
+class Varies(Sound):
+    def total(self, x, axes):
+        self.way = -getattr(self, "way", np.float32(np.inf))
+        return np.nextafter(total := super().total(x, axes), np.where(np.isfinite(total), self.way, total))
 
 
 class IgnoresStart(Sound):

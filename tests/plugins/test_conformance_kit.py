@@ -56,12 +56,15 @@ def test_a_provider_at_the_edge_of_the_tolerances_passes():
         (planted.KeepsResults, r"leaks: fused_reduction: each round leaks [\d,]+ bytes of NumPy arrays"),
         (planted.NeverFrees, r"leaks: allocate and free: each round leaks 4,194,304 bytes by its own counters"),
         (planted.LosesDescriptors, r"leaks: shared memory: each round leaks 1 descriptors"),
+        (planted.LosesPages, r"leaks: allocate and free: each round leaks [\d,]+ resident bytes"),
+        (planted.Overruns, r"wrote past its outputs"),
+        (planted.Varies, r"two runs on the same values gave different bits"),
         (planted.IgnoresStart, r"transfers: parts: .* at 16 came back changed"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )  # fmt: skip
 def test_a_planted_fault_is_caught(kind, finding):
-    is_in_sums = kind in (planted.AddsInSingle, planted.Widens, planted.DeclinesAll, planted.KeepsResults)
+    is_in_sums = "total" in vars(kind) or kind is planted.DeclinesAll
     assert re.search(finding, first_failure(kind, "fused_reduction" if is_in_sums else "fused_elementwise") or "")
 
 
