@@ -179,7 +179,7 @@ def check_provider(provider: Provider[Any], only: Collection[str] = ()) -> Itera
         with bench.holding(large):
             pass
 
-    for check in (transfers.whole_arrays, transfers.parts, transfers.shared_memory):
+    for check in (transfers.whole_arrays, transfers.parts, transfers.reused_memory, transfers.shared_memory):
         yield _attempt("transfers", check.__name__.replace("_", " "), functools.partial(check, bench))
     yield _attempt("leaks", "allocate and free", lambda: check_leaks(bench, hold))
     yield _attempt("leaks", "shared memory", lambda: check_leaks(bench, lambda: transfers.shared_memory(bench)))

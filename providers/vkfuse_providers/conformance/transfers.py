@@ -29,10 +29,21 @@ def whole_arrays(bench: Bench) -> None:
 def parts(bench: Bench) -> None:
     values, cuts = _noise(70_003), list(itertools.pairwise((0, 16, 4112, 65_536, 70_003)))
     with bench.holding([~values]) as (buffer,):
+        bench.settle()  # uploads that overlap need not keep their order
         for start, end in cuts:
             bench.write(buffer, values[start:end], start)
         for start, end in cuts:
             _compare(bench.read(buffer, end - start - 1, start), values[start : end - 1], f"at {start}")
+
+
+def reused_memory(bench: Bench) -> None:
+    """An upload that is still on its way must not land in the next owner of its memory."""
+    values = _noise(1 << 18)
+    for _ in range(8):
+        with bench.holding([~values]):
+            pass
+        with bench.holding([values]) as (buffer,):
+            _compare(bench.read(buffer, values.size), values, "that took the place of a freed array")
 
 
 def shared_memory(bench: Bench, nbytes: int = 1 << 18) -> None:
@@ -42,6 +53,7 @@ def shared_memory(bench: Bench, nbytes: int = 1 << 18) -> None:
     source.bytes[:] = values.data
     try:
         with bench.holding([~values]) as (buffer,):
+            bench.settle()
             bench.drive(provider.upload(buffer, 0, source))
             bench.drive([provider.keeps_reading(segment)])
             source.bytes[:] = bytes(nbytes)

@@ -130,7 +130,10 @@ class Provider(ABC, Generic[Buffer]):
 
     @abstractmethod
     def upload(self, buffer: Buffer, start: int, data: HostBytes) -> Steps:
-        """Write `data` from byte `start` on, a multiple of 16. Past the steps, see `keeps_reading`."""
+        """Write `data` from byte `start` on, a multiple of 16. Past the steps, see `keeps_reading`.
+
+        The daemon writes each byte of a buffer once, so uploads to one buffer may run in any order.
+        """
 
     @abstractmethod
     def download(self, buffer: Buffer, start: int, out: HostBytes) -> Steps:
