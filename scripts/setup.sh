@@ -1,4 +1,4 @@
-# Sourced by scripts/run and scripts/test. `set_up run` and `set_up test` install what is missing and make .venv.
+# Sourced by the other scripts. `set_up run`, `set_up lint` and `set_up test` make .venv and install what that script lacks.
 # shellcheck shell=bash
 
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
@@ -123,16 +123,18 @@ missing_to_test_the_service() {
 }
 
 look_around() {
-    python=$(find_python)
+    python=$(find_python) missing=()
+    [[ $purpose != lint ]] || return 0
     mapfile -t missing < <({ missing_to_build_kp; missing_to_use_vulkan; missing_to_test_the_service; } | sort -u)
 }
 
 # While this stays the same, installing again would change nothing.
-state() { printf '%s\n' "$root" "$EUID" "${missing[*]}" "$(has_kp && echo kp)" "$(cksum <pyproject.toml)"; }
+state() { printf '%s\n' "$root" "$EUID" "${missing[*]}" "$([[ $purpose != lint ]] && has_kp && echo kp)" "$(cksum <pyproject.toml)"; }
 
 # --inexact leaves alone what the user has installed there, and what the other script has.
 sync_venv() {
-    env -u VIRTUAL_ENV UV_PROJECT_ENVIRONMENT="$venv" "$uv" sync --inexact --python "${python:-3.12}" "$@"
+    env -u VIRTUAL_ENV UV_PROJECT_ENVIRONMENT="$venv" CMAKE_TOOLCHAIN_FILE="${CMAKE_TOOLCHAIN_FILE-$root/scripts/kp.cmake}" \
+        "$uv" sync --inexact --python "${python:-3.12}" "$@"
 }
 
 install() {
@@ -147,13 +149,13 @@ install() {
     [[ $purpose == run || ${#missing[@]} == 0 ]] || die "the tests cannot run. As root: apt-get install ${missing[*]}"
     find_uv
     [[ -n $python ]] || say "there is no Python 3.11 or newer here, so uv will download one"
-    if [[ $purpose == test ]]; then
-        sync_venv --group kompute --group test
-        return
-    fi
+    case $purpose in
+    lint) sync_venv --group test; return ;;
+    test) sync_venv --group kompute --group test; return ;;
+    esac
     sync_venv
     if ! has_kp && [[ -z $(missing_to_build_kp) ]]; then
-        say "building kp, which takes a few minutes the first time"
+        say "building kp, which takes a minute the first time"
         sync_venv --group kompute || say "kp did not build: the reason is above"
     fi
 }
@@ -163,12 +165,15 @@ set_up() (
     purpose=$1
     stamp=$venv/.ready-to-$purpose
     cd "$root" || exit
+    exec 9<"scripts/$purpose" # the checks start side by side, and one installs for all
+    ! has flock || flock 9
     look_around
     if [[ ! -f $stamp || $(<"$stamp") != "$(state)" ]]; then
         install
         look_around
         state >"$stamp"
     fi
+    [[ $purpose != lint ]] || return 0
     has_kp || say "running without kp, so the kompute provider cannot start"
     if ((${#missing[@]})); then
         say "to get what is missing, as root: apt-get install ${missing[*]}"
