@@ -1,7 +1,9 @@
 """Fixtures that start real daemons. A provider that cannot start fails its tests: nothing is skipped."""
 
 import contextlib
+import gc
 import os
+from collections import defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +17,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+KIND_OF_FOLDER = {
+    **dict.fromkeys(["commands", "daemon", "dask_arrays", "plugins", "service"], "waiting"),
+    **dict.fromkeys(["fuzz", "planner", "providers", "sdk"], "quick"),
+}
 
 
 def pytest_addoption(parser):
@@ -95,6 +102,36 @@ def provider(request, _shared_daemons):
         yield request.param
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports SciPy, scikit-learn and Dask. The garbage collector need not walk all that, then or later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _file_by_file(items):
+    """Files that keep a core busy compiling kernels alternate with files that mostly wait for processes.
+
+    Within each kind the long ones come first, and quick folders last, so that parallel workers end together.
+    """
+    files, kinds = defaultdict(list), defaultdict(list)
+    for item in items:
+        files[item.path].append(item)
+    for path in files:
+        kinds[KIND_OF_FOLDER.get(path.parent.name, "compiling")].append(path)
+    place = {}
+    for kind, paths in kinds.items():
+        if kind == "compiling":
+            paths.sort(key=lambda path: -sum("vulkan" in item.name for item in files[path]))
+        place |= {path: (kind == "quick") + rank / len(paths) for rank, path in enumerate(paths)}
+    return [item for path in sorted(files, key=place.get) for item in files[path]]
+
+
+@pytest.hookimpl(trylast=True)  # after pytest has sorted by provider
 def pytest_collection_modifyitems(items):
     """A test marked `providers(...)` exists for those only."""
 
@@ -102,7 +139,7 @@ def pytest_collection_modifyitems(items):
         marker = item.get_closest_marker("providers")
         return marker is None or item.callspec.params["provider"] in marker.args
 
-    items[:] = filter(is_meant, items)
+    items[:] = _file_by_file(filter(is_meant, items))
 
 
 @pytest.fixture(autouse=True)
@@ -129,7 +166,11 @@ def empty_daemon(provider, _shared_daemons):
     """The provider's daemon, once it has no clients and no arrays."""
     daemon = _shared_daemons[provider]
     daemon.use()
-    wait_until(lambda: not daemon.status()["clients"] and not daemon.status()["arrays"], "the daemon is empty")
+    try:
+        wait_until(lambda: not daemon.status()["clients"] and not daemon.status()["arrays"], "the daemon is empty")
+    except pytest.fail.Exception:
+        daemon.kill()  # or what one test has left behind would fail all later ones, each after a minute
+        raise
     return daemon
 
 
