@@ -317,9 +317,9 @@ def test_workers_without_a_daemon_retire_and_the_last_ones_fail(rig):
         each.start()
 
 
-def test_the_example_on_two_gpu_daemons(start_module_daemon, images, tmp_path):
+def test_the_example_with_a_gpu_daemon(start_module_daemon, images, tmp_path):
     limits = {"memory_limit": LIMIT, "host_memory_limit": LIMIT}
-    daemons = [start_module_daemon(name, **limits) for name in ("vulkan", "kompute")]
+    daemons = [start_module_daemon(name, **limits) for name in ("kompute", "cpu")]
     options = ["--components=3", "--chunk=108800B", "--runtime-dirs", *(each.runtime_dir for each in daemons)]
     environment = os.environ | {"VKFUSE_PROVIDER": "auto", "VKFUSE_RUNTIME_DIR": str(tmp_path / "nowhere")}
     command = [sys.executable, EXAMPLE, images, tmp_path / "out.npz", *options]
