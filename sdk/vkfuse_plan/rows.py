@@ -1,7 +1,7 @@
 """Fusion, last part: join short reductions with what surrounds them, so that each row is read once.
 
-Clusters are taken in the order that they run. One takes in those of its producers that nothing else has read yet:
-they only move later, so no cycle can arise.
+Clusters are taken in the order that they run. One may move up into the last of its producers, and may take in those
+that nothing else has read yet. Neither passes a cluster that it depends on, or that depends on it.
 """
 
 import math
@@ -99,15 +99,20 @@ def join_rows(clusters: Sequence[Cluster], roots: Sequence[Node]) -> list[Cluste
     reads = {cluster: dict.fromkeys([ref.node for ref in _reads(cluster)]) for cluster in clusters}
     readers = Counter([*roots, *(node for nodes in reads.values() for node in nodes)])
     home: dict[Node, Cluster] = {}
-    left: dict[Cluster, None] = {}
+    places: dict[Cluster, int] = {}
     is_read: set[Cluster] = set()
-    for cluster in clusters:
+    for place, cluster in enumerate(clusters):
         producers = dict.fromkeys([home[node] for node in reads[cluster] if node in home])
+        latest = max(producers, key=places.__getitem__, default=None)
+        if latest in is_read and latest is not None and _take_in(cluster, latest, readers):
+            del producers[latest]
+            place = places.pop(latest)
+            is_read.add(cluster)
         # Reductions first, since they say what the rows are.
         for producer in sorted(producers, key=lambda each: not each.reductions):
             if producer not in is_read and _take_in(cluster, producer, readers):
-                del left[producer]
+                del places[producer]
             is_read.add(producer)
         home.update(dict.fromkeys(cluster.stores, cluster))
-        left[cluster] = None
-    return list(left)
+        places[cluster] = place
+    return sorted(places, key=places.__getitem__)
