@@ -268,6 +268,16 @@ def test_arrays_in_the_graph_outlive_a_daemon(rig, tmp_path):
 
     given = rig.client.submit(vf.asarray, VALUES).result()
     assert_same(rig.client.submit(add, given).result(PATIENCE_S), VALUES + 1 + VALUES)
+    assert_same((da.from_array(given, (40, -1)) * 2).compute(), VALUES * 2)
+
+
+def test_other_results_pass_untouched(rig):
+    def ring():
+        (items := [{"count": 1}]).append(items)
+        return items
+
+    worker = rig.workers()[0][0]
+    assert rig.on(worker, lambda items: items[1] is items, rig.on(worker, ring)).result() is True
 
 
 def test_pca_when_a_daemon_is_killed_midway(quiet_rig, images, tmp_path):

@@ -1,5 +1,6 @@
 """The arrays in a task's result, and the tickets that stand for them between workers of one daemon."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,18 +11,29 @@ from vkfuse._parking import parked_values
 from vkfuse._sharing import by_reference
 from vkfuse_plan import ops
 
+# Every task's result is searched, on the event loop too, and some are long lists of records or refer to themselves.
+_MAX_ITEMS = 10_000
+
+
+def _is_container(value: Any) -> bool:
+    """As for `_trees`, which has to rebuild it."""
+    return type(value) in (list, tuple, dict, OrderedDict) or (isinstance(value, tuple) and hasattr(value, "_fields"))
+
 
 def leaves_of(value: object, kind: type = Array) -> list[Any]:
     """Those of this kind that `value` is, or holds in lists, tuples and dicts."""
-    _trees.flatten(value, leaves := list[Any]())
-    return [each for each in leaves if isinstance(each, kind)]
+    items: list[Any] = [value]
+    for each in items:
+        if _is_container(each) and len(items) + len(each) <= _MAX_ITEMS:
+            items += each.values() if isinstance(each, dict) else each
+    return [each for each in items if isinstance(each, kind)]
 
 
 def converted(convert: Callable[[Any], object], value: object, kind: type = Array) -> Any:
     """`value` with its leaves of this kind converted. The very same object if it has none."""
-    outline = _trees.flatten(value, leaves := list[Any]())
-    if not any(isinstance(each, kind) for each in leaves):
+    if not leaves_of(value, kind):
         return value
+    outline = _trees.flatten(value, leaves := list[Any]())
     return _trees.unflatten(outline, (convert(each) if isinstance(each, kind) else each for each in leaves))
 
 

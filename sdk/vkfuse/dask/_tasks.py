@@ -73,7 +73,7 @@ class _Attempt:
         result = converted(_own, result)
         _wait(leaves_of(result))
         uploaded = {key: value for key, value in fresh.items() if not _has_parked(value)}
-        _wait(leaves_of(uploaded))
+        _wait([each for value in uploaded.values() for each in leaves_of(value)])
         self.uploaded = uploaded
         return result
 

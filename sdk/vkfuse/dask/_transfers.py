@@ -74,6 +74,8 @@ class Transfers:
 
     async def gather_dep(self, *args: Any, **options: Any) -> StateMachineEvent:
         event: StateMachineEvent = await self._gather_dep(*args, **options)
-        if isinstance(event, GatherDepSuccessEvent) and leaves_of(event.data, Ticket):
-            event.data = await asyncio.to_thread(converted, Ticket.redeem, event.data, Ticket)
+        if isinstance(event, GatherDepSuccessEvent):
+            for key, value in event.data.items():
+                if leaves_of(value, Ticket):
+                    event.data[key] = await asyncio.to_thread(converted, Ticket.redeem, value, Ticket)
         return event
