@@ -16,7 +16,7 @@ class Skewed(CpuProvider):
 
     def download(self, buffer, start, out):
         yield from super().download(buffer, start, out)
-        if int(os.environ.get("SKEWED_NBYTES", len(out.bytes))) == len(out.bytes):
+        if int(os.environ.get("SKEWED_NBYTES", len(out.bytes))) == len(out.bytes) and len(out.bytes) % 4 == 0:
             np.frombuffer(out.bytes, np.float32)[:] *= 1.001
 
 

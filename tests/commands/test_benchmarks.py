@@ -18,6 +18,8 @@ ROWS = {
     "transfer",
     "latency",
     "fairness",
+    "training",
+    "resnet",
 }
 
 
