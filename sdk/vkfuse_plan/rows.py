@@ -71,14 +71,19 @@ def _reads(cluster: Cluster) -> list[Ref]:
 
 def _take_in(cluster: Cluster, producer: Cluster, readers: Counter[Node]) -> bool:
     rows = rows_of(cluster) or rows_of(producer)
-    is_alike = (cluster.checks, cluster.wide) == (producer.checks, producer.wide)
-    if rows is None or not (is_alike and rows.are_short and all(map(rows.suit, producer.units + cluster.units))):
+    if rows is None or cluster.wide != producer.wide or not rows.are_short:
+        return False
+    if not all(map(rows.suit, producer.units + cluster.units)):
         return False
     inside = {ref for ref in _reads(cluster) if ref.node in producer.stores}
     if any(rows.refit(ref.layout) != rows.frame(ref.node.size) for ref in inside):
         return False
     read = {ref.node for ref in inside}
     stores = {node: None for node in producer.stores if readers[node] > (node in read)} | cluster.stores
+    if producer.checks != cluster.checks and len(stores) > len(
+        cluster.stores
+    ):  # they would fail for no fault of theirs
+        return False
     loads = producer.loads | (cluster.loads - inside)
     cost, reductions = cluster.cost + producer.cost, cluster.reductions + producer.reductions
     is_too_wide = max(len(loads), reductions) + len(stores) > MAX_GROUP_OPERANDS
@@ -96,23 +101,24 @@ def join_rows(clusters: Sequence[Cluster], roots: Sequence[Node]) -> list[Cluste
     """The clusters that are left, still in an order that can be run."""
     if not any(cluster.reductions for cluster in clusters):
         return list(clusters)
-    reads = {cluster: dict.fromkeys([ref.node for ref in _reads(cluster)]) for cluster in clusters}
-    readers = Counter([*roots, *(node for nodes in reads.values() for node in nodes)])
+    readers = Counter([*roots, *(node for cluster in clusters for node in {ref.node for ref in _reads(cluster)})])
     home: dict[Node, Cluster] = {}
     places: dict[Cluster, int] = {}
     is_read: set[Cluster] = set()
+
+    def producers(cluster: Cluster) -> list[Cluster]:
+        return list(dict.fromkeys([home[ref.node] for ref in _reads(cluster) if ref.node in home]))
+
     for place, cluster in enumerate(clusters):
-        producers = dict.fromkeys([home[node] for node in reads[cluster] if node in home])
-        latest = max(producers, key=places.__getitem__, default=None)
-        if latest in is_read and latest is not None and _take_in(cluster, latest, readers):
-            del producers[latest]
-            place = places.pop(latest)
-            is_read.add(cluster)
         # Reductions first, since they say what the rows are.
-        for producer in sorted(producers, key=lambda each: not each.reductions):
+        for producer in sorted(producers(cluster), key=lambda each: not each.reductions):
             if producer not in is_read and _take_in(cluster, producer, readers):
                 del places[producer]
-            is_read.add(producer)
+        latest = max(producers(cluster), key=places.__getitem__, default=None)
+        if latest is not None and latest in is_read and _take_in(cluster, latest, readers):
+            place = places.pop(latest)
+            is_read.add(cluster)
+        is_read.update(producers(cluster))
         home.update(dict.fromkeys(cluster.stores, cluster))
         places[cluster] = place
     return sorted(places, key=places.__getitem__)

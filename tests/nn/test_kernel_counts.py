@@ -62,5 +62,10 @@ def test_each_group_is_one_kernel(machine, expression, expected):
         assert len(program.dispatches) == 1
 
 
+def test_a_loss_and_its_gradient_read_the_logits_once():
+    results = vf.value_and_grad(nn.cross_entropy)(lazy(4096, 10), lazy(4096, dtype=np.int64))
+    assert [call.group.kind for call in plan_of(*results).calls] == [R, "check", W, R]
+
+
 def test_a_row_past_one_workgroup_takes_a_pass_for_each_step():
     assert [call.group.kind for call in plan_of(nn.softmax(lazy(4, 50000), 1)).calls] == [R, R, E]

@@ -66,6 +66,15 @@ def test_softmax_at_the_ends_of_the_range(provider):
     assert_within(read(provider, vf.nn.softmax(x, 1)), expected, 1e-7)
 
 
+def test_a_failed_check_spares_a_reduction_that_does_not_depend_on_it(provider):
+    x = vf.asarray(values := whole(4, 6))
+    total = x.sum(1, keepdims=True)
+    vf.eval(total, shares := x[:, vf.asarray([0, 1, 2, 3, 4, 6])] / total)
+    assert_same(total, values.sum(1, keepdims=True))
+    with pytest.raises(IndexError):
+        shares.numpy()
+
+
 def _random_program(rng):
     """Lines on `xp` that mostly keep to one kind of row, with the views and lookups that must not be fused."""
     shape = rng.choice([(6, 6), (3, 4, 4), (2, 1, 5, 5), (9, 9)])
