@@ -9,6 +9,7 @@ from vkfuse_daemon.counters import Counters
 from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.residency import Residency, Resident
 from vkfuse_daemon.room import Room
+from vkfuse_daemon.verdicts import require_sound
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan import messages
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
@@ -133,13 +134,16 @@ class Arrays:
 
     def read(self, client: Client, command: messages.Read) -> Steps:
         array, into, start = complete(client, command.array), command.into, command.start
-        if array.failure is not None:
-            raise array.failure.exception()
+        # A client's memory gets no values that may be wrong. A reply's can share a submission with their checks.
+        if array.failure is not None or (array.verdicts and isinstance(into, Span)):
+            yield from require_sound(array)
         out = client.segments.bytes_at(into) if isinstance(into, Span) else HostBytes(memoryview(bytearray(into)))
         nbytes = len(out.bytes)
         if start + nbytes > array.nbytes:
             raise ProtocolError(f"{nbytes} bytes at {start} lie outside an array of {array.nbytes}")
         yield from self.fetch(client, array, start, out)
+        if array.verdicts:
+            yield from require_sound(array)
         self._counters.downloaded_bytes += nbytes
         client.downloaded_nbytes += nbytes
         if out.segment is None:

@@ -16,6 +16,7 @@ from vkfuse_daemon.counters import Counters
 from vkfuse_daemon.residency import Account, Residency, Resident
 from vkfuse_daemon.room import Room
 from vkfuse_daemon.store import Draft, Key, Record, Store
+from vkfuse_daemon.verdicts import require_sound
 from vkfuse_daemon.waiting import Gates, T, Work
 from vkfuse_plan import messages
 from vkfuse_plan.errors import ArrayDamaged, LimitExceeded, NotOwner, NotPublished, ProtocolError, StorageError
@@ -119,14 +120,14 @@ class Names:
         if math.prod(filter(None, command.shape)) > MAX_ELEMENTS:
             raise ValueError(f"publish: shape {command.shape} spans more than {MAX_ELEMENTS} elements")
         array = None if command.array is None else complete(client, command.array)
-        if array is not None and array.failure is not None:
-            raise array.failure.exception()
+        if array is not None:
+            yield from require_sound(array)
         if (None if array is None else array.slot) != (Slot(command.dtype, size) if size else None):
             raise ProtocolError("a published array does not have the given shape and dtype")
         key, record = Key.of(client.uid, name), Record(name, command.dtype, command.shape, command.is_public)
         # Those who open a name take turns with each other too.
         work = self._gates.through(key, self._publish(client, key, record, array, persist=command.persist))
-        return self._gates.through(name, work) if command.is_public else work
+        yield from self._gates.through(name, work) if command.is_public else work
 
     def _publish(
         self, client: Client, key: Key, record: Record, array: Resident | None, *, persist: bool

@@ -9,7 +9,7 @@ from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.limits import INLINE_NBYTES
 from vkfuse_plan.messages import Failure
 from vkfuse_plan.plan import Slot
-from vkfuse_providers.spec import Latch
+from vkfuse_providers.spec import Latch, Verdict
 
 ArrayId: TypeAlias = int
 
@@ -48,6 +48,7 @@ class Resident:
         "names",
         "nbytes",
         "slot",
+        "verdicts",
     )
 
     def __init__(self, slot: Slot, failure: Failure | None = None) -> None:
@@ -56,6 +57,8 @@ class Resident:
         # Valid copies, by provider name.
         self.copies: dict[str, object] = {}
         self.failure = failure
+        # The checks that it depends on, if they were still open when it was made.
+        self.verdicts: tuple[Verdict, ...] = ()
         # Bytes that an upload in parts has yet to bring. Until it ends, the rest holds someone else's old data.
         self.missing_nbytes = 0
         # A plan's temporaries have none.

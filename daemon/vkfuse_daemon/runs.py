@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from vkfuse_daemon.arrays import complete
 from vkfuse_daemon.client import Client
@@ -12,12 +13,13 @@ from vkfuse_daemon.placement import Placed, Stage
 from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.residency import Residency, Resident
 from vkfuse_daemon.room import Room
+from vkfuse_daemon.verdicts import first_failure, inherited
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan import messages
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.messages import Failure
 from vkfuse_plan.plan import Slot
-from vkfuse_providers.spec import Steps
+from vkfuse_providers.spec import Steps, Verdict
 
 log = logging.getLogger("vkfuse")
 
@@ -113,12 +115,17 @@ class Runs:
     ) -> Steps:
         call, failure = stage.call, None
         inputs, outputs, numbers = [], [], list(map(scalars.__getitem__, call.scalars))
+        verdicts: tuple[Verdict, ...] = ()
         for index in call.inputs:
             inputs.append(array := values[index])
             failure = failure or array.failure
+            verdicts += array.verdicts
+        if verdicts and failure is None:
+            verdicts, failure = yield from inherited(verdicts)
         if failure is None:
             for index in call.outputs:
                 array = values[index] = Resident(placed.slots[index])
+                array.verdicts = verdicts
                 outputs.append(array)
             try:
                 if self._room.squeeze is not None and stage.provider is not self._host:
@@ -128,7 +135,7 @@ class Runs:
                 except OutOfMemory:
                     stage = yield from self._find_room(client, placed, stage, inputs, outputs, numbers)
             except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
-                failure = failure_of(error)
+                failure = (yield from first_failure(verdicts)) or failure_of(error)
         if failure is not None:
             values.update((index, Resident(placed.slots[index], failure)) for index in call.outputs)
             return
@@ -171,7 +178,9 @@ class Runs:
                 finally:  # or the work of a client that was killed would count as overhead
                     self._counters.timeline.add(client, "compute", mark, stage.call.group.kind)
             else:  # the device times its own work
-                yield from stage.task(sources, targets, scalars)
+                steps: Any = stage.task(sources, targets, scalars)
+                if type(verdict := (yield from steps)) is Verdict:
+                    outputs[0].verdicts += (verdict,)
         except BaseException:
             for array in outputs:
                 self._room.free(residency.vacate(array))

@@ -526,6 +526,14 @@ class CheckGroup(BaseGroup, frozen=True, tag="check"):
     def results(self) -> list[Slot]:
         return [Slot("bool", 1)]
 
+    def error(self, faulty: bytes, found: bytes = b"") -> Exception | None:
+        """What it raises for these values of its loads."""
+        if not any(faulty):
+            return None
+        kind, message = ops.FAULTS[self.fault]
+        is_signed = self.found is not None and DTYPES[self.found.dtype].kind == "i"
+        return kind(message.format(found=int.from_bytes(found, "little", signed=is_signed), size=self.size))
+
 
 # The groups that lowering.py can write as elementwise, reduction and matmul groups.
 Pattern: TypeAlias = RowwiseGroup | CovarianceGroup | ImageNormalizeGroup | PowerStepGroup | ExplainedVarianceGroup

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import vkfuse_shaders
 from vkfuse_plan import plan
+from vkfuse_providers.gpu.checks import Check
 from vkfuse_providers.gpu.codegen import prelude
 from vkfuse_providers.gpu.compiler import Compiler, find_glslang
 from vkfuse_providers.gpu.device import Device
@@ -118,6 +119,11 @@ class GpuProvider(Provider[Pages]):
 
     fused_elementwise = fused_reduction = matmul_epilogue = assign = concat = scan = scatter = sort = _task
     covariance = image_normalize = power_step = explained_variance = rowwise = convolution = _task
+
+    def prepare(self, group: plan.Group) -> Task[Pages]:
+        if isinstance(group, plan.CheckGroup):
+            return Check(group, self._machine, self._stream, self._memory)
+        return super().prepare(group)
 
     def compile(self, tasks: Sequence[Task[Pages]]) -> Steps:
         kernels = (each.kernel for task in tasks if isinstance(task, Routine) for each in task.dispatches)

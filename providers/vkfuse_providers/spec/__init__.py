@@ -14,10 +14,10 @@ from vkfuse_providers.spec.provider import (
     Timing,
     Unavailable,
 )  # fmt: skip
-from vkfuse_providers.spec.steps import Awaited, Latch, Steps
+from vkfuse_providers.spec.steps import Awaited, Latch, Steps, Verdict
 
 __all__ = [
     "API_VERSION", "ENTRY_POINTS", "HOST", "ArrayType", "Awaited", "Declined", "DeviceLost", "Example", "HostBytes",
     "Latch", "OperationInfo", "PluginError", "Provider", "ProviderInfo", "Replacement", "SharedMemory", "Steps", "Task",
-    "Timing", "Unavailable", "hookimpl",
+    "Timing", "Unavailable", "Verdict", "hookimpl",
 ]  # fmt: skip

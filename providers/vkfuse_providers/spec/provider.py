@@ -13,7 +13,6 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar, get_args
 
 from vkfuse_plan import plan
 from vkfuse_plan.dtypes import DTYPES
-from vkfuse_plan.ops import FAULTS
 from vkfuse_providers.spec.steps import Awaited, Steps
 
 # The provider that is always loaded, and takes what the main one declines.
@@ -264,17 +263,17 @@ class _Check(Generic[Buffer]):
     provider: Provider[Buffer]
     group: plan.CheckGroup
 
-    def _read(self, inputs: Sequence[Buffer], load: plan.Load) -> Generator[Awaited | None, None, int]:
-        dtype = DTYPES[load.dtype]
-        start, within = divmod(load.offset * dtype.itemsize, 16)
-        raw = memoryview(bytearray(within + dtype.itemsize))
+    def _read(self, inputs: Sequence[Buffer], load: plan.Load) -> Generator[Awaited | None, None, bytes]:
+        width = DTYPES[load.dtype].itemsize
+        start, within = divmod(load.offset * width, 16)
+        raw = memoryview(bytearray(within + width))
         yield from self.provider.download(inputs[load.operand], 16 * start, HostBytes(raw))
-        return int.from_bytes(raw[within:], "little", signed=dtype.kind == "i")
+        return bytes(raw[within:])
 
     def __call__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], _scalars: Sequence[bytes], /) -> Steps:
         group = self.group
-        if (yield from self._read(inputs, group.faulty)):
-            found = None if group.found is None else (yield from self._read(inputs, group.found))
-            kind, message = FAULTS[group.fault]
-            raise kind(message.format(found=found, size=group.size))
+        faulty = yield from self._read(inputs, group.faulty)
+        found = (yield from self._read(inputs, group.found)) if any(faulty) and group.found is not None else b""
+        if (error := group.error(faulty, found)) is not None:
+            raise error
         yield from self.provider.upload(outputs[0], 0, HostBytes(memoryview(b"\0")))

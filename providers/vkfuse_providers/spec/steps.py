@@ -32,5 +32,18 @@ class Latch:
             callback(self)
 
 
+class Verdict(Latch):
+    """The steps of a check may return one in place of waiting. It opens once `error` says what the check found.
+
+    Work that depends on the check goes on meanwhile, so it must be safe on any values. Clients wait for it to read.
+    """
+
+    __slots__ = ("error",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.error: Exception | None = None
+
+
 Awaited: TypeAlias = Future[Any] | Latch
 Steps: TypeAlias = Iterable[Awaited | None]
