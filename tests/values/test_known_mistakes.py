@@ -64,6 +64,15 @@ def test_large_arguments_keep_their_values(provider):
     assert_ulps(sinh, np.sinh([89.0]))
 
 
+@pytest.mark.parametrize("gamma", [1.8, -1.8, np.inf, np.nan])
+def test_one_exponent_for_zeros_among_other_values(provider, gamma):
+    x = np.float32([0, -0.0, 1, 0.3, 7, -2, np.inf, -np.inf, np.nan, 0])
+    with quietly():
+        expected = wide(x) ** wide(np.float32(gamma))
+    assert_ulps(actual := read(provider, vf.asarray(x) ** gamma), expected, 16)
+    assert_same(np.signbit(actual[:2]) & (actual[:2] == 0), [False, False])
+
+
 def test_powers_of_negative_numbers_and_zero(provider):
     assert_ulps(read(provider, floats(-2, -2, -2, 0) ** floats(2, 3, 0.5, 0)), [4, -8, np.nan, 1], 16)
     assert_same(read(provider, floats(0, -3, np.nan) ** 0), np.float32([1, 1, 1]))

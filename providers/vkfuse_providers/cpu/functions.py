@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse_plan import ops
-from vkfuse_plan.dtypes import INT64, UINT64
+from vkfuse_plan.dtypes import BOOL, INT64, UINT64
 from vkfuse_providers.cpu.blocks import registers
 
 Values: TypeAlias = NDArray[Any]
@@ -121,7 +121,14 @@ def _in_double(ufunc: np.ufunc) -> Callable[..., object]:
 def _pow(x: Values, y: Values, out: Values) -> None:
     # A gamma has next to no exact results to miss, and is common enough to need the speed.
     is_gamma = y.size == 1 and y.dtype.kind == "f" and 4 * y.item() % 1 != 0
-    (np.power if is_gamma else _in_double(np.power))(x, y, out=out)
+    if not is_gamma:
+        _in_double(np.power)(x, y, out=out)
+    elif y.item() > 0 and (is_zero := np.equal(x, 0, out=registers.get(-3, x.shape, BOOL))).any():
+        # The vector loop hands each zero to scalar code, eight times slower, and a gamma often follows a clamp.
+        np.power(np.add(x, is_zero, out=out), y, out=out)
+        out -= is_zero
+    else:
+        np.power(x, y, out=out)
 
 
 def _logaddexp(a: Values, b: Values, out: Values) -> None:
