@@ -4,6 +4,7 @@ Clusters are taken in the order that they run. One may move up into the last of 
 that nothing else has read yet. Neither passes a cluster that it depends on, or that depends on it.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -36,10 +37,7 @@ class Rows(NamedTuple):
 
     def frame(self, size: int) -> Layout | None:
         """Where each index finds its element of an array that has one for each index, or one for each row."""
-        if size == math.prod(self.shape):
-            return layout.dense(self.shape)
-        kept = layout.kept(self.shape, self.axes, keepdims=True)
-        return layout.broadcast(layout.dense(kept), self.shape) if size == math.prod(kept) else None
+        return _frames(self).get(size)
 
     def refit(self, seen_as: Layout) -> Layout | None:
         """The same map from the whole shape, if it is one from either kind of array."""
@@ -55,6 +53,12 @@ class Rows(NamedTuple):
         return is_shaped and all(ref.layout is TABLE or self.refit(ref.layout) is not None for ref in unit.loads)
 
 
+@functools.lru_cache(maxsize=1024)
+def _frames(rows: Rows) -> dict[int, Layout]:
+    kept = layout.kept(rows.shape, rows.axes, keepdims=True)
+    return {math.prod(each): layout.broadcast(layout.dense(each), rows.shape) for each in (kept, rows.shape)}
+
+
 def rows_of(cluster: Cluster) -> Rows | None:
     """The rows that the cluster's reductions run along."""
     for unit in cluster.units if cluster.reductions else ():
@@ -63,62 +67,69 @@ def rows_of(cluster: Cluster) -> Rows | None:
     return None
 
 
-def _reads(cluster: Cluster) -> list[Ref]:
-    """What it reads from memory."""
-    loads = (each for unit in cluster.units for each in unit.loads.items())
-    return [ref for ref, from_memory in loads if ref in cluster.loads and (from_memory or ref.node.op not in GENERATED)]
+class _Joiner:
+    def __init__(self, clusters: Sequence[Cluster], roots: Sequence[Node], rows: dict[Cluster, Rows]) -> None:
+        self.rows = rows
+        self.home = {node: cluster for cluster in clusters for node in cluster.stores}
+        # What each cluster reads of other clusters' results, and how.
+        self.reads: dict[Cluster, dict[Node, list[Ref]]] = {cluster: {} for cluster in clusters}
+        for cluster, found in self.reads.items():
+            for ref, from_memory in (each for unit in cluster.units for each in unit.loads.items()):
+                if self.home.get(ref.node, cluster) is not cluster and (from_memory or ref.node.op not in GENERATED):
+                    found.setdefault(ref.node, []).append(ref)
+        self.readers = Counter([*roots, *(node for found in self.reads.values() for node in found)])
 
+    def producers(self, cluster: Cluster) -> list[Cluster]:
+        return list(dict.fromkeys(map(self.home.__getitem__, self.reads[cluster])))
 
-def _take_in(cluster: Cluster, producer: Cluster, readers: Counter[Node]) -> bool:
-    rows = rows_of(cluster) or rows_of(producer)
-    if rows is None or cluster.wide != producer.wide or not rows.are_short:
-        return False
-    if not all(map(rows.suit, producer.units + cluster.units)):
-        return False
-    inside = {ref for ref in _reads(cluster) if ref.node in producer.stores}
-    if any(rows.refit(ref.layout) != rows.frame(ref.node.size) for ref in inside):
-        return False
-    read = {ref.node for ref in inside}
-    stores = {node: None for node in producer.stores if readers[node] > (node in read)} | cluster.stores
-    if producer.checks != cluster.checks and len(stores) > len(
-        cluster.stores
-    ):  # they would fail for no fault of theirs
-        return False
-    loads = producer.loads | (cluster.loads - inside)
-    cost, reductions = cluster.cost + producer.cost, cluster.reductions + producer.reductions
-    is_too_wide = max(len(loads), reductions) + len(stores) > MAX_GROUP_OPERANDS
-    if is_too_wide or cost > MAX_GROUP_COST or reductions > MAX_REDUCTIONS:
-        return False
-    readers.subtract(read)
-    readers.subtract({ref.node for ref in _reads(producer)} & {ref.node for ref in _reads(cluster)})
-    cluster.units = producer.units + cluster.units
-    cluster.loads, cluster.stores, cluster.cost, cluster.reductions = loads, stores, cost, reductions
-    cluster.is_rowwise = True
-    return True
+    def suits(self, cluster: Cluster, rows: Rows) -> bool:
+        return self.rows[cluster] == rows if cluster.is_rowwise else all(map(rows.suit, cluster.units))
+
+    def take_in(self, cluster: Cluster, producer: Cluster) -> bool:
+        rows = self.rows.get(cluster) or self.rows.get(producer)
+        cost, reductions = cluster.cost + producer.cost, cluster.reductions + producer.reductions
+        if rows is None or cluster.wide != producer.wide or cost > MAX_GROUP_COST or reductions > MAX_REDUCTIONS:
+            return False
+        reads, earlier = self.reads[cluster], self.reads[producer]
+        read = [node for node in reads if node in producer.stores]
+        inside = {ref for node in read for ref in reads[node]}
+        kept = [node for node in producer.stores if self.readers[node] > (node in reads)]
+        loads = producer.loads | (cluster.loads - inside)
+        if max(len(loads), reductions) + len(kept) + len(cluster.stores) > MAX_GROUP_OPERANDS:
+            return False
+        if kept and producer.checks != cluster.checks:  # they would fail for no fault of theirs
+            return False
+        is_in_step = all(rows.refit(ref.layout) == rows.frame(ref.node.size) for ref in inside)
+        if not (is_in_step and self.suits(producer, rows) and self.suits(cluster, rows)):
+            return False
+        for node in read:
+            del reads[node]
+            self.readers[node] -= 1
+        for node, refs in earlier.items():
+            self.readers[node] -= node in reads
+            reads.setdefault(node, []).extend(refs)
+        self.home.update(dict.fromkeys(kept, cluster))
+        self.rows[cluster], cluster.is_rowwise = rows, True
+        cluster.units, cluster.stores = producer.units + cluster.units, dict.fromkeys(kept) | cluster.stores
+        cluster.loads, cluster.cost, cluster.reductions = loads, cost, reductions
+        return True
 
 
 def join_rows(clusters: Sequence[Cluster], roots: Sequence[Node]) -> list[Cluster]:
     """The clusters that are left, still in an order that can be run."""
-    if not any(cluster.reductions for cluster in clusters):
+    short = {cluster: rows for cluster in clusters if (rows := rows_of(cluster)) is not None and rows.are_short}
+    if not short:
         return list(clusters)
-    readers = Counter([*roots, *(node for cluster in clusters for node in {ref.node for ref in _reads(cluster)})])
-    home: dict[Node, Cluster] = {}
-    places: dict[Cluster, int] = {}
-    is_read: set[Cluster] = set()
-
-    def producers(cluster: Cluster) -> list[Cluster]:
-        return list(dict.fromkeys([home[ref.node] for ref in _reads(cluster) if ref.node in home]))
-
+    joiner, places, is_read = _Joiner(clusters, roots, short), dict[Cluster, int](), set[Cluster]()
     for place, cluster in enumerate(clusters):
         # Reductions first, since they say what the rows are.
-        for producer in sorted(producers(cluster), key=lambda each: not each.reductions):
-            if producer not in is_read and _take_in(cluster, producer, readers):
+        for producer in sorted(joiner.producers(cluster), key=lambda each: not each.reductions):
+            if producer not in is_read and joiner.take_in(cluster, producer):
                 del places[producer]
-        latest = max(producers(cluster), key=places.__getitem__, default=None)
-        if latest is not None and latest in is_read and _take_in(cluster, latest, readers):
+        latest = max(joiner.producers(cluster), key=places.__getitem__, default=None)
+        if latest is not None and latest in is_read and joiner.take_in(cluster, latest):
             place = places.pop(latest)
             is_read.add(cluster)
-        is_read.update(producers(cluster))
-        home.update(dict.fromkeys(cluster.stores, cluster))
+        is_read.update(joiner.producers(cluster))
         places[cluster] = place
     return sorted(places, key=places.__getitem__)
