@@ -8,6 +8,8 @@ from support.oracle import assert_within, read
 
 import vkfuse as vf
 from vkfuse import nn
+from vkfuse._client.session import session
+from vkfuse_plan import graph, ops
 
 _STEP = 1e-6
 # Shares of the largest expected value.
@@ -23,13 +25,15 @@ def _assert_close(actual, expected, share, dtype):
     assert_within(actual, expected, share * np.abs(expected).max(initial=0), dtype)
 
 
-def _check(provider, text, dtype):
+def _check(provider, text, dtype, *, is_evaluated=False):
     case, convert, rng = Case(text), _converter(dtype), np.random.default_rng(0)
     expected = case.run(layers, case.variables)
     weights = rng.standard_normal(expected.shape, np.float32)
 
     def loss(variables):
         y = case.run(nn, variables, convert)
+        if is_evaluated:
+            session.evaluate([node for node in graph.toposort([y._node]) if node.args and node.op != ops.CHECK])
         return (y * weights).sum(), y
 
     gradients, y = vf.grad(loss, has_aux=True)(list(map(convert, case.variables)))
@@ -58,6 +62,12 @@ def test_values_and_gradients_on_the_gpu(provider, text):
 @pytest.mark.parametrize("text", ALL)
 def test_values_and_gradients(provider, text, dtype):
     _check(provider, text, dtype)
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("text", ON_EVERY_PROVIDER)
+def test_gradients_after_each_step_has_been_evaluated(provider, text):
+    _check(provider, text, np.float32, is_evaluated=True)
 
 
 @pytest.mark.providers("cpu")

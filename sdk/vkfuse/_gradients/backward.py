@@ -10,7 +10,7 @@ from vkfuse._gradients.parts import Total
 from vkfuse._gradients.terms import Step, StepRule
 from vkfuse._tape import Origin, Tape
 from vkfuse._tracing import tracing
-from vkfuse_plan import convolution, graph, history, ops
+from vkfuse_plan import graph, history, ops
 from vkfuse_plan.graph import Node
 
 # About how many nodes the reverse of one step adds to a graph.
@@ -38,7 +38,7 @@ RULES: dict[str, StepRule] = {
     ops.SCATTER: moves.scatter,
     ops.SORT: moves.sort,
     ops.MATMUL: products.matmul,
-    ops.CONVOLUTION: lambda grad, step: convolution.gradients(grad, step.out, *step.args),
+    ops.CONVOLUTION: products.convolved,
     ops.COVARIANCE: products.covariance,
     ops.IMAGE_NORMALIZE: products.image_normalize,
     ops.POWER_STEP: products.power_step,

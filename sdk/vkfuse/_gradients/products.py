@@ -1,11 +1,11 @@
-"""Rules of the matrix product and the four fused entry points."""
+"""Rules of the matrix product, the convolution and the four fused entry points."""
 
 import math
 
 from vkfuse._gradients.elementwise import pow_by_base, pow_by_exponent
 from vkfuse._gradients.reductions import centred
 from vkfuse._gradients.terms import Step, Term, call, summed_to, where
-from vkfuse_plan import formulas, graph, layout
+from vkfuse_plan import convolution, formulas, graph, layout
 from vkfuse_plan.graph import Node
 
 
@@ -48,6 +48,11 @@ def matmul(grad: Node, step: Step) -> list[Node | None]:
         _contracted(graph.transpose(grad), graph.transpose(b), a) if step.wanted[0] else None,
         _contracted(a, grad, b) if step.wanted[1] else None,
     ]
+
+
+def convolved(grad: Node, step: Step) -> tuple[Node, Node]:
+    """The windows come from the step: a result that has been evaluated no longer has them."""
+    return convolution.gradients(grad, Node(step.op, step.args, grad.shape, grad.dtype, step.attr), *step.args)
 
 
 def _about_mean(x: Term, weights: Term | None, ddof: float) -> tuple[Term, Term]:
