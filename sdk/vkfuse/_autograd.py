@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from vkfuse import _host_reads, _tape
 from vkfuse._array import Array, copy_of, wrap
+from vkfuse._client.connection import level_of_user
 from vkfuse._conversion import asarray
 from vkfuse._flush import MAX_NODES, Clock, tend
 from vkfuse._gradients.backward import Path
@@ -37,9 +39,12 @@ def _positions(argnums: Sequence[int], count: int) -> list[int]:
     return positions
 
 
+def is_numeric(leaf: object) -> bool:
+    return isinstance(leaf, Array | int | float | complex) or hasattr(type(leaf), "__array__")
+
+
 def _differentiable(leaf: Any) -> Array:
-    is_numeric = isinstance(leaf, Array | int | float | complex) or hasattr(type(leaf), "__array__")
-    x = asarray(leaf) if is_numeric else None
+    x = asarray(leaf) if is_numeric(leaf) else None
     if x is None or x.dtype.kind not in "fc":
         found = f"a {type(leaf).__name__}" if x is None else str(x.dtype)
         raise TypeError(f"grad: differentiates by floats and their arrays in lists, tuples and dicts, not by {found}")
@@ -94,12 +99,15 @@ def _differentiate(
         raise TypeError(
             f"grad: the result depends on the arguments only through the host, if at all: {_host_reads.CURE}"
         )
+    has_read_array = tape.has_read_array
     del tape  # with all that only it holds, which the backward pass would otherwise keep resident
     outputs = [value, *_arrays_in(aux)]
     replaced = _tape.without_identities([*path.nodes(), *(each._node for each in outputs)], older)
     for each in outputs:
         each._node = replaced.get(each._node, each._node)
     found, born = path.gradients(replaced), value._born
+    if has_read_array:  # only now, since a gradient that reached the values is an error
+        warnings.warn(_host_reads.UNSEEN, RuntimeWarning, stacklevel=level_of_user())
     if Clock.now - born > MAX_NODES // 2:  # once for all, or the first use of each would measure the graph again
         born = Clock.now - tend(*filter(None, found))
     return value, aux, in_trees([_gradient_of(x, node, born) for x, node in zip(given, found, strict=True)])
@@ -142,5 +150,9 @@ def stop_gradient(tree: T) -> T:
     """The same values, which every gradient takes for constants. `tree` is an array or nests them."""
     leaves: list[Any] = []
     outline = flatten(tree, leaves)
+    for leaf in leaves:
+        # The arrays in another container would keep their gradients.
+        if not (leaf is None or isinstance(leaf, str) or is_numeric(leaf)):
+            raise TypeError(f"stop_gradient: takes arrays in lists, tuples and dicts, not a {type(leaf).__name__}")
     stopped: T = unflatten(outline, (copy_of(x, wrap(held(x._node), x)) if type(x) is Array else x for x in leaves))
     return stopped

@@ -1,6 +1,7 @@
 """Values that leave for the host while a function is differentiated. What comes back from there has lost its gradient.
 
 That is an error only once a gradient reaches it: a value may be logged, compared, or made an index.
+What NumPy computes from an array cannot be followed at all, so reading one gives a warning.
 """
 
 import itertools
@@ -18,6 +19,10 @@ from vkfuse_plan import ops
 from vkfuse_plan.graph import Node
 
 CURE = "keep it a vkfuse array, or read vf.stop_gradient(x) if it is meant as a constant"
+UNSEEN = (
+    "grad: an array that depends on the arguments was read to the host, as by np.asarray(x), ndarray.dot(x) or "
+    f"ndarray += x, and what is computed from it there has no gradient: {CURE}"
+)
 
 
 def _refusal(message: str) -> Rule:
@@ -43,11 +48,13 @@ def note(node: Node, value: object) -> None:
 
 
 def made_from(node: Node, value: Any) -> Node:
-    """`node`, which refuses a gradient if the host's `value`, or the array that this is a view of, was read."""
+    """`node`, which refuses a gradient if the host's `value`, its base or one of its items was read."""
     if not any(tape.reads for tape in tapes.copy()):
         return node
     suspects = [value, value.base] if isinstance(value, np.ndarray) and value.base is not None else [value]
-    cut = [tape for tape in tapes.copy() for x in suspects if (read := tape.reads.get(id(x))) and read() is x]
+    if isinstance(value, list | tuple):
+        flatten(value, suspects)
+    cut = [tape for tape in tapes.copy() if any((read := tape.reads.get(id(x))) and read() is x for x in suspects)]
     if not cut or node.dtype.kind not in "fc" or not node.size:
         return node
     marked, shielded = _tape.marked(node, Origin(ops.CAST, (node,)))

@@ -55,6 +55,10 @@ def _evaluate_captured(roots: Sequence[Node]) -> None:
     session.evaluate([x for x in edge if weights[x] >= _FREE_NODES and history.may_store(x, inputs)])
 
 
+class _CapturesVariable(Exception):
+    """The function uses an array that another thread is differentiating."""
+
+
 class _Traced:
     """One signature of a function."""
 
@@ -88,6 +92,8 @@ class _Traced:
         for memory, (first, *others) in zip(sharing, map(dict.values, sharing.values()), strict=True):
             places[memory] = len(bases)
             bases.append(mutable(wrap(_aliases.alias_of(first).family.node)) if others else first)
+        if _tape.tapes and any(_tape.is_followed(each._node) for each in bases):
+            raise _CapturesVariable
         self._compile([each._node for each in bases])
         self._bases = list(map(self._base_recipe, bases))
         del self._places
@@ -222,7 +228,10 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
             with contextlib.suppress(ArrayLost):
                 result = traced(given, leaves)
                 return result
-        traced = cache[key] = _Traced(function, outline, leaves)
+        try:
+            traced = cache[key] = _Traced(function, outline, leaves)
+        except _CapturesVariable:
+            return function(*args, **kwargs)
         if len(cache) > _MAX_SIGNATURES:
             cache.popitem(last=False)
         result = traced(given, leaves)

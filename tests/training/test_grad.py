@@ -5,6 +5,7 @@ import pickle
 import sys
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from vkfuse_plan import graph
 from vkfuse_plan.graph import Node
 
 pytestmark = [pytest.mark.usefixtures("provider"), pytest.mark.providers("cpu")]
+reads_inside = pytest.mark.filterwarnings("ignore:grad. an array that depends")
 
 X = np.float32([1, -2, 3])
 NAN, INF = np.nan, np.inf
@@ -99,6 +101,7 @@ def test_a_result_that_ignores_the_argument_has_a_gradient_of_zero():
         (lambda: vf.grad(squares, 1)(X), TypeError, "has 1 positional"),
         (lambda: vf.grad(squares, (0, -1))(X), ValueError, "twice"),
         (lambda: vf.grad(X), TypeError, "takes a function"),
+        (lambda: vf.stop_gradient([SimpleNamespace(weight=X)]), TypeError, "not a SimpleNamespace"),
     ],
 )
 def test_bad_calls_raise_at_once(call, error, message):
@@ -127,6 +130,8 @@ def _into_numpy(x):
         (lambda x: x * vf.asarray(x[0].item()), "item"),
         (lambda x: x * x.tolist()[1], "tolist"),
         (lambda x: x * x.tolist(), "tolist"),
+        (lambda x: x * [float(each) for each in x], "float"),
+        (lambda x: x[1:] * vf.asarray(x.tolist()[1:]), "tolist"),
         (lambda x: vf.asarray(np.asarray(x) ** 2), "only through the host"),
         (lambda x: np.float32(float(x[0]) ** 2), "only through the host"),
         (lambda x: vf.quantile(x, x[0] / 2), "q of quantile"),
@@ -220,6 +225,7 @@ def _doubled_slope(x):
     return wrap(with_gradient(x._node, [x._node], lambda grad, out, _: [graph.apply("multiply", grad, 2)]), x)
 
 
+@reads_inside
 def test_a_rule_of_its_own_survives_views_scatters_and_reads():
     def f(x):
         y, z = _doubled_slope(x[::-1]), _doubled_slope(x * 1)
@@ -234,6 +240,7 @@ def test_a_rule_of_its_own_survives_views_scatters_and_reads():
         vf.grad(lambda x: wrap(with_gradient(x.sum()._node, [x._node], lambda grad, *_: [grad])))(X)
 
 
+@reads_inside
 def test_values_can_be_read_inside(capsys):
     def f(x):
         y = x * x
@@ -315,6 +322,7 @@ def test_ten_times_the_steps_cost_ten_times_the_calls():
     assert many[1] < 15 * few[1]  # one more level of concatenation
 
 
+@reads_inside
 def test_other_threads_may_work_for_the_function_or_differentiate_their_own():
     doubled = vf.jit(lambda x: x * 2)
 
@@ -373,3 +381,24 @@ def test_a_bad_index_fails_the_gradient_too():
 def test_float16_sums_of_gradients_are_taken_in_float32():
     x = vf.asarray(normal(5000), np.float16)
     assert_same(vf.grad(lambda bias: (x + bias).sum())(np.float16(0)), np.float16(5000))
+
+
+def test_a_jitted_function_in_another_thread_may_capture_a_variable():
+    def f(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(vf.jit(lambda y: (x * y).sum()), X).result()
+
+    assert_same(vf.grad(f)(X), X)
+
+
+def _added_on_the_host(x):
+    total = np.zeros(3, np.float32)
+    total += x
+    return total
+
+
+@pytest.mark.parametrize("f", [_added_on_the_host, X.dot, np.from_dlpack, lambda x: np.asarray(x) * 2])
+def test_a_path_through_numpy_beside_another_gives_a_warning(f):
+    with pytest.warns(RuntimeWarning, match="grad: .* read to the host") as caught:
+        vf.grad(lambda x: (x + f(x)).sum())(X)
+    assert caught[0].filename == __file__
