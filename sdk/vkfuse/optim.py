@@ -5,12 +5,17 @@ import math
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 import vkfuse as vf
 from vkfuse._array import Array, Like, as_operand, copy_of, wrap
+from vkfuse._autograd import is_numeric
+from vkfuse._live_float import LiveFloat
 from vkfuse._tracing import tracing
 from vkfuse._trees import Outline, flatten, leaves_like, unflatten
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType
+from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node, Unknown
 
 __all__ = ["SGD", "AdamW", "Optimizer"]
@@ -73,6 +78,10 @@ class Optimizer(abc.ABC):
     def _parameters(self, params: Any) -> tuple[Outline, list[Array | None]]:
         leaves: list[Any] = []
         outline = flatten(params, leaves)
+        for leaf in leaves:
+            if not (leaf is None or is_numeric(leaf)):
+                what = f"parameters are arrays in lists, tuples and dicts, not a {type(leaf).__name__}"
+                raise TypeError(f"{type(self).__name__}: {what}")
         arrays = [None if leaf is None else vf.asarray(leaf) for leaf in leaves]
         for x in arrays:
             if x is not None and x.dtype.kind != "f":
@@ -80,6 +89,8 @@ class Optimizer(abc.ABC):
         return outline, arrays
 
     def _beside(self, x: Array, leaf: Any, what: str) -> Array:
+        if isinstance(leaf, Array | np.ndarray | np.generic | complex) and np.iscomplexobj(leaf):
+            raise TypeError(f"{type(self).__name__}: {what} must be real, as the parameters are")
         found = (
             None if leaf is None else vf.asarray(_young(leaf) if type(leaf) is Array else leaf, dtypes.working(x.dtype))
         )
@@ -104,10 +115,17 @@ class Optimizer(abc.ABC):
     def update(self, params: Params, grads: Any, state: State, lr: "Like | None" = None) -> tuple[Params, State]:
         """The new parameters and state, submitted as one plan. `lr` is a number or a 0-d array, for this step only."""
         name, lr = type(self).__name__, self.lr if lr is None else lr
-        if isinstance(lr, Array):
+
+        def checked(rate: Any) -> float:
+            _require(name, float(rate) >= 0, "lr must not be negative", rate)
+            return float(rate)
+
+        if type(lr) is LiveFloat:
+            lr._tracer.step(checked, lr.number)
+        elif isinstance(lr, Array):
             _require(name, not lr.shape and lr.dtype.kind in "iuf", "lr must be one real number", (lr.dtype, lr.shape))
         else:
-            _require(name, (lr := float(lr)) >= 0, "lr must not be negative", lr)  # type: ignore[arg-type]
+            lr = checked(lr)
         outline, arrays = self._parameters(params)
         halves = [x for x in arrays if x is not None and x.dtype == dtypes.FLOAT16]
         keys = {*self._buffers, *["step"] * self._counts_steps, *["rounding"] * bool(halves)}
@@ -223,5 +241,11 @@ class AdamW(Optimizer):
 def _settle_numbers(optimizer: Optimizer, *names: str) -> None:
     """As Python's floats, since one of NumPy's would widen the update to float64."""
     for name in names:
-        object.__setattr__(optimizer, name, value := float(getattr(optimizer, name)))
+        if not is_numeric(given := getattr(optimizer, name)) or np.ndim(given):
+            what = f"{name} must be one number: parameters go to init and update"
+            raise TypeError(f"{type(optimizer).__name__}: {what}")
+        if isinstance(given, LiveFloat):
+            what = f"{name} is fixed, so it cannot come from an argument: pass a changing lr to update"
+            raise TracingError(f"jit: {type(optimizer).__name__}'s {what}")
+        object.__setattr__(optimizer, name, value := float(given))
         _require(type(optimizer).__name__, value >= 0, f"{name} must not be negative", value)

@@ -47,6 +47,9 @@ on_cpu = pytest.mark.providers("cpu")
         ("softmax(x(2, 3), 2)", "out of bounds"),
         ("gelu(x(2), 'erf')", "'none' or 'tanh'"),
         ("dropout(x(2), 1.5)", "between 0 and 1"),
+        ("dropout(x(2), np.array(1.5))", "between 0 and 1"),
+        ("interpolate(x(1, 1, 4, 4), scale_factor=[2])", "one for each"),
+        ("interpolate(x(1, 1, 4, 4), 2, mode='bilinear', antialias=True)", "antialias"),
         ("embedding([0], x(3))", r"\(rows, features\)"),
         ("embedding([0], x(3, 2), 3)", "padding_idx"),
         ("interpolate(x(1, 1, 4, 4))", "either size or scale_factor"),
@@ -66,7 +69,7 @@ on_cpu = pytest.mark.providers("cpu")
 )
 def test_a_wrong_shape_or_option_is_a_value_error(call, message):
     with pytest.raises(ValueError, match=f"^{call.partition('(')[0]}: .*{message}"):
-        eval(call, {"x": x, **vars(nn)})
+        eval(call, {"x": x, "np": np, **vars(nn)})
 
 
 @pytest.mark.parametrize(
@@ -78,6 +81,10 @@ def test_a_wrong_shape_or_option_is_a_value_error(call, message):
         "conv2d(x(1, 1, 4, 4), x(1, 1, 2, 2), stride=1.5)",
         "sigmoid(x(2, dtype=complex))",
         "softmax(x(2, 2), 0, axis=0)",
+        "linear(x(2), None)",
+        "mse_loss(x(2), None)",
+        "scaled_dot_product_attention(x(3, 4), None, x(5, 2))",
+        "batch_norm(x(2, 3), None, None, training=True, momentum=None)",
         "scaled_dot_product_attention(x(3, 4), x(5, 4), x(5, 2), x(3, 5, dtype=int))",
     ],
 )
@@ -147,6 +154,25 @@ def test_batch_norm_returns_new_running_statistics_with_channels_anywhere(provid
     assert_within(nn.batch_norm(images, mean, var, axis=2), (wide(images) - mean) / np.sqrt(wide(var) + 1e-5), 1e-5)
 
 
+@on_cpu
+def test_running_statistics_do_not_keep_earlier_batches_resident(provider):
+    statistics, figures = (vf.zeros(3), vf.ones(3)), []
+    for _ in range(6):
+        y, *statistics = nn.batch_norm(vf.asarray(normal(50, 3)), *statistics, training=True)
+        y.numpy()
+        figures.append([vf.stats()[key] for key in ("resident_bytes", "plans_received")])
+    assert figures[-1][0] <= figures[3][0]
+    assert figures[-1][1] == figures[3][1]
+
+
+@on_cpu
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_python_number_as_target_takes_the_inputs_dtype(provider, dtype):
+    for loss in (nn.mse_loss, vf.jit(nn.mse_loss)):
+        assert_same(loss(vf.ones(3, dtype), 3), dtype(4))
+    assert float(nn.mse_loss(vf.zeros(1, np.float64), 0.1)) == 0.1**2
+
+
 def test_dropout_draws_its_share_and_its_gradient_has_the_same_mask(provider):
     def total(v):
         y = nn.dropout(v, 0.25, rng=vf.random.default_rng(0))
@@ -167,6 +193,8 @@ def test_dropout_at_its_ends_and_under_jit(provider):
     dropped = vf.jit(lambda v, p: nn.dropout(v, p))
     assert (dropped(ones, 0.5).numpy() != dropped(ones, 0.5).numpy()).any()
     assert set(dropped(ones, 0.75).tolist()) == {0, 4}
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        dropped(ones, 1.5)
     weights = nn.scaled_dot_product_attention(vf.zeros((50, 2)), vf.zeros((4, 2)), vf.eye(4), dropout_p=0.5)
     assert set(weights.ravel().tolist()) == {0, 0.5}
 

@@ -2,14 +2,16 @@
 
 import operator
 from collections.abc import Sequence
-from typing import SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from vkfuse._array import Array, Like, as_array, wrap
 from vkfuse._conversion import asarray, leaf_types, on_host
+from vkfuse._live_float import LiveFloat
 from vkfuse._products import as_number, real_dtypes
 from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node, apply
 from vkfuse_plan.layout import Shape
 
@@ -22,9 +24,17 @@ class Operands:
     def __init__(self, name: str, input: Like, **others: "Like | None") -> None:
         self.name = name
         self.input = first = input if type(input) is Array else asarray(input)
-        self.others = {key: as_array(each, first) for key, each in others.items() if each is not None}
-        self.dtype, self.working = real_dtypes(name, first, *self.others.values())
+        numbers = {key: each for key, each in others.items() if type(each) in (int, float, LiveFloat)}
+        arrays = {key: as_array(each, first) for key, each in others.items() if each is not None and key not in numbers}
+        self.dtype, self.working = real_dtypes(name, first, *arrays.values())
+        # Python's numbers are weak, as they are in arithmetic.
+        self.others = arrays | {key: wrap(self.number(key, each), each) for key, each in numbers.items()}
         self.x = graph.cast(first._node, self.working)
+
+    def needed(self, key: str, dtype: DType) -> Node:
+        if key not in self.others:
+            raise TypeError(f"{self.name}: {key} must be an array, not None")
+        return graph.cast(self.others[key]._node, dtype)
 
     def parameter(self, key: str, shape: Shape, laid_out: Shape | None = None) -> Node | None:
         """The parameter in the working dtype, if it was given. It must have `shape`."""
@@ -34,14 +44,24 @@ class Operands:
             raise ValueError(f"{self.name}: {key} has shape {found.shape}, but input {self.x.shape} needs {shape}")
         return graph.cast(found._node if laid_out is None else graph.reshape(found._node, laid_out), self.working)
 
-    def number(self, key: str, value: Like) -> Node:
+    def number(self, key: str, value: "Like | None") -> Node:
+        if value is None:
+            raise TypeError(f"{self.name}: {key} must be a number, not None")
         return as_number(f"{self.name}: {key}", value, self.working)
 
     def share(self, key: str, value: Like) -> Node:
         """A number from 0 to 1."""
-        if isinstance(value, int | float | np.generic) and not 0 <= float(value) <= 1:
-            raise ValueError(f"{self.name}: {key} must lie between 0 and 1, not {value}")
-        return self.number(key, value)
+        node, what = self.number(key, value), f"{self.name}: {key}"
+
+        def check(number: Any) -> None:
+            if not 0 <= float(number) <= 1:
+                raise ValueError(f"{what} must lie between 0 and 1, not {number}")
+
+        if type(value) is LiveFloat:
+            value._tracer.step(check, value.number)
+        elif not isinstance(value, Array):
+            check(value)
+        return node
 
     def result(self, node: Node, *, inplace: bool = False) -> Array:
         y = wrap(graph.cast(node, self.dtype), self.input, *self.others.values())

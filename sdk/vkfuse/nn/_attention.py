@@ -40,7 +40,7 @@ def scaled_dot_product_attention(
 ) -> Array:  # fmt: skip
     """`softmax(query @ key.mT * scale + mask) @ value`. A query that may see no key gives zeros."""
     given = Operands(_NAME, query, key=key, value=value)
-    q, k, v = given.x, *(graph.cast(given.others[each]._node, given.working) for each in ("key", "value"))
+    q, k, v = given.x, given.needed("key", given.working), given.needed("value", given.working)
     shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"
     if min(len(q.shape), len(k.shape), len(v.shape)) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ValueError(f"{_NAME}: {shapes} must be (..., L, E), (..., S, E) and (..., S, V)")

@@ -17,7 +17,7 @@ from vkfuse_plan.plan import Window
 
 def _operands(given: Operands) -> tuple[Node, Node]:
     """A product reads float16 as it is stored, and sums in float32 by itself."""
-    return graph.cast(given.input._node, given.dtype), graph.cast(given.others["weight"]._node, given.dtype)
+    return graph.cast(given.input._node, given.dtype), given.needed("weight", given.dtype)
 
 
 def _biased(given: Operands, product: Node, bias: Node | None, shape: Shape) -> Array:

@@ -29,7 +29,7 @@ def _reduced(given: Operands, losses: Node, reduction: str, counts: Node | None 
 
 def mse_loss(input: Like, target: Like, *, reduction: str = "mean") -> Array:
     given = Operands("mse_loss", input, target=target)
-    x, wanted = given.x, graph.cast(given.others["target"]._node, given.working)
+    x, wanted = given.x, given.needed("target", given.working)
     # (n, 1) against (n,) would compare every prediction with every target.
     if layout.broadcast_shapes(x.shape, wanted.shape) != x.shape:
         raise ValueError(f"mse_loss: target {wanted.shape} must have the shape of input {x.shape}, or broadcast to it")

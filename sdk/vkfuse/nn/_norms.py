@@ -4,6 +4,7 @@ import math
 import operator
 from typing import Literal, SupportsIndex, overload
 
+import vkfuse as vf
 from vkfuse._array import Array, Like
 from vkfuse._indexing import ShapeLike, as_axis, as_shape
 from vkfuse._tape import held, with_gradient
@@ -68,6 +69,10 @@ def group_norm(
     return given.result(graph.reshape(y, shape))
 
 
+def _is_computed(node: Node) -> bool:
+    return bool(graph.peel(node)[0].args)
+
+
 @overload
 def batch_norm(
     input: Like, running_mean: Like, running_var: Like, weight: "Like | None" = None, bias: "Like | None" = None,
@@ -100,6 +105,9 @@ def batch_norm(
     if math.prod(x.shape[each] for each in axes) < 2:
         raise ValueError(f"batch_norm: training needs more than one value for each channel, but input is {x.shape}")
     rate = given.number("momentum", momentum)
+    # Training never reads these. Left lazy, they would keep the input of every earlier step resident.
+    if earlier := [each for each in (running_mean, running_var) if type(each) is Array and _is_computed(each._node)]:
+        vf.eval(*earlier)
 
     def running(old: Node | None, op: str, ddof: float) -> Array:
         new = graph.reduce(op, x, axes, ddof=ddof)

@@ -69,7 +69,9 @@ def _size_and_steps(
     if size is not None or scale_factor is None:
         raise ValueError("interpolate: give either size or scale_factor")
     factors = [float(each) for each in scale_factor] if np.iterable(scale_factor) else [float(scale_factor)] * len(old)
-    if len(factors) != len(old) or not all(1 <= n * factor < math.inf for n, factor in zip(old, factors, strict=True)):
+    if len(factors) != len(old):
+        raise ValueError(f"interpolate: scale_factor {scale_factor} must be a number, or one for each of {old}")
+    if not all(1 <= n * factor < math.inf for n, factor in zip(old, factors, strict=True)):
         raise ValueError(f"interpolate: scale_factor {scale_factor} must leave each of the lengths {old} at least 1")
     new = tuple(math.floor(n * factor) for n, factor in zip(old, factors, strict=True))
     return _size_and_steps(old, new, None, False) if recompute else (new, [1 / factor for factor in factors])
@@ -78,12 +80,15 @@ def _size_and_steps(
 def interpolate(
     input: Like, size: Lengths | None = None, scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest", align_corners: bool | None = None, recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> Array:  # fmt: skip
     """Resizes the axes after batch and channels. Nearest modes keep the dtype."""
     x = asarray(input)
     old = x.shape[2:]
     if mode not in _NEAREST and mode not in _LINEAR:
         raise ValueError(f"interpolate: mode must be one of {', '.join([*_NEAREST, *_LINEAR])}, not {mode!r}")
+    if antialias:
+        raise ValueError("interpolate: antialias must be False: to shrink smoothly, use adaptive_avg_pool2d")
     if not old or 0 in old or len(old) != _LINEAR.get(mode, len(old)):
         axes = f"{_LINEAR[mode]} axes" if mode in _LINEAR else "axes"
         raise ValueError(f"interpolate: for {mode}, input {x.shape} must be batch, channels and {axes} with elements")
