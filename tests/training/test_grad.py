@@ -402,3 +402,11 @@ def test_a_path_through_numpy_beside_another_gives_a_warning(f):
     with pytest.warns(RuntimeWarning, match="grad: .* read to the host") as caught:
         vf.grad(lambda x: (x + f(x)).sum())(X)
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("pick", [lambda x: x, lambda x: x[:1]])
+def test_the_uses_of_a_float16_add_up_in_float32(pick):
+    def f(x):
+        return sum((pick(x) * weight).sum() for weight in (1, 1, 2048, 1, 1))
+
+    assert_same(vf.grad(f)(np.float16([1, 1]))[0], np.float16(2052))

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
-from vkfuse_plan import graph, indexed, layout
+from vkfuse_plan import dtypes, graph, indexed, layout
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout
 
@@ -40,7 +40,9 @@ class _Band(NamedTuple):
 
 
 def _add(first: Node, second: Node) -> Node:
-    return graph.apply("add", first, second)
+    """In the working dtype: in float16, the gradient of a weight that a loop uses would stop growing at 2,048."""
+    dtype = dtypes.working(first.dtype)
+    return graph.apply("add", graph.cast(first, dtype), graph.cast(second, dtype))
 
 
 def _as_band(region: Region, size: int) -> tuple[int, _Band] | None:
@@ -93,6 +95,7 @@ class Total:
         total = self._dense
         if self._regions:
             total = functools.reduce(_add, self._filled() if total is None else [total, *self._filled()])
+        total = total and graph.cast(total, self._dtype)
         if self._scattered:
             address = _flat([graph.cast(x.address, indexed.address_dtype(self._size)) for x in self._scattered])
             values = _flat([each.values for each in self._scattered])
@@ -108,7 +111,8 @@ class Total:
         """Whole arrays whose sum is that of the regions."""
         alone: list[Region] = []
         by_width: defaultdict[int, list[_Band]] = defaultdict(list)
-        for region in map(Region._make, self._regions.items()):
+        for chosen, values in self._regions.items():
+            region = Region(chosen, graph.cast(values, self._dtype))
             if (found := _as_band(region, self._size)) is None:
                 alone.append(region)
             else:
