@@ -1,5 +1,7 @@
 """The convolution kernels, on whole numbers, whose sums are exact in any order."""
 
+import math
+
 import numpy as np
 import pytest
 from support import layers
@@ -8,6 +10,7 @@ from support.oracle import assert_product, assert_same, kinds, normal, read, run
 import vkfuse as vf
 from vkfuse import nn
 from vkfuse._array import wrap
+from vkfuse_plan import graph, ops
 from vkfuse_plan.convolution import convolve
 from vkfuse_plan.plan import Window
 
@@ -80,3 +83,30 @@ def test_images_and_filters_past_one_panel(provider):
     for images, filters in (((2, 8, 260, 250), (3, 8, 3, 3)), ((3, 90, 30, 30), (2, 90, 15, 15))):
         x, w = whole(*images), whole(*filters)
         assert_same(nn.conv2d(x, w, padding=1), layers.conv2d(x, w, padding=1))
+
+
+def _terms(y):
+    """How many elements the convolutions and reductions behind `y` take in."""
+    nodes = graph.toposort([y._node])
+    products = sum(each.size * math.prod(each.args[1].shape[2:]) for each in nodes if each.op == ops.CONVOLUTION)
+    return products + sum(each.args[0].size for each in nodes if each.op in ops.REDUCERS)
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize(
+    ("layer", "most"),
+    [
+        (lambda m, x: m.conv2d(x, whole(4, 2, 8, 8), stride=8), 4),
+        (lambda m, x: m.conv2d(x, whole(4, 1, 4, 3), stride=(2, 1), padding=(3, 1), groups=2), 12),
+        (lambda m, x: m.avg_pool2d(x, 20, divisor_override=1), 2),
+        (lambda m, x: m.avg_pool2d(x, (8, 5), (4, 7), 2, True, divisor_override=1), 3),
+    ],
+)
+def test_a_strided_windows_gradient_costs_no_more_than_the_windows_over_each_element(provider, layer, most):
+    x = whole(2, 2, 25, 27)
+    weights = whole(*layer(nn, x).shape, seed=1)
+    gradient = vf.grad(lambda x: (layer(nn, x) * weights).sum())(x)
+    assert _terms(gradient) < 2 * most * x.size
+    for seed in range(3):  # the layer is linear, and the gradient is its transpose
+        other = whole(*x.shape, seed=seed)
+        assert (wide(gradient.numpy()) * other).sum() == (layer(layers, wide(other)) * weights).sum()

@@ -1,12 +1,14 @@
 """Rules of the matrix product, the convolution and the four fused entry points."""
 
 import math
+from collections.abc import Sequence
 
 from vkfuse._gradients.elementwise import pow_by_base, pow_by_exponent
 from vkfuse._gradients.reductions import centred
 from vkfuse._gradients.terms import Step, Term, call, summed_to, where
 from vkfuse_plan import convolution, formulas, graph, layout
 from vkfuse_plan.graph import Node
+from vkfuse_plan.plan import Window
 
 
 def unstacked(x: Node) -> Node:
@@ -50,9 +52,38 @@ def matmul(grad: Node, step: Step) -> list[Node | None]:
     ]
 
 
+def _spread_by_phase(grad: Node, x: Node, w: Node, windows: Sequence[Window]) -> Node:
+    """The gradient of `x`, if the strides divide the taps. Each place within a stride is a channel with its own taps.
+
+    As a convolution of `grad` spaced out by the strides, all but one term in every stride by stride would be zero.
+    """
+    (down, along), (groups, filters, depth, *taps) = windows, w.shape
+    batch, _, _, height, width = x.shape
+    own_taps = taps[0] // down.stride, taps[1] // along.stride
+    apart = layout.dense((groups, filters, depth, own_taps[0], down.stride, own_taps[1], along.stride))
+    by_phase = graph.view(w, layout.permuted(apart, (0, 1, 2, 4, 6, 3, 5)))
+    rows, columns = -(-(height + down.padding) // down.stride), -(-(width + along.padding) // along.stride)
+    phases = convolution.transposed(
+        grad,
+        graph.reshape(by_phase, (groups, filters, depth * down.stride * along.stride, *own_taps)),
+        [Window(1, 0, 1)] * 2,
+        (rows, columns),
+    )
+    planes = layout.dense((batch * groups * depth, down.stride, along.stride, rows, columns))
+    woven = graph.view(phases, layout.permuted(planes, (0, 3, 1, 4, 2)))
+    padded = Term(woven).reshape(batch, groups, depth, rows * down.stride, columns * along.stride)
+    return padded.part(3, down.padding, down.padding + height).part(4, along.padding, along.padding + width).node
+
+
 def convolved(grad: Node, step: Step) -> tuple[Node, Node]:
-    """The windows come from the step: a result that has been evaluated no longer has them."""
-    return convolution.gradients(grad, Node(step.op, step.args, grad.shape, grad.dtype, step.attr), *step.args)
+    # The windows come from the step: a result that has been evaluated no longer has them.
+    (x, w), windows = step.args, step.attr
+    by_x, by_w = convolution.gradients(grad, Node(step.op, step.args, grad.shape, grad.dtype, windows), x, w)
+    has_phases = any(each.stride > 1 for each in windows) and all(
+        each.dilation == each.spacing == 1 and each.padding >= 0 and taps % each.stride == 0
+        for each, taps in zip(windows, w.shape[3:], strict=True)
+    )
+    return _spread_by_phase(grad, x, w, windows) if has_phases else by_x, by_w
 
 
 def _about_mean(x: Term, weights: Term | None, ddof: float) -> tuple[Term, Term]:

@@ -5,9 +5,10 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, SupportsIndex, overload
+from typing import Any, Literal, NamedTuple, SupportsIndex, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray
@@ -176,6 +177,23 @@ def max_pool2d(
     return wrap(largest, images), wrap(graph.cast(places, dtypes.INT64), images)
 
 
+def _picked_sums(x: Node, axis: int, places: NDArray[Any], is_own: NDArray[Any]) -> Node:
+    """Over the columns of `places`, then the other axes: the sum of what each names along `axis`, where `is_own`."""
+    index = asarray(places.clip(0, x.shape[axis] - 1))._node
+    taken = indexed.gather(graph.move_axis(x, axis, 0), [index], check=False)
+    counts = asarray(is_own.reshape(places.shape + (1,) * (len(x.shape) - 1)))._node
+    return graph.reduce("sum", graph.where(counts, taken, 0), (0,))
+
+
+def _spread_along(pooled: Node, axis: int, sweep: _Sweep) -> Node:
+    """For each element of an axis, the sum of `pooled` over the windows that cover it."""
+    at = np.arange(sweep.length) + sweep.padding
+    windows = np.minimum(at // sweep.stride, sweep.outputs - 1)
+    windows = windows - np.arange(min(-(-sweep.taps // sweep.stride), sweep.outputs))[:, None]
+    covers = (windows >= 0) & (at - windows * sweep.stride < sweep.taps)
+    return graph.move_axis(_picked_sums(pooled, axis, windows, covers), 0, axis)
+
+
 def _window_sums(x: Node, sweeps: Sequence[_Sweep]) -> Node:
     windows, (down, along), planes = _Windows(x, sweeps), sweeps, math.prod(x.shape[:-2])
 
@@ -183,6 +201,9 @@ def _window_sums(x: Node, sweeps: Sequence[_Sweep]) -> Node:
         if down.tiles and along.tiles:
             apart = graph.reshape(g, (planes, down.outputs, 1, along.outputs, 1))
             spread = graph.broadcast_to(apart, (planes, down.outputs, down.taps, along.outputs, along.taps))
+        elif down.taps * along.taps > _FEW_TAPS:  # a convolution would try every tap for every element
+            rank = len(g.shape)
+            spread = _spread_along(_spread_along(g, rank - 1, along), rank - 2, down)
         else:
             spread = convolution.transposed(
                 graph.reshape(g, (planes, 1, 1, down.outputs, along.outputs)),
@@ -226,11 +247,8 @@ def _means_along(x: Node, axis: int, count: int) -> Node:
     n, rank = x.shape[axis], len(x.shape)
     starts, ends = np.arange(count) * n // count, -(-np.arange(1, count + 1) * n // count)
     places = starts + np.arange((ends - starts).max())[:, None]
-    trailing = (1,) * (rank - 1)
-    taken = indexed.gather(graph.move_axis(x, axis, 0), [asarray(places.clip(max=n - 1))._node], check=False)
-    is_own = asarray((places < ends).reshape(places.shape + trailing))._node
-    sizes = asarray((ends - starts).reshape(count, *trailing), x.dtype)._node
-    return graph.move_axis(apply("divide", graph.reduce("sum", graph.where(is_own, taken, 0), (0,)), sizes), 0, axis)
+    sizes = asarray((ends - starts).reshape(count, *[1] * (rank - 1)), x.dtype)._node
+    return graph.move_axis(apply("divide", _picked_sums(x, axis, places, places < ends), sizes), 0, axis)
 
 
 def adaptive_avg_pool2d(input: Like, output_size: SupportsIndex | Sequence[SupportsIndex | None]) -> Array:
