@@ -114,6 +114,20 @@ def test_the_backend_moves_chunks_both_ways():
     assert_same(back, VALUES["x"])
 
 
+def test_dask_makes_our_chunks_when_it_is_asked_to():
+    with dask.config.set({"array.backend": "vkfuse"}):
+        for name, args in {"ones": [(5, 2)], "zeros": [()], "full": [5, 2.5], "arange": [1, 9, 2]}.items():
+            lazy = getattr(da, name)(*args, chunks=2)
+            result = lazy.compute()
+            assert type(lazy._meta) is type(result) is vf.Array
+            assert_same(result, getattr(np, name)(*args))
+        assert type(da.ones_like(da.from_array(VALUES["x"])).compute()) is np.ndarray
+        with pytest.raises(NotImplementedError, match="then call to_backend"):
+            da.random.default_rng(0)
+    for convert in (da.asarray, da.asanyarray):
+        assert type(convert(VALUES["x"], like=vf.empty(0)).compute()) is vf.Array
+
+
 def test_a_token_follows_the_value_and_moves_nothing():
     x = vf.asarray(VALUES["x"])
     before, token = vf.stats(), tokenize(x)

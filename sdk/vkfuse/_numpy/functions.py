@@ -120,4 +120,7 @@ def call_function(function: Function, args: tuple[Any, ...], kwargs: dict[str, A
         return function(*map(_without_values, args), **{key: _without_values(each) for key, each in kwargs.items()})
     lacking = f"numpy.{name}" if ours is None else f"numpy.{name} with these arguments"
     # Unwrapped, it does not come back here for arrays in containers that `through_host` does not open.
-    return through_host(inspect.unwrap(function), args, kwargs, lacking=None if name in _HOSTS_OWN else lacking)
+    result = through_host(inspect.unwrap(function), args, kwargs, lacking=None if name in _HOSTS_OWN else lacking)
+    # `np.asarray(a, like=x)` hands back `a` itself, which `through_host` leaves as it is.
+    is_unconverted = name in _HOSTS_OWN and type(result) is np.ndarray and result.dtype in dtypes.NAMES
+    return vf.asarray(result) if is_unconverted else result

@@ -7,8 +7,9 @@ import math
 import uuid
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.array import backends, dispatch
@@ -75,7 +76,35 @@ def _to_numpy(x: Array, **_: object) -> NDArray[Any]:
     return np.full(x.shape, source.attr, x.dtype) if source.op == ops.CONSTANT else x.numpy()
 
 
+def _filled(name: str) -> Callable[..., da.Array]:
+    """Dask makes each chunk like `meta`, so ours are constants and nothing is uploaded."""
+
+    def create(*args: Any, meta: object = None, **options: Any) -> da.Array:
+        create_any: Callable[..., da.Array] = getattr(backends.array_creation_dispatch.dispatch("numpy"), name)
+        return create_any(*args, meta=vf.empty(0) if meta is None else meta, **options)
+
+    create.__name__ = name  # for Dask's error messages
+    return create
+
+
+def _no_generator(_backend: object) -> NoReturn:
+    raise NotImplementedError(
+        'da.random has no backend "vkfuse": draw with array.backend set to "numpy", then call to_backend("vkfuse")'
+    )
+
+
 class _Backend(backends.ArrayBackendEntrypoint):
+    """For `to_backend`, and for Dask's setting `array.backend`."""
+
+    ones, zeros, empty, full = (staticmethod(_filled(name)) for name in ("ones", "zeros", "empty", "full"))
+    RandomState = default_bit_generator = property(_no_generator)
+
+    @classmethod
+    def arange(cls, *args: Any, **options: Any) -> da.Array:
+        with dask.config.set({"array.backend": "numpy"}):
+            made: da.Array = da.arange(*args, **options)
+        return cls.to_backend(made) if options.get("like") is None else made
+
     @classmethod
     def to_backend_dispatch(cls) -> Callable[..., Array]:
         return vf.asarray

@@ -31,6 +31,12 @@ def _put(undo: contextlib.ExitStack, table: MutableMapping[str, Any], name: str,
     table[name] = value
 
 
+def _shares_its_process(worker: Worker) -> bool:
+    """With the client or another worker. A process has one daemon."""
+    others = [each for each in Worker._instances if each is not worker and each.status != Status.closed]
+    return worker.nanny is None and (worker.address.startswith("inproc") or bool(others))
+
+
 class Daemons(WorkerPlugin):
     """`client.register_plugin(Daemons())` spreads each machine's workers over its GPUs, one daemon for each.
 
@@ -55,7 +61,7 @@ class Daemons(WorkerPlugin):
         self._undo = undo = contextlib.ExitStack()
         before = load_settings()
         choices = await asyncio.to_thread(_placement.choices, before, self._runtime_dirs, self._devices)
-        if len(choices) > 1 and worker.nanny is None and worker.address.startswith("inproc"):
+        if len(choices) > 1 and _shares_its_process(worker):
             raise ValueError(f"Daemons: {len(choices)} daemons need workers that are processes: use processes=True")
         seat, lock = _placement.take_seat(self._cluster)
         undo.enter_context(lock)
