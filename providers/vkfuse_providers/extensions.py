@@ -27,6 +27,13 @@ class Prepared(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+def checked_task(task: object, group: plan.Group, owner: str) -> Task[Any]:
+    if not callable(task):
+        cure = "return a task, or raise Declined"
+        raise PluginError(f"{ENTRY_POINTS.get(group.kind, group.kind)} of {owner} returned {task!r}: {cure}")
+    return task
+
+
 @dataclass(frozen=True)
 class Extensions:
     """Each replacement and operation comes after the name of its plugin. Replacements are asked in order."""
@@ -58,7 +65,7 @@ class Extensions:
     def prepare_own(self, provider: Provider[Any], group: plan.Group) -> Prepared:
         """As if nothing were replaced."""
         if not (isinstance(group, plan.CustomGroup) and provider.name == HOST):
-            return Prepared(provider.prepare(group))
+            return Prepared(checked_task(provider.prepare(group), group, f"provider {provider.name}"))
         from vkfuse_providers.arrays import Array, Operands, numpy_task
 
         plugin, operation = self.operations[group.name]
@@ -81,8 +88,7 @@ class Extensions:
                 except SystemExit as error:  # it would end the daemon
                     raise PluginError(f"{each.entry_point} of plugin {plugin} raised {error!r}") from None
                 else:
-                    if not callable(task):
-                        raise PluginError(f"{each.entry_point} of plugin {plugin} returned {task!r}, which is no task")
+                    task = checked_task(task, group, f"plugin {plugin}")
                     return Prepared(task, plugin, (f"the {each.entry_point} of plugin {plugin}", *declined))
         try:
             own = self.prepare_own(provider, group)

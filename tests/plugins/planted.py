@@ -178,6 +178,43 @@ class IgnoresStart(Sound):
         return super().download(buffer, 0, out)
 
 
+class JoinsColumns(Sound):
+    def check_array(self, slot):
+        pass
+
+    def concat(self, group):
+        def compute(operands):
+            parts = [operands.load(part.load, part.shape) for part in group.parts]
+            return [np.concatenate([x.reshape(x.shape[0], -1).T.ravel() for x in parts]).reshape(group.shape[::-1]).T]
+
+        return self.task(group, compute)
+
+
+class ReturnsNoSteps(Sound):
+    def task(self, group, compute):
+        return lambda *_: None
+
+
+class ReturnsNoTask(Sound):
+    def task(self, group, compute):
+        return NotImplemented
+
+
+class AnswersFalse(Sound):
+    def check_array(self, slot):
+        return slot.dtype == "float32"
+
+
+class CountsInText(Sound):
+    def counters(self):
+        return {"driver": "1.2"}
+
+
+class TakesAnyOperation(Sound):
+    def custom(self, group):
+        return self.task(group, lambda operands: [2 * operands.load(group.operands[0].load, group.shape)])
+
+
 def device(kind, name):
     return plugin(vkfuse_provider=ProviderInfo(name, -1, lambda *_: kind()))
 
@@ -211,10 +248,11 @@ def _sort_in_glsl(provider, group):
     """Right if the rows are in order already. For indices it does not compile."""
     from vkfuse_providers.gpu.extension import glsl_task
 
-    value = "nonesuch" if group.gives_indices else "read_x(i)"
+    value = "nonesuch" if group.gives_indices else "read_x(i) * two * minus_half * -float(one)"
     glsl = f"void run(uint i) {{\n if (gl_LocalInvocationID.x == 0u) write_y(i, {value});\n}}"
     size = group.results()[0].size
-    return glsl_task(provider, group, glsl, reads={"x": (group.x, group.shape)}, writes=["y"], workgroups=size)
+    reads, numbers = {"x": (group.x, group.shape)}, {"two": 2.0, "minus_half": np.float32(-0.5), "one": np.int64(1)}
+    return glsl_task(provider, group, glsl, reads=reads, writes=["y"], numbers=numbers, workgroups=np.int64(size))
 
 
 def same_type(x, **_options):

@@ -4,25 +4,27 @@ import contextlib
 import re
 from pathlib import Path
 
+import numpy as np
 import planted
 import pytest
 from support.daemons import vkfuse, with_plugins
 
 from vkfuse_providers import conformance
-from vkfuse_providers.spec import ENTRY_POINTS
+from vkfuse_providers.spec import ENTRY_POINTS, Example, OperationInfo
 
 
-def first_failure(kind, *only):
+def first_failure(kind, *only, **operations):
     with contextlib.closing(kind()) as provider:
         provider.name = "planted"
-        failures = (each for each in conformance.check_provider(provider, only) if each.verdict == "FAILED")
+        outcomes = conformance.check_provider(provider, only, operations)
+        failures = (each for each in outcomes if each.verdict == "FAILED")
         with contextlib.closing(failures):
             return next((f"{each.subject}: {each.case}: {each.detail}" for each in failures), None)
 
 
 def passed(done):
     assert done.returncode == 0, done.stdout + done.stderr
-    return set(re.findall(r"^  (\w+) +\d+ passed$", done.stdout, re.MULTILINE))
+    return set(re.findall(r"^  (\w+) +\d+ passed$", done.stdout, re.MULTILINE)) - {"counters"}
 
 
 def test_the_cpu_provider_passes_a_case_for_every_entry_point():
@@ -59,6 +61,10 @@ def test_a_provider_at_the_edge_of_the_tolerances_passes():
         (planted.LosesPages, r"leaks: allocate and free: each round leaks [\d,]+ resident bytes"),
         (planted.Overruns, r"wrote past its outputs"),
         (planted.Varies, r"two runs on the same values gave different bits"),
+        (planted.ReturnsNoSteps, r"returned None in place of steps"),
+        (planted.ReturnsNoTask, r"returned NotImplemented: return a task, or raise Declined"),
+        (planted.AnswersFalse, r"check_array returned False"),
+        (planted.CountsInText, r"counters must give a dict of Python's ints"),
         (planted.IgnoresStart, r"transfers: parts: .* at 16 came back changed"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -66,6 +72,25 @@ def test_a_provider_at_the_edge_of_the_tolerances_passes():
 def test_a_planted_fault_is_caught(kind, finding):
     is_in_sums = "total" in vars(kind) or kind is planted.DeclinesAll
     assert re.search(finding, first_failure(kind, "fused_reduction" if is_in_sums else "fused_elementwise") or "")
+
+
+def test_a_field_that_is_taken_for_granted_is_caught():
+    assert first_failure(planted.JoinsColumns, "concat").startswith("concat: bytes, on the first axis")
+
+
+def doubling(*examples):
+    return OperationInfo("double", planted.same_type, lambda x: 2 * x, lambda: examples)
+
+
+def test_code_for_one_operation_must_decline_the_others():
+    operations = {"broken": doubling(None), "double": doubling(Example([np.ones(3, np.float32)]))}
+    assert first_failure(planted.TakesAnyOperation, "custom", **operations).startswith("custom: another name")
+
+
+@pytest.mark.parametrize("example", [Example(np.ones((2, 3))), Example([[1.0]]), Example([np.ones(0)]), [np.ones(3)]])
+def test_a_malformed_example_is_explained(example):
+    (outcome,) = conformance.check_operation(None, "mine", doubling(example))
+    assert outcome.detail.startswith("`examples` must give a list of Example([array, ...]")
 
 
 @pytest.mark.parametrize(

@@ -32,11 +32,14 @@ def _examine(info: ProviderInfo, settings: Settings, answers: Connection) -> Non
     except (Unavailable, Error) as error:
         answers.send([("cannot start", str(error))])
         return
-    dtypes = []
-    for dtype in DTYPES:
-        with contextlib.suppress(Declined):
-            provider.check_array(Slot(dtype, 1))
-            dtypes.append(dtype)
+    dtypes: list[str] = []
+    try:
+        for dtype in DTYPES:
+            with contextlib.suppress(Declined):
+                provider.check_array(Slot(dtype, 1))
+                dtypes.append(dtype)
+    except Exception as error:  # noqa: BLE001 - it is the finding
+        dtypes = [f"check_array raised {error!r}, and may raise only Declined"]
     entry_points = ", ".join(provider.entry_points()) or "none"
     answers.send([("device", provider.device), ("entry points", entry_points), ("dtypes", ", ".join(dtypes) or "none")])
 

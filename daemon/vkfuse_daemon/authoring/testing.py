@@ -36,13 +36,16 @@ def _find(name: str, installed: Installed) -> Plugin:
 def _parts(
     plugin: Plugin, installed: Installed, settings: Settings, only: Collection[str], on: Collection[str]
 ) -> Iterator[tuple[str, Iterable[Outcome]]]:
+    operations = {name: operation for name, (_, operation) in installed.extensions.operations.items()}
     if plugin.provider is not None:
         with contextlib.closing(open_named(plugin.provider.name, installed, settings)) as provider:
-            yield f"provider {provider.name} on {provider.device}", conformance.check_provider(provider, only)
+            yield (
+                f"provider {provider.name} on {provider.device}",
+                conformance.check_provider(provider, only, operations),
+            )
     for operation in plugin.operations if "custom" in only or not only else ():
         with contextlib.closing(open_named(HOST, installed, settings)) as host:
             yield f"operation {operation.name}", conformance.check_operation(host, plugin.name, operation)
-    operations = {name: operation for name, (_, operation) in installed.extensions.operations.items()}
     for each in (each for each in plugin.replacements if each.entry_point in only or not only):
         was_tried = False
         for name in (name for name in each.providers if name in on or not on):
@@ -82,8 +85,10 @@ def test(name: str, settings: Settings, only: Collection[str], on: Collection[st
         for title, outcomes in _parts(plugin, installed, settings, only, on):
             print(title, flush=True)
             total += _report(outcomes, verbose=verbose)
-    except (Unavailable, DeviceLost) as error:
+    except Unavailable as error:
         raise Error(str(error)) from None
+    except DeviceLost as error:
+        raise Error(f"the device was lost while {plugin.name} was tested: {error}") from None
     finally:
         faulthandler.cancel_dump_traceback_later()
     summary = f"{total['passed']} passed, {total['declined']} declined, {total['FAILED']} failed"

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
@@ -49,6 +49,9 @@ class Bench:
             provider.collect()
 
     def _turns(self, steps: Steps) -> Iterator[None]:
+        if not isinstance(steps, Iterable):
+            raise Fault(f"it returned {steps!r} in place of steps: return (), or yield as a generator")
+
         def delegated() -> Any:
             yield from steps
 

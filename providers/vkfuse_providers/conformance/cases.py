@@ -1,4 +1,7 @@
-"""What the kit computes. Each case is a graph, which the planner turns into groups as it would a user's."""
+"""What the kit computes. Each case is a graph, which the planner turns into groups as it would a user's.
+
+Each field of a group takes at least two values, or code that passes over it would conform.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -71,17 +74,17 @@ def _elementwise() -> Iterator[Case]:
 
 
 def _reductions() -> Iterator[Case]:
-    def each_of(names: str, x: Node, axes: tuple[int, ...]) -> dict[str, Node]:
-        return {name: reduce(name, x, axes, ddof=name.endswith("var")) for name in names.split()}
+    def each_of(names: str, x: Node, axes: tuple[int, ...], ddof: float = 1) -> dict[str, Node]:
+        return {name: reduce(name, x, axes, ddof=ddof * name.endswith("var")) for name in names.split()}
 
     ties = given(with_holes(normal(37, 301).round(1)))
     yield Case("moments of rows with NaN", each_of("sum mean var nanvar", ties, (1,)))
     yield Case("extremes of rows with NaN and ties", each_of("min max nanmin nanmax argmin argmax", ties, (1,)))
-    yield Case("a small spread about 5000", each_of("sum mean var nanvar", given(normal(3001, 5) + 5000), (0,)))
+    yield Case("a small spread about 5000", each_of("sum mean var nanvar", given(normal(3001, 5) + 5000), (0,), 0))
     yield Case("300,001 tenths", each_of("sum", given(np.full((300_001, 2), 0.1, np.float32)), (0,)))
     yield Case("integers", each_of("sum prod max argmin", scattered(normal(7, 9, 11, dtype="int64") | 1), (0, 2)))
     yield Case("any and all", each_of("min max", given(normal(99, 3, dtype="bool")), (1,)))
-    yield Case("float64", each_of("sum var prod", given(normal(5, 99, dtype="float64")), (1,)))
+    yield Case("float64", each_of("sum var prod", given(normal(5, 99, dtype="float64")), (1,), 2.5))
     x = scattered(normal(41, 43))
     norm = apply("sqrt", apply("add", reduce("sum", apply("multiply", x, given(normal(43))), (0, 1)), 1e4))
     yield _one("arithmetic before and after", norm)
@@ -92,6 +95,9 @@ def _rows() -> Iterator[Case]:
     weights = apply("exp", apply("subtract", x, reduce("max", x, (1,), keepdims=True)))
     total = reduce("sum", weights, (1,), keepdims=True)
     yield Case("softmax", {"shares": apply("divide", weights, total), "totals": apply("log", total)})
+    x = given(normal(70, 5, 3, 9, dtype="float64"))
+    spread = apply("add", reduce("max", x, (2, 3), keepdims=True), reduce("mean", x, (2, 3), keepdims=True))
+    yield _one("rows of two axes", apply("multiply", x, spread))
 
 
 def _products() -> Iterator[Case]:
@@ -100,6 +106,7 @@ def _products() -> Iterator[Case]:
 
     yield _one("odd sizes", product(67, 129, 45))
     yield _one("one by one", product(1, 1, 1))
+    yield _one("stacks that broadcast", graph.matmul(given(normal(2, 1, 3, 4)), given(normal(3, 4, 5))))
     yield _one("integers", product(9, 17, 5, "int32"))
     yield _one("float16", product(9, 301, 5, "float16"))
     yield _one("float64", product(9, 17, 5, "float64"))
@@ -110,21 +117,25 @@ def _products() -> Iterator[Case]:
     x, w = scattered(normal(2, 2, 3, 11, 13)), given(normal(2, 5, 3, 3, 2))
     convolved = convolution.convolve(x, w, [Window(2, 1, 1), Window(1, 2, 3, 2)], (6, 26))
     yield _one("uneven windows and a bias", apply("maximum", apply("add", convolved, given(normal(2, 5, 1, 1))), 0))
+    x, w = given(normal(1, 1, 2, 7, 9, dtype="float64")), scattered(normal(1, 3, 2, 2, 3, dtype="float64"))
+    yield _one("other windows", convolution.convolve(x, w, [Window(1, -1, 2, 3), Window(3, 0, 1)], (15, 3)))
 
 
 def _patterns() -> Iterator[Case]:
-    def covariance(policy: str, *args: Node) -> Node:
-        return Node(ops.COVARIANCE, args, args[0].shape[1:] * 2, FLOAT32, (1.0, policy))
+    def covariance(policy: str, *args: Node, ddof: float = 1.0, dtype: DTypeName = "float32") -> Node:
+        return Node(ops.COVARIANCE, args, args[0].shape[1:] * 2, DTYPES[dtype], (ddof, policy))
 
     def normalized(x: Node, axes: tuple[int, ...], **numbers: float | Node) -> Node:
         args = (x, *(graph.cast(each, FLOAT32) for each in numbers.values()))
         return Node(ops.IMAGE_NORMALIZE, args, x.shape, FLOAT32, (axes, tuple(numbers)))
 
     yield _one("columns far from zero", covariance("propagate", scattered(normal(501, 19) + 1000)))
+    integers = given(normal(33, 3, dtype="int32"))
+    yield _one("integers, with ddof 0", covariance("propagate", integers, ddof=0.0, dtype="float64"))
     gaps = normal(101, 7)
     gaps[::9, 2] = gaps[::7, 5] = np.nan
     yield _one("weights and omitted rows", covariance("omit", given(gaps), given(abs(normal(101)) + 1)))
-    yield _one("pairs with gaps", covariance("pairwise", given(gaps)))
+    yield _one("pairs with gaps", covariance("pairwise", given(gaps), ddof=2.0))
     usual = {"eps": 1e-6, "gain": 0.5, "bias": -2.0}
     images = with_holes(normal(300, 19 * 23) * 3 + 100).reshape(300, 19, 23)
     yield _one("small images with NaN", normalized(given(images), (1, 2), **usual))
@@ -134,8 +145,12 @@ def _patterns() -> Iterator[Case]:
         "channels last, with gamma",
         normalized(given(normal(2, 31, 29, 3)), (1, 2), **usual | {"bias": 1.0, "gamma": 2.2}),
     )
-    a, b = scattered(normal(45, 45)), given(normal(45, 7))
-    yield _one("a strided step", Node(ops.POWER_STEP, (a, b, graph.constant(0.5, FLOAT32)), (45, 7), FLOAT32))
+    yield _one("columns in float64, without numbers", Node(
+        ops.IMAGE_NORMALIZE, (given(normal(9, 4, dtype="float64")),), (9, 4), DTYPES["float64"], ((0,), ())
+    ))  # fmt: skip
+    a, b = scattered(normal(45, 45)), scattered(normal(45, 7))
+    step = scattered(normal(39, 45)), b, graph.constant(0.5, FLOAT32)
+    yield _one("a strided step", Node(ops.POWER_STEP, step, (39, 7), FLOAT32))
     yield _one("a matrix that is not symmetric", Node(ops.EXPLAINED_VARIANCE, (b, a), (7,), FLOAT32))
 
 
@@ -143,21 +158,28 @@ def _moves() -> Iterator[Case]:
     region = layout.strided((4, 5), (-22, 2), 78)
     yield _one(
         "a region of bytes",
-        graph.assign(given(normal(9, 11, dtype="int8")), region, scattered(normal(4, 5, dtype="int8"))),
+        graph.assign(scattered(normal(9, 11, dtype="int8")), region, scattered(normal(4, 5, dtype="int8"))),
     )
     yield _one("strided parts", graph.concat([given(normal(5, 3)), scattered(normal(5, 7)), given(normal(5, 1))], 1))
+    yield _one("bytes, on the first axis", graph.concat([given(normal(n, 3, 5, dtype="uint8")) for n in (3, 2)], 0))
     yield _one("long running sums", graph.scan("sum", given(normal(2, 50_001) + 1), 1))
     yield _one("running maxima down columns", graph.scan("max", scattered(with_holes(normal(33, 9))), 0))
+    yield _one("running minima", graph.scan("min", given(normal(3, 9, 5)), 1))
+    yield _one("running products of integers", graph.scan("prod", given(normal(3, 5, 19, dtype="int64") | 1), 2))
     addresses = given(normal(999, dtype="int32") + 50)
-    for combine in ("set", "add"):
-        yield _one(
-            f"repeated and stray addresses, {combine}",
-            indexed.put(given(normal(100)), addresses, given(normal(999)), combine),
-        )
+    values = scattered(normal(10, 10, dtype="int16")), addresses, given(normal(999, dtype="int16"))
+    yield _one("repeated and stray addresses, set", indexed.put(*values, "set"))
+    yield _one(
+        "repeated and stray addresses, add", indexed.put(given(normal(100)), addresses, given(normal(999)), "add")
+    )
     ties = with_holes(normal(5, 3001).round(1))
     yield _one("NaN and both zeros", ordering.sort(given(ties), 1))
     yield _one("ties, descending", ordering.argsort(scattered(ties[:, :99]), 1, descending=True))
     yield _one("the top five", Node(ops.SORT, (given(ties),), (5, 5), DTYPES["int64"], ("largest", True)))
+    yield _one("a stack of integers", ordering.sort(given(normal(2, 3, 17, dtype="int32")), 2, descending=True))
+    square = scattered(normal(5, 5, dtype="float64") + 9 * np.eye(5))
+    yield _one("two operands", routines.linalg("solve", square, given(normal(5, 2, dtype="float64")))[0])
+    yield _one("an inverse FFT", routines.fft("irfft", given(normal(3, 9, dtype="complex64")), 1, 13, "forward"))
     yield _one("singular values", routines.linalg("svdvals", scattered(normal(2, 7, 5)))[0])
     yield _one("an FFT", routines.fft("rfft", given(normal(3, 30)), 1, 32, "ortho"))
 

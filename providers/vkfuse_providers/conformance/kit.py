@@ -1,13 +1,17 @@
 """Offering the cases to a provider, a replacement or an operation, and judging what comes back."""
 
+import contextlib
 import functools
+import itertools
+import reprlib
 import textwrap
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
+from msgspec.structs import replace
 
 from vkfuse_plan import custom, lowering, ops, plan
 from vkfuse_plan.describe import describe
@@ -20,7 +24,7 @@ from vkfuse_providers.conformance.bench import Bench, Fault, Run
 from vkfuse_providers.conformance.cases import Case, cases
 from vkfuse_providers.conformance.inputs import given, normal, scattered
 from vkfuse_providers.conformance.leaks import check_leaks
-from vkfuse_providers.extensions import Extensions
+from vkfuse_providers.extensions import Extensions, checked_task
 from vkfuse_providers.oracle import Values
 from vkfuse_providers.spec import (
     ENTRY_POINTS,
@@ -40,20 +44,25 @@ _PARTS = {"fused_elementwise", "fused_reduction", "matmul_epilogue"}
 
 
 class Outcome(NamedTuple):
-    # An entry point, "transfers" or "leaks".
+    # An entry point, "transfers", "leaks" or "counters".
     subject: str
     case: str
     verdict: Literal["passed", "declined", "FAILED"]
     detail: str = ""
 
 
+def _failure(subject: str, case: str, error: BaseException) -> Outcome:
+    if isinstance(error, Declined):
+        return Outcome(subject, case, "FAILED", f"only an entry point or check_array may decline, not a task: {error}")
+    trace = "".join(traceback.format_exception(error, limit=-3)).rstrip()
+    return Outcome(subject, case, "FAILED", str(error) if isinstance(error, Fault | PluginError) else trace)
+
+
 def _attempt(subject: str, case: str, check: Callable[[], object]) -> Outcome:
     try:
         check()
-    except (Fault, PluginError) as fault:
-        return Outcome(subject, case, "FAILED", str(fault))
-    except (Exception, SystemExit):  # noqa: BLE001 - it is the finding
-        return Outcome(subject, case, "FAILED", traceback.format_exc(limit=-3).rstrip())
+    except (Exception, SystemExit) as error:  # noqa: BLE001 - it is the finding
+        return _failure(subject, case, error)
     return Outcome(subject, case, "passed")
 
 
@@ -112,16 +121,25 @@ class _Trials:
         )
 
     def _offer(self, case: str, run: Run, names: list[str]) -> Outcome:
-        subject, tasks = ENTRY_POINTS[run.group.kind], []
+        subject, check_array = (
+            ENTRY_POINTS[run.group.kind],
+            cast(Callable[..., object], self.bench.provider.check_array),
+        )
         try:
             for slot in (*(plan.Slot(NAMES[x.dtype], x.size) for x in run.inputs), *run.group.results()):
-                self.bench.provider.check_array(slot)
-            tasks.append(self.prepare(run.group))
+                if check_array(slot) is False:
+                    raise Fault("check_array returned False, which the daemon passes over: raise Declined")
+            task = checked_task(self.prepare(run.group), run.group, "the plugin")
         except Declined as reason:
             return Outcome(subject, case, "declined", str(reason))
-        except (Exception, SystemExit):  # noqa: BLE001 - it is the finding
-            return Outcome(subject, case, "FAILED", traceback.format_exc(limit=-3).rstrip())
-        return _attempt(subject, case, lambda: self._check(tasks[0], run, names))
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - it is the finding
+            return _failure(subject, case, error)
+        return _attempt(subject, case, lambda: self._check(task, run, names))
+
+    def _check_declines_a_stranger(self, group: plan.CustomGroup) -> None:
+        with contextlib.suppress(Declined):
+            self.prepare(replace(group, name="an operation of another plugin"))
+            raise Fault("it took an operation that it cannot know: raise Declined unless group.name is one of yours")
 
     def _calls(
         self, case: str, calls: Iterable[plan.Call], inputs: Iterable[Values], scalars: Any, names: Mapping[int, str]
@@ -161,6 +179,12 @@ class _Trials:
             work = functools.partial(self.bench.results, task, run)
             yield _attempt("leaks", name, functools.partial(check_leaks, self.bench, work))
 
+    def of_strangers(self) -> Iterator[Outcome]:
+        """Code for `custom` is offered every plugin's operations, also those that are installed after it."""
+        for _, run in self._samples.values():
+            if isinstance(run.group, plan.CustomGroup):
+                yield _attempt("custom", "another name", functools.partial(self._check_declines_a_stranger, run.group))
+
 
 def _demanding(subject: str, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
     has_run = False
@@ -171,8 +195,16 @@ def _demanding(subject: str, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
         yield Outcome(subject, "any case at all", "FAILED", "it took no case, so nothing shows that it works")
 
 
-def check_provider(provider: Provider[Any], only: Collection[str] = ()) -> Iterator[Outcome]:
-    """`only` keeps to some entry points."""
+def _check_counters(provider: Provider[Any]) -> None:
+    counters = provider.counters()
+    if not isinstance(counters, dict) or any(type(x) is not str or type(n) is not int for x, n in counters.items()):
+        raise Fault(f"counters must give a dict of Python's ints by name, not {counters!r}")
+
+
+def check_provider(
+    provider: Provider[Any], only: Collection[str] = (), operations: Mapping[str, OperationInfo] = {}
+) -> Iterator[Outcome]:
+    """`only` keeps to some entry points. If it implements `custom`, that is offered the examples of `operations`."""
     bench, large = Bench(provider), [normal(1 << 20)]
 
     def hold() -> None:
@@ -181,10 +213,14 @@ def check_provider(provider: Provider[Any], only: Collection[str] = ()) -> Itera
 
     for check in (transfers.whole_arrays, transfers.parts, transfers.reused_memory, transfers.shared_memory):
         yield _attempt("transfers", check.__name__.replace("_", " "), functools.partial(check, bench))
+    yield _attempt("counters", "their types", lambda: _check_counters(provider))
     yield _attempt("leaks", "allocate and free", lambda: check_leaks(bench, hold))
     yield _attempt("leaks", "shared memory", lambda: check_leaks(bench, lambda: transfers.shared_memory(bench)))
     wanted = [name for name in provider.entry_points() if name in only or not only]
-    yield from _demanding("entry points", _Trials(bench, provider.prepare, wanted).of_cases(cases()))
+    trials = _Trials(bench, provider.prepare, wanted, operations)
+    chosen = itertools.chain(cases(), _sound_examples(operations) if "custom" in wanted else ())
+    yield from _demanding("entry points", trials.of_cases(chosen))
+    yield from trials.of_strangers()
 
 
 @dataclass(frozen=True)
@@ -194,12 +230,25 @@ class _Use:
 
 
 def _examples(operation: OperationInfo) -> Iterator[Case]:
-    for number, (arrays, keywords) in enumerate(operation.examples(), 1):
+    for number, example in enumerate(operation.examples(), 1):
+        match example:
+            case ([*arrays], {**keywords}) if all(isinstance(x, np.ndarray | np.generic) and x.size for x in arrays):
+                pass
+            case _:
+                form = "a list of Example([array, ...], {option: value}), with NumPy arrays that are not empty"
+                raise Fault(f"`examples` must give {form}, and number {number} is {reprlib.repr(example)}")
         options, types = custom.checked_options(operation.name, keywords), [ArrayType(x.shape, x.dtype) for x in arrays]
         result = custom.result_type(operation.name, operation.shape, types, options)
         for how, leaf in (("", given), (", strided", scattered)):
             node = Node(ops.CUSTOM, tuple(map(leaf, arrays)), *result, _Use(operation.name, options))
             yield Case(f"example {number} of {operation.name}{how}", {"the result": node})
+
+
+def _sound_examples(operations: Mapping[str, OperationInfo]) -> Iterator[Case]:
+    """Examples that cannot be made are a finding of `check_operation`, and may be another plugin's."""
+    for operation in operations.values():
+        with contextlib.suppress(Exception, SystemExit):
+            yield from _examples(operation)
 
 
 def check_operation(host: Provider[Any], plugin: str, operation: OperationInfo) -> Iterator[Outcome]:
@@ -220,6 +269,7 @@ def check_replacement(
 ) -> Iterator[Outcome]:
     """Code for `custom` is offered the examples of all `operations`, and held to their NumPy code."""
     name = replacement.entry_point
-    chosen = (case for each in operations.values() for case in _examples(each)) if name == "custom" else cases()
+    chosen = _sound_examples(operations) if name == "custom" else cases()
     trials = _Trials(Bench(provider), functools.partial(replacement.prepare, provider), [name], operations)
-    return _demanding(name, trials.of_cases(chosen))
+    yield from _demanding(name, trials.of_cases(chosen))
+    yield from trials.of_strangers()

@@ -3,9 +3,12 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from vkfuse_plan import layout, plan
+from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu import operations
 from vkfuse_providers.gpu.codegen import Source
@@ -17,6 +20,8 @@ from vkfuse_providers.gpu.routine import Routine
 from vkfuse_providers.spec import Declined, PluginError, Provider, Task
 
 __all__ = ["THREADS", "glsl_task"]
+
+_Given: TypeAlias = plan.Number | int | float | np.integer[Any] | np.floating[Any]
 
 
 def _word(source: Source, value: int) -> str:
@@ -39,12 +44,22 @@ def _reader(source: Source, name: str, load: plan.Load, shape: Shape) -> str:
     return f"{operations.TYPES[load.dtype]} read_{name}(uint index) {{ {' '.join(lines)} }}"
 
 
-def _number(source: Source, name: str, number: plan.Number | int) -> tuple[str, str]:
-    """Its type and its value."""
-    if isinstance(number, int):
+def _as_step(name: str, number: _Given) -> plan.Number:
+    if isinstance(number, int | np.integer):
         if not 0 <= number < 1 << 32:
             raise Declined(f"{name} = {number} does not fit in a uint")
-        return "uint", _word(source, number)
+        return plan.Constant("uint32", np.uint32(number).tobytes())
+    if isinstance(number, float | np.floating):
+        with np.errstate(over="ignore"):
+            value = number if isinstance(number, np.floating) else np.float32(number)
+        return plan.Constant(NAMES[value.dtype], value.tobytes())
+    if not isinstance(number, plan.Number):
+        raise PluginError(f"glsl_task: {name} must be an int, a float or one of the group's numbers, not {number!r}")
+    return number
+
+
+def _number(source: Source, number: plan.Number) -> tuple[str, str]:
+    """Its type and its value."""
     if isinstance(number, plan.Load):
         return operations.TYPES[number.dtype], _read(source, number, _word(source, number.offset))
     bits = source.number(number.index if isinstance(number, plan.Scalar) else number.value)
@@ -58,27 +73,34 @@ def glsl_task(
     *,
     reads: Mapping[str, tuple[plan.Load, Shape]],
     writes: Sequence[str],
-    numbers: Mapping[str, plan.Number | int] = {},
+    numbers: Mapping[str, _Given] = {},
     workgroups: int,
 ) -> Task[Any]:
     """A task that calls `void run(uint workgroup)` of `glsl` in each of `workgroups`, of `THREADS` threads each.
 
     For each name `x` in `reads`, `read_x(i)` gives element `i` of that operand in C order, whatever its strides. For
     each name `y` in `writes`, one for each of the group's results, `write_y(i, value)` stores one. Each of `numbers`
-    is a global variable, a uint if it is an int. None of their values is compiled in, so new ones reuse the shader.
+    is a global variable: a uint for an int, a float for Python's float, and otherwise of its own dtype. None of their
+    values is compiled in, so new ones reuse the shader.
     """
     if not isinstance(provider, GpuProvider):
         raise Declined(f"{provider.name} does not run GLSL")
     results = group.results()
-    if len(writes) != len(results) or workgroups < 1:
-        raise PluginError(f"glsl_task: the group needs {len(results)} names in `writes`, and at least one workgroup")
+    if len(writes) != len(results):
+        raise PluginError(f"glsl_task: `writes` must be a list of {len(results)} names, not {writes!r}")
+    if not isinstance(workgroups, int | np.integer) or workgroups < 1:
+        raise PluginError(f"glsl_task: `workgroups` must be a whole number from 1 on, not {workgroups!r}")
+    for name, read in reads.items():
+        if not (isinstance(read, Sequence) and len(read) == 2 and isinstance(read[0], plan.Load)):
+            raise PluginError(f"glsl_task: {name} in `reads` must be a pair of a Load and its shape, not {read!r}")
     for name in (*reads, *writes, *numbers):
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
             raise PluginError(f"glsl_task: {name!r} cannot be a name in GLSL")
     program = Program.for_group(provider._machine, group)
-    for step, _ in group.leaves():
+    steps = {name: _as_step(name, number) for name, number in numbers.items()}
+    for step in (*(leaf for leaf, _ in group.leaves()), *steps.values()):
         program.machine.check_dtype(step.dtype)
-    loads = [load for load, _ in reads.values()] + [each for each in numbers.values() if isinstance(each, plan.Load)]
+    loads = [load for load, _ in reads.values()] + [each for each in steps.values() if isinstance(each, plan.Load)]
     outputs = [(slot, result.dtype) for slot, result in enumerate(results, program.input_count)]
     source = Source(program, [(load.operand, load.dtype) for load in loads], outputs)
 
@@ -86,7 +108,7 @@ def glsl_task(
     for name, (slot, dtype) in zip(writes, outputs, strict=True):
         store = f"write_{source.name(slot)}(index, {operations.to_bits(dtype, 'value')});"
         lines.append(f"void write_{name}(uint index, {operations.TYPES[dtype]} value) {{ {store} }}")
-    typed = {name: _number(source, name, number) for name, number in numbers.items()}
+    typed = {name: _number(source, step) for name, step in steps.items()}
     lines += [f"{kind} {name};" for name, (kind, _) in typed.items()]
     setting = " ".join(f"{name} = {value};" for name, (_, value) in typed.items())
     # With `#line`, glslang's errors count the plugin's own lines.
@@ -96,6 +118,8 @@ def glsl_task(
     kernel = source.kernel("\n".join(lines), THREADS, geometry.constants([]))
     traffic = sum(slot.nbytes for slot in results) + sum(8 * math.prod(shape) for _, shape in reads.values())
     program.add(
-        Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), geometry.words([]), workgroups, traffic)
+        Dispatch(
+            kernel, source.reads, source.writes, tuple(source.numbers), geometry.words([]), int(workgroups), traffic
+        )
     )
     return Routine(program, provider._stream, provider._memory)

@@ -22,6 +22,12 @@ class CupyProvider(StandardProvider):
             card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())["name"].decode()
         except cupy.cuda.runtime.CUDARuntimeError as error:
             raise Unavailable(f"CuPy finds no card: {error}") from None
+        try:
+            # CuPy loads its compiler and cuBLAS on first use, and without them every group would fail.
+            one = cupy.ones((2, 2), cupy.float32)
+            (one @ one + one).get()
+        except Exception as error:  # noqa: BLE001 - each missing library has an error of its own
+            raise Unavailable(f"CuPy cannot compute ({error}): it needs CUDA's NVRTC, headers and cuBLAS") from None
         super().__init__(xp, memory_limit or int(_SHARE_FOR_ARRAYS * free_nbytes))
         self.device = f"{card} through CuPy {cupy.__version__}"
 

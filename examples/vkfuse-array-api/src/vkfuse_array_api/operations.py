@@ -41,7 +41,9 @@ def apply(xp: Any, step: plan.Apply, args: list[Array]) -> Array:
         return xp.astype(args[0], getattr(xp, step.dtype))
     if isinstance(step, plan.Lookup):
         address, table = args
-        inside = xp.clip(xp.astype(xp.reshape(address, (-1,)), xp.int64), 0, step.size - 1)
+        flat = xp.astype(xp.reshape(address, (-1,)), xp.int64)
+        # array-api-compat's `clip` assigns through masks, and a GPU is waited for at each.
+        inside = xp.minimum(xp.maximum(flat, 0), step.size - 1)
         return xp.reshape(xp.take(table, inside, axis=0), address.shape)
     return getattr(xp, step.op)(*args)
 
