@@ -7,7 +7,8 @@ from typing import TypeAlias
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray
 from vkfuse_plan import custom, graph, ops
-from vkfuse_plan.custom import ArrayType, Option, Options, PluginError, ShapeRule
+from vkfuse_plan.custom import ArrayType, Option, Options, ShapeRule
+from vkfuse_plan.errors import PluginError
 from vkfuse_plan.graph import Node
 from vkfuse_plan.limits import MAX_GROUP_OPERANDS
 

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from vkfuse_plan import dtypes
 from vkfuse_plan.dtypes import DType
-from vkfuse_plan.errors import Error
+from vkfuse_plan.errors import PluginError
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.limits import MAX_RANK
 
@@ -19,10 +19,6 @@ Option: TypeAlias = bool | int | float | str | None
 Options: TypeAlias = tuple[tuple[str, Option], ...]
 # Takes an `ArrayType` for each operand, and the options as keywords. Returns the result's shape and dtype.
 ShapeRule: TypeAlias = Callable[..., tuple[Sequence[int], DTypeLike]]
-
-
-class PluginError(Error):
-    """A plugin is missing, or did not keep to the specification."""
 
 
 class ArrayType(NamedTuple):

@@ -45,3 +45,7 @@ class TracingError(Error, TypeError):
 
 class ProtocolError(Error):
     """A message or a plan was malformed."""
+
+
+class PluginError(Error):
+    """A plugin is missing, or did not keep to the specification."""

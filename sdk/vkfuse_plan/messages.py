@@ -7,7 +7,6 @@ from msgspec import Meta
 from numpy.linalg import LinAlgError
 
 from vkfuse_plan import errors
-from vkfuse_plan.custom import PluginError
 from vkfuse_plan.dtypes import DTypeName
 from vkfuse_plan.limits import INLINE_NBYTES, MAX_PLAN_NBYTES, MAX_PLANS, MAX_RANK, MAX_SPAN_NBYTES, TRANSFER_ALIGNMENT
 from vkfuse_plan.plan import Index, Plan, Record, Slot
@@ -32,7 +31,7 @@ _ERRORS: dict[str, type[Exception]] = {
     kind.__name__: kind
     for kind in (
         errors.OutOfMemory, errors.LimitExceeded, errors.ProtocolError, errors.ArrayLost, errors.DaemonLost,
-        errors.ArrayDamaged, errors.NotPublished, errors.NotOwner, errors.StorageError, PluginError,
+        errors.ArrayDamaged, errors.NotPublished, errors.NotOwner, errors.StorageError, errors.PluginError,
         errors.Error, ValueError, IndexError, OverflowError, LinAlgError,
     )
 }  # fmt: skip

@@ -1,6 +1,7 @@
 """All that a plugin and the daemon know of each other. docs/providers.md is the manual."""
 
-from vkfuse_plan.custom import ArrayType, PluginError
+from vkfuse_plan.custom import ArrayType
+from vkfuse_plan.errors import PluginError
 from vkfuse_providers.spec.hooks import API_VERSION, Example, OperationInfo, ProviderInfo, Replacement, hookimpl
 from vkfuse_providers.spec.provider import (
     ENTRY_POINTS,
