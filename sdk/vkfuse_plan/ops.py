@@ -193,6 +193,7 @@ FAULTS: dict[str, tuple[type[Exception], str]] = {
     "negative_power": (ValueError, "pow: integers to negative integer powers are not allowed"),
     "index": (IndexError, "index {found} is out of bounds for an axis with size {size}"),
     "flat_index": (ValueError, "unravel_index or ravel_multi_index: an index is out of bounds for the shape"),
+    "unordered_edges": (ValueError, "digitize: bins must be monotonically increasing or decreasing"),
     "mask_count": (ValueError, "cannot assign {size} values to the {found} places where the mask is true"),
     "negative_scale": (ValueError, "normal: scale must not be negative"),
     "negative_span": (ValueError, "uniform: high must not be less than low"),

@@ -77,6 +77,7 @@ np.convolve(v, [0.1, 0.2]) | np.convolve(i, k.ravel(), 'same') | np.convolve(z[0
 np.correlate(z.ravel(), z[0], 'full') | np.correlate(x.ravel(), v, 'same') | np.correlate(u, u) | np.convolve(u, 2)
 np.lib.stride_tricks.sliding_window_view(x.T, (2, 3)) | w = np.lib.stride_tricks.sliding_window_view(s, 2, -1); s += 1; w
 np.histogram(x, 5, (-1, 1)) | np.histogram(n, [0, 1, 1, 7]) | np.histogram(u, 4, (0, 200), density=True) | np.histogram(f, [-1, 0.1, np.inf])
+np.digitize(n, np.sort(n[0])) | np.digitize(x, np.sort(v)[::-1]) | np.digitize(v, np.sort(v)[::-1], True) | np.digitize(k, v[:0]) | np.digitize(v, v[[0, 0]])
 np.digitize(n, [0, 2, 7]) | np.digitize(f, [-0.1, 0.1], True) | np.unravel_index(s.argmax(), s.shape) | np.unravel_index(i, 3)
 np.select([b, x > 0], [k, 0.1], -1) | np.select([x < 0], [v]) | np.nancumsum(n) | np.nancumprod(n, 1) | np.nancumsum(u, dtype=float)
 np.ravel_multi_index((i, i[:, None]), (3, 5)) | np.ravel_multi_index(np.unravel_index(s.argmax(), s.shape), s.shape) | np.nanargmin(k, 0)
@@ -178,7 +179,7 @@ np.einsum('ij,jk', x, x) | np.einsum('i', x) | np.einsum('ij->k', x) | np.einsum
 np.tensordot(x, x, 1) | np.vdot(v, u) | la.inv(x) | la.cholesky(v) | la.norm(s, 2) | la.norm(v, 'fro') | la.matrix_power(x, 2)
 np.fft.fft(x, 0) | np.fft.rfft(z) | np.fft.fft(x, norm='half') | np.cov(x, ddof=0.5) | np.cov(x, fweights=[1, -1, 1, 1])
 np.nanargmax(n * np.nan, 0) | np.nanargmin(x[:0], 0) | np.ravel_multi_index((i, -i), (3, 3)).tolist() | np.ravel_multi_index([v], 9)
-np.unravel_index(i, 2)[0].tolist() | np.histogram(n) | np.histogram(x, 0) | np.gradient(x[:1]) | np.convolve(x, v) | np.select([k], [k])
+np.digitize(x, np.sort(v)[[0, 3, 0]]).tolist() | np.unravel_index(i, 2)[0].tolist() | np.histogram(n) | np.histogram(x, 0) | np.gradient(x[:1]) | np.convolve(x, v) | np.select([k], [k])
 np.bincount(k[0]) | np.bincount(v) | np.nonzero(v[0]) | x.T.reshape(-1, copy=False) | np.imag(x).fill(1) | np.fill_diagonal(v, 1)
 np.putmask(np.broadcast_to(v, (3, 4)), b, 0) | np.broadcast_to(v, (3, 4))[i[0]].fill(0) | np.broadcast_to(v[0], 2).fill(0) | x.astype(int, casting='safe')
 """),

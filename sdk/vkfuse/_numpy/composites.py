@@ -82,12 +82,25 @@ def _beside(edges: NDArray[Any], x: Array) -> Array:
     return asarray(narrow if np.can_cast(x.dtype, dtypes.FLOAT32) and np.array_equal(narrow, edges) else edges)
 
 
+def _is_unsorted(x: Array) -> Array:
+    """NaN sorts last."""
+    return vf.any(~((x[:-1] <= x[1:]) | vf.isnan(x[1:])))
+
+
 def _digitize(x: Like, bins: Like, right: bool = False) -> Array:
-    edges = np.asarray(bins)
+    edges = bins if isinstance(bins, Array) else np.asarray(bins)
     x = as_array(x, edges)
-    if edges.ndim != 1 or "c" in (x.dtype.kind, edges.dtype.kind) or not np.all(edges[:-1] <= edges[1:]):
+    if edges.ndim != 1 or "c" in (x.dtype.kind, edges.dtype.kind):
         raise NotImplementedError
-    return vf.searchsorted(_beside(edges, x), x, side="left" if right else "right")
+    search = functools.partial(vf.searchsorted, side="left" if right else "right")
+    if not isinstance(edges, Array):
+        if not np.all(edges[:-1] <= edges[1:]):
+            raise NotImplementedError
+        return search(_beside(edges, x), x)
+    falls = _is_unsorted(edges)
+    found = search(vf.where(falls, edges[::-1], edges), x)
+    found = vf.where(falls, edges.size - found, found)
+    return wrap(graph.checked(found._node, (falls & _is_unsorted(edges[::-1]))._node, "unordered_edges"), found)
 
 
 def _histogram(a: Like, bins: Any = 10, range: Any = None, density: bool | None = None) -> tuple[Array, Array]:
