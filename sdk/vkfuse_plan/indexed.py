@@ -57,14 +57,6 @@ def _check(index: Node, n: int) -> Node:
     return graph.check(faulty, "index", worst, n)
 
 
-def bounds_check(indices: Sequence[Node], shape: Shape) -> Node:
-    """A 0-d False whose read raises IndexError if an index lies outside its leading axis of `shape`."""
-    passed = graph.constant(False, dtypes.BOOL)
-    if 0 in _picked_shape(shape[: len(indices)], indices):
-        return passed
-    return functools.reduce(graph.after, map(_check, indices, shape), passed)
-
-
 def _scaled(index: Node, n: int, stride: int, dtype: DType, check: bool) -> Node:
     term = graph.cast(index, dtype)
     if index.dtype.kind == "i" and index.op != ops.POSITION:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from support.plans import lazy, plan_of
 
 import vkfuse as vf
-from vkfuse_plan import indexed, messages, plan
+from vkfuse_plan import graph, indexed, messages, plan
 from vkfuse_plan.describe import describe
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.validate import validate
@@ -27,7 +27,7 @@ PLANS = {
     "sort": plan_of(vf.sort(X)),
     "solve": plan_of(vf.linalg.solve(lazy(4, 4), X)),
     "fft": plan_of(vf.fft.rfft(X)),
-    "check": plan_of(indexed.bounds_check([INDEX._node], (4,))),
+    "check": plan_of(graph.check((INDEX.max() >= 4)._node, "index", INDEX.max()._node, 4)),
     "rowwise": plan_of(X - (most := X.max(axis=1, keepdims=True)), most),
     "convolution": plan_of(vf.nn.conv2d(lazy(2, 3, 4), lazy(3, 2, 2, 2), stride=2, padding=1)),
     "random": plan_of(vf.random.default_rng(0).standard_normal(6)),

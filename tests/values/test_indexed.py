@@ -72,7 +72,7 @@ def test_an_index_out_of_range_fails_the_reads_that_depend_on_it(provider, bad):
     failing = [
         indexed.gather(x, [index]),
         indexed.scatter(x, [index], graph.constant(1, x.dtype)),
-        indexed.bounds_check([node([1]), index], (2, 5)),
+        indexed.gather(graph.transpose(x), [node([1]), index]),
     ]
     for each in failing:
         with pytest.raises(IndexError, match=f"index {bad} is out of bounds for an axis with size 5"):
