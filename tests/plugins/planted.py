@@ -248,7 +248,7 @@ def _sort_in_glsl(provider, group):
     """Right if the rows are in order already. For indices it does not compile."""
     from vkfuse_providers.gpu.extension import glsl_task
 
-    value = "nonesuch" if group.gives_indices else "read_x(i) * two * minus_half * -float(one)"
+    value = "nonesuch" if group.gives_indices else "read_x(i) * int(two * minus_half) * -int(one)"
     glsl = f"void run(uint i) {{\n if (gl_LocalInvocationID.x == 0u) write_y(i, {value});\n}}"
     size = group.results()[0].size
     reads, numbers = {"x": (group.x, group.shape)}, {"two": 2.0, "minus_half": np.float32(-0.5), "one": np.int64(1)}
