@@ -44,10 +44,9 @@ from vkfuse._sorting import argpartition, argsort, partition, searchsorted, sort
 from vkfuse._statistics import allclose, array_equal, average, median, percentile, ptp, quantile
 from vkfuse import fft, linalg, nn, optim, random
 from vkfuse import _numpy  # noqa: F401
-from vkfuse_plan.errors import PluginError
 from vkfuse_plan.dtypes import DTYPES as _DTYPES
 from vkfuse_plan.errors import (
-    ArrayDamaged, ArrayLost, DaemonLost, Error, LimitExceeded, OutOfMemory, StorageError, TracingError,
+    ArrayDamaged, ArrayLost, DaemonLost, Error, LimitExceeded, OutOfMemory, PluginError, StorageError, TracingError,
 )  # fmt: skip
 
 bool = _DTYPES["bool"]
