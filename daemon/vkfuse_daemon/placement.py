@@ -122,6 +122,7 @@ class Placed:
                 stage.provider.name,
                 "; ".join([stage.fallback or reason, *stage.notes]),
                 describe(stage.call.group),
+                str(getattr(stage.task, "choices", "")),
             )
             for stage in self.stages
         ]

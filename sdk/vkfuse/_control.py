@@ -60,7 +60,11 @@ class Explanation:
     notes: list[str]
 
     def __repr__(self) -> str:
-        lines = [f"{group.kind} {group.summary}\n   on {group.provider}: {group.reason}" for group in self.groups]
+        lines = [
+            f"{group.kind} {group.summary}\n   on {group.provider}: {group.reason}"
+            + f"\n   variants: {group.variants}" * bool(group.variants)
+            for group in self.groups
+        ]
         numbered = [f"{number}. {line}" for number, line in enumerate(lines, 1)]
         return "\n".join([*numbered, *(f"note: {note}" for note in self.notes)]) or "nothing to compute"
 

@@ -248,6 +248,8 @@ class Placement(Record, frozen=True):
     provider: str
     reason: str
     summary: str
+    # As `family=name` pairs.
+    variants: str = ""
 
 
 Answer: TypeAlias = bytes | dict[str, Any] | list[Placement] | None

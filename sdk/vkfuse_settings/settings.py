@@ -40,6 +40,10 @@ class Settings:
     client_memory_limit: int | None = None
     device_limits: Mapping[str, int] = field(default_factory=dict)
     disabled_features: tuple[str, ...] = ()
+    selection: str = "auto"
+    variants: Mapping[str, str] = field(default_factory=dict)
+    workgroup_size: int = 256
+    dump_shaders: Path | None = None
     idle_timeout_s: float | None = None
     silence_timeout_s: float = 30.0
     group: int | None = None
@@ -66,6 +70,10 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "client_memory_limit": values.optional(values.size),
     "device_limits": values.limits,
     "disabled_features": values.names,
+    "selection": values.one_of("auto", "profile"),
+    "variants": values.pairs,
+    "workgroup_size": values.workgroup_size,
+    "dump_shaders": Path,
     "idle_timeout_s": values.optional(values.seconds),
     "silence_timeout_s": values.seconds,
     "group": values.optional(values.group),
@@ -97,7 +105,7 @@ def _read_config(path: Path) -> dict[str, Any]:
             raise SettingsError(f"{path}: unknown setting {key!r}: {hint}")
         if key == "disabled_features" and isinstance(value, list):
             table[key] = ",".join(map(str, value))
-        elif key == "device_limits" and isinstance(value, dict):
+        elif key in ("device_limits", "variants") and isinstance(value, dict):
             table[key] = ",".join(f"{name}={amount}" for name, amount in value.items())
         elif not isinstance(value, str | int | float):
             raise SettingsError(f"{path}: {key} takes one string, number or boolean, not {value!r}")

@@ -54,11 +54,28 @@ def seconds(text: str) -> float:
     return duration_s
 
 
+def pairs(text: str, second: str = "value") -> dict[str, str]:
+    items = [item.partition("=") for item in text.lower().split(",") if item.strip() not in ("", *_NOTHING)]
+    if not all(equals for _, equals, _ in items):
+        raise ValueError(f"expected name={second} pairs with commas between them")
+    return {name.strip(): value.strip() for name, _, value in items}
+
+
 def limits(text: str) -> dict[str, int]:
-    pairs = [item.partition("=") for item in text.split(",") if item.strip()]
-    if not all(equals for _, equals, _ in pairs):
-        raise ValueError("expected name=size pairs with commas between them")
-    return {name.strip().lower(): size(amount.strip()) for name, _, amount in pairs}
+    return {name: size(amount) for name, amount in pairs(text, "size").items()}
+
+
+def one_of(*words: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in words:
+            raise ValueError(f"expected {' or '.join(words)}")
+        return text.lower()
+
+    return parse
+
+
+def workgroup_size(text: str) -> int:
+    return int(one_of("64", "128", "256", "512", "1024")(text))
 
 
 def names(text: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from support.daemons import GPU_PROVIDERS
 from support.oracle import assert_same, normal, read
 
 import vkfuse as vf
-from vkfuse_providers.gpu import diskcache
+from vkfuse_providers import diskcache
 
 
 def compiled():

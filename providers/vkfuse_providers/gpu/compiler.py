@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vkfuse_providers.gpu import diskcache
+from vkfuse_providers import diskcache
 from vkfuse_providers.spec import Unavailable
 
 _TIMEOUT_S = 120

@@ -5,7 +5,7 @@ import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vkfuse_providers.gpu import diskcache
+from vkfuse_providers import diskcache
 from vkfuse_providers.gpu.compiler import Kernel
 from vkfuse_providers.vulkan.context import Context
 

@@ -42,8 +42,8 @@ def greet(
 def _daemon_environment(settings: Settings) -> dict[str, str]:
     """This process's environment, with whatever is relative to its working directory made absolute."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_SYSTEMD_VARIABLES)}
-    for name in ("runtime_dir", "state_dir", "cache_dir"):
-        environment[f"VKFUSE_{name.upper()}"] = str(getattr(settings, name))
+    for name in ("runtime_dir", "state_dir", "cache_dir", "dump_shaders"):
+        environment[f"VKFUSE_{name.upper()}"] = str(getattr(settings, name) or "")
     environment["VKFUSE_PROVIDER"] = settings.provider
     environment["VKFUSE_IDLE_TIMEOUT_S"] = f"{settings.idle_timeout_s or _AUTOSTART_IDLE_S:f}"
     if config := environment.get("VKFUSE_CONFIG"):

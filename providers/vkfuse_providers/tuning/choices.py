@@ -1,0 +1,41 @@
+"""The families of variants, and what is chosen from them for one task."""
+
+from collections.abc import Iterable, Mapping
+
+from vkfuse_providers.spec import Unavailable
+
+# docs/tuning.md says what each means.
+FAMILIES: dict[str, tuple[str, ...]] = {
+    "cpu_block": ("4k", "8k", "16k", "32k", "64k", "128k", "256k"),
+    "cpu_threads": ("one", "half", "all"),
+    "fusion": ("fused", "staged"),
+}
+
+
+def check_variants(wanted: Mapping[str, str]) -> None:
+    for family, name in wanted.items():
+        if family not in FAMILIES:
+            raise Unavailable(f"variants has no family {family!r}: choose from {', '.join(FAMILIES)}")
+        if name not in FAMILIES[family]:
+            raise Unavailable(f"variants: {family} has no {name!r}: choose from {', '.join(FAMILIES[family])}")
+
+
+class Choices:
+    """Whatever builds a task calls `pick` wherever there is more than one way."""
+
+    def __init__(self, wanted: Mapping[str, str] = {}) -> None:
+        self._wanted = wanted
+        # By family, as ordered sets. A task of several passes may pick from one family several times.
+        self.made: dict[str, dict[str, None]] = {}
+        self.offered: dict[str, dict[str, None]] = {}
+
+    def pick(self, family: str, usual: str, possible: Iterable[str] | None = None) -> str:
+        """The wanted variant if it is among the `possible` ones, by default the whole family. Otherwise `usual`."""
+        names = dict.fromkeys(FAMILIES[family] if possible is None else possible)
+        name = self._wanted[family] if self._wanted.get(family) in names else usual
+        self.offered.setdefault(family, {}).update(names)
+        self.made.setdefault(family, {})[name] = None
+        return name
+
+    def __str__(self) -> str:
+        return ",".join(f"{family}={'/'.join(names)}" for family, names in self.made.items())
