@@ -1,17 +1,19 @@
 """The command line: choose rows, providers, sizes and peers, then report."""
 
-import json
 import time
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import vkfuse as vf
-from benchmarks import report
+from benchmarks import chart, report
 from benchmarks.cases import Bench
+from benchmarks.hardware import Resource
 from benchmarks.peers import Peer, Torch, host_peers, why_no_cuda
+from benchmarks.record import Record
 from benchmarks.runner import ROWS, Runner
 from benchmarks.timing import Timer
 from vkfuse_daemon import plugins
@@ -44,6 +46,30 @@ def _choose(wants_peer: bool, device: str | None, sizes: Sizes | None) -> tuple[
     return [_torch(device or "cuda")] if wants_peer else [], sizes or Sizes.GPU
 
 
+def _sheet(what: str) -> Any:
+    return typer.Option(min=1e-9, help=what, rich_help_panel="The device's data sheet, for the hardware limits")
+
+
+def _load(path: Path) -> Record:
+    try:
+        return Record.load(path)
+    except ValueError as error:
+        raise typer.BadParameter(f"{path} was not written by --json: {error}", param_hint="--from") from None
+
+
+def _publish(record: Record, json_file: Path | None, chart_file: Path | None) -> None:
+    print(report.table(record))
+    for failure in record.failures:
+        print(f"FAILED {failure}")
+    if json_file is not None:
+        record.save(json_file)
+    if chart_file is not None:
+        try:
+            chart_file.write_text(chart.svg(record), encoding="utf-8")
+        except ValueError as error:
+            raise typer.BadParameter(str(error), param_hint="--chart") from None
+
+
 @app.command()
 def main(
     rows: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(ROWS)}. All by default.")] = None,
@@ -57,13 +83,38 @@ def main(
     rounds: Annotated[int, typer.Option(min=1, help="Each figure is the median of this many rounds.")] = 3,
     round_s: Annotated[float, typer.Option(min=0, help="The shortest round, in seconds.")] = 0.2,
     json_file: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the results here.")] = None,
+    chart_file: Annotated[
+        Path | None, typer.Option("--chart", dir_okay=False, help="Draw the ratios to the peers here, as SVG.")
+    ] = None,
+    saved: Annotated[
+        Path | None,
+        typer.Option("--from", exists=True, dir_okay=False, help="Run nothing: report the results that --json wrote."),
+    ] = None,
+    memory_gb_s: Annotated[float | None, _sheet("Memory bandwidth, in GB/s.")] = None,
+    float32_tflop_s: Annotated[float | None, _sheet("float32 arithmetic, in TFLOP/s.")] = None,
+    float16_tflop_s: Annotated[float | None, _sheet("Dense float16 matrix arithmetic, in TFLOP/s.")] = None,
+    bus_gb_s: Annotated[float | None, _sheet("The bus to the host in one direction, in GB/s.")] = None,
 ) -> None:
     """Time vkfuse beside its peers, and check its answers. Exits with 1 if a case fails, not for a missed target."""
     started = time.monotonic()
     if unknown := [row for row in rows or () if row not in ROWS]:
         raise typer.BadParameter(f"unknown row {unknown[0]!r}: choose from {', '.join(ROWS)}")
-    if json_file is not None and not json_file.parent.is_dir():
-        raise typer.BadParameter(f"{json_file.parent} is not a folder", param_hint="--json")
+    for option, path in (("--json", json_file), ("--chart", chart_file)):
+        if path is not None and not path.parent.is_dir():
+            raise typer.BadParameter(f"{path.parent} is not a folder", param_hint=option)
+    sheet: dict[Resource, tuple[float | None, float]] = {
+        "memory": (memory_gb_s, 1e9),
+        "float32": (float32_tflop_s, 1e12),
+        "float16": (float16_tflop_s, 1e12),
+        "bus": (bus_gb_s, 1e9),
+    }
+    hardware = {resource: figure * unit for resource, (figure, unit) in sheet.items() if figure is not None}
+    if saved is not None:
+        if rows or provider:
+            raise typer.BadParameter("it reports the whole file, so it takes no row or provider", param_hint="--from")
+        record = _load(saved)
+        _publish(replace(record, hardware={**record.hardware, **hardware}), json_file, chart_file)
+        raise typer.Exit(1 if record.failures else 0)
     peers, sizes = _choose(peer, peer_device, sizes)
     setup = f"Sizes: {sizes}{'' if scale == 1 else f' times {scale:g} (the targets are for full size)'}."
     print(f"{setup} Peers: {', '.join(map(str, peers)) or 'none'}.", flush=True)
@@ -85,21 +136,9 @@ def main(
         if not devices and not provider:
             runner.fail("no provider could start")
     finally:  # an interrupted run keeps what it measured
-        print(f"\n{report.table(runner.results)}\n\nTook {time.monotonic() - started:.0f} s.")
-        for failure in runner.failures:
-            print(f"FAILED {failure}")
-        if json_file is not None:
-            record = {
-                "devices": devices,
-                "peers": list(map(str, peers)),
-                "sizes": sizes,
-                "scale": scale,
-                "rounds": rounds,
-                "round_s": round_s,
-                "results": [result.as_json() for result in runner.results],
-                "failures": runner.failures,
-            }
-            json_file.write_text(json.dumps(record, indent=2) + "\n")
+        print(f"\nTook {time.monotonic() - started:.0f} s.\n")
+        settings = list(map(str, peers)), sizes, scale, rounds, round_s
+        _publish(Record(devices, *settings, runner.results, runner.failures, hardware), json_file, chart_file)
     raise typer.Exit(1 if runner.failures else 0)
 
 

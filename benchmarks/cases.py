@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import vkfuse as vf
+from benchmarks.hardware import Amounts
 from benchmarks.peers import Peer
 from benchmarks.timing import Timer
 
 # By provider. One that is not named has no target.
 Targets: TypeAlias = Mapping[str, float]
-Unit: TypeAlias = Literal["s", "B"]
+# Seconds, bytes, a ratio, a percentage and a count.
+Unit: TypeAlias = Literal["s", "B", "x", "%", ""]
 
 # A peer is not held to vkfuse's tolerances: its check only shows that it did the same work.
 PEER_SLACK = 100
@@ -58,6 +60,8 @@ class Case:
     unit: Unit = "s"
     # How much is done in the measured time, and the unit of that amount per second.
     work: tuple[float, str] | None = None
+    # What the device cannot do it without, for the hardware limit.
+    demands: Amounts = field(default_factory=dict)
 
 
 class NotMeasured(Exception):

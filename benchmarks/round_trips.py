@@ -58,7 +58,8 @@ def _transfers(bench: Bench, memory: _Memory, x: Values) -> Iterator[Case]:
     torches = [peer for peer in bench.peers if peer.name == "torch"]
     for direction, measure in (("up from", up), ("down to", down)):
         rivals = [Rival(name, functools.partial(in_torch, peer, measure is up), memory.targets) for peer in torches]
-        yield Case(f"{x.nbytes / 2**20:.3g} MiB {direction} {memory.name}", measure, rivals, work=(x.nbytes, "B/s"))
+        label = f"{x.nbytes / 2**20:.3g} MiB {direction} {memory.name}"
+        yield Case(label, measure, rivals, work=(x.nbytes, "B/s"), demands={"bus": x.nbytes})
 
 
 def transfer(bench: Bench) -> Iterator[Case]:

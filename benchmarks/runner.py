@@ -9,9 +9,11 @@ from dataclasses import replace
 from benchmarks import processes, report, resident, round_trips
 from benchmarks.cases import Bench, Case, NotMeasured
 from benchmarks.fairness import fairness
+from benchmarks.growth import growth
 from benchmarks.monte_carlo import monte_carlo
 from benchmarks.oracles import WrongAnswer
-from benchmarks.report import Result
+from benchmarks.overhead import overhead
+from benchmarks.record import Result
 from benchmarks.resnet import resnet
 from benchmarks.training import training
 
@@ -30,6 +32,8 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "fairness": fairness,
     "training": training,
     "resnet": resnet,
+    "overhead": overhead,
+    "growth": growth,
 }
 
 
@@ -58,7 +62,8 @@ class Runner:
         print(report.line(result), flush=True)
 
     def _run_case(self, provider: str, row: str, case: Case) -> None:
-        alone = Result(row, case.name, provider, case.unit, case.work, case.measure(), case.limits.get(provider))
+        limit = case.limits.get(provider)
+        alone = Result(row, case.name, provider, case.unit, case.work, case.measure(), limit, case.demands)
         recorded = len(self.results)
         for rival in case.rivals:
             with self._reporting(rival.name, row, case.name):

@@ -20,6 +20,8 @@ ROWS = {
     "fairness",
     "training",
     "resnet",
+    "overhead",
+    "growth",
 }
 
 
@@ -58,7 +60,7 @@ def test_by_default_every_provider_that_starts_is_measured_against_one_timing_of
 def test_no_case_reports_a_figure_for_a_wrong_answer(benchmarks):
     done, record = benchmarks("--provider", "skewed", "--no-peer", plugins=["skewed"])
     assert done.returncode == 1
-    assert record["results"] == []
+    assert all(" nodes " in result["case"] for result in record["results"])  # fusing alone gives no answer
     assert {failure.split(", ")[1] for failure in record["failures"]} == ROWS
     assert all("WrongAnswer" in failure for failure in record["failures"])
 
