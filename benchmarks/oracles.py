@@ -33,10 +33,11 @@ class Oracle:
     expected: Values
     bound: Any
     in_norm: bool = False
+    dtype: str = "float32"
 
     def check(self, answer: Values, *, slack: float = 1) -> None:
-        if answer.shape != self.shape or answer.dtype != np.float32:
-            raise WrongAnswer(f"got {answer.dtype} of shape {answer.shape}, not float32 of shape {self.shape}")
+        if answer.shape != self.shape or answer.dtype != self.dtype:
+            raise WrongAnswer(f"got {answer.dtype} of shape {answer.shape}, not {self.dtype} of shape {self.shape}")
         error = np.abs(answer[self.index] - self.expected)
         allowed = slack * self.bound + np.finfo(np.float32).tiny
         worst = np.max((np.linalg.norm(error) if self.in_norm else error) / allowed)
@@ -125,4 +126,6 @@ def relu_matmul(a: Values, b: Values, bias: Values) -> Oracle:
     left, right = a[rows].astype(np.float64), b[:, columns].astype(np.float64)
     expected = np.maximum(left @ right + bias[columns], 0)
     bound = PRODUCT_RTOL * np.linalg.norm(np.abs(left) @ np.abs(right))
-    return Oracle((len(a), len(bias)), np.ix_(rows, columns), expected, bound, in_norm=True)
+    if a.dtype == np.float16:  # the product is rounded, and then the sum
+        bound += np.finfo(a.dtype).eps / 2 * np.linalg.norm(np.abs(left @ right) + expected)
+    return Oracle((len(a), len(bias)), np.ix_(rows, columns), expected, bound, in_norm=True, dtype=a.dtype.name)

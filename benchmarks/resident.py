@@ -175,16 +175,25 @@ def covariance(bench: Bench) -> Iterator[Case]:
         yield _Inputs(bench, x).case(_label(x.shape), vf.cov, ways, oracles.covariance(x), (flop, "FLOP/s"))
 
 
-def matmul(bench: Bench) -> Iterator[Case]:
+def _products(bench: Bench, dtype: str, torch_targets: Targets, numpy_targets: Targets) -> Iterator[Case]:
     def ours(a: vf.Array, b: vf.Array, bias: vf.Array) -> vf.Array:
         return vf.maximum(a @ b + bias, 0)
 
-    ways = {
-        "torch": _Way("PyTorch", lambda torch, a, b, bias: torch.addmm(bias, a, b).relu_(), gpu_targets(0.8)),
-        "numpy": _Way("NumPy", lambda np, a, b, bias: np.maximum(a @ b + bias, 0), {"cpu": 0.9}),
-    }
+    ways = {"torch": _Way("PyTorch", lambda torch, a, b, bias: torch.addmm(bias, a, b).relu_(), torch_targets)}
+    if numpy_targets:
+        ways["numpy"] = _Way("NumPy", lambda np, a, b, bias: np.maximum(a @ b + bias, 0), numpy_targets)
     for sizes in [(4096,) * 3, (8192,) * 3, (1000, 777, 1333)] if bench.has_gpu_sizes else [(2048,) * 3]:
         m, k, n = (bench.length(size, axes=2) for size in sizes)
-        values = [uniform(shape, -1, 1, seed=seed) for seed, shape in enumerate([(m, k), (k, n), (n,)])]
+        values = [uniform(shape, -1, 1, seed=seed).astype(dtype) for seed, shape in enumerate([(m, k), (k, n), (n,)])]
         oracle = oracles.relu_matmul(*values)
         yield _Inputs(bench, *values).case(_label((m, k, n)), ours, ways, oracle, (2 * m * k * n, "FLOP/s"))
+
+
+def matmul(bench: Bench) -> Iterator[Case]:
+    return _products(bench, "float32", gpu_targets(0.8), {"cpu": 0.9})
+
+
+def matmul16(bench: Bench) -> Iterator[Case]:
+    """Only `vulkan` can reach tensor cores."""
+    if bench.provider == "vulkan":
+        yield from _products(bench, "float16", {"vulkan": 0.45}, {})

@@ -23,6 +23,7 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "image": resident.image,
     "covariance": resident.covariance,
     "matmul": resident.matmul,
+    "matmul16": resident.matmul16,
     "monte-carlo": monte_carlo,
     "workers": processes.workers,
     "worker-cost": processes.worker_cost,

@@ -1,9 +1,13 @@
 // Reading and writing the array at one binding, whose elements are $width bytes wide. Narrow elements are packed into
 // 32-bit words. Every array starts and ends on a 256-byte boundary, so an aligned load never leaves it.
-// `coherent`, because kp records no memory barrier from one dispatch to the next.
-layout(binding = $n + 1) coherent buffer Words_$n { uint words_$n[]; };
-layout(binding = $n + 1) coherent buffer Pairs_$n { uvec2 pairs_$n[]; };
-layout(binding = $n + 1) coherent buffer Quads_$n { uvec4 quads_$n[]; };
+#if $is_written
+#define USE_$n coherent  // kp records no barrier that would make a dispatch's writes available to the next
+#else
+#define USE_$n readonly restrict
+#endif
+layout(binding = $n + 1) USE_$n buffer Words_$n { uint words_$n[]; };
+layout(binding = $n + 1) USE_$n buffer Pairs_$n { uvec2 pairs_$n[]; };
+layout(binding = $n + 1) USE_$n buffer Quads_$n { uvec4 quads_$n[]; };
 
 uvec2 read_$n(uint address) {
     uint at = array_start(${n}u) / ${width}u + address;
@@ -36,6 +40,7 @@ Quad read4_$n(uvec4 addresses, uint how) {
 #endif
 }
 
+#if $is_written
 void write_$n(uint address, uvec2 bits) {
     uint at = array_start(${n}u) / ${width}u + address;
 #if $width == 8
@@ -79,3 +84,4 @@ void write4_$n(uvec4 addresses, uint how, Quad quad, uint count) {
     words_$n[at] = placed.x | placed.y | placed.z | placed.w;
 #endif
 }
+#endif

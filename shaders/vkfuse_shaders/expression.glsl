@@ -9,11 +9,22 @@ $fetch
     return loads;
 }
 
+void ${name}_lane(inout ${name}_values values, ${name}_loads loads, Quad results[$results], uint lane) {
+$steps
+}
+
+// In haste the lanes run without a branch, so the compiler can interleave them. One rare operand has all done again.
 ${name}_values ${name}_evaluate(${name}_loads loads, Quad results[$results]) {
     ${name}_values values;
-    [[unroll]] for (uint lane = 0u; lane < ${lanes}u; lane++) {
-$steps
+    is_in_haste = $hurries != 0;
+    needs_care = false;
+    [[unroll]] for (uint lane = 0u; lane < ${lanes}u; lane++) ${name}_lane(values, loads, results, lane);
+    is_in_haste = false;
+#if $hurries
+    [[dont_flatten]] if (needs_care) {
+        [[dont_unroll]] for (uint lane = 0u; lane < ${lanes}u; lane++) ${name}_lane(values, loads, results, lane);
     }
+#endif
     return values;
 }
 

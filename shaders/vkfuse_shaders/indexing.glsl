@@ -25,8 +25,17 @@ const uint ATOMIC_ADD = 0u, ATOMIC_MAX = 1u, ATOMIC_OR = 2u, ATOMIC_EXCHANGE = 3
 struct Quad { uvec4 low; uvec4 high; };
 const uvec4 LANES = uvec4(0u, 1u, 2u, 3u);
 
-uvec2 lane_of(Quad quad, uint lane) { return uvec2(quad.low[lane], quad.high[lane]); }
-void set_lane(inout Quad quad, uint lane, uvec2 bits) { quad.low[lane] = bits.x; quad.high[lane] = bits.y; }
+// By selection: an index that is not a constant would move the whole quad from registers to memory.
+uvec2 lane_of(Quad quad, uint lane) {
+    uvec4 pairs = mix(uvec4(quad.low.xy, quad.high.xy), uvec4(quad.low.zw, quad.high.zw), bvec4(lane >= 2u));
+    return mix(pairs.xz, pairs.yw, bvec2(lane % 2u == 1u));
+}
+
+void set_lane(inout Quad quad, uint lane, uvec2 bits) {
+    bvec4 is_meant = equal(LANES, uvec4(lane));
+    quad = Quad(mix(quad.low, bits.xxxx, is_meant), mix(quad.high, bits.yyyy, is_meant));
+}
+
 uvec2 number(uint index) { return uvec2(parameter(NUMBERS_AT + 2u * index), parameter(NUMBERS_AT + 2u * index + 1u)); }
 uint own(uint index) { return parameter(OWN_AT + index); }
 uint mode(uint access) { return ((access < 16u ? MODES_LOW : MODES_HIGH) >> (2u * (access % 16u))) & 3u; }

@@ -20,6 +20,9 @@ const float F32_LN2_HIGH = 0.693145751953125, F32_LN2_LOW = 1.4286068e-06;
 const float F32_LOG10_2_HIGH = 0.301025390625, F32_LOG10_2_LOW = 4.605039e-06;
 const float F32_LOG2_E = 1.442695, F32_LOG2_E_LOW = 1.925963e-08;
 
+// In haste, a function may leave a rare operand unanswered and ask for care. Its other answers have the same bits.
+bool is_in_haste = false, needs_care = false;
+
 // ---- Building blocks ----
 
 // a * b + c, rounded once or twice. A driver that splits fma() would be free to reorder the pieces.
@@ -178,12 +181,18 @@ float exp_f32(float x) {
     return x < -87.33654 ? 0.0 : x < 88.72284 ? result : beyond;
 }
 
-// 2^(high + low) = 2^r * 2^k with k = round(high); within 2^-28 for |r| <= 1/2. Exact for integers.
+// 2^r for high + low = r + k, with k = round(high); within 2^-28 for |r| <= 1/2. `shifted` is k + F32_ROUNDER.
+float exp2_fraction_f32(float high, float low, out float shifted) {
+    precise float sum = high + F32_ROUNDER;
+    precise float r = (high - (sum - F32_ROUNDER)) + low;
+    shifted = sum;
+    return horner_f32(r, horner_f32(r, 0.00015326493, 0.0013390812, 0.009618506), 0.0555036, 0.24022648, 0.6931472, 1.0);
+}
+
+// 2^(high + low). Exact for integers.
 float exp2_sum_f32(float high, float low) {
-    precise float shifted = high + F32_ROUNDER;
-    precise float r = (high - (shifted - F32_ROUNDER)) + low;
-    float upper = horner_f32(r, 0.00015326493, 0.0013390812, 0.009618506);
-    float near_one = horner_f32(r, upper, 0.0555036, 0.24022648, 0.6931472, 1.0);
+    float shifted;
+    float near_one = exp2_fraction_f32(high, low, shifted);
     precise float beyond = high * F32_MAX;
     return abs(high) < 200.0 ? scale_f32(near_one, rounded_integer_f32(shifted)) : high < 0.0 ? 0.0 : beyond;
 }
@@ -317,6 +326,18 @@ float pow_small_f32(float x, int n) {
     return product;
 }
 
+// For a positive x and a result far from overflow and underflow, and for the zeros that come out of a rectifier.
+float pow_in_haste_f32(float x, float y) {
+    float low, shifted;
+    float high = log2_sum_f32(x, low);
+    precise float product = y * high;
+    float near_one = exp2_fraction_f32(product, mad_f32(y, low, -residual_f32(y, high, product)), shifted);
+    bool is_zero = floatBitsToUint(x) == 0u && floatBitsToUint(y) - 1u < F32_INF;
+    bool is_normal = floatBitsToUint(x) - (1u << 23) < F32_INF - (1u << 23);
+    if (!is_zero && !(is_normal && magnitude_f32(product) < floatBitsToUint(125.0))) needs_care = true;
+    return is_zero ? 0.0 : uintBitsToFloat(floatBitsToUint(near_one) + (floatBitsToUint(shifted) << 23));
+}
+
 // 2^(y log2|x|). The product reaches 128, so the logarithm needs 7 bits more than a float has. The one branch is on
 // y, which is usually the same for all elements; zeros and other special bases take the common path.
 float pow_f32(float x, float y) {
@@ -324,6 +345,7 @@ float pow_f32(float x, float y) {
     if (magnitude_f32(y) < 1u << 23) y = 0.0;
     bool whole = floor(y) == y;
     if (whole && abs(y - 7.5) < 8.0) return pow_small_f32(x, int(y));
+    if (is_in_haste) return pow_in_haste_f32(x, y);
     float low;
     float high = log_special_f32(abs(x), log2_sum_f32(abs(x), low));
     precise float product = y * high;
@@ -337,8 +359,12 @@ float pow_f32(float x, float y) {
 
 // ---- Trigonometry ----
 
-// Where trig_reduce_f32 stops being accurate.
-float trig_limit_f32() { return FUSED_FMA ? 32768.0 : 6000.0; }
+// Whether to reduce this size the long way: it is past where trig_reduce_f32 is accurate, and there is no haste.
+bool goes_far_f32(float size) {
+    bool is_far = size > (FUSED_FMA ? 32768.0 : 6000.0);
+    if (is_far) needs_care = true;
+    return is_far && !is_in_haste;
+}
 
 // x - k pi, with pi in pieces (Cody and Waite). Unfused, the pieces are short enough for exact products.
 float trig_reduce_f32(float x, float k) {
@@ -394,7 +420,7 @@ float sin_f32(float x) {
     precise float k = shifted - F32_ROUNDER;
     float r = trig_reduce_f32(abs(x), k);
     uint n = floatBitsToUint(shifted);
-    [[dont_flatten]] if (abs(x) > trig_limit_f32()) r = trig_reduce_far_f32(abs(x), 0u, 0u, n);
+    [[dont_flatten]] if (goes_far_f32(abs(x))) r = trig_reduce_far_f32(abs(x), 0u, 0u, n);
     return flip_sign_f32(sin_series_f32(r), (n << 31) + floatBitsToUint(x));
 }
 
@@ -404,7 +430,7 @@ float cos_f32(float x) {
     precise float k = shifted - 8388607.5;
     float r = trig_reduce_f32(abs(x), k);
     uint n = floatBitsToUint(shifted);
-    [[dont_flatten]] if (abs(x) > trig_limit_f32()) r = trig_reduce_far_f32(abs(x), 0u, 1u, n);
+    [[dont_flatten]] if (goes_far_f32(abs(x))) r = trig_reduce_far_f32(abs(x), 0u, 1u, n);
     return flip_sign_f32(sin_series_f32(r), ~(n << 31));
 }
 
@@ -415,7 +441,7 @@ float tan_f32(float x) {
     precise float k = shifted - F32_ROUNDER;
     float r = trig_reduce_f32(twice, k);
     uint n = floatBitsToUint(shifted);
-    [[dont_flatten]] if (twice > trig_limit_f32()) r = trig_reduce_far_f32(abs(x), 1u, 0u, n);
+    [[dont_flatten]] if (goes_far_f32(twice)) r = trig_reduce_far_f32(abs(x), 1u, 0u, n);
     r *= 0.5;
     float s = r * r;
     float upper = horner_f32(s, 0.009641466, 0.0026892954, 0.024697157);

@@ -20,6 +20,7 @@ Quad read4_$name(uvec4 addresses, uint how) {
     return quad;
 }
 
+#if $is_written
 void write_$name(uint address, uvec2 bits) {
 #define ON_PAGE(n) write_##n(address % ${size}u, bits)
     switch (address / ${size}u) { $cases }
@@ -44,3 +45,4 @@ void write4_$name(uvec4 addresses, uint how, Quad quad, uint count) {
     switch (addresses.x / ${size}u) { $cases }
 #undef ON_PAGE
 }
+#endif

@@ -12,6 +12,17 @@ $features
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_EXT_spirv_intrinsics : require
 #endif
+#ifdef HAS_COOPERATIVE_MATRIX
+#pragma use_vulkan_memory_model
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#extension GL_KHR_shader_subgroup_basic : require
+#endif
+#ifdef HAS_COOPERATIVE_MATRIX2
+#extension GL_NV_cooperative_matrix2 : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int32 : require
+#extension GL_EXT_shader_16bit_storage : require
+#endif
 #ifdef HAS_SUBGROUPS
 #extension GL_KHR_shader_subgroup_shuffle : require
 #endif

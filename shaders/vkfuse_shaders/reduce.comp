@@ -8,7 +8,7 @@ layout(constant_id = 7) const bool ACROSS = false;  // a thread's four lanes are
 layout(constant_id = 8) const bool SPACED = false;  // its lanes are a row of threads apart, not side by side
 layout(constant_id = 9) const bool FIRST = true;
 layout(constant_id = 10) const bool LAST = true;
-const uint IN_FLIGHT = ${in_flight}u;
+layout(constant_id = 11) const uint IN_FLIGHT = 1u;
 
 #define KEPT own(0u)
 #define TERMS own(1u)

@@ -4,6 +4,7 @@ A shader's text depends on the operations and dtypes alone. Ranks and access mod
 sizes, strides and scalars are parameters, so a new size or scalar compiles nothing.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -69,8 +70,8 @@ class Source:
         # The further libraries that it needs, as an ordered set of their texts.
         self._included: dict[str, None] = {}
         self.binding_count = 0
-        self.reads = tuple(binding for array in dict.fromkeys(reads) for binding in self._bind(*array))
-        self.writes = tuple(binding for array in writes for binding in self._bind(*array))
+        self.reads = tuple(binding for array in dict.fromkeys(reads) for binding in self._bind(*array, 0))
+        self.writes = tuple(binding for array in writes for binding in self._bind(*array, 1))
 
     def _use(self, dtype: DTypeName) -> None:
         machine = self._program.machine
@@ -78,21 +79,20 @@ class Source:
         if _FEATURES.get(dtype) in machine.features:
             self.features.add(_FEATURES[dtype])
 
-    def _bind(self, slot: int, dtype: DTypeName) -> list[Binding]:
+    def _bind(self, slot: int, dtype: DTypeName, is_written: int) -> list[Binding]:
         self._use(dtype)
         pages, first, width = self._program.pages[slot], self.binding_count, DTYPES[dtype].itemsize
         self.binding_count += len(pages)
         if self.binding_count >= (limit := self._program.limits.bindings):
             reason = "its arrays, with one binding for each page of the large ones,"
             raise Declined(f"{reason} need more than the device's {limit} bindings: split them to stay on the GPU")
-        self._arrays += [
-            vkfuse_shaders.source("array.glsl", n=n, width=width) for n in range(first, self.binding_count)
-        ]
+        source = functools.partial(vkfuse_shaders.source, is_written=is_written)
+        self._arrays += [source("array.glsl", n=n, width=width) for n in range(first, self.binding_count)]
         self._names[slot] = name = str(first) if pages == range(1) else f"pages_{first}"
         if pages != range(1):
             cases = " ".join(f"case {page}u: ON_PAGE({n}); break;" for n, page in enumerate(pages, first))
             size = self._program.limits.page_nbytes // width
-            self._arrays.append(vkfuse_shaders.source("pages.glsl", name=name, size=size, cases=cases))
+            self._arrays.append(source("pages.glsl", name=name, size=size, cases=cases))
         return [(slot, page) for page in pages]
 
     def include(self, library: str, real: DTypeName | None = None) -> None:
@@ -103,7 +103,9 @@ class Source:
         self._included[text] = None
 
     def want_subgroups(self) -> None:
-        self.features |= self._program.machine.features & {"subgroups"}
+        program = self._program
+        if "subgroups" in program.machine.features and program.choices.pick("join", "subgroup") == "subgroup":
+            self.features.add("subgroups")
 
     def name(self, slot: int) -> str:
         return self._names[slot]
@@ -189,21 +191,26 @@ class Source:
                 held = result_dtypes[step.index]
                 value = operations.from_bits(held, f"lane_of(results[{step.index}], lane)")
                 if held != step.dtype:
-                    steps.append(f"        {operations.TYPES[held]} wide{index} = {value};")
+                    steps.append(f"    {operations.TYPES[held]} wide{index} = {value};")
                     value = operations.apply(ops.CAST, step.dtype, [(f"wide{index}", held)])
             else:
                 numbers[index] = self.number(step.index if isinstance(step, plan.Scalar) else step.value)
                 value = operations.from_bits(step.dtype, numbers[index])
             kind = operations.TYPES[step.dtype]
-            steps.append(f"        {'precise ' * (kind in ('float', 'double'))}{kind} v{index} = {value};")
+            steps.append(f"    {'precise ' * (kind in ('float', 'double'))}{kind} v{index} = {value};")
         for number, (index, dtype) in enumerate(zip(expression.outputs, expression.dtypes, strict=True)):
-            steps.append(f"        set_lane(values.quads[{number}], lane, {operations.to_bits(dtype, f'v{index}')});")
+            steps.append(f"    set_lane(values.quads[{number}], lane, {operations.to_bits(dtype, f'v{index}')});")
         for number, target in enumerate(targets, len(expression.outputs) - len(targets)):
             access = self.access(Access(target.access.offset, restride(target.access.strides)))
             where = f"addresses({access}u, place), mode({access}u)"
             store.append(f"    write4_{self._names[target.slot]}({where}, values.quads[{number}], {target.lanes});")
+        hurries = lanes > 1 and any(
+            isinstance(step, plan.Apply) and step.op in operations.HASTY and step.dtype in ("float16", "float32")
+            for step in expression.steps
+        )
         return vkfuse_shaders.source(
             "expression.glsl",
+            hurries=int(hurries and self._program.choices.pick("rare_operands", "after") == "after"),
             name=name,
             place=place,
             lanes=lanes,
@@ -227,7 +234,8 @@ class Source:
         parts = [prelude(sorted(self.features)), *map(vkfuse_shaders.source, libraries), indexing, *self._arrays]
         parts += [*self._included, text]
         values = (threads, machine.has_fused_fma, *constants)
-        return machine.compiler.kernel("\n".join(parts), bindings + 1, tuple(map(int, values)))
+        is_cooperative = "cooperative_matrix" in self.features
+        return machine.compiler.kernel("\n".join(parts), bindings + 1, tuple(map(int, values)), is_cooperative)
 
 
 class Real(NamedTuple):

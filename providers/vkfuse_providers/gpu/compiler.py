@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -13,8 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vkfuse_providers import diskcache
+from vkfuse_providers.gpu.device import Feature
 from vkfuse_providers.spec import Unavailable
 
+LEAST_GLSLANG: dict[Feature, tuple[int, int]] = {"cooperative_matrix": (12, 3), "cooperative_matrix2": (15, 1)}
 _TIMEOUT_S = 120
 
 
@@ -24,6 +27,8 @@ class Shader:
     source: str
     # With the parameter buffer.
     bindings: int
+    # One with cooperative matrices is for Vulkan 1.3, and needs full subgroups.
+    is_cooperative: bool
     spirv: bytes = b""
     lock: threading.Lock = field(default_factory=threading.Lock)
     kernels: "weakref.WeakValueDictionary[tuple[int, ...], Kernel]" = field(default_factory=weakref.WeakValueDictionary)
@@ -46,9 +51,28 @@ def find_glslang() -> str:
     return tool
 
 
+def glslang_version(tool: str) -> tuple[int, int]:
+    """Zeros for one too old to say it in today's words."""
+    printed = subprocess.run([tool, "--version"], capture_output=True, text=True, timeout=_TIMEOUT_S).stdout
+    found = re.search(r"Glslang Version: \d+:(\d+)\.(\d+)", printed)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def features_beyond(tool: str) -> list[Feature]:
+    """Those whose shaders this glslang is too old for."""
+    version = glslang_version(tool)
+    return [feature for feature, least in LEAST_GLSLANG.items() if version < least]
+
+
 class Compiler:
-    def __init__(self, tool: str, cache_dir: Path) -> None:
+    def __init__(self, tool: str, cache_dir: Path, dump_dir: Path | None = None) -> None:
         self._tool = tool
+        self._dump_dir = dump_dir
+        if dump_dir is not None:
+            try:
+                dump_dir.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise Unavailable(f"dump_shaders: {dump_dir} cannot be made: {error.strerror}") from None
         self._identity = f"{os.path.realpath(tool)} {os.stat(tool).st_size}\n"
         self._folder = cache_dir / "kernels"
         self._shaders: weakref.WeakValueDictionary[str, Shader] = weakref.WeakValueDictionary()
@@ -57,10 +81,10 @@ class Compiler:
         self._counting = threading.Lock()
         self.compiled_count = self.loaded_count = 0
 
-    def kernel(self, source: str, bindings: int, constants: tuple[int, ...]) -> Kernel:
+    def kernel(self, source: str, bindings: int, constants: tuple[int, ...], is_cooperative: bool = False) -> Kernel:
         """Nothing is compiled until `compile` is called."""
         digest = hashlib.sha256((self._identity + source).encode()).hexdigest()
-        shader = self._shaders.setdefault(digest, Shader(digest, source, bindings))
+        shader = self._shaders.setdefault(digest, Shader(digest, source, bindings, is_cooperative))
         return shader.kernels.setdefault(constants, Kernel(shader, constants))
 
     def compile(self, kernels: Iterable[Kernel], build: Callable[[Kernel], None]) -> list[Future[None]]:
@@ -77,21 +101,29 @@ class Compiler:
         if kernel.is_ready:
             return
         shader, path = kernel.shader, self._folder / f"{kernel.shader.digest}.spv"
+        self._dump(shader, ".comp", shader.source.encode())  # first, to be there if glslang refuses it
         with shader.lock:
             if not shader.spirv and (stored := diskcache.load(path)):
                 shader.spirv = stored
                 with self._counting:
                     self.loaded_count += 1
             if not shader.spirv:
-                shader.spirv = self._run_glslang(shader.source)
+                shader.spirv = self._run_glslang(shader)
                 diskcache.store(path, shader.spirv)
+        self._dump(shader, ".spv", shader.spirv)
+        self._dump(shader, f".{'-'.join(map(str, kernel.constants))}.constants", b"")
         build(kernel)
         kernel.is_ready = True
 
-    def _run_glslang(self, source: str) -> bytes:
+    def _dump(self, shader: Shader, suffix: str, data: bytes) -> None:
+        if self._dump_dir is not None:
+            (self._dump_dir / (shader.digest[:16] + suffix)).write_bytes(data)
+
+    def _run_glslang(self, shader: Shader) -> bytes:
         with tempfile.NamedTemporaryFile(suffix=".spv") as output:
-            command = [self._tool, "--stdin", "-S", "comp", "-V", "--target-env", "vulkan1.1", "-o", output.name]
-            done = subprocess.run(command, input=source, capture_output=True, text=True, timeout=_TIMEOUT_S)
+            target = "vulkan1.3" if shader.is_cooperative else "vulkan1.1"
+            command = [self._tool, "--stdin", "-S", "comp", "-V", "--target-env", target, "-o", output.name]
+            done = subprocess.run(command, input=shader.source, capture_output=True, text=True, timeout=_TIMEOUT_S)
             if done.returncode:
                 raise RuntimeError(f"glslang failed: {(done.stdout + done.stderr)[:2000]}")
             with self._counting:

@@ -1,6 +1,5 @@
 """Dispatches for convolutions, as products of the filters and a matrix of patches that is never stored."""
 
-import dataclasses
 import math
 from collections.abc import Iterable
 
@@ -8,16 +7,15 @@ import vkfuse_shaders
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_providers.gpu.codegen import Source
-from vkfuse_providers.gpu.device import THREADS
 from vkfuse_providers.gpu.elementwise import copy
 from vkfuse_providers.gpu.geometry import Geometry, Mode
 from vkfuse_providers.gpu.matmul import multiply
 from vkfuse_providers.gpu.product import THIN, Product, pair, sum_dtype, write_product
 from vkfuse_providers.gpu.program import MAX_INDEX, Dispatch, Program, Slots
-from vkfuse_providers.gpu.tiles import FOLD
+from vkfuse_providers.gpu.tiles import FOLD, methods_for
 from vkfuse_providers.spec import Declined
 
-_TERM_PART_NBYTES = 16
+_MAX_DIRECT_FILTERS = 16
 # Longer sums are better split among workgroups, which only the tiled kernel does.
 _MAX_DIRECT_TERMS = 16 * FOLD
 # Without tiles, each term is a load from the cache. In bytes of memory traffic:
@@ -58,11 +56,11 @@ def _direct(program: Program, product: Product, outputs: Slots) -> None:
     geometry = Geometry(product.spaces, source.accesses)
     modes = [Mode.GATHER if any(each) else Mode.SPLAT for each in geometry.strides[2]]
     modes[-len(outputs) :] = [Mode.GATHER] * len(outputs)
-    kernel = source.kernel(text, THREADS, geometry.constants(modes))
+    kernel = source.kernel(text, program.threads, geometry.constants(modes))
     stack, m, n = map(math.prod, product.spaces)
-    tiles = -(-n // (4 * THREADS))
+    tiles = -(-n // (4 * program.threads))
     words = geometry.words([m, n, product.k, tiles])
-    work = stack * m * tiles * 4 * THREADS * (product.k * _WORK_PER_DIRECT_TERM + 4)
+    work = stack * m * tiles * 4 * program.threads * (product.k * _WORK_PER_DIRECT_TERM + 4)
     program.add(Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, stack * m * tiles, work))
 
 
@@ -80,8 +78,10 @@ def convolution(program: Program, group: plan.ConvolutionGroup, outputs: Slots) 
         epilogue=group.epilogue,
         include_windows=lambda source: _include_windows(group, source),
     )
-    if group.shape[2] <= THIN and group.k <= _MAX_DIRECT_TERMS:
+    usual, possible = methods_for(program, product, outputs)
+    if group.shape[2] <= _MAX_DIRECT_FILTERS and group.k <= _MAX_DIRECT_TERMS:
+        usual, possible = "reduction" if group.shape[2] <= THIN else usual, [*possible, "reduction"]
+    if (method := program.choices.pick("product", usual, possible)) == "reduction":
         _direct(program, product, outputs)
     else:
-        spare_nbytes = program.limits.shared_nbytes - FOLD * _TERM_PART_NBYTES
-        multiply(program, product, outputs, dataclasses.replace(program.limits, shared_nbytes=spare_nbytes))
+        multiply(program, method, product, outputs)

@@ -1,9 +1,11 @@
 """Choosing a Vulkan device, and what it allows."""
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from vkfuse_providers.gpu.cores import API_1_3, find_cores
 from vkfuse_providers.spec import Unavailable
 from vkfuse_settings import Settings
 
@@ -15,9 +17,21 @@ _MAX_BINDING_NBYTES = 1 << 31
 # Left for the driver's own needs and for the display.
 _USABLE_SHARE = 0.9
 THREADS = 256
+_SHARED_NBYTES_PER_THREAD = 32
 
 # What kernels and drivers use where the device has it, and do without elsewhere.
-Feature = Literal["float64", "int64", "float16", "subgroups", "host_import"]
+Feature = Literal[
+    "float64",
+    "int64",
+    "float16",
+    "subgroups",
+    "host_import",
+    "cooperative_matrix",
+    "cooperative_matrix2",
+    "async_submit",
+]
+# What each builds on, in that order.
+_BASES: dict[Feature, Feature] = {"cooperative_matrix": "float16", "cooperative_matrix2": "cooperative_matrix"}
 
 
 @dataclass(frozen=True)
@@ -64,7 +78,7 @@ class Device:
 
     def __init__(self, settings: Settings, named: bool) -> None:
         self.vk = vk = _load_binding()
-        application = vk.VkApplicationInfo(pApplicationName="vkfuse", apiVersion=_API_1_1)
+        application = vk.VkApplicationInfo(pApplicationName="vkfuse", apiVersion=API_1_3)
         try:
             self.instance = vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None)
             found = list(vk.vkEnumeratePhysicalDevices(self.instance))
@@ -84,7 +98,9 @@ class Device:
         self.properties = chosen
         if unknown := set(settings.disabled_features).difference(get_args(Feature)):
             raise Unavailable(f"disabled_features has no {min(unknown)!r}: choose from {', '.join(get_args(Feature))}")
-        self.features = frozenset(each for each in self._features() if each not in settings.disabled_features)
+        self.cores = find_cores(self)
+        self.features = frozenset(self._features())
+        self.do_without(settings.disabled_features)
         self.limits = _lowered(
             Limits(
                 binding_nbytes=min(limits.maxStorageBufferRange, _MAX_BINDING_NBYTES),
@@ -95,14 +111,26 @@ class Device:
             ),
             settings,
         )
+        most = min(limits.maxComputeWorkGroupInvocations, self.limits.shared_nbytes // _SHARED_NBYTES_PER_THREAD)
+        if settings.workgroup_size > most:
+            raise Unavailable(f"workgroup_size is {settings.workgroup_size}, and {self.name} allows {most}")
+
+    def do_without(self, features: Collection[str]) -> None:
+        """Before a driver opens the device."""
+        self.features = self.features.difference(features)
+        for feature, base in _BASES.items():
+            if base not in self.features:
+                self.features -= {feature}
 
     def query(self, kind: str, part: str) -> Any:
         """The struct `VkPhysicalDevice<part>`, filled in. `kind` is Properties or Features."""
-        vk = self.vk
-        answer = getattr(vk, f"VkPhysicalDevice{part}")()
-        outer = getattr(vk, f"VkPhysicalDevice{kind}2")(pNext=vk.ffi.addressof(answer))
-        getattr(vk.lib, f"vkGetPhysicalDevice{kind}2")(self.physical, vk.ffi.addressof(outer))
+        answer = getattr(self.vk, f"VkPhysicalDevice{part}")()
+        self.fill(kind, self.vk.ffi.addressof(answer))
         return answer
+
+    def fill(self, kind: str, address: Any) -> None:
+        outer = getattr(self.vk, f"VkPhysicalDevice{kind}2")(pNext=address)
+        getattr(self.vk.lib, f"vkGetPhysicalDevice{kind}2")(self.physical, self.vk.ffi.addressof(outer))
 
     def _features(self) -> list[Feature]:
         vk = self.vk
@@ -120,6 +148,9 @@ class Device:
             "subgroups": subgroups.supportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
             and subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT,
             "host_import": "VK_EXT_external_memory_host" in self.extensions,
+            "cooperative_matrix": self.cores.matrix_shape,
+            "cooperative_matrix2": self.cores.matrix2_threads,
+            "async_submit": True,
         }
         return [feature for feature, has in present.items() if has]
 

@@ -64,7 +64,7 @@ class Driver(ABC):
     """A frame holds the host's side of one submission. One is being filled while the others may be running."""
 
     features: frozenset[Feature]
-    # One for each of at most three frames, of equal length. Download windows are as long.
+    # One for each of three frames, of equal length. Download windows are as long.
     upload_windows: Sequence[memoryview]
     pipelines_built = 0
     # Submissions that could not replay an earlier one's commands.

@@ -7,13 +7,26 @@ import vkfuse_shaders
 from vkfuse_plan import plan
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_providers.gpu.codegen import Source, Target, dense_targets, loads_of, traffic
-from vkfuse_providers.gpu.device import THREADS
 from vkfuse_providers.gpu.geometry import Access, Geometry, Mode
 from vkfuse_providers.gpu.program import Dispatch, Program, Slots
 
-# Further rounds spread a thread's set-up over more elements, but only once there are workgroups to spare.
-_GROUPS_TO_FILL = 4096
+# Further rounds spread a thread's set-up over more elements, but only once there are threads to spare.
+_THREADS_TO_FILL = 1 << 20
 _MAX_ROUNDS = 8
+_PATCH_ROWS = 32
+# With fewer rows or columns, a patch is mostly empty and the cache hides the transposition.
+_MIN_PATCHED = 16
+
+
+def _transposed(geometry: Geometry) -> tuple[int, int] | None:
+    """The rows and columns of the matrices that an operand holds transposed, if one does."""
+    (shape,), (strides,) = geometry.shapes, geometry.strides
+    for each in strides:
+        for axis, step in enumerate(each[:-1]):
+            rows, columns = shape[axis], math.prod(shape[axis + 1 :])
+            if abs(step) == 1 and abs(each[-1]) > 1 and min(rows, columns) >= _MIN_PATCHED:
+                return rows, columns
+    return None
 
 
 def _map(program: Program, body: plan.Expression, shape: Shape, targets: Sequence[Target], *, is_padded: bool) -> None:
@@ -28,12 +41,21 @@ def _map(program: Program, body: plan.Expression, shape: Shape, targets: Sequenc
             modes[index] = Mode.FLAT
         elif count % 4:
             modes[index] = Mode.GATHER
-    rounds = min(max(count // (4 * THREADS * _GROUPS_TO_FILL), 1), _MAX_ROUNDS)
-    kernel = source.kernel(text, THREADS, geometry.constants(modes))
-    words, groups = geometry.words([count, rounds]), -(-count // (4 * THREADS * rounds))
-    program.add(
-        Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, groups, traffic(body, shape))
-    )
+    threads, pick = program.threads, program.choices.pick
+    rounds = min(max(count // (4 * _THREADS_TO_FILL), 1), _MAX_ROUNDS)
+    if rounds == _MAX_ROUNDS:
+        rounds = int(pick("run", str(rounds), ("1", "2", "4", "8", "16", "32")))
+    rows, columns, patch_rows = 1, count, 0
+    if (matrix := _transposed(geometry)) is not None and pick("transpose", "tiled") == "tiled":
+        (rows, columns), patch_rows = matrix, min(_PATCH_ROWS, threads // 4)
+        if columns % 4:
+            modes = [Mode.GATHER if any(each) else Mode.SPLAT for each in geometry.strides[0]]
+    down = patch_rows or 1
+    groups = count // (rows * columns) * -(-rows // down) * -(-columns // (4 * threads // down * rounds))
+    fetches_ahead = rounds > 1 and pick("buffers", "single") == "double"
+    kernel = source.kernel(text, threads, (*geometry.constants(modes), fetches_ahead, patch_rows))
+    words, work = geometry.words([count, rounds, rows, columns]), traffic(body, shape)
+    program.add(Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, groups, work))
 
 
 def elementwise(program: Program, group: plan.ElementwiseGroup, outputs: Slots) -> None:

@@ -1,6 +1,7 @@
 """Every kind of group as dispatches."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from vkfuse_plan import formulas, graph, layout, lowering, ops, plan
 from vkfuse_plan.dtypes import DTYPES, DType
@@ -14,10 +15,11 @@ from vkfuse_providers.gpu.product import Centred, Product, bare
 from vkfuse_providers.gpu.program import MAX_INDEX, Program, Slots, rebound
 from vkfuse_providers.gpu.reduction import reduction
 from vkfuse_providers.gpu.rowwise import rowwise
+from vkfuse_providers.gpu.scales import centred_scales
 from vkfuse_providers.gpu.scans import scan
 from vkfuse_providers.gpu.scatter import scatter
 from vkfuse_providers.gpu.sorting import sort
-from vkfuse_providers.gpu.tiles import choose_tiling
+from vkfuse_providers.gpu.tiles import choose_tiling, methods_for
 from vkfuse_providers.spec import Declined
 
 
@@ -48,16 +50,21 @@ def _covariance(program: Program, group: plan.CovarianceGroup, output: int) -> N
     slot_of = {node: program.new_slot(node.nbytes) for node in needed}
     if centring.weights is not None and centring.weights not in slot_of:
         slot_of[centring.weights] = program.new_slot(centring.weights.nbytes)
-    _compute(program, list(slot_of.items()))
 
-    tiling = choose_tiling(1, columns, rows, columns, data.dtype.itemsize, program.limits, triangular=True)
-    shape = (tiling.chunks, columns, columns)
     transposed = plan.Load(x.dtype, x.operand, x.offset, x.strides[::-1])
     weights_slot = None if centring.weights is None else slot_of[centring.weights]
     centred = Centred(slot_of[centring.centre], slot_of[centring.error], weights_slot, group.nan_policy == "omit")
     gram_group = plan.MatmulGroup((), columns, rows, columns, transposed, x, bare(group.dtype))
-    partials = partial_products(program, Product.of(gram_group, group.dtype, centred), tiling)
+    product = Product.of(gram_group, group.dtype, centred)
+    method = program.choices.pick("product", *methods_for(program, product, [output]))
+    if method == "halves":
+        scales = centred_scales(data, centring.centre)
+        slot_of[scales] = slot = program.new_slot(scales.nbytes)
+        product = replace(product, scales=(slot, slot))
+    _compute(program, list(slot_of.items()))
 
+    tiling = choose_tiling(program, method, product)
+    shape, partials = (tiling.chunks, columns, columns), partial_products(program, product, tiling)
     gram = _held(partials, shape, data.dtype)
     gram = graph.reduce("sum", gram, (0,)) if tiling.chunks > 1 else graph.view(gram, layout.dense(shape[1:]))
     divisor = _held(slot_of[centring.divisor], (), data.dtype) if centring.divisor in slot_of else centring.divisor
@@ -77,8 +84,8 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
         case plan.ReductionGroup():
             reduction(program, group, outputs)
         case plan.MatmulGroup():
-            matmul(program, group, outputs)
-        case plan.RowwiseGroup():
+            matmul(program, group, outputs, _compute)
+        case plan.RowwiseGroup() if program.choices.pick("fusion", "fused") == "fused":
             rowwise(program, group, outputs)
         case plan.ConvolutionGroup():
             convolution(program, group, outputs)
@@ -97,4 +104,4 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
         case _:
             # For image_normalize that is one pass for both statistics and one to apply them, or one for short rows.
             assert isinstance(group, plan.Pattern)
-            _emit_lowered(program, lowering.lower(group, rowwise=True))
+            _emit_lowered(program, lowering.lower(group, rowwise=not isinstance(group, plan.RowwiseGroup)))

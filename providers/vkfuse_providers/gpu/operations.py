@@ -177,6 +177,8 @@ _RULES: dict[tuple[str, str], dict[str, str]] = {
 }
 # The libraries that not every shader has, by the operations that need them. special.glsl is made for each real dtype.
 SPECIAL = frozenset({"asinh", "acosh", "atanh", "erf", "nextafter", "hypot", "logaddexp"})
+# In float32 these are quicker in haste, as maths.glsl calls it.
+HASTY = frozenset({"sin", "cos", "tan", "pow"})
 RANDOM = frozenset({"philox", "normal"})
 # These give a value that their operands' dtype holds already, so a float16 needs no rounding.
 _CLOSED = frozenset({"conj", "sign", "floor", "ceil", "round", "trunc", "minimum", "maximum", "copysign"})

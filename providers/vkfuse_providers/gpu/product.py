@@ -1,7 +1,8 @@
 """What matrix products, covariances and convolutions have in common on the GPU."""
 
+import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from vkfuse_plan.dtypes import DTypeName
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu import operations
 from vkfuse_providers.gpu.codegen import REALS, Source, dense_targets, loads_of
-from vkfuse_providers.gpu.geometry import Access
+from vkfuse_providers.gpu.geometry import Access, Mode
 from vkfuse_providers.gpu.program import Program, Slots
 
 # A product with no more rows or columns than this is bound by memory, and a tile would be mostly padding.
@@ -41,6 +42,8 @@ class Product:
     epilogue: plan.Expression
     centred: Centred | None = None
     include_windows: Callable[[Source], None] | None = None
+    # The slots of the scales of a's rows and b's columns, for a product in halves.
+    scales: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, group: plan.MatmulGroup, dtype: DTypeName, centred: Centred | None = None) -> "Product":
@@ -58,6 +61,15 @@ class Product:
         return [tuple(self.shape[axis] for axis in axes) for axes in self.axes]
 
 
+def operand_mode(load: plan.Load, alignment: int = 4) -> tuple[Mode, bool]:
+    """How to read an operand whose last two axes are its outer index and k, and whether k is the contiguous one."""
+    *others, outer, inner = load.strides
+    k_is_contiguous = (abs(inner) or math.inf) < (abs(outer) or math.inf)
+    contiguous, other = (inner, outer) if k_is_contiguous else (outer, inner)
+    is_vector = contiguous == 1 and all(step % alignment == 0 for step in (load.offset, other, *others))
+    return Mode.VECTOR if is_vector else Mode.GATHER, k_is_contiguous
+
+
 def sum_dtype(dtype: DTypeName) -> DTypeName:
     return "float32" if dtype == "float16" else dtype
 
@@ -72,10 +84,20 @@ def pair(source: Source, first: int, second: int) -> str:
     return source.number(struct.pack("<2I", first % (1 << 32), second % (1 << 32)))
 
 
-def write_product(program: Program, kernel: str, product: Product, outputs: Slots) -> tuple[Source, str]:
-    """The text of a kernel that builds on product.glsl."""
+def _whole_tile_defines(source: Source, product: Product, output: int) -> dict[str, str]:
+    slots = {"A": product.a.operand, "B": product.b.operand, "OUT": output}
+    defines = {f"BINDING_{name}": source.name(slot) for name, slot in slots.items()}
+    if product.epilogue.dtypes[0] == "float16":
+        return defines | {"stored_t": "float16_t", "STORED_NBYTES": "2u", "AS_STORED": "decode_f16"}
+    return defines | {"stored_t": "float", "STORED_NBYTES": "4u", "AS_STORED": "uintBitsToFloat"}
+
+
+def write_product(
+    program: Program, kernel: str, product: Product, outputs: Slots, libraries: Sequence[str] = ()
+) -> tuple[Source, str]:
+    """The text of a kernel that builds on product.glsl and then on `libraries`."""
     a, b, epilogue, dtype, centred = product.a, product.b, product.epilogue, product.dtype, product.centred
-    extras = [(slot, dtype) for slot in (centred or ())[:3] if slot is not None]
+    extras = [(slot, dtype) for slot in (*(centred or ())[:3], *(product.scales or ())) if slot is not None]
     reads = [(a.operand, a.dtype), (b.operand, b.dtype), *extras, *loads_of(epilogue)]
     source = Source(program, reads, list(zip(outputs, epilogue.dtypes, strict=True)))
     for each in (a, b):
@@ -86,6 +108,7 @@ def write_product(program: Program, kernel: str, product: Product, outputs: Slot
         "Place",
         dense_targets(outputs, product.shape),
         result_dtypes=[dtype],
+        lanes=1 if kernel == "tensor2.comp" else 4,
         restride=lambda strides: tuple(strides[axis] for axis in product.order),
     )
     real = REALS[dtype]
@@ -101,6 +124,14 @@ def write_product(program: Program, kernel: str, product: Product, outputs: Slot
         if centred.weights is not None:
             defines |= {"WEIGHTED": "", "READ_WEIGHTS": source.reader(centred.weights)}
             defines |= {"OMITS": str(centred.omits).lower()}
+    if product.scales is not None:
+        defines |= {
+            "READ_SCALES_A": source.reader(product.scales[0]),
+            "READ_SCALES_B": source.reader(product.scales[1]),
+        }
+        defines |= dict.fromkeys(["SCALED", "HALVES"] if kernel == "tensor.comp" else ["SCALED"], "")
+    if kernel == "tensor2.comp":
+        defines |= _whole_tile_defines(source, product, outputs[0])
     value = operations.apply(ops.CAST, dtype, [("value", a.dtype)])
     common = vkfuse_shaders.source(
         "product.glsl",
@@ -110,4 +141,4 @@ def write_product(program: Program, kernel: str, product: Product, outputs: Slot
         as_real=f"{operations.TYPES[a.dtype]} value = {operations.from_bits(a.dtype, 'bits')}; return {value};",
         epilogue=epilogue_text,
     )
-    return source, vkfuse_shaders.source(kernel, product=common)
+    return source, vkfuse_shaders.source(kernel, product="\n".join([common, *map(vkfuse_shaders.source, libraries)]))

@@ -1,6 +1,6 @@
 """A group as the GPU runs it: dispatches over numbered slots, some of them scratch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -8,12 +8,15 @@ from msgspec.structs import replace
 
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout
 from vkfuse_plan.plan import Call
 from vkfuse_providers.gpu import operations
 from vkfuse_providers.gpu.compiler import Compiler, Kernel
+from vkfuse_providers.gpu.cores import Cores
 from vkfuse_providers.gpu.device import Feature, Limits
 from vkfuse_providers.spec import Declined
+from vkfuse_providers.tuning import Choices
 
 # Indices and addresses are 32-bit, and kernels count a little past the end.
 MAX_INDEX = (1 << 32) - (1 << 25)
@@ -31,6 +34,9 @@ class Machine:
     limits: Limits
     features: frozenset[Feature]
     has_fused_fma: bool
+    cores: Cores
+    # In a workgroup, unless a kernel's tile decides.
+    threads: int
 
     def check_dtype(self, dtype: DTypeName) -> None:
         if dtype not in operations.TYPES or (dtype == "float64" and "float64" not in self.features):
@@ -65,11 +71,12 @@ class Program:
     array_count: int
     # For each slot, the pages that the group reaches.
     pages: list[range]
+    choices: Choices
     scratch: list[int] = field(default_factory=list)
     dispatches: list[Dispatch] = field(default_factory=list)
 
     @classmethod
-    def for_group(cls, machine: Machine, group: plan.Group) -> "Program":
+    def for_group(cls, machine: Machine, group: plan.Group, choices: Choices | None = None) -> "Program":
         page = machine.limits.page_nbytes
         reached: list[list[int]] = [[] for _ in range(group.input_count)]
         for step, shape in group.leaves():
@@ -77,7 +84,12 @@ class Program:
                 ends = layout.extent(Layout(shape, step.strides, step.offset))
                 reached[step.operand] += [end * DTYPES[step.dtype].itemsize // page for end in ends]
         reached += [[0, (slot.nbytes - 1) // page] for slot in group.results()]
-        return cls(machine, group.input_count, len(reached), [range(min(each), max(each) + 1) for each in reached])
+        pages = [range(min(each), max(each) + 1) for each in reached]
+        return cls(machine, group.input_count, len(reached), pages, choices or Choices())
+
+    @property
+    def threads(self) -> int:
+        return self.machine.threads
 
     @property
     def limits(self) -> Limits:
@@ -94,6 +106,10 @@ class Program:
         if dispatch.groups > MAX_INDEX:
             raise Declined(f"it needs more than {MAX_INDEX} workgroups")
         self.dispatches.append(dispatch)
+
+
+# Adds the dispatches that write each graph into the slot beside it.
+Compute: TypeAlias = Callable[[Program, Sequence[tuple[Node, int]]], None]
 
 
 def _rebound_step(step: plan.Step, call: Call) -> plan.Step:

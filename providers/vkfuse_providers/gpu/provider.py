@@ -8,7 +8,7 @@ import vkfuse_shaders
 from vkfuse_plan import plan
 from vkfuse_providers.gpu.checks import Check
 from vkfuse_providers.gpu.codegen import prelude
-from vkfuse_providers.gpu.compiler import Compiler, find_glslang
+from vkfuse_providers.gpu.compiler import Compiler, features_beyond, find_glslang
 from vkfuse_providers.gpu.device import Device
 from vkfuse_providers.gpu.driver import Driver, Launch, Memory
 from vkfuse_providers.gpu.groups import emit
@@ -17,8 +17,10 @@ from vkfuse_providers.gpu.memory import DeviceMemory
 from vkfuse_providers.gpu.program import Machine, Program
 from vkfuse_providers.gpu.routine import Routine
 from vkfuse_providers.gpu.slabs import Block, Pages
+from vkfuse_providers.gpu.stopwatch import device_seconds
 from vkfuse_providers.gpu.stream import Stream
 from vkfuse_providers.spec import HostBytes, Latch, Provider, SharedMemory, Steps, Task, Timing
+from vkfuse_providers.tuning import Choices, Tuner
 from vkfuse_settings import Settings
 
 _Move = Callable[[Block, int, memoryview, Memory | None, int], int]
@@ -32,12 +34,20 @@ class GpuProvider(Provider[Pages]):
         self._device = device = Device(settings, named)
         self.device = device.name
         self._page_nbytes = device.limits.page_nbytes
-        self._compiler = compiler = Compiler(find_glslang(), settings.cache_dir)
+        tool = find_glslang()
+        if "cooperative_matrix" in device.features:
+            device.do_without(features_beyond(tool))
+        self._compiler = compiler = Compiler(tool, settings.cache_dir, settings.dump_shaders)
         self._driver = driver = open_driver(device, compiler, settings)
         self._stream = Stream(driver, device.limits, is_hardware=device.is_hardware)
         self._memory = DeviceMemory(device, driver, self._stream, settings.memory_limit)
         self._imports = Imports(driver, self._stream)
-        self._machine = Machine(compiler, device.limits, driver.features, self._fuses_fma())
+        threads = settings.workgroup_size
+        self._machine = Machine(compiler, device.limits, driver.features, self._fuses_fma(), device.cores, threads)
+        identity = (
+            f"{device.name} {device.properties.driverVersion} {sorted(driver.features)} {device.limits} {threads}"
+        )
+        self._tuner = Tuner(settings, identity, self.compile, functools.partial(device_seconds, self._stream))
         self.gather_s = driver.gather_s
         self.capacity_nbytes = self._memory.capacity_nbytes
 
@@ -112,10 +122,13 @@ class GpuProvider(Provider[Pages]):
     def forget(self, segment: SharedMemory) -> None:
         self._imports.forget(segment)
 
-    def _task(self, group: plan.Group) -> Task[Pages]:
-        program = Program.for_group(self._machine, group)
+    def _routine(self, group: plan.Group, choices: Choices) -> Task[Pages]:
+        program = Program.for_group(self._machine, group, choices)
         emit(program, group, range(program.input_count, program.array_count))
         return Routine(program, self._stream, self._memory)
+
+    def _task(self, group: plan.Group) -> Task[Pages]:
+        return self._tuner.task(group, functools.partial(self._routine, group))
 
     fused_elementwise = fused_reduction = matmul_epilogue = assign = concat = scan = scatter = sort = _task
     covariance = image_normalize = power_step = explained_variance = rowwise = convolution = _task
@@ -148,6 +161,7 @@ class GpuProvider(Provider[Pages]):
         return {
             "kernels_compiled": self._compiler.compiled_count,
             "kernels_loaded": self._compiler.loaded_count,
+            "groups_profiled": self._tuner.profiled_count,
             "pipelines_built": self._driver.pipelines_built,
             "submissions": self._stream.submissions,
             "recordings_made": self._driver.recordings_made,

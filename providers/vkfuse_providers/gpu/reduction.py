@@ -8,7 +8,6 @@ import vkfuse_shaders
 from vkfuse_plan import ops, plan
 from vkfuse_plan.layout import Strides
 from vkfuse_providers.gpu.codegen import Source, dense_targets, expression_cost, loads_of, traffic
-from vkfuse_providers.gpu.device import THREADS
 from vkfuse_providers.gpu.geometry import Geometry, Mode, power_of_two
 from vkfuse_providers.gpu.program import Dispatch, Program, Slots
 from vkfuse_providers.gpu.reducers import state_slot
@@ -30,18 +29,21 @@ class _Stage(NamedTuple):
     tiles: int
 
 
-def _stage(kept: int, terms: int, across: bool, max_run: int) -> _Stage:
+def _stage(program: Program, kept: int, terms: int, across: bool, max_run: int) -> _Stage:
     """How one pass shares `terms` for each of `kept` outputs among threads and workgroups."""
     outputs, steps = (-(-kept // 4), terms) if across else (kept, -(-terms // 4))
-    run = min(max(outputs * steps // _THREADS_TO_FILL, _MIN_RUN), _USUAL_RUN, max_run)
+    threads, longest = program.threads, _USUAL_RUN
+    if outputs * steps > _THREADS_TO_FILL * _MIN_RUN:
+        longest = int(program.choices.pick("run", str(_USUAL_RUN), ("8", "16", "32", "64", "128")))
+    run = min(max(outputs * steps // _THREADS_TO_FILL, _MIN_RUN), longest, max_run)
     team = power_of_two(steps / run)
     if across:
-        team = max(min(team, THREADS // _ROW_ACROSS), THREADS // power_of_two(outputs))
+        team = max(min(team, threads // _ROW_ACROSS), threads // power_of_two(outputs))
     else:
-        team = min(max(team, min(SIDE_BY_SIDE, power_of_two(steps))), THREADS)
-    tiles = -(-outputs // (THREADS // team))
+        team = min(max(team, min(SIDE_BY_SIDE, power_of_two(steps))), threads)
+    tiles = -(-outputs // (threads // team))
     # A second pass costs a barrier and scratch: do without if the runs stay short, or the outputs alone fill the GPU.
-    if steps <= team * (max_run if tiles * THREADS >= _THREADS_TO_FILL else min(max_run, _USUAL_RUN)):
+    if steps <= team * (max_run if tiles * threads >= _THREADS_TO_FILL else min(max_run, longest)):
         run = -(-steps // team)
     chunk = team * run * (1 if across else 4)
     return _Stage(team, chunk, -(-terms // chunk), tiles)
@@ -84,9 +86,9 @@ def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> N
     )
     states_text, states = write_states(source, body, group.reduces)
     is_light = expression_cost(body) * len(states) <= 2 * ops.HEAVY and len(body.indexed) <= 4
+    in_flight = int(program.choices.pick("loads", "4" if is_light else "1"))
     text = vkfuse_shaders.source(
         "reduce.comp",
-        in_flight=4 if is_light else 1,
         earlier=source.binding_count,
         later=source.binding_count + 1,
         body=body_text,
@@ -108,11 +110,11 @@ def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> N
     max_run = min(_MAX_RUN_COST // max(expression_cost(body), 1), *(state.max_run for state, _ in states))
     terms, work, earlier = terms_in_all, traffic(body, group.shape), None
     while True:
-        stage = _stage(kept, terms, across, max(max_run, _MIN_RUN))
+        stage = _stage(program, kept, terms, across, max(max_run, _MIN_RUN))
         state_count = len(states) * kept * stage.chunks
         later = state_slot(program, body.dtypes, state_count) if stage.chunks > 1 else None
-        flags = (across, spaced or earlier is not None, earlier is None, later is None)
-        kernel = source.kernel(text, THREADS, geometry.constants(modes) + flags, extra_bindings=2)
+        flags = (across, spaced or earlier is not None, earlier is None, later is None, in_flight)
+        kernel = source.kernel(text, program.threads, geometry.constants(modes) + flags, extra_bindings=2)
         own = [kept, terms, stage.chunk, stage.chunks, stage.tiles, stage.team.bit_length() - 1, terms_in_all]
         # A stage that needs no scratch binds an output in its place.
         writes = (*source.writes, *((outputs[0] if slot is None else slot, 0) for slot in (earlier, later)))

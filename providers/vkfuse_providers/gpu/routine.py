@@ -19,6 +19,7 @@ _SHARED_SCRATCH_NBYTES = 256 << 10
 class Routine:
     def __init__(self, program: Program, stream: Stream, memory: DeviceMemory) -> None:
         self.dispatches = dispatches = program.dispatches
+        self.choices = program.choices
         self._stream = stream
         self._memory = memory
         self._scratch, places = self._place_scratch(program)

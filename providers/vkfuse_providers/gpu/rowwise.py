@@ -5,7 +5,6 @@ import math
 import vkfuse_shaders
 from vkfuse_plan import layout, ops, plan
 from vkfuse_providers.gpu.codegen import Source, Target, expression_cost, loads_of, traffic
-from vkfuse_providers.gpu.device import THREADS
 from vkfuse_providers.gpu.geometry import Access, Geometry, Mode, power_of_two
 from vkfuse_providers.gpu.program import Dispatch, Program, Slots
 from vkfuse_providers.gpu.reduction import SIDE_BY_SIDE, axis_order
@@ -68,13 +67,13 @@ def rowwise(program: Program, group: plan.RowwiseGroup, outputs: Slots) -> None:
     quads = -(-length // 4)
     team = power_of_two(quads / _RUN)
     if across:
-        team = min(team, THREADS // min(SIDE_BY_SIDE, power_of_two(rows)))
+        team = min(team, program.threads // min(SIDE_BY_SIDE, power_of_two(rows)))
     else:
-        team = min(max(team, min(SIDE_BY_SIDE, power_of_two(quads))), THREADS)
+        team = min(max(team, min(SIDE_BY_SIDE, power_of_two(quads))), program.threads)
     run = -(-quads // team)
     is_held = run <= _RUN and run * len(body.indexed) <= _MAX_HELD_QUADS
     is_held &= run * expression_cost(body) <= _MAX_HELD_COST
-    kernel = source.kernel(text, THREADS, (*geometry.constants(modes), across, is_spaced, run * is_held))
-    words, groups = geometry.words([rows, length, team.bit_length() - 1]), -(-rows // (THREADS // team))
+    kernel = source.kernel(text, program.threads, (*geometry.constants(modes), across, is_spaced, run * is_held))
+    words, groups = geometry.words([rows, length, team.bit_length() - 1]), -(-rows // (program.threads // team))
     work = traffic(body, shape) * (1 if is_held else 1 + len(set(levels)))
     program.add(Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, groups, work))

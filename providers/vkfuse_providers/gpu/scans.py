@@ -6,7 +6,6 @@ import vkfuse_shaders
 from vkfuse_plan import ops, plan
 from vkfuse_providers.gpu import operations
 from vkfuse_providers.gpu.codegen import Source, dense_targets, expression_cost, loads_of, traffic
-from vkfuse_providers.gpu.device import THREADS
 from vkfuse_providers.gpu.geometry import Geometry, Mode, power_of_two
 from vkfuse_providers.gpu.program import Dispatch, Program, Slots
 from vkfuse_providers.gpu.reducers import clean_bits, include_reducers, reducer, state_slot
@@ -40,7 +39,7 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
     modes = [geometry.mode(index, 1) for index in range(len(source.accesses))]
     if modes[-1] == Mode.SPLAT:
         modes[-1] = Mode.GATHER
-    largest_team = THREADS // min(_ROW_ACROSS, power_of_two(side_by_side))
+    largest_team = program.threads // min(_ROW_ACROSS, power_of_two(side_by_side))
 
     def level(terms: int, finer: int | None, work: float) -> None:
         """Scan the body's terms, or the totals in the slot `finer`."""
@@ -50,10 +49,12 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
         words = geometry.words([lines, terms, chunks, team.bit_length() - 1, side_by_side > 1])
         # A stage that needs no scratch binds the output in its place.
         writes = (*source.writes, *((outputs[0] if slot is None else slot, 0) for slot in (finer, coarser)))
-        groups = chunks * -(-lines * team // THREADS)
+        groups = chunks * -(-lines * team // program.threads)
 
         def stage(*, totals: bool) -> None:
-            kernel = source.kernel(text, THREADS, (*geometry.constants(modes), finer is None, totals), extra_bindings=2)
+            kernel = source.kernel(
+                text, program.threads, (*geometry.constants(modes), finer is None, totals), extra_bindings=2
+            )
             program.add(Dispatch(kernel, source.reads, writes, tuple(source.numbers), words, groups, work))
 
         if coarser is not None:

@@ -8,7 +8,6 @@ from vkfuse_plan import plan
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_providers.gpu import operations
 from vkfuse_providers.gpu.codegen import REALS, Source, loads_of, traffic
-from vkfuse_providers.gpu.device import THREADS
 from vkfuse_providers.gpu.elementwise import copy
 from vkfuse_providers.gpu.geometry import Geometry
 from vkfuse_providers.gpu.program import Dispatch, Program, Slots
@@ -71,9 +70,9 @@ def scatter(program: Program, group: plan.ScatterGroup, outputs: Slots) -> None:
     constants = geometry.constants([geometry.mode(index, 0) for index in range(len(source.accesses))])
     words = geometry.words([count, size])
     for phase in _FLOAT_PHASES if sums_floats else _PHASES[group.combine]:
-        kernel = source.kernel(text, THREADS, (*constants, phase, has_owners))
+        kernel = source.kernel(text, program.threads, (*constants, phase, has_owners))
         walked, work = count, traffic(body, group.updates) + _SCATTERED_WORK * count
         if phase in (_Phase.CLEAR, _Phase.SETTLE) and not has_owners:
             walked, work = size, 32 * size
-        groups = -(-walked // (4 * THREADS))
+        groups = -(-walked // (4 * program.threads))
         program.add(Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, groups, work))

@@ -7,7 +7,6 @@ import vkfuse_shaders
 from vkfuse_plan import plan
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_providers.gpu.codegen import Source
-from vkfuse_providers.gpu.device import THREADS
 from vkfuse_providers.gpu.geometry import Access, Geometry, Mode
 from vkfuse_providers.gpu.operations import order_flags
 from vkfuse_providers.gpu.program import Dispatch, Program, Slots
@@ -61,7 +60,7 @@ def sort(program: Program, group: plan.SortGroup, outputs: Slots) -> None:
         text = vkfuse_shaders.source("sort.comp", width=width, tile=tile, **names)
         geometry = Geometry([group.shape[:-1], group.shape[-1:]], source.accesses)
         flags = (stage is stages[0], stage is stages[-1], stage.merges)
-        kernel = source.kernel(text, THREADS, geometry.constants([Mode.GATHER]) + flags)
+        kernel = source.kernel(text, program.threads, geometry.constants([Mode.GATHER]) + flags)
         spans = rows * stage.spans
         groups = spans * -(-stage.kept // tile) if stage.merges else -(-spans * 2 * stage.half_span // tile)
         words = geometry.words([rows, *stage[1:], order, group.gives_indices])

@@ -76,7 +76,7 @@ class Stream:
         self._max_groups = limits.groups_per_axis**2
         self.grid = functools.lru_cache(4096)(functools.partial(grid_for, limit=limits.groups_per_axis))
         self._window_nbytes = len(driver.upload_windows[0]) // ALIGNMENT * ALIGNMENT
-        self._max_running = max(1, len(driver.upload_windows) - 1)
+        self._max_running = len(driver.upload_windows) - 1
         self._batch = _Batch(0)
         self._running: deque[_Batch] = deque()
         self._undelivered: dict[object, list[tuple[memoryview, memoryview]]] = {}
@@ -231,8 +231,6 @@ class Stream:
         self.first_wave += len(batch.waves) + 1
         self._running.append(batch)
         self.is_empty, self.is_full = True, False
-        if len(self._driver.upload_windows) == 1:
-            self.collect(wait=True)
         # The lowest frame that is free, so that a lightly loaded daemon replays the same recordings.
         taken = [each.frame for each in self._running]
         self._batch = _Batch(0 if 0 not in taken else 1 if 1 not in taken else 2)

@@ -9,6 +9,27 @@ FAMILIES: dict[str, tuple[str, ...]] = {
     "cpu_block": ("4k", "8k", "16k", "32k", "64k", "128k", "256k"),
     "cpu_threads": ("one", "half", "all"),
     "fusion": ("fused", "staged"),
+    "product": ("tiles", "reduction", "tensor", "tensor2", "halves"),
+    "tile": (
+        "128x128x16",
+        "128x128x8",
+        "128x64x16",
+        "64x128x16",
+        "64x64x16",
+        "128x32x16",
+        "32x128x16",
+        "32x32x16",
+        "32x32x8",
+    ),
+    "tensor_tile": ("128x256x32", "128x128x32", "128x128x16", "128x64x32", "64x128x32", "64x64x32"),
+    "tensor2_tile": ("128x256x64", "128x256x32", "256x128x64", "256x128x32", "128x128x64", "128x128x32", "64x64x32"),
+    "split_k": ("1", "2", "3", "4", "6", "8", "16", "32", "64", "128", "512"),
+    "buffers": ("single", "double"),
+    "run": ("1", "2", "4", "8", "16", "32", "64", "128"),
+    "loads": ("1", "2", "4"),
+    "join": ("subgroup", "shared"),
+    "transpose": ("tiled", "linear"),
+    "rare_operands": ("after", "inline"),
 }
 
 

@@ -1,14 +1,18 @@
 """The logical device, and buffers with their memory."""
 
+import ctypes
 from dataclasses import dataclass
 from typing import Any
 
 from vkfuse_plan.errors import OutOfMemory
+from vkfuse_providers.gpu.cores import MATRIX, MATRIX2, MATRIX_NEEDS, matrix2_features
 from vkfuse_providers.gpu.device import Device, Feature
 from vkfuse_providers.spec import DeviceLost, Unavailable
 
 _EXTENSIONS: dict[Feature, list[str]] = {
     "float16": ["VK_KHR_shader_float16_int8", "VK_KHR_shader_float_controls"],
+    "cooperative_matrix": [MATRIX],
+    "cooperative_matrix2": [MATRIX2],
     "host_import": ["VK_EXT_external_memory_host"],
 }
 
@@ -32,18 +36,28 @@ class Context:
 
     def __init__(self, physical: Device) -> None:
         self.vk = vk = physical.vk
-        features = physical.features
+        features, self.subgroup_size = physical.features, physical.cores.subgroup_size
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical.physical)
         self.family = next(n for n, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
         self.timestamp_bits: int = families[self.family].timestampValidBits
         # The binding forgets what a nested struct points to, so each stays in a variable until the call returns.
         queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, pQueuePriorities=[1.0])
         core = vk.VkPhysicalDeviceFeatures(shaderFloat64="float64" in features, shaderInt64="int64" in features)
-        half = vk.VkPhysicalDeviceShaderFloat16Int8Features(shaderFloat16=True)
+        needs: dict[str, tuple[str, ...]] = (
+            {"ShaderFloat16Int8Features": ("shaderFloat16",)} if "float16" in features else {}
+        )
+        needs |= MATRIX_NEEDS if "cooperative_matrix" in features else {}
+        structs, last = [], None
+        if "cooperative_matrix2" in features:
+            structs.append(matrix2_features())
+            last = vk.ffi.cast("void*", ctypes.addressof(structs[-1]))
+        for part, names in needs.items():
+            structs.append(getattr(vk, f"VkPhysicalDevice{part}")(pNext=last, **dict.fromkeys(names, True)))
+            last = vk.ffi.addressof(structs[-1])
         extensions = [name for feature in sorted(features) for name in _EXTENSIONS.get(feature, ())]
         extensions += physical.extensions & {"VK_KHR_portability_subset"}
         info = vk.VkDeviceCreateInfo(
-            pNext=vk.ffi.addressof(half) if "float16" in features else None,
+            pNext=last,
             pQueueCreateInfos=[queue],
             ppEnabledExtensionNames=extensions,
             pEnabledFeatures=core,

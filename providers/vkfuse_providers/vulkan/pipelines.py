@@ -29,6 +29,7 @@ class Pipelines:
     def __init__(self, context: Context, cache_path: Path) -> None:
         self._vk, self._device = vk, device = context.vk, context.device
         self._cache_path = cache_path
+        self._subgroup_size = context.subgroup_size
         saved = diskcache.load(cache_path)
         saved = saved if len(saved) <= _MAX_CACHE_NBYTES else b""
         data = vk.ffi.from_buffer(saved)
@@ -72,6 +73,12 @@ class Pipelines:
         stage = vk.VkPipelineShaderStageCreateInfo(
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main", pSpecializationInfo=constants
         )
+        size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=self._subgroup_size)
+        if kernel.shader.is_cooperative:
+            stage.pNext, stage.flags = (
+                ffi.addressof(size),
+                vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT,
+            )
         info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout.pipeline)
         try:
             (handle,) = vk.vkCreateComputePipelines(self._device, self._cache, 1, [info], None)

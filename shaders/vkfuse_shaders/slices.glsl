@@ -1,0 +1,160 @@
+// Slices of both operands pass through shared memory, the next one on its way while this one is multiplied.
+//
+// With COVARIANCE, a and b are both the transposed data, and only the tiles on and above the diagonal are computed.
+// They are centred while loading: in float32, E[xy] - E[x]E[y] is noise once the mean dwarfs the spread.
+//
+// With CONVOLUTION, b is the matrix of windows.glsl.
+layout(constant_id = 11) const uint BUFFERS = 2u;
+layout(constant_id = 12) const uint SLICES_PER_FOLD = 32u;
+
+const uint QUADS_A = TILE_M * TILE_K / 4u / THREADS, QUADS_B = TILE_N * TILE_K / 4u / THREADS;
+const uint QUADS = QUADS_A + QUADS_B;
+
+// The kernel's own parts. `at` is the (outer, k) of the first lane.
+void store(uint which, uint operand, uvec2 at, real4 values, Quad bits);
+void multiply(uint which);
+void fold();
+
+#ifdef SCALED
+// A power of two for each row of a and column of b, or zero if float16 cannot hold it.
+real4 scales_at(uint operand, uint stack, uvec4 outer, uint how) {
+    return VALUES(operand == A ? READ_SCALES_A(stack % STACK * M + outer, how) : READ_SCALES_B(stack % STACK * N + outer, how));
+}
+
+shared bool lacks_scale;
+
+bool is_scaled(Job job) {
+    if (gl_LocalInvocationID.x == 0u) lacks_scale = false;
+    barrier();
+    [[dont_unroll]] for (uint index = gl_LocalInvocationID.x; index < TILE_M + TILE_N; index += THREADS) {
+        uint outer = index < TILE_M ? min(job.origin.x + index, M - 1u) : min(job.origin.y + index - TILE_M, N - 1u);
+        if (scales_at(index < TILE_M ? A : B, job.stack, uvec4(outer), SPLAT).x == 0.0) lacks_scale = true;
+    }
+    barrier();
+    return !lacks_scale;
+}
+#endif
+
+uint operand_of(uint quad) { return quad < QUADS_A ? A : B; }
+
+// Neighbouring threads always run along the contiguous axis. A vector load does too; single loads go across it.
+bool lanes_along_k(uint operand) { return k_is_contiguous(operand) == (mode(operand) == VECTOR); }
+
+// The (outer, k) of the first lane of one of this thread's quads, within a slice.
+uvec2 corner(uint quad) {
+    uint operand = operand_of(quad), index = gl_LocalInvocationID.x + THREADS * (operand == A ? quad : quad - QUADS_A);
+    uvec2 size = lanes_along_k(operand) ? uvec2(1u, 4u) : uvec2(4u, 1u);
+    uvec2 count = uvec2(operand == A ? TILE_M : TILE_N, TILE_K) / size;
+    return size * (k_is_contiguous(operand) ? uvec2(index / count.y, index % count.y) : uvec2(index % count.x, index / count.x));
+}
+
+uvec4 outer_starts[QUADS];
+Quad fetched[QUADS];
+#ifdef COVARIANCE
+real4 centres[QUADS], centre_errors[QUADS];
+#endif
+#ifdef WEIGHTED
+real4 weights[QUADS];
+#endif
+#ifdef HALVES
+real4 scales[QUADS];
+#endif
+#ifdef CONVOLUTION
+// A tile is no wider than its workgroup, so all of a thread's quads of b lie in one column.
+uvec4 own_column;
+bvec4 are_hit[QUADS];
+#endif
+
+// Rows past the edge repeat the last one. Their sums are never stored.
+void aim(uint stack, uvec2 origin) {
+    [[unroll]] for (uint quad = 0u; quad < QUADS; quad++) {
+        uint operand = operand_of(quad), count = operand == A ? M : N, first = origin[operand] + corner(quad).x;
+        uvec4 outer = lanes_along_k(operand) ? uvec4(min(first, count - 1u)) : lanes_from(first, 1u, count);
+        outer_starts[quad] = start_of(operand, stack) + outer * steps_of(operand).x;
+#ifdef CONVOLUTION
+        if (quad == QUADS_A) own_column = column_part(start_of(B, stack), outer.x);
+#endif
+#ifdef HALVES
+        scales[quad] = scales_at(operand, stack, outer, lanes_along_k(operand) ? SPLAT : GATHER);
+#endif
+#ifdef COVARIANCE
+        centres[quad] = VALUES(READ_CENTRE(outer, lanes_along_k(operand) ? SPLAT : VECTOR));
+        centre_errors[quad] = VALUES(READ_CENTRE_ERROR(outer, lanes_along_k(operand) ? SPLAT : VECTOR));
+#endif
+    }
+}
+
+// Only a slice that reaches past the end of k has to keep its addresses inside, and to put zeros there.
+void fetch(uint k, uint listed_from, bool is_ragged) {
+    [[unroll]] for (uint quad = 0u; quad < QUADS; quad++) {
+        uint operand = operand_of(quad), first = k + corner(quad).y;
+        uvec4 ks = lanes_along_k(operand) ? first + LANES : uvec4(first);
+        if (is_ragged) ks = lanes_along_k(operand) ? lanes_from(first, 1u, K) : min(ks, K - 1u);
+        uvec4 at = outer_starts[quad] + ks * steps_of(operand).y;
+#ifdef CONVOLUTION
+        [[unroll]] for (uint lane = 0u; operand == B && lane < 4u; lane++) {
+            uvec4 term = term_parts[first - listed_from + lane];
+            are_hit[quad][lane] = hits(own_column, term);
+            at[lane] = are_hit[quad][lane] ? own_column.x + term.x : access_start(B);
+        }
+#endif
+        fetched[quad] = operand == A ? READ_A(at, mode(A)) : READ_B(at, mode(B));
+#ifdef WEIGHTED
+        weights[quad] = VALUES(READ_WEIGHTS(ks, lanes_along_k(operand) ? VECTOR : SPLAT));
+#endif
+    }
+}
+
+void deposit(uint k, uint which, bool is_ragged) {
+    [[unroll]] for (uint quad = 0u; quad < QUADS; quad++) {
+        uint operand = operand_of(quad);
+        uvec2 at = corner(quad);
+        Quad bits = fetched[quad];
+        bvec4 is_term = bvec4(true);
+        if (is_ragged) is_term = lessThan(k + at.y + (lanes_along_k(operand) ? LANES : uvec4(0u)), uvec4(K));
+#ifdef CONVOLUTION
+        if (operand == B) is_term = are_hit[quad];
+#endif
+        precise real4 values;
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++) values[lane] = as_real(lane_of(bits, lane));
+#ifdef COVARIANCE
+        values = (values - centres[quad]) - centre_errors[quad];
+#endif
+#ifdef WEIGHTED
+        if (OMITS) values = mix(values, real4(0.0), equal(weights[quad], real4(0.0)));
+        if (operand == A) values *= weights[quad];
+#endif
+#ifdef HALVES
+        values *= scales[quad];
+#endif
+        bits.low = mix(uvec4(0u), bits.low, is_term);
+        store(which, operand, at, mix(real4(0.0), values, is_term), bits);
+    }
+}
+
+// Multiplies all the slices of the job.
+void walk(Job job) {
+    uint k = job.k, which = 0u;
+    aim(job.stack, job.origin);
+#ifdef CONVOLUTION
+    list_terms(k, K);
+#endif
+    fetch(k, k, true);
+    deposit(k, which, true);
+    barrier();
+    [[dont_unroll]] while (k < job.k_end) {
+        uint fold_end = min(job.k_end, k + SLICES_PER_FOLD * TILE_K), ahead = k + TILE_K;
+#ifdef CONVOLUTION
+        list_terms(ahead, K);
+#endif
+        [[dont_unroll]] for (; k < fold_end; k += TILE_K) {
+            bool is_ragged = k + 2u * TILE_K > K;
+            if (is_ragged) fetch(k + TILE_K, ahead, true); else fetch(k + TILE_K, ahead, false);
+            multiply(which);
+            if (BUFFERS == 2u) which ^= 1u; else barrier();
+            if (is_ragged) deposit(k + TILE_K, which, true); else deposit(k + TILE_K, which, false);
+            barrier();
+        }
+        fold();
+    }
+}
