@@ -8,4 +8,4 @@ VKFUSE_API_VERSION = 1
 
 @hookimpl
 def vkfuse_provider() -> ProviderInfo:
-    return ProviderInfo("cpu", 0, lambda settings, _named: CpuProvider(settings.host_memory_limit))
+    return ProviderInfo("cpu", 0, lambda settings, _named: CpuProvider(settings))

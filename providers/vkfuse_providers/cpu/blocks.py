@@ -2,10 +2,11 @@
 
 import itertools
 import math
-import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -65,33 +66,47 @@ class _Registers(threading.local):
 registers = _Registers()
 
 
+@dataclass(frozen=True)
 class Threads:
-    def __init__(self) -> None:
-        self.count = len(os.sched_getaffinity(0))
-        self._pool = ThreadPoolExecutor(self.count, "vkfuse-block")
+    """The calling thread, and `count - 1` helpers from a pool that all groups share."""
+
+    pool: ThreadPoolExecutor
+    count: int
+
+    def at_most(self, count: int) -> "Threads":
+        return Threads(self.pool, max(1, min(count, self.count)))
+
+    def _round(self, function: Callable[[T], R], batch: Sequence[T]) -> list[R]:
+        """Each thread takes the next item when it is free, so one that starts late or loses its core holds up none."""
+        results: dict[int, R] = {}
+        waiting = deque(enumerate(batch))
+
+        def work() -> None:
+            with np.errstate(all="ignore"):
+                while True:
+                    try:
+                        index, item = waiting.popleft()
+                    except IndexError:
+                        return
+                    results[index] = function(item)
+
+        futures = [self.pool.submit(work) for _ in range(min(self.count, len(batch)) - 1)]
+        try:
+            work()
+        finally:
+            waiting.clear()
+            if started := [future for future in futures if not future.cancel()]:
+                wait(started)  # nothing may still write to a buffer once the task has failed
+        for future in started:
+            future.result()
+        return [results[index] for index in range(len(batch))]
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """Results in order, whichever thread made them. Only a bounded number are held at once."""
-
-        def run(share: Sequence[T]) -> list[R]:
-            with np.errstate(all="ignore"):
-                return [function(item) for item in share]
-
         items = iter(items)
         while batch := list(itertools.islice(items, _ITEMS_PER_ROUND)):
-            first, *others = (batch[part] for part in cuts(len(batch), -(-len(batch) // self.count)))
-            futures = [self._pool.submit(run, share) for share in others]
-            try:
-                results = run(first)
-            finally:
-                wait(futures)  # nothing may still write to a buffer once the task has failed
-            yield from results
-            for future in futures:
-                yield from future.result()
+            yield from self._round(function, batch)
 
     def each(self, function: Callable[[T], object], items: Iterable[T]) -> None:
         for _ in self.map(function, items):
             pass
-
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import COMPLEX128, DTYPES, FLOAT64, DType
-from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, registers, shape_of
+from vkfuse_providers.cpu.blocks import Block, Threads, block_shape, blocks, registers, shape_of
 from vkfuse_providers.cpu.expression import Bound, Program, Values
 
 Axes = tuple[int, ...]
@@ -119,27 +119,27 @@ REDUCERS: dict[str, tuple[Accumulator, Callable[[Any, int, float, DType], Any]]]
 }
 
 
-def _block_lengths(group: plan.ReductionGroup) -> layout.Shape:
+def _block_lengths(group: plan.ReductionGroup, size: int) -> layout.Shape:
     """A block that follows the memory order of the largest operand."""
     operands = [step.strides for step in group.body.indexed] or [layout.dense(group.shape).strides]
     strides = max(operands, key=lambda each: math.prod(n for n, step in zip(group.shape, each, strict=True) if step))
     order = sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]) or math.inf, -axis))
-    lengths = block_shape(group.shape, order)
+    lengths = block_shape(group.shape, order, size)
     rows = min(_MIN_ROWS, math.prod(group.shape[axis] for axis in group.axes))
     if math.prod(lengths[axis] for axis in group.axes) >= rows:
         return lengths
     down = block_shape(tuple(n if axis in group.axes else 1 for axis, n in enumerate(group.shape)), order, rows)
-    across = block_shape(layout.kept(group.shape, group.axes, keepdims=True), order, BLOCK_SIZE // rows)
+    across = block_shape(layout.kept(group.shape, group.axes, keepdims=True), order, size // rows)
     return tuple(map(max, down, across))
 
 
 class Reduction:
-    def __init__(self, group: plan.ReductionGroup, threads: Threads) -> None:
+    def __init__(self, group: plan.ReductionGroup, threads: Threads, block_size: int) -> None:
         self._group = group
         self._threads = threads
         self._body = Program(group.body, group.shape)
         self._epilogue = Program(group.epilogue, group.kept)
-        self._lengths = _block_lengths(group)
+        self._lengths = _block_lengths(group, block_size)
         self._result_dtypes = group.result_dtypes
         # Reductions of one value that accumulate alike share the work.
         wanted = [(REDUCERS[each.op][0], step) for each, step in zip(group.reduces, group.body.outputs, strict=True)]

@@ -7,19 +7,19 @@ import numpy as np
 
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import DTYPES
-from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks
+from vkfuse_providers.cpu.blocks import Block, Threads, block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound, Program, Values
 from vkfuse_providers.cpu.reductions import REDUCERS, Accumulator
 
 
 class Rowwise:
-    def __init__(self, group: plan.RowwiseGroup, threads: Threads) -> None:
+    def __init__(self, group: plan.RowwiseGroup, threads: Threads, block_size: int) -> None:
         self._group = group
         self._threads = threads
         self._result_dtypes = group.result_dtypes
         self._body = Program(group.stored, group.shape, group.body.outputs[: len(group.reduces)], group.axes)
         self._row = tuple(n if axis in group.axes else 1 for axis, n in enumerate(group.shape))
-        rows = block_shape(layout.kept(group.shape, group.axes, keepdims=True), size=BLOCK_SIZE // math.prod(self._row))
+        rows = block_shape(layout.kept(group.shape, group.axes, keepdims=True), size=block_size // math.prod(self._row))
         self._lengths = tuple(map(max, rows, self._row))
 
     def __call__(self, bound: Bound) -> None:

@@ -14,16 +14,17 @@ _MANY_LINES = 256
 
 
 class Scan:
-    def __init__(self, group: plan.ScanGroup, threads: Threads) -> None:
+    def __init__(self, group: plan.ScanGroup, threads: Threads, block_size: int) -> None:
         self._group = group
         self._threads = threads
         self._body = Program(group.body, group.shape)
+        self._lengths = block_shape(group.shape, size=block_size)
 
     def __call__(self, bound: Bound) -> None:
         group, axis, (name,) = self._group, self._group.axis, self._group.body.dtypes
         body, out, ufunc = self._body.bind(bound), bound.output(0, name, group.shape), _UFUNCS[group.op]
         dtype = widest(DTYPES[name]) if group.op in ("sum", "prod") else DTYPES[name]
-        lengths = block_shape(group.shape)
+        lengths = self._lengths
 
         def run(lines: Block) -> None:
             carried = None
