@@ -4,13 +4,14 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import vkfuse as vf
 from benchmarks import formulas, oracles
 from benchmarks.cases import PEER_SLACK, Bench, Case, NotMeasured, Rival, Targets, gpu_targets, on_provider
 from benchmarks.data import Values, uniform
 from benchmarks.formulas import BIAS, GAIN, GAMMA
+from benchmarks.hardware import Amounts
 from benchmarks.oracles import Oracle
 from benchmarks.peers import Peer
 
@@ -67,13 +68,16 @@ class _Inputs:
         ours: Callable[..., vf.Array],
         ways: Mapping[str, _Way],
         oracle: Oracle,
-        work: tuple[float, str],
+        demands: Amounts,
     ) -> Case:
+        """The rate that is shown is that of the arithmetic, if `demands` counts any."""
+        flop = demands.get("float32") or demands.get("float16")
+        work = (flop, "FLOP/s") if flop else (demands["memory"], "B/s")
         chosen = [(peer, ways[peer.name]) for peer in self._bench.peers if peer.name in ways]
         rivals = [
             Rival(way.name, functools.partial(self.time_peer, peer, way, oracle), way.targets) for peer, way in chosen
         ]
-        return Case(name, functools.partial(self._time_ours, ours, oracle), rivals, work=work)
+        return Case(name, functools.partial(self._time_ours, ours, oracle), rivals, work=work, demands=demands)
 
 
 def _label(shape: Sequence[int]) -> str:
@@ -88,7 +92,7 @@ def chain(bench: Bench) -> Iterator[Case]:
         "numexpr": _Way("numexpr", formulas.chain_numexpr, {"cpu": 1.0}),
     }
     ours = functools.partial(formulas.chain, vf)
-    yield _Inputs(bench, x).case(_label(x.shape), ours, ways, oracles.chain(x), (2 * x.nbytes, "B/s"))
+    yield _Inputs(bench, x).case(_label(x.shape), ours, ways, oracles.chain(x), {"memory": 2 * x.nbytes})
 
 
 def _copy_seconds(bench: Bench, peer: Peer, x: Values) -> float:
@@ -111,7 +115,7 @@ def reduce(bench: Bench) -> Iterator[Case]:
             "torch": _Way("torch.compile", lambda _, a, b: in_torch(a, b), gpu_targets(1.0), is_compiled=True),
             "numpy": _Way("NumPy", lambda _, a, b: formula(a, b), {}),
         }
-        made = inputs.case(f"{name}, {_label(x.shape)}", formula, ways, oracle, (reads * x.nbytes, "B/s"))
+        made = inputs.case(f"{name}, {_label(x.shape)}", formula, ways, oracle, {"memory": reads * x.nbytes})
         copies = [
             Rival(
                 f"{peer.name} copy bandwidth",
@@ -161,7 +165,7 @@ def image(bench: Bench) -> Iterator[Case]:
     ours = functools.partial(vf.image_normalize, gain=GAIN, bias=BIAS, gamma=GAMMA)
     oracle = oracles.image(x, gain=GAIN, bias=BIAS, gamma=GAMMA)
     # Two reads and a write: the statistics come first.
-    yield _Inputs(bench, x).case(_label(x.shape), ours, ways, oracle, (3 * x.nbytes, "B/s"))
+    yield _Inputs(bench, x).case(_label(x.shape), ours, ways, oracle, {"memory": 3 * x.nbytes})
 
 
 def covariance(bench: Bench) -> Iterator[Case]:
@@ -171,11 +175,14 @@ def covariance(bench: Bench) -> Iterator[Case]:
     }
     for rows, columns in [(200_000, 1024), (4_000_000, 32)] if bench.has_gpu_sizes else [(50_000, 256)]:
         x = uniform((bench.length(rows), columns))
-        flop = x.size * (columns + 1)  # of one triangle
-        yield _Inputs(bench, x).case(_label(x.shape), vf.cov, ways, oracles.covariance(x), (flop, "FLOP/s"))
+        # One triangle, after a pass for the means.
+        demands: Amounts = {"float32": x.size * (columns + 1), "memory": 2 * x.nbytes}
+        yield _Inputs(bench, x).case(_label(x.shape), vf.cov, ways, oracles.covariance(x), demands)
 
 
-def _products(bench: Bench, dtype: str, torch_targets: Targets, numpy_targets: Targets) -> Iterator[Case]:
+def _products(
+    bench: Bench, dtype: Literal["float32", "float16"], torch_targets: Targets, numpy_targets: Targets
+) -> Iterator[Case]:
     def ours(a: vf.Array, b: vf.Array, bias: vf.Array) -> vf.Array:
         return vf.maximum(a @ b + bias, 0)
 
@@ -186,7 +193,8 @@ def _products(bench: Bench, dtype: str, torch_targets: Targets, numpy_targets: T
         m, k, n = (bench.length(size, axes=2) for size in sizes)
         values = [uniform(shape, -1, 1, seed=seed).astype(dtype) for seed, shape in enumerate([(m, k), (k, n), (n,)])]
         oracle = oracles.relu_matmul(*values)
-        yield _Inputs(bench, *values).case(_label((m, k, n)), ours, ways, oracle, (2 * m * k * n, "FLOP/s"))
+        demands: Amounts = {dtype: 2 * m * k * n, "memory": (m * k + k * n + m * n) * values[0].itemsize}
+        yield _Inputs(bench, *values).case(_label((m, k, n)), ours, ways, oracle, demands)
 
 
 def matmul(bench: Bench) -> Iterator[Case]:

@@ -35,12 +35,14 @@ def benchmarks(run, tmp_path):
 
 
 def test_every_row_is_measured_beside_its_peers(benchmarks):
-    done, record = benchmarks("--provider", "cpu")
+    done, record = benchmarks("--provider", "cpu", "--memory-gb-s", "1", "--float32-tflop-s", "1", "--bus-gb-s", "1")
     assert (done.returncode, record["failures"]) == (0, [])
     results = record["results"]
     assert {result["row"] for result in results} == ROWS
     assert len({result["case"] for result in results if result["row"] == "reduce"}) == 9
     assert len(re.findall(r"^\| .* \| cpu \|", done.stdout, re.MULTILINE)) == len(results)
+    limited = {result["row"] for result in results if result["hardware_limit"]}
+    assert limited == {"chain", "reduce", "image", "covariance", "matmul", "transfer"}
     chain = results[0]
     assert chain["ratio"] == pytest.approx(chain["theirs"] / chain["ours"])
 
