@@ -39,6 +39,7 @@ class Figures:
             "pid": os.getpid(),
             "provider": main.name,
             "device": main.device,
+            "features": list(main.features),
             "reason": self._providers.reason,
             "clients": len(self._clients),
             **self._holdings(),

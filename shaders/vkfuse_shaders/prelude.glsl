@@ -14,6 +14,7 @@ $features
 #endif
 #ifdef HAS_COOPERATIVE_MATRIX
 #pragma use_vulkan_memory_model
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require

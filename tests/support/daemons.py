@@ -122,7 +122,8 @@ class Daemon:
 
     def start(self, **options):
         environment = self.environment | ({"VK_INSTANCE_LAYERS": VALIDATION_LAYER} if self._validated else {})
-        if self.provider == "vulkan":  # the synchronization checks cannot follow the barriers that kp allows
+        # The synchronization checks cannot follow the barriers that kp allows. Newer layers have a variable for them.
+        if self.provider == "vulkan" and "VK_LAYER_VALIDATE_SYNC" not in environment:
             environment["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(

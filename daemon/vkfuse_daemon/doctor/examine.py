@@ -27,6 +27,8 @@ def _check_machine() -> Generator[Finding, None, dict[str, bool]]:
     has_gpu = any(device.is_hardware for device in devices)
     yield from machine.check_device_files(files, has_gpu=has_gpu)
     yield (glslang := machine.check_glslang(has_gpu=has_gpu))
+    if has_gpu:
+        yield from machine.check_glslang_age(glslang)
     yield (kp := machine.check_kp())
     return {"a Vulkan device": bool(devices), "glslang": glslang.level == "ok", "kp": kp.level == "ok"}
 

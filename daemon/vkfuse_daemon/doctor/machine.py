@@ -4,6 +4,7 @@ import contextlib
 import grp
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import stat
@@ -122,6 +123,12 @@ def check_glslang(*, has_gpu: bool) -> Finding:
     except Broken as error:
         return Finding("FAULT", "glslang", f"{tool} {error}", install("glslang"))
     return Finding("ok", "glslang", f"{tool}, {version}")
+
+
+def check_glslang_age(glslang: Finding) -> Iterator[Finding]:
+    if (found := re.search(r"Version: \d+:(\d+)\.(\d+)", glslang.text)) and (int(found[1]), int(found[2])) < (15, 1):
+        text = "`vulkan` needs glslang 12.3 to use tensor cores, and 15.1 for its quickest kernel on them"
+        yield Finding("advice", "tensor cores", text, "conda install -c conda-forge glslang  # first on the PATH")
 
 
 def check_kp() -> Finding:

@@ -47,7 +47,7 @@ def traffic(expression: plan.Expression, shape: Shape) -> float:
 
 def prelude(features: Sequence[Feature] = ()) -> str:
     # glslang first parses every built-in function of the version. With 450's sized types, that takes twice as long.
-    version = "450" if "int64" in features or "float16" in features else "440"
+    version = "450" if {"int64", "float16", "cooperative_matrix"}.intersection(features) else "440"
     defines = "".join(f"#define HAS_{each.upper()}\n" for each in features)
     return vkfuse_shaders.source("prelude.glsl", version=version, features=defines)
 

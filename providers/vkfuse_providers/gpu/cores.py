@@ -14,6 +14,7 @@ MATRIX_NEEDS = {
     "CooperativeMatrixFeaturesKHR": ("cooperativeMatrix",),
     "VulkanMemoryModelFeatures": ("vulkanMemoryModel", "vulkanMemoryModelDeviceScope"),
     "SubgroupSizeControlFeatures": ("subgroupSizeControl", "computeFullSubgroups"),
+    "ShaderFloat16Int8Features": ("shaderFloat16",),
     "Maintenance4Features": ("maintenance4",),
     "16BitStorageFeatures": ("storageBuffer16BitAccess",),
 }

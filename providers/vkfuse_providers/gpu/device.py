@@ -30,8 +30,6 @@ Feature = Literal[
     "cooperative_matrix2",
     "async_submit",
 ]
-# What each builds on, in that order.
-_BASES: dict[Feature, Feature] = {"cooperative_matrix": "float16", "cooperative_matrix2": "cooperative_matrix"}
 
 
 @dataclass(frozen=True)
@@ -118,9 +116,8 @@ class Device:
     def do_without(self, features: Collection[str]) -> None:
         """Before a driver opens the device."""
         self.features = self.features.difference(features)
-        for feature, base in _BASES.items():
-            if base not in self.features:
-                self.features -= {feature}
+        if not self.features >= {"cooperative_matrix", "float16"}:
+            self.features -= {"cooperative_matrix2"}
 
     def query(self, kind: str, part: str) -> Any:
         """The struct `VkPhysicalDevice<part>`, filled in. `kind` is Properties or Features."""

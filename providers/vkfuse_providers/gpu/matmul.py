@@ -55,7 +55,7 @@ def _dispatch(program: Program, product: Product, tiling: Tiling, outputs: Slots
     if n % 4:
         modes[-len(outputs) :] = [Mode.GATHER] * len(outputs)
     if method != "tiles":
-        source.features |= {"float16", "cooperative_matrix"}
+        source.features |= {"cooperative_matrix"} | program.machine.features & {"float16"}
     if method == "tensor2":
         source.features.add("cooperative_matrix2")
         modes[2:] = [Mode.SPLAT] * len(modes[2:])

@@ -48,6 +48,7 @@ class GpuProvider(Provider[Pages]):
             f"{device.name} {device.properties.driverVersion} {sorted(driver.features)} {device.limits} {threads}"
         )
         self._tuner = Tuner(settings, identity, self.compile, functools.partial(device_seconds, self._stream))
+        self.features = sorted(driver.features)
         self.gather_s = driver.gather_s
         self.capacity_nbytes = self._memory.capacity_nbytes
 

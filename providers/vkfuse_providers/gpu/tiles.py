@@ -171,7 +171,7 @@ def methods_for(program: Program, product: Product, outputs: Slots) -> tuple[str
                 # Its partial products too are written through one binding.
                 possible += ["tensor2"] * (chunks == 1 or 8 * chunks * stack * m * n <= program.limits.page_nbytes)
         elif product.dtype == "float32" and product.include_windows is None and not (centred and centred.weights):
-            possible.append("halves")
+            possible += ["halves"] * ("float16" in machine.features)  # which keeps subnormal halves
     possible = [method for method in possible if _tiles(program, method, product)]
     pays = min(m, n, product.k) >= _MIN_HALVES_SIDE and stack * m * n * product.k >= _MIN_HALVES_TERMS
     is_in_vain = possible[-1] == "halves" and not (machine.cores.has_fast_matrices and pays)

@@ -68,13 +68,13 @@ class KomputeDriver(Driver):
     gather_s = 0.0005
 
     def __init__(self, device: Device, compiler: Compiler, _settings: Settings) -> None:
-        # kp enables no device feature, and subgroups need none.
-        self.features = device.features & {"subgroups"}
         self._copy = compiler.kernel(prelude() + vkfuse_shaders.source("copy.comp"), 3, (THREADS, 0))
         (compiling,) = compiler.compile([self._copy], self.build)
         self._copy_groups = min(device.limits.groups_per_axis, _MAX_COPY_GROUPS)
         self._manager = kp.Manager(device.index)
         self._runner = Runner(is_async="async_submit" in device.features)
+        # kp enables no device feature, and subgroups need none.
+        self.features = device.features & ({"subgroups", "async_submit"} if self._runner.is_async else {"subgroups"})
         self._window_nbytes = nbytes = WINDOW_HEADER_NBYTES + aligned(device.limits.staging_nbytes // 2)
         self._uploads = self._tensor(_FRAMES * nbytes, kp.TensorTypes.host)
         windows = self._uploads.data().view(np.uint8).data

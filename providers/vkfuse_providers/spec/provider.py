@@ -77,6 +77,8 @@ class Provider(ABC, Generic[Buffer]):
     name: str
     # For people, such as the card's model.
     device: str = "an unnamed device"
+    # The optional abilities of the device that are in use, by name.
+    features: Sequence[str] = ()
     # How long work that is held back may wait for more to join it.
     gather_s = 0.0
     # The most that its buffers could ever take together.

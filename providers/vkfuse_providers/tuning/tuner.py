@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -14,6 +15,8 @@ from vkfuse_providers import diskcache
 from vkfuse_providers.spec import Awaited, Declined, Latch, Steps, Task
 from vkfuse_providers.tuning.choices import FAMILIES, Choices, check_variants
 from vkfuse_settings import Settings
+
+log = logging.getLogger("vkfuse")
 
 Buffer = TypeVar("Buffer")
 # Steps that end with the seconds that they measured.
@@ -90,7 +93,9 @@ class Tuner(Generic[Buffer]):
 
         def time(choices: Choices) -> Timed:
             yield from self.compile([task := build(choices)])
-            return (yield from self._time(lambda: task(*arguments)))
+            seconds = yield from self._time(lambda: task(*arguments))
+            log.info("timed %s: %.1f us", choices, 1e6 * seconds)
+            return seconds
 
         best, settled = dict(self._forced), set(self._forced)
         best_s = yield from time(choices := Choices(best))

@@ -50,7 +50,7 @@ class VulkanDriver(Driver):
     gather_s = 0.0001
 
     def __init__(self, device: Device, _compiler: Compiler, settings: Settings) -> None:
-        self.features = device.features
+        self.features = device.features - {"async_submit"}  # which is about kp
         self._context = context = Context(device)
         self._vk, self._device = vk, logical = context.vk, context.device
         cache_name = bytes(device.properties.pipelineCacheUUID).hex()

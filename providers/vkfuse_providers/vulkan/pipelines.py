@@ -11,6 +11,8 @@ from vkfuse_providers.vulkan.context import Context
 
 # A cache that has grown past this starts afresh.
 _MAX_CACHE_NBYTES = 64 << 20
+# A flag of a shader stage, which the binding does not name.
+_REQUIRE_FULL_SUBGROUPS = 2
 
 
 class Layout(NamedTuple):
@@ -75,10 +77,7 @@ class Pipelines:
         )
         size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=self._subgroup_size)
         if kernel.shader.is_cooperative:
-            stage.pNext, stage.flags = (
-                ffi.addressof(size),
-                vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT,
-            )
+            stage.pNext, stage.flags = ffi.addressof(size), _REQUIRE_FULL_SUBGROUPS
         info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout.pipeline)
         try:
             (handle,) = vk.vkCreateComputePipelines(self._device, self._cache, 1, [info], None)
