@@ -62,6 +62,31 @@ class TestEachPolicy:
         check(provider, x, **self.options(2003, nan_policy, weighted))
 
 
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("odd_one", [1e6, np.inf, np.nan])
+@pytest.mark.parametrize("nan_policy", ["propagate", "omit"])
+def test_a_row_that_a_sample_takes_or_misses(provider, odd_one, nan_policy):
+    for row in (0, 1):
+        x = normal(5003, 3)
+        x[row, 1] = odd_one
+        actual = read(provider, vf.cov(x, nan_policy=nan_policy))
+        rows = wide(np.delete(x, row, 0) if nan_policy == "omit" and np.isnan(odd_one) else x)
+        with quietly():
+            centred = abs(rows - rows.mean(0))
+            assert_product(actual, np.cov(rows.T), centred.T @ centred / (len(rows) - 1))
+
+
+@pytest.mark.providers("cpu")
+def test_a_sample_far_from_the_rest_of_the_weight(provider):
+    x, weights = normal(5003, 3), np.ones(5003, np.float32)
+    for step in range(2, 10):
+        x[::step], weights[::step] = 1e4, 0
+    x[0], weights[0] = 1e4, 1e-12
+    centred = wide(x) - np.average(wide(x), axis=0, weights=wide(weights))
+    weighted = centred.T * weights / (wide(weights).sum() - 1)
+    assert_product(read(provider, vf.cov(x, weights=weights)), weighted @ centred, abs(weighted) @ abs(centred))
+
+
 def test_pairs_with_too_few_rows_are_nan(provider):
     x = normal(2003, 5)
     x[:, 0], x[1000:, 1], x[:1000, 2], x[:999, 3] = np.nan, np.nan, np.nan, np.nan

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.layout import Shape
+from vkfuse_providers.cpu.memory import aligned
 
 Block: TypeAlias = tuple[slice, ...]
 T = TypeVar("T")
@@ -21,7 +22,7 @@ R = TypeVar("R")
 
 # Large enough that a NumPy call outweighs its overhead and the hand-over of the GIL, small enough for the L2 cache.
 BLOCK_SIZE = 1 << 16
-_ITEMS_PER_ROUND = 1024
+_ITEMS_PER_ROUND = 256
 
 
 def block_shape(shape: Shape, order: Sequence[int] | None = None, size: int = BLOCK_SIZE) -> Shape:
@@ -59,7 +60,7 @@ class _Registers(threading.local):
         nbytes = math.prod(shape) * dtype.itemsize
         buffer = self.buffers.get(number)
         if buffer is None or buffer.size < nbytes:
-            buffer = self.buffers[number] = np.empty(nbytes, np.uint8)
+            buffer = self.buffers[number] = aligned(nbytes)
         return np.ndarray(shape, dtype, buffer)
 
 

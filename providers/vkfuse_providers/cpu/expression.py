@@ -1,5 +1,6 @@
 """Evaluating an expression on one block at a time."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -69,13 +70,19 @@ class Program:
         for index, step in enumerate(steps):
             if isinstance(step, plan.Apply):
                 self._varies.append(tuple(map(any, zip(*(self._varies[arg] for arg in step.args), strict=True))))
+                spent = [arg for arg in dict.fromkeys(step.args) if last_use[arg] == index and arg in register_of]
+                # A ufunc may write over an operand that lies just as its result does, which halves the cache it needs.
+                alike = [
+                    arg for arg in spent if (steps[arg].dtype, self._varies[arg]) == (step.dtype, self._varies[-1])
+                ]
+                if alike and isinstance(FUNCTIONS[step.op], np.ufunc):
+                    spent.remove(alike[0])
+                    free.append(register_of.pop(alike[0]))
                 register_of[index] = free.pop() if free else len(register_of)
                 # Until a lookup has run, its own place among the values holds its table.
                 args = (*step.args, index) if isinstance(step, plan.Lookup) else step.args
                 self._applies.append((index, FUNCTIONS[step.op], args, DTYPES[step.dtype], register_of[index]))
-                free += [
-                    register_of.pop(arg) for arg in set(step.args) if last_use[arg] == index and arg in register_of
-                ]
+                free += map(register_of.pop, spent)
             elif isinstance(step, plan.Load | plan.Position):
                 self._varies.append(tuple(stride != 0 for stride in step.strides))
             elif isinstance(step, plan.Result) and terms:
@@ -102,6 +109,9 @@ class Evaluator:
         self._bound = bound
         self._numbers: list[Any] = [None] * len(program.expression.steps)
         self._per_block: list[tuple[int, plan.Step, Any]] = []
+        self._outputs: list[Values] = []
+        # By thread and by a block's lengths: each step's register. Making them costs as much as a light step.
+        self._registers: dict[tuple[int, Shape], dict[int, Values]] = {}
         is_given_results = program._is_given_results
         for index, step in enumerate(program.expression.steps):
             if isinstance(step, plan.Scalar | plan.Constant):
@@ -122,6 +132,7 @@ class Evaluator:
         """The outputs on `block`, which broadcast to its shape and last until this thread evaluates again."""
         varies, lengths = self._program._varies, shape_of(block)
         values = list(self._numbers)
+        outs = self._registers.setdefault((threading.get_ident(), lengths), {})
         for index, step, whole in self._per_block:
             if whole is not None:
                 parts = [part if along else slice(1) for part, along in zip(block, varies[index], strict=True)]
@@ -132,10 +143,9 @@ class Evaluator:
             if function is None and reduce is not None:
                 values[index] = reduce(register, values[args[0]])
                 continue
-            out = into.get(index)
-            if out is None:
+            if (out := into.get(index)) is None and (out := outs.get(index)) is None:
                 shape = tuple([n if along else 1 for n, along in zip(lengths, varies[index], strict=True)])
-                out = registers.get(register, shape, dtype)
+                out = outs[index] = registers.get(register, shape, dtype)
             function(*[values[arg] for arg in args], out=out)
             values[index] = out
         return [values[index] for index in self._program.expression.outputs]
@@ -143,8 +153,10 @@ class Evaluator:
     def store(self, block: Block, results: Sequence[Values] = ()) -> None:
         """Write the outputs on `block` to the group's output arrays."""
         expression, shape = self._program.expression, self._program.shape
+        if not self._outputs:
+            self._outputs = [self._bound.output(i, dtype, shape) for i, dtype in enumerate(expression.dtypes)]
         key: Any = (*block, ...)
-        targets = [self._bound.output(i, dtype, shape)[key] for i, dtype in enumerate(expression.dtypes)]
+        targets = [output[key] for output in self._outputs]
         for target, value in zip(targets, self.aimed(block, targets, results), strict=True):
             if value is not target:
                 target[...] = value

@@ -14,6 +14,7 @@ from vkfuse_providers.cpu.blocks import registers
 
 Values: TypeAlias = NDArray[Any]
 
+_MIN_MASKED_SIZE = 1 << 12
 # erf is within half a place of 1 from here on. Below, it is a Taylor series about the nearest of these knots.
 _ERF_END, _ERF_KNOTS_PER_UNIT = 6, 128
 _PHILOX_MULTIPLIERS = np.array([[0xCD9E8D57], [0xD2511F53]], UINT64)
@@ -32,7 +33,17 @@ def _cast(value: Values, out: Values) -> None:
 
 
 def _where(condition: Values, chosen: Values, otherwise: Values, out: Values) -> None:
-    out[...] = (chosen if condition else otherwise) if condition.size == 1 else np.where(condition, chosen, otherwise)
+    if condition.size == 1:
+        out[...] = chosen if condition else otherwise
+    elif out.size < _MIN_MASKED_SIZE or out.itemsize > 8:
+        out[...] = np.where(condition, chosen, otherwise)
+    else:  # NumPy's own branches for each element, which on mixed conditions is several times slower than a mask
+        mask = registers.get(-3, condition.shape, np.dtype(f"u{out.itemsize}"))
+        mask[...] = condition
+        bits, first, second = (each.view(mask.dtype) for each in (out, chosen, otherwise))
+        np.bitwise_xor(first, second, out=bits)
+        bits &= np.negative(mask, out=mask)
+        bits ^= second
 
 
 def _complex(real: Values, imag: Values, out: Values) -> None:
@@ -125,10 +136,24 @@ def _pow(x: Values, y: Values, out: Values) -> None:
         _in_double(np.power)(x, y, out=out)
     elif y.item() > 0 and (is_zero := np.equal(x, 0, out=registers.get(-3, x.shape, BOOL))).any():
         # The vector loop hands each zero to scalar code, eight times slower, and a gamma often follows a clamp.
-        np.power(np.add(x, is_zero, out=out), y, out=out)
-        out -= is_zero
+        ones = registers.get(-2, x.shape, x.dtype)
+        ones[...] = is_zero
+        np.power(np.add(x, ones, out=out), y, out=out)
+        out -= ones
     else:
         np.power(x, y, out=out)
+
+
+def _spreading(ufunc: np.ufunc) -> Callable[..., None]:
+    """NumPy compares with a single number three times more slowly than with an array full of it."""
+
+    def apply(a: Values, b: Values, out: Values) -> None:
+        if b.size == 1:
+            out[...] = b
+            b = out
+        ufunc(a, b, out=out)
+
+    return apply
 
 
 def _logaddexp(a: Values, b: Values, out: Values) -> None:
@@ -157,6 +182,8 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     ops.CAST: _cast,
     ops.WHERE: _where,
     **{name: _in_double(ops.UFUNCS[name].ufunc) for name in ("exp2", "log2", "log10")},
+    "maximum": _spreading(np.maximum),
+    "minimum": _spreading(np.minimum),
     "pow": _pow,
     "logaddexp": _logaddexp,
     "erf": _erf,

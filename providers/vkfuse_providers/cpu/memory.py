@@ -13,6 +13,7 @@ from vkfuse_plan.errors import OutOfMemory
 Bytes: TypeAlias = NDArray[np.uint8]
 
 _POOLED_FROM_NBYTES = 256 << 10
+_LINE_NBYTES = 64
 _MAX_POOLED_BUFFERS = 8
 _USABLE_SHARE = 0.8
 # By the controller's name in /proc/self/cgroup, which is empty in version 2: its folder, and the file with its limit.
@@ -31,6 +32,13 @@ def allowed_nbytes(root: Path = Path("/")) -> int:
                     with contextlib.suppress(OSError, ValueError):  # not mounted, or "max"
                         limits.append(int((root / "sys/fs/cgroup" / folder / each / name).read_bytes()))
     return min(limits)
+
+
+def aligned(nbytes: int) -> Bytes:
+    """At the start of a cache line. NumPy's own arrays are not, and then every wide load straddles two."""
+    whole = np.empty(nbytes + _LINE_NBYTES, np.uint8)
+    start = -whole.ctypes.data % _LINE_NBYTES
+    return whole[start : start + nbytes]
 
 
 class HostMemory:
@@ -61,7 +69,7 @@ class HostMemory:
         wanted = nbytes
         while self._spare and wanted > 0:
             wanted -= self._spare.pop(0).size
-        return np.empty(nbytes, np.uint8)
+        return aligned(nbytes)
 
     def free(self, buffer: Bytes) -> None:
         self.live_nbytes -= buffer.size

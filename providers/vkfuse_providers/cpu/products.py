@@ -1,4 +1,4 @@
-"""Matrix products and covariance, through BLAS."""
+"""Matrix products, through BLAS."""
 
 import math
 
@@ -68,36 +68,3 @@ class Matmul:
             product = np.empty((*left.shape[:-1], right.shape[-1]), dtype)
             multiply(left, right, product)
             finish(epilogue, panel, product, self._threads)
-
-
-def covariance(group: plan.CovarianceGroup, threads: Threads, bound: Bound) -> None:
-    """Centres a panel of rows at a time, so the centred matrix never exists. Not for the pairwise policy."""
-    rows, columns = group.rows, group.columns
-    x = bound.array(group.x, (rows, columns))
-    weights = None if group.weights is None else bound.array(group.weights, (rows,))
-
-    def counted(part: slice) -> tuple[Values, Values | None]:
-        values, counts = x[part], None if weights is None else weights[part]
-        if group.nan_policy == "omit" and not (complete := ~np.isnan(values).any(axis=1)).all():
-            return values[complete], None if counts is None else counts[complete]
-        return values, counts
-
-    def totals(part: slice) -> Values:
-        values, counts = counted(part)
-        if counts is None:
-            return np.append(values.sum(axis=0, dtype=np.float64), len(values))
-        return np.append(np.einsum("r,rc->c", counts, values, dtype=np.float64), counts.sum(dtype=np.float64))
-
-    sums = np.sum(list(threads.map(totals, cuts(rows, max(_THIN_DEPTH, 4 * BLOCK_SIZE // columns)))), axis=0)
-    mean, count = sums[:-1] / sums[-1], sums[-1]
-    centre = mean.astype(group.dtype)
-    gram, product = np.zeros((columns, columns)), np.empty((columns, columns), group.dtype)
-    for part in cuts(rows, max(4 * _THIN_DEPTH, _PANEL_SIZE // 4 // columns)):
-        values, counts = counted(part)
-        centred = np.subtract(values, centre, dtype=group.dtype, casting="unsafe")
-        multiply(centred.T if counts is None else centred.T * counts, centred, product)
-        gram += product
-    # The rounded centre misses the mean by a known amount.
-    gram -= count * np.outer(mean - centre, mean - centre)
-    out = bound.output(0, group.dtype, (columns, columns))
-    out[...] = np.where(np.tri(columns, dtype=bool), gram.T, gram) / np.maximum(count - group.ddof, 0)

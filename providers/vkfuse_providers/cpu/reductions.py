@@ -16,6 +16,9 @@ from vkfuse_providers.cpu.expression import Bound, Program, Values
 Axes = tuple[int, ...]
 # Down a leading axis, a block takes at least this many rows, so that its partial result is small beside it.
 _MIN_ROWS = 32
+# Dot products pay from these sizes on. Rows are cut into many short ones, for which BLAS wakes no
+# threads of its own and NumPy lets go of the GIL.
+_MIN_DOTTED_SIZE, _MIN_DOT_LENGTH, _MAX_DOT_LENGTH = 1 << 14, 16, 256
 
 
 class Accumulator(NamedTuple):
@@ -44,6 +47,19 @@ def _total(ufunc: np.ufunc) -> Accumulator:
     return Accumulator(lambda x, axes: ufunc.reduce(x, axes, widest(x.dtype), keepdims=True), ufunc)
 
 
+def _sum_of_squares(x: Values, axes: Axes) -> Values:
+    """Without storing the squares, where the axes allow. `x` is contiguous, and may be overwritten."""
+    kept = layout.kept(x.shape, axes, keepdims=True)
+    count, length = math.prod(kept), math.prod(x.shape[axis] for axis in axes)
+    if x.size >= _MIN_DOTTED_SIZE and length >= _MIN_DOT_LENGTH and math.prod(x.shape[min(axes) :]) == length:
+        rows, whole = x.reshape(count, length), length - length % _MAX_DOT_LENGTH
+        runs, rest = rows[:, :whole].reshape(count, -1, _MAX_DOT_LENGTH), rows[:, whole:]
+        total: Values = np.add.reduce(np.vecdot(runs, runs), 1) + np.vecdot(rest, rest)
+        return total.reshape(kept)
+    squares: Values = np.add.reduce(np.square(x, out=x), axes, keepdims=True)
+    return squares
+
+
 def _moments(x: Values, axes: Axes, *, skip_nan: bool = False) -> Moments:
     wide = registers.get(-1, x.shape, FLOAT64)
     wide[...] = x
@@ -56,7 +72,7 @@ def _moments(x: Values, axes: Axes, *, skip_nan: bool = False) -> Moments:
     wide -= mean
     if skip_nan:
         wide[missing] = 0
-    return Moments(count, mean, np.add.reduce(np.square(wide, out=wide), axes, keepdims=True))
+    return Moments(count, mean, _sum_of_squares(wide, axes))
 
 
 def _merge_moments(a: Moments, b: Moments) -> Moments:
@@ -154,10 +170,8 @@ class Reduction:
 
         def summarise(block: Block) -> list[Any]:
             values, shape, part = body(block), shape_of(block), tuple([block[axis] for axis in axes])
-            return [
-                each.locate(each.of(np.broadcast_to(values[output], shape), axes), part, reduced)
-                for each, output in self._summaries
-            ]
+            values = [each if each.shape == shape else np.broadcast_to(each, shape) for each in values]
+            return [each.locate(each.of(values[output], axes), part, reduced) for each, output in self._summaries]
 
         def parts(kept: Block) -> Iterable[Block]:
             for part in blocks(reduced, tuple(self._lengths[axis] for axis in axes)):

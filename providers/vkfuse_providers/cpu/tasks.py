@@ -12,6 +12,7 @@ from vkfuse_plan import lowering, plan
 from vkfuse_providers.cpu import host, products, sorting, writes
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks
 from vkfuse_providers.cpu.convolution import Convolution
+from vkfuse_providers.cpu.covariance import covariance
 from vkfuse_providers.cpu.expression import Bound, collapsed
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
 from vkfuse_providers.cpu.reductions import Reduction
@@ -80,6 +81,12 @@ def _work(group: plan.Group) -> int:
     return work
 
 
+def _usual_block_size(group: plan.Group, thread_count: int) -> int:
+    """Python's part of a block holds the GIL, so a long group takes larger ones, as long as each thread has several."""
+    size = max(math.prod(shape) for _, shape in group.leaves())
+    return 2 * BLOCK_SIZE if size >= 8 * thread_count * BLOCK_SIZE else BLOCK_SIZE
+
+
 def _elementwise(group: plan.ElementwiseGroup, threads: Threads, block_size: int) -> _Compute:
     program = collapsed(group.body, group.shape)
     lengths = block_shape(program.shape, size=block_size)
@@ -117,7 +124,14 @@ class Builder:
             )
 
         def block_size() -> int:
-            return int(choices.pick("cpu_block", f"{BLOCK_SIZE >> 10}k").removesuffix("k")) << 10
+            return (
+                int(
+                    choices.pick("cpu_block", f"{_usual_block_size(group, self.threads.count) >> 10}k").removesuffix(
+                        "k"
+                    )
+                )
+                << 10
+            )
 
         match group:
             case plan.ElementwiseGroup():
@@ -133,7 +147,7 @@ class Builder:
             case plan.ConvolutionGroup():
                 return Convolution(group, threads())
             case plan.CovarianceGroup():
-                return functools.partial(products.covariance, group, threads())
+                return functools.partial(covariance, group, threads())
             case plan.SortGroup():
                 return functools.partial(sorting.sort, group, threads())
             case plan.AssignGroup():
