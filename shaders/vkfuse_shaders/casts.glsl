@@ -32,9 +32,12 @@ spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [44
 spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4466], 4461, 16);
 spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4467], 4462, 16);
 
-// The encoding of the nearest float16, and the value of an encoding.
-uint encode_f16(float x) { return packFloat2x16(f16vec2(float16_t(x), 0.0hf)); }
-float decode_f16(uint bits) { return float(unpackFloat2x16(bits).x); }
+// The encoding of the nearest float16, and the value of an encoding. A conversion may lose the sign of a NaN.
+uint encode_f16(float x) {
+    return (packFloat2x16(f16vec2(float16_t(x), 0.0hf)) & 0x7fffu) | ((floatBitsToUint(x) >> 16) & 0x8000u);
+}
+
+float decode_f16(uint bits) { return copysign_f32(float(unpackFloat2x16(bits).x), uintBitsToFloat(bits << 16)); }
 
 // The nearest float16, ties to even. Compilers drop a conversion there and back, so in between the bits meet a zero
 // that is known only at run time: no parameter is 2^31 words into its buffer.

@@ -92,6 +92,8 @@ float trunc_f32(float x) { return copysign_f32(trunc(x), x); }
 // b alone, so that division by a scalar computes it and the reciprocal once.
 float divide_f32(float a, float b) {
     float scale = abs(b) > 8.507059e37 ? 0.25 : abs(b) < 1.0 / F32_TWO_64 ? F32_TWO_64 : 1.0;
+    if (scale != 1.0) needs_care = true;
+    if (is_in_haste) scale = 1.0;
     precise float top = a * scale, bottom = b * scale;
     precise float reciprocal = 1.0 / bottom;
     precise float quotient = FUSED_FMA ? top * reciprocal : top / bottom;
@@ -228,14 +230,13 @@ float sinh_f32(float x) {
     return copysign_f32(abs(x) < 1.0 ? small : hyperbolic_f32(x, -1.0), x);
 }
 
-// x + x^3 P(x^2) up to 1.2, within 2^-27; then 1 - 2d / (1 + d) with d = e^-2|x|. From 1.2 on, d is so small a
+// x + x^3 P(x^2) up to 1.2, within 2^-27; then 1 - 2 / (1 + e^2|x|). From 1.2 on, the fraction is so small a
 // part of the result that the guaranteed error of the built-in exp2 fits.
 float tanh_f32(float x) {
     float s = x * x;
     float upper = horner_f32(s, 6.7813264e-05, -0.0006021121, 0.002644275, -0.008183479);
     float small = mad_f32(x * s, horner_f32(s, upper, 0.021569138, -0.05389245, 0.1333239, -0.33333293), x);
-    float decay = exp2(abs(x) * (-2.0 * F32_LOG2_E));
-    float large = mad_f32(decay / (1.0 + decay), -2.0, 1.0);
+    float large = mad_f32(1.0 / (1.0 + exp2(abs(x) * (2.0 * F32_LOG2_E))), -2.0, 1.0);
     return copysign_f32(abs(x) > 1.2 ? large : small, x);
 }
 

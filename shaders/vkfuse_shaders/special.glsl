@@ -16,9 +16,9 @@ $real nextafter_$f($real a, $real b) {
 }
 
 #if !$is_double
-// The same for float16. Of two zeros NumPy keeps the first here.
+// The same for float16.
 float nextafter_f16(float a, float b) {
-    if (!ordered_f32(a, b) || rank_f32(a) == rank_f32(b)) return isnan_f32(b) ? b : a;
+    if (!ordered_f32(a, b) || rank_f32(a) == rank_f32(b)) return isnan_f32(a) ? a : b;
     if (magnitude_f32(a) == 0u) return copysign_f32(1.0 / 16777216.0, b);
     return decode_f16((encode_f16(a) + ((rank_f32(a) < rank_f32(b)) != signbit_f32(a) ? 1u : 0xffffu)) & 0xffffu);
 }

@@ -241,9 +241,13 @@ def test_binary_operations_on_floats(provider, dtype):
     a, b = pairs(dtype, dtype)
     names = operations_on(dtype, 2)
     if dtype == "float16":
-        # Which of two zeros is the larger differs between NumPy's own float16 and float64 loops.
-        check(provider, ["minimum", "maximum"], a, np.where((a == 0) & (b == 0), a, b))
-        names = [name for name in names if name not in ("minimum", "maximum")]
+        # Which of two zeros these give differs between NumPy's own loops and releases.
+        choosers = ["minimum", "maximum", "nextafter"]
+        check(provider, choosers, a, np.where((a == 0) & (b == 0), a, b))
+        names = [name for name in names if name not in choosers]
+        if provider != "cpu":
+            zeros = np.array([0.0, -0.0], dtype)
+            assert np.signbit(vf.nextafter(vf.asarray(zeros), vf.asarray(-zeros)).numpy()).tolist() == [True, False]
     check(provider, names, a, b)
 
 

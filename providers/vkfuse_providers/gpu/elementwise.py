@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 
 import vkfuse_shaders
-from vkfuse_plan import plan
+from vkfuse_plan import ops, plan
+from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.layout import Layout, Shape
-from vkfuse_providers.gpu.codegen import Source, Target, dense_targets, loads_of, traffic
+from vkfuse_providers.gpu.codegen import Source, Target, dense_targets, expression_cost, loads_of, traffic
 from vkfuse_providers.gpu.geometry import Access, Geometry, Mode
 from vkfuse_providers.gpu.program import Dispatch, Program, Slots
 
@@ -44,7 +45,9 @@ def _map(program: Program, body: plan.Expression, shape: Shape, targets: Sequenc
     threads, pick = program.threads, program.choices.pick
     rounds = min(max(count // (4 * _THREADS_TO_FILL), 1), _MAX_ROUNDS)
     if rounds == _MAX_ROUNDS:
-        rounds = int(pick("run", str(rounds), ("1", "2", "4", "8", "16", "32")))
+        has_set_up = expression_cost(body) >= ops.HEAVY or not {Mode.FLAT, Mode.SPLAT}.issuperset(modes)
+        is_narrow = any(DTYPES[step.dtype].itemsize < 4 for step in body.indexed)
+        rounds = int(pick("run", str(rounds if has_set_up or is_narrow else 1), ("1", "2", "4", "8", "16", "32")))
     rows, columns, patch_rows = 1, count, 0
     if (matrix := _transposed(geometry)) is not None and pick("transpose", "tiled") == "tiled":
         (rows, columns), patch_rows = matrix, min(_PATCH_ROWS, threads // 4)

@@ -1,5 +1,6 @@
 """Choosing the kernel of a matrix product, its tile, and how to split its inner axis."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -16,9 +17,14 @@ FOLD = 256
 _MAX_CHUNK = 128 * FOLD
 # Tensor cores add to the total at every slice.
 _MAX_TENSOR_SLICES = 256
-# With fewer threads than this a large GPU stands partly idle. With many times more, the last round hardly matters.
-_THREADS_TO_FILL = 1 << 16
-_THREADS_TO_BALANCE = 1 << 19
+# A processor needs tiles of this many elements in all to hide its latencies.
+_AREA_TO_FILL = 8192
+# The processors of a device that does not tell, and the numbers of workgroups for each that are worth considering.
+_USUAL_CORES, _ROUNDS = 128, (1, 2, 3, 4, 8, 16, 32, 64)
+_MIN_CHUNK = 128
+# What takes as long as so many terms: a workgroup's start and end, and a partial product's way to memory and back, for
+# each element; and the dispatch that adds those up.
+_ENDS_TERMS, _PARTIAL_TERMS, _DISPATCH_TERMS = 100, 128, 600_000
 # The elements of partial products that are worth making to fill the GPU, and to reach its tensor cores at all.
 _MAX_PARTIAL_SIZE, _MAX_TENSOR_PARTIAL_SIZE = 1 << 26, 1 << 29
 _MAX_SUM_NBYTES = 256
@@ -178,30 +184,41 @@ def methods_for(program: Program, product: Product, outputs: Slots) -> tuple[str
     return "tiles" if is_in_vain else possible[-1], possible
 
 
-def _split(program: Program, method: str, tile: Tile, product: Product, wanted: int | None) -> tuple[float, Tiling]:
-    """The tiling with about `wanted` chunks or the usual number, after its estimated time in arbitrary units."""
+def _tilings(program: Program, method: str, tile: Tile, product: Product, wanted: int | None = None) -> list[Tiling]:
+    """Those with about `wanted` chunks, or with any number that may be the best."""
     (stack, m, n), k = map(math.prod, product.spaces), product.k
     across = -(-n // tile.n)
     count = across * (across + 1) // 2 if product.centred is not None else across * -(-m // tile.m)
-    threads = stack * count * tile.threads
-    if wanted is None:
-        is_needed = threads < _THREADS_TO_FILL // 2 or k > 16 * max(m, n)
-        wanted = min(_THREADS_TO_BALANCE // threads, k // FOLD) if is_needed else 1
-    room = min(program.limits.page_nbytes // 8, _MAX_PARTIAL_SIZE) // (stack * m * n)
     longest = _MAX_CHUNK if method == "tiles" else _MAX_TENSOR_SLICES * min(tile.k, 32)
-    chunks = max(min(wanted, room), -(-k // longest))
-    chunk = -(-k // (chunks * tile.k)) * tile.k
-    chunks = -(-k // chunk)
-    idle = max(1, _THREADS_TO_FILL / (threads * chunks))
-    # Writing a partial result and reading it back takes about as long as 128 more terms.
-    time = stack * count * tile.m * tile.n * (k / tile.speed * idle + 128 * chunks * (chunks > 1))
-    return time, Tiling(method, tile, count, across, chunk, chunks)
+    most = min(program.limits.page_nbytes // 8, _MAX_PARTIAL_SIZE) // (stack * m * n)
+    if wanted is None:
+        cores, most = program.machine.cores.count or _USUAL_CORES, min(most, k // _MIN_CHUNK)
+        numbers = {*range(1, 9), *(rounds * cores // (stack * count) for rounds in _ROUNDS)}
+    else:
+        numbers = {wanted}
+    chunks = {-(-k // (max(min(number, most), -(-k // longest)) * tile.k)) * tile.k for number in numbers}
+    return [Tiling(method, tile, count, across, chunk, -(-k // chunk)) for chunk in sorted(chunks, reverse=True)]
+
+
+def _time(program: Program, product: Product, tiling: Tiling) -> float:
+    """An estimate for the busiest processor, in multiply-adds of the best float32 tile."""
+    (stack, m, n), tile, cores = map(math.prod, product.spaces), tiling.tile, program.machine.cores.count
+    groups = stack * tiling.tiles * tiling.chunks
+    rounds = max(groups / _USUAL_CORES, 1) if cores is None else -(-groups // cores)
+    area = max(rounds * tile.m * tile.n, _AREA_TO_FILL)
+    time = area * (tiling.chunk / tile.speed + _ENDS_TERMS)
+    if tiling.chunks > 1:
+        time += _DISPATCH_TERMS + _PARTIAL_TERMS * tiling.chunks * stack * m * n / (cores or _USUAL_CORES)
+    return time
 
 
 def choose_tiling(program: Program, method: str, product: Product) -> Tiling:
     pick, tiles = program.choices.pick, {tile.name: tile for tile in _tiles(program, method, product)}
-    _, usual = min(_split(program, method, tile, product, None) for tile in tiles.values())
-    tile = tiles[pick(_TILE_FAMILIES[method], usual.tile.name, tiles)]
-    _, usual = _split(program, method, tile, product, None)
+
+    def best(*among: Tile) -> Tiling:
+        tilings = (tiling for tile in among for tiling in _tilings(program, method, tile, product))
+        return min(tilings, key=functools.partial(_time, program, product))
+
+    tile = tiles[pick(_TILE_FAMILIES[method], best(*tiles.values()).tile.name, tiles)]
     splits = [each for each in FAMILIES["split_k"] if int(each) * tile.k <= max(product.k, tile.k)]
-    return _split(program, method, tile, product, int(pick("split_k", str(usual.chunks), splits)))[1]
+    return _tilings(program, method, tile, product, int(pick("split_k", str(best(tile).chunks), splits)))[0]
