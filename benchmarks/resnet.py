@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from vkfuse_daemon.private import private_daemon
 
 # The products that lie one after another. Their errors are independent, so they add as squares.
 _DEPTH = 18
+# An idle daemon gives its pools back within this time.
+_SETTLE_S = 5.5
 
 
 def _oracle(weights: Mapping[str, Values], images: Values) -> Oracle:
@@ -101,6 +104,8 @@ def _memory(bench: Bench, torches: Sequence[Peer], weights: Mapping[str, Values]
         return int(total - free)
 
     def measure(peer: Peer | None = None) -> float:
+        if gpu is not None and peer is None:
+            time.sleep(_SETTLE_S)  # or what the daemon of the other rows gives back meanwhile would be taken off
         return _serving_nbytes(bench, peer, used, weights, images)
 
     rivals = [Rival(f"{WORKERS} torch processes", functools.partial(measure, peer)) for peer in torches]

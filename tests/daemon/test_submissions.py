@@ -2,7 +2,7 @@
 
 import pytest
 from support.daemons import GPU_PROVIDERS, wait_until
-from support.oracle import normal, read
+from support.oracle import assert_same, normal, read
 
 import vkfuse as vf
 
@@ -15,16 +15,25 @@ def test_the_time_of_the_device_is_counted(provider):
     assert vf.stats()["device_busy_us"] > before
 
 
-@pytest.mark.providers("vulkan")
-def test_status_is_answered_while_a_long_plan_runs(empty_daemon):
+@pytest.mark.providers(*GPU_PROVIDERS)
+def test_status_is_answered_while_a_long_plan_runs(provider, empty_daemon):
+    assert provider == "vulkan" or "async_submit" in vf.stats()["features"]
     x = vf.asarray(normal(60_000))
     for _ in range(100):
         x = vf.sin(x[:, None] - x).max(axis=1)
-    finished = vf.stats()["groups_run"]["vulkan"] + len(vf.explain(x).groups)
+    finished = vf.stats()["groups_run"][provider] + len(vf.explain(x).groups)
     vf.eval(x)
     for _ in range(3):
         busy_us = empty_daemon.status()["device_busy_us"]
         wait_until(lambda then=busy_us: empty_daemon.status()["device_busy_us"] > then, "the device has done more")
-    assert empty_daemon.status()["groups_run"]["vulkan"] < finished
+    assert empty_daemon.status()["groups_run"][provider] < finished
     empty_daemon.use()
     wait_until(lambda: empty_daemon.status()["arrays"] == 0, "the departed client's plan is cancelled")
+
+
+def test_kp_can_run_the_submissions_itself(start_daemon):
+    start_daemon("kompute", disabled_features="async_submit")
+    assert "async_submit" not in vf.stats()["features"]
+    for size in (5, 300_001, 5):
+        x = normal(size)
+        assert_same(read("kompute", vf.asarray(x) * 2), x * 2)

@@ -69,8 +69,8 @@ class Driver(ABC):
     pipelines_built = 0
     # Submissions that could not replay an earlier one's commands.
     recordings_made = 0
-    # How long it pays to wait for more work before a submission.
-    gather_s: float
+    # How long it pays to wait for more work: a few jobs share a submission's cost, yet the GPU and the clients overlap.
+    gather_s = 0.0001
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...

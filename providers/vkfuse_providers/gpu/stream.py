@@ -36,6 +36,8 @@ _LAUNCH_S = 4e-6
 _BUS_S_PER_BYTE = 1 / 25e9
 # Shorter submissions are mostly fixed costs, and say nothing of the device's speed.
 _TELLING_S = 0.002
+# Kernels differ in how well their work is estimated, so the slowest of this many submissions sets the pace.
+_REMEMBERED = 16
 _MIN_PIECE = 16
 _MAX_COPIES = 256
 _MAX_TIMINGS = 1 << 12
@@ -72,6 +74,7 @@ class Stream:
     def __init__(self, driver: Driver, limits: Limits, *, is_hardware: bool) -> None:
         self._driver = driver
         self._work_per_s = _HARDWARE_SPEED if is_hardware else _SOFTWARE_SPEED
+        self._speeds: deque[float] = deque(maxlen=_REMEMBERED)
         self._spin_s = _SPIN_S if is_hardware else 0
         self._max_groups = limits.groups_per_axis**2
         self.grid = functools.lru_cache(4096)(functools.partial(grid_for, limit=limits.groups_per_axis))
@@ -270,6 +273,7 @@ class Stream:
     def _learn(self, batch: _Batch, elapsed_s: float) -> None:
         expected_s = batch.work / self._work_per_s
         if expected_s > max(_TELLING_S, batch.fixed_s) or (batch.work and elapsed_s > 2 * SLICE_S + 8 * batch.fixed_s):
-            ratio = expected_s / max(elapsed_s - batch.fixed_s, elapsed_s / 2, 1e-6)
+            self._speeds.append(batch.work / max(elapsed_s - batch.fixed_s, elapsed_s / 2, 1e-6))
+            ratio = min(self._speeds) / self._work_per_s
             if not 0.8 < ratio < 1.25:  # a steady estimate cuts work alike each time, so recorded work replays
                 self._work_per_s *= min(max(ratio, 0.25), 4)

@@ -4,15 +4,13 @@ An Algorithm is tied to its tensors and its grid and costs half a millisecond, a
 and the manager never forgets either. So both are cached, and everything that varies goes through one parameter tensor.
 Slabs are `storage` tensors, which cannot be the end of a transfer, so copies are shaders.
 
-kp checks no result and cannot be asked whether a sequence has run, so each ends by handing a serial number back.
+Without `async_submit`, kp runs each sequence itself and checks no result, so each ends by handing a serial number back.
 """
 
+import logging
 import struct
-import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
 import kp
@@ -35,9 +33,11 @@ from vkfuse_providers.gpu.driver import (
     uses_any,
 )
 from vkfuse_providers.gpu.slabs import aligned
-from vkfuse_providers.kompute.runner import Runner
+from vkfuse_providers.kompute.queue import KNOWN_RELEASE, Queue, knows_kp
 from vkfuse_providers.spec import DeviceLost
 from vkfuse_settings import Settings
+
+log = logging.getLogger("vkfuse")
 
 _FRAMES = 3
 _MAX_ALGORITHMS = 2048
@@ -49,32 +49,24 @@ _SERIAL = struct.Struct("<Q")
 # Where the serial number comes back, in the header of the upload window from whose start it left.
 _ECHO_AT = 128
 _COPY = struct.Struct("<5I")
-# After this long without its serial number, a submission is waited for. If it still has none, the device is lost.
-_PATIENCE_S = 1.0
-
-
-@dataclass
-class _Running:
-    sequence: Any
-    serial: bytes
-    result: Finished
-    submitted_at: float
-    starting: Future[Any]
-    ending: Future[Any] | None = None
+# A submission that kp runs itself stops the daemon for a millisecond, so all that is on its way should join.
+_BLOCKING_GATHER_S = 0.002
 
 
 class KomputeDriver(Driver):
-    # A submission keeps kp's thread busy for half a millisecond, so what is on its way should join.
-    gather_s = 0.0005
-
     def __init__(self, device: Device, compiler: Compiler, _settings: Settings) -> None:
         self._copy = compiler.kernel(prelude() + vkfuse_shaders.source("copy.comp"), 3, (THREADS, 0))
         (compiling,) = compiler.compile([self._copy], self.build)
         self._copy_groups = min(device.limits.groups_per_axis, _MAX_COPY_GROUPS)
         self._manager = kp.Manager(device.index)
-        self._runner = Runner(is_async="async_submit" in device.features)
         # kp enables no device feature, and subgroups need none.
-        self.features = device.features & ({"subgroups", "async_submit"} if self._runner.is_async else {"subgroups"})
+        self.features = device.features & {"subgroups", "async_submit"}
+        if "async_submit" in self.features and not knows_kp():
+            log.warning("kp is not release %s, so every submission stops the daemon while it runs", KNOWN_RELEASE)
+            self.features -= {"async_submit"}
+        self._queue = Queue(device.vk, self._manager.sequence(), _FRAMES) if "async_submit" in self.features else None
+        if self._queue is None:
+            self.gather_s = _BLOCKING_GATHER_S
         self._window_nbytes = nbytes = WINDOW_HEADER_NBYTES + aligned(device.limits.staging_nbytes // 2)
         self._uploads = self._tensor(_FRAMES * nbytes, kp.TensorTypes.host)
         windows = self._uploads.data().view(np.uint8).data
@@ -88,7 +80,7 @@ class KomputeDriver(Driver):
         self._algorithms: OrderedDict[tuple[Launch, int], Any] = OrderedDict()
         self._sequences: OrderedDict[tuple[int, tuple[Wave, ...]], Any] = OrderedDict()
         self._serial = 0
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int, tuple[Any, Finished]] = {}
         compiling.result()
 
     def _tensor(self, nbytes: int, kind: Any) -> Any:
@@ -100,7 +92,6 @@ class KomputeDriver(Driver):
 
     def release(self, memories: Sequence[Any]) -> None:
         gone = set(memories)
-        self._runner.settle()
         for recorded in [key for key in self._sequences if uses_any(key[1], gone)]:
             del self._sequences[recorded]
         for key in [key for key in self._algorithms if uses_any([(key,)], gone)]:
@@ -122,20 +113,21 @@ class KomputeDriver(Driver):
         return algorithm
 
     def _record(self, frame: int, waves: tuple[Wave, ...], downloads: Any) -> Any:
-        """The downloads reach the host before the last wave."""
         sequence = self._manager.sequence()
         self.recordings_made += 1
         sequence.record(self._barrier).record(kp.OpTensorSyncDevice([self._parameters]))
         at = frame * PARAMETER_NBYTES // 4
         for number, wave in enumerate(waves):
-            if number == len(waves) - 1 and downloads is not None:
-                sequence.record(kp.OpTensorSyncLocal([downloads]))
-            elif number:
+            if number:
                 sequence.record(self._barrier)
             for launch, layers in wave:
                 pushed = np.array([at, launch.parameter_words], np.uint32)
                 sequence.record(kp.OpAlgoDispatch(self._algorithm(launch, layers), pushed))
                 at += launch.parameter_words * layers
+        if downloads is not None:
+            sequence.record(kp.OpTensorSyncLocal([downloads]))
+        if self._queue is not None:
+            self._queue.end_recording(sequence)
         return sequence
 
     def _copies(self, copies: Sequence[tuple[Memory, int, Memory, int, int]], parameters: list[bytes]) -> Wave:
@@ -159,16 +151,14 @@ class KomputeDriver(Driver):
         frame, uploads, downloads, window = submission.frame, self._uploads, None, memoryview(b"")
         if submission.downloads:
             downloads, window = self._download_window(frame, submission.download_window_nbytes)
-        self._serial += 1
-        serial = self.upload_windows[frame][: _SERIAL.size] = _SERIAL.pack(self._serial)
         base, parts = frame * self._window_nbytes, list[bytes]()
         ups = [(uploads, base + x.host_start, x.device, x.device_start, x.nbytes) for x in submission.uploads]
         downs = [(x.device, x.device_start, downloads, x.host_start, x.nbytes) for x in submission.downloads]
+        if self._queue is None:
+            downs.append((uploads, base, uploads, base + _ECHO_AT, _SERIAL.size))
         first = self._copies(ups, parts)
         parts.append(submission.parameters)
-        last = self._copies(downs, parts)
-        echo = self._copies([(uploads, base, uploads, base + _ECHO_AT, _SERIAL.size)], parts)
-        waves, parameters = tuple(filter(None, [first, *submission.waves, last, echo])), b"".join(parts)
+        waves, parameters = tuple(filter(None, [first, *submission.waves, self._copies(downs, parts)])), b"".join(parts)
         self._parameter_bytes[frame * PARAMETER_NBYTES : frame * PARAMETER_NBYTES + len(parameters)] = parameters
         built, key = self.pipelines_built, (frame, waves)
         try:
@@ -176,25 +166,25 @@ class KomputeDriver(Driver):
         except RuntimeError as error:
             raise DeviceLost(f"Kompute could not record a submission: {error}") from error
         # A driver may finish building a pipeline only when it first runs.
-        result = Finished(window, None, self.pipelines_built != built)
-        self._running[frame] = _Running(sequence, serial, result, time.monotonic(), self._runner.start(sequence))
+        self._running[frame] = sequence, Finished(window, None, self.pipelines_built != built)
+        if self._queue is None:
+            self._run_blocking(frame, sequence)
+        else:
+            self._queue.submit(frame, sequence)
         if len(self._sequences) > _MAX_SEQUENCES:
             self._sequences.popitem(last=False)
 
+    def _run_blocking(self, frame: int, sequence: Any) -> None:
+        self._serial += 1
+        window = self.upload_windows[frame]
+        _SERIAL.pack_into(window, 0, self._serial)
+        sequence.eval()
+        if _SERIAL.unpack_from(window, _ECHO_AT) != (self._serial,):
+            raise DeviceLost("the GPU did not finish a submission: the device is lost")
+
     def finished(self, frame: int, *, wait: bool) -> Finished | None:
-        running, echo = self._running[frame], self.upload_windows[frame][_ECHO_AT : _ECHO_AT + _SERIAL.size]
-        if running.ending is None:
-            if not (wait or echo == running.serial or time.monotonic() > running.submitted_at + _PATIENCE_S):
-                return None
-            running.ending = self._runner.finish(running.sequence)
-        if echo != running.serial:
-            if not (wait or running.ending.done()):
-                return None
-            running.ending.result()
-            if echo != running.serial:
-                cause = running.starting.exception()
-                raise DeviceLost("the GPU did not finish a submission: the device is lost") from cause
-        return self._running.pop(frame).result
+        is_done = self._queue is None or self._queue.fences[frame].take(wait=wait)
+        return self._running.pop(frame)[1] if is_done else None
 
     def rest(self) -> None:
         for cache, limit in ((self._sequences, _MAX_SEQUENCES), (self._algorithms, _MAX_ALGORITHMS)):
@@ -203,10 +193,9 @@ class KomputeDriver(Driver):
         self.release([self._downloads.pop(key)[0] for key in list(self._downloads) if key[1] > _KEPT_WINDOW_NBYTES])
 
     def close(self) -> None:
-        while self._running:
-            if (running := self._running.popitem()[1]).ending is None:
-                self._runner.finish(running.sequence)
-        self._runner.close()
+        if self._queue is not None:
+            self._queue.close()
+        self._running.clear()
         self._sequences.clear()
         self._algorithms.clear()
         self._manager.destroy()

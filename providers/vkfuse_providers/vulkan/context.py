@@ -7,7 +7,7 @@ from typing import Any
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.gpu.cores import MATRIX, MATRIX2, MATRIX_NEEDS, matrix2_features
 from vkfuse_providers.gpu.device import Device, Feature
-from vkfuse_providers.spec import DeviceLost, Unavailable
+from vkfuse_providers.spec import Unavailable
 
 _EXTENSIONS: dict[Feature, list[str]] = {
     "float16": ["VK_KHR_shader_float16_int8", "VK_KHR_shader_float_controls"],
@@ -23,12 +23,6 @@ class Buffer:
     memory: Any
     # The host's view, if it has one. For imported memory this also keeps the mapping alive.
     bytes: memoryview
-
-
-def check(result: int, call: str) -> None:
-    """For raw calls on the way to a submission, where any failure leaves the device's state unknown."""
-    if result < 0:
-        raise DeviceLost(f"{call} failed with VkResult {result}: the device is lost")
 
 
 class Context:

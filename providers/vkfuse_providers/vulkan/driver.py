@@ -8,14 +8,14 @@ from typing import Any
 from vkfuse_providers.gpu.compiler import Compiler, Kernel
 from vkfuse_providers.gpu.device import Device
 from vkfuse_providers.gpu.driver import PARAMETER_NBYTES, Copy, Driver, Finished, Memory, Submission, Wave, uses_any
-from vkfuse_providers.vulkan.context import Buffer, Context, check
+from vkfuse_providers.gpu.fences import Fence, check
+from vkfuse_providers.vulkan.context import Buffer, Context
 from vkfuse_providers.vulkan.pipelines import Pipelines
 from vkfuse_providers.vulkan.recorder import Recorder, Recording
 from vkfuse_settings import Settings
 
 _FRAMES = 3
 _MAX_RECORDINGS = 512
-_FOREVER = (1 << 64) - 1
 
 
 class _Copies:
@@ -39,16 +39,13 @@ class _Copies:
 class _Frame:
     uploads: _Copies
     downloads: _Copies
-    fence: Any
+    fence: Fence
     # Command buffers that write the timestamps before and after a submission, if the queue has a clock.
     opening: list[Any]
     closing: list[Any]
 
 
 class VulkanDriver(Driver):
-    # Long enough to share a submission's cost among a few jobs, short enough that the GPU and the clients overlap.
-    gather_s = 0.0001
-
     def __init__(self, device: Device, _compiler: Compiler, settings: Settings) -> None:
         self.features = device.features - {"async_submit"}  # which is about kp
         self._context = context = Context(device)
@@ -85,8 +82,7 @@ class VulkanDriver(Driver):
             vk.vkCmdResetQueryPool(commands, self._clock, query, 1)
             vk.vkCmdWriteTimestamp(commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._clock, query)
             recorder.end(commands)
-        fence = vk.ffi.new("VkFence*", vk.vkCreateFence(self._device, vk.VkFenceCreateInfo(), None))
-        return _Frame(uploads, downloads, fence, stamps[:1], stamps[1:])
+        return _Frame(uploads, downloads, Fence(vk, self._device), stamps[:1], stamps[1:])
 
     def allocate(self, nbytes: int) -> Memory:
         return self._context.allocate(nbytes, [self._vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT], is_storage=True)
@@ -126,20 +122,13 @@ class VulkanDriver(Driver):
         commands = frame.opening + commands + frame.closing
         self._submitted[0 : len(commands)] = commands
         self._submit_info.commandBufferCount = len(commands)
-        check(lib.vkQueueSubmit(self._context.queue, 1, self._submit_info, frame.fence[0]), "vkQueueSubmit")
+        check(lib.vkQueueSubmit(self._context.queue, 1, self._submit_info, frame.fence.handle), "vkQueueSubmit")
         self._in_flight += 1
 
     def finished(self, frame: int, *, wait: bool) -> Finished | None:
         vk, lib, device, running = self._vk, self._vk.lib, self._device, self._frames[frame]
-        status = (
-            lib.vkWaitForFences(device, 1, running.fence, 1, _FOREVER)
-            if wait
-            else lib.vkGetFenceStatus(device, running.fence[0])
-        )
-        check(status, "waiting for a submission")
-        if status != vk.VK_SUCCESS:
+        if not running.fence.take(wait=wait):
             return None
-        check(lib.vkResetFences(device, 1, running.fence), "vkResetFences")
         ticks, elapsed_s = self._ticks, None
         self._in_flight -= 1
         # Asked for a timestamp, lavapipe waits for the later submissions too, and the event loop with it.
@@ -161,7 +150,7 @@ class VulkanDriver(Driver):
         while self._recordings:
             self._recorder.discard(self._recordings.popitem()[1])
         for frame in self._frames:
-            vk.vkDestroyFence(self._device, frame.fence[0], None)
+            frame.fence.close()
         vk.vkDestroyQueryPool(self._device, self._clock, None)
         self._recorder.close()
         self._pipelines.close()

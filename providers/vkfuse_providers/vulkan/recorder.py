@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vkfuse_providers.gpu.driver import Copy, Memory, Wave
-from vkfuse_providers.vulkan.context import Buffer, Context, check
+from vkfuse_providers.gpu.fences import check
+from vkfuse_providers.vulkan.context import Buffer, Context
 from vkfuse_providers.vulkan.pipelines import Pipelines
 
 
