@@ -7,7 +7,8 @@ from support.plans import lazy, plan_of
 import vkfuse as vf
 from vkfuse import nn
 from vkfuse_providers.gpu.compiler import Compiler, find_glslang
-from vkfuse_providers.gpu.device import Limits
+from vkfuse_providers.gpu.cores import Cores
+from vkfuse_providers.gpu.device import THREADS, Limits
 from vkfuse_providers.gpu.groups import emit
 from vkfuse_providers.gpu.program import Machine, Program
 
@@ -17,7 +18,7 @@ E, R, M, W, C = "elementwise", "reduction", "matmul_epilogue", "rowwise", "convo
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
     compiler = Compiler(find_glslang(), tmp_path_factory.mktemp("kernels"))
-    yield Machine(compiler, Limits(1 << 31, 32, 65535, 48 << 10, 1 << 25), frozenset(), True)
+    yield Machine(compiler, Limits(1 << 31, 32, 65535, 48 << 10, 1 << 25), frozenset(), True, Cores(), THREADS)
     compiler.close()
 
 
