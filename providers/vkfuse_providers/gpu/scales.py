@@ -5,7 +5,8 @@ Each row's largest element lands between 2^14 and 2^15. A scale of zero sends th
 
 import math
 
-from vkfuse_plan.graph import Node, apply, reduce, where
+from vkfuse_plan.dtypes import FLOAT32
+from vkfuse_plan.graph import Node, apply, cast, reduce, where
 
 # Within this of 1, two scales and a sum multiply without overflow or underflow.
 _MAX_SIZE = 2.0**40
@@ -18,7 +19,7 @@ def _scale(largest: Node, least: Node | None = None) -> Node:
     fits = apply("bitwise_and", apply("less", largest, _MAX_SIZE), apply("greater", largest, 1 / _MAX_SIZE))
     if least is not None:
         fits = apply("bitwise_and", fits, apply("greater_equal", apply("multiply", least, scale), _MIN_SCALED))
-    return where(fits, scale, where(apply("equal", largest, 0), 1, 0))
+    return where(fits, scale, cast(apply("equal", largest, 0), FLOAT32))
 
 
 def row_scales(x: Node) -> Node:
