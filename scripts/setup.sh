@@ -32,10 +32,10 @@ apt_install() {
     apt_get install --yes --no-install-recommends "$@" >/dev/null
 }
 
-# Prints the path of a Python that is new enough, or nothing.
+# Prints the path of a Python that is new enough, or nothing. UV_PYTHON may name one for a new .venv.
 find_python() {
     local name
-    for name in "$venv/bin/python" python3 /usr/bin/python3 python3.{13,12,11,14}; do
+    for name in "$venv/bin/python" ${UV_PYTHON:+"$UV_PYTHON"} python3 /usr/bin/python3 python3.{13,12,11,14}; do
         python_can "$name" 'import sys; assert sys.version_info >= (3, 11); print(sys.executable)' && return
     done
     true

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from vkfuse._client.session import session
 
 pytest.register_assert_rewrite("support")
+from support import turns  # noqa: E402
 from support.daemons import PROVIDERS, Daemon, variables, wait_until  # noqa: E402
 
 settings.register_profile(
@@ -28,11 +29,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-validation-layer", action="store_true", help="run the GPU providers without the Vulkan validation layer"
     )
+    parser.addoption("--thorough", action="store_true", help="run every case on both GPU providers")
     parser.addoption("--examples-times", type=int, default=1, help="run this many times more random graphs")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _isolated(tmp_path_factory):
+def _isolated(request, tmp_path_factory):
     """Keeps the tests from the user's daemon, settings and caches. Only VKFUSE_DEVICE is passed on."""
     folder = tmp_path_factory.mktemp("isolated")
     base = tmp_path_factory.getbasetemp()
@@ -53,6 +55,9 @@ def _isolated(tmp_path_factory):
             patch.setenv(name, value)
         # LLVM's optimiser is nearly half of what lavapipe spends on the tests. Set this to nothing to have it.
         patch.setenv("GALLIVM_PERF", os.environ.get("GALLIVM_PERF", "nopt"))
+        # With subgroups of four and not eight, lavapipe compiles in two thirds of the time.
+        if not request.config.getoption("--thorough"):
+            patch.setenv("LP_NATIVE_VECTOR_WIDTH", os.environ.get("LP_NATIVE_VECTOR_WIDTH", "128"))
         # OpenBLAS's threads spin for a tenth of a second in every new process.
         patch.setenv("OPENBLAS_NUM_THREADS", "1")
         # The tests start hundreds of processes, and without bytecode each takes a second longer.
@@ -132,14 +137,16 @@ def _file_by_file(items):
 
 
 @pytest.hookimpl(trylast=True)  # after pytest has sorted by provider
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """A test marked `providers(...)` exists for those only."""
 
     def is_meant(item):
         marker = item.get_closest_marker("providers")
         return marker is None or item.callspec.params["provider"] in marker.args
 
-    items[:] = _file_by_file(filter(is_meant, items))
+    meant = list(filter(is_meant, items))
+    spared = () if config.getoption("--thorough") else turns.left_out(meant)
+    items[:] = _file_by_file(item for item in meant if item not in spared)
 
 
 @pytest.fixture(autouse=True)

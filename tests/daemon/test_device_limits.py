@@ -22,6 +22,7 @@ def test_transfers_larger_than_the_staging_buffer(gpu, size):
     assert_same(read(gpu, ~vf.asarray(x)), ~x)
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize(
     "expression",
     [
@@ -35,6 +36,7 @@ def test_more_workgroups_than_the_grid_holds(gpu, expression):
     assert_same(read(gpu, eval(expression, {"xp": vf, "x": vf.asarray(x)})), eval(expression, {"xp": np, "x": x}))
 
 
+@pytest.mark.one_gpu
 def test_patterns_on_an_array_that_nearly_fills_a_binding(gpu):
     x = normal(509, 509)
     lazy, exact = vf.asarray(x), wide(x)

@@ -15,6 +15,7 @@ def compiled():
     return vf.stats()["kernels_compiled"]
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize("name", GPU_PROVIDERS)
 def test_a_new_size_or_scalar_compiles_nothing(start_daemon, tmp_path, name):
     start_daemon(name, cache_dir=tmp_path)

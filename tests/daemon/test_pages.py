@@ -26,6 +26,7 @@ def check(provider, expression, x):
     assert_same(read(provider, lazy), eval(expression, {"xp": np, "x": x}))
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize(
     "expression",
     [
@@ -38,6 +39,7 @@ def test_expressions(gpu, expression):
     check(gpu, expression, whole(*SHAPE))
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "int64"])
 def test_elements_of_other_widths(gpu, dtype):
     rows = 5 * PAGE_NBYTES // 2 // np.dtype(dtype).itemsize // 503 | 1
@@ -46,6 +48,7 @@ def test_elements_of_other_widths(gpu, dtype):
     check(gpu, "x.sum(axis=0)", x)
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize(("dtype", "rows"), [("float32", 1301), ("uint8", 4301)])
 def test_assignment(gpu, dtype, rows):
     host = whole(rows, 503, dtype=dtype)
@@ -55,6 +58,7 @@ def test_assignment(gpu, dtype, rows):
     assert_same(read(gpu, x), host)
 
 
+@pytest.mark.one_gpu
 def test_indexing_scans_and_sorts(gpu):
     x = whole(*SHAPE).ravel()[:300_001]
     index = np.random.default_rng(0).integers(-x.size, x.size, 20_000)
@@ -67,6 +71,7 @@ def test_indexing_scans_and_sorts(gpu):
         assert_same(actual, wanted)
 
 
+@pytest.mark.one_gpu
 def test_patterns(gpu):
     x = normal(20_011, 33)
     lazy, exact = vf.asarray(x), wide(x)

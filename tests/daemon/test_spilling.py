@@ -35,6 +35,7 @@ def values(seed, size):
     return np.random.default_rng(seed).integers(0, 1000, size).astype(np.float32)
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize(("count", "size"), [(12, 4 * MEBIBYTE), (41, MEBIBYTE + 777), (500, 25_000)])
 def test_a_working_set_three_times_the_limit_stays_right_and_runs_on_the_device(daemon, count, size):
     expected = [values(seed, size) for seed in range(count)]
@@ -47,6 +48,7 @@ def test_a_working_set_three_times_the_limit_stays_right_and_runs_on_the_device(
     assert change["spilled_bytes"] > LIMIT and change["on_cpu"] == 0
 
 
+@pytest.mark.one_gpu
 def test_one_plan_whose_temporaries_pass_the_limit(daemon):
     x = vf.asarray(host := values(0, 2 * MEBIBYTE))
     with counted() as change, vf.fusion(False):
@@ -73,6 +75,7 @@ def test_a_group_that_needs_the_whole_limit_gets_it(daemon):
     assert all(equal(x, values(seed, x.size)) for seed, x in enumerate(crumbs))
 
 
+@pytest.mark.one_gpu
 def test_an_array_that_has_come_back_leaves_again_without_a_copy(daemon):
     arrays = [vf.asarray(values(seed, 6 * MEBIBYTE)) for seed in range(4)]
     for x in arrays * 2:
@@ -95,6 +98,7 @@ for turn in range(1, int(sys.argv[2])):
 """
 
 
+@pytest.mark.one_gpu
 def test_clients_that_fight_for_room_all_finish_on_the_device_while_others_are_killed(daemon):
     def start(size, turns):
         command = [sys.executable, "-c", WORKER, str(size), str(turns)]
@@ -115,6 +119,7 @@ def test_clients_that_fight_for_room_all_finish_on_the_device_while_others_are_k
     wait_until(lambda: (vf.stats()["arrays"], vf.stats()["host_bytes"]) == (0, 0), "nothing is left")
 
 
+@pytest.mark.one_gpu
 def test_a_client_past_its_limit_is_refused_and_carries_on(daemon):
     arrays = [vf.asarray(np.full(4 * MEBIBYTE, n, np.float32)) for n in range(17)]
     doubled = arrays[1] * 2
@@ -129,6 +134,7 @@ def test_a_client_past_its_limit_is_refused_and_carries_on(daemon):
     assert doubled.numpy().min() == 2
 
 
+@pytest.mark.one_gpu
 def test_published_arrays_count_against_their_user_and_not_against_readers(daemon):
     for n in range(4):
         vf.publish(str(n), np.full(15 * MEBIBYTE, n, np.float32))

@@ -280,6 +280,7 @@ def test_64_bit_division_next_to_whole_quotients(provider, dtype):
 DTYPE_SETS = [[name for name in operations.TYPES if name != "float64"], ["float64"]]
 
 
+@pytest.mark.both_gpus
 def test_where_passes_every_dtype_through(provider):
     condition = sweep("bool", 4)
     for names in DTYPE_SETS:
@@ -289,6 +290,7 @@ def test_where_passes_every_dtype_through(provider):
             np.testing.assert_array_equal(actual, np.where(condition, a, b), strict=True)
 
 
+@pytest.mark.both_gpus
 @pytest.mark.parametrize("source", operations.TYPES)
 def test_casts(provider, source):
     x = singles(source)
@@ -333,6 +335,7 @@ def test_a_subnormal_operand_counts_as_itself_or_as_zero(provider, dtype, arity)
         assert_none(~right, name, operands, actual, exact)
 
 
+@pytest.mark.both_gpus
 @pytest.mark.parametrize("source, target", [("float32", "float16"), ("float64", "float16"), ("float64", "float32")])
 def test_narrowing_rounds_once_with_ties_to_even(provider, source, target):
     below = np.abs(singles(target))

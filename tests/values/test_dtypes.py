@@ -8,6 +8,7 @@ import vkfuse as vf
 from vkfuse_plan.dtypes import DTYPES
 
 
+@pytest.mark.both_gpus
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_bits_survive_the_trip_at_any_length(provider, dtype):
     for size in (1, 3, 4097, 20_001):
@@ -44,6 +45,7 @@ def test_small_integers_compare_exactly_with_any_python_number(provider, dtype):
         )
 
 
+@pytest.mark.both_gpus
 @pytest.mark.parametrize("dtype", ["float64", "complex64", "complex128"])
 def test_wide_dtypes_are_not_narrowed(provider, dtype):
     x = (whole(5, 5, dtype=np.float64) + 2.0**-30 * (dtype != "complex64")).astype(dtype)
@@ -64,6 +66,7 @@ def test_python_floats_in_a_list_are_not_narrowed_beside_float64(provider):
     assert (x.astype("float32") - numbers).dtype == np.float32
 
 
+@pytest.mark.both_gpus
 def test_values_move_between_providers_within_one_plan(provider):
     x = whole(50, 3)
     result = ((vf.asarray(x).sum(axis=1).astype("complex64") * 1j) ** 2).astype("bool").sum().astype("float32")
@@ -81,6 +84,7 @@ def test_creation_functions(provider):
         assert_same(actual, eval(f"np.{call}").astype(dtype))
 
 
+@pytest.mark.both_gpus
 def test_a_negative_integer_power_fails_only_the_reads_that_depend_on_it(provider):
     base, exponents = vf.asarray(np.int32([2, 3])), vf.asarray(np.int32([3, -1]))
     bad, good = base**exponents + 1, base ** abs(exponents)

@@ -118,6 +118,7 @@ def test_empty_and_zero_dimensional_arrays(provider, expression):
         assert_same(read(provider, result), eval(expression, {"xp": np, "ones": lambda s: np.ones(s, np.float32)}))
 
 
+@pytest.mark.both_gpus
 def test_more_elements_than_one_axis_of_workgroups_holds(provider):
     x = np.resize(np.arange(251, dtype=np.uint8), 65535 * 256 + 1)
     assert np.array_equal(read(provider, vf.asarray(x).astype("float32") + 1), x + np.float32(1))
@@ -128,6 +129,7 @@ def test_a_dot_product_longer_than_a_shader_may_loop(provider):
     assert_same(read(provider, ones @ ones), np.float32(70_000))
 
 
+@pytest.mark.both_gpus
 def test_more_live_arrays_than_a_device_has_allocations(provider):
     arrays = [vf.asarray(np.full(3, number, np.float32)) for number in range(5000)]
     assert vf.stats()["arrays"] >= 5000
@@ -161,6 +163,7 @@ _HOST_FORMS = {
 }
 
 
+@pytest.mark.both_gpus
 @pytest.mark.parametrize("form", _HOST_FORMS)
 def test_any_host_array_arrives_as_a_clean_copy(provider, form, tmp_path):
     for rows in (5, 1500):
@@ -168,6 +171,7 @@ def test_any_host_array_arrives_as_a_clean_copy(provider, form, tmp_path):
         assert_same(read(provider, vf.asarray(x) + 1), x.astype(np.float32) + 1)
 
 
+@pytest.mark.both_gpus
 def test_figures_are_counted(provider):
     before = vf.stats()
     x = vf.asarray(whole(1000))

@@ -7,19 +7,27 @@ from support.spellings import MATCHES, NEAR_MISSES, SURROUNDED, exact, spell
 import vkfuse as vf
 
 
-@pytest.mark.parametrize(
-    "expression", [*(each for group in MATCHES.values() for each in group), *NEAR_MISSES, *SURROUNDED]
-)
-def test_value(provider, expression):
+def check(provider, expression):
     expected = exact(expression)
     assert_product(read(provider, spell(expression, vf, vf.asarray)), expected, expected)
 
 
+@pytest.mark.parametrize("expression", [each for group in MATCHES.values() for each in group])
+def test_the_value_of_a_pattern(provider, expression):
+    check(provider, expression)
+
+
+# What can go wrong with these is in the plan, which is the same for all providers.
+@pytest.mark.one_gpu(every=8)
+@pytest.mark.parametrize("expression", [*NEAR_MISSES, *SURROUNDED])
+def test_the_value_of_what_is_not_just_a_pattern(provider, expression):
+    check(provider, expression)
+
+
 @pytest.mark.parametrize("expression", [group[0] for group in MATCHES.values()])
 def test_value_with_fusion_off(provider, expression):
-    expected = exact(expression)
     with vf.fusion(False):
-        assert_product(read(provider, spell(expression, vf, vf.asarray)), expected, expected)
+        check(provider, expression)
 
 
 def test_the_intermediates_of_patterns_can_be_read_afterwards(provider):
