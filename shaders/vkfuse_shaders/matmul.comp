@@ -1,6 +1,6 @@
 // out[s, i, j] = epilogue(sum over k of a[s, i, k] * b[s, j, k]). Each thread keeps its part of a tile in registers.
 //
-// With SCALED, only the tiles that tensor.comp has left are computed.
+// With SCALED, only the tiles that packed.comp has left are computed.
 layout(constant_id = 13) const uint THREAD_M = 4u;
 layout(constant_id = 14) const uint THREAD_N = 4u;
 
@@ -61,7 +61,7 @@ void main() {
     y = thread / 8u % 4u + 4u * (block / (ALONG / 8u));
 
     [[unroll]] for (uint index = 0u; index < SUMS; index++) sums[index] = totals[index] = real4(0.0);
-    walk(job);
+    walk(job, SUMS <= 4u);
 
     [[unroll]] for (uint index = 0u; index < SUMS; index++) {
         uint i = index / (THREAD_N / 4u), j = index % (THREAD_N / 4u);

@@ -1,39 +1,14 @@
-// Slices of both operands pass through shared memory, the next one on its way while this one is multiplied.
+// Fetches slices of both operands, and deposits them in shared memory.
 //
 // With COVARIANCE, a and b are both the transposed data, and only the tiles on and above the diagonal are computed.
 // They are centred while loading: in float32, E[xy] - E[x]E[y] is noise once the mean dwarfs the spread.
 //
 // With CONVOLUTION, b is the matrix of windows.glsl.
-layout(constant_id = 11) const uint BUFFERS = 2u;
-layout(constant_id = 12) const uint SLICES_PER_FOLD = 32u;
-
 const uint QUADS_A = TILE_M * TILE_K / 4u / THREADS, QUADS_B = TILE_N * TILE_K / 4u / THREADS;
 const uint QUADS = QUADS_A + QUADS_B;
 
-// The kernel's own parts. `at` is the (outer, k) of the first lane.
+// The kernel's own part. `at` is the (outer, k) of the first lane.
 void store(uint which, uint operand, uvec2 at, real4 values, Quad bits);
-void multiply(uint which);
-void fold();
-
-#ifdef SCALED
-// A power of two for each row of a and column of b, or zero if float16 cannot hold it.
-real4 scales_at(uint operand, uint stack, uvec4 outer, uint how) {
-    return VALUES(operand == A ? READ_SCALES_A(stack % STACK * M + outer, how) : READ_SCALES_B(stack % STACK * N + outer, how));
-}
-
-shared bool lacks_scale;
-
-bool is_scaled(Job job) {
-    if (gl_LocalInvocationID.x == 0u) lacks_scale = false;
-    barrier();
-    [[dont_unroll]] for (uint index = gl_LocalInvocationID.x; index < TILE_M + TILE_N; index += THREADS) {
-        uint outer = index < TILE_M ? min(job.origin.x + index, M - 1u) : min(job.origin.y + index - TILE_M, N - 1u);
-        if (scales_at(index < TILE_M ? A : B, job.stack, uvec4(outer), SPLAT).x == 0.0) lacks_scale = true;
-    }
-    barrier();
-    return !lacks_scale;
-}
-#endif
 
 uint operand_of(uint quad) { return quad < QUADS_A ? A : B; }
 
@@ -129,32 +104,5 @@ void deposit(uint k, uint which, bool is_ragged) {
 #endif
         bits.low = mix(uvec4(0u), bits.low, is_term);
         store(which, operand, at, mix(real4(0.0), values, is_term), bits);
-    }
-}
-
-// Multiplies all the slices of the job.
-void walk(Job job) {
-    uint k = job.k, which = 0u;
-    aim(job.stack, job.origin);
-#ifdef CONVOLUTION
-    list_terms(k, K);
-#endif
-    fetch(k, k, true);
-    deposit(k, which, true);
-    barrier();
-    [[dont_unroll]] while (k < job.k_end) {
-        uint fold_end = min(job.k_end, k + SLICES_PER_FOLD * TILE_K), ahead = k + TILE_K;
-#ifdef CONVOLUTION
-        list_terms(ahead, K);
-#endif
-        [[dont_unroll]] for (; k < fold_end; k += TILE_K) {
-            bool is_ragged = k + 2u * TILE_K > K;
-            if (is_ragged) fetch(k + TILE_K, ahead, true); else fetch(k + TILE_K, ahead, false);
-            multiply(which);
-            if (BUFFERS == 2u) which ^= 1u; else barrier();
-            if (is_ragged) deposit(k + TILE_K, which, true); else deposit(k + TILE_K, which, false);
-            barrier();
-        }
-        fold();
     }
 }

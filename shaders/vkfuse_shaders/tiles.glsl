@@ -7,6 +7,7 @@ layout(constant_id = 10) const uint K_IS_CONTIGUOUS = 0u;  // bit 0 for a, bit 1
 #define CHUNK own(4u)
 #define STACK own(5u)  // of one chunk
 #define TILES_N own(6u)
+#define FIRST own(7u)  // of the stack's matrices that this dispatch computes
 
 // Tiles are numbered down bands of this many rows, so that those running together share more of their operands.
 const uint BAND = 8u;
@@ -28,6 +29,26 @@ uvec2 tile_origin(uint tile) {
 
 // Chunks of k are the outermost axis of the stack.
 Job own_job() {
-    uint stack = group_number() / TILES, k = stack / STACK * CHUNK;
+    uint stack = FIRST + group_number() / TILES, k = stack / STACK * CHUNK;
     return Job(stack, tile_origin(group_number() % TILES), k, min(K, k + CHUNK));
 }
+
+#ifdef SCALED
+// A power of two for each row of a and column of b, or zero if float16 cannot hold it.
+real4 scales_at(uint operand, uint stack, uvec4 outer, uint how) {
+    return VALUES(operand == A ? READ_SCALES_A(stack % STACK * M + outer, how) : READ_SCALES_B(stack % STACK * N + outer, how));
+}
+
+shared bool lacks_scale;
+
+bool is_scaled(Job job) {
+    if (gl_LocalInvocationID.x == 0u) lacks_scale = false;
+    barrier();
+    [[dont_unroll]] for (uint index = gl_LocalInvocationID.x; index < TILE_M + TILE_N; index += THREADS) {
+        uint outer = index < TILE_M ? min(job.origin.x + index, M - 1u) : min(job.origin.y + index - TILE_M, N - 1u);
+        if (scales_at(index < TILE_M ? A : B, job.stack, uvec4(outer), SPLAT).x == 0.0) lacks_scale = true;
+    }
+    barrier();
+    return !lacks_scale;
+}
+#endif

@@ -10,6 +10,7 @@ import vkfuse as vf
 NEEDS = {
     "tensor": {"cooperative_matrix"},
     "tensor2": {"cooperative_matrix2"},
+    "packed": {"cooperative_matrix"},
     "halves": {"cooperative_matrix", "float16"},
 }
 PRODUCT = 1e-5
@@ -63,7 +64,7 @@ def test_layouts_edges_stacks_and_epilogues(forced):
         assert_same(forced.read(vf.maximum(lazy + bias, 0) * gain), np.maximum(exact + bias, 0) * gain)
 
 
-@only("tensor", "tensor2")
+@only("tensor", "tensor2", "packed")
 def test_float16_is_summed_in_float32_and_keeps_its_special_values(forced):
     a, b = normal(40, 4096).astype(np.float16), normal(4096, 48).astype(np.float16)
     a[0], a[1, 5], a[2, 4095], b[:, 0] = 6e-8, np.nan, np.inf, 1
@@ -82,6 +83,14 @@ def test_float16_convolutions(forced):
         x, w, bias = (whole(*shape, dtype=np.float16) // 3 for shape in (x_shape, w_shape, w_shape[:1]))
         expected = layers.relu(layers.conv2d(wide(x), wide(w), wide(bias), **options)).astype(np.float16)
         assert_same(forced.read(vf.nn.relu(vf.nn.conv2d(vf.asarray(x), w, bias, **options))), expected)
+
+
+@only("halves")
+def test_halves_do_the_work_themselves(forced):
+    """They leave out the product of two low halves, which shows that no float32 tile stood in."""
+    a = np.eye(40, dtype=np.float32) * np.float32(1 + 2.0**-11)
+    exact = a @ a
+    assert_same(forced.read(vf.asarray(a) @ a), exact - np.float32(2.0**-22 * forced.is_present) * (exact != 0))
 
 
 @only("halves")
@@ -124,3 +133,12 @@ def test_covariance_in_halves_keeps_every_correlation(forced):
         actual = forced.read(vf.cov(vf.asarray(x)))
         assert_each_close(actual, centred.T / 3000, centred)
         assert_same(actual, actual.T)
+
+
+@pytest.mark.parametrize(("method", "dtype"), [("packed", np.float16), ("halves", np.float32)])
+def test_operands_larger_than_the_spare_memory_are_packed_in_passes(start_daemon, method, dtype):
+    start_daemon("vulkan", variants=f"product={method}", memory_limit="16MiB")
+    forced = Forced(method)
+    for first, second in forced.some(((70, 7001), (7001, 24)), ((37, 70, 130), (130, 9))):
+        a, b = whole(*first, dtype=dtype) // 3, whole(*second, dtype=dtype, seed=1) // 3
+        assert_same(forced.read(vf.asarray(a) @ b + 1), (wide(a) @ wide(b)).astype(dtype) + 1)

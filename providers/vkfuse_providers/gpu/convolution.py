@@ -12,7 +12,8 @@ from vkfuse_providers.gpu.geometry import Geometry, Mode
 from vkfuse_providers.gpu.matmul import multiply
 from vkfuse_providers.gpu.product import THIN, Product, pair, sum_dtype, write_product
 from vkfuse_providers.gpu.program import MAX_INDEX, Dispatch, Program, Slots
-from vkfuse_providers.gpu.tiles import FOLD, methods_for
+from vkfuse_providers.gpu.tiles import FOLD
+from vkfuse_providers.gpu.tiling import methods_for
 from vkfuse_providers.spec import Declined
 
 _MAX_DIRECT_FILTERS = 16

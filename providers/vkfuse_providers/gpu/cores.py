@@ -21,6 +21,7 @@ MATRIX_NEEDS = {
 # The binding is older than MATRIX2. These are the extension's structure types.
 _FEATURES2, _DIMENSIONS2 = 1000593000, 1000593001
 _FLOAT16, _FLOAT32, _WORKGROUP, _SUBGROUP = 0, 1, 2, 3
+_NVIDIA, _MESA = 0x10DE, 0x10005
 # Every side of every tile is a multiple of this.
 _TILE_GRAIN = 32
 
@@ -51,6 +52,8 @@ class Cores:
     matrix2_threads: frozenset[int] = frozenset()
     # Whether three such products take less time than one in float32, as on NVIDIA's cards for data centres.
     has_fast_matrices: bool = False
+    # Whether each thread holds eight elements of a square matrix, and no other thread holds the same.
+    has_packable_matrices: bool = False
 
 
 def _listed(device: "Device", function: str, make: Any) -> list[Any]:
@@ -112,4 +115,6 @@ def find_cores(device: "Device") -> Cores:
         return Cores(count)
     sizes = device.query("Properties", "SubgroupSizeControlProperties")
     subgroup_size = min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize)
-    return Cores(count, subgroup_size, shape, _matrix2_threads(device), is_for_data_centres)
+    is_even = len(set(shape)) == 1 and shape[0] ** 2 == 8 * subgroup_size
+    is_packable = is_even and device.properties.vendorID in (_NVIDIA, _MESA)
+    return Cores(count, subgroup_size, shape, _matrix2_threads(device), is_for_data_centres, is_packable)

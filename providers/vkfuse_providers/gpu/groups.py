@@ -19,7 +19,7 @@ from vkfuse_providers.gpu.scales import centred_scales
 from vkfuse_providers.gpu.scans import scan
 from vkfuse_providers.gpu.scatter import scatter
 from vkfuse_providers.gpu.sorting import sort
-from vkfuse_providers.gpu.tiles import choose_tiling, methods_for
+from vkfuse_providers.gpu.tiling import choose_tiling, methods_for
 from vkfuse_providers.spec import Declined
 
 

@@ -7,74 +7,15 @@ from vkfuse_plan import layout, lowering, ops, plan
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu.codegen import REALS
-from vkfuse_providers.gpu.geometry import Geometry, Mode
-from vkfuse_providers.gpu.product import THIN, Product, bare, operand_mode, sum_dtype, write_product
-from vkfuse_providers.gpu.program import Compute, Dispatch, Program, Slots
+from vkfuse_providers.gpu.product import THIN, Product, bare, sum_dtype
+from vkfuse_providers.gpu.program import Compute, Program, Slots
 from vkfuse_providers.gpu.reduction import reduction
 from vkfuse_providers.gpu.scales import row_scales
-from vkfuse_providers.gpu.tiles import (
-    FOLD,
-    Tile,
-    Tiling,
-    choose_tiling,
-    methods_for,
-    plain_twin,
-    shared_room,
-    slice_nbytes,
-    staging_nbytes,
-)
+from vkfuse_providers.gpu.tiled import tiled
+from vkfuse_providers.gpu.tiling import Tiling, choose_tiling, methods_for
 
-# A multiply-add takes about as long as this many bytes of memory traffic.
-_WORK_PER_TERM = {"float32": 0.15, "float64": 1.0}
 # With more rows and columns than this, a reduction reads each operand too often to be worth trying.
 _MAX_REDUCED_SIDE = 32
-_KERNELS = {"tiles": "matmul.comp", "tensor": "tensor.comp", "halves": "tensor.comp", "tensor2": "tensor2.comp"}
-
-
-def _own_constants(program: Program, method: str, tile: Tile, product: Product) -> tuple[int, ...]:
-    """A kernel's specialization constants after those of tiles.glsl."""
-    if method == "tensor2":
-        return (int(program.choices.pick("loads", "4")),)
-    cores, nbytes = program.machine.cores, slice_nbytes(method, tile, product)
-    possible = ("single", "double")[: shared_room(program, product) // nbytes]
-    buffers = 1 + (program.choices.pick("buffers", possible[-1], possible) == "double")
-    if method == "tiles":
-        return buffers, FOLD // tile.k, *tile.part(tile.threads)
-    assert cores.matrix_shape is not None
-    cells = max(buffers * nbytes, staging_nbytes(tile, cores)) // 8
-    return buffers, FOLD // tile.k, *tile.part(tile.threads // cores.subgroup_size), *cores.matrix_shape, cells
-
-
-def _dispatch(program: Program, product: Product, tiling: Tiling, outputs: Slots) -> None:
-    method, tile, (stack, m, n) = tiling.method, tiling.tile, map(math.prod, product.spaces)
-    libraries = ["tiles.glsl"] if method == "tensor2" else ["tiles.glsl", "slices.glsl"]
-    source, text = write_product(program, _KERNELS[method], product, outputs, libraries)
-    geometry = Geometry(product.spaces, source.accesses)
-    (mode_a, k_in_a), (mode_b, k_in_b) = map(operand_mode, (product.a, product.b))
-    modes = [mode_a, mode_b, *(geometry.mode(index, 2) for index in range(2, len(source.accesses)))]
-    if n % 4:
-        modes[-len(outputs) :] = [Mode.GATHER] * len(outputs)
-    if method != "tiles":
-        source.features |= {"cooperative_matrix"} | program.machine.features & {"float16"}
-    if method == "tensor2":
-        source.features.add("cooperative_matrix2")
-        modes[2:] = [Mode.SPLAT] * len(modes[2:])
-    shape = (*tile[:3], k_in_a + 2 * k_in_b, *_own_constants(program, method, tile, product))
-    kernel = source.kernel(text, tile.threads, geometry.constants(modes) + shape)
-    words = geometry.words([m, n, product.k, tiling.tiles, tiling.chunk, stack // tiling.chunks, tiling.across])
-    groups = stack * tiling.tiles
-    work = groups * tile.m * tile.n * (product.k / tiling.chunks * _WORK_PER_TERM[product.dtype] / tile.speed + 4)
-    program.add(Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, groups, work))
-
-
-def _tiled(program: Program, product: Product, tiling: Tiling, outputs: Slots) -> None:
-    _dispatch(program, product, tiling, outputs)
-    if tiling.method == "halves":
-        twin = plain_twin(program, tiling.tile, product)
-        assert twin is not None
-        # It usually has nothing to do. Should it have everything, its pieces must still be short.
-        twin = twin._replace(speed=4 * twin.speed)
-        _dispatch(program, product, tiling._replace(method="tiles", tile=twin), outputs)
 
 
 def partial_products(program: Program, product: Product, tiling: Tiling) -> int:
@@ -84,7 +25,7 @@ def partial_products(program: Program, product: Product, tiling: Tiling) -> int:
     stack, rows, columns = (tuple(axis + 1 for axis in axes) for axes in product.axes)
     a, b = (plan.Load(each.dtype, each.operand, each.offset, (0, *each.strides)) for each in (product.a, product.b))
     chunked = replace(product, a=a, b=b, shape=shape, axes=((0, *stack), rows, columns), epilogue=bare(product.dtype))
-    _tiled(program, chunked, tiling, [slot])
+    tiled(program, chunked, tiling, [slot])
     return slot
 
 
@@ -110,7 +51,7 @@ def multiply(program: Program, method: str, product: Product, outputs: Slots) ->
     tiling = choose_tiling(program, method, product)
     has_epilogue = len(product.epilogue.steps) > 1
     if tiling.chunks == 1 and not (has_epilogue and program.choices.pick("fusion", "fused") == "staged"):
-        _tiled(program, product, tiling, outputs)
+        tiled(program, product, tiling, outputs)
         return
     shape = (tiling.chunks, *product.shape)
     load = plan.Load(product.dtype, partial_products(program, product, tiling), 0, layout.dense(shape).strides)

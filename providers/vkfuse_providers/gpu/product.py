@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,15 @@ from vkfuse_providers.gpu.program import Program, Slots
 
 # A product with no more rows or columns than this is bound by memory, and a tile would be mostly padding.
 THIN = 4
+# What each kernel builds on, after product.glsl.
+_LIBRARIES = {
+    "convolve.comp": (),
+    "matmul.comp": ("tiles", "slices", "walk"),
+    "tensor.comp": ("tiles", "slices", "walk", "matrices", "fragments", "parts"),
+    "tensor2.comp": ("tiles",),
+    "pack.comp": ("tiles", "slices", "matrices", "fragments", "panels"),
+    "packed.comp": ("tiles", "matrices", "parts", "panels"),
+}
 
 
 class Centred(NamedTuple):
@@ -92,10 +101,7 @@ def _whole_tile_defines(source: Source, product: Product, output: int) -> dict[s
     return defines | {"stored_t": "float", "STORED_NBYTES": "4u", "AS_STORED": "uintBitsToFloat"}
 
 
-def write_product(
-    program: Program, kernel: str, product: Product, outputs: Slots, libraries: Sequence[str] = ()
-) -> tuple[Source, str]:
-    """The text of a kernel that builds on product.glsl and then on `libraries`."""
+def write_product(program: Program, kernel: str, product: Product, outputs: Slots) -> tuple[Source, str]:
     a, b, epilogue, dtype, centred = product.a, product.b, product.epilogue, product.dtype, product.centred
     extras = [(slot, dtype) for slot in (*(centred or ())[:3], *(product.scales or ())) if slot is not None]
     reads = [(a.operand, a.dtype), (b.operand, b.dtype), *extras, *loads_of(epilogue)]
@@ -129,7 +135,10 @@ def write_product(
             "READ_SCALES_A": source.reader(product.scales[0]),
             "READ_SCALES_B": source.reader(product.scales[1]),
         }
-        defines |= dict.fromkeys(["SCALED", "HALVES"] if kernel == "tensor.comp" else ["SCALED"], "")
+        defines |= dict.fromkeys(["SCALED"] if kernel == "matmul.comp" else ["SCALED", "HALVES"], "")
+    if "panels" in _LIBRARIES[kernel]:
+        name = source.name(outputs[0] if kernel == "pack.comp" else a.operand)
+        defines |= {"PACKED_BINDING": name, "PACKED": f"quads_{name}"}
     if kernel == "tensor2.comp":
         defines |= _whole_tile_defines(source, product, outputs[0])
     value = operations.apply(ops.CAST, dtype, [("value", a.dtype)])
@@ -141,4 +150,5 @@ def write_product(
         as_real=f"{operations.TYPES[a.dtype]} value = {operations.from_bits(a.dtype, 'bits')}; return {value};",
         epilogue=epilogue_text,
     )
-    return source, vkfuse_shaders.source(kernel, product="\n".join([common, *map(vkfuse_shaders.source, libraries)]))
+    libraries = (vkfuse_shaders.source(f"{name}.glsl") for name in _LIBRARIES[kernel])
+    return source, vkfuse_shaders.source(kernel, product="\n".join([common, *libraries]))

@@ -37,6 +37,8 @@ class Machine:
     cores: Cores
     # In a workgroup, unless a kernel's tile decides.
     threads: int
+    # The most scratch that a kernel may take only to be faster.
+    spare_nbytes: int = 0
 
     def check_dtype(self, dtype: DTypeName) -> None:
         if dtype not in operations.TYPES or (dtype == "float64" and "float64" not in self.features):

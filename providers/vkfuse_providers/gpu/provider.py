@@ -24,6 +24,7 @@ from vkfuse_providers.tuning import Choices, Tuner
 from vkfuse_settings import Settings
 
 _Move = Callable[[Block, int, memoryview, Memory | None, int], int]
+_MAX_SPARE_NBYTES = 1 << 30
 
 
 class GpuProvider(Provider[Pages]):
@@ -43,7 +44,10 @@ class GpuProvider(Provider[Pages]):
         self._memory = DeviceMemory(device, driver, self._stream, settings.memory_limit)
         self._imports = Imports(driver, self._stream)
         threads = settings.workgroup_size
-        self._machine = Machine(compiler, device.limits, driver.features, self._fuses_fma(), device.cores, threads)
+        spare_nbytes = min(self._memory.capacity_nbytes // 16, self._page_nbytes, _MAX_SPARE_NBYTES)
+        self._machine = Machine(
+            compiler, device.limits, driver.features, self._fuses_fma(), device.cores, threads, spare_nbytes
+        )
         identity = (
             f"{device.name} {device.properties.driverVersion} {sorted(driver.features)} {device.limits} {threads}"
         )

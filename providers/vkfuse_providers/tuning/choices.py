@@ -9,7 +9,7 @@ FAMILIES: dict[str, tuple[str, ...]] = {
     "cpu_block": ("4k", "8k", "16k", "32k", "64k", "128k", "256k"),
     "cpu_threads": ("one", "half", "all"),
     "fusion": ("fused", "staged"),
-    "product": ("tiles", "reduction", "tensor", "tensor2", "halves"),
+    "product": ("tiles", "reduction", "tensor", "tensor2", "packed", "halves"),
     "tile": (
         "128x128x16",
         "128x128x8",
@@ -23,6 +23,8 @@ FAMILIES: dict[str, tuple[str, ...]] = {
     ),
     "tensor_tile": ("128x256x32", "128x128x32", "128x128x16", "128x64x32", "64x128x32", "64x64x32"),
     "tensor2_tile": ("128x256x64", "128x256x32", "256x128x64", "256x128x32", "128x128x64", "128x128x32", "64x64x32"),
+    "packed_tile": ("128x128x48", "128x128x32", "128x256x48", "64x128x48", "64x64x48"),
+    "halves_tile": ("128x128x48", "128x128x32", "64x128x48", "64x128x32", "64x64x48"),
     "split_k": ("1", "2", "3", "4", "6", "8", "16", "32", "64", "128", "512"),
     "buffers": ("single", "double"),
     "run": ("1", "2", "4", "8", "16", "32", "64", "128"),
