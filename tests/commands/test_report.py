@@ -95,8 +95,11 @@ def test_top_lists_each_client_and_keeps_its_command_line_as_text(empty_daemon):
         client.stdout.readline()
         done = vkfuse("top", "--interval-s", "0.05", **empty_daemon.environment | {"COLUMNS": "400"})
         ours, theirs = pty.openpty()
+        # A shell's background job, as this run may be, hands down an ignored SIGINT.
         with subprocess.Popen(
-            [*COMMAND, "top"], env=empty_daemon.environment | {"TERM": "xterm"}, stdout=theirs
+            ["env", "--default-signal=INT", *COMMAND, "top"],
+            env=empty_daemon.environment | {"TERM": "xterm"},
+            stdout=theirs,
         ) as live:
             shown = b""
             while str(client.pid).encode() not in shown:
