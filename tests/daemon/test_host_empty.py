@@ -123,7 +123,7 @@ if child := os.fork():
     assert os.waitpid(child, 0)[1] == 0
 own = vf.host_empty(100_000, "int32")
 (x + vf.asarray(inherited) + 10 * bool(child)).numpy(out=own)
-print(np.unique(own).item(), np.unique(vf.asarray(own) - x).item(), flush=True)
+print(np.unique(own).item(), np.unique((vf.asarray(own) - x).numpy()).item(), flush=True)
 """
 
 
@@ -155,7 +155,7 @@ if child := os.fork():
 else:
     os.read(go, 1)
     (vf.asarray(array) + 10).numpy(out=array)
-print(np.unique(array).item(), np.unique(vf.asarray(array)).item(), flush=True)
+print(np.unique(array).item(), np.unique(vf.asarray(array).numpy()).item(), flush=True)
 """
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.daemons import OPTIMISED
 from support.oracle import assert_same
 
 import vkfuse as vf
@@ -69,14 +70,14 @@ def test_an_array_that_is_only_used_many_times_stays_lazy(start_daemon):
 
 
 def test_collected_summaries_do_not_keep_their_batches(start_daemon):
-    start_daemon("vulkan", memory_limit="32MiB")
+    start_daemon("vulkan", further_variables=OPTIMISED, memory_limit="32MiB")
     means = [vf.asarray(np.full(1 << 18, number, np.float32)).mean() + 1 for number in range(100)]
     assert [float(mean) for mean in means] == list(range(1, 101))
 
 
 def test_a_running_total_fits_a_small_memory_limit(start_daemon):
-    start_daemon("vulkan", memory_limit="32MiB")
+    start_daemon("vulkan", further_variables=OPTIMISED, memory_limit="32MiB")
     total = vf.zeros(1 << 18)
     for _ in range(100):
         total = total + vf.asarray(np.ones(1 << 18, np.float32))
-    assert np.unique(total).tolist() == [100]
+    assert np.unique(total.numpy()).tolist() == [100]

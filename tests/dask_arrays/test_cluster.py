@@ -14,7 +14,7 @@ import pytest
 from distributed import wait
 from distributed.core import error_message
 from support.clusters import daemon_pid, kill, kill_daemon_once, local_cluster
-from support.daemons import PATIENCE_S, ROOT, wait_until
+from support.daemons import OPTIMISED, PATIENCE_S, ROOT, wait_until
 from support.oracle import assert_same, assert_within, normal, wide
 
 import vkfuse as vf
@@ -329,7 +329,7 @@ def test_workers_without_a_daemon_retire_and_the_last_ones_fail(rig):
 
 def test_the_example_with_a_gpu_daemon(start_module_daemon, images, tmp_path):
     limits = {"memory_limit": LIMIT, "host_memory_limit": LIMIT}
-    daemons = [start_module_daemon(name, **limits) for name in ("kompute", "cpu")]
+    daemons = [start_module_daemon(name, further_variables=OPTIMISED, **limits) for name in ("kompute", "cpu")]
     options = ["--components=3", "--chunk=108800B", "--runtime-dirs", *(each.runtime_dir for each in daemons)]
     environment = os.environ | {"VKFUSE_PROVIDER": "auto", "VKFUSE_RUNTIME_DIR": str(tmp_path / "nowhere")}
     command = [sys.executable, EXAMPLE, images, tmp_path / "out.npz", *options]

@@ -24,6 +24,8 @@ PATIENCE_S = 60
 GPU_PROVIDERS = ["kompute", "vulkan"]
 PROVIDERS = ["cpu", *GPU_PROVIDERS]
 NO_DRIVER = {"VK_ICD_FILENAMES": "/nonexistent", "VK_DRIVER_FILES": "/nonexistent"}
+# For a daemon that runs few kernels on much data: there, lavapipe's optimiser pays for itself.
+OPTIMISED = {"GALLIVM_PERF": ""}
 
 _COMPLAINT = re.compile(
     r"Traceback|Fatal Python|the serving process|VUID-|Validation (Error|Warning|Performance)|SYNC-HAZARD|UNASSIGNED-"
