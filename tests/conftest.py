@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import os
 from collections import defaultdict
 
@@ -11,8 +12,8 @@ from hypothesis import HealthCheck, settings
 from vkfuse._client.session import session
 
 pytest.register_assert_rewrite("support")
-from support import turns  # noqa: E402
-from support.daemons import PROVIDERS, Daemon, variables, wait_until  # noqa: E402
+from support import effort, turns  # noqa: E402
+from support.daemons import GPU_PROVIDERS, PROVIDERS, Daemon, variables, wait_until  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -29,12 +30,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-validation-layer", action="store_true", help="run the GPU providers without the Vulkan validation layer"
     )
-    parser.addoption("--thorough", action="store_true", help="run every case on both GPU providers")
+    parser.addoption("--thorough", action="store_true", help="run every case on both GPU providers, at full size")
     parser.addoption("--examples-times", type=int, default=1, help="run this many times more random graphs")
 
 
+def pytest_configure(config):
+    effort.is_thorough = config.getoption("--thorough")
+    # OpenBLAS's threads spin after each call and in every new process. This is before pytest's workers start.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _isolated(request, tmp_path_factory):
+def _isolated(tmp_path_factory):
     """Keeps the tests from the user's daemon, settings and caches. Only VKFUSE_DEVICE is passed on."""
     folder = tmp_path_factory.mktemp("isolated")
     base = tmp_path_factory.getbasetemp()
@@ -56,10 +63,8 @@ def _isolated(request, tmp_path_factory):
         # LLVM's optimiser is nearly half of what lavapipe spends on the tests. Set this to nothing to have it.
         patch.setenv("GALLIVM_PERF", os.environ.get("GALLIVM_PERF", "nopt"))
         # With subgroups of four and not eight, lavapipe compiles in two thirds of the time.
-        if not request.config.getoption("--thorough"):
+        if not effort.is_thorough:
             patch.setenv("LP_NATIVE_VECTOR_WIDTH", os.environ.get("LP_NATIVE_VECTOR_WIDTH", "128"))
-        # OpenBLAS's threads spin for a tenth of a second in every new process.
-        patch.setenv("OPENBLAS_NUM_THREADS", "1")
         # The tests start hundreds of processes, and without bytecode each takes a second longer.
         if os.environ.get("PYTHONDONTWRITEBYTECODE"):
             patch.delenv("PYTHONDONTWRITEBYTECODE")
@@ -118,6 +123,15 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_itemcollected(item):
+    """Lets `-k vulkan` and `-k kompute` also find a test that starts such a daemon itself or through a fixture."""
+    if turns.gpu_of(item) is None and {"start_daemon", "start_module_daemon"} & set(item.fixturenames):
+        fixtures = [each[-1].func for each in item._fixtureinfo.name2fixturedefs.values()]
+        own = [each for each in (item.function, *fixtures) if each.__module__ == item.module.__name__]
+        source = "".join(map(inspect.getsource, own))
+        item.extra_keyword_matches.update(name for name in GPU_PROVIDERS if f'"{name}"' in source)
+
+
 def _file_by_file(items):
     """Files that keep a core busy compiling kernels alternate with files that mostly wait for processes.
 
@@ -137,7 +151,7 @@ def _file_by_file(items):
 
 
 @pytest.hookimpl(trylast=True)  # after pytest has sorted by provider
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     """A test marked `providers(...)` exists for those only."""
 
     def is_meant(item):
@@ -145,7 +159,7 @@ def pytest_collection_modifyitems(config, items):
         return marker is None or item.callspec.params["provider"] in marker.args
 
     meant = list(filter(is_meant, items))
-    spared = () if config.getoption("--thorough") else turns.left_out(meant)
+    spared = () if effort.is_thorough else turns.left_out(meant)
     items[:] = _file_by_file(item for item in meant if item not in spared)
 
 

@@ -3,6 +3,7 @@ import re
 
 import pytest
 from support.daemons import PROVIDERS
+from support.effort import pick
 
 TINY = ["--sizes", "cpu", "--scale", "0.001", "--rounds", "1", "--round-s", "0.002", "--json", "results.json"]
 ROWS = {
@@ -23,6 +24,8 @@ ROWS = {
     "overhead",
     "growth",
 }
+# These start processes.
+WITH_WORKERS = {"workers", "worker-cost", "fairness", "first-call"}
 
 
 @pytest.fixture
@@ -60,10 +63,11 @@ def test_by_default_every_provider_that_starts_is_measured_against_one_timing_of
 
 
 def test_no_case_reports_a_figure_for_a_wrong_answer(benchmarks):
-    done, record = benchmarks("--provider", "skewed", "--no-peer", plugins=["skewed"])
+    rows = pick(quick=ROWS - WITH_WORKERS, thorough=ROWS)
+    done, record = benchmarks(*sorted(rows), "--provider", "skewed", "--no-peer", plugins=["skewed"])
     assert done.returncode == 1
     assert all(" nodes " in result["case"] for result in record["results"])  # fusing alone gives no answer
-    assert {failure.split(", ")[1] for failure in record["failures"]} == ROWS
+    assert {failure.split(", ")[1] for failure in record["failures"]} == rows
     assert all("WrongAnswer" in failure for failure in record["failures"])
 
 

@@ -55,6 +55,7 @@ def test_what_broke_a_fusion_is_named_with_its_bytes(provider):
     }
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize("name", ["kompute", "vulkan"])
 def test_a_report_times_each_stage_and_advises_on_what_it_counted(start_daemon, tmp_path, name):
     daemon = start_daemon(name, cache_dir=tmp_path / "cache", memory_limit="8MiB")

@@ -14,6 +14,7 @@ def serve(*flags, **variables):
     return served.stderr
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize("name", GPU_PROVIDERS)
 @pytest.mark.parametrize("device", ["0", "LLVMpipe"])
 def test_a_device_by_index_or_by_part_of_its_name(name, device):

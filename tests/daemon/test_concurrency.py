@@ -28,6 +28,7 @@ with multiprocessing.get_context("fork").Pool(3) as pool:
 """
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize("in_parent", ["kept", "dropped"])
 def test_pool_workers_use_inherited_arrays_without_a_new_upload(empty_daemon, in_parent):
     uploaded = empty_daemon.status()["uploaded_bytes"] + 13 * 40_000
@@ -47,6 +48,7 @@ print(x.tolist(), flush=True)
 """
 
 
+@pytest.mark.one_gpu
 def test_a_write_never_reaches_another_process(provider):
     assert run_python(_GENERATIONS, os.environ).splitlines() == ["[2.0, 2.0]", "[1.0, 1.0]", "[0.0, 0.0]"]
 
@@ -68,10 +70,12 @@ done.set()
 """
 
 
+@pytest.mark.one_gpu
 def test_forking_while_another_thread_reads(provider):
     assert run_python(_BUSY_FORK, os.environ).split() == ["3"] * 10 + ["True"]
 
 
+@pytest.mark.one_gpu
 def test_arrays_pass_to_and_from_spawned_workers(provider):
     script = """
 import multiprocessing, vkfuse as vf

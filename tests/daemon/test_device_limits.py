@@ -22,7 +22,7 @@ def test_transfers_larger_than_the_staging_buffer(gpu, size):
     assert_same(read(gpu, ~vf.asarray(x)), ~x)
 
 
-@pytest.mark.one_gpu
+@pytest.mark.one_gpu(every=2)
 @pytest.mark.parametrize(
     "expression",
     [

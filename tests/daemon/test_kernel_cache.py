@@ -34,6 +34,7 @@ def test_a_new_size_or_scalar_compiles_nothing(start_daemon, tmp_path, name):
     assert at_start < after_first == compiled()
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize("name", GPU_PROVIDERS)
 def test_the_next_daemon_compiles_only_what_was_damaged(start_daemon, tmp_path, name):
     daemon = start_daemon(name, cache_dir=tmp_path)
@@ -57,6 +58,7 @@ def test_the_next_daemon_compiles_only_what_was_damaged(start_daemon, tmp_path, 
     assert [file.read_bytes() for file in files] == whole_files
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize("name", GPU_PROVIDERS)
 def test_a_cache_that_cannot_be_written_costs_only_time(start_daemon, tmp_path, name):
     (tmp_path / "file").touch()

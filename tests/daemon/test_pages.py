@@ -26,7 +26,7 @@ def check(provider, expression, x):
     assert_same(read(provider, lazy), eval(expression, {"xp": np, "x": x}))
 
 
-@pytest.mark.one_gpu
+@pytest.mark.one_gpu(every=3)
 @pytest.mark.parametrize(
     "expression",
     [
@@ -39,7 +39,7 @@ def test_expressions(gpu, expression):
     check(gpu, expression, whole(*SHAPE))
 
 
-@pytest.mark.one_gpu
+@pytest.mark.one_gpu(every=3)
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "int64"])
 def test_elements_of_other_widths(gpu, dtype):
     rows = 5 * PAGE_NBYTES // 2 // np.dtype(dtype).itemsize // 503 | 1
@@ -92,11 +92,13 @@ def huge():
     return whole(BINDINGS + 4, PAGE_NBYTES // 4)
 
 
+@pytest.mark.one_gpu
 def test_a_slice_binds_only_the_pages_that_it_reaches(gpu, huge):
     check(gpu, "x[-1, 5:] + x[-3, :-5]", huge)
     check(gpu, "x[-2:].max(axis=1)", huge)
 
 
+@pytest.mark.one_gpu
 def test_a_group_that_needs_more_bindings_than_there_are_runs_on_the_cpu_visibly(gpu, huge):
     lazy = vf.asarray(huge)
     (group,) = vf.explain(lazy + 1).groups

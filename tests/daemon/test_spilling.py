@@ -6,7 +6,8 @@ import sys
 
 import numpy as np
 import pytest
-from support.daemons import GPU_PROVIDERS, PATIENCE_S, run_python, wait_until
+from support.daemons import GPU_PROVIDERS, OPTIMISED, PATIENCE_S, run_python, wait_until
+from support.effort import pick
 from support.oracle import equal
 
 import vkfuse as vf
@@ -17,7 +18,8 @@ LIMIT = 16 << 20
 
 @pytest.fixture(scope="module", params=GPU_PROVIDERS)
 def daemon(request, start_module_daemon):
-    return start_module_daemon(request.param, memory_limit=LIMIT, host_memory_limit="160MiB", client_memory_limit="64M")
+    limits = {"memory_limit": LIMIT, "host_memory_limit": "160MiB", "client_memory_limit": "64M"}
+    return start_module_daemon(request.param, further_variables=OPTIMISED, **limits)
 
 
 @contextlib.contextmanager
@@ -35,7 +37,7 @@ def values(seed, size):
     return np.random.default_rng(seed).integers(0, 1000, size).astype(np.float32)
 
 
-@pytest.mark.one_gpu
+@pytest.mark.one_gpu(every=2)
 @pytest.mark.parametrize(("count", "size"), [(12, 4 * MEBIBYTE), (41, MEBIBYTE + 777), (500, 25_000)])
 def test_a_working_set_three_times_the_limit_stays_right_and_runs_on_the_device(daemon, count, size):
     expected = [values(seed, size) for seed in range(count)]
@@ -106,7 +108,7 @@ def test_clients_that_fight_for_room_all_finish_on_the_device_while_others_are_k
 
     vf.publish("shared", np.ones(4 * MEBIBYTE, np.float32))
     with counted() as change, contextlib.ExitStack() as stack:
-        workers = [start(size, 10) for size in (4 * MEBIBYTE, 3 * MEBIBYTE + 5, 70_000)]
+        workers = [start(size, pick(quick=5, thorough=10)) for size in (4 * MEBIBYTE, 3 * MEBIBYTE + 5, 70_000)]
         for victim in [start(2 * MEBIBYTE, 10**6) for _ in range(2)]:
             stack.callback(victim.kill)
             victim.stdout.readline()
@@ -150,7 +152,7 @@ def test_published_arrays_count_against_their_user_and_not_against_readers(daemo
 
 
 def test_pools_and_second_copies_go_when_the_daemon_is_idle_though_it_is_watched(start_module_daemon):
-    start_module_daemon("kompute", memory_limit="200MiB")
+    start_module_daemon("kompute", further_variables=OPTIMISED, memory_limit="200MiB")
     kept = vf.asarray(host := values(0, 5 * MEBIBYTE))
     with pytest.warns(vf.FallbackWarning):
         assert kept.astype(np.complex64)[-1:].numpy() == host[-1]

@@ -93,6 +93,7 @@ def run_among_guards(peer, source, fill):
     return answers
 
 
+@pytest.mark.one_gpu
 def test_mutated_plans_in_a_daemon(provider, empty_daemon, times):
     rng, trees, run_count = random.Random(0), [each for each in valid_plans() if "custom" not in str(each)], 0
     with contextlib.closing(Peer(empty_daemon.runtime_dir)) as peer:

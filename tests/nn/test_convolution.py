@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from support import layers
+from support.effort import pick
 from support.oracle import assert_product, assert_same, kinds, normal, read, runner, whole, wide
 
 import vkfuse as vf
@@ -48,7 +49,7 @@ def _by_definition(x, w, windows, size):
 @pytest.mark.parametrize("filters", [2, 6])
 def test_random_windows_with_spaced_and_cropped_images(provider, filters):
     rng = np.random.default_rng(filters)
-    for _ in range(20):
+    for _ in range(20 if provider == "cpu" else pick(quick=5, thorough=20)):
         x, w = whole(2, 2, 3, *rng.integers(2, 7, 2)), whole(2, filters, 3, *rng.integers(2, 4, 2))
         windows = [Window(*rng.integers([1, -2, 1, 1], [4, 6, 4, 4]).tolist()) for _ in range(2)]
         size = tuple(rng.integers(2, 7, 2).tolist())

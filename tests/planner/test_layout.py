@@ -6,6 +6,7 @@ import math
 import numpy as np
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from support.effort import pick
 from support.programs import any_shape, any_view
 
 from vkfuse_plan import layout
@@ -29,7 +30,7 @@ def layouts(draw, reach):
     return seen_as._replace(offset=draw(st.integers(0, 3)) - min(elements(seen_as)))
 
 
-@settings(max_examples=500)
+@settings(max_examples=pick(quick=200, thorough=500))
 @given(layouts(4), layouts(30))
 def test_a_composed_map_picks_what_the_two_pick_in_turn(outer, inner):
     assume(max(elements(outer)) < math.prod(inner.shape))
@@ -39,7 +40,7 @@ def test_a_composed_map_picks_what_the_two_pick_in_turn(outer, inner):
     assert (composed.shape, elements(composed)) == (outer.shape, [picked[index] for index in elements(outer)])
 
 
-@settings(max_examples=500)
+@settings(max_examples=pick(quick=200, thorough=500))
 @given(st.randoms(use_true_random=True))
 def test_maps_compose_exactly_where_numpy_needs_no_copy(random):
     base = view = np.empty(any_shape(random, random.randint(1, 4)))

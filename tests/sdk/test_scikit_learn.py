@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from support.daemons import run_python
+from support.effort import pick
 
 
 def fit(dtype, *names):
@@ -21,4 +22,4 @@ def test_in_float64(provider):
 
 @pytest.mark.providers("vulkan")
 def test_in_float32_on_a_gpu(provider):
-    fit("float32", "MinMaxScaler", "Ridge")
+    fit("float32", *pick(quick=["MinMaxScaler"], thorough=["MinMaxScaler", "Ridge"]))

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from support.effort import pick
 from support.oracle import quietly
 
 import vkfuse as vf
@@ -91,7 +92,7 @@ def test_elementwise_functions(dtype, data):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@settings(max_examples=8)
+@settings(max_examples=pick(quick=4, thorough=8))
 @given(data=st.data())
 def test_other_functions(dtype, data):
     x, y = data.draw(operands(dtype, hnp.array_shapes(max_dims=3, min_side=0, max_side=4)))

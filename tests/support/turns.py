@@ -1,9 +1,10 @@
 """Which cases the GPU providers run without `--thorough`.
 
 They share their kernels, and compiling those is most of what a test costs. So where kernels are under test and not a
-driver, the two take a test's cases in turn. `cpu` runs them all.
+driver, the two take turns at a fixed sample of each test's cases, which is never empty. `cpu` runs them all.
 """
 
+import math
 import re
 import zlib
 from collections import defaultdict
@@ -11,40 +12,56 @@ from collections import defaultdict
 from support.daemons import GPU_PROVIDERS
 
 _FOLDERS = {"dask_arrays", "nn", "sdk", "training", "values"}
-# kp enables no device feature, so kompute leaves the first to the CPU and has other GLSL for the rest.
+# In those folders the sample is one case in this many, unless a `one_gpu` mark says otherwise.
+_EVERY = 3
+# kp enables no device feature, so kompute leaves the first to the CPU and has other GLSL for the second.
 _ONLY_VULKAN_HAS = re.compile("float64")
 _KERNELS_DIFFER = re.compile("int64|float16")
+_NO_GPU_HAS = re.compile("complex")
 
 
-def _gpu_of(item):
+def gpu_of(item):
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
     return next((value for value in values if isinstance(value, str) and value in GPU_PROVIDERS), None)
+
+
+def _every(item):
+    """One in how many of its test's cases are taken in turn, or None if both providers run all."""
+    if item.get_closest_marker("both_gpus"):
+        return None
+    if marker := item.get_closest_marker("one_gpu"):
+        return marker.kwargs.get("every", 1)
+    return _EVERY if item.path.parent.name in _FOLDERS else None
 
 
 def _cases_by_test(items):
     """For each test whose cases are taken in turn, its items by case and by GPU provider."""
     tests = defaultdict(lambda: defaultdict(dict))
     for item in items:
-        takes_turns = item.path.parent.name in _FOLDERS or item.get_closest_marker("one_gpu")
-        if takes_turns and not item.get_closest_marker("both_gpus") and (gpu := _gpu_of(item)):
-            tests[item.parent, item.originalname][item.callspec.id.replace(gpu, "", 1)][gpu] = item
+        if (gpu := gpu_of(item)) and (every := _every(item)):
+            tests[item.parent, item.originalname, every][item.callspec.id.replace(gpu, "", 1)][gpu] = item
     return tests
+
+
+def _sample(cases, every):
+    """By checksum and not by place, which would keep step with one of a test's several parameters."""
+    ranked = sorted(cases, key=lambda case: (bool(_NO_GPU_HAS.search(case)), zlib.crc32(case.encode())))
+    return ranked[: math.ceil(len(ranked) / every)]
+
+
+def _runners(case, turn):
+    if _KERNELS_DIFFER.search(case):
+        return GPU_PROVIDERS
+    return ["vulkan" if _ONLY_VULKAN_HAS.search(case) else GPU_PROVIDERS[turn % len(GPU_PROVIDERS)]]
 
 
 def left_out(items):
     """A case that was selected for one GPU provider only is never among these."""
     spared = set()
-    for (_, name), cases in _cases_by_test(items).items():
-        turn = zlib.crc32(name.encode())  # by name, so that a new test changes no other's turns
-        for number, (case, by_gpu) in enumerate(cases.items()):
-            if len(by_gpu) == 1 or _KERNELS_DIFFER.search(case):
-                continue
-            marker = by_gpu["vulkan"].get_closest_marker("one_gpu")
-            if marker and number % marker.kwargs.get("every", 1):
-                chosen = None
-            elif _ONLY_VULKAN_HAS.search(case):
-                chosen = "vulkan"
-            else:
-                chosen, turn = GPU_PROVIDERS[turn % len(GPU_PROVIDERS)], turn + 1
-            spared.update(item for gpu, item in by_gpu.items() if gpu != chosen)
+    for (_, name, every), cases in _cases_by_test(items).items():
+        shared = {case: by_gpu for case, by_gpu in cases.items() if len(by_gpu) > 1}
+        first_turn = zlib.crc32(name.encode())  # by name, so that a new test changes no other's turns
+        runners = {case: _runners(case, turn) for turn, case in enumerate(_sample(shared, every), first_turn)}
+        for case, by_gpu in shared.items():
+            spared.update(item for gpu, item in by_gpu.items() if gpu not in runners.get(case, ()))
     return spared

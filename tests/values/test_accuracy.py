@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 import pytest
+from support.effort import pick
 from support.oracle import quietly, read
 
 import vkfuse as vf
@@ -25,8 +26,8 @@ ULPS = dict.fromkeys(("divide", "sqrt", "atan2", "floor_divide", "sin", "cos", "
 ULPS |= dict.fromkeys(("sinh", "cosh", "tanh", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"), 4)
 ULPS |= dict.fromkeys(("reciprocal", "hypot", "asinh", "acosh", "atanh", "logaddexp", "erf"), 4)
 ULPS |= {"pow": 16}
-# One length for all sweeps, so that those of the same operations share their kernels.
-COUNT = 1 << 18
+# One length for all sweeps, so that those of the same operations share their kernels. The shorter holds every float16.
+COUNT = pick(quick=1 << 16, thorough=1 << 18)
 # Limits of domains, ranges and casts, and the points at which the shaders change method.
 LANDMARKS = [
     0.5, 1, 1.2, 1.5, 2, 2.5, 3, 10, 15, 16, 30, 87.33654, 88.72284, 89.41599, 100, 126, 128, 200, 256, 3000, 6000,
@@ -231,11 +232,13 @@ def test_the_glsl_table_covers_every_operation_and_signature():
     assert covered == set(ops.COSTS)
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize("dtype", operations.TYPES)
 def test_unary_operations(provider, dtype):
     check(provider, operations_on(dtype, 1), singles(dtype))
 
 
+@pytest.mark.one_gpu
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_binary_operations_on_floats(provider, dtype):
     a, b = pairs(dtype, dtype)
@@ -251,6 +254,7 @@ def test_binary_operations_on_floats(provider, dtype):
     check(provider, names, a, b)
 
 
+@pytest.mark.one_gpu(every=2)
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_binary_operations_on_integers(provider, dtype):
     a, b = pairs(dtype, dtype)
@@ -290,7 +294,7 @@ def test_where_passes_every_dtype_through(provider):
             np.testing.assert_array_equal(actual, np.where(condition, a, b), strict=True)
 
 
-@pytest.mark.both_gpus
+@pytest.mark.one_gpu
 @pytest.mark.parametrize("source", operations.TYPES)
 def test_casts(provider, source):
     x = singles(source)

@@ -8,7 +8,6 @@ from support.oracle import assert_same, read
 import vkfuse as vf
 
 
-@pytest.mark.both_gpus
 @pytest.mark.providers(*GPU_PROVIDERS)
 def test_an_array_of_more_than_128_mib_stays_on_the_gpu(provider):
     x = np.arange(8209 * 4099, dtype=np.int32).reshape(8209, 4099)

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
+from support.effort import pick
 from support.oracle import assert_same, assert_within, read, whole
 from support.programs import FloatProgram, IntegerProgram, any_key, any_shape, any_view
 
 import vkfuse as vf
+
+_ON_A_GPU = pick(quick=2, thorough=3)
 
 
 @pytest.fixture
@@ -36,7 +39,7 @@ def test_integer_graphs_are_exact(provider, for_random):
         for name, actual in _results(provider, program):
             assert_same(actual, program.values[name])
 
-    for_random(check, cpu=200, kompute=3, vulkan=3)
+    for_random(check, cpu=pick(quick=80, thorough=200), kompute=_ON_A_GPU, vulkan=_ON_A_GPU)
 
 
 def test_float_graphs_stay_within_the_bounds_of_their_operations(provider, for_random):
@@ -47,7 +50,7 @@ def test_float_graphs_stay_within_the_bounds_of_their_operations(provider, for_r
             assert actual.shape == known.shape
             assert_within(actual[known], program.values[name][known], program.bounds[name][known])
 
-    for_random(check, cpu=200, kompute=3, vulkan=3)
+    for_random(check, cpu=pick(quick=80, thorough=200), kompute=_ON_A_GPU, vulkan=_ON_A_GPU)
 
 
 def test_writes_reach_the_same_arrays_as_in_numpy(provider, for_random):
@@ -76,4 +79,4 @@ def test_writes_reach_the_same_arrays_as_in_numpy(provider, for_random):
         for name, expected in host.items():
             assert_same(read(provider, lazy[name]), expected)
 
-    for_random(check, cpu=150, kompute=3, vulkan=3)
+    for_random(check, cpu=pick(quick=60, thorough=150), kompute=_ON_A_GPU, vulkan=_ON_A_GPU)

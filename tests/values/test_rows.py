@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from support.effort import pick
 from support.oracle import assert_same, assert_within, kinds, normal, read, runner, whole, wide
 from support.plans import lazy, plan_of
 
@@ -113,7 +114,8 @@ def _run_here(provider, calls, buffers, scalars):
 
 def test_random_rows(provider, request):
     rng, found = random.Random(0), Counter()
-    for _ in range((400 if provider == "cpu" else 4) * request.config.getoption("--examples-times")):
+    count = pick(quick=200, thorough=400) if provider == "cpu" else pick(quick=2, thorough=4)
+    for _ in range(count * request.config.getoption("--examples-times")):
         shape, *program = _random_program(rng)
         inputs = whole(*shape, dtype=np.int64), whole(*shape, dtype=np.int64, seed=1)
         results = _outputs(vf, map(vf.asarray, inputs), *program)

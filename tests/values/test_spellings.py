@@ -18,7 +18,7 @@ def test_the_value_of_a_pattern(provider, expression):
 
 
 # What can go wrong with these is in the plan, which is the same for all providers.
-@pytest.mark.one_gpu(every=8)
+@pytest.mark.one_gpu(every=16)
 @pytest.mark.parametrize("expression", [*NEAR_MISSES, *SURROUNDED])
 def test_the_value_of_what_is_not_just_a_pattern(provider, expression):
     check(provider, expression)
