@@ -67,11 +67,17 @@ int rounded_integer_f32(float shifted) { return floatBitsToInt(shifted) - floatB
 bool ordered_f32(float a, float b) { return max(magnitude_f32(a), magnitude_f32(b)) <= F32_INF; }
 
 // An integer ordered as x is. A GPU that flushes subnormals in comparisons would let maximum(0, x) be negative.
-int rank_f32(float x) { return signbit_f32(x) ? -int(magnitude_f32(x)) : floatBitsToInt(x); }
+int rank_f32(float x) { return mix(floatBitsToInt(x), -int(magnitude_f32(x)), signbit_f32(x)); }
+
+// A NaN if either is one, and otherwise a if it wins. A call to the right of || or && would become a branch.
+float winner_f32(float a, float b, bool a_wins) {
+    bool a_is_nan = isnan_f32(a), b_is_nan = isnan_f32(b);
+    return mix(b, a, a_is_nan || (a_wins && !b_is_nan));
+}
 
 // The smaller or larger, or NaN if either is. Of two zeros it is the second, as in NumPy.
-float minimum_f32(float a, float b) { return isnan_f32(a) || (rank_f32(a) < rank_f32(b) && !isnan_f32(b)) ? a : b; }
-float maximum_f32(float a, float b) { return isnan_f32(a) || (rank_f32(a) > rank_f32(b) && !isnan_f32(b)) ? a : b; }
+float minimum_f32(float a, float b) { return winner_f32(a, b, rank_f32(a) < rank_f32(b)); }
+float maximum_f32(float a, float b) { return winner_f32(a, b, rank_f32(a) > rank_f32(b)); }
 
 // -1, +0, 1 or NaN.
 float sign_f32(float x) { return isnan_f32(x) ? x : magnitude_f32(x) == 0u ? 0.0 : copysign_f32(1.0, x); }

@@ -56,7 +56,9 @@ def _dispatch(program: Program, kernel: str, product: Product, tiling: Tiling, o
     if n % 4:
         modes[-len(outputs) :] = [Mode.GATHER] * len(outputs)
     if method != "tiles":
-        source.features |= {"cooperative_matrix"} | program.machine.features & {"float16"}
+        source.features.add("cooperative_matrix")
+    if method != "tiles" and "float16" in program.machine.features:
+        source.features.add("float16")
     if method == "tensor2":
         source.features.add("cooperative_matrix2")
         modes[2:] = [Mode.SPLAT] * len(modes[2:])
