@@ -124,7 +124,7 @@ class Scheduler:
                 self.is_crowded = device.is_full and bool(ready)
                 self._submit_by, self._has_heavy_work, sleep_s = None, False, 0
                 device.submit()
-                # A submission through kp holds the GIL, so threads that compile or compute get as long before the next.
+                # A blocking submission holds the GIL, so threads that compile or compute get as long before the next.
                 self._submit_after = 2 * time.monotonic() - now
             else:
                 sleep_s = 0

@@ -119,19 +119,12 @@ class Builder:
     def _compute(self, group: plan.Group, choices: Choices) -> _Compute:
         def threads() -> Threads:
             count = self.threads.count
-            return self.threads.at_most(
-                {"one": 1, "half": count // 2, "all": count}[choices.pick("cpu_threads", "all")]
-            )
+            counts = {"one": 1, "half": count // 2, "all": count}
+            return self.threads.at_most(counts[choices.pick("cpu_threads", "all")])
 
         def block_size() -> int:
-            return (
-                int(
-                    choices.pick("cpu_block", f"{_usual_block_size(group, self.threads.count) >> 10}k").removesuffix(
-                        "k"
-                    )
-                )
-                << 10
-            )
+            usual = f"{_usual_block_size(group, self.threads.count) >> 10}k"
+            return int(choices.pick("cpu_block", usual).removesuffix("k")) << 10
 
         match group:
             case plan.ElementwiseGroup():
