@@ -34,21 +34,30 @@ float mad_f32(float a, float b, float c) {
 // c - a * b without rounding the product, for c close to it. Unfused, the factors are cut into 12-bit halves,
 // whose products are exact as long as none underflows.
 float residual_f32(float a, float b, float c) {
-    if (FUSED_FMA) return mad_f32(-a, b, c);
     float a_high = uintBitsToFloat(floatBitsToUint(a) & 0xfffff000u);
     float b_high = uintBitsToFloat(floatBitsToUint(b) & 0xfffff000u);
     precise float a_low = a - a_high, b_low = b - b_high;
-    precise float result = c - a_high * b_high - a_high * b_low - a_low * b_high - a_low * b_low;
+    precise float result =
+        FUSED_FMA ? fma(-a, b, c) : c - a_high * b_high - a_high * b_low - a_low * b_high - a_low * b_low;
     return result;
 }
 
-// The polynomial in x with these coefficients, highest first.
-float horner_f32(float x, float a, float b, float c) { return mad_f32(mad_f32(a, x, b), x, c); }
+// The polynomial in x with these coefficients, highest first. They make no calls, because NVIDIA's compiler ignores
+// [[unroll]] in a shader whose calls nest more than seven deep, and arrays then leave the registers.
+float horner_f32(float x, float a, float b, float c) {
+    precise float result = FUSED_FMA ? fma(fma(a, x, b), x, c) : (a * x + b) * x + c;
+    return result;
+}
 
-float horner_f32(float x, float a, float b, float c, float d) { return mad_f32(horner_f32(x, a, b, c), x, d); }
+float horner_f32(float x, float a, float b, float c, float d) {
+    precise float result = FUSED_FMA ? fma(fma(fma(a, x, b), x, c), x, d) : ((a * x + b) * x + c) * x + d;
+    return result;
+}
 
 float horner_f32(float x, float a, float b, float c, float d, float e) {
-    return mad_f32(horner_f32(x, a, b, c, d), x, e);
+    precise float result =
+        FUSED_FMA ? fma(fma(fma(fma(a, x, b), x, c), x, d), x, e) : (((a * x + b) * x + c) * x + d) * x + e;
+    return result;
 }
 
 // x * 2^k for x near 1 and |k| <= 250, in two halves so that it overflows and underflows as a product does.

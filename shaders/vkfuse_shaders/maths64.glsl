@@ -150,9 +150,15 @@ dvec2 exact_sum_f64(dvec2 a, double b) {
 }
 
 // The polynomial in x with these coefficients, highest first.
-double horner_f64(double x, double a, double b, double c) { return mad_f64(mad_f64(a, x, b), x, c); }
+double horner_f64(double x, double a, double b, double c) {
+    precise double result = FUSED_FMA ? fma(fma(a, x, b), x, c) : (a * x + b) * x + c;
+    return result;
+}
 
-double horner_f64(double x, double a, double b, double c, double d) { return mad_f64(horner_f64(x, a, b, c), x, d); }
+double horner_f64(double x, double a, double b, double c, double d) {
+    precise double result = FUSED_FMA ? fma(fma(fma(a, x, b), x, c), x, d) : ((a * x + b) * x + c) * x + d;
+    return result;
+}
 
 // round(x * factor), for a result below 2^31. `whole` is the same as an integer.
 double nearest_multiple_f64(double x, double factor, out int whole) {

@@ -35,8 +35,7 @@ $epilogue
 $states
 
 void merge_all(inout States into, States other) {
-    [[unroll]] for (uint which = 0u; which < STATES; which++)
-        into.of[which] = merge(which, into.of[which], other.of[which]);
+    EACH_STATE(into.of[which] = merge(which, into.of[which], other.of[which]);)
 }
 
 uint state_index(uint binding, uint which, uint kept, uint chunk, uint chunks) {
@@ -50,13 +49,17 @@ void finish(uint kept, uint chunk, States states) {
         conclude(states, results);
         epilogue_store(kept, epilogue_evaluate(epilogue_fetch(kept), results), 1u);
     } else {
-        [[unroll]] for (uint which = 0u; which < STATES; which++) {
+        EACH_STATE(
             uint index = state_index(${later}u, which, kept, chunk, CHUNKS);
             later[index] = states.of[which].low;
             if (WIDE) later[index + 1u] = states.of[which].high;
-        }
+        )
     }
 }
+
+#define JOIN_AND_FINISH(lane) \
+    EACH_STATE(states[lane].of[which] = join(which, states[lane].of[which], mine);) \
+    if (member == 0u && kept + lane * gap < KEPT) finish(kept + lane * gap, chunk, states[lane]);
 
 void main() {
     if (is_spare_group()) return;
@@ -88,11 +91,12 @@ void main() {
     [[dont_unroll]] for (; !FIRST && term < end; term += advance) {
         uvec4 terms = ACROSS ? uvec4(term) : term + gap * LANES;
         States others[4];
-        [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
-            [[unroll]] for (uint which = 0u; which < STATES; which++) {
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++) {
+            EACH_STATE(
                 uint index = state_index(${earlier}u, which, kept_lanes[lane], min(terms[lane], end - 1u), TERMS);
                 others[lane].of[which] = Quad(earlier[index], WIDE ? earlier[index + 1u] : uvec4(0u));
-            }
+            )
+        }
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
             if (terms[lane] < end) merge_all(states[lane], others[lane]);
     }
@@ -102,9 +106,10 @@ void main() {
         merge_all(states[0], states[2]);
     }
 
-    [[unroll]] for (uint lane = 0u; lane < (ACROSS ? 4u : 1u); lane++) {
-        [[unroll]] for (uint which = 0u; which < STATES; which++)
-            states[lane].of[which] = join(which, states[lane].of[which], mine);
-        if (member == 0u && kept + lane * gap < KEPT) finish(kept + lane * gap, chunk, states[lane]);
+    JOIN_AND_FINISH(0u)
+    if (ACROSS) {
+        JOIN_AND_FINISH(1u)
+        JOIN_AND_FINISH(2u)
+        JOIN_AND_FINISH(3u)
     }
 }

@@ -34,8 +34,8 @@ void take_in(inout States states, uint level, uint term, body_loads loads) {
     [[unroll]] for (uint lane = 0u; lane < 4u; lane++) {
         States pushed = states;
         push(pushed, values, lane, term + lane * gap);
-        [[unroll]] for (uint which = 0u; which < STATES; which++)
-            if (level_of(which) == level && term + lane * gap < TERMS_IN_ALL) states.of[which] = pushed.of[which];
+        bool is_inside = term + lane * gap < TERMS_IN_ALL;
+        EACH_STATE(if (level_of(which) == level && is_inside) states.of[which] = pushed.of[which];)
     }
 }
 
@@ -43,8 +43,7 @@ void reduce(uint level, Team team, inout States states) {
     [[unroll]] for (uint quad = 0u; quad < HELD; quad++) take_in(states, level, first_term + quad * advance, held[quad]);
     [[dont_unroll]] for (uint term = first_term; HELD == 0u && term < TERMS_IN_ALL; term += advance)
         take_in(states, level, term, body_fetch(place_of(term)));
-    [[unroll]] for (uint which = 0u; which < STATES; which++)
-        if (level_of(which) == level) states.of[which] = spread(join(which, states.of[which], team), team);
+    EACH_STATE(if (level_of(which) == level) states.of[which] = spread(join(which, states.of[which], team), team);)
     conclude(states, results);
 }
 

@@ -4,6 +4,10 @@ const bool WIDE = $wide;  // whether a state's high words are in use
 
 struct States { Quad of[STATES]; };
 
+// Written out, as a loop that a driver leaves rolled moves the states to memory, which is ten times as slow.
+#define AS_STATE(number, statements) { const uint which = number; statements }
+#define EACH_STATE(statements) $each
+
 States empty() {
     States states;
 $empty

@@ -43,6 +43,7 @@ def write_states(source: Source, body: plan.Expression, reduces: Sequence[plan.R
     include_reducers(source, dtypes)
     source.want_subgroups()
     holes = {name: "\n".join(each) for name, each in lines.items()}
+    holes["each"] = " ".join(f"AS_STATE({number}u, statements)" for number in range(len(states)))
     wide = str("float64" in dtypes).lower()
     text = vkfuse_shaders.source("states.glsl", states=len(states), results=len(rules), wide=wide, **holes)
     return States(text, states)
