@@ -24,7 +24,7 @@ _MIN_CHUNK = 128
 _ENDS_TERMS, _BYTE_TERMS, _DISPATCH_TERMS = 100, 8, 600_000
 # The dispatches that find the scales of a product in halves, and the one that stands in for it.
 _HALVES_DISPATCHES = 5
-# Finding the scales takes as long as this many passes over the operands.
+# Finding the scales takes as long as this many passes over the operands. A covariance finds them with its means.
 _SCALES_PASSES = 3
 # The elements of partial products that are worth making to fill the GPU, and to reach its tensor cores at all.
 _MAX_PARTIAL_SIZE, _MAX_TENSOR_PARTIAL_SIZE = 1 << 26, 1 << 29
@@ -141,7 +141,8 @@ def _time(program: Program, product: Product, tiling: Tiling) -> float:
     if tiling.method in PACKING:
         passes, is_split = -(-count // per_pass(program, product, tiling, count)), tiling.method == "halves"
         dispatches += 3 * passes - 1 + _HALVES_DISPATCHES * is_split
-        nbytes += (2 + _SCALES_PASSES * is_split) * count * packed_nbytes(tiling.method, product, tiling.chunk)
+        scaling = _SCALES_PASSES if product.centred is None else 1
+        nbytes += (2 + scaling * is_split) * count * packed_nbytes(tiling.method, product, tiling.chunk)
     groups = -(-count // passes) * tiling.tiles
     # Workgroups do not spread quite evenly, so a last round that is just full often spills into another.
     rounds = max(groups / _USUAL_CORES, 1) if cores is None else -(-(groups + 1) // cores) + 0.15
