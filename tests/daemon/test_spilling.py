@@ -160,3 +160,12 @@ def test_pools_and_second_copies_go_when_the_daemon_is_idle_though_it_is_watched
     assert vf.stats()["device_bytes"] > 100 << 20 and vf.stats()["host_bytes"] >= kept.nbytes
     wait_until(lambda: vf.stats()["device_bytes"] < 40 << 20 and vf.stats()["host_bytes"] == 0, "they have shrunk")
     assert equal(kept + 1, host + 1)
+
+
+def test_a_small_array_beside_large_ones_takes_no_slab_of_their_size(start_module_daemon):
+    start_module_daemon("vulkan", further_variables=OPTIMISED)
+    large = vf.asarray(np.ones(128 * MEBIBYTE, np.float32))
+    before = vf.stats()["device_bytes"]
+    small = vf.asarray(np.ones(2 * MEBIBYTE, np.float32))
+    assert 0 < vf.stats()["device_bytes"] - before <= 64 << 20
+    assert float(large[-1] + small[-1]) == 2
