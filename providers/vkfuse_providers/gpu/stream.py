@@ -25,19 +25,15 @@ from vkfuse_providers.gpu.driver import (
     grid_for,
     stack_launches,
 )
+from vkfuse_providers.gpu.pace import SLICE_S, Pace
 from vkfuse_providers.gpu.slabs import ALIGNMENT, Block, aligned
 from vkfuse_providers.spec import Latch, Steps, Timing
 
-SLICE_S = 0.010
 # A dispatch's first two parameters: its first workgroup and its end.
 GROUP_RANGE = struct.Struct("<2I")
 
 _LAUNCH_S = 4e-6
 _BUS_S_PER_BYTE = 1 / 25e9
-# Shorter submissions are mostly fixed costs, and say nothing of the device's speed.
-_TELLING_S = 0.002
-# Kernels differ in how well their work is estimated, so the slowest of this many submissions sets the pace.
-_REMEMBERED = 16
 _MIN_PIECE = 16
 _MAX_COPIES = 256
 _MAX_TIMINGS = 1 << 12
@@ -45,8 +41,6 @@ _MAX_TIMINGS = 1 << 12
 _MAX_ADDED_NBYTES, _DRIVER_NBYTES = 36 << 10, 12 << 10
 # A short submission is watched without a pause, unless the device needs the cores. Then looks get further apart.
 _SPIN_S, _MAX_PAUSE_S = 0.001, 0.001
-# First guesses at the device's speed, in bytes a second. Low, so that no early submission runs long.
-_HARDWARE_SPEED, _SOFTWARE_SPEED = 1e11, 1e9
 
 
 class _Batch:
@@ -73,8 +67,7 @@ class _Batch:
 class Stream:
     def __init__(self, driver: Driver, limits: Limits, *, is_hardware: bool) -> None:
         self._driver = driver
-        self._work_per_s = _HARDWARE_SPEED if is_hardware else _SOFTWARE_SPEED
-        self._speeds: deque[float] = deque(maxlen=_REMEMBERED)
+        self._pace = Pace(is_hardware=is_hardware)
         self._spin_s = _SPIN_S if is_hardware else 0
         self._max_groups = limits.groups_per_axis**2
         self.grid = functools.lru_cache(4096)(functools.partial(grid_for, limit=limits.groups_per_axis))
@@ -106,7 +99,7 @@ class Stream:
 
     def has_room_for(self, work: float) -> bool:
         batch = self._batch
-        return not self.is_full and batch.fixed_s + (batch.work + work) / self._work_per_s <= 1.5 * SLICE_S
+        return not self.is_full and batch.fixed_s + (batch.work + work) / self._pace.work_per_s <= 1.5 * SLICE_S
 
     def add(
         self,
@@ -140,7 +133,7 @@ class Stream:
         batch.fixed_s += _LAUNCH_S * len(launches)
         self.is_empty = False
         self.is_full = (
-            batch.fixed_s + batch.work / self._work_per_s >= SLICE_S
+            batch.fixed_s + batch.work / self._pace.work_per_s >= SLICE_S
             or batch.parameter_nbytes > PARAMETER_NBYTES - _MAX_ADDED_NBYTES - _DRIVER_NBYTES
         )
 
@@ -151,7 +144,7 @@ class Stream:
         first = 0
         while first < groups:
             piece = min(groups - first, self._max_groups)
-            if (fitting := groups * SLICE_S * self._work_per_s / work) < piece / 1.5:
+            if (fitting := groups * SLICE_S * self._pace.work_per_s / work) < piece / 1.5:
                 piece = min(piece, max(_MIN_PIECE, 1 << round(math.log2(max(fitting, 1)))))
             if not (self.is_empty or self.has_room_for(work * piece / groups)):
                 # Only once: others may have begun every submission.
@@ -268,12 +261,4 @@ class Stream:
         self.seconds[stage] += elapsed_s
         self.timings.append(Timing(stage, began, began + elapsed_s))
         if not finished.includes_builds:
-            self._learn(batch, elapsed_s)
-
-    def _learn(self, batch: _Batch, elapsed_s: float) -> None:
-        expected_s = batch.work / self._work_per_s
-        if expected_s > max(_TELLING_S, batch.fixed_s) or (batch.work and elapsed_s > 2 * SLICE_S + 8 * batch.fixed_s):
-            self._speeds.append(batch.work / max(elapsed_s - batch.fixed_s, elapsed_s / 2, 1e-6))
-            ratio = min(self._speeds) / self._work_per_s
-            if not 0.8 < ratio < 1.25:  # a steady estimate cuts work alike each time, so recorded work replays
-                self._work_per_s *= min(max(ratio, 0.25), 4)
+            self._pace.learn(batch.work, batch.fixed_s, elapsed_s)
