@@ -16,7 +16,6 @@ from vkfuse_plan import dtypes, graph
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.limits import MAX_RANK
 
-NARROWED = {dtypes.FLOAT64: dtypes.FLOAT32, dtypes.COMPLEX128: dtypes.COMPLEX64}
 _NUMBERS = frozenset({bool, int, float, complex})
 _PYTHON_TYPES = _NUMBERS | {range}
 _REFUSED_KINDS = {
@@ -80,7 +79,9 @@ def _from_python(obj: Any, wanted: DType | None) -> NDArray[Any]:
     if wanted is not None:
         return np.asarray(obj, wanted)  # integers that do not fit raise here
     values = _numbers_only(np.asarray(obj), f"this {type(obj).__name__}")
-    return values.astype(NARROWED.get(values.dtype, values.dtype), copy=False)
+    if values.dtype not in dtypes.NARROWED:
+        return values
+    return values.astype(dtypes.for_python_floats(obj if type(obj) is float else values), copy=False)
 
 
 def asarray(

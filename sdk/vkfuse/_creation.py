@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from vkfuse._array import Array, Like, mutable, wrap
 from vkfuse._client.segment import Segment
-from vkfuse._conversion import NARROWED, asarray, promoted
+from vkfuse._conversion import asarray, promoted
 from vkfuse._device import check_device
 from vkfuse._host_reads import refuse_followed
 from vkfuse._indexing import ShapeLike, as_shape
@@ -126,7 +126,8 @@ def arange(
     start, stop, step = numbers = [each.item() if isinstance(each, Array | np.generic) else each for each in given]
     if not all(isinstance(each, int) for each in numbers):
         # Fractional steps need float64 to land on NumPy's values, so they are counted out on the host.
-        return asarray(np.arange(start, stop, step), _or(dtype, dtypes.FLOAT32))
+        counted = np.arange(start, stop, step)
+        return asarray(counted, _or(dtype, dtypes.for_python_floats(counted)))
     if max(map(abs, numbers)) >= _INT64_REACH:
         return asarray(range(start, stop, step), _or(dtype, dtypes.INT64))
     count = max(0, -((start - stop) // step))
@@ -141,7 +142,7 @@ def linspace(
     check_device(device)
     if not isinstance(start, Array) and not isinstance(stop, Array):
         values = np.linspace(start, stop, num, endpoint, dtype=dtype)
-        return asarray(values, NARROWED.get(values.dtype) if dtype is None else dtype)
+        return asarray(values, _or(dtype, dtypes.for_python_floats(values)))
     (num,) = as_shape(num)
     start, stop = promoted(start, stop, are_numbers_weak=True, at_least=float)
     steps = max(1, num - bool(endpoint))

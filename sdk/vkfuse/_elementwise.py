@@ -41,7 +41,7 @@ def _threshold(number: Operand, array: Operand) -> Operand:
 
     NumPy compares them in float64, which would send `image > 127.5` to the CPU.
     """
-    if type(number) is not float or not isinstance(array, Node) or not dtypes.prefers_float32([array.dtype]):
+    if type(number) is not float or not isinstance(array, Node) or not dtypes.is_small_integer(array.dtype):
         return number
     if math.isfinite(number):
         bounded = min(max(number, -_PAST_16_BITS), _PAST_16_BITS)

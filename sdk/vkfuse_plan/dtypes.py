@@ -1,11 +1,12 @@
 """The supported dtypes, and where promotion differs from NumPy's."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 DType: TypeAlias = np.dtype[Any]
 DTypeName = Literal[
@@ -30,6 +31,14 @@ COMPLEX64 = DTYPES["complex64"]
 COMPLEX128 = DTYPES["complex128"]
 
 DEFAULTS: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT32, complex: COMPLEX64}
+NARROWED = {FLOAT64: FLOAT32, COMPLEX128: COMPLEX64}
+WIDENED = {narrow: wide for wide, narrow in NARROWED.items()}
+
+# True while one of NumPy's own functions is being answered, which gives NumPy's dtypes and never prefers float32.
+follows_numpy: ContextVar[bool] = ContextVar("follows_numpy", default=False)
+
+_SMALLEST_NORMAL, _LARGEST = float(np.finfo(FLOAT32).smallest_normal), float(np.finfo(FLOAT32).max)
+_BLUR_OF_SPREAD = 1e-3
 
 
 def supported(dtype: DTypeLike) -> DType:
@@ -41,25 +50,74 @@ def supported(dtype: DTypeLike) -> DType:
     return DTYPES[name]
 
 
+def _holds_alone(number: float) -> bool:
+    """A lone number has no spread, and must only keep its digits before the point: 1e12 does, a timestamp does not."""
+    size = abs(number)
+    if size < 2.0**24:
+        return size >= _SMALLEST_NORMAL or size == 0
+    if size < 2.0**53:
+        narrow = np.float32(number)
+        return min(abs(float(narrow) - number), abs(float(str(narrow)) - number)) < 1
+    return not _LARGEST < size < np.inf
+
+
+def is_in_float32s_range(values: ArrayLike) -> bool:
+    """Whether none would overflow or flush to zero."""
+    sizes = np.abs(values)
+    return not np.any(((sizes > 0) & (sizes < _SMALLEST_NORMAL)) | ((sizes > _LARGEST) & (sizes < np.inf)))
+
+
+def float32_holds(values: ArrayLike) -> bool:
+    """Whether none would overflow, flush to zero, or be blurred by more than a thousandth of their spread."""
+    if type(values) is float:
+        return _holds_alone(values)
+    given = np.asarray(values)
+    finite = given[np.isfinite(given)].astype(np.result_type(given, FLOAT64), copy=False)
+    parts = (finite.real, finite.imag) if finite.dtype.kind == "c" else (finite,)
+    if not finite.size or not is_in_float32s_range(finite):
+        return not finite.size
+    if not (spread := max(map(np.ptp, parts))):
+        return all(_holds_alone(float(part[0])) for part in parts)
+    return bool(np.abs(finite.astype(NARROWED[finite.dtype]) - finite).max() <= _BLUR_OF_SPREAD * spread)
+
+
+def for_python_floats(values: ArrayLike) -> DType:
+    """The dtype of Python's floats or complex numbers where the user gave none."""
+    wide = FLOAT64 if type(values) is float or not np.iscomplexobj(values) else COMPLEX128
+    return wide if follows_numpy.get() or not float32_holds(values) else NARROWED[wide]
+
+
+def is_small_integer(dtype: DType) -> bool:
+    """Whether float32 holds each of its values exactly. bool counts."""
+    return dtype.kind in "biu" and dtype.itemsize <= 2
+
+
 def prefers_float32(types: Iterable[OperandType]) -> bool:
-    """Whether a floating result of these operands is float32: none is a float array or an integer past 16 bits."""
-    return all(
-        each is not complex if isinstance(each, type) else each.kind in "biu" and each.itemsize <= 2 for each in types
-    )
+    """Whether no operand sets the width of a floating result: all are Python's numbers or small integers."""
+    return all(isinstance(each, type) or is_small_integer(each) for each in types)
+
+
+def preferred(numpys: DType, types: Collection[OperandType]) -> DType:
+    """Our dtype for a result of these operands to which NumPy gives `numpys`."""
+    if numpys.kind == "f" and prefers_float32(types):
+        return FLOAT32
+    return COMPLEX64 if numpys.kind == "c" and all(isinstance(each, type) for each in types) else numpys
 
 
 @lru_cache(maxsize=None, typed=True)
+def promotions(*types: OperandType) -> tuple[DType, DType]:
+    """The dtype that holds all of `types`: ours, and NumPy's."""
+    numpys = supported(np.result_type(*(each(0) if isinstance(each, type) else each for each in types)))
+    return preferred(numpys, types), numpys
+
+
 def result_type(*types: OperandType) -> DType:
-    """The dtype that holds all of `types`."""
-    if all(isinstance(each, type) for each in types):
-        return DEFAULTS[max((kind for kind in DEFAULTS if kind in types), key=list(DEFAULTS).index)]
-    common = np.result_type(*(each(0) if isinstance(each, type) else each for each in types))
-    return FLOAT32 if common.kind == "f" and prefers_float32(types) else common
+    return promotions(*types)[follows_numpy.get()]
 
 
 def floating(dtype: DType) -> DType:
     """The dtype of a mean of `dtype`."""
-    return dtype if dtype.kind in "fc" else FLOAT32 if dtype.itemsize <= 2 else FLOAT64
+    return dtype if dtype.kind in "fc" else result_type(dtype, float)
 
 
 def working(dtype: DType) -> DType:

@@ -4,13 +4,14 @@ A node that has elements never depends on one that has none: the constructors fo
 plans and providers never meet an empty array.
 """
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from vkfuse_plan import dtypes, layout, ops
+from vkfuse_plan import dtypes, layout, narrowing, ops
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_OPERANDS
@@ -128,15 +129,33 @@ def common_shape(name: str, args: Sequence[Node]) -> Shape:
     return shape
 
 
+def _may_narrow(name: str, operands: Sequence[Operand]) -> bool:
+    """Whether float32 will do for an operation on Python's numbers and small integers."""
+    if all(isinstance(each, Node) for each in operands):
+        return True
+    known = [each.dtype if isinstance(each, Node) else each for each in operands]
+    return require(functools.partial(narrowing.suffices, name), *known)
+
+
+def require(holds: Callable[..., bool], *values: Any) -> bool:
+    return any(type(each) is Unknown for each in values) or holds(*values)
+
+
 def apply(name: str, *operands: Operand) -> Node:
     """A row of `ops.UFUNCS` or `ops.FUNCTIONS` on `operands`, with NumPy's promotion and broadcasting."""
-    types = ops.signature(name, *map(type_of, operands))
+    types, numpys = ops.signatures(name, *map(type_of, operands))
+    if numpys is not None and dtypes.follows_numpy.get():
+        types = numpys
+    elif numpys is not None and not _may_narrow(name, operands):
+        types = tuple([dtypes.WIDENED.get(each, each) for each in types])
     args = tuple(map(cast, operands, types))
     return Node(name, args, common_shape(name, args), types[-1])
 
 
 def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Node:
-    dtype = dtypes.result_type(type_of(chosen), type_of(otherwise))
+    dtype, numpys = dtypes.promotions(type_of(chosen), type_of(otherwise))
+    if numpys is not dtype and (dtypes.follows_numpy.get() or not _may_narrow(ops.WHERE, (chosen, otherwise))):
+        dtype = numpys
     args = (cast(condition, dtypes.BOOL), cast(chosen, dtype), cast(otherwise, dtype))
     return Node(ops.WHERE, args, common_shape(ops.WHERE, args), dtype)
 

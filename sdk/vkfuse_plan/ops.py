@@ -204,11 +204,11 @@ FAULTS: dict[str, tuple[type[Exception], str]] = {
 }
 
 
-def _resolve(function: Function, types: tuple[OperandType, ...]) -> tuple[DType, ...]:
+def _resolve(function: Function, types: tuple[OperandType, ...], as_numpy: bool) -> tuple[DType, ...]:
     """The first loop that takes `types`, after promotion to one dtype if all its operands share one."""
     loops = [tuple(map(np.dtype, loop)) for loop in function.loops]
     if loops[0][0].kind == "f":
-        common = dtypes.floating(dtypes.result_type(*types))
+        common = dtypes.promotions(*types, float)[as_numpy]
         types = (common if common.char in "".join(function.loops) else dtypes.working(common),) * len(types)
     for loop in loops:
         if loop[:-1] == types and not any(isinstance(each, type) for each in types):
@@ -216,20 +216,29 @@ def _resolve(function: Function, types: tuple[OperandType, ...]) -> tuple[DType,
     raise TypeError(f"it takes {' or '.join(', '.join(each.name for each in loop[:-1]) for loop in loops)}")
 
 
-# Typed, since np.dtype("float64") == float.
-@lru_cache(maxsize=None, typed=True)
-def signature(name: str, *types: OperandType) -> tuple[DType, ...]:
-    """The dtypes that an operation's operands are cast to, followed by its result's."""
+def _signature(name: str, types: tuple[OperandType, ...], as_numpy: bool) -> tuple[DType, ...]:
     given = types
     if all(isinstance(each, type) for each in types):
-        given = (dtypes.result_type(*types),) * len(types)
+        given = (dtypes.promotions(*types)[as_numpy],) * len(types)
     try:
         if name in FUNCTIONS:
-            return _resolve(FUNCTIONS[name], given)
+            return _resolve(FUNCTIONS[name], given, as_numpy)
         resolved = UFUNCS[name].ufunc.resolve_dtypes((*given, None))
     except TypeError as error:
         shown = ", ".join(each.__name__ if isinstance(each, type) else each.name for each in types)
         raise TypeError(f"{name}: not defined for ({shown}): {error}") from None
-    if resolved[-1].kind == "f" and dtypes.prefers_float32(types):
+    if not as_numpy and resolved[-1].kind == "f" and complex not in types and dtypes.prefers_float32(types):
         return (dtypes.FLOAT32,) * len(resolved)
     return tuple(dtypes.supported(each) for each in resolved)
+
+
+# Typed, since np.dtype("float64") == float.
+@lru_cache(maxsize=None, typed=True)
+def signatures(name: str, *types: OperandType) -> tuple[tuple[DType, ...], tuple[DType, ...] | None]:
+    """The dtypes that an operation's operands are cast to, followed by its result's. Then NumPy's, if they differ."""
+    ours, numpys = _signature(name, types, False), _signature(name, types, True)
+    return ours, None if numpys == ours else numpys
+
+
+def signature(name: str, *types: OperandType) -> tuple[DType, ...]:
+    return signatures(name, *types)[0]

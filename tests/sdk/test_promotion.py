@@ -28,7 +28,8 @@ def check(ours, numpys, *operands):
             ours(*map(stand_in, operands))
         return
     if expected.kind == "f" and all(each.dtype.kind in "biu" and each.itemsize <= 2 for each in arrays):
-        expected = np.float32
+        overflows = numpys is np.power and operands[0] is OPERANDS[-2] and operands[1].dtype.char in "BhH"
+        expected = np.float64 if overflows else np.float32  # as 1.5 ** 255 does
     result = ours(*map(stand_in, operands))
     assert result.dtype == expected, operands
     if result._node.args:
