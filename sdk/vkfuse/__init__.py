@@ -23,7 +23,8 @@ from vkfuse._inspection import __array_namespace_info__, can_cast, finfo, iinfo,
 from vkfuse._joining import (
     append, column_stack, concat, diff, dstack, hstack, pad, repeat, resize, roll, stack, tile, vstack,
 )  # fmt: skip
-from vkfuse._products import cov, explained_variance, image_normalize, matmul, power_step
+from vkfuse._products import explained_variance, image_normalize, matmul, power_step
+from vkfuse._covariance import cov
 from vkfuse._reductions import (
     all, any, argmax, argmin, count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, max, mean, min, nanmax,
     nanmean, nanmin, nanprod, nanstd, nansum, nanvar, prod, std, sum, var,

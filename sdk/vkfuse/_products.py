@@ -1,18 +1,14 @@
-"""Matrix products, and the four fused entry points."""
-
-import math
+"""Matrix products, and the fused entry points other than `cov`."""
 
 import numpy as np
 
 from vkfuse._array import Array, Like, as_array, as_operand, wrap
 from vkfuse._conversion import asarray
-from vkfuse._creation import full
 from vkfuse._flush import summary
 from vkfuse._indexing import Axis, as_axes
 from vkfuse_plan import dtypes, formulas, graph, layout, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node
-from vkfuse_plan.plan import NanPolicy
 
 
 def matmul(x1: Like, x2: Like, /) -> Array:
@@ -57,41 +53,9 @@ def as_number(name: str, value: Like, dtype: DType) -> Node:
     return graph.constant(known, dtype) if isinstance(known, np.generic) else graph.cast(operand, dtype)
 
 
-def _pattern(node: Node, dtype: DType, *sources: object) -> Array:
+def as_pattern(node: Node, dtype: DType, *sources: object) -> Array:
     is_empty = any(arg.size == 0 for arg in node.args)
     return wrap(graph.cast(formulas.expand(node) if is_empty else summary(node), dtype), *sources)
-
-
-def cov(x: Like, /, *, ddof: float = 1, weights: "Like | None" = None, nan_policy: NanPolicy = "propagate") -> Array:
-    """The covariance of the columns of `x`, whose rows are observations.
-
-    `weights` are frequencies, one a row. `nan_policy="omit"` drops every row that holds a NaN; `"pairwise"` uses, for
-    each pair of columns, the rows where neither is NaN.
-    """
-    x = asarray(x)
-    if x.ndim not in (1, 2):
-        raise ValueError(f"cov: shape {x.shape} must be (observations, variables) or (observations,)")
-    if nan_policy not in ("propagate", "omit", "pairwise"):
-        raise ValueError(f"cov: nan_policy must be 'propagate', 'omit' or 'pairwise', not {nan_policy!r}")
-    if not math.isfinite(ddof):
-        raise ValueError(f"cov: ddof must be finite, not {ddof}")
-    if x.ndim == 1:
-        return cov(x[:, None], ddof=ddof, weights=weights, nan_policy=nan_policy)[0, 0]
-    dtype, working = real_dtypes("cov", x)
-    rows, columns = x.shape
-    args = [x._node]
-    if weights is not None:
-        if not isinstance(weights, Array):  # cast on the host, since float64 weights would otherwise need the CPU
-            host = np.asanyarray(weights)
-            weights = asarray(host, working if host.dtype.kind in "biuf" else None)
-        real_dtypes("cov", weights)
-        if weights.shape != (rows,):
-            raise ValueError(f"cov: weights of shape {weights.shape} must have one value for each of {rows} rows")
-        args.append(graph.cast(weights._node, working))
-    if x.size == 0:
-        return full((columns, columns), math.nan, dtype)
-    node = Node(ops.COVARIANCE, tuple(args), (columns, columns), working, (float(ddof), nan_policy))
-    return _pattern(node, dtype, x, weights)
 
 
 def image_normalize(
@@ -104,7 +68,7 @@ def image_normalize(
     given = {"eps": eps, "gain": gain, "bias": bias} | ({} if gamma is None else {"gamma": gamma})
     numbers = [as_number(f"image_normalize: {name}", value, working) for name, value in given.items()]
     node = Node(ops.IMAGE_NORMALIZE, (x._node, *numbers), x.shape, working, (axes, tuple(given)))
-    return _pattern(node, dtype, x, *given.values())
+    return as_pattern(node, dtype, x, *given.values())
 
 
 def power_step(a: Like, b: Like, /, *, eps: Like = 0) -> Array:
@@ -116,7 +80,7 @@ def power_step(a: Like, b: Like, /, *, eps: Like = 0) -> Array:
         return power_step(a, b[:, None], eps=eps).reshape(-1)
     dtype, working = real_dtypes("power_step", a, b)
     args = (graph.cast(a._node, working), graph.cast(b._node, working), as_number("power_step: eps", eps, working))
-    return _pattern(Node(ops.POWER_STEP, args, (a.shape[0], b.shape[1]), working), dtype, a, b, eps)
+    return as_pattern(Node(ops.POWER_STEP, args, (a.shape[0], b.shape[1]), working), dtype, a, b, eps)
 
 
 def explained_variance(q: Like, g: Like, /) -> Array:
@@ -126,4 +90,4 @@ def explained_variance(q: Like, g: Like, /) -> Array:
         raise ValueError(f"explained_variance: q of shape {q.shape} must be (n, k), and g of shape {g.shape} (n, n)")
     dtype, working = real_dtypes("explained_variance", q, g)
     args = (graph.cast(q._node, working), graph.cast(g._node, working))
-    return _pattern(Node(ops.EXPLAINED_VARIANCE, args, q.shape[1:], working), dtype, q, g)
+    return as_pattern(Node(ops.EXPLAINED_VARIANCE, args, q.shape[1:], working), dtype, q, g)

@@ -1,16 +1,19 @@
 """NumPy's further statistics, written in reductions and sorts."""
 
+import builtins
 import math
 
 import numpy as np
 
-from vkfuse._array import Array, Like, as_array
-from vkfuse._conversion import asarray, promoted
+from vkfuse._array import Array, Like, as_array, wrap
+from vkfuse._conversion import asarray, leaf_types, on_host, promoted
 from vkfuse._creation import full
-from vkfuse._elementwise import isclose, isnan, where
+from vkfuse._elementwise import isclose, isinf, isnan, where
+from vkfuse._faults import unless
 from vkfuse._host_reads import refuse_followed
 from vkfuse._indexing import Axis, as_axes
 from vkfuse._reductions import all, max, mean, min, sum
+from vkfuse._scaling import unit_scale
 from vkfuse._selection import take
 from vkfuse._shapes import expand_dims, moveaxis, transpose
 from vkfuse._sorting import sort
@@ -23,23 +26,32 @@ def ptp(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
 
 
 def average(x: Like, /, axis: Axis = None, weights: "Like | None" = None, *, keepdims: bool = False) -> Array:
-    """The weighted mean. Weights that add up to zero give NaN or infinity."""
+    """The weighted mean. Weights that add up to zero raise ZeroDivisionError."""
     if weights is None:
         return mean(x, axis, keepdims=keepdims)
-    x, weights = promoted(x, weights, at_least=float)
-    if weights.shape != x.shape:
+    x, shares = promoted(x, weights, at_least=float)
+    axes, is_spread = as_axes("average", axis, x.ndim), shares.shape != x.shape
+    if is_spread:
         if axis is None:
-            raise TypeError(f"average: weights of shape {weights.shape} for shape {x.shape} need an axis")
-        axes = as_axes("average", axis, x.ndim)
-        if weights.shape != tuple(x.shape[each] for each in axes):
-            raise ValueError(f"average: weights of shape {weights.shape} must match axis {axis} of shape {x.shape}")
+            raise TypeError(f"average: weights of shape {shares.shape} for shape {x.shape} need an axis")
+        if shares.shape != tuple(x.shape[each] for each in axes):
+            raise ValueError(f"average: weights of shape {shares.shape} must match axis {axis} of shape {x.shape}")
         others = tuple(each for each in range(x.ndim) if each not in axes)
-        weights = expand_dims(transpose(weights, np.argsort(axes)), others)
-    return sum(x * weights, axis, keepdims=keepdims) / sum(weights, axis, keepdims=keepdims)
+        shares = expand_dims(transpose(shares, np.argsort(axes)), others)
+    wide = dtypes.working(x.dtype)
+    shares = shares.astype(wide, copy=False)
+    shares = shares * unit_scale(shares, axes)
+    total = sum(shares, axes, keepdims=keepdims)
+    if builtins.any(issubclass(kind, Array) for kind in leaf_types(weights)):
+        is_zero = total == 0
+    else:
+        is_zero = on_host(weights).sum(None if is_spread else axes, np.promote_types(wide, np.float64)) == 0
+    total = wrap(unless(is_zero, "zero_weights", total._node), total)
+    return (sum(x * shares, axes, keepdims=keepdims) / total).astype(x.dtype, copy=False)
 
 
 def _ranked(name: str, x: Like, axis: Axis, keepdims: bool) -> Array:
-    """The elements of each reduced slice, sorted along a new first axis, as floats. No elements count as one NaN."""
+    """The elements of each reduced slice, sorted along a new first axis. No elements count as one NaN."""
     x = asarray(x)
     axes = as_axes(name, axis, x.ndim)
     shape = layout.kept(x.shape, axes, keepdims=keepdims)
@@ -47,13 +59,26 @@ def _ranked(name: str, x: Like, axis: Axis, keepdims: bool) -> Array:
     if count == 0:
         return full((1, *shape), math.nan, dtypes.floating(x.dtype))
     lines = moveaxis(x, axes, range(x.ndim - len(axes), x.ndim)).reshape(*shape, count)
-    return moveaxis(sort(lines), -1, 0).astype(dtypes.floating(x.dtype), copy=False)
+    return moveaxis(sort(lines), -1, 0)
+
+
+def _unless_nan(ranked: Array, found: Array) -> Array:
+    return where(isnan(ranked[-1]), ranked[-1].astype(found.dtype), found) if ranked.dtype.kind in "fc" else found
 
 
 def median(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
     ranked = _ranked("median", x, axis, keepdims)
-    middle = mean(ranked[(len(ranked) - 1) // 2 : len(ranked) // 2 + 1], 0)
-    return where(isnan(ranked[-1]), ranked[-1], middle)
+    dtype, n = dtypes.floating(ranked.dtype), len(ranked)
+    low, high = (ranked[each].astype(dtypes.working(dtype)) for each in ((n - 1) // 2, n // 2))
+    middle = low if n % 2 else where(isinf(low + high), low / 2 + high / 2, (low + high) / 2)
+    return _unless_nan(ranked, middle.astype(dtype))
+
+
+def _between(low: Array, high: Array, weight: Array) -> Array:
+    """From the nearer end, so that the ends themselves come out exactly. In halves, if the gap would overflow."""
+    scale = where(isinf(high - low), low.dtype.type(2), 1)
+    gap = high / scale - low / scale
+    return where(weight < 0.5, low + gap * (weight * scale), high - gap * ((1 - weight) * scale))
 
 
 def _quantile(name: str, x: Like, q: Like, whole: int, axis: Axis, keepdims: bool) -> Array:
@@ -63,14 +88,17 @@ def _quantile(name: str, x: Like, q: Like, whole: int, axis: Axis, keepdims: boo
         raise TypeError(f"{name}: takes real numbers, not {ranked.dtype}")
     if not np.all((shares >= 0) & (shares <= whole)):
         raise ValueError(f"{name}: q must be between 0 and {whole}, not {shares}")
+    last = len(ranked) - 1
+    if whole == 1 and shares.dtype.kind in "biu":  # as in NumPy, the least or the largest element as it is
+        return _unless_nan(ranked, take(ranked, shares.astype(np.intp) * last, 0))
+    dtype = dtypes.floating(ranked.dtype)
     if isinstance(q, Array | np.ndarray | np.generic):
-        ranked = ranked.astype(dtypes.result_type(ranked.dtype, dtypes.floating(shares.dtype)), copy=False)
-    below, fraction = np.divmod(shares.astype(np.float64) / whole * (len(ranked) - 1), 1)
-    low, high = (take(ranked, np.minimum(below + step, len(ranked) - 1).astype(np.intp), 0) for step in (0, 1))
-    weight = asarray(np.reshape(fraction, shares.shape + (1,) * (ranked.ndim - 1)), ranked.dtype)
-    # From the nearer end, so that the ends themselves come out exactly.
-    between = where(weight < 0.5, low + (high - low) * weight, high - (high - low) * (1 - weight))
-    return where(isnan(ranked[-1]), ranked[-1], between)
+        dtype = dtypes.result_type(dtype, dtypes.floating(shares.dtype))
+    wide = dtypes.working(dtype)
+    below, fraction = np.divmod(shares.astype(np.float64) / whole * last, 1)
+    low, high = (take(ranked, np.minimum(below + step, last).astype(np.intp), 0).astype(wide) for step in (0, 1))
+    weight = asarray(np.reshape(fraction, shares.shape + (1,) * (ranked.ndim - 1)), wide)
+    return _unless_nan(ranked, _between(low, high, weight).astype(dtype, copy=False))
 
 
 def quantile(x: Like, /, q: Like, axis: Axis = None, *, keepdims: bool = False) -> Array:

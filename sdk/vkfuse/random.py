@@ -15,11 +15,12 @@ from numpy.typing import DTypeLike
 import vkfuse as vf
 from vkfuse._array import Array, Like, as_operand, wrap
 from vkfuse._conversion import asarray
+from vkfuse._faults import unless
 from vkfuse._indexing import ShapeLike, as_axis, as_shape
 from vkfuse._reductions import scan
 from vkfuse._sorting import gathered
 from vkfuse._tracing import tracing
-from vkfuse_plan import dtypes, graph, indexed, ops, ordering
+from vkfuse_plan import dtypes, graph, indexed, ordering
 from vkfuse_plan.dtypes import FLOAT32, FLOAT64, UINT64, DType
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node, Operand, apply
@@ -61,16 +62,6 @@ def _shape_for(name: str, size: ShapeLike | None, *parameters: Any) -> Shape:
     if shapes and np.broadcast_shapes(common, shape) != shape:
         raise ValueError(f"{name}: parameters of shape {common} do not fit size {shape}")
     return shape
-
-
-def _unless(faulty: Any, fault: str, node: Node) -> Node:
-    """`node`, or the fault: at once for parameters on the host, and otherwise when it is read."""
-    if isinstance(faulty, Array):
-        return graph.checked(node, faulty._node, fault)
-    if faulty if isinstance(faulty, bool) else faulty.any():
-        kind, message = ops.FAULTS[fault]
-        raise kind(message)
-    return node
 
 
 def _as(parameter: Any, dtype: DType) -> Node:
@@ -179,8 +170,8 @@ class Generator:
         chosen = _dtype_for("uniform", dtype, low, high)
         start, end = _parameters("uniform", low, high)
         shape, span = _shape_for("uniform", size, start, end), 1.0 * end - start
-        width = _unless(span < 0, "negative_span", _as(span, chosen))
-        width = _unless((span > float(np.finfo(chosen).max)) | (span != span), "endless_span", width)
+        width = unless(span < 0, "negative_span", _as(span, chosen))
+        width = unless((span > float(np.finfo(chosen).max)) | (span != span), "endless_span", width)
         return wrap(apply("add", apply("multiply", self._unit(shape, chosen), width), _as(start, chosen)), low, high)
 
     def normal(
@@ -188,7 +179,7 @@ class Generator:
     ) -> Array:
         chosen = _dtype_for("normal", dtype, loc, scale)
         mean, spread = _parameters("normal", loc, scale)
-        width = _unless(spread < 0, "negative_scale", _as(spread, chosen))
+        width = unless(spread < 0, "negative_scale", _as(spread, chosen))
         drawn = self._standard_normal(_shape_for("normal", size, mean, spread), chosen)
         return wrap(apply("add", apply("multiply", drawn, width), _as(mean, chosen)), loc, scale)
 
@@ -210,8 +201,8 @@ class Generator:
         if 0 in shape:
             return wrap(graph.full(shape, 0, chosen))
         start, last = (_as(each % (1 << 64) if isinstance(each, int) else each, UINT64) for each in (first, end))
-        start = _unless(first > end if endpoint else first >= end, "empty_range", start)
-        start = _unless((first < least) | (end > most + beyond), "range_past_dtype", start)
+        start = unless(first > end if endpoint else first >= end, "empty_range", start)
+        start = unless((first < least) | (end > most + beyond), "range_past_dtype", start)
         is_short = chosen.itemsize < 8 or (isinstance(first, int) and isinstance(end, int) and end - first <= _WORD)
         reach = apply("subtract", apply("subtract", last, start), beyond)
         return wrap(graph.cast(apply("add", start, self._up_to(reach, shape, is_long=not is_short)), chosen), low, high)
@@ -267,7 +258,7 @@ def _probabilities(p: Like, n: int, least_count: int) -> Array:
     given = given.astype(_dtype_for("choice", None, given))
     is_sound = abs(given.sum() - 1) <= math.sqrt(np.finfo(given.dtype).eps)
     is_sound &= (given >= 0).all() & (np.count_nonzero(given) >= least_count)
-    return wrap(_unless(~is_sound, "bad_probabilities", (array := asarray(given))._node), array)
+    return wrap(unless(~is_sound, "bad_probabilities", (array := asarray(given))._node), array)
 
 
 def _whole(bound: Any) -> Any:

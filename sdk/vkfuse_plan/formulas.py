@@ -66,7 +66,7 @@ def _gram(a: Node, b: Node) -> Node:
 def _pairwise_covariance(x: Node, weights: Node | None, ddof: float) -> Node:
     # Each pair has its own rows and so its own means. Centring on each column's overall mean first keeps the
     # correction for that small.
-    present = _unless_nan(x)
+    present = apply("isfinite", x)
     weight = graph.constant(1, x.dtype) if weights is None else graph.reshape(weights, (x.shape[0], 1))
     counts = graph.where(present, weight, 0)
     centre, error = _weighted_centre(x, counts, present)

@@ -57,12 +57,21 @@ def _check(index: Node, n: int) -> Node:
     return graph.check(faulty, "index", worst, n)
 
 
+def _is_within(index: Node, n: int) -> bool:
+    """Whether `index` is below `n` by the way it was made: by `argsort`, `argmax` or `argmin` of at most `n` values."""
+    source = graph.peel(index)[0]
+    args, op, attr = source.args, source.op, source.attr  # another thread may be evaluating it
+    if op == ops.SORT and type(attr) is tuple:
+        return bool(attr[1]) and args[0].shape[-1] <= n
+    return bool(args) and op in ("argmin", "argmax") and args[0].size <= n * source.size
+
+
 def _scaled(index: Node, n: int, stride: int, dtype: DType, check: bool) -> Node:
     term = graph.cast(index, dtype)
     if index.dtype.kind == "i" and index.op != ops.POSITION:
         # By the sign's bits, since on a CPU a choice that cannot be predicted costs more than the lookup.
         term = apply("add", term, apply("bitwise_and", apply("bitwise_right_shift", term, 8 * dtype.itemsize - 1), n))
-    if check:
+    if check and not _is_within(index, n):
         term = graph.after(_check(index, n), term)
     return term if stride == 1 else apply("multiply", term, stride)
 

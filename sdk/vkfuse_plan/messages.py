@@ -32,7 +32,7 @@ _ERRORS: dict[str, type[Exception]] = {
     for kind in (
         errors.OutOfMemory, errors.LimitExceeded, errors.ProtocolError, errors.ArrayLost, errors.DaemonLost,
         errors.ArrayDamaged, errors.NotPublished, errors.NotOwner, errors.StorageError, errors.PluginError,
-        errors.Error, ValueError, IndexError, OverflowError, LinAlgError,
+        errors.Error, ValueError, IndexError, OverflowError, TypeError, ZeroDivisionError, LinAlgError,
     )
 }  # fmt: skip
 

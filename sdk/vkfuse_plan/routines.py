@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from vkfuse_plan import dtypes, graph, layout, ops
+from vkfuse_plan import dtypes, fallible, graph, layout, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
@@ -35,6 +35,8 @@ class Routine:
     real: tuple[int, ...] = ()
     is_complex: bool = False
     takes: tuple[DType, ...] = _REALS + _COMPLEXES
+    # Whether some values raise LinAlgError.
+    can_fail: bool = True
 
     @property
     def is_fft(self) -> bool:
@@ -45,21 +47,21 @@ def _fft(name: str, result: str, takes: tuple[DType, ...], *, is_complex: bool =
     def compute(x: Any, **options: Any) -> Any:
         return getattr(np.fft, name)(x, **options)  # NumPy imports its fft on first use
 
-    return Routine(compute, ("m",), (result,), () if is_complex else (0,), is_complex, takes)
+    return Routine(compute, ("m",), (result,), () if is_complex else (0,), is_complex, takes, can_fail=False)
 
 
 ROUTINES = {
     "cholesky": Routine(np.linalg.cholesky, ("nn",), ("nn",)),
-    "det": Routine(np.linalg.det, ("nn",), ("",)),
-    "slogdet": Routine(np.linalg.slogdet, ("nn",), ("", ""), real=(1,)),
+    "det": Routine(np.linalg.det, ("nn",), ("",), can_fail=False),
+    "slogdet": Routine(np.linalg.slogdet, ("nn",), ("", ""), real=(1,), can_fail=False),
     "inv": Routine(np.linalg.inv, ("nn",), ("nn",)),
     "solve": Routine(np.linalg.solve, ("nn", "nr"), ("nr",)),
     "eigh": Routine(np.linalg.eigh, ("nn",), ("n", "nn"), real=(0,)),
     "eigvalsh": Routine(np.linalg.eigvalsh, ("nn",), ("n",), real=(0,)),
     "eig": Routine(np.linalg.eig, ("nn",), ("n", "nn"), is_complex=True),
     "eigvals": Routine(np.linalg.eigvals, ("nn",), ("n",), is_complex=True),
-    "qr": Routine(np.linalg.qr, ("mn",), ("mk", "kn")),
-    "qr_complete": Routine(functools.partial(np.linalg.qr, mode="complete"), ("mn",), ("mm", "mn")),
+    "qr": Routine(np.linalg.qr, ("mn",), ("mk", "kn"), can_fail=False),
+    "qr_complete": Routine(functools.partial(np.linalg.qr, mode="complete"), ("mn",), ("mm", "mn"), can_fail=False),
     "svd": Routine(functools.partial(np.linalg.svd, full_matrices=False), ("mn",), ("mk", "k", "kn"), real=(1,)),
     "svd_full": Routine(np.linalg.svd, ("mn",), ("mm", "k", "nn"), real=(1,)),
     "svdvals": Routine(np.linalg.svdvals, ("mn",), ("k",), real=(0,)),
@@ -116,9 +118,12 @@ def _call(name: str, args: tuple[Node, ...], n: int = 1, norm: Norm = "backward"
     dtype, shapes = signature(name, [(arg.shape, arg.dtype) for arg in args], n)
     sizes = list(map(math.prod, shapes))
     packed = Node(ops.HOST, args, shapes[0] if len(shapes) == 1 else (sum(sizes),), dtype, (name, n, norm))
+    is_empty = any(arg.size == 0 for arg in args)
+    if ROUTINES[name].can_fail and not is_empty:
+        fallible.announced(packed)
     results = []
     for number, shape in enumerate(shapes):
-        if any(arg.size == 0 for arg in args):
+        if is_empty:
             result = _of_nothing(name, number, shape, dtype)
         else:
             result = graph.view(packed, layout.dense(shape)._replace(offset=sum(sizes[:number])))

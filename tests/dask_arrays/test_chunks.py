@@ -30,7 +30,7 @@ x.astype(np.float16) | x + np.arange(10, dtype=np.float32) | np.float32(2) * x -
 da.nan_to_num(n) | da.divmod(k, 3)[1] | (x + 1j * x[::-1]).conj().imag | x.sum() | x.prod(0) | x.min(1)
 x.max(axis=(0, 1), keepdims=True) | (x > 1).any(0) | (x > -2).all() | x.mean() | x.mean(1) | k.mean() | x.var()
 x.var(0, ddof=1) | x.std(1, keepdims=True) | k.std() | (x + 1j * x[::-1]).var(0) | da.nansum(n, 0) | da.nanprod(n, 1)
-da.nanmean(n) | da.nanmean(n, 0) | da.nanvar(n, 1) | da.nanstd(n) | da.nanmin(n, 0) | da.nanmax(n) | x.argmax()
+da.nanmean(n) | da.nanmean(n, 0) | da.nanvar(n, 1) | da.nanstd(n) | da.nanmin(n, 0) | da.nanmax(n)
 x.argmin(0) | x.argmax(1) | da.count_nonzero(k) | da.ptp(x, 0) | da.average(x, 0, weights=k + 1) | da.median(x, 0)
 x.cumsum(0) | da.cumprod(x, 1) | da.nancumsum(n, 0) | da.nancumprod(n, 0) | da.trace(x) | x[3:9, ::-2] | x[5, 7]
 x[None, ..., 2] | x[[7, 0, 3, 3]] | x[:, np.arange(10) % 3 == 0] | da.take(x, [1, 8], axis=1) | x.T
@@ -41,18 +41,22 @@ da.diff(x, axis=0) | da.gradient(x, axis=0) | da.tril(x) | da.diagonal(x) | da.d
 da.zeros_like(x) + da.full_like(x, 3) | x @ x.T | x @ np.ones((10, 3), np.float32) | da.dot(x, x[0])
 da.tensordot(x, x, ((0,), (0,))) | da.einsum("ij,kj->ik", x, x) | da.outer(x[0], x[1]) | da.vdot(x, x)
 da.linalg.norm(x, axis=0) | da.cov(x, rowvar=False) | da.corrcoef(x) | da.histogram(x, bins=4, range=(-2, 2))[0]
-da.digitize(x, np.float32([-1, 0, 1])) | da.isin(k, [1, 4]) | da.searchsorted(da.cumsum(k), k)
+da.isin(k, [1, 4]) | da.searchsorted(da.cumsum(k), k)
 x.rechunk((7, 3)) => x | x.map_blocks(vf.sin) => np.sin(x) | x.topk(2, 0) => -np.sort(-x, 0)[:2]
 x.argtopk(2, 0) => np.argsort(-x, 0)[:2] | x.vindex[[1, 7], [2, 9]] => x[[1, 7], [2, 9]]
 x.map_overlap(lambda b: b + np.roll(b, 1, 0), 1, boundary="periodic") => x + np.roll(x, 1, 0)
 x.map_overlap(lambda b: np.roll(b, 1, 1), 1, boundary=7) => np.pad(x, ((0, 0), (1, 0)), constant_values=7)[:, :-1]
 x.map_overlap(lambda b: np.roll(b, 1, 0), 1, boundary="reflect") => np.concatenate([x[:1], x[:-1]])
 da.moment(x, 3) => ((x - x.mean()) ** 3).mean() | da.fft.rfft(x.rechunk({1: -1})) => np.fft.rfft(x)
-da.linalg.svd(x[:, :3])[1] => np.linalg.svd(x[:, :3])[1] | da.quantile(x, np.float32([0.5]), axis=0)
+da.quantile(x, np.float32([0.5]), axis=0)
 da.coarsen(np.mean, x.rechunk(2), {0: 2}) => x.reshape(6, 2, 10).mean(1)
 da.from_array(np.arange(9), 4).to_backend("vkfuse") * x[0, :9] => np.arange(9) * x[0, :9]
 """
 # Each task reads a count, a flag or the indices, and no chunk of values.
+# Each calls a function of NumPy's that can fail, and so waits to hear whether it did.
+CHECKED = """
+x.argmax() | da.digitize(x, np.float32([-1, 0, 1])) | da.linalg.svd(x[:, :3])[1] => np.linalg.svd(x[:, :3])[1]
+"""
 WAITING = """
 da.nanargmax(n) | da.nanargmin(n, 0) | x[x > 0] | x[k > 2] | x[k] | da.bincount(k, minlength=6) | da.unique(k)
 """
@@ -90,6 +94,13 @@ def downloads_of(code):
 @pytest.mark.parametrize("code", cases(RESIDENT))
 def test_nothing_goes_through_the_host(code):
     assert downloads_of(code) == (0, 0)
+
+
+@pytest.mark.parametrize("code", cases(CHECKED))
+def test_a_call_that_can_fail_reads_a_byte_for_each_chunk(code):
+    building, running = downloads_of(code)
+    assert building == 0
+    assert 0 < running <= da.from_array(VALUES["x"], CHUNKS[:2]).npartitions + 1
 
 
 @pytest.mark.parametrize("code", cases(WAITING))

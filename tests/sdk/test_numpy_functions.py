@@ -26,11 +26,11 @@ np.std(x, correction=1) | np.nanstd(n[:, 0], ddof=1) | np.nanvar(n, 1) | np.nanm
 np.min(x, 0, initial=-0.5) | np.max(k, where=b, initial=-9) | np.amin(x[:0], 0, initial=1) | np.amax(n, 1) | np.ptp(k, 0)
 np.argmax(n, 1) | np.argmin(k) | s.argmax(keepdims=True) | np.any(b, 0) | np.all(k, 1, where=b) | np.count_nonzero(k, 0)
 np.cumsum(k) | b.cumsum(1) | np.cumprod(x, 0) | np.cumulative_sum(u, include_initial=True) | np.cumulative_prod(k, axis=1)
-np.average(x, 1, v) | np.average(s, (2, 0), s[:, 0].T) | np.average(k, weights=k * k) | np.average(x, 0, [0.1, 0.2, 0.7])
+np.average(x, 0, [0.1, 0.2, 0.7])
 np.median(x) | np.median(n, 1) | np.median(s, (0, 2), keepdims=True) | np.median(k, 0, overwrite_input=False)
 np.quantile(x, 0.3) | np.quantile(s, [0, 0.5, 1], axis=1) | np.percentile(f, 90, 0, keepdims=True) | np.percentile(k, 25)
 np.cov(x) | np.cov(x, rowvar=False) | np.cov(v) | np.cov(v, i, bias=True) | np.cov(x.T, v, False, ddof=2)
-np.cov(x, fweights=[1, 2, 0, 3]) | np.cov(f, dtype=np.float32) | np.cov(k) | np.corrcoef(x, rowvar=False) | np.corrcoef(v, i)
+np.cov(x, fweights=[1, 2, 0, 3]) | np.cov(f, dtype=np.float32) | np.cov(f) | np.corrcoef(f, dtype=np.float32) | np.cov(k) | np.corrcoef(x, rowvar=False) | np.corrcoef(v, i)
 np.clip(x, 0, 1) | np.clip(k, None, 2) | np.clip(x, min=v) | x.clip(max=0) | np.round(x, 1) | np.around(k, -1)
 np.where(b, x, 0) | np.real(z) | np.imag(z) | np.imag(k) | np.angle(z, deg=True) | z.conj() | b.conj() | divmod(k, 4)
 np.nan_to_num(n) | np.nan_to_num(n + 1j, nan=5, posinf=6) | np.isposinf(n) | np.isneginf(n) | np.isclose(n, n + 1e-9)
@@ -51,7 +51,7 @@ np.roll(x, 5) | np.roll(s, (1, -2), (0, 2)) | np.roll(x, 1, (1, 1)) | np.tile(x,
 np.repeat(x, 2) | x.repeat([1, 0, 2], 0) | np.repeat(v[0], 3) | np.diff(k, 2) | np.diff(b, axis=0) | np.diff(v, prepend=0.1)
 np.pad(x, 1) | np.pad(k, ((0, 1), (2, 0)), constant_values=((1, 2), (3, 4))) | np.pad(x, (5, 2), 'edge')
 np.pad(x, 7, 'reflect') | np.pad(x, 7, mode='symmetric') | np.pad(v, (9, 0), 'wrap') | np.pad(v[:1], 2, 'reflect')
-np.take(x, i) | x.take([[0, -1]], 1) | np.take(v, k, mode='wrap') | np.take(v, [9, -9], mode='clip') | np.take(x, 1, 0)
+x.take([[0, -1]], 1) | np.take(v, [9, -9], mode='clip') | np.take(x, 1, 0)
 np.take_along_axis(x, np.argsort(x), 1) | np.take_along_axis(x, np.array([[0], [3], [-1]]), axis=1) | x.flat[2:9:3]
 np.sort(n) | np.sort(k, None) | np.sort(z, axis=0, kind='stable') | np.argsort(k, 0, stable=True) | x.argsort()
 np.partition(v, 1)[1] | v[np.argpartition(v, [0, -1])[-1]] | np.searchsorted(np.sort(v), x) | np.sort(i).searchsorted(2, 'right')
@@ -62,12 +62,11 @@ np.kron(x, v) | np.tensordot(s, x) | np.tensordot(s, k, ([2, 1], [1, 0])) | np.t
 np.einsum('ij,kj', x, k) | np.einsum('bii->b', q) | np.einsum('...j,j->...', s, v) | np.einsum('ij,ij->i', b, b)
 np.einsum('bij,bjk,kl->li', q, p, x, optimize=True) | np.einsum(x, [0, 1], v, [1], [0]) | np.einsum('ij,ij', x[:1], k)
 np.einsum('i,j->ji', u, u) | np.einsum('a...,a...', s, q[:, :, :1]) | np.einsum('ij->', k) | np.einsum('Ba', x)
-la.cholesky(p) | la.cholesky(z @ z.conj().T, upper=True) | la.det(q) | la.slogdet(z) | la.inv(k[:, :3]) | la.qr(x)
-la.qr(x.T, 'complete') | la.qr(s, mode='r') | la.solve(q, x[:, 0]) | la.solve(p, x) | la.eigh(p) | abs(la.eigh(z, 'U')[1]) | la.eigvalsh(z, 'U')
-la.svd(x) | la.svd(s, False) | la.svd(z, compute_uv=False) | la.svdvals(s) | la.pinv(s) | la.pinv(x, 0.5) | la.pinv(z, rtol=None)
-la.matrix_rank(x.T @ x) | la.matrix_rank(s, 1.5) | la.matrix_power(q, 5) | la.matrix_power(p, -2) | la.matrix_power(k[:, :3], 0)
-la.norm(s) | la.norm(x, axis=1) | la.norm(z, 2) | la.norm(s, 1, (2, 0), True) | la.norm(k, -np.inf) | la.norm(v, 3) | la.norm(x, 'nuc')
-la.vector_norm(s, axis=(0, 2), ord=0) | la.matrix_norm(s, ord=-2, keepdims=True) | la.trace(q, offset=1) | la.diagonal(s)
+la.det(q) | la.slogdet(z) | la.qr(x)
+la.qr(x.T, 'complete') | la.qr(s, mode='r')
+la.matrix_power(q, 5) | la.matrix_power(k[:, :3], 0)
+la.norm(s) | la.norm(x, axis=1) | la.norm(s, 1, (2, 0), True) | la.norm(k, -np.inf) | la.norm(v, 3)
+la.vector_norm(s, axis=(0, 2), ord=0) | la.trace(q, offset=1) | la.diagonal(s)
 la.outer(v, u) | la.cross(q, p, axis=-2) | la.matmul(x, v) | la.tensordot(x, x) | la.vecdot(z, z, axis=0) | la.matrix_transpose(s)
 np.fft.fft(x, 6, 0) | np.fft.ifft(z, norm='ortho') | np.fft.rfft(f) | np.fft.irfft(z, 5) | np.fft.hfft(z) | np.fft.ihfft(k, norm='forward')
 np.fft.fft2(s) | np.fft.ifft2(z, (2, 5)) | np.fft.rfft2(s) | np.fft.irfft2(z) | np.fft.fftn(s, (2, -1), (0, 2)) | np.fft.ifftn(s)
@@ -77,10 +76,9 @@ np.convolve(v, [0.1, 0.2]) | np.convolve(i, k.ravel(), 'same') | np.convolve(z[0
 np.correlate(z.ravel(), z[0], 'full') | np.correlate(x.ravel(), v, 'same') | np.correlate(u, u) | np.convolve(u, 2)
 np.lib.stride_tricks.sliding_window_view(x.T, (2, 3)) | w = np.lib.stride_tricks.sliding_window_view(s, 2, -1); s += 1; w
 np.histogram(x, 5, (-1, 1)) | np.histogram(n, [0, 1, 1, 7]) | np.histogram(u, 4, (0, 200), density=True) | np.histogram(f, [-1, 0.1, np.inf])
-np.digitize(n, np.sort(n[0])) | np.digitize(x, np.sort(v)[::-1]) | np.digitize(v, np.sort(v)[::-1], True) | np.digitize(k, v[:0]) | np.digitize(v, v[[0, 0]])
-np.digitize(n, [0, 2, 7]) | np.digitize(f, [-0.1, 0.1], True) | np.unravel_index(s.argmax(), s.shape) | np.unravel_index(i, 3)
+np.digitize(n, [0, 2, 7]) | np.digitize(f, [-0.1, 0.1], True)
 np.select([b, x > 0], [k, 0.1], -1) | np.select([x < 0], [v]) | np.nancumsum(n) | np.nancumprod(n, 1) | np.nancumsum(u, dtype=float)
-np.ravel_multi_index((i, i[:, None]), (3, 5)) | np.ravel_multi_index(np.unravel_index(s.argmax(), s.shape), s.shape) | np.nanargmin(k, 0)
+np.nanargmin(k, 0)
 np.asarray(x, like=x) is x | np.asanyarray(k, np.float32, like=x)
 np.sin(x) | np.arccosh(p) | np.power(x, 2) | np.hypot(x, host) | host - x | np.float32(2) * f | np.fmax(n, 1) | np.fmin(n, n[::-1])
 np.fabs(k) | np.radians(k) | np.rad2deg(x) | np.left_shift(k, 2) | np.invert(b) | np.divmod(x, 0.3) | np.vecdot(x, x, axis=0)
@@ -91,21 +89,29 @@ np.shape(s), np.ndim(x), np.size(x, 1), np.result_type(f, 1j), np.iscomplexobj(z
 np.shares_memory(x, x[1]), np.shares_memory(x[::2], x[1]), np.may_share_memory(x[::2], x[1]), np.shares_memory(x, x + 0)
 np.exp(x, out=x) is x | np.add(v, 1, out=x[1:]); 0 | np.sqrt(k, x, where=k > 0) is x | np.sum(x, 0, out=v) is v
 np.divmod(k, 2, out=(None, k)) | np.add.reduce(s, 0, out=x) | np.matmul(q[0], x, out=x) | x.cumsum(1, out=x)
-np.sum(f, 0, out=v) | np.multiply.reduce(f, out=v) | np.add.at(v, i, 1) | np.add.at(k, (i, i), i) | np.subtract.at(x, (slice(None), [0, 0]), 0.1)
+np.sum(f, 0, out=v) | np.multiply.reduce(f, out=v) | np.subtract.at(x, (slice(None), [0, 0]), 0.1)
 np.copyto(x, 0.1, where=b) | np.copyto(f, v) | np.fill_diagonal(x, [1, 2]) | np.fill_diagonal(f.T, 9) | x.fill(3) | k.sort(0)
-np.put(x, [0, 5, 7], [1, 2]) | x.T.put(i, 9) | np.put_along_axis(x, x.argmax(1, keepdims=True), 0, 1) | x.flat[::5] += 1; 0
+np.put(x, [0, 5, 7], [1, 2]) | x.T.put(i, 9) | x.flat[::5] += 1; 0
 t = k.sum(); w = t; t /= 2; t += v; t, w | t = xp.zeros((), float); w = t; t += x[0, 0]; w | t = x[0, 0, ...]; t += 1; t
 t = x.sum(); w = t[None]; w += 1; np.atleast_1d(t)[0] = 0; t.reshape(1)[0] = 0; t, w, t.T | np.diff(v, 0)[0] = 9; 0
 x[v.argmin()][2] = 7; 0 | w = x[i[0]]; w += 1; x[2, 0] = 5; w | w = s[i[2], 1:, i[0]]; s *= 2; w[::-1][0] = 0; w
 w = s.T[i[0]][i[2]]; w[:] = 3; s[0] += 1; w | x[i[0]] += 1; x[i[1]] = x[i[0]]; x[:, i[0]] *= 2; 0 | x[i[0]] = x[i[0]][::-1]; 0
 x[0], x[i[0]] = x[i[0]], x[0]; 0 | z.imag[i[2]][0] = 4; z[i[0]].real = 1; 0 | w = x[i[0], i[0]]; x += 1; w
-np.take(x, i[0], 0)[0] = 9; x[i[0, ...]][0] = 9; x[i[0], i][0] = 9; 0 | x.flat == x[0, 0], x.flat != 0
+x.flat == x[0, 0], x.flat != 0
 x * [v[0], 0.1, 2, 3] | np.clip(0.1, v, 5) | np.clip([0.1], None, v) | np.logical_and(v, [1e-60]) | x.astype(int, subok=False)
 xp.ascontiguousarray(x.T)[0] = 1; xp.ascontiguousarray(x[1:])[0] = 2; 0
 np.nan_to_num(n, copy=False) is n | z.real[0] = 5; z.T.imag *= 2; 0 | w = z.imag; z += 1j; w | np.einsum('ii->i', z)[:] = 0; 0
 """
-# The values decide the shape, or the result belongs on the host.
+# The values decide the shape or whether the call fails, or the result belongs on the host.
 WAITING = """
+np.average(x, 1, v) | np.average(s, (2, 0), s[:, 0].T) | np.average(k, weights=k * k) | np.take(x, i) | np.take(v, k, mode='wrap')
+la.cholesky(p) | la.cholesky(z @ z.conj().T, upper=True) | la.inv(k[:, :3]) | la.solve(q, x[:, 0]) | la.solve(p, x) | la.eigh(p)
+abs(la.eigh(z, 'U')[1]) | la.eigvalsh(z, 'U') | la.svd(x) | la.svd(s, False) | la.svd(z, compute_uv=False) | la.svdvals(s)
+la.pinv(s) | la.pinv(x, 0.5) | la.pinv(z, rtol=None) | la.matrix_rank(x.T @ x) | la.matrix_rank(s, 1.5) | la.matrix_power(p, -2)
+la.norm(z, 2) | la.norm(x, 'nuc') | la.matrix_norm(s, ord=-2, keepdims=True) | np.digitize(n, np.sort(n[0])) | np.digitize(x, np.sort(v)[::-1])
+np.digitize(v, np.sort(v)[::-1], True) | np.digitize(k, v[:0]) | np.digitize(v, v[[0, 0]]) | np.unravel_index(s.argmax(), s.shape) | np.unravel_index(i, 3)
+np.ravel_multi_index((i, i[:, None]), (3, 5)) | np.ravel_multi_index(np.unravel_index(s.argmax(), s.shape), s.shape) | np.add.at(v, i, 1) | np.add.at(k, (i, i), i)
+np.put_along_axis(x, x.argmax(1, keepdims=True), 0, 1) | np.take(x, i[0], 0)[0] = 9; x[i[0, ...]][0] = 9; x[i[0], i][0] = 9; 0
 np.nonzero(k) | np.where(b) | b.nonzero() | np.flatnonzero(n) | np.argwhere(s > 0) | np.argwhere(v[0]) | np.repeat(v, i)
 np.unique(n) | np.unique(k, True, True, True) | np.unique(n, return_counts=True, equal_nan=False) | np.unique(i, axis=0)
 np.unique_all(k) | np.unique_counts(n) | np.unique_inverse(b) | np.sort(np.unique_values(k)) | np.unique(x[:0])
@@ -232,10 +238,11 @@ def test_a_live_float_is_copied_in_full():
     assert x.tolist() == [0.1, 0.1]
 
 
-def test_a_covariance_keeps_float32_and_is_one_group():
-    result = np.cov(vf.asarray(VALUES["f"]), rowvar=False)
+@pytest.mark.parametrize("dtype", [None, np.float32])
+def test_a_covariance_is_one_group_in_any_dtype(dtype):
+    result = np.cov(vf.asarray(VALUES["f"]), rowvar=False, dtype=dtype)
     assert [group.kind for group in vf.explain(result).groups] == ["covariance"]
-    assert_alike(result, np.cov(VALUES["f"], rowvar=False).astype(np.float32))
+    assert_alike(result, np.cov(VALUES["f"], rowvar=False, dtype=dtype))
 
 
 def test_einsum_contracts_the_cheap_pair_first_as_products():
@@ -245,9 +252,3 @@ def test_einsum_contracts_the_cheap_pair_first_as_products():
     assert len(summaries) == 2
     assert all("(300, 1)" in each or "(1, 300)" in each for each in summaries), summaries
     assert result.tolist() == [300 * 300] * 300
-
-
-def test_a_singular_matrix_fails_at_the_read():
-    inverse = np.linalg.inv(vf.ones((2, 2)))
-    with pytest.raises(np.linalg.LinAlgError):
-        inverse.numpy()

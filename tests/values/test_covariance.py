@@ -113,3 +113,11 @@ def test_omitting_every_row_gives_nan(provider):
     x = normal(2003, 5)
     x[:, 2] = np.nan
     assert_same(read(provider, vf.cov(x, nan_policy="omit")), np.full((5, 5), np.nan, np.float32))
+
+
+def test_pairs_leave_out_infinities(provider):
+    x = with_holes(normal(203, 4))
+    x[3, 0], x[5, 1] = np.inf, -np.inf
+    result, finite = read(provider, vf.cov(x, nan_policy="pairwise")), np.where(np.isinf(x), np.nan, x)
+    assert_same(result, read(provider, vf.cov(finite, nan_policy="pairwise")))
+    np.testing.assert_allclose(result, pd.DataFrame(x).cov(), atol=1e-5)

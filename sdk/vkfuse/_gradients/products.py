@@ -103,11 +103,11 @@ def _whole_rows(grad: Term, out: Term, x: Term, weights: Term | None, ddof: floa
 
 def _pairs(grad: Term, out: Term, x: Term, weights: Term | None, ddof: float) -> tuple[Term, Term]:
     """`means[i, j]` is the mean of column `i` over the rows that also have column `j`."""
-    is_nan = call("isnan", x)
-    present = (~is_nan).like(x)
-    counts, filled = present if weights is None else present * weights, where(is_nan, 0, x)
+    is_missing = ~call("isfinite", x)
+    present = (~is_missing).like(x)
+    counts, filled = present if weights is None else present * weights, where(is_missing, 0, x)
     total = counts.reduce("sum", 0)
-    spread = where(is_nan, 0, filled - (filled * counts).reduce("sum", 0) / where(total > 0, total, 1))
+    spread = where(is_missing, 0, filled - (filled * counts).reduce("sum", 0) / where(total > 0, total, 1))
     pairs = counts.mT @ present
     is_defined = pairs > max(ddof, 0)
     means = (spread * counts).mT @ present / where(is_defined, pairs, 1)
@@ -116,7 +116,7 @@ def _pairs(grad: Term, out: Term, x: Term, weights: Term | None, ddof: float) ->
     pulled, shift = spread @ both, present @ (both * means)
     rest = present @ (scaled * (means * means.mT - where(is_defined, out, 0)))
     by_weight = (spread * (0.5 * pulled - shift) + present * rest).reduce("sum", 1)
-    return where(is_nan, 0, (pulled - shift) * counts), by_weight
+    return where(is_missing, 0, (pulled - shift) * counts), by_weight
 
 
 def covariance(grad: Node, step: Step) -> list[Node]:

@@ -12,41 +12,67 @@ from numpy.typing import DTypeLike
 
 import vkfuse as vf
 from vkfuse import _aliases, _selection, linalg
-from vkfuse._array import Array, Like, as_operand, view_of, wrap
+from vkfuse._array import Array, Like, as_array, as_operand, view_of, wrap
 from vkfuse._conversion import asarray, promoted
+from vkfuse._covariance import covariance, not_negative, row_weights
+from vkfuse._faults import unless
 from vkfuse._indexing import ShapeLike
 from vkfuse._methods import Casting
 from vkfuse._numpy.composites import COMPOSITES
 from vkfuse._numpy.outputs import deliver
+from vkfuse._scaling import unit_scale
 from vkfuse_plan import dtypes, graph, layout
+from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node
+
+
+def _variables(m: Like, y: "Like | None", rowvar: bool, dtype: DTypeLike | None) -> tuple[Array, DType]:
+    """A column for each variable, and the dtype of their covariance.
+
+    Unless another is asked for, that is float64 and is computed in it, as NumPy's is. A float32 result that was merely
+    cast would pass for exact: `matrix_rank` and `pinv` would take its rounding for variance.
+    """
+    given = [
+        each if isinstance(each, Array) else as_array(each, np.float64()) for each in ((m,) if y is None else (m, y))
+    ]
+    wanted = np.dtype(dtypes.FLOAT64 if dtype is None else dtype)
+    if wanted.kind != "f" or any(each.dtype.kind == "c" or each.ndim > 2 or each.size == 0 for each in given):
+        raise NotImplementedError
+    columns = [vf.atleast_2d(each).T if rowvar or each.ndim < 2 else each for each in given]
+    if y is not None and len(columns[0]) != len(columns[1]):
+        raise NotImplementedError
+    return columns[0] if y is None else vf.concat([each.astype(dtypes.working(wanted)) for each in columns], 1), wanted
 
 
 def _cov(
     m: Like, y: "Like | None" = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None,
     fweights: "Like | None" = None, dtype: DTypeLike | None = None,
 ) -> Array:  # fmt: skip
-    given = [asarray(each, dtype) for each in (promoted(m) if y is None else promoted(m, y))]
-    if any(each.dtype.kind == "c" or each.ndim > 2 or each.size == 0 for each in given):
-        raise NotImplementedError
+    x, wanted = _variables(m, y, rowvar, dtype)
     if ddof is not None and ddof != int(ddof):
         raise ValueError(f"cov: ddof must be an integer, not {ddof}")
-    if fweights is not None and not isinstance(fweights, Array):
-        counts = np.asarray(fweights)
-        if np.any(counts < 0) or np.any(counts != counts.round()):
+    counts = None
+    if fweights is not None:
+        if np.shape(fweights) != (len(x),):
             raise NotImplementedError
-    columns = [vf.atleast_2d(each).T if rowvar or each.ndim < 2 else each for each in given]
-    x = columns[0] if y is None else vf.concat(columns, 1)
-    result = vf.cov(x, ddof=int(not bias) if ddof is None else ddof, weights=fweights)
+        given = row_weights(fweights, len(x))
+        is_fractional = given.dtype.kind == "f" and given != given.round()
+        counts = not_negative(given, dtypes.working(wanted))
+        counts = wrap(unless(is_fractional, "fractional_frequencies", counts._node), counts)
+    result = covariance(x, counts, wanted, float(not bias if ddof is None else ddof), "propagate")
     return result.squeeze() if result.size == 1 else result
 
 
 def _corrcoef(x: Like, y: "Like | None" = None, rowvar: bool = True, dtype: DTypeLike | None = None) -> Array:
-    covariance = _cov(x, y, rowvar, dtype=dtype)
-    if covariance.ndim == 0:
-        return covariance / covariance
-    deviations = vf.sqrt(vf.diag(covariance))
-    return vf.clip(covariance / deviations[:, None] / deviations, -1, 1)
+    columns, wanted = _variables(x, y, rowvar, dtype)
+    working = dtypes.working(wanted)
+    if columns.dtype.kind == "f" and columns.itemsize >= working.itemsize:  # its squares may leave the range
+        columns = columns * unit_scale(columns, 0)
+    covariances = covariance(columns, None, working, 1.0, "propagate")
+    if covariances.size == 1:
+        return (covariances[0, 0] / covariances[0, 0]).astype(wanted)
+    deviations = vf.sqrt(vf.diag(covariances))
+    return vf.clip(covariances / deviations[:, None] / deviations, -1, 1).astype(wanted, copy=False)
 
 
 def _cross(a: Like, b: Like, axis: int = -1) -> Array:

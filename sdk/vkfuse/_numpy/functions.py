@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 import vkfuse as vf
 from vkfuse._array import Array
 from vkfuse._numpy.adapters import ADAPTERS
+from vkfuse._numpy.errors import raising_at_once
 from vkfuse._numpy.host import through_host
 from vkfuse._numpy.outputs import accumulator, deliver
 from vkfuse_plan import dtypes
@@ -97,7 +98,7 @@ def _call(name: str, ours: _Counterpart, args: tuple[Any, ...], kwargs: dict[str
         options["dtype"] = accumulator(operands[0], out)
     if not ours.accepted.issuperset(options) or _lacks_dtype(name, options.get("dtype")):
         raise NotImplementedError
-    result = ours.function(*operands, **options)
+    result = raising_at_once(ours.function, *operands, **options)
     if out is None:
         return result
     if np.shape(out) != result.shape or not np.can_cast(result.dtype, out.dtype, "same_kind"):

@@ -13,6 +13,7 @@ from vkfuse import _reductions, _selection
 from vkfuse._array import Array, Like, as_array
 from vkfuse._indexing import Axis
 from vkfuse._methods import Casting
+from vkfuse._numpy.errors import raising_at_once
 from vkfuse._numpy.host import through_host
 from vkfuse._numpy.outputs import accumulator, deliver
 
@@ -120,10 +121,10 @@ _METHODS: dict[str, Callable[..., Any]] = {
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if method == "__call__" and not options and (function := counterpart(ufunc)) is not None:
-        return function(*inputs)
+        return raising_at_once(function, *inputs)
     if method in _METHODS:
         try:
-            return _METHODS[method](ufunc, *inputs, **options)
+            return raising_at_once(_METHODS[method], ufunc, *inputs, **options)
         except NotImplementedError:
             pass
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"

@@ -1,0 +1,25 @@
+"""NumPy's functions raise at the call, where a `try` expects it. So each waits for those of its steps that can fail."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from vkfuse._client.session import session
+from vkfuse._tracing import tracing
+from vkfuse_plan import fallible
+from vkfuse_plan.graph import Node
+
+Result = TypeVar("Result")
+
+
+def _wait_for(node: Node) -> None:
+    """Nothing has been built on the node yet, so a write that fails leaves its target as it was."""
+    if tracing.get() is None:
+        session.wait([node])
+
+
+def raising_at_once(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    token = fallible.listener.set(_wait_for)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        fallible.listener.reset(token)

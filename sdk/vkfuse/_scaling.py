@@ -1,0 +1,16 @@
+"""Powers of two that keep sums of products within a dtype's range. Multiplying by one rounds nothing."""
+
+import numpy as np
+
+from vkfuse._array import Array, wrap
+from vkfuse._elementwise import ceil, clip, exp2, log2
+from vkfuse._indexing import Axis
+from vkfuse._reductions import max
+from vkfuse._tape import held
+
+
+def unit_scale(x: Array, axis: Axis) -> Array:
+    """What brings the largest magnitude along `axis` near to 1, with the axes kept. It is a constant to gradients."""
+    largest = max(abs(wrap(held(x._node), x)), axis, keepdims=True, initial=0)
+    reach = -np.finfo(x.dtype).minexp
+    return exp2(-clip(ceil(log2(largest)), -reach, reach))
