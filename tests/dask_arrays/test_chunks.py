@@ -52,12 +52,9 @@ da.quantile(x, np.float32([0.5]), axis=0)
 da.coarsen(np.mean, x.rechunk(2), {0: 2}) => x.reshape(6, 2, 10).mean(1)
 da.from_array(np.arange(9), 4).to_backend("vkfuse") * x[0, :9] => np.arange(9) * x[0, :9]
 """
-# Each task reads a count, a flag or the indices, and no chunk of values.
-# Each calls a function of NumPy's that can fail, and so waits to hear whether it did.
-CHECKED = """
-x.argmax() | da.digitize(x, np.float32([-1, 0, 1])) | da.linalg.svd(x[:, :3])[1] => np.linalg.svd(x[:, :3])[1]
-"""
+# Each task reads a count, a flag or the indices, or waits for a call that can fail, and reads no chunk of values.
 WAITING = """
+x.argmax() | da.digitize(x, np.float32([-1, 0, 1])) | da.linalg.svd(x[:, :3])[1] => np.linalg.svd(x[:, :3])[1]
 da.nanargmax(n) | da.nanargmin(n, 0) | x[x > 0] | x[k > 2] | x[k] | da.bincount(k, minlength=6) | da.unique(k)
 """
 
@@ -94,13 +91,6 @@ def downloads_of(code):
 @pytest.mark.parametrize("code", cases(RESIDENT))
 def test_nothing_goes_through_the_host(code):
     assert downloads_of(code) == (0, 0)
-
-
-@pytest.mark.parametrize("code", cases(CHECKED))
-def test_a_call_that_can_fail_reads_a_byte_for_each_chunk(code):
-    building, running = downloads_of(code)
-    assert building == 0
-    assert 0 < running <= da.from_array(VALUES["x"], CHUNKS[:2]).npartitions + 1
 
 
 @pytest.mark.parametrize("code", cases(WAITING))
