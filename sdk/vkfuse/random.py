@@ -7,19 +7,21 @@ whenever, wherever and however often it is computed.
 import itertools
 import math
 import operator
-from typing import Any, SupportsIndex
+from collections.abc import Callable, MutableSequence
+from typing import Any, SupportsIndex, TypeGuard
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 import vkfuse as vf
 from vkfuse._array import Array, Like, as_operand, wrap
-from vkfuse._conversion import asarray
+from vkfuse._conversion import asarray, leaf_types
 from vkfuse._faults import unless
 from vkfuse._indexing import ShapeLike, as_axis, as_shape
 from vkfuse._reductions import scan
+from vkfuse._sampling import start_of_shuffle
 from vkfuse._sorting import gathered
-from vkfuse._tracing import tracing
+from vkfuse._tracing import Tracer, tracing
 from vkfuse_plan import dtypes, graph, indexed, ordering
 from vkfuse_plan.dtypes import FLOAT32, FLOAT64, UINT64, DType
 from vkfuse_plan.errors import TracingError
@@ -29,6 +31,10 @@ from vkfuse_plan.layout import Shape
 __all__ = ["Generator", "default_rng"]
 
 _WORD = (1 << 32) - 1
+# Places within a range, by the golden ratio: no grid of float32 runs through them all.
+_SHARES = np.append(np.arange(32) * (math.sqrt(5) - 1) / 2 % 1, 1)
+# A sample without replacement is cut from a whole permutation, unless the population exceeds both of these.
+_MAX_PERMUTED, _MAX_PERMUTED_PER_SAMPLE = 1 << 20, 8
 
 
 def _float_dtype(name: str, dtype: DTypeLike) -> DType:
@@ -37,9 +43,13 @@ def _float_dtype(name: str, dtype: DTypeLike) -> DType:
     return chosen
 
 
+def _as_array(x: Like) -> Array | NDArray[Any]:
+    return asarray(x) if any(issubclass(kind, Array) for kind in leaf_types(x)) else np.asarray(x)
+
+
 def _parameters(name: str, *given: Like) -> list[Any]:
     """Each as a Python number, a NumPy array or one of ours. NumPy's scalars would widen a draw to float64."""
-    found = [each if isinstance(each, Array | int | float) else np.asarray(each) for each in given]
+    found = [each if isinstance(each, Array | int | float) else _as_array(each) for each in given]
     for each in found:
         if isinstance(each, Array | np.ndarray) and each.dtype.kind not in "biuf":
             raise TypeError(f"{name}: takes real numbers, not {each.dtype}")
@@ -47,10 +57,49 @@ def _parameters(name: str, *given: Like) -> list[Any]:
 
 
 def _dtype_for(name: str, dtype: DTypeLike | None, *given: object) -> DType:
+    """Without `dtype`, what the arrays ask for. Integers on the host ask for nothing, as their values are known."""
     if dtype is not None:
         return _float_dtype(name, dtype)
-    is_wide = (isinstance(each, Array | np.ndarray) and each.dtype == FLOAT64 for each in given)
-    return FLOAT64 if any(is_wide) else FLOAT32
+    asked = [dtypes.floating(x.dtype) if isinstance(x, Array) else x.dtype for x in given if _is_array(x)]
+    return FLOAT64 if FLOAT64 in asked else FLOAT32
+
+
+def _is_array(x: object) -> TypeGuard[Array | NDArray[Any]]:
+    return isinstance(x, Array | np.ndarray)
+
+
+def _is_ordinary(low: Any, high: Any) -> Any:
+    """A quick test that most ranges pass, and only those that float32 holds."""
+    size, span = abs(low) + abs(high), high - low
+    return (span > 1e-20) & (size < 1e20) & (size < 1e4 * span)
+
+
+def _holds_range(low: Any, high: Any) -> bool:
+    """Whether float32 holds what is drawn from `low` to `high`, by the rule for Python's floats."""
+    if _is_ordinary(low, high) is True:
+        return True
+    with np.errstate(all="ignore"):
+        starts, ends = np.broadcast_arrays(np.asarray(low, FLOAT64), np.asarray(high, FLOAT64))
+        doubtful = ~_is_ordinary(starts, ends)
+        starts, spans = starts[doubtful], (ends - starts)[doubtful]
+        samples = starts[:, None] + spans[:, None] * _SHARES
+    return dtypes.is_in_float32s_range(spans) and all(map(dtypes.float32_holds, samples))
+
+
+def _holds_normal(loc: Any, scale: Any) -> bool:
+    """Nearly all draws lie within three deviations, but none may overflow."""
+    return all(_holds_range(loc - reach * scale, loc + reach * scale) for reach in (3.0, 7.0))
+
+
+def _with_dtype(name: str, dtype: DTypeLike | None, holds: Callable[..., bool], *given: Like) -> tuple[Any, ...]:
+    """The dtype of a draw, followed by its parameters. Those on the host can widen it by their values."""
+    chosen, found = _dtype_for(name, dtype, *given), _parameters(name, *given)
+    found = [each.astype(FLOAT64) if isinstance(each, np.ndarray) else each for each in found]
+    known = [each._as_operand() if isinstance(each, Array) else each for each in found]
+    is_open = dtype is None and chosen == FLOAT32 and not any(isinstance(each, Node) for each in known)
+    if is_open and not graph.require(holds, *known):
+        chosen = FLOAT64
+    return chosen, *(each.astype(chosen, copy=False) if type(each) is Array else each for each in found)
 
 
 def _shape_for(name: str, size: ShapeLike | None, *parameters: Any) -> Shape:
@@ -84,30 +133,46 @@ def _into(out: Array | None, name: str, result: Array) -> Array:
 class Generator:
     """NumPy's `Generator` on Philox4x32-10. Make one with `default_rng`. Floats are float32 unless asked otherwise."""
 
-    def __init__(self, key: int, first_draw: int = 0) -> None:
+    def __init__(self, key: int, first_draw: int = 0, first_child: int = 0) -> None:
         self._key = key
         # One node for all draws, so that a kernel with many of them works out the round keys once.
         self._key_node = graph.constant(key, UINT64)
         self._draws = itertools.count(first_draw)
+        self._children = itertools.count(first_child)
 
-    def __reduce__(self) -> tuple[type["Generator"], tuple[int, int]]:
+    def __reduce__(self) -> tuple[type["Generator"], tuple[int, int, int]]:
         if tracing.get() is not None:
             raise TracingError(
                 "jit: a generator's state is not known while tracing: copy it outside, and pass the copy"
             )
         self._draws = itertools.count(draw := next(self._draws))
-        return Generator, (self._key, draw)
+        self._children = itertools.count(child := next(self._children))
+        return Generator, (self._key, draw, child)
 
     def __repr__(self) -> str:
         return "Generator(Philox4x32)"
+
+    def _number_in(self, tracer: Tracer) -> int:
+        if self not in tracer.generators:
+            tracer.generators[self] = tracer.fixed(self)
+        return tracer.generators[self]
+
+    def spawn(self, n_children: SupportsIndex) -> list["Generator"]:
+        """New generators, whose streams are independent of this one's, each other's and those of earlier calls."""
+        if (count := operator.index(n_children)) < 0:
+            raise ValueError(f"spawn: n_children must not be negative, as {count} is")
+        if (tracer := tracing.get()) is None:
+            return [self._child() for _ in range(count)]
+        return [_made_in_each_call(tracer, Generator._child, self._number_in(tracer)) for _ in range(count)]
+
+    def _child(self) -> "Generator":
+        return _seeded(np.random.SeedSequence(self._key, spawn_key=(next(self._children),)))
 
     def _next_draw(self) -> tuple[Node, Node]:
         """The run-time scalars of a draw: the key, and a number that no other draw has."""
         if (tracer := tracing.get()) is None:
             return self._key_node, graph.constant(next(self._draws), UINT64)
-        if self not in tracer.generators:
-            tracer.generators[self] = tracer.fixed(self)
-        live = tracer.generators[self]
+        live = self._number_in(tracer)
         if self not in tracer.keys:
             tracer.keys[self] = tracer.scalar(tracer.step(lambda generator: generator._key, live), UINT64)
         return tracer.keys[self], tracer.scalar(tracer.step(lambda generator: next(generator._draws), live), UINT64)
@@ -167,8 +232,7 @@ class Generator:
         self, low: Like = 0.0, high: Like = 1.0, size: ShapeLike | None = None, *, dtype: DTypeLike | None = None
     ) -> Array:
         """`low + (high - low) * random()`. Rounding can give `high` itself, as in NumPy."""
-        chosen = _dtype_for("uniform", dtype, low, high)
-        start, end = _parameters("uniform", low, high)
+        chosen, start, end = _with_dtype("uniform", dtype, _holds_range, low, high)
         shape, span = _shape_for("uniform", size, start, end), 1.0 * end - start
         width = unless(span < 0, "negative_span", _as(span, chosen))
         width = unless((span > float(np.finfo(chosen).max)) | (span != span), "endless_span", width)
@@ -177,8 +241,7 @@ class Generator:
     def normal(
         self, loc: Like = 0.0, scale: Like = 1.0, size: ShapeLike | None = None, *, dtype: DTypeLike | None = None
     ) -> Array:
-        chosen = _dtype_for("normal", dtype, loc, scale)
-        mean, spread = _parameters("normal", loc, scale)
+        chosen, mean, spread = _with_dtype("normal", dtype, _holds_normal, loc, scale)
         width = unless(spread < 0, "negative_scale", _as(spread, chosen))
         drawn = self._standard_normal(_shape_for("normal", size, mean, spread), chosen)
         return wrap(apply("add", apply("multiply", drawn, width), _as(mean, chosen)), loc, scale)
@@ -209,7 +272,7 @@ class Generator:
 
     def permutation(self, x: Like, axis: SupportsIndex = 0) -> Array:
         """`arange(x)` for an integer, or else a copy of `x`, in a random order along `axis`."""
-        if isinstance(x, int | np.integer):
+        if isinstance(x, int | np.integer) or (_is_array(x) and not x.shape and x.dtype.kind in "iu"):
             return wrap(ordering.argsort(self._long_words((max(operator.index(x), 0),)), 0))
         array = asarray(x)
         axis = as_axis("permutation", axis, array.ndim)
@@ -217,11 +280,18 @@ class Generator:
         shuffled = indexed.gather(graph.move_axis(array._node, axis, 0), [order], check=False)
         return wrap(graph.move_axis(shuffled, 0, axis), array)
 
-    def shuffle(self, x: Array, axis: SupportsIndex = 0) -> None:
-        """`permutation` in place."""
-        if not isinstance(x, Array | np.ndarray):
-            raise TypeError(f"shuffle: takes an array, not {type(x).__name__}")
-        x[...] = self.permutation(x, axis)
+    def shuffle(self, x: Array | NDArray[Any] | MutableSequence[Any], axis: SupportsIndex = 0) -> None:
+        """`permutation` in place. For anything but a vkfuse array, it waits for the order."""
+        if isinstance(x, Array | np.ndarray):
+            axis = as_axis("shuffle", axis, x.ndim)
+            order = self.permutation(x.shape[axis])
+            x[...] = gathered(x, order, axis) if isinstance(x, Array) else x.take(order.numpy(), axis)
+        elif isinstance(x, MutableSequence):
+            as_axis("shuffle", axis, 1)
+            for place, item in enumerate([x[each] for each in self.permutation(len(x)).tolist()]):
+                x[place] = item
+        else:
+            raise TypeError(f"shuffle: takes an array or a list, not {type(x).__name__}")
 
     def choice(
         self, a: Like, size: ShapeLike | None = None, replace: bool = True, p: "Like | None" = None,
@@ -237,17 +307,35 @@ class Generator:
         if p is not None:
             index = self._weighted(_probabilities(p, n, 0 if replace else count), count, replace=replace)
         else:
-            index = self.integers(n, size=count) if replace else self.permutation(n)[:count]
+            index = self.integers(n, size=count) if replace else self._distinct(n, count)
         index = wrap(graph.reshape(index._node, shape), index)
         return index if population is None else gathered(population, index, axis)
 
+    def _distinct(self, n: int, count: int) -> Array:
+        if n <= max(_MAX_PERMUTED, _MAX_PERMUTED_PER_SAMPLE * count):
+            return self.permutation(n)[:count]
+        if n > 1 << 63:
+            raise ValueError(f"choice: a population of {n} is out of bounds for int64")
+        steps = graph.cast(graph.positions(count), UINT64)
+        beyond = self._up_to(apply("subtract", n - 1, steps), (count,), is_long=n > _WORD)
+        return start_of_shuffle(wrap(graph.cast(apply("add", steps, beyond), dtypes.INT64)))
+
     def _weighted(self, p: Array, count: int, *, replace: bool) -> Array:
-        if replace:
+        """The 24 bits of a float32 draw cannot tell small chances apart, so float32 `p` gets 64."""
+        if not replace:  # each waits an exponential time at its own rate, and the first to come are drawn
+            unit = self.random(p.shape, FLOAT64) if p.dtype == FLOAT64 else self._fine_unit(p.shape)
+            return vf.argsort(vf.where(p > 0, -vf.log1p(-unit) / p, math.nan))[:count]
+        if p.dtype == FLOAT64:
             # A sum in parallel rounds unevenly, and must neither fall nor rise where p is zero.
             totals = scan("max", vf.where(p > 0, vf.cumsum(p), 0), 0, None)
-            return vf.searchsorted(totals / totals[-1], self.random(count, p.dtype), side="right")
-        # Each waits an exponential time at its own rate, and the first to come are drawn.
-        return vf.argsort(vf.where(p > 0, -vf.log1p(-self.random(p.shape, p.dtype)) / p, math.nan))[:count]
+            return vf.searchsorted(totals / totals[-1], self.random(count, FLOAT64), side="right")
+        totals = vf.cumsum((p * 2.0**62).astype(UINT64))
+        return vf.searchsorted(
+            totals, wrap(self._up_to((totals[-1] - 1)._node, (count,), is_long=True), totals), "right"
+        )
+
+    def _fine_unit(self, shape: Shape) -> Array:
+        return wrap(apply("multiply", graph.cast(self._long_words(shape), FLOAT32), 2.0**-64))
 
 
 def _probabilities(p: Like, n: int, least_count: int) -> Array:
@@ -268,14 +356,29 @@ def _whole(bound: Any) -> Any:
     return bound if bound.dtype.kind in "iu" else bound.astype(np.int64)
 
 
+def _seeded(sequence: np.random.SeedSequence) -> Generator:
+    return Generator(int(sequence.generate_state(1, np.uint64)[0]))
+
+
+def _made_in_each_call(tracer: Tracer, make: Callable[[Any], Generator], source: int) -> Generator:
+    tracer.generators[stand_in := Generator(0)] = tracer.step(make, source)
+    return stand_in
+
+
+def _as_integers(seed: Any) -> Any:
+    """`seed` with Python's numbers in place of arrays."""
+    if isinstance(seed, list | tuple):
+        return list(map(_as_integers, seed))
+    return seed.tolist() if _is_array(seed) else seed
+
+
 def default_rng(seed: Any = None) -> Generator:
     """`seed` is None for a fresh one, an integer or several, a `SeedSequence`, or a generator of NumPy's or ours."""
     if isinstance(seed, Generator):
         return seed
-    if (tracer := tracing.get()) is not None:  # each call makes its own
-        tracer.generators[stand_in := Generator(0)] = tracer.step(default_rng, tracer.fixed(seed))
-        return stand_in
-    if isinstance(seed, np.random.Generator | np.random.BitGenerator):
+    seed = _as_integers(seed)
+    if (tracer := tracing.get()) is not None:
+        return _made_in_each_call(tracer, default_rng, tracer.fixed(seed))
+    if isinstance(seed, np.random.Generator | np.random.BitGenerator | np.random.RandomState):
         return Generator(int(np.random.default_rng(seed).integers(1 << 64, dtype=np.uint64)))
-    sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
-    return Generator(int(sequence.generate_state(1, np.uint64)[0]))
+    return _seeded(seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed))

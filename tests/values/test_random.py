@@ -165,8 +165,9 @@ def test_parameters_may_be_arrays(provider):
     rng, ends = vf.random.default_rng(4), np.array([1, 10, 100])
     for given in ends, ends.tolist(), vf.asarray(ends):
         assert_same(rng.integers(given, size=(5000, 3)).max(axis=0), ends - 1)
-        assert_within(rng.uniform(0, given, (5000, 3)).max(axis=0), ends, ends / 100)
-        assert_within(rng.normal(given, given, (5000, 3)).std(axis=0), ends, ends / 20)
+        dtype = np.float64 if isinstance(given, vf.Array) else np.float32  # unseen int64 values may need it
+        assert_within(rng.uniform(0, given, (5000, 3)).max(axis=0), ends, ends / 100, dtype)
+        assert_within(rng.normal(given, given, (5000, 3)).std(axis=0), ends, ends / 20, dtype)
     assert (rng.normal(ends * 1.0).dtype, rng.normal(np.float64(1)).dtype) == (np.float64, np.float32)
     assert (rng.random().shape, rng.random((2, 0)).numpy().shape) == ((), (2, 0))
     out = vf.zeros(5, np.float64)
