@@ -1,20 +1,23 @@
 """The lazy array: its operators and methods are the public functions under NumPy's other spelling."""
 
+import math
 import operator
+import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import EllipsisType, ModuleType, NoneType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import vkfuse as vf
-from vkfuse import _aliases, _flush, _host_reads, _printing
+from vkfuse import _aliases, _callers, _flush, _foreign, _printing, _swaps
 from vkfuse._client.lease import Handle
 from vkfuse._client.session import session
 from vkfuse._device import DEVICE, DLPACK_HOST, check_device
 from vkfuse._flush import MAX_NODES, Clock
+from vkfuse._host_reads import refuse_read
 from vkfuse._indexing import select, select_row
 from vkfuse._methods import Methods
 from vkfuse._tape import tapes
@@ -25,27 +28,29 @@ from vkfuse_plan.graph import Node, Operand
 from vkfuse_plan.layout import Layout, Shape
 
 Like: TypeAlias = "Array | ArrayLike"
-Read = TypeVar("Read")
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _WEAK = frozenset({bool, int, float, complex})
-_OPERAND_TYPES = (np.ndarray, np.generic, int, float, complex, list, tuple, range)
-_NUMPYS_OWN, _NUMPYS_UFUNC = np.ndarray.__array_function__, np.ndarray.__array_ufunc__
+_USUAL_OPERANDS = _WEAK | {np.ndarray, list, tuple, *(each.type for each in dtypes.NAMES)}
+_MADE_LIKE = frozenset({np.empty_like, np.zeros_like, np.ones_like, np.full_like})
+_NUMPYS_OWN = np.ndarray.__array_function__
 _BASIC_INDICES = frozenset({int, slice, EllipsisType, NoneType, np.intp})
 
 
-def _forward(name: str) -> Callable[["Array", Like], "Array"]:
-    def method(self: "Array", other: Like) -> "Array":
-        if isinstance(other, (Array, _OPERAND_TYPES)):
-            return vf.__dict__[name](self, other)  # type: ignore[no-any-return]
-        return NotImplemented  # type: ignore[no-any-return]
+def _forward(short: str, name: str) -> Callable[["Array", Like], "Array"]:
+    def method(self: "Array", other: Like) -> Any:
+        if type(other) is Array or type(other) in _USUAL_OPERANDS:
+            return vf.__dict__[name](self, other)
+        return _foreign.operate(vf.__dict__[name], short, self, other, is_reflected=False)
 
     return method
 
 
-def _reflected(name: str) -> Callable[["Array", Like], "Array"]:
-    def method(self: "Array", other: Like) -> "Array":
-        return vf.__dict__[name](other, self) if isinstance(other, _OPERAND_TYPES) else NotImplemented
+def _reflected(short: str, name: str) -> Callable[["Array", Like], "Array"]:
+    def method(self: "Array", other: Like) -> Any:
+        if type(other) in _USUAL_OPERANDS:
+            return vf.__dict__[name](other, self)
+        return _foreign.operate(vf.__dict__[name], short, self, other, is_reflected=True)
 
     return method
 
@@ -65,19 +70,27 @@ def _in_place(name: str) -> Callable[["Array", Like], "Array"]:
     return method
 
 
-def _operators(name: str) -> tuple[Callable[["Array", Like], "Array"], ...]:
-    return _forward(name), _reflected(name), _in_place(name)
+def _operators(short: str, name: str) -> tuple[Callable[["Array", Like], "Array"], ...]:
+    return _forward(short, name), _reflected(short, name), _in_place(name)
 
 
 def _unless_repeating(multiply: Callable[["Array", Like], "Array"]) -> Callable[["Array", Like], "Array"]:
     """`[0] * n` repeats the list if `n` is one of NumPy's integers, and so if it is one of ours."""
 
-    def method(self: "Array", other: Like) -> "Array":
-        if self._is_scalar and isinstance(other, list | tuple) and self.dtype.kind in "iu":
-            return other * operator.index(self)  # type: ignore[return-value]
+    def method(self: "Array", other: Any) -> Any:
+        if self._is_scalar and self.dtype.kind in "iu" and isinstance(other, Sequence) and hasattr(other, "__mul__"):
+            return operator.mul(other, operator.index(self))
         return multiply(self, other)
 
     return method
+
+
+def _with_numpys_dtypes(call: Callable[..., Any], *args: Any) -> Any:
+    token = dtypes.follows_numpy.set(True)
+    try:
+        return call(*args)
+    finally:
+        dtypes.follows_numpy.reset(token)
 
 
 class Array(Methods):
@@ -160,12 +173,14 @@ class Array(Methods):
     def __iter__(self) -> Iterator["Array"]:
         if not self.shape:
             raise TypeError("iteration over a 0-d array")
+        if self.dtype.kind in "iu" and self.itemsize > 1 and _callers.wants_bytes(self, sys._getframe(1)):
+            raise BufferError("a vkfuse array has no buffer: pass x.tobytes() or np.asarray(x)")
         return (self[index] for index in range(len(self)))
 
     def __hash__(self) -> int:
         if not self._is_scalar:
             raise TypeError(f"an array of shape {self.shape} is not hashable")
-        return hash(self.item())
+        return hash(self._only_element(TypeError))
 
     def __contains__(self, value: Any) -> bool:
         return bool(vf.any(self == value))
@@ -185,58 +200,89 @@ class Array(Methods):
 
     def __setitem__(self, key: Any, value: Like) -> None:
         indices = key if isinstance(key, tuple) else (key,)
-        source = value if isinstance(value, Array) else vf.asarray(value, dtype=self.dtype)
+        source = vf._conversion.storable(value, self.dtype)
         if not _BASIC_INDICES.issuperset(map(type, indices)):
             return vf._selection.store(self, indices, source)
         region = select(self.shape, indices)
         node = fitted(graph.cast(source._node, self.dtype), region.shape)
         # Python ends `x[0] += 1` by assigning the view to itself, which would copy all of x once more.
-        if not _aliases.is_region_of(source, self, region):
-            born = wrap(node, self, source)._born
-            _aliases.write(self, region, lambda base, target: graph.assign(base, target, node), born)
+        if _aliases.is_region_of(source, self, region):
+            return
+
+        def write(values: Node) -> None:
+            born = wrap(values, self, source)._born
+            _aliases.write(self, region, lambda base, target: graph.assign(base, target, values), born)
+
+        is_own_row = type(key) is int and _aliases.memory_of(source) is _aliases.memory_of(self)
+        if is_own_row and not _callers.is_assignment(sys._getframe(1)):
+            return _swaps.assign(self, region, source, node, write)
+        write(node)
 
     def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Wait for the values and copy them into a new NumPy array, or into `out`."""
+        refuse_read(self._node, "a copy on the host, as by np.asarray(x) or x.numpy(),")
         if out is None:
-            return self._handed_out(self._values())
+            return self._values()
         if (out.shape, out.dtype) != (self.shape, self.dtype) or not (out.flags.c_contiguous and out.flags.writeable):
             raise ValueError(f"numpy: out must be a writable, C-contiguous {self.dtype} array of shape {self.shape}")
-        return self._handed_out(self._values(out))
+        return self._values(out)
+
+    # pandas takes masks, keys and columns only from arrays that it knows. This is how it knows a wrapper of NumPy's.
+    _typ = "npy_extension"
+
+    def to_numpy(self, dtype: DTypeLike | None = None, copy: bool = True, na_value: Any = math.nan) -> NDArray[Any]:
+        """`numpy` as pandas and xarray call it. It always copies, and has `na_value` for NaN."""
+        values = self.numpy()
+        if na_value is not math.nan and self.dtype.kind in "fc":
+            values = np.where(np.isnan(values), na_value, values)
+        return np.asarray(values, dtype)
 
     def _values(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """For reads that need no gradient, such as text and branches."""
         out = np.empty(self.shape, self.dtype) if out is None else out
         session.read(self._node, out)
         settle(self)
         return out
 
-    def _handed_out(self, values: Read) -> Read:
-        if tapes:
-            _host_reads.note(self._node, values)
-        return values
-
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        """Read-only where NumPy's own array would have been shared, since no write to the copy can reach this one."""
         if copy is False:
             raise ValueError("a vkfuse array lives in the daemon: reading it always copies")
-        return self.numpy() if dtype is None else self._handed_out(self._values().astype(dtype, copy=False))
+        values = self.numpy()
+        if dtype is not None and np.dtype(dtype) != self.dtype:
+            return values.astype(dtype)
+        is_own = copy or self._is_scalar or _callers.is_scikit_image(sys._getframe(1))
+        return values if is_own else _foreign.stand_in(self, values)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for it, which is all that some functions do before they ignore an output."""
+        if _callers.is_ndimages_output(self, sys._getframe(1)):
+            raise ValueError(
+                "scipy.ndimage cannot write into a vkfuse array, which is read-only to NumPy: pass NumPy's arrays, "
+                "or leave the output out and assign the result, as in x[...] = result"
+            )
+        return type(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        for each in (*inputs, *options.get("out", ())):
-            handler = getattr(type(each), "__array_ufunc__", _NUMPYS_UFUNC)
-            # Another library's array goes first, or its units or chunks would be dropped. pandas would only defer back.
-            if (
-                handler is not _NUMPYS_UFUNC
-                and not isinstance(each, Array)
-                and not hasattr(each, "__pandas_priority__")
-            ):
+        outputs = options.get("out", ())
+        if foreign := [each for each in (*inputs, *outputs) if _foreign.has_own_ufuncs(each)]:
+            if not all(map(_foreign.is_pandas, foreign)):
                 return NotImplemented
-        return vf._numpy.call_ufunc(ufunc, method, inputs, options)
+            # pandas would only defer back. With the values, it keeps its labels.
+            if method != "at" and not any(isinstance(each, Array) for each in outputs):
+                named = {name: _foreign.on_host(each) for name, each in options.items()}
+                return getattr(ufunc, method)(*map(_foreign.on_host, inputs), **named)
+        return _with_numpys_dtypes(vf._numpy.call_ufunc, ufunc, method, inputs, options)
 
     def __array_function__(
         self, function: Callable[..., Any], types: Collection[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if any(not issubclass(each, Array) and each.__array_function__ is not _NUMPYS_OWN for each in types):
             return NotImplemented  # another library's arrays, whose units or chunks we would drop
-        return vf._numpy.call_function(function, args, kwargs)
+        if function in _MADE_LIKE and args and args[0] is self and _callers.is_scikit_image(sys._getframe(1)):
+            return function(np.empty(self.shape, self.dtype), *map(_foreign.on_host, args[1:]), **kwargs)
+        return _with_numpys_dtypes(vf._numpy.call_function, function, args, kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version not in (None, *API_VERSIONS):
@@ -250,7 +296,9 @@ class Array(Methods):
         """A copy of the values in host memory."""
         if copy is False:
             raise BufferError("a vkfuse array lives in the daemon: exporting it always copies")
-        return self.numpy().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+        # Before version 1, DLPack cannot say that an array is read-only.
+        values = self.__array__(copy=True if copy or max_version is None or max_version < (1, 0) else None)
+        return values.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
 
     def __dlpack_device__(self, /) -> tuple[int, int]:
         return DLPACK_HOST
@@ -264,16 +312,20 @@ class Array(Methods):
     def _only_element(self, error: type[Exception]) -> Any:
         if self.size != 1:
             raise error(f"an array of shape {self.shape} is not one number: reduce it first, as with any() or sum()")
-        return self._handed_out(self._values().item())
+        return self._values().item()
+
+    def _number(self, error: type[Exception]) -> Any:
+        refuse_read(self._node, "a Python number, as by float(x), math.exp(x) or x.item(),")
+        return self._only_element(error)
 
     def item(self, *index: Any) -> Any:
         if not index:
-            return self._only_element(ValueError)
+            return self._number(ValueError)
         key = index[0] if len(index) == 1 else index
         return (self[key] if isinstance(key, tuple) else self.flat[key]).item()
 
     def tolist(self) -> Any:
-        return self._handed_out(self.numpy().tolist())
+        return self.numpy().tolist()
 
     def __bool__(self) -> bool:
         return bool(self._only_element(ValueError))
@@ -282,16 +334,27 @@ class Array(Methods):
         return int(self._only_element(TypeError))
 
     def __float__(self) -> float:
-        return float(self._only_element(TypeError))
+        is_text = tapes and _callers.is_formatting(sys._getframe(1))
+        return float(self._only_element(TypeError) if is_text else self._number(TypeError))
 
     def __trunc__(self) -> int:
         return int(self)
 
+    def __floor__(self) -> int:
+        return math.floor(cast(float, self._only_element(TypeError)))
+
+    def __ceil__(self) -> int:
+        return math.ceil(cast(float, self._only_element(TypeError)))
+
     def __complex__(self) -> complex:
-        return complex(self._only_element(TypeError))
+        return complex(self._number(TypeError))
+
+    def __bytes__(self) -> bytes:
+        return bytes(self.numpy())
 
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
+            _callers.note_refused_index(self, sys._getframe(1))
             raise TypeError("only integer scalar arrays can be converted to a scalar index")
         return operator.index(self.item())
 
@@ -315,26 +378,26 @@ class Array(Methods):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Array":
         return self.copy()
 
-    __add__, __radd__, __iadd__ = _operators("add")
-    __sub__, __rsub__, __isub__ = _operators("subtract")
-    __mul__, __rmul__, __imul__ = map(_unless_repeating, _operators("multiply"))
-    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
-    __mod__, __rmod__, __imod__ = _operators("remainder")
-    __pow__, __rpow__, __ipow__ = _operators("pow")
-    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
-    __and__, __rand__, __iand__ = _operators("bitwise_and")
-    __or__, __ror__, __ior__ = _operators("bitwise_or")
-    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
-    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
-    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
-    __divmod__, __rdivmod__ = _forward("divmod"), _reflected("divmod")
-    __eq__ = _forward("equal")  # type: ignore[assignment]
-    __ne__ = _forward("not_equal")  # type: ignore[assignment]
-    __lt__ = _forward("less")
-    __le__ = _forward("less_equal")
-    __gt__ = _forward("greater")
-    __ge__ = _forward("greater_equal")
+    __add__, __radd__, __iadd__ = _operators("add", "add")
+    __sub__, __rsub__, __isub__ = _operators("sub", "subtract")
+    __mul__, __rmul__, __imul__ = map(_unless_repeating, _operators("mul", "multiply"))
+    __truediv__, __rtruediv__, __itruediv__ = _operators("truediv", "divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floordiv", "floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("mod", "remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow", "pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul", "matmul")
+    __and__, __rand__, __iand__ = _operators("and", "bitwise_and")
+    __or__, __ror__, __ior__ = _operators("or", "bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("xor", "bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("lshift", "bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("rshift", "bitwise_right_shift")
+    __divmod__, __rdivmod__ = _forward("divmod", "divmod"), _reflected("divmod", "divmod")
+    __eq__ = _forward("eq", "equal")  # type: ignore[assignment]
+    __ne__ = _forward("ne", "not_equal")  # type: ignore[assignment]
+    __lt__ = _forward("lt", "less")
+    __le__ = _forward("le", "less_equal")
+    __gt__ = _forward("gt", "greater")
+    __ge__ = _forward("ge", "greater_equal")
 
     def __neg__(self) -> "Array":
         return vf.negative(self)
@@ -350,7 +413,8 @@ class Array(Methods):
 
     def __round__(self, ndigits: int | None = None) -> "Array | int":
         """As for NumPy's scalars, one number rounded without `ndigits` is a Python integer."""
-        return round(self.item()) if ndigits is None and not self.shape else vf.round(self, ndigits or 0)
+        is_whole = ndigits is None and not self.shape
+        return round(self._only_element(TypeError)) if is_whole else vf.round(self, ndigits or 0)
 
 
 def wrap(node: Node, *sources: object) -> Array:
@@ -363,8 +427,6 @@ def wrap(node: Node, *sources: object) -> Array:
                 settle(source)
             if source._born < born:
                 born = source._born
-        elif tapes:
-            node = _host_reads.made_from(node, source)
     return Array(node, born)
 
 
@@ -420,14 +482,8 @@ def fitted(values: Node, shape: Shape) -> Node:
 
 
 def as_array(x: Like, beside: object = None) -> Array:
-    """`asarray` for an operand. Python floats are not rounded to float32 where `beside` would widen them again."""
-    if isinstance(x, list | tuple) and isinstance(beside, Array | np.ndarray | np.generic):
-        is_wide = dtypes.result_type(beside.dtype, dtypes.FLOAT32) in (dtypes.FLOAT64, dtypes.COMPLEX128)
-        if is_wide and not any(issubclass(kind, Array) for kind in vf._conversion.leaf_types(x)):
-            return vf.asarray(np.asarray(x))
-        if is_wide and (dtype := vf.asarray(x).dtype).kind in "fc":
-            return vf.asarray(x, dtypes.result_type(dtype, dtypes.FLOAT64))
-    return vf.asarray(x)
+    """`asarray` for an operand. Python floats are not rounded to float32 where `beside` widens or would blur them."""
+    return vf._conversion.list_beside(x, beside) if isinstance(x, list | tuple) else vf.asarray(x)
 
 
 def as_operand(x: Like, beside: object = None) -> Operand:

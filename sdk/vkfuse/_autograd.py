@@ -2,15 +2,13 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from vkfuse import _host_reads, _tape
+from vkfuse import _tape
 from vkfuse._array import Array, copy_of, wrap
-from vkfuse._client.connection import level_of_user
 from vkfuse._conversion import asarray
 from vkfuse._flush import MAX_NODES, Clock, tend
 from vkfuse._gradients.backward import Path
@@ -91,23 +89,14 @@ def _differentiate(
     for position, variable in zip(positions, variables, strict=True):
         args[position] = variable
     with _tape.recording(tape):
-        result = function(*args, **kwargs)
-        value, aux = _value_and_aux(result, has_aux)
+        value, aux = _value_and_aux(function(*args, **kwargs), has_aux)
         path = Path(tape, value._node)
-    is_from_host = not isinstance(result[0] if has_aux else result, Array)
-    if not path.exists and (tape.has_read_array or (is_from_host and tape.reads)):
-        raise TypeError(
-            f"grad: the result depends on the arguments only through the host, if at all: {_host_reads.CURE}"
-        )
-    has_read_array = tape.has_read_array
     del tape  # with all that only it holds, which the backward pass would otherwise keep resident
     outputs = [value, *_arrays_in(aux)]
     replaced = _tape.without_identities([*path.nodes(), *(each._node for each in outputs)], older)
     for each in outputs:
         each._node = replaced.get(each._node, each._node)
     found, born = path.gradients(replaced), value._born
-    if has_read_array:  # only now, since a gradient that reached the values is an error
-        warnings.warn(_host_reads.UNSEEN, RuntimeWarning, stacklevel=level_of_user())
     if Clock.now - born > MAX_NODES // 2:  # once for all, or the first use of each would measure the graph again
         born = Clock.now - tend(*filter(None, found))
     return value, aux, in_trees([_gradient_of(x, node, born) for x, node in zip(given, found, strict=True)])

@@ -1,6 +1,7 @@
 """Making arrays from what users have: NumPy's arrays, Python's numbers and lists, and other libraries' values."""
 
 import itertools
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ import vkfuse as vf
 from vkfuse import _flush
 from vkfuse._array import Array, Like, copy_of, mutable, settle, wrap
 from vkfuse._client.session import session
-from vkfuse._device import check_device
+from vkfuse._device import DLPACK_HOST, check_device
 from vkfuse._live_float import LiveFloat
-from vkfuse_plan import dtypes, graph
+from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.limits import MAX_RANK
 
@@ -54,6 +55,12 @@ def refuse_masked(obj: object) -> None:
         raise TypeError("masked arrays are not supported: pass x.filled(np.nan)")
 
 
+def _through_dlpack(obj: Any) -> NDArray[Any]:
+    """Only data on a device is asked to move, since exporters from before DLPack 1.0 do not know that request."""
+    is_on_host = not hasattr(obj, "__dlpack_device__") or obj.__dlpack_device__()[0] == DLPACK_HOST[0]
+    return np.from_dlpack(obj, device=None if is_on_host else "cpu")
+
+
 def on_host(obj: Any) -> NDArray[Any]:
     """The numbers in anything that is not one of our arrays."""
     kind = type(obj)
@@ -67,7 +74,7 @@ def on_host(obj: Any) -> NDArray[Any]:
         columns = [_numbers_only(np.asarray(column), f"column {name!r}") for name, column in obj.items()]
         values = np.stack(columns, axis=1)
     elif hasattr(kind, "__dlpack__") and not hasattr(kind, "__array__"):
-        values = np.from_dlpack(obj, device="cpu")
+        values = _through_dlpack(obj)
     else:
         values = np.asarray(obj)
     if values.dtype == dtypes.BOOL and values.view(np.uint8).max(initial=0) > 1:  # as in PIL's one-bit images
@@ -88,7 +95,7 @@ def asarray(
     obj: Like, /, dtype: DTypeLike | None = None, order: str | None = None, *,
     device: str | None = None, copy: bool | None = None,
 ) -> Array:  # fmt: skip
-    """A snapshot of `obj` in the daemon. It keeps its dtype; Python floats become float32. `order` has no effect."""
+    """A snapshot of `obj` in the daemon. It keeps its dtype; Python floats become float32 if that holds them."""
     if type(obj) is Array and dtype is None and device is None and not copy:
         return obj
     check_device(device)
@@ -104,10 +111,12 @@ def asarray(
         values = _from_python(obj, wanted)
     elif isinstance(obj, list | tuple) and not all(map(_is_numpys, leaves - _PYTHON_TYPES)):
         if wanted is None and leaves - _PYTHON_TYPES == {LiveFloat}:
-            wanted = dtypes.DEFAULTS[complex if complex in leaves else float]
-        return vf.stack(obj if wanted is None else [asarray(each, wanted) for each in obj])
+            wanted = dtypes.result_type(complex if complex in leaves else float)
+        return vf.stack(obj if wanted is None else [astype(storable(each, wanted), wanted) for each in obj])
     else:
         values = on_host(obj)
+        if wanted is not None and wanted.kind in "iu" and isinstance(obj, list | tuple):
+            values = np.asarray(obj, wanted)  # scalars that do not fit raise here
     wanted = dtypes.supported(values.dtype) if wanted is None else wanted
     values = np.asarray(values, wanted, order="C")
     if values.ndim == 0:
@@ -137,7 +146,36 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
         return asarray(x, device=device, copy=copy)
     if copy is False:
         raise BufferError("from_dlpack: another library's data cannot reach the daemon without a copy")
-    return asarray(np.from_dlpack(x, device="cpu"), device=device)
+    return asarray(_through_dlpack(x), device=device)
+
+
+def storable(value: Like, dtype: DType) -> Array:
+    """`value` on its way into an array of `dtype`. As in NumPy, arrays are cast blindly but a scalar has to fit."""
+    if dtype.kind in "iu" and isinstance(value, np.generic | Array) and _may_not_fit(value, dtype):
+        if isinstance(value, np.generic):
+            return asarray(value.item(), dtype)
+        if value._node.op == ops.CONSTANT:
+            return asarray(value._node.attr.item(), dtype)
+        return _checked_to_fit(value, dtype)
+    return value if isinstance(value, Array) else asarray(value, dtype)
+
+
+def _may_not_fit(value: "np.generic | Array", dtype: DType) -> bool:
+    """An integer wraps round in an unsigned dtype, which programs rely on."""
+    is_scalar = isinstance(value, np.generic) or value._is_scalar
+    kinds = "f" if dtype.kind == "u" else "fiu"
+    return is_scalar and value.dtype.kind in kinds and not np.can_cast(value.dtype, dtype)
+
+
+def _checked_to_fit(value: Array, dtype: DType) -> Array:
+    limits, node = np.iinfo(dtype), graph.cast(value._as_operand(), dtype)
+    if value.dtype.kind == "f":
+        whole = vf.trunc(value.astype(dtypes.FLOAT64 if type(value) is LiveFloat else dtypes.working(value.dtype)))
+        node = graph.checked(node, vf.isnan(whole)._node, "nan_as_integer")
+        is_outside = (whole < float(limits.min)) | (whole >= float(limits.max + 1))
+    else:
+        is_outside = (value < limits.min) | (value > limits.max)
+    return wrap(graph.checked(node, is_outside._node, "number_past_dtype"), value)
 
 
 def astype(x: Like, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Array:
@@ -150,6 +188,38 @@ def astype(x: Like, dtype: DTypeLike, /, *, copy: bool = True, device: str | Non
     return copy_of(x, wrap(graph.cast(x._as_operand(), wanted), x))
 
 
+def _floats_among(values: Iterable[Like]) -> NDArray[Any] | None:
+    """All of Python's floats and complex numbers, bare or in lists, with the integers in the same lists."""
+    found = []
+    for each in values:
+        leaves = leaf_types(each) if isinstance(each, list | tuple) else {type(each)}
+        if leaves <= _PYTHON_TYPES and not leaves.isdisjoint((float, complex)):
+            found.append(np.ravel(each))
+    return np.concatenate(found) if found else None
+
+
+def _need_float64(values: Sequence[Like], types: Collection[OperandType]) -> bool:
+    """Whether Python's floats among `values` need float64 together, or beside the small integers among `types`."""
+    if (floats := _floats_among(values)) is None or floats.dtype.kind not in "fc":
+        return False
+    if any(not isinstance(each, type) and dtypes.is_small_integer(each) for each in types):
+        floats = np.concatenate([floats, floats + 1]) if dtypes.float32_holds(floats) else floats
+    return not dtypes.float32_holds(floats)
+
+
+def list_beside(items: Any, other: Any) -> Array:
+    """A list as an operand whose partner is `other`."""
+    if isinstance(other, Array | np.ndarray | np.generic):
+        is_wide = dtypes.result_type(other.dtype, dtypes.FLOAT32) in dtypes.NARROWED
+        is_wide = is_wide or (dtypes.is_small_integer(other.dtype) and _need_float64([items], [other.dtype]))
+    else:
+        is_wide = other is not None and _need_float64([items, other], [])
+    if is_wide and not any(issubclass(kind, Array) for kind in leaf_types(items)):
+        return asarray(on_host(items))
+    x = asarray(items)
+    return asarray(items, dtypes.result_type(x.dtype, dtypes.FLOAT64)) if is_wide and x.dtype.kind in "fc" else x
+
+
 def promoted(*values: Like, are_numbers_weak: bool = False, at_least: OperandType = dtypes.BOOL) -> list[Array]:
     """`values` as arrays of one dtype. Python's floats go straight to it, without a stop at float32."""
     kinds: list[Any] = [graph.type_of(x._as_operand()) if isinstance(x, Array) else type(x) for x in values]
@@ -158,12 +228,16 @@ def promoted(*values: Like, are_numbers_weak: bool = False, at_least: OperandTyp
         for x, kind in zip(values, kinds, strict=True)
     ]
     types: list[OperandType] = [
-        x.dtype if x is not None else kind if are_numbers_weak else dtypes.DEFAULTS[kind]
+        x.dtype if x is not None else kind if are_numbers_weak else dtypes.result_type(kind)
         for x, kind in zip(arrays, kinds, strict=True)
     ]
     if at_least is not dtypes.BOOL:
         types.append(at_least)
     dtype = dtypes.result_type(*{(type(each), each): each for each in types}.values())
+    if dtype in dtypes.WIDENED and not all(isinstance(kind, np.dtype) for kind in kinds):
+        give_way = are_numbers_weak and not dtypes.prefers_float32(types)
+        if _need_float64([each for each in values if not (give_way and type(each) in _NUMBERS)], types):
+            dtype = dtypes.WIDENED[dtype]
     return [
         asarray(value if x is None or (x.dtype != dtype and isinstance(value, list | tuple)) else x, dtype)
         for x, value in zip(arrays, values, strict=True)

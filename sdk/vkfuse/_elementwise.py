@@ -165,6 +165,8 @@ def clip(
         bounds = [each for each in (min, max) if each is not None]
         is_number = isinstance(x, float | Array)
         x = promoted(x, *bounds, are_numbers_weak=True)[0] if is_number else as_array(x, max if min is None else min)
+    if x.dtype.kind in "biu" and isinstance(max, Array | np.ndarray | np.generic) and max.dtype.kind == "f":
+        x = x.astype(dtypes.result_type(x.dtype, max.dtype))  # or a float for `min` would choose the width
     if x.dtype.kind in "iu":  # a Python integer beyond the dtype's range bounds nothing
         min = None if type(min) is int and min <= np.iinfo(x.dtype).min else min
         max = None if type(max) is int and max >= np.iinfo(x.dtype).max else max
@@ -190,15 +192,15 @@ def imag(x: Like, /) -> Array:
 
 def angle(z: Like, /, deg: bool = False) -> Array:
     z = asarray(z)
-    radians = atan2(imag(z), real(z))
+    radians = atan2(imag(z), real(z)) if z.dtype.kind == "c" else atan2(0, z)
     return rad2deg(radians) if deg else radians
 
 
 def _floating(name: str, x: Like) -> Array:
-    (x,) = promoted(x, at_least=float)
+    x = asarray(x)
     if x.dtype.kind == "c":
         raise TypeError(f"{name}: not defined for ({x.dtype})")
-    return x
+    return x if x.dtype.kind == "f" else x.astype(apply("sqrt", x._node).dtype)
 
 
 def deg2rad(x: Like, /) -> Array:

@@ -1,74 +1,35 @@
-"""Values that leave for the host while a function is differentiated. What comes back from there has lost its gradient.
+"""No gradient can follow a value to the host, so a value that carries one may not go there."""
 
-That is an error only once a gradient reaches it: a value may be logged, compared, or made an index.
-What NumPy computes from an array cannot be followed at all, so reading one gives a warning.
-"""
-
-import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import numpy as np
-
 import vkfuse as vf
 from vkfuse import _tape
-from vkfuse._tape import Origin, Rule, tapes
+from vkfuse._tape import tapes
 from vkfuse._trees import flatten
-from vkfuse_plan import ops
 from vkfuse_plan.graph import Node
 
-CURE = "keep it a vkfuse array, or read vf.stop_gradient(x) if it is meant as a constant"
-UNSEEN = (
-    "grad: an array that depends on the arguments was read to the host, as by np.asarray(x), ndarray.dot(x) or "
-    f"ndarray += x, and what is computed from it there has no gradient: {CURE}"
-)
 
-
-def _refusal(message: str) -> Rule:
-    def rule(*_: Node) -> NoReturn:
-        raise TypeError(f"grad: {message}")
-
-    return rule
-
-
-_CAME_BACK = _refusal(f"a value that was read by np.asarray, float, item or tolist cannot be differentiated: {CURE}")
-
-
-def note(node: Node, value: object) -> None:
-    """`value`, a NumPy array, a number or nested lists of numbers, was read from `node`."""
-    for tape in tapes.copy():
-        if not tape.follows(node):
-            continue
-        if isinstance(value, np.ndarray):
-            tape.reads[id(value)], tape.has_read_array = weakref.ref(value), True
-        else:  # these cannot be held weakly, and must keep their ids
-            flatten(value, held := [value])
-            tape.reads |= {id(each): itertools.repeat(each).__next__ for each in held}
-
-
-def made_from(node: Node, value: Any) -> Node:
-    """`node`, which refuses a gradient if the host's `value`, its base or one of its items was read."""
-    if not any(tape.reads for tape in tapes.copy()):
-        return node
-    suspects = [value, value.base] if isinstance(value, np.ndarray) and value.base is not None else [value]
-    if isinstance(value, list | tuple):
-        flatten(value, suspects)
-    cut = [tape for tape in tapes.copy() if any((read := tape.reads.get(id(x))) and read() is x for x in suspects)]
-    if not cut or node.dtype.kind not in "fc" or not node.size:
-        return node
-    marked, shielded = _tape.marked(node, Origin(ops.CAST, (node,)))
-    for tape in cut:
-        tape.origins[marked] = Origin(_tape.OWN_RULE, tuple(tape.variables), _CAME_BACK)
-    return shielded
+def refuse_read(node: Node, by: str) -> None:
+    if tapes and _tape.is_followed(node):
+        raise TypeError(
+            f"grad: {by} would lose the gradient of this value: compute with vkfuse's functions, such as vf.exp for "
+            "math.exp, or read vf.stop_gradient(x) if the value is meant as a constant"
+        )
 
 
 def computed_by(name: str, result: Node, operands: Sequence[Node]) -> Node:
-    """`result`, which refuses a gradient since `name` made it from `operands` on the host."""
+    """`result`, which NumPy's `name` made from `operands` on the host. It refuses a gradient that reaches it."""
     if not tapes or result.dtype.kind not in "fc":
         return result
-    message = f"{name} cannot be differentiated, since NumPy computes it on the host: use vkfuse's own functions"
-    return _tape.with_gradient(result, operands, _refusal(message))
+
+    def refuse(*_: Node) -> NoReturn:
+        raise TypeError(
+            f"grad: {name} cannot be differentiated, since NumPy computes it on the host: use vkfuse's own functions, "
+            "or pass vf.stop_gradient(x) if the result is meant as a constant"
+        )
+
+    return _tape.with_gradient(result, operands, refuse)
 
 
 def refuse_followed(what: str, *given: object) -> None:

@@ -185,12 +185,13 @@ def pad(x: Like, /, pad_width: Any, mode: str = "constant", *, constant_values: 
         by_axis = {as_axis("pad", axis, x.ndim): np.broadcast_to(width, 2) for axis, width in pad_width.items()}
         pad_width = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
     widths = [as_shape(pair) for pair in _pairs("pad_width", np.asarray(pad_width), x.ndim)]
+    if not isinstance(constant_values, Array) or constant_values.ndim:
+        refuse_followed("pad with several constant_values", constant_values)
     if mode == "constant" and np.ndim(constant_values) == 0:
         shape = [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
         padded = full(shape, constant_values, x.dtype)
         padded[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True))] = x
         return padded
-    refuse_followed("pad with several constant_values", constant_values)
     values = _pairs("constant_values", np.asarray(constant_values), x.ndim)
     for axis, (n, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
         if mode == "constant":

@@ -43,7 +43,7 @@ class Flat:
         return self.base.size
 
     def __iter__(self) -> Iterator["Array"]:
-        return iter(self.base.flatten())
+        return (self[position] for position in range(len(self)))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
         return self.base.flatten().__array__(dtype, copy)
@@ -59,7 +59,7 @@ class Flat:
 
     def __setitem__(self, key: Any, value: "Like") -> None:
         """As in NumPy, the values are repeated or cut to the number of places."""
-        flat, values = self.base.flatten(), vf.asarray(value, self.base.dtype)
+        flat, values = self.base.flatten(), vf._conversion.storable(value, self.base.dtype).astype(self.base.dtype)
         if values.size:
             flat[key] = values.reshape(()) if values.size == 1 else vf.resize(values, flat[key].shape)
             self.base[...] = flat.reshape(self.base.shape)
@@ -122,7 +122,7 @@ class Methods:
         return cast("Array", np.choose(self._self, choices, **options))
 
     def fill(self, value: "Like") -> None:
-        self._self[...] = vf.asarray(value, self._self.dtype).reshape(())
+        self._self[...] = vf._conversion.storable(value, self._self.dtype).reshape(())
 
     def put(self, indices: Any, values: "Like", mode: Literal["raise", "wrap", "clip"] = "raise") -> None:
         vf.put(self._self, indices, values, mode)

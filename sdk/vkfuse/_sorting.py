@@ -1,16 +1,17 @@
 """Sorting, and the searches that rest on it. Every sort is stable and puts NaN last."""
 
+import math
 import operator
 from typing import Literal, NamedTuple, SupportsIndex
 
 import numpy as np
 
 from vkfuse._array import Array, Like, wrap
-from vkfuse._conversion import asarray, promoted
+from vkfuse._conversion import asarray, leaf_types, on_host, promoted
 from vkfuse._indexing import as_axis
 from vkfuse._selection import take
 from vkfuse._shapes import moveaxis, ravel
-from vkfuse_plan import indexed, ordering
+from vkfuse_plan import dtypes, indexed, ordering
 
 
 class TopK(NamedTuple):
@@ -71,12 +72,33 @@ def topk(x: Like, /, k: int, axis: SupportsIndex = -1) -> TopK:
     return TopK(*(wrap(node, x) for node in ordering.topk(x._node, k, axis)))
 
 
-def comparable(x1: Like, x2: Like) -> list[Array]:
-    """Both in one dtype. A Python integer widens it only where it does not fit."""
+def _gives_way(number: Like, other: Like) -> bool:
+    """Whether `number` can take the dtype of the array beside it and still compare as it should.
+
+    That holds if it loses nothing. Beside floats a fraction is also rounded, as in `x == 0.1`, but not for NumPy.
+    """
+    if not isinstance(number, int | float) or not isinstance(other, Array | np.ndarray):
+        return False
+    dtype = dtypes.result_type(other.dtype, type(number))
     try:
-        return promoted(x1, x2, are_numbers_weak=True)
+        with np.errstate(all="ignore"):
+            rounded = dtype.type(number).item()
     except OverflowError:
-        return promoted(x1, x2)
+        return False
+    if other.dtype.kind not in "fc" or isinstance(number, int) or number.is_integer() or dtypes.follows_numpy.get():
+        return bool(rounded == number)
+    return bool(rounded and np.isfinite(rounded)) or not math.isfinite(number)
+
+
+def comparable(x1: Like, x2: Like) -> list[Array]:
+    """Both in one dtype. Python's numbers widen it only where they would compare differently without."""
+
+    def exact(x: Like, other: Like) -> Like:
+        if isinstance(x, list | tuple) and isinstance(other, Array | np.ndarray) and other.dtype.kind in "biu":
+            return x if Array in leaf_types(x) else on_host(x)
+        return np.asarray(x) if type(x) in (int, float) and not _gives_way(x, other) else x
+
+    return promoted(exact(x1, x2), exact(x2, x1), are_numbers_weak=True)
 
 
 def searchsorted(x1: Like, x2: Like, /, side: Literal["left", "right"] = "left", sorter: "Like | None" = None) -> Array:

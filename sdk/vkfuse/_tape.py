@@ -40,9 +40,6 @@ class Tape:
         # Weak, so that what the result will not depend on is freed as it is without a tape.
         self.origins: WeakKeyDictionary[Node, Origin] = WeakKeyDictionary()
         self._known: WeakKeyDictionary[Node, bool] = WeakKeyDictionary()
-        # What was read from the variables' followers, by id. See _host_reads.py.
-        self.reads: dict[int, Callable[[], object]] = {}
-        self.has_read_array = False
 
     def variable(self, node: Node) -> Node:
         """`node` as something new, so that other uses of the same array do not count."""

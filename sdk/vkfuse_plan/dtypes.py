@@ -30,7 +30,6 @@ FLOAT64 = DTYPES["float64"]
 COMPLEX64 = DTYPES["complex64"]
 COMPLEX128 = DTYPES["complex128"]
 
-DEFAULTS: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT32, complex: COMPLEX64}
 NARROWED = {FLOAT64: FLOAT32, COMPLEX128: COMPLEX64}
 WIDENED = {narrow: wide for wide, narrow in NARROWED.items()}
 

@@ -203,6 +203,8 @@ FAULTS: dict[str, tuple[type[Exception], str]] = {
         "cov: weights are frequencies, so they must add up to more than ddof: for shares of a whole, pass ddof=0, or "
         "call np.cov with aweights",
     ),
+    "nan_as_integer": (ValueError, "cannot store NaN in an array of integers"),
+    "number_past_dtype": (OverflowError, "a number does not fit into the array of integers that it was assigned to"),
     "negative_scale": (ValueError, "normal: scale must not be negative"),
     "negative_span": (ValueError, "uniform: high must not be less than low"),
     "endless_span": (OverflowError, "uniform: the range from low to high is not finite in the dtype drawn"),

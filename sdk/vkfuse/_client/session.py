@@ -22,6 +22,7 @@ from vkfuse._client import transfers
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.link import RESTART_TIMEOUT_S, reach_daemon
+from vkfuse._host_reads import refuse_read
 from vkfuse_plan import graph, history, layout, messages, ops
 from vkfuse_plan.dtypes import DTYPES, NAMES, DType
 from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, NotPublished, OutOfMemory, TracingError
@@ -368,6 +369,7 @@ class Session:
             return handle.lease is self._lease
 
     def publish(self, name: str, node: Node, *, persist: bool, is_public: bool) -> None:
+        refuse_read(node, "publishing")
         details = NAMES[node.dtype], node.shape, persist, is_public
 
         def send(connection: Connection, x: Node) -> None:
@@ -390,6 +392,7 @@ class Session:
         return Node(ops.INPUT, (), shape, DTYPES[found["dtype"]], None if 0 in shape else handle)
 
     def lend(self, node: Node) -> bytes:
+        refuse_read(node, "passing to another process")
         ticket = self._use(node, lambda connection, x: connection.ask(messages.Lend(self._id(x))))
         assert isinstance(ticket, bytes)
         return ticket

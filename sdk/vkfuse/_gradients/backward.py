@@ -73,7 +73,6 @@ class Path:
             Step(op, out, args, attr, tuple(map(known.__getitem__, args))) for out, (op, args, attr) in found
         ]
         self._result, self._variables = result, tape.variables
-        self.exists = known[result]
 
     def nodes(self) -> list[Node]:
         return [self._result, *[arg for step in self._steps for arg in step.args]]

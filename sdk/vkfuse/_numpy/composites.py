@@ -108,8 +108,8 @@ def _histogram(a: Like, bins: Any = 10, range: Any = None, density: bool | None 
     if not isinstance(a, Array) or a.dtype.kind in "bc" or a.size == 0 or isinstance(bins, str):
         raise NotImplementedError
     x = a.ravel()
-    ends = vf.stack([x.min(), x.max()]).numpy() if range is None and np.ndim(bins) == 0 else np.empty(0, x.dtype)
-    bounds = None if range is None else [each.numpy()[()] if isinstance(each, Array) else each for each in range]
+    ends = vf.stack([x.min(), x.max()])._values() if range is None and np.ndim(bins) == 0 else np.empty(0, x.dtype)
+    bounds = None if range is None else [each._values()[()] if isinstance(each, Array) else each for each in range]
     edges = np.histogram_bin_edges(ends, np.asarray(bins), bounds)  # type: ignore[arg-type]
     if edges.size < 2:
         raise NotImplementedError

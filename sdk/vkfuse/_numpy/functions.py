@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 import vkfuse as vf
 from vkfuse._array import Array
+from vkfuse._foreign import stands_for
 from vkfuse._numpy.adapters import ADAPTERS
 from vkfuse._numpy.errors import raising_at_once
 from vkfuse._numpy.host import through_host
@@ -111,6 +112,8 @@ def _without_values(x: Any) -> Any:
 
 
 def call_function(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function is np.may_share_memory and any(map(stands_for, args[:2], args[1::-1])):
+        return True
     if (ours := counterpart(function)) is not None:
         try:
             return _call(function.__name__, ours, args, kwargs)

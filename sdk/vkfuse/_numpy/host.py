@@ -13,6 +13,7 @@ from vkfuse._array import Array, scalar, view_of
 from vkfuse._client.connection import FallbackWarning, level_of_user
 from vkfuse._conversion import asarray, refuse_masked
 from vkfuse._creation import full
+from vkfuse._trees import flatten
 from vkfuse_plan import dtypes, layout
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node
@@ -36,6 +37,7 @@ class _Copies:
         self._copies: dict[int, tuple[Array, NDArray[Any], NDArray[Any]]] = {}
         self._users_own: set[int] = set()
         self._operands: list[Node] = []
+        self._may_write_users = False
 
     @property
     def are_empty(self) -> bool:
@@ -45,6 +47,7 @@ class _Copies:
         if not isinstance(value, Array):
             refuse_masked(value)
             self._users_own.add(id(value))
+            self._may_write_users |= isinstance(value, np.ndarray) and value.dtype.kind in "fc"
             return value
         if id(value) not in self._copies:
             before = value._values()
@@ -75,6 +78,15 @@ class _Copies:
             return self._returned(full(value.shape, value.reshape(())))
         return self._returned(asarray(value) if is_array else scalar(value))
 
+    def refuse_escape(self, result: Any) -> None:
+        """A gradient can be refused only where it reaches one of our arrays, so floats may leave in no other way."""
+        leaves: list[Any] = []
+        flatten(result, leaves)
+        is_plain = all(each is None or isinstance(each, Array | int | str | np.dtype | type) for each in leaves)
+        if not is_plain or (result is None and self._may_write_users):
+            for node in self._operands:
+                _host_reads.refuse_read(node, self._name)
+
     def _returned(self, result: Array) -> Array:
         result._node = _host_reads.computed_by(self._name, result._node, self._operands)
         return result
@@ -98,4 +110,6 @@ def through_host(
         warnings.warn(message, FallbackWarning, stacklevel=level_of_user())
         _warned.add(lacking)
     copies.write_back()
-    return _mapped(copies.from_host, result)
+    result = _mapped(copies.from_host, result)
+    copies.refuse_escape(result)
+    return result
