@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vkfuse._array import Array, Like, view_of
-from vkfuse._conversion import asarray, promoted
+from vkfuse._conversion import promoted
 from vkfuse._elementwise import multiply
 from vkfuse._indexing import Axis, as_axes, as_axis
-from vkfuse._joining import stack
+from vkfuse._joining import in_one_dtype, stack
+from vkfuse._methods import Casting
 from vkfuse._products import matmul
 from vkfuse._reductions import sum
 from vkfuse._shapes import diagonal, moveaxis, ravel, transpose
@@ -115,20 +116,27 @@ def _as_subscripts(interleaved: Sequence[Any]) -> tuple[str, Sequence[Any]]:
     return ",".join(map(spelled, interleaved[1::2])) + output, interleaved[:-1:2]
 
 
-def einsum(subscripts: Any, /, *operands: Any, dtype: DTypeLike | None = None, optimize: Any = True) -> Array:
-    """NumPy's `einsum`. The order of the products is always chosen by their sizes, whatever `optimize` says."""
+def einsum(
+    subscripts: Any, /, *operands: Any, dtype: DTypeLike | None = None, casting: Casting = "safe", optimize: Any = False
+) -> Array:
+    """NumPy's `einsum`. The order of the products is always chosen by their sizes, whatever `optimize` says.
+
+    As in NumPy, only `optimize` lets an output without `...` sum over the axes that `...` stands for.
+    """
+    subscripts = subscripts.decode() if isinstance(subscripts, bytes) else subscripts
     text, given = (subscripts, operands) if isinstance(subscripts, str) else _as_subscripts((subscripts, *operands))
     inputs, arrow, result = text.replace(" ", "").partition("->")
     if len(texts := inputs.split(",")) != len(given):
         raise ValueError(f"einsum: {text!r} is for {len(texts)} operands, not {len(given)}")
-    arrays = promoted(*given) if dtype is None else [asarray(x).astype(dtype, casting="safe") for x in given]
+    arrays = in_one_dtype("einsum", given, dtype, casting)
     labels = [_labels(each, x.ndim) for each, x in zip(texts, arrays, strict=True)]
     lengths: dict[Label, int] = {}
     for x, named in zip(arrays, labels, strict=True):
         lengths |= {label: n for label, n in zip(named, x.shape, strict=True) if lengths.get(label, 1) == 1}
     if not arrow:
         result = "..." + "".join(sorted(each for each, n in Counter(inputs).items() if n == 1 and each.isalpha()))
-    output = _labels(result, None, len([label for label in lengths if isinstance(label, int)]))
+    unnamed = [label for label in lengths if isinstance(label, int)]
+    output = _labels(result, None, 0 if optimize and "..." not in result else len(unnamed))
     if len(set(output)) < len(output) or not set(output) <= set(lengths):
         raise ValueError(f"einsum: each letter of the output {result!r} must appear there once, and in an input")
     rounded = arrays[0].dtype
@@ -139,10 +147,10 @@ def einsum(subscripts: Any, /, *operands: Any, dtype: DTypeLike | None = None, o
 
 def tensordot(x1: Like, x2: Like, /, axes: int | Sequence[Axis] = 2) -> Array:
     a, b = promoted(x1, x2)
-    if not isinstance(axes, Sequence | np.ndarray):
-        if operator.index(axes) < 0:
-            raise ValueError(f"tensordot: axes must not be negative, as {axes} is")
-        axes = range(-axes, 0), range(axes)
+    if not np.iterable(axes):
+        if (count := operator.index(axes)) < 0:
+            raise ValueError(f"tensordot: axes must not be negative, as {count} is")
+        axes = range(-count, 0), range(count)
     of_a, of_b = (as_axes("tensordot", each, x.ndim) for each, x in zip(axes, (a, b), strict=True))
     if [a.shape[axis] for axis in of_a] != [b.shape[axis] for axis in of_b]:
         raise ValueError(f"tensordot: axes {of_a} of shape {a.shape} must match axes {of_b} of shape {b.shape}")

@@ -19,9 +19,12 @@ from vkfuse._selection import take
 from vkfuse._shapes import atleast_1d, atleast_2d, atleast_3d, broadcast_to, expand_dims, ravel
 from vkfuse._sorting import gathered, searchsorted
 from vkfuse_plan import dtypes, graph, layout
+from vkfuse_plan.dtypes import DType
+
+_PYTHONS = (float, complex, list, tuple)
 
 
-def _parts(name: str, arrays: Iterable[Like], dtype: DTypeLike | None, casting: Casting) -> list[Array]:
+def in_one_dtype(name: str, arrays: Iterable[Like], dtype: DTypeLike | None, casting: Casting) -> list[Array]:
     given = list(arrays)
     if not given:
         raise ValueError(f"{name}: needs at least one array")
@@ -29,14 +32,17 @@ def _parts(name: str, arrays: Iterable[Like], dtype: DTypeLike | None, casting: 
         return promoted(*given)
     parts = [asarray(each) for each in given]
     wanted = dtypes.result_type(*{each.dtype for each in parts}) if dtype is None else dtypes.supported(dtype)
-    return [each.astype(wanted, casting=casting, copy=False) for each in parts]
+    cast = [each.astype(wanted, casting=casting, copy=False) for each in parts]
+    # Python's floats must not stop at float32 on their way to a wider dtype.
+    is_wide = wanted in dtypes.NARROWED
+    return [asarray(x, wanted) if is_wide and isinstance(x, _PYTHONS) else y for x, y in zip(given, cast, strict=True)]
 
 
 def concat(
     arrays: Iterable[Like], /, axis: SupportsIndex | None = 0, *,
     dtype: DTypeLike | None = None, casting: Casting = "same_kind",
 ) -> Array:  # fmt: skip
-    parts = _parts("concat", arrays, dtype, casting)
+    parts = in_one_dtype("concat", arrays, dtype, casting)
     if axis is None:
         parts, axis = [ravel(each) for each in parts], 0
     first = parts[0]
@@ -53,7 +59,7 @@ def stack(
     arrays: Iterable[Like], /, axis: SupportsIndex = 0, *,
     dtype: DTypeLike | None = None, casting: Casting = "same_kind",
 ) -> Array:  # fmt: skip
-    parts = _parts("stack", arrays, dtype, casting)
+    parts = in_one_dtype("stack", arrays, dtype, casting)
     shape = parts[0].shape
     for each in parts:
         if each.shape != shape:
@@ -64,12 +70,12 @@ def stack(
 
 
 def hstack(arrays: Iterable[Like], /, *, dtype: DTypeLike | None = None, casting: Casting = "same_kind") -> Array:
-    parts = [atleast_1d(each) for each in _parts("hstack", arrays, dtype, casting)]
+    parts = [atleast_1d(each) for each in in_one_dtype("hstack", arrays, dtype, casting)]
     return concat(parts, int(parts[0].ndim > 1))
 
 
 def vstack(arrays: Iterable[Like], /, *, dtype: DTypeLike | None = None, casting: Casting = "same_kind") -> Array:
-    return concat(map(atleast_2d, _parts("vstack", arrays, dtype, casting)))
+    return concat(map(atleast_2d, in_one_dtype("vstack", arrays, dtype, casting)))
 
 
 def dstack(arrays: Iterable[Like], /) -> Array:
@@ -176,6 +182,13 @@ def _pairs(name: str, values: Any, rank: int) -> list[list[Any]]:
         raise ValueError(f"pad: {name} must be a number, a pair, or a pair for each of {rank} axes") from None
 
 
+def _wrapped(values: Any, dtype: DType) -> Any:
+    """In NumPy's padding an integer wraps around in an unsigned dtype, so -1 is its largest value."""
+    if dtype.kind != "u" or isinstance(values, Array) or (given := np.asarray(values)).dtype.kind not in "iu":
+        return values
+    return given.astype(dtype)
+
+
 def pad(x: Like, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
     """NumPy's `pad`, in the modes "constant", "edge", "reflect", "symmetric" and "wrap"."""
     x = asarray(x).copy()
@@ -187,6 +200,7 @@ def pad(x: Like, /, pad_width: Any, mode: str = "constant", *, constant_values: 
     widths = [as_shape(pair) for pair in _pairs("pad_width", np.asarray(pad_width), x.ndim)]
     if not isinstance(constant_values, Array) or constant_values.ndim:
         refuse_followed("pad with several constant_values", constant_values)
+    constant_values = _wrapped(constant_values, x.dtype)
     if mode == "constant" and np.ndim(constant_values) == 0:
         shape = [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
         padded = full(shape, constant_values, x.dtype)

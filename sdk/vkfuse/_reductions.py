@@ -27,7 +27,7 @@ def _axes(name: str, axis: Axis, x: Array) -> tuple[int, ...]:
         return tuple(range(x.ndim))
     if type(axis) is int and -x.ndim <= axis < x.ndim:
         return (axis % x.ndim,)
-    if x.ndim == 0 and isinstance(axis, int) and axis in (0, -1):
+    if x.ndim == 0 and not np.iterable(axis) and operator.index(axis) in (0, -1):
         return ()
     return tuple(sorted(as_axes(name, axis, x.ndim)))
 

@@ -2,10 +2,10 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Literal, SupportsIndex, TypeAlias
+from typing import Any, Literal, SupportsIndex, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray, promoted
@@ -107,12 +107,16 @@ def irfft2(x: Like, /, s: Numbers = None, axes: Numbers = (-2, -1), norm: Norm =
     return irfftn(x, s, axes, norm)
 
 
+def _frequencies(values: NDArray[Any], dtype: DTypeLike | None, device: str | None) -> Array:
+    return asarray(values, dtypes.for_python_floats(values) if dtype is None else dtype, device=device)
+
+
 def fftfreq(n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: str | None = None) -> Array:
-    return asarray(np.fft.fftfreq(n, d), dtypes.FLOAT32 if dtype is None else dtype, device=device)
+    return _frequencies(np.fft.fftfreq(operator.index(n), float(d)), dtype, device)
 
 
 def rfftfreq(n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: str | None = None) -> Array:
-    return asarray(np.fft.rfftfreq(n, d), dtypes.FLOAT32 if dtype is None else dtype, device=device)
+    return _frequencies(np.fft.rfftfreq(operator.index(n), float(d)), dtype, device)
 
 
 def _shift(name: str, x: Like, axes: Axis, direction: int) -> Array:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vkfuse_plan import dtypes, layout, narrowing, ops
+from vkfuse_plan import dtypes, fallible, layout, narrowing, ops
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_OPERANDS
@@ -254,7 +254,8 @@ def assign(base: Node, region: Layout, values: Node) -> Node:
 
 def check(faulty: Node, fault: str, found: Node | None = None, size: int = 0) -> Node:
     """False, or a failure with `ops.FAULTS[fault]` if the 0-d `faulty` is true. `found` is a 0-d integer."""
-    return Node(ops.CHECK, (faulty,) if found is None else (faulty, found), (), dtypes.BOOL, (fault, size))
+    args = (faulty,) if found is None else (faulty, found)
+    return fallible.announced(Node(ops.CHECK, args, (), dtypes.BOOL, (fault, size)))
 
 
 def after(passed: Node, node: Node) -> Node:

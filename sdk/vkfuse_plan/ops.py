@@ -195,7 +195,7 @@ FAULTS: dict[str, tuple[type[Exception], str]] = {
     "flat_index": (ValueError, "unravel_index or ravel_multi_index: an index is out of bounds for the shape"),
     "unordered_edges": (ValueError, "digitize: bins must be monotonically increasing or decreasing"),
     "mask_count": (ValueError, "cannot assign {size} values to the {found} places where the mask is true"),
-    "zero_weights": (ZeroDivisionError, "average: the weights add up to zero, so they cannot be normalized"),
+    "zero_weights": (ZeroDivisionError, "average or cov: the weights add up to zero, so they cannot be normalized"),
     "bad_weights": (ValueError, "cov: weights must be finite and not negative"),
     "fractional_frequencies": (TypeError, "cov: fweights must be whole numbers: give other weights as aweights"),
     "few_observations": (

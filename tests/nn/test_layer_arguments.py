@@ -144,6 +144,14 @@ def test_choosing_elements_keeps_integers(provider):
     assert_within(nn.avg_pool2d(pixels, 2), layers.avg_pool2d(wide(pixels), 2), 0)
 
 
+@pytest.mark.parametrize("window", [(2,), (3, 2, 1), (5, 1, 2)])
+def test_the_largest_of_bools_is_any(provider, window):
+    mask = normal(2, 6, 7) > 1
+    pooled, places = nn.max_pool2d(mask, *window, return_indices=True)
+    assert_same(nn.relu(pooled), layers.max_pool2d(wide(mask)[None], *window)[0] > 0)
+    assert_same(places, nn.max_pool2d(wide(mask), *window, return_indices=True)[1])
+
+
 @on_cpu
 def test_batch_norm_returns_new_running_statistics_with_channels_anywhere(provider):
     images, mean, var = normal(8, 5, 3) * 2 + 1, normal(3), abs(normal(3))

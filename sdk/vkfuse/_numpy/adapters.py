@@ -58,7 +58,8 @@ def _cov(
         given = row_weights(fweights, len(x))
         is_fractional = given.dtype.kind == "f" and given != given.round()
         counts = not_negative(given, dtypes.working(wanted))
-        counts = wrap(unless(is_fractional, "fractional_frequencies", counts._node), counts)
+        checked = unless(is_fractional, "fractional_frequencies", counts._node)
+        counts = wrap(unless(~given.any(), "zero_weights", checked), counts)
     result = covariance(x, counts, wanted, float(not bias if ddof is None else ddof), "propagate")
     return result.squeeze() if result.size == 1 else result
 

@@ -16,9 +16,9 @@ from vkfuse_plan.graph import Node, apply
 
 def relu(input: Like, inplace: bool = False) -> Array:
     x = asarray(input)
-    if x.dtype.kind in "bc":
+    if x.dtype.kind == "c":
         raise TypeError(f"relu: takes real numbers, not {x.dtype}")
-    node = apply("maximum", x._node, 0)
+    node = apply("maximum", x._node, graph.constant(0, x.dtype))
     y = wrap(with_gradient(node, [x._node], lambda g, out, _: [graph.where(apply("less_equal", out, 0), 0, g)]), x)
     if inplace:
         x[...] = y

@@ -74,8 +74,8 @@ def cross_entropy(
         terms = _weighted(apply("multiply", log_chances(given.x, (axis,)), chances), weights)
         return _reduced(given, apply("negative", over_classes(terms)), reduction)
 
-    labels, passed = checked_indices(_NAME, target, classes, operator.index(ignore_index))
-    is_counted = apply("not_equal", labels._node, ignore_index)
+    labels, passed = checked_indices(_NAME, target, classes, ignored := operator.index(ignore_index))
+    is_counted = apply("not_equal", labels._node, ignored)
     # Comparing with each class stays inside the row's kernel, forwards and backwards, where a lookup would not.
     chosen = graph.reshape(graph.where(is_counted, labels._node, -1), layout.kept(logits.shape, (axis,), keepdims=True))
     is_label = apply("equal", graph.reshape(graph.positions(classes, dtypes.INT64), laid_out), chosen)

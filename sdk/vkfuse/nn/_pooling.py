@@ -129,9 +129,9 @@ class _Windows:
 
 
 def _lowest(dtype: DType) -> float:
-    if dtype.kind not in "iuf":
+    if dtype.kind == "c":
         raise TypeError(f"max_pool2d: takes real numbers, not {dtype}")
-    return -math.inf if dtype.kind == "f" else np.iinfo(dtype).min
+    return -math.inf if dtype.kind == "f" else dtype.kind == "i" and np.iinfo(dtype).min
 
 
 def _winners(x: Node, sweeps: Sequence[_Sweep], largest: Node) -> Node:
@@ -139,7 +139,7 @@ def _winners(x: Node, sweeps: Sequence[_Sweep], largest: Node) -> Node:
     windows = _Windows(x, sweeps)
 
     def address_if_largest(tap: tuple[int, int]) -> Node:
-        value = windows.values(tap, 0)
+        value = windows.values(tap, False)
         wins = apply("bitwise_or", apply("equal", value, windows.beside(largest)), apply("isnan", value))
         return windows.inside(tap, graph.where(wins, windows.address(tap), x.size), x.size)
 
@@ -236,7 +236,7 @@ def avg_pool2d(
         rows, columns = (_covered(each, count_include_pad, given.working) for each in sweeps)
         divisor = apply("multiply", graph.reshape(rows, (rows.size, 1)), columns)
     elif operator.index(divisor_override):
-        divisor = graph.constant(divisor_override, given.working)
+        divisor = graph.constant(operator.index(divisor_override), given.working)
     else:
         raise ValueError("avg_pool2d: divisor_override must not be 0")
     return given.result(apply("divide", _window_sums(given.x, sweeps), divisor))
