@@ -1,10 +1,13 @@
 """Views that write through: arrays that share memory in NumPy form a family, and a write rebuilds them all."""
 
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import vkfuse as vf
+from vkfuse import _memory_order
+from vkfuse._memory_order import Order
 from vkfuse._tracing import tracing
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.errors import TracingError
@@ -23,12 +26,26 @@ class Source(NamedTuple):
 
 
 class Family:
-    def __init__(self, node: Node, source: Source | None = None) -> None:
+    def __init__(self, node: Node, source: Source | None = None, order: Order | None = None) -> None:
         self.node = node
+        # The order of the node's axes in NumPy's memory, unless that is C order.
+        self.order = order
         self.source = source
         # The families whose source is a member of this one.
         self.children: weakref.WeakSet[Family] | tuple[()] = ()
         self.members: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+    @property
+    def whole(self) -> Layout:
+        """Where the node's own elements are in the memory."""
+        shape = self.node.shape
+        strides = None if self.order is None else _memory_order.dense_in(shape, self.order)
+        return layout.dense(shape) if strides is None else Layout(shape, strides)
+
+    @property
+    def memory(self) -> Node:
+        """What the members' layouts pick from."""
+        return self.node if self.order is None else _permuted(self.node, self.order)
 
 
 class Alias(NamedTuple):
@@ -45,9 +62,15 @@ def _join(array: "Array", alias: Alias) -> None:
     alias.family.members[id(array)] = array
 
 
+def _found_family(array: "Array", *, is_writable: bool, source: Source | None = None) -> Family:
+    family = Family(array._node, source, None if array._strides is None else _memory_order.order_of(array))
+    _join(array, Alias(family, family.whole, is_writable))
+    return family
+
+
 def alias_of(array: "Array") -> Alias:
     if array._alias is None:
-        _join(array, Alias(Family(array._node), layout.dense(array.shape), True))
+        _found_family(array, is_writable=True)
     assert array._alias is not None
     return array._alias
 
@@ -55,15 +78,16 @@ def alias_of(array: "Array") -> Alias:
 def adopt(parent: "Array", view: "Array", chosen: Layout, *, is_writable: bool, part: str | None = None) -> None:
     """Make `view` share memory with `parent`, unless NumPy too would have had to copy."""
     family, within, parent_is_writable, parent_part = parent._alias or alias_of(parent)
-    if (composed := layout.compose(chosen, within)) is not None:
+    placed = chosen if parent._strides is None else layout.compose(chosen, Layout(parent.shape, parent._strides))
+    if placed is not None and (composed := layout.compose(chosen, within)) is not None:
         _join(view, Alias(family, composed, is_writable and parent_is_writable, part or parent_part))
-        view._made_in = parent._made_in
+        view._made_in, view._strides = parent._made_in, _memory_order.unless_c(placed)
 
 
 def derive(view: "Array", source: Source) -> None:
     """Make `view`, which was gathered from its source, share memory with it."""
     above = alias_of(source.parent)
-    _join(view, Alias(family := Family(view._node, source), layout.dense(view.shape), above.is_writable))
+    family = _found_family(view, is_writable=above.is_writable, source=source)
     above.family.children = children = above.family.children or weakref.WeakSet()
     children.add(family)
 
@@ -76,8 +100,8 @@ def memory_of(array: "Array") -> object:
 
 
 def layout_of(array: "Array") -> Layout:
-    """Where NumPy would have the array's elements in the memory that it shares."""
-    return layout.dense(array.shape) if array._alias is None else array._alias.layout
+    """Where the array's elements are in the memory that it shares."""
+    return alias_of(array).layout
 
 
 def is_writable(array: "Array") -> bool:
@@ -96,7 +120,7 @@ def leave_if_alone(array: "Array") -> None:
     if alias is not None and array._node.op == ops.INPUT and _is_alone(alias.family):
         array._alias = None
         if not alias.is_writable:
-            _join(array, Alias(Family(array._node), layout.dense(array.shape), False))
+            _found_family(array, is_writable=False)
 
 
 def is_region_of(view: "Array", array: "Array", region: Layout) -> bool:
@@ -119,6 +143,8 @@ def write(array: "Array", region: Layout, change: Callable[[Node, Layout], Node]
         raise ValueError("assignment destination is read-only")
     target = layout.compose(region, within)
     assert target is not None  # indexing a strided view gives a strided view
+    if family.order is not None:
+        change = functools.partial(_changed_in_order, change, family.order)
     if part is None:
         whole = change(family.node, target)
     else:
@@ -131,11 +157,23 @@ def write(array: "Array", region: Layout, change: Callable[[Node, Layout], Node]
         family.source.parent[family.source.key] = vf.Array(whole, born)
 
 
+def _permuted(node: Node, order: Sequence[int]) -> Node:
+    return graph.view(node, layout.permuted(layout.dense(node.shape), order))
+
+
+def _changed_in_order(change: Callable[[Node, Layout], Node], order: Order, base: Node, target: Layout) -> Node:
+    """Only a region that runs across axes, such as a part of `x.ravel("F")`, needs the base transposed."""
+    if (direct := layout.compose(target, layout.permuted(layout.dense(base.shape), order))) is not None:
+        return change(base, direct)
+    return _permuted(change(_permuted(base, order), target), [order.index(axis) for axis in range(len(order))])
+
+
 def _rebuild(family: Family, whole: Node, born: int) -> None:
     family.node = whole
+    memory = family.memory
     for member in list(family.members.values()):
         assert member._alias is not None
-        node = graph.view(family.node, member._alias.layout)
+        node = graph.view(memory, member._alias.layout)
         member._node = node if member._alias.part is None else graph.apply(member._alias.part, node)
         member._born = born
     for child in list(family.children):

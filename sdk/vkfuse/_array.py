@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import vkfuse as vf
-from vkfuse import _aliases, _callers, _flush, _foreign, _printing, _swaps
+from vkfuse import _aliases, _callers, _flush, _foreign, _memory_order, _printing, _swaps
 from vkfuse._client.lease import Handle
 from vkfuse._client.session import session
 from vkfuse._device import DEVICE, DLPACK_HOST, check_device
@@ -25,7 +25,7 @@ from vkfuse._tracing import tracing
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node, Operand
-from vkfuse_plan.layout import Layout, Shape
+from vkfuse_plan.layout import Layout, Shape, Strides
 
 Like: TypeAlias = "Array | ArrayLike"
 
@@ -96,7 +96,7 @@ def _with_numpys_dtypes(call: Callable[..., Any], *args: Any) -> Any:
 class Array(Methods):
     """An array that lives in the daemon, or a recipe for one. Make them with `asarray` and the other functions."""
 
-    __slots__ = ("__weakref__", "_alias", "_born", "_is_scalar", "_made_in", "_node")
+    __slots__ = ("__weakref__", "_alias", "_born", "_is_scalar", "_made_in", "_node", "_strides")
     # Dask picks the library for mixed chunks by this: above NumPy's 0, below its own 11.
     __array_priority__ = 1.0
 
@@ -107,6 +107,7 @@ class Array(Methods):
         # A 0-d result is a scalar in NumPy, which `+=` replaces and does not change. See `mutable` for the others.
         self._is_scalar = not node.shape
         self._made_in = tracing.get()
+        self._strides: Strides | None = None
 
     def _as_operand(self) -> Operand:
         return self._node
@@ -368,15 +369,19 @@ class Array(Methods):
         return format(self._values(), spec) if spec else str(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (scalar if self._is_scalar else vf.asarray), (self.numpy(),)
+        if self._is_scalar:
+            return scalar, (self.numpy(),)
+        return vf.asarray, (self.numpy(), None, _memory_order.letter("pickle", "A", self))
 
     def copy(self, order: str = "C") -> "Array":
-        return copy_of(self, wrap(self._node, self))
+        copy = copy_of(self, wrap(self._node, self))
+        return copy if order == "C" else _memory_order.arranged("copy", copy, order, self)
 
-    __copy__ = copy
+    def __copy__(self) -> "Array":
+        return self.copy("K")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Array":
-        return self.copy()
+        return self.copy("K")
 
     __add__, __radd__, __iadd__ = _operators("add", "add")
     __sub__, __rsub__, __isub__ = _operators("sub", "subtract")
@@ -428,6 +433,21 @@ def wrap(node: Node, *sources: object) -> Array:
             if source._born < born:
                 born = source._born
     return Array(node, born)
+
+
+def wrap_in_order(node: Node, *operands: object) -> Array:
+    """`wrap` for a result that NumPy would keep in the order of its operands."""
+    result = wrap(node, *operands)
+    for each in operands:
+        if each._strides if type(each) is Array else type(each) is np.ndarray and not each.flags.c_contiguous:
+            placed = [
+                (x._node.shape, x._strides) if type(x) is Array else _memory_order.layout_of(x)[:2]
+                for x in operands
+                if type(x) is Array or type(x) is np.ndarray
+            ]
+            result._strides = _memory_order.following(node.shape, *placed)
+            break
+    return result
 
 
 def _is_lazy_view(array: Array) -> bool:

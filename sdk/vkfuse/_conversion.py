@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 import vkfuse as vf
-from vkfuse import _flush
+from vkfuse import _flush, _memory_order
 from vkfuse._array import Array, Like, copy_of, mutable, settle, wrap
 from vkfuse._client.session import session
 from vkfuse._device import DLPACK_HOST, check_device
@@ -96,14 +96,18 @@ def asarray(
     device: str | None = None, copy: bool | None = None,
 ) -> Array:  # fmt: skip
     """A snapshot of `obj` in the daemon. It keeps its dtype; Python floats become float32 if that holds them."""
-    if type(obj) is Array and dtype is None and device is None and not copy:
+    if type(obj) is Array and dtype is None and order is None and device is None and not copy:
         return obj
     check_device(device)
     wanted = None if dtype is None else dtypes.supported(dtype)
     if isinstance(obj, Array):
         if copy is False and wanted is not None and wanted != obj.dtype:
             raise ValueError(f"asarray: a cast from {obj.dtype} to {wanted} cannot be made without a copy")
-        return astype(obj, obj.dtype if wanted is None else wanted, copy=bool(copy))
+        fits = _memory_order.fits("asarray", obj, order)
+        if copy is False and not fits:
+            raise ValueError(f"asarray: this array cannot be put in order {order!r} without a copy")
+        result = astype(obj, obj.dtype if wanted is None else wanted, copy=bool(copy) or not fits)
+        return result if result is obj else _memory_order.arranged("asarray", result, order, obj)
     if copy is False:
         raise ValueError("asarray: host data cannot reach the daemon without a copy")
     leaves = leaf_types(obj) if isinstance(obj, list | tuple) else {type(obj)}
@@ -112,19 +116,20 @@ def asarray(
     elif isinstance(obj, list | tuple) and not all(map(_is_numpys, leaves - _PYTHON_TYPES)):
         if wanted is None and leaves - _PYTHON_TYPES == {LiveFloat}:
             wanted = dtypes.result_type(complex if complex in leaves else float)
-        return vf.stack(obj if wanted is None else [astype(storable(each, wanted), wanted) for each in obj])
+        stacked = vf.stack(obj if wanted is None else [astype(storable(each, wanted), wanted) for each in obj])
+        return _memory_order.arranged("asarray", stacked, "F" if order == "F" else "C", stacked)
     else:
         values = on_host(obj)
         if wanted is not None and wanted.kind in "iu" and isinstance(obj, list | tuple):
             values = np.asarray(obj, wanted)  # scalars that do not fit raise here
     wanted = dtypes.supported(values.dtype) if wanted is None else wanted
-    values = np.asarray(values, wanted, order="C")
-    if values.ndim == 0:
-        return mutable(wrap(graph.constant(values[()], wanted), obj))
+    dense = np.asarray(values, wanted, order="C")
+    if dense.ndim == 0:
+        return mutable(wrap(graph.constant(dense[()], wanted), obj))
     _flush.sweep()
-    array = wrap(session.upload(values.view(wanted)), obj)
+    array = wrap(session.upload(dense.view(wanted)), obj)
     settle(array)
-    return array
+    return _memory_order.arranged("asarray", array, order, values)
 
 
 def _is_numpys(kind: type) -> bool:
@@ -137,8 +142,8 @@ def array(obj: Like, /, dtype: DTypeLike | None = None, *, copy: bool | None = T
     return x if x.ndim >= ndmin else x[(None,) * (ndmin - x.ndim)]
 
 
-def copy(x: Like, /) -> Array:
-    return asarray(x, copy=True)
+def copy(x: Like, /, order: str = "K") -> Array:
+    return asarray(x, order=order, copy=True)
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Array:
@@ -185,7 +190,8 @@ def astype(x: Like, dtype: DTypeLike, /, *, copy: bool = True, device: str | Non
     wanted = x.dtype if dtype is x.dtype else dtypes.supported(dtype)
     if wanted == x.dtype and not copy and type(x) is Array:
         return x
-    return copy_of(x, wrap(graph.cast(x._as_operand(), wanted), x))
+    result = copy_of(x, wrap(graph.cast(x._as_operand(), wanted), x))
+    return result if x._strides is None else _memory_order.arranged("astype", result, None, x)
 
 
 def _floats_among(values: Iterable[Like]) -> NDArray[Any] | None:

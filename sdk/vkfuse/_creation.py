@@ -7,12 +7,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse._array import Array, Like, mutable, wrap
+from vkfuse._array import Array, Like, mutable, wrap, wrap_in_order
 from vkfuse._client.segment import Segment
 from vkfuse._conversion import asarray, promoted
 from vkfuse._device import check_device
 from vkfuse._host_reads import refuse_followed
 from vkfuse._indexing import ShapeLike, as_shape
+from vkfuse._memory_order import arranged
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.dtypes import DType
 
@@ -49,29 +50,33 @@ def host_empty(shape: ShapeLike, dtype: DTypeLike | None = None) -> NDArray[Any]
 
 
 def full_like(
-    x: Like, /, fill_value: Like, dtype: DTypeLike | None = None, *,
+    x: Like, /, fill_value: Like, dtype: DTypeLike | None = None, order: str = "K", *,
     shape: ShapeLike | None = None, device: str | None = None,
 ) -> Array:  # fmt: skip
     x = asarray(x)
-    return full(x.shape if shape is None else shape, fill_value, _or(dtype, x.dtype), device=device)
+    filled = full(x.shape if shape is None else shape, fill_value, _or(dtype, x.dtype), device=device)
+    return arranged("full_like", filled, order, x)
 
 
 def zeros_like(
-    x: Like, /, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None, device: str | None = None
-) -> Array:
-    return full_like(x, 0, dtype, shape=shape, device=device)
+    x: Like, /, dtype: DTypeLike | None = None, order: str = "K", *,
+    shape: ShapeLike | None = None, device: str | None = None,
+) -> Array:  # fmt: skip
+    return full_like(x, 0, dtype, order, shape=shape, device=device)
 
 
 def ones_like(
-    x: Like, /, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None, device: str | None = None
-) -> Array:
-    return full_like(x, 1, dtype, shape=shape, device=device)
+    x: Like, /, dtype: DTypeLike | None = None, order: str = "K", *,
+    shape: ShapeLike | None = None, device: str | None = None,
+) -> Array:  # fmt: skip
+    return full_like(x, 1, dtype, order, shape=shape, device=device)
 
 
 def empty_like(
-    x: Like, /, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None, device: str | None = None
-) -> Array:
-    return zeros_like(x, dtype, shape=shape, device=device)
+    x: Like, /, dtype: DTypeLike | None = None, order: str = "K", *,
+    shape: ShapeLike | None = None, device: str | None = None,
+) -> Array:  # fmt: skip
+    return full_like(x, 0, dtype, order, shape=shape, device=device)
 
 
 def _against_diagonal(comparison: str, n_rows: int, n_cols: int | None, k: int, dtype: DTypeLike | None) -> Array:
@@ -102,7 +107,7 @@ def _triangle(name: str, comparison: str, x: Array, k: int) -> Array:
     if x.ndim == 0:
         raise ValueError(f"{name}: takes a vector or matrices, not a 0-d array")
     kept = _against_diagonal(comparison, x.shape[-2:][0], x.shape[-1], k, dtypes.BOOL)
-    return wrap(graph.where(kept._node, x._node, graph.constant(0, x.dtype)), x)
+    return wrap_in_order(graph.where(kept._node, x._node, graph.constant(0, x.dtype)), kept, x)
 
 
 def tril(x: Like, /, k: int = 0) -> Array:

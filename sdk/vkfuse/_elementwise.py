@@ -9,8 +9,8 @@ from typing import overload
 import numpy as np
 
 import vkfuse as vf
-from vkfuse import _aliases
-from vkfuse._array import Array, Like, as_array, as_operand, copy_of, wrap
+from vkfuse import _aliases, _memory_order
+from vkfuse._array import Array, Like, as_array, as_operand, copy_of, wrap, wrap_in_order
 from vkfuse._conversion import asarray, promoted
 from vkfuse._gradients.kinks import first_at_ties
 from vkfuse_plan import dtypes, graph, layout, ops
@@ -29,11 +29,11 @@ def _named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
 
 
 def _unary(name: str) -> Unary:
-    return _named(lambda x: wrap(apply(name, as_operand(x)), x), name)
+    return _named(lambda x: wrap_in_order(apply(name, as_operand(x)), x), name)
 
 
 def _binary(name: str) -> Binary:
-    return _named(lambda x1, x2: wrap(apply(name, as_operand(x1, x2), as_operand(x2, x1)), x1, x2), name)
+    return _named(lambda x1, x2: wrap_in_order(apply(name, as_operand(x1, x2), as_operand(x2, x1)), x1, x2), name)
 
 
 def _threshold(number: Operand, array: Operand) -> Operand:
@@ -54,7 +54,7 @@ def _comparison(name: str) -> Binary:
         first, second = as_operand(x1, x2), as_operand(x2, x1)
         operands = _threshold(first, second), _threshold(second, first)
         try:
-            return wrap(apply(name, *operands), x1, x2)
+            return wrap_in_order(apply(name, *operands), x1, x2)
         except OverflowError:
             # A Python integer outside the array's range compares the same way with every element.
             stand_ins = [np.zeros((), each.dtype) if isinstance(each, Node) else each for each in operands]
@@ -69,7 +69,7 @@ def _truth(x: Like) -> Node:
 
 
 def _logical(name: str, bitwise: str) -> Binary:
-    return _named(lambda x1, x2: wrap(apply(bitwise, _truth(x1), _truth(x2)), x1, x2), name)
+    return _named(lambda x1, x2: wrap_in_order(apply(bitwise, _truth(x1), _truth(x2)), x1, x2), name)
 
 
 add, subtract, multiply, divide = map(_binary, ("add", "subtract", "multiply", "divide"))
@@ -91,7 +91,7 @@ greater, greater_equal = map(_comparison, ("greater", "greater_equal"))
 logical_and = _logical("logical_and", "bitwise_and")
 logical_or = _logical("logical_or", "bitwise_or")
 logical_xor = _logical("logical_xor", "bitwise_xor")
-logical_not: Unary = _named(lambda x: wrap(apply("bitwise_invert", _truth(x)), x), "logical_not")
+logical_not: Unary = _named(lambda x: wrap_in_order(apply("bitwise_invert", _truth(x)), x), "logical_not")
 
 
 def pow(x1: Like, x2: Like, /) -> Array:
@@ -110,30 +110,30 @@ def pow(x1: Like, x2: Like, /) -> Array:
             node = apply("sqrt", base)
     elif is_signed and node.size and not (exponent.op == ops.CAST and exponent.args[0].dtype.kind in "bu"):
         node = graph.checked(node, apply("less", exponent, 0), "negative_power")
-    return wrap(node, x1, x2)
+    return wrap_in_order(node, x1, x2)
 
 
 def positive(x: Like, /) -> Array:
     x = asarray(x)
     if x.dtype == dtypes.BOOL:
         raise TypeError("positive: not defined for (bool)")
-    return x.copy()
+    return wrap_in_order(x._node, x)
 
 
 def round(x: Like, /, decimals: int = 0) -> Array:
     """To the nearest multiple of `10 ** -decimals`, ties to even."""
     x, decimals = asarray(x), operator.index(decimals)
     if x.dtype.kind in "iu" and decimals >= 0:
-        return x.copy()
+        return x.copy("K")
     if decimals == 0:
-        return wrap(apply("round", x._node), x)
+        return wrap_in_order(apply("round", x._node), x)
     scale = 10.0 ** builtins.abs(decimals)
     return (round(x * scale) / scale if decimals > 0 else round(x / scale) * scale).astype(x.dtype)
 
 
 def rint(x: Like, /) -> Array:
     """To the nearest whole number, ties to even. Unlike `round`, it gives floats for integers."""
-    return wrap(apply("round", as_operand(x)), x)
+    return wrap_in_order(apply("round", as_operand(x)), x)
 
 
 @overload
@@ -146,7 +146,7 @@ def where(condition: Like, x1: "Like | None" = None, x2: "Like | None" = None, /
         if x1 is not x2:
             raise ValueError("where: give both x1 and x2, or neither")
         return vf.nonzero(condition)
-    return wrap(graph.where(as_operand(condition), as_operand(x1, x2), as_operand(x2, x1)), condition, x1, x2)
+    return wrap_in_order(graph.where(as_operand(condition), as_operand(x1, x2), as_operand(x2, x1)), condition, x1, x2)
 
 
 def clip(
@@ -171,12 +171,15 @@ def clip(
         min = None if type(min) is int and min <= np.iinfo(x.dtype).min else min
         max = None if type(max) is int and max >= np.iinfo(x.dtype).max else max
     node = x._node if min is None else first_at_ties(apply("maximum", x._node, as_operand(min, x)))
-    return wrap(node if max is None else first_at_ties(apply("minimum", node, as_operand(max, x))), x, min, max)
+    node = node if max is None else first_at_ties(apply("minimum", node, as_operand(max, x)))
+    return wrap_in_order(node, x, min, max)
 
 
 def _part(name: str, x: Array) -> Array:
     view = copy_of(x, wrap(apply(name, x._node), x))
     _aliases.adopt(x, view, layout.dense(x.shape), is_writable=True, part=name)
+    if view.size > 1:  # the other half of each number lies between
+        view._strides = tuple(2 * stride for stride in _memory_order.layout_of(x).strides)
     return view
 
 
@@ -221,7 +224,7 @@ def divmod(x1: Like, x2: Like, /) -> tuple[Array, Array]:
 
 def _unless_nan(extreme: str, x1: Like, x2: Like) -> Array:
     x1, x2 = promoted(x1, x2, are_numbers_weak=True)
-    chosen = wrap(first_at_ties(apply(extreme, x1._node, x2._node)), x1, x2)
+    chosen = wrap_in_order(first_at_ties(apply(extreme, x1._node, x2._node)), x1, x2)
     return where(isnan(x2), x1, where(isnan(x1), x2, chosen))
 
 

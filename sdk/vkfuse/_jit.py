@@ -91,7 +91,7 @@ class _Traced:
         places = {}
         for memory, (first, *others) in zip(sharing, map(dict.values, sharing.values()), strict=True):
             places[memory] = len(bases)
-            bases.append(mutable(wrap(_aliases.alias_of(first).family.node)) if others else first)
+            bases.append(mutable(wrap(_aliases.alias_of(first).family.memory)) if others else first)
         if _tape.tapes and any(_tape.is_followed(each._node) for each in bases):
             raise _CapturesVariable
         self._compile([each._node for each in bases])

@@ -8,11 +8,12 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse._array import Array, Like, wrap
+from vkfuse._array import Array, Like, wrap, wrap_in_order
 from vkfuse._conversion import asarray, on_host, promoted
 from vkfuse._creation import arange, full, zeros
 from vkfuse._host_reads import refuse_followed
 from vkfuse._indexing import Axis, ShapeLike, along, as_axis, as_lengths, as_shape
+from vkfuse._memory_order import arranged
 from vkfuse._methods import Casting
 from vkfuse._reductions import cumsum
 from vkfuse._selection import take
@@ -52,7 +53,7 @@ def concat(
     for each in parts:
         if each.ndim != first.ndim or layout.kept(each.shape, (axis,)) != layout.kept(first.shape, (axis,)):
             raise ValueError(f"concat: shapes {first.shape} and {each.shape} must match but for axis {axis}")
-    return wrap(graph.concat([each._node for each in parts], axis), *parts)
+    return wrap_in_order(graph.concat([each._node for each in parts], axis), *parts)
 
 
 def stack(
@@ -65,6 +66,8 @@ def stack(
         if each.shape != shape:
             raise ValueError(f"stack: all arrays must have one shape, not {shape} and {each.shape}")
     axis = as_axis("stack", axis, len(shape) + 1)
+    if all(each._strides for each in parts):
+        return concat([expand_dims(each, axis) for each in parts], axis)
     layer = as_shape((*shape[:axis], 1, *shape[axis:]))
     return wrap(graph.concat([graph.reshape(each._node, layer) for each in parts], axis), *parts)
 
@@ -94,7 +97,7 @@ def roll(x: Like, /, shift: ShapeLike, axis: Axis = None) -> Array:
     x = asarray(x)
     if axis is None:
         return roll(ravel(x), shift, 0).reshape(x.shape)
-    x = x.copy()
+    x = x.copy("K")
     for steps, each in np.broadcast(np.array(as_lengths(shift), object), as_lengths(axis)):
         rolled = as_axis("roll", each, x.ndim)
         if cut := -steps % max(x.shape[rolled], 1):
@@ -191,7 +194,7 @@ def _wrapped(values: Any, dtype: DType) -> Any:
 
 def pad(x: Like, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
     """NumPy's `pad`, in the modes "constant", "edge", "reflect", "symmetric" and "wrap"."""
-    x = asarray(x).copy()
+    x = given = asarray(x).copy("A")
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise NotImplementedError(f"pad: mode {mode!r} is not supported")
     if isinstance(pad_width, dict):
@@ -205,7 +208,7 @@ def pad(x: Like, /, pad_width: Any, mode: str = "constant", *, constant_values: 
         shape = [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
         padded = full(shape, constant_values, x.dtype)
         padded[tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True))] = x
-        return padded
+        return arranged("pad", padded, "A", given)
     values = _pairs("constant_values", np.asarray(constant_values), x.ndim)
     for axis, (n, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
         if mode == "constant":
@@ -217,4 +220,4 @@ def pad(x: Like, /, pad_width: Any, mode: str = "constant", *, constant_values: 
         else:
             raise ValueError(f"pad: empty axis {axis} cannot be extended in mode {mode!r}")
         x = concat([first, x, last], axis)
-    return x
+    return arranged("pad", x, "A", given)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import vkfuse as vf
+from vkfuse import _memory_order
 
 if TYPE_CHECKING:
     from vkfuse._array import Array, Like
@@ -90,6 +91,8 @@ class Methods:
     ) -> "Array":
         if casting != "unsafe" and not np.can_cast(self._self.dtype, dtype, casting):
             raise TypeError(f"astype: cannot cast from {self._self.dtype} to {np.dtype(dtype)} by the rule {casting!r}")
+        if order != "K":
+            return vf.asarray(self._self, dtype, order, copy=copy or None)
         return vf.astype(self._self, dtype, copy=copy)
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> "Array":
@@ -134,5 +137,6 @@ class Methods:
     def partition(self, kth: Any, axis: int = -1) -> None:
         self._self[...] = vf.partition(self._self, kth, axis)
 
-    def tobytes(self, order: Literal["C", "F"] = "C") -> bytes:
-        return self._self.numpy().tobytes(order)
+    def tobytes(self, order: str = "C") -> bytes:
+        is_fortran = _memory_order.letter("tobytes", order, self._self) == "F"
+        return self._self.numpy().tobytes("F" if is_fortran else "C")

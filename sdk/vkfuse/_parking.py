@@ -14,6 +14,7 @@ import vkfuse as vf
 from vkfuse._array import Array, scalar, settle, wrap
 from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.session import stored
+from vkfuse._memory_order import arranged, letter
 from vkfuse_plan import ops
 from vkfuse_plan.graph import Node
 
@@ -23,7 +24,7 @@ def parked_values(x: Array) -> NDArray[Any] | None:
     return None if type(handle) is not Handle or handle.values is None else handle.values.reshape(x.shape)
 
 
-def park(values: NDArray[Any], is_scalar: bool) -> Array:
+def park(values: NDArray[Any], is_scalar: bool, order: str = "C") -> Array:
     """Takes `values` over, without a copy."""
     if values.size == 0:
         return vf.asarray(values)
@@ -31,7 +32,7 @@ def park(values: NDArray[Any], is_scalar: bool) -> Array:
     handle.values = np.ascontiguousarray(values)
     settle(x := wrap(Node(ops.INPUT, (), values.shape, values.dtype, handle)))
     x._is_scalar = is_scalar
-    return x
+    return arranged("pickle", x, order, x)
 
 
 def by_value(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
@@ -39,7 +40,7 @@ def by_value(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
     if x._node.op == ops.CONSTANT:
         return (scalar if x._is_scalar else vf.asarray), (x._node.attr,)
     values = parked_values(x)
-    return park, (x.numpy() if values is None else values, x._is_scalar)
+    return park, (x.numpy() if values is None else values, x._is_scalar, letter("pickle", "A", x))
 
 
 def parked(x: Array) -> Array:

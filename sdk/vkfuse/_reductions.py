@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vkfuse import _elementwise
-from vkfuse._array import Array, Like, wrap
+from vkfuse._array import Array, Like, wrap, wrap_in_order
 from vkfuse._conversion import asarray, astype
 from vkfuse._elementwise import isnan, maximum, minimum
 from vkfuse._flush import summary
 from vkfuse._gradients.kinks import length
 from vkfuse._indexing import Axis, as_axes, as_axis
+from vkfuse._memory_order import reduced
 from vkfuse._shapes import atleast_1d, broadcast_to, ravel
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.layout import Shape
@@ -33,7 +34,8 @@ def _axes(name: str, axis: Axis, x: Array) -> tuple[int, ...]:
 
 
 def _reduce(op: str, x: Array, axis: Axis, keepdims: bool, ddof: float = 0) -> Array:
-    return wrap(summary(graph.reduce(op, x._node, _axes(op, axis, x), keepdims=keepdims, ddof=ddof)), x)
+    axes = _axes(op, axis, x)
+    return reduced(wrap(summary(graph.reduce(op, x._node, axes, keepdims=keepdims, ddof=ddof)), x), x, axes)
 
 
 def _floating(x: Like, dtype: DTypeLike | None) -> Array:
@@ -154,7 +156,7 @@ def std(
     ddof: float = 0, correction: float | None = None, keepdims: bool = False,
 ) -> Array:  # fmt: skip
     variance, rounded = _variance("var", x, axis, dtype, ddof, correction, keepdims)
-    return astype(wrap(length(variance._node), variance), rounded, copy=False)
+    return astype(wrap_in_order(length(variance._node), variance), rounded, copy=False)
 
 
 def nanstd(
@@ -163,7 +165,7 @@ def nanstd(
 ) -> Array:  # fmt: skip
     op = "nanvar" if (x := asarray(x)).dtype.kind in "fc" else "var"
     variance, rounded = _variance(op, x, axis, dtype, ddof, correction, keepdims)
-    return astype(wrap(length(variance._node), variance), rounded, copy=False)
+    return astype(wrap_in_order(length(variance._node), variance), rounded, copy=False)
 
 
 def _is_over_nothing(op: str, x: Array, axis: Axis) -> bool:
@@ -202,11 +204,11 @@ def max(
 
 
 def argmin(x: Like, /, axis: SupportsIndex | None = None, *, keepdims: bool = False) -> Array:
-    return _extreme("argmin", x, axis if axis is None else operator.index(axis), keepdims)
+    return _extreme("argmin", x, axis if axis is None else operator.index(axis), keepdims).copy()
 
 
 def argmax(x: Like, /, axis: SupportsIndex | None = None, *, keepdims: bool = False) -> Array:
-    return _extreme("argmax", x, axis if axis is None else operator.index(axis), keepdims)
+    return _extreme("argmax", x, axis if axis is None else operator.index(axis), keepdims).copy()
 
 
 def nanmin(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
@@ -245,7 +247,7 @@ def scan(op: str, x: Like, axis: SupportsIndex | None, dtype: DTypeLike | None, 
         node = graph.concat(
             [graph.full(layout.kept(x.shape, (axis,), keepdims=True), op == "prod", x.dtype), node], axis
         )
-    return wrap(node, x)
+    return wrap_in_order(node, x)
 
 
 def cumulative_sum(

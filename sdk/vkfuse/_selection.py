@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from vkfuse import _aliases
+from vkfuse import _aliases, _memory_order
 from vkfuse._array import Array, Like, fitted, view_of, wrap
 from vkfuse._control import eval
 from vkfuse._conversion import asarray, leaf_types, on_host
@@ -211,7 +211,7 @@ def _is_picked_from(view: Array, x: Array, key: Sequence[Any]) -> bool:
 
     if view._alias is None or (source := view._alias.family.source) is None:
         return False
-    whole = _aliases.Alias(view._alias.family, layout.dense(view._alias.family.node.shape), True)
+    whole = _aliases.Alias(view._alias.family, view._alias.family.whole, True)
     return view._alias == whole and source.parent._alias == x._alias and comparable(source.key) == comparable(key)
 
 
@@ -226,7 +226,9 @@ def pick(x: Array, key: Sequence[Any]) -> Array:
     else:
         integers = _integers(selection)
     node = indexed.gather(source, [each._node for each in integers.arrays], check=integers.need_check)
-    return wrap(_rotated(node, len(integers.shape), selection.place), x, *integers.arrays)
+    picked = wrap(_rotated(node, len(integers.shape), selection.place), x, *integers.arrays)
+    within = layout.compose(selection.within, _memory_order.layout_of(x)) or selection.within
+    return _memory_order.gathered(picked, within, len(integers.shape), selection.place)
 
 
 def _arranged(values: Node, picked: Shape, rest: Shape, place: int) -> Node:
@@ -291,7 +293,7 @@ def _by_mode(name: str, indices: Any, length: int, mode: Mode) -> IndexArray:
 def take(x: Like, indices: Like, /, axis: SupportsIndex | None = None, *, mode: Mode = "raise") -> Array:
     x = asarray(x)
     x, axis = (ravel(x), 0) if axis is None else (x, as_axis("take", axis, x.ndim))
-    return pick(x, along(axis, _by_mode("take", indices, x.shape[axis], mode)))
+    return pick(x, along(axis, _by_mode("take", indices, x.shape[axis], mode))).copy()
 
 
 def put(x: Array, indices: Like, values: Like, /, mode: Mode = "raise") -> None:

@@ -3,12 +3,12 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vkfuse import _aliases
+from vkfuse import _memory_order
 from vkfuse._array import Array, Like, view_of, wrap
 from vkfuse._conversion import asarray
 from vkfuse._creation import eye
@@ -17,18 +17,9 @@ from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.layout import Shape
 
 
-def _is_fortran(name: str, x: Array, order: str) -> bool:
-    if order not in ("C", "F", "A"):
-        raise ValueError(f"{name}: order must be 'C', 'F' or 'A', not {order!r}")
-    if order != "A":
-        return order == "F"
-    strides = _aliases.layout_of(x).strides
-    return strides != layout.dense(x.shape).strides and strides[::-1] == layout.dense(x.shape[::-1]).strides
-
-
 def reshape(x: Like, /, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Array:
     x, lengths = asarray(x), as_lengths(shape)
-    if order != "C" and _is_fortran("reshape", x, order):
+    if order != "C" and _memory_order.letter("reshape", order, x, "CFA") == "F":
         return reshape(x.T, lengths[::-1], copy=copy).T
     known = math.prod(n for n in lengths if n >= 0)
     unknown = sum(n < 0 for n in lengths)
@@ -47,11 +38,9 @@ def reshape(x: Like, /, shape: ShapeLike, order: str = "C", *, copy: bool | None
 
 def ravel(x: Like, /, order: str = "C") -> Array:
     x = asarray(x)
-    if order == "K":
-        strides = _aliases.layout_of(x).strides
-        return ravel(transpose(x, sorted(range(x.ndim), key=lambda axis: -abs(strides[axis]))))
-    flat = reshape(x, -1, order) if x.size else reshape(x, 0)
-    return flat if flat.size < 2 or _aliases.layout_of(flat).strides == (1,) else flat.copy()
+    if order != "C" and (order := _memory_order.letter("ravel", order, x)) != "C":
+        return ravel(x.T if order == "F" else transpose(x, _memory_order.visiting_order(x)))
+    return reshape(x, x.size, copy=None if x._strides is None else True)
 
 
 def transpose(x: Like, /, axes: Iterable[SupportsIndex] | SupportsIndex | None = None) -> Array:
@@ -145,8 +134,7 @@ def atleast_3d(*arrays: Like) -> Any:
 
 def ascontiguousarray(x: Like, /, dtype: DTypeLike | None = None) -> Array:
     """A copy of a view that NumPy would copy. Other arrays stay shared."""
-    array: Array = atleast_1d(asarray(x, dtype))
-    return array if _aliases.layout_of(array).strides == layout.dense(array.shape).strides else array.copy()
+    return cast(Array, atleast_1d(asarray(x, dtype, "C")))
 
 
 def unstack(x: Like, /, *, axis: SupportsIndex = 0) -> tuple[Array, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray, leaf_types, on_host, promoted
 from vkfuse._indexing import as_axis
+from vkfuse._memory_order import arranged
 from vkfuse._selection import take
 from vkfuse._shapes import moveaxis, ravel
 from vkfuse_plan import dtypes, indexed, ordering
@@ -35,7 +36,7 @@ def sort(
     descending: bool = False, stable: bool | None = True,
 ) -> Array:  # fmt: skip
     x, axis = _lines("sort", x, axis)
-    return wrap(ordering.sort(x._node, axis, descending=bool(descending)), x)
+    return arranged("sort", wrap(ordering.sort(x._node, axis, descending=bool(descending)), x), None, x)
 
 
 def argsort(

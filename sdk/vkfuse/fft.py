@@ -7,7 +7,7 @@ from typing import Any, Literal, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse._array import Array, Like, wrap
+from vkfuse._array import Array, Like, wrap_in_order
 from vkfuse._conversion import asarray, promoted
 from vkfuse._indexing import Axis, as_axes, as_axis
 from vkfuse._joining import roll
@@ -35,7 +35,7 @@ def _transform(name: str, x: Like, n: int | None, axis: SupportsIndex, norm: Nor
     if n < 1:
         raise ValueError(f"{name}: needs at least one point, not {n}")
     x = x.astype(dtypes.result_type(x.dtype, dtypes.FLOAT32 if name == "rfft" else dtypes.COMPLEX64), copy=False)
-    return wrap(routines.fft(name, x._node, axis, n, norm or "backward"), x)
+    return wrap_in_order(routines.fft(name, x._node, axis, n, norm or "backward"), x)
 
 
 def fft(x: Like, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
@@ -64,7 +64,7 @@ def ihfft(x: Like, /, n: int | None = None, axis: int = -1, norm: Norm = "backwa
 
 def _over_axes(last: str, others: str, x: Like, s: Numbers, axes: Numbers, norm: Norm) -> Array:
     """One transform along the last of `axes` and another along the rest. Real values come first or last."""
-    x = asarray(x).copy()
+    x = asarray(x).copy("K")
     axes = range(-(x.ndim if s is None else len(s)), 0) if axes is None else axes
     if s is not None and len(s) != len(axes):
         raise ValueError(f"{last}n: s = {s} and axes = {axes} must be equally long")

@@ -132,11 +132,13 @@ def _fill_diagonal(a: Array, val: Like) -> None:
     vf.einsum("ii->i", a[:n, :n]).flat = val
 
 
-def _empty_like(prototype: Like, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None) -> Array:
+def _empty_like(
+    prototype: Like, dtype: DTypeLike | None = None, order: str = "K", *, shape: ShapeLike | None = None
+) -> Array:
     """Dask learns from this TypeError that an array library has no structured arrays."""
     if dtype is not None and np.dtype(dtype).names is not None:
         raise TypeError(f"empty_like: a vkfuse array holds only numbers, not {np.dtype(dtype)}: use np.empty")
-    return vf.empty_like(prototype, dtype, shape=shape)
+    return vf.empty_like(prototype, dtype, order, shape=shape)
 
 
 def _as_it_is(a: Like, dtype: DTypeLike | None = None) -> Array:
@@ -165,7 +167,8 @@ def _located(x: Array) -> Array:
     if x._alias is None or (source := x._alias.family.source) is None:
         return x
     key = tuple(int(each) if isinstance(each, Array) else each for each in source.key)
-    return view_of(_located(source.parent)[key], x._alias.layout)
+    order = x._alias.family.order or range(len(x._alias.family.node.shape))
+    return view_of(_located(source.parent)[key].transpose(order), x._alias.layout)
 
 
 def _shares(test: Callable[..., bool], a: Like, b: Like, /, max_work: Any = None) -> bool:

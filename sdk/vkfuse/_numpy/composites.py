@@ -17,6 +17,7 @@ from vkfuse._array import Array, Like, as_array, view_of, wrap
 from vkfuse._conversion import asarray, promoted
 from vkfuse._host_reads import computed_by
 from vkfuse._indexing import Axis, ShapeLike, along, as_axes, as_shape
+from vkfuse._memory_order import arranged
 from vkfuse_plan import dtypes, graph, indexed, layout
 
 # Each tap is a step of one fused expression. With many, NumPy's dot products are quicker on a CPU.
@@ -69,7 +70,8 @@ def _gradient(f: Like, *varargs: Any, axis: Axis = None) -> Array | tuple[Array,
             return x[along(axis, slice(start, stop))]
 
         first, last = (part(1, 2) - part(0, 1)) / step, (part(-1, None) - part(-2, -1)) / step
-        return vf.concat([first, (part(2, None) - part(0, -2)) / (2.0 * step), last], axis).astype(x.dtype, copy=False)
+        joined = vf.concat([first, (part(2, None) - part(0, -2)) / (2.0 * step), last], axis)
+        return arranged("gradient", joined.astype(x.dtype, copy=False), None, x)
 
     found = tuple(map(slopes, axes, steps))
     return found[0] if len(found) == 1 else found

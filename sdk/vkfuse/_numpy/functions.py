@@ -32,7 +32,6 @@ _HOSTS_OWN = frozenset({
 # Hints on memory and method, which change no value.
 _HINTS = frozenset({"subok", "overwrite_input", "kind"})
 _ACCUMULATING = frozenset({"sum", "prod", "mean", "nansum", "nanprod", "nanmean", "cumsum", "cumprod", "trace"})
-_ORDER_IS_A_HINT = frozenset({"copy", "empty_like", "zeros_like", "ones_like", "full_like", "einsum"})
 
 
 class _Counterpart(NamedTuple):
@@ -68,8 +67,7 @@ def counterpart(function: Function) -> _Counterpart | None:
         for each in parameters.values()
         if each.default is not each.empty and (each.kind != each.POSITIONAL_ONLY)
     }
-    hints = _HINTS | ({"order"} if name in _ORDER_IS_A_HINT else set())
-    return _Counterpart(ours, None if is_variadic else positional, defaults, accepted, hints - accepted)
+    return _Counterpart(ours, None if is_variadic else positional, defaults, accepted, _HINTS - accepted)
 
 
 def _lacks_dtype(name: str, dtype: DTypeLike | None) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from vkfuse import _aliases, _host_reads
+from vkfuse import _aliases, _host_reads, _memory_order
 from vkfuse._array import Array, scalar, view_of
 from vkfuse._client.connection import FallbackWarning, level_of_user
 from vkfuse._conversion import asarray, refuse_masked
@@ -51,7 +51,8 @@ class _Copies:
             return value
         if id(value) not in self._copies:
             before = value._values()
-            given = before.copy()
+            order = _memory_order.order_of(value)
+            given = before.transpose(order).copy().transpose(np.argsort(order))
             given.flags.writeable = _aliases.is_writable(value)
             self._copies[id(value)] = value, given, before
             self._operands.append(value._node)
@@ -73,7 +74,9 @@ class _Copies:
             if is_array and value.dtype == given.dtype and np.may_share_memory(value, given):
                 offset = (value.ctypes.data - byte_bounds(given)[0]) // value.itemsize
                 chosen = layout.strided(value.shape, [stride // value.itemsize for stride in value.strides], offset)
-                return view_of(array, chosen, is_writable=value.flags.writeable)
+                return view_of(
+                    array.transpose(_memory_order.order_of(array)), chosen, is_writable=value.flags.writeable
+                )
         if is_array and value.size == 1:  # as a constant it needs no daemon, and Dask's client probes dtypes with such
             return self._returned(full(value.shape, value.reshape(())))
         return self._returned(asarray(value) if is_array else scalar(value))

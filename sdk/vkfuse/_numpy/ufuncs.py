@@ -12,6 +12,7 @@ import vkfuse as vf
 from vkfuse import _reductions, _selection
 from vkfuse._array import Array, Like, as_array
 from vkfuse._indexing import Axis
+from vkfuse._memory_order import is_fortran
 from vkfuse._methods import Casting
 from vkfuse._numpy.errors import raising_at_once
 from vkfuse._numpy.host import through_host
@@ -58,6 +59,9 @@ def _call(
     results = []
     for result, target in zip(computed if ufunc.nout > 1 else [computed], out or [None] * ufunc.nout, strict=True):
         result = result if dtype is None else result.astype(dtype, copy=False)
+        if order != "K":
+            placed = [each for each in inputs if isinstance(each, Array | np.ndarray)]
+            result = result.copy("F" if order == "A" and all(map(is_fortran, placed)) else order.replace("A", "C"))
         if target is not None:
             result = deliver(ufunc.__name__, result, target, casting, where)
         elif where is not True:  # NumPy leaves the other elements undefined
