@@ -247,6 +247,8 @@ def isneginf(x: Like, /) -> Array:
 def nan_to_num(
     x: Like, /, copy: bool = True, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Array:
+    if not copy and isinstance(x, np.ndarray):
+        raise ValueError("nan_to_num: copy=False cannot change one of NumPy's arrays: use np.nan_to_num")
     x = asarray(x, copy=True if copy else None)
     if x.dtype.kind in "fc":
         largest = float(np.finfo(x.dtype).max)

@@ -56,6 +56,16 @@ def extent(layout: Layout) -> tuple[int, int]:
     return layout.offset + sum(r for r in reaches if r < 0), layout.offset + sum(r for r in reaches if r > 0)
 
 
+def may_overlap(layout: Layout) -> bool:
+    """Whether two indices may stand for one element: some axis does not step past all that faster ones reach."""
+    reach = 0
+    for step, n in sorted((abs(step), n) for step, n in zip(layout.strides, layout.shape, strict=True) if n > 1):
+        if step <= reach:
+            return True
+        reach += step * (n - 1)
+    return False
+
+
 def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Shape, list[Strides]]:
     """The fewest axes (at least one) that visit the same elements of every operand in the same order."""
     sizes: list[int] = []

@@ -91,10 +91,7 @@ def _check_floats(dtype: DTypeName, *steps: Step | None) -> None:
 
 def _check_region(region: Layout, size: int) -> None:
     _check_reach(region, size)
-    reach = 0
-    for step, n in sorted((abs(step), n) for step, n in zip(region.strides, region.shape, strict=True) if n > 1):
-        _require(step > reach, "an assignment writes some element twice")
-        reach += step * (n - 1)
+    _require(not layout.may_overlap(region), "an assignment writes some element twice")
 
 
 def _check_reducer(op: str, dtype: DTypeName) -> None:

@@ -137,6 +137,15 @@ def test_leave_to_overwrite_gives_the_right_result(both, code):
     _assert_alike(eval(code, ours), eval(code, numpys))
 
 
+def test_a_write_that_we_cannot_make_is_refused_and_harms_nothing():
+    with pytest.raises(ValueError, match="copy=False"):
+        vf.nan_to_num(np.array([np.nan]), copy=False)
+    x = vf.ones(4)
+    with pytest.raises(ValueError, match="read-only"):
+        np.lib.stride_tricks.sliding_window_view(x, 2, writeable=True)[:] = 5
+    assert x.tolist() == [1, 1, 1, 1]
+
+
 def test_numpys_view_is_read_only_and_its_copies_are_not():
     x = vf.ones((4, 4))
     with pytest.raises(ValueError, match="read-only"):

@@ -74,9 +74,8 @@ class _Copies:
             if is_array and value.dtype == given.dtype and np.may_share_memory(value, given):
                 offset = (value.ctypes.data - byte_bounds(given)[0]) // value.itemsize
                 chosen = layout.strided(value.shape, [stride // value.itemsize for stride in value.strides], offset)
-                return view_of(
-                    array.transpose(_memory_order.order_of(array)), chosen, is_writable=value.flags.writeable
-                )
+                is_writable = value.flags.writeable and not layout.may_overlap(chosen)
+                return view_of(array.transpose(_memory_order.order_of(array)), chosen, is_writable=is_writable)
         if is_array and value.size == 1:  # as a constant it needs no daemon, and Dask's client probes dtypes with such
             return self._returned(full(value.shape, value.reshape(())))
         return self._returned(asarray(value) if is_array else scalar(value))
