@@ -55,6 +55,7 @@ class Optimizer(abc.ABC):
     """A state is a dict of arrays: `step` if the method counts, and a tree like the parameters for each buffer.
 
     Buffers of float16 parameters are float32, and `rounding` carries over the part of an update that float16 drops.
+    A parameter whose gradient is None sits the step out, as in PyTorch. From then on, `own_step` counts its steps.
     """
 
     lr: float
@@ -129,34 +130,61 @@ class Optimizer(abc.ABC):
         outline, arrays = self._parameters(params)
         halves = [x for x in arrays if x is not None and x.dtype == dtypes.FLOAT16]
         keys = {*self._buffers, *["step"] * self._counts_steps, *["rounding"] * bool(halves)}
-        found = sorted(state) if isinstance(state, dict) else type(state).__name__
+        found = sorted(state.keys() - {"own_step"}) if isinstance(state, dict) else type(state).__name__
         _require(name, found == sorted(keys), f"state must be init's dict with the keys {sorted(keys)}", found)
         given = {"grads": grads} | {buffer: state[buffer] for buffer in self._buffers}
-        columns = [leaves_like(outline, tree, f"{name}: {what}") for what, tree in given.items()]
+        columns = [_leaves_or_none(outline, tree, f"{name}: {what}") for what, tree in given.items()]
         remainders = iter(leaves_like(flatten(halves, []), state.get("rounding", []), f"{name}: rounding"))
-        new: State = {"step": copy_of(step := vf.asarray(state["step"]), step + 1)} if self._counts_steps else {}
+        step = vf.asarray(state["step"]) if self._counts_steps else None
+        new: State = {} if step is None else {"step": _next(step)}
         used = {dtypes.working(x.dtype) for x in arrays if x is not None}
         rates = {dtype: _rate(lr, dtype) for dtype in used}
-        factors = {dtype: self._factors(new["step"].astype(dtype)) if new else () for dtype in used}
+        shared = {dtype: self._factors(new["step"].astype(dtype)) if new else () for dtype in used}
 
-        def moved(x: Array | None, *leaves: Any) -> list[Array | None]:
+        def moved(x: Array | None, own_step: "Like | None", grad: Any, *leaves: Any) -> list[Array | None]:
+            """The parameter, its buffers and its own step."""
             if x is None:
-                return [None] * len(given)
-            grad, *old = (self._beside(x, leaf, what) for leaf, what in zip(leaves, given, strict=True))
+                return [None] * (len(given) + 1)
+            old = [self._beside(x, leaf, what) for leaf, what in zip(leaves, self._buffers, strict=True)]
             remainder = self._beside(x, next(remainders), "rounding") if x.dtype == dtypes.FLOAT16 else None
-            exact = _young(x) if remainder is None else _young(x) + remainder
-            direction, *buffers = self._direction(exact, grad, *old, *factors[exact.dtype])
-            exact = exact - rates[exact.dtype] * direction
-            rounded = copy_of(x, exact.astype(x.dtype))
+            own = None if own_step is None else vf.asarray(own_step)
+            if grad is None:
+                rounded, buffers, own = _young(x), old, step if own is None else own
+                own = None if own is None else _young(own)
+            else:
+                exact = _young(x) if remainder is None else _young(x) + remainder
+                own = None if own is None else _next(own)
+                factors = shared[exact.dtype] if own is None else self._factors(own.astype(exact.dtype))
+                direction, *buffers = self._direction(exact, self._beside(x, grad, "grads"), *old, *factors)
+                exact = exact - rates[exact.dtype] * direction
+                rounded = copy_of(x, exact.astype(x.dtype))
+                remainder = None if remainder is None else copy_of(remainder, exact - rounded)
             if remainder is not None:
-                new.setdefault("rounding", []).append(copy_of(remainder, exact - rounded))
+                new.setdefault("rounding", []).append(remainder)
             # A 0-d array must not become a scalar, which to `jit` is another signature.
-            return [rounded, *map(copy_of, old, buffers)]
+            return [rounded, *map(copy_of, old, buffers), own]
 
-        rows = list(map(moved, arrays, *columns))
-        updated, *trees = (unflatten(outline, (row[number] for row in rows)) for number in range(len(given)))
+        own_steps = _leaves_or_none(outline, state.get("own_step"), f"{name}: own_step")
+        rows = list(map(moved, arrays, own_steps, *columns))
+        updated, *trees, own = (unflatten(outline, (row[number] for row in rows)) for number in range(len(given) + 1))
         new |= dict(zip(self._buffers, trees, strict=True))
-        return _evaluated((updated, {key: new[key] for key in state}))
+        if any(row[-1] is not None for row in rows):
+            new["own_step"] = own
+        return _evaluated((updated, {key: new[key] for key in state if key in new} | new))
+
+
+def _next(step: Array) -> Array:
+    return copy_of(step, step + 1)
+
+
+def _leaves_or_none(outline: Outline, tree: Any, name: str) -> list[Any]:
+    """`leaves_like`, where None may stand for a whole branch."""
+    if outline is None:
+        return [tree]
+    kind, keys, branches = outline
+    items = [None] * len(branches) if tree is None else leaves_like((kind, keys, (None,) * len(branches)), tree, name)
+    named = zip(range(len(branches)) if keys is None else keys, branches, items, strict=True)
+    return [leaf for key, branch, item in named for leaf in _leaves_or_none(branch, item, f"{name}[{key!r}]")]
 
 
 def _evaluated(tree: Params) -> Params:
@@ -227,14 +255,18 @@ class AdamW(Optimizer):
         return True
 
     def _factors(self, step: Array) -> tuple[Array, ...]:
-        """`1 / (1 - beta ** step)`, without the cancellation that would cost float32 three of its digits."""
-        return tuple(-1 / vf.expm1(step * (math.log(beta) if beta else -math.inf)) for beta in self.betas)
+        """`1 / (1 - beta ** step)`, without the cancellation that would cost float32 three of its digits.
+
+        The second is a root, since it could make the mean square overflow.
+        """
+        first, second = (-1 / vf.expm1(step * (math.log(beta) if beta else -math.inf)) for beta in self.betas)
+        return first, vf.sqrt(second)
 
     def _direction(self, x: Array, grad: Array, *state: Array) -> tuple[Array, ...]:
-        (mean, mean_square, mean_factor, square_factor), (beta1, beta2) = state, self.betas
+        (mean, mean_square, mean_factor, root_factor), (beta1, beta2) = state, self.betas
         mean = beta1 * mean + (1 - beta1) * grad
         mean_square = beta2 * mean_square + (1 - beta2) * grad * grad
-        direction = mean * mean_factor / (vf.sqrt(mean_square * square_factor) + self.eps)
+        direction = mean * mean_factor / (vf.sqrt(mean_square) * root_factor + self.eps)
         return direction + self.weight_decay * x if self.weight_decay else direction, mean, mean_square
 
 

@@ -126,6 +126,33 @@ def test_float16_parameters_gather_steps_that_are_below_their_precision(optimize
     assert_same(x, np.float16([1 - 50e-4, 1]))
 
 
+@pytest.mark.parametrize("optimizer", [SGD(weight_decay=0.1), DAMPENED, ADAMW], ids=repr)
+@pytest.mark.parametrize("wrapped", [lambda f: f, vf.jit], ids=["eager", "jit"])
+def test_a_parameter_without_a_gradient_sits_the_step_out(optimizer, wrapped):
+    params, state, update = START, optimizer.init(START), wrapped(optimizer.update)
+    for lr, grads in zip(RATES, GRADS, strict=True):
+        params, state = update(params, grads | {"rest": None}, state, lr)
+        params, state = update(params, None, state, lr)
+        params, state = update(params, grads | {"weight": None}, state, lr)
+    check(optimizer, params)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_frozen_parameter_costs_no_group_and_is_no_alias(provider, dtype):
+    params = [vf.asarray(normal(3, seed=seed), dtype) for seed in range(5)]
+    state, grads = ADAMW.init(params), [None, None, None, None, params[0]]
+    before = vf.stats()["groups_run"][provider]
+    updated, state = ADAMW.update(params, grads, state)
+    assert vf.stats()["groups_run"][provider] - before == 2
+    updated[0][...] = 0
+    assert_same(params[0], normal(3).astype(dtype))
+
+
+def test_a_huge_gradient_still_moves_adamw():
+    x, optimizer = vf.ones(2), AdamW(0.25, weight_decay=0)
+    assert_within(optimizer.update(x, np.float32([1e20, -1e20]), optimizer.init(x))[0], [0.75, 1.25], 1e-6)
+
+
 @on_cpu
 def test_an_update_can_be_differentiated():
     def final(lr):
@@ -153,7 +180,7 @@ def test_an_update_can_be_differentiated():
         (lambda: AdamW([vf.ones(3)]), TypeError, "parameters go to init and update"),
         (lambda: SGD().init(iter([vf.ones(3)])), TypeError, "not a list_iterator"),
         (lambda: SGD().update(vf.ones(3), vf.ones(3) * 1j, {}), TypeError, "grads must be real"),
-        (lambda: SGD().update(vf.ones(3), None, {}), ValueError, "grads has None"),
+        (lambda: SGD(momentum=1).update(1.0, 1.0, {"momentum_buffer": None}), ValueError, "momentum_buffer has None"),
         (lambda: ADAMW.update(START, GRADS[0], DAMPENED.init(START)), ValueError, "state must be init's dict"),
     ],
 )
