@@ -23,7 +23,7 @@ from vkfuse_plan.layout import Shape
 _SUMMED_AS = {"b": dtypes.INT64, "i": dtypes.INT64, "u": dtypes.UINT64}
 
 
-def _axes(name: str, axis: Axis, x: Array) -> tuple[int, ...]:
+def reduced_axes(name: str, axis: Axis, x: Array) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(x.ndim))
     if type(axis) is int and -x.ndim <= axis < x.ndim:
@@ -34,7 +34,7 @@ def _axes(name: str, axis: Axis, x: Array) -> tuple[int, ...]:
 
 
 def _reduce(op: str, x: Array, axis: Axis, keepdims: bool, ddof: float = 0) -> Array:
-    axes = _axes(op, axis, x)
+    axes = reduced_axes(op, axis, x)
     return reduced(wrap(summary(graph.reduce(op, x._node, axes, keepdims=keepdims, ddof=ddof)), x), x, axes)
 
 
@@ -169,7 +169,7 @@ def nanstd(
 
 
 def _is_over_nothing(op: str, x: Array, axis: Axis) -> bool:
-    return builtins.any(x.shape[each] == 0 for each in _axes(op, axis, x))
+    return builtins.any(x.shape[each] == 0 for each in reduced_axes(op, axis, x))
 
 
 def _extreme(op: str, x: Like, axis: Axis, keepdims: bool) -> Array:
@@ -187,7 +187,7 @@ def _extreme_from(op: str, x: Like, axis: Axis, keepdims: bool, initial: "Like |
     x = asarray(x)
     first = asarray(initial, x.dtype)
     if _is_over_nothing(op, x, axis):
-        return broadcast_to(first, layout.kept(x.shape, _axes(op, axis, x), keepdims=keepdims)).copy()
+        return broadcast_to(first, layout.kept(x.shape, reduced_axes(op, axis, x), keepdims=keepdims)).copy()
     return (minimum if op == "min" else maximum)(_extreme(op, _only(x, where, first), axis, keepdims), first)
 
 
@@ -221,7 +221,7 @@ def nanmax(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
 
 def _truth(name: str, x: Like, axis: Axis, keepdims: bool, where: Like) -> Array:
     x = _only(astype(x, dtypes.BOOL, copy=False), where, name == "all")
-    axes = _axes(name, axis, x)
+    axes = reduced_axes(name, axis, x)
     if x.size == 0:
         return wrap(graph.full(layout.kept(x.shape, axes, keepdims=keepdims), name == "all", dtypes.BOOL))
     return _reduce("min" if name == "all" else "max", x, axes, keepdims)

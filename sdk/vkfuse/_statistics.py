@@ -92,7 +92,7 @@ def _quantile(name: str, x: Like, q: Like, whole: int, axis: Axis, keepdims: boo
     if whole == 1 and shares.dtype.kind in "biu":  # as in NumPy, the least or the largest element as it is
         return _unless_nan(ranked, take(ranked, shares.astype(np.intp) * last, 0))
     dtype = dtypes.floating(ranked.dtype)
-    if isinstance(q, Array | np.ndarray | np.generic):
+    if isinstance(q, Array | np.ndarray | np.generic) or (shares.ndim and dtypes.follows_numpy.get()):
         dtype = dtypes.result_type(dtype, dtypes.floating(shares.dtype))
     wide = dtypes.working(dtype)
     below, fraction = np.divmod(shares.astype(np.float64) / whole * last, 1)

@@ -16,11 +16,15 @@ import vkfuse as vf
 from vkfuse._array import Array, Like, wrap
 from vkfuse._contractions import cross, tensordot, vecdot
 from vkfuse._conversion import asarray, promoted
+from vkfuse._flush import summary
 from vkfuse._gradients import kinks, routines
 from vkfuse._indexing import Axis, as_axes
 from vkfuse._products import matmul
+from vkfuse._reductions import reduced_axes
 from vkfuse._shapes import matrix_transpose
-from vkfuse_plan import dtypes, graph, layout
+from vkfuse._tape import with_gradient
+from vkfuse_plan import dtypes, formulas, graph, layout
+from vkfuse_plan.graph import Node, apply
 
 __all__ = [
     "LinAlgError", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul",
@@ -182,27 +186,46 @@ def outer(x1: Like, x2: Like, /) -> Array:
     return vf.outer(a, b)
 
 
+def _length(x: Array, axes: tuple[int, ...]) -> Array:
+    """The Euclidean norm, with the axes kept. At zero it is least, so its gradient is zero."""
+
+    def gradient(g: Node, out: Node, x: Node) -> list[Node]:
+        is_zero = apply("equal", out, 0)
+        return [apply("multiply", graph.where(is_zero, 0, g), apply("divide", x, graph.where(is_zero, 1, out)))]
+
+    length = summary(formulas.euclidean_length(x._node, axes))
+    return wrap(with_gradient(length, [graph.cast(x._node, length.dtype)], gradient), x)
+
+
+def _power_norm(sizes: Array, axes: tuple[int, ...], order: float) -> Array:
+    """With the axes kept. The sizes are taken as shares of the one that counts most, so that no power overflows."""
+    most = (
+        vf.max(sizes, axes, keepdims=True, initial=0)
+        if order > 0
+        else vf.min(sizes, axes, keepdims=True, initial=math.inf)
+    )
+    unit = vf.where((most > 0) & (most < math.inf), most, 1)
+    total = vf.sum((sizes / unit) ** order, axes, keepdims=True) ** (1 / order) * unit
+    return wrap(kinks.power_norm(total._node, sizes._node, total.shape, order), total)
+
+
 def vector_norm(x: Like, /, *, axis: Axis = None, keepdims: bool = False, ord: float = 2) -> Array:
     (x,) = promoted(x, at_least=float)
     if isinstance(ord, str):
         raise ValueError(f"vector_norm: {ord!r} is an order for matrices, not vectors")
-    rounded = np.finfo(x.dtype).dtype
-    x = x.astype(dtypes.working(x.dtype), copy=False)
-    if ord == 2:
-        squared = vf.sum(vf.square(abs(x) if x.dtype.kind == "c" else x), axis, keepdims=keepdims)
-        total = wrap(kinks.length(squared._node), squared)
-    elif ord == math.inf:
-        total = vf.max(abs(x), axis, keepdims=keepdims, initial=0)
-    elif ord == -math.inf:
-        total = vf.min(abs(x), axis, keepdims=keepdims)
-    elif ord in (0, 1):
-        total = vf.sum(abs(x) if ord else x != 0, axis, keepdims=keepdims)
+    rounded, order, axes = np.finfo(x.dtype).dtype, float(ord), reduced_axes("vector_norm", axis, x)
+    x = x if order == 2 else x.astype(dtypes.working(x.dtype), copy=False)
+    if order == 2:
+        total = _length(abs(x) if x.dtype.kind == "c" else x, axes)
+    elif order == math.inf:
+        total = vf.max(abs(x), axes, initial=0)
+    elif order == -math.inf:
+        total = vf.min(abs(x), axes)
+    elif order in (0, 1):
+        total = vf.sum(abs(x) if order else x != 0, axes)
     else:
-        sizes = abs(x)
-        total = vf.sum(sizes ** float(ord), axis, keepdims=keepdims) ** (1 / float(ord))
-        kept = layout.kept(x.shape, as_axes("vector_norm", axis if x.ndim else None, x.ndim), keepdims=True)
-        total = wrap(kinks.power_norm(total._node, sizes._node, kept, float(ord)), total)
-    return total.astype(rounded, copy=False)
+        total = _power_norm(abs(x), axes, order)
+    return wrap(graph.reshape(graph.cast(total._node, rounded), layout.kept(x.shape, axes, keepdims=keepdims)), total)
 
 
 def matrix_norm(x: Like, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro") -> Array:

@@ -44,8 +44,15 @@ class Routine:
 
 
 def _fft(name: str, result: str, takes: tuple[DType, ...], *, is_complex: bool = True) -> Routine:
+    unscaled = "forward" if name.startswith("i") else "backward"
+
     def compute(x: Any, **options: Any) -> Any:
-        return getattr(np.fft, name)(x, **options)  # NumPy imports its fft on first use
+        transform = getattr(np.fft, name)  # NumPy imports its fft on first use
+        result = transform(x, **options)
+        # The sums come before the division by their length, and may overflow where the result does not.
+        if x.dtype in dtypes.WIDENED and options["norm"] != unscaled and not np.isfinite(result).all():
+            return transform(x.astype(dtypes.WIDENED[x.dtype]), **options).astype(result.dtype)
+        return result
 
     return Routine(compute, ("m",), (result,), () if is_complex else (0,), is_complex, takes, can_fail=False)
 

@@ -155,10 +155,10 @@ def image_normalize(grad: Node, step: Step) -> list[Node | None]:
 
 def power_step(grad: Node, step: Step) -> list[Node]:
     (a, b, eps), out = map(Term, step.args), Term(step.out)
-    squared_length = call("square", a @ b).reduce("sum", 0) + eps
+    length = Term(formulas.euclidean_length((a @ b).node, (0,), eps.node))
     aligned = (Term(grad) * out).reduce("sum", 0)
-    by_product = (Term(grad) - out * aligned) / call("sqrt", squared_length)
-    return [(by_product @ b.mT).node, (a.mT @ by_product).node, summed_to((-0.5 * aligned / squared_length).node, ())]
+    by_product = (Term(grad) - out * aligned) / length
+    return [(by_product @ b.mT).node, (a.mT @ by_product).node, summed_to((-0.5 * aligned / length / length).node, ())]
 
 
 def explained_variance(grad: Node, step: Step) -> list[Node]:

@@ -22,14 +22,19 @@ def _standardized(x: Node, axes: tuple[int, ...], eps: Node) -> Node:
     def over_axes(op: str, node: Node) -> Node:
         return graph.reduce(op, node, axes, keepdims=True)
 
+    def inverse_spread(x: Node, eps: Node) -> Node:
+        """A variance that has overflowed would give zeros, which would pass for an answer."""
+        variance = over_axes("var", x)
+        return _inverse_spread(graph.where(apply("isinf", variance), math.nan, variance), eps)
+
     def gradient(g: Node, out: Node, x: Node, eps: Node) -> list[Node]:
-        scale, along = _inverse_spread(over_axes("var", x), eps), over_axes("mean", apply("multiply", g, out))
+        scale, along = inverse_spread(x, eps), over_axes("mean", apply("multiply", g, out))
         free = apply("subtract", apply("subtract", g, over_axes("mean", g)), apply("multiply", out, along))
         of_eps = graph.reduce("sum", apply("multiply", along, apply("square", scale)), tuple(range(len(x.shape))))
         return [apply("multiply", free, scale), apply("multiply", of_eps, -math.prod(x.shape[a] for a in axes) / 2)]
 
     centred = apply("subtract", apply("subtract", x, over_axes("centre", x)), over_axes("centre_error", x))
-    return with_gradient(apply("multiply", centred, _inverse_spread(over_axes("var", x), eps)), [x, eps], gradient)
+    return with_gradient(apply("multiply", centred, inverse_spread(x, eps)), [x, eps], gradient)
 
 
 def _affine(given: Operands, x: Node, shape: Shape, laid_out: Shape | None = None) -> Node:
