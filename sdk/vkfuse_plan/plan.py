@@ -108,6 +108,11 @@ class Expression(Record, frozen=True):
     def dtypes(self) -> list[DTypeName]:
         return [self.steps[index].dtype for index in self.outputs]
 
+    def product_dtype(self, operands: DTypeName) -> DTypeName:
+        """What an epilogue takes its product as: the operands' dtype or, for float16, perhaps the unrounded float32."""
+        is_unrounded = operands == "float16" and Result("float32", 0) in self.steps
+        return "float32" if is_unrounded else operands
+
     @property
     def indexed(self) -> list[Load | Position]:
         """The steps that have strides."""

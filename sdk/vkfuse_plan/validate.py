@@ -123,7 +123,7 @@ def _check_convolution(group: plan.ConvolutionGroup) -> None:
     x, w, dtype = group.x.shape, group.w.shape, group.x.load.dtype
     _require(len(x) == len(w) == 5 and x[1:3] == (w[0], w[2]), f"filters of shape {w} do not fit images of shape {x}")
     _require(dtype == group.w.load.dtype and DTYPES[dtype].kind == "f", "a convolution takes floats of one dtype")
-    _check_expression(group.epilogue, [dtype])
+    _check_expression(group.epilogue, [group.epilogue.product_dtype(dtype)])
     reaches = [
         (count - 1) * each.stride + (taps - 1) * each.dilation + abs(each.padding) + (n + 1) * each.spacing
         for each, n, taps, count in zip(group.windows, x[3:], w[3:], group.size, strict=True)
@@ -164,7 +164,7 @@ def _check_group(group: Group) -> None:
             _check_convolution(group)
         case plan.MatmulGroup():
             _require(group.a.dtype == group.b.dtype != "bool", "matmul takes two arrays of one numeric dtype")
-            _check_expression(group.epilogue, [group.a.dtype])
+            _check_expression(group.epilogue, [group.epilogue.product_dtype(group.a.dtype)])
         case plan.CovarianceGroup():
             _check_floats(group.dtype, group.weights)
             _require(DTYPES[group.x.dtype].kind != "c" and math.isfinite(group.ddof), "covariance takes real numbers")

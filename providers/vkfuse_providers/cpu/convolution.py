@@ -69,7 +69,8 @@ class Convolution:
             multiply(weights.reshape(groups, filters, -1), runs.reshape(groups, -1, product.shape[2]), product)
             total = product if total is None else np.add(total, product, dtype=np.float64)
         assert total is not None
-        return total.astype(x.dtype, copy=False).reshape(groups, filters, batch, height, width).transpose(2, 0, 1, 3, 4)
+        total = total.astype(self._group.epilogue.product_dtype(self._group.x.load.dtype), copy=False)
+        return total.reshape(groups, filters, batch, height, width).transpose(2, 0, 1, 3, 4)
 
     def __call__(self, bound: Bound) -> None:
         group, epilogue = self._group, self._epilogue.bind(bound)

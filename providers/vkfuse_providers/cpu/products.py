@@ -19,7 +19,7 @@ _PANEL_SIZE = 1 << 22
 def multiply(a: Values, b: Values, out: Values) -> None:
     k = a.shape[-1]
     depth = _THIN_DEPTH if min(out.shape[-2:]) < _THIN else _DEPTH
-    if out.dtype == dtypes.FLOAT16:
+    if a.dtype == dtypes.FLOAT16:
         out[...] = sum(a[..., part].astype(np.float64) @ b[..., part, :].astype(np.float64) for part in cuts(k, depth))
     elif k <= depth or out.dtype not in (dtypes.FLOAT32, dtypes.COMPLEX64):
         np.matmul(a, b, out=out)
@@ -53,7 +53,8 @@ class Matmul:
         )
 
     def __call__(self, bound: Bound) -> None:
-        group, dtype = self._group, self._group.a.dtype
+        group = self._group
+        dtype = group.epilogue.product_dtype(group.a.dtype)
         a = bound.array(group.a, (*group.batch, group.m, group.k))
         b = bound.array(group.b, (*group.batch, group.k, group.n))
         epilogue = self._epilogue.bind(bound)

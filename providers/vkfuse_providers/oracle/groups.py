@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vkfuse_plan import ops, plan, routines
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import DTYPES, NAMES
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.oracle import steps, totals
 from vkfuse_providers.oracle.estimate import (
@@ -92,6 +92,13 @@ def _rowwise(group: plan.RowwiseGroup, given: _Given) -> list[Estimate]:
     return list(map(Estimate.map, stored, corners))
 
 
+def _product(a: Estimate, b: Estimate, epilogue: plan.Expression) -> Estimate:
+    dtype = DTYPES[epilogue.product_dtype(NAMES[a.value.dtype])]
+    return totals.matmul(
+        *(each if each.value.dtype == dtype else steps.apply(ops.CAST, [each], dtype) for each in (a, b))
+    )
+
+
 def _convolution(group: plan.ConvolutionGroup, given: _Given) -> Estimate:
     """The product of the filters and a matrix with a column for each window."""
     (batch, groups, *_), (_, filters, *_) = group.x.shape, group.w.shape
@@ -107,7 +114,7 @@ def _convolution(group: plan.ConvolutionGroup, given: _Given) -> Estimate:
         return x.swapaxes(4, 5).reshape(batch, groups, group.k, -1)
 
     w = given.load(group.w.load, group.w.shape).map(lambda each: each.reshape(groups, filters, group.k))
-    product = totals.matmul(w, given.load(group.x.load, group.x.shape).map(under_taps))
+    product = _product(w, given.load(group.x.load, group.x.shape).map(under_taps), group.epilogue)
     return product.map(lambda each: each.reshape(group.shape))
 
 
@@ -242,5 +249,5 @@ def expected(
             case plan.MatmulGroup():
                 a = given.load(group.a, (*group.batch, group.m, group.k))
                 b = given.load(group.b, (*group.batch, group.k, group.n))
-                return given.evaluate(group.epilogue, group.shape, lambda *_: totals.matmul(a, b))
+                return given.evaluate(group.epilogue, group.shape, lambda *_: _product(a, b, group.epilogue))
         return [_one_result(group, given, operations)]

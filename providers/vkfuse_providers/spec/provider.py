@@ -160,7 +160,7 @@ class Provider(ABC, Generic[Buffer]):
         raise self._lacks(group)
 
     def matmul_epilogue(self, group: plan.MatmulGroup) -> Task[Buffer]:
-        """A stack of matrix products, and an expression of them."""
+        """A stack of matrix products, and an expression of them. It takes them as `epilogue.product_dtype` says."""
         raise self._lacks(group)
 
     def convolution(self, group: plan.ConvolutionGroup) -> Task[Buffer]:

@@ -46,6 +46,7 @@ def _contracted(left: Node, right: Node, operand: Node) -> Node:
 
 def matmul(grad: Node, step: Step) -> list[Node | None]:
     a, b = step.args
+    grad = graph.cast(grad, a.dtype)  # a layer takes a product of float16 as float32
     return [
         _contracted(graph.transpose(grad), graph.transpose(b), a) if step.wanted[0] else None,
         _contracted(a, grad, b) if step.wanted[1] else None,
@@ -78,6 +79,7 @@ def _spread_by_phase(grad: Node, x: Node, w: Node, windows: Sequence[Window]) ->
 def convolved(grad: Node, step: Step) -> tuple[Node, Node]:
     # The windows come from the step: a result that has been evaluated no longer has them.
     (x, w), windows = step.args, step.attr
+    grad = graph.cast(grad, x.dtype)
     by_x, by_w = convolution.gradients(grad, Node(step.op, step.args, grad.shape, grad.dtype, windows), x, w)
     has_phases = any(each.stride > 1 for each in windows) and all(
         each.dilation == each.spacing == 1 and each.padding >= 0 and taps % each.stride == 0

@@ -9,7 +9,7 @@ from vkfuse._flush import summary
 from vkfuse._tape import held
 from vkfuse.nn._arguments import Lengths, Operands, checked_indices, image_size, lengths
 from vkfuse.random import Generator, default_rng
-from vkfuse_plan import convolution, dtypes, graph, indexed
+from vkfuse_plan import convolution, dtypes, graph, indexed, ops
 from vkfuse_plan.graph import Node, apply
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.plan import Window
@@ -21,6 +21,9 @@ def _operands(given: Operands) -> tuple[Node, Node]:
 
 
 def _biased(given: Operands, product: Node, bias: Node | None, shape: Shape) -> Array:
+    """The bias meets the product's own float32 sum, which in float16 could overflow or lose all that is left."""
+    if bias is not None and product.op in ops.PRODUCTS:
+        product = Node(product.op, product.args, product.shape, given.working, product.attr)
     product = summary(product)
     return given.result(graph.reshape(product if bias is None else apply("add", product, bias), shape))
 
