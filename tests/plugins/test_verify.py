@@ -66,3 +66,9 @@ def test_on_a_gpu_only_a_plugins_wrong_glsl_is(start_verifying):
     with pytest.raises(vf.Error, match=r"(?s)glslang failed.*:2: 'nonesuch'"):
         vf.argsort(x).numpy()
     daemon.read_output()
+
+
+def test_a_power_step_may_have_squares_outside_the_range(start_verifying):
+    start_verifying("vulkan")
+    steps = read("vulkan", *(vf.power_step(normal(12, 25) * scale, normal(25, 3)) for scale in (1e-25, 1e25)))
+    np.testing.assert_allclose(*steps, atol=1e-6)

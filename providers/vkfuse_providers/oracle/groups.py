@@ -118,6 +118,17 @@ def _convolution(group: plan.ConvolutionGroup, given: _Given) -> Estimate:
     return product.map(lambda each: each.reshape(group.shape))
 
 
+def _power_step(group: plan.PowerStepGroup, given: _Given) -> Estimate:
+    """Each column is scaled by a power of two, since the squares of float32 may leave its range and the length not."""
+    p = totals.matmul(given.load(group.a, (group.m, group.k)), given.load(group.b, (group.k, group.n)))
+    eps = given.load(group.eps)
+    if group.a.dtype == "float32":
+        exponents = np.frexp(np.maximum(abs(p.value).max(0), np.sqrt(abs(eps.value))))[1]
+        factor = Estimate(np.ldexp(np.float32(1), -exponents.clip(-126, 126)))
+        p, eps = _do("multiply", p, factor), _do("multiply", _do("multiply", eps, factor), factor)
+    return _do("divide", p, _do("sqrt", _do("add", _reduced("sum", _do("square", p), (0,)), eps)))
+
+
 def _image_normalize(group: plan.ImageNormalizeGroup, given: _Given) -> Estimate:
     x = steps.apply(ops.CAST, [given.load(group.x, group.shape)], DTYPES[group.dtype])
     spread = _reduced("var", x, group.axes)
@@ -185,9 +196,7 @@ def _one_result(group: plan.Group, given: _Given, operations: Mapping[str, Opera
         case plan.ImageNormalizeGroup():
             return _image_normalize(group, given)
         case plan.PowerStepGroup():
-            p = totals.matmul(given.load(group.a, (group.m, group.k)), given.load(group.b, (group.k, group.n)))
-            squares = _do("add", _reduced("sum", _do("square", p), (0,)), given.load(group.eps))
-            return _do("divide", p, _do("sqrt", squares))
+            return _power_step(group, given)
         case plan.ExplainedVarianceGroup():
             q = given.load(group.q, (group.rows, group.columns))
             terms = _do("multiply", q, totals.matmul(given.load(group.g, (group.rows, group.rows)), q))
