@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import vkfuse as vf
 from vkfuse import _memory_order
 from vkfuse._memory_order import Order
-from vkfuse._tracing import tracing
+from vkfuse._tracing import Tracer, tracing
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node
@@ -81,7 +81,7 @@ def adopt(parent: "Array", view: "Array", chosen: Layout, *, is_writable: bool, 
     placed = chosen if parent._strides is None else layout.compose(chosen, Layout(parent.shape, parent._strides))
     if placed is not None and (composed := layout.compose(chosen, within)) is not None:
         _join(view, Alias(family, composed, is_writable and parent_is_writable, part or parent_part))
-        view._made_in, view._strides = parent._made_in, _memory_order.unless_c(placed)
+        view._strides = _memory_order.unless_c(placed)
 
 
 def derive(view: "Array", source: Source) -> None:
@@ -131,9 +131,14 @@ def is_region_of(view: "Array", array: "Array", region: Layout) -> bool:
     return is_writable and view._alias == (family, layout.compose(region, within), True, part)
 
 
+def _is_captured(array: "Array", tracer: Tracer) -> bool:
+    return array._alias is not None and memory_of(array) in tracer.captured_memory
+
+
 def write(array: "Array", region: Layout, change: Callable[[Node, Layout], Node], born: int) -> None:
     """Write into a region of `array`. `change` makes the new value of a base from the old and the region within it."""
-    if (tracer := tracing.get()) is not None and array._made_in is not tracer:
+    tracer = tracing.get()
+    if tracer is not None and (array._made_in is not tracer or _is_captured(array, tracer)):
         raise TracingError("jit: the function writes to an array that it captured: pass that array as an argument")
     if array._alias is None:
         array._node, array._born = change(array._node, region), born

@@ -12,7 +12,7 @@ from vkfuse import _flush, _memory_order
 from vkfuse._array import Array, Like, copy_of, mutable, settle, wrap
 from vkfuse._client.session import session
 from vkfuse._device import DLPACK_HOST, check_device
-from vkfuse._live_float import LiveFloat
+from vkfuse._live_float import LiveFloat, holds_for
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.limits import MAX_RANK
@@ -116,6 +116,7 @@ def asarray(
     elif isinstance(obj, list | tuple) and not all(map(_is_numpys, leaves - _PYTHON_TYPES)):
         if wanted is None and leaves - _PYTHON_TYPES == {LiveFloat}:
             wanted = dtypes.result_type(complex if complex in leaves else float)
+            wanted = wanted if holds_for(dtypes.float32_holds, obj) else dtypes.WIDENED.get(wanted, wanted)
         stacked = vf.stack(obj if wanted is None else [astype(storable(each, wanted), wanted) for each in obj])
         return _memory_order.arranged("asarray", stacked, "F" if order == "F" else "C", stacked)
     else:
@@ -217,9 +218,9 @@ def list_beside(items: Any, other: Any) -> Array:
     """A list as an operand whose partner is `other`."""
     if isinstance(other, Array | np.ndarray | np.generic):
         is_wide = dtypes.result_type(other.dtype, dtypes.FLOAT32) in dtypes.NARROWED
-        is_wide = is_wide or (dtypes.is_small_integer(other.dtype) and _need_float64([items], [other.dtype]))
+        is_wide = is_wide or (dtypes.is_small_integer(other.dtype) and holds_for(_need_float64, [items], [other.dtype]))
     else:
-        is_wide = other is not None and _need_float64([items, other], [])
+        is_wide = other is not None and holds_for(_need_float64, [items, other], [])
     if is_wide and not any(issubclass(kind, Array) for kind in leaf_types(items)):
         return asarray(on_host(items))
     x = asarray(items)
@@ -242,7 +243,8 @@ def promoted(*values: Like, are_numbers_weak: bool = False, at_least: OperandTyp
     dtype = dtypes.result_type(*{(type(each), each): each for each in types}.values())
     if dtype in dtypes.WIDENED and not all(isinstance(kind, np.dtype) for kind in kinds):
         give_way = are_numbers_weak and not dtypes.prefers_float32(types)
-        if _need_float64([each for each in values if not (give_way and type(each) in _NUMBERS)], types):
+        strong = [each for each in values if not (give_way and type(each) in (*_NUMBERS, LiveFloat))]
+        if holds_for(_need_float64, strong, types):
             dtype = dtypes.WIDENED[dtype]
     return [
         asarray(value if x is None or (x.dtype != dtype and isinstance(value, list | tuple)) else x, dtype)

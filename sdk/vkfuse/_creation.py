@@ -13,6 +13,7 @@ from vkfuse._conversion import asarray, promoted
 from vkfuse._device import check_device
 from vkfuse._host_reads import refuse_followed
 from vkfuse._indexing import ShapeLike, as_shape
+from vkfuse._live_float import LiveFloat, holds_for
 from vkfuse._memory_order import arranged
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.dtypes import DType
@@ -140,6 +141,10 @@ def arange(
     return wrap(graph.cast(values, _or(dtype, dtypes.INT64)))
 
 
+def _float32_holds_steps(start: float, stop: float, num: int, endpoint: bool) -> bool:
+    return dtypes.float32_holds(np.linspace(start, stop, num, endpoint))
+
+
 def linspace(
     start: Any, stop: Any, /, num: int = 50, endpoint: bool = True, dtype: DTypeLike | None = None, *,
     device: str | None = None,
@@ -149,7 +154,11 @@ def linspace(
         values = np.linspace(start, stop, num, endpoint, dtype=dtype)
         return asarray(values, _or(dtype, dtypes.for_python_floats(values)))
     (num,) = as_shape(num)
-    start, stop = promoted(start, stop, are_numbers_weak=True, at_least=float)
+    least: dtypes.OperandType = float
+    if all(type(each) in (int, float, LiveFloat) for each in (start, stop)):
+        is_narrow = _or(dtype, dtypes.result_type(float)) in (dtypes.FLOAT16, dtypes.FLOAT32)
+        least = float if is_narrow and holds_for(_float32_holds_steps, start, stop, num, endpoint) else dtypes.FLOAT64
+    start, stop = promoted(start, stop, are_numbers_weak=True, at_least=least)
     steps = max(1, num - bool(endpoint))
     index = arange(num).reshape(num, *[1] * max(start.ndim, stop.ndim))
     spaced = index.astype(start.dtype) * ((stop - start) / steps) + start

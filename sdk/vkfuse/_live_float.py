@@ -9,8 +9,9 @@ import numpy as np
 import vkfuse as vf
 from vkfuse._array import Array, wrap
 from vkfuse._flush import Clock
-from vkfuse._tracing import Tracer
-from vkfuse_plan import dtypes, ops
+from vkfuse._tracing import Tracer, tracing
+from vkfuse._trees import Outline, flatten, unflatten
+from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.graph import Node, Unknown
 
 
@@ -69,20 +70,47 @@ class LiveFloat(LiveNumber):
     It is no subclass of `float`, whose value functions such as `math.sqrt` would take without asking.
     """
 
-    __slots__ = ()
+    __slots__ = ("_narrow", "_wide")
     _sample = 1.0
+    shape, ndim, size = (), 0, 1
 
     def __init__(self, tracer: Tracer, number: int) -> None:
         super().__init__(tracer, number, Node(ops.INPUT, (), (), dtypes.FLOAT32, Unknown(tracer, number, is_weak=True)))
 
+    @property
+    def _node(self) -> Node:
+        """As an array, it has the dtype that its value would get."""
+        is_narrow = not dtypes.follows_numpy.get() and graph.require(dtypes.float32_holds, self._as_operand())
+        return self._narrow if is_narrow else self._wide
+
+    @_node.setter
+    def _node(self, node: Node) -> None:
+        self._narrow, self._wide = node, Node(ops.INPUT, (), (), dtypes.FLOAT64, node.attr)
+
     def _as_operand(self) -> Unknown:
-        unknown: Unknown = self._node.attr
+        unknown: Unknown = self._narrow.attr
         return unknown
 
 
 class LiveBool(LiveNumber):
     __slots__ = ()
     _sample = True
+
+
+def holds_for(test: Callable[..., bool], *given: Any) -> bool:
+    """`test(*given)`, with each call's floats in the place of live ones in lists and tuples, and None for arrays."""
+    if tracing.get() is None:
+        return test(*given)
+    leaves: list[Any] = []
+    outline = flatten(given, leaves)
+    known = [
+        x._as_operand() if type(x) is LiveFloat else None if isinstance(x, Array | np.ndarray) else x for x in leaves
+    ]
+    return graph.require(_of_leaves, test, outline, *known)
+
+
+def _of_leaves(test: Callable[..., bool], outline: Outline, *leaves: Any) -> bool:
+    return test(*unflatten(outline, iter(leaves)))
 
 
 def _is_array(x: Any) -> bool:

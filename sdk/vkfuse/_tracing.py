@@ -1,6 +1,6 @@
 """What a traced function does on the host with its arguments, as steps that each later call repeats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,17 +11,24 @@ from vkfuse_plan.graph import Node, Unknown, constant
 class Tracer:
     """A call's values are numbered: first the leaves of its arguments, then the result of each step."""
 
-    def __init__(self, leaf_count: int) -> None:
-        self._leaf_count = leaf_count
-        self._steps: list[Callable[[list[Any]], Any]] = []
+    def __init__(self, leaves: list[Any]) -> None:
+        self._leaf_count = len(leaves)
+        self._steps: dict[int, tuple[Callable[..., Any], tuple[int, ...]]] = {}
+        # The values of the call that is being traced, as far as a condition has needed them.
+        self._known: dict[int, Any] = dict(enumerate(leaves))
+        self._conditions: dict[tuple[Any, ...], int] = {}
+        self._outcomes: list[tuple[int, bool]] = []
+        self._early: list[tuple[int, Callable[..., Any], tuple[int, ...]]] = []
         # For each random generator, the value that it is in a call, and the node of its key.
         self.generators: dict[object, int] = {}
         self.keys: dict[object, Node] = {}
+        # What `_aliases.memory_of` gives for the arrays that the function has captured.
+        self.captured_memory: set[object] = set()
 
     def step(self, function: Callable[..., Any], *numbers: int) -> int:
         """The number of `function` of the values with these numbers."""
-        self._steps.append(lambda values: function(*[values[number] for number in numbers]))
-        return self._leaf_count + len(self._steps) - 1
+        self._steps[number := self._leaf_count + len(self._early) + len(self._steps)] = function, numbers
+        return number
 
     def fixed(self, value: Any) -> int:
         return self.step(lambda: value)
@@ -29,11 +36,52 @@ class Tracer:
     def scalar(self, number: int, dtype: DType) -> Node:
         return constant(Unknown(self, number, is_weak=True), dtype)
 
-    def values(self, leaves: list[Any]) -> list[Any]:
-        values = leaves.copy()
-        for step in self._steps:
-            values.append(step(values))
+    def require(self, holds: Callable[..., bool], given: Sequence[Any]) -> bool:
+        """`holds` of these values in this call. A call for which it comes out otherwise needs a trace of its own."""
+        if not self._known or any(type(each) is Unknown and each.tracer is not self for each in given):
+            return True  # a value that has escaped, which raises when it is used
+        key = holds, *[each.number if type(each) is Unknown else (type(each), _hashable(each)) for each in given]
+        if (number := self._conditions.get(key)) is None:
+            operands = [each.number if type(each) is Unknown else self.fixed(each) for each in given]
+            number = self.step(holds, *operands)
+            self._outcomes.append((number, self._work_out(number)))
+            self._conditions[key] = number
+        return bool(self._known[number])
+
+    def _work_out(self, wanted: int) -> bool:
+        """Runs the steps that `wanted` needs, which are arithmetic. Later calls run them before all others."""
+        needed, waiting = set[int](), [wanted]
+        while waiting:
+            if (number := waiting.pop()) not in self._known and number not in needed:
+                needed.add(number)
+                waiting += self._steps[number][1]
+        for number in sorted(needed):
+            function, operands = self._steps[number]
+            self._known[number] = function(*map(self._known.__getitem__, operands))
+            self._early.append((number, *self._steps.pop(number)))
+        return bool(self._known[wanted])
+
+    def close(self) -> None:
+        self._known.clear()
+
+    def begin(self, leaves: list[Any], captured: list[Any]) -> list[Any] | None:
+        """A call's values, short of what `complete` adds. None if a condition comes out otherwise for them."""
+        values = [*leaves, *[None] * (len(self._early) + len(self._steps)), *captured[::-1]]
+        for number, function, operands in self._early:
+            values[number] = function(*[values[each] for each in operands])
+        for number, outcome in self._outcomes:
+            if values[number] != outcome:
+                return None
         return values
+
+    def complete(self, values: list[Any]) -> None:
+        """These steps may have effects, as a draw has on its generator."""
+        for number, (function, operands) in self._steps.items():
+            values[number] = function(*[values[each] for each in operands])
+
+
+def _hashable(value: Any) -> Hashable:
+    return value if isinstance(value, Hashable) else id(value)
 
 
 tracing: ContextVar[Tracer | None] = ContextVar("tracing", default=None)

@@ -4,7 +4,6 @@ A node that has elements never depends on one that has none: the constructors fo
 plans and providers never meet an empty array.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -52,13 +51,15 @@ class Unknown:
     A weak one stands for a Python float. It is an operand itself, and becomes a scalar of whatever dtype it meets.
     """
 
-    __slots__ = ("is_scalar", "is_weak", "number", "tracer")
+    __slots__ = ("is_scalar", "is_weak", "number", "reveal", "tracer")
 
-    def __init__(self, tracer: object, number: int, *, is_weak: bool = False, is_scalar: bool = False) -> None:
+    def __init__(self, tracer: Any, number: int, *, is_weak: bool = False, is_scalar: bool = False) -> None:
         self.tracer = tracer
         self.number = number
         self.is_weak = is_weak
         self.is_scalar = is_scalar or is_weak
+        # For an array that the function has captured: gives the resident node, if the function reads its values.
+        self.reveal: Callable[[], Node] | None = None
 
 
 Number: TypeAlias = bool | int | float | complex
@@ -134,11 +135,15 @@ def _may_narrow(name: str, operands: Sequence[Operand]) -> bool:
     if all(isinstance(each, Node) for each in operands):
         return True
     known = [each.dtype if isinstance(each, Node) else each for each in operands]
-    return require(functools.partial(narrowing.suffices, name), *known)
+    return require(narrowing.suffices, name, *known)
 
 
 def require(holds: Callable[..., bool], *values: Any) -> bool:
-    return any(type(each) is Unknown for each in values) or holds(*values)
+    """`holds(*values)`. With live floats among them, `jit` asks at each call and keeps a trace for each answer."""
+    for each in values:
+        if type(each) is Unknown:
+            return bool(each.tracer.require(holds, values))
+    return holds(*values)
 
 
 def apply(name: str, *operands: Operand) -> Node:

@@ -92,7 +92,7 @@ def _rebuild(rows: Sequence[Row], *, fused: bool) -> tuple[list[Node], list[Slot
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Planning makes many objects and no cycles. Searching them for some takes a quarter of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -103,7 +103,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@collector_paused()
 def make_plan(traced: Trace) -> Planned:
     rows, root_numbers, fused = traced.key
     if len(rows) > MAX_PLAN_NODES:

@@ -2,7 +2,6 @@
 
 import collections
 import math
-import warnings
 
 import numpy as np
 import pytest
@@ -141,12 +140,11 @@ def test_results_that_no_kernel_makes(provider):
 
 
 @on_cpu
-def test_captured_arrays_are_fixed_at_tracing_and_computed_once(provider):
+def test_captured_arrays_are_computed_once(provider):
     weights = vf.asarray(VALUES)
     gram = weights.T @ weights
     jitted = vf.jit(lambda x: x + gram[0] + weights[0, 1] + float(weights.max()))
     first = jitted(x := vf.asarray(VALUES)).numpy()
-    weights[...] = 0
     before = vf.stats()["groups_run"]["cpu"]
     assert_same(jitted(x), first)
     assert vf.stats()["groups_run"]["cpu"] == before + 1
@@ -240,21 +238,7 @@ def test_an_object_is_traced_again_when_what_it_holds_has_changed(provider):
         change()
         for _ in range(2):
             assert_same(jitted(model, x), VALUES * model.layers[0].weights.numpy() * model.rate + model.bias)
-    assert counted.traces == len(changes)
-
-
-@on_cpu
-def test_numpys_draws_which_every_call_would_repeat_give_a_warning(provider):
-    class Model:
-        def __init__(self):
-            self.rng = np.random.default_rng(0)
-
-    rng = np.random.default_rng(0)
-    for draw in (lambda _: rng.random(), lambda _: np.random.rand(), lambda model: model.rng.random()):  # noqa: NPY002
-        with pytest.warns(RuntimeWarning, match="every call will repeat"):
-            vf.jit(draw)(Model())
-    with warnings.catch_warnings(action="error"):
-        vf.jit(lambda model: (rng, np.random.default_rng(0).random()))(Model())
+    assert counted.traces == 2  # its own arrays are live
 
 
 def test_arguments_whose_values_a_trace_would_freeze_are_refused():

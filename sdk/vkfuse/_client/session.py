@@ -221,6 +221,8 @@ class Session:
     def _id(self, node: Node) -> int:
         handle: Handle | Unknown = node.attr
         if isinstance(handle, Unknown):
+            if handle.reveal is not None:
+                return self._id(handle.reveal())
             raise TracingError(
                 "this value depends on the arguments of a function under jit, so it cannot be read or leave it other "
                 "than as a result: use vf.where for a branch, ** 0.5 or np.sqrt for math.sqrt, and fixed shapes"

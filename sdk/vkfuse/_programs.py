@@ -1,0 +1,208 @@
+"""The results of a traced function as one plan, and the recipes that make each later call's results from it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from vkfuse import _aliases, _flush
+from vkfuse._array import Array, mutable, settle, view_of, wrap
+from vkfuse._captures import as_memory
+from vkfuse._client.session import Replay, session, stored
+from vkfuse._live_float import LiveNumber
+from vkfuse._reads import Found, Record
+from vkfuse._reads.objects import is_compared_by_value, is_plain
+from vkfuse._reads.places import Place
+from vkfuse._signatures import ESCAPED
+from vkfuse._tracing import Tracer
+from vkfuse.random import Generator
+from vkfuse_plan import graph, history, ops
+from vkfuse_plan.errors import TracingError
+from vkfuse_plan.graph import Node, Unknown
+from vkfuse_plan.planner import Trace, trace
+
+# Graphs of at most this many nodes and without data, such as `zeros` and `arange`, cost less to compute than to read.
+_FREE_NODES = 16
+
+
+class Match(NamedTuple):
+    """What a trace needs to replay a call."""
+
+    values: list[Any]
+    found: Found
+
+
+# Makes a leaf of the result from a call's match and the arrays that its plan made.
+Recipe: TypeAlias = Callable[[Match, list[Array]], Any]
+
+
+def _evaluate_fixed(roots: Sequence[Node]) -> None:
+    """What depends on nothing that is live is computed now, and not again in every call."""
+    nodes = graph.toposort(roots)
+    varying, weights = _flush.unknown(nodes), dict[Node, int]()
+    for node in nodes:
+        if node not in varying:
+            is_free = node.op in (ops.CONSTANT, ops.POSITION, ops.VIEW, ops.CAST) or node.op in ops.ARITIES
+            weights[node] = min(sum(map(weights.__getitem__, node.args)), _FREE_NODES) + (1 if is_free else _FREE_NODES)
+    edge = dict.fromkeys(graph.peel(x)[0] for node in nodes if node in varying for x in node.args if x not in varying)
+    inputs = [node for node in nodes if node.op == ops.INPUT]
+    session.evaluate([x for x in edge if weights[x] >= _FREE_NODES and history.may_store(x, inputs)])
+
+
+class Program(NamedTuple):
+    replay: Replay
+    # For each of the plan's arrays and scalars: the number of a call's value, or what it always is.
+    inputs: list[int | Node]
+    scalars: list[tuple[Any, int | None]]
+    # Each makes an array from a call's values and the plan's outputs.
+    bases: list[Callable[[list[Any], list[Node]], Array]]
+    results: list[Recipe]
+
+    def run(self, values: list[Any]) -> list[Array]:
+        """The new values of the arguments that are written to, and then the memory of the results."""
+        inputs = [values[each]._node if isinstance(each, int) else each for each in self.inputs]
+        scalars = [each if number is None else each(values[number]) for each, number in self.scalars]
+        outputs = session.replay(self.replay, inputs, scalars)
+        return [make(values, outputs) for make in self.bases]
+
+
+class Compiler:
+    """`live` has the stand-ins of arguments and captured arrays, by their number. The program holds none of them."""
+
+    def __init__(self, tracer: Tracer, record: Record, live: dict[int, Array], results: list[Any]) -> None:
+        self._tracer, self._record, self._live, self._results = tracer, record, live, results
+        self._live_at = {id(_memory(each)): number for number, each in live.items()}
+        self._families: dict[int, set[int]] = {}
+        for each in (*live.values(), *(x for x in results if type(x) is Array)):
+            self._families.setdefault(id(_aliases.memory_of(each)), set()).add(id(_memory(each)))
+        self._bases: list[Array] = []
+        self._base_at: dict[int, int] = {}
+        # The places of the results that the function found outside.
+        self.returned: list[Place] = []
+
+    def program(self, written: list[Array]) -> Program:
+        self._bases += written
+        self._add_bases()
+        nodes = [each._node for each in self._bases]
+        _evaluate_fixed(nodes)
+        roots = [x for x in dict.fromkeys(map(stored, nodes)) if x.size and (x.op != ops.INPUT or _is_scalar(x))]
+        places = {root: place for place, root in enumerate(roots)}
+        bases = [self._base_recipe(each, places.get(stored(each._node))) for each in self._bases]
+        return Program(*self._plan(roots), bases, list(map(self._recipe, self._results)))
+
+    def _source_of(self, x: Array) -> _aliases.Source | None:
+        """A view such as `x[y.argmax()]` is picked in each call, if the caller can get hold of more of that memory."""
+        is_shared = x._alias is not None and len(self._families.get(id(_aliases.memory_of(x)), ())) > 1
+        return _aliases.alias_of(x).family.source if is_shared else None
+
+    def _add_bases(self) -> None:
+        """Results that share memory do so in every call: only their base is computed, and they are views of it."""
+        sharing: dict[int, dict[int, Array]] = {}
+        arrays = [each for each in self._results if type(each) is Array]
+        for each in arrays:
+            if (source := self._source_of(each)) is not None:
+                arrays += [part for part in (source.parent, *source.key) if type(part) is Array]
+            elif id(_memory(each)) not in self._live_at:
+                sharing.setdefault(id(_memory(each)), {})[id(each)] = each
+        for memory, (first, *others) in zip(sharing, map(dict.values, sharing.values()), strict=True):
+            self._base_at[memory] = len(self._bases)
+            self._bases.append(mutable(wrap(_aliases.alias_of(first).family.memory)) if others else first)
+
+    def _own(self, unknown: Unknown) -> int:
+        if unknown.tracer is not self._tracer:
+            raise TracingError(ESCAPED)
+        return unknown.number
+
+    def _plan(self, roots: list[Node]) -> tuple[Replay, list[int | Node], list[tuple[Any, int | None]]]:
+        traced = trace(roots, fused=session.is_fused())
+        rows, numbers, fused = traced.key
+        inputs, scalars, fixed_rows = list[int | Node](), list[tuple[Any, int | None]](), list(rows)
+        for index, node in enumerate(traced.nodes):
+            if node.op == ops.CONSTANT:
+                scalars.append((node.attr, None))
+            elif _is_scalar(node):
+                fixed_rows[index] = (ops.CONSTANT, *rows[index][1:])
+                scalars.append((node.dtype.type, self._own(node.attr)))
+            elif node.op == ops.INPUT:
+                inputs.append(self._own(node.attr) if type(node.attr) is Unknown else node)
+        return Replay(Trace((tuple(fixed_rows), numbers, fused), [], [], [])), inputs, scalars
+
+    def _recipe(self, result: Any) -> Recipe:
+        if type(result) is not Array:
+            return self._other_recipe(result)
+        if (source := self._source_of(result)) is not None:
+            parts = [self._recipe(x) if type(x) is Array else _always(x) for x in (source.parent, *source.key)]
+            from_picked = _view_recipe(result, None)
+
+            def pick(match: Match, made: list[Array]) -> Array:
+                parent, *key = (part(match, made) for part in parts)
+                return from_picked(parent[tuple(key)])
+
+            return pick
+        if (number := self._live_at.get(memory := id(_memory(result)))) is not None:
+            from_live = _view_recipe(result, self._live[number])
+            return lambda match, _: from_live(match.values[number])
+        from_base = _view_recipe(result, self._bases[place := self._base_at[memory]])
+        return lambda _, made: from_base(made[place])
+
+    def _other_recipe(self, result: Any) -> Recipe:
+        if isinstance(result, LiveNumber):
+            number = self._own(Unknown(result._tracer, result.number))
+        elif type(result) is Generator and result in self._tracer.generators:
+            number = self._tracer.generators[result]
+        elif (place := self._record.place_of(result)) is not None:
+            self.returned.append(place)
+            index = len(self.returned) - 1
+            return lambda match, _: match.found.returned[index]
+        elif isinstance(result, np.ndarray):  # the caller may write to it
+            fixed = result.copy()
+            return lambda *_: fixed.copy()
+        else:
+            if not (is_plain(result) or is_compared_by_value(result) or callable(result)):
+                self._record.give_up()  # each caller gets an object of its own
+            return _always(result)
+        return lambda match, _: match.values[number]
+
+    def _base_recipe(self, result: Array, place: int | None) -> Callable[[list[Any], list[Node]], Array]:
+        """`place` is that of its node among the plan's outputs."""
+        node, shape, is_scalar = stored(result._node), result.shape, result._is_scalar
+        strides = result._strides
+        number = self._own(node.attr) if place is None and type(node.attr) is Unknown else None
+        fixed = node if place is None and number is None else None
+        if not node.size:
+            fixed = Node(ops.INPUT, (), shape, node.dtype)
+
+        def make(values: list[Any], outputs: list[Node]) -> Array:
+            source = outputs[place] if place is not None else values[number]._node if number is not None else fixed
+            assert source is not None
+            settle(array := wrap(source if source.shape == shape else graph.reshape(source, shape)))
+            array._is_scalar, array._strides = is_scalar, strides
+            return array
+
+        return make
+
+
+def _always(value: Any) -> Recipe:
+    return lambda *_: value
+
+
+def _memory(x: Array) -> object:
+    return x if x._alias is None else x._alias.family
+
+
+def _view_recipe(result: Array, base: Array | None) -> Callable[[Array], Array]:
+    """How to get `result` from what a call has in the place of `base`, which is all of its memory."""
+    if result is base:
+        return lambda x: x
+    alias = _aliases.alias_of(result)
+    chosen, is_writable, part = alias.layout, alias.is_writable, alias.part
+    order = alias.family.order if base is None or _memory(base) is alias.family else None
+
+    def view(x: Array) -> Array:
+        return view_of(as_memory(x if part is None else getattr(x, part), order), chosen, is_writable=is_writable)
+
+    return view
+
+
+def _is_scalar(node: Node) -> bool:
+    return type(node.attr) is Unknown and node.attr.is_scalar

@@ -1,0 +1,68 @@
+"""A function's instructions, each with the depth of Python's stack before it."""
+
+import dis
+import sys
+import weakref
+from types import CodeType
+from typing import Any, NamedTuple
+
+_JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+
+
+class Instruction(NamedTuple):
+    name: str
+    arg: int
+    value: Any
+    text: str
+    depth: int
+    # On the depth, if it does not jump.
+    effect: int
+    # Its own, also where it is listed under that of a prefix.
+    offset: int
+    # The offsets that may be reported next, unless it raises or yields. Python skips some at the end of a loop.
+    successors: frozenset[int]
+
+
+def _effect(each: dis.Instruction, jump: bool) -> int:
+    if each.opname == "RETURN_GENERATOR":  # the value that a generator is started with
+        return 1
+    if sys.version_info < (3, 12) and each.opname in ("PRECALL", "CALL"):  # which share one effect
+        return 0 if each.opname == "PRECALL" else -1 - (each.arg or 0)
+    return dis.stack_effect(each.opcode, each.arg, jump=jump)
+
+
+def _decode(code: CodeType) -> dict[int, Instruction]:
+    listing = dis.Bytecode(code)
+    listed = list(listing)
+    index_of = {each.offset: index for index, each in enumerate(listed)}
+    handlers = listing.exception_entries  # type: ignore[attr-defined]
+    waiting = [(0, 0), *((index_of[each.target], each.depth + each.lasti + 1) for each in handlers)]
+    found: dict[int, Instruction] = {}
+    while waiting:
+        index, depth = waiting.pop()
+        if index == len(listed) or (each := listed[index]).offset in found:
+            continue
+        effect = _effect(each, jump=False)
+        starts = [index + 1]
+        if each.opcode in _JUMPS and each.argval in index_of:
+            starts.append(index_of[each.argval])
+            waiting.append((index_of[each.argval], depth + _effect(each, jump=True)))
+        successors = frozenset(x.offset for start in starts for x in listed[start : start + 4])
+        found[each.offset] = Instruction(
+            each.opname, each.arg or 0, each.argval, each.argrepr, depth, effect, each.offset, successors
+        )
+        if not each.opname.startswith(_ENDS):
+            waiting.append((index + 1, depth + effect))
+    for each, following in zip(listed[-2::-1], listed[:0:-1], strict=True):
+        if each.opname == "EXTENDED_ARG" and following.offset in found:
+            found[each.offset] = found[following.offset]
+    return found
+
+
+_decoded: weakref.WeakKeyDictionary[CodeType, dict[int, Instruction]] = weakref.WeakKeyDictionary()
+
+
+def instructions(code: CodeType) -> dict[int, Instruction]:
+    """By offset."""
+    return _decoded.get(code) or _decoded.setdefault(code, _decode(code))
