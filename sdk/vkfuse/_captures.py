@@ -14,6 +14,7 @@ from typing import Any
 from vkfuse import _aliases, _flush
 from vkfuse._array import Array, view_of, wrap
 from vkfuse._client.session import session, stored
+from vkfuse._live_float import LiveNumber
 from vkfuse._memory_order import Order
 from vkfuse._tracing import Tracer, tracing
 from vkfuse_plan import graph, history, layout, ops
@@ -54,8 +55,7 @@ class Captures:
         """`array` itself if it depends on the arguments of some trace, as one from a worker thread may."""
         if (found := self._by_id.get(id(array))) is not None:
             return found
-        nodes = graph.toposort([node := _own_node(array)])
-        if _flush.unknown(nodes):
+        if isinstance(array, LiveNumber) or _flush.unknown(nodes := graph.toposort([node := _own_node(array)])):
             return array
         number = -1 - len(self.arrays)
         found = stand_in_for(self._tracer, number, array)

@@ -154,11 +154,11 @@ def linspace(
         values = np.linspace(start, stop, num, endpoint, dtype=dtype)
         return asarray(values, _or(dtype, dtypes.for_python_floats(values)))
     (num,) = as_shape(num)
-    least: dtypes.OperandType = float
     if all(type(each) in (int, float, LiveFloat) for each in (start, stop)):
         is_narrow = _or(dtype, dtypes.result_type(float)) in (dtypes.FLOAT16, dtypes.FLOAT32)
-        least = float if is_narrow and holds_for(_float32_holds_steps, start, stop, num, endpoint) else dtypes.FLOAT64
-    start, stop = promoted(start, stop, are_numbers_weak=True, at_least=least)
+        is_narrow = is_narrow and holds_for(_float32_holds_steps, start, stop, num, endpoint)
+        start, stop = (asarray(each, dtypes.FLOAT32 if is_narrow else dtypes.FLOAT64) for each in (start, stop))
+    start, stop = promoted(start, stop, are_numbers_weak=True, at_least=float)
     steps = max(1, num - bool(endpoint))
     index = arange(num).reshape(num, *[1] * max(start.ndim, stop.ndim))
     spaced = index.astype(start.dtype) * ((stop - start) / steps) + start

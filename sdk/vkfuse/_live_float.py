@@ -23,7 +23,7 @@ class LiveNumber(Array):
 
     def __init__(self, tracer: Tracer, number: int, node: Node) -> None:
         super().__init__(node, Clock.now)
-        self._tracer = tracer
+        self._tracer = self._made_in = tracer
         self.number = number
 
     def _on_host(self, function: Callable[..., Any], *operands: Any) -> Array | None:
@@ -98,19 +98,26 @@ class LiveBool(LiveNumber):
 
 
 def holds_for(test: Callable[..., bool], *given: Any) -> bool:
-    """`test(*given)`, with each call's floats in the place of live ones in lists and tuples, and None for arrays."""
+    """`test(*given)`. Under `jit` it gets each call's floats, also in lists, and of arrays only the dtype."""
     if tracing.get() is None:
         return test(*given)
     leaves: list[Any] = []
     outline = flatten(given, leaves)
-    known = [
-        x._as_operand() if type(x) is LiveFloat else None if isinstance(x, Array | np.ndarray) else x for x in leaves
-    ]
-    return graph.require(_of_leaves, test, outline, *known)
+    return graph.require(_of_leaves, test, dtypes.follows_numpy.get(), outline, *map(_for_test, leaves))
 
 
-def _of_leaves(test: Callable[..., bool], outline: Outline, *leaves: Any) -> bool:
-    return test(*unflatten(outline, iter(leaves)))
+def _for_test(x: Any) -> Any:
+    if type(x) is LiveFloat:
+        return x._as_operand()
+    return np.empty(0, x.dtype) if isinstance(x, Array | np.ndarray) else x
+
+
+def _of_leaves(test: Callable[..., bool], follows_numpy: bool, outline: Outline, *leaves: Any) -> bool:
+    token = dtypes.follows_numpy.set(follows_numpy)
+    try:
+        return test(*unflatten(outline, iter(leaves)))
+    finally:
+        dtypes.follows_numpy.reset(token)
 
 
 def _is_array(x: Any) -> bool:

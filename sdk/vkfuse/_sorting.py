@@ -9,6 +9,7 @@ import numpy as np
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray, leaf_types, on_host, promoted
 from vkfuse._indexing import as_axis
+from vkfuse._live_float import LiveFloat, holds_for
 from vkfuse._memory_order import arranged
 from vkfuse._selection import take
 from vkfuse._shapes import moveaxis, ravel
@@ -97,6 +98,8 @@ def comparable(x1: Like, x2: Like) -> list[Array]:
     def exact(x: Like, other: Like) -> Like:
         if isinstance(x, list | tuple) and isinstance(other, Array | np.ndarray) and other.dtype.kind in "biu":
             return x if Array in leaf_types(x) else on_host(x)
+        if type(x) is LiveFloat and not holds_for(_gives_way, x, other):
+            return x.astype(dtypes.FLOAT64)
         return np.asarray(x) if type(x) in (int, float) and not _gives_way(x, other) else x
 
     return promoted(exact(x1, x2), exact(x2, x1), are_numbers_weak=True)

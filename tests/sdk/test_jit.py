@@ -91,6 +91,58 @@ def test_a_float_stays_live_with_its_precision_and_its_weak_dtype(provider, func
 
 
 @on_cpu
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, t: x + t, lambda x, t: vf.asarray(t), lambda x, t: vf.asarray([[t, t + 30], [1 + t, t]]),
+        lambda x, t: vf.where(x > 0, t, t + 1), lambda x, t: vf.full(2, t), lambda x, t: vf.linspace(t, t + 10, 3),
+        lambda x, t: x * [t, t + 1, t], lambda x, t: vf.maximum(x, t), lambda x, t: np.where(x > 0, t, 0.0) + (x - t),
+        lambda x, t: vf.random.default_rng(0).uniform(t, t + 10, 3), lambda x, t: vf.stack([t, t + 1]) + x[:2],
+        lambda x, t: vf.searchsorted(vf.asarray([1767000064], vf.float32), t + 60) + vf.asarray(t),
+    ],
+)  # fmt: skip
+def test_a_float_that_float32_would_lose_gets_a_trace_of_its_own(provider, function):
+    x, (counted, jitted) = vf.asarray([0, 1, 2], vf.int16), counting(function)
+    for t in (0.5, 1767000030.0, 1.5, 1767000031.0, 2.5):
+        assert_same_trees(jitted(x, t), function(x, t))
+    assert counted.traces == 2
+
+
+@on_cpu
+def test_a_float_that_needs_another_trace_costs_no_draw(provider):
+    def draws(wrapper):
+        rng = vf.random.default_rng(0)
+        function = wrapper(lambda t: rng.random(2) + rng.uniform(t, t + 1, 2))
+        return [function(t) for t in (0.5, 1e9, 1.5, 2e9)]
+
+    assert_same_trees(draws(vf.jit), draws(lambda function: function))
+
+
+@on_cpu
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_arrays_keep_their_order_in_memory(provider, is_captured):
+    def results(wrapper):
+        found, held = [], []
+
+        @wrapper
+        def function(x):
+            x = held[-1] if is_captured else x
+            y = x * 2
+            y.ravel()[1] = 9
+            return x[1:, ::2], x.T, x.ravel("K"), y, (z := x + 1), z[1]
+
+        for order in "CFC":
+            held.append(vf.asarray(np.array(VALUES, order=order)))
+            parts = function(held[-1])
+            for number, each in enumerate(parts):
+                each.ravel()[1] = number
+            found += [*parts, held[-1]]
+        return found
+
+    assert_same_trees(results(vf.jit), results(lambda function: function))
+
+
+@on_cpu
 def test_a_float_that_a_pattern_looked_at_is_looked_at_again(provider):
     jitted = vf.jit(lambda x, power: ((x - x.mean()) ** power).mean())
     for power in (2.0, 4.0, 2.0):

@@ -3,12 +3,14 @@
 import functools
 import importlib
 import inspect
+import itertools
+import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,12 +47,13 @@ class Step:
     finish: Callable[[], Value] | None = None
 
 
-# These change nothing that they are given. The first look into no object but a container.
-_SHALLOW = (
+# These change nothing that they are given, and look into no object but a container, unless by a callable that they get.
+_PURE = frozenset(map(id, (
     str, repr, format, bool, int, float, complex, round, abs, divmod, tuple, list, dict, set, frozenset, id, hash, sum,
-    zip, enumerate, reversed, range, iter, next, any, all, callable, issubclass, slice, functools.partial,
-)  # fmt: skip
-_PURE = {id(each): False for each in _SHALLOW} | {id(each): True for each in (min, max, sorted)}
+    zip, enumerate, reversed, range, iter, next, any, all, callable, issubclass, slice, min, max, sorted, map, filter,
+    functools.partial, functools.reduce, itertools.chain, itertools.pairwise, itertools.product, itertools.zip_longest,
+)))  # fmt: skip
+_GETTERS = operator.attrgetter, operator.methodcaller
 _GROWING = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "clear"})
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _CACHED = type(functools.cache(len))
@@ -248,7 +251,9 @@ class Calls:
         if is_positional and (answer := self._introspection(function, args, frame)) is not None:
             return answer
         if id(function) in _PURE:
-            return self.derived(operands, deeply=_PURE[id(function)])
+            return self.derived(operands, deeply=any(map(_looks_inside, values)))
+        if any(function is each for each in _GETTERS) and is_positional and all(map(is_plain, values)):
+            return Step(finish=lambda: Value(function(*values), sources_of(operands)))
         place = record.place_of(function)
         if type(function) is _CACHED and place and is_positional and all(map(is_plain, values)):
             self.used(operands)
@@ -283,7 +288,7 @@ class Calls:
                 return Step(finish=lambda: self._entry(receiver, key._replace(sources=self.consumed(operands))))
         if name in ("items", "keys", "values", "copy", "count", "index", "get"):
             return self.derived([receiver, *operands])
-        return self.used([receiver, *operands], deeply=name == "sort")
+        return self.used([receiver, *operands], deeply=any(_looks_inside(each.value) for each in operands))
 
     def _raw_access(self, owner: Value, operands: list[Value]) -> Step:
         """`object.__setattr__` or `object.__getattribute__`, as a class's own method calls them."""
@@ -344,6 +349,11 @@ class Calls:
 
 def _receiver(function: Any) -> Any:
     return hazards.describe(function)[2]
+
+
+def _looks_inside(function: Any) -> bool:
+    """Whether this is a callable that may read attributes unseen."""
+    return is_a(function, (*_GETTERS, BuiltinFunctionType, functools.partial))
 
 
 def _is_scalar_type(kind: type) -> bool:
