@@ -40,6 +40,8 @@ _BASIC_INDICES = frozenset({int, slice, EllipsisType, NoneType, np.intp})
 def _forward(short: str, name: str) -> Callable[["Array", Like], "Array"]:
     def method(self: "Array", other: Like) -> Any:
         if type(other) is Array or type(other) in _USUAL_OPERANDS:
+            if self._node.dtype.itemsize <= 2 and _callers.is_dask(sys._getframe().f_back):
+                return _with_numpys_dtypes(vf.__dict__[name], self, other)
             return vf.__dict__[name](self, other)
         return _foreign.operate(vf.__dict__[name], short, self, other, is_reflected=False)
 
@@ -49,6 +51,8 @@ def _forward(short: str, name: str) -> Callable[["Array", Like], "Array"]:
 def _reflected(short: str, name: str) -> Callable[["Array", Like], "Array"]:
     def method(self: "Array", other: Like) -> Any:
         if type(other) in _USUAL_OPERANDS:
+            if self._node.dtype.itemsize <= 2 and _callers.is_dask(sys._getframe().f_back):
+                return _with_numpys_dtypes(vf.__dict__[name], other, self)
             return vf.__dict__[name](other, self)
         return _foreign.operate(vf.__dict__[name], short, self, other, is_reflected=True)
 

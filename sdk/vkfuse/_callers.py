@@ -33,6 +33,13 @@ def is_scikit_image(caller: FrameType) -> bool:
     return str(caller.f_globals.get("__name__")).startswith("skimage.")
 
 
+def is_dask(caller: FrameType | None) -> bool:
+    """It predicts an operator's dtype by NumPy's rules, and then leaves out any cast to that dtype."""
+    while caller is not None and caller.f_globals.get("__name__") == "vkfuse._array":  # one operator wraps another
+        caller = caller.f_back
+    return caller is not None and str(caller.f_globals.get("__name__")).startswith("dask.")
+
+
 def is_ndimages_output(x: object, caller: FrameType) -> bool:
     """Some of `scipy.ndimage` takes an output that is not NumPy's array for a dtype or for nothing, and goes on."""
     if not str(caller.f_globals.get("__name__")).startswith("scipy.ndimage."):

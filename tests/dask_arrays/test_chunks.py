@@ -100,6 +100,12 @@ def test_only_what_decides_the_shape_is_read(code):
     assert running <= 3 * VALUES["k"].nbytes < VALUES["x"].nbytes
 
 
+@pytest.mark.parametrize("code", ["u / 255", "255 / u", "u / u[0]", "(u > 9) * 0.1", "(u / 7).astype('f8') + 1e9"])
+def test_small_integers_give_the_dtype_that_dask_announces(code):
+    pixels = np.uint8([[1, 200], [33, 7], [5, 255]])
+    assert_same(eval(code, {"u": da.from_array(vf.asarray(pixels), 2)}).compute(), eval(code, {"u": pixels}))
+
+
 def test_a_float32_variance_has_no_float64_group_as_large_as_a_chunk():
     for variance in (da.var, da.nanvar):
         groups = vf.explain(variance(da.from_array(vf.asarray(normal(2000, 3)), 1000), axis=0).compute()).groups
