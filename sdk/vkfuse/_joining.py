@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from vkfuse._array import Array, Like, wrap, wrap_in_order
-from vkfuse._conversion import asarray, on_host, promoted
+from vkfuse._conversion import asarray, leaf_types, on_host, promoted
 from vkfuse._creation import arange, full, zeros
 from vkfuse._host_reads import refuse_followed
 from vkfuse._indexing import Axis, ShapeLike, along, as_axis, as_lengths, as_shape
+from vkfuse._live_float import LiveFloat
 from vkfuse._memory_order import arranged
 from vkfuse._methods import Casting
 from vkfuse._reductions import cumsum
@@ -185,11 +186,12 @@ def _pairs(name: str, values: Any, rank: int) -> list[list[Any]]:
         raise ValueError(f"pad: {name} must be a number, a pair, or a pair for each of {rank} axes") from None
 
 
-def _wrapped(values: Any, dtype: DType) -> Any:
-    """In NumPy's padding an integer wraps around in an unsigned dtype, so -1 is its largest value."""
-    if dtype.kind != "u" or isinstance(values, Array) or (given := np.asarray(values)).dtype.kind not in "iu":
+def _as_padding(values: Any, dtype: DType) -> Any:
+    """One value or a pair, as NumPy's `pad` stores it in integers: -1 wraps around in uint8, and 300 raises in int8."""
+    is_resident = any(issubclass(kind, Array | LiveFloat) for kind in leaf_types(values))
+    if dtype.kind not in "iu" or is_resident or np.size(values) not in (1, 2) or np.shape(values)[-2:] == (2, 1):
         return values
-    return given.astype(dtype)
+    return np.pad(np.empty(0, dtype), 1, constant_values=values)[: np.size(values)].squeeze()
 
 
 def pad(x: Like, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
@@ -203,7 +205,7 @@ def pad(x: Like, /, pad_width: Any, mode: str = "constant", *, constant_values: 
     widths = [as_shape(pair) for pair in _pairs("pad_width", np.asarray(pad_width), x.ndim)]
     if not isinstance(constant_values, Array) or constant_values.ndim:
         refuse_followed("pad with several constant_values", constant_values)
-    constant_values = _wrapped(constant_values, x.dtype)
+    constant_values = _as_padding(constant_values, x.dtype)
     if mode == "constant" and np.ndim(constant_values) == 0:
         shape = [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
         padded = full(shape, constant_values, x.dtype)

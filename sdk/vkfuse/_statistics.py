@@ -29,7 +29,8 @@ def average(x: Like, /, axis: Axis = None, weights: "Like | None" = None, *, kee
     """The weighted mean. Weights that add up to zero raise ZeroDivisionError."""
     if weights is None:
         return mean(x, axis, keepdims=keepdims)
-    x, shares = promoted(x, weights, at_least=float)
+    is_whole = dtypes.follows_numpy.get() and asarray(x).dtype.kind in "biu"  # NumPy averages these in float64
+    x, shares = promoted(x, weights, at_least=dtypes.FLOAT64 if is_whole else float)
     axes, is_spread = as_axes("average", axis, x.ndim), shares.shape != x.shape
     if is_spread:
         if axis is None:
@@ -93,7 +94,7 @@ def _quantile(name: str, x: Like, q: Like, whole: int, axis: Axis, keepdims: boo
         return _unless_nan(ranked, take(ranked, shares.astype(np.intp) * last, 0))
     dtype = dtypes.floating(ranked.dtype)
     if isinstance(q, Array | np.ndarray | np.generic) or (shares.ndim and dtypes.follows_numpy.get()):
-        dtype = dtypes.result_type(dtype, dtypes.floating(shares.dtype))
+        dtype = dtypes.result_type(ranked.dtype, dtypes.floating(shares.dtype))
     wide = dtypes.working(dtype)
     below, fraction = np.divmod(shares.astype(np.float64) / whole * last, 1)
     low, high = (take(ranked, np.minimum(below + step, last).astype(np.intp), 0).astype(wide) for step in (0, 1))

@@ -34,8 +34,10 @@ def _transform(name: str, x: Like, n: int | None, axis: SupportsIndex, norm: Nor
     n = operator.index(n) if n is not None else 2 * (x.shape[axis] - 1) if name == "irfft" else x.shape[axis]
     if n < 1:
         raise ValueError(f"{name}: needs at least one point, not {n}")
+    is_rounded = name == "irfft" and x.dtype == dtypes.FLOAT16 and dtypes.follows_numpy.get()
     x = x.astype(dtypes.result_type(x.dtype, dtypes.FLOAT32 if name == "rfft" else dtypes.COMPLEX64), copy=False)
-    return wrap_in_order(routines.fft(name, x._node, axis, n, norm or "backward"), x)
+    result = wrap_in_order(routines.fft(name, x._node, axis, n, norm or "backward"), x)
+    return result.astype(dtypes.FLOAT16) if is_rounded else result
 
 
 def fft(x: Like, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:

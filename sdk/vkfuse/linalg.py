@@ -86,7 +86,9 @@ def cholesky(x: Like, /, *, upper: bool = False) -> Array:
 
 
 def det(x: Like, /) -> Array:
-    return _run("det", x)[0]
+    """float64 for all integers: that of a modest matrix of bytes overflows float32."""
+    x = asarray(x)
+    return _run("det", x if x.dtype.kind in "fc" else x.astype(dtypes.FLOAT64))[0]
 
 
 def slogdet(x: Like, /) -> SlogdetResult:

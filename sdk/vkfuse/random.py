@@ -33,6 +33,8 @@ __all__ = ["Generator", "default_rng"]
 _WORD = (1 << 32) - 1
 # Places within a range, by the golden ratio: no grid of float32 runs through them all.
 _SHARES = np.append(np.arange(32) * (math.sqrt(5) - 1) / 2 % 1, 1)
+# Up to this, float32 blurs a range by less than a thousandth of its span.
+_MAX_SIZE_PER_SPAN = 1e4
 # A sample without replacement is cut from a whole permutation, unless the population exceeds both of these.
 _MAX_PERMUTED, _MAX_PERMUTED_PER_SAMPLE = 1 << 20, 8
 
@@ -71,7 +73,7 @@ def _is_array(x: object) -> TypeGuard[Array | NDArray[Any]]:
 def _is_ordinary(low: Any, high: Any) -> Any:
     """A quick test that most ranges pass, and only those that float32 holds."""
     size, span = abs(low) + abs(high), high - low
-    return (span > 1e-20) & (size < 1e20) & (size < 1e4 * span)
+    return (span > 1e-20) & (size < 1e20) & (size < _MAX_SIZE_PER_SPAN * span)
 
 
 def _holds_range(low: Any, high: Any) -> bool:
@@ -91,13 +93,19 @@ def _holds_normal(loc: Any, scale: Any) -> bool:
     return all(_holds_range(loc - reach * scale, loc + reach * scale) for reach in (3.0, 7.0))
 
 
+def _holds_lone(parameter: Any) -> bool:
+    """The other parameter is in the daemon, so the spread is not known. It is taken to be 1."""
+    return dtypes.is_in_float32s_range(1.0 * parameter) and bool(np.all(abs(parameter) < _MAX_SIZE_PER_SPAN))
+
+
 def _with_dtype(name: str, dtype: DTypeLike | None, holds: Callable[..., bool], *given: Like) -> tuple[Any, ...]:
     """The dtype of a draw, followed by its parameters. Those on the host can widen it by their values."""
     chosen, found = _dtype_for(name, dtype, *given), _parameters(name, *given)
     found = [each.astype(FLOAT64) if isinstance(each, np.ndarray) else each for each in found]
     known = [each._as_operand() if isinstance(each, Array) else each for each in found]
-    is_open = dtype is None and chosen == FLOAT32 and not any(isinstance(each, Node) for each in known)
-    if is_open and not graph.require(holds, *known):
+    numbers = [each for each in known if not isinstance(each, Node)]
+    holds = holds if len(numbers) == len(known) else _holds_lone
+    if dtype is None and chosen == FLOAT32 and numbers and not graph.require(holds, *numbers):
         chosen = FLOAT64
     return chosen, *(each.astype(chosen, copy=False) if type(each) is Array else each for each in found)
 

@@ -153,6 +153,23 @@ def test_the_largest_of_bools_is_any(provider, window):
 
 
 @on_cpu
+def test_interpolation_keeps_an_infinity_and_its_neighbours(provider):
+    x = np.float32([[[-np.inf, 1, np.inf]]])
+    y = nn.interpolate(x, 5, mode="linear", align_corners=True)
+    assert_same(y, np.float32([[[-np.inf, -np.inf, 1, np.inf, np.inf]]]))
+
+
+@on_cpu
+@pytest.mark.parametrize("layer", [nn.relu, nn.silu, nn.dropout])
+def test_a_write_in_place_reaches_a_numpy_array_or_raises(provider, layer):
+    x = normal(50)
+    assert_same(layer(x, inplace=True), x)
+    assert (x != normal(50)).any()
+    with pytest.raises(TypeError, match="leave out inplace"):
+        layer([1.0, -1.0], inplace=True)
+
+
+@on_cpu
 def test_batch_norm_returns_new_running_statistics_with_channels_anywhere(provider):
     images, mean, var = normal(8, 5, 3) * 2 + 1, normal(3), abs(normal(3))
     y, new_mean, new_var = nn.batch_norm(images, mean, var, training=True, momentum=0.25, axis=-1)

@@ -42,11 +42,21 @@ def check(call):
         "np.einsum('ij,jk', m, m, optimize=['einsum_path', (0, 1)])",
         "np.einsum('i,i', v, v, dtype='i4', casting='unsafe')", "np.pad(u, 1, constant_values=-1)",
         "np.pad(u, 1, constant_values=(-1, 256))", "np.pad(u.astype('u8'), 1, constant_values=-2)",
-        "np.concatenate([v, [1e9 + 1]], dtype='f8') - 1e9",
+        "np.concatenate([v, [1e9 + 1]], dtype='f8') - 1e9", "np.pad(u, 1, constant_values=[[-1, 2.5]])",
+        "np.pad(u[None], 1, constant_values=[[1], [2]])", "np.roll(v, len(v) / 2)", "np.repeat(v, v.mean())",
+        "np.average(u, weights=v[:2])", "np.fft.irfft(v.astype('f2'), 4)", "np.select([u > 1], [u], -1)",
     ],
 )  # fmt: skip
+@pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
 def test_a_spelling_gives_numpys_value(call):
     check(call)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(np.int8, np.int64(-200)), (np.int8, 300), (np.uint8, ((1, 2), (-3, 4)))])
+def test_padding_that_does_not_fit_raises_as_in_numpy(dtype, value):
+    for xp in (np, vf):
+        with pytest.raises(OverflowError):
+            np.pad(xp.ones((2, 2), dtype), 1, constant_values=value)
 
 
 def test_einsum_sums_over_an_ellipsis_only_where_numpy_does():

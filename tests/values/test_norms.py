@@ -59,6 +59,12 @@ def test_a_power_step_of_any_size(provider):
     assert_within(by_a[0], by_a[1].numpy(), 1e-6)
 
 
+@pytest.mark.providers("cpu")
+def test_the_determinant_of_bytes(provider):
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 20), np.uint8)
+    np.testing.assert_allclose(vf.linalg.det(pixels).numpy(), np.linalg.det(pixels), 1e-12, strict=True)
+
+
 def test_a_layer_norm_that_overflows_is_nan_and_not_zero(provider):
     assert_same(vf.nn.layer_norm(np.float32([1e25, -1e25, 0]), 3), np.full(3, np.nan, np.float32))
 

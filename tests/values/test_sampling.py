@@ -28,6 +28,13 @@ def test_a_range_that_float32_would_lose_is_drawn_in_float64(provider, method, f
     assert stats.kstest(unit.ravel(), "uniform" if method == "uniform" else "norm").pvalue > LEAST_P
 
 
+def test_a_far_number_beside_a_resident_parameter_is_drawn_in_float64(provider):
+    rng, ones = vf.random.default_rng(0), vf.ones(1000)
+    assert stats.kstest(rng.normal(1e9, ones).numpy() - 1e9, "norm").pvalue > LEAST_P
+    assert stats.kstest(rng.uniform(ones - 1, 1e-60).numpy() * 1e60, "uniform").pvalue > LEAST_P
+    assert rng.normal(300, ones).dtype == rng.normal(ones, 1e-3).dtype == vf.float32
+
+
 def test_other_ranges_stay_float32(provider):
     rng = vf.random.default_rng(0)
     drawn = rng.uniform(0, 1e30), rng.uniform(1e4, 1e4 + 1), rng.uniform(2, 2), rng.normal(300, 0.01), rng.normal(5, 0)

@@ -78,3 +78,13 @@ def test_order_statistics_of_the_largest_values(provider, dtype):
 @pytest.mark.parametrize("x", [np.int64([[5, 2**53 + 1], [-(2**53) - 1, 0]]), np.float32([[1, np.inf], [np.nan, 0]])])
 def test_a_whole_quantile_is_an_element(provider, x, q):
     assert_same(np.quantile(vf.asarray(x), q, 1), np.quantile(x, q, 1))
+
+
+@pytest.mark.parametrize("q", [0.3, [0.1, 0.9], (0.5,), np.float32([0.3]), np.float64(0.3)], ids=repr)
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32])
+@pytest.mark.parametrize("function", [np.quantile, np.percentile])
+@pytest.mark.providers("cpu")
+def test_numpys_quantiles_have_numpys_dtype(provider, function, dtype, q):
+    x = abs(normal(30) * 40).astype(dtype)
+    expected = function(x, q)
+    assert_within(function(vf.asarray(x), q), expected, 4 * np.spacing(expected), expected.dtype)

@@ -16,7 +16,7 @@ from vkfuse._array import Array, Like, as_array, as_operand, view_of, wrap
 from vkfuse._conversion import asarray, promoted
 from vkfuse._covariance import covariance, not_negative, row_weights
 from vkfuse._faults import unless
-from vkfuse._indexing import ShapeLike
+from vkfuse._indexing import Axis, ShapeLike
 from vkfuse._methods import Casting
 from vkfuse._numpy.composites import COMPOSITES
 from vkfuse._numpy.outputs import deliver
@@ -81,6 +81,20 @@ def _cross(a: Like, b: Like, axis: int = -1) -> Array:
     if any(each.shape[axis:][:1] != (3,) for each in (a, b)):
         raise NotImplementedError
     return vf.cross(a, b, axis=axis)
+
+
+def _truncated(count: Any) -> Any:
+    """NumPy's `roll` and `repeat` take a float for a count, such as `n / 2`."""
+    is_float = isinstance(count, Array) and not count.shape and count.dtype.kind == "f"
+    return int(count) if is_float or isinstance(count, float) else count
+
+
+def _roll(a: Like, shift: Any, axis: Axis = None) -> Array:
+    return vf.roll(a, _truncated(shift), axis)
+
+
+def _repeat(a: Like, repeats: Like, axis: int | None = None) -> Array:
+    return vf.repeat(a, _truncated(repeats), axis)
 
 
 def _pinv(a: Like, rcond: "Like | None" = None, rtol: "Like | None" = 1e-15) -> Array:
@@ -192,6 +206,8 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     "cov": _cov,
     "corrcoef": _corrcoef,
     "cross": _cross,
+    "roll": _roll,
+    "repeat": _repeat,
     "unique": _unique,
     "empty_like": _empty_like,
     "asarray": _as_it_is,

@@ -179,7 +179,10 @@ def _select(condlist: Sequence[Like], choicelist: Sequence[Like], default: Like 
     masks = list(map(asarray, condlist))
     if not masks or len(masks) != len(choicelist) or any(each.dtype != dtypes.BOOL for each in masks):
         raise NotImplementedError
-    *choices, chosen = promoted(*choicelist, default, are_numbers_weak=True)
+    try:
+        *choices, chosen = promoted(*choicelist, default, are_numbers_weak=True)
+    except OverflowError:  # NumPy lets a Python integer wrap around here
+        raise NotImplementedError from None
     for mask, choice in zip(masks[::-1], choices[::-1], strict=True):
         chosen = vf.where(mask, choice, chosen)
     return chosen

@@ -9,7 +9,7 @@ from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray
 from vkfuse._indexing import as_axis
 from vkfuse._tape import with_gradient
-from vkfuse.nn._arguments import Operands
+from vkfuse.nn._arguments import Operands, delivered
 from vkfuse_plan import graph
 from vkfuse_plan.graph import Node, apply
 
@@ -20,9 +20,7 @@ def relu(input: Like, inplace: bool = False) -> Array:
         raise TypeError(f"relu: takes real numbers, not {x.dtype}")
     node = apply("maximum", x._node, graph.constant(0, x.dtype))
     y = wrap(with_gradient(node, [x._node], lambda g, out, _: [graph.where(apply("less_equal", out, 0), 0, g)]), x)
-    if inplace:
-        x[...] = y
-    return x if inplace else y
+    return delivered("relu", y, input, inplace)
 
 
 def _sigmoid(x: Node) -> Node:
@@ -39,7 +37,7 @@ def sigmoid(input: Like) -> Array:
 
 def silu(input: Like, inplace: bool = False) -> Array:
     given = Operands("silu", input)
-    return given.result(apply("multiply", given.x, _sigmoid(given.x)), inplace=inplace)
+    return delivered("silu", given.result(apply("multiply", given.x, _sigmoid(given.x))), input, inplace)
 
 
 def gelu(input: Like, approximate: str = "none") -> Array:

@@ -63,14 +63,22 @@ class Operands:
             check(value)
         return node
 
-    def result(self, node: Node, *, inplace: bool = False) -> Array:
-        y = wrap(graph.cast(node, self.dtype), self.input, *self.others.values())
-        if not inplace:
-            return y
-        if y.dtype != self.input.dtype:
-            raise TypeError(f"{self.name}: a {y.dtype} result does not fit in place into {self.input.dtype}")
-        self.input[...] = y
-        return self.input
+    def result(self, node: Node) -> Array:
+        return wrap(graph.cast(node, self.dtype), self.input, *self.others.values())
+
+
+def delivered(name: str, y: Array, input: Like, inplace: bool) -> Array:
+    """`y`, which with `inplace` is also written to the caller's own array."""
+    if not inplace:
+        return y
+    if not isinstance(input, Array | np.ndarray):
+        raise TypeError(
+            f"{name}: cannot write in place to a {type(input).__name__}: leave out inplace, and use the result"
+        )
+    if y.dtype != input.dtype:
+        raise TypeError(f"{name}: a {y.dtype} result does not fit in place into {input.dtype}")
+    input[...] = y
+    return input if isinstance(input, Array) else y
 
 
 def lengths(name: str, key: str, value: Lengths, least: int = 1, count: int = 2) -> Shape:

@@ -7,7 +7,7 @@ from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray
 from vkfuse._flush import summary
 from vkfuse._tape import held
-from vkfuse.nn._arguments import Lengths, Operands, checked_indices, image_size, lengths
+from vkfuse.nn._arguments import Lengths, Operands, checked_indices, delivered, image_size, lengths
 from vkfuse.random import Generator, default_rng
 from vkfuse_plan import convolution, dtypes, graph, indexed, ops
 from vkfuse_plan.graph import Node, apply
@@ -115,4 +115,4 @@ def dropout(
     """Zeroes each element with chance `p`, and scales the rest by `1 / (1 - p)`. Without `rng`, it is seeded afresh."""
     given = Operands("dropout", input)
     chance = given.share("p", p)
-    return given.result(dropped(given.x, chance, rng) if training else given.x, inplace=inplace)
+    return delivered("dropout", given.result(dropped(given.x, chance, rng) if training else given.x), input, inplace)

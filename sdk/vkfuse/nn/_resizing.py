@@ -51,9 +51,11 @@ def _linear(x: Node, size: Shape, steps: Sequence[float], align_corners: bool) -
             continue
         places = np.linspace(0, n - 1, count) if align_corners else (np.arange(count) + 0.5) * step - 0.5
         share, before = np.modf(places.clip(0, n - 1))
+        # Exactly on an element, both halves are of that one: a weight of zero would make NaN of an infinity.
+        after, share = before + (share > 0), np.where(share > 0, share, 0.5)
         first, second = (
             apply("multiply", _picked(x, axis, indices), _table(weights.astype(x.dtype), x, axis))
-            for indices, weights in ((before, 1 - share), (np.minimum(before + 1, n - 1), share))
+            for indices, weights in ((before, 1 - share), (after, share))
         )
         x = apply("add", first, second)
     return x
