@@ -103,7 +103,7 @@ def _round(crowd: list[Connection], round_s: float) -> Load:
     after = vf.stats()
     if (ran := after["plans_run"] - before["plans_run"]) != jobs:
         raise NotMeasured(f"the daemon ran {ran} plans for {jobs} jobs")
-    submissions = (after["submissions"] - before["submissions"]) / jobs if "submissions" in after else None
+    submissions = (after["submissions"] - before["submissions"]) / jobs if after["submissions"] else None
     return Load(elapsed_s / jobs, cpu_s / jobs, submissions)
 
 

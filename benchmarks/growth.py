@@ -86,12 +86,12 @@ def _daemon_nbytes(field: str) -> int:
 def _peak_times(bench: Bench, x: Values) -> float:
     """In a new daemon, whose pools are empty. A device's memory is kept until it idles, so the last is the peak."""
     with private_daemon(bench.provider), on_provider():
-        at_start_nbytes = vf.stats().get("device_bytes")
+        at_start_nbytes = vf.stats()["device_bytes"]
         array = vf.asarray(x)
         besides_nbytes = _daemon_nbytes("VmRSS") - x.nbytes  # Python, and the segment that the upload came through
         vf.eval(*(results := [formula(array) for formula, _ in _WORK.values()]))
         vf.sync()
-        if at_start_nbytes is None:
+        if not vf.stats()["slabs_made"]:
             peak_nbytes = _daemon_nbytes("VmHWM") - besides_nbytes
         else:
             peak_nbytes = vf.stats()["device_bytes"] - at_start_nbytes

@@ -20,7 +20,7 @@ def _under(bench: Bench, clients: int) -> Iterator[Case]:
     name = f"{clients} client{'s' * (clients > 1)}"
     yield Case(f"{name}, float((x + 1).sum())", lambda: load().seconds, [], work=(1, "jobs/s"))
     yield Case(f"{name}, the daemon's CPU time a job", lambda: load().daemon_cpu_s, [])
-    if "submissions" in vf.stats():
+    if vf.stats()["submissions"]:
         yield Case(f"{name}, jobs a submission", jobs_a_submission, [], unit="")
 
 

@@ -10,6 +10,13 @@ from vkfuse_daemon.client import Client
 from vkfuse_daemon.counters import Counters
 from vkfuse_daemon.plugins import Providers
 
+# Every daemon tells these, whether or not its providers count them.
+_PROVIDER_COUNTERS = (
+    "device_bytes", "host_bytes", "pooled_bytes", "kernels_compiled", "kernels_loaded", "groups_profiled",
+    "pipelines_built", "submissions", "recordings_made", "slabs_made", "zero_copy_bytes", "device_busy_us",
+    "device_upload_us", "device_compute_us", "device_download_us", "device_compile_us",
+)  # fmt: skip
+
 
 class Figures:
     def __init__(
@@ -32,7 +39,7 @@ class Figures:
         self._queued_s += client.queued_s
 
     def stats(self) -> dict[str, Any]:
-        main, counted = self._providers.main, Counter({"kernels_compiled": 0})
+        main, counted = self._providers.main, Counter(dict.fromkeys(_PROVIDER_COUNTERS, 0))
         for provider in self._providers.all:
             counted.update(provider.counters())
         return {

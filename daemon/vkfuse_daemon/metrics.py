@@ -19,7 +19,7 @@ _TIMEOUT_S = 10
 _COUNTERS = {
     *Counters().figures(), "restarts", "kernels_compiled", "kernels_loaded", "pipelines_built", "submissions",
     "recordings_made", "slabs_made", "zero_copy_bytes", "device_busy_us", "device_upload_us", "device_compute_us",
-    "device_download_us", "groups_profiled",
+    "device_download_us", "device_compile_us", "groups_profiled",
 }  # fmt: skip
 _LABELS = {"groups_run": "provider", "fallbacks": "reason", "fusion_breaks": "reason"}
 

@@ -82,9 +82,9 @@ def _screen(before: dict[str, Any], now: dict[str, Any]) -> Group:
             _command_of(row["pid"]),
         )
     head = f"{stats['provider']} on {stats['device']}, pid {stats['pid']}, {stats['clients'] - 1} clients"
-    if "device_busy_us" in stats:
+    if stats["device_busy_us"]:
         head += f", {(stats['device_busy_us'] - before['stats']['device_busy_us']) / 1e6 / elapsed_s:.0%} busy"
-    names = [name for name in ("resident", "published", "device", "host", "pooled") if f"{name}_bytes" in stats]
+    names = ("resident", "published", "device", "host", "pooled")
     memory = ", ".join(f"{name} {in_bytes(stats[f'{name}_bytes'])}" for name in names)
     return Group(Text(head), Text(memory), Text(), table)
 

@@ -35,11 +35,8 @@ def _caches(stats: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
     found = {
         "plans replayed by id": (max(0, stats["plans_run"] - stats["plans_received"]), stats["plans_received"]),
         "plans shared between clients": (stats["plans_received"] - stats["plans_placed"], stats["plans_placed"]),
-        "shaders from disk": (stats.get("kernels_loaded", 0), stats["kernels_compiled"]),
-        "submissions replayed": (
-            stats.get("submissions", 0) - stats.get("recordings_made", 0),
-            stats.get("recordings_made", 0),
-        ),
+        "shaders from disk": (stats["kernels_loaded"], stats["kernels_compiled"]),
+        "submissions replayed": (stats["submissions"] - stats["recordings_made"], stats["recordings_made"]),
     }
     return {name: counts for name, counts in found.items() if sum(counts)}
 
@@ -109,7 +106,7 @@ class Report:
             "caches": [
                 f"{name:<30}{self.hit_rates[name]:>5.0%} of {sum(counts)}" for name, counts in _caches(stats).items()
             ],
-            "memory": [f"{name[:-6]:<10}{in_bytes(stats[name]):>10}" for name in memory if name in stats],
+            "memory": [f"{name[:-6]:<10}{in_bytes(stats[name]):>10}" for name in memory],
             "fusion": [
                 f"saved {in_bytes(stats['fusion_saved_bytes'])} of memory traffic in {stats['plans_run']} plans",
                 *(f"stored {in_bytes(nbytes)} because {why}" for why, nbytes in stats["fusion_breaks"].items()),

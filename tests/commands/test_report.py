@@ -4,13 +4,14 @@ import itertools
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from support.daemons import COMMAND, PATIENCE_S, vkfuse
+from support.daemons import COMMAND, PATIENCE_S, ROOT, vkfuse
 
 import vkfuse as vf
 
@@ -117,3 +118,10 @@ def test_top_lists_each_client_and_keeps_its_command_line_as_text(empty_daemon):
 def test_looking_starts_no_daemon(command):
     done = vkfuse(command, VKFUSE_AUTOSTART="true")
     assert done.returncode == 1 and "no daemon is running" in done.stderr
+
+
+def test_every_documented_figure_is_there_on_every_provider(provider):
+    table = (ROOT / "docs/insight.md").read_text().partition("\n## stats\n")[2].partition("\n## ")[0]
+    names = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)))
+    assert "kernels_loaded" in names
+    assert {*names, "device_compute_us"} <= set(vf.stats())
