@@ -6,6 +6,8 @@ They run in place of a pattern that a provider declines and when fusion is off. 
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node, Operand, apply, reduce
@@ -57,6 +59,27 @@ def centring(x: Node, weights: Node | None, ddof: float, nan_policy: NanPolicy) 
     return Centring(*_weighted_centre(x, column, counted), column, divisor)
 
 
+def _shrink(squares: Node, count: Node) -> Node:
+    """1, or if a column's sum of squares nears overflow, a power of two that makes each sum smaller than its mean."""
+    is_near = apply("greater", squares, float(np.finfo(squares.dtype).max) / 4)
+    halvings = apply("ceil", apply("divide", apply("log2", apply("maximum", count, 1)), 2))
+    return graph.where(reduce("max", is_near, (0,)), apply("exp2", apply("subtract", -1, halvings)), 1)
+
+
+def _weighted_squares(centred: Node, weights: Node) -> Node:
+    return _total(graph.where(weights, apply("multiply", apply("square", centred), weights), 0))
+
+
+def shrinking(x: Node, parts: Centring) -> tuple[Node, Node]:
+    """A factor for the centred values, so that their product overflows only if the result does, and its divisor."""
+    if parts.weights is None:
+        squares = apply("multiply", reduce("var", x, (0,)), x.shape[0])
+    else:
+        squares = _weighted_squares(apply("subtract", x, parts.centre), parts.weights)
+    shrink = _shrink(squares, parts.divisor)
+    return shrink, apply("multiply", apply("multiply", parts.divisor, shrink), shrink)
+
+
 def mirror_upper(square: Node) -> Node:
     """The symmetric matrix with `square`'s upper triangle."""
     n = square.shape[0]
@@ -76,12 +99,15 @@ def _pairwise_covariance(x: Node, weights: Node | None, ddof: float) -> Node:
     counts = graph.where(present, weight, 0)
     centre, error = _weighted_centre(x, counts, present)
     centred = graph.where(present, apply("subtract", apply("subtract", x, centre), error), 0)
+    shrink = _shrink(_weighted_squares(centred, counts), reduce("max", _total(counts), (0,)))
+    centred = apply("multiply", centred, shrink)
     weighted = centred if weights is None else apply("multiply", centred, weight)
     mask = graph.cast(present, x.dtype)
     pairs, sums = _gram(mask if weights is None else counts, mask), _gram(weighted, mask)
     correction = apply("divide", apply("multiply", sums, graph.transpose(sums)), pairs)
     divisor = apply("subtract", pairs, ddof)
     result = apply("divide", apply("subtract", _gram(weighted, centred), correction), divisor)
+    result = apply("divide", result, apply("square", shrink))
     return mirror_upper(graph.where(apply("greater", divisor, 0), result, float("nan")))
 
 
@@ -89,8 +115,9 @@ def covariance(x: Node, weights: Node | None, dtype: DType, ddof: float, nan_pol
     x = graph.cast(x, dtype)
     if nan_policy == "pairwise":
         return _pairwise_covariance(x, weights, ddof)
-    centre, error, column, divisor = centring(x, weights, ddof, nan_policy)
-    centred = apply("subtract", apply("subtract", x, centre), error)
+    centre, error, column, _ = parts = centring(x, weights, ddof, nan_policy)
+    shrink, divisor = shrinking(x, parts)
+    centred = apply("multiply", apply("subtract", apply("subtract", x, centre), error), shrink)
     if column is not None and nan_policy == "omit":
         centred = graph.where(column, centred, 0)
     weighted = centred if column is None else apply("multiply", centred, column)

@@ -1,6 +1,5 @@
 // A float's bits, and the conversions that GLSL lacks or leaves undefined. A float16 is held as the float32 of the
-// same value. Sums and int-to-float conversions are taken to round to nearest-even: Vulkan would also allow
-// truncation, but no GPU does that unasked.
+// same value. Sums and conversions are taken to round to nearest-even, which is asked for wherever a device offers it.
 
 const uint F32_SIGN = 0x80000000u;
 const uint F32_INF = 0x7f800000u;
@@ -25,13 +24,10 @@ float copysign_f32(float x, float source) {
     return uintBitsToFloat(magnitude_f32(x) | (floatBitsToUint(source) & F32_SIGN));
 }
 
-#ifdef HAS_FLOAT16
-// DenormPreserve, SignedZeroInfNanPreserve and RoundingModeRTE, for 16-bit floats alone: without them a conversion
-// may flush, lose an infinity or truncate.
-spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4464], 4459, 16);
-spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4466], 4461, 16);
-spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4467], 4462, 16);
+// x, as a number of which the compiler knows nothing. Even with float controls it drops a conversion there and back.
+#define hidden_f32(x, zero) uintBitsToFloat(floatBitsToUint(x) + zero)
 
+#ifdef HAS_FLOAT16
 // The encoding of the nearest float16, and the value of an encoding. A conversion may lose the sign of a NaN.
 uint encode_f16(float x) {
     return (packFloat2x16(f16vec2(float16_t(x), 0.0hf)) & 0x7fffu) | ((floatBitsToUint(x) >> 16) & 0x8000u);
@@ -39,9 +35,8 @@ uint encode_f16(float x) {
 
 float decode_f16(uint bits) { return copysign_f32(float(unpackFloat2x16(bits).x), uintBitsToFloat(bits << 16)); }
 
-// The nearest float16, ties to even. Compilers drop a conversion there and back, so in between the bits meet a zero
-// that is known only at run time: no parameter is 2^31 words into its buffer.
-float round_f16(float x) { return decode_f16(encode_f16(x) ^ (parameters_at >> 31)); }
+// The nearest float16, ties to even.
+float round_f16(float x) { return decode_f16(encode_f16(x) ^ HIDDEN_ZERO); }
 #else
 // The nearest float16, ties to even: adding 2^13 times x's power of two leaves 11 bits of x. packHalf2x16 may
 // truncate instead, and may flush subnormal halves.

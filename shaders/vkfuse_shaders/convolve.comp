@@ -10,7 +10,7 @@ void main() {
     uvec4 columns[4];
     [[unroll]] for (uint lane = 0u; lane < 4u; lane++) columns[lane] = column_part(start, place.columns[lane]);
 
-    precise real4 totals = real4(0.0);
+    real4 totals = real4(0.0);
     [[dont_unroll]] for (uint k = 0u; k < K; k += TERMS_AHEAD) {
         list_terms(k, K);
         real4 sums = real4(0.0);
@@ -24,9 +24,15 @@ void main() {
             Quad pixels = READ_B(at, GATHER), weight = READ_A(uvec4(weights + (k + step) * steps_of(A).y), SPLAT);
             real4 values;
             [[unroll]] for (uint lane = 0u; lane < 4u; lane++) values[lane] = as_real(lane_of(pixels, lane));
-            sums = fma(real4(as_real(lane_of(weight, 0u))), mix(real4(0.0), values, is_hit), sums);
+            values = mix(real4(0.0), values, is_hit);
+            [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
+                sums[lane] = OF_REAL(add)(OF_REAL(multiply)(as_real(lane_of(weight, 0u)), values[lane]), sums[lane]);
         }
-        totals += sums;
+#ifdef FLUSHES
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++) totals[lane] = OF_REAL(add)(totals[lane], sums[lane]);
+#else
+        add_precisely(totals, sums);
+#endif
         barrier();
     }
     if (first < N) finish(place, totals, (N - first + THREADS - 1u) / THREADS);

@@ -14,8 +14,8 @@ uvec2 encoded(vec4 values) { return uvec2(packFloat2x16(f16vec2(values.xy)), pac
 
 void store(uint which, uint operand, uvec2 at, vec4 values, Quad bits) {
 #ifdef HALVES
-    // Compilers drop a conversion there and back, so in between the bits meet the zero of round_f16.
-    uvec2 high = encoded(values) ^ (parameters_at >> 31);
+    // Compilers drop a conversion there and back, unless the bits are hidden in between.
+    uvec2 high = encoded(values) ^ HIDDEN_ZERO;
     precise vec4 low = (values - vec4(unpackFloat2x16(high.x), unpackFloat2x16(high.y))) * 2048.0;
     cells[cell(which, 0u, operand, at)] = high;
     cells[cell(which, 1u, operand, at)] = encoded(low);

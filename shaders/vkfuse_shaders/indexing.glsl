@@ -36,6 +36,8 @@ void set_lane(inout Quad quad, uint lane, uvec2 bits) {
     quad = Quad(mix(quad.low, bits.xxxx, is_meant), mix(quad.high, bits.yyyy, is_meant));
 }
 
+Quad hidden_quad(Quad quad) { return Quad(quad.low + HIDDEN_ZERO, quad.high + HIDDEN_ZERO); }
+
 uvec2 number(uint index) { return uvec2(parameter(NUMBERS_AT + 2u * index), parameter(NUMBERS_AT + 2u * index + 1u)); }
 uint own(uint index) { return parameter(OWN_AT + index); }
 uint mode(uint access) { return ((access < 16u ? MODES_LOW : MODES_HIGH) >> (2u * (access % 16u))) & 3u; }

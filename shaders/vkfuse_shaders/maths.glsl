@@ -1,16 +1,16 @@
 // float32 functions with NumPy's answers: within 4 ULP (pow: 16) over the whole domain, with NaN, infinity and the
-// sign of zero exact. Subnormal operands and results may count as zero.
+// sign of zero exact. That holds for subnormal operands and results too.
 //
 // From Vulkan this takes that + - * are correctly rounded and kept in order when `precise`, that / is within
 // 2.5 ULP for divisors from 2^-126 to 2^126, inversesqrt within 2 ULP and exp2(x) within 3 + 2|x| ULP.
-// Beyond Vulkan it takes what all GPUs do: rounding is to nearest, infinity and NaN pass through run-time arithmetic
-// as in IEEE 754, and < and > are false for NaN. It never counts on x != x, on the negation of a comparison or on
-// min and max with NaN, all of which compilers rewrite.
+// It also takes what float controls promise, and all GPUs do at run time: rounding is to nearest, infinity and NaN
+// pass through as in IEEE 754, and < and > are false for NaN.
+// It never counts on x != x, on the negation of a comparison or on min and max with NaN, which compilers rewrite.
 //
 // Each polynomial is a minimax fit for relative error, with its coefficients rounded to float32 one at a time from
 // the lowest up and the rest fitted again. The error quoted is that of the fit.
 
-const float F32_MAX = 3.4028235e38;
+const float F32_MAX = 3.4028235e38, F32_LEAST_NORMAL = 1.17549435e-38;
 const float F32_TWO_64 = 18446744073709551616.0;
 // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, at an eighth of the cost of a conversion.
 const float F32_ROUNDER = 12582912.0;
@@ -63,7 +63,8 @@ float horner_f32(float x, float a, float b, float c, float d, float e) {
 // x * 2^k for x near 1 and |k| <= 250, in two halves so that it overflows and underflows as a product does.
 float scale_f32(float x, int k) {
     int first = k >> 1;
-    precise float result = intBitsToFloat(floatBitsToInt(x) + (first << 23)) * intBitsToFloat((k - first + 127) << 23);
+    float halfway = intBitsToFloat(floatBitsToInt(x) + (first << 23));
+    precise float result = multiply_f32(halfway, intBitsToFloat((k - first + 127) << 23));
     return result;
 }
 
@@ -94,8 +95,8 @@ float sign_f32(float x) { return isnan_f32(x) ? x : magnitude_f32(x) == 0u ? 0.0
 // ---- Whole numbers ----
 
 // GLSL's own, with the sign that they may lose from a zero result.
-float floor_f32(float x) { return copysign_f32(floor(x), x); }
-float ceil_f32(float x) { return copysign_f32(ceil(x), x); }
+float floor_f32(float x) { return copysign_f32(floor(off_zero_f32(x)), x); }
+float ceil_f32(float x) { return copysign_f32(ceil(off_zero_f32(x)), x); }
 float round_f32(float x) { return copysign_f32(roundEven(x), x); }
 float trunc_f32(float x) { return copysign_f32(trunc(x), x); }
 
@@ -105,7 +106,7 @@ float trunc_f32(float x) { return copysign_f32(trunc(x), x); }
 // A huge divisor is scaled into the domain of /, and a tiny one so that the residual does not underflow. It still does
 // for |a| < 2^-102, where the error is q's: 2.5 ULP, as all GPUs have reciprocals within 1 ULP. The scale depends on
 // b alone, so that division by a scalar computes it and the reciprocal once.
-float divide_f32(float a, float b) {
+float divide_normal_f32(float a, float b) {
     float scale = abs(b) > 8.507059e37 ? 0.25 : abs(b) < 1.0 / F32_TWO_64 ? F32_TWO_64 : 1.0;
     if (scale != 1.0) needs_care = true;
     if (is_in_haste) scale = 1.0;
@@ -115,9 +116,18 @@ float divide_f32(float a, float b) {
     float rest = residual_f32(quotient, bottom, top);
     // This fails for zeros, infinities and NaN, where the first quotient is already right.
     bool refines = abs(rest) < abs(top);
-    if (!FUSED_FMA) refines = refines && min(abs(top), min(abs(bottom), abs(quotient))) > 1e-23;
+    // Near underflow, fma may flush the result, and the residual without it is not exact.
+    float least = FUSED_FMA ? abs(quotient) : min(abs(top), min(abs(bottom), abs(quotient)));
+    refines = refines && least > (FUSED_FMA ? 2.0 * F32_LEAST_NORMAL : 1e-23);
     return refines ? mad_f32(rest, reciprocal, quotient) : quotient;
 }
+
+#ifndef FLUSHES_f32
+#define divide_f32 divide_normal_f32
+#endif
+
+// 1 / x within 2.5 ULP, for x from 1 to 2^63, and 0 soon after. Where subnormals are kept, / takes more steps for them.
+#define reciprocal_of_large_f32(x) inversesqrt((x) * (x))
 
 // s + (x - s^2) / 2s for an approximate root s, for x from 2^-90 to 2^100.
 float sqrt_moderate_f32(float x) {
@@ -129,7 +139,7 @@ float sqrt_moderate_f32(float x) {
 // sqrt(x * 2^64) / 2^32 or the reverse, so that the residual neither underflows nor overflows.
 float sqrt_f32(float x) {
     bool small = x < 1.0;
-    precise float scaled = x * (small ? F32_TWO_64 : 1.0 / F32_TWO_64);
+    precise float scaled = mix(x * (1.0 / F32_TWO_64), lifted_f32(x, 64), small);
     precise float root = sqrt_moderate_f32(scaled) * (small ? 1.0 / 4294967296.0 : 4294967296.0);
     bool ordinary = floatBitsToUint(scaled) - 1u < F32_INF - 1u;
     return ordinary ? root : scaled < 0.0 ? uintBitsToFloat(F32_NAN) : scaled;
@@ -149,12 +159,12 @@ vec2 divmod_f32(float a, float b) {
     float ratio = divide_f32(a, b);
     float nan = uintBitsToFloat(F32_NAN);
     if (!ordered_f32(a, b)) return vec2(nan, nan);
-    if (b == 0.0) return vec2(ratio, nan);
+    if (magnitude_f32(b) == 0u) return vec2(ratio, nan);
     if (isinf_f32(a)) return vec2(nan, nan);
     if (magnitude_f32(a) < magnitude_f32(b)) {
-        precise float wrapped = a + b;
-        if (opposed && magnitude_f32(a) >= (1u << 23)) return vec2(-1.0, wrapped);
-        return vec2(flip_sign_f32(0.0, signs), copysign_f32(opposed ? 0.0 : a, b));
+        precise float wrapped = add_f32(a, b);
+        if (opposed && magnitude_f32(a) != 0u) return vec2(-1.0, wrapped);
+        return vec2(flip_sign_f32(0.0, signs), copysign_f32(a, b));
     }
     int a_exponent, b_exponent;
     uint rest = significand_f32(a, a_exponent), divisor = significand_f32(b, b_exponent), quotient = 0u;
@@ -172,7 +182,7 @@ vec2 divmod_f32(float a, float b) {
     }
     // A quotient too long for the integer has no fraction to lose.
     float whole = abs(ratio) < 1073741824.0 ? flip_sign_f32(float(quotient), signs) : ratio;
-    precise float left = float(rest) * (1.0 / 8388608.0) * intBitsToFloat(b_exponent << 23);
+    precise float left = multiply_f32(float(rest) * (1.0 / 8388608.0), intBitsToFloat(b_exponent << 23));
     return vec2(whole, copysign_f32(left, b));
 }
 
@@ -188,14 +198,23 @@ float exp_reduce_f32(float x, out float shifted) {
 // (e^r - 1 - r) / r^2 for a reduced r; e^r - 1 is then within 2^-26.
 float exp_tail_f32(float r) { return horner_f32(r, 0.0013870646, 0.008366259, 0.041667435, 0.16666546, 0.49999997); }
 
-// e^r * 2^k, with k added straight into the exponent. The bounds are where the result stops being a normal number.
+// e^r * 2^(k + offset), with that power added straight into the exponent, which takes a result that is a normal number.
+#define exp_normal_f32(r, shifted, offset) \
+    uintBitsToFloat(floatBitsToUint(horner_f32(r, exp_tail_f32(r), 1.0, 1.0)) + (floatBitsToUint(shifted) << 23) + offset)
+
+// Unless in haste, a last product overflows and underflows as the result does. Past 104 it takes 0 or x itself there.
 float exp_f32(float x) {
     float shifted;
     float r = exp_reduce_f32(x, shifted);
-    float near_one = horner_f32(r, exp_tail_f32(r), 1.0, 1.0);
-    float result = uintBitsToFloat(floatBitsToUint(near_one) + (floatBitsToUint(shifted) << 23));
-    precise float beyond = x * F32_MAX;  // infinity, or the NaN that came in
-    return x < -87.33654 ? 0.0 : x < 88.72284 ? result : beyond;
+    if (is_in_haste) {
+        bool vanishes = x < -104.0, is_normal = abs(x) < 87.3;
+        if (!is_normal && !vanishes) needs_care = true;
+        return mix(exp_normal_f32(r, shifted, 0u), 0.0, vanishes);
+    }
+    uint scale = x < 0.0 ? 63u << 23 : 249u << 23;
+    float scaled = exp_normal_f32(r, shifted, (127u << 23) - scale);
+    precise float result = multiply_f32(abs(x) < 104.0 ? scaled : x < 0.0 ? 0.0 : x, uintBitsToFloat(scale));
+    return result;
 }
 
 // 2^r for high + low = r + k, with k = round(high); within 2^-28 for |r| <= 1/2. `shifted` is k + F32_ROUNDER.
@@ -231,7 +250,7 @@ float hyperbolic_f32(float x, float side) {
     float shifted;
     float r = exp_reduce_f32(min(abs(x), 90.0), shifted);
     float rising = scale_f32(horner_f32(r, exp_tail_f32(r), 1.0, 1.0), rounded_integer_f32(shifted) - 1);
-    precise float result = rising + divide_f32(0.25 * side, rising);
+    precise float result = rising + divide_normal_f32(0.25 * side, rising);
     return isnan_f32(x) ? x : result;
 }
 
@@ -250,17 +269,20 @@ float sinh_f32(float x) {
 float tanh_f32(float x) {
     float s = x * x;
     float upper = horner_f32(s, 6.7813264e-05, -0.0006021121, 0.002644275, -0.008183479);
-    float small = mad_f32(x * s, horner_f32(s, upper, 0.021569138, -0.05389245, 0.1333239, -0.33333293), x);
-    float large = mad_f32(1.0 / (1.0 + exp2(abs(x) * (2.0 * F32_LOG2_E))), -2.0, 1.0);
+    precise float small = add_f32(x, x * s * horner_f32(s, upper, 0.021569138, -0.05389245, 0.1333239, -0.33333293));
+    float large = mad_f32(reciprocal_of_large_f32(1.0 + exp2(abs(x) * (2.0 * F32_LOG2_E))), -2.0, 1.0);
     return copysign_f32(abs(x) > 1.2 ? large : small, x);
 }
 
 // ---- Logarithms and powers ----
 
-// f such that x = (1 + f) * 2^k with sqrt(1/2) <= 1 + f < sqrt(2), for a positive normal x.
-float log_reduce_f32(float x, out float k) {
+// f such that x = (1 + f) * 2^k with sqrt(1/2) <= 1 + f < sqrt(2), for a positive x.
+float log_reduce_f32(float x, bool may_be_subnormal, out float k) {
+    bool is_subnormal = may_be_subnormal && x < F32_LEAST_NORMAL;
+    x = mix(x, lifted_f32(x, 24), is_subnormal);
     int exponent = (floatBitsToInt(x) - floatBitsToInt(0.70710677)) >> 23;
-    precise float whole = intBitsToFloat(floatBitsToInt(F32_ROUNDER) + exponent) - F32_ROUNDER;
+    float offset = is_subnormal ? F32_ROUNDER + 24.0 : F32_ROUNDER;
+    precise float whole = intBitsToFloat(floatBitsToInt(F32_ROUNDER) + exponent) - offset;
     precise float f = intBitsToFloat(floatBitsToInt(x) - (exponent << 23)) - 1.0;
     k = whole;
     return f;
@@ -272,31 +294,31 @@ float log_series_f32(float f) {
     return mad_f32(f * f, horner_f32(f, upper, 0.19962133, -0.25001782, 0.33333948, -0.4999999), f);
 }
 
-// `ordinary` for a positive normal x, and otherwise what every logarithm gives.
+// `ordinary` for a positive finite x, and otherwise what every logarithm gives.
 float log_special_f32(float x, float ordinary) {
     float special = signbit_f32(x) ? uintBitsToFloat(F32_NAN) : x;
-    if (magnitude_f32(x) < (1u << 23)) special = uintBitsToFloat(F32_INF | F32_SIGN);
-    return floatBitsToUint(x) - (1u << 23) < F32_INF - (1u << 23) ? ordinary : special;
+    if (magnitude_f32(x) == 0u) special = uintBitsToFloat(F32_INF | F32_SIGN);
+    return floatBitsToUint(x) - 1u < F32_INF - 1u ? ordinary : special;
 }
 
 // k ln(2) + ln(1 + f), the small terms first.
 float log_f32(float x) {
     float k;
-    float series = log_series_f32(log_reduce_f32(x, k));
+    float series = log_series_f32(log_reduce_f32(x, true, k));
     return log_special_f32(x, mad_f32(k, F32_LN2_HIGH, mad_f32(k, F32_LN2_LOW, series)));
 }
 
 // k + ln(1 + f) log2(e). Exact for powers of two.
 float log2_f32(float x) {
     float k;
-    float series = log_series_f32(log_reduce_f32(x, k));
+    float series = log_series_f32(log_reduce_f32(x, true, k));
     return log_special_f32(x, mad_f32(series, F32_LOG2_E, k));
 }
 
 // k log10(2) + ln(1 + f) log10(e). Exact for powers of ten.
 float log10_f32(float x) {
     float k;
-    float series = log_series_f32(log_reduce_f32(x, k));
+    float series = log_series_f32(log_reduce_f32(x, true, k));
     return log_special_f32(x, mad_f32(k, F32_LOG10_2_HIGH, mad_f32(series, 0.4342945, k * F32_LOG10_2_LOW)));
 }
 
@@ -305,9 +327,9 @@ float log1p_f32(float x) {
     precise float sum = 1.0 + x;
     precise float lost = x - (sum - 1.0);
     float k;
-    float f = log_reduce_f32(sum, k);
+    float f = log_reduce_f32(sum, false, k);
     // Past 2^24 the loss is below the result's last place, and 2^-k would soon underflow.
-    f = k < 24.0 ? mad_f32(lost, scale_f32(1.0, -int(k)), f) : f;
+    f = k < 24.0 ? mad_f32(lost, intBitsToFloat((127 - int(k)) << 23), f) : f;
     float result = mad_f32(k, F32_LN2_HIGH, mad_f32(k, F32_LN2_LOW, log_series_f32(f)));
     return abs(x) < 1e-8 ? x : log_special_f32(sum, result);
 }
@@ -317,8 +339,8 @@ float log1p_f32(float x) {
 float log2_sum_f32(float x, out float low) {
     const float slope = 2.0 * F32_LOG2_E;
     float k;
-    float f = log_reduce_f32(x, k);
-    precise float reciprocal = 1.0 / (2.0 + f);
+    float f = log_reduce_f32(x, !is_in_haste, k);
+    precise float reciprocal = reciprocal_of_large_f32(2.0 + f);
     precise float s = f * reciprocal;
     precise float s_low = residual_f32(s, f, mad_f32(s, -2.0, f)) * reciprocal;
     precise float square = s * s;
@@ -336,8 +358,8 @@ float pow_small_f32(float x, int n) {
     precise float product = 1.0;
     precise float factor = x;
     [[unroll]] for (int bit = 1; bit < 16; bit *= 2) {
-        product *= (n & bit) != 0 ? factor : 1.0;
-        factor *= factor;
+        product = multiply_f32(product, (n & bit) != 0 ? factor : 1.0);
+        factor = multiply_f32(factor, factor);
     }
     return product;
 }
@@ -357,8 +379,7 @@ float pow_in_haste_f32(float x, float y) {
 // 2^(y log2|x|). The product reaches 128, so the logarithm needs 7 bits more than a float has. The one branch is on
 // y, which is usually the same for all elements; zeros and other special bases take the common path.
 float pow_f32(float x, float y) {
-    // A GPU may flush a subnormal in some of the steps below and keep it in others.
-    if (magnitude_f32(y) < 1u << 23) y = 0.0;
+    y = off_zero_f32(y);
     bool whole = floor(y) == y;
     if (whole && abs(y - 7.5) < 8.0) return pow_small_f32(x, int(y));
     if (is_in_haste) return pow_in_haste_f32(x, y);
@@ -369,7 +390,7 @@ float pow_f32(float x, float y) {
     // These are 0 * infinity or 0 * NaN above, and 1 by definition.
     if (floatBitsToUint(isinf_f32(y) ? abs(x) : x) == floatBitsToUint(1.0)) result = 1.0;
     bool odd = whole && floor(0.5 * y) != 0.5 * y;
-    bool negative = floatBitsToUint(x) - (F32_SIGN | (1u << 23)) < F32_INF - (1u << 23);
+    bool negative = floatBitsToUint(x) - (F32_SIGN | 1u) < F32_INF - 1u;
     return negative && !whole ? uintBitsToFloat(F32_NAN) : flip_sign_f32(result, odd ? floatBitsToUint(x) : 0u);
 }
 
@@ -462,7 +483,7 @@ float tan_f32(float x) {
     float s = r * r;
     float upper = horner_f32(s, 0.009641466, 0.0026892954, 0.024697157);
     float tangent = mad_f32(r * s, horner_f32(s, upper, 0.05333693, 0.13339691, 0.33333123), r);
-    return flip_sign_f32((n & 1u) == 0u ? tangent : divide_f32(-1.0, tangent), floatBitsToUint(x));
+    return flip_sign_f32((n & 1u) == 0u ? tangent : divide_normal_f32(-1.0, tangent), floatBitsToUint(x));
 }
 
 // asin(t) = t + t^3 P(t^2), within 2^-27, of t = |x| up to 1/2 and of t = sqrt((1 - |x|) / 2) beyond. NaN past 1.
@@ -492,13 +513,14 @@ float acos_f32(float x) {
 
 // atan(t) = t + t^3 P(t^2), within 2^-25, of the smaller magnitude over the larger, reflected into its octant.
 float atan2_f32(float y, float x) {
-    bool steep = abs(y) > abs(x);
-    float smaller = steep ? abs(x) : abs(y), larger = steep ? abs(y) : abs(x);
-    float t = larger == 0.0 ? 0.0 : isinf_f32(smaller) ? 1.0 : divide_f32(smaller, larger);
+    bool steep = magnitude_f32(y) > magnitude_f32(x);
+    float smaller = abs_f32(steep ? x : y), larger = abs_f32(steep ? y : x);
+    float t = magnitude_f32(larger) == 0u ? 0.0 : isinf_f32(smaller) ? 1.0 : divide_f32(smaller, larger);
     float s = t * t;
     float upper = horner_f32(s, 0.0029203598, -0.01636652, 0.043209426, -0.075519934);
     float angle = mad_f32(t * s, horner_f32(s, upper, 0.10665893, -0.14211024, 0.19993769, -0.33333153), t);
     angle = add_pi_f32(steep ? 0.5 : float(signbit_f32(x)), steep != signbit_f32(x) ? -angle : angle);
+    angle = steep || signbit_f32(x) ? angle : through_zero_f32(t, angle);
     return ordered_f32(x, y) ? copysign_f32(angle, y) : uintBitsToFloat(F32_NAN);
 }
 

@@ -1,6 +1,6 @@
 // float64 casts and functions with NumPy's answers: within 4 ULP (pow: 16) over the whole domain, with NaN, infinity
-// and the sign of zero exact. Subnormal operands and results may count as zero. Only shaders that use float64 get this
-// file, since the mere mention of a double needs a device feature.
+// and the sign of zero exact, subnormal numbers included. Only shaders that use float64 get this file,
+// since the mere mention of a double needs a device feature.
 //
 // It counts on what maths.glsl does, for doubles too. Vulkan holds their / and sqrt only to float32's precision, so
 // neither is used: both start from a float32 estimate, and every device runs the same steps. Every bound holds whether
@@ -48,6 +48,9 @@ double flip_sign_f64(double x, uint flip) { return packDouble2x32(unpackDouble2x
 double abs_f64(double x) { return flip_sign_f64(x, high_word_f64(x)); }
 double copysign_f64(double x, double source) { return flip_sign_f64(x, high_word_f64(x) ^ high_word_f64(source)); }
 
+// As hidden_f32.
+#define hidden_f64(x, zero) packDouble2x32(unpackDouble2x32(x) + zero)
+
 // 2^k for |k| <= 1022.
 double power_of_two_f64(int k) { return from_high_word_f64(uint(k + 1023) << 20); }
 
@@ -68,11 +71,23 @@ double significand_f64(double x, out int exponent) {
 // x * 2^k for x within 2^60 of 1, in two halves so that it overflows and underflows as a product does.
 double scale_f64(double x, int k) {
     k = clamp(k, -1200, 1200);
-    precise double result = x * power_of_two_f64(k >> 1) * power_of_two_f64(k - (k >> 1));
+    precise double result = multiply_f64(x * power_of_two_f64(k >> 1), power_of_two_f64(k - (k >> 1)));
     return result;
 }
 
 // ---- Casts ----
+
+// With 2^-97 added, a double's last place is that of a subnormal float.
+double f64_from_f32(float x) {
+    precise double subnormal = double(lifted_f32(x, 64)) * power_of_two_f64(-64);
+    return magnitude_f32(x) < 1u << 23 ? subnormal : double(x);
+}
+
+float f32_from_f64(double x) {
+    precise double counted = abs(x) + power_of_two_f64(-97);
+    float subnormal = flip_sign_f32(uintBitsToFloat(unpackDouble2x32(counted).x), high_word_f64(x));
+    return abs(x) < power_of_two_f64(-126) ? subnormal : float(x);
+}
 
 // The nearest double: both words convert exactly, so only their sum rounds.
 double f64_from_words(double high, uint low) {
@@ -195,8 +210,8 @@ double sign_f64(double x) { return isnan_f64(x) ? x : iszero_f64(x) ? 0.0lf : co
 
 // By way of floor, with the sign that it may lose from a zero result. lavapipe 22 gets trunc and roundEven of doubles
 // wrong.
-double floor_f64(double x) { return copysign_f64(floor(x), x); }
-double ceil_f64(double x) { return copysign_f64(floor(-x), x); }
+double floor_f64(double x) { return copysign_f64(floor(off_zero_f64(x)), x); }
+double ceil_f64(double x) { return copysign_f64(floor(-off_zero_f64(x)), x); }
 double trunc_f64(double x) { return copysign_f64(floor(abs(x)), x); }
 
 // (|x| + 2^52) - 2^52, as doubles are whole from there up. Ties go to even.
@@ -263,9 +278,7 @@ dvec2 divmod_f64(double a, double b) {
     if (iszero_f64(b)) return dvec2(iszero_f64(a) || isnan_f64(a) ? nan : infinity, nan);
     if (!isfinite_f64(a) || isnan_f64(b)) return dvec2(nan);
     if (less_u64(unpackDouble2x32(abs_f64(a)), unpackDouble2x32(abs_f64(b)))) {
-        // A device that flushes leaves a subnormal out of this sum, which shows beside a tiny b. So it is zero there.
-        if (signs >= F32_SIGN && (high_word_f64(a) & F64_INF) == 0u && magnitude_f64(b) < 60u << 20) a = 0.0;
-        precise double wrapped = a + b;
+        precise double wrapped = add_f64(a, b);
         if (signs >= F32_SIGN && !iszero_f64(a)) return dvec2(-1.0, copysign_f64(wrapped, b));
         return dvec2(from_high_word_f64(signs & F32_SIGN), copysign_f64(a, b));
     }
@@ -467,6 +480,7 @@ dvec2 log_sum_f64(double x) {
 // e^(y ln|x|). The product reaches 745, so the logarithm needs 10 bits more than a double has. Zeros and other
 // special bases take the common path.
 double pow_f64(double x, double y) {
+    y = off_zero_f64(y);
     dvec2 logarithm = log_sum_f64(x);
     dvec2 product = exact_product_f64(y, log_special_f64(abs_f64(x), logarithm.x));
     double result = exp_sum_f64(dvec2(product.x, mad_f64(y, logarithm.y, product.y)));
@@ -604,6 +618,7 @@ double atan2_f64(double y, double x) {
     double angle = mad_f64(t * s, p, t);
     bool behind = signbit_f64(x);
     angle = add_right_angles_f64(steep ? 1.0lf : behind ? 2.0lf : 0.0lf, steep != behind ? -angle : angle);
+    angle = steep || behind ? angle : through_zero_f64(t, angle);
     return ordered_f64(x, y) ? copysign_f64(angle, y) : from_high_word_f64(F64_NAN);
 }
 

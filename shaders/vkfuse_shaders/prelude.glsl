@@ -10,7 +10,6 @@ $features
 #endif
 #ifdef HAS_FLOAT16
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#extension GL_EXT_spirv_intrinsics : require
 #endif
 #ifdef HAS_COOPERATIVE_MATRIX
 #pragma use_vulkan_memory_model
@@ -37,6 +36,9 @@ layout(binding = 0) readonly restrict buffer Parameters { uint parameters[]; };
 
 // Each layer of the grid is a dispatch of its own, with its own parameters.
 uint parameter(uint index) { return parameters[parameters_at + gl_WorkGroupID.z * parameter_count + index]; }
+// Two zeros that are known only at run time, for hiding a value from the compiler: neither number reaches 2^31.
+#define HIDDEN_ZERO (parameters_at >> 31)
+#define OTHER_HIDDEN_ZERO (parameter_count >> 31)
 uint array_start(uint binding) { return parameter(2u + binding); }
 
 // Grids are rounded up, folded into two axes and cut into pieces. This gives back the plain number.

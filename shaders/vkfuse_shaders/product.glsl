@@ -14,6 +14,13 @@ uint start_of(uint operand, uint stack) { return access_start(operand) + offset_
 
 real as_real(uvec2 bits) { $as_real }
 
+// Sums of products are written as a * b + c, which drivers fuse: NVIDIA's then keeps subnormals, and its fma does not.
+// `precise` forbids fusing in all that a value is made from, so the sums meet it only as arguments of this.
+void add_precisely(inout real4 totals, real4 sums) {
+    precise real4 total = totals + sums;
+    totals = total;
+}
+
 struct Place { uint stack; uint row; uvec4 columns; };
 
 uvec4 addresses(uint access, Place place) {

@@ -88,6 +88,9 @@ void main() {
             }
         }
     }
+    [[unroll]] for (uint lane = 0u; FIRST && lane < 4u; lane++) {
+        EACH_STATE(states[lane].of[which] = sealed(which, states[lane].of[which]);)
+    }
     [[dont_unroll]] for (; !FIRST && term < end; term += advance) {
         uvec4 terms = ACROSS ? uvec4(term) : term + gap * LANES;
         States others[4];

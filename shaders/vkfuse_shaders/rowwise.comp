@@ -43,7 +43,9 @@ void reduce(uint level, Team team, inout States states) {
     [[unroll]] for (uint quad = 0u; quad < HELD; quad++) take_in(states, level, first_term + quad * advance, held[quad]);
     [[dont_unroll]] for (uint term = first_term; HELD == 0u && term < TERMS_IN_ALL; term += advance)
         take_in(states, level, term, body_fetch(place_of(term)));
-    EACH_STATE(if (level_of(which) == level) states.of[which] = spread(join(which, states.of[which], team), team);)
+    EACH_STATE(
+        if (level_of(which) == level) states.of[which] = spread(join(which, sealed(which, states.of[which]), team), team);
+    )
     conclude(states, results);
 }
 

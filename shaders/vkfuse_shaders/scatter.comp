@@ -73,11 +73,11 @@ void settle(uint cell, uint address) {
         unit *= 4294967296.0;
     }
     uvec2 power = WIDTH == 8u ? uvec2(0u, largest << 20) : uvec2(largest << 23, 0u);
-    total = flip_sign_$f(total, flip) * $power;
+    total = multiply_$f(flip_sign_$f(total, flip), $power);
     if (largest == EXPONENT_END)
         total = limbs[0] == (PLUS_INFINITY | MINUS_INFINITY) ? nan_$f() : flip_sign_$f($power, limbs[0] << 30);
     uvec2 before = read_$out(address);
-    total += $before;
+    total = add_$f(total, $before);
     write_$out(address, $total);
 }
 

@@ -27,6 +27,7 @@ uvec4 outer_starts[QUADS];
 Quad fetched[QUADS];
 #ifdef COVARIANCE
 real4 centres[QUADS], centre_errors[QUADS];
+real shrink;
 #endif
 #ifdef WEIGHTED
 real4 weights[QUADS];
@@ -42,6 +43,9 @@ bvec4 are_hit[QUADS];
 
 // Rows past the edge repeat the last one. Their sums are never stored.
 void aim(uint stack, uvec2 origin) {
+#ifdef COVARIANCE
+    shrink = VALUES(READ_SHRINK(uvec4(0u), SPLAT)).x;
+#endif
     [[unroll]] for (uint quad = 0u; quad < QUADS; quad++) {
         uint operand = operand_of(quad), count = operand == A ? M : N, first = origin[operand] + corner(quad).x;
         uvec4 outer = lanes_along_k(operand) ? uvec4(min(first, count - 1u)) : lanes_from(first, 1u, count);
@@ -54,7 +58,7 @@ void aim(uint stack, uvec2 origin) {
 #endif
 #ifdef COVARIANCE
         centres[quad] = VALUES(READ_CENTRE(outer, lanes_along_k(operand) ? SPLAT : VECTOR));
-        centre_errors[quad] = VALUES(READ_CENTRE_ERROR(outer, lanes_along_k(operand) ? SPLAT : VECTOR));
+        centre_errors[quad] = shrink * VALUES(READ_CENTRE_ERROR(outer, lanes_along_k(operand) ? SPLAT : VECTOR));
 #endif
     }
 }
@@ -93,7 +97,7 @@ void deposit(uint k, uint which, bool is_ragged) {
         precise real4 values;
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++) values[lane] = as_real(lane_of(bits, lane));
 #ifdef COVARIANCE
-        values = (values - centres[quad]) - centre_errors[quad];
+        values = fma(values - centres[quad], real4(shrink), -centre_errors[quad]);
 #endif
 #ifdef WEIGHTED
         if (OMITS) values = mix(values, real4(0.0), equal(weights[quad], real4(0.0)));

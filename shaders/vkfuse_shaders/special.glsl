@@ -36,9 +36,9 @@ $real hypot_$f($real a, $real b) {
     uint field = clamp(magnitude_f32(larger) >> 23, 1u, 253u);
     float down = uintBitsToFloat((254u - field) << 23), up = uintBitsToFloat(field << 23);
 #endif
-    precise $real x = a * down, y = b * down;
+    precise $real x = multiply_$f(a, down), y = multiply_$f(b, down);
     precise $real square = mad_$f(x, x, y * y);
-    precise $real root = sqrt_$f(square) * up;
+    precise $real root = multiply_$f(sqrt_$f(square), up);
     return root;
 }
 
@@ -92,14 +92,15 @@ $real erf_$f($real x) {
     q = horner_f64(u, q, 0.01114987582789271lf, 0.12569309706407708lf, -0.054217164676866714lf);
     q = horner_f64(u, q, -0.22391877592811435lf, 0.05972627845587584lf, 0.6318286481268203lf);
     q = horner_f64(u, q, 0.9666327769698795lf, 0.8543716948279158lf, 0.25539567631050575lf);
+    double bell = exp_f64(-s);
 #else
     float p = horner_f32(s, 7.875875e-05, -0.00080168643, 0.0051890872);
     p = horner_f32(s, p, -0.026854211, 0.11283594, -0.37612626, 0.12837917);
     float q = horner_f32(u, horner_f32(u, -0.21879573, 0.05748273, 0.6317756), 0.9666561, 0.8543718, 0.25539565);
+    float shifted, r = exp_reduce_f32(-s, shifted), bell = exp_normal_f32(r, shifted, 0u);
 #endif
-    // At 16 times the size, so that x P is not flushed for the least x.
-    precise $real near = mad_$f(16.0 * x, p, 16.0 * x) * 0.0625;
-    $real far = abs(x) < ($is_double == 1 ? 6.0 : 4.0) ? mad_$f(-exp_$f(-s), q, 1.0) : $real(1.0);
+    precise $real near = add_$f(x, multiply_$f(x, p));
+    $real far = abs(x) < ($is_double == 1 ? 6.0 : 4.0) ? mad_$f(-bell, q, 1.0) : $real(1.0);
     return isnan_$f(x) ? x : copysign_$f(abs(x) < 1.0 ? near : far, x);
 }
 
@@ -139,25 +140,20 @@ vec2 scaled_exp_parts_f32(float x, float offset) {
 // in two parts. float64 cancels there as NumPy's does.
 $real logaddexp_$f($real a, $real b) {
     if (!ordered_$f(a, b)) return isnan_$f(a) ? a : b;
-    $real larger = max(a, b), smaller = min(a, b);
+    $real larger = maximum_$f(a, b), smaller = minimum_$f(a, b);
     if (isinf_$f(larger)) return larger;
     // The exponential would magnify what rounding the distance loses.
     precise $real distance = smaller - larger;
     precise $real taken = distance - smaller;
     precise $real lost = (smaller - (distance - taken)) - (larger + taken);
-    $real ratio = exp_$f(distance), gain = log1p_$f(distance > -1000.0 ? mad_$f(ratio, lost, ratio) : ratio);
-    precise $real result = larger + gain;
-#if $is_double
-    // Beside a tiny operand, even a gain that is subnormal counts, so both are lifted out of reach of flushing.
-    [[dont_flatten]] if (abs(larger) < 1e-280lf && smaller < -700.0 && smaller > -750.0) {
-        int k;
-        double near_one = exp_series_f64(exp_reduce_f64(dvec2(smaller, 0.0), k));
-        result = mad_f64(larger, power_of_two_f64(64), scale_f64(near_one, k + 64)) * power_of_two_f64(-64);
-    }
-#else
-    [[dont_flatten]] if (larger < 1e-30 && larger > -3.0 * gain - 1e-30 && smaller > -130.0) {
+    $real ratio = exp_$f(distance);
+    precise $real refined = add_$f(ratio, multiply_$f(ratio, lost));
+    $real gain = log1p_$f(distance > -1000.0 ? refined : ratio);
+    precise $real result = add_$f(larger, gain);
+#if !$is_double
+    [[dont_flatten]] if (larger <= -F32_LEAST_NORMAL && larger > -3.0 * gain - 1e-30 && smaller > -130.0) {
         vec2 excess = add_parts_f32(scaled_exp_parts_f32(larger, -1.0), scaled_exp_parts_f32(smaller, 0.0));
-        result = log1p_f32(excess.x * (1.0 / F32_TWO_64));
+        result = log1p_f32(multiply_f32(excess.x, 1.0 / F32_TWO_64));
     }
 #endif
     return result;

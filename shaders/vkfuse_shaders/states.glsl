@@ -18,6 +18,11 @@ void push(inout States states, body_values values, uint lane, uint term) {
 $push
 }
 
+Quad sealed(uint which, Quad state) {
+$seal
+    return state;
+}
+
 Quad merge(uint which, Quad a, Quad b) {
 $merge
     return a;

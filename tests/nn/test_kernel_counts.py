@@ -17,7 +17,7 @@ E, R, M, W, C = "elementwise", "reduction", "matmul_epilogue", "rowwise", "convo
 
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
-    compiler = Compiler(find_glslang(), tmp_path_factory.mktemp("kernels"))
+    compiler = Compiler(find_glslang(), frozenset(), tmp_path_factory.mktemp("kernels"))
     yield Machine(compiler, Limits(1 << 31, 32, 65535, 48 << 10, 1 << 25), frozenset(), True, Cores(), THREADS)
     compiler.close()
 

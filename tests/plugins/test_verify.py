@@ -15,7 +15,7 @@ def start_verifying(start_daemon, tmp_path):
     names = {"rough": "planted:rough", "loses-nan": "planted:loses_nan", "sorter": "planted:sorter"}
     names["shaders"] = "planted:shaders"
     plugins = with_plugins(tmp_path, Path(__file__).parent, **names)
-    return lambda provider: start_daemon(provider, verify="true", further_variables=plugins)
+    return lambda provider, **settings: start_daemon(provider, verify="true", further_variables=plugins, **settings)
 
 
 def touchy(x):
@@ -72,3 +72,9 @@ def test_a_power_step_may_have_squares_outside_the_range(start_verifying):
     start_verifying("vulkan")
     steps = read("vulkan", *(vf.power_step(normal(12, 25) * scale, normal(25, 3)) for scale in (1e-25, 1e25)))
     np.testing.assert_allclose(*steps, atol=1e-6)
+
+
+def test_a_plugins_glsl_gets_no_floats_where_the_driver_may_fold_them(start_verifying):
+    start_verifying("vulkan", disabled_features="float_controls")
+    x = whole(5, 7)
+    assert_same(read("vulkan", vf.sort(x)), np.sort(x))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import vkfuse as vf
 from vkfuse._client.link import greet
 from vkfuse._client.session import session
 from vkfuse_plan import messages
@@ -50,6 +51,13 @@ def status_in(runtime_dir):
         return None
     with link, contextlib.suppress(DaemonLost):  # it was just leaving
         return greet(link, messages.Status()).stats
+
+
+def require_features(*features):
+    """Skips the test unless the daemon in use has these. `.ci/run` sees to it that some run has them."""
+    __tracebackhide__ = True
+    if lacking := set(features).difference(vf.stats()["features"]):
+        pytest.skip(f"needs the feature {max(lacking)}")
 
 
 def process_state(pid):
@@ -125,7 +133,9 @@ class Daemon:
     def start(self, **options):
         environment = self.environment | ({"VK_INSTANCE_LAYERS": VALIDATION_LAYER} if self._validated else {})
         # The synchronization checks cannot follow the barriers that kp allows. Newer layers have a variable for them.
-        if self.provider == "vulkan" and "VK_LAYER_VALIDATE_SYNC" not in environment:
+        if self.provider != "vulkan":
+            environment.pop("VK_LAYER_VALIDATE_SYNC", None)
+        elif "VK_LAYER_VALIDATE_SYNC" not in environment:
             environment["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(

@@ -30,7 +30,7 @@ ULPS |= {"pow": 16}
 COUNT = pick(quick=1 << 16, thorough=1 << 18)
 # Limits of domains, ranges and casts, and the points at which the shaders change method.
 LANDMARKS = [
-    0.5, 1, 1.2, 1.5, 2, 2.5, 3, 10, 15, 16, 30, 87.33654, 88.72284, 89.41599, 100, 126, 128, 200, 256, 3000, 6000,
+    0.5, 1, 1.2, 1.5, 2, 2.5, 3, 10, 15, 16, 30, 87.33654, 88.72284, 89.41599, 100, 104, 126, 128, 200, 256, 3000, 6000,
     16384, 32768, 65504, 65520, 4, 6, 130, 1e-30, 1e-8, 1e10, 0.5**0.5, 2**0.5, np.pi / 4, np.pi / 2, np.pi,
     *(2.0**power for power in (-125, -64, -25, -24, -14, 23, 24, 28, 31, 32, 63, 64, 126, 127)),
 ]  # fmt: skip
@@ -83,7 +83,8 @@ def specials(dtype):
     if dtype in FLOATS:
         limits = np.finfo(dtype)
         with quietly():
-            sizes = np.array([0, limits.tiny, limits.max, np.inf, np.nan, *landmarks(dtype)]).astype(dtype)
+            subnormals = np.array([1, 141, 2**limits.nmant - 1], dtype) * limits.smallest_subnormal
+            sizes = np.array([0, *subnormals, limits.tiny, limits.max, np.inf, np.nan, *landmarks(dtype)]).astype(dtype)
         return np.concatenate([sizes, -sizes])
     limits = np.iinfo(dtype)
     sizes = {2**power + step for power in (0, 1, 3, 4, 5, 6, 7, 8, 15, 16, 31, 32, 63, 64) for step in (-1, 0, 1)}
@@ -98,7 +99,7 @@ def neighbours(x, reach, dtype="float32"):
 
 
 def sweep(dtype, seed, first=()):
-    """`first`, and then seeded values: any bit pattern but a subnormal that may flush, and as many ordinary sizes."""
+    """`first`, and then seeded values: any bit pattern, and as many ordinary sizes."""
     rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
     x = np.frombuffer(rng.bytes(COUNT * dtype.itemsize), dtype).copy()
     half = COUNT // 2
@@ -110,8 +111,6 @@ def sweep(dtype, seed, first=()):
         if dtype == np.float64:  # few of its bit patterns lie in the range of the other dtypes
             x[half + 1 :: 4] *= 2.0 ** rng.integers(-64, 64, half // 4)
         x[np.isnan(x)] = np.nan  # none that signals
-        if dtype in REALS:
-            x[np.abs(x) < np.finfo(dtype).tiny] = 0
     else:
         x[half:] >>= rng.integers(0, 8 * dtype.itemsize, half).astype(dtype)
     x[: len(first)] = first
@@ -143,7 +142,7 @@ def assert_none(wrong, name, operands, actual, expected):
 def is_close(actual, exact, ulps):
     """Where `actual` is `exact` rounded to its dtype, after an error of up to `ulps` in the dtype it is computed in.
 
-    NaN, infinity and the sign of zero must match. A subnormal of that dtype may be zero instead.
+    NaN, infinity and the sign of zero must match.
     """
     limits = computed_in(actual.dtype)
     with quietly():
@@ -155,7 +154,6 @@ def is_close(actual, exact, ulps):
         else:
             near = ((exact - slack).astype(actual.dtype) <= actual) & (actual <= (exact + slack).astype(actual.dtype))
     right = (actual == expected) | (near & np.isfinite(expected) & (exact != 0))
-    right |= (actual == 0) & (np.abs(exact) < limits.tiny)
     right &= np.signbit(actual) == np.signbit(expected)
     return np.where(np.isnan(expected), np.isnan(actual), right)
 
@@ -191,6 +189,8 @@ def but_for_cancellation(name, operands, actual, exact):
     with quietly():
         larger = np.maximum(*operands).astype(exact.dtype)
         allowed = -larger * (2.0**-50 if actual.dtype == np.float64 else 2.0**-44)
+        # What is left may be too small for the dtype, and NumPy's own zero is then positive.
+        allowed = np.maximum(allowed, np.where(actual == 0, np.finfo(actual.dtype).smallest_subnormal, 0))
         cancels = np.abs(exact) < -larger
         return np.where(cancels & (np.abs(actual - exact) <= allowed), exact.astype(actual.dtype), actual)
 
@@ -319,24 +319,24 @@ def test_casts(provider, source):
         assert_none(wrong, f"astype({actual.dtype})", [x], actual, expected)
 
 
-@pytest.mark.parametrize("arity", [1, 2])
+@pytest.mark.one_gpu
 @pytest.mark.parametrize("dtype", REALS)
-def test_a_subnormal_operand_counts_as_itself_or_as_zero(provider, dtype, arity):
-    limits = np.finfo(dtype)
-    tiny = np.array([1, 2141, 713_624, 2**limits.nmant - 1], dtype) * limits.smallest_subnormal
-    values = np.concatenate([tiny, -tiny, specials(dtype)])
-    operands = [np.resize(each, COUNT) for each in np.meshgrid(*[values] * arity)]
-    count = len(values) ** arity
-    readings = [[x[:count], np.where(np.abs(x) < limits.tiny, np.copysign(0, x), x)[:count]] for x in operands]
-    names, arrays = operations_on(dtype, arity), [vf.asarray(x) for x in operands]
-    results = read_all(runner(provider, dtype), [getattr(vf, name)(*arrays) for name in names])
-    for name, result in zip(names, results, strict=True):
-        actual, right = result[:count].astype(dtype), False
-        for reading in itertools.product(*readings):
-            exact = true_values(name, *reading)
-            exact = exact.astype(dtype) if exact.dtype == bool else exact
-            right |= is_close(but_for_cancellation(name, reading, actual, exact), exact, ULPS.get(name, 0))
-        assert_none(~right, name, operands, actual, exact)
+def test_operands_and_results_that_are_subnormal(provider, dtype):
+    """Short significands make ties, and pairs are sized so that their sum, product or quotient underflows."""
+    rng, limits = np.random.default_rng(8), np.finfo(dtype)
+
+    def sized(exponents):
+        places = rng.integers(1, limits.nmant + 1, COUNT)
+        significands = np.ldexp(np.round(np.ldexp(rng.uniform(1, 2, COUNT), places)), -places)
+        with quietly():
+            return (rng.choice([-1, 1], COUNT) * np.ldexp(significands, exponents)).astype(dtype)
+
+    tiny, other = limits.minexp + rng.integers(-limits.nmant - 2, limits.nmant + 6, (2, COUNT))
+    part, kind = rng.integers(limits.minexp // 2, 1, COUNT), rng.integers(3, size=COUNT)
+    a = sized(np.where(kind == 0, tiny, tiny - part))
+    b = sized(np.choose(kind, [other, part, -part]))
+    check(provider, operations_on(dtype, 1), sized(tiny))
+    check(provider, operations_on(dtype, 2), a, b)
 
 
 @pytest.mark.both_gpus
@@ -378,9 +378,6 @@ def nearest_to_right_angles(dtype):
 def test_trigonometry_where_the_reduction_cancels(provider, dtype):
     multiples = np.concatenate([np.arange(1, 30_000), np.arange(30_000, 700_000, 97)])
     x = np.concatenate([nearest_to_right_angles(dtype), neighbours(multiples * np.pi / 2, 1, dtype)])
-    if dtype == "float64" and runner(provider, dtype) == "cpu":
-        # The CPU gives NumPy's own answers, and past this glibc's are up to 140,000 ULP out at such points.
-        x = x[x < 2.0**38]
     check(provider, ["sin", "cos", "tan"], *columns_of(dtype, np.concatenate([x, -x])))
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import numpy as np
+from support.daemons import require_features
 from support.oracle import normal, read
 
 import vkfuse as vf
@@ -29,6 +30,7 @@ def call_depth(spirv):
 
 def test_common_kernels_stay_shallow(start_daemon, tmp_path):
     start_daemon("vulkan", dump_shaders=tmp_path / "shaders")
+    require_features("subnormals")  # as NVIDIA's have
     x = vf.asarray(normal(40, 64))
     for result in (
         vf.sin(x) * vf.tanh(x) + vf.log1p(abs(x) ** x),

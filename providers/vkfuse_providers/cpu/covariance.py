@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vkfuse_plan import plan
+from vkfuse_plan.dtypes import DTypeName
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, cuts
 from vkfuse_providers.cpu.expression import Bound, Values
 from vkfuse_providers.cpu.products import multiply
@@ -54,8 +55,8 @@ class _Rows:
         mean: Values = sums[:-1] / sums[-1]
         return mean
 
-    def about(self, mean: Values) -> _Moments:
-        columns, dtype = self._group.columns, self._group.dtype
+    def about(self, mean: Values, dtype: DTypeName) -> _Moments:
+        columns = self._group.columns
         length, centre = min(self._group.rows, max(_MIN_PANEL_ROWS, _PANEL_SIZE // columns)), mean.astype(dtype)
         panel, ones = np.empty_like(self._x[:length], dtype), np.ones(length, dtype)
         product, total = np.empty((columns, columns), dtype), np.empty((1, columns), dtype)
@@ -76,9 +77,11 @@ def covariance(group: plan.CovarianceGroup, threads: Threads, bound: Bound) -> N
     rows, moments = _Rows(group, bound), None
     # An odd step, so that it does not meet one phase of data that alternates.
     if (every := group.rows // _SAMPLED_ROWS | 1) > 1 and np.isfinite(guess := rows.mean(threads, every)).all():
-        moments = rows.about(guess)
+        moments = rows.about(guess, group.dtype)
     if moments is None or not moments.is_centred:
-        moments = rows.about(rows.mean(threads))
+        moments = rows.about(mean := rows.mean(threads), group.dtype)
+        if group.dtype != "float64" and np.isinf(moments.gram.diagonal()).any():
+            moments = rows.about(mean, "float64")
     weight, offset, gram = moments
     gram -= weight * np.outer(offset, offset)
     out = bound.output(0, group.dtype, gram.shape)

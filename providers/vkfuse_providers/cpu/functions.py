@@ -17,6 +17,7 @@ Values: TypeAlias = NDArray[Any]
 _MIN_MASKED_SIZE = 1 << 12
 # erf is within half a place of 1 from here on. Below, it is a Taylor series about the nearest of these knots.
 _ERF_END, _ERF_KNOTS_PER_UNIT = 6, 128
+_FAR_ANGLE = 2.0**26
 _PHILOX_MULTIPLIERS = np.array([[0xCD9E8D57], [0xD2511F53]], UINT64)
 _PHILOX_KEY_STEPS = np.arange(10, dtype=UINT64)[:, None, None] * np.array([[0x9E3779B9], [0xBB67AE85]], UINT64)
 # As in random.glsl.
@@ -129,6 +130,21 @@ def _in_double(ufunc: np.ufunc) -> Callable[..., object]:
     return lambda *operands, out: ufunc(*operands, out=out, dtype=np.float64 if out.dtype == np.float32 else None)
 
 
+def _periodic(ufunc: np.ufunc) -> Callable[..., None]:
+    """Next to far multiples of a right angle, glibc's float64 functions are out by up to 140,000 places."""
+
+    def apply(x: Values, out: Values) -> None:
+        if x.dtype != np.float64 or not (is_far := np.abs(x) > _FAR_ANGLE).any():
+            ufunc(x, out=out)
+            return
+        is_far = np.broadcast_to(is_far, out.shape)
+        far = ufunc(np.broadcast_to(x, out.shape)[is_far], dtype=np.longdouble)
+        ufunc(x, out=out)
+        out[is_far] = far
+
+    return apply
+
+
 def _pow(x: Values, y: Values, out: Values) -> None:
     # A gamma has next to no exact results to miss, and is common enough to need the speed.
     is_gamma = y.size == 1 and y.dtype.kind == "f" and 4 * y.item() % 1 != 0
@@ -182,6 +198,7 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     ops.CAST: _cast,
     ops.WHERE: _where,
     **{name: _in_double(ops.UFUNCS[name].ufunc) for name in ("exp2", "log2", "log10")},
+    **{name: _periodic(ops.UFUNCS[name].ufunc) for name in ("sin", "cos", "tan")},
     "maximum": _spreading(np.maximum),
     "minimum": _spreading(np.minimum),
     "pow": _pow,

@@ -17,7 +17,7 @@ from vkfuse_providers.gpu import operations
 from vkfuse_providers.gpu.compiler import Kernel
 from vkfuse_providers.gpu.device import Feature
 from vkfuse_providers.gpu.geometry import OWN_WORDS, Access
-from vkfuse_providers.gpu.program import Binding, Program
+from vkfuse_providers.gpu.program import Binding, Machine, Program
 from vkfuse_providers.spec import Declined
 
 # The feature that a shader with each dtype uses, if the device has it.
@@ -61,6 +61,8 @@ class Source:
         """Each array is a slot and a dtype."""
         self._program = program
         self.features: set[Feature] = set()
+        # Whether the driver may simplify x - x or x * 0 as if x were finite, unless the operands are hidden from it.
+        self.folds_floats = "float_controls" not in program.machine.features
         self.accesses: list[Access] = []
         # A scalar's place in the call, or a constant's bytes.
         self.numbers: list[int | bytes] = []
@@ -139,7 +141,10 @@ class Source:
         if step.op in operations.SPECIAL:
             for library in ("reals.glsl", "special.glsl"):
                 self.include(library, "float64" if step.dtype == "float64" else "float32")
-        return operations.apply(step.op, step.dtype, [(f"v{arg}", steps[arg].dtype) for arg in step.args])
+        args = [(f"v{arg}", steps[arg].dtype) for arg in step.args]
+        if self.folds_floats:
+            args = [(operations.hidden(dtype, name, place), dtype) for place, (name, dtype) in enumerate(args)]
+        return operations.apply(step.op, step.dtype, args)
 
     def expression(
         self,
@@ -227,11 +232,13 @@ class Source:
         machine, bindings = self._program.machine, self.binding_count + extra_bindings
         if bindings >= machine.limits.bindings:
             raise Declined(f"it needs {bindings + 1} bindings, and the device has {machine.limits.bindings}")
-        libraries = ["integers.glsl", "casts.glsl", "maths.glsl", *["maths64.glsl"] * ("float64" in self.features)]
+        libraries = [vkfuse_shaders.source("integers.glsl"), vkfuse_shaders.source("casts.glsl")]
+        libraries += _maths("float32", "maths.glsl", machine)
+        libraries += _maths("float64", "maths64.glsl", machine) if "float64" in self.features else []
         indexing = vkfuse_shaders.source(
             "indexing.glsl", bindings=bindings, numbers=len(self.numbers), own_words=OWN_WORDS
         )
-        parts = [prelude(sorted(self.features)), *map(vkfuse_shaders.source, libraries), indexing, *self._arrays]
+        parts = [prelude(sorted(self.features)), *libraries, indexing, *self._arrays]
         parts += [*self._included, text]
         values = (threads, machine.has_fused_fma, *constants)
         is_cooperative = "cooperative_matrix" in self.features
@@ -245,11 +252,16 @@ class Real(NamedTuple):
     real4: str
     f: str
 
-    def source(self, name: str) -> str:
-        return vkfuse_shaders.source(name, is_double=int(self.real == "double"), **self._asdict())
+    def source(self, name: str, **holes: object) -> str:
+        return vkfuse_shaders.source(name, is_double=int(self.real == "double"), **self._asdict(), **holes)
 
 
 REALS: dict[DTypeName, Real] = {"float32": Real("float", "vec4", "f32"), "float64": Real("double", "dvec4", "f64")}
+
+
+def _maths(dtype: DTypeName, library: str, machine: Machine) -> list[str]:
+    source = functools.partial(REALS[dtype].source, flushes=int(dtype in machine.flushed))
+    return [source("arithmetic.glsl"), vkfuse_shaders.source(library), source("subnormals.glsl")]
 
 
 def loads_of(*expressions: plan.Expression) -> list[tuple[int, DTypeName]]:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from vkfuse_providers import diskcache
 from vkfuse_providers.gpu.device import Feature
+from vkfuse_providers.gpu.float_controls import Controls, asking_for
 from vkfuse_providers.spec import Unavailable
 
 LEAST_GLSLANG: dict[Feature, tuple[int, int]] = {"cooperative_matrix": (12, 3), "cooperative_matrix2": (15, 1)}
@@ -65,8 +66,9 @@ def features_beyond(tool: str) -> list[Feature]:
 
 
 class Compiler:
-    def __init__(self, tool: str, cache_dir: Path, dump_dir: Path | None = None) -> None:
+    def __init__(self, tool: str, controls: Controls, cache_dir: Path, dump_dir: Path | None = None) -> None:
         self._tool = tool
+        self._controls = controls
         self._dump_dir = dump_dir
         if dump_dir is not None:
             try:
@@ -100,20 +102,25 @@ class Compiler:
     def _make_ready(self, kernel: Kernel, build: Callable[[Kernel], None]) -> None:
         if kernel.is_ready:
             return
-        shader, path = kernel.shader, self._folder / f"{kernel.shader.digest}.spv"
+        shader = kernel.shader
         self._dump(shader, ".comp", shader.source.encode())  # first, to be there if glslang refuses it
         with shader.lock:
-            if not shader.spirv and (stored := diskcache.load(path)):
-                shader.spirv = stored
-                with self._counting:
-                    self.loaded_count += 1
-            if not shader.spirv:
-                shader.spirv = self._run_glslang(shader)
-                diskcache.store(path, shader.spirv)
+            shader.spirv = shader.spirv or asking_for(self._controls, self._load_or_compile(shader))
         self._dump(shader, ".spv", shader.spirv)
         self._dump(shader, f".{'-'.join(map(str, kernel.constants))}.constants", b"")
         build(kernel)
         kernel.is_ready = True
+
+    def _load_or_compile(self, shader: Shader) -> bytes:
+        """The cache holds what glslang made of the text and nothing else, so any device can share it."""
+        path = self._folder / f"{shader.digest}.spv"
+        if spirv := diskcache.load(path):
+            with self._counting:
+                self.loaded_count += 1
+        else:
+            spirv = self._run_glslang(shader)
+            diskcache.store(path, spirv)
+        return spirv
 
     def _dump(self, shader: Shader, suffix: str, data: bytes) -> None:
         if self._dump_dir is not None:

@@ -21,7 +21,7 @@ MATRIX_NEEDS = {
 # The binding is older than MATRIX2. These are the extension's structure types.
 _FEATURES2, _DIMENSIONS2 = 1000593000, 1000593001
 _FLOAT16, _FLOAT32, _WORKGROUP, _SUBGROUP = 0, 1, 2, 3
-_NVIDIA, _MESA = 0x10DE, 0x10005
+NVIDIA, _MESA = 0x10DE, 0x10005
 # Every side of every tile is a multiple of this.
 _TILE_GRAIN = 32
 
@@ -116,5 +116,5 @@ def find_cores(device: "Device") -> Cores:
     sizes = device.query("Properties", "SubgroupSizeControlProperties")
     subgroup_size = min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize)
     is_even = len(set(shape)) == 1 and shape[0] ** 2 == 8 * subgroup_size
-    is_packable = is_even and device.properties.vendorID in (_NVIDIA, _MESA)
+    is_packable = is_even and device.properties.vendorID in (NVIDIA, _MESA)
     return Cores(count, subgroup_size, shape, _matrix2_threads(device), is_for_data_centres, is_packable)

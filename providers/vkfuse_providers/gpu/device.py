@@ -5,7 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from vkfuse_providers.gpu import float_controls
 from vkfuse_providers.gpu.cores import API_1_3, find_cores
+from vkfuse_providers.gpu.float_controls import Control, Controls
 from vkfuse_providers.spec import Unavailable
 from vkfuse_settings import Settings
 
@@ -24,6 +26,8 @@ Feature = Literal[
     "float64",
     "int64",
     "float16",
+    "float_controls",
+    "subnormals",
     "subgroups",
     "host_import",
     "cooperative_matrix",
@@ -97,6 +101,9 @@ class Device:
         if unknown := set(settings.disabled_features).difference(get_args(Feature)):
             raise Unavailable(f"disabled_features has no {min(unknown)!r}: choose from {', '.join(get_args(Feature))}")
         self.cores = find_cores(self)
+        self.controls: Controls = frozenset()
+        if float_controls.EXTENSION in self.extensions:
+            self.controls = float_controls.wanted(self.query("Properties", "FloatControlsProperties"), chosen.vendorID)
         self.features = frozenset(self._features())
         self.do_without(settings.disabled_features)
         self.limits = _lowered(
@@ -116,6 +123,10 @@ class Device:
     def do_without(self, features: Collection[str]) -> None:
         """Before a driver opens the device."""
         self.features = self.features.difference(features)
+        if "float_controls" not in self.features:
+            self.controls = frozenset()
+        if not self.controls >= {(Control.SignedZeroInfNanPreserve, 16), (Control.RoundingModeRTE, 16)}:
+            self.features -= {"float16"}
         if not self.features >= {"cooperative_matrix", "float16"}:
             self.features -= {"cooperative_matrix2"}
 
@@ -132,21 +143,19 @@ class Device:
     def _features(self) -> list[Feature]:
         vk = self.vk
         core, subgroups = vk.vkGetPhysicalDeviceFeatures(self.physical), self.query("Properties", "SubgroupProperties")
-        independent = vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL
+        widths = (32, 64) if core.shaderFloat64 else (32,)
         present: dict[Feature, object] = {
             "float64": core.shaderFloat64,
             "int64": core.shaderInt64,
-            "float16": {"VK_KHR_shader_float16_int8", "VK_KHR_shader_float_controls"} <= self.extensions
-            and self.query("Features", "ShaderFloat16Int8Features").shaderFloat16
-            and (controls := self.query("Properties", "FloatControlsProperties")).shaderRoundingModeRTEFloat16
-            and controls.denormBehaviorIndependence == controls.roundingModeIndependence == independent
-            and controls.shaderDenormPreserveFloat16
-            and controls.shaderSignedZeroInfNanPreserveFloat16,
+            "float16": "VK_KHR_shader_float16_int8" in self.extensions
+            and self.query("Features", "ShaderFloat16Int8Features").shaderFloat16,
+            "float_controls": self.controls >= {(Control.SignedZeroInfNanPreserve, width) for width in widths},
             "subgroups": subgroups.supportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
             and subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT,
             "host_import": "VK_EXT_external_memory_host" in self.extensions,
             "cooperative_matrix": self.cores.matrix_shape,
             "cooperative_matrix2": self.cores.matrix2_threads,
+            "subnormals": True,  # unless the provider's first kernel finds them flushed
             "async_submit": True,
         }
         return [feature for feature, has in present.items() if has]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from vkfuse_plan import layout, plan
-from vkfuse_plan.dtypes import NAMES
+from vkfuse_plan.dtypes import DTYPES, NAMES
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu import operations
 from vkfuse_providers.gpu.codegen import Source
@@ -102,7 +102,12 @@ def glsl_task(
         program.machine.check_dtype(step.dtype)
     loads = [load for load, _ in reads.values()] + [each for each in steps.values() if isinstance(each, plan.Load)]
     outputs = [(slot, result.dtype) for slot, result in enumerate(results, program.input_count)]
-    source = Source(program, [(load.operand, load.dtype) for load in loads], outputs)
+    inputs = [(load.operand, load.dtype) for load in loads]
+    source = Source(program, inputs, outputs)
+    if source.folds_floats and any(DTYPES[dtype].kind == "f" for _, dtype in inputs + outputs):
+        raise Declined(
+            "without the feature float_controls, a plugin's GLSL may lose NaN and infinity: update the driver"
+        )
 
     lines = [_reader(source, name, *operand) for name, operand in reads.items()]
     for name, (slot, dtype) in zip(writes, outputs, strict=True):

@@ -46,19 +46,19 @@ def _covariance(program: Program, group: plan.CovarianceGroup, output: int) -> N
     data = graph.cast(lowering.as_node(x, (rows, columns)), DTYPES[group.dtype])
     weights = None if group.weights is None else lowering.as_node(group.weights, (rows,))
     centring = formulas.centring(data, weights, group.ddof, group.nan_policy)
-    needed = [node for node in centring if node is not None and node.args]
-    slot_of = {node: program.new_slot(node.nbytes) for node in needed}
-    if centring.weights is not None and centring.weights not in slot_of:
-        slot_of[centring.weights] = program.new_slot(centring.weights.nbytes)
+    shrink, divisor = formulas.shrinking(data, centring)
+    needed = (centring.centre, centring.error, centring.weights, shrink, divisor)
+    slot_of = {node: program.new_slot(node.nbytes) for node in needed if node is not None}
 
     transposed = plan.Load(x.dtype, x.operand, x.offset, x.strides[::-1])
     weights_slot = None if centring.weights is None else slot_of[centring.weights]
-    centred = Centred(slot_of[centring.centre], slot_of[centring.error], weights_slot, group.nan_policy == "omit")
+    omits = group.nan_policy == "omit"
+    centred = Centred(slot_of[centring.centre], slot_of[centring.error], slot_of[shrink], weights_slot, omits)
     gram_group = plan.MatmulGroup((), columns, rows, columns, transposed, x, bare(group.dtype))
     product = Product.of(gram_group, group.dtype, centred)
     method = program.choices.pick("product", *methods_for(program, product, [output]))
     if method == "halves":
-        scales = centred_scales(data, centring.centre)
+        scales = graph.where(graph.apply("equal", shrink, 1), centred_scales(data, centring.centre), 0)
         slot_of[scales] = slot = program.new_slot(scales.nbytes)
         product = replace(product, scales=(slot, slot))
     _compute(program, list(slot_of.items()))
@@ -67,7 +67,7 @@ def _covariance(program: Program, group: plan.CovarianceGroup, output: int) -> N
     shape, partials = (tiling.chunks, columns, columns), partial_products(program, product, tiling)
     gram = _held(partials, shape, data.dtype)
     gram = graph.reduce("sum", gram, (0,)) if tiling.chunks > 1 else graph.view(gram, layout.dense(shape[1:]))
-    divisor = _held(slot_of[centring.divisor], (), data.dtype) if centring.divisor in slot_of else centring.divisor
+    divisor = _held(slot_of[divisor], (), data.dtype)
     _compute(program, [(graph.apply("divide", formulas.mirror_upper(gram), divisor), output)])
 
 

@@ -66,10 +66,12 @@ _INTEGER = {
     "bitwise_xor": "{0} ^ {1}",
     "bitwise_invert": "~{0}",
 }
-_ARITHMETIC = {"add": "{0} + {1}", "subtract": "{0} - {1}", "multiply": "{0} * {1}", "square": "{0} * {0}"}
 _WORD = {
     **_INTEGER,
-    **_ARITHMETIC,
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "square": "{0} * {0}",
     **_ordering("{0} < {1}", "{0} > {1}"),
     "negative": "-{0}",
     "minimum": "min({0}, {1})",
@@ -140,10 +142,13 @@ def _floating(f: str) -> dict[str, str]:
     """The rules of the floating family whose functions end in `f`."""
     comparisons = {"equal": "==", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
     x, y = "{0}", "{1}"
+    left, right = f"comparable_{f}({x}, {y})", f"comparable_{f}({y}, {x})"
     return {
-        **_ARITHMETIC,
+        **{name: f"{name}_{f}({x}, {y})" for name in ("add", "subtract", "multiply")},
+        "square": f"multiply_{f}({x}, {x})",
         **{name: f"{name}_{f}({x})" for name in ("abs", "sign", "sqrt", "isnan", "isinf", "isfinite")},
-        **{name: f"{name}_{f}({x})" for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")},
+        **{name: f"{name}_{f}({x})" for name in ("cos", "acos", "atan", "cosh", "tanh")},
+        **{name: f"through_zero_{f}({x}, {name}_{f}({x}))" for name in ("sin", "tan", "asin", "sinh")},
         **{name: f"{name}_{f}({x})" for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
         **{name: f"{name}_{f}({x})" for name in ("floor", "ceil", "round", "trunc", "signbit")},
         **{name: f"{name}_{f}({x})" for name in ("asinh", "acosh", "atanh", "erf")},
@@ -154,8 +159,8 @@ def _floating(f: str) -> dict[str, str]:
         "remainder": f"divmod_{f}({x}, {y}).y",
         "negative": f"flip_sign_{f}({x}, F32_SIGN)",
         "conj": x,
-        **{name: f"{x} {symbol} {y} && ordered_{f}({x}, {y})" for name, symbol in comparisons.items()},
-        "not_equal": f"{x} != {y} || !ordered_{f}({x}, {y})",
+        **{name: f"{left} {symbol} {right} && ordered_{f}({x}, {y})" for name, symbol in comparisons.items()},
+        "not_equal": f"{left} != {right} || !ordered_{f}({x}, {y})",
     }
 
 
@@ -206,7 +211,7 @@ _CASTS: dict[str, dict[str, str]] = {
         "i64": "i64_from_f32({0})",
         "u64": "u64_from_f32({0})",
         "f32": "{0}",
-        "f64": "double({0})",
+        "f64": "f64_from_f32({0})",
     },
     "f64": {
         "bool": "!iszero_f64({0})",
@@ -214,10 +219,12 @@ _CASTS: dict[str, dict[str, str]] = {
         "u32": "i64_from_f64({0}).x",
         "i64": "i64_from_f64({0})",
         "u64": "u64_from_f64({0})",
-        "f32": "float({0})",
+        "f32": "f32_from_f64({0})",
         "f64": "{0}",
     },
 }
+# A compiler may drop the rounding of these, if a cast back follows.
+_ROUNDED_IN_FLOAT32 = frozenset({"int32", "uint32", "float64"})
 _NARROW_CASTS: dict[tuple[str, DTypeName], str] = {
     # NumPy takes a float to a narrow unsigned integer by way of int32.
     ("f32", "uint8"): "uint(i32_from_f32({0}))",
@@ -244,6 +251,12 @@ def order_flags(dtype: DTypeName, *, descends: bool = False, nan_first: bool = F
     return {"i": 1, "f": 2}.get(DTYPES[dtype].kind, 0) + 4 * descends + 8 * nan_first
 
 
+def hidden(dtype: DTypeName, value: str, place: int = 0) -> str:
+    """A float as one that the compiler knows nothing of, not even that it equals itself at a neighbouring `place`."""
+    family = _REGISTERS[dtype].family
+    return f"hidden_{family}({value}, {'OTHER_' * (place % 2)}HIDDEN_ZERO)" if family in ("f32", "f64") else value
+
+
 def apply(op: str, dtype: DTypeName, args: Sequence[tuple[str, DTypeName]]) -> str:
     """`op` of the variables `args`, wrapped or rounded to `dtype`."""
     names = [name for name, _ in args]
@@ -257,4 +270,6 @@ def apply(op: str, dtype: DTypeName, args: Sequence[tuple[str, DTypeName]]) -> s
     else:
         rule = _RULES[first.family, last.family][op]
     value = f"({rule.format(*names)})"
+    if op == ops.CAST and args[0][1] in _ROUNDED_IN_FLOAT32 and result.family == "f32":
+        value = hidden(dtype, value)
     return value if op in _CLOSED else result.narrow.format(value)

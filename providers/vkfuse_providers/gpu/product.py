@@ -33,6 +33,7 @@ class Centred(NamedTuple):
 
     centre: int
     error: int
+    shrink: int
     weights: int | None
     omits: bool
 
@@ -103,7 +104,7 @@ def _whole_tile_defines(source: Source, product: Product, output: int) -> dict[s
 
 def write_product(program: Program, kernel: str, product: Product, outputs: Slots) -> tuple[Source, str]:
     a, b, epilogue, dtype, centred = product.a, product.b, product.epilogue, product.dtype, product.centred
-    extras = [(slot, dtype) for slot in (*(centred or ())[:3], *(product.scales or ())) if slot is not None]
+    extras = [(slot, dtype) for slot in (*(centred or ())[:4], *(product.scales or ())) if slot is not None]
     reads = [(a.operand, a.dtype), (b.operand, b.dtype), *extras, *loads_of(epilogue)]
     source = Source(program, reads, list(zip(outputs, epilogue.dtypes, strict=True)))
     for each in (a, b):
@@ -120,13 +121,14 @@ def write_product(program: Program, kernel: str, product: Product, outputs: Slot
     real = REALS[dtype]
     source.include("reals.glsl", dtype)
     defines = {"real": real.real, "real4": real.real4, "VALUES": f"values_{real.f}", "QUAD": f"quad_{real.f}"}
+    defines |= {"OF_REAL(name)": f"name##_{real.f}"} | ({"FLUSHES": ""} if dtype in program.machine.flushed else {})
     defines |= {"READ_A": source.reader(a.operand), "READ_B": source.reader(b.operand)}
     if product.include_windows is not None:
         product.include_windows(source)
         defines |= {"CONVOLUTION": ""}
     if centred is not None:
         defines |= {"COVARIANCE": "", "READ_CENTRE": source.reader(centred.centre)}
-        defines |= {"READ_CENTRE_ERROR": source.reader(centred.error)}
+        defines |= {"READ_CENTRE_ERROR": source.reader(centred.error), "READ_SHRINK": source.reader(centred.shrink)}
         if centred.weights is not None:
             defines |= {"WEIGHTED": "", "READ_WEIGHTS": source.reader(centred.weights)}
             defines |= {"OMITS": str(centred.omits).lower()}

@@ -39,6 +39,8 @@ class Machine:
     threads: int
     # The most scratch that a kernel may take only to be faster.
     spare_nbytes: int = 0
+    # The dtypes whose subnormal numbers the device's arithmetic takes for zero.
+    flushed: frozenset[DTypeName] = frozenset()
 
     def check_dtype(self, dtype: DTypeName) -> None:
         if dtype not in operations.TYPES or (dtype == "float64" and "float64" not in self.features):

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 import vkfuse_shaders
 from vkfuse_plan import plan
+from vkfuse_plan.dtypes import DTypeName
 from vkfuse_providers.gpu.checks import Check
-from vkfuse_providers.gpu.codegen import prelude
+from vkfuse_providers.gpu.codegen import REALS, prelude
 from vkfuse_providers.gpu.compiler import Compiler, features_beyond, find_glslang
-from vkfuse_providers.gpu.device import Device
+from vkfuse_providers.gpu.device import Device, Feature
 from vkfuse_providers.gpu.driver import Driver, Launch, Memory
 from vkfuse_providers.gpu.groups import emit
 from vkfuse_providers.gpu.imports import Imports
@@ -25,6 +26,8 @@ from vkfuse_settings import Settings
 
 _Move = Callable[[Block, int, memoryview, Memory | None, int], int]
 _MAX_SPARE_NBYTES = 1 << 30
+# The dtypes of probe.comp in its order, each with the feature that is lost if its subnormals are flushed.
+_KEEPING: dict[DTypeName, Feature] = {"float32": "subnormals", "float64": "subnormals", "float16": "float16"}
 
 
 class GpuProvider(Provider[Pages]):
@@ -38,40 +41,47 @@ class GpuProvider(Provider[Pages]):
         tool = find_glslang()
         if "cooperative_matrix" in device.features:
             device.do_without(features_beyond(tool))
-        self._compiler = compiler = Compiler(tool, settings.cache_dir, settings.dump_shaders)
+        self._compiler = compiler = Compiler(tool, device.controls, settings.cache_dir, settings.dump_shaders)
         self._driver = driver = open_driver(device, compiler, settings)
         self._stream = Stream(driver, device.limits, is_hardware=device.is_hardware)
         self._memory = DeviceMemory(device, driver, self._stream, settings.memory_limit)
         self._imports = Imports(driver, self._stream)
         threads = settings.workgroup_size
         spare_nbytes = min(self._memory.capacity_nbytes // 16, self._page_nbytes, _MAX_SPARE_NBYTES)
+        fuses_fma, flushed = self._probe()
+        if "subnormals" not in driver.features:
+            flushed |= set(REALS)
+        features = frozenset(driver.features - {_KEEPING[dtype] for dtype in flushed})
         self._machine = Machine(
-            compiler, device.limits, driver.features, self._fuses_fma(), device.cores, threads, spare_nbytes
+            compiler, device.limits, features, fuses_fma, device.cores, threads, spare_nbytes, flushed
         )
-        identity = (
-            f"{device.name} {device.properties.driverVersion} {sorted(driver.features)} {device.limits} {threads}"
-        )
+        identity = f"{device.name} {device.properties.driverVersion} {sorted(features)} {device.limits} {threads}"
         self._tuner = Tuner(settings, identity, self.compile, functools.partial(device_seconds, self._stream))
-        self.features = sorted(driver.features)
+        self.features = sorted(features)
         self.gather_s = driver.gather_s
         self.capacity_nbytes = self._memory.capacity_nbytes
 
-    def _fuses_fma(self) -> bool:
-        """(1 + 2^-12)^2 loses 2^-24 to rounding. This first run is also the test that the device works at all."""
-        probe = self._compiler.kernel(prelude() + vkfuse_shaders.source("probe.comp"), 2, (1, 0))
+    def _probe(self) -> tuple[bool, frozenset[DTypeName]]:
+        """Whether fma rounds once, and the dtypes whose subnormals are flushed.
+
+        (1 + 2^-12)^2 loses 2^-24 to rounding. This first run is also the test that the device works at all.
+        """
+        text = prelude(sorted(self._driver.features & {"float16", "float64"})) + vkfuse_shaders.source("probe.comp")
+        probe = self._compiler.kernel(text, 2, (1, 0))
         for compiling in self._compiler.compile([probe], self._driver.build):
             compiling.result()
-        (block,), result = self.allocate(4), memoryview(bytearray(4))
+        (block,), result = self.allocate(16), memoryview(bytearray(16))
         launch, parameters = (
-            Launch(probe, (block.slab.memory,), (1, 1), 4),
-            struct.pack("<3If", 0, 1, block.start, 1 + 2**-12),
+            Launch(probe, (block.slab.memory,), (1, 1), 5),
+            struct.pack("<3IfI", 0, 1, block.start, 1 + 2**-12, 1),
         )
         self._stream.add([launch], [parameters], [], [block], 1)
         self._stream.download(block, block, 0, result, None, 0)
         self._stream.drain()
         self._stream.deliver(block)
         self.free((block,))
-        return struct.unpack("<f", result) == (2**-24,)
+        lost, *sums = struct.unpack("<f3I", result)
+        return lost == 2**-24, frozenset(dtype for dtype, bits in zip(_KEEPING, sums, strict=True) if not bits)
 
     @property
     def has_work(self) -> bool:

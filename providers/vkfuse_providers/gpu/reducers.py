@@ -24,23 +24,30 @@ class State(NamedTuple):
     empty: str = "Quad(uvec4(0u), uvec4(0u))"
     # How many terms a thread may push in a row before rounding adds up.
     max_run: int = 1024
+    # What `state` needs after its last push.
+    seal: str = ""
 
 
 # `{f}` is f32 or f64, and `{real}` float or double.
 _TOTAL = State("state = total_push_{f}(state, x);", "a = total_merge_{f}(a, b);")
-_MOMENTS = State("state = moments_push_{f}(state, x);", "a = moments_merge_{f}(a, b);", max_run=64)
+_MOMENTS = State(
+    "state = moments_push_{f}(state, x);",
+    "a = moments_merge_{f}(a, b);",
+    max_run=64,
+    seal="state = moments_sealed_{f}(state);",
+)
 _NUMBER_MOMENTS = _MOMENTS._replace(push="state = moments_push_number_{f}(state, x);")
 _PRODUCT = State("state = product_push_{f}(state, x);", "a = product_merge_{f}(a, b);", "quad_{f}({real4}(1, 0, 0, 0))")
 
 # Results are expressions of `state` and `ddof`.
 FLOAT_REDUCERS = {
     "sum": (_TOTAL, "total_{f}(state)"),
-    "mean": (_TOTAL, "divide_{f}(total_{f}(state), {real}(TERMS_IN_ALL))"),
+    "mean": (_TOTAL, "mean_{f}(state, {real}(TERMS_IN_ALL))"),
     "prod": (_PRODUCT, "product_{f}(state)"),
     "var": (_MOMENTS, "variance_{f}(state, ddof)"),
     "nanvar": (_NUMBER_MOMENTS, "variance_of_numbers_{f}(state, ddof)"),
-    "centre": (_MOMENTS, "values_{f}(state).y"),
-    "centre_error": (_MOMENTS, "values_{f}(state).z"),
+    "centre": (_MOMENTS, "2.0 * values_{f}(state).y"),
+    "centre_error": (_MOMENTS, "2.0 * values_{f}(state).z"),
 }
 # The others fold their terms with one binary operation.
 FOLDS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
@@ -73,6 +80,11 @@ def include_reducers(source: Source, dtypes: Sequence[DTypeName]) -> None:
             source.include("reducers.glsl", dtype)
 
 
+def empty_state(source: Source, state: State) -> str:
+    """Hidden where the driver would simplify arithmetic on its zeros."""
+    return f"hidden_quad({state.empty})" if source.folds_floats else state.empty
+
+
 def state_slot(program: Program, dtypes: Sequence[DTypeName], count: int) -> int:
     """Scratch for `count` states, in a kernel that reduces `dtypes`."""
     nbytes = (32 if "float64" in dtypes else 16) * count
@@ -95,9 +107,8 @@ def reducer(op: str, dtype: DTypeName) -> tuple[State, str]:
         return _first_extreme(op, dtype), "uvec2(state.low.z, 0u)"
     if dtype in REALS and op in FLOAT_REDUCERS:
         (state, result), words = FLOAT_REDUCERS[op], REALS[dtype]._asdict()
-        state = State(
-            state.push.format(**words), state.merge.format(**words), state.empty.format(**words), state.max_run
-        )
+        push, merge, empty, seal = (each.format(**words) for each in (state.push, state.merge, state.empty, state.seal))
+        state = State(push, merge, empty, state.max_run, seal)
         return state, operations.to_bits(dtype, result.format(**words))
     kind = operations.TYPES[dtype]
     if FOLDS[op] in ops.UFUNCS:

@@ -8,7 +8,7 @@ from vkfuse_providers.gpu import operations
 from vkfuse_providers.gpu.codegen import Source, dense_targets, expression_cost, loads_of, traffic
 from vkfuse_providers.gpu.geometry import Geometry, Mode, power_of_two
 from vkfuse_providers.gpu.program import Dispatch, Program, Slots
-from vkfuse_providers.gpu.reducers import clean_bits, include_reducers, reducer, state_slot
+from vkfuse_providers.gpu.reducers import clean_bits, empty_state, include_reducers, reducer, state_slot
 
 # Threads that should stand side by side across lines, for whole cache lines.
 _ROW_ACROSS = 32
@@ -31,7 +31,7 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
         body=source.expression("body", body, "Place", targets, restride=lambda s: (*s[:axis], *s[axis + 1 :], s[axis])),
         push=f"{term} {state.push}",
         merge=state.merge,
-        empty=state.empty,
+        empty=empty_state(source, state),
         result=result,
     )
     kept, side_by_side = group.shape[:axis] + group.shape[axis + 1 :], math.prod(group.shape[axis + 1 :])

@@ -8,7 +8,7 @@ from vkfuse_plan import plan
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_providers.gpu import operations
 from vkfuse_providers.gpu.codegen import REALS, Source
-from vkfuse_providers.gpu.reducers import State, clean_bits, include_reducers, reducer
+from vkfuse_providers.gpu.reducers import State, clean_bits, empty_state, include_reducers, reducer
 
 
 class States(NamedTuple):
@@ -24,13 +24,14 @@ def write_states(source: Source, body: plan.Expression, reduces: Sequence[plan.R
     rules = [reducer(reduce.op, dtype) for reduce, dtype in zip(reduces, dtypes, strict=True)]
     wanted = [(state, step) for (state, _), step in zip(rules, outputs, strict=True)]
     states = list(dict.fromkeys(wanted))
-    lines: dict[str, list[str]] = {"empty": [], "push": [], "merge": [], "conclude": []}
+    lines: dict[str, list[str]] = {"empty": [], "push": [], "seal": [], "merge": [], "conclude": []}
     for number, (state, step) in enumerate(states):
         dtype, held = body.steps[step].dtype, f"states.of[{number}]"
         bits = clean_bits(dtype, f"lane_of(values.quads[{outputs.index(step)}], lane)")
         term = f"{operations.TYPES[dtype]} x = {operations.from_bits(dtype, bits)};"
-        lines["empty"].append(f"    {held} = {state.empty};")
+        lines["empty"].append(f"    {held} = {empty_state(source, state)};")
         lines["push"].append(f"    {{ Quad state = {held}; {term} {state.push} {held} = state; }}")
+        lines["seal"].append(f"    if (which == {number}u) {{ {state.seal} }}")
         lines["merge"].append(f"    if (which == {number}u) {{ {state.merge} }}")
     for number, (reduce, dtype, (_, result)) in enumerate(zip(reduces, dtypes, rules, strict=True)):
         given = f"Quad state = states.of[{states.index(wanted[number])}];"

@@ -17,6 +17,7 @@ import kp
 import numpy as np
 
 import vkfuse_shaders
+from vkfuse_providers.gpu import float_controls
 from vkfuse_providers.gpu.codegen import prelude
 from vkfuse_providers.gpu.compiler import Compiler
 from vkfuse_providers.gpu.device import THREADS, Device
@@ -58,9 +59,9 @@ class KomputeDriver(Driver):
         self._copy = compiler.kernel(prelude() + vkfuse_shaders.source("copy.comp"), 3, (THREADS, 0))
         (compiling,) = compiler.compile([self._copy], self.build)
         self._copy_groups = min(device.limits.groups_per_axis, _MAX_COPY_GROUPS)
-        self._manager = kp.Manager(device.index)
-        # kp enables no device feature, and subgroups need none.
-        self.features = device.features & {"subgroups", "async_submit"}
+        # kp enables no device feature. These need none, or only an extension.
+        self.features = device.features & {"float_controls", "subnormals", "subgroups", "async_submit"}
+        self._manager = kp.Manager(device.index, [], [float_controls.EXTENSION] * ("float_controls" in self.features))
         if "async_submit" in self.features and not knows_kp():
             log.warning("kp is not release %s, so every submission stops the daemon while it runs", KNOWN_RELEASE)
             self.features -= {"async_submit"}

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from vkfuse_plan.errors import OutOfMemory
+from vkfuse_providers.gpu import float_controls
 from vkfuse_providers.gpu.cores import MATRIX, MATRIX2, MATRIX_NEEDS, matrix2_features
 from vkfuse_providers.gpu.device import Device, Feature
 from vkfuse_providers.spec import Unavailable
 
 _EXTENSIONS: dict[Feature, list[str]] = {
-    "float16": ["VK_KHR_shader_float16_int8", "VK_KHR_shader_float_controls"],
+    "float16": ["VK_KHR_shader_float16_int8"],
+    "float_controls": [float_controls.EXTENSION],
     "cooperative_matrix": [MATRIX],
     "cooperative_matrix2": [MATRIX2],
     "host_import": ["VK_EXT_external_memory_host"],
