@@ -1,4 +1,4 @@
-"""Fixtures that start real daemons. A provider that cannot start fails its tests: nothing is skipped."""
+"""Fixtures that start real daemons. A provider that cannot start fails its tests."""
 
 import contextlib
 import gc

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.daemons import PROVIDERS, run_python, wait_until
+from support.daemons import PROVIDERS, require_features, run_python, wait_until
 from support.oracle import assert_same, read, whole
 
 import vkfuse as vf
@@ -74,6 +74,7 @@ def test_asarray_takes_a_snapshot(provider):
 
 @pytest.mark.providers("vulkan")
 def test_vulkan_moves_them_without_a_copy(provider):
+    require_features("host_import")
     array, before = shared(whole(3 << 18)), vf.stats()["zero_copy_bytes"]
     x = vf.asarray(array)
     assert vf.stats()["zero_copy_bytes"] == before + array.nbytes

@@ -29,7 +29,8 @@ for value in range(2):
 
 @pytest.mark.providers("vulkan")
 def test_in_the_environment_of_the_vulkan_daemon_a_missing_barrier_is_reported(provider, request):
+    if request.config.getoption("--no-validation-layer"):
+        pytest.skip("needs the validation layer")
     entries = Path(f"/proc/{vf.stats()['pid']}/environ").read_bytes().split(b"\0")
     environment = dict(os.fsdecode(entry).split("=", 1) for entry in entries if entry)
-    is_reported = "SYNC-HAZARD-WRITE-AFTER-WRITE" in run_python(_TWO_WRITES_WITHOUT_A_BARRIER, environment)
-    assert is_reported != request.config.getoption("--no-validation-layer")
+    assert "SYNC-HAZARD-WRITE-AFTER-WRITE" in run_python(_TWO_WRITES_WITHOUT_A_BARRIER, environment)

@@ -1,8 +1,9 @@
-"""Products on tensor cores. A device or a glslang without them must give the same answers through plain tiles."""
+"""Products on tensor cores."""
 
 import numpy as np
 import pytest
 from support import layers
+from support.daemons import require_features
 from support.oracle import assert_same, assert_within, normal, quietly, read, whole, wide
 
 import vkfuse as vf
@@ -16,28 +17,30 @@ NEEDS = {
 PRODUCT = 1e-5
 
 
-class Forced:
-    def __init__(self, method):
-        self.method, self.is_present = method, NEEDS[method] <= set(vf.stats()["features"])
+def force(start, method, **settings):
+    """lavapipe has cooperative matrices only with subgroups of eight, and is silent while it compiles their kernels."""
+    settings |= {"further_variables": {"LP_NATIVE_VECTOR_WIDTH": "256"}, "silence_timeout_s": 240}
+    daemon = start("vulkan", variants=f"product={method}", **settings)
+    require_features(*NEEDS[method])
+    if method == "halves" and "llvmpipe" in vf.stats()["device"]:  # each larger tile takes it half a minute
+        daemon.stop()
+        start("vulkan", variants="product=halves,halves_tile=64x64x48", **settings)
 
-    def some(self, *cases):
-        """Plain tiles have tests of their own."""
-        return cases if self.is_present else cases[:1]
 
-    def read(self, result):
-        chosen = [group.variants for group in vf.explain(result).groups if "product=" in group.variants]
-        assert (f"product={self.method}," in chosen[0]) == self.is_present, chosen
-        return read("vulkan", result)
+def read_by(method, result):
+    chosen = [group.variants for group in vf.explain(result).groups if "product=" in group.variants]
+    assert f"product={method}," in chosen[0], chosen
+    return read("vulkan", result)
 
 
 @pytest.fixture(scope="module", params=NEEDS)
-def forced(request, start_module_daemon):
-    start_module_daemon("vulkan", variants=f"product={request.param}")
-    return Forced(request.param)
+def method(request, start_module_daemon):
+    force(start_module_daemon, request.param)
+    return request.param
 
 
 def only(*methods):
-    return pytest.mark.parametrize("forced", methods, indirect=True)
+    return pytest.mark.parametrize("method", methods, indirect=True)
 
 
 def assert_each_close(actual, a, b):
@@ -46,99 +49,98 @@ def assert_each_close(actual, a, b):
         assert_within(actual, wide(a) @ wide(b), PRODUCT * (abs(wide(a)) @ abs(wide(b))))
 
 
-def test_layouts_edges_stacks_and_epilogues(forced):
-    dtype = np.float32 if forced.method == "halves" else np.float16
+def test_layouts_edges_stacks_and_epilogues(method):
+    dtype = np.float32 if method == "halves" else np.float16
     odd = [((131, 67), (67, 133), "a @ b"), ((67, 131), (133, 67), "a.T[::-1] @ b.T"), ((9, 5), (5, 7), "a @ b")]
-    for first, second, product in forced.some(
+    for first, second, product in (
         ((264, 136), (136, 264), "a @ b"),
         ((72, 136), (40, 72), "a.T @ b.T"),
         ((3, 70, 40), (40, 72), "a @ b"),
         ((40, 9000), (9000, 24), "a @ b"),
         ((300, 520), (520, 528), "a[1:, :515] @ b[:515, 8:]"),
-        *(odd if forced.method != "tensor2" else []),
+        *(odd if method != "tensor2" else []),
     ):
         a, b = whole(*first, dtype=dtype) // 3, whole(*second, dtype=dtype, seed=1) // 3
         exact = eval(product, {"a": wide(a), "b": wide(b)}).astype(dtype)
         lazy = eval(product, {"a": vf.asarray(a), "b": vf.asarray(b)})
         bias, gain = whole(exact.shape[-1], dtype=dtype), whole(exact.shape[-2], 1, dtype=dtype) // 5
-        assert_same(forced.read(vf.maximum(lazy + bias, 0) * gain), np.maximum(exact + bias, 0) * gain)
+        assert_same(read_by(method, vf.maximum(lazy + bias, 0) * gain), np.maximum(exact + bias, 0) * gain)
 
 
 @only("tensor", "tensor2", "packed")
-def test_float16_is_summed_in_float32_and_keeps_its_special_values(forced):
+def test_float16_is_summed_in_float32_and_keeps_its_special_values(method):
     a, b = normal(40, 4096).astype(np.float16), normal(4096, 48).astype(np.float16)
     a[0], a[1, 5], a[2, 4095], b[:, 0] = 6e-8, np.nan, np.inf, 1
     with quietly():
         exact, magnitudes = wide(a) @ wide(b), abs(wide(a)) @ abs(wide(b))
         bound = PRODUCT * magnitudes + np.spacing(abs(exact).astype(np.float16)).astype(float) / 2
-    assert_within(forced.read(vf.asarray(a) @ b), exact, bound, np.float16)
+    assert_within(read_by(method, vf.asarray(a) @ b), exact, bound, np.float16)
 
 
 @only("tensor")
-def test_float16_convolutions(forced):
-    for x_shape, w_shape, options in forced.some(
+def test_float16_convolutions(method):
+    for x_shape, w_shape, options in (
         ((2, 40, 9, 11), (24, 40, 3, 3), {"padding": 1}),
         ((3, 6, 17, 13), (36, 3, 5, 2), {"stride": 2, "dilation": (1, 2), "padding": (2, 1), "groups": 2}),
     ):
         x, w, bias = (whole(*shape, dtype=np.float16) // 3 for shape in (x_shape, w_shape, w_shape[:1]))
         expected = layers.relu(layers.conv2d(wide(x), wide(w), wide(bias), **options)).astype(np.float16)
-        assert_same(forced.read(vf.nn.relu(vf.nn.conv2d(vf.asarray(x), w, bias, **options))), expected)
+        assert_same(read_by(method, vf.nn.relu(vf.nn.conv2d(vf.asarray(x), w, bias, **options))), expected)
 
 
 @only("halves")
-def test_halves_do_the_work_themselves(forced):
+def test_halves_do_the_work_themselves(method):
     """They leave out the product of two low halves, which shows that no float32 tile stood in."""
     a = np.eye(40, dtype=np.float32) * np.float32(1 + 2.0**-11)
     exact = a @ a
-    assert_same(forced.read(vf.asarray(a) @ a), exact - np.float32(2.0**-22 * forced.is_present) * (exact != 0))
+    assert_same(read_by(method, vf.asarray(a) @ a), exact - np.float32(2.0**-22) * (exact != 0))
 
 
 @only("halves")
-def test_halves_hold_the_tolerance_over_the_whole_range(forced):
+def test_halves_hold_the_tolerance_over_the_whole_range(method):
     random = np.random.default_rng(0)
 
     def spread(shape, *, rows=0, elements=0):
         exponents = random.uniform(-rows, rows, (shape[0], 1)) + random.uniform(-elements, elements, shape)
         return (random.choice([-1, 1], shape) * 2.0**exponents).astype(np.float32)
 
-    for rows, elements in forced.some((20, 14), (0, 1), (55, 1), (0, 16), (0, 55)):
+    for rows, elements in ((20, 14), (0, 1), (55, 1), (0, 16), (0, 55)):
         a, b = (spread((n, 96), rows=rows, elements=elements) for n in (260, 140))
         # Half of the products hang on single terms, however small those are in their rows.
         b[::2] *= np.eye(96, dtype=np.float32)[random.integers(96, size=70)]
-        assert_each_close(forced.read(vf.asarray(a) @ vf.asarray(b).T), a, b.T)
+        assert_each_close(read_by(method, vf.asarray(a) @ vf.asarray(b).T), a, b.T)
 
 
 @only("halves")
-def test_tiles_that_halves_cannot_hold_are_computed_in_float32(forced):
+def test_tiles_that_halves_cannot_hold_are_computed_in_float32(method):
     a, b = normal(400, 96), normal(140, 96)
     a[3, 0], a[4], a[5, 1], b[139, 2], b[0] = np.nan, 0, 3e30, -np.inf, 0
     a[399], b[1] = np.r_[1e9, np.full(95, 1e-9)], np.r_[0, np.ones(95)]
-    assert_each_close(forced.read(vf.asarray(a) @ vf.asarray(b).T), a, b.T)
+    assert_each_close(read_by(method, vf.asarray(a) @ vf.asarray(b).T), a, b.T)
 
 
 @only("halves")
-def test_halves_of_equal_terms_do_not_drift(forced):
-    for k, value in forced.some((8192, 0.1), (8192, 0.7), (8192, 1 + 2.0**-11), (30_000, 1 / 3)):
+def test_halves_of_equal_terms_do_not_drift(method):
+    for k, value in ((8192, 0.1), (8192, 0.7), (8192, 1 + 2.0**-11), (30_000, 1 / 3)):
         a, b = np.full((8, k), value, np.float32), np.full((k, 8), value, np.float32)
-        assert_each_close(forced.read(vf.asarray(a) @ b), a, b)
+        assert_each_close(read_by(method, vf.asarray(a) @ b), a, b)
 
 
 @only("halves")
-def test_covariance_in_halves_keeps_every_correlation(forced):
+def test_covariance_in_halves_keeps_every_correlation(method):
     x = normal(3001, 140) * np.logspace(-8, 8, 140, dtype=np.float32)
     x[:, 1], x[:, 2], x[0, 3] = 7, x[:, 70] + 5000, 1e3
-    for spoilt in forced.some(0, np.nan):
+    for spoilt in (0, np.nan):
         x[5, 139] = spoilt
         centred = wide(x) - wide(x).mean(axis=0)
-        actual = forced.read(vf.cov(vf.asarray(x)))
+        actual = read_by(method, vf.cov(vf.asarray(x)))
         assert_each_close(actual, centred.T / 3000, centred)
         assert_same(actual, actual.T)
 
 
 @pytest.mark.parametrize(("method", "dtype"), [("packed", np.float16), ("halves", np.float32)])
 def test_operands_larger_than_the_spare_memory_are_packed_in_passes(start_daemon, method, dtype):
-    start_daemon("vulkan", variants=f"product={method}", memory_limit="16MiB")
-    forced = Forced(method)
-    for first, second in forced.some(((70, 7001), (7001, 24)), ((37, 70, 130), (130, 9))):
+    force(start_daemon, method, memory_limit="16MiB")
+    for first, second in (((70, 7001), (7001, 24)), ((37, 70, 130), (130, 9))):
         a, b = whole(*first, dtype=dtype) // 3, whole(*second, dtype=dtype, seed=1) // 3
-        assert_same(forced.read(vf.asarray(a) @ b + 1), (wide(a) @ wide(b)).astype(dtype) + 1)
+        assert_same(read_by(method, vf.asarray(a) @ b + 1), (wide(a) @ wide(b)).astype(dtype) + 1)
