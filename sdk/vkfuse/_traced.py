@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from vkfuse import _flush, _tape
-from vkfuse._array import Array
+from vkfuse._array import Array, wrap
 from vkfuse._captures import Captures, signature_of, stand_in_for
+from vkfuse._client.session import session
 from vkfuse._live_float import LiveFloat
 from vkfuse._programs import Compiler, Match
 from vkfuse._reads import Found, Guard, Record, Watch
@@ -73,6 +74,7 @@ class Traced:
         self._signatures: list[Any] = []
         self._pinned: list[tuple[int, Callable[[], Node | None]]] = []
         self._written: list[int] = []
+        self._fallible_count = 0
         self.host_nbytes = 0
 
     def record(self, call: Call) -> Match:
@@ -110,7 +112,8 @@ class Traced:
         self._written = [number for number, node in before.items() if stand_ins[number]._node is not node]
         live = {number: stand_ins[number] for number in before} | captures.stand_ins
         compiler = Compiler(self._tracer, record, live, results)
-        self._program = compiler.program([live[number] for number in self._written])
+        self._fallible_count = len(fallible := list(map(wrap, self._tracer.fallible)))
+        self._program = compiler.program([*(live[number] for number in self._written), *fallible])
         return self._first_match(call, record, captures, compiler.returned)
 
     def _first_match(self, call: Call, record: Record, captures: Captures, returned: list[Place]) -> Match:
@@ -159,11 +162,26 @@ class Traced:
     def replay(self, call: Call, match: Match) -> Any:
         self._tracer.complete(match.values)
         made = self._program.run(match.values)
+        if self._fallible_count:
+            try:
+                session.wait([each._node for each in made[len(self._written) :][: self._fallible_count]])
+            except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
+                return self._after_failure(call, error)
         for number, array in zip(self._written, made, strict=False):
             call.leaves[number][...] = array
             if call.given[number] is not call.leaves[number]:
                 call.given[number][...] = array
         return unflatten(self._outline, (make(match, made) for make in self._program.results))
+
+    def _after_failure(self, call: Call, error: Exception) -> Any:
+        """One of NumPy's functions would have raised. The function may catch that, so it has to run as it is."""
+        if self.guard is None or self._tracer.generators:
+            error.add_note(
+                "jit: a function with draws or other effects cannot catch this itself: put the try around it"
+            )
+            raise error
+        args, kwargs = unflatten(call.outline, iter(call.given))
+        return call.function(*args, **kwargs)
 
     def hand_over_generators(self, match: Match) -> None:
         """After the first replay: a generator that the function made and kept goes on with the real one's stream."""

@@ -24,6 +24,8 @@ class Tracer:
         self.keys: dict[object, Node] = {}
         # What `_aliases.memory_of` gives for the arrays that the function has captured.
         self.captured_memory: set[object] = set()
+        # The steps of NumPy's functions that can fail, for which the plain function would have waited.
+        self.fallible: list[Node] = []
 
     def step(self, function: Callable[..., Any], *numbers: int) -> int:
         """The number of `function` of the values with these numbers."""
@@ -63,6 +65,7 @@ class Tracer:
 
     def close(self) -> None:
         self._known.clear()
+        self.fallible.clear()
 
     def begin(self, leaves: list[Any], captured: list[Any]) -> list[Any] | None:
         """A call's values, short of what `complete` adds. None if a condition comes out otherwise for them."""

@@ -85,3 +85,37 @@ def test_a_gradient_passes_through_the_wait(provider):
     definite = np.float32([[2, 1], [1, 2]])
     np.testing.assert_allclose(vf.grad(log_determinant)(vf.asarray(definite)), np.linalg.inv(definite), 1e-5)
     assert vf.grad(log_determinant)(vf.asarray(_VALUES["indefinite"])).tolist() == [[1, 1], [1, 1]]
+
+
+def is_definite(a):
+    try:
+        np.linalg.cholesky(a)
+    except LinAlgError:
+        return False
+    return True
+
+
+def test_a_jitted_function_catches_what_the_plain_one_would(provider):
+    matrices = [vf.eye(2), vf.asarray(_VALUES["indefinite"])] * 2
+    for order in (matrices, matrices[::-1]):
+        assert list(map(vf.jit(is_definite), order)) == list(map(is_definite, order))
+    assert list(map(is_definite, matrices)) == [True, False] * 2
+
+
+def test_a_jitted_function_raises_at_the_call_before_its_later_writes(provider):
+    @vf.jit
+    def add_picked(total, x, index):
+        total += np.take(x, index)
+
+    arrays, total = scope(vf), vf.zeros(3)
+    add_picked(total, arrays["x"], arrays["k"])
+    with pytest.raises(IndexError):
+        add_picked(total, arrays["x"], arrays["stray"])
+    assert total.tolist() == [3, 3, 1]
+
+
+def test_a_jitted_function_that_draws_cannot_run_again_to_catch(provider):
+    noisy = vf.jit(lambda a, rng: is_definite(a + rng.random() / 10))
+    assert noisy(vf.eye(2), vf.random.default_rng(0))
+    with pytest.raises(LinAlgError, match="put the try around it"):
+        noisy(vf.asarray(_VALUES["indefinite"]), vf.random.default_rng(0))

@@ -13,8 +13,10 @@ Result = TypeVar("Result")
 
 def _wait_for(node: Node) -> None:
     """Nothing has been built on the node yet, so a write that fails leaves its target as it was."""
-    if tracing.get() is None:
+    if (tracer := tracing.get()) is None:
         session.wait([node])
+    else:
+        tracer.fallible.append(node)
 
 
 def raising_at_once(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
