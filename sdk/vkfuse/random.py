@@ -364,7 +364,7 @@ def _whole(bound: Any) -> Any:
     return bound if bound.dtype.kind in "iu" else bound.astype(np.int64)
 
 
-def _seeded(sequence: np.random.SeedSequence) -> Generator:
+def _seeded(sequence: "np.random.SeedSequence") -> Generator:
     return Generator(int(sequence.generate_state(1, np.uint64)[0]))
 
 
