@@ -44,11 +44,11 @@ def asks_for_nan(path):
 
 @pytest.mark.parametrize("name", GPU_PROVIDERS)
 def test_shaders_from_the_cache_ask_as_their_own_daemon_does(start_daemon, tmp_path, name):
-    for number, disabled in enumerate(["float_controls", "", "float_controls"]):
+    for number, disabled in enumerate(["float_controls", ""] * 2):
         dumped = tmp_path / str(number)
         start_daemon(name, cache_dir=tmp_path / "cache", dump_shaders=dumped, disabled_features=disabled)
         if not disabled:
             require_features("float_controls")
         read(name, vf.asarray(np.int32([1, 2])) * 3)
-        assert (vf.stats()["kernels_loaded"] > 0) == (number > 0)
+        assert (vf.stats()["kernels_compiled"] == 0) == (number > 1)
         assert set(map(asks_for_nan, dumped.glob("*.spv"))) == {not disabled}
