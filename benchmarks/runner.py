@@ -10,6 +10,7 @@ from benchmarks import processes, report, resident, round_trips
 from benchmarks.cases import Bench, Case, NotMeasured
 from benchmarks.fairness import fairness
 from benchmarks.growth import growth
+from benchmarks.jit_calls import jit_calls
 from benchmarks.monte_carlo import monte_carlo
 from benchmarks.oracles import WrongAnswer
 from benchmarks.overhead import overhead
@@ -30,6 +31,7 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "first-call": processes.first_call,
     "transfer": round_trips.transfer,
     "latency": round_trips.latency,
+    "jit": jit_calls,
     "fairness": fairness,
     "training": training,
     "resnet": resnet,

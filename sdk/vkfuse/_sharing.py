@@ -38,7 +38,7 @@ def _asked_at_each_call(ask: Callable[..., T], *args: str) -> T:
         answer = ask(*args)
     finally:
         tracing.reset(token)
-    record.use([record.read(answer, "{0}(*{1})", ask, args, is_shared=False)])
+    record.use([record.read(answer, "{0}(*{1})", ask, args, is_asked_anew=True)])
     return answer
 
 

@@ -119,12 +119,14 @@ class Traced:
     def _first_match(self, call: Call, record: Record, captures: Captures, returned: list[Place]) -> Match:
         self._signatures = list(map(signature_of, captures.arrays))
         self._pinned = list(captures.pinned.items())
-        guard = record.guard(list(map(record.weak_root, captures.arrays)), returned)
+        guard = record.guard(places := list(map(record.weak_root, captures.arrays)), returned)
         # If it fails even now, the function has changed something that it read.
         now, found = guard(call), Found(captures.arrays, record.on_host(), [each.value for each in returned])
-        if now is not None and _flush.unknown(graph.toposort(_replacements(now.arrays, found.arrays))):
+        pairs = zip(places, now.arrays, strict=True) if now is not None else ()
+        replaced = [new._node for place, new in pairs if new is not place.value and not place.is_asked_anew]
+        if _flush.unknown(graph.toposort(replaced)):
             raise TracingError(_REPLACED)
-        if now is not None and record.is_repeatable():
+        if now is not None and not replaced and record.is_repeatable():
             self.guard, self.host_nbytes = guard, sum(each.nbytes for each in now.on_host)
         values = self._tracer.begin(call.leaves, found.arrays)
         assert values is not None
@@ -187,7 +189,3 @@ class Traced:
         """After the first replay: a generator that the function made and kept goes on with the real one's stream."""
         for generator, number in self._tracer.generators.items():
             vars(generator).update(vars(match.values[number]))
-
-
-def _replacements(now: list[Array], before: list[Array]) -> list[Node]:
-    return [new._node for new, old in zip(now, before, strict=True) if new is not old]

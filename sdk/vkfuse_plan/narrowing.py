@@ -19,6 +19,8 @@ def suffices(name: str, *operands: DType | complex) -> bool:
     numbers = [each for each in operands if not isinstance(each, np.dtype)]
     if name in _PLAIN and len(numbers) == 1 and _ORDINARY[0] < abs(numbers[0]) < _ORDINARY[1]:
         return True
+    if name == ops.WHERE and len(sizes := {abs(each) for each in numbers} - {0}) == 1:
+        return _ORDINARY[0] < min(sizes) < _ORDINARY[1] or _suffices(name, *operands)
     return _suffices(name, *operands)
 
 

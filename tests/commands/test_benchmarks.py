@@ -18,6 +18,7 @@ ROWS = {
     "first-call",
     "transfer",
     "latency",
+    "jit",
     "fairness",
     "training",
     "resnet",

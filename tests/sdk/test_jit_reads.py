@@ -25,6 +25,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from PIL import Image
 from support.oracle import assert_same
 
 import vkfuse as vf
@@ -345,6 +346,10 @@ def test_what_the_standard_library_holds_is_followed(monkeypatch):
         def __getattr__(self, name):
             return getattr(settings, name)
 
+    class Dotted(dict):
+        __getattr__ = dict.__getitem__
+
+    dotted = Dotted(rate=2)
     variable, local, packed = contextvars.ContextVar("rate", default=2), threading.local(), array.array("d", X)
     settings, local.rate, ring, table = Settings(), 2, collections.deque([1, 2], 2), {"rate": 2}
     reference, proxy, chain = weakref.ref(settings), Proxy(), collections.ChainMap({}, table)
@@ -358,6 +363,7 @@ def test_what_the_standard_library_holds_is_followed(monkeypatch):
 
     for read, change in [
         (variable.get, lambda: variable.set(3)),
+        (lambda: dotted.rate, lambda: dotted.update(rate=3)),
         (lambda: local.rate, lambda: setattr(local, "rate", 3)),
         (lambda: np.asarray(packed), packed.reverse),
         (lambda: ring[0], lambda: ring.append(3)),
@@ -380,6 +386,14 @@ def test_a_column_of_pandas_is_followed():
         for _ in range(2):
             frame.loc[1, "a"] += 1
             counted.check(), counted.check()
+
+
+def test_an_object_that_hides_its_state_is_asked_at_each_call():
+    image = Image.new("L", (3, 1))
+    counted = Counted(lambda x: x * vf.asarray(image)[0])
+    for shade in (2, 3):
+        image.putpixel((0, 0), shade)
+        counted.check()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -465,6 +479,23 @@ def test_counters_and_logs_are_neither_read_nor_refused(tmp_path, caplog):
     assert (count, path.read_text(), len(caplog.records)) == (1, "1\n", 1)
 
 
+def test_two_counters_from_one_factory_are_told_apart():
+    def counting(function):
+        count = 0
+
+        def counted(x):
+            nonlocal count
+            count += 1
+            return function(x)
+
+        return counted
+
+    counted = Counted(counting(counting(lambda x: x + 1)))
+    for _ in range(3):
+        counted.check()
+    assert counted.traces == 1
+
+
 def stateful_functions():
     m, calls, count, host = make_model(), [], 0, np.zeros(1)
 
@@ -501,8 +532,13 @@ def stateful_functions():
         setattr(m.slotted, "rate", m.slotted.rate + 1)  # noqa: B010
         return x * m.slotted.rate
 
-    stack = [1, 2, 3]
-    return by_attribute, by_class, by_dict, by_cell, by_length, by_sum, by_numpy, by_builtin, lambda x: x * stack.pop()
+    def by_swapping(x):
+        pair.a, pair.b = pair.b, pair.a
+        return x * pair.a
+
+    stack, pair = [1, 2, 3], types.SimpleNamespace(a=vf.ones(3), b=vf.zeros(3))
+    counting = by_attribute, by_class, by_dict, by_cell, by_length, by_sum, by_numpy, by_builtin
+    return *counting, by_swapping, lambda x: x * stack.pop()
 
 
 def test_a_function_that_uses_what_it_changes_runs_each_time():
@@ -624,3 +660,21 @@ def test_threads_trace_and_replay_at_once():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(4))) == [5] * 4
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="sys.monitoring is new in Python 3.12")
+def test_a_coverage_tool_that_watches_each_line_once_hides_no_read():
+    def function(x):
+        rate = m.rate
+        return x * rate
+
+    m, lines, monitoring = make_model(), [], sys.monitoring
+    monitoring.use_tool_id(monitoring.PROFILER_ID, "coverage of a test")
+    try:
+        line = monitoring.events.LINE
+        monitoring.register_callback(monitoring.PROFILER_ID, line, lambda _, n: lines.append(n) or monitoring.DISABLE)
+        monitoring.set_local_events(monitoring.PROFILER_ID, function.__code__, line)
+        assert_follows(function, lambda: rate(m))
+    finally:
+        monitoring.free_tool_id(monitoring.PROFILER_ID)
+    assert len(lines) == 2

@@ -111,7 +111,11 @@ def _of_known(record: Record, owner: Any, name: str) -> Attribute:
         sources = frozenset({record.read(found, "peek({0}, {1})", place, name)}) if stored is None else stored
         if hook is MISSING:
             return _bound(found, owner, kind)._replace(sources=sources)
-        return Attribute(UNKNOWN, sources | record.opened(found))
+        if place is not None and (hook is dict.__getitem__ or hook is dict.get):
+            value, entry = record.item(place, name)
+            return Attribute(UNKNOWN if value is MISSING else value, sources | entry)
+        unseen = NO_SOURCES if type(hook) is FunctionType else record.opened(owner, deeply=True)
+        return Attribute(UNKNOWN, sources | unseen | record.opened(found))
     value = getattr(owner, name, MISSING)
     if stored is None:
         is_spelt = value is not MISSING and name.isidentifier() and name.isascii() and not keyword.iskeyword(name)

@@ -6,8 +6,16 @@ import weakref
 from types import CodeType
 from typing import Any, NamedTuple
 
+# Listed under this offset is what comes before the first instruction.
+START = -1
+
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+# Python does not always report these, and none of them reads anything.
+_SKIPPED = frozenset({
+    "COPY_FREE_VARS", "MAKE_CELL", "RETURN_GENERATOR", "RESUME", "POP_TOP", "END_FOR", "POP_ITER", "NOT_TAKEN", "NOP",
+    "EXTENDED_ARG",
+})  # fmt: skip
 
 
 class Instruction(NamedTuple):
@@ -20,7 +28,7 @@ class Instruction(NamedTuple):
     effect: int
     # Its own, also where it is listed under that of a prefix.
     offset: int
-    # The offsets that may be reported next, unless it raises or yields. Python skips some at the end of a loop.
+    # The offsets that may be reported next, unless it raises or yields.
     successors: frozenset[int]
 
 
@@ -30,6 +38,11 @@ def _effect(each: dis.Instruction, jump: bool) -> int:
     if sys.version_info < (3, 12) and each.opname in ("PRECALL", "CALL"):  # which share one effect
         return 0 if each.opname == "PRECALL" else -1 - (each.arg or 0)
     return dis.stack_effect(each.opcode, each.arg, jump=jump)
+
+
+def _first_reported(listed: list[dis.Instruction], start: int) -> frozenset[int]:
+    end = next((index for index in range(start, len(listed)) if listed[index].opname not in _SKIPPED), len(listed))
+    return frozenset(each.offset for each in listed[start : end + 1])
 
 
 def _decode(code: CodeType) -> dict[int, Instruction]:
@@ -48,7 +61,7 @@ def _decode(code: CodeType) -> dict[int, Instruction]:
         if each.opcode in _JUMPS and each.argval in index_of:
             starts.append(index_of[each.argval])
             waiting.append((index_of[each.argval], depth + _effect(each, jump=True)))
-        successors = frozenset(x.offset for start in starts for x in listed[start : start + 4])
+        successors = frozenset().union(*[_first_reported(listed, start) for start in starts])
         found[each.offset] = Instruction(
             each.opname, each.arg or 0, each.argval, each.argrepr, depth, effect, each.offset, successors
         )
@@ -57,6 +70,7 @@ def _decode(code: CodeType) -> dict[int, Instruction]:
     for each, following in zip(listed[-2::-1], listed[:0:-1], strict=True):
         if each.opname == "EXTENDED_ARG" and following.offset in found:
             found[each.offset] = found[following.offset]
+    found[START] = Instruction("NOP", 0, None, "", 0, 0, START, _first_reported(listed, 0))
     return found
 
 

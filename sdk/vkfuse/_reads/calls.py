@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from vkfuse._reads import attributes, hazards, objects
 from vkfuse._reads.attributes import UNKNOWN
 from vkfuse._reads.modules import FOLLOWED, Role, role_of, role_of_class
 from vkfuse._reads.objects import CONTAINERS, MAPPINGS, MISSING, is_a, is_plain, of_class
-from vkfuse._reads.places import NO_SOURCES, Sources
+from vkfuse._reads.places import NO_SOURCES, Source, Sources
 from vkfuse._reads.record import ANYWHERE, Record, normal_key
 from vkfuse._reads.stand_ins import StandIns
 
@@ -37,7 +37,7 @@ class Step:
 
     result: Value = field(default_factory=Value)
     # The function that it calls, and the sources of each parameter.
-    code: CodeType | None = None
+    function: Any = None
     parameters: dict[str, Sources] = field(default_factory=dict)
     gives_result: bool = True
     is_quiet: bool = False
@@ -46,6 +46,9 @@ class Step:
     # Gives the result once the instruction is over, unless it raised.
     finish: Callable[[], Value] | None = None
 
+    def calls(self, frame: FrameType) -> bool:
+        return self.function is not None and self.function.__code__ is frame.f_code
+
 
 # These change nothing that they are given, and look into no object but a container, unless by a callable that they get.
 _PURE = frozenset(map(id, (
@@ -53,6 +56,8 @@ _PURE = frozenset(map(id, (
     zip, enumerate, reversed, range, iter, next, any, all, callable, issubclass, slice, min, max, sorted, map, filter,
     functools.partial, functools.reduce, itertools.chain, itertools.pairwise, itertools.product, itertools.zip_longest,
 )))  # fmt: skip
+# More are bundled into one, or a long loop would take quadratic time.
+_MAX_SOURCES = 32
 _GETTERS = operator.attrgetter, operator.methodcaller
 _GROWING = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "clear"})
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -85,7 +90,7 @@ class Calls:
             found |= sources | self.record.handed_on(value)
             if deeply and value is not UNKNOWN:
                 found |= self.record.opened(value, deeply=True)
-        return found
+        return found if len(found) <= _MAX_SOURCES else frozenset({Source(found)})
 
     def derived(self, operands: Iterable[Value], *, deeply: bool = False) -> Step:
         return Step(Value(UNKNOWN, self.consumed(operands, deeply=deeply)))
@@ -185,7 +190,7 @@ class Calls:
         if function is UNKNOWN:
             self.used([callee, *operands])
             return Step(unless_python=operands)
-        if kind is MethodType and type(function.__func__) is FunctionType:
+        if kind is MethodType and not (objects.is_compiled(function.__func__) or hazards.only_writes(function, [])):
             return self.call(Value(function.__func__, callee.sources), [Value(function.__self__), *args], keywords)
         if kind is functools.partial:
             bound = {name: Value(each) for name, each in function.keywords.items()}
@@ -231,7 +236,7 @@ class Calls:
         if code.co_flags & _RUNS_LATER:
             self.record.use(NO_SOURCES.union(*parameters.values()))
             return Step()
-        return Step(code=code, parameters=parameters)
+        return Step(function=function, parameters=parameters)
 
     def _call_builtin(self, callee: Value, args: list[Value], operands: list[Value], frame: FrameType | None) -> Step:
         function, record, values = callee.value, self.record, [each.value for each in operands]

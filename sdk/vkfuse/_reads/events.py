@@ -27,6 +27,8 @@ if sys.version_info >= (3, 12):
     _events = sys.monitoring.events
     _ENTERING = _events.PY_START, _events.PY_RESUME, _events.PY_THROW
     _LEAVING = _events.PY_RETURN, _events.PY_YIELD, _events.PY_UNWIND
+    # Lines are not needed. But when the last tool stops watching one, Python skips the report of its first instruction.
+    _WITHIN = _events.INSTRUCTION | _events.LINE | _events.PY_RETURN | _events.PY_YIELD
 
     class _Monitor:
         """Holds one of `sys.monitoring`'s tool numbers while any thread listens."""
@@ -44,6 +46,7 @@ if sys.version_info >= (3, 12):
                 sys.monitoring.use_tool_id(self.tool, "vkfuse.jit")
                 callbacks: dict[int, Callable[..., None]] = {
                     _events.INSTRUCTION: self._instruction,
+                    _events.LINE: lambda *_: None,
                     _events.RAISE: self._raised,
                     **dict.fromkeys(_ENTERING, self._enter),
                     **dict.fromkeys(_LEAVING, self._leave),
@@ -62,9 +65,7 @@ if sys.version_info >= (3, 12):
         def _enter(self, code: CodeType, *_: object) -> None:
             listener = self.listeners.get(threading.get_ident())
             if listener and listener.enter(sys._getframe(1)) and id(code) not in self._codes and self.tool:
-                sys.monitoring.set_local_events(
-                    self.tool, code, _events.INSTRUCTION | _events.PY_RETURN | _events.PY_YIELD
-                )
+                sys.monitoring.set_local_events(self.tool, code, _WITHIN)
                 self._codes[id(code)] = code
 
         def _instruction(self, _: CodeType, offset: int) -> None:

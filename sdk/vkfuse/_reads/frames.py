@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from vkfuse._reads.attributes import UNKNOWN
-from vkfuse._reads.bytecode import Instruction, instructions
+from vkfuse._reads.bytecode import START, Instruction, instructions
 from vkfuse._reads.calls import Calls, Step, Value, is_key, sources_of
 from vkfuse._reads.objects import CONTAINERS, MISSING, is_a, is_plain
 from vkfuse._reads.places import NO_SOURCES, Sources
@@ -26,20 +26,21 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {"+": operator.add, "-": ope
 
 
 class Shadow:
-    def __init__(self, frame: FrameType, calls: Calls, parameters: dict[str, Sources]) -> None:
+    def __init__(self, frame: FrameType, calls: Calls, call: Step) -> None:
         self.frame = frame
         self.calls = calls
         self.record = calls.record
         self.step = Step()
-        self.instruction: Instruction | None = None
         self._instructions = instructions(frame.f_code)
+        self.instruction = self._instructions[START]
         self._stack: list[Value] = []
-        self._variables = parameters
+        self._function = call.function
+        self._variables = dict(call.parameters)
         self._keyword_names: tuple[str, ...] = ()
-        self._offset = -1
+        self._offset = START
         self._may_jump = False
         for name in frame.f_code.co_cellvars:  # inner functions read them unseen
-            self.record.use(parameters.pop(name, ()))
+            self.record.use(self._variables.pop(name, ()))
 
     def locals(self) -> Mapping[str, Any]:
         found = self.frame.f_locals
@@ -54,7 +55,7 @@ class Shadow:
         is_after_prefix, self._offset = now is last and offset > self._offset, offset
         if is_after_prefix:
             return
-        if not (self._may_jump or last is None or offset in last.successors):
+        if not (self._may_jump or offset in last.successors):  # an instruction has not been reported
             self.record.give_up()
         self._may_jump = now.name in ("RERAISE", "YIELD_VALUE", "END_ASYNC_FOR", "CLEANUP_THROW", "RETURN_GENERATOR")
         if self.step.unless_python:
@@ -72,7 +73,7 @@ class Shadow:
 
     def is_up_to_date(self) -> bool:
         """Python may stop reporting a frame's instructions when a debugger starts."""
-        return self._may_jump or self.instruction is None or self.instruction.offset == self.frame.f_lasti
+        return self._may_jump or self.instruction.offset == self.frame.f_lasti
 
     def _pop(self, count: int) -> list[Value]:
         start = max(0, len(self._stack) - count)
@@ -109,7 +110,7 @@ class Shadow:
     def _variable(self, name: str) -> Value:
         value, sources = self.locals().get(name, UNKNOWN), self._variables.get(name, NO_SOURCES)
         if name in self.frame.f_code.co_freevars:
-            sources = self.record.free_variable(name, value)
+            sources = self.record.free_variable(name, value, self._function)
         return Value(value, sources if (place := self.record.place_of(value)) is None else sources | {place})
 
     def _load_variables(self, now: Instruction) -> None:
@@ -135,7 +136,7 @@ class Shadow:
     def _store_cell(self, now: Instruction) -> None:
         (stored,) = self._pop(1)
         is_free = now.value in self.frame.f_code.co_freevars
-        cells = self.record.cells(now.value, self.locals().get(now.value, MISSING)) if is_free else []
+        cells = self.record.cells(now.value, self.locals().get(now.value, MISSING), self._function) if is_free else []
         if len({id(cell) for cell, _, _ in cells}) == 1:
             self.record.store(cells[0][0], None, self.calls.passed(stored))
         else:

@@ -154,6 +154,19 @@ def state(owner: Any) -> tuple[Any, ...]:
     return *attributes, *gc.get_referents(owner)
 
 
+def is_compiled(function: object) -> bool:
+    """Whether this is one of NumPy's or Cython's functions, which hold nothing but their module."""
+    return type(function) in (np.ufunc, type(np.sum)) or "cython_function" in type(function).__name__
+
+
+def is_sealed(owner: Any) -> bool:
+    """Whether `state` shows nothing of an object that is written in C. A lock has nothing to show."""
+    kind = type(owner)
+    if is_written_in_python(kind) or issubclass(kind, (*CONTAINERS, np.ndarray)) or kind.__module__ == "_thread":
+        return False
+    return all(each is None or each is kind or each is own_dict(owner) for each in state(owner))
+
+
 def snapshot(x: NDArray[Any]) -> tuple[Any, ...]:
     return x.shape, x.dtype, np.ndarray.tobytes(x)
 

@@ -44,12 +44,14 @@ class Place(Source):
     `test` must hold if the place is used or leads to one that is, and `strict_test` too if it is itself used.
     """
 
-    __slots__ = ("read", "strict_test", "test", "value")
+    __slots__ = ("is_asked_anew", "read", "strict_test", "test", "value")
 
     def __init__(self, value: Any, read: Code) -> None:
         super().__init__()
         self.value = value
         self.read = read
+        # Whether each read gives an object of its own, as a lookup does.
+        self.is_asked_anew = False
         self.test: Code | None = None
         self.strict_test: Code | None = None
 

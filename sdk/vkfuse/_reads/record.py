@@ -92,11 +92,12 @@ class Record:
         """No guard will do: the function has to be traced again for its next call."""
         self.use(self.unrepeatable())
 
-    def read(self, value: Any, template: str, *operands: Any, is_shared: bool = True) -> Place:
-        """The place where the code in `template` found `value`. If it `is_shared`, it does for all equal reads."""
+    def read(self, value: Any, template: str, *operands: Any, is_asked_anew: bool = False) -> Place:
+        """The place where the code in `template` found `value`. It does for all equal reads, unless asked anew."""
         key = template, *[repr(each) if is_plain(each) else id(each) for each in operands]
-        if (place := self._reads.get(key)) is None or not is_shared:
+        if (place := self._reads.get(key)) is None or is_asked_anew:
             place = self._reads[key] = self._add(value, (template, *operands))
+            place.is_asked_anew = is_asked_anew
             self._learn(place)
         return place
 
@@ -217,14 +218,17 @@ class Record:
             template = "{0}[{1}]" if type(holder) in (list, tuple) and value is not MISSING else "item({0}, {1})"
         return value, moved | {self.read(value, template, container, key)}
 
-    def cells(self, name: str, value: Any) -> list[tuple[CellType, Place, int]]:
-        """A frame does not say whose closure it runs in, so all with this variable and value count."""
+    def cells(self, name: str, value: Any, function: FunctionType | None = None) -> list[tuple[CellType, Place, int]]:
+        """Those behind a free variable. Unless the frame's `function` is known, all with this name and value count."""
+        if function is not None and (own := self.place_of(function)) is not None:
+            index = function.__code__.co_freevars.index(name)
+            return [(own.value.__closure__[index], own, index)]
         found = [(place.value.__closure__[index], place, index) for place, index in self._cells.get(name, ())]
         return [each for each in found if objects.in_cell(each[0]) is value]
 
-    def free_variable(self, name: str, value: Any) -> Sources:
+    def free_variable(self, name: str, value: Any, running: FunctionType | None) -> Sources:
         found, seen = set[Source](), set[int]()
-        for cell, function, index in self.cells(name, value):
+        for cell, function, index in self.cells(name, value, running):
             if (stored := self.stored(cell, None)) is not None:
                 found |= stored
             elif id(cell) not in seen:
@@ -279,7 +283,7 @@ class Record:
             source.links += self.unrepeatable()
         if kind in _PARTS:
             return [getattr(value, name) for name in _PARTS[kind]]
-        if issubclass(kind, (Array, *_NEVER_OPENED, *hazards.hosts_generators())):
+        if issubclass(kind, (Array, *_NEVER_OPENED, *hazards.hosts_generators())) or objects.is_compiled(value):
             return []
         if hazards.is_iterator(value):
             source.links += self.unrepeatable()
@@ -294,6 +298,8 @@ class Record:
         is_value = objects.is_compared_by_value(value)
         if kind not in (*CONTAINERS, np.ndarray) and (deeply or is_value or not _is_followed(kind)):
             found += self._items(objects.state(value), "state({0})", place)
+            if deeply and not is_value and objects.is_sealed(value):
+                source.links += self.unrepeatable()
             found += [self.class_attribute(kind, name) for name in _class_data(kind)]
             if is_value and objects.is_written_in_python(kind):
                 place.strict_test = None

@@ -110,11 +110,11 @@ class Watch:
         return self._top is not None
 
     def _follow(self, frame: FrameType, step: Step) -> None:
-        is_called = step.code is frame.f_code
+        is_called = step.calls(frame)
         if not is_called:
             self.record.use(step.result.sources)
         if (shadow := self._shadows.get(frame)) is None:
-            shadow = self._shadows[frame] = Shadow(frame, self._calls, dict(step.parameters) if is_called else {})
+            shadow = self._shadows[frame] = Shadow(frame, self._calls, step if is_called else Step())
             if not (is_called or self.record.is_made(frame.f_code)):
                 self._find_function(shadow)
         self._running.append(shadow)
@@ -150,13 +150,13 @@ class Watch:
         shadow = self._running.pop()
         if shadow.frame is not frame or not shadow.is_up_to_date():  # greenlets take turns within a thread
             self.lose()
-        name = shadow.instruction.name if shadow.instruction else ""
+        name = shadow.instruction.name
         if name != "YIELD_VALUE":
             del self._shadows[frame]
         step, sources = self._step(), shadow.step.result.sources
         if not name.startswith("RETURN"):
             self.record.use(sources)
-        elif step.code is frame.f_code and step.gives_result:
+        elif step.calls(frame) and step.gives_result:
             step.result = Value(value, step.result.sources | sources)
         else:
             self.record.use(sources | self.record.opened(value))
