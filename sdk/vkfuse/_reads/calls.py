@@ -70,7 +70,7 @@ def sources_of(operands: Iterable[Value]) -> Sources:
 
 def is_key(container: Any, key: Any) -> bool:
     if is_a(container, MAPPINGS):
-        return type(key) is not slice and (is_plain(key) or is_a(key, type))
+        return type(key) is not slice and _is_constant(key)
     return type(key) is int and is_a(container, (list, tuple, deque))
 
 
@@ -260,7 +260,7 @@ class Calls:
         if any(function is each for each in _GETTERS) and is_positional and all(map(is_plain, values)):
             return Step(finish=lambda: Value(function(*values), sources_of(operands)))
         place = record.place_of(function)
-        if type(function) is _CACHED and place and is_positional and all(map(is_plain, values)):
+        if type(function) is _CACHED and place and is_positional and all(map(_is_constant, values)):
             self.used(operands)
             return Step(finish=lambda: self._asked_again(place, tuple(values)))
         if (receiver := _receiver(function)) is not None:
@@ -270,7 +270,8 @@ class Calls:
         return self.used(operands, deeply=True)
 
     def _asked_again(self, cached: Any, args: tuple[Any, ...]) -> Value:
-        found = self.record.read(cached.value(*args), "{0}(*{1})", cached, args)
+        fields = ", ".join(f"{{{number + 1}}}" for number in range(len(args)))
+        found = self.record.read(cached.value(*args), f"{{0}}({fields})", cached, *args)
         return Value(found.value, frozenset({found}))
 
     def _call_method(self, receiver: Value, name: str, operands: list[Value]) -> Step:
@@ -354,6 +355,10 @@ class Calls:
 
 def _receiver(function: Any) -> Any:
     return hazards.describe(function)[2]
+
+
+def _is_constant(value: Any) -> bool:
+    return is_plain(value) or is_a(value, type)
 
 
 def _looks_inside(function: Any) -> bool:

@@ -25,6 +25,8 @@ CONTAINERS = list, tuple, set, frozenset, deque, *MAPPINGS
 
 _ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, EllipsisType, Missing})
 _BUFFERS = bytearray, memoryview, array.array
+# Their locks, and the links within their caches, have nothing to show.
+_TRUSTED = "_thread", "functools"
 _IS_IMMUTABLE_TYPE = 1 << 8
 
 
@@ -160,9 +162,9 @@ def is_compiled(function: object) -> bool:
 
 
 def is_sealed(owner: Any) -> bool:
-    """Whether `state` shows nothing of an object that is written in C. A lock has nothing to show."""
+    """Whether `state` shows nothing of an object that is written in C."""
     kind = type(owner)
-    if is_written_in_python(kind) or issubclass(kind, (*CONTAINERS, np.ndarray)) or kind.__module__ == "_thread":
+    if is_written_in_python(kind) or issubclass(kind, (*CONTAINERS, np.ndarray)) or kind.__module__ in _TRUSTED:
         return False
     return all(each is None or each is kind or each is own_dict(owner) for each in state(owner))
 
