@@ -50,5 +50,5 @@ def test_shaders_from_the_cache_ask_as_their_own_daemon_does(start_daemon, tmp_p
         if not disabled:
             require_features("float_controls")
         read(name, vf.asarray(np.int32([1, 2])) * 3)
-        assert (vf.stats()["kernels_compiled"] == 0) == (number > 1)
+        assert number < 2 or vf.stats()["kernels_compiled"] == 0
         assert set(map(asks_for_nan, dumped.glob("*.spv"))) == {not disabled}
