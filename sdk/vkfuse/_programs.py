@@ -1,11 +1,13 @@
 """The results of a traced function as one plan, and the recipes that make each later call's results from it."""
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from vkfuse import _aliases, _flush
+from vkfuse import _aliases, _hoisting
 from vkfuse._array import Array, mutable, settle, view_of, wrap
 from vkfuse._captures import as_memory
 from vkfuse._client.session import Replay, session, stored
@@ -16,13 +18,10 @@ from vkfuse._reads.places import Place
 from vkfuse._signatures import ESCAPED
 from vkfuse._tracing import Tracer
 from vkfuse.random import Generator
-from vkfuse_plan import graph, history, ops
+from vkfuse_plan import graph, ops
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node, Unknown
 from vkfuse_plan.planner import Trace, trace
-
-# Graphs of at most this many nodes and without data, such as `zeros` and `arange`, cost less to compute than to read.
-_FREE_NODES = 16
 
 
 class Match(NamedTuple):
@@ -36,33 +35,27 @@ class Match(NamedTuple):
 Recipe: TypeAlias = Callable[[Match, list[Array]], Any]
 
 
-def _evaluate_fixed(roots: Sequence[Node]) -> None:
-    """What depends on nothing that is live is computed now, and not again in every call."""
-    nodes = graph.toposort(roots)
-    varying, weights = _flush.unknown(nodes), dict[Node, int]()
-    for node in nodes:
-        if node not in varying:
-            is_free = node.op in (ops.CONSTANT, ops.POSITION, ops.VIEW, ops.CAST) or node.op in ops.ARITIES
-            weights[node] = min(sum(map(weights.__getitem__, node.args)), _FREE_NODES) + (1 if is_free else _FREE_NODES)
-    edge = dict.fromkeys(graph.peel(x)[0] for node in nodes if node in varying for x in node.args if x not in varying)
-    inputs = [node for node in nodes if node.op == ops.INPUT]
-    session.evaluate([x for x in edge if weights[x] >= _FREE_NODES and history.may_store(x, inputs)])
-
-
-class Program(NamedTuple):
+class _Plan(NamedTuple):
     replay: Replay
     # For each of the plan's arrays and scalars: the number of a call's value, or what it always is.
     inputs: list[int | Node]
     scalars: list[tuple[Any, int | None]]
+
+    def run(self, values: Sequence[Any]) -> list[Node]:
+        inputs = [values[each]._node if type(each) is int else each for each in self.inputs]
+        scalars = [each if number is None else each(values[number]) for each, number in self.scalars]
+        return session.replay(self.replay, cast(list[Node], inputs), scalars)
+
+
+class Program(NamedTuple):
+    plan: _Plan
     # Each makes an array from a call's values and the plan's outputs.
     bases: list[Callable[[list[Any], list[Node]], Array]]
     results: list[Recipe]
 
     def run(self, values: list[Any]) -> list[Array]:
         """The new values of the arguments that are written to, and then the memory of the results."""
-        inputs = [values[each]._node if isinstance(each, int) else each for each in self.inputs]
-        scalars = [each if number is None else each(values[number]) for each, number in self.scalars]
-        outputs = session.replay(self.replay, inputs, scalars)
+        outputs = self.plan.run(values)
         return [make(values, outputs) for make in self.bases]
 
 
@@ -84,11 +77,24 @@ class Compiler:
         self._bases += written
         self._add_bases()
         nodes = [each._node for each in self._bases]
-        _evaluate_fixed(nodes)
-        roots = [x for x in dict.fromkeys(map(stored, nodes)) if x.size and (x.op != ops.INPUT or _is_scalar(x))]
-        places = {root: place for place, root in enumerate(roots)}
-        bases = [self._base_recipe(each, places.get(stored(each._node))) for each in self._bases]
-        return Program(*self._plan(roots), bases, list(map(self._recipe, self._results)))
+        _hoisting.evaluate_fixed(nodes)
+        with _hoisting.as_inputs(self._tracer, self._derive(_hoisting.of_captured_alone(nodes))):
+            roots = [x for x in dict.fromkeys(map(stored, nodes)) if x.size and (x.op != ops.INPUT or _is_scalar(x))]
+            places = {root: place for place, root in enumerate(roots)}
+            bases = [self._base_recipe(each, places.get(stored(each._node))) for each in self._bases]
+            plan = self._plan(roots)
+        return Program(plan, bases, list(map(self._recipe, self._results)))
+
+    def _derive(self, nodes: list[Node]) -> dict[Node, int]:
+        """Makes values of each call from nodes that need only captured arrays, and gives their numbers."""
+        if not nodes:
+            return {}
+        plan = self._plan(nodes)
+        sources = [each for each in plan.inputs if isinstance(each, int)]
+        places = itertools.count()
+        plan = plan._replace(inputs=[next(places) if isinstance(each, int) else each for each in plan.inputs])
+        derived = self._tracer.step(_hoisting.Derived(plan.run), *sources)
+        return {node: self._tracer.step(operator.itemgetter(place), derived) for place, node in enumerate(nodes)}
 
     def _source_of(self, x: Array) -> _aliases.Source | None:
         """A view such as `x[y.argmax()]` is picked in each call, if the caller can get hold of more of that memory."""
@@ -113,7 +119,7 @@ class Compiler:
             raise TracingError(ESCAPED)
         return unknown.number
 
-    def _plan(self, roots: list[Node]) -> tuple[Replay, list[int | Node], list[tuple[Any, int | None]]]:
+    def _plan(self, roots: list[Node]) -> _Plan:
         traced = trace(roots, fused=session.is_fused())
         rows, numbers, fused = traced.key
         inputs, scalars, fixed_rows = list[int | Node](), list[tuple[Any, int | None]](), list(rows)
@@ -125,7 +131,7 @@ class Compiler:
                 scalars.append((node.dtype.type, self._own(node.attr)))
             elif node.op == ops.INPUT:
                 inputs.append(self._own(node.attr) if type(node.attr) is Unknown else node)
-        return Replay(Trace((tuple(fixed_rows), numbers, fused), [], [], [])), inputs, scalars
+        return _Plan(Replay(Trace((tuple(fixed_rows), numbers, fused), [], [], [])), inputs, scalars)
 
     def _recipe(self, result: Any) -> Recipe:
         if type(result) is not Array:

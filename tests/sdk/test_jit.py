@@ -203,6 +203,34 @@ def test_captured_arrays_are_computed_once(provider):
 
 
 @on_cpu
+def test_what_needs_only_captured_arrays_is_computed_again_only_when_they_change(provider):
+    def function(x):
+        gram = held["weights"].T @ held["weights"]
+        return x * vf.sqrt(held["scale"]) + gram[0], gram
+
+    def groups_of_a_call():
+        before = vf.stats()["groups_run"]["cpu"]
+        found = jitted(x)
+        count = vf.stats()["groups_run"]["cpu"] - before
+        assert_same_trees(found, function(x))
+        found[1][...] = 0
+        return count
+
+    x, held = vf.asarray(VALUES), {"weights": vf.asarray(VALUES), "scale": vf.asarray([4.0], vf.float64)}
+    counted, jitted = counting(function)
+    groups_of_a_call()
+    assert groups_of_a_call() == 1
+    held["weights"] *= 2
+    assert groups_of_a_call() > 1 == groups_of_a_call()
+    held["scale"] = vf.asarray([9.0], vf.float64)
+    assert groups_of_a_call() > 1 == groups_of_a_call()
+    assert counted.traces == 1
+    before = vf.stats()["arrays"]
+    held.clear()
+    assert vf.stats()["arrays"] == before - 4  # the two, and the two that were made of them
+
+
+@on_cpu
 def test_writes_to_an_argument_reach_the_caller(provider):
     @vf.jit
     def scatter(state, index, step):
