@@ -63,7 +63,7 @@ def _shrink(squares: Node, count: Node) -> Node:
     """1, or if a column's sum of squares nears overflow, a power of two that makes each sum smaller than its mean."""
     is_near = apply("greater", squares, float(np.finfo(squares.dtype).max) / 4)
     halvings = apply("ceil", apply("divide", apply("log2", apply("maximum", count, 1)), 2))
-    return graph.where(reduce("max", is_near, (0,)), apply("exp2", apply("subtract", -1, halvings)), 1)
+    return graph.where(reduce("max", is_near, (0,)), apply("pow", 2, apply("subtract", -1, halvings)), 1)
 
 
 def _weighted_squares(centred: Node, weights: Node) -> Node:
