@@ -124,10 +124,12 @@ def pytest_collection():
 
 
 def pytest_itemcollected(item):
-    """Lets `-k vulkan` and `-k kompute` also find a test that starts such a daemon itself or through a fixture."""
+    """Lets `-k vulkan` and `-k kompute` also find a test that starts such a daemon itself, by a helper or a fixture."""
     if turns.gpu_of(item) is None and {"start_daemon", "start_module_daemon"} & set(item.fixturenames):
         fixtures = [each[-1].func for each in item._fixtureinfo.name2fixturedefs.values()]
         own = [each for each in (item.function, *fixtures) if each.__module__ == item.module.__name__]
+        named = (vars(item.module).get(name) for each in own for name in each.__code__.co_names)
+        own += [each for each in named if inspect.isfunction(each) and each.__module__ == item.module.__name__]
         source = "".join(map(inspect.getsource, own))
         item.extra_keyword_matches.update(name for name in GPU_PROVIDERS if f'"{name}"' in source)
 
