@@ -19,19 +19,23 @@ real4 sums[SUMS], totals[SUMS];
 uint x, y;
 
 #ifdef FLUSHES
-// A bit for each operand: whether it holds numbers whose products may underflow, and whether this walk lifts it.
+// A bit for each operand: whether it holds tiny numbers, whose products may underflow.
 shared uint have_tiny;
-uint are_lifted;
+// A walk takes the operands WHOLE, or parts of them: the tiny numbers, lifted, where this has a bit, and else the rest.
+const int WHOLE = -1;
+int parts;
+
+real part_of(uint operand, real value) {
+    bool is_tiny = OF_REAL(is_tiny)(value), takes_tiny = (parts >> operand & 1) != 0;
+    if (is_tiny) atomicOr(have_tiny, 1u << operand);
+    real part = mix(value, OF_REAL(lifted)(value, OF_REAL(PLACES)), is_tiny);
+    return mix(is_tiny == takes_tiny ? part : real(0.0), OF_REAL(off_zero)(value), parts == WHOLE);
+}
 #endif
 
 void store(uint which, uint operand, uvec2 at, real4 values, Quad bits) {
 #ifdef FLUSHES
-    bool has_tiny = false;
-    [[unroll]] for (uint lane = 0u; lane < 4u; lane++) {
-        has_tiny = any(bvec2(has_tiny, OF_REAL(is_tiny)(values[lane])));
-        values[lane] = mix(values[lane], OF_REAL(lifted)(values[lane], OF_REAL(PLACES)), (are_lifted >> operand & 1u) != 0u);
-    }
-    if (has_tiny) atomicOr(have_tiny, 1u << operand);
+    [[unroll]] for (uint lane = 0u; lane < 4u; lane++) values[lane] = part_of(operand, values[lane]);
 #endif
     uint pitch = operand == A ? PITCH_A : PITCH_B;
     uint cell = which * SLICE + (operand == A ? 0u : TILE_K * PITCH_A) + at.y * pitch + at.x / 4u;
@@ -65,26 +69,29 @@ void fold() {
 void clear() { [[unroll]] for (uint index = 0u; index < SUMS; index++) sums[index] = totals[index] = real4(0.0); }
 
 #ifdef FLUSHES
-// Walks again with each operand lifted that needs it, and then both. The last total that has not overflowed stands.
+// If the walk meets tiny numbers, the products of the parts are added up. The whole's stands where that is not finite.
 void walk_with_tiny(Job job) {
     if (gl_LocalInvocationID.x == 0u) have_tiny = 0u;
     barrier();
-    real4 kept[SUMS];
-    [[dont_unroll]] for (are_lifted = 0u; are_lifted < 4u; are_lifted++) {
-        if (are_lifted != 0u && (are_lifted & ~have_tiny) != 0u) continue;
+    real4 of_whole[SUMS], of_parts[SUMS];
+    [[dont_unroll]] for (parts = WHOLE; parts < 4; parts++) {
+        if (parts != WHOLE && (have_tiny == 0u || (uint(parts) & ~have_tiny) != 0u)) continue;
         clear();
         walk(job, false);
         [[dont_unroll]] for (uint index = 0u; index < SUMS; index++) {
-            real4 total = totals[index], before = kept[index];
+            if (parts == WHOLE) of_whole[index] = totals[index];
+            real4 total = totals[index];
             [[unroll]] for (uint lane = 0u; lane < 4u; lane++) {
-                real lowered = OF_REAL(lowered)(total[lane], 0.0, OF_REAL(PLACES) * bitCount(are_lifted));
-                bool is_better = any(bvec2(OF_REAL(isfinite)(total[lane]), OF_REAL(isnan)(before[lane])));
-                if (are_lifted != 0u) total[lane] = is_better ? lowered : before[lane];
+                real lowered = OF_REAL(lowered)(total[lane], 0.0, OF_REAL(PLACES) * bitCount(max(parts, 1)));
+                if (parts > 0) total[lane] = OF_REAL(add)(of_parts[index][lane], lowered);
             }
-            kept[index] = total;
+            of_parts[index] = total;
         }
     }
-    [[unroll]] for (uint index = 0u; index < SUMS; index++) totals[index] = kept[index];
+    [[dont_unroll]] for (uint index = 0u; index < SUMS; index++) {
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
+            totals[index][lane] = OF_REAL(isfinite)(of_parts[index][lane]) ? of_parts[index][lane] : of_whole[index][lane];
+    }
 }
 #endif
 

@@ -128,3 +128,12 @@ def test_covariances_whose_sums_overflow(provider, options):
     for is_fused in (True, False):
         with vf.fusion(is_fused):
             assert_within(read(provider, vf.cov(vf.asarray(x), **options)), exact, PRODUCT * np.outer(spreads, spreads))
+
+
+def test_a_product_whose_factors_both_span_the_range(provider):
+    a, b = np.zeros((8, 3), np.float32), np.ones((3, 8), np.float32)
+    a[:], b[0], b[1] = [3 * LEAST, 2.0**127, 2.0**-22], 2.0**127, 5 * LEAST
+    a[1, 1], b[0, 2] = np.inf, -np.inf
+    with quietly():
+        exact = (wide(a)[:, :, None] * b).sum(axis=1)
+    assert_same(read(provider, vf.asarray(a) @ b), exact.astype(np.float32))
