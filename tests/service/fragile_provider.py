@@ -36,7 +36,7 @@ class Fragile(CpuProvider):
         raise RuntimeError("no preparing today\n<0>forged\x1b[2J")
 
     def matmul_epilogue(self, group):
-        return lambda *_: [ThreadPoolExecutor(1).submit(divmod, 1, 0)]
+        return lambda *_: [ThreadPoolExecutor(1).submit(getattr, 1, "nonesuch")]
 
     def download(self, buffer, start, out):
         if len(out.bytes) == 13:

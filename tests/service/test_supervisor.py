@@ -53,7 +53,7 @@ def test_a_provider_that_raises_fails_only_that_request(start_fragile):
     calls = {
         "no upload today": lambda: spelling("raise"),
         "no preparing today": x.sum,
-        "ZeroDivisionError": lambda: x @ x,
+        "AttributeError": lambda: x @ x,
         "no download today": lambda: vf.asarray(np.zeros(13, np.uint8)),
     }
     for words, call in calls.items():
