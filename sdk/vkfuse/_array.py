@@ -1,26 +1,24 @@
 """The lazy array: its operators and methods are the public functions under NumPy's other spelling."""
 
-import math
 import operator
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import EllipsisType, ModuleType, NoneType
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
 import vkfuse as vf
-from vkfuse import _aliases, _callers, _flush, _foreign, _memory_order, _printing, _swaps
+from vkfuse import _aliases, _callers, _flush, _foreign, _memory_order, _swaps
 from vkfuse._client.lease import Handle
 from vkfuse._client.session import session
-from vkfuse._device import DEVICE, DLPACK_HOST, check_device
+from vkfuse._device import DEVICE, check_device
+from vkfuse._exports import Exports
 from vkfuse._flush import MAX_NODES, Clock
-from vkfuse._host_reads import refuse_read
 from vkfuse._indexing import select, select_row
 from vkfuse._methods import Methods
-from vkfuse._tape import tapes
 from vkfuse._tracing import tracing
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType
@@ -97,7 +95,7 @@ def _with_numpys_dtypes(call: Callable[..., Any], *args: Any) -> Any:
         dtypes.follows_numpy.reset(token)
 
 
-class Array(Methods):
+class Array(Methods, Exports):
     """An array that lives in the daemon, or a recipe for one. Make them with `asarray` and the other functions."""
 
     __slots__ = ("__weakref__", "_alias", "_born", "_is_scalar", "_made_in", "_node", "_strides")
@@ -182,11 +180,6 @@ class Array(Methods):
             raise BufferError("a vkfuse array has no buffer: pass x.tobytes() or np.asarray(x)")
         return (self[index] for index in range(len(self)))
 
-    def __hash__(self) -> int:
-        if not self._is_scalar:
-            raise TypeError(f"an array of shape {self.shape} is not hashable")
-        return hash(self._only_element(TypeError))
-
     def __contains__(self, value: Any) -> bool:
         return bool(vf.any(self == value))
 
@@ -223,51 +216,12 @@ class Array(Methods):
             return _swaps.assign(self, region, source, node, write)
         write(node)
 
-    def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
-        """Wait for the values and copy them into a new NumPy array, or into `out`."""
-        refuse_read(self._node, "a copy on the host, as by np.asarray(x) or x.numpy(),")
-        if out is None:
-            return self._values()
-        if (out.shape, out.dtype) != (self.shape, self.dtype) or not (out.flags.c_contiguous and out.flags.writeable):
-            raise ValueError(f"numpy: out must be a writable, C-contiguous {self.dtype} array of shape {self.shape}")
-        return self._values(out)
-
-    # pandas takes masks, keys and columns only from arrays that it knows. This is how it knows a wrapper of NumPy's.
-    _typ = "npy_extension"
-
-    def to_numpy(self, dtype: DTypeLike | None = None, copy: bool = True, na_value: Any = math.nan) -> NDArray[Any]:
-        """`numpy` as pandas and xarray call it. It always copies, and has `na_value` for NaN."""
-        values = self.numpy()
-        if na_value is not math.nan and self.dtype.kind in "fc":
-            values = np.where(np.isnan(values), na_value, values)
-        return np.asarray(values, dtype)
-
     def _values(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """For reads that need no gradient, such as text and branches."""
         out = np.empty(self.shape, self.dtype) if out is None else out
         session.read(self._node, out)
         settle(self)
         return out
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        """Read-only where NumPy's own array would have been shared, since no write to the copy can reach this one."""
-        if copy is False:
-            raise ValueError("a vkfuse array lives in the daemon: reading it always copies")
-        values = self.numpy()
-        if dtype is not None and np.dtype(dtype) != self.dtype:
-            return values.astype(dtype)
-        is_own = copy or self._is_scalar or _callers.is_scikit_image(sys._getframe(1))
-        return values if is_own else _foreign.stand_in(self, values)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """`isinstance` asks for it, which is all that some functions do before they ignore an output."""
-        if _callers.is_ndimages_output(self, sys._getframe(1)):
-            raise ValueError(
-                "scipy.ndimage cannot write into a vkfuse array, which is read-only to NumPy: pass NumPy's arrays, "
-                "or leave the output out and assign the result, as in x[...] = result"
-            )
-        return type(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         outputs = options.get("out", ())
@@ -294,83 +248,11 @@ class Array(Methods):
             raise ValueError(f"array API version {api_version!r} is not among {', '.join(API_VERSIONS)}")
         return vf
 
-    def __dlpack__(
-        self, /, *, stream: None = None, max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None, copy: bool | None = None,
-    ) -> Any:  # fmt: skip
-        """A copy of the values in host memory."""
-        if copy is False:
-            raise BufferError("a vkfuse array lives in the daemon: exporting it always copies")
-        # Before version 1, DLPack cannot say that an array is read-only.
-        values = self.__array__(copy=True if copy or max_version is None or max_version < (1, 0) else None)
-        return values.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
-
-    def __dlpack_device__(self, /) -> tuple[int, int]:
-        return DLPACK_HOST
-
     def to_device(self, device: str, /, *, stream: None = None) -> "Array":
         check_device(device)
         if stream is not None:
             raise ValueError(f"to_device: vkfuse has no streams, so stream must be None, not {stream!r}")
         return self
-
-    def _only_element(self, error: type[Exception]) -> Any:
-        if self.size != 1:
-            raise error(f"an array of shape {self.shape} is not one number: reduce it first, as with any() or sum()")
-        return self._values().item()
-
-    def _number(self, error: type[Exception]) -> Any:
-        refuse_read(self._node, "a Python number, as by float(x), math.exp(x) or x.item(),")
-        return self._only_element(error)
-
-    def item(self, *index: Any) -> Any:
-        if not index:
-            return self._number(ValueError)
-        key = index[0] if len(index) == 1 else index
-        return (self[key] if isinstance(key, tuple) else self.flat[key]).item()
-
-    def tolist(self) -> Any:
-        return self.numpy().tolist()
-
-    def __bool__(self) -> bool:
-        return bool(self._only_element(ValueError))
-
-    def __int__(self) -> int:
-        return int(self._only_element(TypeError))
-
-    def __float__(self) -> float:
-        is_text = tapes and _callers.is_formatting(sys._getframe(1))
-        return float(self._only_element(TypeError) if is_text else self._number(TypeError))
-
-    def __trunc__(self) -> int:
-        return int(self)
-
-    def __floor__(self) -> int:
-        return math.floor(cast(float, self._only_element(TypeError)))
-
-    def __ceil__(self) -> int:
-        return math.ceil(cast(float, self._only_element(TypeError)))
-
-    def __complex__(self) -> complex:
-        return complex(self._number(TypeError))
-
-    def __bytes__(self) -> bytes:
-        return bytes(self.numpy())
-
-    def __index__(self) -> int:
-        if self.shape or self.dtype.kind not in "iu":
-            _callers.note_refused_index(self, sys._getframe(1))
-            raise TypeError("only integer scalar arrays can be converted to a scalar index")
-        return operator.index(self.item())
-
-    def __repr__(self) -> str:
-        return _printing.as_repr(self)
-
-    def __str__(self) -> str:
-        return _printing.as_str(self)
-
-    def __format__(self, spec: str) -> str:
-        return format(self._values(), spec) if spec else str(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._is_scalar:
@@ -402,6 +284,7 @@ class Array(Methods):
     __rshift__, __rrshift__, __irshift__ = _operators("rshift", "bitwise_right_shift")
     __divmod__, __rdivmod__ = _forward("divmod", "divmod"), _reflected("divmod", "divmod")
     __eq__ = _forward("eq", "equal")  # type: ignore[assignment]
+    __hash__ = Exports.__hash__  # a class that defines `==` inherits none
     __ne__ = _forward("ne", "not_equal")  # type: ignore[assignment]
     __lt__ = _forward("lt", "less")
     __le__ = _forward("le", "less_equal")

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import vkfuse as vf
-from vkfuse import _memory_order
 
 if TYPE_CHECKING:
     from vkfuse._array import Array, Like
@@ -136,7 +135,3 @@ class Methods:
 
     def partition(self, kth: Any, axis: int = -1) -> None:
         self._self[...] = vf.partition(self._self, kth, axis)
-
-    def tobytes(self, order: str = "C") -> bytes:
-        is_fortran = _memory_order.letter("tobytes", order, self._self) == "F"
-        return self._self.numpy().tobytes("F" if is_fortran else "C")
