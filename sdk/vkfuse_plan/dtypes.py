@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 DType: TypeAlias = np.dtype[Any]
 DTypeName = Literal[
@@ -50,13 +50,12 @@ def supported(dtype: DTypeLike) -> DType:
 
 
 def _holds_alone(number: float) -> bool:
-    """A lone number has no spread, and must only keep its digits before the point: 1e12 does, a timestamp does not."""
+    """A lone number has no spread, and must keep its digits before the point, unless it is as round as 2.5e12."""
     size = abs(number)
     if size < 2.0**24:
         return size >= _SMALLEST_NORMAL or size == 0
     if size < 2.0**53:
-        narrow = np.float32(number)
-        return min(abs(float(narrow) - number), abs(float(str(narrow)) - number)) < 1
+        return abs(float(np.float32(number)) - number) < 1 or float(f"{number:.1e}") == number
     return not _LARGEST < size < np.inf
 
 
@@ -66,18 +65,41 @@ def is_in_float32s_range(values: ArrayLike) -> bool:
     return not np.any(((sizes > 0) & (sizes < _SMALLEST_NORMAL)) | ((sizes > _LARGEST) & (sizes < np.inf)))
 
 
+def _is_ordinary(values: NDArray[np.float64]) -> bool:
+    """A quick test that most data passes: of modest size, and spread far wider than float32 could blur it."""
+    least, most = float(values.min()), float(values.max())
+    size = max(-least, most)
+    if not (size < 2.0**24 and size * 2.0**-24 < _BLUR_OF_SPREAD * (most - least)):
+        return False
+    return least >= _SMALLEST_NORMAL or np.count_nonzero(np.abs(values) >= _SMALLEST_NORMAL) == np.count_nonzero(values)
+
+
+def _holds_lines(table: NDArray[Any]) -> bool:
+    """Timestamps in one column have a spread of their own. Only lost whole digits count, or chance would decide."""
+    known = np.where(np.isfinite(table), table, np.nan)
+    blur = np.abs(known.astype(FLOAT32) - known)
+    for axis in range(known.ndim):
+        worst, spread = np.fmax.reduce(blur, axis), np.fmax.reduce(known, axis) - np.fmin.reduce(known, axis)
+        if np.any((worst >= 1) & (spread > 0) & (worst > _BLUR_OF_SPREAD * spread)):
+            return False
+    return True
+
+
 def float32_holds(values: ArrayLike) -> bool:
     """Whether none would overflow, flush to zero, or be blurred by more than a thousandth of their spread."""
     if type(values) is float:
         return _holds_alone(values)
     given = np.asarray(values)
+    if given.dtype == FLOAT64 and given.size and _is_ordinary(given):
+        return True
     finite = given[np.isfinite(given)].astype(np.result_type(given, FLOAT64), copy=False)
     parts = (finite.real, finite.imag) if finite.dtype.kind == "c" else (finite,)
     if not finite.size or not is_in_float32s_range(finite):
         return not finite.size
     if not (spread := max(map(np.ptp, parts))):
         return all(_holds_alone(float(part[0])) for part in parts)
-    return bool(np.abs(finite.astype(NARROWED[finite.dtype]) - finite).max() <= _BLUR_OF_SPREAD * spread)
+    blur = np.abs(finite.astype(NARROWED[finite.dtype]) - finite).max()
+    return bool(blur <= _BLUR_OF_SPREAD * spread) and (blur < 1 or given.ndim < 2 or _holds_lines(given.real))
 
 
 def for_python_floats(values: ArrayLike) -> DType:

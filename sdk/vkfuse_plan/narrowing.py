@@ -28,7 +28,8 @@ def suffices(name: str, *operands: DType | complex) -> bool:
 def _suffices(name: str, *operands: DType | complex) -> bool:
     """The values of an array are not known yet. Its first steps show blur, and values of all sizes overflow."""
     given = [each if isinstance(each, np.dtype | complex) else float(each) for each in operands]
-    if not dtypes.float32_holds([each for each in given if not isinstance(each, np.dtype)]):
+    numbers = [each for each in given if not isinstance(each, np.dtype)]
+    if not (dtypes.float32_holds(numbers) and all(map(dtypes.float32_holds, numbers))):
         return False
     if name not in ops.UFUNCS or name in ops.COMPARISONS or name == "nextafter":
         return True

@@ -36,7 +36,9 @@ xp.asarray(1767000030.0); xp.asarray([1767000000, 1767000030.0]); xp.asarray([1e
 xp.asarray([1.0, 1.0 + 1e-9]); xp.linspace(1e9, 1e9 + 10, 3); xp.arange(1e9, 1e9 + 3); xp.full(2, 1e-60)
 xp.full(2, 1767000030.0); short + 1.7e9; 1.7e9 - short; short * 1e-60; byte / 1e60; 1.5 ** byte; mask + 1767000030.0
 short + STAMPS; xp.add(STAMPS, 1.0); xp.subtract(STAMPS, STAMPS[0]); xp.diff(STAMPS); xp.stack([STAMPS, STAMPS])
-xp.concat([[STAMPS[0]], [STAMPS[1]]]); xp.where(mask, STAMPS, 0.0)
+xp.concat([[STAMPS[0]], [STAMPS[1]]]); xp.where(mask, STAMPS, 0.0); xp.where(mask, STAMPS[1], 0)
+xp.asarray(STAMPS[0]); xp.where(mask, STAMPS[0], 0.0); xp.asarray([xp.asarray(STAMPS[0]), STAMPS[1]])
+xp.mod(STAMPS[1], 60); xp.asarray([[each, 0.5] for each in STAMPS]); xp.asarray([[*STAMPS, np.nan], [1, 2, 3, np.inf]])
 xp.maximum(short, 1767000030.0); xp.clip(short, 1767000030.0, None); xp.mean(STAMPS); xp.sort(STAMPS)
 """))  # fmt: skip
 def test_floats_that_float32_would_lose_stay_float64(code):
@@ -49,7 +51,8 @@ def test_floats_that_float32_would_lose_stay_float64(code):
 xp.asarray([0.1, 0.2]); xp.asarray(0.1); xp.asarray([0.0, 1e9, 3.3e20]); xp.asarray([np.nan, np.inf, 0.0, 1.0])
 xp.asarray([0.1, 0.1]); xp.asarray([]); xp.linspace(0, 1, 1000); xp.arange(0, 1, 0.1); xp.full(2, -1e9); byte / 255
 byte / 255.0 - 0.5; short * 0.1; xp.where(mask, 0.0, -1e9); xp.where(mask, -np.inf, 0.1); single + 1767000030.0
-xp.asarray(STAMPS, 'f4')
+xp.where(mask, 0.0, -1e12); xp.full(2, 2.5e10)
+xp.asarray(STAMPS, 'f4'); xp.asarray([[1.0, 0.1], [1.00001, 5.0]]); xp.asarray([[3.3e20, 0.5], [3.3e20, 1e9 + 1]])
 """))  # fmt: skip
 def test_other_floats_are_float32(code):
     ours, numpys = _both(code)
