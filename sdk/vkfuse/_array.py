@@ -239,7 +239,8 @@ class Array(Methods, Exports):
     ) -> Any:
         if any(not issubclass(each, Array) and each.__array_function__ is not _NUMPYS_OWN for each in types):
             return NotImplemented  # another library's arrays, whose units or chunks we would drop
-        if function in _MADE_LIKE and args and args[0] is self and _callers.is_scikit_image(sys._getframe(1)):
+        if function in _MADE_LIKE and args and args[0] is self and _callers.is_in(sys._getframe(1), "skimage."):
+            # It makes its outputs so, and fills them in compiled loops.
             return function(np.empty(self.shape, self.dtype), *map(_foreign.on_host, args[1:]), **kwargs)
         return _with_numpys_dtypes(vf._numpy.call_function, function, args, kwargs)
 

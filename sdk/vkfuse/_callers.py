@@ -11,6 +11,20 @@ from types import CodeType, FrameType
 _STORE_SUBSCR = dis.opmap["STORE_SUBSCR"]
 _refused_index = threading.local()
 
+# They convert arrays for the rest of their library.
+_CONVERTERS = "scipy._lib.", "scipy._external.", "sklearn.utils.", "sklearn.externals.", "sklearn.base."
+# Their compiled loops refuse read-only input, though they only read it or use it as scratch.
+_NEED_WRITABLE = (
+    "skimage.", "scipy.fft.", "scipy.signal.", "scipy.sparse._", "scipy.spatial.transform.",
+    "sklearn.cluster.", "sklearn.decomposition.", "sklearn.metrics.",
+)  # fmt: skip
+_TRANSFORMERS = "sklearn.preprocessing.", "sklearn.impute."
+
+
+def is_in(caller: FrameType, packages: str | tuple[str, ...]) -> bool:
+    """Whether the caller is in one of `packages`, whose names end in a dot."""
+    return f"{caller.f_globals.get('__name__')}.".startswith(packages)
+
 
 def is_assignment(caller: FrameType) -> bool:
     """Whether `__setitem__` was called by Python's own `x[key] = value`."""
@@ -28,21 +42,37 @@ def _percent_signs(code: CodeType) -> frozenset[int]:
     return frozenset(each.offset for each in operations if each.argrepr in ("%", "%="))
 
 
-def is_scikit_image(caller: FrameType) -> bool:
-    """It makes its outputs with `np.empty_like`, and its compiled loops refuse read-only input that they only read."""
-    return str(caller.f_globals.get("__name__")).startswith("skimage.")
+def needs_writable(caller: FrameType) -> bool:
+    """Whether `__array__` was called for code that refuses a read-only array, but promises no write to it."""
+    while caller.f_back is not None and is_in(caller, _CONVERTERS):
+        caller = caller.f_back
+    return is_in(caller, _NEED_WRITABLE) and not caller.f_locals.get("overwrite_data")
+
+
+def transforms_in_place(x: object, caller: FrameType | None) -> bool:
+    """Whether `__array__` was called for scikit-learn's `copy=False`, which would quietly copy a read-only array."""
+    is_checked = False
+    while caller is not None and is_in(caller, "sklearn."):
+        name = caller.f_code.co_name
+        is_checked |= name == "check_array"
+        if is_checked and is_in(caller, _TRANSFORMERS) and not name.startswith("_") and not name.endswith("fit"):
+            given = caller.f_locals
+            copy = getattr(given.get("self"), "copy", True) if given.get("copy") is None else given["copy"]
+            return given.get("X") is x and not copy
+        caller = caller.f_back
+    return False
 
 
 def is_dask(caller: FrameType | None) -> bool:
     """It predicts an operator's dtype by NumPy's rules, and then leaves out any cast to that dtype."""
     while caller is not None and caller.f_globals.get("__name__") == "vkfuse._array":  # one operator wraps another
         caller = caller.f_back
-    return caller is not None and str(caller.f_globals.get("__name__")).startswith("dask.")
+    return caller is not None and is_in(caller, "dask.")
 
 
 def is_ndimages_output(x: object, caller: FrameType) -> bool:
     """Some of `scipy.ndimage` takes an output that is not NumPy's array for a dtype or for nothing, and goes on."""
-    if not str(caller.f_globals.get("__name__")).startswith("scipy.ndimage."):
+    if not is_in(caller, "scipy.ndimage."):
         return False
     return any(caller.f_locals.get(name) is x for name in ("output", "distances", "indices"))
 

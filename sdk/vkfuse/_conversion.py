@@ -12,6 +12,7 @@ from vkfuse import _flush, _memory_order
 from vkfuse._array import Array, Like, copy_of, mutable, settle, wrap
 from vkfuse._client.session import session
 from vkfuse._device import DLPACK_HOST, check_device
+from vkfuse._foreign import has_units
 from vkfuse._live_float import LiveFloat, holds_for
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType, OperandType
@@ -22,6 +23,10 @@ _PYTHON_TYPES = _NUMBERS | {range}
 _REFUSED_KINDS = {
     "O": "object", "U": "string", "S": "string", "T": "string", "M": "datetime", "m": "timedelta", "V": "structured",
 }  # fmt: skip
+
+
+class NotNumbers(TypeError):
+    """Values that only NumPy's arrays can hold."""
 
 
 def leaf_types(value: object) -> set[type]:
@@ -46,7 +51,7 @@ def _is_a(kind: type, library: str, name: str) -> bool:
 
 def _numbers_only(values: NDArray[Any], source: str) -> NDArray[Any]:
     if (kind := _REFUSED_KINDS.get(values.dtype.kind)) is not None:
-        raise TypeError(f"asarray: {kind} arrays are not supported, only numbers: {source} has dtype {values.dtype}")
+        raise NotNumbers(f"asarray: {kind} arrays are not supported, only numbers: {source} has dtype {values.dtype}")
     return values
 
 
@@ -67,12 +72,17 @@ def on_host(obj: Any) -> NDArray[Any]:
     refuse_masked(obj)
     if kind is np.ndarray:
         values = obj
+    elif has_units(obj):
+        raise TypeError(
+            f"asarray: a vkfuse array would drop the units of this {kind.__name__}: pass its magnitude in the units "
+            "that you mean, or use an operator that makes a new quantity, as in x = x * q"
+        )
     elif _is_a(kind, "torch", "Tensor"):  # NumPy has no bfloat16 or float8, and float32 holds them exactly
         is_foreign = obj.is_floating_point() and str(obj.dtype).removeprefix("torch.") not in dtypes.DTYPES
         values = (obj.float() if is_foreign else obj).numpy(force=True)
     elif _is_a(kind, "pandas", "DataFrame") and obj.shape[1]:  # as a whole, columns of mixed kinds become objects
         columns = [_numbers_only(np.asarray(column), f"column {name!r}") for name, column in obj.items()]
-        values = np.stack(columns, axis=1)
+        values = np.stack(columns).T
     elif hasattr(kind, "__dlpack__") and not hasattr(kind, "__array__"):
         values = _through_dlpack(obj)
     else:

@@ -47,9 +47,9 @@ class Exports:
     # pandas takes masks, keys and columns only from arrays that it knows. This is how it knows a wrapper of NumPy's.
     _typ = "npy_extension"
 
-    def to_numpy(self, dtype: DTypeLike | None = None, copy: bool = True, na_value: Any = math.nan) -> NDArray[Any]:
-        """`numpy` as pandas and xarray call it. It always copies, and has `na_value` for NaN."""
-        values = self.numpy()
+    def to_numpy(self, dtype: DTypeLike | None = None, copy: bool = False, na_value: Any = math.nan) -> NDArray[Any]:
+        """`np.asarray` as pandas and xarray call it, with `na_value` for NaN. pandas keeps the copy as a column."""
+        values = self.__array__(copy=copy or _callers.is_in(sys._getframe(1), "pandas.") or None)
         if na_value is not math.nan and self.dtype.kind in "fc":
             values = np.where(np.isnan(values), na_value, values)
         return np.asarray(values, dtype)
@@ -61,8 +61,20 @@ class Exports:
         values = self.numpy()
         if dtype is not None and np.dtype(dtype) != self.dtype:
             return values.astype(dtype)
-        is_own = copy or self._is_scalar or _callers.is_scikit_image(sys._getframe(1))
+        if _callers.transforms_in_place(self, caller := sys._getframe(1)):
+            raise ValueError(
+                "scikit-learn's copy=False cannot write into a vkfuse array, which is read-only to NumPy: pass "
+                "x.numpy(), or leave copy=False out and assign the result, as in x[...] = result"
+            )
+        is_own = copy or self._is_scalar or _callers.needs_writable(caller)
         return values if is_own else _foreign.stand_in(cast("Array", self), values)
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """For Pillow, which given strides asks for `tobytes()`. Others would take it for memory that they share."""
+        if not _callers.is_in(sys._getframe(1), "PIL.Image."):
+            raise AttributeError("a vkfuse array has no __array_interface__: pass x.numpy()")
+        return {"shape": self.shape, "typestr": self.dtype.str, "strides": (), "version": 3}
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

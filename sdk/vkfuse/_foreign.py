@@ -21,6 +21,11 @@ def has_own_ufuncs(other: object) -> bool:
     return handler is not _NUMPYS_UFUNC and not isinstance(other, vf.Array)
 
 
+def has_units(other: object) -> bool:
+    """As pint's and Astropy's quantities do."""
+    return has_own_ufuncs(other) and (hasattr(type(other), "units") or hasattr(type(other), "to_value"))
+
+
 def is_pandas(other: object) -> bool:
     return hasattr(type(other), "__pandas_priority__")
 

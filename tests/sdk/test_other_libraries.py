@@ -64,6 +64,12 @@ pd.DataFrame(x).describe(); pd.Series(v).rolling(3).mean(); pd.DataFrame({'v': v
 pd.Series(v).sort_values(); pd.cut(v, 3, labels=False); pd.DataFrame(x).assign(v=v); pd.Series(v, y).loc[1]
 xr.DataArray(x).mean('dim_0').values; (xr.DataArray(x) * 2).values; xr.DataArray(x).isel(dim_0=[1, 2]).values
 Image.fromarray(np.asarray(grey)).rotate(10); Image.frombytes('L', (12, 12), bytes(grey))
+Image.fromarray(grey.T); Image.fromarray(mask); Image.fromarray((rgb * 255).astype('u1')); Image.fromarray(x[::2])
+spatial.transform.Rotation.from_rotvec(v[:3]).apply(x[:, :3]); signal.sosfilt(x[:1, :6] / x[0, 3], v)
+sparse.csr_array((v, y, [0, 12])).max(); metrics.pairwise.chi2_kernel(x)
+decomposition.NMF(12, init='custom', tol=1).fit_transform(x, W=x + 1, H=x + 2)
+preprocessing.StandardScaler(copy=False).fit(x).transform(x, copy=True); preprocessing.scale(labels, copy=False)
+np.where(mask, 'a', 'b') == 'a'; np.broadcast_arrays(v, None)[0]; np.equal(v, None)
 """
 
 WRITES = """
@@ -86,13 +92,17 @@ draw.set_color(rgb, draw.line(0, 0, 5, 5), (1, 1, 1)); util.crop(x, 1)[0] = 5; u
 util.view_as_windows(x, 2)[0] = 5; util.slice_along_axes(x, [(0, 2)])[0] = 5
 xr.DataArray(x).values[0] = 5; xr.DataArray(x)[0] = 5; xr.DataArray(x).data[0] = 5
 frame = pd.DataFrame(x, copy=False)@@frame.iloc[0] = 5; preprocessing.scale(x, copy=False)
-signal.detrend(v, overwrite_data=True)
+signal.detrend(v, overwrite_data=True); xr.DataArray(x).to_numpy()[0] = 5; xr.DataArray(x).as_numpy()[0] = 5
+"""
+IN_PLACE_TRANSFORMS = """
+preprocessing.StandardScaler(copy=False).fit_transform(x); preprocessing.minmax_scale(x, copy=False)
+preprocessing.StandardScaler().fit(x).transform(x, copy=False); impute.SimpleImputer(copy=False).fit_transform(x)
+preprocessing.normalize(x, copy=False); preprocessing.MinMaxScaler(copy=False).fit_transform(x)
+preprocessing.binarize(x, threshold=0.5, copy=False); preprocessing.PowerTransformer(copy=False).fit_transform(x)
 """
 IN_PLACE_IF_IT_CAN = """
-preprocessing.StandardScaler(copy=False).fit_transform(x)
-preprocessing.normalize(x, copy=False); preprocessing.MinMaxScaler(copy=False).fit_transform(x)
-preprocessing.binarize(x, threshold=0.5, copy=False); linalg.solve(x, v, overwrite_a=True, overwrite_b=True)
-fft.fft(v, overwrite_x=True)
+linalg.solve(x, v, overwrite_a=True, overwrite_b=True); fft.fft(v, overwrite_x=True); fft.dct(v, overwrite_x=True)
+cluster.KMeans(2, copy_x=False, random_state=0).fit_predict(x); decomposition.PCA(2, copy=False).fit_transform(x)
 """
 
 
@@ -129,6 +139,12 @@ def test_a_write_arrives_or_raises(both, code):
         return
     for name in ARRAYS:
         _assert_alike(ours[name], numpys[name])
+
+
+@pytest.mark.parametrize("code", _cases(IN_PLACE_TRANSFORMS))
+def test_scikit_learn_does_not_transform_a_copy_in_place_of_the_array(both, code):
+    with pytest.raises(ValueError, match=r"copy=False cannot write .* x\[...\] = result"):
+        eval(code, both()[1])
 
 
 @pytest.mark.parametrize("code", _cases(IN_PLACE_IF_IT_CAN))

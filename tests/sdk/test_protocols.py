@@ -44,6 +44,13 @@ class Items:
         return self.values[index]
 
 
+class Quantity(Wrapper):
+    units = "degree"
+
+    def __array_ufunc__(self, *args, **options):
+        return NotImplemented
+
+
 ARRAYS = {
     "i": np.int32([1, 2, 3]),
     "u": np.uint8([1, 2, 3]),
@@ -104,6 +111,17 @@ def test_pandas_assigns_through_our_masks(code):
     exec(code, numpys)
     _assert_alike(ours["s"], numpys["s"])
     _assert_alike(ours["d"], numpys["d"])
+
+
+@pytest.mark.parametrize("code", ["x *= q", "x[:] = q", "vf.sin(q)", "vf.add(x, q)", "vf.asarray(q)"])
+def test_units_are_not_dropped(code):
+    with pytest.raises(TypeError, match="drop the units"):
+        exec(code, {"vf": vf, "x": vf.ones(2), "q": Quantity([90.0, 45.0])})
+
+
+def test_a_data_frame_of_columns_is_in_fortran_order():
+    frame = pd.DataFrame({"a": [1.0, 2, 3], "b": [4, 5, 6]})
+    assert_same(vf.asarray(frame).ravel("K"), np.asarray(frame).ravel("K"))
 
 
 def test_a_bytearray_is_not_made_of_wide_integers_one_by_one():

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 import vkfuse as vf
 from vkfuse._array import Array
+from vkfuse._conversion import NotNumbers
 from vkfuse._foreign import stands_for
 from vkfuse._numpy.adapters import ADAPTERS
 from vkfuse._numpy.errors import raising_at_once
@@ -115,7 +116,7 @@ def call_function(function: Function, args: tuple[Any, ...], kwargs: dict[str, A
     if (ours := counterpart(function)) is not None:
         try:
             return _call(function.__name__, ours, args, kwargs)
-        except NotImplementedError:
+        except (NotImplementedError, NotNumbers):
             pass
     name = _name(function)
     if name in _INQUIRIES:

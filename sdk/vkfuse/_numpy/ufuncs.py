@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 import vkfuse as vf
 from vkfuse import _reductions, _selection
 from vkfuse._array import Array, Like, as_array
+from vkfuse._conversion import NotNumbers
 from vkfuse._indexing import Axis
 from vkfuse._memory_order import is_fortran
 from vkfuse._methods import Casting
@@ -124,13 +125,13 @@ _METHODS: dict[str, Callable[..., Any]] = {
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    if method == "__call__" and not options and (function := counterpart(ufunc)) is not None:
-        return raising_at_once(function, *inputs)
-    if method in _METHODS:
-        try:
+    try:
+        if method == "__call__" and not options and (function := counterpart(ufunc)) is not None:
+            return raising_at_once(function, *inputs)
+        if method in _METHODS:
             return raising_at_once(_METHODS[method], ufunc, *inputs, **options)
-        except NotImplementedError:
-            pass
+    except (NotImplementedError, NotNumbers):
+        pass
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
     lacking = f"{name} with these arguments" if counterpart(ufunc) else name
     return through_host(getattr(ufunc, method), inputs, options, lacking=lacking)
