@@ -160,6 +160,16 @@ install() {
     fi
 }
 
+# from_conda_forge FOLDER PACKAGE...: installs them there, unless that has been done.
+from_conda_forge() {
+    [[ ! -f $1/.ready || $(<"$1/.ready") != "$*" ]] || return 0
+    find_uv
+    say "installing ${*:2} from conda-forge in $1"
+    rm -rf "$1"
+    "$uv" run --quiet --no-project --python "$venv/bin/python" --with 'py-rattler>=0.30' "$root/scripts/fetch_conda.py" "$@"
+    echo "$*" >"$1/.ready"
+}
+
 # In a subshell, and off the standard streams: the caller's directory, input and output are the command's.
 set_up() (
     purpose=$1
