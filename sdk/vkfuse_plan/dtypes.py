@@ -66,8 +66,10 @@ def is_in_float32s_range(values: ArrayLike) -> bool:
 
 
 def _is_ordinary(values: NDArray[np.float64]) -> bool:
-    """A quick test that most data passes: of modest size, and spread far wider than float32 could blur it."""
+    """A quick test that most data passes: one value, or of modest size and spread far wider than its blur."""
     least, most = float(values.min()), float(values.max())
+    if least == most:
+        return _holds_alone(least)
     size = max(-least, most)
     if not (size < 2.0**24 and size * 2.0**-24 < _BLUR_OF_SPREAD * (most - least)):
         return False
