@@ -1,6 +1,7 @@
 """A jitted function is traced again when something that it read has changed, and only then."""
 
 import array
+import asyncio
 import collections
 import contextlib
 import contextvars
@@ -10,14 +11,17 @@ import decimal
 import enum
 import fractions
 import functools
+import io
 import itertools
 import logging
 import operator
 import os
+import re
 import sys
 import threading
 import time
 import types
+import typing
 import unittest.mock
 import warnings
 import weakref
@@ -26,6 +30,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from PIL import Image
+from rich.progress import track
 from support.oracle import assert_same
 
 import vkfuse as vf
@@ -35,6 +40,7 @@ pytestmark = [pytest.mark.providers("cpu"), pytest.mark.usefixtures("provider")]
 X = np.array([1.0, 2.0, 3.0])
 RATE = 2
 COUNT = 0
+CURRENT = contextvars.ContextVar("current")
 
 
 class Counted:
@@ -168,7 +174,74 @@ def by_way_of_scratch(m, x):
 
 
 rate, get_rate = attribute("m.rate"), operator.attrgetter("rate")
+
+
+def unless_it_raises(probe):
+    def read(m, x):
+        try:
+            probe(m)
+        except (AttributeError, NameError, ValueError):
+            return -x
+        return x
+
+    return read
+
+
+def probe_attribute(m):
+    _ = m.rate
+
+
+def probe_number(m):
+    int(m.name)
+
+
+def by_way_of_a_buffer(m, x):
+    buffer = io.StringIO()
+    print(m.rate, file=buffer)
+    return x * int(buffer.getvalue())
+
+
+def by_way_of_a_stack(m, x):
+    m.numbers.append(m.rate)
+    try:
+        return x * m.numbers[-1] * m.numbers[0]
+    finally:
+        m.numbers.pop()
+
+
+def by_way_of_a_context(m, x):
+    token = CURRENT.set(m.rate)
+    try:
+        return x * CURRENT.get()
+    finally:
+        CURRENT.reset(token)
+
+
+def rates(m):
+    yield m.rate
+
+
+@typing.runtime_checkable
+class HasAbsent(typing.Protocol):
+    absent: int
+
+
 READS = {
+    "probe": (unless_it_raises(probe_attribute), lambda m: delattr(m, "rate")),
+    "probe of a value": (unless_it_raises(probe_number), attribute("m.name", "1")),
+    "buffer": (by_way_of_a_buffer, rate),
+    "top of a stack": (by_way_of_a_stack, rate),
+    "bottom of a stack": (by_way_of_a_stack, lambda m: m.numbers.__setitem__(0, 3)),
+    "context": (by_way_of_a_context, rate),
+    "cast": (lambda m, x: x * typing.cast(Base, m.inner).rate, attribute("m.inner.rate")),
+    "progress bar": (lambda m, x: x * sum(track(m.numbers, disable=True)), lambda m: m.numbers.append(1)),
+    "progress of a generator": (lambda m, x: x * sum(track(rates(m), total=1, disable=True)), rate),
+    "callback": (lambda m, x: x * int(re.sub("a", lambda _: str(m.rate), "a")), rate),
+    "protocol": (lambda m, x: x * isinstance(m, HasAbsent), attribute("m.absent")),
+    "computed name": (lambda m, x: x * getattr(m, "RATE".lower()) * getattr(m, "rate%d" % 0), rate),  # noqa: UP031
+    "computed index": (lambda m, x: x * m.layers[len(m.layers) // 2].rate, attribute("m.layers[1].rate")),
+    "absent from any": (lambda m, x: x * getattr(next(iter(m.layers)), "absent", 1), attribute("m.layers[0].absent")),
+    "error from any": (unless_it_raises(lambda m: next(iter(m.layers)).absent), attribute("m.layers[0].absent")),
     "attribute": (lambda m, x: x * m.rate, rate),
     "method and super": (lambda m, x: m.forward(x), rate),
     "call": (lambda m, x: m(x), rate),
@@ -202,7 +275,7 @@ READS = {
     "longer loop": (through_layers, lambda m: m.layers.append(m.layers[0])),
     "generator": (lambda m, x: sum(each.forward(x) for each in m), attribute("m.layers[1].rate")),
     "index": (lambda m, x: x * m.layers[-1].rate, attribute("m.layers[1].rate")),
-    "unknown index": (lambda m, x: x * m.layers[int("1")].rate, attribute("m.layers[1].rate")),
+    "unknown index": (lambda m, x: x * m.layers[round(1.0)].rate, attribute("m.layers[1].rate")),
     "view": (lambda m, x: next(iter(m.named.values())).forward(x), attribute("m.layers[0].rate")),
     "reduce": (lambda m, x: functools.reduce(lambda y, f: f.forward(y), m.layers, x), attribute("m.layers[1].rate")),
     "item": (lambda m, x: x * m.table["rate"], lambda m: m.table.update(rate=3)),
@@ -236,7 +309,14 @@ WHOLE_READS = {
     "copy": (lambda m, x: x * copy.copy(m.inner).rate, attribute("m.inner.rate")),
     "deepcopy": (lambda m, x: x * copy.deepcopy(m.table)["rate"], lambda m: m.table.update(rate=3)),
     "keywords": (lambda m, x: (lambda rate, **_: x * rate)(**m.table), lambda m: m.table.update(rate=3)),
-    "unknown name": (lambda m, x: x * getattr(m, "RATE".lower()), rate),
+    "unknown name": (lambda m, x: x * getattr(m, min(["rate"])), rate),
+    "unknown name in a base": (lambda m, x: x * getattr(type(m), min(["shared"])), attribute("type(m).shared")),
+    "getter of a generator": (lambda m, x: x * sum(map(get_rate, iter(m))), attribute("m.layers[1].rate")),
+    "getter of a view": (lambda m, x: x * sum(map(get_rate, m.named.values())), attribute("m.layers[0].rate")),
+    "getter of any": (lambda m, x: x * get_rate(next(iter(m.layers))), attribute("m.layers[0].rate")),
+    "equal namespace": (lambda m, x: x * (m.inner == type(m.inner)(rate=2, unread=0)), attribute("m.inner.rate")),
+    "shown namespace": (lambda m, x: x * len(f"{m.inner}"), attribute("m.inner.rate", 30)),
+    "dir": (lambda m, x: x * len(dir(m)), attribute("type(m).absent")),
 }  # fmt: skip
 
 
@@ -379,13 +459,116 @@ def test_what_the_standard_library_holds_is_followed(monkeypatch):
         assert_follows(lambda x, read=read: x * read(), change)
 
 
-def test_a_column_of_pandas_is_followed():
+def assert_settles(function, change):
+    """For a function whose first run fills caches, so that only its second trace lasts."""
+    counted = Counted(function)
+    for _ in range(2):
+        counted.check()
+        before, traces = counted.check(), counted.traces
+        counted.check()
+        assert counted.traces == traces
+        change()
+        assert counted.check().tolist() != before.tolist()
+
+
+@pytest.mark.parametrize(
+    "read", [lambda d: d["a"].to_numpy(), lambda d: vf.asarray(d)[:, 0], lambda d: d.a.mean(), lambda d: d.loc[1, "a"]]
+)
+def test_a_frame_of_pandas_is_followed(read):
     frame = pytest.importorskip("pandas").DataFrame({"a": X.copy()})
-    for function in (lambda x: x * frame["a"].to_numpy(), lambda x: x * vf.asarray(frame)[:, 0]):
-        counted = Counted(function)
-        for _ in range(2):
-            frame.loc[1, "a"] += 1
-            counted.check(), counted.check()
+
+    def change():
+        frame.loc[1, "a"] += 1
+
+    assert_settles(lambda x: x * read(frame), change)
+
+
+def test_a_module_of_torch_is_followed():
+    torch = pytest.importorskip("torch")
+    layer, ones = torch.nn.Linear(3, 3), torch.ones(3)
+
+    def without_gradient(x):
+        with torch.no_grad():
+            return x * layer(ones).numpy()
+
+    for function in (without_gradient, lambda x: x * layer.weight.T.detach().numpy()[0]):
+        assert_settles(function, lambda: layer.weight.data.add_(1))
+
+
+def test_a_record_array_is_followed():
+    records = np.rec.array([(2.0,)], names="rate")
+    assert_follows(lambda x: x * records.rate[0], lambda: records.put(0, (3.0,)))
+
+
+def test_what_a_function_tells_of_the_process_is_asked_again():
+    logger, base, kept = logging.getLogger("jit level"), type("Base", (), {}), []
+    logger.setLevel(logging.INFO)
+    assert_follows(lambda x: x * logger.isEnabledFor(logging.DEBUG), lambda: logger.setLevel(logging.DEBUG))
+    assert_follows(lambda x: x * len(base.__subclasses__()), lambda: kept.append(type("New", (base,), {})))
+    with decimal.localcontext() as context, np.errstate(over="warn"):
+        assert_follows(lambda x: x * decimal.getcontext().prec, lambda: setattr(context, "prec", 5))
+        assert_follows(lambda x: x * len(np.geterr()["over"]), lambda: np.seterr(over="ignore"))
+
+
+def test_each_thread_gets_its_own_answer():
+    jitted, seen = vf.jit(lambda x: x + int(threading.current_thread().name)), []
+    barrier = threading.Barrier(3)
+
+    def work():
+        barrier.wait()
+        seen.append({jitted(np.zeros(1)).item() for _ in range(3)})
+        barrier.wait()
+
+    threads = [threading.Thread(target=work, name=str(number)) for number in range(3)]
+    for each in threads:
+        each.start()
+    for each in threads:
+        each.join()
+    assert sorted(map(sorted, seen)) == [[0], [1], [2]]
+
+
+def test_the_default_of_a_context_variable_is_followed():
+    settings = types.SimpleNamespace(rate=2)
+    variable = contextvars.ContextVar("settings", default=settings)
+    assert_follows(lambda x: x * variable.get().rate, lambda: setattr(settings, "rate", 3))
+
+
+def test_a_cell_that_is_run_again_is_traced_once_more():
+    cell = "def function(x):\n    rate = RATE\n    return (lambda: x * rate)()"
+    namespaces = [{"RATE": 2}, {"RATE": 2}]
+    for each in namespaces:
+        exec(cell, each)
+        assert_follows(each["function"], functools.partial(each.update, RATE=3))
+
+
+def test_a_global_that_is_defined_later_is_followed(monkeypatch):
+    read = functools.partial(unless_it_raises(lambda _: LATER), None)  # noqa: F821
+    assert_follows(read, lambda: monkeypatch.setitem(globals(), "LATER", 1))
+
+
+def test_a_module_that_is_imported_anew_is_followed(monkeypatch):
+    def load(rate):
+        monkeypatch.setitem(sys.modules, "jit_settings", module := types.ModuleType("jit_settings"))
+        module.rate = rate
+
+    def function(x):
+        import jit_settings
+
+        return x * jit_settings.rate * getattr(jit_settings, min(["rate"]))
+
+    load(2)
+    assert_follows(function, lambda: load(3))
+    assert_follows(function, lambda: setattr(sys.modules["jit_settings"], "rate", 4))
+
+
+def test_an_event_loop_inside_does_not_lead_to_all_of_the_process():
+    async def read():
+        return m.rate
+
+    m = make_model()
+    counted = Counted(lambda x: x * asyncio.run(read()))
+    for m.rate in (2, 3):
+        counted.check()
 
 
 def test_an_object_that_hides_its_state_is_asked_at_each_call():
@@ -437,6 +620,15 @@ def report(text):
     print(text, file=sys.stderr)
 
 
+class Timer:
+    def __enter__(self):
+        self.start = time.perf_counter()
+        return self
+
+    def __exit__(self, *_):
+        self.elapsed = time.perf_counter() - self.start
+
+
 def test_counters_and_logs_are_neither_read_nor_refused(tmp_path, caplog):
     calls, table, counter, lock = [], {"n": 0, "rate": 2}, collections.Counter(), threading.Lock()
     lists, shapes, count, m, serial = collections.defaultdict(list), set(), 0, make_model(), itertools.count()
@@ -463,7 +655,10 @@ def test_counters_and_logs_are_neither_read_nor_refused(tmp_path, caplog):
         type(m).shared += 1
         m.numbers[0] += 1
         next(serial)
-        spy()
+        table.setdefault("n", 0)
+        with Timer() as timer:
+            spy()
+        report(timer.elapsed)
         print("trace", count, calls, f"{COUNT:03} after {time.perf_counter() - start:.3f} s")
         report("trace {} of {}".format(len(calls), m.unread))  # noqa: UP032
         sys.stdout.write("%d\n" % count)  # noqa: UP031
@@ -565,6 +760,12 @@ def test_a_cache_that_the_function_fills_settles():
         counted.check()
         m.table += 1
     assert counted.traces == 2
+
+
+def test_an_array_that_the_function_puts_in_a_cache_is_live():
+    table, lazy, cached = {}, collections.defaultdict(lambda: vf.ones(3)), functools.cache(vf.ones)
+    for get in (lambda: table.setdefault("a", vf.ones(3)), lambda: lazy["a"], lambda: cached(3)):
+        assert_settles(lambda x, get=get: x * get(), lambda get=get: operator.iadd(get(), 1))
 
 
 def test_a_setting_that_comes_back_finds_its_trace():

@@ -20,6 +20,12 @@ rng, legacy, pythons = np.random.default_rng(0), np.random.RandomState(0), rando
 held = types.SimpleNamespace(rngs={"a": rng}, draw=rng.normal, clock=time.monotonic, items=iter(range(99)))
 batches = (number for number in range(99))
 
+
+class Stamp:
+    def __init__(self, reading):
+        self.reading = reading
+
+
 DRAWS = [
     lambda: random.random(),
     lambda: random.gauss(0, 1),
@@ -34,6 +40,7 @@ DRAWS = [
     lambda: rng.spawn(1)[0].random(),
     lambda: np.random.default_rng(rng).random(),
     lambda: legacy.rand(),
+    lambda: np.random.RandomState(None).rand(),
     lambda: held.rngs["a"].random(3),
     lambda: held.draw(),
     lambda: os.urandom(1)[0],
@@ -44,6 +51,9 @@ READINGS = [
     lambda: time.time(),
     lambda: 1 if time.perf_counter_ns() % 2 else 2,
     lambda: held.clock(),
+    lambda: getattr(time, "TIME".lower())(),
+    lambda: Stamp(time.time()).reading,
+    lambda: vars(each := Stamp(time.time()))["reading"] + bool(each),
     lambda: datetime.datetime.now().second,
     lambda: datetime.date.today().day,
     lambda: vf.random.default_rng(int(time.time())).random(),
@@ -78,9 +88,28 @@ def test_a_generator_that_the_function_seeds_is_no_error():
         legacy.seed(1)
         return legacy.rand()
 
-    for draw in (lambda: np.random.default_rng(1).random(), lambda: random.Random(1).random(), seeding_the_captured):
+    kinds = np.random.default_rng, np.random.RandomState, random.Random
+    for draw in (seeding_the_captured, *(lambda kind=kind: kind(1).random() for kind in kinds)):
         jitted = vf.jit(lambda x, draw=draw: x + draw())
         assert [jitted(np.zeros(1)).item() for _ in range(3)] == [draw()] * 3
+
+
+def test_a_draw_from_torch_is_refused_unless_the_function_seeds_it():
+    torch = pytest.importorskip("torch")
+    own, ones = torch.Generator(), torch.ones(3)
+    for draw in (
+        lambda: torch.rand(3),
+        lambda: torch.empty(3).normal_(),
+        lambda: torch.empty(3).normal_(generator=own),
+        lambda: torch.nn.functional.dropout(ones),
+    ):
+        with pytest.raises(vf.TracingError, match="PyTorch's generator"):
+            vf.jit(lambda x, draw=draw: x + draw().numpy())(np.zeros(3))
+
+    def seeded(x):
+        return x + torch.rand(3, generator=torch.Generator().manual_seed(1)).numpy()
+
+    assert vf.jit(seeded)(np.zeros(3)).tolist() == seeded(np.zeros(3)).tolist()
 
 
 def test_numpys_generator_seeds_ours_anew_in_each_call():

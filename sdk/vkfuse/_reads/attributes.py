@@ -1,17 +1,17 @@
 """Reading and writing attributes by Python's rules, without running the user's code."""
 
 import keyword
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vkfuse._array import Array
 from vkfuse._reads import objects
-from vkfuse._reads.modules import FOLLOWED, role_of_class
-from vkfuse._reads.objects import CONTAINERS, MISSING, is_a, of_class, own_dict, peek
-from vkfuse._reads.places import NO_SOURCES, Sources
-from vkfuse._reads.record import Record
+from vkfuse._reads.modules import FOLLOWED, role_of, role_of_class
+from vkfuse._reads.objects import CONTAINERS, MISSING, NAMESPACES, is_a, of_class, own_dict, peek
+from vkfuse._reads.places import NO_SOURCES, Sources, unrepeatables
+from vkfuse._reads.record import Record, is_followed
 
 # A value that only Python's own stack holds.
 UNKNOWN: Any = object()
@@ -76,7 +76,7 @@ def _holder(owner: Any, name: str) -> Any:
 def read(record: Record, owner: Any, name: str) -> Attribute:
     kind = type(owner)
     if owner is UNKNOWN:
-        return Attribute(UNKNOWN, record.of_loose_objects(name, lambda each: _handed_on(record, each, name)))
+        return Attribute(UNKNOWN, of_any(record, name))
     if issubclass(kind, ModuleType) and of_class(kind, name) is MISSING:
         value, sources = record.item(record.root(vars(owner)), name)
         return Attribute(UNKNOWN if value is MISSING else value, sources)
@@ -95,7 +95,9 @@ def read(record: Record, owner: Any, name: str) -> Attribute:
         attributes = own_dict(owner) or {}
         found = Attribute(attributes[name], NO_SOURCES) if name in attributes else inherited(record, kind, name, owner)
         if place is None:
-            return found
+            is_whole = name == "__dict__" and record.has_stored(owner)
+            held = frozenset({record.all_stored(owner)}) if is_whole else record.stored(owner, name) or NO_SOURCES
+            return found._replace(sources=found.sources | held)
         return found._replace(sources=found.sources | (record.opened(owner) if kind is np.ndarray else {place}))
     return _of_known(record, owner, name)
 
@@ -114,9 +116,12 @@ def _of_known(record: Record, owner: Any, name: str) -> Attribute:
         if place is not None and (hook is dict.__getitem__ or hook is dict.get):
             value, entry = record.item(place, name)
             return Attribute(UNKNOWN if value is MISSING else value, sources | entry)
-        unseen = NO_SOURCES if type(hook) is FunctionType else record.opened(owner, deeply=True)
+        is_seen = type(hook) is FunctionType and role_of(hook.__globals__) in FOLLOWED
+        unseen = NO_SOURCES if is_seen else record.opened(owner, deeply=True)
         return Attribute(UNKNOWN, sources | unseen | record.opened(found))
     value = getattr(owner, name, MISSING)
+    if type(found) is GetSetDescriptorType and not (objects.is_plain(value) or value is getattr(owner, name, MISSING)):
+        return Attribute(UNKNOWN, record.opened(owner, deeply=True))  # made for each read, as a tensor's `T` is
     if stored is None:
         is_spelt = value is not MISSING and name.isidentifier() and name.isascii() and not keyword.iskeyword(name)
         code = (f"{{0}}.{name}", place) if is_spelt else ("getattr({0}, {1}, MISSING)", place, name)
@@ -130,17 +135,42 @@ def _handed_on(record: Record, owner: Any, name: str) -> Sources:
     return sources | record.opened(value)
 
 
+def of_any(record: Record, name: str, *, even_if_absent: bool = False) -> Sources:
+    """For an attribute of an unknown object."""
+    return record.of_loose_objects(name, lambda each: _handed_on(record, each, name), even_if_absent=even_if_absent)
+
+
+def all_shared(record: Record, owner: Any) -> Sources:
+    """For an attribute of unknown name: all that a module or a class has, or an instance has from its class."""
+    if is_a(owner, ModuleType):
+        holders = [owner] if role_of(vars(owner)) in FOLLOWED else []
+    else:
+        owner = owner if is_a(owner, type) else type(owner)
+        holders = [each for each in owner.__mro__ if not objects.is_immutable(each) and role_of_class(each) in FOLLOWED]
+    names = [name for each in holders for name in vars(each) if not name.startswith(("__", "_abc_"))]
+    counts = frozenset(record.read(len(vars(each)), "len(vars({0}))", each) for each in holders)
+    return counts.union(*[_handed_on(record, owner, name) for name in names])
+
+
 def setter(owner: Any, name: str) -> Any:
     """The method, if any, that Python calls for a store."""
     found = of_class(type(owner), name)
     return MethodType(found.fset, owner) if isinstance(found, property) and found.fset is not None else None
 
 
+def _is_private(new: object) -> bool:
+    """Whether only followed code reads it. One that is compared by value may be returned, and kept for later calls."""
+    return is_followed(type(new)) and not objects.is_compared_by_value(new)
+
+
 def write(record: Record, owner: Any, name: str, sources: Sources) -> None:
-    is_outside = record.place_of(owner) is not None or is_a(owner, (type, ModuleType))
+    is_outside = record.place_of(owner) is not None or is_a(owner, NAMESPACES)
     if is_outside and not hasattr(type(found := of_class(type(owner), name)), "__set__"):
         record.store(_holder(owner, name), name, sources)
     elif is_outside and type(found) is MemberDescriptorType:
         record.store(owner, name, sources)
+    elif not is_outside and (readings := unrepeatables(sources)) and _is_private(owner):
+        record.use(sources - readings)
+        record.hold_back(owner, name, readings)
     else:
         record.use(sources | record.opened(owner) if is_a(owner, np.ndarray) else sources)

@@ -30,6 +30,8 @@ class Instruction(NamedTuple):
     offset: int
     # The offsets that may be reported next, unless it raises or yields.
     successors: frozenset[int]
+    # Whether nothing becomes of its result, so that all that matters is whether it raises.
+    is_dropped: bool = False
 
 
 def _effect(each: dis.Instruction, jump: bool) -> int:
@@ -43,6 +45,10 @@ def _effect(each: dis.Instruction, jump: bool) -> int:
 def _first_reported(listed: list[dis.Instruction], start: int) -> frozenset[int]:
     end = next((index for index in range(start, len(listed)) if listed[index].opname not in _SKIPPED), len(listed))
     return frozenset(each.offset for each in listed[start : end + 1])
+
+
+def _drops(each: dis.Instruction) -> bool:
+    return each.opname == "POP_TOP" or (each.opname == "STORE_FAST" and each.argval == "_")
 
 
 def _decode(code: CodeType) -> dict[int, Instruction]:
@@ -62,8 +68,9 @@ def _decode(code: CodeType) -> dict[int, Instruction]:
             starts.append(index_of[each.argval])
             waiting.append((index_of[each.argval], depth + _effect(each, jump=True)))
         successors = frozenset().union(*[_first_reported(listed, start) for start in starts])
+        is_dropped = any(map(_drops, listed[index + 1 : index + 2]))
         found[each.offset] = Instruction(
-            each.opname, each.arg or 0, each.argval, each.argrepr, depth, effect, each.offset, successors
+            each.opname, each.arg or 0, each.argval, each.argrepr, depth, effect, each.offset, successors, is_dropped
         )
         if not each.opname.startswith(_ENDS):
             waiting.append((index + 1, depth + effect))
@@ -78,5 +85,5 @@ _decoded: weakref.WeakKeyDictionary[CodeType, dict[int, Instruction]] = weakref.
 
 
 def instructions(code: CodeType) -> dict[int, Instruction]:
-    """By offset."""
+    """By offset. Equal code objects share them, so their constants may be copies."""
     return _decoded.get(code) or _decoded.setdefault(code, _decode(code))

@@ -1,6 +1,7 @@
 """Reports the frames and instructions that one thread runs, without disturbing debuggers and coverage tools."""
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -62,6 +63,15 @@ if sys.version_info >= (3, 12):
                     sys.monitoring.set_local_events(self.tool, self._codes.popitem()[1], 0)
                 sys.monitoring.free_tool_id(self.tool)
 
+        def forget_other_threads(self) -> None:
+            """In a forked child, where they will never finish."""
+            self.lock = threading.RLock()
+            others = self.listeners.keys() - {threading.get_ident()}
+            for thread in others:
+                del self.listeners[thread]
+            if others and not self.listeners:
+                self.stop()
+
         def _enter(self, code: CodeType, *_: object) -> None:
             listener = self.listeners.get(threading.get_ident())
             if listener and listener.enter(sys._getframe(1)) and id(code) not in self._codes and self.tool:
@@ -81,6 +91,7 @@ if sys.version_info >= (3, 12):
                 listener.leave(sys._getframe(1), value)
 
     _monitor = _Monitor()
+    os.register_at_fork(after_in_child=_monitor.forget_other_threads)
 
     @contextlib.contextmanager
     def listening(listener: Listener) -> Iterator[None]:

@@ -16,13 +16,15 @@ from vkfuse._reads.attributes import UNKNOWN
 from vkfuse._reads.bytecode import START, Instruction, instructions
 from vkfuse._reads.calls import Calls, Step, Value, is_key, sources_of
 from vkfuse._reads.objects import CONTAINERS, MISSING, is_a, is_plain
-from vkfuse._reads.places import NO_SOURCES, Sources
+from vkfuse._reads.places import NO_SOURCES, Sources, unrepeatables
 
 # What stands beside a callable that takes no `self`.
 _NULL = Value(object())
 _NOTHING = Value()
-# Enough to work out indices, names and unions of types.
-_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+# Enough to work out indices and names.
+_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod,
+}  # fmt: skip
 
 
 class Shadow:
@@ -61,6 +63,8 @@ class Shadow:
         if self.step.unless_python:
             self.calls.used(self.step.unless_python, deeply=True)
         result = self.step.result if self.step.finish is None else self.step.finish()
+        if last.is_dropped and not (self.step.function or self.step.is_quiet or unrepeatables(result.sources)):
+            self.record.use(result.sources)
         self._stack += [result] * (now.depth - len(self._stack))
         del self._stack[now.depth :]
         self.instruction, self.step = now, Step()
@@ -69,6 +73,8 @@ class Shadow:
     def raised(self) -> None:
         """Whether it does depends on all that the instruction was given."""
         self.record.use(self.step.result.sources)
+        if self.step.asks_unknown_for is not None:
+            self.record.use(self.calls.presence(self.step.asks_unknown_for))
         self.step, self._may_jump = Step(), True
 
     def is_up_to_date(self) -> bool:
@@ -104,7 +110,7 @@ class Shadow:
 
     def _load_const(self, now: Instruction) -> None:
         if type(now.value) is CodeType:
-            self.record.makes_function(now.value)
+            self.record.makes_function(self.frame.f_code.co_consts[now.arg])
         self._stack.append(Value(now.value))
 
     def _variable(self, name: str) -> Value:
@@ -147,6 +153,8 @@ class Shadow:
         if value is MISSING:
             value, more = self.record.item(self.record.root(self.frame.f_builtins), name)
             sources |= more
+        if value is MISSING:
+            self.record.use(sources)
         return Value(UNKNOWN if value is MISSING else value, sources)
 
     def _load_global(self, now: Instruction) -> None:
@@ -165,7 +173,7 @@ class Shadow:
 
         def module() -> Value:
             name = importlib.util.resolve_name("." * level.value + now.value, self.frame.f_globals.get("__package__"))
-            return Value(sys.modules.get(name if names.value else name.partition(".")[0], UNKNOWN))
+            return self.calls.module(Value(name if names.value else name.partition(".")[0]))
 
         return Step(finish=module, is_quiet=True)
 
@@ -212,12 +220,11 @@ class Shadow:
                 return self.calls.used(operands)
             self.calls.change(left, [right])
             return Step(left)
-        sources = self.calls.consumed(operands)
-        if symbol in _ARITHMETIC and type(a) is type(b) and (type(a) is int or (type(a) is str and symbol == "+")):
-            return Step(Value(_ARITHMETIC[symbol](a, b), sources))
+        if symbol in _ARITHMETIC:
+            return self.calls.worked_out(_ARITHMETIC[symbol], operands)
         if symbol == "|" and all(is_a(each, (type, tuple)) for each in (a, b)):
-            return Step(Value((a, b), sources))
-        return Step(Value(UNKNOWN, sources))
+            return Step(Value((a, b), self.calls.consumed(operands)))
+        return self.calls.derived(operands)
 
     def _is(self, now: Instruction) -> Step:
         a, b = self._pop(2)
@@ -262,9 +269,7 @@ class Shadow:
 
     def _format(self, now: Instruction) -> Step:
         operands = self._pop(1 - now.effect)
-        is_simple = now.arg == 0 and len(operands) == 1 and type(operands[0].value) in (int, str)
-        is_simple = is_simple and len(str(operands[0].value)) < 1000
-        return Step(Value(str(operands[0].value) if is_simple else UNKNOWN, self.calls.consumed(operands)))
+        return self.calls.derived(operands) if now.arg & 3 else self.calls.worked_out(format, operands)  # as for `!r`
 
     def _match_class(self, now: Instruction) -> Step:
         subject, kind, _ = operands = self._pop(3)
@@ -336,7 +341,7 @@ _HANDLERS: dict[Callable[[Shadow, Instruction], Step | None], str] = {
     Shadow._contains: "CONTAINS_OP",
     Shadow._truth: "TO_BOOL UNARY_NOT",
     Shadow._add_to_built: "LIST_APPEND LIST_EXTEND SET_ADD SET_UPDATE MAP_ADD DICT_UPDATE DICT_MERGE",
-    Shadow._format: "FORMAT_VALUE FORMAT_SIMPLE",
+    Shadow._format: "FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC",
     Shadow._match_class: "MATCH_CLASS",
     Shadow._keywords: "KW_NAMES",
     Shadow._call: "CALL CALL_KW",

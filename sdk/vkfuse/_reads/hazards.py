@@ -23,24 +23,36 @@ _CLOCK = (
 ITERATOR = "jit: the function takes items from a {}, which only the first call would do: pass the items as an argument"
 
 _ENTROPY = {"posix.urandom", "posix.getrandom"}
-_TORCH_DRAWS = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "normal", "bernoulli", "multinomial"}
 # The functions of `time` that read the clock unless they get this many arguments.
 _TIME_IS_GIVEN = {"sleep": 0, "mktime": 0, "strptime": 0, "strftime": 2, "localtime": 1, "gmtime": 1, "ctime": 1}
+# What pybind11 binds its plain functions to.
+_FUNCTION_RECORDS = "PyCapsule", "pybind11_"
 _EXTERNAL = {"posix", "io", "_io", "_socket", "select", "_queue", "sqlite3", "_sqlite3", "mmap", "resource"}
 
 
 def hosts_generators() -> tuple[type, ...]:
     """Not a constant: NumPy imports its random module on first use, and that takes a sixth of vkfuse's own import."""
-    return np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence, random.Random
+    numpys = np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence
+    return *numpys, random.Random, getattr(sys.modules.get("torch"), "Generator", random.Random)
 
 
-def state_of(generator: object) -> bytes:
+def default_generator_of(function: Any) -> object:
+    """PyTorch's functions draw from one that they are not given."""
+    is_torchs = describe(function)[0].partition(".")[0] == "torch"
+    return getattr(sys.modules.get("torch"), "default_generator", None) if is_torchs else None
+
+
+def state_of(generator: Any) -> bytes:
+    if type(generator).__module__.startswith("torch"):
+        return bytes(generator.get_state().numpy())
     return b"" if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
 
 
 def name_of(generator: object) -> str:
     if generator is getattr(np.random.random, "__self__", None):
         return "np.random"
+    if type(generator).__module__.startswith("torch"):
+        return "PyTorch's generator"
     return "Python's random" if isinstance(generator, random.Random) else f"NumPy's {type(generator).__name__}"
 
 
@@ -55,7 +67,7 @@ def is_iterator(value: object) -> bool:
 def describe(function: Any) -> tuple[str, str, Any]:
     """The module, name and receiver of a function or class that is not written in Python."""
     receiver, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    if receiver is None or is_a(receiver, ModuleType):
+    if receiver is None or is_a(receiver, ModuleType) or type(receiver).__name__.startswith(_FUNCTION_RECORDS):
         return str(getattr(function, "__module__", None)), name, None
     return (receiver if is_a(receiver, type) else type(receiver)).__module__, name, receiver
 
@@ -63,11 +75,16 @@ def describe(function: Any) -> tuple[str, str, Any]:
 def drawn_by(function: Any, arguments: list[Any]) -> str | None:
     """The refusal of a call that draws from a source whose state cannot be watched."""
     module, name, receiver = describe(function)
-    if f"{module}.{name}" in _ENTROPY or (module == "torch" and name in _TORCH_DRAWS):
-        return DRAW.format("the system's randomness" if module == "posix" else f"torch.{name}")
-    if name == "seed" and is_a(receiver, random.Random) and (not arguments or arguments[0] is None):
-        return DRAW.format("a random.Random without a seed")
+    if f"{module}.{name}" in _ENTROPY:
+        return DRAW.format("the system's randomness")
+    if name == "seed" and is_a(receiver, hosts_generators()) and (not arguments or arguments[0] is None):
+        return DRAW.format(f"a {type(receiver).__name__} without a seed")
     return None
+
+
+def discards_entropy(function: Any, arguments: list[Any]) -> bool:
+    """`np.random.RandomState` seeds itself from the system before it takes the seed that it is given."""
+    return function is np.random.RandomState and any(each is not None for each in arguments)
 
 
 def read_by(function: Any, arguments: list[Any]) -> str | None:
@@ -93,8 +110,12 @@ def only_writes(function: Any, arguments: list[Any]) -> bool:
     )
 
 
+def is_in_memory(stream: object) -> bool:
+    return is_a(stream, (io.StringIO, io.BytesIO))
+
+
 def is_external(function: Any) -> bool:
     module, name, receiver = describe(function)
     if module in _EXTERNAL:
-        return name not in ("fspath", "StringIO", "BytesIO") and not is_a(receiver, (io.StringIO, io.BytesIO))
+        return name not in ("fspath", "StringIO", "BytesIO") and not is_in_memory(receiver)
     return function is np.fromfile or function is np.memmap or (module == "_thread" and name.startswith("start_"))

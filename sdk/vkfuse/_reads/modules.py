@@ -18,7 +18,7 @@ class Role(enum.Enum):
     # Depends only on what it is given. It may call back into the user's code.
     VKFUSE = enum.auto()
     NUMPY = enum.auto()
-    # Reports, or keeps caches that change no result. Nothing that it calls is followed.
+    # Reports, or keeps caches that change no result. Nothing that it calls is followed, but for generators.
     QUIET = enum.auto()
     # Talks to files, other threads or other processes.
     EXTERNAL = enum.auto()
@@ -28,7 +28,7 @@ FOLLOWED = frozenset({Role.USER, Role.LIBRARY, Role.STANDARD})
 
 _QUIET = (
     "vkfuse._client", "vkfuse._reads", "logging", "warnings", "_py_warnings", "traceback", "pprint", "tqdm", "rich",
-    "loguru", "structlog", "importlib", "_frozen_importlib", "_frozen_importlib_external", "abc", "typing", "re",
+    "loguru", "structlog", "importlib", "_frozen_importlib", "_frozen_importlib_external", "abc", "typing",
     "bdb", "pdb", "_pytest",
 )  # fmt: skip
 _EXTERNAL = "concurrent", "multiprocessing", "subprocess", "socket", "numpy.lib._npyio_impl"
@@ -36,7 +36,7 @@ _ROLES = {
     **dict.fromkeys(_QUIET, Role.QUIET),
     **dict.fromkeys(_EXTERNAL, Role.EXTERNAL),
     **dict.fromkeys(("vkfuse", "vkfuse_plan", "vkfuse_settings"), Role.VKFUSE),
-    "numpy": Role.NUMPY,
+    **dict.fromkeys(("numpy", "re"), Role.NUMPY),
 }
 
 

@@ -21,12 +21,15 @@ class Missing:
 
 MISSING: Any = Missing()
 MAPPINGS = dict, MappingProxyType
+NAMESPACES = type, ModuleType
 CONTAINERS = list, tuple, set, frozenset, deque, *MAPPINGS
 
 _ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, EllipsisType, Missing})
 _BUFFERS = bytearray, memoryview, array.array
 # Their locks, and the links within their caches, have nothing to show.
 _TRUSTED = "_thread", "functools"
+# All that these of pandas hold is a table of an index's labels, which cannot change, or a list of a block's views.
+_BOOKKEEPING = "pandas._libs.index.", "pandas._libs.internals.BlockValuesRefs"
 _IS_IMMUTABLE_TYPE = 1 << 8
 
 
@@ -110,6 +113,13 @@ def in_cell(cell: CellType) -> Any:
         return MISSING
 
 
+def in_context(variable: ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return MISSING
+
+
 def _base(container: object) -> Any:
     return next(each for each in (OrderedDict, *CONTAINERS) if is_a(container, each))
 
@@ -134,13 +144,19 @@ def item(container: Any, key: Any) -> Any:
     return _base(container).__getitem__(container, key) if -length(container) <= key < length(container) else MISSING
 
 
+def _is_bookkeeping(kind: type) -> bool:
+    return f"{kind.__module__}.{kind.__name__}".startswith(_BOOKKEEPING)
+
+
 def state(owner: Any) -> tuple[Any, ...]:
     """All that an object holds. The garbage collector knows it for those that are written in C."""
     kind = type(owner)
     if issubclass(kind, _BUFFERS):
         return (bytes(owner),)
+    if _is_bookkeeping(kind):
+        return ()
     if kind is ContextVar:
-        return (owner.get(MISSING),)
+        return (in_context(owner),)
     if issubclass(kind, weakref.ref):
         return (weakref.ref.__call__(owner),)
     names = [name for each in kind.__mro__ for name, found in vars(each).items() if type(found) is Member]
@@ -150,15 +166,16 @@ def state(owner: Any) -> tuple[Any, ...]:
     with contextlib.suppress(TypeError, ValueError, BufferError):
         return *attributes, bytes(memoryview(owner))
     if hasattr(kind, "__array__"):
-        with contextlib.suppress(TypeError, RuntimeError):  # as from a tensor that has a gradient, or is on a GPU
-            return *attributes, np.asarray(owner)
+        with contextlib.suppress(TypeError, RuntimeError):  # as from a tensor that is on a GPU
+            return *attributes, np.asarray(owner.detach() if hasattr(kind, "detach") else owner)
         return *attributes, owner.tolist()
     return *attributes, *gc.get_referents(owner)
 
 
 def is_compiled(function: object) -> bool:
-    """Whether this is one of NumPy's or Cython's functions, which hold nothing but their module."""
-    return type(function) in (np.ufunc, type(np.sum)) or "cython_function" in type(function).__name__
+    """Whether this is one of NumPy's, Cython's or nanobind's functions, which hold nothing but their module."""
+    name = type(function).__name__
+    return type(function) in (np.ufunc, type(np.sum)) or "cython_function" in name or name == "nb_func"
 
 
 def is_sealed(owner: Any) -> bool:
@@ -166,7 +183,9 @@ def is_sealed(owner: Any) -> bool:
     kind = type(owner)
     if is_written_in_python(kind) or issubclass(kind, (*CONTAINERS, np.ndarray)) or kind.__module__ in _TRUSTED:
         return False
-    return all(each is None or each is kind or each is own_dict(owner) for each in state(owner))
+    return not _is_bookkeeping(kind) and all(
+        each is None or each is kind or each is own_dict(owner) for each in state(owner)
+    )
 
 
 def snapshot(x: NDArray[Any]) -> tuple[Any, ...]:

@@ -38,6 +38,10 @@ class Unrepeatable(Source):
         self.location = location
 
 
+def unrepeatables(sources: Sources) -> Sources:
+    return frozenset(each for each in sources if type(each) is Unrepeatable)
+
+
 class Place(Source):
     """`read` gave `value`. In the tests, `{v}` is what it gives now.
 

@@ -6,7 +6,7 @@ import logging
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FrameType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from vkfuse._array import Array
 from vkfuse._reads import hazards, objects
 from vkfuse._reads.modules import FOLLOWED, Role, role_of, role_of_class
-from vkfuse._reads.objects import CONTAINERS, MAPPINGS, MISSING, is_a, is_plain
+from vkfuse._reads.objects import CONTAINERS, MAPPINGS, MISSING, NAMESPACES, is_a, is_plain
 from vkfuse._reads.places import (
     NO_SOURCES,
     Code,
@@ -32,10 +32,11 @@ from vkfuse._reads.places import (
 from vkfuse.random import Generator
 
 # The key of a store that may have changed any item of a container.
-ANYWHERE = object()
+_ANYWHERE = object()
 
-_NAMESPACES = type, ModuleType
-_NEVER_OPENED = FunctionType, Generator, logging.Logger, io.IOBase, CodeType
+_NEVER_OPENED = FunctionType, Generator, logging.Logger, io.IOBase, CodeType, FrameType
+# A longer list that the function changes is taken for a log, and is not noted beforehand.
+_MAX_STACK_LENGTH = 1000
 # What is read along with a callable of each type.
 _PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -60,12 +61,14 @@ class Record:
         # By the id of a container, dict of attributes or cell: what the function has stored under each key.
         self._stored: dict[int, dict[Hashable, Sources]] = {}
         self._stored_in: dict[int, Source] = {}
+        self._first_contents: dict[int, list[Place]] = {}
         self._kept: list[object] = []  # so that nothing else gets their ids
         self._cells: dict[str, list[tuple[Place, int]]] = {}
         self._made: dict[int, CodeType] = {}
         # Objects that code which is not followed may have handed on, and how many have been asked for each attribute.
         self._loose: list[Any] = []
-        self._asked: dict[str, tuple[Source, int]] = {}
+        self._asked: dict[tuple[str, bool], tuple[Source, int]] = {}
+        self.is_loose_seen_inside = False
         self._generators: dict[int, tuple[object, bytes, Location]] = {}
         self._unrepeatables: list[Unrepeatable] = []
 
@@ -118,7 +121,7 @@ class Record:
         value, kind = place.value, type(place.value)
         if is_plain(value):
             place.test = "{v} is {0} or same({v}, {0})", value
-        elif issubclass(kind, _NAMESPACES):
+        elif issubclass(kind, NAMESPACES):
             place.test = "{v} is {0}", value
         elif (first := self._known.setdefault(id(value), place)) is not place:
             place.test = "{v} is {0}", first
@@ -190,11 +193,14 @@ class Record:
         """What is read there from now on does not come from outside, but from `sources`."""
         self._kept.append(holder)
         stored = self._stored.setdefault(id(holder), {})
-        stored[key] = sources if key is not ANYWHERE else frozenset({Source([*sources, *stored.get(key, ())])})
+        stored[key] = sources if key is not _ANYWHERE else frozenset({Source([*sources, *stored.get(key, ())])})
         self._link(self._stored_in.setdefault(id(holder), Source()), sources)
 
     def stored(self, holder: object, key: Hashable) -> Sources | None:
         return self._stored.get(id(holder), {}).get(key)
+
+    def has_stored(self, holder: object) -> bool:
+        return id(holder) in self._stored
 
     def all_stored(self, holder: object) -> Source:
         """Whatever the function stores in `holder`, earlier or later."""
@@ -209,9 +215,11 @@ class Record:
     def item(self, container: Place, key: Hashable) -> tuple[Any, Sources]:
         """An item of a mapping or sequence, or MISSING."""
         holder = container.value
-        value, moved = objects.item(holder, key), self.stored(holder, ANYWHERE) or NO_SOURCES
+        value, moved = objects.item(holder, key), self.stored(holder, _ANYWHERE) or NO_SOURCES
         if (stored := self.stored(holder, normal_key(holder, key))) is not None:
             return value, stored | moved
+        if moved and not is_a(holder, MAPPINGS) and id(holder) in self._first_contents:
+            return value, moved | self.opened(holder)
         if type(holder) is dict:
             template = "{0}.get({1}, MISSING)"
         else:
@@ -245,10 +253,18 @@ class Record:
         return [whole, *(self.read(each, f"{{0}}[{index}]", whole) for index, each in enumerate(items))]
 
     def _contents(self, container: Place) -> list[Place]:
-        found = self._items(objects.keys(container.value), "keys({0})", container)
-        if is_a(container.value, MAPPINGS):
-            found += self._items(objects.values(container.value), "values({0})", container)
+        """As they were first seen, which is how the next call will find them if the function puts them back."""
+        if (found := self._first_contents.get(id(held := container.value))) is None:
+            found = self._first_contents[id(held)] = self._items(objects.keys(held), "keys({0})", container)
+            if is_a(held, MAPPINGS):
+                found += self._items(objects.values(held), "values({0})", container)
         return found
+
+    def change(self, container: Place, sources: Sources) -> None:
+        """Whatever is read from it after this depends on `sources`, and on how long it was before."""
+        if not is_a(container.value, MAPPINGS) and objects.length(container.value) <= _MAX_STACK_LENGTH:
+            self._contents(container)
+        self.store(container.value, _ANYWHERE, sources | self.length(container))
 
     def opened(self, value: Any, *, deeply: bool = False) -> Sources:
         """What code that is not followed may read of `value`: all items, and if `deeply` all attributes too."""
@@ -265,11 +281,13 @@ class Record:
                 parent.links.append(source)
             elif deeply and id(each) not in seen:
                 seen[id(each)] = each
+                if self.has_stored(each):
+                    parent.links.append(self.all_stored(each))
                 waiting += [(parent, part) for part in _inside_new(each)]
         return frozenset(top.links)
 
     def _is_outside(self, value: object) -> bool:
-        return id(value) in self._known or is_a(value, _NAMESPACES)
+        return id(value) in self._known or is_a(value, NAMESPACES)
 
     def _open(self, source: Source, value: Any, deeply: bool) -> list[Any]:
         """Links `source` to the places in `value`. Returns what they hold."""
@@ -283,7 +301,7 @@ class Record:
             source.links += self.unrepeatable()
         if kind in _PARTS:
             return [getattr(value, name) for name in _PARTS[kind]]
-        if issubclass(kind, (Array, *_NEVER_OPENED, *hazards.hosts_generators())) or objects.is_compiled(value):
+        if issubclass(kind, (Array, Record, *_NEVER_OPENED, *hazards.hosts_generators())) or objects.is_compiled(value):
             return []
         if hazards.is_iterator(value):
             source.links += self.unrepeatable()
@@ -296,7 +314,7 @@ class Record:
             test = "is_unchanged({v}, *{0})", objects.snapshot(value)
             source.links.append(self._add(value, ("{0}", place), test))
         is_value = objects.is_compared_by_value(value)
-        if kind not in (*CONTAINERS, np.ndarray) and (deeply or is_value or not _is_followed(kind)):
+        if kind not in (*CONTAINERS, np.ndarray) and (deeply or is_value or not is_followed(kind)):
             found += self._items(objects.state(value), "state({0})", place)
             if deeply and not is_value and objects.is_sealed(value):
                 source.links += self.unrepeatable()
@@ -304,19 +322,31 @@ class Record:
             if is_value and objects.is_written_in_python(kind):
                 place.strict_test = None
         source.links += found
-        return [each.value for each in found if each.read[1] is not place]
+        held = [each.value for each in found if each.read[1] is not place]
+        return [*held, *_inside_new(value)] if issubclass(kind, CONTAINERS) else held  # with those put in since
 
     def class_attribute(self, kind: type, name: str) -> Place:
         return self.read(objects.of_class(kind, name), "of_class({0}, {1})", kind, name)
 
-    def of_loose_objects(self, name: str, read: Callable[[Any], Sources]) -> Sources:
+    def of_loose_objects(self, name: str, read: Callable[[Any], Sources], *, even_if_absent: bool) -> Sources:
         """For an attribute of a value that is not known here, and may be any object that has been opened."""
-        source, count = self._asked.get(name) or (Source(), 0)
-        self._asked[name] = source, len(self._loose)
+        source, count = self._asked.get((name, even_if_absent)) or (Source(), 0)
+        self._asked[name, even_if_absent] = source, len(self._loose)
         for each in self._loose[count:]:
-            if (objects.of_class if is_a(each, type) else objects.peek)(each, name) is not MISSING:
+            if even_if_absent or (objects.of_class if is_a(each, type) else objects.peek)(each, name) is not MISSING:
                 self._link(source, read(each))
         return frozenset({source})
+
+    def look_inside_loose(self) -> None:
+        """Code that is not followed may read any attribute of any object that it is handed, before now or later."""
+        self.is_loose_seen_inside = True
+        for each in self._loose[:]:
+            self.use(self.opened(each, deeply=True))
+
+    def hold_back(self, owner: object, name: str, readings: Sources) -> None:
+        """Clock readings in an object that the function made, such as a timer, count only if they are read from it."""
+        self.store(owner, name, readings)
+        self._loose.append(owner)
 
     def handed_on(self, value: Any) -> Sources:
         """`opened`, for the very operand of an instruction or a call."""
@@ -361,7 +391,7 @@ def normal_key(container: Any, key: Any) -> Hashable:
     return key + objects.length(container) if not is_a(container, MAPPINGS) and key < 0 else key  # type: ignore[no-any-return]
 
 
-def _is_followed(kind: type) -> bool:
+def is_followed(kind: type) -> bool:
     """Whether the methods of `kind` are, so that whatever they read of an instance is seen."""
     return objects.is_written_in_python(kind) and all(role_of_class(each) in FOLLOWED for each in kind.__mro__)
 
@@ -379,4 +409,4 @@ def _inside_new(value: Any) -> Sequence[Any]:
         return () if is_plain(items) else items
     if kind in _PARTS:
         return [getattr(value, name) for name in _PARTS[kind]]
-    return objects.state(value) if _is_followed(kind) else ()
+    return objects.state(value) if is_followed(kind) else ()

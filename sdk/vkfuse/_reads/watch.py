@@ -1,6 +1,7 @@
 """Runs a function, and follows each frame of the user's code under it."""
 
 import gc
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -51,6 +52,8 @@ class Watch:
             returned, self._first_step = self._first_step.result.sources, Step()
         if not is_complete:
             self.lose()
+        if self.record.is_loose_seen_inside:
+            self.record.look_inside_loose()
         self.record.use(returned | self.record.opened(result))
         if (refusal := self.record.refusal()) is not None:
             traceback = None
@@ -87,6 +90,8 @@ class Watch:
         step.unless_python = ()
         if role in (Role.VKFUSE, Role.NUMPY, Role.QUIET) or step.is_quiet or self._top is None:
             return False
+        if role is Role.USER and frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return self._safely(self._follow, frame, step)  # whoever asks for the items, as a progress bar does
         caller, parent = frame.f_back, self._running[-1].frame if self._running else self._top
         if role is Role.STANDARD and caller is not parent:
             return False
