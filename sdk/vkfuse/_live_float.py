@@ -35,11 +35,16 @@ class LiveNumber(Array):
             sample = function(*(x._sample if isinstance(x, LiveNumber) else type(x)(1) for x in operands))
         if isinstance(sample, tuple):
             return None
+        if function is operator.pow and type(sample) is int:
+            exponent = Unknown(tracer, x.number) if isinstance(x := operands[1], LiveNumber) else x
+            sample = 1.0 if graph.require(operator.lt, exponent, 0) else 1
         number = tracer.step(function, *(x.number if isinstance(x, LiveNumber) else tracer.fixed(x) for x in operands))
         if type(sample) is float:
             return LiveFloat(tracer, number)
         node = tracer.scalar(number, np.dtype(type(sample)))
-        return LiveBool(tracer, number, node) if type(sample) is bool else wrap(node)
+        if isinstance(sample, int):
+            return (LiveBool if type(sample) is bool else LiveInt)(tracer, number, node)
+        return wrap(node)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         result = self._on_host(ufunc, *inputs) if method == "__call__" and not options else None
@@ -97,6 +102,21 @@ class LiveBool(LiveNumber):
     _sample = True
 
 
+class LiveInt(LiveNumber):
+    """Made of bools, as `1 - (t > 0)` is."""
+
+    __slots__ = ()
+    _sample = 1
+
+
+def _beside(x: Any, other: Any, name: str) -> Any:
+    """An int takes the dtype of the array that it meets, where that loses nothing."""
+    if type(x) is not LiveInt or not isinstance(other, Array | np.ndarray | np.generic):
+        return x
+    kinds = "fciu" if name in ("add", "subtract", "multiply") else "fc"
+    return x.astype(other.dtype) if other.dtype.kind in kinds else x
+
+
 def holds_for(test: Callable[..., bool], *given: Any) -> bool:
     """`test(*given)`. Under `jit` it gets each call's floats, also in lists, and of arrays only the dtype."""
     if tracing.get() is None:
@@ -135,11 +155,14 @@ def _widened(x: Any) -> Any:
     return x.astype(dtypes.FLOAT64) if type(x) is LiveFloat else x
 
 
-def _method(function: Callable[..., Any], name: str, *, is_reflected: bool = False) -> Callable[..., Array]:
-    def method(*operands: Any) -> Array:
-        ordered = operands[::-1] if is_reflected else operands
-        result: Array | None = operands[0]._on_host(function, *ordered)
-        return vf.__dict__[name](*ordered) if result is None else result
+def _method(function: Callable[..., Any], name: str, *, is_reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        if operands[-1] is None or isinstance(operands[-1], str):  # as in `rate == "auto"`
+            return NotImplemented
+        step = -1 if is_reflected else 1
+        if (result := operands[0]._on_host(function, *operands[::step])) is not None:
+            return result
+        return vf.__dict__[name](*[_beside(operands[0], operands[-1], name), *operands[1:]][::step])
 
     return method
 
@@ -150,7 +173,7 @@ _ARITHMETIC = {
 }  # fmt: skip
 _OTHERS = {
     "neg": "negative", "pos": "positive", "abs": "abs", "eq": "equal", "ne": "not_equal", "lt": "less",
-    "le": "less_equal", "gt": "greater", "ge": "greater_equal",
+    "le": "less_equal", "gt": "greater", "ge": "greater_equal", "invert": "bitwise_invert",
 }  # fmt: skip
 for _short, _name in (_ARITHMETIC | _OTHERS).items():
     setattr(LiveNumber, f"__{_short}__", _method(getattr(operator, f"__{_short}__"), _name))

@@ -109,6 +109,27 @@ def test_a_float_that_float32_would_lose_gets_a_trace_of_its_own(provider, funct
 
 
 @on_cpu
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, v: x * (1 - (v > 1)),
+        lambda x, v: x * ((v > 1) + (v > 0)) * -(v > 1),
+        lambda x, v: vf.maximum(x, (v > 1) * 3 * 0.5),
+        lambda x, v: x * (v == "auto") + (v not in (None, "auto")),
+    ],
+)
+def test_what_python_makes_of_a_float_by_comparing_it_widens_nothing(provider, function):
+    x, (counted, jitted) = vf.asarray(VALUES, vf.float32), counting(function)
+    for value in (0.5, 2.0, -1.0, 3.0):
+        assert_same(jitted(x, value), function(x, value))
+    assert counted.traces == 1
+
+
+def test_a_negative_power_of_an_int_is_a_float(provider):
+    jitted = vf.jit(lambda x, v: x * 2 ** -(v > 1))
+    assert [jitted(vf.ones(()), value).item() for value in (0.5, 2.0, 0.0)] == [1, 0.5, 1]
+
+
 def test_a_float_that_needs_another_trace_costs_no_draw(provider):
     def draws(wrapper):
         rng = vf.random.default_rng(0)
