@@ -16,6 +16,7 @@ import itertools
 import logging
 import operator
 import os
+import pickle
 import re
 import sys
 import threading
@@ -217,6 +218,11 @@ def by_way_of_a_context(m, x):
         CURRENT.reset(token)
 
 
+def sorted_copies(m):
+    m.layers[0].name, m.layers[1].name = 1, 2
+    return [each.sort(key=get_rate) or each for each in [m.layers[:]]]
+
+
 def rates(m):
     yield m.rate
 
@@ -315,6 +321,8 @@ WHOLE_READS = {
     "getter of a view": (lambda m, x: x * sum(map(get_rate, m.named.values())), attribute("m.layers[0].rate")),
     "getter of any": (lambda m, x: x * get_rate(next(iter(m.layers))), attribute("m.layers[0].rate")),
     "equal namespace": (lambda m, x: x * (m.inner == type(m.inner)(rate=2, unread=0)), attribute("m.inner.rate")),
+    "pickle of any": (lambda m, x: x * len(pickle.dumps([m.inner][round(0.0)])), attribute("m.inner.rate", 999)),
+    "sorted copies": (lambda m, x: x * sorted_copies(m)[0][0].name, attribute("m.layers[0].rate")),
     "shown namespace": (lambda m, x: x * len(f"{m.inner}"), attribute("m.inner.rate", 30)),
     "dir": (lambda m, x: x * len(dir(m)), attribute("type(m).absent")),
 }  # fmt: skip

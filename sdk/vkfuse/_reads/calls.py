@@ -316,6 +316,9 @@ class Calls:
         if receiver is not None:
             return self._call_method(Value(receiver, callee.sources), function.__name__, operands)
         is_numpys = role_of_class(function if is_a(function, type) else type(function)) is Role.NUMPY
+        if not is_numpys:  # a serialiser, say
+            unknown = sources_of(each for each in operands if each.value is UNKNOWN)
+            self.used(map(Value, record.origins(unknown)), deeply=True)
         self.used([] if is_numpys and hasattr(function, "__qualname__") else [callee], deeply=True)
         return self.used(operands, deeply=True)
 

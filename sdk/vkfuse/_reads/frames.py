@@ -134,10 +134,10 @@ class Shadow:
         for name in now.value if type(now.value) is tuple else [now.value]:
             self._variables[name] = self.calls.passed(*self._pop(1))
 
-    def _store_and_load(self, now: Instruction) -> None:
-        (stored,), (target, loaded) = self._pop(1), now.value
-        self._variables[target] = self.calls.passed(stored)
-        self._stack.append(stored if loaded == target else self._variable(loaded))
+    def _store_and_load(self, now: Instruction) -> Step:
+        target, loaded = now.value
+        self._variables[target] = self.calls.passed(*self._pop(1))
+        return Step(finish=lambda: self._variable(loaded))
 
     def _store_cell(self, now: Instruction) -> None:
         (stored,) = self._pop(1)

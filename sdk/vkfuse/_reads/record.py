@@ -62,6 +62,7 @@ class Record:
         self._stored: dict[int, dict[Hashable, Sources]] = {}
         self._stored_in: dict[int, Source] = {}
         self._first_contents: dict[int, list[Place]] = {}
+        self._opened_by: dict[Source, Any] = {}
         self._kept: list[object] = []  # so that nothing else gets their ids
         self._cells: dict[str, list[tuple[Place, int]]] = {}
         self._made: dict[int, CodeType] = {}
@@ -276,7 +277,7 @@ class Record:
             if self._is_outside(each):
                 if (source := self._opened.get((id(each), deeply))) is None:
                     source = self._opened[id(each), deeply] = Source()
-                    self._kept.append(each)
+                    self._opened_by[source] = each
                     waiting += [(source, part) for part in self._open(source, each, deeply)]
                 parent.links.append(source)
             elif deeply and id(each) not in seen:
@@ -336,6 +337,10 @@ class Record:
             if even_if_absent or (objects.of_class if is_a(each, type) else objects.peek)(each, name) is not MISSING:
                 self._link(source, read(each))
         return frozenset({source})
+
+    def origins(self, sources: Sources) -> list[Any]:
+        """The containers and objects that an unknown value with these sources may have been taken from."""
+        return [self._opened_by[each] for each in sources if each in self._opened_by]
 
     def look_inside_loose(self) -> None:
         """Code that is not followed may read any attribute of any object that it is handed, before now or later."""
