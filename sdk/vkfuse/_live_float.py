@@ -54,6 +54,8 @@ class LiveNumber(Array):
         self, function: Callable[..., Any], types: Collection[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Among numbers alone, as in `np.clip(dt, 0, 1)`, NumPy takes a float for float64."""
+        if function is np.result_type:
+            return function(*[each._sample if isinstance(each, LiveNumber) else each for each in args])
         if not any(map(_is_array, (*args, *kwargs.values()))):
             args, kwargs = tuple(map(_widened, args)), {name: _widened(each) for name, each in kwargs.items()}
         return super().__array_function__(function, types, args, kwargs)

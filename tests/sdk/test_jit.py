@@ -75,6 +75,7 @@ WITH_A_FLOAT = [
     lambda x, v: (x * ((v < 0.2) * v), x * (v > 0.2), vf.where((v > 0) & (v < 0.2), x, v)),
     lambda x, v: (v > 0.2, vf.asarray([v > 0.2]), (x > 1) | (v > 0.2), (v > 0.2) ^ (x > 1)),
     lambda x, v: (VALUES * x * ((v > 0) + (v > 0.2)), (1 - (v > 0.2)) * VALUES * x),
+    lambda x, v: x.astype(np.result_type(x, v)),
     assign,
     halve,
 ]  # fmt: skip
