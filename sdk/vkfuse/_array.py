@@ -64,7 +64,7 @@ def _in_place(name: str) -> Callable[["Array", Like], "Array"]:
             return result  # type: ignore[no-any-return]
         if result.shape != self.shape:
             raise ValueError(f"{name}: a result of shape {result.shape} does not fit in place into {self.shape}")
-        if not np.can_cast(result.dtype, self.dtype, "same_kind"):
+        if result.dtype != self.dtype and not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise TypeError(f"{name}: cannot cast the result from {result.dtype} to {self.dtype} in place")
         self[...] = result
         return self

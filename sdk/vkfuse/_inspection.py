@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from vkfuse._array import Array
 from vkfuse._device import DEVICE, check_device
 from vkfuse._methods import Casting
+from vkfuse_plan import graph
 from vkfuse_plan.dtypes import BOOL, COMPLEX64, DTYPES, FLOAT32, INT64, DType, OperandType, supported
 from vkfuse_plan.dtypes import result_type as _result_type
 from vkfuse_plan.limits import MAX_RANK
@@ -59,6 +60,8 @@ def can_cast(from_: Array | DTypeLike, to: DTypeLike, /, casting: Casting = "saf
 
 def result_type(*arrays_and_dtypes: Array | DTypeLike | complex) -> DType:
     def type_of(each: Any) -> OperandType:
+        if isinstance(each, Array):
+            return graph.type_of(each._as_operand())  # a live float is weak
         return BOOL if type(each) is bool else type(each) if type(each) in (int, float, complex) else _dtype(each)
 
     if not arrays_and_dtypes:

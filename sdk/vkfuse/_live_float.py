@@ -1,6 +1,7 @@
 """What a traced function gets in the place of a Python float, and of what Python would make of it."""
 
 import operator
+import sys
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
@@ -8,6 +9,7 @@ import numpy as np
 
 import vkfuse as vf
 from vkfuse._array import Array, wrap
+from vkfuse._callers import is_in
 from vkfuse._flush import Clock
 from vkfuse._tracing import Tracer, tracing
 from vkfuse._trees import Outline, flatten, unflatten
@@ -25,6 +27,11 @@ class LiveNumber(Array):
         super().__init__(node, Clock.now)
         self._tracer = self._made_in = tracer
         self.number = number
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that the user's `isinstance(2 * dt, float)` has the answer that it has without `jit`."""
+        return type(self if is_in(sys._getframe(1), ("vkfuse.", "vkfuse_plan.", "numpy.")) else self._sample)
 
     def _on_host(self, function: Callable[..., Any], *operands: Any) -> Array | None:
         """None unless all operands are numbers."""

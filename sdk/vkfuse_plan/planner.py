@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -91,16 +92,23 @@ def _rebuild(rows: Sequence[Row], *, fused: bool) -> tuple[list[Node], list[Slot
     return nodes, inputs, scalars
 
 
+_pauses: list[None] = []
+# A child that is forked meanwhile does not have the thread that would start the collector again.
+os.register_at_fork(after_in_child=lambda: gc.enable() if _pauses else None)
+
+
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """Planning makes many objects and no cycles. Searching them for some takes a quarter of its time."""
-    was_enabled = gc.isenabled()
+    if was_enabled := gc.isenabled():
+        _pauses.append(None)
     gc.disable()
     try:
         yield
     finally:
         if was_enabled:
             gc.enable()
+            del _pauses[-1:]
 
 
 @collector_paused()

@@ -1,11 +1,15 @@
 """A plan is sent once and replayed, unless a scalar that a pattern inspected has changed."""
 
+import gc
+import os
+
 import numpy as np
 import pytest
 from support.oracle import assert_product, assert_same, kinds, normal, whole, wide
 
 import vkfuse as vf
 from vkfuse_plan.limits import MAX_PLANS
+from vkfuse_plan.planner import collector_paused
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -70,3 +74,11 @@ def test_the_fusion_switch_is_part_of_the_plan_and_ends_with_its_block():
     with vf.fusion(False):
         assert kinds(result) == ["elementwise"] * 2
     assert kinds(result) == ["elementwise"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_planning_has_its_collector():
+    with collector_paused():
+        if (child := os.fork()) == 0:
+            os._exit(gc.isenabled())
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1

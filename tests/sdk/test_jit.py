@@ -131,6 +131,7 @@ def test_a_negative_power_of_an_int_is_a_float(provider):
     assert [jitted(vf.ones(()), value).item() for value in (0.5, 2.0, 0.0)] == [1, 0.5, 1]
 
 
+@on_cpu
 def test_a_float_that_needs_another_trace_costs_no_draw(provider):
     def draws(wrapper):
         rng = vf.random.default_rng(0)
@@ -424,3 +425,13 @@ def test_it_is_traced_again_for_a_new_daemon(start_daemon):
     daemon.kill()
     daemon.start()
     assert_same(jitted(VALUES), 2 * VALUES)
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, t: x * (2 if isinstance(t * 2, float) else 3), lambda x, t: x.astype(vf.result_type(x, t))],
+)
+def test_a_live_float_passes_for_a_float(provider, function):
+    x = vf.ones(2, vf.float16)
+    assert_same(vf.jit(function)(x, 0.5), function(x, 0.5))

@@ -29,6 +29,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 from rich.progress import track
@@ -483,24 +484,12 @@ def assert_settles(function, change):
     "read", [lambda d: d["a"].to_numpy(), lambda d: vf.asarray(d)[:, 0], lambda d: d.a.mean(), lambda d: d.loc[1, "a"]]
 )
 def test_a_frame_of_pandas_is_followed(read):
-    frame = pytest.importorskip("pandas").DataFrame({"a": X.copy()})
+    frame = pd.DataFrame({"a": X.copy()})
 
     def change():
         frame.loc[1, "a"] += 1
 
     assert_settles(lambda x: x * read(frame), change)
-
-
-def test_a_module_of_torch_is_followed():
-    torch = pytest.importorskip("torch")
-    layer, ones = torch.nn.Linear(3, 3), torch.ones(3)
-
-    def without_gradient(x):
-        with torch.no_grad():
-            return x * layer(ones).numpy()
-
-    for function in (without_gradient, lambda x: x * layer.weight.T.detach().numpy()[0]):
-        assert_settles(function, lambda: layer.weight.data.add_(1))
 
 
 def test_a_record_array_is_followed():

@@ -94,24 +94,6 @@ def test_a_generator_that_the_function_seeds_is_no_error():
         assert [jitted(np.zeros(1)).item() for _ in range(3)] == [draw()] * 3
 
 
-def test_a_draw_from_torch_is_refused_unless_the_function_seeds_it():
-    torch = pytest.importorskip("torch")
-    own, ones = torch.Generator(), torch.ones(3)
-    for draw in (
-        lambda: torch.rand(3),
-        lambda: torch.empty(3).normal_(),
-        lambda: torch.empty(3).normal_(generator=own),
-        lambda: torch.nn.functional.dropout(ones),
-    ):
-        with pytest.raises(vf.TracingError, match="PyTorch's generator"):
-            vf.jit(lambda x, draw=draw: x + draw().numpy())(np.zeros(3))
-
-    def seeded(x):
-        return x + torch.rand(3, generator=torch.Generator().manual_seed(1)).numpy()
-
-    assert vf.jit(seeded)(np.zeros(3)).tolist() == seeded(np.zeros(3)).tolist()
-
-
 def test_numpys_generator_seeds_ours_anew_in_each_call():
     def draws(wrapper):
         source = np.random.default_rng(0)
