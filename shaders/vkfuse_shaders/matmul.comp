@@ -74,6 +74,8 @@ void walk_with_tiny(Job job) {
     if (gl_LocalInvocationID.x == 0u) have_tiny = 0u;
     barrier();
     real4 of_whole[SUMS], of_parts[SUMS];
+    // NVIDIA's compiler loses infinities and NaN unless these are set before the loop.
+    [[unroll]] for (uint index = 0u; index < SUMS; index++) of_whole[index] = of_parts[index] = real4(0.0);
     [[dont_unroll]] for (parts = WHOLE; parts < 4; parts++) {
         if (parts != WHOLE && (have_tiny == 0u || (uint(parts) & ~have_tiny) != 0u)) continue;
         clear();
