@@ -115,12 +115,13 @@ def provider(request, _shared_daemons):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Collecting imports SciPy, scikit-learn and Dask. The garbage collector need not walk all that, then or later."""
-    gc.disable()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)  # Dask would take `gc.disable()` during its import for the state to go back to
     try:
         return (yield)
     finally:
         gc.freeze()
-        gc.enable()
+        gc.set_threshold(*thresholds)
 
 
 def pytest_itemcollected(item):

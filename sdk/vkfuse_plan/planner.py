@@ -100,15 +100,16 @@ os.register_at_fork(after_in_child=lambda: gc.enable() if _pauses else None)
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """Planning makes many objects and no cycles. Searching them for some takes a quarter of its time."""
-    if was_enabled := gc.isenabled():
-        _pauses.append(None)
-    gc.disable()
+    if not gc.isenabled():  # by the user, or by another thread, which may be about to start it again
+        yield
+        return
     try:
+        _pauses.append(None)
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
-            del _pauses[-1:]
+        gc.enable()
+        del _pauses[-1:]
 
 
 @collector_paused()

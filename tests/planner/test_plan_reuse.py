@@ -2,6 +2,8 @@
 
 import gc
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -82,3 +84,20 @@ def test_a_child_forked_during_planning_has_its_collector():
         if (child := os.fork()) == 0:
             os._exit(gc.isenabled())
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
+def test_threads_that_plan_at_once_leave_the_collector_running():
+    def pause(_):
+        for _ in range(20_000):
+            with collector_paused():
+                pass
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(pause, range(4)))
+        assert gc.isenabled()
+    finally:
+        sys.setswitchinterval(interval)
+        gc.enable()
