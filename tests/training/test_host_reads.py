@@ -27,7 +27,7 @@ READS = [
     "np.float32(x[0])", "np.from_dlpack(x)", "np.sum([x, x])", "host.dot(x)", "host.__iadd__(x)", "np.copyto(host, x)",
     "np.add.at(host, [0, 0, 1], x)", "np.putmask(host, host > 0, x)", "np.cbrt(x, out=host)", "math.fsum(x)",
     "statistics.fmean(x)", "scipy.special.logsumexp(x)", "pd.Series(x)", "pd.Series(host) * x", "pickle.dumps(x)",
-    "ForkingPickler.dumps(x)", "vf.publish('name', x)", "(x * 1j)[0].item()",
+    "pickle.loads(ForkingPickler.dumps(x))", "vf.publish('name', x)", "(x * 1j)[0].item()",
 ]  # fmt: skip
 
 
