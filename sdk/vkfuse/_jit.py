@@ -5,16 +5,17 @@ import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from vkfuse import _tape
 from vkfuse._array import Array
 from vkfuse._client.session import fusion_switch
-from vkfuse._signatures import live, signature
-from vkfuse._traced import Call, Traced
 from vkfuse._tracing import tracing
 from vkfuse._trees import flatten
 from vkfuse_plan.errors import ArrayLost
+
+if TYPE_CHECKING:
+    from vkfuse._traced import Traced
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,17 +32,17 @@ class _Cache:
     def __init__(self) -> None:
         self._traces: OrderedDict[Hashable, tuple[Traced, ...]] = OrderedDict()
 
-    def get(self, key: Hashable) -> tuple[Traced, ...]:
+    def get(self, key: Hashable) -> tuple["Traced", ...]:
         try:
             self._traces.move_to_end(key)
             return self._traces[key]
         except KeyError:
             return ()
 
-    def promote(self, key: Hashable, traced: Traced) -> None:
+    def promote(self, key: Hashable, traced: "Traced") -> None:
         self._traces[key] = traced, *(each for each in self.get(key) if each is not traced)
 
-    def add(self, key: Hashable, traced: Traced) -> None:
+    def add(self, key: Hashable, traced: "Traced") -> None:
         kept = [each for each in self.get(key) if each.host_nbytes <= _MAX_STALE_NBYTES]
         self._traces[key] = (traced, *kept)[:_MAX_TRACES_OF_SIGNATURE]
         if len(self._traces) > _MAX_SIGNATURES:
@@ -59,6 +60,10 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
     Arrays, whether passed or captured, and the floats and random generators among the arguments are live. The function
     is traced again for other shapes or dtypes, and whenever any other argument or anything that it read has changed.
     """
+    # The tracer takes over 10 ms to import, which a worker without jit need not spend.
+    from vkfuse._signatures import live, signature
+    from vkfuse._traced import Call, Traced
+
     cache = _Cache()
 
     # An object's attributes are not copied: they would go stale, and keep its arrays alive.

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import vkfuse as vf
 from vkfuse._array import Array, Like, scalar, settle, wrap
 from vkfuse._client.session import session, stored
-from vkfuse._reads import current_record
-from vkfuse._tracing import tracing
+from vkfuse._tracing import current_record, tracing
 from vkfuse_plan import messages, ops
 from vkfuse_plan.dtypes import DTYPES, NAMES, DTypeName
 from vkfuse_plan.errors import NotPublished, TracingError

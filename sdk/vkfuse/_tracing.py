@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node, Unknown, constant
+
+if TYPE_CHECKING:
+    from vkfuse._reads import Record
 
 
 class Tracer:
@@ -88,3 +91,4 @@ def _hashable(value: Any) -> Hashable:
 
 
 tracing: ContextVar[Tracer | None] = ContextVar("tracing", default=None)
+current_record: ContextVar["Record | None"] = ContextVar("current_record", default=None)

@@ -2,7 +2,17 @@ import os
 
 from support.daemons import run_python
 
-HEAVY = {"kp", "vulkan", "pluggy", "typer", "rich", "vkfuse_daemon", "vkfuse_providers", "numpy.random"}
+HEAVY = {
+    "kp",
+    "vulkan",
+    "pluggy",
+    "typer",
+    "rich",
+    "vkfuse_daemon",
+    "vkfuse_providers",
+    "numpy.random",
+    "vkfuse._reads",
+}
 
 
 def test_importing_vkfuse_loads_no_driver_plugin_system_or_command_line():

@@ -8,6 +8,6 @@ that count into one function, which reads them again at each call and holds none
 
 from vkfuse._reads.places import Found, Guard
 from vkfuse._reads.record import Record
-from vkfuse._reads.watch import Watch, current_record
+from vkfuse._reads.watch import Watch
 
-__all__ = ["Found", "Guard", "Record", "Watch", "current_record"]
+__all__ = ["Found", "Guard", "Record", "Watch"]

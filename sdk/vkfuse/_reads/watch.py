@@ -4,7 +4,6 @@ import gc
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
@@ -16,10 +15,9 @@ from vkfuse._reads.objects import is_a
 from vkfuse._reads.places import Location
 from vkfuse._reads.record import Record
 from vkfuse._reads.stand_ins import StandIns
+from vkfuse._tracing import current_record
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.planner import collector_paused
-
-current_record: ContextVar[Record | None] = ContextVar("current_record", default=None)
 
 
 class Watch:
