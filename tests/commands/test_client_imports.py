@@ -2,17 +2,8 @@ import os
 
 from support.daemons import run_python
 
-HEAVY = {
-    "kp",
-    "vulkan",
-    "pluggy",
-    "typer",
-    "rich",
-    "vkfuse_daemon",
-    "vkfuse_providers",
-    "numpy.random",
-    "vkfuse._reads",
-}
+HEAVY = {"kp", "vulkan", "pluggy", "typer", "rich", "numpy.random"}
+HEAVY |= {"vkfuse_daemon", "vkfuse_providers", "vkfuse._reads"}
 
 
 def test_importing_vkfuse_loads_no_driver_plugin_system_or_command_line():
