@@ -65,14 +65,14 @@ def serve(
 def _ask(settings: Settings, *, to_stop: bool = False) -> dict[str, Any] | None:
     """The daemon's figures, or None if none runs. With `to_stop` it waits until the daemon has gone."""
     from vkfuse._client.link import greet
-    from vkfuse_plan import messages
+    from vkfuse_plan import greetings
 
     with contextlib.closing(RuntimeDir(settings.runtime_dir, settings.group)) as runtime:
         link = runtime.dial()
     if link is None:
         return None
     with link:
-        stats = greet(link, messages.Stop() if to_stop else messages.Status()).stats
+        stats = greet(link, greetings.Stop() if to_stop else greetings.Status()).stats
         link.settimeout(_STOP_TIMEOUT_S)
         try:
             link.recv(1)

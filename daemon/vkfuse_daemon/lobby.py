@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.segments import Segments, credentials, map_segment
-from vkfuse_plan import messages
+from vkfuse_plan import greetings
 from vkfuse_plan.errors import Error, LimitExceeded
 from vkfuse_plan.limits import MAX_CLIENTS
 from vkfuse_settings import Settings
@@ -32,17 +32,17 @@ def _groups(link: socket.socket) -> list[int]:
 
 
 @contextlib.contextmanager
-def greeting_from(link: socket.socket, group: int | None) -> Iterator[tuple[messages.Greeting, list[int]]]:
+def greeting_from(link: socket.socket, group: int | None) -> Iterator[tuple[greetings.Greeting, list[int]]]:
     """The greeting of a peer who may make it, and the descriptors that came with it, which are closed afterwards."""
-    raw, fds, _, _ = socket.recv_fds(link, messages.MAX_GREETING_NBYTES, 1, socket.MSG_CMSG_CLOEXEC)
+    raw, fds, _, _ = socket.recv_fds(link, greetings.MAX_GREETING_NBYTES, 1, socket.MSG_CMSG_CLOEXEC)
     try:
         uid, _ = credentials(link)
         is_owner = uid == os.geteuid() or (uid == 0 and group is not None)
         if not is_owner and group not in _groups(link):
             served = f"user {os.geteuid()}" if group is None else f"group {group}"
             raise Error(f"this daemon serves {served}, not user {uid}")
-        greeting = messages.decode_greeting(raw)
-        if isinstance(greeting, messages.Stop) and not is_owner:
+        greeting = greetings.decode_greeting(raw)
+        if isinstance(greeting, greetings.Stop) and not is_owner:
             raise Error(f"only root and user {os.geteuid()}, who runs it, may stop this daemon")
         yield greeting, fds
     finally:
@@ -52,16 +52,16 @@ def greeting_from(link: socket.socket, group: int | None) -> Iterator[tuple[mess
 
 def admit(
     link: socket.socket,
-    hello: messages.Hello,
+    hello: greetings.Hello,
     fds: list[int],
     providers: Providers,
     settings: Settings,
     client_count: int,
 ) -> Client:
     main, device = providers.main, hello.device.lower()
-    if hello.version != messages.PROTOCOL_VERSION:
+    if hello.version != greetings.PROTOCOL_VERSION:
         raise Error(
-            f"the daemon speaks protocol {messages.PROTOCOL_VERSION} and this client {hello.version}: "
+            f"the daemon speaks protocol {greetings.PROTOCOL_VERSION} and this client {hello.version}: "
             "end it with `vkfuse stop`, and use one version of vkfuse"
         )
     if hello.provider not in ("auto", *providers.installed):

@@ -8,7 +8,7 @@ import socket
 import struct
 from collections.abc import Callable
 
-from vkfuse_plan import messages
+from vkfuse_plan import greetings
 from vkfuse_plan.errors import Error, LimitExceeded, ProtocolError
 from vkfuse_plan.limits import MAX_SEGMENTS
 from vkfuse_plan.messages import Failure, Span
@@ -57,11 +57,11 @@ class Segments:
     def receive(self) -> bool:
         """Take in one message, if one waits. Raises OSError or ProtocolError for the link's end or anything else."""
         try:
-            raw, fds, _, _ = socket.recv_fds(self._link, messages.MAX_GREETING_NBYTES, 1, socket.MSG_CMSG_CLOEXEC)
+            raw, fds, _, _ = socket.recv_fds(self._link, greetings.MAX_GREETING_NBYTES, 1, socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
             return False
         try:
-            if isinstance(message := messages.decode_share(raw), messages.Adopt):
+            if isinstance(message := greetings.decode_share(raw), greetings.Adopt):
                 self.adopted(_maker_of(fds))
                 return True
             segment_id = message.segment

@@ -21,10 +21,11 @@ from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.router import Router
 from vkfuse_daemon.scheduler import Scheduler
 from vkfuse_daemon.tether import DRAIN_S, PONG, STOPPING, Tether
-from vkfuse_plan import messages
+from vkfuse_plan import greetings, messages
 from vkfuse_plan.errors import DaemonLost, Error, ProtocolError
+from vkfuse_plan.greetings import Welcome
 from vkfuse_plan.limits import HANDSHAKE_S, MAX_CLIENTS
-from vkfuse_plan.messages import Failure, Welcome
+from vkfuse_plan.messages import Failure
 
 log = logging.getLogger("vkfuse")
 
@@ -169,8 +170,8 @@ class Server:
         if welcome is None or not welcome.token:
             link.close()
 
-    def _welcome(self, link: socket.socket, greeting: messages.Greeting, fds: list[int]) -> Welcome | None:
-        if isinstance(greeting, messages.Hello):
+    def _welcome(self, link: socket.socket, greeting: greetings.Greeting, fds: list[int]) -> Welcome | None:
+        if isinstance(greeting, greetings.Hello):
             if not self._router.is_accepting:
                 self._tether.say(STOPPING, "", link)  # it will try again once this daemon has gone
                 return None
@@ -179,7 +180,7 @@ class Server:
             client.segments.adopted = functools.partial(setattr, weakref.proxy(client), "pid")
             self._watch(link.fileno(), lambda: self._hear(client))
             return Welcome(client.token, self._commands.memory_limit)
-        if isinstance(greeting, messages.Stop):
+        if isinstance(greeting, greetings.Stop):
             self._tether.say(STOPPING, "", link)
             self.stop()
         return Welcome(stats=self._status())

@@ -1,4 +1,4 @@
-"""The messages between a client and the daemon. docs/protocol.md describes the conversation."""
+"""The requests of a client and the replies of the daemon. docs/protocol.md describes the conversation."""
 
 from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
@@ -11,8 +11,6 @@ from vkfuse_plan.dtypes import DTypeName
 from vkfuse_plan.limits import INLINE_NBYTES, MAX_PLAN_NBYTES, MAX_PLANS, MAX_RANK, MAX_SPAN_NBYTES, TRANSFER_ALIGNMENT
 from vkfuse_plan.plan import Index, Plan, Record, Slot
 
-PROTOCOL_VERSION = 1
-MAX_GREETING_NBYTES = 1 << 16
 MAX_NAME_NBYTES = 1024
 # For one user.
 MAX_NAMES = 1 << 16
@@ -59,47 +57,6 @@ class Failure(Record, frozen=True):
     def exception(self) -> Exception:
         kind = _ERRORS.get(self.kind, errors.Error)
         return kind(self.message) if self.errno is None else kind(self.errno, self.message)
-
-
-# On the Unix socket: one greeting and one answer, and after a Hello any number of Shares and Adopts.
-
-
-class Hello(Record, frozen=True, tag="hello"):
-    """Sent with the descriptor of the client's shared-memory segment."""
-
-    version: int
-    provider: str
-    device: str = "auto"
-
-
-class Status(Record, frozen=True, tag="status"):
-    pass
-
-
-class Stop(Record, frozen=True, tag="stop"):
-    pass
-
-
-Greeting: TypeAlias = Hello | Status | Stop
-
-
-class Share(Record, frozen=True, tag="share"):
-    """Sent with the descriptor of a further segment, before any request names it. It is released like an array."""
-
-    segment: ArrayId
-
-
-class Adopt(Record, frozen=True, tag="adopt"):
-    """Sent after a fork, with an end of a new socket pair, from which the kernel tells the client's process id."""
-
-
-class Welcome(Record, frozen=True):
-    """`token` is the client's ZeroMQ routing id. It is random, so no other daemon will ever know it."""
-
-    token: bytes = b""
-    memory_limit: int | None = None
-    stats: dict[str, Any] | None = None
-    failure: Failure | None = None
 
 
 # Over ZeroMQ: requests, each a list of commands that run in order.
@@ -287,9 +244,6 @@ class Decoder(Generic[T]):
 
 
 encode = msgspec.msgpack.Encoder().encode
-decode_greeting = Decoder[Greeting](Greeting, "greeting")
-decode_share = Decoder[Share | Adopt](Share | Adopt, "share")
-decode_welcome = Decoder[Welcome](Welcome, "welcome")
 decode_request = Decoder[Request](Request, "request")
 decode_reply = Decoder[Reply](Reply, "reply")
 decode_plan = Decoder[Plan](Plan, "plan")

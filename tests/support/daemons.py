@@ -14,7 +14,7 @@ import pytest
 import vkfuse as vf
 from vkfuse._client.link import greet
 from vkfuse._client.session import session
-from vkfuse_plan import messages
+from vkfuse_plan import greetings
 from vkfuse_plan.errors import DaemonLost
 from vkfuse_settings import RuntimeDir
 
@@ -50,7 +50,7 @@ def status_in(runtime_dir):
     if link is None:
         return None
     with link, contextlib.suppress(DaemonLost):  # it was just leaving
-        return greet(link, messages.Status()).stats
+        return greet(link, greetings.Status()).stats
 
 
 def require_features(*features):

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from support.mutations import is_small
-from vkfuse_plan import messages, ops, plan
+from vkfuse_plan import greetings, messages, ops, plan
 from vkfuse_plan.describe import describe
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.validate import validate
@@ -79,7 +79,7 @@ def some_values(slot, rng):
 
 def check(raw):
     """Returns how far the bytes got: "refused", "valid" or "run"."""
-    for decode in (messages.decode_greeting, messages.decode_share, messages.decode_request):
+    for decode in (greetings.decode_greeting, greetings.decode_share, messages.decode_request):
         with contextlib.suppress(ProtocolError):
             assert messages.encode(decode(messages.encode(decoded := decode(raw)))) == messages.encode(decoded)
     try:

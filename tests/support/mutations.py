@@ -8,7 +8,7 @@ import numpy as np
 
 import vkfuse as vf
 from support.plans import lazy, plan_of
-from vkfuse_plan import dtypes, graph, indexed, messages, ops, ordering, routines
+from vkfuse_plan import dtypes, graph, greetings, indexed, messages, ops, ordering, routines
 
 _WORDS = [
     list(dtypes.DTYPES), list(ops.COSTS), list(ops.REDUCERS), list(ops.FAULTS), list(routines.ROUTINES),
@@ -18,7 +18,7 @@ _EDGES = [0, 1, (1 << 31) - 1, 1 << 31, 1 << 32, 1 << 40, (1 << 63) - 1, (1 << 6
 _SMALL = 1000
 
 MESSAGES = [
-    ["hello", messages.PROTOCOL_VERSION, "auto", "auto"], ["status"], ["stop"], ["share", 3],
+    ["hello", greetings.PROTOCOL_VERSION, "auto", "auto"], ["status"], ["stop"], ["share", 3],
     [1, [["upload", 0, ["float32", 4], 0, bytes(16)], ["upload", 1, ["int8", 64], 16, [0, 48, None]]], True, False],
     [2, [["define", 0, b"plan"], ["run", 0, [0], [bytes(4)], [[1, 9]]], ["explain", 0]], False, True],
     [3, [["read", 0, 0, 4], ["read", 0, 16, [0, 8, 3]], ["release", [0, 1]], ["bequeath", b"t"], ["sync"]], True],

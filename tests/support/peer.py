@@ -9,11 +9,11 @@ import msgpack
 import zmq
 
 from support.daemons import PATIENCE_S
-from vkfuse_plan import messages
+from vkfuse_plan import greetings
 from vkfuse_plan.limits import SEGMENT_NBYTES
 from vkfuse_settings import RuntimeDir
 
-HELLO = msgpack.packb(["hello", messages.PROTOCOL_VERSION, "auto"])
+HELLO = msgpack.packb(["hello", greetings.PROTOCOL_VERSION, "auto"])
 
 
 class Peer:

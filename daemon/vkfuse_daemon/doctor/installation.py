@@ -11,7 +11,7 @@ from pathlib import Path
 from vkfuse._client.link import greet
 from vkfuse_daemon.discovery import find_plugins
 from vkfuse_daemon.doctor.findings import Finding
-from vkfuse_plan import messages
+from vkfuse_plan import greetings
 from vkfuse_plan.errors import DaemonLost, Error
 from vkfuse_settings import RuntimeDir, Settings, SettingsError
 
@@ -71,7 +71,7 @@ def check_daemon(settings: Settings, automatic: str | None) -> Finding:
     with link:
         pid, _, _ = _PEER.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
         try:
-            stats = greet(link, messages.Status()).stats
+            stats = greet(link, greetings.Status()).stats
         except Error as error:
             cure = f"kill -KILL {pid}  # or restart its service" if pid > 1 else "sudo systemctl restart vkfuse"
             return Finding("FAULT", "daemon", f"pid {pid}: {error}", cure)

@@ -22,7 +22,7 @@ from vkfuse._client.link import greet
 from vkfuse._client.plans import Plans
 from vkfuse._client.ring import Ring
 from vkfuse._client.segment import Segment
-from vkfuse_plan import messages
+from vkfuse_plan import greetings, messages
 from vkfuse_plan.errors import DaemonLost
 from vkfuse_plan.limits import MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
 from vkfuse_plan.messages import Answer, Command, Reply, Request, Span
@@ -64,7 +64,7 @@ class Connection:
         self.is_opening = False
         self.ring = Ring()
         try:
-            hello = messages.Hello(messages.PROTOCOL_VERSION, settings.provider, settings.device)
+            hello = greetings.Hello(greetings.PROTOCOL_VERSION, settings.provider, settings.device)
             welcome = greet(link, hello, [self.ring.segment.fd], greet_by)
         except BaseException:
             self.close()
@@ -230,7 +230,7 @@ class Connection:
             oldest.handle = None
         segment.handle = handle = Handle(lease)
         try:
-            socket.send_fds(self._link, [messages.encode(messages.Share(handle.id))], [segment.fd])
+            socket.send_fds(self._link, [messages.encode(greetings.Share(handle.id))], [segment.fd])
         except OSError as error:
             raise DaemonLost(f"the daemon did not take a segment: {error}") from None
         shared[handle.id] = weakref.ref(segment)
@@ -249,7 +249,7 @@ class Connection:
         """In a child: have the daemon know this process as the client, and not its parent, who connected."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             proof, _ = map(stack.enter_context, socket.socketpair())
-            socket.send_fds(self._link, [messages.encode(messages.Adopt())], [proof.fileno()])
+            socket.send_fds(self._link, [messages.encode(greetings.Adopt())], [proof.fileno()])
 
     def disown(self) -> None:
         """In a child: close the descriptors of the parent's connection, whose ZeroMQ state cannot be used or ended."""

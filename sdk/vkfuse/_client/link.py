@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from vkfuse_plan import messages
+from vkfuse_plan import greetings, messages
 from vkfuse_plan.errors import DaemonLost, Error
 from vkfuse_settings import RuntimeDir, Settings
 
@@ -23,17 +23,17 @@ _SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "LISTEN_PID", "LISTEN_FD", "WATCHDOG_USEC
 
 
 def greet(
-    link: socket.socket, greeting: messages.Greeting, fds: Sequence[int] = (), by: float = math.inf
-) -> messages.Welcome:
+    link: socket.socket, greeting: greetings.Greeting, fds: Sequence[int] = (), by: float = math.inf
+) -> greetings.Welcome:
     try:
         link.settimeout(max(min(_GREETING_TIMEOUT_S, by - time.monotonic()), _LEAST_GREETING_S))
         socket.send_fds(link, [messages.encode(greeting)], fds)
-        answer = link.recv(messages.MAX_GREETING_NBYTES)
+        answer = link.recv(greetings.MAX_GREETING_NBYTES)
     except OSError as error:
         raise DaemonLost(f"the daemon did not answer: {error}") from None
     if not answer:
         raise DaemonLost("the daemon closed the connection")
-    welcome = messages.decode_welcome(answer)
+    welcome = greetings.decode_welcome(answer)
     if welcome.failure is not None:
         raise welcome.failure.exception()
     return welcome
