@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from vkfuse_providers.cpu.memory import allowed_nbytes
+from vkfuse_settings.cgroups import allowed_nbytes
 
 MACHINE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

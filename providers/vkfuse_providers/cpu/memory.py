@@ -1,14 +1,12 @@
 """Host buffers. Large ones are reused, since touching fresh pages costs more than most arithmetic on them."""
 
-import contextlib
-import os
-from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse_plan.errors import OutOfMemory
+from vkfuse_settings.cgroups import allowed_nbytes
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -16,22 +14,6 @@ _POOLED_FROM_NBYTES = 256 << 10
 _LINE_NBYTES = 64
 _MAX_POOLED_BUFFERS = 8
 _USABLE_SHARE = 0.8
-# By the controller's name in /proc/self/cgroup, which is empty in version 2: its folder, and the file with its limit.
-_CGROUP_LIMITS = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
-
-
-def allowed_nbytes(root: Path = Path("/")) -> int:
-    """The machine's memory, or less if a container or a unit's MemoryMax would have this process killed sooner."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError):
-        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
-            _, controller, path = line.split(":", 2)
-            if controller in _CGROUP_LIMITS:
-                (folder, name), group = _CGROUP_LIMITS[controller], Path(path.lstrip("/"))
-                for each in (group, *group.parents):
-                    with contextlib.suppress(OSError, ValueError):  # not mounted, or "max"
-                        limits.append(int((root / "sys/fs/cgroup" / folder / each / name).read_bytes()))
-    return min(limits)
 
 
 def aligned(nbytes: int) -> Bytes:
