@@ -24,10 +24,11 @@ app.add_typer(providers, name="providers")
 
 _STOP_TIMEOUT_S = 30
 
-Config = Annotated[Path | None, typer.Option(help="A TOML file of settings.")]
+# Settings are read as text: a Path would turn "" into "." and "./none" into "none".
+Config = Annotated[str | None, typer.Option(metavar="PATH", help="A TOML file of settings.")]
 DeviceFlag = Annotated[str | None, typer.Option(help="auto, or a Vulkan device's index or part of its name.")]
 Group = Annotated[str | None, typer.Option(help="The group whose users share the daemon.")]
-RuntimeDirFlag = Annotated[Path | None, typer.Option(help="Where the daemon's sockets are.")]
+RuntimeDirFlag = Annotated[str | None, typer.Option(metavar="PATH", help="Where the daemon's sockets are.")]
 
 
 @app.command()
@@ -35,8 +36,8 @@ def serve(
     provider: Annotated[str | None, typer.Option(help="auto, kompute, vulkan, cpu, or an installed plugin.")] = None,
     device: DeviceFlag = None,
     runtime_dir: RuntimeDirFlag = None,
-    state_dir: Annotated[Path | None, typer.Option(help="Where lasting state is kept.")] = None,
-    cache_dir: Annotated[Path | None, typer.Option(help="Where compiled kernels are kept.")] = None,
+    state_dir: Annotated[str | None, typer.Option(metavar="PATH", help="Where lasting state is kept.")] = None,
+    cache_dir: Annotated[str | None, typer.Option(metavar="PATH", help="Where compiled kernels are kept.")] = None,
     memory_limit: Annotated[str | None, typer.Option(help="The most device memory to take, such as 512MiB.")] = None,
     host_memory_limit: Annotated[str | None, typer.Option(help="The most host memory for spilled arrays.")] = None,
     client_memory_limit: Annotated[str | None, typer.Option(help="The most that one client's arrays may take.")] = None,
@@ -45,7 +46,7 @@ def serve(
     selection: Annotated[str | None, typer.Option(help="How kernels' variants are chosen: auto or profile.")] = None,
     variants: Annotated[str | None, typer.Option(help="Variants to force, as family=name,...")] = None,
     workgroup_size: Annotated[str | None, typer.Option(help="Threads in a workgroup, from 64 to 1024.")] = None,
-    dump_shaders: Annotated[Path | None, typer.Option(help="Write each shader's GLSL and SPIR-V here.")] = None,
+    dump_shaders: Annotated[str | None, typer.Option(metavar="PATH", help="Write GLSL and SPIR-V here.")] = None,
     idle_timeout_s: Annotated[str | None, typer.Option(help="Exit after this many seconds without clients.")] = None,
     silence_timeout_s: Annotated[str | None, typer.Option(help="Restart after a hang of this many seconds.")] = None,
     group: Group = None,

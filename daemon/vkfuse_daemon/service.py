@@ -13,6 +13,7 @@ import platformdirs
 
 from vkfuse_plan.errors import Error
 from vkfuse_settings import Settings, load_settings
+from vkfuse_settings.settings import named_config
 
 _PACKAGE = Path(__file__).parent
 # The first is in a wheel, and the second in a checkout.
@@ -106,8 +107,7 @@ def install(flags: Mapping[str, object], folder: Path | None, group: str | None,
     if not re.fullmatch(r"[A-Za-z_][\w-]{0,30}", group := group or _ACCOUNT, re.ASCII):
         raise Error(f"--group is {group!r}: expected a name of letters, digits, _ and -")
     settings = load_settings({**flags, "group": "none"})
-    named = flags["config"] or os.environ.get("VKFUSE_CONFIG")
-    config = Path(str(named)).expanduser().absolute() if named else None
+    config = named_config(flags)
     runtime_dir = None if system or settings.runtime_dir == Settings().runtime_dir else settings.runtime_dir
     texts = {
         unit.name: _filled(unit, group, None if "@" in unit.name else runtime_dir, config)

@@ -5,14 +5,14 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import platformdirs
 
 from vkfuse_plan.errors import Error
-from vkfuse_settings import values
+from vkfuse_settings import paths, values
 
 # Where the daemon of a group is, unless `runtime_dir` says otherwise.
 SYSTEM_RUNTIME_DIR = Path("/run/vkfuse")
@@ -24,8 +24,8 @@ class SettingsError(Error, ValueError):
 
 def _default_runtime_dir() -> Path:
     # Not platformdirs' choice: without the variable it warns, and names a folder under one that anyone could own.
-    base = os.environ.get("XDG_RUNTIME_DIR")
-    return Path(base, "vkfuse") if base else Path(f"/tmp/vkfuse-{os.geteuid()}")
+    base = values.bare(os.environ.get("XDG_RUNTIME_DIR", ""))
+    return Path(base, "vkfuse").absolute() if base else Path(f"/tmp/vkfuse-{os.geteuid()}")
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class Settings:
     provider: str = "auto"
     device: str = "auto"
     runtime_dir: Path = field(default_factory=_default_runtime_dir)
-    state_dir: Path = field(default_factory=lambda: platformdirs.user_state_path("vkfuse"))
-    cache_dir: Path = field(default_factory=lambda: platformdirs.user_cache_path("vkfuse"))
+    state_dir: Path = field(default_factory=lambda: platformdirs.user_state_path("vkfuse").absolute())
+    cache_dir: Path = field(default_factory=lambda: platformdirs.user_cache_path("vkfuse").absolute())
     memory_limit: int | None = None
     host_memory_limit: int | None = None
     client_memory_limit: int | None = None
@@ -53,27 +53,32 @@ class Settings:
     fusion: bool = True
 
 
-def _path(given: object, folder: Path) -> Path:
-    if not isinstance(given, str | Path) or "\0" in str(given):
-        raise ValueError("expected a path")
-    return (folder / os.path.expanduser(given)).absolute()
+class Named(NamedTuple):
+    """A setting that was not left to its default."""
+
+    value: Any
+    # The flag, the variable, or the key and its file.
+    source: str
+    is_machine_wide: bool
 
 
+_PATHS: dict[str, Callable[[object, Path], Path | None]] = {
+    "runtime_dir": paths.path,
+    "state_dir": paths.path,
+    "cache_dir": paths.path,
+    "dump_shaders": paths.optional_path,
+}
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "provider": str.lower,
     "device": lambda text: " ".join(text.split()),
-    "runtime_dir": Path,
-    "state_dir": Path,
-    "cache_dir": Path,
-    "memory_limit": values.optional(values.size),
-    "host_memory_limit": values.optional(values.size),
-    "client_memory_limit": values.optional(values.size),
+    "memory_limit": values.optional(values.memory),
+    "host_memory_limit": values.optional(values.memory),
+    "client_memory_limit": values.optional(values.memory),
     "device_limits": values.limits,
     "disabled_features": values.names,
     "selection": values.one_of("auto", "profile"),
     "variants": values.pairs,
     "workgroup_size": values.workgroup_size,
-    "dump_shaders": Path,
     "idle_timeout_s": values.optional(values.seconds),
     "silence_timeout_s": values.seconds,
     "group": values.optional(values.group),
@@ -82,7 +87,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "autostart": values.switch,
     "fusion": values.switch,
 }
-_VARIABLES = {name: f"VKFUSE_{name.upper()}" for name in (*_PARSERS, "config")}
+_NAMES = [each.name for each in fields(Settings)]
+_VARIABLES = {name: f"VKFUSE_{name.upper()}" for name in (*_NAMES, "config")}
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -95,59 +101,85 @@ def _read_config(path: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise SettingsError(f"{path} cannot be read as UTF-8 TOML: {error}") from None
     for key, value in table.items():
-        if key not in _PARSERS:
-            if close := difflib.get_close_matches(key.lower(), _PARSERS, 1):
+        if key not in _NAMES:
+            if close := difflib.get_close_matches(key.lower(), _NAMES, 1):
                 hint = f"did you mean {close[0]}?"
             elif isinstance(value, dict):
                 hint = f"settings stand at the top of the file, under no [{key}]"
             else:
-                hint = f"the settings are {', '.join(_PARSERS)}"
+                hint = f"the settings are {', '.join(_NAMES)}"
             raise SettingsError(f"{path}: unknown setting {key!r}: {hint}")
-        if key == "disabled_features" and isinstance(value, list):
-            table[key] = ",".join(map(str, value))
+        if key in ("disabled_features", "device_limits", "variants") and isinstance(value, list):
+            table[key] = ",".join(map(str, value)) or "none"
         elif key in ("device_limits", "variants") and isinstance(value, dict):
-            table[key] = ",".join(f"{name}={amount}" for name, amount in value.items())
+            table[key] = ",".join(f"{name}={amount}" for name, amount in value.items()) or "none"
         elif not isinstance(value, str | int | float):
             raise SettingsError(f"{path}: {key} takes one string, number or boolean, not {value!r}")
     return table
 
 
-def _config_files(named: object) -> list[Path]:
-    if named:
-        return [Path(os.path.expanduser(str(named)))]
-    folders = platformdirs.user_config_path("vkfuse"), platformdirs.site_config_path("vkfuse")
-    return [folder / "config.toml" for folder in folders if os.path.exists(folder / "config.toml")]
+def _is_given(given: object) -> bool:
+    return given is not None and values.bare(str(given)) != ""
+
+
+def named_config(flags: Mapping[str, object] = {}) -> Path | None:
+    """The file that takes the place of the user's and the machine's."""
+    for given, source in ((flags.get("config"), "--config"), (os.environ.get("VKFUSE_CONFIG"), "VKFUSE_CONFIG")):
+        if _is_given(given):
+            try:
+                return paths.path(given, Path())
+            except ValueError as error:
+                raise SettingsError(f"{source} is {given!r}: {error}") from None
+    return None
 
 
 def _check_variables() -> None:
     """Only a near miss is refused: other programs, such as Kubernetes, also make variables with this prefix."""
     for variable in os.environ.keys() - _VARIABLES.values():
-        if variable.startswith("VKFUSE_"):
-            name = variable.removeprefix("VKFUSE_").lower()
-            if close := difflib.get_close_matches(name, _VARIABLES, 1, cutoff=0.82):
-                raise SettingsError(f"unknown variable {variable}: did you mean {_VARIABLES[close[0]]}?")
+        before, prefix, name = variable.partition("VKFUSE_")
+        if not prefix or values.bare(before) not in ("", "export"):
+            continue
+        if close := difflib.get_close_matches(name.lower(), _VARIABLES, 1, cutoff=0.82):
+            shown = variable if variable.isidentifier() else repr(variable)
+            raise SettingsError(f"unknown variable {shown}: did you mean {_VARIABLES[close[0]]}?")
 
 
-def load_settings(flags: Mapping[str, object] = {}) -> Settings:
+def named_settings(flags: Mapping[str, object] = {}) -> dict[str, Named]:
     """`flags` holds command-line values by setting name, None where not given, and may name a `config` file."""
     _check_variables()
-    files = {path: _read_config(path) for path in _config_files(flags.get("config") or os.environ.get("VKFUSE_CONFIG"))}
-    chosen: dict[str, Any] = {}
-    for name, parse in _PARSERS.items():
+    users = platformdirs.user_config_path("vkfuse") / "config.toml"
+    machines = platformdirs.site_config_path("vkfuse") / "config.toml"
+    config = named_config(flags)
+    files = {path: _read_config(path) for path in ([config] if config else filter(os.path.exists, (users, machines)))}
+    named = {}
+    for name in _NAMES:
         sources = (
-            (flags.get(name), f"--{name.replace('_', '-')}", Path()),
-            (os.environ.get(_VARIABLES[name]), _VARIABLES[name], Path()),
-            *((table.get(name), f"{name} in {path}", path.parent) for path, table in files.items()),
+            (flags.get(name), f"--{name.replace('_', '-')}", None),
+            (os.environ.get(_VARIABLES[name]), _VARIABLES[name], None),
+            *((table.get(name), f"{name} in {path}", path) for path, table in files.items()),
         )
-        for given, source, folder in sources:
-            if given is None or not str(given).strip():
+        for given, source, file in sources:
+            if not _is_given(given):
                 continue
             try:
-                chosen[name] = _path(given, folder) if parse is Path else parse(str(given).strip())
+                if name in _PATHS:
+                    value = _PATHS[name](given, file.parent if file else Path())
+                else:
+                    value = _PARSERS[name](values.bare(str(given)))
             except ValueError as error:
                 raise SettingsError(f"{source} is {given!r}: {error}") from None
+            named[name] = Named(value, source, file == machines)
             break
+    return named
+
+
+def with_defaults(named: Mapping[str, Named]) -> Settings:
+    chosen = {name: each.value for name, each in named.items()}
     if chosen.get("group") is not None:
         # A daemon that one user happened to start would hold the others' arrays, and end with that user's session.
         chosen = {"runtime_dir": SYSTEM_RUNTIME_DIR, **chosen, "autostart": False}
     return Settings(**chosen)
+
+
+def load_settings(flags: Mapping[str, object] = {}) -> Settings:
+    return with_defaults(named_settings(flags))

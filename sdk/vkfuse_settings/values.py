@@ -8,8 +8,14 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
-_NOTHING = ("none", "off", "false", "unlimited", "never")
+SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+NOTHING = ("none", "off", "false", "unlimited", "never", "no", "null", "auto")
+QUOTES = "\"'\u2018\u2019\u201c\u201d"
+_QUOTED = re.compile(f"[{QUOTES}](.*)[{QUOTES}]", re.DOTALL)
+# With a byte order mark and a space of no width, which come along when text is pasted.
+_MARGINS = re.compile(r"^[\s\ufeff\u200b]+|[\s\ufeff\u200b]+$")
+# Nobody limits memory to fewer bytes, and many programs would read such a number as megabytes.
+_LEAST_BARE_NBYTES = 10**6
 _QUANTITY = re.compile(r"\+?((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z]*)")
 
 _PREFIXES = (("k", "kilo", "kibi"), ("m", "mega", "mebi"), ("g", "giga", "gibi"), ("t", "tera", "tebi"))
@@ -29,6 +35,18 @@ _SECONDS = {
 }
 
 
+def bare(text: str) -> str:
+    """Without the spaces, line ends and quotes round it."""
+    text = _MARGINS.sub("", text)
+    return bare(quoted[1]) if (quoted := _QUOTED.fullmatch(text)) else text
+
+
+def _items(text: str) -> list[str]:
+    """Those of `a,b`, or of a list or table as TOML and JSON write them."""
+    items = re.sub(f"[][{{}}{QUOTES}]", "", text.lower()).split(",")
+    return [item for item in map(str.strip, items) if item not in ("", *NOTHING)]
+
+
 def _quantity(text: str, units: dict[str, int]) -> Decimal:
     """Zero for anything that is not a number and one of `units`."""
     found = _QUANTITY.fullmatch(text.lower())
@@ -36,9 +54,9 @@ def _quantity(text: str, units: dict[str, int]) -> Decimal:
 
 
 def switch(text: str) -> bool:
-    if text.lower() not in _SWITCHES:
+    if text.lower() not in SWITCHES:
         raise ValueError("expected true or false")
-    return _SWITCHES[text.lower()]
+    return SWITCHES[text.lower()]
 
 
 def size(text: str) -> int:
@@ -48,6 +66,12 @@ def size(text: str) -> int:
     return nbytes
 
 
+def memory(text: str) -> int:
+    if 0 < _quantity(text, {"": 1}) < _LEAST_BARE_NBYTES:
+        raise ValueError(f"expected a unit, as in {text}MiB or {text}GiB: without one, a size is in bytes")
+    return size(text)
+
+
 def seconds(text: str) -> float:
     if not (duration_s := float(_quantity(text, _SECONDS))):
         raise ValueError("expected a time above zero, such as 30, 30s or 5min")
@@ -55,7 +79,7 @@ def seconds(text: str) -> float:
 
 
 def pairs(text: str, second: str = "value") -> dict[str, str]:
-    items = [item.partition("=") for item in text.lower().split(",") if item.strip() not in ("", *_NOTHING)]
+    items = [item.partition("=") for item in _items(text)]
     if not all(equals for _, equals, _ in items):
         raise ValueError(f"expected name={second} pairs with commas between them")
     return {name.strip(): value.strip() for name, _, value in items}
@@ -79,7 +103,7 @@ def workgroup_size(text: str) -> int:
 
 
 def names(text: str) -> tuple[str, ...]:
-    return tuple(text.lower().replace(",", " ").split())
+    return tuple(name for item in _items(text) for name in item.split())
 
 
 def port(text: str) -> int:
@@ -99,4 +123,4 @@ def group(text: str) -> int:
 
 def optional(parse: Callable[[str], T]) -> Callable[[str], T | None]:
     """Lets a flag or a variable take back what a file has set."""
-    return lambda text: None if text.lower() in _NOTHING else parse(text)
+    return lambda text: None if text.lower() in NOTHING else parse(text)

@@ -26,12 +26,12 @@ def test_without_any_the_defaults_hold():
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
-    config.write_text('provider = "a"\ndevice = "a"\nmemory_limit = 1')
+    config.write_text('provider = "a"\ndevice = "a"\nmemory_limit = "1K"')
     monkeypatch.setenv("VKFUSE_PROVIDER", "b")
     monkeypatch.setenv("VKFUSE_DEVICE", "b")
     monkeypatch.setenv("VKFUSE_MEMORY_LIMIT", "")
     settings = load_settings({"provider": "c", "device": None})
-    assert (settings.provider, settings.device, settings.memory_limit) == ("c", "b", 1)
+    assert (settings.provider, settings.device, settings.memory_limit) == ("c", "b", 1024)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
         ("memory_limit", "512MiB", 512 << 20),
         ("memory_limit", " 2 g ", 2 << 30),
         ("memory_limit", "8.2GB", 8_200_000_000),
-        ("memory_limit", "4096", 4096),
+        ("memory_limit", "4096B", 4096),
         (
             "device_limits",
             "binding_nbytes=1MiB, groups_per_axis = 7",
