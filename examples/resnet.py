@@ -46,19 +46,17 @@ def resnet18(weights: Mapping[str, vf.Array], images: vf.Array) -> vf.Array:
 
 
 def publish(path: Path) -> str:
-    """Returns the prefix of the weights' names, which follows from the file's contents."""
+    """Returns the weights' name, which follows from the file's contents."""
     with path.open("rb") as file:
-        prefix = f"resnet18/{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}/"
-    present = set(vf.published())
-    for key, values in load_file(path).items():
-        if values.dtype.kind == "f" and prefix + key not in present:
-            vf.publish(prefix + key, vf.asarray(values, np.float32))
-    return prefix
+        name = f"resnet18/{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
+    if name not in vf.published():
+        vf.publish(name, {key: vf.asarray(x, np.float32) for key, x in load_file(path).items() if x.dtype.kind == "f"})
+    return name
 
 
 @functools.cache
-def model(prefix: str) -> Callable[[NDArray[np.uint8]], vf.Array]:
-    weights = {name.removeprefix(prefix): vf.lookup(name) for name in vf.published() if name.startswith(prefix)}
+def model(name: str) -> Callable[[NDArray[np.uint8]], vf.Array]:
+    weights = vf.lookup(name)
     mean, std = vf.asarray(MEAN), vf.asarray(STD)
     return vf.jit(lambda pixels: resnet18(weights, ((pixels / 255 - mean) / std).transpose(2, 0, 1)[None])[0])
 
@@ -71,8 +69,8 @@ def read_photo(path: Path) -> NDArray[np.uint8]:
     return np.asarray(ImageOps.fit(photo, (side, side)))[margin : margin + SIDE, margin : margin + SIDE]
 
 
-def classify(prefix: str, path: Path) -> NDArray[np.float32]:
-    return model(prefix)(read_photo(path)).numpy()
+def classify(name: str, path: Path) -> NDArray[np.float32]:
+    return model(name)(read_photo(path)).numpy()
 
 
 def download() -> Path:
@@ -88,9 +86,9 @@ def main() -> None:
     parser.add_argument("--logits", type=Path, help="a .npy file for the logits, a row for each photograph")
     arguments = parser.parse_args()
 
-    prefix = publish(arguments.weights or download())
+    name = publish(arguments.weights or download())
     with multiprocessing.Pool(WORKERS) as pool:
-        logits = np.stack(pool.map(functools.partial(classify, prefix), arguments.photos, chunksize=1))
+        logits = np.stack(pool.map(functools.partial(classify, name), arguments.photos, chunksize=1))
     for path, chances in zip(arguments.photos, nn.softmax(logits, dim=1).numpy(), strict=True):
         print(f"{path}: ImageNet class {chances.argmax()} ({chances.max():.0%})")
     stats = vf.stats()

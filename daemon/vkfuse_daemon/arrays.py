@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from vkfuse_daemon.client import Client
@@ -10,7 +11,7 @@ from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.residency import Residency, Resident
 from vkfuse_daemon.room import Room
 from vkfuse_daemon.verdicts import require_sound
-from vkfuse_daemon.waiting import Work
+from vkfuse_daemon.waiting import Work, side_by_side
 from vkfuse_plan import messages
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.messages import Failure, Span
@@ -103,6 +104,27 @@ class Arrays:
         finally:
             residency.unpin(client.account)
         self._time(client, "download", mark)
+
+    def fetch_all(self, client: Client, parts: Sequence[tuple[Resident, int, HostBytes]]) -> Work[None]:
+        """`fetch` for many. Those on the device share submissions."""
+        main, host = self._providers.main, self._providers.host
+
+        def download(array: Resident, start: int, out: HostBytes) -> Work[None]:
+            yield from main.download(array.copies[main.name], start, out)
+
+        yield from self._room.wait_out_squeeze()
+        on_host = [part for part in parts if host.name in part[0].copies]
+        if on_device := [part for part in parts if host.name not in part[0].copies]:
+            mark = client.mark()
+            self._residency.pin(client.account, main.name, [array for array, _, _ in on_device])
+            try:
+                yield from side_by_side(download(*part) for part in on_device)
+            finally:
+                self._residency.unpin(client.account)
+            self._time(client, "download", mark)
+        for part in on_host:
+            yield from self.fetch(client, *part)
+            yield None
 
     def upload(self, client: Client, command: messages.Upload) -> Steps:
         data, start, account, residency = command.data, command.start, client.account, self._residency

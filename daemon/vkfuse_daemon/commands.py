@@ -69,6 +69,7 @@ class Commands:
             messages.Run: Runs(providers, residency, room, counters).run,
             messages.Publish: names.publish,
             messages.Lookup: names.lookup,
+            messages.Reclaim: names.reclaim,
             messages.Unpublish: names.unpublish,
             messages.Published: names.published,
             messages.Bequeath: self._bequeath,
@@ -154,7 +155,8 @@ class Commands:
         return ()
 
     def _redeem(self, client: Client, command: messages.Redeem) -> Steps:
-        self._tickets.redeem(client.account, command.ticket, command.array, command.slot)
+        is_found = self._tickets.redeem(client.account, command.ticket, command.array, command.slot)
+        client.answer = {"is_lost": not is_found}
         return ()
 
     def drop(self, client: Client) -> None:

@@ -1,14 +1,16 @@
 """Persisted arrays on disk. These calls block, so they run on other threads than the event loop's.
 
-Each array is a plain .npy file beside a JSON record, in `arrays-v1/UID/`. Files are named by the hash of the array's
-name, and every value gets a .npy of its own, so renaming the record into place is the one step that changes anything.
+Each name is a plain .npy file beside a JSON record, in `arrays-v1/UID/`. Files are named by the hash of the name, and
+every value gets a .npy of its own, so renaming the record into place is the one step that changes anything.
+
+A tree's arrays lie end to end in one .npy of bytes. Its record has no `dtype`, so a daemon from before there were trees
+takes it for damaged, and leaves its files alone.
 """
 
 import contextlib
 import fcntl
 import hashlib
 import io
-import math
 import os
 import secrets
 import zlib
@@ -21,22 +23,67 @@ from numpy.lib import format as npy
 
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.errors import ArrayDamaged
-from vkfuse_plan.messages import AnyShape
+from vkfuse_plan.plan import Index
+from vkfuse_plan.trees import AnyShape, Leaf, Tree, leaves_of
 
 
 class Record(msgspec.Struct, frozen=True):
     name: str
-    dtype: DTypeName
-    shape: AnyShape
     is_public: bool
-    # Part of the .npy file's name.
-    version: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")] = ""
+    tree: Tree
+    # Where each leaf's bytes start among the values. An array that occurs twice is there once.
+    offsets: tuple[int, ...]
+    # Part of the .npy file's name, and empty unless there is one.
+    version: str = ""
     # Of the values, without the header.
     crc32: int = 0
 
     @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+    def values(self) -> Leaf:
+        """The array that the .npy file holds."""
+        if isinstance(root := self.tree[0], Leaf):
+            return root
+        ends = (offset + leaf.nbytes for offset, leaf in zip(self.offsets, leaves_of(self.tree), strict=True))
+        return Leaf("uint8", (max(ends, default=0),))
+
+
+class _Json(msgspec.Struct, omit_defaults=True):
+    """A record in its file: with the `dtype` and `shape` of a lone array, or with the fields after those."""
+
+    name: str
+    is_public: bool
+    version: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")]
+    crc32: int
+    dtype: DTypeName | None = None
+    shape: AnyShape | None = None
+    tree: Tree | None = None
+    offsets: tuple[Index, ...] = ()
+    # Of `tree` and `offsets`, which no header repeats.
+    tree_crc32: int | None = None
+
+
+def _tree_crc32(tree: Tree, offsets: tuple[int, ...]) -> int:
+    return zlib.crc32(msgspec.json.encode([tree, offsets]))
+
+
+def _encode(record: Record) -> bytes:
+    fields = _Json(record.name, record.is_public, record.version, record.crc32)
+    if isinstance(root := record.tree[0], Leaf):
+        fields.dtype, fields.shape = root.dtype, root.shape
+    else:
+        fields.tree, fields.offsets = record.tree, record.offsets
+        fields.tree_crc32 = _tree_crc32(record.tree, record.offsets)
+    return msgspec.json.encode(fields)
+
+
+def _decode(raw: bytes) -> Record:
+    fields = msgspec.json.decode(raw, type=_Json)
+    tree, offsets = fields.tree, fields.offsets
+    if fields.dtype is not None and fields.shape is not None:
+        tree, offsets = (Leaf(fields.dtype, fields.shape),), (0,)
+    elif tree is None or _tree_crc32(tree, offsets) != fields.tree_crc32:
+        raise ValueError("it does not describe its arrays as they were written")
+    return Record(fields.name, fields.is_public, tree, offsets, fields.version, fields.crc32)
 
 
 class Key(NamedTuple):
@@ -91,7 +138,7 @@ class Store:
         """Raises FileNotFoundError if there is none."""
         path = self.record_path(key)
         try:
-            record = msgspec.json.decode(path.read_bytes(), type=Record)
+            record = _decode(path.read_bytes())
         except ValueError as error:
             raise ArrayDamaged(f"{path}: {error}") from None
         if Key.of(key.uid, record.name) != key:
@@ -100,7 +147,7 @@ class Store:
 
     def open(self, key: Key, record: Record) -> io.BufferedReader:
         """The .npy file, at its first value."""
-        path = self.data_path(key, record.version)
+        path, values = self.data_path(key, record.version), record.values
         with contextlib.ExitStack() as stack:
             try:
                 file = stack.enter_context(path.open("rb"))
@@ -111,8 +158,8 @@ class Store:
             except Exception as error:  # noqa: BLE001 - NumPy's parser raises many kinds
                 raise ArrayDamaged(f"{path}: {error}") from None
             nbytes = os.fstat(file.fileno()).st_size - file.tell()
-            if (header, nbytes) != ((record.shape, False, DTYPES[record.dtype]), record.nbytes):
-                raise ArrayDamaged(f"{path}: it is not a whole {record.dtype} array of shape {record.shape}")
+            if (header, nbytes) != ((values.shape, False, DTYPES[values.dtype]), values.nbytes):
+                raise ArrayDamaged(f"{path}: it is not a whole {values.dtype} array of shape {values.shape}")
             stack.pop_all()
         return file
 
@@ -166,8 +213,8 @@ class Draft:
     def begin(self) -> None:
         self._open.enter_context(self._store.locked(fcntl.LOCK_SH))
         _make_folder(self._path.parent)
-        self._file, record = self._create(self._path), self._record
-        header = {"descr": DTYPES[record.dtype].str, "fortran_order": False, "shape": record.shape}
+        self._file, values = self._create(self._path), self._record.values
+        header = {"descr": DTYPES[values.dtype].str, "fortran_order": False, "shape": values.shape}
         npy.write_array_header_1_0(self._file, header)
 
     def write(self, data: memoryview) -> None:
@@ -176,7 +223,7 @@ class Draft:
 
     def commit(self) -> Record:
         record, partial = msgspec.structs.replace(self._record, crc32=self._crc32), self._path.with_suffix(".partial")
-        (beside := self._create(partial)).write(msgspec.json.encode(record))
+        (beside := self._create(partial)).write(_encode(record))
         for file in (self._file, beside):
             file.flush()
             os.fsync(file.fileno())

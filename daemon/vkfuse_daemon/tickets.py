@@ -57,13 +57,15 @@ class Tickets:
         lender.tickets -= 1
         return self._residency.let_go(lender, array)
 
-    def redeem(self, account: Account, key: bytes, array_id: ArrayId, slot: Slot) -> None:
-        """The taker may pass its limit: no memory is added, and a refusal would lose the array."""
+    def redeem(self, account: Account, key: bytes, array_id: ArrayId, slot: Slot) -> bool:
+        """Whether the array was there. The taker may pass its limit: nothing is added, and a refusal would lose it."""
         ticket = self._tickets.get(key)
         array = self._lapsed.pop(key, None) if ticket is None else ticket.array
-        self._residency.add(account, array_id, array if array is not None and array.holds else Resident(slot, _LOST))
+        found = array if array is not None and array.holds else None
+        self._residency.add(account, array_id, found or Resident(slot, _LOST))
         if ticket is not None:
             self._end(key)
+        return found is not None
 
     def expire(self, now: float) -> list[Free]:
         freed: list[Free] = []

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import vkfuse as vf
@@ -129,6 +129,26 @@ def is_region_of(view: "Array", array: "Array", region: Layout) -> bool:
         return False
     family, within, is_writable, part = array._alias
     return is_writable and view._alias == (family, layout.compose(region, within), True, part)
+
+
+def views_of(arrays: Sequence["Array"]) -> Iterator[tuple["Array", Node]]:
+    """The other arrays that have only elements of one of these, each with its value as a view of that one."""
+    given, bases = set(map(id, arrays)), dict[Family, list[tuple[int, int, Alias, Node]]]()
+    for each in arrays:
+        if each._alias is not None and each.size:
+            bases.setdefault(each._alias.family, []).append(
+                (*layout.extent(each._alias.layout), each._alias, each._node)
+            )
+    for family, candidates in bases.items():
+        for view in [each for each in family.members.values() if id(each) not in given and each.size]:
+            _, seen_as, _, part = alias_of(view)
+            first, last = layout.extent(seen_as)
+            for low, high, base, node in candidates:
+                may_hold = low <= first and last <= high and base.part in (None, part)
+                if may_hold and (chosen := layout.relative(seen_as, base.layout)) is not None:
+                    picked = graph.view(node, chosen)
+                    yield view, picked if part is None or base.part else graph.apply(part, picked)
+                    break
 
 
 def _is_captured(array: "Array", tracer: Tracer) -> bool:

@@ -1,12 +1,18 @@
 """Arrays that other processes use: under a name, or passed through `multiprocessing`."""
 
 import contextlib
-from collections.abc import Callable
+import operator
+import pwd
+from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import vkfuse as vf
-from vkfuse._array import Array, Like, scalar, settle, wrap
+from vkfuse import _aliases, _nesting
+from vkfuse._array import Array, scalar, settle, wrap
+from vkfuse._client import origins
+from vkfuse._client.lease import Handle
+from vkfuse._client.origins import Origin
 from vkfuse._client.session import session, stored
 from vkfuse._tracing import current_record, tracing
 from vkfuse_plan import messages, ops
@@ -28,8 +34,8 @@ def _refuse_under_jit(what: str) -> None:
         raise TracingError(f"jit: only the first call would {what}: return the array, and {what} outside")
 
 
-def _asked_at_each_call(ask: Callable[..., T], *args: str) -> T:
-    """Under `jit`, an array that this finds is a live input, and any other answer must stay the same."""
+def _asked_at_each_call(ask: Callable[..., T], *args: str | int | None) -> T:
+    """Under `jit`, the arrays that this finds are live inputs, and any other answer must stay the same."""
     if (record := current_record.get()) is None:
         return ask(*args)
     token = tracing.set(None)
@@ -41,51 +47,87 @@ def _asked_at_each_call(ask: Callable[..., T], *args: str) -> T:
     return answer
 
 
-def _find(name: str) -> Array | None:
+def _uid(owner: str | SupportsIndex | None) -> int | None:
+    """As for `chown`, digits are a number unless a user has them for a name."""
+    if owner is None:
+        return None
+    if isinstance(owner, str):
+        with contextlib.suppress(KeyError):
+            return pwd.getpwnam(owner).pw_uid
+        if not owner.isdecimal():
+            raise NotPublished(f"owner: this machine has no user named {owner!r}")
+    elif isinstance(owner, bool) or not isinstance(owner, SupportsIndex):
+        raise TypeError(f"owner must be a user's name or number, not a {type(owner).__name__}")
+    if not 0 <= (uid := int(owner) if isinstance(owner, str) else operator.index(owner)) < 1 << 32:
+        raise ValueError(f"owner: {uid} is not the number of a user")
+    return uid
+
+
+def _look_up(name: str, uid: int | None) -> Any:
+    tree, nodes = session.lookup(name, uid)
+    return _nesting.put_together(tree, list(map(_resident, nodes)))
+
+
+def _find(name: str, uid: int | None) -> Any:
     with contextlib.suppress(NotPublished):
-        return _resident(session.lookup(name))
+        return _look_up(name, uid)
     return None
 
 
-def _names() -> tuple[str, ...]:
-    answer = session.ask(messages.Published())
+def _names(uid: int | None) -> tuple[str, ...]:
+    answer = session.ask(messages.Published(uid))
     assert isinstance(answer, dict)
     return tuple(answer["names"])
 
 
-def publish(name: str, x: Like, *, persist: bool = False, public: bool = False) -> None:
-    """Keep `x` in the daemon under `name`, in place of whatever had that name.
+def _secure_views(persisted: Sequence[Array]) -> None:
+    """Views that were made before their base went to disk survive a restart too."""
+    for view, node in _aliases.views_of(persisted):
+        if type(handle := stored(view._node).attr) is not Handle:
+            view._node = node
+        elif found := origins.of_view(node):
+            origins.note(handle, found[-1])
+
+
+def publish(name: str, x: Any, *, persist: bool | None = None, public: bool | None = None) -> None:
+    """Keep `x`, an array or lists, tuples and dicts of them, in the daemon under `name`, in place of what was there.
 
     With `persist`, this returns once it is safely on disk. With `public`, the daemon's other users can look it up too.
+    Either stays as the name has it unless it is given. A new name has neither.
     """
     _refuse_under_jit("publish")
-    name, x = messages.checked_name(name), vf.asarray(x)
-    session.publish(name, x._node, persist=bool(persist), is_public=bool(public))
-    settle(x)
-
-
-def lookup(name: str) -> Array:
-    """The array that has `name` now, without a copy. Raises KeyError if there is none."""
     name = messages.checked_name(name)
-    found = None if tracing.get() is None else _asked_at_each_call(_find, name)
-    return _resident(session.lookup(name)) if found is None else found
+    persist, public = (None if each is None else bool(each) for each in (persist, public))
+    tree, arrays = _nesting.take_apart(x)
+    if session.publish(name, tree, [each._node for each in arrays], persist=persist, is_public=public):
+        _secure_views(arrays)
+    for each in arrays:
+        settle(each)
+
+
+def lookup(name: str, *, owner: str | int | None = None) -> Any:
+    """The array or the tree of arrays that has `name` now, without a copy. Raises KeyError if there is none.
+
+    The name is one's own, or a public one of `owner`, which is a user's name or number.
+    """
+    name, uid = messages.checked_name(name), _uid(owner)
+    found = None if tracing.get() is None else _asked_at_each_call(_find, name, uid)
+    return _look_up(name, uid) if found is None else found
 
 
 def unpublish(name: str) -> None:
-    """Remove `name` and its stored copy. Arrays that were looked up stay. Raises KeyError if there is no such name."""
+    """Remove one's own `name` and its stored copy, or raise KeyError. Arrays that were looked up stay."""
     _refuse_under_jit("unpublish")
     session.ask(messages.Unpublish(messages.checked_name(name)))
 
 
-def published() -> list[str]:
-    """The names that `lookup` would find, sorted."""
-    return list(_asked_at_each_call(_names))
+def published(*, owner: str | int | None = None) -> list[str]:
+    """The names that `lookup` would find with this `owner`, sorted."""
+    return list(_asked_at_each_call(_names, _uid(owner)))
 
 
-def _redeem(ticket: bytes, dtype: DTypeName, shape: Shape, stored_as: tuple[str, str] | None) -> Array:
-    node = session.redeem(ticket, shape, DTYPES[dtype])
-    node.attr.stored_as = stored_as
-    return _resident(node)
+def _redeem(ticket: bytes, dtype: DTypeName, shape: Shape, known_origins: tuple[Origin, ...]) -> Array:
+    return _resident(session.redeem(ticket, shape, DTYPES[dtype], known_origins))
 
 
 def by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
@@ -96,7 +138,7 @@ def by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
         return vf.empty, (node.shape, node.dtype)
     ticket = session.lend(node)
     settle(x)
-    return _redeem, (ticket, NAMES[node.dtype], node.shape, stored(node).attr.stored_as)
+    return _redeem, (ticket, NAMES[node.dtype], node.shape, stored(node).attr.origins)
 
 
 ForkingPickler.register(Array, by_reference)

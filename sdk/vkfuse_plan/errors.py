@@ -23,10 +23,6 @@ class NotPublished(Error, KeyError):
     """No array has that name."""
 
 
-class NotOwner(Error, PermissionError):
-    """The name is another user's."""
-
-
 class StorageError(Error, OSError):
     """The state directory could not be written or read."""
 

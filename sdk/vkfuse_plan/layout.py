@@ -115,6 +115,23 @@ def compose(outer: Layout, inner: Layout) -> Layout | None:
     return strided(outer.shape, strides, inner.offset + sum(i * step for i, step in zip(start, steps, strict=True)))
 
 
+def _position(element: int, within: Layout) -> int:
+    """Where in C order `within` has `element`, if it does."""
+    rest, position = element - extent(within)[0], 0
+    axes = zip(within.shape, within.strides, dense(within.shape).strides, strict=True)
+    for n, stride, weight in sorted((axis for axis in axes if axis[1]), key=lambda axis: -abs(axis[1])):
+        index, rest = divmod(rest, abs(stride))
+        position += weight * (index if stride > 0 else n - 1 - index)
+    return position
+
+
+def relative(part: Layout, whole: Layout) -> Layout | None:
+    """The layout that composes with `whole` to give `part`, or None if there is none. Neither is empty."""
+    start = _position(part.offset, whole)
+    found = strided(part.shape, [_position(part.offset + step, whole) - start for step in part.strides], start)
+    return found if compose(found, whole) == strided(*part) else None
+
+
 @lru_cache(maxsize=4096)
 def broadcast_shapes(first: Shape, second: Shape) -> Shape | None:
     rank = max(len(first), len(second))

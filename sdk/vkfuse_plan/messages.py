@@ -7,9 +7,9 @@ from msgspec import Meta
 from numpy.linalg import LinAlgError
 
 from vkfuse_plan import errors
-from vkfuse_plan.dtypes import DTypeName
-from vkfuse_plan.limits import INLINE_NBYTES, MAX_PLAN_NBYTES, MAX_PLANS, MAX_RANK, MAX_SPAN_NBYTES, TRANSFER_ALIGNMENT
+from vkfuse_plan.limits import INLINE_NBYTES, MAX_PLAN_NBYTES, MAX_PLANS, MAX_SPAN_NBYTES, TRANSFER_ALIGNMENT
 from vkfuse_plan.plan import Index, Plan, Record, Slot
+from vkfuse_plan.trees import MAX_TREE_ITEMS, Tree
 
 MAX_NAME_NBYTES = 1024
 # For one user.
@@ -23,13 +23,12 @@ TICKET_NBYTES = 16
 ArrayId = Annotated[int, Meta(ge=0)]
 PlanId = Annotated[int, Meta(ge=0, lt=MAX_PLANS)]
 Start = Annotated[int, Meta(ge=0, multiple_of=TRANSFER_ALIGNMENT)]
-AnyShape = Annotated[tuple[Index, ...], Meta(max_length=MAX_RANK)]
 
 _ERRORS: dict[str, type[Exception]] = {
     kind.__name__: kind
     for kind in (
         errors.OutOfMemory, errors.LimitExceeded, errors.ProtocolError, errors.ArrayLost, errors.DaemonLost,
-        errors.ArrayDamaged, errors.NotPublished, errors.NotOwner, errors.StorageError, errors.PluginError,
+        errors.ArrayDamaged, errors.NotPublished, errors.StorageError, errors.PluginError,
         errors.Error, ValueError, IndexError, OverflowError, TypeError, ZeroDivisionError, LinAlgError,
     )
 }  # fmt: skip
@@ -137,7 +136,7 @@ class Lend(Record, frozen=True, tag="lend"):
 
 
 class Redeem(Record, frozen=True, tag="redeem"):
-    """For a ticket that is not known, `array` becomes a failure in the place of a `slot`."""
+    """For a ticket that is not known, `array` becomes a failure in the place of a `slot`. Answered with `is_lost`."""
 
     ticket: Annotated[bytes, Meta(max_length=TICKET_NBYTES)]
     array: ArrayId
@@ -153,20 +152,36 @@ def checked_name(name: object) -> str:
 
 
 class Publish(Record, frozen=True, tag="publish"):
-    """`array` is None if the shape has no elements. Answered with the `version` on disk, which is empty if none is."""
+    """`arrays` are the tree's leaves, with None for those without elements. Answered with a `Named` without the tree.
+
+    Where `persist` or `is_public` is None, the name stays as it is. A new one is neither.
+    """
 
     name: str
-    array: ArrayId | None
-    dtype: DTypeName
-    shape: AnyShape
-    persist: bool
-    is_public: bool
+    tree: Tree
+    arrays: Annotated[list[ArrayId | None], Meta(max_length=MAX_TREE_ITEMS)]
+    persist: bool | None
+    is_public: bool | None
 
 
 class Lookup(Record, frozen=True, tag="lookup"):
-    """Answered with `dtype`, `shape` and `version`. `array` is the id that it gets, if it has elements."""
+    """Answered with a `Named`. Its leaves get the ids in `arrays`, unless those are too few: then none does.
+
+    Here and below, `owner` is a user's id, or None for the sender's.
+    """
 
     name: str
+    owner: Index | None
+    arrays: Annotated[list[ArrayId], Meta(max_length=MAX_TREE_ITEMS)]
+
+
+class Reclaim(Record, frozen=True, tag="reclaim"):
+    """Gives the id `array` to one leaf of a name, if that still has this `version` on disk."""
+
+    name: str
+    owner: Index | None
+    version: Annotated[str, Meta(min_length=1)]
+    leaf: Index
     array: ArrayId
 
 
@@ -177,6 +192,16 @@ class Unpublish(Record, frozen=True, tag="unpublish"):
 class Published(Record, frozen=True, tag="published"):
     """Answered with `names`."""
 
+    owner: Index | None = None
+
+
+class Named(Record, frozen=True):
+    """An answer, as encoded bytes. `version` is that of the value on disk, and empty if none is."""
+
+    owner: Index
+    version: str
+    tree: Tree | None = None
+
 
 class Report(Record, frozen=True, tag="report"):
     """Answered with the figures, the times by stage, this user's clients and, if asked for, their latest spans."""
@@ -186,7 +211,7 @@ class Report(Record, frozen=True, tag="report"):
 
 Command: TypeAlias = (
     Define | Forget | Upload | Run | Read | Release | Bequeath | Sync | Stats | Explain
-    | Lend | Redeem | Publish | Lookup | Unpublish | Published | Report
+    | Lend | Redeem | Publish | Lookup | Reclaim | Unpublish | Published | Report
 )  # fmt: skip
 
 
@@ -246,4 +271,5 @@ class Decoder(Generic[T]):
 encode = msgspec.msgpack.Encoder().encode
 decode_request = Decoder[Request](Request, "request")
 decode_reply = Decoder[Reply](Reply, "reply")
+decode_named = Decoder[Named](Named, "answer")
 decode_plan = Decoder[Plan](Plan, "plan")

@@ -65,15 +65,32 @@ def test_every_kind_of_array_and_of_name_comes_back_from_plain_npy_files(start_d
     assert {path for path in tmp_path.rglob("*") if path.is_file()} == {*files(), tmp_path / "state/arrays-v1/lock"}
 
 
-def test_unpublish_and_a_passing_value_remove_the_stored_copy(daemon, files):
+def test_unpublish_and_persist_false_remove_the_stored_copy(daemon, files):
     for name in ("a", "b", "c", "c"):
         vf.publish(name, VALUES, persist=True)
     vf.unpublish("a")
-    vf.publish("b", VALUES + 1)
+    vf.publish("b", VALUES + 1, persist=False)
     assert len(files()) == 2
     restart(daemon)
     assert vf.published() == ["c"]
     vf.unpublish("c")
+    assert files() == []
+
+
+def test_a_name_stays_on_disk_unless_the_call_says_otherwise(daemon, files):
+    vf.publish("m", VALUES, persist=True)
+    for value in (VALUES + 1, VALUES[:0], VALUES + 2):  # all but the first over a name that has not been looked up
+        vf.publish("m", value)
+        restart(daemon)
+    assert equal(vf.lookup("m"), VALUES + 2)
+    for suffix in ("npy", "json"):
+        os.truncate(*files(f"*.{suffix}"), 5)
+        restart(daemon)
+        vf.publish("m", VALUES + 3)
+        restart(daemon)
+        assert equal(vf.lookup("m"), VALUES + 3) and len(files()) == 2
+    vf.unpublish("m")
+    vf.publish("m", VALUES)
     assert files() == []
 
 

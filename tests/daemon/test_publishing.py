@@ -90,6 +90,6 @@ def test_the_daemon_checks_names_and_shapes_itself(peer):
         ("m", 0, "uint8", [5]), ("m", 0, "int8", [4]), ("m", None, "uint8", [4]), ("m", 0, "uint8", [0]),
         ("m" * 1025, 0, "uint8", [4]), ("m", 1, "uint8", [4]), ("m", None, "uint8", [0, 1 << 62, 1 << 62]),
     ]:  # fmt: skip
-        _, failure = peer.ask(["publish", name, array_id, dtype, shape, True, False])
+        _, failure = peer.ask(["publish", name, [["array", dtype, shape]], [array_id], True, False])
         assert failure[0] in ("ProtocolError", "ValueError")
     assert vf.published() == []

@@ -169,15 +169,15 @@ def test_a_member_cannot_reach_the_arrays_of_another_even_with_its_token(shared)
 _READER = """
 import os, pytest, vkfuse as vf
 from vkfuse._client.session import session
-from vkfuse_plan import errors, messages
-print(vf.published(), vf.lookup("open").tolist())
-for call in (vf.lookup, vf.unpublish):
-    pytest.raises(KeyError, call, "closed")
-pytest.raises(errors.NotOwner, vf.unpublish, "open")
-pytest.raises(errors.NotOwner, vf.publish, "open", [0], public=True)
+from vkfuse_plan import messages
+print(vf.published(), vf.published(owner="root"), [vf.lookup("open", owner=each).tolist() for each in ("root", 0, "0")])
+for name in ("closed", "open"):
+    pytest.raises(KeyError, vf.lookup, name)
+    pytest.raises(KeyError, vf.unpublish, name)
+pytest.raises(KeyError, vf.lookup, "closed", owner=0)
 vf.publish("closed", [8], persist=True)
-vf.publish("open", [9])
-print(vf.lookup("closed").tolist(), vf.lookup("open").tolist())
+vf.publish("open", [9], public=True)
+print(vf.lookup("closed", owner=os.getuid()).tolist(), vf.lookup("open").tolist())
 report = session.ask(messages.Report(True))
 print({each["pid"] for each in report["clients"]} | {span[0] for span in report["spans"]} == {os.getpid()})
 """
@@ -188,8 +188,40 @@ def test_a_name_is_private_to_its_user_unless_opened(shared):
     shared()
     vf.publish("closed", vf.asarray([1]) + 1, persist=True)
     vf.publish("open", [3], public=True)
-    assert run_as(as_user(MEMBER, GROUP), _READER).splitlines() == ["['open'] [3]", "[8] [9]", "True"]
+    assert run_as(as_user(MEMBER, GROUP), _READER).splitlines() == ["[] ['open'] [[3], [3], [3]]", "[8] [9]", "True"]
     assert {name: vf.lookup(name).tolist() for name in vf.published()} == {"closed": [2], "open": [3]}
+    assert vf.published(owner=MEMBER) == ["open"] and vf.lookup("open", owner=MEMBER).tolist() == [9]
+    for owner, error in [("no such user", KeyError), (OUTSIDER, KeyError), (-1, ValueError), (True, TypeError)]:
+        with pytest.raises(error):
+            vf.lookup("open", owner=owner)
+
+
+@needs_root
+def test_a_name_stays_public_unless_the_call_says_otherwise(shared):
+    def restart():
+        assert run_as(as_user(OWNER), _STOP).startswith("stopped daemon")
+        shared()
+
+    def publish(arguments):
+        assert run_as(as_user(MEMBER, GROUP), f"import vkfuse as vf; vf.publish('m', {arguments})") == ""
+
+    state = shared().with_name("state_dir")
+    publish("[0], public=True")
+    publish("{'a': [1, 2]}, persist=True")
+    vf.eval(view := vf.lookup("m", owner=MEMBER)["a"][1:])
+    vf.publish("m", {"a": [3, 4]}, persist=True)
+    restart()
+    assert view.tolist() == [2]
+    os.truncate(*state.glob(f"*/{MEMBER}/*.npy"), 5)
+    restart()
+    with pytest.raises(vf.ArrayDamaged):
+        vf.lookup("m", owner=MEMBER)
+    publish("[5]")
+    assert vf.lookup("m", owner=MEMBER).tolist() == [5]
+    publish("[6], public=False")
+    publish("[7]")
+    with pytest.raises(KeyError):
+        vf.lookup("m", owner=MEMBER)
 
 
 _SCAVENGER = """

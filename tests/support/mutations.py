@@ -16,6 +16,7 @@ _WORDS = [
 ]  # fmt: skip
 _EDGES = [0, 1, (1 << 31) - 1, 1 << 31, 1 << 32, 1 << 40, (1 << 63) - 1, (1 << 64) - 1, -(1 << 63)]
 _SMALL = 1000
+_TREE = [["container", "dict", 2, ["k", [1, "m"]], ""], ["array", "int8", [3, 0]], ["array", "float32", [4]]]
 
 MESSAGES = [
     ["hello", greetings.PROTOCOL_VERSION, "auto", "auto"], ["status"], ["stop"], ["share", 3],
@@ -23,8 +24,9 @@ MESSAGES = [
     [2, [["define", 0, b"plan"], ["run", 0, [0], [bytes(4)], [[1, 9]]], ["explain", 0]], False, True],
     [3, [["read", 0, 0, 4], ["read", 0, 16, [0, 8, 3]], ["release", [0, 1]], ["bequeath", b"t"], ["sync"]], True],
     [4, [["lend", 0], ["redeem", b"t", 7, ["float32", 4]], ["forget", 0], ["report", True], ["stats"]], True],
-    [5, [["publish", "a", 0, "float32", [2, 2], False, False], ["lookup", "a", 8], ["unpublish", "a"]], True],
-    [6, [["publish", "b", None, "int8", [3, 0], True, True], ["lookup", "b", 8], ["published"]], True],
+    [5, [["publish", "a", [["array", "float32", [2, 2]]], [0], False, None], ["lookup", "a", None, [8]]], True],
+    [6, [["publish", "b", _TREE, [None, 0], True, True], ["lookup", "b", 0, [8, 9]], ["published", 0]], True],
+    [7, [["reclaim", "b", None, "0123456789abcdef", 1, 8], ["unpublish", "a"]], True],
 ]  # fmt: skip
 
 

@@ -3,7 +3,10 @@
 import itertools
 import queue
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vkfuse._client.origins import Origin
 
 
 class Lease:
@@ -22,15 +25,15 @@ class Lease:
 class Handle:
     """One array or segment in the daemon, released when the last reference to it goes."""
 
-    __slots__ = ("id", "lease", "owner", "stored_as", "values")
+    __slots__ = ("id", "lease", "origins", "owner", "values")
 
     def __init__(self, lease: Lease) -> None:
         self.id = next(lease.ids)
         self.lease = lease
         # The user's array, while there is one. Without it, only lazy graphs keep the data resident.
         self.owner: weakref.ref[Any] | None = None
-        # The name and version under which it is on disk, by which it can be found again in another daemon.
-        self.stored_as: tuple[str, str] | None = None
+        # Where on disk it can be found again after a restart.
+        self.origins: tuple[Origin, ...] = ()
         # The values of an array that came from another machine, which are uploaded when a plan first needs them.
         self.values: Any = None
         lease.live_count += 1

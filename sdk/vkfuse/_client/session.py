@@ -18,25 +18,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse import _tape
-from vkfuse._client import transfers
+from vkfuse._client import origins, transfers
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.link import RESTART_TIMEOUT_S, reach_daemon
+from vkfuse._client.origins import VIEWING, Origin
 from vkfuse._host_reads import refuse_read
 from vkfuse_plan import graph, history, layout, messages, ops
 from vkfuse_plan.dtypes import DTYPES, NAMES, DType
-from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, NotPublished, OutOfMemory, TracingError
+from vkfuse_plan.errors import ArrayDamaged, ArrayLost, DaemonLost, Error, NotPublished, OutOfMemory, TracingError
 from vkfuse_plan.graph import Node, Unknown
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.messages import Answer, Command, Placement
 from vkfuse_plan.plan import Slot
 from vkfuse_plan.planner import Planned, Planner, Trace, trace
+from vkfuse_plan.trees import Tree, leaves_of
 from vkfuse_settings import RuntimeDir, Settings, load_settings
 
 _RELEASE_DELAY_S = 0.1
 _RETRY_S = 0.02
 _POST_COMMANDS = 64
 _MAX_RELEASES = 1 << 16
+# Of a published tree, so that thousands of lazy arrays do not pass the limits of one plan.
+_ROOTS_OF_PLAN = 256
 
 T = TypeVar("T")
 
@@ -48,6 +52,11 @@ def stored(node: Node) -> Node:
     if node.op == ops.VIEW and node.attr == layout.dense(node.shape) and node.args[0].size == node.size:
         return node.args[0]
     return node
+
+
+def _named(answer: Answer) -> messages.Named:
+    assert isinstance(answer, bytes)
+    return messages.decode_named(answer)
 
 
 @dataclasses.dataclass
@@ -236,13 +245,29 @@ class Session:
             node.attr = self.upload(lost.values).attr
             node.attr.owner = lost.owner
             return self._id(node)
-        if lost.stored_as is not None:
-            with contextlib.suppress(NotPublished):
-                found: Handle | None = self.lookup(lost.stored_as[0]).attr
-                if found is not None and found.stored_as == lost.stored_as:
-                    node.attr, found.owner = found, lost.owner
-                    return found.id
+        damage = None
+        for origin in reversed(lost.origins):
+            try:
+                found = self._reclaim(origin)
+            except NotPublished:
+                continue
+            except ArrayDamaged as error:
+                damage = str(error)
+                continue
+            node.attr, found.owner, found.origins = found, lost.owner, lost.origins
+            return found.id
+        if damage is not None:
+            raise ArrayDamaged(damage)
         raise ArrayLost(f"a {node.dtype} array of shape {node.shape} {lost.lease.loss}")
+
+    def _reclaim(self, origin: Origin) -> Handle:
+        connection, handle = self._ready(), Handle(self._lease)
+        answer = connection.ask(messages.Reclaim(origin.name, origin.owner, origin.version, origin.leaf, handle.id))
+        assert isinstance(answer, dict)
+        leaf = Node(ops.INPUT, (), (answer["size"],), DTYPES[answer["dtype"]], handle)
+        self._queue_run(connection, [view := origins.retraced(leaf, origin.steps)])
+        found: Handle = stored(view).attr
+        return found
 
     def upload(self, values: NDArray[Any]) -> Node:
         """A snapshot of a C-contiguous array of a supported dtype."""
@@ -296,6 +321,8 @@ class Session:
                 if slot not in handles:
                     handles[slot] = Handle(self._lease)
                     outputs.append((slot, handles[slot].id))
+                    if node.op in VIEWING:
+                        handles[slot].origins = origins.of_view(node)
                 if _tape.tapes:
                     _tape.keep(node)
                 node.become(ops.INPUT, (), handles[slot])
@@ -337,17 +364,18 @@ class Session:
                 Node(ops.INPUT, (), *rows[x][2:4], handles[slot]) for x, slot in zip(roots, replay.slots, strict=True)
             ]
 
-    def _use(self, node: Node, use: Callable[[Connection, Node], T]) -> T:
-        """Call `use` with a resident node that has the bytes of `node`, which is evaluated if need be."""
+    def _use(self, nodes: Sequence[Node], use: Callable[[Connection], T]) -> T:
+        """Call `use` when the bytes of `nodes` are resident. They are evaluated if need be."""
         with self._lock:
-            connection = self._ready()
-            node, undo = stored(node), None
-            if node.op != ops.INPUT:
-                undo = self._queue_run(connection, [node])
+            connection, undos = self._ready(), []
+            for start in range(0, len(nodes), _ROOTS_OF_PLAN):
+                if start and connection.outbox:
+                    connection.post()
+                undos.append(self._queue_run(connection, nodes[start : start + _ROOTS_OF_PLAN]))
             try:
-                return use(connection, node)
+                return use(connection)
             except OutOfMemory:
-                if undo is not None:  # so that the call can be tried again when there is room
+                for undo in filter(None, reversed(undos)):  # so that the call can be tried again when there is room
                     history.restore(*undo)
                 raise
 
@@ -356,7 +384,9 @@ class Session:
         if type(handle := stored(node).attr) is Handle and handle.values is not None:
             out[...] = handle.values.reshape(out.shape)
         elif out.size:
-            self._use(node, lambda connection, x: transfers.download(connection, self._lease, self._id(x), out))
+            self._use(
+                [node], lambda connection: transfers.download(connection, self._lease, self._id(stored(node)), out)
+            )
 
     def wait(self, nodes: Sequence[Node]) -> None:
         """Evaluate nodes that have elements, and raise what reading them would, but read one byte of each."""
@@ -370,45 +400,62 @@ class Session:
             self._notice_loss()
             return handle.lease is self._lease
 
-    def publish(self, name: str, node: Node, *, persist: bool, is_public: bool) -> None:
-        refuse_read(node, "publishing")
-        details = NAMES[node.dtype], node.shape, persist, is_public
+    def publish(
+        self, name: str, tree: Tree, leaves: Sequence[Node], *, persist: bool | None, is_public: bool | None
+    ) -> bool:
+        """Returns whether the name is on disk."""
+        for node in leaves:
+            refuse_read(node, "publishing")
 
-        def send(connection: Connection, x: Node) -> None:
-            answer = connection.ask(messages.Publish(name, self._id(x), *details))
-            assert isinstance(answer, dict)
-            if persist:
-                x.attr.stored_as = name, answer["version"]
+        def send(connection: Connection) -> bool:
+            ids = [self._id(stored(node)) if node.size else None for node in leaves]
+            named = _named(connection.ask(messages.Publish(name, tree, ids, persist, is_public)))
+            for number, node in enumerate(leaves):
+                if named.version and node.size:
+                    origins.note(stored(node).attr, Origin(named.owner, name, named.version, number))
+            return bool(named.version)
 
-        if node.size:
-            self._use(node, send)
-        else:
-            self.ask(messages.Publish(name, None, *details))
+        return self._use(leaves, send)
 
-    def lookup(self, name: str) -> Node:
+    def lookup(self, name: str, owner: int | None) -> tuple[Tree, list[Node]]:
+        """The handles are made first, so that Ctrl-C leaves no array without one. A tree takes a second request."""
+        count = 1
         with self._lock:
-            connection, handle = self._ready(), Handle(self._lease)
-            found = connection.ask(messages.Lookup(name, handle.id))
-        assert isinstance(found, dict)
-        handle.stored_as, shape = (name, found["version"]) if found["version"] else None, tuple(found["shape"])
-        return Node(ops.INPUT, (), shape, DTYPES[found["dtype"]], None if 0 in shape else handle)
+            while True:
+                connection = self._ready()
+                handles = [Handle(self._lease) for _ in range(count)]
+                named = _named(connection.ask(messages.Lookup(name, owner, [each.id for each in handles])))
+                assert named.tree is not None
+                if (count := len(leaves := leaves_of(named.tree))) <= len(handles):
+                    break
+        nodes = []
+        for number, (leaf, handle) in enumerate(zip(leaves, handles, strict=False)):
+            if named.version:
+                handle.origins = (Origin(named.owner, name, named.version, number),)
+            nodes.append(Node(ops.INPUT, (), leaf.shape, DTYPES[leaf.dtype], None if 0 in leaf.shape else handle))
+        return named.tree, nodes
 
     def lend(self, node: Node) -> bytes:
         refuse_read(node, "passing to another process")
-        ticket = self._use(node, lambda connection, x: connection.ask(messages.Lend(self._id(x))))
+        ticket = self._use([node], lambda connection: connection.ask(messages.Lend(self._id(stored(node)))))
         assert isinstance(ticket, bytes)
         return ticket
 
-    def redeem(self, ticket: bytes, shape: Shape, dtype: DType) -> Node:
+    def redeem(self, ticket: bytes, shape: Shape, dtype: DType, known_origins: tuple[Origin, ...]) -> Node:
         """Never raises, which would hang a pool whose thread is unpickling: an array that is gone raises when used."""
         node = Node(ops.INPUT, (), shape, dtype)
         try:
             with self._lock:
                 connection = self._ready()
                 node.attr = handle = Handle(self._lease)
-                connection.post(messages.Redeem(ticket, handle.id, Slot(NAMES[dtype], node.size)))
+                command = messages.Redeem(ticket, handle.id, Slot(NAMES[dtype], node.size))
+                if not known_origins:
+                    connection.post(command)
+                elif connection.ask(command) == {"is_lost": True}:  # as after a restart while it was on its way
+                    node.attr = Handle(Lease("is not in this daemon, and its name no longer has that value"))
         except Exception as error:  # noqa: BLE001
             node.attr = Handle(Lease(f"could not be taken over from another process: {error!r}"))
+        node.attr.origins = known_origins
         return node
 
     def ask(self, command: Command) -> Answer:

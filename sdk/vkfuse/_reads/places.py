@@ -54,7 +54,7 @@ class Place(Source):
         super().__init__()
         self.value = value
         self.read = read
-        # Whether each read gives an object of its own, as a lookup does.
+        # Whether each read gives an object of its own, as a lookup does, and a read of what that gave.
         self.is_asked_anew = False
         self.test: Code | None = None
         self.strict_test: Code | None = None

@@ -101,7 +101,7 @@ class Record:
         key = template, *[repr(each) if is_plain(each) else id(each) for each in operands]
         if (place := self._reads.get(key)) is None or is_asked_anew:
             place = self._reads[key] = self._add(value, (template, *operands))
-            place.is_asked_anew = is_asked_anew
+            place.is_asked_anew |= is_asked_anew
             self._learn(place)
         return place
 
@@ -116,6 +116,7 @@ class Record:
     def _add(self, value: Any, read: Code, test: Code | None = None) -> Place:
         self._places.append(place := Place(value, read))
         place.test = test
+        place.is_asked_anew = any(type(each) is Place and each.is_asked_anew for each in read)
         return place
 
     def _learn(self, place: Place) -> None:
