@@ -13,7 +13,7 @@ from vkfuse._client.session import session
 
 pytest.register_assert_rewrite("support")
 from support import effort, turns  # noqa: E402
-from support.daemons import GPU_PROVIDERS, PROVIDERS, Daemon, variables, wait_until  # noqa: E402
+from support.daemons import GPU_PROVIDERS, POINTERS, PROVIDERS, Daemon, variables, wait_until  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -50,7 +50,6 @@ def _isolated(tmp_path_factory):
     own = {
         "config": folder / "config.toml",
         "runtime_dir": folder / "run",
-        "state_dir": folder / "state",
         "cache_dir": whole_run / "kernels",
         "provider": "auto",
         "autostart": "false",
@@ -60,6 +59,8 @@ def _isolated(tmp_path_factory):
             patch.delenv(name)
         for name, value in variables(own).items():
             patch.setenv(name, value)
+        # Not the setting: each daemon has a state_dir of its own, and would refuse a client that named this one.
+        patch.setenv("XDG_STATE_HOME", str(folder / "state"))
         # LLVM's optimiser is nearly half of what lavapipe spends on the tests. Set this to nothing to have it.
         patch.setenv("GALLIVM_PERF", os.environ.get("GALLIVM_PERF", "nopt"))
         # With subgroups of four and not eight, lavapipe compiles in two thirds of the time.
@@ -81,7 +82,7 @@ def _new_daemon(_isolated, request, tmp_path_factory):
 @contextlib.contextmanager
 def _pointing_back():
     """Afterwards the SDK points where it did before."""
-    before = {name: os.environ[name] for name in ("VKFUSE_RUNTIME_DIR", "VKFUSE_PROVIDER")}
+    before = {name: os.environ[name] for name in POINTERS}
     try:
         yield
     finally:

@@ -1,15 +1,14 @@
 """The `vkfuse` command. `serve` stays in this process as the supervisor, so each command imports what it needs."""
 
-import contextlib
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from vkfuse_plan.errors import DaemonLost, Error
-from vkfuse_settings import RuntimeDir, Settings, load_settings
+from vkfuse_settings import load_settings
 
 app = typer.Typer(
     help="Many Python processes share one GPU.",
@@ -21,8 +20,6 @@ service = typer.Typer(help="Run the daemon under systemd.", no_args_is_help=True
 app.add_typer(service, name="service")
 providers = typer.Typer()
 app.add_typer(providers, name="providers")
-
-_STOP_TIMEOUT_S = 30
 
 # Settings are read as text: a Path would turn "" into "." and "./none" into "none".
 Config = Annotated[str | None, typer.Option(metavar="PATH", help="A TOML file of settings.")]
@@ -57,29 +54,11 @@ def serve(
     config: Config = None,
 ) -> None:
     """Run the daemon in the foreground."""
-    settings = load_settings(locals())
-    from vkfuse_daemon.supervisor import supervise
+    flags = dict(locals())
+    from vkfuse_daemon import inheritance, supervisor
 
-    supervise(settings)
-
-
-def _ask(settings: Settings, *, to_stop: bool = False) -> dict[str, Any] | None:
-    """The daemon's figures, or None if none runs. With `to_stop` it waits until the daemon has gone."""
-    from vkfuse._client.link import greet
-    from vkfuse_plan import greetings
-
-    with contextlib.closing(RuntimeDir(settings.runtime_dir, settings.group)) as runtime:
-        link = runtime.dial()
-    if link is None:
-        return None
-    with link:
-        stats = greet(link, greetings.Stop() if to_stop else greetings.Status()).stats
-        link.settimeout(_STOP_TIMEOUT_S)
-        try:
-            link.recv(1)
-        except TimeoutError:
-            raise DaemonLost(f"the daemon is still there after {_STOP_TIMEOUT_S} s") from None
-    return stats
+    inheritance.start_afresh()
+    supervisor.supervise(load_settings(flags))
 
 
 @app.command()
@@ -91,7 +70,9 @@ def status(
 ) -> None:
     """Show the running daemon's figures. Exits with 1 if none runs."""
     settings = load_settings(locals())
-    stats = _ask(settings)
+    from vkfuse._client.link import ask_daemon
+
+    stats = ask_daemon(settings)
     if stats is None:
         raise DaemonLost(f"no daemon is running in {settings.runtime_dir}")
     if as_json:
@@ -106,7 +87,9 @@ def status(
 def stop(runtime_dir: RuntimeDirFlag = None, group: Group = None, config: Config = None) -> None:
     """Stop the daemon, once it has finished the work it accepted."""
     settings = load_settings(locals())
-    stats = _ask(settings, to_stop=True)
+    from vkfuse._client.link import ask_daemon
+
+    stats = ask_daemon(settings, to_stop=True)
     print(f"no daemon is running in {settings.runtime_dir}" if stats is None else f"stopped daemon {stats['pid']}")
 
 

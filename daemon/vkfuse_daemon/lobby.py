@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.plugins import Providers
-from vkfuse_daemon.segments import Segments, credentials, map_segment
+from vkfuse_daemon.segments import Segments, map_segment
 from vkfuse_plan import greetings
 from vkfuse_plan.errors import Error, LimitExceeded
 from vkfuse_plan.limits import MAX_CLIENTS
 from vkfuse_settings import Settings
+from vkfuse_settings.runtime import credentials
 
 _SO_PEERGROUPS = 59
 _MAX_GROUPS = 1 << 16
@@ -41,6 +42,7 @@ def greeting_from(link: socket.socket, group: int | None) -> Iterator[tuple[gree
         if not is_owner and group not in _groups(link):
             served = f"user {os.geteuid()}" if group is None else f"group {group}"
             raise Error(f"this daemon serves {served}, not user {uid}")
+        greetings.check_version(raw)
         greeting = greetings.decode_greeting(raw)
         if isinstance(greeting, greetings.Stop) and not is_owner:
             raise Error(f"only root and user {os.geteuid()}, who runs it, may stop this daemon")
@@ -59,11 +61,6 @@ def admit(
     client_count: int,
 ) -> Client:
     main, device = providers.main, hello.device.lower()
-    if hello.version != greetings.PROTOCOL_VERSION:
-        raise Error(
-            f"the daemon speaks protocol {greetings.PROTOCOL_VERSION} and this client {hello.version}: "
-            "end it with `vkfuse stop`, and use one version of vkfuse"
-        )
     if hello.provider not in ("auto", *providers.installed):
         raise Error(f"unknown provider {hello.provider[:80]!r}: choose from auto, {', '.join(providers.installed)}")
     if device not in ("auto", settings.device.lower()) and not main.is_device(device):

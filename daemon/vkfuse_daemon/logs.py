@@ -27,3 +27,9 @@ def set_up() -> None:
     handler.setFormatter(_Formatter(is_journal=os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("vkfuse").setLevel(logging.INFO)
+
+
+def move_to(fd: int) -> None:
+    """For a daemon whose standard output and error are one file."""
+    for stream in (1, 2):
+        os.dup2(fd, stream)

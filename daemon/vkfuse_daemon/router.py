@@ -1,6 +1,7 @@
 """The ZeroMQ socket: requests into their clients' queues, and replies out."""
 
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -11,17 +12,16 @@ import zmq
 
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.commands import UNKNOWN_SERIAL
+from vkfuse_daemon.tether import Tether
 from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost, Error, LimitExceeded, ProtocolError
 from vkfuse_plan.limits import (
     HANDSHAKE_S,
-    MAX_CLIENTS,
     MAX_MESSAGE_NBYTES,
     MAX_QUEUED_NBYTES,
     MAX_REQUESTS_IN_FLIGHT,
 )
 from vkfuse_plan.messages import Failure, Reply
-from vkfuse_settings import RuntimeDir
 
 _REQUESTS_PER_PASS = 256
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.001, 0.25
@@ -44,7 +44,7 @@ class Router:
 
     def __init__(
         self,
-        runtime: RuntimeDir,
+        tether: Tether,
         clients: Mapping[bytes, Client],
         notice: Callable[[Client], object],
         part: Callable[[Client], None],
@@ -52,7 +52,7 @@ class Router:
         self._clients = clients
         self._notice = notice
         self._part = part
-        self._is_shared = runtime.group is not None
+        self._is_shared = tether.settings.group is not None
         self._backlogs: dict[bytes, _Backlog] = {}
         self._retry_s = _FIRST_RETRY_S
         # When `retry` is due.
@@ -64,10 +64,9 @@ class Router:
         # ZeroMQ drops a connection without a word at this size, so the stated limit is lower and checked here.
         self.socket.maxmsgsize = MAX_QUEUED_NBYTES
         self.socket.sndhwm = MAX_REQUESTS_IN_FLIGHT
-        self.socket.backlog = MAX_CLIENTS
         self.socket.handshake_ivl = 1000 * HANDSHAKE_S
-        self.socket.bind(f"ipc://{runtime.requests_path}")
-        runtime.open_socket_to_users(runtime.requests_path)
+        self.socket.use_fd = os.dup(tether.requests.fileno())
+        self.socket.bind("ipc://requests")
 
     @property
     def paused_count(self) -> int:
@@ -79,8 +78,11 @@ class Router:
     def _next_from_its_user(self, token: bytes) -> tuple[Client | None, bytes]:
         """Among several users, even a token that has leaked serves only its own."""
         frame, client = self.socket.recv(copy=False), self._clients.get(token)
-        uid = str(frame.get("Peer-Address")).split(":")[-3]  # host:uid:gid:pid, from the kernel
-        return client if client is not None and uid == str(client.uid) else None, frame.bytes
+        try:
+            address = str(frame.get("Peer-Address"))  # host:uid:gid:pid, from the kernel
+        except zmq.ZMQError:  # libzmq asks getnameinfo for the host first, and gives up where that fails, as on musl
+            return client, frame.bytes
+        return client if client is not None and address.split(":")[-3:-2] == [str(client.uid)] else None, frame.bytes
 
     def receive(self) -> None:
         socket = self.socket

@@ -5,7 +5,6 @@ import mmap
 import os
 import resource
 import socket
-import struct
 from collections.abc import Callable
 
 from vkfuse_plan import greetings
@@ -13,6 +12,7 @@ from vkfuse_plan.errors import Error, LimitExceeded, ProtocolError
 from vkfuse_plan.limits import MAX_SEGMENTS
 from vkfuse_plan.messages import Failure, Span
 from vkfuse_providers.spec import HostBytes, SharedMemory
+from vkfuse_settings.runtime import credentials
 
 # Some builds of Python, such as conda-forge's, do not have these in fcntl.
 _F_GET_SEALS, _F_SEAL_SHRINK = 1034, 2
@@ -29,12 +29,6 @@ def map_segment(fds: list[int]) -> SharedMemory:
     except (OSError, ValueError):
         pass
     raise ProtocolError("a segment must be a writable memfd that is not empty and is sealed against shrinking")
-
-
-def credentials(link: socket.socket) -> tuple[int, int]:
-    """The peer's user and process."""
-    pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return uid, pid
 
 
 def _maker_of(fds: list[int]) -> int:

@@ -22,7 +22,7 @@ def _serve(tether: Tether) -> None:
     server = Server(tether, providers)
     signal.signal(signal.SIGTERM, lambda *_: server.stop())
     gc.freeze()
-    log.info("serving %s in %s: %s", served, tether.runtime.path, providers.reason)
+    log.info("serving %s in %s: %s", served, tether.settings.runtime_dir, providers.reason)
     if providers.verifies:
         log.info("every group will be verified against cpu, which is slow")
     tether.say(READY, served)

@@ -14,23 +14,26 @@ from typing import Any
 
 import zmq
 
-from vkfuse_daemon import lobby
+from vkfuse_daemon import confinement, lobby, logs
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.commands import Commands
 from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.router import Router
 from vkfuse_daemon.scheduler import Scheduler
-from vkfuse_daemon.tether import DRAIN_S, PONG, STOPPING, Tether
+from vkfuse_daemon.tether import DRAIN_S, LINK, LISTENER, LOG, PING, PONG, STOPPING, Tether
 from vkfuse_plan import greetings, messages
 from vkfuse_plan.errors import DaemonLost, Error, ProtocolError
 from vkfuse_plan.greetings import Welcome
 from vkfuse_plan.limits import HANDSHAKE_S, MAX_CLIENTS
 from vkfuse_plan.messages import Failure
+from vkfuse_settings import agreement
 
 log = logging.getLogger("vkfuse")
 
 # Waking on a core that has gone cold costs more than a small job, so with cores to spare the loop stays awake a while.
 _SPIN_S = 0.002
+# Looking for an upgrade takes a millisecond, which a pool of forking clients should not each pay.
+_UPGRADE_CHECK_S = 1
 _POLLIN = int(zmq.POLLIN)
 
 
@@ -40,19 +43,20 @@ class Server:
         self._providers = providers
         self._settings = tether.settings
         self._clients: dict[bytes, Client] = {}
-        self._router = Router(tether.runtime, self._clients, lambda client: self._scheduler.notice(client), self._part)
+        self._router = Router(tether, self._clients, lambda client: self._scheduler.notice(client), self._part)
         self._commands = Commands(providers, self._settings, self._clients, self._router.send)
         self._scheduler: Scheduler = Scheduler(providers.main, self._commands.serve, self._commands.drop)
         self._started_at = time.monotonic()
         self._stop_by = math.inf
+        self._told_settings = agreement.as_data(self._settings)
+        self._is_outdated, self._looked_at = False, -math.inf
         # Links that have yet to greet, oldest first, and when each must have.
         self._strangers: dict[socket.socket, float] = {}
 
         # All but ZeroMQ's socket hide behind one epoll descriptor, so a pass costs the same with any number of clients.
         self._epoll = select.epoll()
         self._handlers: dict[int, Callable[[], object]] = {}
-        self._watch(tether.listener.fileno(), self._accept)
-        self._watch(tether.channel.fileno(), self._answer_ping)
+        self._watch(tether.channel.fileno(), self._hear_supervisor)
         self._watch(self._scheduler.wakeup_fd, lambda: os.eventfd_read(self._scheduler.wakeup_fd))
         self._polled: list[tuple[Any, int]] = [(self._router.socket, _POLLIN), (self._epoll.fileno(), _POLLIN)]
 
@@ -61,8 +65,13 @@ class Server:
 
             metrics = Metrics(self._settings.metrics_port, self._status)
             self._watch(metrics.wakeup_fd, metrics.answer)
-        tether.listener.setblocking(False)
-        tether.listener.listen(MAX_CLIENTS)
+        self._listen(tether.listener)
+
+    def _listen(self, listener: socket.socket) -> None:
+        self._listener = listener
+        listener.setblocking(False)
+        listener.listen(MAX_CLIENTS)
+        self._watch(listener.fileno(), self._accept)
 
     def _watch(self, fd: int, handler: Callable[[], object]) -> None:
         self._handlers[fd] = handler
@@ -127,23 +136,51 @@ class Server:
         if 0 < timeout_s < 0.001 and not events:  # ZeroMQ counts whole milliseconds
             time.sleep(timeout_s)
 
+    def _hear_supervisor(self) -> None:
+        try:
+            kind, fds, _, _ = socket.recv_fds(self._tether.channel, 1, 1)
+        except ConnectionError:
+            return
+        if kind == PING:
+            self._answer_ping()
+        for fd in fds:
+            os.set_inheritable(fd, False)
+            if kind == LINK:
+                self._await_greeting(socket.socket(fileno=fd))
+            elif kind == LISTENER:
+                self._replace_listener(socket.socket(fileno=fd))
+            elif kind == LOG:
+                logs.move_to(fd)
+                os.close(fd)
+
+    def _replace_listener(self, listener: socket.socket) -> None:
+        while self._accept():
+            pass
+        self._unwatch(self._listener)
+        self._listener.close()
+        self._listen(listener)
+
     def _answer_ping(self) -> None:
         """Only once the device has run what it has now, so that a device that hangs is silence too."""
-        with contextlib.suppress(ConnectionError):
-            self._tether.channel.recv(1)
         if self._scheduler.is_idle or (running := self._providers.main.finish()) is None:
             self._tether.say(PONG)
         else:
             running.add_done_callback(lambda _: self._tether.say(PONG))
 
-    def _accept(self) -> None:
-        with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
-            link, _ = self._tether.listener.accept()
-            link.setblocking(False)
-            if len(self._strangers) >= MAX_CLIENTS:
-                self._expire_strangers(next(iter(self._strangers.values())))
-            self._strangers[link] = time.monotonic() + HANDSHAKE_S
-            self._watch(link.fileno(), lambda: self._greet(link))
+    def _accept(self) -> bool:
+        try:
+            link, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return False
+        self._await_greeting(link)
+        return True
+
+    def _await_greeting(self, link: socket.socket) -> None:
+        link.setblocking(False)
+        if len(self._strangers) >= MAX_CLIENTS:
+            self._expire_strangers(next(iter(self._strangers.values())))
+        self._strangers[link] = time.monotonic() + HANDSHAKE_S
+        self._watch(link.fileno(), lambda: self._greet(link))
 
     def _expire_strangers(self, now: float) -> float:
         """Returns when the next is due."""
@@ -166,12 +203,16 @@ class Server:
             welcome = Welcome(failure=Failure.of(error))
         if welcome is not None:
             with contextlib.suppress(OSError):
-                link.send(messages.encode(welcome))
+                socket.send_fds(link, [messages.encode(welcome)], [self._tether.requests_file] if welcome.token else [])
         if welcome is None or not welcome.token:
             link.close()
 
     def _welcome(self, link: socket.socket, greeting: greetings.Greeting, fds: list[int]) -> Welcome | None:
         if isinstance(greeting, greetings.Hello):
+            holds_nothing = not (self._clients or self._commands.keeps_anything)
+            is_outdated = self._notice_upgrade()
+            if is_outdated and holds_nothing and self._tether.is_autostarted and greeting.would_start:
+                self.stop()
             if not self._router.is_accepting:
                 self._tether.say(STOPPING, "", link)  # it will try again once this daemon has gone
                 return None
@@ -179,11 +220,20 @@ class Server:
             self._clients[client.token] = client
             client.segments.adopted = functools.partial(setattr, weakref.proxy(client), "pid")
             self._watch(link.fileno(), lambda: self._hear(client))
-            return Welcome(client.token, self._commands.memory_limit)
+            told = {"settings": self._told_settings, "outdated": is_outdated}
+            return Welcome(client.token, self._commands.memory_limit, told)
         if isinstance(greeting, greetings.Stop):
             self._tether.say(STOPPING, "", link)
             self.stop()
         return Welcome(stats=self._status())
+
+    def _notice_upgrade(self) -> bool:
+        now = time.monotonic()
+        if not self._is_outdated and (not self._clients or now - self._looked_at > _UPGRADE_CHECK_S):
+            self._is_outdated, self._looked_at = self._tether.installation.has_changed(), now
+            if self._is_outdated:
+                log.info("vkfuse has been upgraded or changed since this daemon started")
+        return self._is_outdated
 
     def _status(self) -> dict[str, Any]:
         return self._commands.stats() | {
@@ -191,6 +241,11 @@ class Server:
             "supervisor_pid": os.getppid(),
             "restarts": self._tether.restarts,
             "uptime_s": round(time.monotonic() - self._started_at, 3),
+            "protocol": greetings.PROTOCOL_VERSION,
+            "autostarted": self._tether.is_autostarted,
+            "outdated": self._notice_upgrade(),
+            "state_dir": str(self._settings.state_dir).encode(errors="backslashreplace").decode(),
+            "limits": confinement.limits(),
         }
 
     def _hear(self, client: Client) -> None:

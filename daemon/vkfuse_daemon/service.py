@@ -13,6 +13,7 @@ import platformdirs
 
 from vkfuse_plan.errors import Error
 from vkfuse_settings import Settings, load_settings
+from vkfuse_settings.environment import lasting
 from vkfuse_settings.settings import named_config
 
 _PACKAGE = Path(__file__).parent
@@ -22,6 +23,8 @@ _ACCOUNT = "vkfuse"
 _MAX_SOCKET_PATH_NBYTES = 107
 # A service starts with none of the shell's variables, and these may be how the installation finds its parts.
 _CARRIED = ("PYTHONPATH", "LD_LIBRARY_PATH", "VK_DRIVER_FILES", "VK_ICD_FILENAMES")
+# Without these, the service would read other settings and keep its arrays in another place than its clients expect.
+_CARRIED_FOR_USER = ("XDG_CONFIG_HOME", "XDG_STATE_HOME")
 _SERVICE_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -35,19 +38,16 @@ def _quoted(text: str) -> str:
     return '"' + re.sub(r'["\\]', r"\\\g<0>", _literal(text)) + '"'
 
 
-def _environment() -> list[str]:
-    carried = {
-        name: os.pathsep.join(os.path.abspath(each) for each in paths.split(os.pathsep) if each)
-        for name in _CARRIED
-        if (paths := os.environ.get(name))
-    }
+def _environment(*, system: bool) -> list[str]:
+    variables, names = lasting(os.environ), _CARRIED if system else _CARRIED + _CARRIED_FOR_USER
+    carried = {name: variables[name] for name in names if variables.get(name)}
     for tool in filter(None, map(shutil.which, ("glslang", "glslangValidator"))):
         if (folder := os.path.dirname(os.path.abspath(tool))) not in _SERVICE_PATH.split(":"):
             carried["PATH"] = f"{folder}:{_SERVICE_PATH}"
     return [f"Environment={_quoted(f'{name}={value}')}" for name, value in carried.items()]
 
 
-def _start_lines(arguments: str, config: Path | None) -> str:
+def _start_lines(arguments: str, config: Path | None, *, system: bool) -> str:
     if re.search("""["'\\\\]""", sys.executable):
         raise Error(f"systemd starts no program with a quote or backslash in its path: move {sys.executable}")
     if config is not None:
@@ -55,7 +55,7 @@ def _start_lines(arguments: str, config: Path | None) -> str:
     # After a colon, $ is plain text. $$ would not do: it stays doubled in the program's own path.
     colon = ":" if "$" in sys.executable + arguments else ""
     start = f"ExecStart={_quoted(colon + sys.executable)} -P -m vkfuse_daemon serve {arguments}"
-    return "\n".join([start, *_environment()])
+    return "\n".join([start, *_environment(system=system)])
 
 
 def _filled(unit: Path, group: str, runtime_dir: Path | None, config: Path | None) -> str:
@@ -67,7 +67,7 @@ def _filled(unit: Path, group: str, runtime_dir: Path | None, config: Path | Non
             arguments = value.partition(" serve ")[2].replace(f"--group {_ACCOUNT}", f"--group {group}")
             if runtime_dir is not None:
                 arguments = arguments.replace("%t/vkfuse", _quoted(str(runtime_dir)))
-            line = _start_lines(arguments, config)
+            line = _start_lines(arguments, config, system=unit.parent.name == "system")
         elif key == "ListenSequentialPacket" and runtime_dir is not None:
             if len(os.fsencode(path := str(runtime_dir / "link.sock"))) > _MAX_SOCKET_PATH_NBYTES:
                 raise Error(f"systemd cannot listen on {path}: it is longer than {_MAX_SOCKET_PATH_NBYTES} bytes")

@@ -3,27 +3,26 @@
 The socket of greetings is the supervisor's, so during a restart new clients wait in its queue.
 """
 
+import array
 import contextlib
-import ctypes
-import fcntl
 import gc
 import logging
 import math
 import os
-import resource
 import select
 import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NoReturn
 
-from vkfuse_daemon import logs, systemd, tether
+from vkfuse_daemon import inheritance, kernel, logs, runtime_files, systemd, tether
+from vkfuse_daemon.runtime_files import RuntimeFiles
+from vkfuse_daemon.upgrades import Installation
 from vkfuse_plan.errors import Error
-from vkfuse_settings import RuntimeDir, Settings, SettingsError
+from vkfuse_settings import Settings
+from vkfuse_settings.environment import AUTOSTARTED
 
 log = logging.getLogger("vkfuse")
 
@@ -31,16 +30,15 @@ log = logging.getLogger("vkfuse")
 FAILED_START = "while starting, the serving process"
 RESTARTING = "restarting in"
 
-_LOCK_ATTEMPTS = 750
-_LOCK_WAIT_S = 0.02
 _START_TIMEOUT_S = 120
 _TICKS_TO_SILENCE = 15
+# Deleted files are put back at each tick.
+_LONGEST_TICK_S = 1
 _MAX_FAILED_STARTS = 5
 # The pause before a restart, by how many processes in a row have failed before they were steady.
 _PAUSES_S = (0, 0, 0.1, 0.25, 0.5, 1, 2)
 _STEADY_S = 10
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
-_PR_SET_PDEATHSIG = 1
 
 
 def describe_ending(returncode: int) -> str:
@@ -49,51 +47,11 @@ def describe_ending(returncode: int) -> str:
     return f"failed with status {returncode}"
 
 
-@contextlib.contextmanager
-def _locked(runtime: RuntimeDir) -> Iterator[None]:
-    """Waits out a daemon that is starting or leaving. A serving process inherits the lock, so it lasts as both do."""
-    with runtime.daemon_lock.open("a") as lock:
-        for attempt in range(_LOCK_ATTEMPTS):
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                # One that was killed a moment ago may still seem to listen.
-                if attempt * _LOCK_WAIT_S > 0.3 and (link := runtime.dial()) is not None:
-                    link.close()
-                    break
-                time.sleep(_LOCK_WAIT_S)
-            else:
-                yield
-                return
-    raise Error(f"a daemon is already running in {runtime.path}: see `vkfuse status`")
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-@contextlib.contextmanager
-def _listener(runtime: RuntimeDir) -> Iterator[socket.socket]:
-    """The caller holds the lock, so whatever is there already is stale. The first serving process starts listening."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(_remove, runtime.requests_path)
-        if (listener := systemd.inherited_listener()) is None:
-            listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            _remove(runtime.link_path)
-            listener.bind(runtime.link_path)
-            stack.callback(_remove, runtime.link_path)
-            runtime.open_socket_to_users(runtime.link_path)
-        elif Path(os.fsdecode(listener.getsockname())).resolve() != Path(runtime.link_path).resolve():
-            raise Error(f"the activated socket is {listener.getsockname()!r}, not link.sock in {runtime.path}")
-        yield listener
-
-
 def _serve(given: tether.Tether, supervisor_pid: int) -> NoReturn:
     """The whole life of the forked process, which must never return into the supervisor's code."""
     status = 1
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the supervisor too
@@ -116,6 +74,8 @@ class _Life:
     """What became of one serving process."""
 
     pid: int
+    # The one that it has been given.
+    listener: socket.socket
     ready_at: float | None = None
     returncode: int = 0
     # In its own words, why it could not start or go on.
@@ -129,13 +89,23 @@ class _Life:
         return describe_ending(self.returncode) if self.killed_for is None else f"was killed: {self.killed_for}"
 
 
+def _hand(channel: socket.socket, kind: bytes, *fds: int) -> bool:
+    """Returns False if the serving process hangs or has ended."""
+    try:
+        channel.sendmsg([kind], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))], socket.MSG_DONTWAIT)
+    except OSError:
+        return False
+    return True
+
+
 class _Supervisor:
-    def __init__(self, settings: Settings, runtime: RuntimeDir, listener: socket.socket) -> None:
+    def __init__(self, settings: Settings, files: RuntimeFiles, *, is_autostarted: bool) -> None:
         self._settings = settings
-        self._runtime = runtime
-        self._listener = listener
+        self._files = files
+        self._is_autostarted = is_autostarted
+        self._installation = Installation()
         self._systemd = systemd.Notifier()
-        self._tick_s = min(settings.silence_timeout_s / _TICKS_TO_SILENCE, self._systemd.interval_s, _STEADY_S)
+        self._tick_s = min(settings.silence_timeout_s / _TICKS_TO_SILENCE, self._systemd.interval_s, _LONGEST_TICK_S)
         self._served: str | None = None
         self._restarts = 0
         self._stop_by = math.inf
@@ -165,6 +135,8 @@ class _Supervisor:
                 return
             if self._served is None:  # whoever started the daemon is waiting to hear
                 raise Error(life.refusal or f"{FAILED_START} {life.ending}")
+            if self._installation.has_changed():  # a new process would mix this one's modules with newer ones
+                raise Error(f"the serving process {life.ending}, and vkfuse has been upgraded since: start it again")
             failed_starts = failed_starts + 1 if life.ready_at is None else 0
             if failed_starts == _MAX_FAILED_STARTS:
                 raise Error(f"giving up after {failed_starts} failed starts in a row: the last {life.ending}")
@@ -186,7 +158,11 @@ class _Supervisor:
 
     def _run_one(self) -> _Life:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        given = tether.Tether(self._settings, self._runtime, self._listener, theirs, self._restarts, self._served)
+        files = self._files
+        given = tether.Tether(
+            self._settings, self._is_autostarted, self._installation, files.listener, files.requests,
+            files.requests_file, theirs, self._restarts, self._served,
+        )  # fmt: skip
         own_pid = os.getpid()
         gc.freeze()  # or the child's collector would copy every page that it inherits
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
@@ -195,7 +171,7 @@ class _Supervisor:
             _serve(given, own_pid)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
         theirs.close()
-        life = _Life(pid)
+        life = _Life(pid, files.listener)
         with ours:
             try:
                 life.killed_for = self._watch(life, ours)
@@ -209,7 +185,12 @@ class _Supervisor:
         # Silence is counted in ticks and not on a clock, so Ctrl-Z, a frozen container or a suspend adds only one.
         silent_s, is_asked, tick_at = 0.0, False, time.monotonic() + self._tick_s
         while True:
-            readable = self._wait(min(tick_at, self._stop_by) - time.monotonic(), channel)
+            sources = (channel,) if self._served is None else (channel, self._files.spare)
+            readable = self._wait(min(tick_at, self._stop_by) - time.monotonic(), *sources)
+            if self._files.spare.fileno() in readable and (link := self._files.accept_spare()) is not None:
+                with link:
+                    self._restore(life, channel)
+                    _hand(channel, tether.LINK, link.fileno())
             if self._signals in readable:
                 os.read(self._signals, 64)
                 os.kill(life.pid, signal.SIGTERM)
@@ -223,15 +204,22 @@ class _Supervisor:
             elif now >= tick_at:
                 tick_at = now + self._tick_s
                 self._systemd.send(WATCHDOG=1)
+                self._restore(life, channel)
                 limit_s = self._settings.silence_timeout_s
                 if life.ready_at is None:
                     limit_s = max(limit_s, _START_TIMEOUT_S)
                 if not is_asked:
                     is_asked = True
-                    with contextlib.suppress(OSError):
-                        channel.send(tether.PING, socket.MSG_DONTWAIT)
+                    _hand(channel, tether.PING)
                 elif (silent_s := silent_s + self._tick_s) >= limit_s - self._tick_s / 2 and not self._is_stopping:
                     return f"it was silent for {limit_s:g} s"
+
+    def _restore(self, life: _Life, channel: socket.socket) -> None:
+        files = self._files
+        if not self._is_stopping and files.restore() and files.has_log:
+            _hand(channel, tether.LOG, sys.stderr.fileno())
+        if life.listener is not files.listener and _hand(channel, tether.LISTENER, files.listener.fileno()):
+            life.listener = files.listener
 
     def _hear(self, life: _Life, channel: socket.socket) -> bool:
         """Returns False at the channel's end. A link that comes along is left for the kernel to close."""
@@ -242,6 +230,7 @@ class _Supervisor:
         kind, text = message[:1], message[1:].decode(errors="replace")
         if kind == tether.READY:
             life.ready_at, self._served = time.monotonic(), text
+            self._files.open_spare()
             self._systemd.send(READY=1, STATUS=f"serving {text}")
         elif kind == tether.REFUSED:
             life.refusal = text
@@ -253,18 +242,9 @@ class _Supervisor:
 def supervise(settings: Settings) -> None:
     """Returns when the daemon was told to stop or was idle. Raises Error if it cannot serve."""
     logs.set_up()
-    os.umask(0o077)
-    # Each client takes three descriptors, and libzmq aborts the process when they run out.
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    # Clients learn of a crash only once its core is written, and that would hold all their arrays.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
-    runtime = RuntimeDir(settings.runtime_dir, settings.group, to_serve=True)
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(_locked(runtime))
-            runtime.open_folder_to_users()
-            listener = stack.enter_context(_listener(runtime))
-        except OSError as error:
-            raise SettingsError(f"runtime_dir {runtime.path} cannot be used: {error}") from None
-        _Supervisor(settings, runtime, listener).run()
+    inheritance.let_go_of_files()
+    if is_autostarted := bool(os.environ.pop(AUTOSTARTED, None)):
+        inheritance.reset_scheduling()
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    with contextlib.closing(runtime_files.claim(settings)) as files:
+        _Supervisor(settings, files, is_autostarted=is_autostarted).run()

@@ -10,6 +10,10 @@ from vkfuse_plan.errors import Error
 _FIRST_FD = 3
 
 
+def is_activated(fd: int) -> bool:
+    return fd == _FIRST_FD and os.environ.get("LISTEN_PID") == str(os.getpid())
+
+
 def inherited_listener() -> socket.socket | None:
     pid, count = os.environ.pop("LISTEN_PID", ""), os.environ.pop("LISTEN_FDS", "")
     if pid != str(os.getpid()):

@@ -4,13 +4,16 @@ import contextlib
 import socket
 from dataclasses import dataclass
 
-from vkfuse_settings import RuntimeDir, Settings
+from vkfuse_daemon.upgrades import Installation
+from vkfuse_settings import Settings
 
 # A message is one of these bytes, and then any text.
 PING, PONG = b"?", b"!"
 READY, REFUSED = b"R", b"F"
 # It may carry a link, which the supervisor keeps open until the daemon has gone.
 STOPPING = b"S"
+# From the supervisor, each with a descriptor: a link that it has accepted, a new listener, and a new log.
+LINK, LISTENER, LOG = b"K", b"L", b"G"
 MAX_NBYTES = 1 << 14
 
 # The supervisor kills a process that takes longer to stop. The last second is for closing.
@@ -23,8 +26,12 @@ class Tether:
     """All that a serving process is given."""
 
     settings: Settings
-    runtime: RuntimeDir
+    is_autostarted: bool
+    installation: Installation
     listener: socket.socket
+    # ZeroMQ's listener, and a descriptor of its file.
+    requests: socket.socket
+    requests_file: int
     channel: socket.socket
     restarts: int
     # What the first serving process said when it was ready. A later one must find the same provider and device.

@@ -13,27 +13,26 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from vkfuse._client.connection import Connection
+from vkfuse._client.link import ask_daemon
+from vkfuse._client.reach import reach_daemon
 from vkfuse._report import Report, in_bytes, write_trace
 from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost, Error
-from vkfuse_settings import RuntimeDir, Settings
+from vkfuse_settings import Settings
 
 
 @contextlib.contextmanager
 def _asking(settings: Settings) -> Iterator[Callable[[bool], dict[str, Any]]]:
-    runtime = RuntimeDir(settings.runtime_dir, settings.group)
-    if (link := runtime.dial()) is None:
-        runtime.close()
+    if ask_daemon(settings) is None:
         raise DaemonLost(f"no daemon is running in {settings.runtime_dir}")
-    whichever = dataclasses.replace(settings, provider="auto", device="auto")
+    whichever = dataclasses.replace(settings, provider="auto", device="auto", autostart=False)
 
     def ask(wants_spans: bool) -> dict[str, Any]:
         answer = connection.ask(messages.Report(wants_spans))
         assert isinstance(answer, dict)
         return answer
 
-    with contextlib.closing(Connection(runtime, link, whichever)) as connection:
+    with contextlib.closing(reach_daemon(whichever)) as connection:
         yield ask
 
 

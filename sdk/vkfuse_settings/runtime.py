@@ -1,14 +1,50 @@
 """The runtime directory: the daemon's sockets, locks and log."""
 
+import contextlib
+import hashlib
 import os
 import socket
 import stat
+import struct
 from pathlib import Path
 
 from vkfuse_plan.errors import DaemonLost
-from vkfuse_settings.settings import SettingsError
+from vkfuse_settings.settings import Settings, SettingsError
 
-_OWN_FILES = {"link.sock", "requests.sock", "daemon.lock", "start.lock", "daemon.log", "previous.log"}
+LINK, REQUESTS, LOCK, LOG = "link.sock", "requests.sock", "daemon.lock", "daemon.log"
+_OWN_FILES = {LINK, REQUESTS, LOCK, LOG, "start.lock", "previous.log"}
+
+
+def credentials(link: socket.socket) -> tuple[int, int]:
+    """The peer's user and process."""
+    pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return uid, pid
+
+
+def is_own(link: socket.socket) -> bool:
+    return credentials(link)[0] == os.geteuid()
+
+
+def spare_address(path: Path) -> str:
+    """An abstract address, which no clean-up can delete, for this user's daemon in `path`.
+
+    Containers may share such addresses and have folders of their own under one path, so it also names the mounts.
+    """
+    root = os.stat("/")
+    mounts = os.path.realpath("/proc/self/ns/mnt").rpartition("/")[2]
+    place = f"{mounts} {root.st_dev} {root.st_ino} {os.path.realpath(path)}"
+    return f"\0vkfuse-{os.geteuid()}-{hashlib.sha256(os.fsencode(place)).hexdigest()}"
+
+
+def _dial_spare(path: Path) -> socket.socket | None:
+    """Anyone can listen at such an address, so only this user is trusted."""
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    link.setblocking(False)
+    if link.connect_ex(spare_address(path)) == 0 and is_own(link):
+        link.settimeout(None)
+        return link
+    link.close()
+    return None
 
 
 class RuntimeDir:
@@ -36,12 +72,14 @@ class RuntimeDir:
         except BaseException:
             self.close()
             raise
-        self.link_path = f"{self._held}/link.sock"
-        self.requests_path = f"{self._held}/requests.sock"
-        self.daemon_lock = path / "daemon.lock"
+        self.link_path = self.file(LINK)
+        self.requests_path = self.file(REQUESTS)
         self.start_lock = path / "start.lock"
-        self.log = path / "daemon.log"
+        self.log = path / LOG
         self.previous_log = path / "previous.log"
+
+    def file(self, name: str) -> str:
+        return f"{self._held}/{name}"
 
     def _check_trust(self, is_guest: bool) -> None:
         folder, entry, user = os.fstat(self._fd), self.path.lstat(), os.geteuid()
@@ -94,7 +132,7 @@ class RuntimeDir:
             link.connect(self.link_path)
         except (FileNotFoundError, ConnectionRefusedError):
             link.close()
-            return None
+            return _dial_spare(self.path)
         except PermissionError:
             link.close()
             cure = "" if self.group is None else f": join group {self.group}, and log in again"
@@ -103,3 +141,15 @@ class RuntimeDir:
 
     def close(self) -> None:
         os.close(self._fd)
+
+
+def dial(settings: Settings) -> socket.socket | None:
+    """Like `RuntimeDir.dial`, but also after a logout, when the directory cannot be made again."""
+    try:
+        runtime = RuntimeDir(settings.runtime_dir, settings.group)
+    except (SettingsError, DaemonLost):
+        if (link := _dial_spare(settings.runtime_dir)) is None:
+            raise
+        return link
+    with contextlib.closing(runtime):
+        return runtime.dial()

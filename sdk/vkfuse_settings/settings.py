@@ -16,6 +16,8 @@ from vkfuse_settings import paths, values
 
 # Where the daemon of a group is, unless `runtime_dir` says otherwise.
 SYSTEM_RUNTIME_DIR = Path("/run/vkfuse")
+# The `idle_timeout_s` of a daemon that a client starts, unless one is set.
+AUTOSTART_IDLE_S = 300.0
 
 
 class SettingsError(Error, ValueError):
@@ -57,6 +59,7 @@ class Named(NamedTuple):
     """A setting that was not left to its default."""
 
     value: Any
+    text: str
     # The flag, the variable, or the key and its file.
     source: str
     is_machine_wide: bool
@@ -168,7 +171,7 @@ def named_settings(flags: Mapping[str, object] = {}) -> dict[str, Named]:
                     value = _PARSERS[name](values.bare(str(given)))
             except ValueError as error:
                 raise SettingsError(f"{source} is {given!r}: {error}") from None
-            named[name] = Named(value, source, file == machines)
+            named[name] = Named(value, str(given), source, file == machines)
             break
     return named
 

@@ -28,6 +28,9 @@ NO_DRIVER = {"VK_ICD_FILENAMES": "/nonexistent", "VK_DRIVER_FILES": "/nonexisten
 # For a daemon that runs few kernels on much data: there, lavapipe's optimiser pays for itself.
 OPTIMISED = {"GALLIVM_PERF": ""}
 
+# What points the SDK at one daemon. It refuses a daemon whose settings are not those that it names.
+POINTERS = ("VKFUSE_RUNTIME_DIR", "VKFUSE_PROVIDER", "VKFUSE_CACHE_DIR")
+
 _COMPLAINT = re.compile(
     r"Traceback|Fatal Python|the serving process|VUID-|Validation (Error|Warning|Performance)|SYNC-HAZARD|UNASSIGNED-"
 )
@@ -113,6 +116,7 @@ class Daemon:
 
     def __init__(self, folder, provider, *, validated, further_variables=(), **settings):
         settings = {"runtime_dir": folder / "run", "state_dir": folder / "state", "provider": provider, **settings}
+        settings.setdefault("cache_dir", os.environ["VKFUSE_CACHE_DIR"])
         self.provider = provider
         self.runtime_dir = Path(settings["runtime_dir"])
         self.log = folder / "output.log"
@@ -161,7 +165,7 @@ class Daemon:
     def use(self):
         """Point this process's SDK here. Its arrays in any other daemon are lost."""
         session.close()
-        os.environ.update({name: self._variables[name] for name in ("VKFUSE_RUNTIME_DIR", "VKFUSE_PROVIDER")})
+        os.environ.update({name: self._variables[name] for name in POINTERS})
 
     def kill(self):
         self.process.kill()

@@ -7,7 +7,8 @@ from vkfuse_daemon import plugins
 from vkfuse_daemon.doctor import installation, machine, trials
 from vkfuse_daemon.doctor.findings import Finding
 from vkfuse_plan.errors import Error
-from vkfuse_settings import Settings, SettingsError, load_settings
+from vkfuse_settings import Settings, SettingsError
+from vkfuse_settings.settings import named_settings, with_defaults
 
 _NEEDS = {"cpu": (), "kompute": ("a Vulkan device", "glslang", "kp"), "vulkan": ("a Vulkan device", "glslang")}
 
@@ -47,7 +48,7 @@ def findings(flags: Mapping[str, object]) -> Iterator[Finding]:
     met = yield from _check_machine()
     yield from installation.check_plugins()
     try:
-        settings = load_settings(flags)
+        settings = with_defaults(named := named_settings(flags))
     except SettingsError as error:
         yield Finding("FAULT", "settings", str(error), "correct or remove that, and run `vkfuse doctor` again")
         return
@@ -61,7 +62,7 @@ def findings(flags: Mapping[str, object]) -> Iterator[Finding]:
     auto, automatic = trials.try_auto(variables)
     yield auto
     if runtime_dir.level == "ok":
-        yield installation.check_daemon(settings, automatic)
+        yield from installation.check_daemon(settings, named, automatic)
 
 
 def doctor(flags: Mapping[str, object]) -> None:

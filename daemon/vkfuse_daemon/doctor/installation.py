@@ -1,21 +1,20 @@
 """The checks of this user's own setup: folders, plugins and the daemon that is running."""
 
-import contextlib
+import dataclasses
 import shlex
-import socket
-import struct
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from vkfuse._client.link import greet
+from vkfuse._client.reach import OUTDATED, reach_daemon
 from vkfuse_daemon.discovery import find_plugins
 from vkfuse_daemon.doctor.findings import Finding
 from vkfuse_plan import greetings
 from vkfuse_plan.errors import DaemonLost, Error
-from vkfuse_settings import RuntimeDir, Settings, SettingsError
-
-_PEER = struct.Struct("3i")
+from vkfuse_settings import RuntimeDir, Settings, SettingsError, agreement
+from vkfuse_settings.runtime import credentials, dial
+from vkfuse_settings.settings import Named
 
 
 def _unusable(name: str, text: str) -> Finding:
@@ -57,29 +56,55 @@ def check_plugins() -> Iterator[Finding]:
         yield Finding("FAULT", plugin.name, f"the plugin is skipped: {plugin.fault}", cure)
 
 
-def check_daemon(settings: Settings, automatic: str | None) -> Finding:
+def _check_limits(limits: Mapping[str, str], stop: str) -> Iterator[Finding]:
+    if limits:
+        text = "the daemon is bound by " + ", ".join(f"{name}: {value}" for name, value in limits.items())
+        yield Finding("advice", "limits", text, f"{stop}; then run `vkfuse serve` where these do not apply")
+
+
+def _refusal(settings: Settings, named: Mapping[str, Named]) -> str | None:
+    """What a client with these settings would be told."""
+    try:
+        connection = reach_daemon(dataclasses.replace(settings, autostart=False))
+        connection.close()
+        agreement.check_named(named, connection.daemon["settings"])
+    except Error as error:
+        return str(error)
+    return agreement.other_state_dir(settings, connection.daemon["settings"])
+
+
+def check_daemon(settings: Settings, named: Mapping[str, Named], automatic: str | None) -> Iterator[Finding]:
     """`automatic` is the provider that `auto` would pick now."""
     try:
-        with contextlib.closing(RuntimeDir(settings.runtime_dir, settings.group)) as runtime:
-            link = runtime.dial()
+        link = dial(settings)
     except SettingsError as error:
-        return Finding("FAULT", "daemon", str(error), f'sudo usermod -aG {settings.group} "$USER"')
+        yield Finding("FAULT", "daemon", str(error), f'sudo usermod -aG {settings.group} "$USER"')
+        return
     if link is None:
         if settings.autostart:
-            return Finding("ok", "daemon", "none is running: the first client will start one")
-        return Finding("advice", "daemon", "none is running, and autostart is off", "vkfuse serve")
+            yield Finding("ok", "daemon", "none is running: the first client will start one")
+        else:
+            yield Finding("advice", "daemon", "none is running, and autostart is off", "vkfuse serve")
+        return
     with link:
-        pid, _, _ = _PEER.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
+        _, pid = credentials(link)
         try:
             stats = greet(link, greetings.Status()).stats
         except Error as error:
             cure = f"kill -KILL {pid}  # or restart its service" if pid > 1 else "sudo systemctl restart vkfuse"
-            return Finding("FAULT", "daemon", f"pid {pid}: {error}", cure)
+            yield Finding("FAULT", "daemon", f"pid {pid}: {error}", cure)
+            return
     assert stats is not None
     text = "pid {pid} runs {provider} on {device}; clients: {clients}, arrays: {arrays}".format_map(stats)
     stop = f"vkfuse stop --runtime-dir {shlex.quote(str(settings.runtime_dir))}  # its arrays go with it"
     if settings.provider not in ("auto", stats["provider"]):
-        return Finding("FAULT", "daemon", f"{text}\nit refuses clients that ask for {settings.provider}", stop)
-    if settings.provider == "auto" and automatic not in (None, "cpu") and stats["provider"] == "cpu":
-        return Finding("advice", "daemon", f"{text}\na new one would run {automatic}", stop)
-    return Finding("ok", "daemon", text)
+        yield Finding("FAULT", "daemon", f"{text}\nit refuses clients that ask for {settings.provider}", stop)
+    elif (refusal := _refusal(settings, named)) is not None:
+        yield Finding("FAULT", "daemon", f"{text}\n{refusal}", stop)
+    elif stats["outdated"]:
+        yield Finding("advice", "daemon", f"{text}\n{OUTDATED}", stop)
+    elif settings.provider == "auto" and automatic not in (None, "cpu") and stats["provider"] == "cpu":
+        yield Finding("advice", "daemon", f"{text}\na new one would run {automatic}", stop)
+    else:
+        yield Finding("ok", "daemon", text)
+    yield from _check_limits(stats.get("limits", {}), stop)

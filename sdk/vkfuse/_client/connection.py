@@ -9,6 +9,7 @@ import math
 import os
 import select
 import socket
+import struct
 import sys
 import time
 import warnings
@@ -17,17 +18,18 @@ from collections import OrderedDict, deque
 
 import zmq
 
+from vkfuse._client.descriptors import require_descriptors
 from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.link import greet
 from vkfuse._client.plans import Plans
 from vkfuse._client.ring import Ring
 from vkfuse._client.segment import Segment
 from vkfuse_plan import greetings, messages
-from vkfuse_plan.errors import DaemonLost
-from vkfuse_plan.limits import MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
+from vkfuse_plan.errors import DaemonLost, LimitExceeded
+from vkfuse_plan.limits import HANDSHAKE_S, MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
 from vkfuse_plan.messages import Answer, Command, Reply, Request, Span
 from vkfuse_plan.planner import Planned
-from vkfuse_settings import RuntimeDir, Settings
+from vkfuse_settings import Settings, SettingsError
 
 # A request weighs 1, and 1 more for each 64 KiB. A receipt is asked for every quarter of the window.
 _WINDOW = MAX_REQUESTS_IN_FLIGHT // 2
@@ -37,6 +39,9 @@ _MAX_UNCLAIMED = 64
 _DONTWAIT, _POLLIN = int(zmq.DONTWAIT), int(zmq.POLLIN)
 # Waking on a core that has gone cold costs more than a small job, so a client that expects a prompt reply spins.
 _SPIN_S = 0.006
+# ZeroMQ takes nine while its socket is opened.
+_ZEROMQ_DESCRIPTORS = 11
+_NAME_COMMANDS = (messages.Publish, messages.Lookup, messages.Unpublish, messages.Published)
 
 
 class FallbackWarning(RuntimeWarning):
@@ -52,24 +57,27 @@ def level_of_user() -> int:
 
 
 class Connection:
-    """Owns `runtime` and `link`. The daemon keeps this client's arrays for as long as the link is open."""
+    """Owns `link`. The daemon keeps this client's arrays for as long as the link is open."""
 
-    def __init__(
-        self, runtime: RuntimeDir, link: socket.socket, settings: Settings, greet_by: float = math.inf
-    ) -> None:
-        self._runtime = runtime
+    def __init__(self, link: socket.socket, settings: Settings, greet_by: float = math.inf) -> None:
         self._link = link
+        # The one descriptor through which the daemon's ZeroMQ socket is reached, even if its file has been deleted.
+        self._requests_file: list[int] = []
         self._socket: zmq.Socket[bytes] | None = None
         self._wire: tuple[int, int] | None = None
         self.is_opening = False
-        self.ring = Ring()
         try:
-            hello = greetings.Hello(greetings.PROTOCOL_VERSION, settings.provider, settings.device)
-            welcome = greet(link, hello, [self.ring.segment.fd], greet_by)
+            self.ring = Ring()
+            hello = greetings.Hello(greetings.PROTOCOL_VERSION, settings.provider, settings.device, settings.autostart)
+            welcome = greet(link, hello, [self.ring.segment.fd], greet_by, self._requests_file)
+            if not self._requests_file:
+                raise LimitExceeded("this process has run out of file descriptors: raise the limit (ulimit -n)")
         except BaseException:
             self.close()
             raise
-        self.token, self.memory_limit = welcome.token, welcome.memory_limit
+        self.token, self.memory_limit, self.daemon = welcome.token, welcome.memory_limit, welcome.stats or {}
+        # Why this client may not use published names, if it may not.
+        self.names_refusal: str | None = None
         # Commands wait here to travel with the next request.
         self.outbox: list[Command] = []
         self._plans = Plans()
@@ -96,24 +104,35 @@ class Connection:
         hangup.register(self._link, select.POLLIN)
         return not hangup.poll(0)
 
+    def _connected_fd(self, monitor: "zmq.Socket[bytes]") -> int:
+        """The descriptor that ZeroMQ uses, which a child has to close. On musl, no message tells it."""
+        # No event comes if another thread has taken the last descriptor meanwhile.
+        for _ in range(1000 * HANDSHAKE_S // _LIVENESS_CHECK_MS):
+            if zmq.zmq_poll([(monitor, _POLLIN)], _LIVENESS_CHECK_MS):
+                event, fd = struct.unpack("=HI", monitor.recv_multipart()[0])
+                if event == zmq.EVENT_CONNECTED:
+                    return int(fd)
+                break
+        self._link.shutdown(socket.SHUT_RDWR)
+        raise DaemonLost("the daemon's socket for requests could not be reached")
+
     def _open(self) -> "zmq.Socket[bytes]":
         # Not made in __init__: a connection that is opened for a child must cross the fork without ZeroMQ state.
+        require_descriptors(_ZEROMQ_DESCRIPTORS)
         try:
             self.is_opening = True
             opened = zmq.Context().socket(zmq.DEALER)
             opened.routing_id = self.token
             opened.linger = opened.sndhwm = opened.rcvhwm = 0
             opened.reconnect_ivl = -1
-            opened.connect(f"ipc://{self._runtime.requests_path}")
+            monitor = opened.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_CLOSED)
+            opened.connect(f"ipc:///proc/self/fd/{self._requests_file[0]}")
             self._socket = opened
-            # The first reply tells which descriptor ZeroMQ uses, which a child has to close.
-            opened.send(messages.encode(Request(0, [], True)))
-            while not opened.poll(_LIVENESS_CHECK_MS):
-                self._check_alive()
-            fd = opened.recv(copy=False).get(zmq.SRCFD)
+            fd = self._connected_fd(monitor)
+            opened.disable_monitor()
+            monitor.close()
         finally:
             self.is_opening = False
-        assert isinstance(fd, int)
         with contextlib.suppress(OSError):
             self._wire = fd, os.fstat(fd).st_ino
         return opened
@@ -202,6 +221,8 @@ class Connection:
         return reply.answer
 
     def ask(self, *commands: Command) -> Answer:
+        if self.names_refusal is not None and any(isinstance(command, _NAME_COMMANDS) for command in commands):
+            raise SettingsError(self.names_refusal)
         return self.wait(self.post(*commands, wants_reply=True))
 
     def _free_oldest_span(self) -> None:
@@ -243,7 +264,8 @@ class Connection:
         if self._socket is not None:
             self._socket.context.destroy(linger=0)
         self._link.close()
-        self._runtime.close()
+        while self._requests_file:
+            os.close(self._requests_file.pop())
 
     def adopt(self) -> None:
         """In a child: have the daemon know this process as the client, and not its parent, who connected."""

@@ -21,22 +21,22 @@ from vkfuse import _tape
 from vkfuse._client import origins, transfers
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Handle, Lease
-from vkfuse._client.link import RESTART_TIMEOUT_S, reach_daemon
 from vkfuse._client.origins import VIEWING, Origin
+from vkfuse._client.reach import RESTART_TIMEOUT_S, reach_daemon
 from vkfuse._host_reads import refuse_read
 from vkfuse_plan import graph, history, layout, messages, ops
 from vkfuse_plan.dtypes import DTYPES, NAMES, DType
-from vkfuse_plan.errors import ArrayDamaged, ArrayLost, DaemonLost, Error, NotPublished, OutOfMemory, TracingError
+from vkfuse_plan.errors import ArrayDamaged, ArrayLost, Error, NotPublished, OutOfMemory, TracingError
 from vkfuse_plan.graph import Node, Unknown
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.messages import Answer, Command, Placement
 from vkfuse_plan.plan import Slot
 from vkfuse_plan.planner import Planned, Planner, Trace, trace
 from vkfuse_plan.trees import Tree, leaves_of
-from vkfuse_settings import RuntimeDir, Settings, load_settings
+from vkfuse_settings import Settings
+from vkfuse_settings.settings import named_settings, with_defaults
 
 _RELEASE_DELAY_S = 0.1
-_RETRY_S = 0.02
 _POST_COMMANDS = 64
 _MAX_RELEASES = 1 << 16
 # Of a published tree, so that thousands of lazy arrays do not pass the limits of one plan.
@@ -110,29 +110,6 @@ class Session:
         """The connection ends with the process: other exit handlers, queues and destructors may still need arrays."""
         self._lock = _LastLock(self._lock)
 
-    @staticmethod
-    def _connect(settings: Settings, restart_by: float | None = None) -> Connection:
-        runtime = RuntimeDir(settings.runtime_dir, settings.group)
-        try:
-            link, greet_by = reach_daemon(runtime, settings, restart_by)
-        except BaseException:
-            runtime.close()
-            raise
-        return Connection(runtime, link, settings, greet_by)
-
-    def _reconnect(self) -> Connection:
-        self._settings = settings = load_settings()
-        restart_by = time.monotonic() + RESTART_TIMEOUT_S if self._was_lost else None
-        may_try_again = settings.autostart
-        while True:
-            try:
-                return self._connect(settings, restart_by)
-            except DaemonLost:  # the daemon that we reached may just have been leaving
-                if not (may_try_again if restart_by is None else time.monotonic() < restart_by):
-                    raise
-                may_try_again = False
-                time.sleep(_RETRY_S)
-
     def _notice_loss(self) -> None:
         if self._connection is not None and not self._connection.is_alive:
             self.close()
@@ -146,7 +123,9 @@ class Session:
         if self._connection is None:
             try:
                 self._is_connecting = True
-                self._connection = self._reconnect()
+                self._settings = with_defaults(named := named_settings())
+                restart_by = time.monotonic() + RESTART_TIMEOUT_S if self._was_lost else None
+                self._connection = reach_daemon(self._settings, named, restart_by)
                 self._was_lost = False
                 self.memory_limit = self._connection.memory_limit
                 self._start_releasing()
@@ -197,7 +176,8 @@ class Session:
             return
         try:
             self._queue_releases(self._connection)
-            self._heir = self._connect(dataclasses.replace(self._settings, autostart=False))
+            self._heir = reach_daemon(dataclasses.replace(self._settings, autostart=False))
+            self._heir.names_refusal = self._connection.names_refusal
             self._connection.ask(messages.Bequeath(self._heir.token))
         except BaseException as error:
             self._no_heir = f"could not be inherited at the fork: {error!r}"
