@@ -116,8 +116,10 @@ missing_to_use_vulkan() {
     fi
 }
 
-missing_to_test_the_service() {
+missing_to_test() {
     [[ $purpose == test ]] || return 0
+    has g++ || echo g++
+    has_header vulkan/vk_layer.h || echo libvulkan-dev
     has systemd-analyze && has systemd-socket-activate || echo systemd
     has setpriv || echo util-linux
 }
@@ -125,7 +127,7 @@ missing_to_test_the_service() {
 look_around() {
     python=$(find_python) missing=()
     [[ $purpose != lint ]] || return 0
-    mapfile -t missing < <({ missing_to_build_kp; missing_to_use_vulkan; missing_to_test_the_service; } | sort -u)
+    mapfile -t missing < <({ missing_to_build_kp; missing_to_use_vulkan; missing_to_test; } | sort -u)
 }
 
 # While this stays the same, installing again would change nothing.

@@ -26,9 +26,14 @@ def store(path: Path, data: bytes) -> None:
     """A folder that fills up loses its oldest files."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-            partial.write(hashlib.sha256(data).digest() + data)
-        os.replace(partial.name, path)
+        descriptor, partial = tempfile.mkstemp(dir=path.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(hashlib.sha256(data).digest() + data)
+            os.replace(partial, path)
+        except OSError:
+            os.unlink(partial)  # or a full disk would gain a stub for every try
+            raise
         if len(os.listdir(path.parent)) > _MAX_FILES:
             for stale in sorted(path.parent.iterdir(), key=os.path.getmtime)[: _MAX_FILES // 4]:
                 stale.unlink(missing_ok=True)

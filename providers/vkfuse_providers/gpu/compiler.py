@@ -1,22 +1,26 @@
 """GLSL to SPIR-V through glslang, cached in memory and on disk."""
 
+import functools
 import hashlib
+import logging
 import os
 import re
 import shutil
 import subprocess
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
 from vkfuse_providers import diskcache
+from vkfuse_providers.gpu.builds import Build, Builders
 from vkfuse_providers.gpu.device import Feature
 from vkfuse_providers.gpu.float_controls import Controls, asking_for
-from vkfuse_providers.spec import Unavailable
+from vkfuse_providers.spec import Steps, Unavailable
+
+log = logging.getLogger("vkfuse")
 
 LEAST_GLSLANG: dict[Feature, tuple[int, int]] = {"cooperative_matrix": (12, 3), "cooperative_matrix2": (15, 1)}
 _TIMEOUT_S = 120
@@ -42,7 +46,11 @@ class Kernel:
     shader: Shader
     constants: tuple[int, ...]
     is_ready: bool = False
-    building: Future[None] | None = None
+    building: Build | None = None
+
+
+# The last step for a kernel whose SPIR-V is there.
+Finish: TypeAlias = Callable[[Kernel, Build], None]
 
 
 def find_glslang() -> str:
@@ -78,8 +86,7 @@ class Compiler:
         self._identity = f"{os.path.realpath(tool)} {os.stat(tool).st_size}\n"
         self._folder = cache_dir / "kernels"
         self._shaders: weakref.WeakValueDictionary[str, Shader] = weakref.WeakValueDictionary()
-        # glslang links all files of one call into one shader, so several are compiled side by side.
-        self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "vkfuse-compile")
+        self._builders = Builders()
         self._counting = threading.Lock()
         self.compiled_count = self.loaded_count = 0
 
@@ -89,17 +96,27 @@ class Compiler:
         shader = self._shaders.setdefault(digest, Shader(digest, source, bindings, is_cooperative))
         return shader.kernels.setdefault(constants, Kernel(shader, constants))
 
-    def compile(self, kernels: Iterable[Kernel], build: Callable[[Kernel], None]) -> list[Future[None]]:
-        """`build` is the driver's own last step for a kernel whose SPIR-V is there."""
-        futures = []
+    def start(self, kernels: Iterable[Kernel], finish: Finish) -> list[Build]:
+        """The builds of those that are not ready, with the caller counted as waiting for each."""
+        builds: list[Build] = []
         for kernel in dict.fromkeys(kernels):
             if not kernel.is_ready:
-                if kernel.building is None or kernel.building.done():
-                    kernel.building = self._pool.submit(self._make_ready, kernel, build)
-                futures.append(kernel.building)
-        return futures
+                if kernel.building is None or kernel.building.done() or kernel.building.is_stopped:
+                    kernel.building = Build(functools.partial(self._make_ready, kernel, finish))
+                    self._builders.start(kernel.building, len(builds))
+                kernel.building.waiter_count += 1
+                builds.append(kernel.building)
+        return builds
 
-    def _make_ready(self, kernel: Kernel, build: Callable[[Kernel], None]) -> None:
+    def compile(self, kernels: Iterable[Kernel], finish: Finish) -> Steps:
+        builds = self.start(kernels, finish)
+        try:
+            yield from builds
+        finally:
+            for build in builds:
+                build.leave()
+
+    def _make_ready(self, kernel: Kernel, finish: Finish, build: Build) -> None:
         if kernel.is_ready:
             return
         shader = kernel.shader
@@ -108,7 +125,7 @@ class Compiler:
             shader.spirv = shader.spirv or asking_for(self._controls, self._load_or_compile(shader))
         self._dump(shader, ".spv", shader.spirv)
         self._dump(shader, f".{'-'.join(map(str, kernel.constants))}.constants", b"")
-        build(kernel)
+        finish(kernel, build)
         kernel.is_ready = True
 
     def _load_or_compile(self, shader: Shader) -> bytes:
@@ -123,14 +140,27 @@ class Compiler:
         return spirv
 
     def _dump(self, shader: Shader, suffix: str, data: bytes) -> None:
-        if self._dump_dir is not None:
+        if self._dump_dir is None:
+            return
+        try:
+            self._dump_dir.mkdir(parents=True, exist_ok=True)
             (self._dump_dir / (shader.digest[:16] + suffix)).write_bytes(data)
+        except OSError as error:
+            log.warning("a shader could not be dumped in %s: %s", self._dump_dir, error.strerror)
 
     def _run_glslang(self, shader: Shader) -> bytes:
-        with tempfile.NamedTemporaryFile(suffix=".spv") as output:
+        # It writes only to a named file. This one needs no folder, which could be gone or full.
+        with open(os.memfd_create("spirv"), "rb") as output:
             target = "vulkan1.3" if shader.is_cooperative else "vulkan1.1"
-            command = [self._tool, "--stdin", "-S", "comp", "-V", "--target-env", target, "-o", output.name]
-            done = subprocess.run(command, input=shader.source, capture_output=True, text=True, timeout=_TIMEOUT_S)
+            command = [self._tool, "--stdin", "-S", "comp", "-V", "--target-env", target]
+            done = subprocess.run(
+                [*command, "-o", f"/proc/self/fd/{output.fileno()}"],
+                input=shader.source,
+                capture_output=True,
+                text=True,
+                timeout=_TIMEOUT_S,
+                pass_fds=[output.fileno()],
+            )
             if done.returncode:
                 raise RuntimeError(f"glslang failed: {(done.stdout + done.stderr)[:2000]}")
             with self._counting:
@@ -138,4 +168,4 @@ class Compiler:
             return output.read()
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._builders.close()

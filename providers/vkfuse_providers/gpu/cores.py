@@ -21,7 +21,7 @@ MATRIX_NEEDS = {
 # The binding is older than MATRIX2. These are the extension's structure types.
 _FEATURES2, _DIMENSIONS2 = 1000593000, 1000593001
 _FLOAT16, _FLOAT32, _WORKGROUP, _SUBGROUP = 0, 1, 2, 3
-NVIDIA, _MESA = 0x10DE, 0x10005
+NVIDIA, INTEL, MESA = 0x10DE, 0x8086, 0x10005
 # Every side of every tile is a multiple of this.
 _TILE_GRAIN = 32
 
@@ -54,6 +54,13 @@ class Cores:
     has_fast_matrices: bool = False
     # Whether each thread holds eight elements of a square matrix, and no other thread holds the same.
     has_packable_matrices: bool = False
+    # Whether they are likely to be slower than plain tiles. They are then used only if forced, or timed and quicker.
+    has_slow_matrices: bool = False
+
+
+def are_matrices_slow(vendor: int, least_subgroup_size: int) -> bool:
+    """Intel's gain only from Xe2 on, which is the first without subgroups of 8. Before, they lose or are emulated."""
+    return vendor == INTEL and least_subgroup_size < 16
 
 
 def _listed(device: "Device", function: str, make: Any) -> list[Any]:
@@ -116,5 +123,6 @@ def find_cores(device: "Device") -> Cores:
     sizes = device.query("Properties", "SubgroupSizeControlProperties")
     subgroup_size = min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize)
     is_even = len(set(shape)) == 1 and shape[0] ** 2 == 8 * subgroup_size
-    is_packable = is_even and device.properties.vendorID in (NVIDIA, _MESA)
-    return Cores(count, subgroup_size, shape, _matrix2_threads(device), is_for_data_centres, is_packable)
+    is_packable = is_even and device.properties.vendorID in (NVIDIA, MESA)
+    is_slow = are_matrices_slow(device.properties.vendorID, sizes.minSubgroupSize)
+    return Cores(count, subgroup_size, shape, _matrix2_threads(device), is_for_data_centres, is_packable, is_slow)

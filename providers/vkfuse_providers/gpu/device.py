@@ -125,7 +125,7 @@ class Device:
         self.features = self.features.difference(features)
         if "float_controls" not in self.features:
             self.controls = frozenset()
-        if not self.controls >= {(Control.SignedZeroInfNanPreserve, 16), (Control.RoundingModeRTE, 16)}:
+        if not float_controls.allow_float16(self.controls):
             self.features -= {"float16"}
         if not self.features >= {"cooperative_matrix", "float16"}:
             self.features -= {"cooperative_matrix2"}

@@ -26,7 +26,7 @@ class Launch(NamedTuple):
 
 # Launches that do not depend on each other, each with how many times it is made, as layers of one grid.
 Wave: TypeAlias = tuple[tuple[Launch, int], ...]
-# In kp each number of layers is a pipeline of its own.
+# In kp each number of layers is an Algorithm of its own.
 _MAX_LAYERS = 16
 
 
@@ -73,7 +73,8 @@ class Driver(ABC):
     gather_s = 0.0001
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> Memory: ...
+    def allocate(self, nbytes: int) -> Memory:
+        """Raises OutOfMemory if the device refuses."""
 
     def import_host(self, memory: memoryview) -> Memory | None:
         """Page-aligned host memory that copies can reach directly, if the device allows. Called on any thread."""
@@ -83,7 +84,8 @@ class Driver(ABC):
     def release(self, memories: Sequence[Memory]) -> None:
         """No submission is using them."""
 
-    def build(self, kernel: Kernel) -> None:  # noqa: B027
+    @abstractmethod
+    def build(self, kernel: Kernel) -> None:
         """Called on a worker thread before a kernel is first launched."""
 
     @abstractmethod

@@ -56,6 +56,11 @@ def wanted(properties: Any, vendor: int) -> Controls:
     )
 
 
+def allow_float16(controls: Controls) -> bool:
+    """Whether float16 keeps NaN and rounds to nearest. Its subnormals are left to the provider's first kernel."""
+    return controls >= {(Control.SignedZeroInfNanPreserve, 16), (Control.RoundingModeRTE, 16)}
+
+
 def _instruction(opcode: int, *operands: int) -> list[int]:
     return [(len(operands) + 1) << 16 | opcode, *operands]
 

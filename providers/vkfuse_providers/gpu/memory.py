@@ -75,12 +75,27 @@ class DeviceMemory:
             grown = own.nbytes if nbytes <= _MAX_SMALL_NBYTES else min(own.nbytes, _BLOCKS_A_SLAB * nbytes)
             usual = min(max(grown, _MIN_SLAB_NBYTES), _MAX_SLAB_NBYTES, self._page_nbytes, room, (room + taken) // 16)
             size = max(nbytes, usual // ALIGNMENT * ALIGNMENT)
-            own.add(self._driver.allocate(size), size)
-            self.slabs_made += 1
+            if not self._grow(own, size):
+                # Others have the memory that the budget promised, and may take what is given back too.
+                if block := other.take(nbytes):
+                    return block
+                self._release_empty(0)
+                while not self._grow(own, size) and size > nbytes:
+                    size = max(nbytes, size // 4 // ALIGNMENT * ALIGNMENT)
         if block := own.take(nbytes) or other.take(nbytes):
             return block
-        used = taken - self.unused_nbytes
-        raise OutOfMemory(f"{still_needed} bytes do not fit on {self._device.name}: {used} in use, room for {room}")
+        used = self.taken_nbytes - self.unused_nbytes
+        left = f"room for {room}" if room < still_needed else "and the driver refuses more"
+        raise OutOfMemory(f"{still_needed} bytes do not fit on {self._device.name}: {used} in use, {left}")
+
+    def _grow(self, pool: Slabs, nbytes: int) -> bool:
+        """Whether the driver gave a slab."""
+        try:
+            pool.add(self._driver.allocate(nbytes), nbytes)
+        except OutOfMemory:
+            return False
+        self.slabs_made += 1
+        return True
 
     def _room_nbytes(self) -> int:
         _, room = self._device.memory_nbytes(self.taken_nbytes)

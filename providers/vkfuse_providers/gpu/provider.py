@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 import vkfuse_shaders
 from vkfuse_plan import plan
 from vkfuse_plan.dtypes import DTypeName
+from vkfuse_plan.errors import OutOfMemory
+from vkfuse_providers.gpu.builds import Build
 from vkfuse_providers.gpu.checks import Check
 from vkfuse_providers.gpu.codegen import REALS, prelude
-from vkfuse_providers.gpu.compiler import Compiler, features_beyond, find_glslang
+from vkfuse_providers.gpu.compiler import Compiler, Kernel, features_beyond, find_glslang
+from vkfuse_providers.gpu.cores import MESA
 from vkfuse_providers.gpu.device import Device, Feature
 from vkfuse_providers.gpu.driver import Driver, Launch, Memory
 from vkfuse_providers.gpu.groups import emit
@@ -20,7 +23,8 @@ from vkfuse_providers.gpu.routine import Routine
 from vkfuse_providers.gpu.slabs import Block, Pages
 from vkfuse_providers.gpu.stopwatch import device_seconds
 from vkfuse_providers.gpu.stream import Stream
-from vkfuse_providers.spec import HostBytes, Latch, Provider, SharedMemory, Steps, Task, Timing
+from vkfuse_providers.gpu.warmup import Warmup
+from vkfuse_providers.spec import HostBytes, Latch, Provider, SharedMemory, Steps, Task, Timing, Unavailable
 from vkfuse_providers.tuning import Choices, Tuner
 from vkfuse_settings import Settings
 
@@ -35,20 +39,28 @@ class GpuProvider(Provider[Pages]):
         self, name: str, settings: Settings, named: bool, open_driver: Callable[[Device, Compiler, Settings], Driver]
     ) -> None:
         self.name = name
-        self._device = device = Device(settings, named)
+        device, self._warmup = Device(settings, named), None
+        if device.properties.vendorID == MESA and not device.is_hardware:
+            device.close()
+            self._warmup = Warmup(device.index)
+            device = Device(settings, named)
+        self._device = device
         self.device = device.name
         self._page_nbytes = device.limits.page_nbytes
         tool = find_glslang()
         if "cooperative_matrix" in device.features:
             device.do_without(features_beyond(tool))
         self._compiler = compiler = Compiler(tool, device.controls, settings.cache_dir, settings.dump_shaders)
-        self._driver = driver = open_driver(device, compiler, settings)
-        self._stream = Stream(driver, device.limits, is_hardware=device.is_hardware)
-        self._memory = DeviceMemory(device, driver, self._stream, settings.memory_limit)
+        try:
+            self._driver = driver = open_driver(device, compiler, settings)
+            self._stream = Stream(driver, device.limits, is_hardware=device.is_hardware)
+            self._memory = DeviceMemory(device, driver, self._stream, settings.memory_limit)
+            fuses_fma, flushed = self._probe()
+        except OutOfMemory as error:
+            raise Unavailable(f"{device.name} has too little free memory ({error}): end what else uses it") from None
         self._imports = Imports(driver, self._stream)
         threads = settings.workgroup_size
         spare_nbytes = min(self._memory.capacity_nbytes // 16, self._page_nbytes, _MAX_SPARE_NBYTES)
-        fuses_fma, flushed = self._probe()
         if "subnormals" not in driver.features:
             flushed |= set(REALS)
         features = frozenset(driver.features - {_KEEPING[dtype] for dtype in flushed})
@@ -68,7 +80,7 @@ class GpuProvider(Provider[Pages]):
         """
         text = prelude(sorted(self._driver.features & {"float16", "float64"})) + vkfuse_shaders.source("probe.comp")
         probe = self._compiler.kernel(text, 2, (1, 0))
-        for compiling in self._compiler.compile([probe], self._driver.build):
+        for compiling in self._compiler.start([probe], lambda kernel, _: self._driver.build(kernel)):
             compiling.result()
         (block,), result = self.allocate(16), memoryview(bytearray(16))
         launch, parameters = (
@@ -155,7 +167,15 @@ class GpuProvider(Provider[Pages]):
 
     def compile(self, tasks: Sequence[Task[Pages]]) -> Steps:
         kernels = (each.kernel for task in tasks if isinstance(task, Routine) for each in task.dispatches)
-        return self._compiler.compile(kernels, self._driver.build)
+        return self._compiler.compile(kernels, self._build)
+
+    def _build(self, kernel: Kernel, build: Build) -> None:
+        if self._warmup is None:
+            self._driver.build(kernel)
+            return
+        with self._warmup.beside(kernel, build):
+            self._driver.build(kernel)
+        self._stream.pace.expect_new_kernel()
 
     def submit(self) -> None:
         self._stream.submit()
@@ -171,6 +191,8 @@ class GpuProvider(Provider[Pages]):
         self._stream.deliver_all()
         self._memory.shrink()
         self._driver.rest()
+        if self._warmup:
+            self._warmup.rest()
 
     def counters(self) -> dict[str, int]:
         return {
@@ -196,3 +218,5 @@ class GpuProvider(Provider[Pages]):
         self._imports.close()
         self._driver.close()
         self._device.close()
+        if self._warmup:
+            self._warmup.close()

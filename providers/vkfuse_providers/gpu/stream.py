@@ -6,6 +6,7 @@ launches in one wave, such as those of workers that run the same plan, become on
 
 import functools
 import math
+import os
 import struct
 import time
 from collections import deque
@@ -67,8 +68,10 @@ class _Batch:
 class Stream:
     def __init__(self, driver: Driver, limits: Limits, *, is_hardware: bool) -> None:
         self._driver = driver
-        self._pace = Pace(is_hardware=is_hardware)
+        self.pace = Pace(is_hardware=is_hardware)
         self._spin_s = _SPIN_S if is_hardware else 0
+        # A software device is busy with one workgroup for each core, and may take long over each.
+        self._min_piece = _MIN_PIECE if is_hardware else min(_MIN_PIECE, len(os.sched_getaffinity(0)))
         self._max_groups = limits.groups_per_axis**2
         self.grid = functools.lru_cache(4096)(functools.partial(grid_for, limit=limits.groups_per_axis))
         self._window_nbytes = len(driver.upload_windows[0]) // ALIGNMENT * ALIGNMENT
@@ -99,7 +102,7 @@ class Stream:
 
     def has_room_for(self, work: float) -> bool:
         batch = self._batch
-        return not self.is_full and batch.fixed_s + (batch.work + work) / self._pace.work_per_s <= 1.5 * SLICE_S
+        return not self.is_full and batch.fixed_s + (batch.work + work) / self.pace.work_per_s <= 1.5 * SLICE_S
 
     def add(
         self,
@@ -133,7 +136,7 @@ class Stream:
         batch.fixed_s += _LAUNCH_S * len(launches)
         self.is_empty = False
         self.is_full = (
-            batch.fixed_s + batch.work / self._pace.work_per_s >= SLICE_S
+            batch.fixed_s + batch.work / self.pace.work_per_s >= SLICE_S
             or batch.parameter_nbytes > PARAMETER_NBYTES - _MAX_ADDED_NBYTES - _DRIVER_NBYTES
         )
 
@@ -144,8 +147,8 @@ class Stream:
         first = 0
         while first < groups:
             piece = min(groups - first, self._max_groups)
-            if (fitting := groups * SLICE_S * self._pace.work_per_s / work) < piece / 1.5:
-                piece = min(piece, max(_MIN_PIECE, 1 << round(math.log2(max(fitting, 1)))))
+            if (fitting := groups * SLICE_S * self.pace.work_per_s / work) < piece / 1.5:
+                piece = min(piece, max(self._min_piece, 1 << round(math.log2(max(fitting, 1)))))
             if not (self.is_empty or self.has_room_for(work * piece / groups)):
                 # Only once: others may have begun every submission.
                 self.is_full = True
@@ -261,4 +264,4 @@ class Stream:
         self.seconds[stage] += elapsed_s
         self.timings.append(Timing(stage, began, began + elapsed_s))
         if not finished.includes_builds:
-            self._pace.learn(batch.work, batch.fixed_s, elapsed_s)
+            self.pace.learn(batch.work, batch.fixed_s, elapsed_s)

@@ -109,6 +109,8 @@ def methods_for(program: Program, product: Product, outputs: Slots) -> tuple[str
         elif product.dtype == "float32" and can_pack and not (centred and centred.weights):
             methods += ["halves"] * ("float16" in features)  # which keeps subnormal halves
     tiles = {method: each for method in methods if (each := _usable_tiles(program, method, product))}
+    if cores.has_slow_matrices:
+        return "tiles", list(tiles)
     if not cores.has_fast_matrices:
         # Packing pays only where tensor cores outrun shared memory.
         return [method for method in tiles if method not in PACKING][-1], list(tiles)

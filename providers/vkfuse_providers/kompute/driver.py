@@ -2,12 +2,11 @@
 
 An Algorithm is tied to its tensors and its grid and costs half a millisecond, a used Sequence cannot be recorded again,
 and the manager never forgets either. So both are cached, and everything that varies goes through one parameter tensor.
-Slabs are `storage` tensors, which cannot be the end of a transfer, so copies are shaders.
+kp copies a tensor only from its start, so copies are shaders. The buffers and pipelines are lent: see `handles`.
 
 Without `async_submit`, kp runs each sequence itself and checks no result, so each ends by handing a serial number back.
 """
 
-import logging
 import struct
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -18,8 +17,9 @@ import numpy as np
 
 import vkfuse_shaders
 from vkfuse_providers.gpu import float_controls
+from vkfuse_providers.gpu.buffers import HOST, READABLE, Buffer, Buffers
 from vkfuse_providers.gpu.codegen import prelude
-from vkfuse_providers.gpu.compiler import Compiler
+from vkfuse_providers.gpu.compiler import Compiler, Kernel
 from vkfuse_providers.gpu.device import THREADS, Device
 from vkfuse_providers.gpu.driver import (
     PARAMETER_NBYTES,
@@ -33,18 +33,17 @@ from vkfuse_providers.gpu.driver import (
     stack_launches,
     uses_any,
 )
+from vkfuse_providers.gpu.pipelines import Pipelines
 from vkfuse_providers.gpu.slabs import aligned
-from vkfuse_providers.kompute.queue import KNOWN_RELEASE, Queue, knows_kp
+from vkfuse_providers.kompute.handles import AlgorithmMembers, SequenceMembers, TensorMembers, check_release, inside
+from vkfuse_providers.kompute.queue import Queue
 from vkfuse_providers.spec import DeviceLost
 from vkfuse_settings import Settings
-
-log = logging.getLogger("vkfuse")
 
 _FRAMES = 3
 _MAX_ALGORITHMS = 2048
 _MAX_SEQUENCES = 512
 _MIN_WINDOW_NBYTES = 4096
-_KEPT_WINDOW_NBYTES = 4 << 20
 _MAX_COPY_GROUPS = 4096
 _SERIAL = struct.Struct("<Q")
 # Where the serial number comes back, in the header of the upload window from whose start it left.
@@ -55,41 +54,65 @@ _BLOCKING_GATHER_S = 0.002
 
 
 class KomputeDriver(Driver):
-    def __init__(self, device: Device, compiler: Compiler, _settings: Settings) -> None:
+    def __init__(self, device: Device, compiler: Compiler, settings: Settings) -> None:
+        check_release()
         self._copy = compiler.kernel(prelude() + vkfuse_shaders.source("copy.comp"), 3, (THREADS, 0))
-        (compiling,) = compiler.compile([self._copy], self.build)
+        self._empty = compiler.kernel(prelude() + vkfuse_shaders.source("empty.comp"), 1, (1, 0))
+        compiling = compiler.start([self._copy, self._empty], lambda *_: None)
         self._copy_groups = min(device.limits.groups_per_axis, _MAX_COPY_GROUPS)
         # kp enables no device feature. These need none, or only an extension.
         self.features = device.features & {"float_controls", "subnormals", "subgroups", "async_submit"}
         self._manager = kp.Manager(device.index, [], [float_controls.EXTENSION] * ("float_controls" in self.features))
-        if "async_submit" in self.features and not knows_kp():
-            log.warning("kp is not release %s, so every submission stops the daemon while it runs", KNOWN_RELEASE)
-            self.features -= {"async_submit"}
-        self._queue = Queue(device.vk, self._manager.sequence(), _FRAMES) if "async_submit" in self.features else None
+        self._vk, sequence = device.vk, self._manager.sequence()
+        self._device = inside(sequence, SequenceMembers).device.get(device.vk, "Device")
+        self._queue = Queue(device.vk, sequence, _FRAMES) if "async_submit" in self.features else None
         if self._queue is None:
             self.gather_s = _BLOCKING_GATHER_S
+        self._pipelines = Pipelines(device, self._device, settings.cache_dir)
+        self._buffers = buffers = Buffers(device, self._device)
+        self._slabs: dict[Memory, Buffer] = {}
         self._window_nbytes = nbytes = WINDOW_HEADER_NBYTES + aligned(device.limits.staging_nbytes // 2)
-        self._uploads = self._tensor(_FRAMES * nbytes, kp.TensorTypes.host)
-        windows = self._uploads.data().view(np.uint8).data
-        self.upload_windows = [windows[frame * nbytes : (frame + 1) * nbytes] for frame in range(_FRAMES)]
-        self._parameters = self._tensor(_FRAMES * PARAMETER_NBYTES, kp.TensorTypes.device)
-        self._parameter_bytes = self._parameters.data().view(np.uint8).data
-        # A `device` tensor copies to the host only whole, so each frame has one for each power of two.
-        self._downloads: dict[tuple[int, int], tuple[Any, memoryview]] = {}
+        uploads = buffers.mapped(_FRAMES * nbytes, [HOST], is_storage=True)
+        self.upload_windows = [uploads.bytes[frame * nbytes : (frame + 1) * nbytes] for frame in range(_FRAMES)]
+        # They are all made now, because spilling needs them just when the device has nothing to give.
+        self._downloads = [self._twins(nbytes, READABLE) for _ in range(_FRAMES)]
+        self._parameters, self._parameter_bytes = self._twins(_FRAMES * PARAMETER_NBYTES, [HOST])
+        self._uploads = self._tensor(uploads)
         # Python has no barrier operation. This one chains compute to transfer, and the next dispatch back to compute.
-        self._barrier = kp.OpTensorSyncLocal([self._tensor(4, kp.TensorTypes.device)])
+        self._barrier = kp.OpTensorSyncLocal([self._manager.tensor_t(np.zeros(1, np.uint32), kp.TensorTypes.device)])
         self._algorithms: OrderedDict[tuple[Launch, int], Any] = OrderedDict()
-        self._sequences: OrderedDict[tuple[int, tuple[Wave, ...]], Any] = OrderedDict()
+        self._sequences: OrderedDict[tuple[int, tuple[Wave, ...], int], Any] = OrderedDict()
         self._serial = 0
+        self._is_hardware = device.is_hardware
         self._running: dict[int, tuple[Any, Finished]] = {}
-        compiling.result()
+        for build in compiling:
+            build.result()
+        self.build(self._copy)
 
-    def _tensor(self, nbytes: int, kind: Any) -> Any:
-        return self._manager.tensor_t(np.empty(-(-nbytes // 4), np.uint32), kind)
+    def _tensor(self, primary: Buffer, staging: Buffer | None = None) -> Any:
+        """kp allocates one word of its own, unchecked, for which `Buffers.on_device` has left room."""
+        kind = kp.TensorTypes.storage if staging is None else kp.TensorTypes.device
+        tensor = self._manager.tensor_t(np.zeros(1, np.uint32), kind)
+        members = inside(tensor, TensorMembers)
+        members.size = primary.nbytes // 4
+        members.primary.lend(self._vk, self._device, "Buffer", primary.handle)
+        if staging is not None:
+            members.staging.lend(self._vk, self._device, "Buffer", staging.handle)
+        return tensor
+
+    def _twins(self, nbytes: int, choices: Sequence[int]) -> tuple[Any, memoryview]:
+        """A `device` tensor, and its twin on the host."""
+        staging = self._buffers.mapped(nbytes, choices, is_storage=False)
+        return self._tensor(self._buffers.on_device(nbytes), staging), staging.bytes
 
     def allocate(self, nbytes: int) -> Memory:
-        tensor: Memory = self._tensor(nbytes, kp.TensorTypes.storage)
+        buffer = self._buffers.on_device(nbytes)
+        tensor: Memory = self._tensor(buffer)
+        self._slabs[tensor] = buffer
         return tensor
+
+    def build(self, kernel: Kernel) -> None:
+        self._pipelines.build(kernel)
 
     def release(self, memories: Sequence[Any]) -> None:
         gone = set(memories)
@@ -99,21 +122,25 @@ class KomputeDriver(Driver):
             del self._algorithms[key]
         for tensor in memories:
             tensor.destroy()
+            self._buffers.release(self._slabs.pop(tensor))
 
     def _algorithm(self, launch: Launch, layers: int) -> Any:
         algorithm = self._algorithms.pop((launch, layers), None)
         if algorithm is None:
             # kp reads push constants with the dtype of the specialization constants.
-            constants, pushed = np.array(launch.kernel.constants, np.uint32), np.zeros(2, np.uint32)
-            tensors, spirv = [self._parameters, *launch.memories], launch.kernel.shader.spirv
+            constants, pushed = np.array(self._empty.constants, np.uint32), np.zeros(2, np.uint32)
+            tensors, spirv = [self._parameters, *launch.memories], self._empty.shader.spirv
             algorithm = self._manager.algorithm(tensors, spirv, (*launch.grid, layers), constants, pushed)
+            # Its layout is defined as kp defines its own, which makes the two compatible.
+            pipeline = self._pipelines[launch.kernel].handle
+            inside(algorithm, AlgorithmMembers).pipeline.lend(self._vk, self._device, "Pipeline", pipeline)
             self.pipelines_built += 1
         self._algorithms[launch, layers] = algorithm
         if len(self._algorithms) > _MAX_ALGORITHMS:
             self._algorithms.popitem(last=False)
         return algorithm
 
-    def _record(self, frame: int, waves: tuple[Wave, ...], downloads: Any) -> Any:
+    def _record(self, frame: int, waves: tuple[Wave, ...], download_nbytes: int) -> Any:
         sequence = self._manager.sequence()
         self.recordings_made += 1
         sequence.record(self._barrier).record(kp.OpTensorSyncDevice([self._parameters]))
@@ -125,8 +152,12 @@ class KomputeDriver(Driver):
                 pushed = np.array([at, launch.parameter_words], np.uint32)
                 sequence.record(kp.OpAlgoDispatch(self._algorithm(launch, layers), pushed))
                 at += launch.parameter_words * layers
-        if downloads is not None:
+        if download_nbytes:
+            # kp copies as much as the tensor says that it holds.
+            members = inside(downloads := self._downloads[frame][0], TensorMembers)
+            members.size = download_nbytes // 4
             sequence.record(kp.OpTensorSyncLocal([downloads]))
+            members.size = self._window_nbytes // 4
         if self._queue is not None:
             self._queue.end_recording(sequence)
         return sequence
@@ -140,18 +171,15 @@ class KomputeDriver(Driver):
             launches.setdefault(launch, []).append(_COPY.pack(0, groups, source_start, target_start, nbytes))
         return stack_launches(launches, parameters)
 
-    def _download_window(self, frame: int, nbytes: int) -> tuple[Any, memoryview]:
+    def _rounded_window(self, nbytes: int) -> int:
+        """Few sizes come up, so that recorded work replays."""
         wanted = max(nbytes - WINDOW_HEADER_NBYTES, _MIN_WINDOW_NBYTES)
-        size = WINDOW_HEADER_NBYTES + (1 << (wanted - 1).bit_length())
-        if (frame, size) not in self._downloads:
-            tensor = self._tensor(size, kp.TensorTypes.device)
-            self._downloads[frame, size] = tensor, tensor.data().view(np.uint8).data
-        return self._downloads[frame, size]
+        return min(WINDOW_HEADER_NBYTES + (1 << (wanted - 1).bit_length()), self._window_nbytes)
 
     def submit(self, submission: Submission) -> None:
-        frame, uploads, downloads, window = submission.frame, self._uploads, None, memoryview(b"")
-        if submission.downloads:
-            downloads, window = self._download_window(frame, submission.download_window_nbytes)
+        frame, uploads = submission.frame, self._uploads
+        downloads, window = self._downloads[frame]
+        download_nbytes = self._rounded_window(submission.download_window_nbytes) if submission.downloads else 0
         base, parts = frame * self._window_nbytes, list[bytes]()
         ups = [(uploads, base + x.host_start, x.device, x.device_start, x.nbytes) for x in submission.uploads]
         downs = [(x.device, x.device_start, downloads, x.host_start, x.nbytes) for x in submission.downloads]
@@ -161,13 +189,13 @@ class KomputeDriver(Driver):
         parts.append(submission.parameters)
         waves, parameters = tuple(filter(None, [first, *submission.waves, self._copies(downs, parts)])), b"".join(parts)
         self._parameter_bytes[frame * PARAMETER_NBYTES : frame * PARAMETER_NBYTES + len(parameters)] = parameters
-        built, key = self.pipelines_built, (frame, waves)
+        built, key = self.pipelines_built, (frame, waves, download_nbytes)
         try:
-            sequence = self._sequences[key] = self._sequences.pop(key, None) or self._record(frame, waves, downloads)
+            sequence = self._sequences[key] = self._sequences.pop(key, None) or self._record(*key)
         except RuntimeError as error:
             raise DeviceLost(f"Kompute could not record a submission: {error}") from error
-        # A driver may finish building a pipeline only when it first runs.
-        self._running[frame] = sequence, Finished(window, None, self.pipelines_built != built)
+        # The time that kp takes over an Algorithm would count as the device's. Beside lavapipe's it is nothing.
+        self._running[frame] = sequence, Finished(window, None, self._is_hardware and self.pipelines_built != built)
         if self._queue is None:
             self._run_blocking(frame, sequence)
         else:
@@ -191,7 +219,7 @@ class KomputeDriver(Driver):
         for cache, limit in ((self._sequences, _MAX_SEQUENCES), (self._algorithms, _MAX_ALGORITHMS)):
             while len(cache) > limit // 8:
                 cache.popitem(last=False)
-        self.release([self._downloads.pop(key)[0] for key in list(self._downloads) if key[1] > _KEPT_WINDOW_NBYTES])
+        self._pipelines.save()
 
     def close(self) -> None:
         if self._queue is not None:
@@ -199,4 +227,6 @@ class KomputeDriver(Driver):
         self._running.clear()
         self._sequences.clear()
         self._algorithms.clear()
+        self._pipelines.close()
+        self._buffers.close()
         self._manager.destroy()

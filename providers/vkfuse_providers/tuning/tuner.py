@@ -61,6 +61,8 @@ class Tuner(Generic[Buffer]):
         # Each opens when its profile is made or abandoned.
         self._in_progress: dict[str, Latch] = {}
         self.profiled_count = 0
+        # Those made here, which the disk may not take or keep.
+        self._made: dict[str, dict[str, str]] = {}
 
     def task(self, group: plan.Group, build: _Build[Buffer]) -> Task[Buffer]:
         """`build` gives the task the attribute `choices`, from which `explain` names its variants."""
@@ -72,7 +74,7 @@ class Tuner(Generic[Buffer]):
 
     def _stored(self, key: str) -> dict[str, str] | None:
         raw = diskcache.load(self._folder / key)
-        return msgspec.json.decode(raw, type=dict[str, str]) if raw else None
+        return msgspec.json.decode(raw, type=dict[str, str]) if raw else self._made.get(key)
 
     def profile(self, key: str, build: _Build[Buffer], *arguments: Any) -> Generator[Any, None, Mapping[str, str]]:
         """The quickest variants for a task's arguments. Whoever comes second gets the same, and so the same bits."""
@@ -81,7 +83,7 @@ class Tuner(Generic[Buffer]):
         if (best := self._stored(key)) is None:
             self._in_progress[key] = Latch()
             try:
-                best = yield from self._search(build, *arguments)
+                best = self._made[key] = yield from self._search(build, *arguments)
                 diskcache.store(self._folder / key, msgspec.json.encode(best))
                 self.profiled_count += 1
             finally:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vkfuse_providers.gpu.buffers import HOST, LOCAL, READABLE, Buffer
 from vkfuse_providers.gpu.compiler import Compiler, Kernel
 from vkfuse_providers.gpu.device import Device
 from vkfuse_providers.gpu.driver import PARAMETER_NBYTES, Copy, Driver, Finished, Memory, Submission, Wave, uses_any
 from vkfuse_providers.gpu.fences import Fence, check
-from vkfuse_providers.vulkan.context import Buffer, Context
-from vkfuse_providers.vulkan.pipelines import Pipelines
+from vkfuse_providers.gpu.pipelines import Pipelines
+from vkfuse_providers.vulkan.context import Context
 from vkfuse_providers.vulkan.recorder import Recorder, Recording
 from vkfuse_settings import Settings
 
@@ -50,10 +51,8 @@ class VulkanDriver(Driver):
         self.features = device.features - {"async_submit"}  # which is about kp
         self._context = context = Context(device)
         self._vk, self._device = vk, logical = context.vk, context.device
-        cache_name = bytes(device.properties.pipelineCacheUUID).hex()
-        self._pipelines = Pipelines(context, settings.cache_dir / "pipelines" / cache_name)
-        host, local = context.host_flags, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-        self._parameters = context.allocate(_FRAMES * PARAMETER_NBYTES, [host | local, host], is_storage=True)
+        self._pipelines = Pipelines(device, logical, settings.cache_dir)
+        self._parameters = context.buffers.mapped(_FRAMES * PARAMETER_NBYTES, [HOST | LOCAL, HOST], is_storage=True)
         self._recorder = Recorder(context, self._pipelines, self._parameters)
         self._recordings: OrderedDict[tuple[int, tuple[Wave, ...]], Recording] = OrderedDict()
         clock = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2 * _FRAMES)
@@ -70,10 +69,8 @@ class VulkanDriver(Driver):
 
     def _new_frame(self, number: int, window_nbytes: int) -> _Frame:
         vk, context, recorder = self._vk, self._context, self._recorder
-        # Reading host memory that is not cached is many times slower.
-        choices = [context.host_flags | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, context.host_flags]
         uploads, downloads = (
-            _Copies(recorder, context.allocate(window_nbytes, choices, is_storage=False), is_upload=is_upload)
+            _Copies(recorder, context.buffers.mapped(window_nbytes, READABLE, is_storage=False), is_upload=is_upload)
             for is_upload in (True, False)
         )
         stamps = [recorder.new_commands() for _ in range(2 if context.timestamp_bits else 0)]
@@ -85,7 +82,7 @@ class VulkanDriver(Driver):
         return _Frame(uploads, downloads, Fence(vk, self._device), stamps[:1], stamps[1:])
 
     def allocate(self, nbytes: int) -> Memory:
-        return self._context.allocate(nbytes, [self._vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT], is_storage=True)
+        return self._context.buffers.on_device(nbytes)
 
     def import_host(self, memory: memoryview) -> Memory | None:
         return self._context.import_host(memory)
@@ -97,7 +94,7 @@ class VulkanDriver(Driver):
             frame.uploads.recorded = frame.downloads.recorded = ()
         for memory in memories:
             assert isinstance(memory, Buffer)
-            self._context.release(memory)
+            self._context.buffers.release(memory)
 
     def build(self, kernel: Kernel) -> None:
         self._pipelines.build(kernel)

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from vkfuse_providers.gpu.buffers import Buffer
 from vkfuse_providers.gpu.driver import Copy, Memory, Wave
 from vkfuse_providers.gpu.fences import check
-from vkfuse_providers.vulkan.context import Buffer, Context
-from vkfuse_providers.vulkan.pipelines import Pipelines
+from vkfuse_providers.gpu.pipelines import Pipelines
+from vkfuse_providers.vulkan.context import Context
 
 
 class Recording(NamedTuple):

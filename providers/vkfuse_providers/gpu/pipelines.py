@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vkfuse_providers import diskcache
 from vkfuse_providers.gpu.compiler import Kernel
-from vkfuse_providers.vulkan.context import Context
+from vkfuse_providers.gpu.device import Device
 
 # A cache that has grown past this starts afresh.
 _MAX_CACHE_NBYTES = 64 << 20
@@ -28,11 +28,11 @@ class Pipeline(NamedTuple):
 class Pipelines:
     """`build` may be called from several threads at once."""
 
-    def __init__(self, context: Context, cache_path: Path) -> None:
-        self._vk, self._device = vk, device = context.vk, context.device
-        self._cache_path = cache_path
-        self._subgroup_size = context.subgroup_size
-        saved = diskcache.load(cache_path)
+    def __init__(self, physical: Device, device: Any, cache_dir: Path | None) -> None:
+        self._vk, self._device = vk, _ = physical.vk, device
+        self._cache_path = cache_dir and cache_dir / "pipelines" / bytes(physical.properties.pipelineCacheUUID).hex()
+        self._subgroup_size = physical.cores.subgroup_size
+        saved = diskcache.load(self._cache_path) if self._cache_path else b""
         saved = saved if len(saved) <= _MAX_CACHE_NBYTES else b""
         data = vk.ffi.from_buffer(saved)
         info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(saved), pInitialData=vk.ffi.cast("void*", data))
@@ -84,13 +84,16 @@ class Pipelines:
         finally:
             vk.vkDestroyShaderModule(self._device, module, None)
         with self._lock:
+            if kernel in self._pipelines:  # by a build that was stopped too late
+                vk.vkDestroyPipeline(self._device, handle, None)
+                return
             self._pipelines[kernel] = Pipeline(handle, layout)
             # Recorded work holds its kernels, so nothing can still be using this pipeline then.
             self._finalizers[kernel] = weakref.finalize(kernel, vk.vkDestroyPipeline, self._device, handle, None)
             self.built += 1
 
     def save(self) -> None:
-        if self._saved == self.built:
+        if self._saved == self.built or self._cache_path is None:
             return
         self._saved, vk = self.built, self._vk
         nbytes = vk.ffi.new("size_t*")

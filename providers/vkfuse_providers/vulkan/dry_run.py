@@ -1,0 +1,59 @@
+"""The helper process of `gpu.warmup`. It dispatches each kernel that it is sent, with nothing to do."""
+
+import os
+import queue
+import shutil
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+
+import msgspec
+
+from vkfuse_providers.gpu.buffers import HOST
+from vkfuse_providers.gpu.compiler import Kernel, Shader
+from vkfuse_providers.gpu.device import Device
+from vkfuse_providers.gpu.driver import PARAMETER_NBYTES, Launch
+from vkfuse_providers.gpu.pipelines import Pipelines
+from vkfuse_providers.gpu.warmup import DryRun
+from vkfuse_providers.vulkan.context import Context
+from vkfuse_providers.vulkan.recorder import Recorder
+from vkfuse_settings import Settings
+
+
+def _run(request: DryRun) -> None:
+    """On an instance of its own: only closing that waits until Mesa has written its cache."""
+    device = Device(Settings(device=str(request.device)), named=True)
+    vk, context = device.vk, Context(device)
+    kernel = Kernel(Shader("", "", request.bindings, request.is_cooperative, request.spirv), request.constants)
+    pipelines = Pipelines(device, context.device, None)
+    pipelines.build(kernel)
+    # With parameters of zero, every workgroup is a spare one.
+    zeros = context.buffers.mapped(PARAMETER_NBYTES, [HOST], is_storage=True)
+    zeros.bytes[:] = bytes(PARAMETER_NBYTES)
+    recorder, launch = Recorder(context, pipelines, zeros), Launch(kernel, (zeros,) * (request.bindings - 1), (1, 1), 0)
+    recording = recorder.dispatches((((launch, 1),),), 0)
+    vk.vkQueueSubmit(context.queue, 1, [vk.VkSubmitInfo(pCommandBuffers=[recording.commands])], None)
+    vk.vkQueueWaitIdle(context.queue)
+    recorder.discard(recording)
+    for each in (recorder, pipelines, context, device):
+        each.close()
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager's is for the daemon, which first ends its work
+    link, requests = Connection(0), queue.SimpleQueue[bytes]()
+
+    def listen() -> None:
+        """The helper goes with its daemon, even in the middle of a kernel, and clears up after one that was killed."""
+        try:
+            while True:
+                requests.put(link.recv_bytes())
+        finally:
+            shutil.rmtree(sys.argv[1], ignore_errors=True)
+            os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        _run(msgspec.msgpack.decode(requests.get(), type=DryRun))
+        link.send_bytes(b"")

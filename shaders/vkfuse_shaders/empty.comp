@@ -1,0 +1,2 @@
+// Nothing: what kp builds its own pipelines from, before each is replaced.
+void main() {}

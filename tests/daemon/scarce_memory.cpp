@@ -1,0 +1,89 @@
+// A Vulkan layer for a device whose memory other programs have: it refuses what the budget still promises.
+// The file $SCARCE_MEMORY holds how many bytes may be allocated in all. $SCARCE_MEMORY.PID says how many are.
+#include <unistd.h>
+#include <vulkan/vk_layer.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+
+static PFN_vkGetInstanceProcAddr next_of_instance;
+static PFN_vkGetDeviceProcAddr next_of_device;
+static std::mutex lock;
+static std::map<VkDeviceMemory, VkDeviceSize> sizes;
+static unsigned long long taken;
+
+#define NEXT(name) ((PFN_##name)next_of_device(device, #name))
+
+static unsigned long long allowed() {
+    unsigned long long nbytes = -1;
+    if (FILE *file = fopen(getenv("SCARCE_MEMORY"), "r")) {
+        fscanf(file, "%llu", &nbytes);
+        fclose(file);
+    }
+    return nbytes;
+}
+
+static void count(long long change) {
+    FILE *file = fopen((std::string(getenv("SCARCE_MEMORY")) + "." + std::to_string(getpid())).c_str(), "w");
+    fprintf(file, "%llu", taken += change);
+    fclose(file);
+}
+
+static VkResult AllocateMemory(VkDevice device, const VkMemoryAllocateInfo *info, const VkAllocationCallbacks *host,
+                               VkDeviceMemory *memory) {
+    std::lock_guard<std::mutex> held(lock);
+    if (taken + info->allocationSize > allowed()) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+    VkResult result = NEXT(vkAllocateMemory)(device, info, host, memory);
+    if (result == VK_SUCCESS) count(sizes[*memory] = info->allocationSize);
+    return result;
+}
+
+static void FreeMemory(VkDevice device, VkDeviceMemory memory, const VkAllocationCallbacks *host) {
+    std::lock_guard<std::mutex> held(lock);
+    count(-sizes[memory]);
+    sizes.erase(memory);
+    NEXT(vkFreeMemory)(device, memory, host);
+}
+
+// Takes this layer's link off the loader's chain.
+template <class Chain> static auto take_link(const void *next, VkStructureType type) {
+    auto chain = (Chain *)next;
+    while (chain->sType != type || chain->function != VK_LAYER_LINK_INFO) chain = (Chain *)chain->pNext;
+    auto link = chain->u.pLayerInfo;
+    chain->u.pLayerInfo = link->pNext;
+    return link;
+}
+
+static VkResult CreateInstance(const VkInstanceCreateInfo *info, const VkAllocationCallbacks *host, VkInstance *made) {
+    auto link = take_link<VkLayerInstanceCreateInfo>(info->pNext, VK_STRUCTURE_TYPE_LOADER_INSTANCE_CREATE_INFO);
+    next_of_instance = link->pfnNextGetInstanceProcAddr;
+    return ((PFN_vkCreateInstance)next_of_instance(nullptr, "vkCreateInstance"))(info, host, made);
+}
+
+static VkResult CreateDevice(VkPhysicalDevice physical, const VkDeviceCreateInfo *info,
+                             const VkAllocationCallbacks *host, VkDevice *made) {
+    auto link = take_link<VkLayerDeviceCreateInfo>(info->pNext, VK_STRUCTURE_TYPE_LOADER_DEVICE_CREATE_INFO);
+    next_of_device = link->pfnNextGetDeviceProcAddr;
+    auto create = (PFN_vkCreateDevice)link->pfnNextGetInstanceProcAddr(nullptr, "vkCreateDevice");
+    return create(physical, info, host, made);
+}
+
+#define OFFER(name) if (!strcmp(wanted, "vk" #name)) return (PFN_vkVoidFunction)name
+
+extern "C" PFN_vkVoidFunction GetDeviceProcAddr(VkDevice device, const char *wanted) {
+    OFFER(GetDeviceProcAddr);
+    OFFER(AllocateMemory);
+    OFFER(FreeMemory);
+    return next_of_device(device, wanted);
+}
+
+extern "C" PFN_vkVoidFunction GetInstanceProcAddr(VkInstance instance, const char *wanted) {
+    OFFER(GetInstanceProcAddr);
+    OFFER(CreateInstance);
+    OFFER(CreateDevice);
+    return next_of_instance(instance, wanted);
+}
