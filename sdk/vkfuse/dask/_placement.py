@@ -1,11 +1,8 @@
 """Which of its machine's daemons a worker uses."""
 
 import contextlib
-import errno
-import itertools
 import json
 import os
-import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -55,27 +52,15 @@ def choices(settings: Settings, runtime_dirs: Sequence[str] | None, devices: Seq
     return found if len(found) > 1 or has_unit else [{}]
 
 
-def take_seat(cluster: str) -> tuple[int, socket.socket]:
-    """The lowest number that no other worker of this machine has, and the lock on it.
-
-    The lock is an abstract socket that never listens. It goes with its process, so a restarted worker fills the gap.
-    """
-    lock = socket.socket(socket.AF_UNIX)
-    for number in itertools.count():
-        try:
-            lock.bind(f"\0vkfuse-dask-{cluster}-{number}")
-            break
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                lock.close()
-                raise
-    return number, lock
+def boot_id() -> str:
+    """The same in all of a machine's containers."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def identity(settings: Settings) -> str:
     """The same for two processes only if they use one daemon."""
     folder = os.stat(settings.runtime_dir)
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {folder.st_dev} {folder.st_ino}"
+    return f"{boot_id()} {folder.st_dev} {folder.st_ino}"
 
 
 def is_listening(settings: Settings) -> bool:

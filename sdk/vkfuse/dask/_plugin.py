@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import operator
 import os
-import uuid
 from collections.abc import MutableMapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import vkfuse as vf
 from vkfuse._client.session import session
 from vkfuse.dask import _placement, _shards
 from vkfuse.dask._chunks import Chunks
+from vkfuse.dask._seats import take_seat
 from vkfuse.dask._store import Store
 from vkfuse.dask._tasks import Tasks
 from vkfuse.dask._transfers import Transfers
@@ -55,7 +55,6 @@ class Daemons(WorkerPlugin):
                 raise ValueError(f"Daemons: {name} must be a list with at least one item, not {given!r}")
         self._devices = None if devices is None else list(map(operator.index, devices))
         self._runtime_dirs = None if runtime_dirs is None else [os.fspath(each) for each in runtime_dirs]
-        self._cluster = uuid.uuid4().hex
 
     async def setup(self, worker: Worker) -> None:
         self._undo = undo = contextlib.ExitStack()
@@ -63,8 +62,7 @@ class Daemons(WorkerPlugin):
         choices = await asyncio.to_thread(_placement.choices, before, self._runtime_dirs, self._devices)
         if len(choices) > 1 and _shares_its_process(worker):
             raise ValueError(f"Daemons: {len(choices)} daemons need workers that are processes: use processes=True")
-        seat, lock = _placement.take_seat(self._cluster)
-        undo.enter_context(lock)
+        seat = await take_seat(worker) if len(choices) > 1 else 0
         for name, value in choices[seat % len(choices)].items():
             if os.environ.get(name) != value:
                 _put(undo, os.environ, name, value)
