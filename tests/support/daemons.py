@@ -193,3 +193,14 @@ class Daemon:
         """Fails if the daemon has restarted, or written a traceback or a validation message, since the last check."""
         if found := _COMPLAINT.search(fresh := self.read_output()):
             pytest.fail(f"the {self.provider} daemon complained:\n{fresh[found.start() :][:4000]}", pytrace=False)
+
+
+@contextlib.contextmanager
+def autostarting(folder):
+    """The environment of a client that starts its own daemon in `folder`, which is stopped afterwards."""
+    chosen = variables({"runtime_dir": folder / "run", "autostart": "true", "provider": "cpu"})
+    try:
+        yield os.environ | chosen
+    finally:
+        if status_in(folder / "run"):
+            vkfuse("stop", **chosen)

@@ -31,6 +31,8 @@ def _address(array: NDArray[Any]) -> int:
 
 
 def _sealed_file(nbytes: int) -> int:
+    if 0 <= (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) < nbytes:
+        raise LimitExceeded(f"{nbytes} bytes of shared memory are more than this process's `ulimit -f` of {limit}")
     if (fd := int(_libc.memfd_create(b"vkfuse", _MFD_CLOEXEC_AND_SEALING))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
