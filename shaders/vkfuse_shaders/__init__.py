@@ -1,14 +1,15 @@
 """The GLSL sources. A `.comp` file is a kernel and a `.glsl` file a part of one; `$name` marks a hole to fill."""
 
-from functools import cache
 from importlib.resources import files
 from string import Template
 
-
-@cache
-def _template(name: str) -> Template:
-    return Template(files(__name__).joinpath(name).read_text(encoding="utf-8"))
+# All at once: an upgrade may replace the files under a running daemon.
+_TEMPLATES = {
+    each.name: Template(each.read_text(encoding="utf-8"))
+    for each in files(__name__).iterdir()
+    if each.name.endswith((".comp", ".glsl"))
+}
 
 
 def source(name: str, /, **holes: object) -> str:
-    return _template(name).substitute(holes)
+    return _TEMPLATES[name].substitute(holes)
