@@ -1,14 +1,15 @@
-"""The system calls that Python does not wrap. Each returns -1 if it is refused."""
+"""The system calls that Python, or some build of it, does not wrap. Unless it says so, each returns -1 if refused."""
 
 import ctypes
 import os
 
 PR_SET_PDEATHSIG, PR_SET_TIMERSLACK, PR_SET_THP_DISABLE = 1, 29, 41
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 # Of ioprio_set, ioprio_get and set_mempolicy, which libc does not wrap either.
 _NUMBERS = {"x86_64": (251, 252, 238), "aarch64": (30, 31, 237), "riscv64": (30, 31, 237), "ppc64le": (273, 274, 261)}
 _IOPRIO_SET, _IOPRIO_GET, _SET_MEMPOLICY = _NUMBERS.get(os.uname().machine, (-1, -1, -1))
+_MFD_CLOEXEC = 1
 _IOPRIO_WHO_PROCESS, _IOPRIO_CLASS_SHIFT, _IOPRIO_CLASS_IDLE = 1, 13, 3
 
 
@@ -18,6 +19,13 @@ def _call(number: int, *arguments: int) -> int:
 
 def prctl(option: int, value: int) -> int:
     return int(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def memory_file(name: str) -> int:
+    """Raises OSError."""
+    if (fd := int(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def reset_io_priority() -> int:

@@ -14,13 +14,13 @@ from typing import Any
 
 import zmq
 
-from vkfuse_daemon import confinement, lobby, logs
+from vkfuse_daemon import confinement, lobby, logs, upgrades
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.commands import Commands
 from vkfuse_daemon.plugins import Providers
 from vkfuse_daemon.router import Router
 from vkfuse_daemon.scheduler import Scheduler
-from vkfuse_daemon.tether import DRAIN_S, LINK, LISTENER, LOG, PING, PONG, STOPPING, Tether
+from vkfuse_daemon.tether import CODE, DRAIN_S, LINK, LISTENER, LOG, PING, PONG, STOPPING, Tether
 from vkfuse_plan import greetings, messages
 from vkfuse_plan.errors import DaemonLost, Error, ProtocolError
 from vkfuse_plan.greetings import Welcome
@@ -149,6 +149,8 @@ class Server:
                 self._await_greeting(socket.socket(fileno=fd))
             elif kind == LISTENER:
                 self._replace_listener(socket.socket(fileno=fd))
+            elif kind == CODE:
+                upgrades.import_from(fd)
             elif kind == LOG:
                 logs.move_to(fd)
                 os.close(fd)

@@ -232,6 +232,9 @@ class _Supervisor:
             life.ready_at, self._served = time.monotonic(), text
             self._files.open_spare()
             self._systemd.send(READY=1, STATUS=f"serving {text}")
+            # Not sooner: the start would wait for it, and its imports have now left their bytecode.
+            with contextlib.suppress(OSError), open(self._installation.archive(), "rb") as archive:
+                _hand(channel, tether.CODE, archive.fileno())
         elif kind == tether.REFUSED:
             life.refusal = text
         elif kind == tether.STOPPING:

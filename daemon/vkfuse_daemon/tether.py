@@ -12,8 +12,8 @@ PING, PONG = b"?", b"!"
 READY, REFUSED = b"R", b"F"
 # It may carry a link, which the supervisor keeps open until the daemon has gone.
 STOPPING = b"S"
-# From the supervisor, each with a descriptor: a link that it has accepted, a new listener, and a new log.
-LINK, LISTENER, LOG = b"K", b"L", b"G"
+# From the supervisor, each with a descriptor: a link that it has accepted, a new listener, a new log, and the code.
+LINK, LISTENER, LOG, CODE = b"K", b"L", b"G", b"C"
 MAX_NBYTES = 1 << 14
 
 # The supervisor kills a process that takes longer to stop. The last second is for closing.

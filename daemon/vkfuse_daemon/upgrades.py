@@ -1,8 +1,12 @@
-"""Noticing that vkfuse has been upgraded or removed under a running daemon."""
+"""Noticing that vkfuse has been upgraded or removed under a running daemon, and running the old code all the same."""
 
 import contextlib
 import os
-from importlib.util import find_spec
+import sys
+import zipfile
+from importlib.util import cache_from_source, find_spec
+
+from vkfuse_daemon import kernel
 
 _PACKAGES = ("vkfuse_daemon", "vkfuse_plan", "vkfuse_providers", "vkfuse_settings", "vkfuse_shaders")
 _SOURCES = (".py", ".comp", ".glsl")
@@ -29,3 +33,22 @@ class Installation:
 
     def has_changed(self) -> bool:
         return self._look() != self._stamps
+
+    def archive(self) -> int:
+        """The descriptor of a zip file in memory that holds the sources, and their bytecode where there is any."""
+        fd = kernel.memory_file("vkfuse-code")
+        with open(fd, "wb", closefd=False) as file, zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+            for folder in self._folders:
+                for path in (path for path in self._stamps if path.startswith(os.path.join(folder, ""))):
+                    archive.write(path, name := os.path.relpath(path, os.path.dirname(folder)))
+                    if path.endswith(".py") and os.path.exists(bytecode := cache_from_source(path)):
+                        archive.write(bytecode, f"{name}c")
+        return fd
+
+
+def import_from(archive: int) -> None:
+    """For what this process has yet to import, and for its workers, which are given `sys.path`."""
+    sys.path.insert(0, path := f"/proc/{os.getpid()}/fd/{archive}")
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in _PACKAGES and hasattr(module, "__path__"):
+            module.__path__ = [os.path.join(path, *name.split("."))]

@@ -120,9 +120,20 @@ print(vf.linalg.svdvals(vf.eye(600)).sum().item())
 """
 
 
+def opened_by(pid):
+    return " ".join(map(os.path.realpath, Path(f"/proc/{pid}/fd").iterdir()))
+
+
 @pytest.mark.parametrize("name", ["cpu", "vulkan"])
-def test_a_daemon_serves_on_when_its_files_have_gone(site, ours, theirs, tmp_path, name):
+def test_a_daemon_and_its_workers_keep_their_code_when_the_files_change(site, ours, theirs, tmp_path, name):
     chosen = only_lavapipe() | {"VKFUSE_PROVIDER": name, "VKFUSE_STATE_DIR": str(tmp_path / "state")}
+    chosen |= {"VKFUSE_CACHE_DIR": str(tmp_path / "cache"), "VKFUSE_VERIFY": "true"}
     pid = client(theirs | chosen, "vf.publish('w', vf.empty(0))")
+    wait_until(lambda: "vkfuse-code" in opened_by(pid), "it has its own copy")
     shutil.rmtree(site)
+    # The environment's own vkfuse would stand in for one that had merely gone.
+    for package in _PACKAGES:
+        (site / package).mkdir(parents=True)
+        (site / package / "__init__.py").write_text("raise ImportError('this is the new version')")
     assert client(ours | chosen, _WORK).splitlines()[1:] == [pid, "600.0"]
+    assert "new version" not in (tmp_path / "run" / "daemon.log").read_text()
