@@ -51,8 +51,9 @@ def start_afresh() -> None:
     _reset_limits()
     _reset_signals()
     variables = lasting(os.environ)
-    os.environ.clear()
-    os.environ.update(variables)
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables.items() - os.environ.items())
     # In the place of a standard stream that is closed, a socket would get what drivers print.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)

@@ -8,7 +8,9 @@ from support.daemons import autostarting, run_python, vkfuse
 
 import vkfuse as vf
 from vkfuse._client.session import session
-from vkfuse_settings import Settings, SettingsError
+from vkfuse_daemon.doctor.installation import check_daemon
+from vkfuse_settings import Settings, SettingsError, load_settings
+from vkfuse_settings.settings import named_settings
 
 OTHER = {
     "state_dir": "/a", "cache_dir": "/a", "dump_shaders": "/a", "memory_limit": "none", "host_memory_limit": "1G",
@@ -39,6 +41,8 @@ def test_each_setting_that_differs_is_refused_and_another_spelling_is_not(start_
         connect_with(config=tmp_path / "a.toml")
     connect_with(state_dir=f"{tmp_path}/link/./state/", memory_limit="1024 MiB", disabled_features="Float64 int64")
     connect_with(variants=" RUN = 4", verify="no", silence_timeout_s="0.5min", host_memory_limit="none", fusion="off")
+    (found, *_) = check_daemon(load_settings(), named_settings({"state_dir": "/a"}), None)
+    assert (found.level, "asks for state_dir '/a'" in found.text) == ("FAULT", True)
     for command in ("status", "report", "top", "stop"):
         assert vkfuse(command, VKFUSE_STATE_DIR="/a").returncode == 0
 
