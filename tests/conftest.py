@@ -93,7 +93,8 @@ def _pointing_back():
 @pytest.fixture(scope="session")
 def _shared_daemons(_new_daemon):
     """One daemon for each provider, kept for the whole run: parallel workers switch between providers often."""
-    daemons = {name: _new_daemon(name) for name in PROVIDERS}
+    # They compile thousands of kernels for one client at a time, which `warmup` would only make take a third longer.
+    daemons = {name: _new_daemon(name, disabled_features="warmup") for name in PROVIDERS}
     yield daemons
     with contextlib.ExitStack() as stack:
         for daemon in daemons.values():

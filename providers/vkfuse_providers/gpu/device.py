@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from vkfuse_providers.gpu import float_controls
-from vkfuse_providers.gpu.cores import API_1_3, find_cores
+from vkfuse_providers.gpu.cores import API_1_3, MESA, find_cores
 from vkfuse_providers.gpu.float_controls import Control, Controls
 from vkfuse_providers.spec import Unavailable
 from vkfuse_settings import Settings
@@ -33,6 +33,7 @@ Feature = Literal[
     "cooperative_matrix",
     "cooperative_matrix2",
     "async_submit",
+    "warmup",
 ]
 
 
@@ -157,6 +158,7 @@ class Device:
             "cooperative_matrix2": self.cores.matrix2_threads,
             "subnormals": True,  # unless the provider's first kernel finds them flushed
             "async_submit": True,
+            "warmup": self.properties.vendorID == MESA and not self.is_hardware,
         }
         return [feature for feature, has in present.items() if has]
 

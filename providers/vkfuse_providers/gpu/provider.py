@@ -12,7 +12,6 @@ from vkfuse_providers.gpu.builds import Build
 from vkfuse_providers.gpu.checks import Check
 from vkfuse_providers.gpu.codegen import REALS, prelude
 from vkfuse_providers.gpu.compiler import Compiler, Kernel, features_beyond, find_glslang
-from vkfuse_providers.gpu.cores import MESA
 from vkfuse_providers.gpu.device import Device, Feature
 from vkfuse_providers.gpu.driver import Driver, Launch, Memory
 from vkfuse_providers.gpu.groups import emit
@@ -40,7 +39,7 @@ class GpuProvider(Provider[Pages]):
     ) -> None:
         self.name = name
         device, self._warmup = Device(settings, named), None
-        if device.properties.vendorID == MESA and not device.is_hardware:
+        if "warmup" in device.features:
             device.close()
             self._warmup = Warmup(device.index)
             device = Device(settings, named)

@@ -61,7 +61,7 @@ class KomputeDriver(Driver):
         compiling = compiler.start([self._copy, self._empty], lambda *_: None)
         self._copy_groups = min(device.limits.groups_per_axis, _MAX_COPY_GROUPS)
         # kp enables no device feature. These need none, or only an extension.
-        self.features = device.features & {"float_controls", "subnormals", "subgroups", "async_submit"}
+        self.features = device.features & {"float_controls", "subnormals", "subgroups", "async_submit", "warmup"}
         self._manager = kp.Manager(device.index, [], [float_controls.EXTENSION] * ("float_controls" in self.features))
         self._vk, sequence = device.vk, self._manager.sequence()
         self._device = inside(sequence, SequenceMembers).device.get(device.vk, "Device")
