@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+import struct
 import subprocess
 import threading
 import weakref
@@ -24,6 +25,7 @@ log = logging.getLogger("vkfuse")
 
 LEAST_GLSLANG: dict[Feature, tuple[int, int]] = {"cooperative_matrix": (12, 3), "cooperative_matrix2": (15, 1)}
 _TIMEOUT_S = 120
+_SPIRV_MAGIC = struct.pack("I", 0x07230203)
 
 
 @dataclass(eq=False)
@@ -149,23 +151,16 @@ class Compiler:
             log.warning("a shader could not be dumped in %s: %s", self._dump_dir, error.strerror)
 
     def _run_glslang(self, shader: Shader) -> bytes:
-        # It writes only to a named file. This one needs no folder, which could be gone or full.
-        with open(os.memfd_create("spirv"), "rb") as output:
-            target = "vulkan1.3" if shader.is_cooperative else "vulkan1.1"
-            command = [self._tool, "--stdin", "-S", "comp", "-V", "--target-env", target]
-            done = subprocess.run(
-                [*command, "-o", f"/proc/self/fd/{output.fileno()}"],
-                input=shader.source,
-                capture_output=True,
-                text=True,
-                timeout=_TIMEOUT_S,
-                pass_fds=[output.fileno()],
-            )
-            if done.returncode:
-                raise RuntimeError(f"glslang failed: {(done.stdout + done.stderr)[:2000]}")
-            with self._counting:
-                self.compiled_count += 1
-            return output.read()
+        # It writes only to a named file. A pipe needs no folder, which could be gone or full. Its messages take stdout.
+        target = "vulkan1.3" if shader.is_cooperative else "vulkan1.1"
+        command = [self._tool, "--stdin", "-S", "comp", "-V", "--target-env", target, "-o", "/proc/self/fd/2"]
+        done = subprocess.run(command, input=shader.source.encode(), capture_output=True, timeout=_TIMEOUT_S)
+        _warnings, magic, rest = done.stderr.partition(_SPIRV_MAGIC)
+        if done.returncode or not magic:
+            raise RuntimeError(f"glslang failed: {(done.stdout + done.stderr).decode(errors='replace')[:2000]}")
+        with self._counting:
+            self.compiled_count += 1
+        return magic + rest
 
     def close(self) -> None:
         self._builders.close()
