@@ -1,18 +1,24 @@
 """Views that write through: arrays that share memory in NumPy form a family, and a write rebuilds them all."""
 
 import functools
+import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 import vkfuse as vf
 from vkfuse import _memory_order
 from vkfuse._memory_order import Order
+from vkfuse._summaries import summary
 from vkfuse._tracing import Tracer, tracing
-from vkfuse_plan import graph, layout, ops
+from vkfuse_plan import graph, indexed, layout, ops
+from vkfuse_plan.dtypes import DType
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node
-from vkfuse_plan.layout import Layout
+from vkfuse_plan.layout import Layout, Shape
 
 if TYPE_CHECKING:
     from vkfuse._array import Array
@@ -26,19 +32,47 @@ class Source(NamedTuple):
 
 
 class Family:
+    """Only its members keep its value alive, so views that have been evaluated do not keep a dropped base resident."""
+
     def __init__(self, node: Node, source: Source | None = None, order: Order | None = None) -> None:
-        self.node = node
+        self.shape, self._dtype = node.shape, node.dtype
+        self.take_value(node)
         # The order of the node's axes in NumPy's memory, unless that is C order.
         self.order = order
         self.source = source
         # The families whose source is a member of this one.
         self.children: weakref.WeakSet[Family] | tuple[()] = ()
         self.members: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+        # They call back when an array goes that the source may be kept for.
+        self.watchers: Sequence[weakref.ref[Array]] = ()
+
+    def take_value(self, node: Node) -> None:
+        base, self._seen_as = graph.peel(node)  # views of a view skip it
+        self._node, self.base = weakref.ref(node), weakref.ref(base)
+
+    @property
+    def kept_node(self) -> Node | None:
+        """None once no member needs more than its own elements."""
+        return self._node() or (None if (base := self.base()) is None else graph.view(base, self._seen_as))
+
+    @property
+    def node(self) -> Node:
+        return self.kept_node or self._pieced_together()
+
+    def _pieced_together(self) -> Node:
+        """What the members show. The other elements are zero, and nothing can read them."""
+        shown = [(alias_of(each), each._node) for each in list(self.members.values()) if each.size]
+        shape = self.shape if self.order is None else tuple(self.shape[axis] for axis in self.order)
+        if self._dtype.kind == "c":
+            memory = graph.apply("complex", *(_scattered(shape, self._dtype, shown, x) for x in ("real", "imag")))
+        else:
+            memory = _scattered(shape, self._dtype, shown, None)
+        return memory if self.order is None else _unpermuted(memory, self.order)
 
     @property
     def whole(self) -> Layout:
         """Where the node's own elements are in the memory."""
-        shape = self.node.shape
+        shape = self.shape
         strides = None if self.order is None else _memory_order.dense_in(shape, self.order)
         return layout.dense(shape) if strides is None else Layout(shape, strides)
 
@@ -55,6 +89,21 @@ class Alias(NamedTuple):
     layout: Layout
     is_writable: bool
     part: str | None = None
+
+
+def _scattered(shape: Shape, dtype: DType, shown: Sequence[tuple[Alias, Node]], part: str | None) -> Node:
+    """A memory, or one `part` of its numbers, from views of it."""
+    memory = graph.full(shape, 0, dtype if part is None else np.finfo(dtype).dtype)
+    positions = graph.positions(memory.size, indexed.address_dtype(memory.size))
+    addresses, values = list[Node](), list[Node]()
+    for alias, node in shown:
+        if alias.part in (None, part):
+            lengths = [n if stride else 1 for n, stride in zip(node.shape, alias.layout.strides, strict=True)]
+            once = layout.strided(lengths, layout.dense(node.shape).strides)  # of what a broadcast repeats
+            numbers = node if alias.part or part is None else graph.apply(part, node)
+            for found, each in ((addresses, graph.view(positions, alias.layout)), (values, numbers)):
+                found.append(graph.reshape(graph.view(each, once), (math.prod(lengths),)))
+    return indexed.put(memory, graph.concat(addresses, 0), graph.concat(values, 0), "set") if values else memory
 
 
 def _join(array: "Array", alias: Alias) -> None:
@@ -77,6 +126,8 @@ def alias_of(array: "Array") -> Alias:
 
 def adopt(parent: "Array", view: "Array", chosen: Layout, *, is_writable: bool, part: str | None = None) -> None:
     """Make `view` share memory with `parent`, unless NumPy too would have had to copy."""
+    if parent._alias is not None and parent._alias.family.base() is None:
+        leave_if_alone(parent)
     family, within, parent_is_writable, parent_part = parent._alias or alias_of(parent)
     placed = chosen if parent._strides is None else layout.compose(chosen, Layout(parent.shape, parent._strides))
     if placed is not None and (composed := layout.compose(chosen, within)) is not None:
@@ -84,18 +135,32 @@ def adopt(parent: "Array", view: "Array", chosen: Layout, *, is_writable: bool, 
         view._strides = _memory_order.unless_c(placed)
 
 
-def derive(view: "Array", source: Source) -> None:
-    """Make `view`, which was gathered from its source, share memory with it."""
+def derive(view: "Array", picked_from: "Array", source: Source) -> None:
+    """Make `view` share memory with the array that it was gathered from, of which the source's parent is a view."""
     above = alias_of(source.parent)
     family = _found_family(view, is_writable=above.is_writable, source=source)
     above.family.children = children = above.family.children or weakref.WeakSet()
     children.add(family)
+    detach = functools.partial(_detach_if_alone, weakref.ref(family))
+    founder = next(iter(above.family.members.values()))
+    family.watchers = [weakref.ref(each, detach) for each in (founder, picked_from)]
+
+
+def _detach_if_alone(reference: "weakref.ref[Family]", _dropped: object) -> None:
+    """This runs at any point in any thread. What nothing else shares need not keep its source resident."""
+    family = reference()
+    if family is None or (source := family.source) is None or tracing.get() is not None:  # a trace would capture it
+        return
+    above = alias_of(source.parent).family
+    # The array that is just going still counts for `len(above.members)`.
+    if _is_alone(above, len(list(itertools.islice(above.members.values(), 2))), 1):
+        family.source = None
 
 
 def memory_of(array: "Array") -> object:
     """Arrays can share elements only if this is the same for both."""
-    while array._alias is not None and array._alias.family.source is not None:
-        array = array._alias.family.source.parent
+    while array._alias is not None and (source := array._alias.family.source) is not None:
+        array = source.parent
     return array if array._alias is None else array._alias.family
 
 
@@ -108,19 +173,26 @@ def is_writable(array: "Array") -> bool:
     return array._alias is None or array._alias.is_writable
 
 
-def _is_alone(family: Family, child_count: int = 0) -> bool:
-    if len(family.members) != 1 or len(family.children) != child_count:
+def _is_alone(family: Family, member_count: int, child_count: int = 0) -> bool:
+    if member_count != 1 or len(family.children) != child_count:
         return False
-    return family.source is None or _is_alone(alias_of(family.source.parent).family, 1)
+    above = None if (source := family.source) is None else alias_of(source.parent).family
+    return above is None or _is_alone(above, len(above.members), 1)
 
 
 def leave_if_alone(array: "Array") -> None:
-    """An evaluated view that nothing else shares need not keep the rest of its base alive."""
+    """An evaluated view that nothing else shares is written to without the rest of its base."""
     alias = array._alias
-    if alias is not None and array._node.op == ops.INPUT and _is_alone(alias.family):
+    if alias is not None and array._node.op == ops.INPUT and _is_alone(alias.family, len(alias.family.members)):
         array._alias = None
         if not alias.is_writable:
             _found_family(array, is_writable=False)
+
+
+def whole_graph(array: "Array") -> Node:
+    """The node to evaluate so that `array` starts afresh: for a lazy view, that of all its memory."""
+    alias, node = array._alias, array._node
+    return node if alias is None or node.op == ops.INPUT else alias.family.kept_node or node
 
 
 def is_region_of(view: "Array", array: "Array", region: Layout) -> bool:
@@ -160,6 +232,8 @@ def write(array: "Array", region: Layout, change: Callable[[Node, Layout], Node]
     tracer = tracing.get()
     if tracer is not None and (array._made_in is not tracer or _is_captured(array, tracer)):
         raise TracingError("jit: the function writes to an array that it captured: pass that array as an argument")
+    if array._alias is not None and array._alias.family.base() is None:
+        leave_if_alone(array)
     if array._alias is None:
         array._node, array._born = change(array._node, region), born
         return
@@ -173,34 +247,38 @@ def write(array: "Array", region: Layout, change: Callable[[Node, Layout], Node]
     if part is None:
         whole = change(family.node, target)
     else:
-        halves = {name: graph.apply(name, family.node) for name in ("real", "imag")}
+        node = family.node
+        halves = {name: graph.apply(name, node) for name in ("real", "imag")}
         halves[part] = change(halves[part], target)
         whole = graph.apply("complex", *halves.values())
-    if family.source is None:
-        _rebuild(family, whole, born)
-    else:
-        family.source.parent[family.source.key] = vf.Array(whole, born)
+    _rebuild(family, whole, born)
+    if (source := family.source) is not None:
+        source.parent[source.key] = vf.Array(whole, born)
 
 
 def _permuted(node: Node, order: Sequence[int]) -> Node:
     return graph.view(node, layout.permuted(layout.dense(node.shape), order))
 
 
+def _unpermuted(node: Node, order: Order) -> Node:
+    return _permuted(node, [order.index(axis) for axis in range(len(order))])
+
+
 def _changed_in_order(change: Callable[[Node, Layout], Node], order: Order, base: Node, target: Layout) -> Node:
     """Only a region that runs across axes, such as a part of `x.ravel("F")`, needs the base transposed."""
     if (direct := layout.compose(target, layout.permuted(layout.dense(base.shape), order))) is not None:
         return change(base, direct)
-    return _permuted(change(_permuted(base, order), target), [order.index(axis) for axis in range(len(order))])
+    return _unpermuted(change(_permuted(base, order), target), order)
 
 
 def _rebuild(family: Family, whole: Node, born: int) -> None:
-    family.node = whole
-    memory = family.memory
+    family.take_value(whole)
+    memory, all_of_it = family.memory, family.whole
     for member in list(family.members.values()):
         assert member._alias is not None
-        node = graph.view(memory, member._alias.layout)
+        node = whole if member._alias.layout == all_of_it else summary(graph.view(memory, member._alias.layout))
         member._node = node if member._alias.part is None else graph.apply(member._alias.part, node)
         member._born = born
     for child in list(family.children):
-        assert child.source is not None
-        _rebuild(child, vf._selection.pick(*child.source)._node, born)
+        if (source := child.source) is not None:
+            _rebuild(child, vf._selection.pick(*source)._node, born)

@@ -12,13 +12,14 @@ from numpy.typing import ArrayLike, NDArray
 
 import vkfuse as vf
 from vkfuse import _aliases, _callers, _flush, _foreign, _memory_order, _swaps
-from vkfuse._client.lease import Handle
+from vkfuse._client.lease import LARGE_NBYTES, Handle
 from vkfuse._client.session import session
 from vkfuse._device import DEVICE, check_device
 from vkfuse._exports import Exports
 from vkfuse._flush import MAX_NODES, Clock
 from vkfuse._indexing import select, select_row
 from vkfuse._methods import Methods
+from vkfuse._summaries import SHRINKING, summary
 from vkfuse._tracing import tracing
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType
@@ -316,11 +317,11 @@ def wrap(node: Node, *sources: object) -> Array:
     for source in sources:
         if type(source) is Array:
             if now - source._born > MAX_NODES:
-                source._born = now - _flush.tend(source._alias.family.node if _is_lazy_view(source) else source._node)  # type: ignore[union-attr]
+                source._born = now - _flush.tend(_aliases.whole_graph(source))
                 settle(source)
             if source._born < born:
                 born = source._born
-    return Array(node, born)
+    return Array(summary(node) if node.op in SHRINKING else node, born)
 
 
 def wrap_in_order(node: Node, *operands: object) -> Array:
@@ -338,16 +339,13 @@ def wrap_in_order(node: Node, *operands: object) -> Array:
     return result
 
 
-def _is_lazy_view(array: Array) -> bool:
-    return array._alias is not None and array._node.op != ops.INPUT
-
-
 def settle(array: Array) -> None:
     """Bookkeeping for an array that may just have become resident."""
     handle = array._node.attr if array._node.op == ops.INPUT else None
     if type(handle) is Handle and handle.owner is None:
-        handle.owner = weakref.ref(array)
-        Clock.now += _flush.ticks(array.nbytes)
+        nbytes = array.nbytes
+        handle.owner = weakref.ref(array, handle.lease.suspect_leftovers if nbytes >= LARGE_NBYTES else None)
+        Clock.now += _flush.ticks(nbytes)
         array._born = Clock.now
         _aliases.leave_if_alone(array)
 

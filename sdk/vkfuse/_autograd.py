@@ -12,6 +12,7 @@ from vkfuse._array import Array, copy_of, wrap
 from vkfuse._conversion import asarray
 from vkfuse._flush import MAX_NODES, Clock, tend
 from vkfuse._gradients.backward import Path
+from vkfuse._summaries import summary
 from vkfuse._tape import Tape, held, with_gradient
 from vkfuse._trees import flatten, unflatten
 from vkfuse_plan import graph
@@ -69,7 +70,7 @@ def _gradient_of(x: Array, node: Node | None, born: int) -> Array:
         node = graph.full(x.shape, 0, x.dtype)
     elif node.dtype.kind == "c":
         node = graph.apply("conj", node)
-    return copy_of(x, Array(node, born))
+    return copy_of(x, Array(summary(node), born))
 
 
 def _differentiate(

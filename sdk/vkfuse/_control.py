@@ -37,6 +37,7 @@ def sync() -> None:
 
 def stats() -> dict[str, Any]:
     """The daemon's counted figures, as of all earlier calls by this process."""
+    session.free_leftovers()
     answer = session.ask(messages.Stats())
     assert isinstance(answer, dict)
     return answer

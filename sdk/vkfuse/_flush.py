@@ -4,12 +4,11 @@ Walking a graph for every operation would be quadratic. Instead a clock ticks fo
 each new array, every array remembers when its graph began, and only one that is old enough to be large is measured.
 """
 
-import weakref
-from collections import deque
 from collections.abc import Sequence
 
 from vkfuse._client.lease import Handle
-from vkfuse._client.session import session
+from vkfuse._client.session import is_orphan, session
+from vkfuse._tracing import tracing
 from vkfuse_plan import graph, history, ops
 from vkfuse_plan.graph import Node, Unknown
 
@@ -22,10 +21,6 @@ _FEW_ARRAYS = 3
 class Clock:
     now = 0
     swept_at = 0
-
-
-# Recent results that are much smaller than their operands. A loop may collect them and never touch them again.
-_summaries: deque[weakref.ref[Node]] = deque(maxlen=4 * MAX_NODES)
 
 
 def ticks(nbytes: int) -> int:
@@ -68,24 +63,11 @@ def tend(*roots: Node) -> int:
     return 0
 
 
-def summary(node: Node) -> Node:
-    _summaries.append(weakref.ref(node))
-    return node
-
-
 def sweep() -> None:
     """Before an upload, now and then: evaluate the summaries that alone keep much data resident."""
-    if Clock.now - Clock.swept_at < MAX_NODES:
+    if Clock.now - Clock.swept_at < MAX_NODES or tracing.get() is not None:
         return
     Clock.swept_at = Clock.now
-    lazy = [node for each in _summaries.copy() if (node := each()) is not None and node.args]
-    nodes = graph.toposort(lazy)
-    _, pinned = _inputs(nodes)
-    if len(pinned) <= _FEW_ARRAYS or ticks(sum(each.nbytes for each in pinned)) < MAX_NODES // 2:
-        return
-    pinning, small_nbytes = set(pinned), max(each.nbytes for each in pinned) // 4
-    for node in nodes:
-        if not pinning.isdisjoint(node.args):
-            pinning.add(node)
-    pinning -= unknown(nodes)
-    session.evaluate([node for node in lazy if node in pinning and node.nbytes <= small_nbytes])
+    sizes, small = session.last_readers(is_orphan)
+    if len(sizes) > _FEW_ARRAYS and ticks(sum(sizes)) >= MAX_NODES // 2:
+        session.evaluate(small)

@@ -4,8 +4,8 @@ import numpy as np
 
 from vkfuse._array import Array, Like, as_array, as_operand, wrap
 from vkfuse._conversion import asarray
-from vkfuse._flush import summary
 from vkfuse._indexing import Axis, as_axes
+from vkfuse._summaries import summary
 from vkfuse_plan import dtypes, formulas, graph, layout, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node

@@ -12,11 +12,11 @@ from vkfuse import _elementwise
 from vkfuse._array import Array, Like, wrap, wrap_in_order
 from vkfuse._conversion import asarray, astype
 from vkfuse._elementwise import isnan, maximum, minimum
-from vkfuse._flush import summary
 from vkfuse._gradients.kinks import length
 from vkfuse._indexing import Axis, as_axes, as_axis
 from vkfuse._memory_order import reduced
 from vkfuse._shapes import atleast_1d, broadcast_to, ravel
+from vkfuse._summaries import summary
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.layout import Shape
 

@@ -199,7 +199,7 @@ def subscript(x: Array, key: Sequence[Any]) -> Array:
     picked = pick(x, key)
     if picked.shape and all(map(_is_integer_scalar, arrays)):
         fixed = tuple(each.copy() if _is_array(each) else each for each in key)
-        _aliases.derive(picked, _aliases.Source(view_of(x, layout.dense(x.shape)), fixed))
+        _aliases.derive(picked, x, _aliases.Source(view_of(x, layout.dense(x.shape)), fixed))
     return picked
 
 

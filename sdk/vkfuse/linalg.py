@@ -16,12 +16,12 @@ import vkfuse as vf
 from vkfuse._array import Array, Like, wrap
 from vkfuse._contractions import cross, tensordot, vecdot
 from vkfuse._conversion import asarray, promoted
-from vkfuse._flush import summary
 from vkfuse._gradients import kinks, routines
 from vkfuse._indexing import Axis, as_axes
 from vkfuse._products import matmul
 from vkfuse._reductions import reduced_axes
 from vkfuse._shapes import matrix_transpose
+from vkfuse._summaries import summary
 from vkfuse._tape import with_gradient
 from vkfuse_plan import dtypes, formulas, graph, layout
 from vkfuse_plan.graph import Node, apply

@@ -6,6 +6,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
@@ -64,6 +65,10 @@ class Planned:
     stored: tuple[tuple[int, int], ...]
     # What patterns asked about scalars: (which scalar, the value it was compared with, whether they were equal).
     conditions: tuple[tuple[int, np.generic, bool], ...]
+
+    @cached_property
+    def largest_nbytes(self) -> int:
+        return max(slot.nbytes for slot in self.plan.slots)
 
     def suits(self, scalars: Sequence[np.generic]) -> bool:
         return all((scalars[index] == value) == equal for index, value, equal in self.conditions)

@@ -7,6 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vkfuse._client.origins import Origin
+    from vkfuse_plan.graph import Node
+
+# From this size on, an array that plans have used does not stay resident for the sake of small lazy results.
+LARGE_NBYTES = 512 << 10
 
 
 class Lease:
@@ -20,6 +24,23 @@ class Lease:
         self.dropped: list[int] = []
         self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.is_awake = False
+        # The large arrays that plans have read or made, and whether one of them may have lost its last other use.
+        self.used: set[weakref.ref[Node]] = set()
+        self.has_leftovers = False
+
+    def rouse(self) -> None:
+        if not self.is_awake:
+            self.is_awake = True
+            self.wake.put(None)
+
+    def suspect_leftovers(self, _dropped: object = None) -> None:
+        self.has_leftovers = True
+        self.rouse()
+
+    def note_use(self, node: "Node") -> None:
+        if node.nbytes >= LARGE_NBYTES and weakref.ref(node) not in self.used:
+            self.used.add(weakref.ref(node, self.used.discard))
+            self.suspect_leftovers()
 
 
 class Handle:
@@ -46,5 +67,4 @@ class Handle:
         lease.live_count -= 1
         lease.dropped.append(self.id)
         if not lease.is_awake:
-            lease.is_awake = True
-            lease.wake.put(None)
+            lease.rouse()

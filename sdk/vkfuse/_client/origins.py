@@ -55,6 +55,8 @@ def of_view(node: Node) -> tuple[Origin, ...]:
         if op != ops.CAST:
             steps.insert(0, attr if op == ops.VIEW else op)
         node = args[0]
+    if not attr.origins:
+        return ()
     found = [each._replace(steps=_joined([*each.steps, *steps])) for each in attr.origins]
     return tuple([each for each in found if len(each.steps) <= _MAX_STEPS])
 

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import dataclasses
 import functools
+import operator
 import os
 import queue
 import sys
@@ -17,13 +18,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vkfuse import _tape
+from vkfuse import _summaries, _tape
 from vkfuse._client import origins, transfers
 from vkfuse._client.connection import Connection
-from vkfuse._client.lease import Handle, Lease
+from vkfuse._client.lease import LARGE_NBYTES, Handle, Lease
 from vkfuse._client.origins import VIEWING, Origin
 from vkfuse._client.reach import RESTART_TIMEOUT_S, reach_daemon
 from vkfuse._host_reads import refuse_read
+from vkfuse._tracing import tracing
 from vkfuse_plan import graph, history, layout, messages, ops
 from vkfuse_plan.dtypes import DTYPES, NAMES, DType
 from vkfuse_plan.errors import ArrayDamaged, ArrayLost, Error, NotPublished, OutOfMemory, TracingError
@@ -37,9 +39,10 @@ from vkfuse_settings import Settings
 from vkfuse_settings.settings import named_settings, with_defaults
 
 _RELEASE_DELAY_S = 0.1
+_LEFTOVERS_PERIOD_S = 0.5
 _POST_COMMANDS = 64
 _MAX_RELEASES = 1 << 16
-# Of a published tree, so that thousands of lazy arrays do not pass the limits of one plan.
+# So that the thousands of lazy arrays in a tree do not pass the limits of one plan.
 _ROOTS_OF_PLAN = 256
 
 T = TypeVar("T")
@@ -52,6 +55,13 @@ def stored(node: Node) -> Node:
     if node.op == ops.VIEW and node.attr == layout.dense(node.shape) and node.args[0].size == node.size:
         return node.args[0]
     return node
+
+
+def is_orphan(node: Node) -> bool:
+    """Whether the user's array for a resident node has gone, or has another value by now."""
+    handle = node.attr
+    owner = handle.owner() if type(handle) is Handle and handle.owner is not None else None
+    return owner is None or owner._node is not node
 
 
 def _named(answer: Answer) -> messages.Named:
@@ -149,15 +159,42 @@ class Session:
         threading.Thread(target=self._release_when_idle, args=(self._lease,), name="vkfuse", daemon=True).start()
 
     def _release_when_idle(self, lease: Lease) -> None:
+        next_look = 0.0
         while lease is self._lease:
             lease.wake.get()
             time.sleep(_RELEASE_DELAY_S)
             lease.is_awake = False
             with self._lock, contextlib.suppress(Error):
                 if lease is self._lease and self._connection is not None:
+                    if lease.has_leftovers and time.monotonic() >= next_look:
+                        self.free_leftovers()
+                        next_look = time.monotonic() + _LEFTOVERS_PERIOD_S
+                    if lease.has_leftovers:
+                        lease.rouse()
                     self._queue_releases(self._connection)
                     if self._connection.outbox:
                         self._connection.post()
+
+    def last_readers(self, may_go: Callable[[Node], bool]) -> tuple[list[int], list[Node]]:
+        return _summaries.last_readers(self._lease, may_go)
+
+    def free_leftovers(self) -> None:
+        """Evaluate the small results that alone keep a large array resident, if a plan has been through that array.
+
+        Such are a result of which only an element or a sum was read, and the unread half of `topk`.
+        """
+        with self._lock:
+            if _tape.tapes or tracing.get() is not None:  # their graphs are still being worked on
+                return
+            lease = self._lease
+            lease.has_leftovers = False
+            if not any(map(is_orphan, filter(None, map(operator.call, list(lease.used))))):
+                return
+            _, small = self.last_readers(lambda node: weakref.ref(node) in lease.used)
+            if small and self._connection is not None and self._connection.is_alive:
+                with contextlib.suppress(Exception):  # a failure is for whoever reads that result
+                    self.evaluate([each for each in small if not each.size])
+                    self.wait([each for each in small if each.size])
 
     def close(self) -> None:
         """Leave the daemon. Arrays that were in it are lost, and the next call connects again."""
@@ -310,6 +347,9 @@ class Session:
         if connection.serial != serial:  # a signal handler has sent the run before it had all its outputs
             history.restore(traced, evaluated)
             return self._queue_run(connection, roots)
+        if planned.largest_nbytes >= LARGE_NBYTES:
+            for node in (*traced.inputs, *evaluated.values()):
+                self._lease.note_use(node)
         return traced, evaluated
 
     def evaluate(self, nodes: Sequence[Node]) -> None:
@@ -348,10 +388,13 @@ class Session:
         """Call `use` when the bytes of `nodes` are resident. They are evaluated if need be."""
         with self._lock:
             connection, undos = self._ready(), []
-            for start in range(0, len(nodes), _ROOTS_OF_PLAN):
-                if start and connection.outbox:
+            while len(nodes) > _ROOTS_OF_PLAN:
+                undos.append(self._queue_run(connection, nodes[:_ROOTS_OF_PLAN]))
+                nodes = nodes[_ROOTS_OF_PLAN:]
+                if connection.outbox:
                     connection.post()
-                undos.append(self._queue_run(connection, nodes[start : start + _ROOTS_OF_PLAN]))
+            if len(nodes) != 1 or nodes[0].op != ops.INPUT:
+                undos.append(self._queue_run(connection, nodes))
             try:
                 return use(connection)
             except OutOfMemory:
@@ -361,18 +404,14 @@ class Session:
 
     def read(self, node: Node, out: NDArray[Any]) -> None:
         """Fill a C-contiguous array of the node's size and dtype."""
-        if type(handle := stored(node).attr) is Handle and handle.values is not None:
+        if type(handle := (node := stored(node)).attr) is Handle and handle.values is not None:
             out[...] = handle.values.reshape(out.shape)
         elif out.size:
-            self._use(
-                [node], lambda connection: transfers.download(connection, self._lease, self._id(stored(node)), out)
-            )
+            self._use([node], lambda connection: transfers.download(connection, self._lease, self._id(node), out))
 
     def wait(self, nodes: Sequence[Node]) -> None:
         """Evaluate nodes that have elements, and raise what reading them would, but read one byte of each."""
-        with self._lock:
-            self._queue_run(connection := self._ready(), nodes)
-            connection.ask(*[messages.Read(self._id(stored(node)), 0, 1) for node in nodes])
+        self._use(nodes, lambda connection: connection.ask(*[messages.Read(self._id(stored(x)), 0, 1) for x in nodes]))
 
     def is_current(self, handle: Handle) -> bool:
         """Whether the daemon that was given this array still runs."""

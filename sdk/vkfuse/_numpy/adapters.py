@@ -181,7 +181,7 @@ def _located(x: Array) -> Array:
     if x._alias is None or (source := x._alias.family.source) is None:
         return x
     key = tuple(int(each) if isinstance(each, Array) else each for each in source.key)
-    order = x._alias.family.order or range(len(x._alias.family.node.shape))
+    order = x._alias.family.order or range(len(x._alias.family.shape))
     return view_of(_located(source.parent)[key].transpose(order), x._alias.layout)
 
 

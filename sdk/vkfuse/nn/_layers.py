@@ -5,7 +5,7 @@ import operator
 
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray
-from vkfuse._flush import summary
+from vkfuse._summaries import summary
 from vkfuse._tape import held
 from vkfuse.nn._arguments import Lengths, Operands, checked_indices, delivered, image_size, lengths
 from vkfuse.random import Generator, default_rng

@@ -1,0 +1,74 @@
+"""Lazy results that may be far smaller than their operands, and which of them alone keep large arrays resident.
+
+Nodes do not know who reads them, so such results are listed as they are made. Whether anything else needs an array is
+told by reference counts. A wrong count can cost memory or work, but never changes a value.
+"""
+
+import operator
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from vkfuse._client.lease import LARGE_NBYTES, Handle, Lease
+from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan.graph import Node, Unknown
+
+# Besides reductions and products, whose makers list them.
+SHRINKING = frozenset({*ops.LOOKUPS, ops.VIEW, ops.SCATTER, ops.SORT, ops.HOST, ops.CUSTOM})
+_MAX_EXAMINED = 1 << 14
+
+# Oldest first, and each for as long as it lives.
+_listed: dict[weakref.ref[Node], None] = {}
+_unlist = _listed.pop
+
+
+def summary(node: Node) -> Node:
+    _listed[weakref.ref(node, _unlist)] = None
+    return node
+
+
+def _graph() -> tuple[list[Node], list[int]]:
+    """The lazy summaries' sorted graph, and how many references there are to each of its nodes."""
+    alive = filter(None, map(operator.call, list(_listed)[-_MAX_EXAMINED:]))
+    nodes = [*graph.toposort(filter(operator.attrgetter("args"), alive)), Node(ops.INPUT, (), (), dtypes.BOOL)]
+    *counts, unreferenced = map(sys.getrefcount, nodes)
+    return nodes[:-1], [count - unreferenced for count in counts]
+
+
+def _is_unavailable(node: Node, lease: Lease) -> bool:
+    attr = node.attr
+    return type(attr) is Unknown or (type(attr) is Handle and attr.lease is not lease and attr.values is None)
+
+
+def _exits(
+    array: Node, readers: Mapping[Node, Sequence[Node]], held: Collection[Node], unavailable: Collection[Node]
+) -> list[Node]:
+    """The small nodes whose evaluation would free `array`, if there are such and they take far less together."""
+    found, waiting, seen, nbytes = [], [array], {array}, array.nbytes
+    while waiting:
+        if (node := waiting.pop()) in unavailable:
+            return []
+        if 4 * node.nbytes <= nbytes and (node in held or node.nbytes < LARGE_NBYTES):
+            found.append(node)
+        elif node in held:
+            return []
+        else:
+            waiting += (unseen := [each for each in dict.fromkeys(readers[node]) if each not in seen])
+            seen.update(unseen)
+    return found if 2 * sum(each.nbytes for each in found) <= nbytes else []
+
+
+def last_readers(lease: Lease, may_go: Callable[[Node], bool]) -> tuple[list[int], list[Node]]:
+    """The sizes of the resident arrays that `may_go` and that only small results need, and the nodes to evaluate."""
+    nodes, counts = _graph()
+    readers, unavailable = defaultdict[Node, list[Node]](list), set[Node]()
+    for node in nodes:
+        for arg in node.args:
+            readers[arg].append(node)
+        if _is_unavailable(node, lease) or not unavailable.isdisjoint(node.args):
+            unavailable.add(node)
+    held = {node for node, count in zip(nodes, counts, strict=True) if count > len(readers[node])}
+    resident = (node for node in nodes if type(node.attr) is Handle and node.attr.lease is lease and may_go(node))
+    exits = {node: found for node in resident if (found := _exits(node, readers, held, unavailable))}
+    return [node.nbytes for node in exits], list(dict.fromkeys(node for found in exits.values() for node in found))
