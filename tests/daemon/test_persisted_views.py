@@ -144,3 +144,12 @@ def test_a_view_comes_back_in_the_process_that_it_was_handed_to(daemon, method):
         x, inner = ours.recv()
     child.join()
     assert equal(x, VALUES.T[2]) and equal(inner, VALUES.T[2, 1:])
+
+
+def test_small_results_of_lost_arrays_do_not_fail_a_later_call(daemon):
+    large = np.ones(20 << 20, np.uint8)
+    kept = [vf.asarray(large).max() for _ in range(6)]
+    restart(daemon)
+    assert all(vf.asarray(large).min() == 1 for _ in range(3))
+    with pytest.raises(vf.ArrayLost):
+        kept[0].item()

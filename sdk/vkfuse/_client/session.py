@@ -176,7 +176,9 @@ class Session:
                         self._connection.post()
 
     def last_readers(self, may_go: Callable[[Node], bool]) -> tuple[list[int], list[Node]]:
-        return _summaries.last_readers(self._lease, may_go)
+        with self._lock:
+            self._notice_loss()  # or the caller would evaluate what has been lost, and raise for it
+            return _summaries.last_readers(self._lease, may_go)
 
     def free_leftovers(self) -> None:
         """Evaluate the small results that alone keep a large array resident, if a plan has been through that array.
@@ -191,7 +193,7 @@ class Session:
             if not any(map(is_orphan, filter(None, map(operator.call, list(lease.used))))):
                 return
             _, small = self.last_readers(lambda node: weakref.ref(node) in lease.used)
-            if small and self._connection is not None and self._connection.is_alive:
+            if small:
                 with contextlib.suppress(Exception):  # a failure is for whoever reads that result
                     self.evaluate([each for each in small if not each.size])
                     self.wait([each for each in small if each.size])
