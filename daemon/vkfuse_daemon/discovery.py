@@ -1,6 +1,7 @@
 """Finding the installed plugins. One that is at fault is left out whole, with the reason, and the others load."""
 
 import difflib
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoint, entry_points
@@ -49,6 +50,7 @@ class Installed:
         return Extensions(
             [(plugin.name, each) for plugin in self.plugins for each in plugin.replacements],
             {each.name: (plugin.name, each) for plugin in self.plugins for each in plugin.operations},
+            _installed_extensions,
         )
 
     @property
@@ -126,3 +128,9 @@ def _rank(entry_point: EntryPoint) -> tuple[bool, str, str]:
 def find_plugins() -> Installed:
     owners: dict[str, str] = {}
     return Installed(tuple(_load(each, owners) for each in sorted(entry_points(group="vkfuse"), key=_rank)))
+
+
+@functools.cache
+def _installed_extensions() -> Extensions:
+    """For worker processes."""
+    return find_plugins().extensions

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 from vkfuse_daemon.client import Client
-from vkfuse_providers.spec import Awaited, Latch, PluginError, Provider
+from vkfuse_providers.spec import Awaited, Latch, PluginError, Provider, Stoppable
 
 # What a client's steps yield when its queue is empty.
 IDLE = "idle"
@@ -43,6 +43,10 @@ class _Job:
         # Set while another thread works for the job.
         self.future: Future[Any] | None = None
         self._scheduler = scheduler
+
+    def stop_if_cancelled(self) -> None:
+        if self.is_cancelled and isinstance(self.future, Stoppable) and not self.client.shield.depth:
+            self.future.stop()
 
     def resume(self, _done: object) -> None:
         self.ready_at, ready = time.monotonic(), self._scheduler.ready
@@ -93,7 +97,8 @@ class Scheduler:
     def cancel(self, client: Client) -> None:
         # A job that waits on a thread ends only after it: the thread may still be writing to the job's buffers.
         client.requests.clear()
-        self.notice(client).is_cancelled = True
+        (job := self.notice(client)).is_cancelled = True
+        job.stop_if_cancelled()
 
     def advance(self, more_may_come: Callable[[], object]) -> float | None:
         """Give each ready client a turn, then submit unless it pays to take in more work first.
@@ -169,6 +174,7 @@ class Scheduler:
             job.future, client.threaded_at = awaited if isinstance(awaited, Future) else _refusal(awaited), now
             self._threaded.add(job)
             job.future.add_done_callback(job.resume)
+            job.stop_if_cancelled()
         elif job.is_cancelled:
             self.ready.append(job)
         else:

@@ -1,11 +1,14 @@
 """Whose code runs a group: that of a plugin that replaces its entry point or adds its operation, or the provider's."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from vkfuse_plan import custom, plan
 from vkfuse_plan.dtypes import DTYPES
+from vkfuse_providers.arrays import Array, Operands
+from vkfuse_providers.arrays.results import NumpyTask
 from vkfuse_providers.spec import (
     ENTRY_POINTS,
     HOST,
@@ -34,12 +37,23 @@ def checked_task(task: object, group: plan.Group, owner: str) -> Task[Any]:
     return task
 
 
+def _prepared_again(
+    find: "Callable[[], Extensions]", provider: Provider[Any], group: plan.Group, *, is_replaced: bool
+) -> Task[Any]:
+    found = replace(find(), find_again=None)
+    if isinstance(group, plan.CustomGroup):
+        found.check(group)  # the plugin may have changed on disk since the daemon loaded it
+    return (found.prepare if is_replaced else found.prepare_own)(provider, group).task
+
+
 @dataclass(frozen=True)
 class Extensions:
     """Each replacement and operation comes after the name of its plugin. Replacements are asked in order."""
 
     replacements: Sequence[tuple[str, Replacement]] = ()
     operations: Mapping[str, tuple[str, OperationInfo]] = field(default_factory=dict)
+    # How a worker process finds the same plugins. Without it, their NumPy code runs on a thread.
+    find_again: "Callable[[], Extensions] | None" = None
 
     def check(self, group: plan.CustomGroup) -> None:
         """Raises PluginError unless the operation is here and gives this result. Code for a device relies on that."""
@@ -62,19 +76,26 @@ class Extensions:
                 f"{found}: install one version of it for both, and restart the daemon with `vkfuse stop`"
             )
 
+    def _kept_apart(
+        self, task: Task[Any], provider: Provider[Any], group: plan.Group, *, is_replaced: bool
+    ) -> Task[Any]:
+        """A plugin's NumPy code may take long, hold the GIL or crash."""
+        if self.find_again is None or provider.name != HOST or not isinstance(task, NumpyTask):
+            return task
+        return provider.in_worker(group, functools.partial(_prepared_again, self.find_again, is_replaced=is_replaced))
+
     def prepare_own(self, provider: Provider[Any], group: plan.Group) -> Prepared:
         """As if nothing were replaced."""
         if not (isinstance(group, plan.CustomGroup) and provider.name == HOST):
             return Prepared(checked_task(provider.prepare(group), group, f"provider {provider.name}"))
-        from vkfuse_providers.arrays import Array, Operands, numpy_task
-
         plugin, operation = self.operations[group.name]
 
         def compute(operands: Operands) -> list[Array]:
             arrays = [operands.load(each.load, each.shape) for each in group.operands]
             return [operation.compute(*arrays, **dict(group.options))]
 
-        return Prepared(numpy_task(provider, group, compute), plugin, (f"the NumPy code of plugin {plugin}",))
+        task = self._kept_apart(NumpyTask(provider, group, compute), provider, group, is_replaced=False)
+        return Prepared(task, plugin, (f"the NumPy code of plugin {plugin}",))
 
     def prepare(self, provider: Provider[Any], group: plan.Group) -> Prepared:
         """Raises Declined if every plugin does, and then the provider."""
@@ -88,7 +109,9 @@ class Extensions:
                 except SystemExit as error:  # it would end the daemon
                     raise PluginError(f"{each.entry_point} of plugin {plugin} raised {error!r}") from None
                 else:
-                    task = checked_task(task, group, f"plugin {plugin}")
+                    task = self._kept_apart(
+                        checked_task(task, group, f"plugin {plugin}"), provider, group, is_replaced=True
+                    )
                     return Prepared(task, plugin, (f"the {each.entry_point} of plugin {plugin}", *declined))
         try:
             own = self.prepare_own(provider, group)

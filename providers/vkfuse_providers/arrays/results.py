@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -63,18 +64,29 @@ def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="vkfuse-plugin")
 
 
-def numpy_task(provider: Provider[Any], group: plan.Group, compute: Compute) -> Task[Any]:
-    """A task for `cpu`, whose buffers are host memory. `compute` gets NumPy arrays, on a thread."""
+@dataclass(frozen=True)
+class NumpyTask:
+    provider: Provider[Any]
+    group: plan.Group
+    compute: Compute
 
-    def run(inputs: Sequence[Any], outputs: Sequence[Any], scalars: Sequence[bytes]) -> None:
+    def _run(self, inputs: Sequence[Any], outputs: Sequence[Any], scalars: Sequence[bytes]) -> None:
+        provider = self.provider
+
         def flat(operand: int, dtype: DTypeName) -> Array:
             return np.frombuffer(provider.host_bytes(inputs[operand]).toreadonly(), dtype)
 
-        results = checked_results(provider.name, group, compute, Operands(np, flat, scalars, np.asarray))
+        results = checked_results(provider.name, self.group, self.compute, Operands(np, flat, scalars, np.asarray))
         for buffer, result in zip(outputs, results, strict=True):
             np.ndarray(result.shape, result.dtype, provider.host_bytes(buffer))[...] = result
 
-    def task(inputs: Sequence[Any], outputs: Sequence[Any], scalars: Sequence[bytes], /) -> Steps:
-        yield _threads().submit(run, inputs, outputs, scalars)
+    def __call__(self, inputs: Sequence[Any], outputs: Sequence[Any], scalars: Sequence[bytes], /) -> Steps:
+        yield _threads().submit(self._run, inputs, outputs, scalars)
 
-    return task
+
+def numpy_task(provider: Provider[Any], group: plan.Group, compute: Compute) -> Task[Any]:
+    """A task for `cpu`, whose buffers are host memory. `compute` gets NumPy arrays.
+
+    A daemon runs it in a worker process, which loads the plugin and has it prepare the group again.
+    """
+    return NumpyTask(provider, group, compute)

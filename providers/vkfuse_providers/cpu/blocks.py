@@ -1,5 +1,6 @@
 """Cutting a shape into blocks that fit the cache, and sharing them among threads."""
 
+import contextlib
 import itertools
 import math
 import threading
@@ -7,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from numpy.typing import NDArray
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.cpu.memory import aligned
+from vkfuse_providers.cpu.turns import checkpoint, current
+from vkfuse_providers.spec import Stoppable
 
 Block: TypeAlias = tuple[slice, ...]
 T = TypeVar("T")
@@ -53,8 +56,25 @@ class _Registers(threading.local):
     An expression's steps number theirs from 0 up, and whatever else needs one takes a negative number.
     """
 
+    # Sets that no thread has at present. The last is the likeliest to be in a cache.
+    _spare: ClassVar[list[dict[int, NDArray[np.uint8]]]] = []
+
     def __init__(self) -> None:
         self.buffers: dict[int, NDArray[np.uint8]] = {}
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """For the threads that run groups. There may be one for each client, and they must not each keep a set."""
+        with contextlib.suppress(IndexError):
+            self.buffers = self._spare.pop()
+        try:
+            yield
+        finally:
+            self._spare.append(self.buffers)
+            self.buffers = {}
+
+    def trim(self) -> None:
+        self._spare.clear()
 
     def get(self, number: int, shape: Shape, dtype: DType) -> NDArray[Any]:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -89,9 +109,17 @@ class Threads:
                         index, item = waiting.popleft()
                     except IndexError:
                         return
+                    checkpoint()
                     results[index] = function(item)
 
-        futures = [self.pool.submit(work) for _ in range(min(self.count, len(batch)) - 1)]
+        def help_with(helped: Stoppable | None) -> None:
+            current.work = helped
+            try:
+                work()
+            finally:
+                current.work = None
+
+        futures = [self.pool.submit(help_with, current.work) for _ in range(min(self.count, len(batch)) - 1)]
         try:
             work()
         finally:

@@ -1,26 +1,75 @@
-"""Decompositions and FFTs, by NumPy."""
+"""Decompositions and FFTs, by NumPy. A stack is taken in parts, since NumPy copies all that it is given, widened."""
 
+import itertools
 import math
 
 import numpy as np
 
 from vkfuse_plan import plan, routines
+from vkfuse_plan.dtypes import DTYPES
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound
 
-
-def work(group: plan.HostGroup) -> int:
-    """Roughly, the multiplications that it takes."""
-    elements = max(group.result.size, *(math.prod(each.shape) for each in group.operands))
-    return elements * (16 if routines.ROUTINES[group.routine].is_fft else 4 * min(group.operands[0].shape[-2:]))
+# By the start of its name, how many times as long as an LU factorisation a routine takes.
+_EFFORTS = {"eigh": 8, "eigvalsh": 4, "eig": 64, "svd": 16, "qr": 4, "inv": 2, "": 1}
+_MAX_TRIED_FACTOR = 1024
 
 
-def run(group: plan.HostGroup, bound: Bound) -> None:
-    routine = routines.ROUTINES[group.routine]
-    operands = [bound.array(each.load, each.shape) for each in group.operands]
-    if group.routine.startswith("svd") and not np.isfinite(operands[0]).all():
-        raise np.linalg.LinAlgError("SVD did not converge: the matrix holds NaN or infinity")  # LAPACK may never return
-    results = routine.compute(*operands, **({"n": group.n, "norm": group.norm} if routine.is_fft else {}))
-    out, start = bound.output(0, group.result.dtype, (group.result.size,)), 0
-    for result in results if isinstance(results, tuple) else (results,):
-        out[start : start + result.size].reshape(result.shape)[...] = result
-        start += result.size
+def _has_large_factor(n: int) -> bool:
+    """Then an FFT is made of several of more than twice the length."""
+    rest = n
+    for factor in range(2, min(math.isqrt(n), _MAX_TRIED_FACTOR) + 1):
+        while rest % factor == 0:
+            rest //= factor
+    return rest * rest > n
+
+
+class Stack:
+    """A group as `size` matrices or lines. `effort` is about the multiplications that one takes."""
+
+    def __init__(self, group: plan.HostGroup) -> None:
+        self._group = group
+        self._routine = routine = routines.ROUTINES[group.routine]
+        operands = [(each.shape, DTYPES[each.load.dtype]) for each in group.operands]
+        _, self._results = routines.signature(group.routine, operands, group.n)
+        self._shape = self._results[0][: len(self._results[0]) - len(routine.results[0])]
+        self._cores = [shape[-len(letters) :] for (shape, _), letters in zip(operands, routine.operands, strict=True)]
+        self.size = math.prod(self._shape)
+        taken, given = sum(map(math.prod, self._cores)), group.result.size // self.size
+        self._lengths = block_shape(self._shape, size=2 * BLOCK_SIZE // max(taken, given))
+        self.part_count = math.prod(-(-n // length) for n, length in zip(self._shape, self._lengths, strict=True))
+        # In doubles: NumPy computes in those, whatever it is given.
+        width = 2 if operands[0][1].kind == "c" else 1
+        taken, given = taken * width, given * (2 if DTYPES[group.result.dtype].kind == "c" else 1)
+        if routine.is_fft:
+            times = 5 if _has_large_factor(group.n) else 1
+            self.effort = 16 * times * group.n * group.n.bit_length()
+            inside = 4 * times * group.n
+        else:
+            times = next(effort for start, effort in _EFFORTS.items() if group.routine.startswith(start))
+            # Small matrices take longer for their size.
+            rows, columns = (n + 8 for n in self._cores[0])
+            self.effort = times * width * min(rows, columns) * max(rows * columns * width, taken, given)
+            inside = taken + given
+        self.scratch_nbytes = 8 * (inside + math.prod(self._lengths) * (taken + given))
+
+    def run(self, threads: Threads, bound: Bound) -> None:
+        group, routine = self._group, self._routine
+        options = {"n": group.n, "norm": group.norm} if routine.is_fft else {}
+        operands = [
+            np.broadcast_to(bound.array(each.load, each.shape), self._shape + core)
+            for each, core in zip(group.operands, self._cores, strict=True)
+        ]
+        out = bound.output(0, group.result.dtype, (group.result.size,))
+        parts = np.split(out, list(itertools.accumulate(map(math.prod, self._results[:-1]))))
+        outs = list(map(np.reshape, parts, self._results))
+
+        def run_part(part: Block) -> None:
+            if group.routine.startswith("svd") and not np.isfinite(operands[0][part]).all():
+                # LAPACK may never return.
+                raise np.linalg.LinAlgError("SVD did not converge: the matrix holds NaN or infinity")
+            results = routine.compute(*(each[part] for each in operands), **options)
+            for target, result in zip(outs, results if isinstance(results, tuple) else (results,), strict=True):
+                target[part] = result
+
+        threads.each(run_part, blocks(self._shape, self._lengths))

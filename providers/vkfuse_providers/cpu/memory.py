@@ -1,5 +1,6 @@
 """Host buffers. Large ones are reused, since touching fresh pages costs more than most arithmetic on them."""
 
+import threading
 from typing import TypeAlias
 
 import numpy as np
@@ -11,6 +12,8 @@ from vkfuse_settings.cgroups import allowed_nbytes
 Bytes: TypeAlias = NDArray[np.uint8]
 
 _POOLED_FROM_NBYTES = 256 << 10
+# Arrays may reach this far into what scratch has taken, so that one large group cannot fail all small calls.
+_BESIDE_SCRATCH_NBYTES = 16 << 20
 _LINE_NBYTES = 64
 _MAX_POOLED_BUFFERS = 8
 _USABLE_SHARE = 0.8
@@ -24,40 +27,66 @@ def aligned(nbytes: int) -> Bytes:
 
 
 class HostMemory:
+    """The event loop allocates and frees. The threads that run groups add their scratch."""
+
     def __init__(self, limit_nbytes: int | None) -> None:
-        self._limit = limit_nbytes or int(_USABLE_SHARE * allowed_nbytes())
-        self.live_nbytes = 0
+        self.limit_nbytes = limit_nbytes or int(_USABLE_SHARE * allowed_nbytes())
+        self.live_nbytes = self.scratch_nbytes = 0
         self._spare: list[Bytes] = []
+        self._spare_lock = threading.Lock()
 
     @property
     def spare_nbytes(self) -> int:
-        return sum(buffer.size for buffer in self._spare)
+        with self._spare_lock:
+            return sum(buffer.size for buffer in self._spare)
+
+    @property
+    def room_nbytes(self) -> int:
+        return self.limit_nbytes - self.live_nbytes - self.scratch_nbytes
 
     def allocate(self, nbytes: int) -> Bytes:
         # Linux would grant the request, and kill the daemon when the pages are touched.
-        if self.live_nbytes + nbytes > self._limit:
-            raise OutOfMemory(
-                f"{nbytes} bytes do not fit in host_memory_limit: {self.live_nbytes} of {self._limit} in use"
-            )
-        buffer = self._reuse(nbytes) if nbytes >= _POOLED_FROM_NBYTES else np.empty(nbytes, np.uint8)
+        if self.live_nbytes + nbytes > self.limit_nbytes:
+            raise self._refusal(nbytes)
+        if nbytes < _POOLED_FROM_NBYTES:
+            buffer = np.empty(nbytes, np.uint8)
+        elif self.scratch_nbytes and nbytes > self.room_nbytes + _BESIDE_SCRATCH_NBYTES:
+            raise self._refusal(nbytes)
+        else:
+            buffer = self._reuse(nbytes)
         self.live_nbytes += nbytes
         return buffer
 
+    def _refusal(self, nbytes: int) -> OutOfMemory:
+        used = f"{self.live_nbytes + self.scratch_nbytes} of {self.limit_nbytes} in use"
+        running = f", {self.scratch_nbytes} of them by work that is running" if self.scratch_nbytes else ""
+        return OutOfMemory(f"{nbytes} bytes do not fit in host_memory_limit: {used}{running}")
+
     def _reuse(self, nbytes: int) -> Bytes:
-        for index, buffer in enumerate(self._spare):
-            if buffer.size == nbytes:
-                return self._spare.pop(index)
+        with self._spare_lock:
+            for index, buffer in enumerate(self._spare):
+                if buffer.size == nbytes:
+                    return self._spare.pop(index)
         # What is spare never adds to the peak: as much is given back as is now taken.
-        wanted = nbytes
-        while self._spare and wanted > 0:
-            wanted -= self._spare.pop(0).size
+        self._give_back(nbytes)
         return aligned(nbytes)
+
+    def _give_back(self, nbytes: int) -> None:
+        with self._spare_lock:
+            while self._spare and nbytes > 0:
+                nbytes -= self._spare.pop(0).size
+
+    def add_scratch(self, nbytes: int) -> None:
+        """Callers take turns."""
+        self.scratch_nbytes += nbytes
+        self._give_back(self.spare_nbytes - self.room_nbytes)
 
     def free(self, buffer: Bytes) -> None:
         self.live_nbytes -= buffer.size
         if buffer.size >= _POOLED_FROM_NBYTES:
-            self._spare.append(buffer)
-            del self._spare[:-_MAX_POOLED_BUFFERS]
+            with self._spare_lock:
+                self._spare.append(buffer)
+                del self._spare[:-_MAX_POOLED_BUFFERS]
 
     def trim(self) -> None:
-        self._spare.clear()
+        self._give_back(self.spare_nbytes)

@@ -14,8 +14,9 @@ from vkfuse_plan import plan
 from vkfuse_plan.copying import copy_bytes
 from vkfuse_providers.cpu.blocks import Threads
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
-from vkfuse_providers.cpu.tasks import Builder
-from vkfuse_providers.spec import HostBytes, Provider, Steps, Task
+from vkfuse_providers.cpu.running import Running
+from vkfuse_providers.cpu.tasks import Builder, Started
+from vkfuse_providers.spec import HostBytes, Preparer, Provider, Steps, Task
 from vkfuse_providers.tuning import Choices, Timed, Tuner
 from vkfuse_settings import Settings
 
@@ -44,16 +45,15 @@ def _time(run: Callable[[], Steps]) -> Timed:
 class CpuProvider(Provider[Bytes]):
     name = "cpu"
 
-    def __init__(self, settings: Settings | None = None) -> None:
+    def __init__(self, settings: Settings | None = None, *, is_worker: bool = False) -> None:
         settings, cores = settings or Settings(), len(os.sched_getaffinity(0))
         self.device = f"CPU ({cores} threads)"
         identity = f"{self.device} {_processor()} NumPy {np.__version__}"
         self._tuner = Tuner[Bytes](settings, identity, self.compile, _time)
         self._memory = HostMemory(settings.host_memory_limit)
         self._helpers = ThreadPoolExecutor(cores, "vkfuse-block")
-        # More runners than cores, so that a short group need not wait behind other clients' long ones.
-        self._runners = ThreadPoolExecutor(4 * cores, "vkfuse-group")
-        self._builder = Builder(self._memory, Threads(self._helpers, cores), self._runners)
+        self._running = Running(settings, self._memory, cores)
+        self.builder = Builder(self._memory, Threads(self._helpers, cores), None if is_worker else self._running)
 
     def allocate(self, nbytes: int) -> Bytes:
         return self._memory.allocate(nbytes)
@@ -68,7 +68,7 @@ class CpuProvider(Provider[Bytes]):
         if len(source) <= _INLINE_COPY_NBYTES:
             copy_bytes(target, source)
         else:
-            yield self._runners.submit(copy_bytes, target, source)
+            yield self._running.turns.threads.submit(copy_bytes, target, source)
 
     def upload(self, buffer: Bytes, start: int, data: HostBytes) -> Steps:
         return self._copy(buffer.data[start : start + len(data.bytes)], data.bytes)
@@ -77,25 +77,31 @@ class CpuProvider(Provider[Bytes]):
         return self._copy(out.bytes, buffer.data[start : start + len(out.bytes)])
 
     def _tuned(self, group: plan.Group) -> Task[Bytes]:
-        return self._tuner.task(group, functools.partial(self._builder.task, group))
+        return self._tuner.task(group, functools.partial(self.builder.task, group))
 
     def _without_variants(self, group: plan.Group) -> Task[Bytes]:
-        return self._builder.task(group, Choices())
+        return self.builder.task(group, Choices())
 
     fused_elementwise = fused_reduction = matmul_epilogue = rowwise = convolution = scan = sort = _tuned
     covariance = image_normalize = power_step = explained_variance = _tuned
     assign = scatter = concat = host = _without_variants
 
+    def in_worker(self, group: plan.Group, prepare: Preparer) -> Task[Bytes]:
+        return Started(self._running.in_worker(group, prepare), Choices())
+
     def trim(self) -> None:
         self._memory.trim()
+        self._running.trim()
 
     def counters(self) -> dict[str, int]:
         return {
             "pooled_bytes": self._memory.spare_nbytes,
             "host_bytes": self._memory.live_nbytes,
+            "scratch_bytes": self._memory.scratch_nbytes,
+            "workers": self._running.workers.count,
             "groups_profiled": self._tuner.profiled_count,
         }
 
     def close(self) -> None:
-        self._runners.shutdown(cancel_futures=True)
+        self._running.close()
         self._helpers.shutdown(cancel_futures=True)

@@ -12,6 +12,7 @@ from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import COMPLEX128, DTYPES, FLOAT64, DType
 from vkfuse_providers.cpu.blocks import Block, Threads, block_shape, blocks, registers, shape_of
 from vkfuse_providers.cpu.expression import Bound, Program, Values
+from vkfuse_providers.cpu.turns import checkpoint
 
 Axes = tuple[int, ...]
 # Down a leading axis, a block takes at least this many rows, so that its partial result is small beside it.
@@ -169,6 +170,7 @@ class Reduction:
         reduced = tuple(group.shape[axis] for axis in axes)
 
         def summarise(block: Block) -> list[Any]:
+            checkpoint()
             values, shape, part = body(block), shape_of(block), tuple([block[axis] for axis in axes])
             values = [each if each.shape == shape else np.broadcast_to(each, shape) for each in values]
             return [each.locate(each.of(values[output], axes), part, reduced) for each, output in self._summaries]

@@ -7,6 +7,7 @@ from vkfuse_plan.dtypes import DTYPES
 from vkfuse_providers.cpu.blocks import Block, Threads, block_shape, blocks, cuts, registers, shape_of
 from vkfuse_providers.cpu.expression import Bound, Program
 from vkfuse_providers.cpu.reductions import widest
+from vkfuse_providers.cpu.turns import checkpoint
 
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 # From this many lines side by side, a call for each step along them is quicker than NumPy's loop down each line.
@@ -29,6 +30,7 @@ class Scan:
         def run(lines: Block) -> None:
             carried = None
             for part in cuts(group.shape[axis], lengths[axis]):
+                checkpoint()
                 block = (*lines[:axis], part, *lines[axis:])
                 (terms,), running = body(block), registers.get(-1, shape_of(block), dtype)
                 running[...] = terms

@@ -3,8 +3,10 @@
 import numpy as np
 
 from vkfuse_plan import plan
+from vkfuse_plan.dtypes import DTYPES
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, cuts
 from vkfuse_providers.cpu.expression import Bound, Values
+from vkfuse_providers.cpu.turns import checkpoint
 
 _INDEX_BITS = 32
 
@@ -66,26 +68,54 @@ def _argsort(keys: Values) -> Values:
     return packed.view(np.int64)
 
 
-def _has_distinct_equals(x: Values) -> bool:
-    """Whether elements that compare equal may differ, so that stability shows in the values."""
-    return x.dtype.kind == "c" or (x.dtype.kind == "f" and bool(np.signbit(x[x == 0]).any()))
+def _part_length(group: plan.SortGroup) -> int:
+    return max(BLOCK_SIZE, 16 * group.keep)
+
+
+def sorts_values(group: plan.SortGroup) -> bool:
+    """Whether it needs no indices. Complex numbers that compare equal can differ in too many ways."""
+    return group.keep == group.shape[-1] and not group.gives_indices and DTYPES[group.x.dtype].kind != "c"
+
+
+def length_sorted_at_once(group: plan.SortGroup) -> int:
+    length, part = group.shape[-1], _part_length(group)
+    return min(length, max(part, length * group.keep // part))
+
+
+def scratch_nbytes(group: plan.SortGroup) -> int:
+    itemsize = DTYPES[group.x.dtype].itemsize
+    return length_sorted_at_once(group) * (2 + itemsize if sorts_values(group) else 12 + 4 * itemsize)
 
 
 def _contenders(group: plan.SortGroup, x: Values) -> Values:
     """The indices of elements among which the first `keep` of each row must be, found one cached block at a time."""
-    parts = cuts(x.shape[1], max(BLOCK_SIZE, 16 * group.keep))
-    found = [_least(_keys(x[:, cut], group.order), min(group.keep, cut.stop - cut.start)) + cut.start for cut in parts]
+    found = []
+    for cut in cuts(x.shape[1], _part_length(group)):
+        checkpoint()
+        keys = _keys(np.ascontiguousarray(x[:, cut]), group.order)
+        found.append(_least(keys, min(group.keep, keys.shape[1])) + cut.start)
     return np.concatenate(found, axis=1)
 
 
+def _sort_values(x: Values, order: plan.Order, out: Values) -> None:
+    """In `out` itself. NumPy's sort ascends, and puts NaN last."""
+    is_float = x.dtype.kind == "f"
+    if order == "ascending" or (is_float and order == "largest"):
+        target = out if order == "ascending" else out[:, ::-1]
+        target[...] = x
+        target.sort()
+    else:
+        flip = np.negative if is_float else np.invert
+        flip(x, out=out).sort()
+        flip(out, out=out)
+    # Only the signs of zeros can show that the sort was not stable.
+    if is_float and np.signbit(zeros := x[x == 0]).any():
+        out[out == 0] = zeros
+
+
 def _sorted_rows(group: plan.SortGroup, x: Values) -> Values:
-    is_whole = group.keep == x.shape[1]
-    if is_whole and not group.gives_indices and not _has_distinct_equals(x):
-        if group.order == "descending" and x.dtype.kind == "f":
-            return -np.sort(-x)
-        return np.sort(x)[:, :: 1 if group.order == "ascending" else -1]
-    if is_whole:
-        index = _argsort(_keys(x, group.order))
+    if group.keep == x.shape[1]:
+        index = _argsort(_keys(x := np.ascontiguousarray(x), group.order))
     else:
         index = _contenders(group, x)
         order = _argsort(_keys(np.take_along_axis(x, index, 1), group.order))
@@ -98,6 +128,10 @@ def sort(group: plan.SortGroup, threads: Threads, bound: Bound) -> None:
     x, out = bound.array(group.x, group.shape), bound.output(0, group.results()[0].dtype, (*stack, group.keep))
 
     def run(rows: Block) -> None:
-        out[rows] = _sorted_rows(group, np.ascontiguousarray(x[rows]).reshape(-1, length)).reshape(out[rows].shape)
+        source, target = x[rows].reshape(-1, length), out[rows].reshape(-1, group.keep, copy=False)
+        if sorts_values(group):
+            _sort_values(source, group.order, target)
+        else:
+            target[...] = _sorted_rows(group, source)
 
     threads.each(run, blocks(stack, block_shape(stack, size=BLOCK_SIZE // length)))

@@ -2,47 +2,40 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Any
 
 from vkfuse_plan import lowering, plan
+from vkfuse_plan.routines import ROUTINES
 from vkfuse_providers.cpu import host, products, sorting, writes
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks
 from vkfuse_providers.cpu.convolution import Convolution
+from vkfuse_providers.cpu.costs import cost_of
 from vkfuse_providers.cpu.covariance import covariance
 from vkfuse_providers.cpu.expression import Bound, collapsed
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
 from vkfuse_providers.cpu.reductions import Reduction
 from vkfuse_providers.cpu.rows import Rowwise
+from vkfuse_providers.cpu.running import Compute, Running, Start, at_once
 from vkfuse_providers.cpu.scans import Scan
 from vkfuse_providers.spec import Steps, Task
 from vkfuse_providers.tuning import Choices
 
-_Compute = Callable[[Bound], None]
-
-# Below this many elements times steps, handing a group to another thread takes longer than running it.
-_INLINE_WORK = 4 * BLOCK_SIZE
+# The threads of one group together take no more scratch than this share of the limit, unless one alone does.
+_SCRATCH_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
-class _NumpyTask:
-    compute: _Compute
-    executor: ThreadPoolExecutor | None
+class Started:
+    """The task of a group that has been given its place."""
+
+    start: Start
     choices: Choices
 
-    def _quietly(self, bound: Bound) -> None:
-        with np.errstate(all="ignore"):
-            self.compute(bound)
-
     def __call__(self, inputs: Sequence[Bytes], outputs: Sequence[Bytes], scalars: Sequence[bytes], /) -> Steps:
-        bound = Bound(inputs, outputs, scalars)
-        if self.executor is None:
-            self._quietly(bound)
-        else:
-            yield self.executor.submit(self._quietly, bound)
+        running = self.start(Bound(inputs, outputs, scalars))
+        return () if running is None else (running,)
 
 
 @dataclass(frozen=True)
@@ -67,27 +60,13 @@ class _Staged:
                 self.memory.free(buffer)
 
 
-def _work(group: plan.Group) -> int:
-    work = sum(math.prod(shape) for _, shape in group.leaves())
-    match group:
-        case plan.MatmulGroup(n=columns) | plan.CovarianceGroup(columns=columns):
-            return work * (1 + min(columns, 1024) // 16)
-        case plan.ConvolutionGroup():
-            return work + math.prod(group.shape) * group.k // min(group.shape[2], 16)
-        case plan.SortGroup():
-            return work * group.shape[-1].bit_length()
-        case plan.HostGroup():
-            return host.work(group)
-    return work
-
-
 def _usual_block_size(group: plan.Group, thread_count: int) -> int:
     """Python's part of a block holds the GIL, so a long group takes larger ones, as long as each thread has several."""
     size = max(math.prod(shape) for _, shape in group.leaves())
     return 2 * BLOCK_SIZE if size >= 8 * thread_count * BLOCK_SIZE else BLOCK_SIZE
 
 
-def _elementwise(group: plan.ElementwiseGroup, threads: Threads, block_size: int) -> _Compute:
+def _elementwise(group: plan.ElementwiseGroup, threads: Threads, block_size: int) -> Compute:
     program = collapsed(group.body, group.shape)
     lengths = block_shape(program.shape, size=block_size)
     return lambda bound: threads.each(program.bind(bound).store, blocks(program.shape, lengths))
@@ -104,23 +83,37 @@ def _lowered(group: plan.Group, choices: Choices) -> lowering.Lowered | None:
     return lowering.lower(group, rowwise=True)
 
 
+def _in_worker(choices: Choices, provider: Any, group: plan.Group) -> Task[Bytes]:
+    builder: Builder = provider.builder
+    return builder.task(group, choices)
+
+
 @dataclass(frozen=True)
 class Builder:
     memory: HostMemory
     threads: Threads
-    # Where a long group waits for its blocks.
-    runners: ThreadPoolExecutor
+    # None in a worker, which runs every group at once.
+    running: Running | None
 
     def task(self, group: plan.Group, choices: Choices) -> Task[Bytes]:
         if (lowered := _lowered(group, choices)) is not None:
             return _Staged(self.memory, lowered, [self.task(call.group, choices) for call in lowered.calls], choices)
-        return _NumpyTask(self._compute(group, choices), self.runners if _work(group) > _INLINE_WORK else None, choices)
+        cost, threads = cost_of(group, self.threads.count), self.threads
+        if cost.parts > 1:
+            threads = threads.at_most(
+                min(cost.parts, int(_SCRATCH_SHARE * self.memory.limit_nbytes) // cost.scratch_nbytes)
+            )
+            cost = cost._replace(scratch_nbytes=threads.count * cost.scratch_nbytes)
+        compute = self._compute(group, choices, threads)
+        if self.running is None:
+            return Started(functools.partial(at_once, compute), choices)
+        return Started(self.running.place(group, compute, cost, functools.partial(_in_worker, choices)), choices)
 
-    def _compute(self, group: plan.Group, choices: Choices) -> _Compute:
+    def _compute(self, group: plan.Group, choices: Choices, most: Threads) -> Compute:
         def threads() -> Threads:
             count = self.threads.count
             counts = {"one": 1, "half": count // 2, "all": count}
-            return self.threads.at_most(counts[choices.pick("cpu_threads", "all")])
+            return most.at_most(counts[choices.pick("cpu_threads", "all")])
 
         def block_size() -> int:
             usual = f"{_usual_block_size(group, self.threads.count) >> 10}k"
@@ -150,4 +143,5 @@ class Builder:
             case plan.ConcatGroup():
                 return functools.partial(writes.concat, group)
         assert isinstance(group, plan.HostGroup)
-        return functools.partial(host.run, group)
+        # LAPACK has threads of its own.
+        return functools.partial(host.Stack(group).run, most if ROUTINES[group.routine].is_fft else most.at_most(1))

@@ -9,16 +9,17 @@ from vkfuse_providers.spec.provider import (
     Declined,
     DeviceLost,
     HostBytes,
+    Preparer,
     Provider,
     SharedMemory,
     Task,
     Timing,
     Unavailable,
 )  # fmt: skip
-from vkfuse_providers.spec.steps import Awaited, Latch, Steps, Verdict
+from vkfuse_providers.spec.steps import Awaited, Latch, Steps, Stoppable, Verdict
 
 __all__ = [
     "API_VERSION", "ENTRY_POINTS", "HOST", "ArrayType", "Awaited", "Declined", "DeviceLost", "Example", "HostBytes",
-    "Latch", "OperationInfo", "PluginError", "Provider", "ProviderInfo", "Replacement", "SharedMemory", "Steps", "Task",
-    "Timing", "Unavailable", "Verdict", "hookimpl",
+    "Latch", "OperationInfo", "PluginError", "Preparer", "Provider", "ProviderInfo", "Replacement", "SharedMemory",
+    "Steps", "Stoppable", "Task", "Timing", "Unavailable", "Verdict", "hookimpl",
 ]  # fmt: skip

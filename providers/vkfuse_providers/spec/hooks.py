@@ -78,8 +78,8 @@ class OperationInfo:
     """The daemon's half of an operation, which clients call through a `vkfuse.Operation` of the same name.
 
     `shape` is the same rule as the client's. `compute(*operands, **options)` takes read-only NumPy arrays and returns
-    one, on a thread of the daemon. The conformance kit runs `examples()`. Code for a device may differ from `compute`
-    by `tolerance` times the largest magnitude in the result.
+    one, in a worker process of the daemon. The conformance kit runs `examples()`. Code for a device may differ from
+    `compute` by `tolerance` times the largest magnitude in the result.
     """
 
     name: str

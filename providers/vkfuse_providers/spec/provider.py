@@ -9,7 +9,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar, get_args
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, get_args
 
 from vkfuse_plan import plan
 from vkfuse_plan.dtypes import DTYPES
@@ -68,6 +68,10 @@ class Task(Protocol[Buffer_contra]):
     def __call__(
         self, inputs: Sequence[Buffer_contra], outputs: Sequence[Buffer_contra], scalars: Sequence[bytes], /
     ) -> Steps: ...
+
+
+# Makes a provider's task for a group.
+Preparer: TypeAlias = Callable[[Any, plan.Group], Task[Any]]
 
 
 class Provider(ABC, Generic[Buffer]):
@@ -142,6 +146,10 @@ class Provider(ABC, Generic[Buffer]):
 
     def host_bytes(self, buffer: Buffer) -> memoryview:
         """The buffer itself. Only the provider named `cpu`, which holds what is spilled, has to have this."""
+        raise NotImplementedError
+
+    def in_worker(self, group: plan.Group, prepare: Preparer) -> Task[Buffer]:
+        """A task that runs in another process, where `prepare` is sent by pickle. Only `cpu` has to have this."""
         raise NotImplementedError
 
     def keeps_reading(self, segment: SharedMemory) -> Awaited | None:

@@ -5,7 +5,7 @@ future to be resumed once that is done.
 """
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeAlias
 
 
@@ -43,6 +43,20 @@ class Verdict(Latch):
     def __init__(self) -> None:
         super().__init__()
         self.error: Exception | None = None
+
+
+class Stoppable(Future[Any]):
+    """The future of one client's long work. If that client goes, the daemon calls `stop`, and waits for the future."""
+
+    is_stopped = False
+
+    def stop(self) -> None:
+        self.is_stopped = True
+
+    def raise_if_stopped(self) -> None:
+        """For the work to call now and then."""
+        if self.is_stopped:
+            raise CancelledError
 
 
 Awaited: TypeAlias = Future[Any] | Latch

@@ -1,0 +1,68 @@
+"""What a worker is sent of a group's inputs: not the whole of a large array, if the group reads little of it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from vkfuse_plan import layout, plan
+from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.layout import Shape
+from vkfuse_providers.cpu.blocks import block_shape, blocks
+from vkfuse_providers.cpu.expression import Bound
+from vkfuse_providers.cpu.memory import Bytes
+
+_PIECE_SIZE = 1 << 18
+
+
+def _with_loads(part: Any, new: dict[plan.Load, plan.Load]) -> Any:
+    if isinstance(part, plan.Load):
+        return new.get(part, part)
+    if isinstance(part, plan.Record):
+        return type(part)(*_with_loads(msgspec.structs.astuple(part), new))
+    return tuple(_with_loads(each, new) for each in part) if isinstance(part, tuple) else part
+
+
+def _end(load: plan.Load, shape: Shape) -> int:
+    return load.offset + 1 + sum((n - 1) * max(stride, 0) for n, stride in zip(shape, load.strides, strict=True))
+
+
+class Packed:
+    """`group` is the same work on inputs of `sizes` bytes, which `pieces` makes from the real ones."""
+
+    def __init__(self, group: plan.Group) -> None:
+        by_input = defaultdict[int, dict[tuple[plan.Load, Shape], None]](dict)
+        for step, shape in group.leaves():
+            if isinstance(step, plan.Load):
+                by_input[step.operand][step, tuple(n if s else 1 for n, s in zip(shape, step.strides, strict=True))] = (
+                    None
+                )
+        self.sizes = [0] * group.input_count
+        self._reads: list[tuple[plan.Load, Shape]] = []
+        moved: dict[plan.Load, plan.Load] = {}
+        for number, reads in sorted(by_input.items()):
+            dtype, end = next(iter(reads))[0].dtype, max(_end(*read) for read in reads)
+            size = sum(math.prod(shape) for _, shape in reads)
+            if 2 * size < end and len({load for load, _ in reads}) == len(reads):
+                end = 0
+                for load, shape in reads:
+                    strides = (
+                        dense * bool(s) for dense, s in zip(layout.dense(shape).strides, load.strides, strict=True)
+                    )
+                    moved[load] = plan.Load(dtype, number, end, tuple(strides))
+                    end += math.prod(shape)
+                self._reads += reads
+            else:
+                self._reads.append((plan.Load(dtype, number, 0, (1,)), (end,)))
+            self.sizes[number] = end * DTYPES[dtype].itemsize
+        self.group: plan.Group = _with_loads(group, moved) if moved else group
+
+    def pieces(self, inputs: Sequence[Bytes]) -> Iterator[memoryview]:
+        """The bytes of all inputs, end to end."""
+        for load, shape in self._reads:
+            values = Bound(inputs, (), ()).array(load, shape)
+            for block in blocks(shape, block_shape(shape, size=_PIECE_SIZE)):
+                yield np.ascontiguousarray(values[block]).reshape(-1).view(np.uint8).data

@@ -1,0 +1,114 @@
+"""Where a group runs: on the event loop if it is tiny, on threads if it can be stopped there, or else in a worker."""
+
+import functools
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from vkfuse_plan import plan
+from vkfuse_providers.cpu.blocks import registers
+from vkfuse_providers.cpu.costs import Cost
+from vkfuse_providers.cpu.expression import Bound
+from vkfuse_providers.cpu.memory import HostMemory
+from vkfuse_providers.cpu.packing import Packed
+from vkfuse_providers.cpu.scratch import Crowded, Scratch
+from vkfuse_providers.cpu.turns import TURN_S, Turns
+from vkfuse_providers.cpu.workers import Workers
+from vkfuse_providers.spec import Preparer, Stoppable
+from vkfuse_settings import Settings
+
+Compute = Callable[[Bound], None]
+# Starts a group. It returns None if the group has already run.
+Start = Callable[[Bound], Stoppable | None]
+
+# Below this, handing a group to another thread takes longer than running it.
+_INLINE_S = 0.00013
+# The event loop lets go of the GIL many times for one request, and would wait this long for it each time.
+_MAX_GIL_S = 0.001
+_MAX_STEP_S = 0.3
+_COPY_S_PER_BYTE = 0.4e-9
+# Work that threads could do goes to a worker too if it takes this long, and this many times as long as its copies.
+_LONG_S, _TIMES_THE_COPIES = 1.0, 20
+
+
+def at_once(compute: Compute, bound: Bound) -> None:
+    with np.errstate(all="ignore"):
+        compute(bound)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A group as a worker gets it. `nbytes` is what the worker is expected to grow by."""
+
+    recipe: bytes
+    packed: Packed
+    nbytes: int
+
+
+def _job(group: plan.Group, prepare: Preparer, scratch_nbytes: int = 0) -> _Job:
+    packed = Packed(group)
+    nbytes = sum(packed.sizes) + sum(slot.nbytes for slot in group.results())
+    return _Job(pickle.dumps((prepare, packed.group)), packed, nbytes + scratch_nbytes)
+
+
+class Running:
+    def __init__(self, settings: Settings, memory: HostMemory, cores: int) -> None:
+        self._cores = cores
+        self._memory = memory
+        self._scratch = Scratch(memory)
+        self.turns = Turns(cores)
+        self.workers = Workers(settings, cores)
+
+    def _on_threads(self, compute: Compute, cost: Cost, bound: Bound, work: Stoppable) -> None:
+        with (
+            self._scratch.reserved(cost.scratch_nbytes, work),
+            self.turns.taken_by(work, is_long=cost.seconds > TURN_S),
+            registers.borrowed(),
+        ):
+            at_once(compute, bound)
+
+    def _in_worker(self, job: _Job, bound: Bound, work: Stoppable) -> None:
+        nbytes, message = job.nbytes, (job.recipe, job.packed.sizes, list(bound.scalars))
+        while True:
+            try:
+                with self._scratch.reserved(nbytes, work) as grow_to:
+                    return self.workers.run(work, message, job.packed.pieces(bound.inputs), bound.outputs, grow_to)
+            except Crowded as crowded:  # it took more than was expected, so it starts again when there is more
+                nbytes = max(crowded.nbytes, min(2 * crowded.nbytes, self._scratch.room_nbytes))
+
+    def _starter(self, run: Callable[[Bound, Stoppable], None]) -> Start:
+        return lambda bound: self.turns.start(functools.partial(run, bound))
+
+    def in_worker(self, group: plan.Group, prepare: Preparer, scratch_nbytes: int = 0) -> Start:
+        return self._starter(functools.partial(self._in_worker, _job(group, prepare, scratch_nbytes)))
+
+    def place(self, group: plan.Group, compute: Compute, cost: Cost, prepare: Preparer) -> Start:
+        """`prepare` is how a worker makes the same `compute`."""
+        if cost.seconds <= (_MAX_GIL_S if cost.holds_gil else _INLINE_S):
+            return functools.partial(at_once, compute)
+        if cost.holds_gil or cost.step_s > _MAX_STEP_S:
+            return self.in_worker(group, prepare, cost.scratch_nbytes)
+        on_threads = functools.partial(self._on_threads, compute, cost)
+        if (seconds := cost.seconds / self._cores) < _LONG_S:
+            return self._starter(on_threads)
+        job = _job(group, prepare, cost.scratch_nbytes)
+        if seconds < _TIMES_THE_COPIES * _COPY_S_PER_BYTE * (job.nbytes - cost.scratch_nbytes):
+            return self._starter(on_threads)
+
+        def wherever_it_fits(bound: Bound, work: Stoppable) -> None:
+            if 2 * job.nbytes <= self._memory.room_nbytes:
+                self._in_worker(job, bound, work)
+            else:
+                on_threads(bound, work)
+
+        return self._starter(wherever_it_fits)
+
+    def trim(self) -> None:
+        registers.trim()
+        self.workers.trim()
+
+    def close(self) -> None:
+        self.turns.close()
+        self.workers.close()

@@ -1,0 +1,84 @@
+"""The memory that running groups need beside their arrays. It counts against the same limit."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from vkfuse_plan.errors import OutOfMemory
+from vkfuse_providers.cpu.memory import HostMemory
+from vkfuse_providers.cpu.turns import NOTICE_S
+from vkfuse_providers.spec import Stoppable
+
+# Less than this is not counted, so that a daemon that is full can still run small groups.
+UNCOUNTED_NBYTES = 4 << 20
+
+
+class Crowded(Exception):
+    """There would be room for this much, but for the scratch of other groups."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+
+class Scratch:
+    """For the threads that run groups, since it waits."""
+
+    def __init__(self, memory: HostMemory) -> None:
+        self._memory = memory
+        self._changed = threading.Condition()
+        self._queue: deque[Stoppable] = deque()
+
+    @property
+    def room_nbytes(self) -> int:
+        """The most that one group could have."""
+        return self._memory.room_nbytes + self._memory.scratch_nbytes
+
+    def _check(self, nbytes: int) -> None:
+        if nbytes > (room_nbytes := self.room_nbytes):
+            raise OutOfMemory(
+                f"{nbytes} bytes of working memory do not fit in host_memory_limit: "
+                f"arrays leave {max(room_nbytes, 0)} of {self._memory.limit_nbytes}"
+            )
+
+    def _wait_for(self, nbytes: int, work: Stoppable) -> None:
+        self._queue.append(work)
+        try:
+            self._check(nbytes)
+            while self._queue[0] is not work or nbytes > self._memory.room_nbytes:
+                self._changed.wait(NOTICE_S)
+                work.raise_if_stopped()
+                self._check(nbytes)
+        finally:
+            self._queue.remove(work)
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def reserved(self, nbytes: int, work: Stoppable) -> Iterator[Callable[[int], None]]:
+        """Waits, in the order of arrival, for other groups to give theirs back. Raises OutOfMemory if that is no help.
+
+        It gives a function that is told what the group really takes. That never waits, but may raise Crowded too.
+        """
+        held_nbytes = 0
+
+        def grow_to(total_nbytes: int) -> None:
+            nonlocal held_nbytes
+            if total_nbytes > max(held_nbytes, UNCOUNTED_NBYTES):
+                with self._changed:
+                    self._check(total_nbytes)
+                    if total_nbytes - held_nbytes > self._memory.room_nbytes:
+                        raise Crowded(total_nbytes)
+                    self._memory.add_scratch(total_nbytes - held_nbytes)
+                    held_nbytes = total_nbytes
+
+        if nbytes > UNCOUNTED_NBYTES:
+            with self._changed:
+                self._wait_for(nbytes, work)
+                self._memory.add_scratch(held_nbytes := nbytes)
+        try:
+            yield grow_to
+        finally:
+            if held_nbytes:
+                with self._changed:
+                    self._memory.add_scratch(-held_nbytes)
+                    self._changed.notify_all()

@@ -1,0 +1,210 @@
+"""Worker processes, for work that could not be stopped on a thread, holds the GIL, or may crash.
+
+Arrays are copied through a socket. Shared memory has no huge pages on most machines, and touching it costs more.
+"""
+
+import contextlib
+import mmap
+import os
+import pickle
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from vkfuse_plan.errors import Error
+from vkfuse_providers.cpu.memory import Bytes
+from vkfuse_providers.cpu.turns import NOTICE_S
+from vkfuse_providers.spec import Stoppable
+from vkfuse_settings import Settings
+
+_MAIN = "import sys; sys.path[:] = sys.argv[3:]; from vkfuse_providers.cpu.worker import main; main()"
+_HEADER_NBYTES = 8
+_PIECE_NBYTES = 4 << 20
+# How often a worker's memory is read, while each has a core.
+_WATCH_S = 0.005
+# About as long as a worker takes to start.
+_PATIENCE_S = 0.25
+_IDLE_S = 5.0
+_KEPT_NBYTES = 64 << 20
+
+
+class Channel:
+    """One end of the socket between the daemon and a worker. `wait` is called while the other end is not ready."""
+
+    def __init__(self, end: socket.socket, wait: Callable[[int], None] = lambda _: None) -> None:
+        self._end = end
+        self._wait = wait
+
+    def _move(self, move: Callable[[memoryview], int], data: memoryview, event: int) -> None:
+        while data:
+            self._wait(event)
+            with contextlib.suppress(BlockingIOError):
+                if not (nbytes := move(data[:_PIECE_NBYTES])):
+                    raise ConnectionResetError
+                data = data[nbytes:]
+
+    def write(self, data: memoryview) -> None:
+        self._move(self._end.send, data, select.POLLOUT)
+
+    def read_into(self, data: memoryview) -> None:
+        self._move(self._end.recv_into, data, select.POLLIN)
+
+    def send(self, message: object) -> None:
+        """Both ends are the daemon's own code. Nothing that a client sends is unpickled."""
+        raw = pickle.dumps(message)
+        self.write(memoryview(len(raw).to_bytes(_HEADER_NBYTES) + raw))
+
+    def receive(self) -> Any:
+        self.read_into(header := memoryview(bytearray(_HEADER_NBYTES)))
+        self.read_into(raw := memoryview(bytearray(int.from_bytes(header))))
+        return pickle.loads(raw)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.end, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), str(os.getpid()), *sys.path]
+            try:
+                self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            except OSError as error:
+                self.end.close()
+                raise Error(f"the daemon could not start a worker process: {error}") from None
+        self.end.setblocking(False)
+        self.is_ready = False
+        self.idle_since = 0.0
+
+    @property
+    def private_nbytes(self) -> int:
+        _, resident, shared, *_ = Path(f"/proc/{self.process.pid}/statm").read_bytes().split()
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+    def end_now(self) -> int:
+        """Returns its status, once its memory is free."""
+        self.process.kill()
+        self.end.close()
+        return self.process.wait()
+
+
+def _ending(status: int) -> Exception:
+    if status == -signal.SIGKILL:
+        return Error("the worker process that ran this was killed, perhaps for lack of memory on the machine")
+    how = f"crashed with signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
+    return Error(f"the worker process that ran this {how}: the daemon's log may say more")
+
+
+class Workers:
+    """`run` blocks, so each group calls it on a thread of its own. The kernel shares the cores out among workers."""
+
+    def __init__(self, settings: Settings, cores: int) -> None:
+        self._settings = settings
+        self._cores = cores
+        self._changed = threading.Condition()
+        self._idle: list[_Worker] = []
+        self._queue: deque[Stoppable] = deque()
+        self._moved_at = 0.0
+        self.busy_count = 0
+
+    @property
+    def count(self) -> int:
+        return self.busy_count + len(self._idle)
+
+    def _take(self, work: Stoppable) -> _Worker | None:
+        """None where a new one is to start: while cores are free, or if no group has ended for a while."""
+        with self._changed:
+            if not self._queue:
+                self._moved_at = time.monotonic()
+            self._queue.append(work)
+            try:
+                while True:
+                    left_s = self._moved_at + _PATIENCE_S - time.monotonic()
+                    if self._queue[0] is work and (self._idle or self.busy_count < self._cores or left_s <= 0):
+                        break
+                    self._changed.wait(left_s if self._queue[0] is work else NOTICE_S)
+                    work.raise_if_stopped()
+            finally:
+                self._queue.remove(work)
+                self._changed.notify_all()
+            self.busy_count += 1
+            self._moved_at = time.monotonic()
+            return self._idle.pop() if self._idle else None
+
+    @contextlib.contextmanager
+    def _lent(self, work: Stoppable) -> Iterator[_Worker]:
+        worker, done = self._take(work), []
+        try:
+            if worker is not None and worker.process.poll() is not None:
+                worker.end_now()
+                worker = None
+            yield (worker := worker or _Worker())
+            worker.idle_since, done = time.monotonic(), [worker]
+        except BaseException as error:
+            status = None if worker is None else worker.end_now()
+            if status is not None and isinstance(error, ConnectionError):
+                raise _ending(status) from None
+            raise
+        finally:
+            with self._changed:
+                self.busy_count -= 1
+                self._idle += done
+                self._changed.notify_all()
+        self._retire(lambda each: time.monotonic() - each.idle_since > _IDLE_S)
+
+    def _retire(self, is_spare: Callable[[_Worker], bool]) -> None:
+        with self._changed:
+            spare = list(filter(is_spare, self._idle))
+            self._idle = [each for each in self._idle if each not in spare]
+        for worker in spare:
+            worker.end_now()
+
+    def run(
+        self,
+        work: Stoppable,
+        job: object,
+        inputs: Iterable[memoryview],
+        outputs: Sequence[Bytes],
+        takes: Callable[[int], None],
+    ) -> None:
+        """`takes` is told by how much the worker has grown. The worker ends if that raises, or `work` is stopped."""
+        with self._lent(work) as worker:
+            polled, base_nbytes, watch_at = select.poll(), None, time.monotonic() + _WATCH_S
+
+            def wait(event: int) -> None:
+                nonlocal watch_at
+                work.raise_if_stopped()
+                pause_s = min(_WATCH_S * max(1, self.busy_count / self._cores), NOTICE_S)
+                if base_nbytes is not None and (now := time.monotonic()) >= watch_at:
+                    takes(worker.private_nbytes - base_nbytes)
+                    watch_at = now + pause_s
+                polled.register(worker.end, event)
+                polled.poll(1000 * pause_s)
+
+            channel = Channel(worker.end, wait)
+            if not worker.is_ready:
+                channel.send(self._settings)
+                worker.is_ready = channel.receive()
+            base_nbytes = worker.private_nbytes
+            channel.send(job)
+            for piece in inputs:
+                channel.write(piece)
+            failure, trace = channel.receive()
+            for output in () if failure else outputs:
+                channel.read_into(output.data)
+        if failure:
+            (error := failure.exception()).add_note(f"In the worker process:\n{trace}")
+            raise error
+
+    def trim(self) -> None:
+        """One is kept unless it has grown large, so that a call after a pause need not wait for a start."""
+        self._retire(lambda each: each is not self._idle[-1] or each.private_nbytes > _KEPT_NBYTES)
+
+    def close(self) -> None:
+        self._retire(lambda _: True)
