@@ -46,6 +46,10 @@ def blocks(shape: Shape, lengths: Shape) -> Iterator[Block]:
     return itertools.product(*map(cuts, shape, lengths))
 
 
+def block_count(shape: Shape, lengths: Shape) -> int:
+    return math.prod(-(-n // length) for n, length in zip(shape, lengths, strict=True))
+
+
 def shape_of(block: Block) -> Shape:
     return tuple([part.stop - part.start for part in block])
 
@@ -97,6 +101,10 @@ class Threads:
     def at_most(self, count: int) -> "Threads":
         return Threads(self.pool, max(1, min(count, self.count)))
 
+    def left_for_each(self, shape: Shape, lengths: Shape) -> "Threads":
+        """For the work inside a block, when the blocks themselves are shared out."""
+        return self.at_most(self.count // block_count(shape, lengths))
+
     def _round(self, function: Callable[[T], R], batch: Sequence[T]) -> list[R]:
         """Each thread takes the next item when it is free, so one that starts late or loses its core holds up none."""
         results: dict[int, R] = {}
@@ -132,6 +140,11 @@ class Threads:
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """Results in order, whichever thread made them. Only a bounded number are held at once."""
+        if self.count == 1:
+            for item in items:
+                checkpoint()
+                yield function(item)
+            return
         items = iter(items)
         while batch := list(itertools.islice(items, _ITEMS_PER_ROUND)):
             yield from self._round(function, batch)

@@ -22,6 +22,12 @@ def _places(window: plan.Window, taps: int, outputs: slice, length: int) -> tupl
     return index.clip(0, length - 1), (between != 0) | (index < 0) | (index >= length)
 
 
+def scratch_nbytes(group: plan.ConvolutionGroup) -> int:
+    """Whole lines of the input are copied, of which a long stride leaves little in the patches."""
+    size = 4 * _PANEL_SIZE * (group.windows[1].stride // group.w.shape[4])
+    return min(size, math.prod(group.x.shape)) * dtypes.working(dtypes.DTYPES[group.x.load.dtype]).itemsize
+
+
 class _Patches:
     """Gathers elements along the width only, once for all the taps of a column. The rest is copying whole runs."""
 
@@ -53,8 +59,11 @@ class Convolution:
         batch, groups, filters, height, width = group.shape
         taps = math.prod(group.w.shape[3:])
         columns = max(min(_MIN_COLUMNS, _PANEL_SIZE // taps), _PANEL_SIZE // max(group.k, filters))
+        # A panel for each thread, if they can be long enough.
+        columns = min(columns, max(_MIN_COLUMNS, -(-groups * batch * height * width // threads.count)))
         groups, batch, height, width = block_shape((groups, batch, height, width), size=columns)
         self._lengths = (batch, groups, filters, height, width)
+        self._within = threads.left_for_each(group.shape, self._lengths)
         self._channels = max(1, 4 * _PANEL_SIZE // (groups * batch * height * width * taps))
 
     def _product(self, x: Values, w: Values, panel: Block) -> Values:
@@ -66,7 +75,8 @@ class Convolution:
             runs = registers.get(-4, (groups, images.shape[2], math.prod(w.shape[3:]) * batch * height, width), dtype)
             patches.fill(images, runs)
             product = np.empty((groups, filters, batch * height * width), dtype)
-            multiply(weights.reshape(groups, filters, -1), runs.reshape(groups, -1, product.shape[2]), product)
+            left, right = weights.reshape(groups, filters, -1), runs.reshape(groups, -1, product.shape[2])
+            multiply(left, right, product, self._within)
             total = product if total is None else np.add(total, product, dtype=np.float64)
         assert total is not None
         total = total.astype(self._group.epilogue.product_dtype(self._group.x.load.dtype), copy=False)
@@ -75,5 +85,8 @@ class Convolution:
     def __call__(self, bound: Bound) -> None:
         group, epilogue = self._group, self._epilogue.bind(bound)
         x, w = (bound.array(each.load, each.shape) for each in (group.x, group.w))
-        for panel in blocks(group.shape, self._lengths):
-            finish(epilogue, panel, self._product(x, w, panel), self._threads)
+
+        def run(panel: Block) -> None:
+            finish(epilogue, panel, self._product(x, w, panel), self._within)
+
+        self._threads.each(run, blocks(group.shape, self._lengths))

@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 from vkfuse_plan import plan, routines
 from vkfuse_plan.dtypes import DTYPES, DTypeName
-from vkfuse_providers.cpu import host, products, sorting
+from vkfuse_providers.cpu import convolution, covariance, host, products, sorting
 from vkfuse_providers.cpu.reductions import widest
 
 # On one core: a step of an expression for one element, and a multiplication in a product of float32 matrices.
 _STEP_S, _MULTIPLICATION_S = 0.5e-9, 0.03e-9
-# Sorting a key or an index, for each doubling of the row.
-_SORT_S, _ARGSORT_S = 0.5e-9, 2e-9
+# Sorting, for each element and each doubling of the row: values in vector registers, indices, and complex numbers.
+_VECTOR_SORT_S, _SORT_S, _COMPLEX_SORT_S = 0.6e-9, 3e-9, 50e-9
+# Less than this is not worth another thread.
+_SHARE_S = 0.0003
+# The OpenBLAS in NumPy's wheels is built for this many.
+_MAX_BLAS_CALLERS = 64
 # A unit of `host.effort`.
 _EFFORT_S = 0.1e-9
 
@@ -23,8 +27,8 @@ class Cost(NamedTuple):
     scratch_nbytes: int = 0
     # The longest call that cannot be stopped, where that grows with the arrays.
     step_s: float = 0.0
-    # How many threads can each need that scratch.
-    parts: int = 1
+    # The most threads that it has a use for, where each needs that scratch.
+    parts: int | None = None
     holds_gil: bool = False
 
 
@@ -35,21 +39,34 @@ def _multiplication_s(name: DTypeName) -> float:
     return _MULTIPLICATION_S * {"float32": 1, "complex64": 4, "complex128": 8}.get(name, 2)
 
 
+def _sort_s(group: plan.SortGroup) -> float:
+    dtype = DTYPES[group.x.dtype]
+    if dtype.kind == "c":
+        return _COMPLEX_SORT_S
+    is_selection = 16 * group.keep < group.shape[-1]
+    return _VECTOR_SORT_S if is_selection or (sorting.sorts_values(group) and dtype.itemsize > 2) else _SORT_S
+
+
 def cost_of(group: plan.Group, cores: int) -> Cost:
+    def worth(seconds: float) -> int:
+        return min(cores, _MAX_BLAS_CALLERS, 1 + int(seconds / _SHARE_S))
+
     seconds = _STEP_S * sum(math.prod(shape) for _, shape in group.leaves())
     match group:
         case plan.MatmulGroup():
             seconds += math.prod(group.shape) * group.k * _multiplication_s(group.a.dtype)
-            return Cost(seconds, products.scratch_nbytes(group))
+            return Cost(seconds, products.scratch_nbytes(group, worth(seconds)), parts=worth(seconds))
         case plan.ConvolutionGroup():
-            return Cost(seconds + _STEP_S * math.prod(group.shape) * group.k / min(group.shape[2], 16))
+            seconds += _STEP_S * math.prod(group.shape) * group.k / min(group.shape[2], 16)
+            return Cost(seconds, convolution.scratch_nbytes(group), parts=worth(seconds))
         case plan.CovarianceGroup(rows=rows, columns=columns):
-            row_s = columns**2 * _multiplication_s(group.dtype)
-            step_s = min(rows, 1024) * row_s / cores + 20 * _STEP_S * columns**2
-            return Cost(4 * seconds + rows * row_s + step_s, (32 * columns + 16 * min(rows, 1024)) * columns, step_s)
+            step_s = 20 * _STEP_S * columns**2
+            seconds = 4 * seconds + rows * columns**2 * _multiplication_s(group.dtype) / 2 + step_s
+            nbytes = (32 * columns + 8 * min(rows, 1024)) * columns
+            return Cost(seconds, nbytes, step_s, worth(seconds) if covariance.is_narrow(group) else None)
         case plan.SortGroup():
             length = sorting.length_sorted_at_once(group)
-            each_s = (_SORT_S if sorting.sorts_values(group) else _ARGSORT_S) * length.bit_length()
+            each_s = _sort_s(group) * length.bit_length()
             return Cost(math.prod(group.shape) * each_s, sorting.scratch_nbytes(group), length * each_s, group.rows)
         case plan.ScatterGroup(base=base) if group.combine == "add":
             wide = widest(DTYPES[base.dtype])

@@ -1,16 +1,19 @@
 """Covariance through BLAS. A panel of rows is centred at a time, so the centred matrix never exists."""
 
+import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from vkfuse_plan import plan
 from vkfuse_plan.dtypes import DTypeName
-from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, cuts
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, cuts, registers, shape_of
 from vkfuse_providers.cpu.expression import Bound, Values
 from vkfuse_providers.cpu.products import multiply
 
 _PANEL_SIZE = 1 << 20
+_NARROW, _TILE_SIDE = 1024, 512
 _MIN_PANEL_ROWS, _MIN_SUMMED_ROWS = 1024, 256
 # The mean of this many rows is nearly always close enough to centre on, and saves a pass over them all.
 _SAMPLED_ROWS = 1024
@@ -55,21 +58,42 @@ class _Rows:
         mean: Values = sums[:-1] / sums[-1]
         return mean
 
-    def about(self, mean: Values, dtype: DTypeName) -> _Moments:
-        columns = self._group.columns
-        length, centre = min(self._group.rows, max(_MIN_PANEL_ROWS, _PANEL_SIZE // columns)), mean.astype(dtype)
+    def _summed(self, rows: slice, centre: Values, threads: Threads) -> tuple[float, Values, Values]:
+        """The weight, the sum and the upper triangle of the outer products of these rows less the centre."""
+        columns, dtype, count = self._group.columns, centre.dtype, rows.stop - rows.start
+        length = min(count, max(_MIN_PANEL_ROWS, _PANEL_SIZE // columns))
         panel, ones = np.empty_like(self._x[:length], dtype), np.ones(length, dtype)
-        product, total = np.empty((columns, columns), dtype), np.empty((1, columns), dtype)
-        weight, sums, gram = np.float64(0), np.zeros(columns), np.zeros((columns, columns))
-        for part in cuts(self._group.rows, length):
-            values, counts = self._counted(part)
+        total, weight = np.empty((1, columns), dtype), np.float64(0)
+        sums, gram = np.zeros(columns), np.zeros((columns, columns))
+        sides = cuts(columns, columns if is_narrow(self._group) else _TILE_SIDE)
+
+        def add(left: Values, right: Values, tile: tuple[slice, slice]) -> None:
+            product = registers.get(-4, shape_of(tile), dtype)
+            multiply(left[:, tile[0]].T, right[:, tile[1]], product, threads.at_most(1))
+            gram[tile] += product
+
+        for part in cuts(count, length):
+            values, counts = self._counted(slice(rows.start + part.start, rows.start + part.stop))
             centred = np.subtract(values, centre, out=panel[: len(values)], dtype=dtype, casting="unsafe")
-            multiply((ones[: len(values)] if counts is None else counts)[None], centred, total)
-            multiply(centred.T if counts is None else centred.T * counts, centred, product)
+            multiply((ones[: len(values)] if counts is None else counts)[None], centred, total, threads.at_most(1))
+            weighted = centred if counts is None else centred * counts[:, None]
+            threads.each(functools.partial(add, weighted, centred), itertools.combinations_with_replacement(sides, 2))
             weight += len(values) if counts is None else counts.sum(dtype=np.float64)
             sums += total[0]
-            gram += product
+        return weight, sums, gram
+
+    def about(self, mean: Values, dtype: DTypeName, threads: Threads) -> _Moments:
+        summed = functools.partial(self._summed, centre=mean.astype(dtype), threads=threads)
+        length = -(-self._group.rows // (threads.count if is_narrow(self._group) else 1))
+        shares = cuts(self._group.rows, max(length, _MIN_SUMMED_ROWS))
+        parts = zip(*threads.map(summed, shares), strict=True)
+        weight, sums, gram = (functools.reduce(np.add, each) for each in parts)
         return _Moments(weight, sums / weight, gram)
+
+
+def is_narrow(group: plan.CovarianceGroup) -> bool:
+    """Threads share the rows of a narrow matrix, each with a result of its own, and the tiles of a wide result."""
+    return group.columns <= _NARROW
 
 
 def covariance(group: plan.CovarianceGroup, threads: Threads, bound: Bound) -> None:
@@ -77,11 +101,11 @@ def covariance(group: plan.CovarianceGroup, threads: Threads, bound: Bound) -> N
     rows, moments = _Rows(group, bound), None
     # An odd step, so that it does not meet one phase of data that alternates.
     if (every := group.rows // _SAMPLED_ROWS | 1) > 1 and np.isfinite(guess := rows.mean(threads, every)).all():
-        moments = rows.about(guess, group.dtype)
+        moments = rows.about(guess, group.dtype, threads)
     if moments is None or not moments.is_centred:
-        moments = rows.about(mean := rows.mean(threads), group.dtype)
+        moments = rows.about(mean := rows.mean(threads), group.dtype, threads)
         if group.dtype != "float64" and np.isinf(moments.gram.diagonal()).any():
-            moments = rows.about(mean, "float64")
+            moments = rows.about(mean, "float64", threads)
     weight, offset, gram = moments
     gram -= weight * np.outer(offset, offset)
     out = bound.output(0, group.dtype, gram.shape)

@@ -7,11 +7,11 @@ import numpy as np
 
 from vkfuse_plan import plan, routines
 from vkfuse_plan.dtypes import DTYPES
-from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_count, block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound
 
-# By the start of its name, how many times as long as an LU factorisation a routine takes.
-_EFFORTS = {"eigh": 8, "eigvalsh": 4, "eig": 64, "svd": 16, "qr": 4, "inv": 2, "": 1}
+# By the start of its name, about how many times as long as a determinant a routine takes.
+_EFFORTS = {"eigh": 6, "eigvalsh": 3, "eig": 32, "svd": 8, "qr": 2, "inv": 2, "": 1}
 _MAX_TRIED_FACTOR = 1024
 
 
@@ -37,14 +37,14 @@ class Stack:
         self.size = math.prod(self._shape)
         taken, given = sum(map(math.prod, self._cores)), group.result.size // self.size
         self._lengths = block_shape(self._shape, size=2 * BLOCK_SIZE // max(taken, given))
-        self.part_count = math.prod(-(-n // length) for n, length in zip(self._shape, self._lengths, strict=True))
+        self.part_count = block_count(self._shape, self._lengths)
         # In doubles: NumPy computes in those, whatever it is given.
         width = 2 if operands[0][1].kind == "c" else 1
         taken, given = taken * width, given * (2 if DTYPES[group.result.dtype].kind == "c" else 1)
         if routine.is_fft:
-            times = 5 if _has_large_factor(group.n) else 1
-            self.effort = 16 * times * group.n * group.n.bit_length()
-            inside = 4 * times * group.n
+            is_padded = _has_large_factor(group.n)
+            self.effort = (160 if is_padded else 24) * group.n * group.n.bit_length()
+            inside = (18 if is_padded else 1 if "rfft" in group.routine else 4) * group.n
         else:
             times = next(effort for start, effort in _EFFORTS.items() if group.routine.startswith(start))
             # Small matrices take longer for their size.

@@ -37,9 +37,8 @@ class Packed:
         by_input = defaultdict[int, dict[tuple[plan.Load, Shape], None]](dict)
         for step, shape in group.leaves():
             if isinstance(step, plan.Load):
-                by_input[step.operand][step, tuple(n if s else 1 for n, s in zip(shape, step.strides, strict=True))] = (
-                    None
-                )
+                distinct = tuple(n if stride else 1 for n, stride in zip(shape, step.strides, strict=True))
+                by_input[step.operand][step, distinct] = None
         self.sizes = [0] * group.input_count
         self._reads: list[tuple[plan.Load, Shape]] = []
         moved: dict[plan.Load, plan.Load] = {}
@@ -49,10 +48,8 @@ class Packed:
             if 2 * size < end and len({load for load, _ in reads}) == len(reads):
                 end = 0
                 for load, shape in reads:
-                    strides = (
-                        dense * bool(s) for dense, s in zip(layout.dense(shape).strides, load.strides, strict=True)
-                    )
-                    moved[load] = plan.Load(dtype, number, end, tuple(strides))
+                    pairs = zip(layout.dense(shape).strides, load.strides, strict=True)
+                    moved[load] = plan.Load(dtype, number, end, tuple(new if old else 0 for new, old in pairs))
                     end += math.prod(shape)
                 self._reads += reads
             else:

@@ -1,4 +1,4 @@
-"""Matrix products, through BLAS."""
+"""Matrix products. BLAS has one thread here, so the result is cut into panels, each a thread's with its epilogue."""
 
 import math
 
@@ -7,8 +7,9 @@ import numpy as np
 from vkfuse_plan import dtypes, plan
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.layout import Shape
-from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, cuts
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, cuts, shape_of
 from vkfuse_providers.cpu.expression import Bound, Evaluator, Program, Values
+from vkfuse_providers.cpu.reductions import widest
 from vkfuse_providers.cpu.turns import checkpoint
 
 # BLAS sums the inner axis of a large product in short blocks, but that of a thin one from end to end, where single
@@ -16,73 +17,54 @@ from vkfuse_providers.cpu.turns import checkpoint
 _THIN = 32
 _THIN_DEPTH = 256
 _DEPTH = 1 << 14
-_PANEL_SIZE = 1 << 22
+_PANEL_SIZE = 1 << 21
+# A shorter side is not cut for the sake of more threads. They share the inner axis of a panel that is this small.
+_MIN_CUT_SIDE = 128
 # The elements of float16 operands that are widened at once.
-_WIDENED_SIZE = 1 << 23
-# The multiplications in one call, which cannot be stopped: by BLAS, and by NumPy's own loop for integers.
-_BLAS_STEP, _LOOP_STEP = 1 << 36, 1 << 27
-# NumPy keeps the GIL through a product with no more results than this, so that takes far fewer at once.
-_FEW_RESULTS, _FEW_RESULTS_STEP = 500, 1 << 21
+_WIDENED_SIZE = 1 << 22
+# One call, which cannot be stopped, has this many multiplications: by BLAS, of one byte each; and of integers.
+_BLAS_STEP, _INTEGER_STEP = 1 << 36, 1 << 27
+# NumPy keeps the GIL through a call with no more results than this, so a long one is made a stack of thin ones.
+_FEW_RESULTS, _FEW_RESULTS_STEP = 500, 1 << 20
 
 
-def _depth(dtype: DType, terms: int, shape: Shape) -> int:
-    """How much of the inner axis one call takes, where the operands have `terms` elements for each step along it."""
+def _depths(dtype: DType, shape: Shape, k: int) -> tuple[int, int]:
+    """How much of the inner axis one partial product takes, and one call."""
     size = math.prod(shape)
-    if dtype in (dtypes.FLOAT32, dtypes.COMPLEX64):
-        return _THIN_DEPTH if min(shape[-2:]) < _THIN else _DEPTH
-    step = _FEW_RESULTS_STEP if size <= _FEW_RESULTS else _BLAS_STEP if dtype.kind in "fc" else _LOOP_STEP
-    depth = max(1, step // size)
-    return min(depth, max(64, _WIDENED_SIZE // terms)) if dtype == dtypes.FLOAT16 else depth
+    most = max(1, (_BLAS_STEP // dtypes.working(dtype).itemsize if dtype.kind in "fc" else _INTEGER_STEP) // size)
+    if dtype == dtypes.FLOAT16:
+        most = min(most, max(64, _WIDENED_SIZE // (math.prod(shape[:-2]) * sum(shape[-2:]))))
+    drifts = dtype in (dtypes.FLOAT32, dtypes.COMPLEX64) and min(shape[-2:]) < _THIN
+    depth = min(most, _THIN_DEPTH if drifts or (size <= _FEW_RESULTS and size * k > _FEW_RESULTS_STEP) else _DEPTH)
+    return depth, depth * max(1, min(BLOCK_SIZE // size, most // depth))
 
 
-def multiply(a: Values, b: Values, out: Values) -> None:
-    k = a.shape[-1]
-    depth = _depth(a.dtype, (a.size + b.size) // max(k, 1) or 1, out.shape)
+def multiply(a: Values, b: Values, out: Values, threads: Threads) -> None:
+    k, wide = a.shape[-1], widest(a.dtype)
+    depth, call_depth = _depths(a.dtype, out.shape, k)
     checkpoint()
     if k <= depth and a.dtype != dtypes.FLOAT16:
         np.matmul(a, b, out=out)
-    elif a.dtype in (dtypes.FLOAT32, dtypes.COMPLEX64):
-        whole = k - k % depth
-        total = (a[..., whole:] @ b[..., whole:, :]).astype(np.promote_types(out.dtype, np.float64))
-        for part in cuts(whole, depth * max(1, BLOCK_SIZE // out.size)):
-            checkpoint()
-            left = a[..., part].reshape(*a.shape[:-1], -1, depth).swapaxes(-2, -3)
-            right = b[..., part, :].reshape(*b.shape[:-2], -1, depth, b.shape[-1])
-            total += np.add.reduce(left @ right, -3, total.dtype)
-        out[...] = total
-    else:
-        total = np.zeros(out.shape, dtypes.FLOAT64 if a.dtype == dtypes.FLOAT16 else a.dtype)
-        for part in cuts(k, depth):
-            checkpoint()
-            total += a[..., part].astype(total.dtype, copy=False) @ b[..., part, :].astype(total.dtype, copy=False)
-        out[...] = total
+        return
 
+    def product(part: slice) -> Values:
+        left, right = a[..., part], b[..., part, :]
+        if a.dtype == dtypes.FLOAT16:
+            left, right = left.astype(wide), right.astype(wide)
+        if left.shape[-1] > depth:
+            left = left.reshape(*a.shape[:-1], -1, depth).swapaxes(-2, -3)
+            right = right.reshape(*b.shape[:-2], -1, depth, b.shape[-1])
+            total: Values = np.add.reduce(left @ right, -3, wide)
+            return total
+        return left @ right
 
-def _panel_shape(group: plan.MatmulGroup) -> Shape:
-    (columns,) = block_shape((group.n,), size=max(math.isqrt(_PANEL_SIZE), _PANEL_SIZE // group.m))
-    return (*block_shape(group.shape[:-1], size=_PANEL_SIZE // columns), columns)
-
-
-def _is_bare(group: plan.MatmulGroup) -> bool:
-    steps = group.epilogue.steps
-    return len(steps) == len(group.epilogue.outputs) == 1 and isinstance(steps[0], plan.Result)
-
-
-def scratch_nbytes(group: plan.MatmulGroup) -> int:
-    dtype, (*batch, rows, columns) = dtypes.DTYPES[group.a.dtype], (panel := _panel_shape(group))
-    terms = math.prod(batch) * (rows + columns)
-    depth = min(group.k, _depth(dtype, terms, panel))
-    nbytes = 0 if _is_bare(group) else math.prod(panel) * dtypes.working(dtype).itemsize
-    if dtype == dtypes.FLOAT16:
-        return nbytes + 8 * (depth * terms + 2 * math.prod(panel))
-    if depth < group.k:
-        nbytes += math.prod(panel) * max(5 * dtype.itemsize, 16)
-    # NumPy copies a matrix that BLAS cannot read as it lies.
-    for load, lengths in ((group.a, (rows, depth)), (group.b, (depth, columns))):
-        (inner, length), (outer, _) = sorted(zip(load.strides[-2:], lengths, strict=True))
-        if min(lengths) > 1 and (inner != 1 or outer < length):
-            nbytes += math.prod(lengths) * dtype.itemsize
-    return nbytes
+    whole = k - k % depth
+    first, *rest = cuts(whole, call_depth) + [slice(whole, k)] * (whole < k)
+    total = product(first).astype(wide, copy=False)
+    for each in threads.map(product, rest) if out.size <= _MIN_CUT_SIDE**2 else map(product, rest):
+        checkpoint()
+        total += each
+    out[...] = total
 
 
 def finish(epilogue: Evaluator, panel: Block, product: Values, threads: Threads) -> None:
@@ -95,13 +77,52 @@ def finish(epilogue: Evaluator, panel: Block, product: Values, threads: Threads)
     threads.each(store, blocks(product.shape, block_shape(product.shape)))
 
 
+def _panel_shape(shape: Shape, thread_count: int) -> Shape:
+    """As many panels for each thread, where that is possible: the stack is cut first, and then the longer side."""
+    lengths = list(shape)
+    while (is_large := math.prod(lengths) > _PANEL_SIZE) or thread_count > 1:
+        factor = next((n for n in range(2, thread_count + 1) if thread_count % n == 0), 2)
+        axis = next((axis for axis, n in enumerate(lengths[:-2]) if n > 1), -2 if lengths[-2] >= lengths[-1] else -1)
+        if axis < 0 and lengths[axis] < _MIN_CUT_SIDE and not is_large:
+            break
+        # A stack that cannot be shared evenly leaves the threads to a later axis.
+        is_even = axis < 0 or lengths[axis] % factor == 0 or lengths[axis] >= 8 * factor
+        lengths[axis] = -(-lengths[axis] // factor)
+        thread_count = max(1, thread_count // factor) if is_even else thread_count
+    return tuple(lengths)
+
+
+def _is_bare(group: plan.MatmulGroup) -> bool:
+    steps = group.epilogue.steps
+    return len(steps) == len(group.epilogue.outputs) == 1 and isinstance(steps[0], plan.Result)
+
+
+def scratch_nbytes(group: plan.MatmulGroup, thread_count: int) -> int:
+    """For each thread."""
+    dtype, panel = dtypes.DTYPES[group.a.dtype], _panel_shape(group.shape, thread_count)
+    (*stack, rows, columns), size = panel, math.prod(panel)
+    depth, call_depth = (min(each, group.k) for each in _depths(dtype, panel, group.k))
+    nbytes = 0 if _is_bare(group) else size * dtypes.working(dtype).itemsize
+    if dtype == dtypes.FLOAT16:
+        return nbytes + 8 * (call_depth * math.prod(stack) * (rows + columns) + 2 * size)
+    if depth < group.k:
+        nbytes += size * (widest(dtype).itemsize + 2 * dtype.itemsize)
+    # NumPy copies a matrix that BLAS cannot read as it lies.
+    for load, lengths in ((group.a, (rows, depth)), (group.b, (depth, columns))):
+        (inner, length), (outer, _) = sorted(zip(load.strides[-2:], lengths, strict=True))
+        if min(lengths) > 1 and (inner != 1 or outer < length):
+            nbytes += math.prod(lengths) * dtype.itemsize
+    return nbytes
+
+
 class Matmul:
     def __init__(self, group: plan.MatmulGroup, threads: Threads) -> None:
         self._group = group
         self._threads = threads
         self._epilogue = Program(group.epilogue, group.shape)
         self._is_bare = _is_bare(group)
-        self._lengths = _panel_shape(group)
+        self._lengths = _panel_shape(group.shape, threads.count)
+        self._within = threads.left_for_each(group.shape, self._lengths)
 
     def __call__(self, bound: Bound) -> None:
         group = self._group
@@ -109,11 +130,13 @@ class Matmul:
         a = bound.array(group.a, (*group.batch, group.m, group.k))
         b = bound.array(group.b, (*group.batch, group.k, group.n))
         epilogue = self._epilogue.bind(bound)
-        for panel in blocks(group.shape, self._lengths):
+
+        def run(panel: Block) -> None:
             left, right = a[panel[:-1]], b[(*panel[:-2], slice(None), panel[-1])]
             if self._is_bare:
-                multiply(left, right, bound.output(0, dtype, group.shape)[panel])
-                continue
-            product = np.empty((*left.shape[:-1], right.shape[-1]), dtype)
-            multiply(left, right, product)
-            finish(epilogue, panel, product, self._threads)
+                multiply(left, right, bound.output(0, dtype, group.shape)[panel], self._within)
+            else:
+                multiply(left, right, product := np.empty(shape_of(panel), dtype), self._within)
+                finish(epilogue, panel, product, self._within)
+
+        self._threads.each(run, blocks(group.shape, self._lengths))

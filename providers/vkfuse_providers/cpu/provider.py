@@ -52,8 +52,8 @@ class CpuProvider(Provider[Bytes]):
         self._tuner = Tuner[Bytes](settings, identity, self.compile, _time)
         self._memory = HostMemory(settings.host_memory_limit)
         self._helpers = ThreadPoolExecutor(cores, "vkfuse-block")
-        self._running = Running(settings, self._memory, cores)
-        self.builder = Builder(self._memory, Threads(self._helpers, cores), None if is_worker else self._running)
+        self._running = Running(settings, self._memory, cores, is_worker=is_worker)
+        self.builder = Builder(self._memory, Threads(self._helpers, cores), self._running)
 
     def allocate(self, nbytes: int) -> Bytes:
         return self._memory.allocate(nbytes)

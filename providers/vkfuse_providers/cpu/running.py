@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from vkfuse_plan import plan
 from vkfuse_providers.cpu.blocks import registers
@@ -27,13 +28,13 @@ Start = Callable[[Bound], Stoppable | None]
 _INLINE_S = 0.00013
 # The event loop lets go of the GIL many times for one request, and would wait this long for it each time.
 _MAX_GIL_S = 0.001
-_MAX_STEP_S = 0.3
+_MAX_STEP_S = 0.5
 _COPY_S_PER_BYTE = 0.4e-9
 # Work that threads could do goes to a worker too if it takes this long, and this many times as long as its copies.
 _LONG_S, _TIMES_THE_COPIES = 1.0, 20
 
 
-def at_once(compute: Compute, bound: Bound) -> None:
+def _at_once(compute: Compute, bound: Bound) -> None:
     with np.errstate(all="ignore"):
         compute(bound)
 
@@ -54,12 +55,21 @@ def _job(group: plan.Group, prepare: Preparer, scratch_nbytes: int = 0) -> _Job:
 
 
 class Running:
-    def __init__(self, settings: Settings, memory: HostMemory, cores: int) -> None:
+    def __init__(self, settings: Settings, memory: HostMemory, cores: int, *, is_worker: bool) -> None:
         self._cores = cores
         self._memory = memory
         self._scratch = Scratch(memory)
+        self._is_worker = is_worker
+        # OpenBLAS gives its threads to one call at a time, so a small product would wait for all of another's large
+        # one. In the daemon it has one thread, and in a worker it keeps its own for decompositions and plugins.
+        self._blas = ThreadpoolController().select(user_api="blas")
+        self._blas_limit = self._blas.limit(limits=None if is_worker else 1)
         self.turns = Turns(cores)
         self.workers = Workers(settings, cores)
+
+    def _on_one_blas_thread(self, compute: Compute, bound: Bound) -> None:
+        with self._blas.limit(limits=1):
+            _at_once(compute, bound)
 
     def _on_threads(self, compute: Compute, cost: Cost, bound: Bound, work: Stoppable) -> None:
         with (
@@ -67,7 +77,7 @@ class Running:
             self.turns.taken_by(work, is_long=cost.seconds > TURN_S),
             registers.borrowed(),
         ):
-            at_once(compute, bound)
+            _at_once(compute, bound)
 
     def _in_worker(self, job: _Job, bound: Bound, work: Stoppable) -> None:
         nbytes, message = job.nbytes, (job.recipe, job.packed.sizes, list(bound.scalars))
@@ -86,8 +96,10 @@ class Running:
 
     def place(self, group: plan.Group, compute: Compute, cost: Cost, prepare: Preparer) -> Start:
         """`prepare` is how a worker makes the same `compute`."""
+        if self._is_worker:
+            return functools.partial(_at_once if cost.holds_gil else self._on_one_blas_thread, compute)
         if cost.seconds <= (_MAX_GIL_S if cost.holds_gil else _INLINE_S):
-            return functools.partial(at_once, compute)
+            return functools.partial(_at_once, compute)
         if cost.holds_gil or cost.step_s > _MAX_STEP_S:
             return self.in_worker(group, prepare, cost.scratch_nbytes)
         on_threads = functools.partial(self._on_threads, compute, cost)
@@ -112,3 +124,4 @@ class Running:
     def close(self) -> None:
         self.turns.close()
         self.workers.close()
+        self._blas_limit.restore_original_limits()

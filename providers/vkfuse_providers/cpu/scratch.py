@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 
 from vkfuse_plan.errors import OutOfMemory
@@ -11,7 +10,9 @@ from vkfuse_providers.cpu.turns import NOTICE_S
 from vkfuse_providers.spec import Stoppable
 
 # Less than this is not counted, so that a daemon that is full can still run small groups.
-UNCOUNTED_NBYTES = 4 << 20
+_UNCOUNTED_NBYTES = 4 << 20
+# A group goes ahead of one that waits for this many times as much.
+_OVERTAKING = 4
 
 
 class Crowded(Exception):
@@ -27,7 +28,8 @@ class Scratch:
     def __init__(self, memory: HostMemory) -> None:
         self._memory = memory
         self._changed = threading.Condition()
-        self._queue: deque[Stoppable] = deque()
+        # What each group that waits has asked for, in the order of arrival.
+        self._queue: dict[Stoppable, int] = {}
 
     @property
     def room_nbytes(self) -> int:
@@ -41,21 +43,25 @@ class Scratch:
                 f"arrays leave {max(room_nbytes, 0)} of {self._memory.limit_nbytes}"
             )
 
+    def _may_have(self, nbytes: int, work: Stoppable) -> bool:
+        first, first_nbytes = next(iter(self._queue.items()))
+        return nbytes <= self._memory.room_nbytes and (work is first or _OVERTAKING * nbytes <= first_nbytes)
+
     def _wait_for(self, nbytes: int, work: Stoppable) -> None:
-        self._queue.append(work)
+        self._queue[work] = nbytes
         try:
             self._check(nbytes)
-            while self._queue[0] is not work or nbytes > self._memory.room_nbytes:
+            while not self._may_have(nbytes, work):
                 self._changed.wait(NOTICE_S)
                 work.raise_if_stopped()
                 self._check(nbytes)
         finally:
-            self._queue.remove(work)
+            del self._queue[work]
             self._changed.notify_all()
 
     @contextlib.contextmanager
     def reserved(self, nbytes: int, work: Stoppable) -> Iterator[Callable[[int], None]]:
-        """Waits, in the order of arrival, for other groups to give theirs back. Raises OutOfMemory if that is no help.
+        """Waits for other groups to give theirs back. Raises OutOfMemory if that is no help.
 
         It gives a function that is told what the group really takes. That never waits, but may raise Crowded too.
         """
@@ -63,7 +69,7 @@ class Scratch:
 
         def grow_to(total_nbytes: int) -> None:
             nonlocal held_nbytes
-            if total_nbytes > max(held_nbytes, UNCOUNTED_NBYTES):
+            if total_nbytes > max(held_nbytes, _UNCOUNTED_NBYTES):
                 with self._changed:
                     self._check(total_nbytes)
                     if total_nbytes - held_nbytes > self._memory.room_nbytes:
@@ -71,7 +77,7 @@ class Scratch:
                     self._memory.add_scratch(total_nbytes - held_nbytes)
                     held_nbytes = total_nbytes
 
-        if nbytes > UNCOUNTED_NBYTES:
+        if nbytes > _UNCOUNTED_NBYTES:
             with self._changed:
                 self._wait_for(nbytes, work)
                 self._memory.add_scratch(held_nbytes := nbytes)

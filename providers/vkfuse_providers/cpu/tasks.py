@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from vkfuse_plan import lowering, plan
-from vkfuse_plan.routines import ROUTINES
 from vkfuse_providers.cpu import host, products, sorting, writes
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks
 from vkfuse_providers.cpu.convolution import Convolution
@@ -17,7 +16,7 @@ from vkfuse_providers.cpu.expression import Bound, collapsed
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
 from vkfuse_providers.cpu.reductions import Reduction
 from vkfuse_providers.cpu.rows import Rowwise
-from vkfuse_providers.cpu.running import Compute, Running, Start, at_once
+from vkfuse_providers.cpu.running import Compute, Running, Start
 from vkfuse_providers.cpu.scans import Scan
 from vkfuse_providers.spec import Steps, Task
 from vkfuse_providers.tuning import Choices
@@ -92,21 +91,17 @@ def _in_worker(choices: Choices, provider: Any, group: plan.Group) -> Task[Bytes
 class Builder:
     memory: HostMemory
     threads: Threads
-    # None in a worker, which runs every group at once.
-    running: Running | None
+    running: Running
 
     def task(self, group: plan.Group, choices: Choices) -> Task[Bytes]:
         if (lowered := _lowered(group, choices)) is not None:
             return _Staged(self.memory, lowered, [self.task(call.group, choices) for call in lowered.calls], choices)
         cost, threads = cost_of(group, self.threads.count), self.threads
-        if cost.parts > 1:
-            threads = threads.at_most(
-                min(cost.parts, int(_SCRATCH_SHARE * self.memory.limit_nbytes) // cost.scratch_nbytes)
-            )
+        if cost.parts is not None:
+            fitting = int(_SCRATCH_SHARE * self.memory.limit_nbytes) // max(cost.scratch_nbytes, 1)
+            threads = threads.at_most(min(cost.parts, fitting))
             cost = cost._replace(scratch_nbytes=threads.count * cost.scratch_nbytes)
         compute = self._compute(group, choices, threads)
-        if self.running is None:
-            return Started(functools.partial(at_once, compute), choices)
         return Started(self.running.place(group, compute, cost, functools.partial(_in_worker, choices)), choices)
 
     def _compute(self, group: plan.Group, choices: Choices, most: Threads) -> Compute:
@@ -143,5 +138,4 @@ class Builder:
             case plan.ConcatGroup():
                 return functools.partial(writes.concat, group)
         assert isinstance(group, plan.HostGroup)
-        # LAPACK has threads of its own.
-        return functools.partial(host.Stack(group).run, most if ROUTINES[group.routine].is_fft else most.at_most(1))
+        return functools.partial(host.Stack(group).run, most)

@@ -32,6 +32,7 @@ _PIECE_NBYTES = 4 << 20
 _WATCH_S = 0.005
 # About as long as a worker takes to start.
 _PATIENCE_S = 0.25
+_NICENESS = 5
 _IDLE_S = 5.0
 _KEPT_NBYTES = 64 << 20
 
@@ -78,6 +79,9 @@ class _Worker:
             except OSError as error:
                 self.end.close()
                 raise Error(f"the daemon could not start a worker process: {error}") from None
+        # The event loop and short groups get a core first. A sandbox may not allow it.
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, self.process.pid, os.nice(0) + _NICENESS)
         self.end.setblocking(False)
         self.is_ready = False
         self.idle_since = 0.0
