@@ -13,7 +13,7 @@ _STEP_S, _MULTIPLICATION_S = 0.5e-9, 0.03e-9
 # Sorting, for each element and each doubling of the row: values in vector registers, indices, and complex numbers.
 _VECTOR_SORT_S, _SORT_S, _COMPLEX_SORT_S = 0.6e-9, 3e-9, 50e-9
 # Less than this is not worth another thread.
-_SHARE_S = 0.0003
+_SHARE_S = 0.0005
 # The OpenBLAS in NumPy's wheels is built for this many.
 _MAX_BLAS_CALLERS = 64
 # A unit of `host.effort`.

@@ -1,6 +1,7 @@
 """Matrix products. BLAS has one thread here, so the result is cut into panels, each a thread's with its epilogue."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from vkfuse_providers.cpu.turns import checkpoint
 _THIN = 32
 _THIN_DEPTH = 256
 _DEPTH = 1 << 14
+_MAX_STACKED = 4096
 _PANEL_SIZE = 1 << 21
 # A shorter side is not cut for the sake of more threads. They share the inner axis of a panel that is this small.
 _MIN_CUT_SIDE = 128
@@ -36,7 +38,7 @@ def _depths(dtype: DType, shape: Shape, k: int) -> tuple[int, int]:
         most = min(most, max(64, _WIDENED_SIZE // (math.prod(shape[:-2]) * sum(shape[-2:]))))
     drifts = dtype in (dtypes.FLOAT32, dtypes.COMPLEX64) and min(shape[-2:]) < _THIN
     depth = min(most, _THIN_DEPTH if drifts or (size <= _FEW_RESULTS and size * k > _FEW_RESULTS_STEP) else _DEPTH)
-    return depth, depth * max(1, min(BLOCK_SIZE // size, most // depth))
+    return depth, depth * max(1, min(BLOCK_SIZE // size, most // depth, _MAX_STACKED))
 
 
 def multiply(a: Values, b: Values, out: Values, threads: Threads) -> None:
@@ -59,9 +61,10 @@ def multiply(a: Values, b: Values, out: Values, threads: Threads) -> None:
         return left @ right
 
     whole = k - k % depth
-    first, *rest = cuts(whole, call_depth) + [slice(whole, k)] * (whole < k)
-    total = product(first).astype(wide, copy=False)
-    for each in threads.map(product, rest) if out.size <= _MIN_CUT_SIDE**2 else map(product, rest):
+    parts = cuts(whole, call_depth) + [slice(whole, k)] * (whole < k)
+    products = threads.map(product, parts) if out.size <= _MIN_CUT_SIDE**2 else map(product, parts)
+    total = next(products).astype(wide, copy=False)
+    for each in products:
         checkpoint()
         total += each
     out[...] = total
@@ -77,9 +80,20 @@ def finish(epilogue: Evaluator, panel: Block, product: Values, threads: Threads)
     threads.each(store, blocks(product.shape, block_shape(product.shape)))
 
 
-def _panel_shape(shape: Shape, thread_count: int) -> Shape:
+def _is_symmetric(group: plan.MatmulGroup) -> bool:
+    """Whether it is one matrix times its own transpose. Then half of it is computed, as by NumPy."""
+    a, b = group.a, group.b
+    is_mirrored = (a.operand, a.offset, a.strides[-2:], group.m) == (b.operand, b.offset, b.strides[:-3:-1], group.n)
+    return is_mirrored and math.prod(group.batch) == 1
+
+
+def _panel_shape(group: plan.MatmulGroup, thread_count: int) -> Shape:
     """As many panels for each thread, where that is possible: the stack is cut first, and then the longer side."""
-    lengths = list(shape)
+    lengths = list(group.shape)
+    if _is_symmetric(group):
+        pieces = min(math.isqrt(2 * thread_count - 1) + 1 if thread_count > 1 else 1, -(-group.n // _MIN_CUT_SIDE))
+        (side,) = block_shape((group.n,), size=min(-(-group.n // pieces), math.isqrt(_PANEL_SIZE)))
+        return (*group.batch, side, side)
     while (is_large := math.prod(lengths) > _PANEL_SIZE) or thread_count > 1:
         factor = next((n for n in range(2, thread_count + 1) if thread_count % n == 0), 2)
         axis = next((axis for axis, n in enumerate(lengths[:-2]) if n > 1), -2 if lengths[-2] >= lengths[-1] else -1)
@@ -99,7 +113,7 @@ def _is_bare(group: plan.MatmulGroup) -> bool:
 
 def scratch_nbytes(group: plan.MatmulGroup, thread_count: int) -> int:
     """For each thread."""
-    dtype, panel = dtypes.DTYPES[group.a.dtype], _panel_shape(group.shape, thread_count)
+    dtype, panel = dtypes.DTYPES[group.a.dtype], _panel_shape(group, thread_count)
     (*stack, rows, columns), size = panel, math.prod(panel)
     depth, call_depth = (min(each, group.k) for each in _depths(dtype, panel, group.k))
     nbytes = 0 if _is_bare(group) else size * dtypes.working(dtype).itemsize
@@ -121,8 +135,16 @@ class Matmul:
         self._threads = threads
         self._epilogue = Program(group.epilogue, group.shape)
         self._is_bare = _is_bare(group)
-        self._lengths = _panel_shape(group.shape, threads.count)
+        self._is_symmetric = _is_symmetric(group)
+        self._lengths = _panel_shape(group, threads.count)
         self._within = threads.left_for_each(group.shape, self._lengths)
+
+    def _panels(self) -> Iterable[Block]:
+        panels = blocks(self._group.shape, self._lengths)
+        if not self._is_symmetric:
+            return panels
+        # Those on the diagonal take half as long, so they come last.
+        return sorted((each for each in panels if each[-2].start <= each[-1].start), key=lambda each: each[-2] == each[-1])
 
     def __call__(self, bound: Bound) -> None:
         group = self._group
@@ -132,11 +154,11 @@ class Matmul:
         epilogue = self._epilogue.bind(bound)
 
         def run(panel: Block) -> None:
-            left, right = a[panel[:-1]], b[(*panel[:-2], slice(None), panel[-1])]
-            if self._is_bare:
-                multiply(left, right, bound.output(0, dtype, group.shape)[panel], self._within)
-            else:
-                multiply(left, right, product := np.empty(shape_of(panel), dtype), self._within)
+            product = bound.output(0, dtype, group.shape)[panel] if self._is_bare else np.empty(shape_of(panel), dtype)
+            multiply(a[panel[:-1]], b[(*panel[:-2], slice(None), panel[-1])], product, self._within)
+            if not self._is_bare:
                 finish(epilogue, panel, product, self._within)
+            if self._is_symmetric and panel[-2] != panel[-1]:
+                finish(epilogue, (*panel[:-2], panel[-1], panel[-2]), product.mT, self._within)
 
-        self._threads.each(run, blocks(group.shape, self._lengths))
+        self._threads.each(run, self._panels())
