@@ -144,7 +144,9 @@ class Matmul:
         if not self._is_symmetric:
             return panels
         # Those on the diagonal take half as long, so they come last.
-        return sorted((each for each in panels if each[-2].start <= each[-1].start), key=lambda each: each[-2] == each[-1])
+        return sorted(
+            (each for each in panels if each[-2].start <= each[-1].start), key=lambda each: each[-2] == each[-1]
+        )
 
     def __call__(self, bound: Bound) -> None:
         group = self._group

@@ -1,0 +1,95 @@
+"""The `cpu` provider cuts work for any number of threads, and this machine may have few."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+from support.plans import lazy, plan_of
+
+import vkfuse as vf
+from vkfuse_providers.cpu.provider import CpuProvider
+from vkfuse_providers.cpu.turns import Turns, checkpoint
+
+
+@pytest.fixture(params=[1, 3, 12])
+def run(request, monkeypatch):
+    """The flat result of a function of one array that makes one group."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(request.param))
+    provider = CpuProvider()
+
+    def run(function, x):
+        plan = plan_of(function(lazy(*x.shape, dtype=x.dtype)))
+        (call,), (slot,) = plan.calls, plan.slots[1:]
+        out = np.full(slot.nbytes, 0xFF, np.uint8)
+        for waiting in provider.prepare(call.group)([x.reshape(-1).view(np.uint8)], [out], []):
+            waiting.result()
+        return out.view(slot.dtype)
+
+    yield run
+    provider.close()
+
+
+def whole(shape, dtype):
+    return np.random.default_rng(0).integers(-2, 3, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64", "int32"])
+def test_products(run, dtype):
+    for shape, function in [
+        ((301, 301), lambda x: x @ x),
+        ((301, 333), lambda x: x.T @ x),
+        ((301, 333), lambda x: x @ x.T + x[:, 1:302]),
+        ((301, 333), lambda x: x[:-1] @ x[1:].T),
+        ((5, 3, 70, 70), lambda x: x @ x[::-1]),
+        ((40_001, 9), lambda x: x.T @ x[::-1]),
+        ((1, 1_500_001), lambda x: x @ x[:, ::-1].T),
+    ]:
+        x = whole(shape, dtype)
+        exact = function(x.real.astype(np.float64))
+        assert np.array_equal(run(function, x), exact.astype(dtype).ravel()), shape
+
+
+@pytest.mark.parametrize("shape", [(5003, 37), (300, 1100), (1500, 1025)])
+def test_covariance(run, shape):
+    x = whole(shape, np.float64)
+    assert np.allclose(run(vf.cov, x), np.cov(x.T).ravel(), rtol=0, atol=1e-12)
+
+
+def test_stacks_of_routines(run):
+    x = np.random.default_rng(0).standard_normal((7, 9001, 3, 3))
+    assert np.array_equal(
+        run(lambda x: vf.linalg.solve(x[:, ::2], x[0, :1]), x), np.linalg.solve(x[:, ::2], x[0, :1]).ravel()
+    )
+    assert np.allclose(run(vf.fft.rfft, x := x.reshape(63, 9001)), np.fft.rfft(x).ravel(), rtol=0, atol=1e-10)
+
+
+def test_sorted_zeros_keep_their_signs_in_order(run):
+    x = whole((3, 70_000), np.float32) * whole((70_000, 3), np.float32).T
+    x[:, ::1000] = np.nan
+    for descending in (False, True):
+        order = np.argsort(-x if descending else x, kind="stable")
+        found = run(lambda x: vf.sort(x, descending=descending), x).reshape(x.shape)  # noqa: B023
+        wanted = np.take_along_axis(x, order, 1)
+        assert np.array_equal(found, wanted, equal_nan=True)
+        assert np.array_equal(np.signbit(found[found == 0]), np.signbit(wanted[wanted == 0]))
+
+
+def test_more_long_groups_than_cores_all_get_turns_and_all_stop():
+    turns, lock, running, started = Turns(1), threading.Lock(), [], threading.Semaphore(0)
+
+    def spin(work):
+        with turns.taken_by(work, is_long=True):
+            started.release()
+            while True:
+                if not lock.acquire(blocking=False):
+                    running.append("two at once")
+                    return
+                threading.Event().wait(0.001)
+                lock.release()
+                checkpoint()
+
+    works = [turns.start(spin) for _ in range(6)]
+    assert all(started.acquire(timeout=60) for _ in works)
+    turns.close()
+    assert not running and {type(work.exception()).__name__ for work in works} == {"CancelledError"}
