@@ -1,5 +1,6 @@
 """Mixed clients on one daemon, with one killed every second. Every answer is checked, and the daemon must end level.
 
+One client is always in a decomposition that would take hours, and the runtime directory is deleted every few seconds.
 The time is cut into rounds. After each, all clients are killed and the daemon is measured.
 """
 
@@ -8,9 +9,11 @@ import multiprocessing
 import os
 import random
 import re
+import shutil
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, MutableSequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -21,12 +24,14 @@ import typer
 
 import vkfuse as vf
 from benchmarks.oracles import WrongAnswer
-from benchmarks.soak_jobs import JOBS, SHAPES, TABLE_NAME, Values, table
+from benchmarks.soak_jobs import JOBS, SHAPES, TABLE_NAME, Values, endless_decomposition, table
 from vkfuse._client.session import session
 from vkfuse_daemon.private import private_daemon
 from vkfuse_providers.spec import Unavailable
+from vkfuse_settings import load_settings
 
 _KILL_EVERY_S = 1.0
+_KILLS_PER_CLEAN_UP = 3
 _SETTLE_S = 30
 # Pools and the allocator's free lists move by about this much from one round to the next.
 _MEMORY_SLACK_MIB = 64
@@ -44,6 +49,7 @@ class Level(NamedTuple):
     pid: int
     arrays: int
     resident_bytes: int
+    scratch_bytes: int
     descriptors: int
     segments: int
     memory_mib: int
@@ -52,6 +58,7 @@ class Level(NamedTuple):
 def _work(
     jobs: Iterable[tuple[Callable[[Values], None], tuple[int, int]]], seed: int, done: Callable[[], None]
 ) -> None:
+    warnings.simplefilter("ignore", vf.FallbackWarning)
     values = np.random.default_rng(seed)
     for job, shape in jobs:
         try:
@@ -66,7 +73,7 @@ def _start_client(seed: int, counts: MutableSequence[int], place: int) -> BasePr
         counts[place] += 1
 
     choose = random.Random(seed).choice
-    jobs = ((choose(JOBS), choose(SHAPES)) for _ in itertools.count())
+    jobs = ((choose(JOBS) if place else endless_decomposition, choose(SHAPES)) for _ in itertools.count())
     client = _FORK.Process(target=_work, args=(jobs, seed, done), daemon=True)
     client.start()
     return client
@@ -85,9 +92,9 @@ def _level() -> Level:
         process = Path(f"/proc/{stats['pid']}")
         (memory_kib,) = re.findall(r"RssAnon:\s*(\d+)", (process / "status").read_text())
         descriptors, segments = len(os.listdir(process / "fd")), (process / "maps").read_text().count("memfd:vkfuse")
-        level = Level(
-            stats["pid"], stats["arrays"], stats["resident_bytes"], descriptors, segments, int(memory_kib) >> 10
-        )
+        held = stats["arrays"], stats["resident_bytes"], stats["scratch_bytes"]
+        # Each worker process has a socket, and they come and go.
+        level = Level(stats["pid"], *held, descriptors - stats["workers"], segments, int(memory_kib) >> 10)
         return level if stats["clients"] == 1 else None
 
     deadline, before = time.monotonic() + _SETTLE_S, None
@@ -110,6 +117,8 @@ def _round(seconds: float, client_count: int, rng: random.Random) -> tuple[int, 
             time.sleep(max(0, began + number * _KILL_EVERY_S - time.monotonic()))
             _kill(clients[place := rng.randrange(client_count)])
             clients[place] = _start_client(rng.getrandbits(32), counts, place)
+            if number % _KILLS_PER_CLEAN_UP == 1:
+                shutil.rmtree(load_settings().runtime_dir, ignore_errors=True)  # the daemon may be putting it back
         for client in clients:
             _kill(client)
     finally:
@@ -142,6 +151,8 @@ def _soak(seconds: float, rounds: int, client_count: int, seed: int) -> None:
         print(*(f"{figure:>14}" for figure in (jobs, kills, *levels[-1])), flush=True)
     first, last = levels[0], levels[-1]
     moved = [name for name in Level._fields if name != "memory_mib" and getattr(first, name) != getattr(last, name)]
+    if any(level.scratch_bytes for level in levels):
+        raise Failed("work went on after its client was killed")
     if moved := moved + ["memory_mib"] * (last.memory_mib > first.memory_mib + _MEMORY_SLACK_MIB):
         raise Failed(f"the daemon did not end level in {', '.join(moved)}")
     print(f"{jobs} jobs were right, {kills} clients were killed, and the daemon ended level.")
@@ -151,7 +162,7 @@ def main(
     provider: str = "auto",
     seconds: Annotated[float, typer.Option(min=1)] = 600,
     rounds: Annotated[int, typer.Option(min=2)] = 10,
-    clients: Annotated[int, typer.Option(min=1)] = 6,
+    clients: Annotated[int, typer.Option(min=2)] = 6,
     seed: int = 0,
 ) -> None:
     """Soak a private daemon. Exits with 1 for a wrong answer, an error, a restart or a leak."""

@@ -81,7 +81,20 @@ def replaced_name(host: Values) -> None:
     _expect(latest, np.full(4096, latest[0]))
 
 
+def decomposition(host: Values) -> None:
+    """Large enough for a worker process. The inverse of a permutation is its transpose."""
+    order = np.argsort(np.resize(host, 400), kind="stable")
+    permutation = np.eye(len(order), dtype=np.float32)[order]
+    _expect(vf.linalg.inv(2 * vf.asarray(permutation)), permutation.T / 2)
+
+
+def endless_decomposition(host: Values) -> None:
+    """It would take hours, so its client is always killed first."""
+    matrix = vf.asarray(np.resize(host, (700, 701))[:, 1:])
+    vf.linalg.slogdet(vf.broadcast_to(matrix, (1 << 20, *matrix.shape)))[1].numpy()
+
+
 JOBS: tuple[Callable[[Values], None], ...] = (
     elementwise, reduction, product, loop_without_reads, shared_memory, threads, forked_child, published_table,
-    replaced_name,
+    replaced_name, decomposition,
 )  # fmt: skip

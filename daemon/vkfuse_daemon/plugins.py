@@ -89,6 +89,8 @@ def open_providers(settings: Settings) -> Providers:
         log.warning("skipping plugin %s of %s: %s", plugin.name, plugin.package, plugin.fault)
     host = open_named(HOST, found, settings)
     main, reason = _choose(found, settings, host)
+    if main is not host and host.ledger is not None:
+        main.share_memory(host.ledger)
     is_chosen = settings.provider == "auto" and main is not host
     small_work = calibrate(main, host, settings.cache_dir).small_work if is_chosen else 0
     return Providers(main, host, reason, tuple(found.providers), found.extensions, settings.verify, small_work)

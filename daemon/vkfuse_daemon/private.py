@@ -47,11 +47,11 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _wait_until_serving(daemon: subprocess.Popen[bytes], runtime: RuntimeDir) -> None:
+def _wait_until_serving(daemon: subprocess.Popen[bytes], runtime: RuntimeDir, log: Path) -> None:
     deadline = time.monotonic() + _START_TIMEOUT_S
     while (link := runtime.dial()) is None:
         if daemon.poll() is not None:
-            said = runtime.log.read_text(errors="replace").strip()
+            said = log.read_text(errors="replace").strip()
             # Drivers and the log may have had their say before the command's own last words.
             if daemon.returncode == 1 and (refusal := re.search(r"^vkfuse: (.*)", said, re.MULTILINE | re.DOTALL)):
                 if refusal[1].startswith(FAILED_START):
@@ -81,10 +81,10 @@ def private_daemon(provider: str, variables: Mapping[str, str] = {}) -> Iterator
     """
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="vkfuse-"))
-        runtime = stack.enter_context(contextlib.closing(RuntimeDir(Path(folder))))
+        runtime = stack.enter_context(contextlib.closing(RuntimeDir(Path(folder, "run"))))
         settings = {
             "VKFUSE_PROVIDER": provider,
-            "VKFUSE_RUNTIME_DIR": folder,
+            "VKFUSE_RUNTIME_DIR": str(runtime.path),
             "VKFUSE_STATE_DIR": folder,
             "VKFUSE_AUTOSTART": "false",
             "VKFUSE_GROUP": "none",
@@ -92,16 +92,16 @@ def private_daemon(provider: str, variables: Mapping[str, str] = {}) -> Iterator
             "VKFUSE_IDLE_TIMEOUT_S": str(_IDLE_TIMEOUT_S),
         }
         stack.enter_context(_environment({**settings, **variables}))
-        with runtime.log.open("wb") as log:
+        with (log := Path(folder, "output.log")).open("wb") as output:
             command = [sys.executable, "-P", "-m", "vkfuse_daemon", "serve"]
-            daemon = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            daemon = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         stack.callback(_stop, daemon)
-        _wait_until_serving(daemon, runtime)
+        _wait_until_serving(daemon, runtime, log)
         session.close()
         stack.callback(session.close)
         try:
             yield daemon
         finally:
-            said = runtime.log.read_text(errors="replace")  # it is about to be deleted
+            said = log.read_text(errors="replace")  # it is about to be deleted
             if daemon.poll() or RESTARTING in said:
                 print(f"the {provider} daemon failed:\n{said}", file=sys.stderr)

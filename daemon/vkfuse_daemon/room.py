@@ -75,6 +75,12 @@ class Room:
         self.free([self._residency.displace(array, host) for array in duplicates])
         return bool(duplicates)
 
+    def make_host_room(self) -> None:
+        """Before giving up on the host's memory, which an integrated GPU's pools are part of."""
+        self.drop_duplicates()
+        if self._device is not self._host:
+            self._device.trim()
+
     def _spill(self, client: Client, wanted_nbytes: int, spared: Collection[Resident]) -> Work[bool]:
         """Take idle arrays off the device. Returns False if, as it returns, none is left that could go."""
         residency, device = self._residency, self._device.name

@@ -209,6 +209,6 @@ class Runs:
                 yield from room.make_for(client, attempt, missing_nbytes, inputs)
                 return stage
             stage = yield from placed.crowded_out(stage)
-        room.drop_duplicates()
+        room.make_host_room()
         yield from self._attempt(client, stage, inputs, outputs, scalars)
         return stage

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse_plan.errors import OutOfMemory
+from vkfuse_settings import Settings
 from vkfuse_settings.cgroups import allowed_nbytes
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -29,8 +30,11 @@ def aligned(nbytes: int) -> Bytes:
 class HostMemory:
     """The event loop allocates and frees. The threads that run groups add their scratch."""
 
-    def __init__(self, limit_nbytes: int | None) -> None:
-        self.limit_nbytes = limit_nbytes or int(_USABLE_SHARE * allowed_nbytes())
+    def __init__(self, settings: Settings) -> None:
+        usable_nbytes = int(_USABLE_SHARE * allowed_nbytes())
+        self._own_limit_nbytes = self.limit_nbytes = settings.host_memory_limit or usable_nbytes
+        # For this and a device that shares the machine's memory, together.
+        self._joint_limit_nbytes = max(usable_nbytes, (settings.host_memory_limit or 0) + (settings.memory_limit or 0))
         self.live_nbytes = self.scratch_nbytes = 0
         self._spare: list[Bytes] = []
         self._spare_lock = threading.Lock()
@@ -60,7 +64,8 @@ class HostMemory:
     def _refusal(self, nbytes: int) -> OutOfMemory:
         used = f"{self.live_nbytes + self.scratch_nbytes} of {self.limit_nbytes} in use"
         running = f", {self.scratch_nbytes} of them by work that is running" if self.scratch_nbytes else ""
-        return OutOfMemory(f"{nbytes} bytes do not fit in host_memory_limit: {used}{running}")
+        shared = "; the GPU has the rest of the machine's memory" * (self.limit_nbytes < self._own_limit_nbytes)
+        return OutOfMemory(f"{nbytes} bytes do not fit in host_memory_limit: {used}{running}{shared}")
 
     def _reuse(self, nbytes: int) -> Bytes:
         with self._spare_lock:
@@ -79,6 +84,13 @@ class HostMemory:
     def add_scratch(self, nbytes: int) -> None:
         """Callers take turns."""
         self.scratch_nbytes += nbytes
+        self._give_back(self.spare_nbytes - self.room_nbytes)
+
+    def device_room_nbytes(self) -> int:
+        return self._joint_limit_nbytes - self.live_nbytes - self.scratch_nbytes
+
+    def note_device(self, nbytes: int) -> None:
+        self.limit_nbytes = min(self._own_limit_nbytes, self._joint_limit_nbytes - nbytes)
         self._give_back(self.spare_nbytes - self.room_nbytes)
 
     def free(self, buffer: Bytes) -> None:

@@ -50,7 +50,7 @@ class CpuProvider(Provider[Bytes]):
         self.device = f"CPU ({cores} threads)"
         identity = f"{self.device} {_processor()} NumPy {np.__version__}"
         self._tuner = Tuner[Bytes](settings, identity, self.compile, _time)
-        self._memory = HostMemory(settings.host_memory_limit)
+        self._memory = self.ledger = HostMemory(settings)
         self._helpers = ThreadPoolExecutor(cores, "vkfuse-block")
         self._running = Running(settings, self._memory, cores, is_worker=is_worker)
         self.builder = Builder(self._memory, Threads(self._helpers, cores), self._running)

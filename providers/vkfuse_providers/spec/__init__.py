@@ -9,6 +9,7 @@ from vkfuse_providers.spec.provider import (
     Declined,
     DeviceLost,
     HostBytes,
+    Ledger,
     Preparer,
     Provider,
     SharedMemory,
@@ -20,6 +21,6 @@ from vkfuse_providers.spec.steps import Awaited, Latch, Steps, Stoppable, Verdic
 
 __all__ = [
     "API_VERSION", "ENTRY_POINTS", "HOST", "ArrayType", "Awaited", "Declined", "DeviceLost", "Example", "HostBytes",
-    "Latch", "OperationInfo", "PluginError", "Preparer", "Provider", "ProviderInfo", "Replacement", "SharedMemory",
-    "Steps", "Stoppable", "Task", "Timing", "Unavailable", "Verdict", "hookimpl",
+    "Latch", "Ledger", "OperationInfo", "PluginError", "Preparer", "Provider", "ProviderInfo", "Replacement",
+    "SharedMemory", "Steps", "Stoppable", "Task", "Timing", "Unavailable", "Verdict", "hookimpl",
 ]  # fmt: skip

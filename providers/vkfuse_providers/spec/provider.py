@@ -70,6 +70,16 @@ class Task(Protocol[Buffer_contra]):
     ) -> Steps: ...
 
 
+class Ledger(Protocol):
+    """The machine's memory, for a device that takes its own from there."""
+
+    def device_room_nbytes(self) -> int:
+        """The most that the device may have in all, beside what the host has now."""
+
+    def note_device(self, nbytes: int) -> None:
+        """The device now has this much."""
+
+
 # Makes a provider's task for a group.
 Preparer: TypeAlias = Callable[[Any, plan.Group], Task[Any]]
 
@@ -87,6 +97,8 @@ class Provider(ABC, Generic[Buffer]):
     gather_s = 0.0
     # The most that its buffers could ever take together.
     capacity_nbytes = sys.maxsize
+    # Only `cpu` has one.
+    ledger: Ledger | None = None
 
     def __init_subclass__(cls) -> None:
         """A misspelt entry point would never be called, and its groups would quietly run on the CPU."""
@@ -121,6 +133,9 @@ class Provider(ABC, Generic[Buffer]):
     def is_device(self, wanted: str) -> bool:
         """Whether a value of the setting `device`, in lower case, could mean this provider's device."""
         return not wanted.isdecimal() and wanted in self.device.lower()
+
+    def share_memory(self, ledger: Ledger) -> None:
+        """Called once, before any client is served. A device with memory of its own does nothing."""
 
     def check_array(self, slot: plan.Slot) -> None:
         """Raise Declined if such an array cannot live here."""
