@@ -1,5 +1,6 @@
 """Buffers with their memory, on any logical device. Whatever the device refuses is `OutOfMemory`."""
 
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,10 +40,16 @@ class Buffers:
         memory = vk.vkGetPhysicalDeviceMemoryProperties(physical.physical)
         self._types = [memory.memoryTypes[n].propertyFlags for n in range(memory.memoryTypeCount)]
         self._buffers: set[Buffer] = set()
+        self._is_hardware = physical.is_hardware
 
-    def _check(self, result: int, nbytes: int) -> None:
-        if result != self._vk.VK_SUCCESS:
-            raise OutOfMemory(f"the device refused {nbytes} bytes")
+    def _has_address_space(self, nbytes: int) -> bool:
+        """Today's lavapipe reports success for memory that it could not map, and crashes when that is used."""
+        try:
+            if not self._is_hardware:
+                mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE).close()
+        except OSError:
+            return False
+        return True
 
     def _new(
         self,
@@ -57,9 +64,11 @@ class Buffers:
         vk, ffi, lib, device = self._vk, self._vk.ffi, self._vk.lib, self._device
         usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
         info, handle = vk.VkBufferCreateInfo(pNext=external, size=nbytes, usage=usage), ffi.new("VkBuffer*")
-        self._check(lib.vkCreateBuffer(device, ffi.addressof(info), ffi.NULL, handle), nbytes)
+        refusal = f"the device refused {nbytes} bytes"
+        if lib.vkCreateBuffer(device, ffi.addressof(info), ffi.NULL, handle) != vk.VK_SUCCESS:
+            raise OutOfMemory(refusal)
         needs, memory = vk.vkGetBufferMemoryRequirements(device, handle[0]), ffi.new("VkDeviceMemory*")
-        if source is None or needs.size <= nbytes:
+        if self._has_address_space(nbytes) if source is None else needs.size <= nbytes:
             for index in memory_types(self._types, allowed & needs.memoryTypeBits, choices):
                 wish = vk.VkMemoryAllocateInfo(
                     pNext=source, allocationSize=max(needs.size, nbytes), memoryTypeIndex=index
@@ -70,7 +79,7 @@ class Buffers:
                         return buffer
                     vk.vkFreeMemory(device, memory[0], None)
         vk.vkDestroyBuffer(device, handle[0], None)
-        raise OutOfMemory(f"the device refused {nbytes} bytes")
+        raise OutOfMemory(refusal)
 
     def on_device(self, nbytes: int) -> Buffer:
         """Storage, if it leaves the driver some headroom."""
