@@ -114,6 +114,25 @@ def test_a_build_may_outlast_the_watchdog_and_its_crash_fails_one_request(start_
 
 @pytest.mark.one_gpu
 @pytest.mark.parametrize("name", GPU_PROVIDERS)
+def test_a_build_ends_with_the_last_client_that_waits_for_it(start_on_lavapipe, name):
+    daemon = start_on_lavapipe(name)
+    with endless_build(daemon) as (first, helper):
+        uploaded_bytes = vf.stats()["uploaded_bytes"]
+        with subprocess.Popen([sys.executable, "-c", NEW_KERNEL], env=daemon.environment) as second:
+            try:
+                wait_until(lambda: vf.stats()["uploaded_bytes"] > uploaded_bytes, "the second has sent its work")
+                arrays = vf.stats()["arrays"]
+                first.kill()
+                wait_until(lambda: vf.stats()["arrays"] < arrays, "the first has been dropped")
+                assert process_state(helper) and second.poll() is None
+            finally:
+                second.kill()
+        wait_until(lambda: not process_state(helper), "the helper has been ended")
+    assert int(run_python(NEW_KERNEL, daemon.environment)) == (X // 7).sum()
+
+
+@pytest.mark.one_gpu
+@pytest.mark.parametrize("name", GPU_PROVIDERS)
 def test_kernels_compile_once_every_folder_is_removed_or_unusable(start_on_lavapipe, tmp_path, name):
     (tmp_path / "temporary").mkdir()
     daemon = start_on_lavapipe(name, {"TMPDIR": str(tmp_path / "temporary")})

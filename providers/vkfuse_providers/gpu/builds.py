@@ -6,7 +6,9 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
+
+from vkfuse_providers.spec import Stoppable
 
 
 class Build(Future[None]):
@@ -33,7 +35,7 @@ class Build(Future[None]):
 
     def _raise_if_stopped(self) -> None:
         if self.is_stopped:
-            raise InterruptedError("nobody waits for this kernel")
+            raise CancelledError
 
     @contextlib.contextmanager
     def stopped_by(self, interrupt: Callable[[], object]) -> Iterator[None]:
@@ -58,6 +60,24 @@ class Build(Future[None]):
             self.is_stopped = True
             if self._interrupt is not None:
                 self._interrupt()
+
+
+class Wait(Stoppable):
+    """One client's wait for a build that others may want too. Stopping it ends only the wait."""
+
+    def __init__(self, build: Build) -> None:
+        super().__init__()
+        build.add_done_callback(lambda _: self._end(build.exception()))
+
+    def _end(self, error: BaseException | None) -> None:
+        with contextlib.suppress(InvalidStateError):
+            if error is None:
+                self.set_result(None)
+            else:
+                self.set_exception(error)
+
+    def stop(self) -> None:
+        self._end(CancelledError())
 
 
 class Builders:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from vkfuse_providers import diskcache
-from vkfuse_providers.gpu.builds import Build, Builders
+from vkfuse_providers.gpu.builds import Build, Builders, Wait
 from vkfuse_providers.gpu.device import Feature
 from vkfuse_providers.gpu.float_controls import Controls, asking_for
 from vkfuse_providers.spec import Steps, Unavailable
@@ -113,7 +113,7 @@ class Compiler:
     def compile(self, kernels: Iterable[Kernel], finish: Finish) -> Steps:
         builds = self.start(kernels, finish)
         try:
-            yield from builds
+            yield from map(Wait, builds)
         finally:
             for build in builds:
                 build.leave()
