@@ -41,3 +41,12 @@ def test_the_estimate_recovers_from_any_number_of_stalls():
         pace.learn(1e5, 4e-6, 10)
     _run_slices(pace, 1e9, 20)
     assert pace.work_per_s == pytest.approx(1e9, rel=0.25)
+
+
+def test_a_new_kernel_starts_with_small_slices_and_soon_has_full_ones():
+    pace = Pace(is_hardware=False)
+    _run_slices(pace, 1e9, 20)
+    pace.expect_new_kernel()
+    assert pace.work_per_s <= 1e9 / 16
+    _run_slices(pace, 1e9, 3)
+    assert pace.work_per_s == pytest.approx(1e9, rel=0.25)

@@ -5,7 +5,9 @@ from collections import deque
 SLICE_S = 0.010
 
 # First guesses, in bytes a second. Low, so that no early submission runs long.
-_HARDWARE_SPEED, _SOFTWARE_SPEED = 1e11, 5e7
+_HARDWARE_SPEED, _SOFTWARE_SPEED = 1e11, 1e9
+# About that of a tiled product on two cores.
+_SLOWEST_SOFTWARE_SPEED = 5e7
 # Shorter or smaller submissions are mostly fixed costs and stalls, and say nothing of the device's speed.
 _TELLING_S, _TELLING_WORK = 0.002, 1 << 14
 # A full submission must still be large enough to tell, or the estimate could not recover.
@@ -23,7 +25,7 @@ class Pace:
 
     def expect_new_kernel(self) -> None:
         """On a software device, one kernel may do twenty times less work in a second than another."""
-        self.work_per_s = min(self.work_per_s, _SOFTWARE_SPEED)
+        self.work_per_s = min(self.work_per_s, _SLOWEST_SOFTWARE_SPEED)
 
     def learn(self, work: float, fixed_s: float, elapsed_s: float) -> None:
         """`fixed_s` is the expected cost of launches and transfers, which does not scale with the device."""
