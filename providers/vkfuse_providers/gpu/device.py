@@ -13,6 +13,8 @@ from vkfuse_settings import Settings
 
 # Vulkan's device types, best first: discrete, integrated, virtual. The rest are software.
 _HARDWARE = (2, 1, 3)
+# Integrated and CPU.
+_IN_HOST_MEMORY = (1, 4)
 _API_1_1 = (1 << 22) | (1 << 12)
 # Byte offsets are 32-bit in shaders and in kp.
 _MAX_BINDING_NBYTES = 1 << 31
@@ -94,6 +96,7 @@ class Device:
         chosen = properties[self.index]
         self.name: str = chosen.deviceName
         self.is_hardware = chosen.deviceType in _HARDWARE
+        self.is_in_host_memory = chosen.deviceType in _IN_HOST_MEMORY
         limits = chosen.limits
         if chosen.apiVersion < _API_1_1 or limits.maxComputeWorkGroupInvocations < THREADS:
             raise Unavailable(f"{self.name} lacks Vulkan 1.1 or workgroups of {THREADS}")

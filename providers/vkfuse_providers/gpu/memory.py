@@ -1,5 +1,7 @@
 """When slabs are made and given back, and when a freed array's memory may be used again."""
 
+import mmap
+import os
 from collections import defaultdict
 
 from vkfuse_plan.errors import OutOfMemory
@@ -7,6 +9,7 @@ from vkfuse_providers.gpu.device import Device
 from vkfuse_providers.gpu.driver import Driver
 from vkfuse_providers.gpu.slabs import ALIGNMENT, Block, Pages, Slabs
 from vkfuse_providers.gpu.stream import Stream
+from vkfuse_providers.spec import Ledger
 
 _MIN_SLAB_NBYTES = 64 << 20
 _MAX_SLAB_NBYTES = 1 << 30
@@ -25,6 +28,9 @@ class DeviceMemory:
         usable_nbytes, _ = device.memory_nbytes(0)
         self.capacity_nbytes = min(usable_nbytes, limit_nbytes or usable_nbytes)
         self.slabs_made = 0
+        self._ledger: Ledger | None = None
+        # A heap that is larger than the machine's memory was set aside by the firmware, at least in part.
+        self._set_aside_nbytes = max(0, usable_nbytes - os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
         self._page_nbytes = device.limits.page_nbytes
         # Small arrays keep to slabs of their own. Scattered over the gaps between large ones, they would keep those
         # slabs from being released, and equal jobs would bind different slabs and neither merge nor replay.
@@ -41,6 +47,14 @@ class DeviceMemory:
     @property
     def taken_nbytes(self) -> int:
         return sum(pool.nbytes for pool in self._pools)
+
+    def share(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._report()
+
+    def _report(self) -> None:
+        if self._ledger is not None:
+            self._ledger.note_device(max(0, self.taken_nbytes - self._set_aside_nbytes))
 
     def allocate(self, nbytes: int) -> Pages:
         nbytes += -nbytes % ALIGNMENT
@@ -95,10 +109,13 @@ class DeviceMemory:
         except OutOfMemory:
             return False
         self.slabs_made += 1
+        self._report()
         return True
 
     def _room_nbytes(self) -> int:
         _, room = self._device.memory_nbytes(self.taken_nbytes)
+        if self._ledger is not None:
+            room = min(room, self._ledger.device_room_nbytes() + self._set_aside_nbytes - self.taken_nbytes)
         return max(0, min(room, self.capacity_nbytes - self.taken_nbytes))
 
     def free(self, pages: Pages) -> None:
@@ -129,6 +146,7 @@ class DeviceMemory:
                 for slab in unwanted:
                     pool.remove(slab)
                 self._driver.release([slab.memory for slab in unwanted])
+                self._report()
 
     def shrink(self) -> None:
         self._release_empty(min(_MIN_SLAB_NBYTES, self.capacity_nbytes // 32))

@@ -23,7 +23,7 @@ from vkfuse_providers.gpu.slabs import Block, Pages
 from vkfuse_providers.gpu.stopwatch import device_seconds
 from vkfuse_providers.gpu.stream import Stream
 from vkfuse_providers.gpu.warmup import Warmup
-from vkfuse_providers.spec import HostBytes, Latch, Provider, SharedMemory, Steps, Task, Timing, Unavailable
+from vkfuse_providers.spec import HostBytes, Latch, Ledger, Provider, SharedMemory, Steps, Task, Timing, Unavailable
 from vkfuse_providers.tuning import Choices, Tuner
 from vkfuse_settings import Settings
 
@@ -108,6 +108,10 @@ class GpuProvider(Provider[Pages]):
 
     def is_device(self, wanted: str) -> bool:
         return int(wanted[:9]) == self._device.index if wanted.isdecimal() else super().is_device(wanted)
+
+    def share_memory(self, ledger: Ledger) -> None:
+        if self._device.is_in_host_memory:
+            self._memory.share(ledger)
 
     def check_array(self, slot: plan.Slot) -> None:
         self._machine.check_array(slot)
