@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,29 @@ def test_each_gpu_gets_the_daemon_of_its_systemd_unit(monkeypatch, tmp_path):
     (folder := Path(of_unit(0)["VKFUSE_RUNTIME_DIR"])).mkdir()
     (folder / "link.sock").touch()
     assert _placement.choices(settings, None, None) == [of_unit(0)]
+
+
+_ON_A_UNIT = """
+import distributed, vkfuse.dask, vkfuse as vf
+with distributed.Client(processes=False, n_workers=1, dashboard_address=None) as client:
+    client.register_plugin(vkfuse.dask.Daemons(devices=[1]))
+    print(client.submit(lambda: vf.stats()["pid"]).result())
+"""
+
+
+def test_a_unit_keeps_its_own_state_directory(start_daemon, tmp_path):
+    """The system's is /var/lib/vkfuse-1, and a user's does not follow XDG_STATE_HOME."""
+    daemon = start_daemon("cpu", runtime_dir=tmp_path / "vkfuse-1", device="1")
+    chosen = {"VKFUSE_RUNTIME_DIR": str(tmp_path / "vkfuse"), "VKFUSE_STATE_DIR": ""}
+    assert run_python(_ON_A_UNIT, os.environ | chosen) == str(daemon.pid)
+
+
+def test_workers_know_their_daemon_after_a_logout(start_daemon, tmp_path):
+    settings = Settings(runtime_dir=start_daemon("cpu", runtime_dir=tmp_path / "user" / "run").runtime_dir)
+    shutil.rmtree(tmp_path / "user")
+    (tmp_path / "user").touch()  # so that the folder cannot be made again
+    assert _placement.is_listening(settings)
+    assert _placement.identity(settings) != _placement.identity(Settings(runtime_dir=tmp_path / "user" / "other"))
 
 
 @pytest.mark.parametrize("given", [{"devices": []}, {"runtime_dirs": "/run"}, {"devices": [0], "runtime_dirs": ["a"]}])

@@ -1,6 +1,7 @@
 """Which of its machine's daemons a worker uses."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import subprocess
@@ -8,8 +9,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from vkfuse._client.link import ask_daemon
 from vkfuse_plan.errors import DaemonLost, Error
-from vkfuse_settings import RuntimeDir, Settings
+from vkfuse_settings import Settings
+from vkfuse_settings.runtime import dial, spare_address
 
 _PROBE_TIMEOUT_S = 60
 
@@ -52,6 +55,16 @@ def choices(settings: Settings, runtime_dirs: Sequence[str] | None, devices: Seq
     return found if len(found) > 1 or has_unit else [{}]
 
 
+def as_it_runs(settings: Settings, choice: Choice) -> Choice:
+    """A unit has a state directory of its own choosing, which a worker takes unless a variable names another."""
+    if "VKFUSE_STATE_DIR" in choice and not os.environ.get("VKFUSE_STATE_DIR"):
+        with contextlib.suppress(Error):  # the worker's first call raises it again
+            stats = ask_daemon(dataclasses.replace(settings, runtime_dir=Path(choice["VKFUSE_RUNTIME_DIR"])))
+            if stats is not None and stats.get("autostarted") is False:
+                return choice | {"VKFUSE_STATE_DIR": stats["state_dir"]}
+    return choice
+
+
 def boot_id() -> str:
     """The same in all of a machine's containers."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -59,16 +72,16 @@ def boot_id() -> str:
 
 def identity(settings: Settings) -> str:
     """The same for two processes only if they use one daemon."""
-    folder = os.stat(settings.runtime_dir)
+    try:
+        folder = os.stat(settings.runtime_dir)
+    except OSError:  # as after a logout
+        return f"{boot_id()} {spare_address(settings.runtime_dir)}"
     return f"{boot_id()} {folder.st_dev} {folder.st_ino}"
 
 
 def is_listening(settings: Settings) -> bool:
-    with (
-        contextlib.suppress(DaemonLost),
-        contextlib.closing(RuntimeDir(settings.runtime_dir, settings.group)) as folder,
-    ):
-        if (link := folder.dial()) is not None:
+    with contextlib.suppress(DaemonLost):
+        if (link := dial(settings)) is not None:
             link.close()
             return True
     return False

@@ -63,7 +63,8 @@ class Daemons(WorkerPlugin):
         if len(choices) > 1 and _shares_its_process(worker):
             raise ValueError(f"Daemons: {len(choices)} daemons need workers that are processes: use processes=True")
         seat = await take_seat(worker) if len(choices) > 1 else 0
-        for name, value in choices[seat % len(choices)].items():
+        choice = await asyncio.to_thread(_placement.as_it_runs, before, choices[seat % len(choices)])
+        for name, value in choice.items():
             if os.environ.get(name) != value:
                 _put(undo, os.environ, name, value)
         settings = load_settings()
