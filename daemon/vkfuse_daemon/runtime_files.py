@@ -42,7 +42,7 @@ class RuntimeFiles:
         # The first serving process starts listening on `listener`, and the supervisor on `spare` once that is ready.
         self.spare = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         self.requests = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        activated = systemd.inherited_listener()
+        self._activated = activated = systemd.inherited_listener()
         self.listener = activated or socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with contextlib.closing(self._wait_for_lock()) as runtime:
             runtime.open_folder_to_users()
@@ -50,6 +50,8 @@ class RuntimeFiles:
                 self._bind(self.listener, runtime, LINK)
             elif Path(os.fsdecode(activated.getsockname())).resolve() != self._path / LINK:
                 raise Error(f"the activated socket is {activated.getsockname()!r}, not {LINK} in {runtime.path}")
+            elif os.path.exists(runtime.file(LINK)):
+                self._hold(LINK, os.open(runtime.file(LINK), os.O_PATH))
             self._bind(self.requests, runtime, REQUESTS)
         self.requests.listen(MAX_CLIENTS)
 
@@ -65,6 +67,9 @@ class RuntimeFiles:
         if name in self._held:
             os.close(self._held[name])
         self._held[name] = fd
+
+    def _is_ours(self, name: str) -> bool:
+        return name in self._held and _is_file(self._path / name, self._held[name])
 
     def _lock(self, runtime: RuntimeDir) -> bool:
         with open(runtime.file(LOCK), "a") as lock, contextlib.suppress(BlockingIOError):
@@ -119,11 +124,12 @@ class RuntimeFiles:
         return None
 
     def _put_back(self, runtime: RuntimeDir) -> None:
-        if not _is_file(self._path / LOCK, self._held[LOCK]):
+        if not self._is_ours(LOCK):
             if not self._lock(runtime):
                 raise Error("another daemon has taken it")
             for name in (LINK, REQUESTS):
-                Path(runtime.file(name)).unlink(missing_ok=True)
+                if not self._is_ours(name):
+                    Path(runtime.file(name)).unlink(missing_ok=True)
         runtime.open_folder_to_users()
         if not os.path.exists(runtime.file(LINK)):
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
@@ -139,7 +145,7 @@ class RuntimeFiles:
     def restore(self) -> bool:
         """Returns whether anything has been put back. `listener` and the log may then be new ones."""
         names = (LINK, REQUESTS, LOG) if self.has_log else (LINK, REQUESTS)
-        if _is_file(self._path / LOCK, self._held[LOCK]) and all(os.path.lexists(self._path / name) for name in names):
+        if self._is_ours(LOCK) and all(os.path.lexists(self._path / name) for name in names):
             return False
         try:
             self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -155,8 +161,9 @@ class RuntimeFiles:
         return not self._is_locked_out
 
     def close(self) -> None:
-        for name in (LINK, REQUESTS):
-            if name in self._held and _is_file(self._path / name, self._held[name]):
+        """The socket that systemd listens on stays, so that the next client starts the service again."""
+        for name in (REQUESTS,) if self.listener is self._activated else (LINK, REQUESTS):
+            if self._is_ours(name):
                 (self._path / name).unlink(missing_ok=True)
 
 

@@ -152,3 +152,15 @@ def test_a_wrong_socket_is_named(folder, name, kind, said):
         client.connect(str(folder / name))
         assert said in daemon.stderr.read()
         assert daemon.wait(PATIENCE_S) == 1
+
+
+def test_the_activated_socket_outlasts_a_deleted_lock_and_the_daemon(folder):
+    with activated(link := folder / "link.sock", "--seqpacket") as daemon:
+        os.link(link, folder / "same")
+        assert vf.ones(3).sum().item() == 3
+        (folder / "daemon.lock").unlink()
+        while "have been put back" not in daemon.stderr.readline():
+            assert daemon.poll() is None
+        daemon.terminate()
+        assert daemon.wait(PATIENCE_S) == 0
+    assert link.samefile(folder / "same")
