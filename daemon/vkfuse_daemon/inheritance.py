@@ -46,14 +46,11 @@ def _read_at_exec() -> object:
 
 
 def start_afresh() -> None:
-    """Resets limits, signals and variables. If libc or Python has already used the old, the command starts again."""
+    """Resets limits, signals and search paths. If libc or Python has used the old, the command starts again."""
     before = _read_at_exec()
     _reset_limits()
     _reset_signals()
-    variables = lasting(os.environ)
-    for name in os.environ.keys() - variables.keys():
-        del os.environ[name]
-    os.environ.update(variables.items() - os.environ.items())
+    os.environ.update(lasting(os.environ).items() - os.environ.items())
     # In the place of a standard stream that is closed, a socket would get what drivers print.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
@@ -63,7 +60,9 @@ def start_afresh() -> None:
 
 
 def let_go_of_files() -> None:
-    """Call once the settings have been read."""
+    """Call once the settings have been read: a path among them may be relative, or start with $TMPDIR."""
+    for name in os.environ.keys() - lasting(os.environ).keys():
+        del os.environ[name]
     os.umask(0o077)
     os.chdir("/")
     for fd in map(int, os.listdir("/proc/self/fd")):

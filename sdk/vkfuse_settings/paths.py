@@ -9,12 +9,13 @@ from pathlib import Path
 
 from vkfuse_settings import values
 
-# In `a$b` and `my $5 folder`, the sign is part of a name.
-_VARIABLE = re.compile(r"(?<![^/_.-])\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*)(?![\w\s]))", re.ASCII)
+# In `my $5 folder`, the sign is part of a name.
+_VARIABLE = re.compile(r"(?<!\s)\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*)(?![\w\s]))", re.ASCII)
 _NOT_FOLDERS = (*values.NOTHING, *values.SWITCHES, "default")
 _MISTAKES = {
     r"^~": "expected a path, but no user has that name",
     f"^[{values.QUOTES}]|^[^{values.QUOTES}]*[{values.QUOTES}]$": "expected a path, with quotes at both ends or none",
+    f"/[{values.QUOTES}][^/]*[{values.QUOTES}](/|$)": "expected a path, with quotes round all of it and not a part",
     r"(^|[/_.-])(\$\(|\$\{\w*[^\w}]|`)": "expected a path, in which only ~, $NAME and ${NAME} are filled in",
     r"\s#\s": "expected a path: put a comment on a line of its own",
 }
@@ -23,14 +24,16 @@ _MISTAKES = {
 def _value_of(found: re.Match[str]) -> str:
     name = found[1] or found[2]
     # Shells know UID, and do not export it.
-    if not (value := os.environ.get(name, str(os.getuid()) if name == "UID" else "")):
-        raise ValueError(f"expected a path, but the variable {name} is not set")
-    return value
+    if value := os.environ.get(name, str(os.getuid()) if name == "UID" else ""):
+        return value
+    if found[2] and found.string[: found.start()][-1:].isalnum():  # as in `a$b`
+        return found[0]
+    raise ValueError(f"expected a path, but the variable {name} is not set")
 
 
 def _exists_as_written(text: str, folder: Path) -> bool:
-    """Whether there is such a path, or at least the part of it up to its last `$`."""
-    with_signs = re.match(r".*\$[^/]*", text, re.DOTALL) if text == values.bare(text) else None
+    """Whether there is such a path, or at least the part of it up to its last `$`, `#` or quote."""
+    with_signs = re.match(f".*[$#`{values.QUOTES}][^/]*", text, re.DOTALL) if text == values.bare(text) else None
     return os.path.exists(folder / os.path.expanduser(with_signs[0] if with_signs else text))
 
 

@@ -38,13 +38,16 @@ def test_paths(typed, home):
     plain = [f"{home}/a\r", f"  {home}/a ", f'"{home}/a"\r', f"' {home}/a/'", f"\u201c{home}/a\u201d", "\ufeffa\u00a0"]
     meant = dict.fromkeys([*plain, '"~/a"', "$HOME/a", "${HOME}/a\r\n", "gone/../a"], "a") | {
         "~/$USER/a-${USER}_$UID": f"ada/a-ada_{os.getuid()}",
+        "job${USER}$USER/vf$UID": f"jobadaada/vf{os.getuid()}",
         "./none": "none",
         **{text: text for text in ("a$b", "my $HOME ${X} 100%h", "$5", "ada's", "run #2", 'a "b"')},
     }
     assert {text: typed("state_dir", text) for text in meant} == {text: home / name for text, name in meant.items()}
 
 
-@pytest.mark.parametrize(("text", "existing"), [("$HOME/a", "$HOME"), ("'a' ", "'a' "), ("none", "none")])
+@pytest.mark.parametrize(
+    ("text", "existing"), [("$HOME/a", "$HOME"), ("'a' ", "'a' "), ("none", "none"), ("a # b/c", "a # b")]
+)
 def test_an_odd_folder_that_exists_keeps_its_arrays(typed, home, text, existing):
     (home / existing).mkdir()
     assert typed("state_dir", text) == home / text
@@ -67,6 +70,8 @@ def test_values(typed):
         ("state_dir", "none", "leave it unset for the default, or write ./none"),
         ("dump_shaders", "true", "expected a path"),
         ("state_dir", "$SCRATCH_OF_NOBODY/a", "the variable SCRATCH_OF_NOBODY is not set"),
+        ("state_dir", "/job${ID_OF_NOBODY}", "the variable ID_OF_NOBODY is not set"),
+        ("state_dir", '~/"my arrays"', "quotes round all of it"),
         ("state_dir", "~nobody-at-all/a", "no user has that name"),
         ("state_dir", '"/a', "quotes at both ends"),
         ("state_dir", '/a"', "quotes at both ends"),
@@ -103,3 +108,10 @@ def test_a_daemon_from_an_env_file_saved_on_windows(home):
     served = vkfuse("serve", "--idle-timeout-s", "0.01", "--state-dir", "./none", "--cache-dir", "", **variables)
     assert f" in {home}/run: " in served.stderr
     assert set(Path().iterdir()) <= {Path("run"), Path("none")}
+
+
+def test_serve_fills_in_the_variables_that_it_then_drops(home):
+    (home / "a.toml").write_text('runtime_dir = "$TMPDIR/run"\nstate_dir = "$PWD/state"\nidle_timeout_s = 0.01')
+    # A relative library path has the command start again.
+    variables = {"TMPDIR": str(home), "PWD": str(home), "LD_LIBRARY_PATH": "lib"}
+    assert f" in {home}/run: " in vkfuse("serve", "--provider=cpu", "--config=a.toml", **variables).stderr

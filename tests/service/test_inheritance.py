@@ -39,6 +39,13 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR2])
 os.umask(0)
 """
 _PID = "import vkfuse as vf; print(vf.stats()['pid'])"
+_TMPDIR_OF_WORKERS = """
+import pathlib, vkfuse as vf
+vf.linalg.svdvals(vf.eye(600)).numpy()
+lists = pathlib.Path(f"/proc/{vf.stats()['pid']}/task").glob("*/children")
+workers = [pid for each in lists for pid in each.read_text().split()]
+print({b"TMPDIR=" in pathlib.Path(f"/proc/{pid}/environ").read_bytes() for pid in workers})
+"""
 
 
 def variables_of(pid):
@@ -98,7 +105,8 @@ os.execv(sys.executable, sys.argv[1:])
                 assert pipe.read() == b""
             (tmp_path / "here").rmdir()
             check_is_shed(daemon.pid)
-            assert "TMPDIR" not in variables_of(daemon.pid)
+            client = os.environ | {"VKFUSE_RUNTIME_DIR": str(tmp_path / "run"), "VKFUSE_PROVIDER": "cpu"}
+            assert run_python(_TMPDIR_OF_WORKERS, client) == "{False}"
             assert len(os.sched_getaffinity(status["pid"])) == 1
             assert status["limits"].items() >= {("scheduling policy", "batch"), ("OMP_NUM_THREADS", "1")}
             with pytest.raises(subprocess.TimeoutExpired):
