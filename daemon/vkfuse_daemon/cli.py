@@ -9,6 +9,7 @@ import typer
 
 from vkfuse_plan.errors import DaemonLost, Error
 from vkfuse_settings import load_settings
+from vkfuse_settings.settings import named_settings
 
 app = typer.Typer(
     help="Many Python processes share one GPU.",
@@ -58,7 +59,7 @@ def serve(
     from vkfuse_daemon import inheritance, supervisor
 
     inheritance.start_afresh()
-    supervisor.supervise(load_settings(flags))
+    supervisor.supervise(named_settings(flags))
 
 
 @app.command()

@@ -26,7 +26,6 @@ from vkfuse_plan.errors import DaemonLost, Error, ProtocolError
 from vkfuse_plan.greetings import Welcome
 from vkfuse_plan.limits import HANDSHAKE_S, MAX_CLIENTS
 from vkfuse_plan.messages import Failure
-from vkfuse_settings import agreement
 
 log = logging.getLogger("vkfuse")
 
@@ -48,7 +47,6 @@ class Server:
         self._scheduler: Scheduler = Scheduler(providers.main, self._commands.serve, self._commands.drop)
         self._started_at = time.monotonic()
         self._stop_by = math.inf
-        self._told_settings = agreement.as_data(self._settings)
         self._is_outdated, self._looked_at = False, -math.inf
         # Links that have yet to greet, oldest first, and when each must have.
         self._strangers: dict[socket.socket, float] = {}
@@ -222,7 +220,7 @@ class Server:
             self._clients[client.token] = client
             client.segments.adopted = functools.partial(setattr, weakref.proxy(client), "pid")
             self._watch(link.fileno(), lambda: self._hear(client))
-            told = {"settings": self._told_settings, "outdated": is_outdated}
+            told = {"settings": self._tether.told_settings, "outdated": is_outdated}
             return Welcome(client.token, self._commands.memory_limit, told)
         if isinstance(greeting, greetings.Stop):
             self._tether.say(STOPPING, "", link)

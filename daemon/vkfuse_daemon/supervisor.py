@@ -14,15 +14,17 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from vkfuse_daemon import inheritance, kernel, logs, runtime_files, systemd, tether
 from vkfuse_daemon.runtime_files import RuntimeFiles
 from vkfuse_daemon.upgrades import Installation
 from vkfuse_plan.errors import Error
-from vkfuse_settings import Settings
+from vkfuse_settings import Settings, agreement
 from vkfuse_settings.environment import AUTOSTARTED
+from vkfuse_settings.settings import Named, with_defaults
 
 log = logging.getLogger("vkfuse")
 
@@ -99,8 +101,9 @@ def _hand(channel: socket.socket, kind: bytes, *fds: int) -> bool:
 
 
 class _Supervisor:
-    def __init__(self, settings: Settings, files: RuntimeFiles, *, is_autostarted: bool) -> None:
+    def __init__(self, settings: Settings, told: dict[str, Any], files: RuntimeFiles, *, is_autostarted: bool) -> None:
         self._settings = settings
+        self._told_settings = told
         self._files = files
         self._is_autostarted = is_autostarted
         self._installation = Installation()
@@ -160,8 +163,8 @@ class _Supervisor:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         files = self._files
         given = tether.Tether(
-            self._settings, self._is_autostarted, self._installation, files.listener, files.requests,
-            files.requests_file, theirs, self._restarts, self._served,
+            self._settings, self._told_settings, self._is_autostarted, self._installation, files.listener,
+            files.requests, files.requests_file, theirs, self._restarts, self._served,
         )  # fmt: skip
         own_pid = os.getpid()
         gc.freeze()  # or the child's collector would copy every page that it inherits
@@ -242,12 +245,13 @@ class _Supervisor:
         return bool(message)
 
 
-def supervise(settings: Settings) -> None:
+def supervise(named: Mapping[str, Named]) -> None:
     """Returns when the daemon was told to stop or was idle. Raises Error if it cannot serve."""
+    settings, told = with_defaults(named), agreement.as_data(named)
     logs.set_up()
     inheritance.let_go_of_files()
     if is_autostarted := bool(os.environ.pop(AUTOSTARTED, None)):
         inheritance.reset_scheduling()
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
     with contextlib.closing(runtime_files.claim(settings)) as files:
-        _Supervisor(settings, files, is_autostarted=is_autostarted).run()
+        _Supervisor(settings, told, files, is_autostarted=is_autostarted).run()

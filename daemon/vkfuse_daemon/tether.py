@@ -3,6 +3,7 @@
 import contextlib
 import socket
 from dataclasses import dataclass
+from typing import Any
 
 from vkfuse_daemon.upgrades import Installation
 from vkfuse_settings import Settings
@@ -26,6 +27,8 @@ class Tether:
     """All that a serving process is given."""
 
     settings: Settings
+    # The same, as each new client is told them.
+    told_settings: dict[str, Any]
     is_autostarted: bool
     installation: Installation
     listener: socket.socket

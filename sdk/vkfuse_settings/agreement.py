@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vkfuse_settings.settings import AUTOSTART_IDLE_S, Named, Settings, SettingsError
+from vkfuse_settings.settings import AUTOSTART_IDLE_S, Named, Settings, SettingsError, with_defaults
 
 # The daemon itself compares the first two, the third is where the client has found it, and the rest are a client's.
 _NOT_COMPARED = ("provider", "device", "runtime_dir", "autostart", "fusion")
@@ -20,10 +20,14 @@ def _plain(value: object) -> Any:
     return sorted(set(value)) if isinstance(value, tuple) else value
 
 
-def as_data(settings: Settings) -> dict[str, Any]:
+def as_data(named: Mapping[str, Named]) -> dict[str, Any]:
     """What a daemon tells each new client."""
+    settings = with_defaults(named)
     data = {name: _plain(value) for name, value in dataclasses.asdict(settings).items() if name not in _NOT_COMPARED}
-    return data | {"has_default_state_dir": settings.state_dir == Settings().state_dir}
+    return data | {
+        "has_default_state_dir": settings.state_dir == Settings().state_dir,
+        "overridden": [line for each in named.values() for line in each.overrides],
+    }
 
 
 def _is_same(ours: Any, theirs: Any) -> bool:
@@ -43,17 +47,29 @@ def _shown(value: Any) -> str:
     return (",".join(value) or "none") if isinstance(value, list) else str(value).lower()
 
 
-def check_named(named: Mapping[str, Named], daemon: Mapping[str, Any]) -> None:
-    is_shared, differences = daemon["group"] is not None, []
+def _binds(name: str, named: Named, daemon: Mapping[str, Any], *, is_reconnecting: bool) -> bool:
+    """A file speaks to daemons as well as clients, so not every line of it is this client's demand."""
+    return not (
+        name in _NOT_COMPARED
+        # The daemon has read this very line, and was started with a flag in its place.
+        or [named.source, named.text] in daemon["overridden"]
+        # No user can help what a shared daemon makes of the machine's file.
+        or (named.is_machine_wide and daemon["group"] is not None)
+        # The file may have been edited since this program began, which must not cost it its stored arrays.
+        or (named.is_from_file and is_reconnecting and name != "state_dir")
+    )
+
+
+def check_named(named: Mapping[str, Named], daemon: Mapping[str, Any], *, is_reconnecting: bool = False) -> None:
+    differences = []
     for name, each in named.items():
         ours, theirs = _plain(each.value), daemon.get(name)
-        # A shared daemon has read the machine's file too, and no user can help what its unit overrides.
-        if name in _NOT_COMPARED or (is_shared and each.is_machine_wide):
+        if not _binds(name, each, daemon, is_reconnecting=is_reconnecting):
             continue
         if not _is_same(ours, theirs) and (name, ours, theirs) != ("idle_timeout_s", None, AUTOSTART_IDLE_S):
             differences.append(f"{name} {_shown(ours)} ({each.source}), but the running daemon uses {_shown(theirs)}")
     if differences:
-        cure = _SHARED_CURE if is_shared else _PRIVATE_CURE
+        cure = _PRIVATE_CURE if daemon["group"] is None else _SHARED_CURE
         raise SettingsError(f"this client asks for {'; and for '.join(differences)}: unset that, {cure}")
 
 

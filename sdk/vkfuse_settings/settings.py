@@ -62,7 +62,10 @@ class Named(NamedTuple):
     text: str
     # The flag, the variable, or the key and its file.
     source: str
+    is_from_file: bool
     is_machine_wide: bool
+    # For a flag, the source and text of each line in a file that it wins over.
+    overrides: list[list[str]]
 
 
 _PATHS: dict[str, Callable[[object, Path], Path | None]] = {
@@ -156,10 +159,11 @@ def named_settings(flags: Mapping[str, object] = {}) -> dict[str, Named]:
     files = {path: _read_config(path) for path in ([config] if config else filter(os.path.exists, (users, machines)))}
     named = {}
     for name in _NAMES:
+        lines = [(table[name], f"{name} in {path}", path) for path, table in files.items() if name in table]
         sources = (
             (flags.get(name), f"--{name.replace('_', '-')}", None),
             (os.environ.get(_VARIABLES[name]), _VARIABLES[name], None),
-            *((table.get(name), f"{name} in {path}", path) for path, table in files.items()),
+            *lines,
         )
         for given, source, file in sources:
             if not _is_given(given):
@@ -171,7 +175,8 @@ def named_settings(flags: Mapping[str, object] = {}) -> dict[str, Named]:
                     value = _PARSERS[name](values.bare(str(given)))
             except ValueError as error:
                 raise SettingsError(f"{source} is {given!r}: {error}") from None
-            named[name] = Named(value, str(given), source, file == machines)
+            overrides = [[where, str(text)] for text, where, _ in lines] if _is_given(flags.get(name)) else []
+            named[name] = Named(value, str(given), source, file is not None, file == machines, overrides)
             break
     return named
 

@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
+import subprocess
 
 import pytest
-from support.daemons import autostarting, run_python, vkfuse
+from support.daemons import COMMAND, autostarting, run_python, status_in, vkfuse, wait_until
 
 import vkfuse as vf
 from vkfuse._client.session import session
@@ -56,6 +57,48 @@ def test_a_shared_daemon_may_override_the_machines_file(start_daemon, tmp_path, 
     connect_with(config="")
     with pytest.raises(SettingsError, match="have the shared daemon's settings changed"):
         connect_with(config="", state_dir="/a")
+
+
+def test_a_flag_of_serve_wins_over_the_file_that_its_clients_read_too(tmp_path, monkeypatch):
+    """As in the unit vkfuse@1, which has a state directory of its own."""
+    (config := tmp_path / "a.toml").write_text('state_dir = "first"\nmemory_limit = "2G"')
+    for name, text in {"CONFIG": config, "RUNTIME_DIR": tmp_path / "run", "PROVIDER": "cpu", "STATE_DIR": ""}.items():
+        monkeypatch.setenv(f"VKFUSE_{name}", str(text))
+    with subprocess.Popen([*COMMAND, "serve", f"--state-dir={tmp_path}/second", "--memory-limit=1G"]) as daemon:
+        try:
+            wait_until(lambda: status_in(tmp_path / "run"), "it answers")
+            connect_with()
+            with pytest.raises(SettingsError, match="VKFUSE_STATE_DIR"):
+                connect_with(state_dir=tmp_path / "first")
+            config.write_text('state_dir = "third"\nmemory_limit = "2G"')
+            with pytest.raises(SettingsError, match=r"asks for state_dir \S+third[^;]*$"):
+                connect_with()
+        finally:
+            daemon.terminate()
+
+
+_EDIT = """
+import os, select, vkfuse as vf
+vf.publish("w", x := vf.arange(3), persist=True)
+for line in ('host_memory_limit = "3G"', 'cache_dir = "other"\\nstate_dir = "other"'):
+    with open(os.environ["VKFUSE_CONFIG"], "w") as file:
+        file.write(line)
+    os.kill(pid := vf.stats()["pid"], 9)
+    while os.path.exists(f"/proc/{pid}"):
+        select.select([], [], [], 0.01)
+    try:
+        print(x.tolist())
+    except vf.Error as error:
+        print(error)
+"""
+
+
+def test_a_running_program_gets_its_arrays_back_although_the_file_has_been_edited(tmp_path):
+    (tmp_path / "a.toml").write_text('host_memory_limit = "2G"')
+    with autostarting(tmp_path) as environment:
+        environment |= {"VKFUSE_CONFIG": str(tmp_path / "a.toml"), "XDG_STATE_HOME": str(tmp_path)}
+        kept, refusal = run_python(_EDIT, environment | {"VKFUSE_STATE_DIR": ""}).splitlines()
+    assert (kept, refusal.startswith("this client asks for state_dir")) == ("[0, 1, 2]", True)
 
 
 _STORE = """

@@ -56,8 +56,8 @@ def _connect(settings: Settings, named: Mapping[str, Named], restart_by: float |
         may_replace = False
 
 
-def _check(connection: Connection, settings: Settings, named: Mapping[str, Named]) -> None:
-    agreement.check_named(named, daemon := connection.daemon["settings"])
+def _check(connection: Connection, settings: Settings, named: Mapping[str, Named], *, is_reconnecting: bool) -> None:
+    agreement.check_named(named, daemon := connection.daemon["settings"], is_reconnecting=is_reconnecting)
     connection.names_refusal = agreement.other_state_dir(settings, daemon)
     if connection.daemon["outdated"]:
         cure = "`vkfuse stop` ends it, with the arrays that are only in its memory"
@@ -82,7 +82,7 @@ def reach_daemon(
             time.sleep(_RETRY_S)
     try:
         if named is not None:
-            _check(connection, settings, named)
+            _check(connection, settings, named, is_reconnecting=restart_by is not None)
     except BaseException:
         connection.close()
         raise
