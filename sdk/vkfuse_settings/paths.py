@@ -16,7 +16,9 @@ _MISTAKES = {
     r"^~": "expected a path, but no user has that name",
     f"^[{values.QUOTES}]|^[^{values.QUOTES}]*[{values.QUOTES}]$": "expected a path, with quotes at both ends or none",
     f"/[{values.QUOTES}][^/]*[{values.QUOTES}](/|$)": "expected a path, with quotes round all of it and not a part",
-    r"(^|[/_.-])(\$\(|\$\{\w*[^\w}]|`)": "expected a path, in which only ~, $NAME and ${NAME} are filled in",
+    r"(^|[/_.-])(\$\(|\$\{\w*([^\w}]|$)|`)": "expected a path, in which only ~, $NAME and ${NAME} are filled in",
+    # From `BASE=/data` and `VKFUSE_STATE_DIR=$BASE/arrays` in a script with Windows' line ends.
+    r"\r": "expected a path, with no carriage return in it: save the file that sets it with Unix line ends",
     r"\s#\s": "expected a path: put a comment on a line of its own",
 }
 
@@ -24,7 +26,7 @@ _MISTAKES = {
 def _value_of(found: re.Match[str]) -> str:
     name = found[1] or found[2]
     # Shells know UID, and do not export it.
-    if value := os.environ.get(name, str(os.getuid()) if name == "UID" else ""):
+    if value := os.environ.get(name, str(os.getuid()) if name == "UID" else "").removesuffix("\r"):
         return value
     if found[2] and found.string[: found.start()][-1:].isalnum():  # as in `a$b`
         return found[0]
@@ -32,8 +34,8 @@ def _value_of(found: re.Match[str]) -> str:
 
 
 def _exists_as_written(text: str, folder: Path) -> bool:
-    """Whether there is such a path, or at least the part of it up to its last `$`, `#` or quote."""
-    with_signs = re.match(f".*[$#`{values.QUOTES}][^/]*", text, re.DOTALL) if text == values.bare(text) else None
+    """Whether there is such a path, or at least the part of it up to its last odd character."""
+    with_signs = re.match(f".*[$#`\r{values.QUOTES}][^/]*", text, re.DOTALL) if text == values.bare(text) else None
     return os.path.exists(folder / os.path.expanduser(with_signs[0] if with_signs else text))
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
-NOTHING = ("none", "off", "false", "unlimited", "never", "no", "null", "auto")
+NOTHING = ("none", "off", "false", "unlimited", "never", "no", "null", "nil", "disabled", "auto")
 QUOTES = "\"'\u2018\u2019\u201c\u201d"
 _QUOTED = re.compile(f"[{QUOTES}](.*)[{QUOTES}]", re.DOTALL)
 # With a byte order mark and a space of no width, which come along when text is pasted.

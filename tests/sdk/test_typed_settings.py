@@ -16,7 +16,7 @@ def home(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path / "site"))
-    monkeypatch.setenv("USER", "ada")
+    monkeypatch.setenv("USER", "ada\r")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -55,7 +55,8 @@ def test_an_odd_folder_that_exists_keeps_its_arrays(typed, home, text, existing)
 
 def test_values(typed):
     meant = [
-        ("dump_shaders", "None\r", None), ("dump_shaders", "0", None), ("disabled_features", "none", ()),
+        ("dump_shaders", "None\r", None), ("dump_shaders", "0", None), ("dump_shaders", "disabled", None),
+        ("disabled_features", "none", ()),
         ("disabled_features", '["float64", "INT64"]', ("float64", "int64")), ("variants", "'none'", {}),
         ("variants", '{run = "4"}', {"run": "4"}), ("provider", '"cpu"\r', "cpu"), ("verify", "'True'", True),
         ("memory_limit", '"2 GiB"', 2 << 30), ("memory_limit", "8589934592", 8 << 30), ("memory_limit", "auto", None),
@@ -72,6 +73,8 @@ def test_values(typed):
         ("state_dir", "$SCRATCH_OF_NOBODY/a", "the variable SCRATCH_OF_NOBODY is not set"),
         ("state_dir", "/job${ID_OF_NOBODY}", "the variable ID_OF_NOBODY is not set"),
         ("state_dir", '~/"my arrays"', "quotes round all of it"),
+        ("state_dir", "/a\r/b\r", "no carriage return in it"),
+        ("state_dir", "${HOME", "only ~, .NAME"),
         ("state_dir", "~nobody-at-all/a", "no user has that name"),
         ("state_dir", '"/a', "quotes at both ends"),
         ("state_dir", '/a"', "quotes at both ends"),
