@@ -153,3 +153,14 @@ def test_small_results_of_lost_arrays_do_not_fail_a_later_call(daemon):
     assert all(vf.asarray(large).min() == 1 for _ in range(3))
     with pytest.raises(vf.ArrayLost):
         kept[0].item()
+
+
+def test_a_small_lazy_result_is_not_evaluated_behind_the_users_back_and_so_lost(daemon):
+    host = np.random.default_rng(0).random((1024, 256))
+    vf.publish("large", host, persist=True)
+    largest = (x := vf.lookup("large")).max(0)
+    assert x.min() == host.min()
+    del x
+    vf.stats()
+    restart(daemon)
+    assert equal(largest, host.max(0))

@@ -192,7 +192,8 @@ class Session:
             lease.has_leftovers = False
             if not any(map(is_orphan, filter(None, map(operator.call, list(lease.used))))):
                 return
-            _, small = self.last_readers(lambda node: weakref.ref(node) in lease.used)
+            # What is lazy over a persisted array outlasts a restart, and its name keeps that array resident anyway.
+            _, small = self.last_readers(lambda node: weakref.ref(node) in lease.used and not node.attr.origins)
             if small:
                 with contextlib.suppress(Exception):  # a failure is for whoever reads that result
                     self.evaluate([each for each in small if not each.size])
