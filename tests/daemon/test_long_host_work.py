@@ -188,5 +188,24 @@ def test_a_worker_is_sent_only_what_a_view_reads(start):
 def test_a_failure_in_a_worker_keeps_its_type(start):
     start()
     with pytest.raises(np.linalg.LinAlgError, match="Singular"):
-        vf.linalg.inv(vf.zeros((400, 400))).numpy()
+        vf.linalg.inv(vf.zeros((600, 600))).numpy()
     assert vf.stats()["workers"] == 1
+
+
+def test_short_decompositions_wait_for_no_worker_and_stacks_need_no_copy(start):
+    start(host_memory_limit="64MiB")
+    rng = np.random.default_rng(0)
+    host, stack = rng.standard_normal((128, 128)), rng.standard_normal((500_000, 3, 3))
+    host = host @ host.T + np.eye(128)
+    x = vf.asarray(host)
+    for name in ("inv", "cholesky", "svdvals", "eigvalsh"):
+        assert np.allclose(getattr(vf.linalg, name)(x).numpy(), getattr(np.linalg, name)(host))
+    assert np.allclose(vf.linalg.eigh(x)[0].numpy(), np.linalg.eigvalsh(host))
+    assert np.allclose(vf.linalg.det(stack).numpy(), np.linalg.det(stack))
+    assert vf.stats()["workers"] == 0
+
+
+def test_a_wide_covariance_needs_twice_its_result(start):
+    start(host_memory_limit="64MiB")
+    host = np.random.default_rng(0).standard_normal((30, 2000), np.float32)
+    assert np.allclose(vf.cov(host).numpy(), np.cov(host.T), atol=1e-5)

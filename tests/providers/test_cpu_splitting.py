@@ -2,14 +2,16 @@
 
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
+from support.daemons import PATIENCE_S
 from support.plans import lazy, plan_of
 
 import vkfuse as vf
 from vkfuse_providers.cpu.provider import CpuProvider
-from vkfuse_providers.cpu.turns import Turns, checkpoint
+from vkfuse_providers.cpu.turns import TURN_S, Turns, checkpoint
 
 
 @pytest.fixture(params=[1, 3, 12])
@@ -93,3 +95,26 @@ def test_more_long_groups_than_cores_all_get_turns_and_all_stop():
     assert all(started.acquire(timeout=60) for _ in works)
     turns.close()
     assert not running and {type(work.exception()).__name__ for work in works} == {"CancelledError"}
+
+
+def test_a_stream_of_groups_of_one_turn_does_not_starve_a_longer_one():
+    turns, is_over = Turns(1), threading.Event()
+
+    def stream(work):
+        while not is_over.is_set():
+            with turns.taken_by(work, is_long=True):
+                time.sleep(TURN_S)
+
+    def longer(work):
+        with turns.taken_by(work, is_long=True):
+            for _ in range(3):
+                time.sleep(1.5 * TURN_S)
+                checkpoint()
+
+    for _ in range(3):
+        turns.start(stream)
+    try:
+        turns.start(longer).result(timeout=PATIENCE_S)
+    finally:
+        is_over.set()
+        turns.close()

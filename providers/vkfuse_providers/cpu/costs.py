@@ -18,6 +18,8 @@ _SHARE_S = 0.0005
 _MAX_BLAS_CALLERS = 64
 # A unit of `host.effort`.
 _EFFORT_S = 0.1e-9
+# A decomposition that takes less gains little from BLAS's threads, and would mostly be waiting for a worker.
+_SHORT_DECOMPOSITION_S = 0.02
 
 
 class Cost(NamedTuple):
@@ -30,6 +32,8 @@ class Cost(NamedTuple):
     # The most threads that it has a use for, where each needs that scratch.
     parts: int | None = None
     holds_gil: bool = False
+    # Only BLAS could share it among threads, and that has them only in a worker.
+    needs_blas_threads: bool = False
 
 
 def _multiplication_s(name: DTypeName) -> float:
@@ -60,10 +64,10 @@ def cost_of(group: plan.Group, cores: int) -> Cost:
             seconds += _STEP_S * math.prod(group.shape) * group.k / min(group.shape[2], 16)
             return Cost(seconds, convolution.scratch_nbytes(group), parts=worth(seconds))
         case plan.CovarianceGroup(rows=rows, columns=columns):
-            step_s = 20 * _STEP_S * columns**2
-            seconds = 4 * seconds + rows * columns**2 * _multiplication_s(group.dtype) / 2 + step_s
-            nbytes = (32 * columns + 8 * min(rows, 1024)) * columns
-            return Cost(seconds, nbytes, step_s, worth(seconds) if covariance.is_narrow(group) else None)
+            seconds = 4 * seconds + columns**2 * (rows * _multiplication_s(group.dtype) / 2 + 10 * _STEP_S)
+            is_narrow = covariance.is_narrow(group)
+            nbytes = 8 * columns * (columns * (3 if is_narrow else 1) + min(rows, 1024))
+            return Cost(seconds, nbytes, parts=worth(seconds) if is_narrow else None)
         case plan.SortGroup():
             length = sorting.length_sorted_at_once(group)
             each_s = _sort_s(group) * length.bit_length()
@@ -73,7 +77,8 @@ def cost_of(group: plan.Group, cores: int) -> Cost:
             return Cost(4 * seconds, (wide != base.dtype) * wide.itemsize * math.prod(group.shape))
         case plan.HostGroup():
             stack, is_fft = host.Stack(group), routines.ROUTINES[group.routine].is_fft
-            each_s, parts = _EFFORT_S * stack.effort, stack.part_count if is_fft else 1
-            # NumPy keeps the GIL through a decomposition whose results have few elements.
-            return Cost(seconds + stack.size * each_s, stack.scratch_nbytes, each_s, parts, holds_gil=not is_fft)
+            each_s = _EFFORT_S * stack.effort
+            seconds, is_long = seconds + stack.size * each_s, not is_fft and each_s > _SHORT_DECOMPOSITION_S
+            parts = 1 if is_long or stack.holds_gil else min(stack.part_count, worth(seconds))
+            return Cost(seconds, stack.scratch_nbytes, each_s, parts, stack.holds_gil, needs_blas_threads=is_long)
     return Cost(seconds)

@@ -13,7 +13,7 @@ from vkfuse_providers.cpu.expression import Bound, Values
 from vkfuse_providers.cpu.products import multiply
 
 _PANEL_SIZE = 1 << 20
-_NARROW, _TILE_SIDE = 1024, 512
+_NARROW, _TILE_SIDE, _STORED_SIDE = 1024, 512, 256
 _MIN_PANEL_ROWS, _MIN_SUMMED_ROWS = 1024, 256
 # The mean of this many rows is nearly always close enough to centre on, and saves a pass over them all.
 _SAMPLED_ROWS = 1024
@@ -103,10 +103,19 @@ def covariance(group: plan.CovarianceGroup, threads: Threads, bound: Bound) -> N
     if (every := group.rows // _SAMPLED_ROWS | 1) > 1 and np.isfinite(guess := rows.mean(threads, every)).all():
         moments = rows.about(guess, group.dtype, threads)
     if moments is None or not moments.is_centred:
+        del moments  # it is as large as the next
         moments = rows.about(mean := rows.mean(threads), group.dtype, threads)
         if group.dtype != "float64" and np.isinf(moments.gram.diagonal()).any():
+            del moments
             moments = rows.about(mean, "float64", threads)
     weight, offset, gram = moments
-    gram -= weight * np.outer(offset, offset)
-    out = bound.output(0, group.dtype, gram.shape)
-    out[...] = np.where(np.tri(group.columns, dtype=bool), gram.T, gram) / np.maximum(weight - group.ddof, 0)
+    out, divisor = bound.output(0, group.dtype, gram.shape), np.maximum(weight - group.ddof, 0)
+
+    def store(tile: tuple[slice, slice]) -> None:
+        values = (gram[tile] - weight * np.outer(offset[tile[0]], offset[tile[1]])) / divisor
+        if tile[0] == tile[1]:
+            out[tile] = np.where(np.tri(len(values), dtype=bool), values.T, values)
+        else:
+            out[tile], out[tile[::-1]] = values, values.T
+
+    threads.each(store, itertools.combinations_with_replacement(cuts(group.columns, _STORED_SIDE), 2))

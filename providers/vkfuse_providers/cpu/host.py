@@ -9,6 +9,7 @@ from vkfuse_plan import plan, routines
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_count, block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound
+from vkfuse_providers.cpu.products import FEW_RESULTS
 
 # By the start of its name, about how many times as long as a determinant a routine takes.
 _EFFORTS = {"eigh": 6, "eigvalsh": 3, "eig": 32, "svd": 8, "qr": 2, "inv": 2, "": 1}
@@ -38,6 +39,10 @@ class Stack:
         taken, given = sum(map(math.prod, self._cores)), group.result.size // self.size
         self._lengths = block_shape(self._shape, size=2 * BLOCK_SIZE // max(taken, given))
         self.part_count = block_count(self._shape, self._lengths)
+        # What NumPy counts as one matrix's results. QR's first step gives only a factor for each reflection.
+        sizes = [math.prod(shape) // self.size for shape in self._results]
+        counted = min(self._cores[0]) if group.routine.startswith("qr") else max(sizes)
+        self.holds_gil = not routine.is_fft and math.prod(self._lengths) * counted <= FEW_RESULTS
         # In doubles: NumPy computes in those, whatever it is given.
         width = 2 if operands[0][1].kind == "c" else 1
         taken, given = taken * width, given * (2 if DTYPES[group.result.dtype].kind == "c" else 1)

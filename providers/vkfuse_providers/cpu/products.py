@@ -27,7 +27,7 @@ _WIDENED_SIZE = 1 << 22
 # One call, which cannot be stopped, has this many multiplications: by BLAS, of one byte each; and of integers.
 _BLAS_STEP, _INTEGER_STEP = 1 << 36, 1 << 27
 # NumPy keeps the GIL through a call with no more results than this, so a long one is made a stack of thin ones.
-_FEW_RESULTS, _FEW_RESULTS_STEP = 500, 1 << 20
+FEW_RESULTS, _FEW_RESULTS_STEP = 500, 1 << 20
 
 
 def _depths(dtype: DType, shape: Shape, k: int) -> tuple[int, int]:
@@ -37,7 +37,7 @@ def _depths(dtype: DType, shape: Shape, k: int) -> tuple[int, int]:
     if dtype == dtypes.FLOAT16:
         most = min(most, max(64, _WIDENED_SIZE // (math.prod(shape[:-2]) * sum(shape[-2:]))))
     drifts = dtype in (dtypes.FLOAT32, dtypes.COMPLEX64) and min(shape[-2:]) < _THIN
-    depth = min(most, _THIN_DEPTH if drifts or (size <= _FEW_RESULTS and size * k > _FEW_RESULTS_STEP) else _DEPTH)
+    depth = min(most, _THIN_DEPTH if drifts or (size <= FEW_RESULTS and size * k > _FEW_RESULTS_STEP) else _DEPTH)
     return depth, depth * max(1, min(BLOCK_SIZE // size, most // depth, _MAX_STACKED))
 
 

@@ -26,8 +26,8 @@ Start = Callable[[Bound], Stoppable | None]
 
 # Below this, handing a group to another thread takes longer than running it.
 _INLINE_S = 0.00013
-# The event loop lets go of the GIL many times for one request, and would wait this long for it each time.
-_MAX_GIL_S = 0.001
+# Work that holds the GIL runs on the event loop up to this. From a thread it would hold up a request many times over.
+_MAX_GIL_S = 0.008
 _MAX_STEP_S = 0.5
 _COPY_S_PER_BYTE = 0.4e-9
 # Work that threads could do goes to a worker too if it takes this long, and this many times as long as its copies.
@@ -61,7 +61,7 @@ class Running:
         self._scratch = Scratch(memory)
         self._is_worker = is_worker
         # OpenBLAS gives its threads to one call at a time, so a small product would wait for all of another's large
-        # one. In the daemon it has one thread, and in a worker it keeps its own for decompositions and plugins.
+        # one. In the daemon it has one thread, and in a worker it keeps its own for long decompositions and plugins.
         self._blas = ThreadpoolController().select(user_api="blas")
         self._blas_limit = self._blas.limit(limits=None if is_worker else 1)
         self.turns = Turns(cores)
@@ -97,10 +97,10 @@ class Running:
     def place(self, group: plan.Group, compute: Compute, cost: Cost, prepare: Preparer) -> Start:
         """`prepare` is how a worker makes the same `compute`."""
         if self._is_worker:
-            return functools.partial(_at_once if cost.holds_gil else self._on_one_blas_thread, compute)
+            return functools.partial(_at_once if cost.needs_blas_threads else self._on_one_blas_thread, compute)
         if cost.seconds <= (_MAX_GIL_S if cost.holds_gil else _INLINE_S):
             return functools.partial(_at_once, compute)
-        if cost.holds_gil or cost.step_s > _MAX_STEP_S:
+        if cost.holds_gil or cost.needs_blas_threads or cost.step_s > _MAX_STEP_S:
             return self.in_worker(group, prepare, cost.scratch_nbytes)
         on_threads = functools.partial(self._on_threads, compute, cost)
         if (seconds := cost.seconds / self._cores) < _LONG_S:

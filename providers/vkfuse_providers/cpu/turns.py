@@ -40,7 +40,7 @@ class _Cores:
 
     def __init__(self, count: int) -> None:
         self._lock = threading.Lock()
-        self._free_count = count
+        self._count = self._free_count = count
         self._waiting: list[tuple[float, int, threading.Event]] = []
         self._arrivals = itertools.count()
         # The time that a newcomer counts as having had, so that it neither waits for the others nor keeps them out.
@@ -66,8 +66,10 @@ class _Cores:
                     heapq.heapify(self._waiting)
                     work.raise_if_stopped()
 
-    def give_back(self) -> None:
+    def give_back(self, turn_s: float) -> None:
         with self._lock:
+            # Or a stream of groups that each end in their first turn would keep out those that need a second.
+            self.level_s += turn_s / (len(self._waiting) + self._count - self._free_count)
             self._free_count += 1
             self._hand_out()
 
@@ -134,7 +136,7 @@ class Turns:
             finally:
                 current.work = current.place = None
                 if place.has_core:
-                    self._cores.give_back()
+                    self._cores.give_back(time.monotonic() - place.since)
 
     def close(self) -> None:
         for work in self._unfinished.copy():
