@@ -13,6 +13,7 @@ import platformdirs
 
 from vkfuse_plan.errors import Error
 from vkfuse_settings import paths, values
+from vkfuse_settings.environment import AUTOSTARTED
 
 # Where the daemon of a group is, unless `runtime_dir` says otherwise.
 SYSTEM_RUNTIME_DIR = Path("/run/vkfuse")
@@ -169,10 +170,12 @@ def named_settings(flags: Mapping[str, object] = {}) -> dict[str, Named]:
             if not _is_given(given):
                 continue
             try:
-                if name in _PATHS:
-                    value = _PATHS[name](given, file.parent if file else Path())
-                else:
+                if name not in _PATHS:
                     value = _PARSERS[name](values.bare(str(given)))
+                elif os.environ.get(AUTOSTARTED):  # the client has worked the path out, so a `$` in it is plain text
+                    value = Path(str(given))
+                else:
+                    value = _PATHS[name](given, file.parent if file else Path())
             except ValueError as error:
                 raise SettingsError(f"{source} is {given!r}: {error}") from None
             overrides = [[where, str(text)] for text, where, _ in lines] if _is_given(flags.get(name)) else []

@@ -134,6 +134,13 @@ def test_kernels_compile_after_the_starters_folders_have_gone(tmp_path):
     assert not job.exists()
 
 
+def test_the_daemon_takes_its_starters_folders_as_they_are(tmp_path):
+    script = "import vkfuse as vf; vf.publish('w', vf.ones(2), persist=True)"
+    with autostarting(tmp_path) as environment:
+        run_python(script, environment | {"XDG_STATE_HOME": str(tmp_path / "a-$HOME"), "VKFUSE_STATE_DIR": ""})
+    assert len(list(tmp_path.glob("a-$HOME/vkfuse/arrays-v1/*/*.npy"))) == 1
+
+
 @pytest.mark.parametrize("executable", ["/bin/false", ""])
 def test_a_host_that_embeds_python_and_sets_its_module_path_itself(tmp_path, executable):
     """As uWSGI does. Python starts without its virtual environment."""
