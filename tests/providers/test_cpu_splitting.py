@@ -6,12 +6,15 @@ import time
 
 import numpy as np
 import pytest
-from support.daemons import PATIENCE_S
+from support.daemons import PATIENCE_S, wait_until
 from support.plans import lazy, plan_of
 
 import vkfuse as vf
+from vkfuse_providers.cpu.memory import HostMemory
 from vkfuse_providers.cpu.provider import CpuProvider
+from vkfuse_providers.cpu.scratch import Scratch
 from vkfuse_providers.cpu.turns import TURN_S, Turns, checkpoint
+from vkfuse_settings import Settings
 
 
 @pytest.fixture(params=[1, 3, 12])
@@ -118,3 +121,31 @@ def test_a_stream_of_groups_of_one_turn_does_not_starve_a_longer_one():
     finally:
         is_over.set()
         turns.close()
+
+
+def test_small_groups_pass_one_that_waits_for_scratch_but_do_not_starve_it():
+    scratch, turns = Scratch(HostMemory(Settings(host_memory_limit=100 << 20))), Turns(1)
+    order, may_end = [], {name: threading.Event() for name in ("earlier", "large", "passing", "late")}
+
+    def arrive(name, mib):
+        def run(work):
+            with scratch.reserved(mib << 20, work):
+                order.append(name)
+                may_end[name].wait(PATIENCE_S)
+
+        work = turns.start(run)
+        wait_until(lambda: name in order or work in scratch._queue, "it has asked")
+        return work
+
+    earlier = arrive("earlier", 50)
+    arrive("large", 90)
+    arrive("passing", 20)
+    wait_until(lambda: "passing" in order, "it has passed")
+    may_end["earlier"].set()
+    earlier.result()
+    late = arrive("late", 20)
+    for each in may_end.values():
+        each.set()
+    late.result()
+    turns.close()
+    assert order == list(may_end)

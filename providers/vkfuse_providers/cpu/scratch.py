@@ -11,7 +11,7 @@ from vkfuse_providers.spec import Stoppable
 
 # Less than this is not counted, so that a daemon that is full can still run small groups.
 _UNCOUNTED_NBYTES = 4 << 20
-# A group goes ahead of one that waits for this many times as much.
+# A group goes ahead of one that waits for this many times as much, unless only such groups are in that one's way.
 _OVERTAKING = 4
 
 
@@ -30,6 +30,8 @@ class Scratch:
         self._changed = threading.Condition()
         # What each group that waits has asked for, in the order of arrival.
         self._queue: dict[Stoppable, int] = {}
+        # What each running group took when it went ahead of one.
+        self._ahead: dict[Stoppable, int] = {}
 
     @property
     def room_nbytes(self) -> int:
@@ -45,7 +47,9 @@ class Scratch:
 
     def _may_have(self, nbytes: int, work: Stoppable) -> bool:
         first, first_nbytes = next(iter(self._queue.items()))
-        return nbytes <= self._memory.room_nbytes and (work is first or _OVERTAKING * nbytes <= first_nbytes)
+        room_nbytes = self._memory.room_nbytes
+        may_overtake = _OVERTAKING * nbytes <= first_nbytes and first_nbytes > room_nbytes + sum(self._ahead.values())
+        return nbytes <= room_nbytes and (work is first or may_overtake)
 
     def _wait_for(self, nbytes: int, work: Stoppable) -> None:
         self._queue[work] = nbytes
@@ -55,6 +59,8 @@ class Scratch:
                 self._changed.wait(NOTICE_S)
                 work.raise_if_stopped()
                 self._check(nbytes)
+            if work is not next(iter(self._queue)):
+                self._ahead[work] = nbytes
         finally:
             del self._queue[work]
             self._changed.notify_all()
@@ -87,4 +93,5 @@ class Scratch:
             if held_nbytes:
                 with self._changed:
                     self._memory.add_scratch(-held_nbytes)
+                    self._ahead.pop(work, None)
                     self._changed.notify_all()
