@@ -125,7 +125,7 @@ def test_a_stream_of_groups_of_one_turn_does_not_starve_a_longer_one():
 
 def test_small_groups_pass_one_that_waits_for_scratch_but_do_not_starve_it():
     scratch, turns = Scratch(HostMemory(Settings(host_memory_limit=100 << 20))), Turns(1)
-    order, may_end = [], {name: threading.Event() for name in ("earlier", "large", "passing", "late")}
+    order, may_end = [], {name: threading.Event() for name in ("earlier", "passing", "large", "late")}
 
     def arrive(name, mib):
         def run(work):
