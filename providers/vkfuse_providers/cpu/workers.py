@@ -35,6 +35,8 @@ _PATIENCE_S = 0.25
 _NICENESS = 5
 _IDLE_S = 5.0
 _KEPT_NBYTES = 64 << 20
+# Or glibc gives a group's memory back, and the next one spends a third of its time touching fresh pages.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(_KEPT_NBYTES // 2), "MALLOC_TRIM_THRESHOLD_": str(_KEPT_NBYTES)}
 
 
 class Channel:
@@ -75,7 +77,9 @@ class _Worker:
         with theirs:
             command = [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), str(os.getpid()), *sys.path]
             try:
-                self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+                self.process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=os.environ | _MALLOC
+                )
             except OSError as error:
                 self.end.close()
                 raise Error(f"the daemon could not start a worker process: {error}") from None
