@@ -58,7 +58,7 @@ class Arrays:
         try:
             with contextlib.suppress(OutOfMemory):
                 return (yield from self._allocate(array, host))
-            room.make_host_room()
+            yield from room.make_host_room(array.nbytes)
             return (yield from self._allocate(array, host))
         except OutOfMemory as error:
             if main is not host and array.nbytes <= main.capacity_nbytes:

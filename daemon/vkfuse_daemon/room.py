@@ -75,11 +75,12 @@ class Room:
         self.free([self._residency.displace(array, host) for array in duplicates])
         return bool(duplicates)
 
-    def make_host_room(self) -> None:
+    def make_host_room(self, nbytes: int) -> Work[None]:
         """Before giving up on the host's memory, which an integrated GPU's pools are part of."""
         self.drop_duplicates()
         if self._device is not self._host:
             self._device.trim()
+        yield from self._host.wait_for_room(nbytes)
 
     def _spill(self, client: Client, wanted_nbytes: int, spared: Collection[Resident]) -> Work[bool]:
         """Take idle arrays off the device. Returns False if, as it returns, none is left that could go."""

@@ -209,6 +209,8 @@ class Runs:
                 yield from room.make_for(client, attempt, missing_nbytes, inputs)
                 return stage
             stage = yield from placed.crowded_out(stage)
-        room.make_host_room()
+        yield from room.make_host_room(
+            sum(array.nbytes for array in (*inputs, *outputs) if self._host.name not in array.copies)
+        )
         yield from self._attempt(client, stage, inputs, outputs, scalars)
         return stage

@@ -209,3 +209,19 @@ def test_a_wide_covariance_needs_twice_its_result(start):
     start(host_memory_limit="64MiB")
     host = np.random.default_rng(0).standard_normal((30, 2000), np.float32)
     assert np.allclose(vf.cov(host).numpy(), np.cov(host.T), atol=1e-5)
+
+
+def test_arrays_wait_for_the_scratch_of_others_and_do_not_fail(start, client, tmp_path):
+    daemon, signal_file = start(host_memory_limit="200MiB"), tmp_path / "go"
+    first = client(daemon, f"rough(x[0, 0], does='take memory', mib=160, until={str(signal_file)!r})")
+    wait_until(lambda: vf.stats()["scratch_bytes"] >= 160 << 20, "the first has its memory")
+    made, uploaded = "vf.eval(y := vf.ones(15 << 20, dtype='i4')) or y", "vf.asarray(np.ones(15 << 20, 'i4'))"
+    waiting = [client(daemon, each) for each in (made, uploaded, uploaded)]
+    for each in waiting:
+        with pytest.raises(subprocess.TimeoutExpired):
+            each.wait(1)
+    waiting.pop().kill()
+    wait_until(lambda: vf.stats()["clients"] == 4, "one has left the queue")
+    signal_file.touch()
+    assert [float(each.stdout.read()) for each in (first, *waiting)] == [161, 15 << 20, 15 << 20]
+    wait_until(is_level, "nothing is left")

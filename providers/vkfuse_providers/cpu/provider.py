@@ -89,6 +89,9 @@ class CpuProvider(Provider[Bytes]):
     def in_worker(self, group: plan.Group, prepare: Preparer) -> Task[Bytes]:
         return Started(self._running.in_worker(group, prepare), Choices())
 
+    def wait_for_room(self, nbytes: int) -> Steps:
+        return self._running.wait_for_room(nbytes)
+
     def trim(self) -> None:
         self._memory.trim()
         self._running.trim()

@@ -1,5 +1,6 @@
 """Where a group runs: on the event loop if it is tiny, on threads if it can be stopped there, or else in a worker."""
 
+import contextlib
 import functools
 import pickle
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from vkfuse_plan import plan
+from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.cpu.blocks import registers
 from vkfuse_providers.cpu.costs import Cost
 from vkfuse_providers.cpu.expression import Bound
@@ -17,7 +19,7 @@ from vkfuse_providers.cpu.packing import Packed
 from vkfuse_providers.cpu.scratch import Crowded, Scratch
 from vkfuse_providers.cpu.turns import TURN_S, Turns
 from vkfuse_providers.cpu.workers import Workers
-from vkfuse_providers.spec import Preparer, Stoppable
+from vkfuse_providers.spec import Preparer, Steps, Stoppable
 from vkfuse_settings import Settings
 
 Compute = Callable[[Bound], None]
@@ -116,6 +118,12 @@ class Running:
                 on_threads(bound, work)
 
         return self._starter(wherever_it_fits)
+
+    def wait_for_room(self, nbytes: int) -> Steps:
+        """It queues as scratch does, and keeps the room from other groups until the event loop is about to take it."""
+        if self._memory.scratch_nbytes:
+            with contextlib.suppress(OutOfMemory), contextlib.ExitStack() as held:
+                yield self.turns.start(lambda work: held.enter_context(self._scratch.reserved(nbytes, work)))
 
     def trim(self) -> None:
         registers.trim()

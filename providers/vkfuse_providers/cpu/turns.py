@@ -101,7 +101,7 @@ class Turns:
         self.threads = ThreadPoolExecutor(MAX_CLIENTS, "vkfuse-group")
         self._unfinished: set[Stoppable] = set()
 
-    def start(self, function: Callable[[Stoppable], None]) -> Stoppable:
+    def start(self, function: Callable[[Stoppable], object]) -> Stoppable:
         """Calls `function` on a thread, with the future that this returns."""
 
         def run() -> None:
