@@ -185,6 +185,19 @@ def test_a_worker_is_sent_only_what_a_view_reads(start):
     assert equal(rough(repeated, does="nothing"), np.broadcast_to(host[-1, ::-1], (3, 1000)) + 1)
 
 
+def test_decompositions_that_use_all_cores_take_turns(start, client):
+    daemon = start()
+    clients = [client(daemon, "vf.linalg.eigvalsh(vf.broadcast_to(x + 1, (1 << 12, 1000, 1000)))") for _ in range(2)]
+    wait_until(lambda: len(workers_of(daemon)) == 2, "both are at work")
+    for worker in workers_of(daemon) * 2:
+        wait_until(lambda: process_state(worker) == "T", "it waits for its turn")  # noqa: B023
+        wait_until(lambda: process_state(worker) != "T", "it has its turn")  # noqa: B023
+    assert float(vf.linalg.eigvalsh(vf.ones((700, 700), dtype=vf.float64))[-1]) == pytest.approx(700)
+    for each in clients:
+        each.kill()
+    wait_until(is_level, "nothing is left")
+
+
 def test_a_failure_in_a_worker_keeps_its_type(start):
     start()
     with pytest.raises(np.linalg.LinAlgError, match="Singular"):

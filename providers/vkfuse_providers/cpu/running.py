@@ -31,6 +31,7 @@ _INLINE_S = 0.00013
 # Work that holds the GIL runs on the event loop up to this. From a thread it would hold up a request many times over.
 _MAX_GIL_S = 0.008
 _MAX_STEP_S = 0.5
+_UNKNOWN = Cost(0)
 _COPY_S_PER_BYTE = 0.4e-9
 # Work that threads could do goes to a worker too if it takes this long, and this many times as long as its copies.
 _LONG_S, _TIMES_THE_COPIES = 1.0, 20
@@ -48,12 +49,13 @@ class _Job:
     recipe: bytes
     packed: Packed
     nbytes: int
+    needs_all_cores: bool
 
 
-def _job(group: plan.Group, prepare: Preparer, scratch_nbytes: int = 0) -> _Job:
+def _job(group: plan.Group, prepare: Preparer, cost: Cost) -> _Job:
     packed = Packed(group)
     nbytes = sum(packed.sizes) + sum(slot.nbytes for slot in group.results())
-    return _Job(pickle.dumps((prepare, packed.group)), packed, nbytes + scratch_nbytes)
+    return _Job(pickle.dumps((prepare, packed.group)), packed, nbytes + cost.scratch_nbytes, cost.needs_blas_threads)
 
 
 class Running:
@@ -67,7 +69,7 @@ class Running:
         self._blas = ThreadpoolController().select(user_api="blas")
         self._blas_limit = self._blas.limit(limits=None if is_worker else 1)
         self.turns = Turns(cores)
-        self.workers = Workers(settings, cores)
+        self.workers = Workers(settings, cores, memory.limit_nbytes)
 
     def _on_one_blas_thread(self, compute: Compute, bound: Bound) -> None:
         with self._blas.limit(limits=1):
@@ -86,15 +88,18 @@ class Running:
         while True:
             try:
                 with self._scratch.reserved(nbytes, work) as grow_to:
-                    return self.workers.run(work, message, job.packed.pieces(bound.inputs), bound.outputs, grow_to)
+                    inputs, is_wide = job.packed.pieces(bound.inputs), job.needs_all_cores
+                    return self.workers.run(
+                        work, message, inputs, outputs, grow_to, needs_all_cores=job.needs_all_cores
+                    )
             except Crowded as crowded:  # it took more than was expected, so it starts again when there is more
                 nbytes = max(crowded.nbytes, min(2 * crowded.nbytes, self._scratch.room_nbytes))
 
     def _starter(self, run: Callable[[Bound, Stoppable], None]) -> Start:
         return lambda bound: self.turns.start(functools.partial(run, bound))
 
-    def in_worker(self, group: plan.Group, prepare: Preparer, scratch_nbytes: int = 0) -> Start:
-        return self._starter(functools.partial(self._in_worker, _job(group, prepare, scratch_nbytes)))
+    def in_worker(self, group: plan.Group, prepare: Preparer, cost: Cost = _UNKNOWN) -> Start:
+        return self._starter(functools.partial(self._in_worker, _job(group, prepare, cost)))
 
     def place(self, group: plan.Group, compute: Compute, cost: Cost, prepare: Preparer) -> Start:
         """`prepare` is how a worker makes the same `compute`."""
@@ -103,11 +108,11 @@ class Running:
         if cost.seconds <= (_MAX_GIL_S if cost.holds_gil else _INLINE_S):
             return functools.partial(_at_once, compute)
         if cost.holds_gil or cost.needs_blas_threads or cost.step_s > _MAX_STEP_S:
-            return self.in_worker(group, prepare, cost.scratch_nbytes)
+            return self.in_worker(group, prepare, cost)
         on_threads = functools.partial(self._on_threads, compute, cost)
         if (seconds := cost.seconds / self._cores) < _LONG_S:
             return self._starter(on_threads)
-        job = _job(group, prepare, cost.scratch_nbytes)
+        job = _job(group, prepare, cost)
         if seconds < _TIMES_THE_COPIES * _COPY_S_PER_BYTE * (job.nbytes - cost.scratch_nbytes):
             return self._starter(on_threads)
 

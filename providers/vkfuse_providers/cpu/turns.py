@@ -8,9 +8,13 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
 
 from vkfuse_plan.limits import MAX_CLIENTS
 from vkfuse_providers.spec import Stoppable
+
+# What is entered for as long as a group has to wait for its turn.
+Pause: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
 
 TURN_S = 0.02
 # How soon a thread that is waiting notices that its work was stopped.
@@ -52,19 +56,20 @@ class _Cores:
             self._free_count, self.level_s = self._free_count - 1, max(self.level_s, had_s)
             granted.set()
 
-    def take(self, had_s: float, work: Stoppable, *, gives_one_back: bool) -> None:
+    def take(self, had_s: float, work: Stoppable, pause: Pause, *, gives_one_back: bool) -> None:
         """If it raises, the caller has no core."""
         entry = had_s, next(self._arrivals), threading.Event()
         with self._lock:
             heapq.heappush(self._waiting, entry)
             self._free_count += gives_one_back
             self._hand_out()
-        while not entry[2].wait(NOTICE_S):
-            with self._lock:
-                if work.is_stopped and entry in self._waiting:
-                    self._waiting.remove(entry)
-                    heapq.heapify(self._waiting)
-                    work.raise_if_stopped()
+        with contextlib.nullcontext() if entry[2].is_set() else pause():
+            while not entry[2].wait(NOTICE_S):
+                with self._lock:
+                    if work.is_stopped and entry in self._waiting:
+                        self._waiting.remove(entry)
+                        heapq.heapify(self._waiting)
+                        work.raise_if_stopped()
 
     def give_back(self, turn_s: float) -> None:
         with self._lock:
@@ -77,8 +82,9 @@ class _Cores:
 class _Place:
     """One group's standing with the cores. `leave_newcomers` ends the first turn, which needs no core."""
 
-    def __init__(self, cores: _Cores, leave_newcomers: Callable[[], object]) -> None:
+    def __init__(self, cores: _Cores, leave_newcomers: Callable[[], object], pause: Pause) -> None:
         self._cores = cores
+        self._pause = pause
         self._leave_newcomers = leave_newcomers
         self._had_s = 0.0
         self.has_core = False
@@ -88,7 +94,7 @@ class _Place:
         self._leave_newcomers()
         had_core, self.has_core = self.has_core, False
         self._had_s = self._had_s + time.monotonic() - self.since if had_core else self._cores.level_s
-        self._cores.take(self._had_s, work, gives_one_back=had_core)
+        self._cores.take(self._had_s, work, self._pause, gives_one_back=had_core)
         self.has_core, self.since = True, time.monotonic()
 
 
@@ -122,12 +128,12 @@ class Turns:
         return work
 
     @contextlib.contextmanager
-    def taken_by(self, work: Stoppable, *, is_long: bool) -> Iterator[None]:
+    def taken_by(self, work: Stoppable, *, is_long: bool, pause: Pause = contextlib.nullcontext) -> Iterator[None]:
         """Inside, `checkpoint` is for `work`. Work that is known to be long waits for a turn from the start."""
         with contextlib.ExitStack() as first_turn:
             if not is_long:
                 first_turn.enter_context(self._newcomers)
-            place = _Place(self._cores, first_turn.close)
+            place = _Place(self._cores, first_turn.close, pause)
             current.work, current.place = work, place
             try:
                 if is_long:

@@ -21,7 +21,7 @@ from typing import Any
 
 from vkfuse_plan.errors import Error
 from vkfuse_providers.cpu.memory import Bytes
-from vkfuse_providers.cpu.turns import NOTICE_S
+from vkfuse_providers.cpu.turns import NOTICE_S, Turns, checkpoint
 from vkfuse_providers.spec import Stoppable
 from vkfuse_settings import Settings
 
@@ -34,9 +34,8 @@ _WATCH_S = 0.005
 _PATIENCE_S = 0.25
 _NICENESS = 5
 _IDLE_S = 5.0
-_KEPT_NBYTES = 64 << 20
-# Or glibc gives a group's memory back, and the next one spends a third of its time touching fresh pages.
-_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(_KEPT_NBYTES // 2), "MALLOC_TRIM_THRESHOLD_": str(_KEPT_NBYTES)}
+# What a worker may keep between groups, uncounted: at most this, and this share of the memory limit.
+_KEPT_NBYTES, _KEPT_SHARE = 64 << 20, 1 / 32
 
 
 class Channel:
@@ -72,13 +71,15 @@ class Channel:
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, kept_nbytes: int) -> None:
+        # Or glibc gives a group's memory back, and the next one spends a third of its time touching fresh pages.
+        malloc = {"MALLOC_MMAP_THRESHOLD_": str(kept_nbytes // 2), "MALLOC_TRIM_THRESHOLD_": str(kept_nbytes)}
         self.end, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), str(os.getpid()), *sys.path]
             try:
                 self.process = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=os.environ | _MALLOC
+                    command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=os.environ | malloc
                 )
             except OSError as error:
                 self.end.close()
@@ -92,8 +93,16 @@ class _Worker:
 
     @property
     def private_nbytes(self) -> int:
+        if self.process.returncode is not None:
+            return 0
         _, resident, shared, *_ = Path(f"/proc/{self.process.pid}/statm").read_bytes().split()
         return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.process.send_signal(signal.SIGSTOP)
+        yield
+        self.process.send_signal(signal.SIGCONT)
 
     def end_now(self) -> int:
         """Returns its status, once its memory is free."""
@@ -112,9 +121,12 @@ def _ending(status: int) -> Exception:
 class Workers:
     """`run` blocks, so each group calls it on a thread of its own. The kernel shares the cores out among workers."""
 
-    def __init__(self, settings: Settings, cores: int) -> None:
+    def __init__(self, settings: Settings, cores: int, limit_nbytes: int) -> None:
         self._settings = settings
         self._cores = cores
+        self._kept_nbytes = min(_KEPT_NBYTES, int(_KEPT_SHARE * limit_nbytes))
+        # BLAS's threads spin while they wait for each other. Several sets at once take many times as long as in turn.
+        self._all_cores = Turns(1)
         self._changed = threading.Condition()
         self._idle: list[_Worker] = []
         self._queue: deque[Stoppable] = deque()
@@ -152,7 +164,7 @@ class Workers:
             if worker is not None and worker.process.poll() is not None:
                 worker.end_now()
                 worker = None
-            yield (worker := worker or _Worker())
+            yield (worker := worker or _Worker(self._kept_nbytes))
             worker.idle_since, done = time.monotonic(), [worker]
         except BaseException as error:
             status = None if worker is None else worker.end_now()
@@ -180,14 +192,17 @@ class Workers:
         inputs: Iterable[memoryview],
         outputs: Sequence[Bytes],
         takes: Callable[[int], None],
+        *,
+        needs_all_cores: bool,
     ) -> None:
         """`takes` is told by how much the worker has grown. The worker ends if that raises, or `work` is stopped."""
-        with self._lent(work) as worker:
+        with self._lent(work) as worker, contextlib.ExitStack() as turns:
             polled, base_nbytes, watch_at = select.poll(), None, time.monotonic() + _WATCH_S
 
             def wait(event: int) -> None:
                 nonlocal watch_at
                 work.raise_if_stopped()
+                checkpoint()
                 pause_s = min(_WATCH_S * max(1, self.busy_count / self._cores), NOTICE_S)
                 if base_nbytes is not None and (now := time.monotonic()) >= watch_at:
                     takes(worker.private_nbytes - base_nbytes)
@@ -199,6 +214,8 @@ class Workers:
             if not worker.is_ready:
                 channel.send(self._settings)
                 worker.is_ready = channel.receive()
+            if needs_all_cores:
+                turns.enter_context(self._all_cores.taken_by(work, is_long=True, pause=worker.paused))
             base_nbytes = worker.private_nbytes
             channel.send(job)
             for piece in inputs:
