@@ -10,7 +10,6 @@ from typing import Any
 from vkfuse_daemon.arrays import Arrays, complete
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.counters import Counters
-from vkfuse_daemon.defined import PlanCache
 from vkfuse_daemon.definitions import Definitions
 from vkfuse_daemon.figures import Figures
 from vkfuse_daemon.names import Names
@@ -30,6 +29,8 @@ from vkfuse_settings import Settings
 UNKNOWN_SERIAL = -1
 _OWN_CORES = 3
 _TRIM_AFTER_S = 5.0
+# An idle daemon keeps this share of its plans.
+_IDLE_SHARE = 1 / 16
 
 
 class Commands:
@@ -52,13 +53,13 @@ class Commands:
         self._arrays = arrays = Arrays(providers, residency, room, counters)
         self._names = names = Names(settings.state_dir, arrays, residency, room, counters)
         self._tickets = Tickets(residency)
-        self._plans = PlanCache()
         self._figures = Figures(providers, clients, counters, self._holdings)
         self.stats = self._figures.stats
         # What had been done when the daemon was last seen idle, and when it will have been so for long enough.
         self._activity: tuple[int, ...] = ()
         self._trim_at = math.inf
-        definitions = Definitions(providers, self._plans, counters)
+        definitions = Definitions(providers, counters)
+        self._plans = definitions.cache
         self._handlers: dict[type, Callable[[Client, Any], Steps]] = {
             messages.Define: definitions.define,
             messages.Forget: definitions.forget,
@@ -175,7 +176,7 @@ class Commands:
         elif now >= self._trim_at:
             self._trim_at = math.inf
             self._room.drop_duplicates()
-            self._plans.trim()
+            self._plans.trim(_IDLE_SHARE)
             for provider in self._providers.all:
                 provider.trim()
         return min(self._trim_at, self._tickets.next_expiry) - now

@@ -1,6 +1,6 @@
-"""A valid plan, shared by all clients that send the same bytes, and the cache of recent ones."""
+"""A valid plan, shared by all clients that send the same bytes."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Sequence
 
 from vkfuse_daemon import savings
@@ -13,11 +13,6 @@ from vkfuse_plan import messages
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.plan import Group
 from vkfuse_plan.validate import validating
-
-_MAX_CACHED_PLANS = 1024
-_MAX_CACHED_NBYTES = 16 << 20
-# An idle daemon keeps this share of them.
-_IDLE_SHARE = 1 / 16
 
 
 class Defined:
@@ -66,30 +61,3 @@ class Defined:
         if on_host:
             return f"small work on arrays that are on the host: {amount}"
         return "an input is resident on the device" if self.is_small else f"large work: {amount}"
-
-
-class PlanCache:
-    def __init__(self) -> None:
-        self._plans: OrderedDict[bytes, Defined] = OrderedDict()
-        self._nbytes = 0
-
-    def __len__(self) -> int:
-        return len(self._plans)
-
-    def get(self, encoded: bytes) -> Defined | None:
-        if encoded in self._plans:
-            self._plans.move_to_end(encoded)
-        return self._plans.get(encoded)
-
-    def add(self, encoded: bytes, defined: Defined) -> None:
-        if encoded not in self._plans:
-            self._plans[encoded] = defined
-            self._nbytes += len(encoded)
-        self._cut_to(1)
-
-    def trim(self) -> None:
-        self._cut_to(_IDLE_SHARE)
-
-    def _cut_to(self, share: float) -> None:
-        while len(self._plans) > share * _MAX_CACHED_PLANS or self._nbytes > share * _MAX_CACHED_NBYTES:
-            self._nbytes -= len(self._plans.popitem(last=False)[0])

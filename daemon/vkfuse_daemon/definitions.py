@@ -1,20 +1,24 @@
-"""The plans that clients have named."""
+"""The plans that clients have named, and the cache of recent ones that all clients share."""
 
 from vkfuse_daemon.arrays import complete
 from vkfuse_daemon.client import Client
 from vkfuse_daemon.counters import Counters
-from vkfuse_daemon.defined import Defined, PlanCache
+from vkfuse_daemon.defined import Defined
 from vkfuse_daemon.plugins import Providers
 from vkfuse_plan import messages
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.messages import MAX_DEFINED_NBYTES, Failure
+from vkfuse_plan.recent import Recent
 from vkfuse_providers.spec import Steps
+
+_MAX_CACHED_PLANS = 1024
+_MAX_CACHED_NBYTES = 16 << 20
 
 
 class Definitions:
-    def __init__(self, providers: Providers, cache: PlanCache, counters: Counters) -> None:
+    def __init__(self, providers: Providers, counters: Counters) -> None:
         self._providers = providers
-        self._cache = cache
+        self.cache = Recent[bytes, Defined](_MAX_CACHED_PLANS, _MAX_CACHED_NBYTES)
         self._counters = counters
 
     def define(self, client: Client, command: messages.Define) -> Steps:
@@ -23,11 +27,11 @@ class Definitions:
         try:
             if sum(client.plan_nbytes.values()) + len(command.plan) > MAX_DEFINED_NBYTES:
                 raise LimitExceeded(f"a client's plans may take {MAX_DEFINED_NBYTES} bytes together: forget some")
-            if (defined := self._cache.get(command.plan)) is None:
+            if (defined := self.cache.get(command.plan)) is None:
                 mark = client.mark()
                 defined = Defined(command.plan, self._providers)
                 yield from defined.prepare()
-                self._cache.add(command.plan, defined)
+                self.cache.put(command.plan, defined, len(command.plan))
                 self._counters.plans_placed += 1
                 self._counters.timeline.add(client, "compile", mark, "plan")
             client.plans[command.plan_id], client.plan_nbytes[command.plan_id] = defined, len(command.plan)

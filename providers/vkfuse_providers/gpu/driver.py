@@ -10,6 +10,8 @@ from vkfuse_providers.gpu.device import Feature
 PARAMETER_NBYTES = 128 << 10
 # A driver may use this much at the start of each window for itself.
 WINDOW_HEADER_NBYTES = 256
+# An idle driver keeps this share of its caches.
+IDLE_SHARE = 1 / 8
 
 # A whole buffer, as the driver knows it.
 Memory: TypeAlias = Hashable

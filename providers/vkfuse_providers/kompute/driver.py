@@ -8,7 +8,6 @@ Without `async_submit`, kp runs each sequence itself and checks no result, so ea
 """
 
 import struct
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +15,14 @@ import kp
 import numpy as np
 
 import vkfuse_shaders
+from vkfuse_plan.recent import Recent
 from vkfuse_providers.gpu import float_controls
 from vkfuse_providers.gpu.buffers import HOST, READABLE, Buffer, Buffers
 from vkfuse_providers.gpu.codegen import prelude
 from vkfuse_providers.gpu.compiler import Compiler, Kernel
 from vkfuse_providers.gpu.device import THREADS, Device
 from vkfuse_providers.gpu.driver import (
+    IDLE_SHARE,
     PARAMETER_NBYTES,
     WINDOW_HEADER_NBYTES,
     Driver,
@@ -80,8 +81,8 @@ class KomputeDriver(Driver):
         self._uploads = self._tensor(uploads)
         # Python has no barrier operation. This one chains compute to transfer, and the next dispatch back to compute.
         self._barrier = kp.OpTensorSyncLocal([self._manager.tensor_t(np.zeros(1, np.uint32), kp.TensorTypes.device)])
-        self._algorithms: OrderedDict[tuple[Launch, int], Any] = OrderedDict()
-        self._sequences: OrderedDict[tuple[int, tuple[Wave, ...], int], Any] = OrderedDict()
+        self._algorithms = Recent[tuple[Launch, int], Any](_MAX_ALGORITHMS)
+        self._sequences = Recent[tuple[int, tuple[Wave, ...], int], Any](_MAX_SEQUENCES)
         self._serial = 0
         self._is_hardware = device.is_hardware
         self._running: dict[int, tuple[Any, Finished]] = {}
@@ -116,17 +117,14 @@ class KomputeDriver(Driver):
 
     def release(self, memories: Sequence[Any]) -> None:
         gone = set(memories)
-        for recorded in [key for key in self._sequences if uses_any(key[1], gone)]:
-            del self._sequences[recorded]
-        for key in [key for key in self._algorithms if uses_any([(key,)], gone)]:
-            del self._algorithms[key]
+        self._sequences.drop(lambda key: uses_any(key[1], gone))
+        self._algorithms.drop(lambda key: uses_any([(key,)], gone))
         for tensor in memories:
             tensor.destroy()
             self._buffers.release(self._slabs.pop(tensor))
 
     def _algorithm(self, launch: Launch, layers: int) -> Any:
-        algorithm = self._algorithms.pop((launch, layers), None)
-        if algorithm is None:
+        if (algorithm := self._algorithms.get((launch, layers))) is None:
             # kp reads push constants with the dtype of the specialization constants.
             constants, pushed = np.array(self._empty.constants, np.uint32), np.zeros(2, np.uint32)
             tensors, spirv = [self._parameters, *launch.memories], self._empty.shader.spirv
@@ -135,9 +133,7 @@ class KomputeDriver(Driver):
             pipeline = self._pipelines[launch.kernel].handle
             inside(algorithm, AlgorithmMembers).pipeline.lend(self._vk, self._device, "Pipeline", pipeline)
             self.pipelines_built += 1
-        self._algorithms[launch, layers] = algorithm
-        if len(self._algorithms) > _MAX_ALGORITHMS:
-            self._algorithms.popitem(last=False)
+            self._algorithms.put((launch, layers), algorithm)
         return algorithm
 
     def _record(self, frame: int, waves: tuple[Wave, ...], download_nbytes: int) -> Any:
@@ -191,7 +187,7 @@ class KomputeDriver(Driver):
         self._parameter_bytes[frame * PARAMETER_NBYTES : frame * PARAMETER_NBYTES + len(parameters)] = parameters
         built, key = self.pipelines_built, (frame, waves, download_nbytes)
         try:
-            sequence = self._sequences[key] = self._sequences.pop(key, None) or self._record(*key)
+            sequence = self._sequences.get(key) or self._sequences.put(key, self._record(*key))
         except RuntimeError as error:
             raise DeviceLost(f"Kompute could not record a submission: {error}") from error
         # The time that kp takes over an Algorithm would count as the device's. Beside lavapipe's it is nothing.
@@ -200,8 +196,6 @@ class KomputeDriver(Driver):
             self._run_blocking(frame, sequence)
         else:
             self._queue.submit(frame, sequence)
-        if len(self._sequences) > _MAX_SEQUENCES:
-            self._sequences.popitem(last=False)
 
     def _run_blocking(self, frame: int, sequence: Any) -> None:
         self._serial += 1
@@ -216,17 +210,16 @@ class KomputeDriver(Driver):
         return self._running.pop(frame)[1] if is_done else None
 
     def rest(self) -> None:
-        for cache, limit in ((self._sequences, _MAX_SEQUENCES), (self._algorithms, _MAX_ALGORITHMS)):
-            while len(cache) > limit // 8:
-                cache.popitem(last=False)
+        self._sequences.trim(IDLE_SHARE)
+        self._algorithms.trim(IDLE_SHARE)
         self._pipelines.save()
 
     def close(self) -> None:
         if self._queue is not None:
             self._queue.close()
         self._running.clear()
-        self._sequences.clear()
-        self._algorithms.clear()
+        self._sequences.trim(0)
+        self._algorithms.trim(0)
         self._pipelines.close()
         self._buffers.close()
         self._manager.destroy()

@@ -1,14 +1,24 @@
 """Submissions through the Vulkan API. None waits: the daemon looks at their fences as it goes."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vkfuse_plan.recent import Recent
 from vkfuse_providers.gpu.buffers import HOST, LOCAL, READABLE, Buffer
 from vkfuse_providers.gpu.compiler import Compiler, Kernel
 from vkfuse_providers.gpu.device import Device
-from vkfuse_providers.gpu.driver import PARAMETER_NBYTES, Copy, Driver, Finished, Memory, Submission, Wave, uses_any
+from vkfuse_providers.gpu.driver import (
+    IDLE_SHARE,
+    PARAMETER_NBYTES,
+    Copy,
+    Driver,
+    Finished,
+    Memory,
+    Submission,
+    Wave,
+    uses_any,
+)
 from vkfuse_providers.gpu.fences import Fence, check
 from vkfuse_providers.gpu.pipelines import Pipelines
 from vkfuse_providers.vulkan.context import Context
@@ -17,6 +27,8 @@ from vkfuse_settings import Settings
 
 _FRAMES = 3
 _MAX_RECORDINGS = 512
+# A frame, and what it is to run.
+_Dispatches = tuple[int, tuple[Wave, ...]]
 
 
 class _Copies:
@@ -54,7 +66,7 @@ class VulkanDriver(Driver):
         self._pipelines = Pipelines(device, logical, settings.cache_dir)
         self._parameters = context.buffers.mapped(_FRAMES * PARAMETER_NBYTES, [HOST | LOCAL, HOST], is_storage=True)
         self._recorder = Recorder(context, self._pipelines, self._parameters)
-        self._recordings: OrderedDict[tuple[int, tuple[Wave, ...]], Recording] = OrderedDict()
+        self._recordings = Recent[_Dispatches, Recording](_MAX_RECORDINGS, discard=self._recorder.discard)
         clock = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2 * _FRAMES)
         self._clock = vk.vkCreateQueryPool(logical, clock, None)
         self._tick_s = device.properties.limits.timestampPeriod * 1e-9
@@ -88,8 +100,8 @@ class VulkanDriver(Driver):
         return self._context.import_host(memory)
 
     def release(self, memories: Sequence[Memory]) -> None:
-        for key in [key for key in self._recordings if uses_any(key[1], set(memories))]:
-            self._recorder.discard(self._recordings.pop(key))
+        gone = set(memories)
+        self._recordings.drop(lambda key: uses_any(key[1], gone))
         for frame in self._frames:
             frame.uploads.recorded = frame.downloads.recorded = ()
         for memory in memories:
@@ -107,12 +119,9 @@ class VulkanDriver(Driver):
         if waves:
             start, key = number * PARAMETER_NBYTES, (number, waves)
             self._parameters.bytes[start : start + len(parameters)] = parameters
-            if (recording := self._recordings.pop(key, None)) is None:
-                recording = self._recorder.dispatches(waves, start // 4)
+            if (recording := self._recordings.get(key)) is None:
+                recording = self._recordings.put(key, self._recorder.dispatches(waves, start // 4))
                 self.recordings_made += 1
-            self._recordings[key] = recording
-            if len(self._recordings) > _MAX_RECORDINGS:
-                self._recorder.discard(self._recordings.popitem(last=False)[1])
             commands.append(recording.commands)
         if downloads:
             commands.append(frame.downloads.commands(downloads))
@@ -137,15 +146,13 @@ class VulkanDriver(Driver):
         return Finished(running.downloads.window.bytes, elapsed_s)
 
     def rest(self) -> None:
-        while len(self._recordings) > _MAX_RECORDINGS // 8:
-            self._recorder.discard(self._recordings.popitem(last=False)[1])
+        self._recordings.trim(IDLE_SHARE)
         self._pipelines.save()
 
     def close(self) -> None:
         vk = self._vk
         vk.lib.vkDeviceWaitIdle(self._device)
-        while self._recordings:
-            self._recorder.discard(self._recordings.popitem()[1])
+        self._recordings.trim(0)
         for frame in self._frames:
             frame.fence.close()
         vk.vkDestroyQueryPool(self._device, self._clock, None)
