@@ -7,10 +7,11 @@ from support.plans import lazy, plan_of
 
 from vkfuse_providers.gpu.buffers import CACHED, HOST, LOCAL, READABLE, memory_types
 from vkfuse_providers.gpu.compiler import Compiler, find_glslang
-from vkfuse_providers.gpu.cores import INTEL, NVIDIA, Cores, are_matrices_slow
+from vkfuse_providers.gpu.cores import Cores, are_matrices_slow
 from vkfuse_providers.gpu.device import THREADS, Limits
 from vkfuse_providers.gpu.float_controls import Control, allow_float16, wanted
 from vkfuse_providers.gpu.groups import emit
+from vkfuse_providers.gpu.physical import INTEL, NVIDIA
 from vkfuse_providers.gpu.program import Machine, Program
 
 AMD = 0x1002

@@ -2,13 +2,11 @@
 
 import ctypes
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from vkfuse_providers.gpu.device import Device
+from vkfuse_providers.gpu.physical import API_1_3, INTEL, MESA, NVIDIA, Physical
 
 MATRIX, MATRIX2 = "VK_KHR_cooperative_matrix", "VK_NV_cooperative_matrix2"
-API_1_3 = (1 << 22) | (3 << 12)
 # The Vulkan features that kernels with cooperative matrices use, by the struct that holds them.
 MATRIX_NEEDS = {
     "CooperativeMatrixFeaturesKHR": ("cooperativeMatrix",),
@@ -21,7 +19,6 @@ MATRIX_NEEDS = {
 # The binding is older than MATRIX2. These are the extension's structure types.
 _FEATURES2, _DIMENSIONS2 = 1000593000, 1000593001
 _FLOAT16, _FLOAT32, _WORKGROUP, _SUBGROUP = 0, 1, 2, 3
-NVIDIA, INTEL, MESA = 0x10DE, 0x8086, 0x10005
 # Every side of every tile is a multiple of this.
 _TILE_GRAIN = 32
 
@@ -63,7 +60,7 @@ def are_matrices_slow(vendor: int, least_subgroup_size: int) -> bool:
     return vendor == INTEL and least_subgroup_size < 16
 
 
-def _listed(device: "Device", function: str, make: Any) -> list[Any]:
+def _listed(device: Physical, function: str, make: Any) -> list[Any]:
     """The entries of a listing that multiply float16 into float32. `make` gives a blank array and its address."""
     ffi = device.vk.ffi
     address = device.vk.lib.vkGetInstanceProcAddr(device.instance, function.encode())
@@ -75,7 +72,7 @@ def _listed(device: "Device", function: str, make: Any) -> list[Any]:
     return [x for x in entries if (x.AType, x.BType, x.CType, x.ResultType, x.saturatingAccumulation) == wanted]
 
 
-def _matrix_shape(device: "Device") -> tuple[int, int, int] | None:
+def _matrix_shape(device: Physical) -> tuple[int, int, int] | None:
     vk = device.vk
     if MATRIX not in device.extensions or device.properties.apiVersion < API_1_3:
         return None
@@ -94,7 +91,7 @@ def _matrix_shape(device: "Device") -> tuple[int, int, int] | None:
     return max((shape for shape in shapes if set(shape) <= {8, 16}), default=None)
 
 
-def _matrix2_threads(device: "Device") -> frozenset[int]:
+def _matrix2_threads(device: Physical) -> frozenset[int]:
     if MATRIX2 not in device.extensions:
         return frozenset()
     features = _Features2(_FEATURES2)
@@ -110,7 +107,7 @@ def _matrix2_threads(device: "Device") -> frozenset[int]:
     return frozenset(each.threads for each in fitting)
 
 
-def find_cores(device: "Device") -> Cores:
+def find_cores(device: Physical) -> Cores:
     count, is_for_data_centres = None, False
     if "VK_NV_shader_sm_builtins" in device.extensions:
         told = device.query("Properties", "ShaderSMBuiltinsPropertiesNV")

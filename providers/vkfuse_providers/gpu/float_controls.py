@@ -9,7 +9,7 @@ from collections.abc import Collection
 from enum import IntEnum
 from typing import Any, TypeAlias
 
-from vkfuse_providers.gpu.cores import NVIDIA
+from vkfuse_providers.gpu.physical import NVIDIA
 
 EXTENSION = "VK_KHR_shader_float_controls"
 
