@@ -88,7 +88,7 @@ class Running:
         while True:
             try:
                 with self._scratch.reserved(nbytes, work) as grow_to:
-                    inputs, is_wide = job.packed.pieces(bound.inputs), job.needs_all_cores
+                    inputs, outputs = job.packed.pieces(bound.inputs), bound.outputs
                     return self.workers.run(
                         work, message, inputs, outputs, grow_to, needs_all_cores=job.needs_all_cores
                     )
