@@ -7,7 +7,7 @@ from vkfuse._client.session import session
 from vkfuse._flush import MAX_NODES, Clock
 from vkfuse._gradients import elementwise, moves, products, reductions, routines
 from vkfuse._gradients.parts import Total
-from vkfuse._gradients.terms import Step, StepRule
+from vkfuse._gradients.steps import Step, StepRule
 from vkfuse._tape import Origin, Tape
 from vkfuse._tracing import tracing
 from vkfuse_plan import graph, history, ops

@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from vkfuse._gradients.terms import Step, Term, call, summed_to, where
+from vkfuse._gradients.steps import Step
 from vkfuse_plan import ops
 from vkfuse_plan.graph import Node
+from vkfuse_plan.terms import Term, call, pow_by_base, pow_by_exponent, summed_to, where
 
 Formula: TypeAlias = Callable[..., Term | None]
 
@@ -21,28 +22,6 @@ def _passed(grad: Term, *_: Term) -> Term:
 def _nonzero(x: Term) -> Term:
     """A divisor for quotients that are taken as zero where it is zero."""
     return where(x.equals(0), 1, x)
-
-
-def _known(x: Term) -> complex | None:
-    node = x.node
-    return node.attr.item() if node.op == ops.CONSTANT else None
-
-
-def pow_by_base(grad: Term, out: Term, x: Term, y: Term) -> Term | None:
-    exponent = _known(y)
-    if exponent is None:
-        # Both sides are guarded, so that a second derivative meets no infinity either.
-        is_flat = y.equals(0)
-        return where(is_flat, 0, grad * (y * call("pow", where(is_flat & x.equals(0), 1, x), y - 1)))
-    if exponent in (0, 1):
-        return grad if exponent else None
-    lower = x if exponent == 2 else call("square", x) if exponent == 3 else call("pow", x, exponent - 1)
-    return grad * (exponent * lower)
-
-
-def pow_by_exponent(grad: Term, out: Term, x: Term, y: Term) -> Term:
-    is_flat = x.equals(0) & ((call("real", y) if y.is_complex else y) >= 0)
-    return grad * (out * call("log", where(is_flat, 1, x)))
 
 
 def _share(grad: Term, is_beaten: Term, is_tied: Term) -> Term:

@@ -1,9 +1,9 @@
 """Composites whose primitives would give NaN, or another share than PyTorch, exactly at a kink."""
 
-from vkfuse._gradients.terms import Term, call, summed_to, where
 from vkfuse._tape import with_gradient
 from vkfuse_plan import graph
 from vkfuse_plan.graph import Node
+from vkfuse_plan.terms import Term, call, summed_to, where
 
 
 def _by_root(grad: Node, out: Node, _: Node) -> list[Node]:

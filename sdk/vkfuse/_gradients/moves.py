@@ -3,10 +3,11 @@
 import itertools
 
 from vkfuse._gradients.parts import Part, Region, Scattered
-from vkfuse._gradients.terms import Step, Term, call, where
+from vkfuse._gradients.steps import Step
 from vkfuse_plan import dtypes, graph, indexed, layout, ops
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout, Shape
+from vkfuse_plan.terms import Term, call, where
 
 
 def _ascending(chosen: Layout, grad: Node) -> tuple[Layout, Node]:

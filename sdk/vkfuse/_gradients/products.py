@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from vkfuse._gradients.elementwise import pow_by_base, pow_by_exponent
-from vkfuse._gradients.reductions import centred
-from vkfuse._gradients.terms import Step, Term, call, summed_to, where
+from vkfuse._gradients.steps import Step
 from vkfuse_plan import convolution, formulas, graph, layout
 from vkfuse_plan.graph import Node
 from vkfuse_plan.plan import Window
+from vkfuse_plan.terms import Term, call, centred, pow_by_base, pow_by_exponent, summed_to, where
 
 
 def unstacked(x: Node) -> Node:

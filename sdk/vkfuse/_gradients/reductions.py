@@ -5,19 +5,16 @@ from collections.abc import Callable
 
 from vkfuse._gradients.moves import addresses_along
 from vkfuse._gradients.parts import Part, Scattered
-from vkfuse._gradients.terms import Step, Term, call, where
+from vkfuse._gradients.steps import Step
 from vkfuse_plan import graph, indexed, layout
 from vkfuse_plan.graph import Node, Number
+from vkfuse_plan.terms import Term, call, centred, where
 
 Axes = tuple[int, ...]
 
 
 def _count(x: Term, axes: Axes) -> int:
     return math.prod(x.shape[axis] for axis in axes)
-
-
-def centred(x: Term, axes: Axes) -> Term:
-    return x - x.reduce("centre", *axes) - x.reduce("centre_error", *axes)
 
 
 def _mean(grad: Term, out: Term, x: Term, axes: Axes, ddof: float) -> Term:

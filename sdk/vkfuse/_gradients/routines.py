@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from vkfuse._gradients.reductions import product_of_others
-from vkfuse._gradients.terms import Step, Term, call, summed_to, where
+from vkfuse._gradients.steps import Step
 from vkfuse._tape import tapes, with_gradient
 from vkfuse_plan import dtypes, graph, routines
 from vkfuse_plan.graph import Node
 from vkfuse_plan.plan import Norm
+from vkfuse_plan.terms import Term, call, summed_to, where
 
 Formula: TypeAlias = Callable[..., Term | tuple[Term, Term] | None]
 Results: TypeAlias = Sequence[Term]

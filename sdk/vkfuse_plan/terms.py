@@ -1,24 +1,12 @@
-"""What rules are written in: nodes with operators, and the step of the forward pass that a rule reverses."""
+"""What gradient rules are written in: nodes with operators, and the phrases that several rules share."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
-from vkfuse._gradients.parts import Part
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.graph import Node, Number, Operand
 from vkfuse_plan.layout import Shape
 
-
-class Step(NamedTuple):
-    op: str
-    out: Node
-    args: tuple[Node, ...]
-    attr: Any
-    # For each argument, whether anything asks for its gradient.
-    wanted: tuple[bool, ...]
-
-
-StepRule: TypeAlias = Callable[[Node, Step], Sequence[Part | None]]
 Value: TypeAlias = "Term | Number"
 
 
@@ -114,3 +102,29 @@ def summed_to(node: Node, shape: Shape) -> Node:
     padded = (1,) * (len(node.shape) - len(shape)) + shape
     axes = tuple([axis for axis, n in enumerate(padded) if n != node.shape[axis]])
     return graph.reshape(graph.reduce("sum", node, axes) if axes else node, shape)
+
+
+def centred(x: Term, axes: tuple[int, ...]) -> Term:
+    return x - x.reduce("centre", *axes) - x.reduce("centre_error", *axes)
+
+
+def _known(x: Term) -> complex | None:
+    node = x.node
+    return node.attr.item() if node.op == ops.CONSTANT else None
+
+
+def pow_by_base(grad: Term, out: Term, x: Term, y: Term) -> Term | None:
+    exponent = _known(y)
+    if exponent is None:
+        # Both sides are guarded, so that a second derivative meets no infinity either.
+        is_flat = y.equals(0)
+        return where(is_flat, 0, grad * (y * call("pow", where(is_flat & x.equals(0), 1, x), y - 1)))
+    if exponent in (0, 1):
+        return grad if exponent else None
+    lower = x if exponent == 2 else call("square", x) if exponent == 3 else call("pow", x, exponent - 1)
+    return grad * (exponent * lower)
+
+
+def pow_by_exponent(grad: Term, out: Term, x: Term, y: Term) -> Term:
+    is_flat = x.equals(0) & ((call("real", y) if y.is_complex else y) >= 0)
+    return grad * (out * call("log", where(is_flat, 1, x)))
