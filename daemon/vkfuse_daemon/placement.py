@@ -56,7 +56,7 @@ class Placed:
 
     def _prepared(self, group: plan.Group, provider: Provider[Any]) -> Prepared:
         # A long loop repeats its groups. Options that compare equal, as 1 and 1.0 do, need not mean the same.
-        key = provider.name, group, repr(group.options) if isinstance(group, plan.CustomGroup) else ""
+        key = provider.name, group, repr(getattr(group, "options", ()))
         if key not in self._tasks:
             self._tasks[key] = self._providers.extensions.prepare(provider, group)
         return self._tasks[key]

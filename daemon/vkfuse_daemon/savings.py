@@ -33,7 +33,7 @@ def _intermediates(expression: Expression, shape: Shape, *, is_stored: bool) -> 
 
 
 def saved_nbytes(group: Group) -> int:
-    """A pattern counts as its formula's groups do, whatever more its own kernel may save."""
+    """A pattern counts as its definition's groups do, whatever more its own kernel may save."""
     if isinstance(group, plan.Pattern):
         return sum(saved_nbytes(call.group) for call in lowering.lower(group).calls)
     shapes = {id(step): shape for step, shape in group.leaves()}

@@ -65,15 +65,17 @@ class Extensions:
         plugin, operation = self.operations[group.name]
         operands = [ArrayType(each.shape, DTYPES[each.load.dtype]) for each in group.operands]
         try:
-            found = custom.result_type(group.name, operation.shape, operands, group.options)
+            found = custom.result_types(group.name, operation.shape, operands, group.options)
         except (Exception, SystemExit) as error:
             raise PluginError(
                 f"{group.name}: the shape rule of the daemon's plugin {plugin} raised {error!r}"
             ) from error
-        if found != (claimed := ArrayType(group.shape, DTYPES[group.dtype])):
+        claimed = tuple(ArrayType(each.shape, DTYPES[each.dtype]) for each in group.signature().outputs)
+        if found != claimed:
+            ours, theirs = (" and ".join(map(str, each)) for each in (found, claimed))
             raise PluginError(
-                f"{group.name}: the client expects {claimed}, but the shape rule of the daemon's plugin {plugin} gives "
-                f"{found}: install one version of it for both, and restart the daemon with `vkfuse stop`"
+                f"{group.name}: the client expects {theirs}, but the shape rule of the daemon's plugin {plugin} gives "
+                f"{ours}: install one version of it for both, and restart the daemon with `vkfuse stop`"
             )
 
     def _kept_apart(
@@ -90,9 +92,8 @@ class Extensions:
             return Prepared(checked_task(provider.prepare(group), group, f"provider {provider.name}"))
         plugin, operation = self.operations[group.name]
 
-        def compute(operands: Operands) -> list[Array]:
-            arrays = [operands.load(each.load, each.shape) for each in group.operands]
-            return [operation.compute(*arrays, **dict(group.options))]
+        def compute(operands: Operands) -> Sequence[Array]:
+            return operation.results(group, [operands.load(each.load, each.shape) for each in group.operands])
 
         task = self._kept_apart(NumpyTask(provider, group, compute), provider, group, is_replaced=False)
         return Prepared(task, plugin, (f"the NumPy code of plugin {plugin}",))

@@ -9,6 +9,7 @@ from vkfuse._array import Array, settle
 from vkfuse._client.session import fusion_switch, session
 from vkfuse._tracing import tracing
 from vkfuse_plan import dtypes, messages, ops
+from vkfuse_plan.composites import Use
 from vkfuse_plan.graph import Node
 from vkfuse_plan.messages import Placement
 
@@ -76,13 +77,14 @@ def _widenings(nodes: list[Node]) -> Iterator[str]:
 
     read = {arg for node in nodes for arg in node.args}
     for node in nodes:
-        if node.op == ops.VIEW or (node.op == ops.CAST and node in read):
+        if node.op in (ops.VIEW, ops.OUTPUT) or (node.op == ops.CAST and node in read):
             continue
         if node.dtype != dtypes.FLOAT64 and all(arg.dtype != dtypes.FLOAT64 for arg in node.args):
             continue
         sources = [before_cast(arg.args[0] if arg.op == ops.VIEW else arg) for arg in node.args]
         if any(source.dtype not in (dtypes.FLOAT64, dtypes.BOOL) for source in sources):
-            name = "astype" if node.op == ops.CAST else node.op
+            op = use.composite.name if isinstance(use := node.attr, Use) else node.op
+            name = "astype" if op == ops.CAST else op
             yield f"{name}({', '.join(source.dtype.name for source in sources)}) widened to float64"
 
 

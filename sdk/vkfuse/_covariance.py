@@ -9,11 +9,12 @@ import vkfuse as vf
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray, leaf_types, on_host
 from vkfuse._faults import unless
-from vkfuse._products import as_pattern, real_dtypes
+from vkfuse._products import real_dtypes
 from vkfuse._scaling import unit_scale
-from vkfuse_plan import dtypes, ops
+from vkfuse._summaries import summary
+from vkfuse_plan import dtypes, graph
+from vkfuse_plan.composites.covariance import COVARIANCE
 from vkfuse_plan.dtypes import DType
-from vkfuse_plan.graph import Node
 from vkfuse_plan.plan import NanPolicy
 
 # Shares of a whole add up to 1 but for their rounding, which must not be all that is left of the divisor.
@@ -42,11 +43,11 @@ def not_negative(weights: Any, dtype: DType) -> Array:
 
 def covariance(x: Array, weights: Array | None, dtype: DType, ddof: float, nan_policy: NanPolicy) -> Array:
     """Of the columns of a matrix, which is widened as it is read. `weights` have the working dtype of `dtype`."""
-    shape = (x.shape[1],) * 2
     if x.size == 0:
-        return vf.full(shape, math.nan, dtype)
+        return vf.full((x.shape[1],) * 2, math.nan, dtype)
     args = (x._node,) if weights is None else (x._node, weights._node)
-    return as_pattern(Node(ops.COVARIANCE, args, shape, dtypes.working(dtype), (ddof, nan_policy)), dtype, x, weights)
+    (node,) = COVARIANCE(*args, dtype=dtypes.working(dtype), ddof=ddof, nan_policy=nan_policy)
+    return wrap(graph.cast(summary(node), dtype), x, weights)
 
 
 def _frequencies(x: Array, weights: Like, dtype: DType, ddof: float, nan_policy: NanPolicy) -> Array:

@@ -6,7 +6,10 @@ from vkfuse._array import Array, Like, as_array, as_operand, wrap
 from vkfuse._conversion import asarray
 from vkfuse._indexing import Axis, as_axes
 from vkfuse._summaries import summary
-from vkfuse_plan import dtypes, formulas, graph, layout, ops
+from vkfuse_plan import dtypes, graph, layout
+from vkfuse_plan.composites.explained_variance import EXPLAINED_VARIANCE
+from vkfuse_plan.composites.image_normalize import IMAGE_NORMALIZE
+from vkfuse_plan.composites.power_step import POWER_STEP
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node
 
@@ -34,7 +37,7 @@ def matmul(x1: Like, x2: Like, /) -> Array:
 
 def real_dtypes(name: str, *arrays: Array) -> tuple[DType, DType]:
     """The dtype of the result, and the one that it is computed in."""
-    dtype = dtypes.floating(dtypes.result_type(*(each.dtype for each in arrays)))
+    dtype = dtypes.floating(dtypes.result_type(*[each._node.dtype for each in arrays]))
     if dtype.kind == "c":
         raise TypeError(f"{name}: takes real numbers, not {dtype}")
     return dtype, dtypes.working(dtype)
@@ -53,11 +56,6 @@ def as_number(name: str, value: Like, dtype: DType) -> Node:
     return graph.constant(known, dtype) if isinstance(known, np.generic) else graph.cast(operand, dtype)
 
 
-def as_pattern(node: Node, dtype: DType, *sources: object) -> Array:
-    is_empty = any(arg.size == 0 for arg in node.args)
-    return wrap(graph.cast(formulas.expand(node) if is_empty else summary(node), dtype), *sources)
-
-
 def image_normalize(
     x: Like, /, *, axis: Axis = (-2, -1), eps: Like = 1e-6, gain: Like = 1, bias: Like = 0, gamma: "Like | None" = None
 ) -> Array:
@@ -66,9 +64,9 @@ def image_normalize(
     axes = tuple(sorted(as_axes("image_normalize", axis, x.ndim)))
     dtype, working = real_dtypes("image_normalize", x)
     given = {"eps": eps, "gain": gain, "bias": bias} | ({} if gamma is None else {"gamma": gamma})
-    numbers = [as_number(f"image_normalize: {name}", value, working) for name, value in given.items()]
-    node = Node(ops.IMAGE_NORMALIZE, (x._node, *numbers), x.shape, working, (axes, tuple(given)))
-    return as_pattern(node, dtype, x, *given.values())
+    numbers = {name: as_number(f"image_normalize: {name}", value, working) for name, value in given.items()}
+    (node,) = IMAGE_NORMALIZE(x._node, dtype=working, axes=axes, **numbers)
+    return wrap(graph.cast(summary(node), dtype), x, *given.values())
 
 
 def power_step(a: Like, b: Like, /, *, eps: Like = 0) -> Array:
@@ -79,8 +77,9 @@ def power_step(a: Like, b: Like, /, *, eps: Like = 0) -> Array:
     if b.ndim == 1:
         return power_step(a, b[:, None], eps=eps).reshape(-1)
     dtype, working = real_dtypes("power_step", a, b)
-    args = (graph.cast(a._node, working), graph.cast(b._node, working), as_number("power_step: eps", eps, working))
-    return as_pattern(Node(ops.POWER_STEP, args, (a.shape[0], b.shape[1]), working), dtype, a, b, eps)
+    number = as_number("power_step: eps", eps, working)
+    (node,) = POWER_STEP(graph.cast(a._node, working), graph.cast(b._node, working), eps=number)
+    return wrap(graph.cast(summary(node), dtype), a, b, eps)
 
 
 def explained_variance(q: Like, g: Like, /) -> Array:
@@ -89,5 +88,5 @@ def explained_variance(q: Like, g: Like, /) -> Array:
     if q.ndim != 2 or g.shape != (q.shape[0], q.shape[0]):
         raise ValueError(f"explained_variance: q of shape {q.shape} must be (n, k), and g of shape {g.shape} (n, n)")
     dtype, working = real_dtypes("explained_variance", q, g)
-    args = (graph.cast(q._node, working), graph.cast(g._node, working))
-    return as_pattern(Node(ops.EXPLAINED_VARIANCE, args, q.shape[1:], working), dtype, q, g)
+    (node,) = EXPLAINED_VARIANCE(graph.cast(q._node, working), graph.cast(g._node, working))
+    return wrap(graph.cast(summary(node), dtype), q, g)

@@ -15,7 +15,7 @@ from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.graph import Node, Unknown
 
 # Besides reductions and products, whose makers list them.
-SHRINKING = frozenset({*ops.LOOKUPS, ops.VIEW, ops.SCATTER, ops.SORT, ops.HOST, ops.CUSTOM})
+SHRINKING = frozenset({*ops.LOOKUPS, ops.VIEW, ops.SCATTER, ops.SORT, ops.COMPOSITE, ops.OUTPUT})
 _MAX_EXAMINED = 1 << 14
 
 # Oldest first, and each for as long as it lives.

@@ -23,8 +23,9 @@ from vkfuse._reductions import reduced_axes
 from vkfuse._shapes import matrix_transpose
 from vkfuse._summaries import summary
 from vkfuse._tape import with_gradient
-from vkfuse_plan import dtypes, formulas, graph, layout
+from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.graph import Node, apply
+from vkfuse_plan.lengths import euclidean_length
 
 __all__ = [
     "LinAlgError", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul",
@@ -195,7 +196,7 @@ def _length(x: Array, axes: tuple[int, ...]) -> Array:
         is_zero = apply("equal", out, 0)
         return [apply("multiply", graph.where(is_zero, 0, g), apply("divide", x, graph.where(is_zero, 1, out)))]
 
-    length = summary(formulas.euclidean_length(x._node, axes))
+    length = summary(euclidean_length(x._node, axes))
     return wrap(with_gradient(length, [graph.cast(x._node, length.dtype)], gradient), x)
 
 

@@ -76,8 +76,7 @@ class _Merger:
         self.siblings: dict[Hashable, Cluster] = {}
         self.ranks = itertools.count()
         self.check_numbers: dict[Hashable, int] = {}
-        self.readers = Counter(node for unit in units for node in {ref.node for ref in unit.loads})
-        self.readers.update(roots)
+        self.readers = Counter([node for unit in units for node in {ref.node for ref in unit.loads}] + [*roots])
 
     def producers(self, unit: Unit) -> dict[Cluster, list[Ref]]:
         """The clusters that `unit` reads, each with what it reads there."""

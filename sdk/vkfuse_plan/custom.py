@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,8 +17,9 @@ _MAX_NAME_LENGTH = 256
 
 Option: TypeAlias = bool | int | float | str | None
 Options: TypeAlias = tuple[tuple[str, Option], ...]
-# Takes an `ArrayType` for each operand, and the options as keywords. Returns the result's shape and dtype.
-ShapeRule: TypeAlias = Callable[..., tuple[Sequence[int], DTypeLike]]
+# Takes an `ArrayType` for each operand, and the options as keywords. Returns the result's shape and dtype, or a
+# list of such pairs for several results.
+ShapeRule: TypeAlias = Callable[..., tuple[Sequence[int], DTypeLike] | Sequence[tuple[Sequence[int], DTypeLike]]]
 
 
 class ArrayType(NamedTuple):
@@ -53,14 +54,23 @@ def checked_options(name: str, given: Mapping[str, object]) -> Options:
     return tuple(options)
 
 
-def result_type(name: str, rule: ShapeRule, operands: Iterable[ArrayType], options: Options) -> ArrayType:
-    """What the rule raises is passed on: that is how it refuses operands."""
-    answer = rule(*operands, **dict(options))
+def _as_type(pair: Any) -> ArrayType | None:
     try:
-        lengths, dtype = answer
+        lengths, dtype = pair
         shape = tuple(map(operator.index, lengths))
         if dtype is not None and len(shape) <= MAX_RANK and min(shape, default=0) >= 0:
             return ArrayType(shape, dtypes.supported(dtype))
     except (TypeError, ValueError):
         pass
-    raise PluginError(f"{name}: its shape rule must return a shape and one of vkfuse's dtypes, not {answer!r}")
+    return None
+
+
+def result_types(name: str, rule: ShapeRule, operands: Iterable[ArrayType], options: Options) -> tuple[ArrayType, ...]:
+    """What the rule raises is passed on: that is how it refuses operands."""
+    answer = rule(*operands, **dict(options))
+    if (only := _as_type(answer)) is not None:
+        return (only,)
+    if isinstance(answer, Sequence) and 1 < len(types := tuple(filter(None, map(_as_type, answer)))) == len(answer):
+        return types
+    wanted = "a shape and one of vkfuse's dtypes, or a list of two or more such pairs"
+    raise PluginError(f"{name}: its shape rule must return {wanted}, not {answer!r}")

@@ -38,10 +38,13 @@ def describe(group: Group) -> str:
         case plan.SortGroup():
             parts = [f"rows of {group.shape}", group.order, *[f"first {group.keep}"] * (group.keep < group.shape[-1])]
             parts += ["indices"] * group.gives_indices
-        case plan.HostGroup():
-            parts = ["of " + " and ".join(str(each.shape) for each in group.operands), group.routine]
-        case plan.CustomGroup():
-            parts = ["of " + " and ".join(str(each.shape) for each in group.operands), group.name]
+        case plan.BaseComposite():
+            name, arrays, _, options, _ = group.signature()
+            parts = ["of " + " and ".join(str(each.shape) for each in arrays)]
+            if isinstance(group, plan.CompositeGroup):
+                parts += [f"{key}={value}" for key, value in options.items()]
+            elif not isinstance(group, plan.Pattern):
+                parts.append(name)
         case plan.CheckGroup():
             parts = [f"of {group.fault}"]
         case _:

@@ -3,16 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
-from vkfuse_plan import layout, ops, plan
+from vkfuse_plan import layout, ops, plan, refs
 from vkfuse_plan.clusters import Cluster, merge_units, refit
+from vkfuse_plan.composites import Use
 from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout
 from vkfuse_plan.plan import Call, Expression, Group, Load, Slot, Step
 from vkfuse_plan.refs import Ref
 from vkfuse_plan.rows import Rows, join_rows, rows_of
-from vkfuse_plan.units import BODY_ARGS, Unit, choose_units, is_number_argument
+from vkfuse_plan.units import BODY_ARGS, Unit, choose_units
 
 
 class _Arguments:
@@ -27,6 +29,9 @@ class _Arguments:
         slot = ref.node.attr if ref.node.op == ops.INPUT else self.slot_of[ref.node]
         operand = self.inputs.setdefault(slot, len(self.inputs))
         return Load(NAMES[ref.node.dtype], operand, ref.layout.offset, ref.layout.strides)
+
+    def operand(self, ref: Ref) -> plan.Operand:
+        return plan.Operand(ref.layout.shape, self.load(ref))
 
     def number(self, node: Node) -> plan.Scalar | plan.Constant:
         if node.op == ops.CONSTANT:
@@ -119,47 +124,34 @@ def _group_with_body(unit: Unit, arguments: _Arguments) -> Group:
 
 
 def _whole_array_group(unit: Unit, arguments: _Arguments) -> Group:
-    node, dtype = unit.node, NAMES[unit.node.dtype]
-    shapes = [arg.shape for arg in node.args]
+    node, shapes = unit.node, [arg.shape for arg in unit.node.args]
     first = arguments.load(unit.sources[0])
 
     def load(index: int) -> Load:
         return arguments.load(unit.sources[index])
 
-    def number(index: int) -> plan.Number:
-        return arguments.number(node.args[index]) if is_number_argument(node, node.args[index]) else load(index)
-
-    def operands() -> tuple[plan.Operand, ...]:
-        return tuple(plan.Operand(shape, load(index)) for index, shape in enumerate(shapes))
-
     match node.op:
-        case ops.COVARIANCE:
-            rows, columns = shapes[0]
-            return plan.CovarianceGroup(dtype, rows, columns, first, load(1) if shapes[1:] else None, *node.attr)
-        case ops.IMAGE_NORMALIZE:
-            axes, names = node.attr
-            given = {name: number(index) for index, name in enumerate(names, 1)}
-            numbers = (given.get(name) for name in ("eps", "gain", "bias", "gamma"))
-            return plan.ImageNormalizeGroup(dtype, node.shape, axes, first, *numbers)
-        case ops.POWER_STEP:
-            return plan.PowerStepGroup(shapes[0][0], shapes[0][1], shapes[1][1], first, load(1), number(2))
-        case ops.EXPLAINED_VARIANCE:
-            return plan.ExplainedVarianceGroup(shapes[0][0], shapes[0][1], first, load(1))
         case ops.ASSIGN:
             strides, offset = node.attr
             return plan.AssignGroup(node.shape, first, shapes[1], load(1), offset, strides)
         case ops.CONCAT:
-            return plan.ConcatGroup(operands(), node.attr)
+            return plan.ConcatGroup(tuple(map(arguments.operand, unit.sources)), node.attr)
         case ops.SORT:
             return plan.SortGroup(shapes[0], first, node.shape[-1], *node.attr)
-        case ops.HOST:
-            return plan.HostGroup(operands(), Slot(dtype, node.size), *node.attr)
-        case ops.CUSTOM:
-            return plan.CustomGroup(node.attr.name, operands(), node.attr.options, node.shape, dtype)
         case _:
             assert node.op == ops.CHECK
             fault, size = node.attr
             return plan.CheckGroup(first, fault, load(1) if shapes[1:] else None, size)
+
+
+def _composite_group(unit: Unit, arguments: _Arguments) -> Group:
+    use: Use = unit.node.attr
+    given, named = use.bound(unit.sources)
+    arrays = tuple(map(arguments.operand, given))
+    numbers = {name: arguments.number(x.node) if refs.is_number(x) else arguments.load(x) for name, x in named.items()}
+    outputs = tuple([plan.Output(shape, NAMES[dtype]) for shape, dtype in use.types])
+    signature = plan.Signature(use.composite.name, arrays, numbers, dict(use.options), outputs)
+    return cast(Group, use.composite.group.of(signature))
 
 
 def _group(cluster: Cluster, arguments: _Arguments) -> Group:
@@ -175,7 +167,7 @@ def _group(cluster: Cluster, arguments: _Arguments) -> Group:
         a, b = map(arguments.load, head.sources)
         return plan.MatmulGroup(tuple(batch), m, head.shape[-1], n, a, b, _epilogue(cluster, arguments))
     if head.node.op == ops.CONVOLUTION:
-        x, w = (plan.Operand(ref.layout.shape, arguments.load(ref)) for ref in head.sources)
+        x, w = map(arguments.operand, head.sources)
         *_, height, width = cluster.shape
         return plan.ConvolutionGroup(x, w, head.node.attr, (height, width), _epilogue(cluster, arguments))
     reductions = [unit for unit in cluster.units if not unit.is_elementwise]
@@ -195,12 +187,31 @@ def write_calls(
     calls: list[Call] = []
     slots: list[Slot] = []
     slot_of: dict[Node, int] = {}
+    # The slots of each composite with several outputs, all of which are written for the first that is wanted.
+    shared: dict[tuple[tuple[Node, ...], Use], tuple[int, ...]] = {}
+
+    def add(group: Group, arguments: _Arguments, results: Sequence[Slot]) -> tuple[int, ...]:
+        outputs = tuple(range(first_slot + len(slots), first_slot + len(slots) + len(results)))
+        slots.extend(results)
+        calls.append(Call(group, tuple(arguments.inputs), outputs, tuple(arguments.scalars)))
+        return outputs
+
+    def slot_of_composite(unit: Unit, arguments: _Arguments) -> int:
+        use: Use = unit.node.attr
+        key = (unit.node.args, use.of_output(0)) if len(use.types) > 1 else None
+        if key is None or (outputs := shared.get(key)) is None:
+            results = [Slot(NAMES[dtype], math.prod(shape)) for shape, dtype in use.types]
+            outputs = add(_composite_group(unit, arguments), arguments, results)
+        if key is not None:
+            shared[key] = outputs
+        return outputs[use.output]
+
     clusters = merge_units(choose_units(roots, fused=fused), roots, fused=fused)
     for cluster in join_rows(clusters, roots) if fused and rowwise else clusters:
-        arguments = _Arguments(slot_of)
-        group = _group(cluster, arguments)
-        outputs = tuple(range(first_slot + len(slots), first_slot + len(slots) + len(cluster.stores)))
-        slots += group.results()
-        slot_of.update(zip(cluster.stores, outputs, strict=True))
-        calls.append(Call(group, tuple(arguments.inputs), outputs, tuple(arguments.scalars)))
+        arguments, head = _Arguments(slot_of), cluster.units[0]
+        if head.node.op == ops.COMPOSITE:
+            slot_of[head.node] = slot_of_composite(head, arguments)
+        else:
+            group = _group(cluster, arguments)
+            slot_of.update(zip(cluster.stores, add(group, arguments, group.results()), strict=True))
     return calls, slots, slot_of

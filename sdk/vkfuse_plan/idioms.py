@@ -1,5 +1,6 @@
 """Reading the phrases that patterns are made of, however they are spelt. Nothing here changes a graph."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,39 @@ Axes = tuple[int, ...]
 class Scale(NamedTuple):
     number: Node
     divides: bool
+
+
+def _bases(node: Node) -> set[Node]:
+    """What `node` reads, directly or through views."""
+    return {arg.args[0] if arg.op == ops.VIEW else arg for arg in node.args}
+
+
+class Context:
+    """Who reads each node of a sorted graph, and what its numbers are."""
+
+    def __init__(self, order: list[Node], roots: Sequence[Node], equals: Equals) -> None:
+        self.equals = equals
+        self.uses = Counter([arg for node in order for arg in set(node.args)] + [*roots])
+        # The same count, looking through views.
+        bases = [base for node in order if node.op != ops.VIEW for base in _bases(node)]
+        self.readers = Counter(bases + [graph.peel(root)[0] for root in roots])
+        self.continued = {arg for node in order if node.op in ops.COSTS for arg in node.args if arg.shape == node.shape}
+
+    def sole(self, node: Node, op: str) -> bool:
+        """Whether `node` applies `op` and has one reader, so that a pattern can swallow it without repeating it."""
+        return node.op == op and self.uses[node] == 1
+
+    def is_private(self, source: Node, node: Node, depth: int) -> bool:
+        """Whether `source` lies up to `depth` steps under `node`, and nothing else needs it or any step between."""
+        met: Counter[Node] = Counter()
+        level = [node]
+        for _ in range(depth):
+            bases = [base for each in level for base in _bases(each)]
+            met.update(bases)
+            level = [base for base in set(bases) if met[base] == self.readers[base]]
+            if source in level:
+                return True
+        return False
 
 
 def under(ref: Ref | None, op: str) -> tuple[Ref, ...]:
@@ -111,22 +145,3 @@ def over_root(ref: Ref, equals: Equals) -> Iterator[tuple[Ref, Ref, Node | None]
             gains = [each for each in (*numbers, number) if each is not None]
             if len(gains) <= 1:
                 yield top, bottom, gains[0] if gains else None
-
-
-def is_columns(ref: Ref) -> bool:
-    """Whether `ref` reads a matrix as it stands, or a matrix of one column as a vector."""
-    shape = ref.node.shape
-    return len(shape) == 2 and (is_whole(ref) or (shape[1] == 1 and ref.layout == layout.dense(shape[:1])))
-
-
-def is_squared_length(total: Ref, columns: Ref) -> bool:
-    """Whether `total` holds, beside each element of `columns`, the sum of the squares of that element's column."""
-    is_single = columns.node.shape[1] == 1
-    if total.node.op == ops.MATMUL:
-        a, b = total.node.args
-        return is_single and b is columns.node and is_transpose(a, b)
-    if (found := statistic(total, "sum", columns.layout.shape)) is None:
-        return False
-    squares, axes = found
-    is_down_columns = axes == (0,) or (is_single and axes == (0, 1))
-    return is_down_columns and squares.op == "square" and refs.ref_to(squares.args[0]) == columns

@@ -1,11 +1,13 @@
-"""A pattern group as calls of elementwise, reduction and matmul groups."""
+"""A composite or a rowwise group as calls of primitive groups."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from vkfuse_plan import formulas, graph, layout, ops, plan
+from vkfuse_plan import composites, graph, layout, ops, plan
+from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.fuse import write_calls
 from vkfuse_plan.graph import Node
@@ -55,24 +57,14 @@ def _rowwise(group: plan.RowwiseGroup) -> list[Node]:
     ]
 
 
-def _formula(group: Pattern) -> list[Node]:
-    match group:
-        case plan.RowwiseGroup():
-            return _rowwise(group)
-        case plan.CovarianceGroup():
-            x = as_node(group.x, (group.rows, group.columns))
-            weights = None if group.weights is None else as_node(group.weights, (group.rows,))
-            return [formulas.covariance(x, weights, DTYPES[group.dtype], group.ddof, group.nan_policy)]
-        case plan.ImageNormalizeGroup():
-            given = {"eps": group.eps, "gain": group.gain, "bias": group.bias, "gamma": group.gamma}
-            numbers = {name: as_node(step) for name, step in given.items() if step is not None}
-            return [formulas.image_normalize(as_node(group.x, group.shape), DTYPES[group.dtype], group.axes, numbers)]
-        case plan.PowerStepGroup():
-            a, b = as_node(group.a, (group.m, group.k)), as_node(group.b, (group.k, group.n))
-            return [formulas.power_step(a, b, as_node(group.eps))]
-        case plan.ExplainedVarianceGroup():
-            q, g = as_node(group.q, (group.rows, group.columns)), as_node(group.g, (group.rows, group.rows))
-            return [formulas.explained_variance(q, g)]
+def definition(group: Pattern, *, as_formula: bool = False) -> list[Node]:
+    """The group's results as a graph, in which slots and scalars have the group's own numbers."""
+    if isinstance(group, plan.RowwiseGroup):
+        return _rowwise(group)
+    name, arrays, numbers, options, _ = group.signature()
+    nodes = [as_node(each.load, each.shape) for each in arrays]
+    define = (as_formula and COMPOSITES[name].formula) or COMPOSITES[name].define
+    return composites.defined(define, nodes, {key: as_node(step) for key, step in numbers.items()}, options)
 
 
 class Lowered(NamedTuple):
@@ -89,6 +81,17 @@ def renumber(call: Call, slots: Sequence[int], scalars: Sequence[int] | None = N
     )
 
 
+def rebound(call: Call) -> plan.Group:
+    """The call's group, with its operands and scalars under the numbers that the call gives them."""
+
+    def renumbered(step: plan.Load | plan.Scalar) -> plan.Load | plan.Scalar:
+        if isinstance(step, plan.Load):
+            return replace(step, operand=call.inputs[step.operand])
+        return replace(step, index=call.scalars[step.index])
+
+    return plan.with_arguments(call.group, renumbered)
+
+
 def write_into(targets: Sequence[tuple[Node, int]], first_temporary: int, *, rowwise: bool = False) -> Lowered:
     """Calls that compute each node into the slot beside it. Slots from `first_temporary` on are free to use."""
     calls, slots, slot_of = write_calls([node for node, _ in targets], first_temporary, rowwise=rowwise)
@@ -101,7 +104,7 @@ def write_into(targets: Sequence[tuple[Node, int]], first_temporary: int, *, row
     return Lowered([renumber(call, numbers) for call in calls], temporaries)
 
 
-def lower(group: Pattern, *, rowwise: bool = False) -> Lowered:
-    """With `rowwise`, the calls may include rowwise groups."""
-    targets = [(node, slot) for slot, node in enumerate(_formula(group), group.input_count)]
+def lower(group: Pattern, *, rowwise: bool = False, as_formula: bool = False) -> Lowered:
+    """With `rowwise`, the calls may include rowwise groups. `as_formula` is for the oracle: see `Composite`."""
+    targets = [(node, slot) for slot, node in enumerate(definition(group, as_formula=as_formula), group.input_count)]
     return write_into(targets, group.input_count + len(targets), rowwise=rowwise)

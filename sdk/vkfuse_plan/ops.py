@@ -25,12 +25,8 @@ CONCAT = "concat"
 SCAN = "scan"
 SCATTER = "scatter"
 SORT = "sort"
-HOST = "host"
-CUSTOM = "custom"
-COVARIANCE = "covariance"
-IMAGE_NORMALIZE = "image_normalize"
-POWER_STEP = "power_step"
-EXPLAINED_VARIANCE = "explained_variance"
+COMPOSITE = "composite"  # an output of a composite
+OUTPUT = "output"  # one of its arguments, which are all the outputs of one composite
 # They read their operands from memory, and take an epilogue.
 PRODUCTS = (MATMUL, CONVOLUTION)
 

@@ -5,14 +5,14 @@ but the group to prepare it. Every array is dense and in C order, and has at lea
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Annotated, ClassVar, Literal, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from vkfuse_plan import layout, ops
-from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.dtypes import DTYPES, NAMES, DTypeName
 from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_OPERANDS, MAX_GROUP_STEPS, MAX_RANK
 
 PLAN_VERSION = 3
@@ -126,7 +126,7 @@ class Expression(Record, frozen=True):
 
 
 class BaseGroup(Record, frozen=True):
-    kind: ClassVar[str]
+    """Each has a `kind`, which `explain` shows and which names its entry point."""
 
     def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
         """Every step of the group, with the shape that it is evaluated over."""
@@ -258,80 +258,9 @@ class MatmulGroup(BaseGroup, frozen=True, tag="matmul_epilogue"):
         return _slots(self.epilogue, self.shape)
 
 
-class CovarianceGroup(BaseGroup, frozen=True, tag="covariance"):
-    """The covariance of the columns of `x`, which is cast to `dtype` as it is read. Exactly symmetric."""
-
-    kind: ClassVar[str] = "covariance"
-    dtype: DTypeName
-    rows: Length
-    columns: Length
-    x: Load
-    weights: Load | None
-    ddof: float
-    nan_policy: NanPolicy
-
-    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
-        yield self.x, (self.rows, self.columns)
-        if self.weights is not None:
-            yield self.weights, (self.rows,)
-
-    def results(self) -> list[Slot]:
-        return [Slot(self.dtype, self.columns**2)]
-
-
-class ImageNormalizeGroup(BaseGroup, frozen=True, tag="image_normalize"):
-    """`(x - mean) / sqrt(var + eps) * gain + bias` over `axes`, then `maximum(that, 0) ** gamma`. None: left out."""
-
-    kind: ClassVar[str] = "image_normalize"
-    dtype: DTypeName
+class Operand(Record, frozen=True):
     shape: Shape
-    axes: tuple[Index, ...]
-    x: Load
-    eps: Number | None
-    gain: Number | None
-    bias: Number | None
-    gamma: Number | None
-
-    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
-        yield self.x, self.shape
-        yield from ((number, ()) for number in (self.eps, self.gain, self.bias, self.gamma) if number is not None)
-
-    def results(self) -> list[Slot]:
-        return [Slot(self.dtype, math.prod(self.shape))]
-
-
-class PowerStepGroup(BaseGroup, frozen=True, tag="power_step"):
-    """`p = a @ b`, then `p / sqrt((p ** 2).sum(axis=0) + eps)`."""
-
-    kind: ClassVar[str] = "power_step"
-    m: Length
-    k: Length
-    n: Length
-    a: Load
-    b: Load
-    eps: Number
-
-    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
-        yield from ((self.a, (self.m, self.k)), (self.b, (self.k, self.n)), (self.eps, ()))
-
-    def results(self) -> list[Slot]:
-        return [Slot(self.a.dtype, self.m * self.n)]
-
-
-class ExplainedVarianceGroup(BaseGroup, frozen=True, tag="explained_variance"):
-    """The diagonal of `q.T @ g @ q`, for `q` of shape (rows, columns)."""
-
-    kind: ClassVar[str] = "explained_variance"
-    rows: Length
-    columns: Length
-    q: Load
-    g: Load
-
-    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
-        yield from ((self.q, (self.rows, self.columns)), (self.g, (self.rows, self.rows)))
-
-    def results(self) -> list[Slot]:
-        return [Slot(self.q.dtype, self.columns)]
+    load: Load
 
 
 class AssignGroup(BaseGroup, frozen=True, tag="assign"):
@@ -387,11 +316,6 @@ class ScatterGroup(BaseGroup, frozen=True, tag="scatter"):
 
     def results(self) -> list[Slot]:
         return [Slot(self.base.dtype, math.prod(self.shape))]
-
-
-class Operand(Record, frozen=True):
-    shape: Shape
-    load: Load
 
 
 class Window(Record, frozen=True):
@@ -481,7 +405,153 @@ class SortGroup(BaseGroup, frozen=True, tag="sort"):
         return [Slot("int64" if self.gives_indices else self.x.dtype, self.rows * self.keep)]
 
 
-class HostGroup(BaseGroup, frozen=True, tag="host"):
+class Output(Record, frozen=True):
+    shape: Shape
+    dtype: DTypeName
+
+
+class Signature(NamedTuple):
+    """One use of a composite, whichever group carries it."""
+
+    name: str
+    arrays: tuple[Operand, ...]
+    numbers: Mapping[str, Number]
+    options: Mapping[str, Any]
+    outputs: tuple[Output, ...]
+
+
+class BaseComposite(BaseGroup, frozen=True):
+    """The group of a composite. Only its own shape rule can say whether the outputs fit."""
+
+    @classmethod
+    def of(cls, signature: Signature) -> Self:
+        raise NotImplementedError
+
+    def signature(self) -> Signature:
+        raise NotImplementedError
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        _, arrays, numbers, _, _ = self.signature()
+        yield from ((each.load, each.shape) for each in arrays)
+        yield from ((number, ()) for number in numbers.values())
+
+    def results(self) -> list[Slot]:
+        return [Slot(each.dtype, math.prod(each.shape)) for each in self.signature().outputs]
+
+
+class CompositeGroup(BaseComposite, frozen=True, tag="composite"):
+    """The composite `name`, from `composites/table.py`. The classes after this one give some others fields by name."""
+
+    name: Annotated[str, Meta(max_length=256)]
+    operands: Annotated[tuple[Operand, ...], Meta(min_length=1, max_length=MAX_GROUP_OPERANDS)]
+    numbers: tuple[tuple[str, Number], ...]
+    options: tuple[tuple[str, bool | int | float | str | tuple[int, ...] | None], ...]
+    outputs: Annotated[tuple[Output, ...], Meta(min_length=1, max_length=MAX_GROUP_OPERANDS)]
+
+    @property
+    def kind(self) -> str:
+        return self.name
+
+    @classmethod
+    def of(cls, signature: Signature) -> Self:
+        name, arrays, numbers, options, outputs = signature
+        return cls(name, arrays, tuple(numbers.items()), tuple(options.items()), outputs)
+
+    def signature(self) -> Signature:
+        return Signature(self.name, self.operands, dict(self.numbers), dict(self.options), self.outputs)
+
+
+class CovarianceGroup(BaseComposite, frozen=True, tag="covariance"):
+    """The covariance of the columns of `x`, which is cast to `dtype` as it is read. Exactly symmetric."""
+
+    kind: ClassVar[str] = "covariance"
+    dtype: DTypeName
+    rows: Length
+    columns: Length
+    x: Load
+    weights: Load | None
+    ddof: float
+    nan_policy: NanPolicy
+
+    @classmethod
+    def of(cls, signature: Signature) -> Self:
+        _, (x, *given), _, options, _ = signature
+        (rows, columns), weights = x.shape, given[0].load if given else None
+        return cls(NAMES[options["dtype"]], rows, columns, x.load, weights, options["ddof"], options["nan_policy"])
+
+    def signature(self) -> Signature:
+        weights = () if self.weights is None else (Operand((self.rows,), self.weights),)
+        arrays, out = (Operand((self.rows, self.columns), self.x), *weights), Output((self.columns,) * 2, self.dtype)
+        options = {"dtype": DTYPES[self.dtype], "ddof": self.ddof, "nan_policy": self.nan_policy}
+        return Signature(self.kind, arrays, {}, options, (out,))
+
+
+class ImageNormalizeGroup(BaseComposite, frozen=True, tag="image_normalize"):
+    """`(x - mean) / sqrt(var + eps) * gain + bias` over `axes`, then `maximum(that, 0) ** gamma`. None: left out."""
+
+    kind: ClassVar[str] = "image_normalize"
+    dtype: DTypeName
+    shape: Shape
+    axes: tuple[Index, ...]
+    x: Load
+    eps: Number | None
+    gain: Number | None
+    bias: Number | None
+    gamma: Number | None
+
+    @classmethod
+    def of(cls, signature: Signature) -> Self:
+        _, (x,), numbers, options, (out,) = signature
+        return cls(out.dtype, x.shape, options["axes"], x.load, *map(numbers.get, ("eps", "gain", "bias", "gamma")))
+
+    def signature(self) -> Signature:
+        given = {"eps": self.eps, "gain": self.gain, "bias": self.bias, "gamma": self.gamma}
+        numbers = {name: number for name, number in given.items() if number is not None}
+        options, out = {"dtype": DTYPES[self.dtype], "axes": self.axes}, Output(self.shape, self.dtype)
+        return Signature(self.kind, (Operand(self.shape, self.x),), numbers, options, (out,))
+
+
+class PowerStepGroup(BaseComposite, frozen=True, tag="power_step"):
+    """`p = a @ b`, then `p / sqrt((p ** 2).sum(axis=0) + eps)`."""
+
+    kind: ClassVar[str] = "power_step"
+    m: Length
+    k: Length
+    n: Length
+    a: Load
+    b: Load
+    eps: Number
+
+    @classmethod
+    def of(cls, signature: Signature) -> Self:
+        a, b = signature.arrays
+        return cls(a.shape[0], a.shape[1], b.shape[1], a.load, b.load, signature.numbers["eps"])
+
+    def signature(self) -> Signature:
+        arrays = Operand((self.m, self.k), self.a), Operand((self.k, self.n), self.b)
+        return Signature(self.kind, arrays, {"eps": self.eps}, {}, (Output((self.m, self.n), self.a.dtype),))
+
+
+class ExplainedVarianceGroup(BaseComposite, frozen=True, tag="explained_variance"):
+    """The diagonal of `q.T @ g @ q`, for `q` of shape (rows, columns)."""
+
+    kind: ClassVar[str] = "explained_variance"
+    rows: Length
+    columns: Length
+    q: Load
+    g: Load
+
+    @classmethod
+    def of(cls, signature: Signature) -> Self:
+        q, g = signature.arrays
+        return cls(q.shape[0], q.shape[1], q.load, g.load)
+
+    def signature(self) -> Signature:
+        arrays = Operand((self.rows, self.columns), self.q), Operand((self.rows, self.rows), self.g)
+        return Signature(self.kind, arrays, {}, {}, (Output((self.columns,), self.q.dtype),))
+
+
+class HostGroup(BaseComposite, frozen=True, tag="host"):
     """A row of `routines.ROUTINES`, whose results lie end to end in one array. `n` and `norm` are an FFT's."""
 
     kind: ClassVar[str] = "host"
@@ -491,15 +561,18 @@ class HostGroup(BaseGroup, frozen=True, tag="host"):
     n: Length = 1
     norm: Norm = "backward"
 
-    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
-        return ((each.load, each.shape) for each in self.operands)
+    @classmethod
+    def of(cls, signature: Signature) -> Self:
+        name, arrays, _, options, (out,) = signature
+        return cls(arrays, Slot(out.dtype, math.prod(out.shape)), name, **options)
 
-    def results(self) -> list[Slot]:
-        return [self.result]
+    def signature(self) -> Signature:
+        out = Output((self.result.size,), self.result.dtype)
+        return Signature(self.routine, self.operands, {}, {"n": self.n, "norm": self.norm}, (out,))
 
 
-class CustomGroup(BaseGroup, frozen=True, tag="custom"):
-    """The operation that a plugin has added under `name`. Only its own rule can say whether the result fits."""
+class CustomGroup(BaseComposite, frozen=True, tag="custom"):
+    """The operation that a plugin has added under `name`. `shape` and `dtype` are those of its first result."""
 
     kind: ClassVar[str] = "custom"
     name: Annotated[str, Meta(max_length=256)]
@@ -507,12 +580,16 @@ class CustomGroup(BaseGroup, frozen=True, tag="custom"):
     options: tuple[tuple[str, bool | int | float | str | None], ...]
     shape: Shape
     dtype: DTypeName
+    further: Annotated[tuple[Output, ...], Meta(max_length=MAX_GROUP_OPERANDS)] = ()
 
-    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
-        return ((each.load, each.shape) for each in self.operands)
+    @classmethod
+    def of(cls, signature: Signature) -> Self:
+        name, arrays, _, options, outputs = signature
+        return cls(name, arrays, tuple(options.items()), outputs[0].shape, outputs[0].dtype, outputs[1:])
 
-    def results(self) -> list[Slot]:
-        return [Slot(self.dtype, math.prod(self.shape))]
+    def signature(self) -> Signature:
+        outputs = Output(self.shape, self.dtype), *self.further
+        return Signature(self.name, self.operands, {}, dict(self.options), outputs)
 
 
 class CheckGroup(BaseGroup, frozen=True, tag="check"):
@@ -540,12 +617,28 @@ class CheckGroup(BaseGroup, frozen=True, tag="check"):
         return kind(message.format(found=int.from_bytes(found, "little", signed=is_signed), size=self.size))
 
 
-# The groups that lowering.py can write as elementwise, reduction and matmul groups.
-Pattern: TypeAlias = RowwiseGroup | CovarianceGroup | ImageNormalizeGroup | PowerStepGroup | ExplainedVarianceGroup
+# The groups that lowering.py can write in primitives.
+Pattern: TypeAlias = (
+    RowwiseGroup | CompositeGroup | CovarianceGroup | ImageNormalizeGroup | PowerStepGroup | ExplainedVarianceGroup
+)
 Group: TypeAlias = (
     ElementwiseGroup | ReductionGroup | MatmulGroup | Pattern | AssignGroup | ScanGroup | ScatterGroup | ConcatGroup
     | ConvolutionGroup | SortGroup | HostGroup | CustomGroup | CheckGroup
 )  # fmt: skip
+
+
+def with_arguments(group: Group, change: Callable[[Load | Scalar], Load | Scalar]) -> Group:
+    """The group, with `change` applied to every load and scalar in it, however deep."""
+
+    def changed(part: Any) -> Any:
+        if isinstance(part, Load | Scalar):
+            return change(part)
+        if isinstance(part, Record) and type(part) is not Apply:
+            return type(part)(*map(changed, astuple(part)))
+        return tuple(map(changed, part)) if isinstance(part, tuple) else part
+
+    found: Group = changed(group)
+    return found
 
 
 class Call(Record, frozen=True):

@@ -1,6 +1,7 @@
 """From the user's graph to a plan, through a cache keyed by the graph's structure."""
 
 import contextlib
+import functools
 import gc
 import os
 from collections import OrderedDict
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from vkfuse_plan import formulas, graph, ops
+from vkfuse_plan import graph, ops
+from vkfuse_plan.composites import Use
 from vkfuse_plan.concats import flatten_concats
 from vkfuse_plan.dtypes import NAMES, DType, DTypeName
 from vkfuse_plan.errors import LimitExceeded
@@ -74,9 +76,12 @@ class Planned:
         return all((scalars[index] == value) == equal for index, value, equal in self.conditions)
 
 
-def _rebuild(rows: Sequence[Row], *, fused: bool) -> tuple[list[Node], list[Slot], list[DTypeName]]:
-    """A private copy of the traced graph in which equal subexpressions are one node."""
+def _rebuild(key: Key) -> tuple[list[Node], list[Node], list[Slot], list[DTypeName]]:
+    """A private copy of the traced graph in which equal subexpressions are one node, and the nodes to store."""
+    rows, root_numbers, fused = key
     nodes: list[Node] = []
+    outputs: list[Node] = []
+    defined = None if fused else functools.cache(Use.defined)
     inputs: list[Slot] = []
     scalars: list[DTypeName] = []
     seen: dict[tuple[Any, ...], Node] = {}
@@ -87,14 +92,21 @@ def _rebuild(rows: Sequence[Row], *, fused: bool) -> tuple[list[Node], list[Slot
         elif op == ops.CONSTANT:
             node = Node(ops.SCALAR, (), shape, dtype, len(scalars))
             scalars.append(NAMES[dtype])
+        elif op == ops.OUTPUT:
+            outputs += [nodes[number] for number in numbers if nodes[number].op == ops.COMPOSITE]
+            node = nodes[numbers[attr]]
+            if node.op == ops.INPUT and len(nodes) in root_numbers:
+                node = graph.copy(node)
         else:
             parts = (op, tuple([nodes[number] for number in numbers]), shape, dtype, attr)
             node = seen.get(parts) or Node(*parts)
             if node.size > MAX_ELEMENTS:
                 raise LimitExceeded(f"{op}: shape {shape} has more than {MAX_ELEMENTS} elements")
-            seen[parts] = node = node if fused else formulas.expand(node)
+            if defined and op == ops.COMPOSITE and attr.composite.define:
+                node = defined(attr.of_output(0), parts[1])[attr.output]
+            seen[parts] = node
         nodes.append(node)
-    return nodes, inputs, scalars
+    return nodes, list(dict.fromkeys([*(nodes[number] for number in root_numbers), *outputs])), inputs, scalars
 
 
 _pauses: list[None] = []
@@ -119,11 +131,10 @@ def collector_paused() -> Iterator[None]:
 
 @collector_paused()
 def make_plan(traced: Trace) -> Planned:
-    rows, root_numbers, fused = traced.key
+    rows, _, fused = traced.key
     if len(rows) > MAX_PLAN_NODES:
         raise LimitExceeded(f"a plan has at most {MAX_PLAN_NODES} nodes, not {len(rows)}: evaluate it in parts")
-    nodes, inputs, scalars = _rebuild(rows, fused=fused)
-    roots = list(dict.fromkeys(nodes[number] for number in root_numbers))
+    nodes, roots, inputs, scalars = _rebuild(traced.key)
     conditions = []
 
     def equals(node: Node, value: float) -> bool:
@@ -133,10 +144,11 @@ def make_plan(traced: Trace) -> Planned:
         conditions.append((node.attr, wanted, equal := bool(traced.scalars[node.attr] == wanted)))
         return equal
 
-    if fused:
+    present = {row[0] for row in rows}
+    if fused and (ops.MATMUL in present or not present.isdisjoint(ops.REDUCERS)):
         find_patterns(roots, equals)
-        if any(row[0] == ops.CONCAT for row in rows):
-            flatten_concats(roots)
+    if fused and ops.CONCAT in present:
+        flatten_concats(roots)
     calls, slots, slot_of = write_calls(roots, len(inputs), fused=fused)
     plan = Plan(PLAN_VERSION, (*inputs, *slots), len(inputs), tuple(scalars), tuple(calls))
     encoded = msgspec.msgpack.encode(plan)

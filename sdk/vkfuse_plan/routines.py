@@ -1,4 +1,4 @@
-"""Decompositions and FFTs, which run as NumPy's on the daemon's host.
+"""Decompositions and FFTs: composites that NumPy's functions define.
 
 A routine's results lie end to end in one array and are views of it, so reading them one by one runs it once.
 """
@@ -12,13 +12,17 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from vkfuse_plan import dtypes, fallible, graph, layout, ops
+from vkfuse_plan import dtypes, fallible, graph, layout, ops, plan
+from vkfuse_plan.composites import Composite, Gradients, Use
+from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.plan import Norm
+from vkfuse_plan.terms import Term, call, where
 
 _REALS, _COMPLEXES = (dtypes.FLOAT32, dtypes.FLOAT64), (dtypes.COMPLEX64, dtypes.COMPLEX128)
+_ADJOINT_NORMS: dict[Norm, Norm] = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
 @dataclass(frozen=True)
@@ -124,7 +128,8 @@ def _of_nothing(name: str, number: int, shape: Shape, dtype: DType) -> Node:
 def _call(name: str, args: tuple[Node, ...], n: int = 1, norm: Norm = "backward") -> tuple[Node, ...]:
     dtype, shapes = signature(name, [(arg.shape, arg.dtype) for arg in args], n)
     sizes = list(map(math.prod, shapes))
-    packed = Node(ops.HOST, args, shapes[0] if len(shapes) == 1 else (sum(sizes),), dtype, (name, n, norm))
+    use = Use(COMPOSITES[name], (), (("n", n), ("norm", norm)), (ArrayType((sum(sizes),), dtype),))
+    packed = Node(ops.COMPOSITE, args, shapes[0] if len(shapes) == 1 else (sum(sizes),), dtype, use)
     is_empty = any(arg.size == 0 for arg in args)
     if ROUTINES[name].can_fail and not is_empty:
         fallible.announced(packed)
@@ -145,3 +150,47 @@ def linalg(name: str, *matrices: Node) -> tuple[Node, ...]:
 def fft(name: str, x: Node, axis: int, n: int, norm: Norm) -> Node:
     last = len(x.shape) - 1
     return graph.move_axis(_call(name, (graph.move_axis(x, axis, last),), n, norm)[0], last, axis)
+
+
+def _transformed(name: str, x: Term, n: int, norm: Norm) -> Term:
+    return Term(fft(name, x.node, len(x.shape) - 1, n, norm))
+
+
+def _irfft(grad: Term, n: int, norm: Norm) -> Term:
+    """All but the first and the middle frequency stand for two."""
+    index = Term(graph.positions(n // 2 + 1))
+    spectrum = call("conj", _transformed("rfft", grad, n, _ADJOINT_NORMS[norm]))
+    return where((index > 0) & (index + index < n), spectrum + spectrum, spectrum)
+
+
+# The matrix of a complex transform is symmetric, so each is its own rule.
+_FFT_RULES: dict[str, Callable[[Term, int, Norm], Term]] = {
+    "fft": functools.partial(_transformed, "fft"),
+    "ifft": functools.partial(_transformed, "ifft"),
+    "rfft": lambda grad, n, norm: call("real", _transformed("fft", grad, n, norm)),
+    "irfft": _irfft,
+}
+
+
+def _composite(name: str, routine: Routine) -> Composite:
+    """A decomposition has a gradient for each of its results, which `vkfuse.linalg` puts on the views."""
+
+    def shape(*operands: ArrayType, n: int, norm: Norm) -> list[ArrayType]:
+        dtype, shapes = signature(name, operands, n)
+        return [ArrayType((sum(map(math.prod, shapes)),), dtype)]
+
+    def compute(*operands: Any, **options: Any) -> list[Any]:
+        found = routine.compute(*operands, **(options if routine.is_fft else {}))
+        return [np.concatenate([np.ravel(each) for each in (found if isinstance(found, tuple) else [found])])]
+
+    def gradient(grad: Term, results: Sequence[Term], x: Term, *, n: int, norm: Norm) -> Gradients:
+        # The transform has cut its operand to length, or padded it.
+        found, (*stack, length) = _FFT_RULES[name](grad, n, norm), x.shape
+        if (padding := length - found.shape[-1]) <= 0:
+            return {0: found.part(-1, 0, length)}
+        return {0: Term(graph.concat([found.node, graph.full((*stack, padding), 0, x.node.dtype)], len(stack)))}
+
+    return Composite(name, shape, gradients=[gradient] * routine.is_fft, compute=compute, group=plan.HostGroup)
+
+
+COMPOSITES = {name: _composite(name, routine) for name, routine in ROUTINES.items()}

@@ -7,6 +7,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 from vkfuse_plan import graph, layout, ops, refs
 from vkfuse_plan.graph import Node
@@ -67,8 +68,7 @@ class _Inliner:
                     self.follows_group.add(node)
             elif node.op in ops.REDUCERS or node.op in ops.PRODUCTS:
                 self.follows_group.add(node)
-        readers = Counter([arg for node in order for arg in set(node.args)])
-        readers.update(roots)
+        readers = Counter([arg for node in order for arg in set(node.args)] + [*roots])
         self.branches = {node: n for node, n in self.price.items() if n <= _BRANCH_COST and readers[node] == 1}
 
     def want(self, unit: Unit, wanted: Sequence[Ref]) -> None:
@@ -133,15 +133,10 @@ class _Inliner:
         else:
             unit, body = Unit(node, tuple(map(refs.ref_to, node.args))), BODY_ARGS.get(node.op, 0)
             self.want(unit, unit.sources[:body])
-            for arg, ref in zip(node.args[body:], unit.sources[body:], strict=True):
-                if not is_number_argument(node, arg):
-                    self.want_stored(unit, ref)
+            arrays, numbers = node.attr.bound(unit.sources) if node.op == ops.COMPOSITE else (unit.sources[body:], {})
+            for ref in (*arrays, *filterfalse(refs.is_number, numbers.values())):
+                self.want_stored(unit, ref)
         return unit
-
-
-def is_number_argument(node: Node, arg: Node) -> bool:
-    """Whether a pattern takes `arg` as a number. Other arguments of whole-array groups are read from memory."""
-    return arg.op in refs.NUMBERS and node.op in (ops.IMAGE_NORMALIZE, ops.POWER_STEP) and arg is not node.args[0]
 
 
 def choose_units(roots: Sequence[Node], *, fused: bool) -> list[Unit]:

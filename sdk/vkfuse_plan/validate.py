@@ -2,9 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import get_type_hints
+
+import msgspec
 
 from vkfuse_plan import layout, ops, plan, routines
 from vkfuse_plan.clusters import MAX_REDUCTIONS
+from vkfuse_plan.composites.table import COMPOSITES
+from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.layout import Layout, Shape
@@ -12,8 +17,9 @@ from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_COST, MAX_GROUP_OPERANDS,
 from vkfuse_plan.plan import Expression, Group, Plan, Slot, Step
 from vkfuse_plan.rows import Rows
 
-_FLOATS = ("float32", "float64")
 _ADDRESSES = ("int32", "int64")
+# How a composite's shape rule annotates its numbers.
+_NUMBERS = (ArrayType, ArrayType | None)
 
 
 def _require(condition: object, rule: str) -> None:
@@ -85,10 +91,6 @@ def _check_axes(axes: tuple[int, ...], shape: Shape) -> None:
     _require(list(axes) == sorted(set(axes)) and all(axis < len(shape) for axis in axes), f"axes do not fit {shape}")
 
 
-def _check_floats(dtype: DTypeName, *steps: Step | None) -> None:
-    _require(dtype in _FLOATS and all(step is None or step.dtype == dtype for step in steps), "mixed or wrong dtypes")
-
-
 def _check_region(region: Layout, size: int) -> None:
     _check_reach(region, size)
     _require(not layout.may_overlap(region), "an assignment writes some element twice")
@@ -139,15 +141,31 @@ def _check_concat(group: plan.ConcatGroup) -> None:
     _require(len(across) == 1, "the parts of a concat differ in dtype, or along another axis")
 
 
-def _check_host(group: plan.HostGroup) -> None:
-    _require(group.routine in routines.ROUTINES, f"unknown routine {group.routine[:40]!r}")
-    operands = [(each.shape, DTYPES[each.load.dtype]) for each in group.operands]
+def _check_keywords(group: plan.CompositeGroup, hints: dict[str, object]) -> None:
+    """Against the annotations of the shape rule. Every other group has had its fields checked by the decoder."""
+    names = [name for name, _ in (*group.numbers, *group.options)]
+    _require(len(set(names)) == len(names), f"{group.name} is given a keyword twice")
+    for name, _ in group.numbers:
+        _require(hints.get(name) in _NUMBERS, f"{group.name} has no number {name[:40]!r}")
+    for name, value in group.options:
+        _require(name in hints and hints[name] not in _NUMBERS, f"{group.name} has no option {name[:40]!r}")
+        msgspec.convert(value, hints[name])
+
+
+def _check_composite(group: plan.BaseComposite) -> None:
+    name, arrays, numbers, options, outputs = group.signature()
+    composite = COMPOSITES.get(name) or routines.COMPOSITES.get(name)
+    if composite is None or composite.group is not type(group):
+        raise ProtocolError(f"invalid plan: unknown composite or routine {name[:40]!r}")
+    operands = [ArrayType(each.shape, DTYPES[each.load.dtype]) for each in arrays]
+    named = {key: ArrayType((), DTYPES[step.dtype]) for key, step in numbers.items()}
     try:
-        dtype, shapes = routines.signature(group.routine, operands, group.n)
-    except (TypeError, ValueError) as error:
-        raise ProtocolError(f"invalid plan: {error}") from None
-    fits = (DTYPES[group.result.dtype], group.result.size) == (dtype, sum(map(math.prod, shapes)))
-    _require(fits, f"the results of {group.routine} do not fit their array")
+        if isinstance(group, plan.CompositeGroup):
+            _check_keywords(group, get_type_hints(composite.shape))
+        types = composite.shape(*operands, **named, **options)
+    except (TypeError, ValueError, LookupError) as error:
+        raise ProtocolError(f"invalid plan: {str(error)[:400]}") from None
+    _require(list(types) == [(x.shape, DTYPES[x.dtype]) for x in outputs], f"the results of {name} do not fit")
 
 
 def _check_group(group: Group) -> None:
@@ -165,17 +183,6 @@ def _check_group(group: Group) -> None:
         case plan.MatmulGroup():
             _require(group.a.dtype == group.b.dtype != "bool", "matmul takes two arrays of one numeric dtype")
             _check_expression(group.epilogue, [group.epilogue.product_dtype(group.a.dtype)])
-        case plan.CovarianceGroup():
-            _check_floats(group.dtype, group.weights)
-            _require(DTYPES[group.x.dtype].kind != "c" and math.isfinite(group.ddof), "covariance takes real numbers")
-        case plan.ImageNormalizeGroup():
-            _check_axes(group.axes, group.shape)
-            _check_floats(group.dtype, group.eps, group.gain, group.bias, group.gamma)
-            _require(DTYPES[group.x.dtype].kind != "c", "image_normalize takes real numbers")
-        case plan.PowerStepGroup():
-            _check_floats(group.a.dtype, group.b, group.eps)
-        case plan.ExplainedVarianceGroup():
-            _check_floats(group.q.dtype, group.g)
         case plan.AssignGroup():
             _require(group.base.dtype == group.values.dtype, "an assignment changes dtype")
             _check_region(Layout(group.region, group.strides, group.offset), math.prod(group.shape))
@@ -193,8 +200,10 @@ def _check_group(group: Group) -> None:
             _check_concat(group)
         case plan.SortGroup():
             _require(group.shape and group.keep <= group.shape[-1], "a sort keeps more than a row holds")
-        case plan.HostGroup():
-            _check_host(group)
+        case plan.CustomGroup():  # the daemon holds it to its plugin's shape rule
+            pass
+        case plan.BaseComposite():
+            _check_composite(group)
         case plan.CheckGroup():
             _require(group.found is None or DTYPES[group.found.dtype].kind in "iu", "a check reports an integer")
             _require(group.fault in ops.FAULTS and group.faulty.dtype == "bool", "unknown check")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import hostile
+from support import hostile, unit_rows
 from support.mutations import MESSAGES, is_small, mutated, valid_plans
 from support.peer import HELLO, Peer
 from support.plans import lazy, plan_of
@@ -26,7 +26,8 @@ def times(request):
     return request.config.getoption("--examples-times")
 
 
-def test_the_plans_to_mutate_are_valid_and_have_every_kind_of_group():
+def test_the_plans_to_mutate_are_valid_and_have_every_kind_of_group(monkeypatch):
+    unit_rows.add(monkeypatch)
     raws = [msgpack.packb(each) for each in valid_plans()]
     assert [hostile.check(raw) for raw in raws] == ["valid" if b"custom" in raw else "run" for raw in raws]
     assert {type(call.group) for raw in raws for call in messages.decode_plan(raw).calls} == set(
@@ -44,7 +45,8 @@ def test_any_bytes_are_refused(raw):
     assert hostile.check(raw) == "refused"
 
 
-def test_mutated_trees_and_bytes(times):
+def test_mutated_trees_and_bytes(times, monkeypatch):
+    unit_rows.add(monkeypatch)
     rng, trees, outcomes = random.Random(0), [*valid_plans(), *MESSAGES], Counter()
     for _ in range(6000 * times):
         raw = bytearray(msgpack.packb(mutated(rng.choice(trees), rng)))

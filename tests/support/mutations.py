@@ -9,6 +9,7 @@ import numpy as np
 import vkfuse as vf
 from support.plans import lazy, plan_of
 from vkfuse_plan import dtypes, graph, greetings, indexed, messages, ops, ordering, routines
+from vkfuse_plan.composites.table import COMPOSITES
 
 _WORDS = [
     list(dtypes.DTYPES), list(ops.COSTS), list(ops.REDUCERS), list(ops.FAULTS), list(routines.ROUTINES),
@@ -48,6 +49,8 @@ def valid_plans():
         vf.Operation("twice", lambda a, **_: a)(x.T, factor=2),
         routines.linalg("solve", square, table)[0], routines.fft("rfft", table, 1, 4, "ortho"),
     ]  # fmt: skip
+    if "unit_rows" in COMPOSITES:
+        graphs += COMPOSITES["unit_rows"](table, eps=x[0, 0]._node, gain=2.0)[:1]
     return [msgpack.unpackb(messages.encode(plan_of(each))) for each in graphs]
 
 

@@ -11,6 +11,7 @@ from msgspec import inspect
 
 import vkfuse_plan
 from vkfuse_plan import greetings, limits, messages, ops, plan, routines
+from vkfuse_plan.composites.table import COMPOSITES
 
 RECORDED = Path(__file__).parents[1] / "daemon" / "wire.txt"
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "values")
@@ -66,6 +67,7 @@ def described():
         *(f"operation {name} {ops.ARITIES.get(name, '')}".strip() for name in ops.COSTS),
         *_table_lines("reducer", ops.REDUCERS),
         *_table_lines("routine", routines.ROUTINES),
+        *(f"composite {name}" for name in COMPOSITES),
         *(f"scan {name}" for name in ops.SCANS),
         *(f"fault {name}" for name in ops.FAULTS),
         *(f"error {name}" for name in messages._ERRORS),

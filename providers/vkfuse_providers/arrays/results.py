@@ -17,18 +17,16 @@ from vkfuse_providers.spec import ENTRY_POINTS, PluginError, Provider, Steps, Ta
 
 def result_shapes(group: plan.Group) -> list[Shape]:
     match group:
+        case plan.BaseComposite():
+            return [each.shape for each in group.signature().outputs]
         case plan.RowwiseGroup():
             return group.stored_shapes
         case plan.ReductionGroup():
             shape = group.kept
-        case plan.CovarianceGroup():
-            shape = group.columns, group.columns
-        case plan.PowerStepGroup():
-            shape = group.m, group.n
         case plan.SortGroup():
             shape = (*group.shape[:-1], group.keep)
-        case plan.ExplainedVarianceGroup() | plan.HostGroup() | plan.CheckGroup():
-            shape = (group.results()[0].size,)
+        case plan.CheckGroup():
+            shape = (1,)
         case _:
             shape = group.shape
     return [shape] * len(group.results())

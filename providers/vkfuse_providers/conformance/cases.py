@@ -4,16 +4,17 @@ Each field of a group takes at least two values, or code that passes over it wou
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from vkfuse_plan import convolution, graph, indexed, layout, ops, ordering, routines
+from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.dtypes import DTYPES, FLOAT32, INT32, UINT64, DTypeName
 from vkfuse_plan.graph import Node, apply, reduce
 from vkfuse_plan.plan import Window
-from vkfuse_providers.conformance.inputs import edges, given, normal, scattered, viewed, with_holes
+from vkfuse_providers.conformance.inputs import LAYOUTS, edges, given, normal, scattered, viewed, with_holes
 
 # Besides these dtypes, which get every operation, each other gets a few.
 _THOROUGH = ("float32", "float64", "int32", "int64", "uint8", "bool", "complex64")
@@ -29,6 +30,10 @@ class Case(NamedTuple):
 
 def _one(name: str, result: Node) -> Case:
     return Case(name, {"the result": result})
+
+
+def of_results(name: str, results: Sequence[Node]) -> Case:
+    return Case(name, {f"result {n}": x for n, x in enumerate(results)}) if results[1:] else _one(name, results[0])
 
 
 def _operations(dtype: DTypeName) -> Case:
@@ -121,37 +126,17 @@ def _products() -> Iterator[Case]:
     yield _one("other windows", convolution.convolve(x, w, [Window(1, -1, 2, 3), Window(3, 0, 1)], (15, 3)))
 
 
-def _patterns() -> Iterator[Case]:
-    def covariance(policy: str, *args: Node, ddof: float = 1.0, dtype: DTypeName = "float32") -> Node:
-        return Node(ops.COVARIANCE, args, args[0].shape[1:] * 2, DTYPES[dtype], (ddof, policy))
+def _composites() -> Iterator[Case]:
+    def as_given(value: object) -> object:
+        if isinstance(value, np.generic):
+            return graph.constant(value, value.dtype)
+        return given(value) if isinstance(value, np.ndarray) else value
 
-    def normalized(x: Node, axes: tuple[int, ...], **numbers: float | Node) -> Node:
-        args = (x, *(graph.cast(each, FLOAT32) for each in numbers.values()))
-        return Node(ops.IMAGE_NORMALIZE, args, x.shape, FLOAT32, (axes, tuple(numbers)))
-
-    yield _one("columns far from zero", covariance("propagate", scattered(normal(501, 19) + 1000)))
-    integers = given(normal(33, 3, dtype="int32"))
-    yield _one("integers, with ddof 0", covariance("propagate", integers, ddof=0.0, dtype="float64"))
-    gaps = normal(101, 7)
-    gaps[::9, 2] = gaps[::7, 5] = np.nan
-    yield _one("weights and omitted rows", covariance("omit", given(gaps), given(abs(normal(101)) + 1)))
-    yield _one("pairs with gaps", covariance("pairwise", given(gaps), ddof=2.0))
-    usual = {"eps": 1e-6, "gain": 0.5, "bias": -2.0}
-    images = with_holes(normal(300, 19 * 23) * 3 + 100).reshape(300, 19, 23)
-    yield _one("small images with NaN", normalized(given(images), (1, 2), **usual))
-    yield _one("strided bytes", normalized(scattered(normal(2, 67, 71, dtype="uint8")), (1, 2), **usual))
-    yield _one("a resident gain", normalized(given(normal(3, 1, 5)), (1, 2), eps=0.1, gain=given(normal()), bias=1.0))
-    yield _one(
-        "channels last, with gamma",
-        normalized(given(normal(2, 31, 29, 3)), (1, 2), **usual | {"bias": 1.0, "gamma": 2.2}),
-    )
-    yield _one("columns in float64, without numbers", Node(
-        ops.IMAGE_NORMALIZE, (given(normal(9, 4, dtype="float64")),), (9, 4), DTYPES["float64"], ((0,), ())
-    ))  # fmt: skip
-    a, b = scattered(normal(45, 45)), scattered(normal(45, 7))
-    step = scattered(normal(39, 45)), b, graph.constant(0.5, FLOAT32)
-    yield _one("a strided step", Node(ops.POWER_STEP, step, (39, 7), FLOAT32))
-    yield _one("a matrix that is not symmetric", Node(ops.EXPLAINED_VARIANCE, (b, a), (7,), FLOAT32))
+    for composite in COMPOSITES.values():
+        for name, arrays, keywords in composite.examples(normal):
+            for how, leaf in LAYOUTS.items():
+                results = composite(*map(leaf, arrays), **{key: as_given(value) for key, value in keywords.items()})
+                yield of_results(name + how, results)
 
 
 def _moves() -> Iterator[Case]:
@@ -185,5 +170,5 @@ def _moves() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for some in (_elementwise, _reductions, _rows, _products, _patterns, _moves):
+    for some in (_elementwise, _reductions, _rows, _products, _composites, _moves):
         yield from some()

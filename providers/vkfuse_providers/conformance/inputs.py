@@ -1,6 +1,7 @@
 """The arrays that cases start from, as leaves of a graph."""
 
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,10 @@ def scattered(values: Values) -> Node:
     base = np.ones([2 * n + 1 for n in values.shape[::-1]], values.dtype)
     base[index] = values.T
     return viewed(given(base), index, tuple(range(values.ndim))[::-1]) if values.ndim else given(values)
+
+
+# Each example is run in both ways. The keys are for the ends of the cases' names.
+LAYOUTS: dict[str, Callable[[Values], Node]] = {"": given, ", strided": scattered}
 
 
 def normal(*shape: int, dtype: DTypeName = "float32", seed: int = 0) -> Values:

@@ -13,16 +13,16 @@ from typing import Any, Literal, NamedTuple, cast
 import numpy as np
 from msgspec.structs import replace
 
-from vkfuse_plan import custom, lowering, ops, plan
+from vkfuse_plan import custom, lowering, plan
+from vkfuse_plan.composites import plugin_use
 from vkfuse_plan.describe import describe
 from vkfuse_plan.dtypes import NAMES
-from vkfuse_plan.graph import Node
 from vkfuse_plan.planner import make_plan, trace
 from vkfuse_providers import oracle
 from vkfuse_providers.conformance import transfers
 from vkfuse_providers.conformance.bench import Bench, Fault, Run
-from vkfuse_providers.conformance.cases import Case, cases
-from vkfuse_providers.conformance.inputs import given, normal, scattered
+from vkfuse_providers.conformance.cases import Case, cases, of_results
+from vkfuse_providers.conformance.inputs import LAYOUTS, normal
 from vkfuse_providers.conformance.leaks import check_leaks
 from vkfuse_providers.extensions import Extensions, checked_task
 from vkfuse_providers.oracle import Values
@@ -223,12 +223,6 @@ def check_provider(
     yield from trials.of_strangers()
 
 
-@dataclass(frozen=True)
-class _Use:
-    name: str
-    options: custom.Options
-
-
 def _examples(operation: OperationInfo) -> Iterator[Case]:
     for number, example in enumerate(operation.examples(), 1):
         match example:
@@ -238,10 +232,9 @@ def _examples(operation: OperationInfo) -> Iterator[Case]:
                 form = "a list of Example([array, ...], {option: value}), with NumPy arrays that are not empty"
                 raise Fault(f"`examples` must give {form}, and number {number} is {reprlib.repr(example)}")
         options, types = custom.checked_options(operation.name, keywords), [ArrayType(x.shape, x.dtype) for x in arrays]
-        result = custom.result_type(operation.name, operation.shape, types, options)
-        for how, leaf in (("", given), (", strided", scattered)):
-            node = Node(ops.CUSTOM, tuple(map(leaf, arrays)), *result, _Use(operation.name, options))
-            yield Case(f"example {number} of {operation.name}{how}", {"the result": node})
+        use = plugin_use(operation.name, options, custom.result_types(operation.name, operation.shape, types, options))
+        for how, leaf in LAYOUTS.items():
+            yield of_results(f"example {number} of {operation.name}{how}", use.results(tuple(map(leaf, arrays))))
 
 
 def _sound_examples(operations: Mapping[str, OperationInfo]) -> Iterator[Case]:

@@ -3,9 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-import msgspec
 import numpy as np
 
 from vkfuse_plan import layout, plan
@@ -16,14 +14,6 @@ from vkfuse_providers.cpu.expression import Bound
 from vkfuse_providers.cpu.memory import Bytes
 
 _PIECE_SIZE = 1 << 18
-
-
-def _with_loads(part: Any, new: dict[plan.Load, plan.Load]) -> Any:
-    if isinstance(part, plan.Load):
-        return new.get(part, part)
-    if isinstance(part, plan.Record):
-        return type(part)(*_with_loads(msgspec.structs.astuple(part), new))
-    return tuple(_with_loads(each, new) for each in part) if isinstance(part, tuple) else part
 
 
 def _end(load: plan.Load, shape: Shape) -> int:
@@ -41,7 +31,7 @@ class Packed:
                 by_input[step.operand][step, distinct] = None
         self.sizes = [0] * group.input_count
         self._reads: list[tuple[plan.Load, Shape]] = []
-        moved: dict[plan.Load, plan.Load] = {}
+        moved: dict[plan.Load | plan.Scalar, plan.Load] = {}
         for number, reads in sorted(by_input.items()):
             dtype, end = next(iter(reads))[0].dtype, max(_end(*read) for read in reads)
             size = sum(math.prod(shape) for _, shape in reads)
@@ -55,7 +45,7 @@ class Packed:
             else:
                 self._reads.append((plan.Load(dtype, number, 0, (1,)), (end,)))
             self.sizes[number] = end * DTYPES[dtype].itemsize
-        self.group: plan.Group = _with_loads(group, moved) if moved else group
+        self.group = plan.with_arguments(group, lambda step: moved.get(step, step)) if moved else group
 
     def pieces(self, inputs: Sequence[Bytes]) -> Iterator[memoryview]:
         """The bytes of all inputs, end to end."""

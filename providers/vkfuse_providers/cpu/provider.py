@@ -82,8 +82,7 @@ class CpuProvider(Provider[Bytes]):
     def _without_variants(self, group: plan.Group) -> Task[Bytes]:
         return self.builder.task(group, Choices())
 
-    fused_elementwise = fused_reduction = matmul_epilogue = rowwise = convolution = scan = sort = _tuned
-    covariance = image_normalize = power_step = explained_variance = _tuned
+    fused_elementwise = fused_reduction = matmul_epilogue = rowwise = convolution = scan = sort = composite = _tuned
     assign = scatter = concat = host = _without_variants
 
     def in_worker(self, group: plan.Group, prepare: Preparer) -> Task[Bytes]:

@@ -39,7 +39,7 @@ class Started:
 
 @dataclass(frozen=True)
 class _Staged:
-    """A pattern as the groups of its formula."""
+    """A composite or a rowwise group as the groups of its definition."""
 
     memory: HostMemory
     lowered: lowering.Lowered

@@ -4,13 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from msgspec.structs import replace
-
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout
-from vkfuse_plan.plan import Call
 from vkfuse_providers.gpu import operations
 from vkfuse_providers.gpu.compiler import Compiler, Kernel
 from vkfuse_providers.gpu.cores import Cores
@@ -114,21 +111,3 @@ class Program:
 
 # Adds the dispatches that write each graph into the slot beside it.
 Compute: TypeAlias = Callable[[Program, Sequence[tuple[Node, int]]], None]
-
-
-def _rebound_step(step: plan.Step, call: Call) -> plan.Step:
-    if isinstance(step, plan.Load):
-        return replace(step, operand=call.inputs[step.operand])
-    return replace(step, index=call.scalars[step.index]) if isinstance(step, plan.Scalar) else step
-
-
-def rebound(call: Call) -> plan.Group:
-    """The call's group, with its operands and scalars under the numbers that the call gives them."""
-    changes: dict[str, object] = {}
-    for name in call.group.__struct_fields__:
-        value = getattr(call.group, name)
-        if isinstance(value, plan.Expression):
-            changes[name] = plan.Expression(tuple(_rebound_step(step, call) for step in value.steps), value.outputs)
-        elif isinstance(value, plan.Load | plan.Scalar):
-            changes[name] = _rebound_step(value, call)
-    return replace(call.group, **changes)

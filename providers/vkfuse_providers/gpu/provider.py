@@ -8,10 +8,12 @@ import vkfuse_shaders
 from vkfuse_plan import plan
 from vkfuse_plan.dtypes import DTypeName
 from vkfuse_plan.errors import OutOfMemory
+from vkfuse_plan.routines import ROUTINES
 from vkfuse_providers.gpu.builds import Build
 from vkfuse_providers.gpu.checks import Check
 from vkfuse_providers.gpu.codegen import REALS, prelude
 from vkfuse_providers.gpu.compiler import Compiler, Kernel, features_beyond, find_glslang
+from vkfuse_providers.gpu.composites import KERNELS
 from vkfuse_providers.gpu.device import Device, Feature
 from vkfuse_providers.gpu.driver import Driver, Launch, Memory
 from vkfuse_providers.gpu.groups import emit
@@ -161,7 +163,14 @@ class GpuProvider(Provider[Pages]):
         return self._tuner.task(group, functools.partial(self._routine, group))
 
     fused_elementwise = fused_reduction = matmul_epilogue = assign = concat = scan = scatter = sort = _task
-    covariance = image_normalize = power_step = explained_variance = rowwise = convolution = _task
+    rowwise = convolution = composite = _task
+
+    def host(self, group: plan.HostGroup) -> Task[Pages]:
+        return self._task(group) if group.routine in KERNELS else super().host(group)
+
+    @classmethod
+    def entry_points(cls) -> list[str]:
+        return [name for name in super().entry_points() if name != "host" or KERNELS.keys() & ROUTINES.keys()]
 
     def prepare(self, group: plan.Group) -> Task[Pages]:
         if isinstance(group, plan.CheckGroup):

@@ -1,4 +1,4 @@
-"""What a group's results should be, and how far from that they may be. It shares no code with any provider.
+"""What a group's results should be, and how far from that they may be. It shares no arithmetic with a provider.
 
 Values are NumPy's in a wider dtype, rounded after each operation. Beside each runs the error that docs/numerics.md
 allows so far, so a cancellation or a comparison that rounding could tip widens the bound for that element alone.

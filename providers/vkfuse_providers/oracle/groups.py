@@ -1,4 +1,4 @@
-"""Each kind of group, by its definition in `vkfuse_plan.plan`."""
+"""Each primitive group as `vkfuse_plan.plan` describes it, and each composite by its definition."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkfuse_plan import ops, plan, routines
+from vkfuse_plan import lowering, ops, plan, routines
 from vkfuse_plan.dtypes import DTYPES, NAMES
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.oracle import steps, totals
 from vkfuse_providers.oracle.estimate import (
+    NO_ERROR,
     PRODUCT,
     SUM,
     Estimate,
@@ -40,17 +41,23 @@ def _none(*_: object) -> Estimate:
 
 @dataclass(frozen=True)
 class _Given:
-    inputs: Sequence[Values]
+    inputs: Sequence[Estimate]
     scalars: Sequence[bytes]
 
-    def exactly(self, step: plan.Number, shape: Shape = ()) -> Values:
-        if isinstance(step, plan.Load):
-            flat = self.inputs[step.operand][step.offset :]
-            return np.lib.stride_tricks.as_strided(flat, shape, [flat.itemsize * n for n in step.strides], False, False)
-        return np.ndarray((), step.dtype, step.value if isinstance(step, plan.Constant) else self.scalars[step.index])
+    def read(self, step: plan.Number, shape: Shape = ()) -> Estimate:
+        """For a group that only moves the elements."""
+        if not isinstance(step, plan.Load):
+            raw = step.value if isinstance(step, plan.Constant) else self.scalars[step.index]
+            return Estimate(np.ndarray((), step.dtype, raw))
+
+        def strided(flat: Values) -> Values:
+            strides = [flat.strides[0] * n for n in step.strides]
+            return np.lib.stride_tricks.as_strided(flat[step.offset :], shape, strides, False, False)
+
+        return self.inputs[step.operand].map(strided)
 
     def load(self, step: plan.Number, shape: Shape = ()) -> Estimate:
-        return flushed(Estimate(self.exactly(step, shape)))
+        return flushed(self.read(step, shape))
 
     def evaluate(
         self,
@@ -72,10 +79,6 @@ class _Given:
             else:
                 values[index] = result(step.index, values) if isinstance(step, plan.Result) else self.load(step, shape)
         return [_over(values[index], shape) for index in expression.outputs]
-
-
-def _do(op: str, *args: Estimate) -> Estimate:
-    return steps.apply(op, args, args[0].value.dtype)
 
 
 def _reduced(op: str, x: Estimate, axes: tuple[int, ...], ddof: float = 0) -> Estimate:
@@ -118,30 +121,6 @@ def _convolution(group: plan.ConvolutionGroup, given: _Given) -> Estimate:
     return product.map(lambda each: each.reshape(group.shape))
 
 
-def _power_step(group: plan.PowerStepGroup, given: _Given) -> Estimate:
-    """Each column is scaled by a power of two, since the squares of float32 may leave its range and the length not."""
-    p = totals.matmul(given.load(group.a, (group.m, group.k)), given.load(group.b, (group.k, group.n)))
-    eps = given.load(group.eps)
-    if group.a.dtype == "float32":
-        exponents = np.frexp(np.maximum(abs(p.value).max(0), np.sqrt(abs(eps.value))))[1]
-        factor = Estimate(np.ldexp(np.float32(1), -exponents.clip(-126, 126)))
-        p, eps = _do("multiply", p, factor), _do("multiply", _do("multiply", eps, factor), factor)
-    return _do("divide", p, _do("sqrt", _do("add", _reduced("sum", _do("square", p), (0,)), eps)))
-
-
-def _image_normalize(group: plan.ImageNormalizeGroup, given: _Given) -> Estimate:
-    x = steps.apply(ops.CAST, [given.load(group.x, group.shape)], DTYPES[group.dtype])
-    spread = _reduced("var", x, group.axes)
-    if group.eps is not None:
-        spread = _do("add", spread, given.load(group.eps))
-    result = _do("divide", _do("subtract", x, _reduced("mean", x, group.axes)), _do("sqrt", spread))
-    for op, number in (("multiply", group.gain), ("add", group.bias), ("pow", group.gamma)):
-        if op == "pow" and number is not None:
-            result = _do("maximum", result, Estimate(np.zeros((), group.dtype)))
-        result = result if number is None else _do(op, result, given.load(number))
-    return result
-
-
 def _scatter(group: plan.ScatterGroup, given: _Given) -> Estimate:
     base = given.load(group.base, group.shape)
     address, values = given.evaluate(group.body, group.updates)
@@ -164,12 +143,16 @@ def _scatter(group: plan.ScatterGroup, given: _Given) -> Estimate:
     return summed(exact, error + tolerance(SUM, dtype) * peak, peak, where.size, dtype)
 
 
-def _sort(group: plan.SortGroup, x: Values) -> Values:
+def _sort(group: plan.SortGroup, given: _Given) -> Estimate:
+    x, error = given.read(group.x, group.shape)
     ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape) * (1 if group.order == "ascending" else -1)
     if group.order == "descending":
         ranks[x != x] = 1
     order = np.argsort(ranks, kind="stable")[..., : group.keep]
-    return order if group.gives_indices else np.take_along_axis(x, order, -1)
+    most = error.max(-1, keepdims=True) if error.ndim else error
+    if group.gives_indices:
+        return Estimate(order, np.where(most, np.inf, 0))
+    return Estimate(np.take_along_axis(x, order, -1), most)
 
 
 def _near(result: Values, share: float) -> Estimate:
@@ -179,48 +162,76 @@ def _near(result: Values, share: float) -> Estimate:
     return rounded(wide(result), share * magnitude(result).max() + np.finfo(result.dtype).tiny, result.dtype)
 
 
-def _host(group: plan.HostGroup, given: _Given) -> Estimate:
-    routine, dtype = routines.ROUTINES[group.routine], DTYPES[group.result.dtype]
-    operands = [given.exactly(each.load, each.shape) for each in group.operands]
-    found = routine.compute(*operands, **({"n": group.n, "norm": group.norm} if routine.is_fft else {}))
-    parts = [np.ravel(each) for each in (found if isinstance(found, tuple) else [found])]
-    return _near(np.concatenate(parts).astype(dtype), tolerance(PRODUCT, dtype))
+def _moved(move: Callable[..., Values], *parts: Estimate) -> Estimate:
+    error = move(*(each.errors for each in parts)) if any(each.error.any() for each in parts) else NO_ERROR
+    return Estimate(move(*(each.value for each in parts)), error)
 
 
-def _one_result(group: plan.Group, given: _Given, operations: Mapping[str, OperationInfo]) -> Estimate:
+def _assign(group: plan.AssignGroup, given: _Given) -> Estimate:
+    def assigned(base: Values, values: Values) -> Values:
+        result = base.copy()
+        result.put(np.broadcast_to(_addresses(group.region, group.strides, group.offset), group.region), values)
+        return result
+
+    return _moved(assigned, given.read(group.base, group.shape), given.read(group.values, group.region))
+
+
+def _of_primitive(group: plan.Group, given: _Given) -> list[Estimate]:
     match group:
-        case plan.CovarianceGroup():
-            x = given.exactly(group.x, (group.rows, group.columns))
-            weights = None if group.weights is None else given.exactly(group.weights, (group.rows,))
-            return totals.covariance(x, weights, group.ddof, group.nan_policy, DTYPES[group.dtype])
-        case plan.ImageNormalizeGroup():
-            return _image_normalize(group, given)
-        case plan.PowerStepGroup():
-            return _power_step(group, given)
-        case plan.ExplainedVarianceGroup():
-            q = given.load(group.q, (group.rows, group.columns))
-            terms = _do("multiply", q, totals.matmul(given.load(group.g, (group.rows, group.rows)), q))
-            return totals.reduce(plan.Reduce("sum"), terms, (0,))
+        case plan.ElementwiseGroup():
+            return given.evaluate(group.body, group.shape)
+        case plan.ReductionGroup():
+            pairs = zip(group.reduces, given.evaluate(group.body, group.shape), strict=True)
+            results = [totals.reduce(*each, group.axes) for each in pairs]
+            return given.evaluate(group.epilogue, group.kept, lambda index, _: results[index])
+        case plan.RowwiseGroup():
+            return _rowwise(group, given)
+        case plan.ConvolutionGroup():
+            return given.evaluate(group.epilogue, group.shape, lambda *_: _convolution(group, given))
+        case plan.MatmulGroup():
+            a = given.load(group.a, (*group.batch, group.m, group.k))
+            b = given.load(group.b, (*group.batch, group.k, group.n))
+            return given.evaluate(group.epilogue, group.shape, lambda *_: _product(a, b, group.epilogue))
         case plan.AssignGroup():
-            result = given.exactly(group.base, group.shape).copy()
-            addresses = np.broadcast_to(_addresses(group.region, group.strides, group.offset), group.region)
-            result.put(addresses, given.exactly(group.values, group.region))
-            return Estimate(result)
+            return [_assign(group, given)]
         case plan.ScanGroup():
-            return totals.scan(group.op, given.evaluate(group.body, group.shape)[0], group.axis)
+            return [totals.scan(group.op, given.evaluate(group.body, group.shape)[0], group.axis)]
         case plan.ScatterGroup():
-            return _scatter(group, given)
+            return [_scatter(group, given)]
         case plan.ConcatGroup():
-            return Estimate(np.concatenate([given.exactly(part.load, part.shape) for part in group.parts], group.axis))
+            parts = [given.read(part.load, part.shape) for part in group.parts]
+            return [_moved(lambda *each: np.concatenate(each, group.axis), *parts)]
         case plan.SortGroup():
-            return Estimate(_sort(group, given.exactly(group.x, group.shape)))
-        case plan.HostGroup():
-            return _host(group, given)
-        case plan.CustomGroup():
-            operation, operands = operations[group.name], [given.exactly(x.load, x.shape) for x in group.operands]
-            result = operation.compute(*(each.copy() for each in operands), **dict(group.options))
-            return _near(np.asarray(result), operation.tolerance)
+            return [_sort(group, given)]
     raise NotImplementedError(f"the oracle has no rule for {group.kind} groups")
+
+
+def _by_definition(group: plan.Pattern, given: _Given) -> list[Estimate]:
+    """The errors of each primitive group are carried into the next. Flat."""
+    slots = dict(enumerate(given.inputs))
+    for call in lowering.lower(group, as_formula=True).calls:
+        found = _of_primitive(
+            call.group, _Given([slots[i] for i in call.inputs], [given.scalars[i] for i in call.scalars])
+        )
+        slots.update(zip(call.outputs, [each.map(np.ravel) for each in found], strict=True))
+    return [slots[len(given.inputs) + number] for number in range(len(group.results()))]
+
+
+def _of_composite(group: plan.BaseComposite, given: _Given, operations: Mapping[str, OperationInfo]) -> list[Estimate]:
+    name, arrays, _, options, outputs = group.signature()
+    operands = [given.read(each.load, each.shape).value for each in arrays]
+    if isinstance(group, plan.CovarianceGroup):  # its stated tolerance is far below what its definition would allow
+        x, weights, *_ = (*operands, None)
+        return [totals.covariance(x, weights, **options)]
+    if isinstance(group, plan.Pattern):
+        pairs = zip(_by_definition(group, given), outputs, strict=True)
+        return [flat.map(operator.methodcaller("reshape", output.shape)) for flat, output in pairs]
+    if isinstance(group, plan.CustomGroup):
+        found = operations[name].results(group, [each.copy() for each in operands])
+        return [_near(np.asarray(each), operations[name].tolerance) for each in found]
+    compute, dtype = routines.COMPOSITES[name].compute, DTYPES[outputs[0].dtype]
+    assert compute is not None
+    return [_near(each.astype(dtype), tolerance(PRODUCT, dtype)) for each in compute(*operands, **options)]
 
 
 def expected_at(
@@ -242,21 +253,10 @@ def expected(
     group: plan.Group, inputs: Sequence[Values], scalars: Sequence[bytes], operations: Mapping[str, OperationInfo]
 ) -> list[Estimate]:
     """Each result in its own shape, from flat `inputs`."""
-    given = _Given(inputs, scalars)
+    given = _Given(list(map(Estimate, inputs)), scalars)
     with np.errstate(all="ignore"):
-        match group:
-            case plan.ElementwiseGroup():
-                return given.evaluate(group.body, group.shape)
-            case plan.ReductionGroup():
-                pairs = zip(group.reduces, given.evaluate(group.body, group.shape), strict=True)
-                results = [totals.reduce(*each, group.axes) for each in pairs]
-                return given.evaluate(group.epilogue, group.kept, lambda index, _: results[index])
-            case plan.RowwiseGroup():
-                return _rowwise(group, given)
-            case plan.ConvolutionGroup():
-                return given.evaluate(group.epilogue, group.shape, lambda *_: _convolution(group, given))
-            case plan.MatmulGroup():
-                a = given.load(group.a, (*group.batch, group.m, group.k))
-                b = given.load(group.b, (*group.batch, group.k, group.n))
-                return given.evaluate(group.epilogue, group.shape, lambda *_: _product(a, b, group.epilogue))
-        return [_one_result(group, given, operations)]
+        return (
+            _of_composite(group, given, operations)
+            if isinstance(group, plan.BaseComposite)
+            else _of_primitive(group, given)
+        )

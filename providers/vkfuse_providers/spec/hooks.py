@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pluggy
 from numpy.typing import NDArray
 
-from vkfuse_plan import custom
+from vkfuse_plan import custom, plan
 from vkfuse_providers.spec.provider import ENTRY_POINTS, Provider, Task
 from vkfuse_settings import Settings
 
@@ -78,13 +78,13 @@ class OperationInfo:
     """The daemon's half of an operation, which clients call through a `vkfuse.Operation` of the same name.
 
     `shape` is the same rule as the client's. `compute(*operands, **options)` takes read-only NumPy arrays and returns
-    one, in a worker process of the daemon. The conformance kit runs `examples()`. Code for a device may differ from
-    `compute` by `tolerance` times the largest magnitude in the result.
+    one, or a tuple if there are several results. It runs in a worker process of the daemon. The conformance kit runs
+    `examples()`. Code for a device may differ from `compute` by `tolerance` times the largest magnitude in a result.
     """
 
     name: str
     shape: custom.ShapeRule
-    compute: Callable[..., NDArray[Any]]
+    compute: Callable[..., NDArray[Any] | Sequence[NDArray[Any]]]
     examples: Callable[[], Iterable[Example]] = tuple
     tolerance: float = 1e-5
 
@@ -92,6 +92,11 @@ class OperationInfo:
         custom.checked_name(self.name)
         if not all(map(callable, (self.shape, self.compute, self.examples))):
             raise TypeError(f"operation {self.name}: shape, compute and examples must be functions")
+
+    def results(self, group: plan.CustomGroup, operands: Iterable[NDArray[Any]]) -> Sequence[Any]:
+        """What `compute` returns, as a list even if there is one result."""
+        found: Any = self.compute(*operands, **dict(group.options))
+        return found if group.further else [found]
 
 
 @hookspec

@@ -12,16 +12,16 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, get_args
 
 from vkfuse_plan import plan
+from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_providers.spec.steps import Awaited, Steps
 
 # The provider that is always loaded, and takes what the main one declines.
 HOST = "cpu"
 _RENAMED = {"elementwise": "fused_elementwise", "reduction": "fused_reduction"}
+_KINDS = [each.kind for each in get_args(plan.Group) if each not in (plan.CheckGroup, plan.CompositeGroup)]
 # For each kind of group, the method that prepares it.
-ENTRY_POINTS: dict[str, str] = {
-    each.kind: _RENAMED.get(each.kind, each.kind) for each in get_args(plan.Group) if each is not plan.CheckGroup
-}
+ENTRY_POINTS: dict[str, str] = {kind: _RENAMED.get(kind, kind) for kind in (*_KINDS, *COMPOSITES)}
 
 Buffer = TypeVar("Buffer")
 Buffer_contra = TypeVar("Buffer_contra", contravariant=True)
@@ -113,7 +113,11 @@ class Provider(ABC, Generic[Buffer]):
     @classmethod
     def entry_points(cls) -> list[str]:
         """The entry points that the class implements."""
-        return [name for name in ENTRY_POINTS.values() if getattr(cls, name) is not getattr(Provider, name)]
+
+        def is_own(name: str) -> bool:
+            return getattr(cls, name, None) is not getattr(Provider, name, None)
+
+        return [name for name in ENTRY_POINTS.values() if is_own(name) or (name in COMPOSITES and is_own("composite"))]
 
     @property
     def has_work(self) -> bool:
@@ -198,21 +202,25 @@ class Provider(ABC, Generic[Buffer]):
         """A pattern: reductions of short rows, together with what uses their results, as in a softmax."""
         raise self._lacks(group)
 
-    def covariance(self, group: plan.CovarianceGroup) -> Task[Buffer]:
-        """The covariance of a matrix's columns. Like any pattern, it is offered again in parts if it is declined."""
+    def composite(self, group: plan.Pattern) -> Task[Buffer]:
+        """Any composite without a method of its name. If it is declined, its definition is offered instead."""
         raise self._lacks(group)
+
+    def covariance(self, group: plan.CovarianceGroup) -> Task[Buffer]:
+        """A composite: the covariance of a matrix's columns."""
+        return self.composite(group)
 
     def image_normalize(self, group: plan.ImageNormalizeGroup) -> Task[Buffer]:
-        """A pattern: centring and scaling over some axes."""
-        raise self._lacks(group)
+        """A composite: centring and scaling over some axes."""
+        return self.composite(group)
 
     def power_step(self, group: plan.PowerStepGroup) -> Task[Buffer]:
-        """A pattern: a product whose columns are scaled to length one."""
-        raise self._lacks(group)
+        """A composite: a product whose columns are scaled to length one."""
+        return self.composite(group)
 
     def explained_variance(self, group: plan.ExplainedVarianceGroup) -> Task[Buffer]:
-        """A pattern: the diagonal of `q.T @ g @ q`."""
-        raise self._lacks(group)
+        """A composite: the diagonal of `q.T @ g @ q`."""
+        return self.composite(group)
 
     def assign(self, group: plan.AssignGroup) -> Task[Buffer]:
         """A copy of an array, with a strided region replaced."""
@@ -249,7 +257,7 @@ class Provider(ABC, Generic[Buffer]):
         """The task from the entry point for this kind of group."""
         if isinstance(group, plan.CheckGroup):
             return _Check(self, group)
-        entry_point: Callable[[Any], Task[Buffer]] = getattr(self, ENTRY_POINTS[group.kind])
+        entry_point: Callable[[Any], Task[Buffer]] = getattr(self, ENTRY_POINTS[group.kind], self.composite)
         return entry_point(group)
 
     def compile(self, tasks: Sequence[Task[Buffer]]) -> Steps:

@@ -39,7 +39,7 @@ def _shape_class(group: plan.Group) -> list[object]:
         return step.dtype, lengths, [min(abs(stride), 2) for stride in step.strides], step.offset % 8 == 0
 
     details = [getattr(group, name, None) for name in ("axes", "axis", "windows", "reduces")]
-    return [group.kind, *details, *(of(*leaf) for leaf in group.leaves())]
+    return [group.kind, *details, *getattr(group, "options", ()), *(of(*leaf) for leaf in group.leaves())]
 
 
 class Tuner(Generic[Buffer]):

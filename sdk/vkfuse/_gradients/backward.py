@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from vkfuse import _tape
 from vkfuse._client.session import session
 from vkfuse._flush import MAX_NODES, Clock
-from vkfuse._gradients import elementwise, moves, products, reductions, routines
+from vkfuse._gradients import composites, elementwise, moves, products, reductions
 from vkfuse._gradients.parts import Total
 from vkfuse._gradients.steps import Step, StepRule
 from vkfuse._tape import Origin, Tape
@@ -39,12 +39,8 @@ RULES: dict[str, StepRule] = {
     ops.SORT: moves.sort,
     ops.MATMUL: products.matmul,
     ops.CONVOLUTION: products.convolved,
-    ops.COVARIANCE: products.covariance,
-    ops.IMAGE_NORMALIZE: products.image_normalize,
-    ops.POWER_STEP: products.power_step,
-    ops.EXPLAINED_VARIANCE: products.explained_variance,
-    ops.HOST: routines.host,
-    ops.CUSTOM: lambda grad, step: step.attr.gradient(grad, step.out, *step.args),
+    ops.COMPOSITE: composites.of_only_output,
+    ops.OUTPUT: composites.of_one_output,
     _tape.OWN_RULE: _own_rule,
 }
 
@@ -63,6 +59,8 @@ class Path:
     def __init__(self, tape: Tape, result: Node) -> None:
         def origin_of(node: Node) -> Origin:
             origin = tape.origin(node)
+            if origin.op in (ops.COMPOSITE, ops.OUTPUT):
+                return composites.origin_of(origin, tape)
             return (
                 origin._replace(args=tuple(map(products.unstacked, origin.args))) if origin.op == ops.MATMUL else origin
             )

@@ -1,13 +1,13 @@
-"""Rules of the matrix product, the convolution and the four fused entry points."""
+"""Rules of the matrix product and the convolution."""
 
 import math
 from collections.abc import Sequence
 
 from vkfuse._gradients.steps import Step
-from vkfuse_plan import convolution, formulas, graph, layout
+from vkfuse_plan import convolution, graph, layout
 from vkfuse_plan.graph import Node
 from vkfuse_plan.plan import Window
-from vkfuse_plan.terms import Term, call, centred, pow_by_base, pow_by_exponent, summed_to, where
+from vkfuse_plan.terms import Term
 
 
 def unstacked(x: Node) -> Node:
@@ -85,83 +85,3 @@ def convolved(grad: Node, step: Step) -> tuple[Node, Node]:
         for each, taps in zip(windows, w.shape[3:], strict=True)
     )
     return _spread_by_phase(grad, x, w, windows) if has_phases else by_x, by_w
-
-
-def _about_mean(x: Term, weights: Term | None, ddof: float) -> tuple[Term, Term]:
-    """`x` less the weighted mean of each column, and the covariance's divisor."""
-    centre, error, _, divisor = formulas.centring(x.node, None if weights is None else weights.node, ddof, "propagate")
-    return x - Term(centre) - Term(error), Term(divisor)
-
-
-def _whole_rows(grad: Term, out: Term, x: Term, weights: Term | None, ddof: float) -> tuple[Term, Term]:
-    """The mean's own gradient cancels, since the weighted, centred columns add up to zero."""
-    spread, divisor = _about_mean(x, weights, ddof)
-    scaled = grad / divisor
-    pulled = spread @ (scaled + scaled.mT)
-    by_weight = 0.5 * (spread * pulled).reduce("sum", 1) - (scaled * out).reduce("sum", 0, 1)
-    return pulled if weights is None else pulled * weights, by_weight
-
-
-def _pairs(grad: Term, out: Term, x: Term, weights: Term | None, ddof: float) -> tuple[Term, Term]:
-    """`means[i, j]` is the mean of column `i` over the rows that also have column `j`."""
-    is_missing = ~call("isfinite", x)
-    present = (~is_missing).like(x)
-    counts, filled = present if weights is None else present * weights, where(is_missing, 0, x)
-    total = counts.reduce("sum", 0)
-    spread = where(is_missing, 0, filled - (filled * counts).reduce("sum", 0) / where(total > 0, total, 1))
-    pairs = counts.mT @ present
-    is_defined = pairs > max(ddof, 0)
-    means = (spread * counts).mT @ present / where(is_defined, pairs, 1)
-    scaled = where(is_defined, grad / where(is_defined, pairs - ddof, 1), 0)
-    both = scaled + scaled.mT
-    pulled, shift = spread @ both, present @ (both * means)
-    rest = present @ (scaled * (means * means.mT - where(is_defined, out, 0)))
-    by_weight = (spread * (0.5 * pulled - shift) + present * rest).reduce("sum", 1)
-    return where(is_missing, 0, (pulled - shift) * counts), by_weight
-
-
-def covariance(grad: Node, step: Step) -> list[Node]:
-    (ddof, nan_policy), out, given = step.attr, Term(step.out), Term(step.args[0])
-    x = given.like(out)
-    weights = Term(step.args[1]).reshape(x.shape[0], 1) if step.args[1:] else None
-    if nan_policy == "omit":
-        is_omitted = call("isnan", x).reduce("max", 1)
-        kept = (~is_omitted).like(x) if weights is None else where(is_omitted, 0, weights)
-        found = _whole_rows(Term(grad), out, where(is_omitted, 0, x), kept, ddof)
-        by_x, by_weight = (where(is_omitted, 0, each) for each in found)
-    else:
-        by_x, by_weight = (_pairs if nan_policy == "pairwise" else _whole_rows)(Term(grad), out, x, weights, ddof)
-    return [by_x.like(given).node, by_weight.reshape(x.shape[0]).node][: len(step.args)]
-
-
-def image_normalize(grad: Node, step: Step) -> list[Node | None]:
-    (axes, names), out, given = step.attr, Term(step.out), Term(step.args[0])
-    numbers = dict(zip(names, map(Term, step.args[1:]), strict=True))
-    x, by_shifted, found = given.like(out), Term(grad), {}
-    scale = 1 / call("sqrt", x.reduce("var", *axes) + numbers["eps"])
-    unit = centred(x, axes) * scale
-    if "gamma" in numbers:
-        shifted = unit * numbers["gain"] + numbers["bias"]
-        is_clamped = shifted <= 0
-        operands = by_shifted, out, where(is_clamped, 1, shifted), numbers["gamma"]
-        found["gamma"] = pow_by_exponent(*operands)
-        by_shifted = where(is_clamped, 0, pow_by_base(*operands) or 0.0).like(out)
-        by_shifted = Term(graph.broadcast_to(by_shifted.node, x.shape))
-    aligned = (by_shifted * unit).reduce("mean", *axes)
-    count, gained = x.node.size // aligned.node.size, scale * numbers["gain"]
-    found |= {"eps": aligned * gained * scale * (-0.5 * count), "gain": aligned * count, "bias": by_shifted}
-    by_x = (by_shifted - by_shifted.reduce("mean", *axes) - unit * aligned) * gained
-    return [by_x.like(given).node, *(summed_to(found[name].node, ()) for name in names)]
-
-
-def power_step(grad: Node, step: Step) -> list[Node]:
-    (a, b, eps), out = map(Term, step.args), Term(step.out)
-    length = Term(formulas.euclidean_length((a @ b).node, (0,), eps.node))
-    aligned = (Term(grad) * out).reduce("sum", 0)
-    by_product = (Term(grad) - out * aligned) / length
-    return [(by_product @ b.mT).node, (a.mT @ by_product).node, summed_to((-0.5 * aligned / length / length).node, ())]
-
-
-def explained_variance(grad: Node, step: Step) -> list[Node]:
-    q, g = map(Term, step.args)
-    return [(Term(grad) * ((g + g.mT) @ q)).node, (Term(grad) * q @ q.mT).node]

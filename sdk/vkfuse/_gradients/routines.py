@@ -1,4 +1,4 @@
-"""Rules of the decompositions and FFTs: `(grad, results, *operands)`, one for each result.
+"""Rules of the decompositions: `(grad, results, *operands)`, one for each result.
 
 Each result has its own, so that one that is not used adds nothing: eigenvalues have a gradient where their vectors
 have none. A routine that reads one triangle of a symmetric matrix gives a symmetric gradient.
@@ -9,17 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from vkfuse._gradients.reductions import product_of_others
-from vkfuse._gradients.steps import Step
 from vkfuse._tape import tapes, with_gradient
 from vkfuse_plan import dtypes, graph, routines
 from vkfuse_plan.graph import Node
-from vkfuse_plan.plan import Norm
 from vkfuse_plan.terms import Term, call, summed_to, where
 
 Formula: TypeAlias = Callable[..., Term | tuple[Term, Term] | None]
 Results: TypeAlias = Sequence[Term]
-
-_ADJOINT_NORMS: dict[Norm, Norm] = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
 def _run(name: str, *operands: Term) -> list[Term]:
@@ -202,36 +198,3 @@ def pseudoinverse(result: Node, x: Node) -> Node:
         return [summed_to(found.mT.node, x.shape)]
 
     return with_gradient(result, [x], rule)
-
-
-def _transformed(name: str, x: Term, n: int, norm: Norm) -> Term:
-    return Term(routines.fft(name, x.node, len(x.shape) - 1, n, norm))
-
-
-def _irfft(grad: Term, n: int, norm: Norm) -> Term:
-    """All but the first and the middle frequency stand for two."""
-    index = Term(graph.positions(n // 2 + 1))
-    spectrum = call("conj", _transformed("rfft", grad, n, _ADJOINT_NORMS[norm]))
-    return where((index > 0) & (index + index < n), spectrum + spectrum, spectrum)
-
-
-# The matrix of a complex transform is symmetric, so each is its own rule.
-FFTS: dict[str, Callable[[Term, int, Norm], Term]] = {
-    "fft": functools.partial(_transformed, "fft"),
-    "ifft": functools.partial(_transformed, "ifft"),
-    "rfft": lambda grad, n, norm: call("real", _transformed("fft", grad, n, norm)),
-    "irfft": _irfft,
-}
-
-
-def host(grad: Node, step: Step) -> list[Node]:
-    name, n, norm = step.attr
-    if name not in FFTS:
-        raise TypeError(f"grad: {name} cannot be differentiated unless it is called through vkfuse.linalg")
-    found, (x,) = FFTS[name](Term(grad), n, norm), step.args
-    # The transform has cut its operand to length, or padded it.
-    *stack, length = x.shape
-    kept = min(length, found.shape[-1])
-    if kept == length:
-        return [found.part(-1, 0, kept).node]
-    return [graph.concat([found.node, graph.full((*stack, length - kept), 0, x.dtype)], len(stack))]

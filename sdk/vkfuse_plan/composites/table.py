@@ -1,0 +1,13 @@
+"""Every composite that has a definition in primitives. Recognisers are asked in this order."""
+
+from vkfuse_plan.composites import covariance, explained_variance, image_normalize, power_step
+
+COMPOSITES = {
+    each.name: each
+    for each in (
+        image_normalize.IMAGE_NORMALIZE,
+        covariance.COVARIANCE,
+        power_step.POWER_STEP,
+        explained_variance.EXPLAINED_VARIANCE,
+    )
+}
