@@ -5,13 +5,11 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-import vkfuse as vf
 from vkfuse import _memory_order
-from vkfuse._memory_order import Order
+from vkfuse._array_base import Alias, ArrayBase, Family, Order, Source
 from vkfuse._summaries import summary
 from vkfuse._tracing import Tracer, tracing
 from vkfuse_plan import graph, indexed, layout, ops
@@ -20,75 +18,29 @@ from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout, Shape
 
-if TYPE_CHECKING:
-    from vkfuse._array import Array
+
+def _value(family: Family) -> Node:
+    """Once that has gone, it is pieced together from the members. The other elements are zero, and none reads them."""
+    if (kept := family.kept_node) is not None:
+        return kept
+    shown = [(alias_of(each), each._node) for each in list(family.members.values()) if each.size]
+    shape = family.shape if family.order is None else tuple(family.shape[axis] for axis in family.order)
+    if family.dtype.kind == "c":
+        memory = graph.apply("complex", *(_scattered(shape, family.dtype, shown, x) for x in ("real", "imag")))
+    else:
+        memory = _scattered(shape, family.dtype, shown, None)
+    return memory if family.order is None else _unpermuted(memory, family.order)
 
 
-class Source(NamedTuple):
-    """A family's memory is `parent[key]`, where the key holds an integer that only the daemon knows."""
-
-    parent: "Array"
-    key: tuple[Any, ...]
-
-
-class Family:
-    """Only its members keep its value alive, so views that have been evaluated do not keep a dropped base resident."""
-
-    def __init__(self, node: Node, source: Source | None = None, order: Order | None = None) -> None:
-        self.shape, self._dtype = node.shape, node.dtype
-        self.take_value(node)
-        # The order of the node's axes in NumPy's memory, unless that is C order.
-        self.order = order
-        self.source = source
-        # The families whose source is a member of this one.
-        self.children: weakref.WeakSet[Family] | tuple[()] = ()
-        self.members: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
-        # They call back when an array goes that the source may be kept for.
-        self.watchers: Sequence[weakref.ref[Array]] = ()
-
-    def take_value(self, node: Node) -> None:
-        base, self._seen_as = graph.peel(node)  # views of a view skip it
-        self._node, self.base = weakref.ref(node), weakref.ref(base)
-
-    @property
-    def kept_node(self) -> Node | None:
-        """None once no member needs more than its own elements."""
-        return self._node() or (None if (base := self.base()) is None else graph.view(base, self._seen_as))
-
-    @property
-    def node(self) -> Node:
-        return self.kept_node or self._pieced_together()
-
-    def _pieced_together(self) -> Node:
-        """What the members show. The other elements are zero, and nothing can read them."""
-        shown = [(alias_of(each), each._node) for each in list(self.members.values()) if each.size]
-        shape = self.shape if self.order is None else tuple(self.shape[axis] for axis in self.order)
-        if self._dtype.kind == "c":
-            memory = graph.apply("complex", *(_scattered(shape, self._dtype, shown, x) for x in ("real", "imag")))
-        else:
-            memory = _scattered(shape, self._dtype, shown, None)
-        return memory if self.order is None else _unpermuted(memory, self.order)
-
-    @property
-    def whole(self) -> Layout:
-        """Where the node's own elements are in the memory."""
-        shape = self.shape
-        strides = None if self.order is None else _memory_order.dense_in(shape, self.order)
-        return layout.dense(shape) if strides is None else Layout(shape, strides)
-
-    @property
-    def memory(self) -> Node:
-        """What the members' layouts pick from."""
-        return self.node if self.order is None else _permuted(self.node, self.order)
+def whole_layout(family: Family) -> Layout:
+    """Where the elements of its value are in the memory."""
+    strides = None if family.order is None else _memory_order.dense_in(family.shape, family.order)
+    return layout.dense(family.shape) if strides is None else Layout(family.shape, strides)
 
 
-class Alias(NamedTuple):
-    """An array's place in its family's memory. `part` is "real" or "imag" for a view of half of each number."""
-
-    family: Family
-    layout: Layout
-    is_writable: bool
-    part: str | None = None
+def memory_node(family: Family) -> Node:
+    """What the members' layouts pick from."""
+    return _value(family) if family.order is None else _permuted(_value(family), family.order)
 
 
 def _scattered(shape: Shape, dtype: DType, shown: Sequence[tuple[Alias, Node]], part: str | None) -> Node:
@@ -106,25 +58,25 @@ def _scattered(shape: Shape, dtype: DType, shown: Sequence[tuple[Alias, Node]], 
     return indexed.put(memory, graph.concat(addresses, 0), graph.concat(values, 0), "set") if values else memory
 
 
-def _join(array: "Array", alias: Alias) -> None:
+def _join(array: ArrayBase, alias: Alias) -> None:
     array._alias = alias
     alias.family.members[id(array)] = array
 
 
-def _found_family(array: "Array", *, is_writable: bool, source: Source | None = None) -> Family:
+def _found_family(array: ArrayBase, *, is_writable: bool, source: Source | None = None) -> Family:
     family = Family(array._node, source, None if array._strides is None else _memory_order.order_of(array))
-    _join(array, Alias(family, family.whole, is_writable))
+    _join(array, Alias(family, whole_layout(family), is_writable))
     return family
 
 
-def alias_of(array: "Array") -> Alias:
+def alias_of(array: ArrayBase) -> Alias:
     if array._alias is None:
         _found_family(array, is_writable=True)
     assert array._alias is not None
     return array._alias
 
 
-def adopt(parent: "Array", view: "Array", chosen: Layout, *, is_writable: bool, part: str | None = None) -> None:
+def adopt(parent: ArrayBase, view: ArrayBase, chosen: Layout, *, is_writable: bool, part: str | None = None) -> None:
     """Make `view` share memory with `parent`, unless NumPy too would have had to copy."""
     if parent._alias is not None and parent._alias.family.base() is None:
         leave_if_alone(parent)
@@ -135,7 +87,7 @@ def adopt(parent: "Array", view: "Array", chosen: Layout, *, is_writable: bool, 
         view._strides = _memory_order.unless_c(placed)
 
 
-def derive(view: "Array", picked_from: "Array", source: Source) -> None:
+def derive(view: ArrayBase, picked_from: ArrayBase, source: Source) -> None:
     """Make `view` share memory with the array that it was gathered from, of which the source's parent is a view."""
     above = alias_of(source.parent)
     family = _found_family(view, is_writable=above.is_writable, source=source)
@@ -157,19 +109,19 @@ def _detach_if_alone(reference: "weakref.ref[Family]", _dropped: object) -> None
         family.source = None
 
 
-def memory_of(array: "Array") -> object:
+def memory_of(array: ArrayBase) -> object:
     """Arrays can share elements only if this is the same for both."""
     while array._alias is not None and (source := array._alias.family.source) is not None:
         array = source.parent
     return array if array._alias is None else array._alias.family
 
 
-def layout_of(array: "Array") -> Layout:
+def layout_of(array: ArrayBase) -> Layout:
     """Where the array's elements are in the memory that it shares."""
     return alias_of(array).layout
 
 
-def is_writable(array: "Array") -> bool:
+def is_writable(array: ArrayBase) -> bool:
     return array._alias is None or array._alias.is_writable
 
 
@@ -180,7 +132,7 @@ def _is_alone(family: Family, member_count: int, child_count: int = 0) -> bool:
     return above is None or _is_alone(above, len(above.members), 1)
 
 
-def leave_if_alone(array: "Array") -> None:
+def leave_if_alone(array: ArrayBase) -> None:
     """An evaluated view that nothing else shares is written to without the rest of its base."""
     alias = array._alias
     if alias is not None and array._node.op == ops.INPUT and _is_alone(alias.family, len(alias.family.members)):
@@ -189,13 +141,13 @@ def leave_if_alone(array: "Array") -> None:
             _found_family(array, is_writable=False)
 
 
-def whole_graph(array: "Array") -> Node:
+def whole_graph(array: ArrayBase) -> Node:
     """The node to evaluate so that `array` starts afresh: for a lazy view, that of all its memory."""
     alias, node = array._alias, array._node
     return node if alias is None or node.op == ops.INPUT else alias.family.kept_node or node
 
 
-def is_region_of(view: "Array", array: "Array", region: Layout) -> bool:
+def is_region_of(view: ArrayBase, array: ArrayBase, region: Layout) -> bool:
     """Whether `view` is the very memory that `region` picks from a writable `array`."""
     if view._alias is None or array._alias is None:
         return False
@@ -203,7 +155,7 @@ def is_region_of(view: "Array", array: "Array", region: Layout) -> bool:
     return is_writable and view._alias == (family, layout.compose(region, within), True, part)
 
 
-def views_of(arrays: Sequence["Array"]) -> Iterator[tuple["Array", Node]]:
+def views_of(arrays: Sequence[ArrayBase]) -> Iterator[tuple[ArrayBase, Node]]:
     """The other arrays that have only elements of one of these, each with its value as a view of that one."""
     given, bases = set(map(id, arrays)), dict[Family, list[tuple[int, int, Alias, Node]]]()
     for each in arrays:
@@ -223,11 +175,11 @@ def views_of(arrays: Sequence["Array"]) -> Iterator[tuple["Array", Node]]:
                     break
 
 
-def _is_captured(array: "Array", tracer: Tracer) -> bool:
+def _is_captured(array: ArrayBase, tracer: Tracer) -> bool:
     return array._alias is not None and memory_of(array) in tracer.captured_memory
 
 
-def write(array: "Array", region: Layout, change: Callable[[Node, Layout], Node], born: int) -> None:
+def write(array: ArrayBase, region: Layout, change: Callable[[Node, Layout], Node], born: int) -> None:
     """Write into a region of `array`. `change` makes the new value of a base from the old and the region within it."""
     tracer = tracing.get()
     if tracer is not None and (array._made_in is not tracer or _is_captured(array, tracer)):
@@ -245,15 +197,15 @@ def write(array: "Array", region: Layout, change: Callable[[Node, Layout], Node]
     if family.order is not None:
         change = functools.partial(_changed_in_order, change, family.order)
     if part is None:
-        whole = change(family.node, target)
+        whole = change(_value(family), target)
     else:
-        node = family.node
+        node = _value(family)
         halves = {name: graph.apply(name, node) for name in ("real", "imag")}
         halves[part] = change(halves[part], target)
         whole = graph.apply("complex", *halves.values())
     _rebuild(family, whole, born)
     if (source := family.source) is not None:
-        source.parent[source.key] = vf.Array(whole, born)
+        source.write(whole, born)
 
 
 def _permuted(node: Node, order: Sequence[int]) -> Node:
@@ -273,7 +225,7 @@ def _changed_in_order(change: Callable[[Node, Layout], Node], order: Order, base
 
 def _rebuild(family: Family, whole: Node, born: int) -> None:
     family.take_value(whole)
-    memory, all_of_it = family.memory, family.whole
+    memory, all_of_it = memory_node(family), whole_layout(family)
     for member in list(family.members.values()):
         assert member._alias is not None
         node = whole if member._alias.layout == all_of_it else summary(graph.view(memory, member._alias.layout))
@@ -281,4 +233,4 @@ def _rebuild(family: Family, whole: Node, born: int) -> None:
         member._born = born
     for child in list(family.children):
         if (source := child.source) is not None:
-            _rebuild(child, vf._selection.pick(*source)._node, born)
+            _rebuild(child, source.read(), born)

@@ -10,8 +10,9 @@ import numpy as np
 from vkfuse import _tape
 from vkfuse._array import Array, copy_of, wrap
 from vkfuse._conversion import asarray
-from vkfuse._flush import MAX_NODES, Clock, tend
 from vkfuse._gradients.backward import Path
+from vkfuse._history import MAX_NODES, Clock
+from vkfuse._runs import lighten
 from vkfuse._summaries import summary
 from vkfuse._tape import Tape, held, with_gradient
 from vkfuse._trees import flatten, unflatten
@@ -99,7 +100,7 @@ def _differentiate(
         each._node = replaced.get(each._node, each._node)
     found, born = path.gradients(replaced), value._born
     if Clock.now - born > MAX_NODES // 2:  # once for all, or the first use of each would measure the graph again
-        born = Clock.now - tend(*filter(None, found))
+        born = lighten(*filter(None, found))
     return value, aux, in_trees([_gradient_of(x, node, born) for x, node in zip(given, found, strict=True)])
 
 

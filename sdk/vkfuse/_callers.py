@@ -63,13 +63,6 @@ def transforms_in_place(x: object, caller: FrameType | None) -> bool:
     return False
 
 
-def is_dask(caller: FrameType | None) -> bool:
-    """It predicts an operator's dtype by NumPy's rules, and then leaves out any cast to that dtype."""
-    while caller is not None and caller.f_globals.get("__name__") == "vkfuse._array":  # one operator wraps another
-        caller = caller.f_back
-    return caller is not None and is_in(caller, "dask.")
-
-
 def is_ndimages_output(x: object, caller: FrameType) -> bool:
     """Some of `scipy.ndimage` takes an output that is not NumPy's array for a dtype or for nothing, and goes on."""
     if not is_in(caller, "scipy.ndimage."):

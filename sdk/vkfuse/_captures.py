@@ -11,18 +11,18 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from vkfuse import _aliases, _flush
+from vkfuse import _aliases, _history, _runs
 from vkfuse._array import Array, view_of, wrap
-from vkfuse._client.session import session, stored
+from vkfuse._array_base import ArrayBase, Order
 from vkfuse._live_float import LiveNumber
-from vkfuse._memory_order import Order
+from vkfuse._runs import stored
 from vkfuse._tracing import Tracer, tracing
-from vkfuse_plan import graph, history, layout, ops
+from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.graph import Node, Unknown
 
 signature_of = operator.attrgetter("_node.shape", "_node.dtype", "_is_scalar", "_strides")
 
-_SLOTS = {name: vars(Array)[name] for name in ("_node", "_alias")}
+_SLOTS = {name: vars(ArrayBase)[name] for name in ("_node", "_alias")}
 _own_node = _SLOTS["_node"].__get__
 _lock = threading.RLock()
 _open: dict[Tracer | None, "Captures"] = {}
@@ -49,23 +49,23 @@ class Captures:
         self.stand_ins: dict[int, Array] = {}
         # Those whose very values the trace depends on, by their number.
         self.pinned: dict[int, weakref.ref[Node]] = {}
-        self._by_id: dict[int, Array] = {}
+        self.by_id: dict[int, Array] = {}
 
     def stand_in(self, array: Array) -> Array:
         """`array` itself if it depends on the arguments of some trace, as one from a worker thread may."""
-        if (found := self._by_id.get(id(array))) is not None:
+        if (found := self.by_id.get(id(array))) is not None:
             return found
-        if isinstance(array, LiveNumber) or _flush.unknown(nodes := graph.toposort([node := _own_node(array)])):
+        if isinstance(array, LiveNumber) or _history.unknown(nodes := graph.toposort([node := _own_node(array)])):
             return array
         number = -1 - len(self.arrays)
         found = stand_in_for(self._tracer, number, array)
-        if not history.may_store(node, [each for each in nodes if each.op == ops.INPUT]):
+        if not _history.may_store(node, [each for each in nodes if each.op == ops.INPUT]):
             found._node, self.pinned[number] = node, weakref.ref(node)
         elif node.size:
             found._node.attr.reveal = lambda: self._reveal(number, node)
         self._tracer.captured_memory.add(_aliases.alias_of(found).family)
         self.arrays.append(array)
-        self.stand_ins[number] = self._by_id[id(array)] = found
+        self.stand_ins[number] = self.by_id[id(array)] = found
         return found
 
     def stand_in_if_older(self, value: Any) -> Any:
@@ -73,7 +73,7 @@ class Captures:
 
     def _reveal(self, number: int, node: Node) -> Node:
         self.pinned[number] = weakref.ref(node)
-        session.evaluate([node])
+        _runs.evaluate([node])
         return stored(node)
 
     def close(self) -> None:
@@ -94,7 +94,7 @@ class Captures:
         with _lock:
             _open[self._tracer] = self
             for name, redirected in _PROPERTIES.items():
-                setattr(Array, name, redirected)
+                setattr(ArrayBase, name, redirected)
         token = tracing.set(self._tracer)
         try:
             yield
@@ -103,7 +103,7 @@ class Captures:
             with _lock:
                 del _open[self._tracer]
                 for name, slot in () if _open else _SLOTS.items():
-                    setattr(Array, name, slot)
+                    setattr(ArrayBase, name, slot)
 
 
 def _redirected(slot: Any) -> property:
@@ -115,7 +115,7 @@ def _redirected(slot: Any) -> property:
 
     def put(array: Array, value: Any) -> None:
         captures = _open.get(tracing.get())
-        write(array if captures is None else captures._by_id.get(id(array), array), value)
+        write(array if captures is None else captures.by_id.get(id(array), array), value)
 
     return property(get, put)
 

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vkfuse._array import Array, Like, view_of
+from vkfuse._array import Array, Casting, Like, view_of
 from vkfuse._conversion import promoted
 from vkfuse._elementwise import multiply
 from vkfuse._indexing import Axis, as_axes, as_axis
 from vkfuse._joining import in_one_dtype, stack
-from vkfuse._methods import Casting
 from vkfuse._products import matmul
 from vkfuse._reductions import sum
 from vkfuse._shapes import diagonal, moveaxis, ravel, transpose

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from vkfuse._array import Array, settle
-from vkfuse._client.session import fusion_switch, session
+from vkfuse import _runs
+from vkfuse._array import Array
+from vkfuse._client.session import session
+from vkfuse._runs import fusion_switch, settle
 from vkfuse._tracing import tracing
 from vkfuse_plan import dtypes, messages, ops
 from vkfuse_plan.composites import Use
@@ -26,7 +28,7 @@ def eval(*arrays: Array) -> None:
     nodes = _nodes("eval", arrays)
     if tracing.get() is not None:  # the traced function becomes one plan
         return
-    session.evaluate(nodes)
+    _runs.evaluate(nodes)
     for each in arrays:
         settle(each)
 
@@ -38,7 +40,7 @@ def sync() -> None:
 
 def stats() -> dict[str, Any]:
     """The daemon's counted figures, as of all earlier calls by this process."""
-    session.free_leftovers()
+    _runs.free_inputs()
     answer = session.ask(messages.Stats())
     assert isinstance(answer, dict)
     return answer
@@ -90,5 +92,5 @@ def _widenings(nodes: list[Node]) -> Iterator[str]:
 
 def explain(*arrays: Array) -> Explanation:
     """How `arrays` would be computed, and where. Nothing runs."""
-    groups, nodes = session.explain(_nodes("explain", arrays))
+    groups, nodes = _runs.explain(_nodes("explain", arrays))
     return Explanation(groups, list(dict.fromkeys(_widenings(nodes))))

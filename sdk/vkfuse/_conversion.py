@@ -1,21 +1,22 @@
 """Making arrays from what users have: NumPy's arrays, Python's numbers and lists, and other libraries' values."""
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-import vkfuse as vf
-from vkfuse import _flush, _memory_order
-from vkfuse._array import Array, Like, copy_of, mutable, settle, wrap
-from vkfuse._client.session import session
+from vkfuse import _memory_order
+from vkfuse._array import Array, Like, copy_of, mutable, wrap
 from vkfuse._device import DLPACK_HOST, check_device
 from vkfuse._foreign import has_units
+from vkfuse._indexing import as_shape
 from vkfuse._live_float import LiveFloat, holds_for
+from vkfuse._runs import settle, sweep, upload
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType, OperandType
+from vkfuse_plan.graph import Operand, apply
 from vkfuse_plan.limits import MAX_RANK
 
 _NUMBERS = frozenset({bool, int, float, complex})
@@ -92,6 +93,11 @@ def on_host(obj: Any) -> NDArray[Any]:
     return _numbers_only(values, f"this {kind.__name__}")
 
 
+def as_numpy(x: Any) -> Any:
+    """The values of one of our arrays, and anything else as it is."""
+    return x.numpy() if isinstance(x, Array) else x
+
+
 def _from_python(obj: Any, wanted: DType | None) -> NDArray[Any]:
     if wanted is not None:
         return np.asarray(obj, wanted)  # integers that do not fit raise here
@@ -108,7 +114,8 @@ def asarray(
     """A snapshot of `obj` in the daemon. It keeps its dtype; Python floats become float32 if that holds them."""
     if type(obj) is Array and dtype is None and order is None and device is None and not copy:
         return obj
-    check_device(device)
+    if device is not None:
+        check_device(device)
     wanted = None if dtype is None else dtypes.supported(dtype)
     if isinstance(obj, Array):
         if copy is False and wanted is not None and wanted != obj.dtype:
@@ -127,8 +134,8 @@ def asarray(
         if wanted is None and leaves - _PYTHON_TYPES == {LiveFloat}:
             wanted = dtypes.result_type(complex if complex in leaves else float)
             wanted = wanted if holds_for(dtypes.float32_holds, obj) else dtypes.WIDENED.get(wanted, wanted)
-        stacked = vf.stack(obj if wanted is None else [astype(storable(each, wanted), wanted) for each in obj])
-        return _memory_order.arranged("asarray", stacked, "F" if order == "F" else "C", stacked)
+        rows = promoted(*obj) if wanted is None else [astype(storable(each, wanted), wanted) for each in obj]
+        return _memory_order.arranged("asarray", whole := stacked(rows, 0), "F" if order == "F" else "C", whole)
     else:
         values = on_host(obj)
         if wanted is not None and wanted.kind in "iu" and isinstance(obj, list | tuple):
@@ -137,10 +144,23 @@ def asarray(
     dense = np.asarray(values, wanted, order="C")
     if dense.ndim == 0:
         return mutable(wrap(graph.constant(dense[()], wanted), obj))
-    _flush.sweep()
-    array = wrap(session.upload(dense.view(wanted)), obj)
-    settle(array)
-    return _memory_order.arranged("asarray", array, order, values)
+    sweep()
+    settle(array := wrap(upload(dense.view(wanted))))
+    is_in_order = order is None and values.flags.c_contiguous
+    return array if is_in_order else _memory_order.arranged("asarray", array, order, values)
+
+
+asarray.__module__ = "vkfuse"  # for pickles
+
+
+def stacked(parts: Sequence[Array], axis: int) -> Array:
+    """Arrays of one dtype along a new axis."""
+    shape = parts[0].shape
+    for each in parts:
+        if each.shape != shape:
+            raise ValueError(f"stack: all arrays must have one shape, not {shape} and {each.shape}")
+    layer = as_shape((*shape[:axis], 1, *shape[axis:]))
+    return wrap(graph.concat([graph.reshape(each._node, layer) for each in parts], axis), *parts)
 
 
 def _is_numpys(kind: type) -> bool:
@@ -186,12 +206,14 @@ def _may_not_fit(value: "np.generic | Array", dtype: DType) -> bool:
 def _checked_to_fit(value: Array, dtype: DType) -> Array:
     limits, node = np.iinfo(dtype), graph.cast(value._as_operand(), dtype)
     if value.dtype.kind == "f":
-        whole = vf.trunc(value.astype(dtypes.FLOAT64 if type(value) is LiveFloat else dtypes.working(value.dtype)))
-        node = graph.checked(node, vf.isnan(whole)._node, "nan_as_integer")
-        is_outside = (whole < float(limits.min)) | (whole >= float(limits.max + 1))
+        wide = dtypes.FLOAT64 if type(value) is LiveFloat else dtypes.working(value.dtype)
+        whole = apply("trunc", graph.cast(value._as_operand(), wide))
+        node = graph.checked(node, apply("isnan", whole), "nan_as_integer")
+        sides = apply("less", whole, float(limits.min)), apply("greater_equal", whole, float(limits.max + 1))
     else:
-        is_outside = (value < limits.min) | (value > limits.max)
-    return wrap(graph.checked(node, is_outside._node, "number_past_dtype"), value)
+        whole, own = value._node, np.iinfo(value.dtype)
+        sides = apply("less", whole, max(limits.min, own.min)), apply("greater", whole, min(limits.max, own.max))
+    return wrap(graph.checked(node, apply("bitwise_or", *sides), "number_past_dtype"), value)
 
 
 def astype(x: Like, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Array:
@@ -224,7 +246,7 @@ def _need_float64(values: Sequence[Like], types: Collection[OperandType]) -> boo
     return not dtypes.float32_holds(floats)
 
 
-def list_beside(items: Any, other: Any) -> Array:
+def _list_beside(items: Any, other: Any) -> Array:
     """A list as an operand whose partner is `other`."""
     if isinstance(other, Array | np.ndarray | np.generic):
         is_wide = dtypes.result_type(other.dtype, dtypes.FLOAT32) in dtypes.NARROWED
@@ -235,6 +257,22 @@ def list_beside(items: Any, other: Any) -> Array:
         return asarray(on_host(items))
     x = asarray(items)
     return asarray(items, dtypes.result_type(x.dtype, dtypes.FLOAT64)) if is_wide and x.dtype.kind in "fc" else x
+
+
+def as_array(x: Like, beside: object = None) -> Array:
+    """`asarray` for an operand. Python floats are not rounded to float32 where `beside` widens or would blur them."""
+    return _list_beside(x, beside) if isinstance(x, list | tuple) else asarray(x)
+
+
+def as_operand(x: Like, beside: object = None) -> Operand:
+    """The node of an array or anything like one; a Python number stays weak."""
+    if type(x) is Array:
+        return x._node
+    if type(x) in _NUMBERS:
+        return x  # type: ignore[return-value]
+    if isinstance(x, np.generic):
+        return graph.constant(x, dtypes.supported(x.dtype))
+    return (x if isinstance(x, Array) else as_array(x, beside))._as_operand()
 
 
 def promoted(*values: Like, are_numbers_weak: bool = False, at_least: OperandType = dtypes.BOOL) -> list[Array]:
@@ -260,3 +298,11 @@ def promoted(*values: Like, are_numbers_weak: bool = False, at_least: OperandTyp
         asarray(value if x is None or (x.dtype != dtype and isinstance(value, list | tuple)) else x, dtype)
         for x, value in zip(arrays, values, strict=True)
     ]
+
+
+def with_numpys_dtypes(call: Callable[..., Any], *args: Any) -> Any:
+    token = dtypes.follows_numpy.set(True)
+    try:
+        return call(*args)
+    finally:
+        dtypes.follows_numpy.reset(token)

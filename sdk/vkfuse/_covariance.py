@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-import vkfuse as vf
+from vkfuse import _reductions
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray, leaf_types, on_host
+from vkfuse._creation import full
+from vkfuse._elementwise import isnan
 from vkfuse._faults import unless
 from vkfuse._products import real_dtypes
 from vkfuse._scaling import unit_scale
@@ -44,7 +46,7 @@ def not_negative(weights: Any, dtype: DType) -> Array:
 def covariance(x: Array, weights: Array | None, dtype: DType, ddof: float, nan_policy: NanPolicy) -> Array:
     """Of the columns of a matrix, which is widened as it is read. `weights` have the working dtype of `dtype`."""
     if x.size == 0:
-        return vf.full((x.shape[1],) * 2, math.nan, dtype)
+        return full((x.shape[1],) * 2, math.nan, dtype)
     args = (x._node,) if weights is None else (x._node, weights._node)
     (node,) = COVARIANCE(*args, dtype=dtypes.working(dtype), ddof=ddof, nan_policy=nan_policy)
     return wrap(graph.cast(summary(node), dtype), x, weights)
@@ -60,7 +62,7 @@ def _frequencies(x: Array, weights: Like, dtype: DType, ddof: float, nan_policy:
     if not are_shares or not len(x):
         return checked
     if nan_policy == "omit":
-        total = vf.sum(checked, where=~vf.isnan(x).any(1))
+        total = _reductions.sum(checked, where=~isnan(x).any(1))
     else:
         total = checked.sum() if is_resident else given.sum(dtype=np.float64)
     # With no weight at all there are no observations, and the covariance is NaN as it is of no rows.

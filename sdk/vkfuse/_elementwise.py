@@ -4,15 +4,14 @@ import builtins
 import math
 import operator
 from collections.abc import Callable
-from typing import overload
 
 import numpy as np
 
-import vkfuse as vf
 from vkfuse import _aliases, _memory_order
-from vkfuse._array import Array, Like, as_array, as_operand, copy_of, wrap, wrap_in_order
-from vkfuse._conversion import asarray, promoted
+from vkfuse._array import Array, Like, copy_of, wrap, wrap_in_order
+from vkfuse._conversion import as_array, as_operand, asarray, promoted
 from vkfuse._gradients.kinks import first_at_ties
+from vkfuse._shapes import broadcast_to
 from vkfuse_plan import dtypes, graph, layout, ops
 from vkfuse_plan.graph import Node, Operand, apply
 
@@ -136,16 +135,7 @@ def rint(x: Like, /) -> Array:
     return wrap_in_order(apply("round", as_operand(x)), x)
 
 
-@overload
-def where(condition: Like, /) -> tuple[Array, ...]: ...
-@overload
-def where(condition: Like, x1: Like, x2: Like, /) -> Array: ...
-def where(condition: Like, x1: "Like | None" = None, x2: "Like | None" = None, /) -> Array | tuple[Array, ...]:
-    """`x1` where `condition` holds and `x2` elsewhere. With the condition alone, `nonzero`."""
-    if x1 is None or x2 is None:
-        if x1 is not x2:
-            raise ValueError("where: give both x1 and x2, or neither")
-        return vf.nonzero(condition)
+def where(condition: Like, x1: Like, x2: Like, /) -> Array:
     return wrap_in_order(graph.where(as_operand(condition), as_operand(x1, x2), as_operand(x2, x1)), condition, x1, x2)
 
 
@@ -190,7 +180,7 @@ def real(x: Like, /) -> Array:
 
 def imag(x: Like, /) -> Array:
     x = asarray(x)
-    return _part("imag", x) if x.dtype.kind == "c" else vf.broadcast_to(x.dtype.type(0), x.shape)
+    return _part("imag", x) if x.dtype.kind == "c" else broadcast_to(x.dtype.type(0), x.shape)
 
 
 def angle(z: Like, /, deg: bool = False) -> Array:

@@ -3,46 +3,30 @@
 import math
 import operator
 import sys
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from vkfuse import _callers, _foreign, _memory_order, _printing
+from vkfuse._array_base import ArrayBase
 from vkfuse._device import DLPACK_HOST
 from vkfuse._host_reads import refuse_read
+from vkfuse._runs import read
 from vkfuse._tape import tapes
-from vkfuse_plan.dtypes import DType
-from vkfuse_plan.graph import Node
-from vkfuse_plan.layout import Shape
-
-if TYPE_CHECKING:
-    from vkfuse._array import Array
 
 
-class Exports:
+class Exports(ArrayBase):
     __slots__ = ()
-
-    if TYPE_CHECKING:  # what these methods need of `Array`
-        _node: Node
-        _is_scalar: bool
-
-        @property
-        def shape(self) -> Shape: ...
-        @property
-        def dtype(self) -> DType: ...
-        @property
-        def size(self) -> int: ...
-        def _values(self, out: NDArray[Any] | None = None) -> NDArray[Any]: ...
 
     def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Wait for the values and copy them into a new NumPy array, or into `out`."""
         refuse_read(self._node, "a copy on the host, as by np.asarray(x) or x.numpy(),")
         if out is None:
-            return self._values()
+            return read(self)
         if (out.shape, out.dtype) != (self.shape, self.dtype) or not (out.flags.c_contiguous and out.flags.writeable):
             raise ValueError(f"numpy: out must be a writable, C-contiguous {self.dtype} array of shape {self.shape}")
-        return self._values(out)
+        return read(self, out)
 
     # pandas takes masks, keys and columns only from arrays that it knows. This is how it knows a wrapper of NumPy's.
     _typ = "npy_extension"
@@ -67,7 +51,7 @@ class Exports:
                 "x.numpy(), or leave copy=False out and assign the result, as in x[...] = result"
             )
         is_own = copy or self._is_scalar or _callers.needs_writable(caller)
-        return values if is_own else _foreign.stand_in(cast("Array", self), values)
+        return values if is_own else _foreign.stand_in(self, values)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -103,24 +87,17 @@ class Exports:
     def _only_element(self, error: type[Exception]) -> Any:
         if self.size != 1:
             raise error(f"an array of shape {self.shape} is not one number: reduce it first, as with any() or sum()")
-        return self._values().item()
+        return read(self).item()
 
     def _number(self, error: type[Exception]) -> Any:
         refuse_read(self._node, "a Python number, as by float(x), math.exp(x) or x.item(),")
         return self._only_element(error)
 
-    def item(self, *index: Any) -> Any:
-        if not index:
-            return self._number(ValueError)
-        key = index[0] if len(index) == 1 else index
-        x = cast("Array", self)
-        return (x[key] if isinstance(key, tuple) else x.flat[key]).item()
-
     def tolist(self) -> Any:
         return self.numpy().tolist()
 
     def tobytes(self, order: str = "C") -> bytes:
-        is_fortran = _memory_order.letter("tobytes", order, cast("Array", self)) == "F"
+        is_fortran = _memory_order.letter("tobytes", order, self) == "F"
         return self.numpy().tobytes("F" if is_fortran else "C")
 
     def __bool__(self) -> bool:
@@ -152,16 +129,16 @@ class Exports:
         if self.shape or self.dtype.kind not in "iu":
             _callers.note_refused_index(self, sys._getframe(1))
             raise TypeError("only integer scalar arrays can be converted to a scalar index")
-        return operator.index(self.item())
+        return operator.index(self._number(ValueError))
 
     def __repr__(self) -> str:
-        return _printing.as_repr(cast("Array", self))
+        return _printing.as_repr(self)
 
     def __str__(self) -> str:
-        return _printing.as_str(cast("Array", self))
+        return _printing.as_str(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self._values(), spec) if spec else str(self)
+        return format(read(self), spec) if spec else str(self)
 
     def __hash__(self) -> int:
         if not self._is_scalar:

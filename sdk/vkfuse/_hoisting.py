@@ -4,11 +4,11 @@ import contextlib
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from vkfuse import _flush
-from vkfuse._array import Array, settle, wrap
-from vkfuse._client.session import session
+from vkfuse import _history, _runs
+from vkfuse._array import Array, wrap
+from vkfuse._runs import settle
 from vkfuse._tracing import Tracer
-from vkfuse_plan import graph, history, ops
+from vkfuse_plan import graph, ops
 from vkfuse_plan.graph import Node, Unknown
 
 # Graphs of at most this many nodes and without data, such as `zeros` and `arange`, cost less to compute than to read.
@@ -24,13 +24,13 @@ def _worth_storing(nodes: Sequence[Node], varying: Collection[Node]) -> list[Nod
             weights[node] = min(sum(map(weights.__getitem__, node.args)), _FREE_NODES) + (1 if is_free else _FREE_NODES)
     edge = dict.fromkeys(graph.peel(x)[0] for node in nodes if node in varying for x in node.args if x not in varying)
     inputs = [node for node in nodes if node.op == ops.INPUT]
-    return [x for x in edge if x.args and weights[x] >= _FREE_NODES and history.may_store(x, inputs)]
+    return [x for x in edge if x.args and weights[x] >= _FREE_NODES and _history.may_store(x, inputs)]
 
 
 def evaluate_fixed(roots: Sequence[Node]) -> None:
     """What depends on nothing that is live is computed now."""
     nodes = graph.toposort(roots)
-    session.evaluate(_worth_storing(nodes, _flush.unknown(nodes)))
+    _runs.evaluate(_worth_storing(nodes, _history.unknown(nodes)))
 
 
 def of_captured_alone(roots: Sequence[Node]) -> list[Node]:
@@ -61,12 +61,12 @@ class Derived:
     def __init__(self, compute: Callable[[Sequence[Array]], list[Node]]) -> None:
         self._compute = compute
         # The sources' values, and what was made of them. That goes as soon as one of those does.
-        self._kept: tuple[list[weakref.ref[Node]], list[Array]] | None = None
+        self.kept: tuple[list[weakref.ref[Node]], list[Array]] | None = None
 
     def __call__(self, *sources: Array) -> list[Array]:
-        if (kept := self._kept) is not None and [value() for value in kept[0]] == [each._node for each in sources]:
+        if (kept := self.kept) is not None and [value() for value in kept[0]] == [each._node for each in sources]:
             return kept[1]
-        self._kept = kept = None
+        self.kept = kept = None
         arrays = list(map(wrap, self._compute(sources)))
         for each in arrays:
             settle(each)
@@ -74,7 +74,7 @@ class Derived:
 
         def forget(_: object) -> None:
             if (derived := owner()) is not None:
-                derived._kept = None
+                derived.kept = None
 
-        self._kept = [weakref.ref(source._node, forget) for source in sources], arrays
+        self.kept = [weakref.ref(source._node, forget) for source in sources], arrays
         return arrays

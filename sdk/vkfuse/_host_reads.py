@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import vkfuse as vf
 from vkfuse import _tape
+from vkfuse._array_base import ArrayBase
 from vkfuse._tape import tapes
 from vkfuse._trees import flatten
 from vkfuse_plan.graph import Node
@@ -37,5 +37,5 @@ def refuse_followed(what: str, *given: object) -> None:
     leaves: list[Any] = []
     if tapes:
         flatten(given, leaves)
-    if any(isinstance(x, vf.Array) and _tape.is_followed(x._node) for x in leaves):
+    if any(isinstance(x, ArrayBase) and _tape.is_followed(x._node) for x in leaves):
         raise TypeError(f"grad: {what} cannot be differentiated: pass vf.stop_gradient of it")

@@ -6,9 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vkfuse._array import Array
+from vkfuse._array import Array, Casting
 from vkfuse._device import DEVICE, check_device
-from vkfuse._methods import Casting
 from vkfuse_plan import graph
 from vkfuse_plan.dtypes import BOOL, COMPLEX64, DTYPES, FLOAT32, INT64, DType, OperandType, supported
 from vkfuse_plan.dtypes import result_type as _result_type

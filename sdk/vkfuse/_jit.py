@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from vkfuse import _tape
 from vkfuse._array import Array
-from vkfuse._client.session import fusion_switch
+from vkfuse._runs import fusion_switch
 from vkfuse._tracing import tracing
 from vkfuse._trees import flatten
 from vkfuse_plan.errors import ArrayLost

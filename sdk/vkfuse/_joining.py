@@ -8,14 +8,13 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse._array import Array, Like, wrap, wrap_in_order
-from vkfuse._conversion import asarray, leaf_types, on_host, promoted
+from vkfuse._array import Array, Casting, Like, wrap, wrap_in_order
+from vkfuse._conversion import asarray, leaf_types, on_host, promoted, stacked
 from vkfuse._creation import arange, full, zeros
 from vkfuse._host_reads import refuse_followed
 from vkfuse._indexing import Axis, ShapeLike, along, as_axis, as_lengths, as_shape
 from vkfuse._live_float import LiveFloat
 from vkfuse._memory_order import arranged
-from vkfuse._methods import Casting
 from vkfuse._reductions import cumsum
 from vkfuse._selection import take
 from vkfuse._shapes import atleast_1d, atleast_2d, atleast_3d, broadcast_to, expand_dims, ravel
@@ -62,15 +61,10 @@ def stack(
     dtype: DTypeLike | None = None, casting: Casting = "same_kind",
 ) -> Array:  # fmt: skip
     parts = in_one_dtype("stack", arrays, dtype, casting)
-    shape = parts[0].shape
-    for each in parts:
-        if each.shape != shape:
-            raise ValueError(f"stack: all arrays must have one shape, not {shape} and {each.shape}")
-    axis = as_axis("stack", axis, len(shape) + 1)
-    if all(each._strides for each in parts):
+    axis = as_axis("stack", axis, parts[0].ndim + 1)
+    if all(each._strides and each.shape == parts[0].shape for each in parts):
         return concat([expand_dims(each, axis) for each in parts], axis)
-    layer = as_shape((*shape[:axis], 1, *shape[axis:]))
-    return wrap(graph.concat([graph.reshape(each._node, layer) for each in parts], axis), *parts)
+    return stacked(parts, axis)
 
 
 def hstack(arrays: Iterable[Like], /, *, dtype: DTypeLike | None = None, casting: Casting = "same_kind") -> Array:

@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-import vkfuse as vf
 from vkfuse._array import Array, wrap
 from vkfuse._callers import is_in
-from vkfuse._flush import Clock
+from vkfuse._history import Clock
 from vkfuse._tracing import Tracer, tracing
 from vkfuse._trees import Outline, flatten, unflatten
 from vkfuse_plan import dtypes, graph, ops
@@ -18,28 +17,28 @@ from vkfuse_plan.graph import Node, Unknown
 
 
 class LiveNumber(Array):
-    """Among numbers, each call does the arithmetic again on the host, by Python's rules."""
+    """Among numbers, each call does the arithmetic again on the host, by Python's rules. See `_operators.py`."""
 
-    __slots__ = ("_tracer", "number")
-    _sample: ClassVar[float]
+    __slots__ = ("number", "tracer")
+    sample: ClassVar[float]
 
     def __init__(self, tracer: Tracer, number: int, node: Node) -> None:
         super().__init__(node, Clock.now)
-        self._tracer = self._made_in = tracer
+        self.tracer = self._made_in = tracer
         self.number = number
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that the user's `isinstance(2 * dt, float)` has the answer that it has without `jit`."""
-        return type(self if is_in(sys._getframe(1), ("vkfuse.", "vkfuse_plan.", "numpy.")) else self._sample)
+        return type(self if is_in(sys._getframe(1), ("vkfuse.", "vkfuse_plan.", "numpy.")) else self.sample)
 
-    def _on_host(self, function: Callable[..., Any], *operands: Any) -> Array | None:
+    def on_host(self, function: Callable[..., Any], *operands: Any) -> Array | None:
         """None unless all operands are numbers."""
-        tracer = self._tracer
-        if not all(x._tracer is tracer if isinstance(x, LiveNumber) else isinstance(x, int | float) for x in operands):
+        tracer = self.tracer
+        if not all(x.tracer is tracer if isinstance(x, LiveNumber) else isinstance(x, int | float) for x in operands):
             return None
         with np.errstate(all="ignore"):
-            sample = function(*(x._sample if isinstance(x, LiveNumber) else type(x)(1) for x in operands))
+            sample = function(*(x.sample if isinstance(x, LiveNumber) else type(x)(1) for x in operands))
         if isinstance(sample, tuple):
             return None
         if function is operator.pow and type(sample) is int:
@@ -54,7 +53,7 @@ class LiveNumber(Array):
         return wrap(node)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        result = self._on_host(ufunc, *inputs) if method == "__call__" and not options else None
+        result = self.on_host(ufunc, *inputs) if method == "__call__" and not options else None
         return super().__array_ufunc__(ufunc, method, *inputs, **options) if result is None else result
 
     def __array_function__(
@@ -62,13 +61,13 @@ class LiveNumber(Array):
     ) -> Any:
         """Among numbers alone, as in `np.clip(dt, 0, 1)`, NumPy takes a float for float64."""
         if function is np.result_type:
-            return function(*[each._sample if isinstance(each, LiveNumber) else each for each in args])
+            return function(*[each.sample if isinstance(each, LiveNumber) else each for each in args])
         if not any(map(_is_array, (*args, *kwargs.values()))):
             args, kwargs = tuple(map(_widened, args)), {name: _widened(each) for name, each in kwargs.items()}
         return super().__array_function__(function, types, args, kwargs)
 
     def __round__(self, ndigits: int | None = None) -> Array | int:
-        result = None if ndigits is None else self._on_host(round, self, ndigits)
+        result = None if ndigits is None else self.on_host(round, self, ndigits)
         return super().__round__(ndigits) if result is None else result
 
     def __divmod__(self, other: Any) -> Any:
@@ -85,7 +84,7 @@ class LiveFloat(LiveNumber):
     """
 
     __slots__ = ("_narrow", "_wide")
-    _sample = 1.0
+    sample = 1.0
     shape, ndim, size = (), 0, 1
 
     def __init__(self, tracer: Tracer, number: int) -> None:
@@ -108,22 +107,14 @@ class LiveFloat(LiveNumber):
 
 class LiveBool(LiveNumber):
     __slots__ = ()
-    _sample = True
+    sample = True
 
 
 class LiveInt(LiveNumber):
     """Made of bools, as `1 - (t > 0)` is."""
 
     __slots__ = ()
-    _sample = 1
-
-
-def _beside(x: Any, other: Any, name: str) -> Any:
-    """An int takes the dtype of the array that it meets, where that loses nothing."""
-    if type(x) is not LiveInt or not isinstance(other, Array | np.ndarray | np.generic):
-        return x
-    kinds = "fciu" if name in ("add", "subtract", "multiply") else "fc"
-    return x.astype(other.dtype) if other.dtype.kind in kinds else x
+    sample = 1
 
 
 def holds_for(test: Callable[..., bool], *given: Any) -> bool:
@@ -162,30 +153,3 @@ def _widened(x: Any) -> Any:
     if isinstance(x, list | tuple):
         return type(x)(map(_widened, x))
     return x.astype(dtypes.FLOAT64) if type(x) is LiveFloat else x
-
-
-def _method(function: Callable[..., Any], name: str, *, is_reflected: bool = False) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
-        if operands[-1] is None or isinstance(operands[-1], str):  # as in `rate == "auto"`
-            return NotImplemented
-        step = -1 if is_reflected else 1
-        if (result := operands[0]._on_host(function, *operands[::step])) is not None:
-            return result
-        return vf.__dict__[name](*[_beside(operands[0], operands[-1], name), *operands[1:]][::step])
-
-    return method
-
-
-_ARITHMETIC = {
-    "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide",
-    "mod": "remainder", "pow": "pow", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
-}  # fmt: skip
-_OTHERS = {
-    "neg": "negative", "pos": "positive", "abs": "abs", "eq": "equal", "ne": "not_equal", "lt": "less",
-    "le": "less_equal", "gt": "greater", "ge": "greater_equal", "invert": "bitwise_invert",
-}  # fmt: skip
-for _short, _name in (_ARITHMETIC | _OTHERS).items():
-    setattr(LiveNumber, f"__{_short}__", _method(getattr(operator, f"__{_short}__"), _name))
-for _short, _name in _ARITHMETIC.items():
-    setattr(LiveNumber, f"__i{_short}__", _method(getattr(operator, f"__{_short}__"), _name))
-    setattr(LiveNumber, f"__r{_short}__", _method(getattr(operator, f"__{_short}__"), _name, is_reflected=True))

@@ -7,20 +7,17 @@ It decides whether `ravel` and `reshape` give a view or a copy, and what the ord
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vkfuse._array_base import ArrayBase, Order
 from vkfuse_plan import layout
 from vkfuse_plan.layout import Layout, Shape, Strides
 
-if TYPE_CHECKING:
-    from vkfuse._array import Array
-
-# Axes from the slowest to the fastest.
-Order: TypeAlias = tuple[int, ...]
-Placed: TypeAlias = "Array | NDArray[Any]"
+Placed: TypeAlias = ArrayBase | NDArray[Any]
+Result = TypeVar("Result", bound=ArrayBase)
 
 _MOST_OPERANDS = 32  # that NumPy's iterator is asked about
 
@@ -61,7 +58,7 @@ def letter(name: str, order: str, x: Placed, allowed: str = "CFAK") -> str:
     return order.upper() if order not in "Aa" else "F" if not _is_c(x) and is_fortran(x) else "C"
 
 
-def arranged(name: str, result: "Array", order: str | None, like: Placed) -> "Array":
+def arranged(name: str, result: Result, order: str | None, like: Placed) -> Result:
     """A new array in the `order` that its maker was given. "K" and None keep that of `like`."""
     order = "K" if order is None else letter(name, order, like)
     if order == "F":
@@ -77,7 +74,7 @@ def _is_c(x: Placed) -> bool:
     return bool(x.flags.c_contiguous) if isinstance(x, np.ndarray) else x._strides is None
 
 
-def fits(name: str, x: "Array", order: str | None) -> bool:
+def fits(name: str, x: ArrayBase, order: str | None) -> bool:
     """Whether `x` is in `order` as it is."""
     if order is None or (wanted := letter(name, order, x)) == "K":
         return True
@@ -92,7 +89,7 @@ def following(shape: Shape, *operands: tuple[Shape, Strides | None]) -> Strides 
     return dense_in(shape, order) if len(order) == len(shape) else None
 
 
-def visiting_order(x: "Array") -> Order:
+def visiting_order(x: ArrayBase) -> Order:
     """The order in which NumPy's loops go through `x`. Unlike `order_of`, it leaves broadcast axes in their place."""
     return _visiting_order((_miniature(*layout_of(x)[:2]),))
 
@@ -109,7 +106,7 @@ def _visiting_order(miniatures: tuple[tuple[Shape, Strides], ...]) -> Order:
     return _by_stride(np.nditer([*operands, None]).operands[-1].strides)
 
 
-def gathered(result: "Array", source: Layout, count: int, place: int) -> "Array":
+def gathered(result: Result, source: Layout, count: int, place: int) -> Result:
     """Indexing by arrays puts their `count` axes slowest, and the rest of `source` in its order."""
     rest = source.strides[len(source.shape) - result.ndim + count :]
     if count == 0:  # integers give a view
@@ -120,7 +117,7 @@ def gathered(result: "Array", source: Layout, count: int, place: int) -> "Array"
     return result
 
 
-def reduced(result: "Array", x: "Array", axes: Sequence[int]) -> "Array":
+def reduced(result: Result, x: ArrayBase, axes: Sequence[int]) -> Result:
     """`result` keeps the order of the axes of `x` that are left."""
     if x._strides is not None and result.ndim > 1:
         left = [axis for axis in range(x.ndim) if result.ndim == x.ndim or axis not in axes]

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import vkfuse as vf
-from vkfuse._array import Array, scalar, settle, wrap
+from vkfuse._array import Array, scalar, wrap
 from vkfuse._client.lease import Handle, Lease
-from vkfuse._client.session import stored
+from vkfuse._conversion import asarray
 from vkfuse._memory_order import arranged, letter
+from vkfuse._runs import settle, stored
 from vkfuse_plan import ops
 from vkfuse_plan.graph import Node
 
@@ -27,7 +27,7 @@ def parked_values(x: Array) -> NDArray[Any] | None:
 def park(values: NDArray[Any], is_scalar: bool, order: str = "C") -> Array:
     """Takes `values` over, without a copy."""
     if values.size == 0:
-        return vf.asarray(values)
+        return asarray(values)
     handle = Handle(Lease())
     handle.values = np.ascontiguousarray(values)
     settle(x := wrap(Node(ops.INPUT, (), values.shape, values.dtype, handle)))
@@ -38,7 +38,7 @@ def park(values: NDArray[Any], is_scalar: bool, order: str = "C") -> Array:
 def by_value(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
     """For pickle, whose protocol 5 hands NumPy's buffer on as it is."""
     if x._node.op == ops.CONSTANT:
-        return (scalar if x._is_scalar else vf.asarray), (x._node.attr,)
+        return (scalar if x._is_scalar else asarray), (x._node.attr,)
     values = parked_values(x)
     return park, (x.numpy() if values is None else values, x._is_scalar, letter("pickle", "A", x))
 

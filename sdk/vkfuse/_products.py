@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from vkfuse._array import Array, Like, as_array, as_operand, wrap
-from vkfuse._conversion import asarray
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import as_array, as_operand, asarray
 from vkfuse._indexing import Axis, as_axes
 from vkfuse._summaries import summary
 from vkfuse_plan import dtypes, graph, layout

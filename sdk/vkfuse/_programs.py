@@ -7,14 +7,15 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from vkfuse import _aliases, _hoisting
-from vkfuse._array import Array, mutable, settle, view_of, wrap
+from vkfuse import _aliases, _hoisting, _runs
+from vkfuse._array import Array, mutable, view_of, wrap
+from vkfuse._array_base import Source
 from vkfuse._captures import as_memory
-from vkfuse._client.session import Replay, session, stored
 from vkfuse._live_float import LiveNumber
 from vkfuse._reads import Found, Record
 from vkfuse._reads.objects import is_compared_by_value, is_plain
 from vkfuse._reads.places import Place
+from vkfuse._runs import Replay, settle, stored
 from vkfuse._signatures import ESCAPED
 from vkfuse._tracing import Tracer
 from vkfuse.random import Generator
@@ -44,7 +45,7 @@ class _Plan(NamedTuple):
     def run(self, values: Sequence[Any]) -> list[Node]:
         inputs = [values[each]._node if type(each) is int else each for each in self.inputs]
         scalars = [each if number is None else each(values[number]) for each, number in self.scalars]
-        return session.replay(self.replay, cast(list[Node], inputs), scalars)
+        return _runs.replay(self.replay, cast(list[Node], inputs), scalars)
 
 
 class Program(NamedTuple):
@@ -96,7 +97,7 @@ class Compiler:
         derived = self._tracer.step(_hoisting.Derived(plan.run), *sources)
         return {node: self._tracer.step(operator.itemgetter(place), derived) for place, node in enumerate(nodes)}
 
-    def _source_of(self, x: Array) -> _aliases.Source | None:
+    def _source_of(self, x: Array) -> Source | None:
         """A view such as `x[y.argmax()]` is picked in each call, if the caller can get hold of more of that memory."""
         is_shared = x._alias is not None and len(self._families.get(id(_aliases.memory_of(x)), ())) > 1
         return _aliases.alias_of(x).family.source if is_shared else None
@@ -112,7 +113,9 @@ class Compiler:
                 sharing.setdefault(id(_memory(each)), {})[id(each)] = each
         for memory, (first, *others) in zip(sharing, map(dict.values, sharing.values()), strict=True):
             self._base_at[memory] = len(self._bases)
-            self._bases.append(mutable(wrap(_aliases.alias_of(first).family.memory)) if others else first)
+            self._bases.append(
+                mutable(wrap(_aliases.memory_node(_aliases.alias_of(first).family))) if others else first
+            )
 
     def _own(self, unknown: Unknown) -> int:
         if unknown.tracer is not self._tracer:
@@ -120,7 +123,7 @@ class Compiler:
         return unknown.number
 
     def _plan(self, roots: list[Node]) -> _Plan:
-        traced = trace(roots, fused=session.is_fused())
+        traced = trace(roots, fused=_runs.is_fused())
         rows, numbers, fused = traced.key
         inputs, scalars, fixed_rows = list[int | Node](), list[tuple[Any, int | None]](), list(rows)
         for index, node in enumerate(traced.nodes):
@@ -153,7 +156,7 @@ class Compiler:
 
     def _other_recipe(self, result: Any) -> Recipe:
         if isinstance(result, LiveNumber):
-            number = self._own(Unknown(result._tracer, result.number))
+            number = self._own(Unknown(result.tracer, result.number))
         elif type(result) is Generator and result in self._tracer.generators:
             number = self._tracer.generators[result]
         elif (place := self._record.place_of(result)) is not None:

@@ -5,15 +5,16 @@ The slices become a view with the indexed axes in front. What is left is a gathe
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse import _aliases, _memory_order
-from vkfuse._array import Array, Like, fitted, view_of, wrap
+from vkfuse._array import Array, Like, fitted, view_of, wrap, wrap_in_order
+from vkfuse._array_base import Alias, Source
 from vkfuse._control import eval
-from vkfuse._conversion import asarray, leaf_types, on_host
+from vkfuse._conversion import as_operand, asarray, leaf_types, on_host
 from vkfuse._elementwise import clip
 from vkfuse._indexing import Index, along, as_axis, out_of_bounds, select
 from vkfuse._reductions import count_nonzero
@@ -146,6 +147,19 @@ def nonzero(x: Like, /) -> tuple[Array, ...]:
     return (rest, *found[::-1])
 
 
+@overload
+def where(condition: Like, /) -> tuple[Array, ...]: ...
+@overload
+def where(condition: Like, x1: Like, x2: Like, /) -> Array: ...
+def where(condition: Like, x1: "Like | None" = None, x2: "Like | None" = None, /) -> Array | tuple[Array, ...]:
+    """`x1` where `condition` holds and `x2` elsewhere. With the condition alone, `nonzero`."""
+    if x1 is None or x2 is None:
+        if x1 is not x2:
+            raise ValueError("where: give both x1 and x2, or neither")
+        return nonzero(condition)
+    return wrap_in_order(graph.where(as_operand(condition), as_operand(x1, x2), as_operand(x2, x1)), condition, x1, x2)
+
+
 def _checked(index: NDArray[Any], axis: int, length: int) -> Array:
     """A host index in the daemon, in as few bits as the axis allows."""
     for extreme in (int(index.min()), int(index.max())) if index.size else ():
@@ -191,6 +205,12 @@ def _lone_mask(selection: _Selection) -> IndexArray | None:
     return first.array if first.is_mask and not others and first.array.shape == shape[: first.array.ndim] else None
 
 
+def _source(parent: Array, key: tuple[Any, ...]) -> Source:
+    return Source(
+        parent, key, lambda: pick(parent, key)._node, lambda node, born: store(parent, key, Array(node, born))
+    )
+
+
 def subscript(x: Array, key: Sequence[Any]) -> Array:
     """`x[key]`. An integer gives a view also if it is a result such as `y.argmax()`, whose value is not read."""
     key = tuple(map(_normal, key))
@@ -199,7 +219,7 @@ def subscript(x: Array, key: Sequence[Any]) -> Array:
     picked = pick(x, key)
     if picked.shape and all(map(_is_integer_scalar, arrays)):
         fixed = tuple(each.copy() if _is_array(each) else each for each in key)
-        _aliases.derive(picked, x, _aliases.Source(view_of(x, layout.dense(x.shape)), fixed))
+        _aliases.derive(picked, x, _source(view_of(x, layout.dense(x.shape)), fixed))
     return picked
 
 
@@ -211,7 +231,7 @@ def _is_picked_from(view: Array, x: Array, key: Sequence[Any]) -> bool:
 
     if view._alias is None or (source := view._alias.family.source) is None:
         return False
-    whole = _aliases.Alias(view._alias.family, view._alias.family.whole, True)
+    whole = Alias(view._alias.family, _aliases.whole_layout(view._alias.family), True)
     return view._alias == whole and source.parent._alias == x._alias and comparable(source.key) == comparable(key)
 
 

@@ -7,19 +7,25 @@ from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, SupportsIndex, TypeVar
 
-import vkfuse as vf
 from vkfuse import _aliases, _nesting
-from vkfuse._array import Array, scalar, settle, wrap
+from vkfuse._array import Array, scalar, wrap
 from vkfuse._client import origins
-from vkfuse._client.lease import Handle
-from vkfuse._client.origins import Origin
-from vkfuse._client.session import session, stored
-from vkfuse._tracing import current_record, tracing
+from vkfuse._client.connection import Connection
+from vkfuse._client.lease import Handle, Lease, Origin
+from vkfuse._client.session import session
+from vkfuse._conversion import asarray
+from vkfuse._creation import empty
+from vkfuse._host_reads import refuse_read
+from vkfuse._runs import id_of, settle, stored, use
+from vkfuse._tracing import answer_listener, tracing
 from vkfuse_plan import messages, ops
-from vkfuse_plan.dtypes import DTYPES, NAMES, DTypeName
+from vkfuse_plan.dtypes import DTYPES, NAMES, DType, DTypeName
 from vkfuse_plan.errors import NotPublished, TracingError
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
+from vkfuse_plan.messages import Answer
+from vkfuse_plan.plan import Slot
+from vkfuse_plan.trees import Tree, leaves_of
 
 T = TypeVar("T")
 
@@ -36,14 +42,14 @@ def _refuse_under_jit(what: str) -> None:
 
 def _asked_at_each_call(ask: Callable[..., T], *args: str | int | None) -> T:
     """Under `jit`, the arrays that this finds are live inputs, and any other answer must stay the same."""
-    if (record := current_record.get()) is None:
+    if (listener := answer_listener.get()) is None:
         return ask(*args)
     token = tracing.set(None)
     try:
         answer = ask(*args)
     finally:
         tracing.reset(token)
-    record.use([record.read(answer, "{0}(*{1})", ask, args, is_asked_anew=True)])
+    listener(answer, ask, args)
     return answer
 
 
@@ -63,8 +69,48 @@ def _uid(owner: str | SupportsIndex | None) -> int | None:
     return uid
 
 
+def _named(answer: Answer) -> messages.Named:
+    assert isinstance(answer, bytes)
+    return messages.decode_named(answer)
+
+
+def _send(name: str, tree: Tree, leaves: Sequence[Node], *, persist: bool | None, is_public: bool | None) -> bool:
+    """Returns whether the name is on disk."""
+    for node in leaves:
+        refuse_read(node, "publishing")
+
+    def send(connection: Connection) -> bool:
+        ids = [id_of(stored(node)) if node.size else None for node in leaves]
+        named = _named(connection.ask(messages.Publish(name, tree, ids, persist, is_public)))
+        for number, node in enumerate(leaves):
+            if named.version and node.size:
+                origins.note(stored(node).attr, Origin(named.owner, name, named.version, number))
+        return bool(named.version)
+
+    return use(leaves, send)
+
+
+def _fetch(name: str, owner: int | None) -> tuple[Tree, list[Node]]:
+    """The handles are made first, so that Ctrl-C leaves no array without one. A tree takes a second request."""
+    count = 1
+    with session.lock:
+        while True:
+            connection = session.ready()
+            handles = [Handle(session.lease) for _ in range(count)]
+            named = _named(connection.ask(messages.Lookup(name, owner, [each.id for each in handles])))
+            assert named.tree is not None
+            if (count := len(leaves := leaves_of(named.tree))) <= len(handles):
+                break
+    nodes = []
+    for number, (leaf, handle) in enumerate(zip(leaves, handles, strict=False)):
+        if named.version:
+            handle.origins = (Origin(named.owner, name, named.version, number),)
+        nodes.append(Node(ops.INPUT, (), leaf.shape, DTYPES[leaf.dtype], None if 0 in leaf.shape else handle))
+    return named.tree, nodes
+
+
 def _look_up(name: str, uid: int | None) -> Any:
-    tree, nodes = session.lookup(name, uid)
+    tree, nodes = _fetch(name, uid)
     return _nesting.put_together(tree, list(map(_resident, nodes)))
 
 
@@ -99,7 +145,7 @@ def publish(name: str, x: Any, *, persist: bool | None = None, public: bool | No
     name = messages.checked_name(name)
     persist, public = (None if each is None else bool(each) for each in (persist, public))
     tree, arrays = _nesting.take_apart(x)
-    if session.publish(name, tree, [each._node for each in arrays], persist=persist, is_public=public):
+    if _send(name, tree, [each._node for each in arrays], persist=persist, is_public=public):
         _secure_views(arrays)
     for each in arrays:
         settle(each)
@@ -126,17 +172,42 @@ def published(*, owner: str | int | None = None) -> list[str]:
     return list(_asked_at_each_call(_names, _uid(owner)))
 
 
+def _lend(node: Node) -> bytes:
+    refuse_read(node, "passing to another process")
+    ticket = use([node], lambda connection: connection.ask(messages.Lend(id_of(stored(node)))))
+    assert isinstance(ticket, bytes)
+    return ticket
+
+
+def _take_over(ticket: bytes, shape: Shape, dtype: DType, known_origins: tuple[Origin, ...]) -> Node:
+    """Never raises, which would hang a pool whose thread is unpickling: an array that is gone raises when used."""
+    node = Node(ops.INPUT, (), shape, dtype)
+    try:
+        with session.lock:
+            connection = session.ready()
+            node.attr = handle = Handle(session.lease)
+            command = messages.Redeem(ticket, handle.id, Slot(NAMES[dtype], node.size))
+            if not known_origins:
+                connection.post(command)
+            elif connection.ask(command) == {"is_lost": True}:  # as after a restart while it was on its way
+                node.attr = Handle(Lease("is not in this daemon, and its name no longer has that value"))
+    except Exception as error:  # noqa: BLE001
+        node.attr = Handle(Lease(f"could not be taken over from another process: {error!r}"))
+    node.attr.origins = known_origins
+    return node
+
+
 def _redeem(ticket: bytes, dtype: DTypeName, shape: Shape, known_origins: tuple[Origin, ...]) -> Array:
-    return _resident(session.redeem(ticket, shape, DTYPES[dtype], known_origins))
+    return _resident(_take_over(ticket, shape, DTYPES[dtype], known_origins))
 
 
 def by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
     node = x._node
     if node.op == ops.CONSTANT:
-        return (scalar if x._is_scalar else vf.asarray), (node.attr,)
+        return (scalar if x._is_scalar else asarray), (node.attr,)
     if node.size == 0:
-        return vf.empty, (node.shape, node.dtype)
-    ticket = session.lend(node)
+        return empty, (node.shape, node.dtype)
+    ticket = _lend(node)
     settle(x)
     return _redeem, (ticket, NAMES[node.dtype], node.shape, stored(node).attr.origins)
 

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from vkfuse._array import Array, Like, as_array, wrap
-from vkfuse._conversion import asarray, leaf_types, on_host, promoted
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import as_array, asarray, leaf_types, on_host, promoted
 from vkfuse._creation import full
 from vkfuse._elementwise import isclose, isinf, isnan, where
 from vkfuse._faults import unless

@@ -8,14 +8,16 @@ import operator
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from vkfuse._client.lease import LARGE_NBYTES, Handle, Lease
+from vkfuse._client.lease import Handle, Lease
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.graph import Node, Unknown
 
 # Besides reductions and products, whose makers list them.
 SHRINKING = frozenset({*ops.LOOKUPS, ops.VIEW, ops.SCATTER, ops.SORT, ops.COMPOSITE, ops.OUTPUT})
+# From this size on, an array that plans have used does not stay resident for the sake of small lazy results.
+LARGE_NBYTES = 512 << 10
 _MAX_EXAMINED = 1 << 14
 
 # Oldest first, and each for as long as it lives.
@@ -41,7 +43,7 @@ def _is_unavailable(node: Node, lease: Lease) -> bool:
     return type(attr) is Unknown or (type(attr) is Handle and attr.lease is not lease and attr.values is None)
 
 
-def _exits(
+def _exits_of(
     array: Node, readers: Mapping[Node, Sequence[Node]], held: Collection[Node], unavailable: Collection[Node]
 ) -> list[Node]:
     """The small nodes whose evaluation would free `array`, if there are such and they take far less together."""
@@ -59,8 +61,8 @@ def _exits(
     return found if 2 * sum(each.nbytes for each in found) <= nbytes else []
 
 
-def last_readers(lease: Lease, may_go: Callable[[Node], bool]) -> tuple[list[int], list[Node]]:
-    """The sizes of the resident arrays that `may_go` and that only small results need, and the nodes to evaluate."""
+def exits(lease: Lease) -> dict[Node, list[Node]]:
+    """For each resident array that only small results need, the nodes to evaluate so that it goes."""
     nodes, counts = _graph()
     readers, unavailable = defaultdict[Node, list[Node]](list), set[Node]()
     for node in nodes:
@@ -69,6 +71,5 @@ def last_readers(lease: Lease, may_go: Callable[[Node], bool]) -> tuple[list[int
         if _is_unavailable(node, lease) or not unavailable.isdisjoint(node.args):
             unavailable.add(node)
     held = {node for node, count in zip(nodes, counts, strict=True) if count > len(readers[node])}
-    resident = (node for node in nodes if type(node.attr) is Handle and node.attr.lease is lease and may_go(node))
-    exits = {node: found for node in resident if (found := _exits(node, readers, held, unavailable))}
-    return [node.nbytes for node in exits], list(dict.fromkeys(node for found in exits.values() for node in found))
+    resident = (node for node in nodes if type(node.attr) is Handle and node.attr.lease is lease)
+    return {node: found for node in resident if (found := _exits_of(node, readers, held, unavailable))}

@@ -1,16 +1,14 @@
 """NumPy's `shuffle` swaps the rows of any array but its own by `x[i], x[j] = x[j], x[i]`. With views that loses one."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from vkfuse import _aliases
+from vkfuse._array_base import ArrayBase
 from vkfuse_plan import graph, layout
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout
-
-if TYPE_CHECKING:
-    from vkfuse._array import Array
 
 
 class _Half(NamedTuple):
@@ -25,7 +23,7 @@ class _Half(NamedTuple):
 _halves: WeakKeyDictionary[Node, _Half] = WeakKeyDictionary()
 
 
-def assign(x: "Array", row: Layout, source: "Array", values: Node, write: Callable[[Node], None]) -> None:
+def assign(x: ArrayBase, row: Layout, source: ArrayBase, values: Node, write: Callable[[Node], None]) -> None:
     """Native code sets `row` of `x` to `source`, a view of the same memory. `write` puts values into that row."""
     read, written = _aliases.layout_of(source), layout.compose(row, _aliases.layout_of(x))
     half = _halves.pop(x._node, None)

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from vkfuse import _flush, _tape
+from vkfuse import _history, _runs, _tape
 from vkfuse._array import Array, wrap
 from vkfuse._captures import Captures, signature_of, stand_in_for
-from vkfuse._client.session import session
 from vkfuse._live_float import LiveFloat
 from vkfuse._programs import Compiler, Match
 from vkfuse._reads import Found, Guard, Record, Watch
@@ -124,7 +123,7 @@ class Traced:
         now, found = guard(call), Found(captures.arrays, record.on_host(), [each.value for each in returned])
         pairs = zip(places, now.arrays, strict=True) if now is not None else ()
         replaced = [new._node for place, new in pairs if new is not place.value and not place.is_asked_anew]
-        if _flush.unknown(graph.toposort(replaced)):
+        if _history.unknown(graph.toposort(replaced)):
             raise TracingError(_REPLACED)
         if now is not None and not replaced and record.is_repeatable():
             self.guard, self.host_nbytes = guard, sum(each.nbytes for each in now.on_host)
@@ -166,7 +165,7 @@ class Traced:
         made = self._program.run(match.values)
         if self._fallible_count:
             try:
-                session.wait([each._node for each in made[len(self._written) :][: self._fallible_count]])
+                _runs.wait([each._node for each in made[len(self._written) :][: self._fallible_count]])
             except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
                 return self._after_failure(call, error)
         for number, array in zip(self._written, made, strict=False):

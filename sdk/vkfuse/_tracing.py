@@ -2,13 +2,10 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node, Unknown, constant
-
-if TYPE_CHECKING:
-    from vkfuse._reads import Record
 
 
 class Tracer:
@@ -91,4 +88,5 @@ def _hashable(value: Any) -> Hashable:
 
 
 tracing: ContextVar[Tracer | None] = ContextVar("tracing", default=None)
-current_record: ContextVar["Record | None"] = ContextVar("current_record", default=None)
+# While a function is traced, it is told each answer that later calls must ask for again: `listener(answer, ask, args)`.
+answer_listener: ContextVar[Callable[..., None] | None] = ContextVar("answer_listener", default=None)

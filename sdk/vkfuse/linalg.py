@@ -12,7 +12,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import DTypeLike
 
-import vkfuse as vf
+from vkfuse import _namespace as xp
 from vkfuse._array import Array, Like, wrap
 from vkfuse._contractions import cross, tensordot, vecdot
 from vkfuse._conversion import asarray, promoted
@@ -147,7 +147,7 @@ def _cutoff(x: Array, singular_values: Array, rtol: "Like | None") -> Array:
 def pinv(x: Like, /, *, rtol: "Like | None" = None) -> Array:
     x = _matrices("pinv", x)
     u, s, vh = svd(x, full_matrices=False)
-    inverted = vf.where(s > _cutoff(x, s, rtol), 1 / s, 0)
+    inverted = xp.where(s > _cutoff(x, s, rtol), 1 / s, 0)
     result = _adjoint(vh) @ (inverted[..., None] * _adjoint(u))
     return wrap(routines.pseudoinverse(result._node, graph.cast(x._node, result.dtype)), result)
 
@@ -157,9 +157,9 @@ def matrix_rank(x: Like, /, tol: "Like | None" = None, *, rtol: "Like | None" = 
     if tol is not None and rtol is not None:
         raise ValueError("matrix_rank: give tol or rtol, not both")
     if x.ndim < 2:
-        return vf.any(x).astype(dtypes.INT64)
+        return xp.any(x).astype(dtypes.INT64)
     s = svdvals(x)
-    return vf.count_nonzero(s > (_cutoff(x, s, rtol) if tol is None else asarray(tol, s.dtype)[..., None]), -1)
+    return xp.count_nonzero(s > (_cutoff(x, s, rtol) if tol is None else asarray(tol, s.dtype)[..., None]), -1)
 
 
 def matrix_power(x: Like, n: int, /) -> Array:
@@ -167,7 +167,7 @@ def matrix_power(x: Like, n: int, /) -> Array:
     if x.shape[-1] != x.shape[-2]:
         raise LinAlgError(f"matrix_power: the matrices of shape {x.shape} must be square")
     if n == 0:
-        return vf.full(x.shape, vf.eye(x.shape[-1], dtype=x.dtype))
+        return xp.full(x.shape, xp.eye(x.shape[-1], dtype=x.dtype))
     power = base = x.copy() if n > 0 else inv(x)
     for bit in f"{abs(n):b}"[1:]:
         power = power @ power @ base if bit == "1" else power @ power
@@ -175,18 +175,18 @@ def matrix_power(x: Like, n: int, /) -> Array:
 
 
 def diagonal(x: Like, /, *, offset: int = 0) -> Array:
-    return vf.diagonal(x, offset, -2, -1)
+    return xp.diagonal(x, offset, -2, -1)
 
 
 def trace(x: Like, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Array:
-    return vf.trace(x, offset, -2, -1, dtype)
+    return xp.trace(x, offset, -2, -1, dtype)
 
 
 def outer(x1: Like, x2: Like, /) -> Array:
     a, b = promoted(x1, x2)
     if (a.ndim, b.ndim) != (1, 1):
         raise ValueError(f"outer: takes two vectors, not shapes {a.shape} and {b.shape}")
-    return vf.outer(a, b)
+    return xp.outer(a, b)
 
 
 def _length(x: Array, axes: tuple[int, ...]) -> Array:
@@ -203,12 +203,12 @@ def _length(x: Array, axes: tuple[int, ...]) -> Array:
 def _power_norm(sizes: Array, axes: tuple[int, ...], order: float) -> Array:
     """With the axes kept. The sizes are taken as shares of the one that counts most, so that no power overflows."""
     most = (
-        vf.max(sizes, axes, keepdims=True, initial=0)
+        xp.max(sizes, axes, keepdims=True, initial=0)
         if order > 0
-        else vf.min(sizes, axes, keepdims=True, initial=math.inf)
+        else xp.min(sizes, axes, keepdims=True, initial=math.inf)
     )
-    unit = vf.where((most > 0) & (most < math.inf), most, 1)
-    total = vf.sum((sizes / unit) ** order, axes, keepdims=True) ** (1 / order) * unit
+    unit = xp.where((most > 0) & (most < math.inf), most, 1)
+    total = xp.sum((sizes / unit) ** order, axes, keepdims=True) ** (1 / order) * unit
     return wrap(kinks.power_norm(total._node, sizes._node, total.shape, order), total)
 
 
@@ -221,11 +221,11 @@ def vector_norm(x: Like, /, *, axis: Axis = None, keepdims: bool = False, ord: f
     if order == 2:
         total = _length(abs(x) if x.dtype.kind == "c" else x, axes)
     elif order == math.inf:
-        total = vf.max(abs(x), axes, initial=0)
+        total = xp.max(abs(x), axes, initial=0)
     elif order == -math.inf:
-        total = vf.min(abs(x), axes)
+        total = xp.min(abs(x), axes)
     elif order in (0, 1):
-        total = vf.sum(abs(x) if order else x != 0, axes)
+        total = xp.sum(abs(x) if order else x != 0, axes)
     else:
         total = _power_norm(abs(x), axes, order)
     return wrap(graph.reshape(graph.cast(total._node, rounded), layout.kept(x.shape, axes, keepdims=keepdims)), total)
@@ -236,10 +236,10 @@ def matrix_norm(x: Like, /, *, keepdims: bool = False, ord: float | Literal["fro
     if ord in ("fro", "f"):
         total = vector_norm(x, axis=(-2, -1))
     elif ord == "nuc":
-        total = vf.sum(svdvals(x), -1)
+        total = xp.sum(svdvals(x), -1)
     elif not isinstance(ord, str) and abs(ord) in (1, 2, math.inf):
         sizes = svdvals(x) if abs(ord) == 2 else vector_norm(x, axis=-2 if abs(ord) == 1 else -1, ord=1)
-        total = vf.max(sizes, -1, initial=0) if ord > 0 else vf.min(sizes, -1)
+        total = xp.max(sizes, -1, initial=0) if ord > 0 else xp.min(sizes, -1)
     else:
         raise ValueError(f"matrix_norm: ord must be 'fro', 'nuc', ±1, ±2 or ±inf, not {ord!r}")
     return total[..., None, None] if keepdims else total
@@ -253,5 +253,5 @@ def norm(x: Like, /, ord: Any = None, axis: Axis | SupportsIndex = None, keepdim
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
     if len(axes) != 2:
         raise ValueError(f"norm: takes one axis or two, not {len(axes)}")
-    total = matrix_norm(vf.moveaxis(x, axes, (-2, -1)), ord="fro" if ord is None else ord)
+    total = matrix_norm(xp.moveaxis(x, axes, (-2, -1)), ord="fro" if ord is None else ord)
     return total.reshape(layout.kept(x.shape, axes, keepdims=keepdims))

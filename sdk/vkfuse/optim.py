@@ -7,9 +7,11 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-import vkfuse as vf
-from vkfuse._array import Array, Like, as_operand, copy_of, wrap
+from vkfuse import _control
+from vkfuse import _namespace as xp
+from vkfuse._array import Array, Like, copy_of, wrap
 from vkfuse._autograd import is_numeric
+from vkfuse._conversion import as_operand
 from vkfuse._live_float import LiveFloat
 from vkfuse._tracing import tracing
 from vkfuse._trees import Outline, flatten, leaves_like, unflatten
@@ -83,7 +85,7 @@ class Optimizer(abc.ABC):
             if not (leaf is None or is_numeric(leaf)):
                 what = f"parameters are arrays in lists, tuples and dicts, not a {type(leaf).__name__}"
                 raise TypeError(f"{type(self).__name__}: {what}")
-        arrays = [None if leaf is None else vf.asarray(leaf) for leaf in leaves]
+        arrays = [None if leaf is None else xp.asarray(leaf) for leaf in leaves]
         for x in arrays:
             if x is not None and x.dtype.kind != "f":
                 raise TypeError(f"{type(self).__name__}: parameters must be real floats, not {x.dtype}")
@@ -93,7 +95,7 @@ class Optimizer(abc.ABC):
         if isinstance(leaf, Array | np.ndarray | np.generic | complex) and np.iscomplexobj(leaf):
             raise TypeError(f"{type(self).__name__}: {what} must be real, as the parameters are")
         found = (
-            None if leaf is None else vf.asarray(_young(leaf) if type(leaf) is Array else leaf, dtypes.working(x.dtype))
+            None if leaf is None else xp.asarray(_young(leaf) if type(leaf) is Array else leaf, dtypes.working(x.dtype))
         )
         if found is None or found.shape != x.shape:
             given = "None" if found is None else f"shape {found.shape}"
@@ -104,11 +106,11 @@ class Optimizer(abc.ABC):
         outline, arrays = self._parameters(params)
 
         def zeros(x: Array | None) -> Array | None:
-            return None if x is None else vf.zeros(x.shape, dtypes.working(x.dtype))
+            return None if x is None else xp.zeros(x.shape, dtypes.working(x.dtype))
 
         state: State = {name: unflatten(outline, map(zeros, arrays)) for name in self._buffers}
         if self._counts_steps:
-            state["step"] = vf.zeros((), dtypes.INT32)
+            state["step"] = xp.zeros((), dtypes.INT32)
         if halves := [x for x in arrays if x is not None and x.dtype == dtypes.FLOAT16]:
             state["rounding"] = list(map(zeros, halves))
         return _evaluated(state)
@@ -122,7 +124,7 @@ class Optimizer(abc.ABC):
             return float(rate)
 
         if type(lr) is LiveFloat:
-            lr._tracer.step(checked, lr.number)
+            lr.tracer.step(checked, lr.number)
         elif isinstance(lr, Array):
             _require(name, not lr.shape and lr.dtype.kind in "iuf", "lr must be one real number", (lr.dtype, lr.shape))
         else:
@@ -135,7 +137,7 @@ class Optimizer(abc.ABC):
         given = {"grads": grads} | {buffer: state[buffer] for buffer in self._buffers}
         columns = [_leaves_or_none(outline, tree, f"{name}: {what}") for what, tree in given.items()]
         remainders = iter(leaves_like(flatten(halves, []), state.get("rounding", []), f"{name}: rounding"))
-        step = vf.asarray(state["step"]) if self._counts_steps else None
+        step = xp.asarray(state["step"]) if self._counts_steps else None
         new: State = {} if step is None else {"step": _next(step)}
         used = {dtypes.working(x.dtype) for x in arrays if x is not None}
         rates = {dtype: _rate(lr, dtype) for dtype in used}
@@ -147,7 +149,7 @@ class Optimizer(abc.ABC):
                 return [None] * (len(given) + 1)
             old = [self._beside(x, leaf, what) for leaf, what in zip(leaves, self._buffers, strict=True)]
             remainder = self._beside(x, next(remainders), "rounding") if x.dtype == dtypes.FLOAT16 else None
-            own = None if own_step is None else vf.asarray(own_step)
+            own = None if own_step is None else xp.asarray(own_step)
             if grad is None:
                 rounded, buffers, own = _young(x), old, step if own is None else own
                 own = None if own is None else _young(own)
@@ -191,7 +193,7 @@ def _evaluated(tree: Params) -> Params:
     """Left lazy, each step would lengthen the graph of the next, and be a new plan."""
     leaves: list[Any] = []
     flatten(tree, leaves)
-    vf.eval(*(leaf for leaf in leaves if leaf is not None))
+    _control.eval(*(leaf for leaf in leaves if leaf is not None))
     return tree
 
 
@@ -220,7 +222,7 @@ class SGD(Optimizer):
 
     def _factors(self, step: Array) -> tuple[Array, ...]:
         """The first gradient is not dampened."""
-        return (vf.where(step == 1, vf.asarray(1, step.dtype), 1 - self.dampening),)
+        return (xp.where(step == 1, xp.asarray(1, step.dtype), 1 - self.dampening),)
 
     def _direction(self, x: Array, grad: Array, *state: Array) -> tuple[Array, ...]:
         if self.weight_decay:
@@ -259,14 +261,14 @@ class AdamW(Optimizer):
 
         The second is a root, since it could make the mean square overflow.
         """
-        first, second = (-1 / vf.expm1(step * (math.log(beta) if beta else -math.inf)) for beta in self.betas)
-        return first, vf.sqrt(second)
+        first, second = (-1 / xp.expm1(step * (math.log(beta) if beta else -math.inf)) for beta in self.betas)
+        return first, xp.sqrt(second)
 
     def _direction(self, x: Array, grad: Array, *state: Array) -> tuple[Array, ...]:
         (mean, mean_square, mean_factor, root_factor), (beta1, beta2) = state, self.betas
         mean = beta1 * mean + (1 - beta1) * grad
         mean_square = beta2 * mean_square + (1 - beta2) * grad * grad
-        direction = mean * mean_factor / (vf.sqrt(mean_square) * root_factor + self.eps)
+        direction = mean * mean_factor / (xp.sqrt(mean_square) * root_factor + self.eps)
         return direction + self.weight_decay * x if self.weight_decay else direction, mean, mean_square
 
 

@@ -13,9 +13,9 @@ from typing import Any, SupportsIndex, TypeGuard
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-import vkfuse as vf
-from vkfuse._array import Array, Like, as_operand, wrap
-from vkfuse._conversion import asarray, leaf_types
+from vkfuse import _namespace as xp
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import as_operand, asarray, leaf_types
 from vkfuse._faults import unless
 from vkfuse._indexing import ShapeLike, as_axis, as_shape
 from vkfuse._reductions import scan
@@ -176,14 +176,20 @@ class Generator:
     def _child(self) -> "Generator":
         return _seeded(np.random.SeedSequence(self._key, spawn_key=(next(self._children),)))
 
+    def _own_key(self) -> int:
+        return self._key
+
+    def _count_draw(self) -> int:
+        return next(self._draws)
+
     def _next_draw(self) -> tuple[Node, Node]:
         """The run-time scalars of a draw: the key, and a number that no other draw has."""
         if (tracer := tracing.get()) is None:
             return self._key_node, graph.constant(next(self._draws), UINT64)
         live = self._number_in(tracer)
         if self not in tracer.keys:
-            tracer.keys[self] = tracer.scalar(tracer.step(lambda generator: generator._key, live), UINT64)
-        return tracer.keys[self], tracer.scalar(tracer.step(lambda generator: next(generator._draws), live), UINT64)
+            tracer.keys[self] = tracer.scalar(tracer.step(Generator._own_key, live), UINT64)
+        return tracer.keys[self], tracer.scalar(tracer.step(Generator._count_draw, live), UINT64)
 
     def _words(self, shape: Shape) -> Node:
         size = math.prod(shape)
@@ -332,13 +338,13 @@ class Generator:
         """The 24 bits of a float32 draw cannot tell small chances apart, so float32 `p` gets 64."""
         if not replace:  # each waits an exponential time at its own rate, and the first to come are drawn
             unit = self.random(p.shape, FLOAT64) if p.dtype == FLOAT64 else self._fine_unit(p.shape)
-            return vf.argsort(vf.where(p > 0, -vf.log1p(-unit) / p, math.nan))[:count]
+            return xp.argsort(xp.where(p > 0, -xp.log1p(-unit) / p, math.nan))[:count]
         if p.dtype == FLOAT64:
             # A sum in parallel rounds unevenly, and must neither fall nor rise where p is zero.
-            totals = scan("max", vf.where(p > 0, vf.cumsum(p), 0), 0, None)
-            return vf.searchsorted(totals / totals[-1], self.random(count, FLOAT64), side="right")
-        totals = vf.cumsum((p * 2.0**62).astype(UINT64))
-        return vf.searchsorted(
+            totals = scan("max", xp.where(p > 0, xp.cumsum(p), 0), 0, None)
+            return xp.searchsorted(totals / totals[-1], self.random(count, FLOAT64), side="right")
+        totals = xp.cumsum((p * 2.0**62).astype(UINT64))
+        return xp.searchsorted(
             totals, wrap(self._up_to((totals[-1] - 1)._node, (count,), is_long=True), totals), "right"
         )
 

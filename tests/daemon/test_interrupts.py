@@ -13,6 +13,8 @@ import vkfuse as vf
 from vkfuse._client import connection
 from vkfuse._client.session import session
 
+CLIENT = "vkfuse._client", "vkfuse._runs", "vkfuse._history"
+
 
 def interrupted(call, at_line):
     """Runs `call` with a KeyboardInterrupt before that line of the client. Returns whether it came that far."""
@@ -21,7 +23,7 @@ def interrupted(call, at_line):
     def trace(frame, event, _):
         # An interrupt in a destructor is swallowed by Python, and none comes as a block is entered or left.
         name, code = frame.f_globals["__name__"], frame.f_code
-        if not name.startswith("vkfuse._client") or code.co_name in ("__del__", "__init__"):
+        if not name.startswith(CLIENT) or code.co_name in ("__del__", "__init__"):
             return None
         before, text = (linecache.getline(code.co_filename, frame.f_lineno - back).strip() for back in (1, 0))
         if (
@@ -61,7 +63,7 @@ def test_an_interrupt_at_each_line_of_an_upload_a_run_and_a_read(start_daemon, s
     assert line > 50
     del x, y
     gc.collect()
-    assert not session._lock._is_owned()
+    assert not session.lock._is_owned()
     wait_until(lambda: vf.stats()["arrays"] == 1, "all but one array are released")
 
 
@@ -71,7 +73,7 @@ def with_handler(call, handler, at):
 
     def profile(frame, event, _):
         name = frame.f_globals["__name__"]
-        is_place = event != "c_call" and name.startswith(("vkfuse._client", "vkfuse_plan.history"))
+        is_place = event != "c_call" and name.startswith(CLIENT)
         if (is_place or frame.f_code.co_name == "trace") and next(places) == at:
             handled.append(handler())
 

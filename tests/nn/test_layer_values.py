@@ -8,7 +8,7 @@ from support.oracle import assert_within, read
 
 import vkfuse as vf
 from vkfuse import nn
-from vkfuse._client.session import session
+from vkfuse._runs import evaluate
 from vkfuse_plan import graph, ops
 
 _STEP = 1e-6
@@ -33,7 +33,7 @@ def _check(provider, text, dtype, *, is_evaluated=False):
     def loss(variables):
         y = case.run(nn, variables, convert)
         if is_evaluated:
-            session.evaluate([node for node in graph.toposort([y._node]) if node.args and node.op != ops.CHECK])
+            evaluate([node for node in graph.toposort([y._node]) if node.args and node.op != ops.CHECK])
         return (y * weights).sum(), y
 
     gradients, y = vf.grad(loss, has_aux=True)(list(map(convert, case.variables)))

@@ -1,7 +1,6 @@
 """One connection to the daemon: requests out, replies in, and a bound on what is in flight. Not thread-safe.
 
-A signal handler can run after any call and at any jump back, but not between plain stores. It may raise, or use this
-connection and return, so each change of state is one run of plain stores.
+Each change of state is one run of plain stores: see `reentry.py`.
 """
 
 import contextlib
@@ -18,6 +17,7 @@ from collections import OrderedDict, deque
 
 import zmq
 
+from vkfuse._client import reentry
 from vkfuse._client.descriptors import require_descriptors
 from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.link import greet
@@ -27,7 +27,7 @@ from vkfuse._client.segment import Segment
 from vkfuse_plan import greetings, messages
 from vkfuse_plan.errors import DaemonLost, LimitExceeded
 from vkfuse_plan.limits import HANDSHAKE_S, MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
-from vkfuse_plan.messages import Answer, Command, Reply, Request, Span
+from vkfuse_plan.messages import Answer, Command, Reply, Request
 from vkfuse_plan.planner import Planned
 from vkfuse_settings import Settings, SettingsError
 
@@ -65,7 +65,6 @@ class Connection:
         self._requests_file: list[int] = []
         self._socket: zmq.Socket[bytes] | None = None
         self._wire: tuple[int, int] | None = None
-        self.is_opening = False
         try:
             self.ring = Ring()
             hello = greetings.Hello(greetings.PROTOCOL_VERSION, settings.provider, settings.device, settings.autostart)
@@ -86,7 +85,7 @@ class Connection:
         self._is_prompt = False
         # The last request that was made, and the last that is known to be done.
         self.serial = 0
-        self._settled = 0
+        self.settled = 0
         self._weight = 0
         self._settled_weight = 0
         # Requests that will be answered: (serial, the weight sent up to and with it).
@@ -119,8 +118,7 @@ class Connection:
     def _open(self) -> "zmq.Socket[bytes]":
         # Not made in __init__: a connection that is opened for a child must cross the fork without ZeroMQ state.
         require_descriptors(_ZEROMQ_DESCRIPTORS)
-        try:
-            self.is_opening = True
+        with reentry.connecting:
             opened = zmq.Context().socket(zmq.DEALER)
             opened.routing_id = self.token
             opened.linger = opened.sndhwm = opened.rcvhwm = 0
@@ -131,8 +129,6 @@ class Connection:
             fd = self._connected_fd(monitor)
             opened.disable_monitor()
             monitor.close()
-        finally:
-            self.is_opening = False
         with contextlib.suppress(OSError):
             self._wire = fd, os.fstat(fd).st_ino
         return opened
@@ -167,7 +163,7 @@ class Connection:
             if len(self._replies) > _MAX_UNCLAIMED:
                 del self._replies[min(self._replies)]
         while self._receipts and self._receipts[0][0] <= reply.serial:
-            self._settled, self._settled_weight = self._receipts[0]
+            self.settled, self._settled_weight = self._receipts[0]
             del self._receipts[0]
         self._warnings += reply.warnings
         self._may_have_lost_reply = False
@@ -210,7 +206,7 @@ class Connection:
 
     def wait(self, serial: int) -> Answer:
         """The answer to a request that asked for one."""
-        while self._settled < serial:
+        while self.settled < serial:
             self._receive()
         while self._warnings:
             warnings.warn(self._warnings.pop(), FallbackWarning, stacklevel=level_of_user())
@@ -225,20 +221,11 @@ class Connection:
             raise SettingsError(self.names_refusal)
         return self.wait(self.post(*commands, wants_reply=True))
 
-    def _free_oldest_span(self) -> None:
-        if self._was_interrupted or not self._receipts or self._receipts[-1][0] < self.ring.oldest_serial:
+    def advance(self, serial: int) -> None:
+        """Take in one reply on the way to request `serial` being settled. A receipt is asked for if none would come."""
+        if self._was_interrupted or not self._receipts or self._receipts[-1][0] < serial:
             self.post(wants_reply=True)
         self._receive()
-
-    def reserve(self, nbytes: int) -> Span:
-        """Shared memory for a command of the next request."""
-        while (span := self.ring.take(nbytes, self.serial + 1, self._settled)) is None:
-            self._free_oldest_span()
-        return span
-
-    def empty_ring(self) -> None:
-        while not self.ring.is_empty(self._settled):
-            self._free_oldest_span()
 
     def share(self, segment: Segment, lease: Lease) -> int:
         """The daemon's name for a segment, which it is given if it has none yet."""

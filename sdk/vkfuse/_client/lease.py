@@ -3,14 +3,23 @@
 import itertools
 import queue
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
-if TYPE_CHECKING:
-    from vkfuse._client.origins import Origin
-    from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Layout
 
-# From this size on, an array that plans have used does not stay resident for the sake of small lazy results.
-LARGE_NBYTES = 512 << 10
+# From an array to a view of it: a layout, or "real" or "imag".
+Step: TypeAlias = Layout | str
+
+
+class Origin(NamedTuple):
+    """Leaf number `leaf` of one value of a user's name, and the way from there."""
+
+    owner: int
+    name: str
+    version: str
+    leaf: int
+    steps: tuple[Step, ...] = ()
 
 
 class Lease:
@@ -24,23 +33,13 @@ class Lease:
         self.dropped: list[int] = []
         self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.is_awake = False
-        # The large arrays that plans have read or made, and whether one of them may have lost its last other use.
-        self.used: set[weakref.ref[Node]] = set()
-        self.has_leftovers = False
+        # What the background thread is to do besides giving names back.
+        self.chore: Callable[[], None] | None = None
 
     def rouse(self) -> None:
         if not self.is_awake:
             self.is_awake = True
             self.wake.put(None)
-
-    def suspect_leftovers(self, _dropped: object = None) -> None:
-        self.has_leftovers = True
-        self.rouse()
-
-    def note_use(self, node: "Node") -> None:
-        if node.nbytes >= LARGE_NBYTES and weakref.ref(node) not in self.used:
-            self.used.add(weakref.ref(node, self.used.discard))
-            self.suspect_leftovers()
 
 
 class Handle:

@@ -1,30 +1,16 @@
 """Where on disk an array's values are, so that it can be had again from the next daemon."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
 
-from vkfuse._client.lease import Handle
+from vkfuse._client.lease import Handle, Origin, Step
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout
-
-# From an array to a view of it: a layout, or "real" or "imag".
-Step: TypeAlias = Layout | str
 
 # The operations that views are made of. A cast is among them as the copy between layouts that do not compose.
 VIEWING = frozenset({ops.VIEW, ops.CAST, "real", "imag"})
 # A loop that keeps reshaping and transposing one array would add steps for ever.
 _MAX_STEPS = 256
-
-
-class Origin(NamedTuple):
-    """Leaf number `leaf` of one value of a user's name, and the way from there."""
-
-    owner: int
-    name: str
-    version: str
-    leaf: int
-    steps: tuple[Step, ...] = ()
 
 
 def note(handle: Handle, origin: Origin) -> None:

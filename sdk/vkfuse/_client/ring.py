@@ -15,8 +15,6 @@ class Ring:
         self._bytes = memoryview(self.segment)
         # What the daemon may still touch, oldest first: (the serial of the request that names it, start, end).
         self._busy: deque[tuple[int, int, int]] = deque()
-        # Set during a transfer. One that a signal handler makes meanwhile has to go another way.
-        self.is_in_use = False
 
     def is_empty(self, settled: int) -> bool:
         while self._busy and self._busy[0][0] <= settled:

@@ -8,15 +8,13 @@ import resource
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vkfuse._client.lease import Handle
 from vkfuse_plan.errors import LimitExceeded
-
-if TYPE_CHECKING:
-    from vkfuse._client.lease import Handle
 
 # Some builds of Python, such as conda-forge's, have neither os.memfd_create nor its constants.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -26,7 +24,7 @@ _MAP_FIXED = 0x10
 _GRANULE_NBYTES = 64 << 10
 
 
-def _address(array: NDArray[Any]) -> int:
+def address_of(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
@@ -49,7 +47,7 @@ class Segment(mmap.mmap):
 
     fd: int
     # Its name in the daemon, once a connection has shared it.
-    handle: "Handle | None" = None
+    handle: Handle | None = None
 
     @classmethod
     def create(cls, nbytes: int) -> Self:
@@ -101,7 +99,7 @@ class _Copies(threading.local):
                 ctypes.c_void_p,
                 [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long],
             )
-            address, access = _address(np.frombuffer(segment, np.uint8)), mmap.PROT_READ | mmap.PROT_WRITE
+            address, access = address_of(np.frombuffer(segment, np.uint8)), mmap.PROT_READ | mmap.PROT_WRITE
             if remap(address, len(segment), access, mmap.MAP_SHARED | _MAP_FIXED, copy.fd, 0) != address:
                 raise OSError(ctypes.get_errno(), "a host_empty array is still shared with the parent process")
             os.dup2(copy.fd, segment.fd, inheritable=False)
@@ -110,11 +108,3 @@ class _Copies(threading.local):
 
 _copies = _Copies()
 os.register_at_fork(before=_copies.make, after_in_parent=_copies.drop, after_in_child=_copies.move_in)
-
-
-def locate(array: NDArray[Any]) -> tuple[Segment, int] | None:
-    """The segment that a contiguous array lies in, and its offset there."""
-    base: object = array
-    while isinstance(base, np.ndarray):
-        base = base.base
-    return (base, _address(array) - _address(np.frombuffer(base, np.uint8))) if isinstance(base, Segment) else None

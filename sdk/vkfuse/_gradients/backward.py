@@ -1,16 +1,15 @@
 """The backward pass: the table of rules, and one sweep through it from a result to the variables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from vkfuse import _tape
-from vkfuse._client.session import session
-from vkfuse._flush import MAX_NODES, Clock
+from vkfuse import _history, _runs, _tape
 from vkfuse._gradients import composites, elementwise, moves, products, reductions
 from vkfuse._gradients.parts import Total
 from vkfuse._gradients.steps import Step, StepRule
+from vkfuse._history import MAX_NODES, Clock
 from vkfuse._tape import Origin, Tape
 from vkfuse._tracing import tracing
-from vkfuse_plan import graph, history, ops
+from vkfuse_plan import graph, ops
 from vkfuse_plan.graph import Node
 
 # About how many nodes the reverse of one step adds to a graph.
@@ -43,14 +42,6 @@ RULES: dict[str, StepRule] = {
     ops.OUTPUT: composites.of_one_output,
     _tape.OWN_RULE: _own_rule,
 }
-
-
-def _flush(nodes: Iterable[Node]) -> None:
-    """Cuts a long pass into plans. Each computes again what the forward pass did not store."""
-    bases = list(dict.fromkeys(graph.peel(node)[0] for node in nodes))
-    inputs = [node for node in graph.toposort(bases) if node.op == ops.INPUT]
-    largest = sorted(inputs, key=lambda node: node.nbytes)[-1:]
-    session.evaluate([node for node in bases if node.args and history.may_store(node, largest)])
 
 
 class Path:
@@ -93,6 +84,6 @@ class Path:
                 if is_wanted and part is not None:
                     (totals.get(arg) or totals.setdefault(arg, Total(arg))).add(part)
             if (count := count + _NODES_PER_STEP) >= MAX_NODES and may_flush:
-                _flush(node for total in totals.values() for node in total.take_news())
+                _runs.evaluate(_history.storable(node for total in totals.values() for node in total.take_news()))
                 count = 0
         return [totals[each].node() if each in totals else None for each in self._variables]

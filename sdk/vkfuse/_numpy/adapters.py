@@ -5,19 +5,18 @@ Each has NumPy's parameters, and raises NotImplementedError for a case that it l
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-import vkfuse as vf
 from vkfuse import _aliases, _selection, linalg
-from vkfuse._array import Array, Like, as_array, as_operand, view_of, wrap
-from vkfuse._conversion import asarray, promoted
+from vkfuse import _namespace as xp
+from vkfuse._array import Array, Casting, Like, view_of, wrap
+from vkfuse._conversion import as_array, as_operand, asarray, promoted
 from vkfuse._covariance import covariance, not_negative, row_weights
 from vkfuse._faults import unless
 from vkfuse._indexing import Axis, ShapeLike
-from vkfuse._methods import Casting
 from vkfuse._numpy.composites import COMPOSITES
 from vkfuse._numpy.outputs import deliver
 from vkfuse._scaling import unit_scale
@@ -38,10 +37,10 @@ def _variables(m: Like, y: "Like | None", rowvar: bool, dtype: DTypeLike | None)
     wanted = np.dtype(dtypes.FLOAT64 if dtype is None else dtype)
     if wanted.kind != "f" or any(each.dtype.kind == "c" or each.ndim > 2 or each.size == 0 for each in given):
         raise NotImplementedError
-    columns = [vf.atleast_2d(each).T if rowvar or each.ndim < 2 else each for each in given]
+    columns = [xp.atleast_2d(each).T if rowvar or each.ndim < 2 else each for each in given]
     if y is not None and len(columns[0]) != len(columns[1]):
         raise NotImplementedError
-    return columns[0] if y is None else vf.concat([each.astype(dtypes.working(wanted)) for each in columns], 1), wanted
+    return columns[0] if y is None else xp.concat([each.astype(dtypes.working(wanted)) for each in columns], 1), wanted
 
 
 def _cov(
@@ -72,15 +71,15 @@ def _corrcoef(x: Like, y: "Like | None" = None, rowvar: bool = True, dtype: DTyp
     covariances = covariance(columns, None, working, 1.0, "propagate")
     if covariances.size == 1:
         return (covariances[0, 0] / covariances[0, 0]).astype(wanted)
-    deviations = vf.sqrt(vf.diag(covariances))
-    return vf.clip(covariances / deviations[:, None] / deviations, -1, 1).astype(wanted, copy=False)
+    deviations = xp.sqrt(xp.diag(covariances))
+    return xp.clip(covariances / deviations[:, None] / deviations, -1, 1).astype(wanted, copy=False)
 
 
 def _cross(a: Like, b: Like, axis: int = -1) -> Array:
     a, b = promoted(a, b)
     if any(each.shape[axis:][:1] != (3,) for each in (a, b)):
         raise NotImplementedError
-    return vf.cross(a, b, axis=axis)
+    return xp.cross(a, b, axis=axis)
 
 
 def _truncated(count: Any) -> Any:
@@ -90,11 +89,11 @@ def _truncated(count: Any) -> Any:
 
 
 def _roll(a: Like, shift: Any, axis: Axis = None) -> Array:
-    return vf.roll(a, _truncated(shift), axis)
+    return xp.roll(a, _truncated(shift), axis)
 
 
 def _repeat(a: Like, repeats: Like, axis: int | None = None) -> Array:
-    return vf.repeat(a, _truncated(repeats), axis)
+    return xp.repeat(a, _truncated(repeats), axis)
 
 
 def _pinv(a: Like, rcond: "Like | None" = None, rtol: "Like | None" = 1e-15) -> Array:
@@ -105,7 +104,7 @@ def _is_real(matrix: Array, eigenvalues: Array) -> bool:
     """Whether this NumPy would give real results. Some do when all eigenvalues are real, and that takes a wait."""
     if matrix.dtype.kind == "c" or np.linalg.eigvals(np.eye(1)).dtype.kind == "c":
         return False
-    return not vf.any(eigenvalues.imag)
+    return not xp.any(eigenvalues.imag)
 
 
 def _eig(a: Array) -> linalg.EigResult:
@@ -124,7 +123,7 @@ def _unique(
 ) -> Any:  # fmt: skip
     if axis is not None and (np.ndim(ar) != 1 or axis not in (0, -1)):
         raise NotImplementedError
-    return vf.unique(ar, return_index, return_inverse, return_counts, equal_nan=equal_nan)
+    return xp.unique(ar, return_index, return_inverse, return_counts, equal_nan=equal_nan)
 
 
 def _copyto(dst: Like, src: Like, casting: Casting = "same_kind", where: Like = True) -> None:
@@ -143,7 +142,7 @@ def _fill_diagonal(a: Array, val: Like) -> None:
     if a.ndim != 2:
         raise NotImplementedError
     n = min(a.shape)
-    vf.einsum("ii->i", a[:n, :n]).flat = val
+    xp.einsum("ii->i", a[:n, :n]).flat = val
 
 
 def _empty_like(
@@ -152,7 +151,7 @@ def _empty_like(
     """Dask learns from this TypeError that an array library has no structured arrays."""
     if dtype is not None and np.dtype(dtype).names is not None:
         raise TypeError(f"empty_like: a vkfuse array holds only numbers, not {np.dtype(dtype)}: use np.empty")
-    return vf.empty_like(prototype, dtype, order, shape=shape)
+    return xp.empty_like(prototype, dtype, order, shape=shape)
 
 
 def _as_it_is(a: Like, dtype: DTypeLike | None = None) -> Array:
@@ -169,11 +168,11 @@ def _written(x: Like) -> Array:
 
 
 def _put(a: Like, ind: Like, v: Like, mode: _selection.Mode = "raise") -> None:
-    vf.put(_written(a), ind, v, mode)
+    xp.put(_written(a), ind, v, mode)
 
 
 def _put_along_axis(arr: Like, indices: Like, values: Like, axis: int | None) -> None:
-    vf.put_along_axis(_written(arr), indices, values, axis)
+    xp.put_along_axis(_written(arr), indices, values, axis)
 
 
 def _located(x: Array) -> Array:
@@ -182,7 +181,7 @@ def _located(x: Array) -> Array:
         return x
     key = tuple(int(each) if isinstance(each, Array) else each for each in source.key)
     order = x._alias.family.order or range(len(x._alias.family.shape))
-    return view_of(_located(source.parent)[key].transpose(order), x._alias.layout)
+    return view_of(_located(cast(Array, source.parent))[key].transpose(order), x._alias.layout)
 
 
 def _shares(test: Callable[..., bool], a: Like, b: Like, /, max_work: Any = None) -> bool:

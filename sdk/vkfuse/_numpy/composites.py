@@ -12,12 +12,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike, NDArray
 
-import vkfuse as vf
-from vkfuse._array import Array, Like, as_array, view_of, wrap
-from vkfuse._conversion import asarray, promoted
+from vkfuse import _namespace as xp
+from vkfuse._array import Array, Like, view_of, wrap
+from vkfuse._conversion import as_array, asarray, promoted
 from vkfuse._host_reads import computed_by
 from vkfuse._indexing import Axis, ShapeLike, along, as_axes, as_shape
 from vkfuse._memory_order import arranged
+from vkfuse._runs import read
 from vkfuse_plan import dtypes, graph, indexed, layout
 
 # Each tap is a step of one fused expression. With many, NumPy's dot products are quicker on a CPU.
@@ -39,21 +40,21 @@ def _correlate(a: Like, v: Like, mode: str = "valid") -> Array:
         raise NotImplementedError
     dtype, wide = a.dtype, dtypes.working(a.dtype)
     a, v = a.astype(wide), v.astype(wide).conj()
-    inside = functools.reduce(vf.add, (a[tap : n - k + 1 + tap] * v[tap] for tap in range(k)))
+    inside = functools.reduce(xp.add, (a[tap : n - k + 1 + tap] * v[tap] for tap in range(k)))
     before, after = {"valid": (0, 0), "same": (k // 2, (k - 1) // 2), "full": (k - 1, k - 1)}[mode]
 
     def overhanging(part: Array, widths: tuple[int, int]) -> Array:
         """The padding adds no terms, not even the NaN of zero times infinity."""
-        is_term = _windows(vf.pad(vf.ones(part.size, dtypes.BOOL), widths), k)
-        return vf.sum(_windows(vf.pad(part, widths), k) * v, 1, wide, where=is_term)
+        is_term = _windows(xp.pad(xp.ones(part.size, dtypes.BOOL), widths), k)
+        return xp.sum(_windows(xp.pad(part, widths), k) * v, 1, wide, where=is_term)
 
     first = [overhanging(a[: k - 1], (before, 0))] if before else []
     last = [overhanging(a[n - k + 1 :], (0, after))] if after else []
-    return vf.concat([*first, inside, *last]).astype(dtype, copy=False)
+    return xp.concat([*first, inside, *last]).astype(dtype, copy=False)
 
 
 def _convolve(a: Like, v: Like, mode: str = "full") -> Array:
-    longer, shorter = sorted(map(vf.atleast_1d, promoted(a, v)), key=len, reverse=True)
+    longer, shorter = sorted(map(xp.atleast_1d, promoted(a, v)), key=len, reverse=True)
     return _correlate(longer, shorter[::-1].conj(), mode)
 
 
@@ -70,7 +71,7 @@ def _gradient(f: Like, *varargs: Any, axis: Axis = None) -> Array | tuple[Array,
             return x[along(axis, slice(start, stop))]
 
         first, last = (part(1, 2) - part(0, 1)) / step, (part(-1, None) - part(-2, -1)) / step
-        joined = vf.concat([first, (part(2, None) - part(0, -2)) / (2.0 * step), last], axis)
+        joined = xp.concat([first, (part(2, None) - part(0, -2)) / (2.0 * step), last], axis)
         return arranged("gradient", joined.astype(x.dtype, copy=False), None, x)
 
     found = tuple(map(slopes, axes, steps))
@@ -86,7 +87,7 @@ def _beside(edges: NDArray[Any], x: Array) -> Array:
 
 def _is_unsorted(x: Array) -> Array:
     """NaN sorts last."""
-    return vf.any(~((x[:-1] <= x[1:]) | vf.isnan(x[1:])))
+    return xp.any(~((x[:-1] <= x[1:]) | xp.isnan(x[1:])))
 
 
 def _digitize(x: Like, bins: Like, right: bool = False) -> Array:
@@ -94,14 +95,14 @@ def _digitize(x: Like, bins: Like, right: bool = False) -> Array:
     x = as_array(x, edges)
     if edges.ndim != 1 or "c" in (x.dtype.kind, edges.dtype.kind):
         raise NotImplementedError
-    search = functools.partial(vf.searchsorted, side="left" if right else "right")
+    search = functools.partial(xp.searchsorted, side="left" if right else "right")
     if not isinstance(edges, Array):
         if not np.all(edges[:-1] <= edges[1:]):
             raise NotImplementedError
         return search(_beside(edges, x), x)
     falls = _is_unsorted(edges)
-    found = search(vf.where(falls, edges[::-1], edges), x)
-    found = vf.where(falls, edges.size - found, found)
+    found = search(xp.where(falls, edges[::-1], edges), x)
+    found = xp.where(falls, edges.size - found, found)
     return wrap(graph.checked(found._node, (falls & _is_unsorted(edges[::-1]))._node, "unordered_edges"), found)
 
 
@@ -110,14 +111,14 @@ def _histogram(a: Like, bins: Any = 10, range: Any = None, density: bool | None 
     if not isinstance(a, Array) or a.dtype.kind in "bc" or a.size == 0 or isinstance(bins, str):
         raise NotImplementedError
     x = a.ravel()
-    ends = vf.stack([x.min(), x.max()])._values() if range is None and np.ndim(bins) == 0 else np.empty(0, x.dtype)
-    bounds = None if range is None else [each._values()[()] if isinstance(each, Array) else each for each in range]
+    ends = read(xp.stack([x.min(), x.max()])) if range is None and np.ndim(bins) == 0 else np.empty(0, x.dtype)
+    bounds = None if range is None else [read(each)[()] if isinstance(each, Array) else each for each in range]
     edges = np.histogram_bin_edges(ends, np.asarray(bins), bounds)  # type: ignore[arg-type]
     if edges.size < 2:
         raise NotImplementedError
     table = _beside(edges, x)
     # The last bin holds its upper edge. What lies outside goes to one more bin at each end.
-    places = vf.searchsorted(table[:-1], x, side="right") + ~(x <= table[-1:])
+    places = xp.searchsorted(table[:-1], x, side="right") + ~(x <= table[-1:])
     empty, one = graph.full((edges.size + 1,), 0, dtypes.INT64), graph.constant(1, dtypes.INT64)
     counts = wrap(indexed.scatter(empty, [places._node], one, add=True, check=False), places)[1:-1].copy()
     found = counts / np.diff(edges).astype(dtypes.FLOAT64) / counts.sum() if density else counts, asarray(edges)
@@ -138,7 +139,7 @@ def _unravel_index(indices: Like, shape: ShapeLike) -> tuple[Array, ...]:
     rest = rest.astype(dtypes.INT64)
     rest, found = wrap(graph.checked(rest._node, ((rest < 0) | (rest >= size))._node, "flat_index"), rest), []
     for n in lengths[:0:-1]:
-        rest, index = vf.divmod(rest, n)
+        rest, index = xp.divmod(rest, n)
         found.append(index)
     return (rest, *found[::-1])
 
@@ -148,14 +149,14 @@ def _ravel_multi_index(multi_index: Sequence[Like], dims: ShapeLike) -> Array:
     is_usual = len(indices) == len(lengths) > 0 and 0 < math.prod(lengths) < 1 << 63
     if not is_usual or any(each.dtype.kind not in "iu" or each.dtype == dtypes.UINT64 for each in indices):
         raise NotImplementedError
-    flat, is_outside = vf.zeros((), dtypes.INT64), vf.zeros((), dtypes.BOOL)
+    flat, is_outside = xp.zeros((), dtypes.INT64), xp.zeros((), dtypes.BOOL)
     for index, n in zip((each.astype(dtypes.INT64) for each in indices), lengths, strict=True):
         flat, is_outside = flat * n + index, is_outside | (index < 0) | (index >= n)
     return wrap(graph.checked(flat._node, is_outside._node, "flat_index"), flat)
 
 
 def _nan_as(neutral: float, x: Array) -> Array:
-    return vf.where(vf.isnan(x), neutral, x) if x.dtype.kind in "fc" else x
+    return xp.where(xp.isnan(x), neutral, x) if x.dtype.kind in "fc" else x
 
 
 def _nan_scan(
@@ -170,7 +171,7 @@ def _nan_place(
     """Waits to see whether a slice is all NaN: callers such as Dask catch that error and go on."""
     x = asarray(a)
     places = find(_nan_as(neutral, x), axis, keepdims=keepdims)
-    if x.dtype.kind in "fc" and x.size and vf.any(vf.all(vf.isnan(x), axis)):
+    if x.dtype.kind in "fc" and x.size and xp.any(xp.all(xp.isnan(x), axis)):
         raise ValueError(f"nan{find.__name__}: All-NaN slice encountered along axis {axis} of shape {x.shape}")
     return places
 
@@ -184,7 +185,7 @@ def _select(condlist: Sequence[Like], choicelist: Sequence[Like], default: Like 
     except OverflowError:  # NumPy lets a Python integer wrap around here
         raise NotImplementedError from None
     for mask, choice in zip(masks[::-1], choices[::-1], strict=True):
-        chosen = vf.where(mask, choice, chosen)
+        chosen = xp.where(mask, choice, chosen)
     return chosen
 
 
@@ -197,9 +198,9 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "histogram": _histogram,
     "unravel_index": _unravel_index,
     "ravel_multi_index": _ravel_multi_index,
-    "nancumsum": functools.partial(_nan_scan, vf.cumsum, 0),
-    "nancumprod": functools.partial(_nan_scan, vf.cumprod, 1),
-    "nanargmin": functools.partial(_nan_place, vf.argmin, math.inf),
-    "nanargmax": functools.partial(_nan_place, vf.argmax, -math.inf),
+    "nancumsum": functools.partial(_nan_scan, xp.cumsum, 0),
+    "nancumprod": functools.partial(_nan_scan, xp.cumprod, 1),
+    "nanargmin": functools.partial(_nan_place, xp.argmin, math.inf),
+    "nanargmax": functools.partial(_nan_place, xp.argmax, -math.inf),
     "select": _select,
 }

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-import vkfuse as vf
+from vkfuse import _namespace as xp
+from vkfuse import fft, linalg
 from vkfuse._array import Array
 from vkfuse._conversion import NotNumbers
 from vkfuse._foreign import stands_for
@@ -51,7 +52,7 @@ def _name(function: Function) -> str:
 @functools.cache
 def counterpart(function: Function) -> _Counterpart | None:
     name = _name(function)
-    module = {"numpy": vf, "numpy.linalg": vf.linalg, "numpy.fft": vf.fft}.get(function.__module__)
+    module = {"numpy": xp, "numpy.linalg": linalg, "numpy.fft": fft}.get(function.__module__)
     if name in ADAPTERS:
         ours = ADAPTERS[name]
     elif module is not None and function.__name__ in module.__all__ and name not in _INQUIRIES | _HOSTS_OWN:
@@ -126,4 +127,4 @@ def call_function(function: Function, args: tuple[Any, ...], kwargs: dict[str, A
     result = through_host(inspect.unwrap(function), args, kwargs, lacking=None if name in _HOSTS_OWN else lacking)
     # `np.asarray(a, like=x)` hands back `a` itself, which `through_host` leaves as it is.
     is_unconverted = name in _HOSTS_OWN and type(result) is np.ndarray and result.dtype in dtypes.NAMES
-    return vf.asarray(result) if is_unconverted else result
+    return xp.asarray(result) if is_unconverted else result

@@ -13,6 +13,7 @@ from vkfuse._array import Array, scalar, view_of
 from vkfuse._client.connection import FallbackWarning, level_of_user
 from vkfuse._conversion import asarray, refuse_masked
 from vkfuse._creation import full
+from vkfuse._runs import read
 from vkfuse._trees import flatten
 from vkfuse_plan import dtypes, layout
 from vkfuse_plan.errors import TracingError
@@ -50,7 +51,7 @@ class _Copies:
             self._may_write_users |= isinstance(value, np.ndarray) and value.dtype.kind in "fc"
             return value
         if id(value) not in self._copies:
-            before = value._values()
+            before = read(value)
             order = _memory_order.order_of(value)
             given = before.transpose(order).copy().transpose(np.argsort(order))
             given.flags.writeable = _aliases.is_writable(value)

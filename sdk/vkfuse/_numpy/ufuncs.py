@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-import vkfuse as vf
+from vkfuse import _namespace as xp
 from vkfuse import _reductions, _selection
-from vkfuse._array import Array, Like, as_array
-from vkfuse._conversion import NotNumbers
+from vkfuse._array import Array, Casting, Like
+from vkfuse._conversion import NotNumbers, as_array
 from vkfuse._indexing import Axis
 from vkfuse._memory_order import is_fortran
-from vkfuse._methods import Casting
 from vkfuse._numpy.errors import raising_at_once
 from vkfuse._numpy.host import through_host
 from vkfuse._numpy.outputs import accumulator, deliver
@@ -29,7 +28,7 @@ def counterpart(ufunc: np.ufunc) -> Callable[..., Any] | None:
     """Our function of the same name, for NumPy's own ufuncs and SciPy's `erf`."""
     name = ufunc.__name__
     library = sys.modules.get("scipy.special") if name == "erf" else np
-    return getattr(vf, name) if name in vf.__all__ and getattr(library, name, None) is ufunc else None
+    return getattr(xp, name) if name in xp.__all__ and getattr(library, name, None) is ufunc else None
 
 
 def _ours(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -40,11 +39,11 @@ def _ours(ufunc: np.ufunc) -> Callable[..., Any]:
 
 def _in_loop(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: DTypeLike | None, casting: Casting) -> list[Array]:
     """The inputs in the dtypes that NumPy computes in, when the result's dtype or the casting rule is given."""
-    operands = [each if type(each) in (int, float, complex) else vf.asarray(each) for each in inputs]
+    operands = [each if type(each) in (int, float, complex) else xp.asarray(each) for each in inputs]
     types = [each.dtype if isinstance(each, Array) else type(each) for each in operands]
     signature = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),) * ufunc.nout
     loop = ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=signature, casting=casting)
-    return [vf.asarray(each, wanted) for each, wanted in zip(inputs, loop, strict=False)]
+    return [xp.asarray(each, wanted) for each, wanted in zip(inputs, loop, strict=False)]
 
 
 def _call(
@@ -66,7 +65,7 @@ def _call(
         if target is not None:
             result = deliver(ufunc.__name__, result, target, casting, where)
         elif where is not True:  # NumPy leaves the other elements undefined
-            result = vf.where(where, result, result.dtype.type(0))
+            result = xp.where(where, result, result.dtype.type(0))
         results.append(result)
     return tuple(results) if ufunc.nout > 1 else results[0]
 
@@ -97,7 +96,7 @@ def _reduce(
         raise NotImplementedError
     if name in ("sum", "prod"):
         options["dtype"] = accumulator(x, out[0]) if out and dtype is None else dtype
-    return _into(ufunc, getattr(vf, name)(vf.asarray(x, dtype), axis, **options), out)
+    return _into(ufunc, getattr(xp, name)(xp.asarray(x, dtype), axis, **options), out)
 
 
 def _accumulate(
@@ -105,14 +104,14 @@ def _accumulate(
 ) -> Any:
     name = _reduction(ufunc)
     if name in ("all", "any"):
-        x, name = vf.asarray(x, bool), "min" if name == "all" else "max"
+        x, name = xp.asarray(x, bool), "min" if name == "all" else "max"
     return _into(ufunc, _reductions.scan(name, x, axis, dtype), out)
 
 
 def _at(ufunc: np.ufunc, x: Like, key: Any, values: Like = 0) -> None:
     if not isinstance(x, Array) or ufunc not in (np.add, np.subtract) or x.dtype.kind == "b":
         raise NotImplementedError
-    added = vf.asarray(values, x.dtype) if x.dtype.kind in "fc" else vf.asarray(values)
+    added = xp.asarray(values, x.dtype) if x.dtype.kind in "fc" else xp.asarray(values)
     if added.dtype.kind in "fc" and x.dtype.kind in "iu":  # NumPy then truncates after each addition
         raise NotImplementedError
     added = added.astype(x.dtype, copy=False)

@@ -27,9 +27,9 @@ class Role(enum.Enum):
 FOLLOWED = frozenset({Role.USER, Role.LIBRARY, Role.STANDARD})
 
 _QUIET = (
-    "vkfuse._client", "vkfuse._reads", "logging", "warnings", "_py_warnings", "traceback", "pprint", "tqdm", "rich",
-    "loguru", "structlog", "importlib", "_frozen_importlib", "_frozen_importlib_external", "abc", "typing",
-    "bdb", "pdb", "_pytest",
+    "vkfuse._client", "vkfuse._runs", "vkfuse._reads", "logging", "warnings", "_py_warnings", "traceback", "pprint",
+    "tqdm", "rich", "loguru", "structlog", "importlib", "_frozen_importlib", "_frozen_importlib_external",
+    "abc", "typing", "bdb", "pdb", "_pytest",
 )  # fmt: skip
 _EXTERNAL = "concurrent", "multiprocessing", "subprocess", "socket", "numpy.lib._npyio_impl"
 _ROLES = {

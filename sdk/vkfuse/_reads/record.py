@@ -180,6 +180,10 @@ class Record:
         names = [name for name in code.co_freevars if name != "__class__" and name in variables]
         return all(any(x.value.__code__ is code for _, x, _ in self.cells(name, variables[name])) for name in names)
 
+    def use_answer(self, answer: Any, ask: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        """Each call has to `ask` again."""
+        self.use([self.read(answer, "{0}(*{1})", ask, args, is_asked_anew=True)])
+
     def root(self, value: Any) -> Place:
         """The place of a dict of globals or the like, which is itself always the same."""
         if (key := ("root", id(value))) not in self._reads:

@@ -24,7 +24,7 @@ class StandIns:
             kind = type(original.value)
             found: Sources = frozenset({self._record.read(kind, "type({0})", original)})
         elif issubclass(type(value), LiveNumber):
-            kind, found = type(value._sample), NO_SOURCES
+            kind, found = type(value.sample), NO_SOURCES
         else:
             return NO_SOURCES
         return found if question(kind) == question(type(value)) else found | {self.misled}

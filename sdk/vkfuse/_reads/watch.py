@@ -15,7 +15,7 @@ from vkfuse._reads.objects import is_a
 from vkfuse._reads.places import Location
 from vkfuse._reads.record import Record
 from vkfuse._reads.stand_ins import StandIns
-from vkfuse._tracing import current_record
+from vkfuse._tracing import answer_listener
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.planner import collector_paused
 
@@ -37,13 +37,13 @@ class Watch:
         keywords = {name: Value(each) for name, each in kwargs.items()}
         callee = Value(function, frozenset({self.record.read(function, "roots[0]")}))
         self._first_step = self._calls.call(callee, list(map(Value, args)), keywords)
-        token = current_record.set(self.record)
+        token = answer_listener.set(self.record.use_answer)
         try:
             # The collector would run destructors and callbacks in the midst of the function's frames.
             with collector_paused(), events.listening(self):
                 result = self._start(function, args, kwargs)
         finally:
-            current_record.reset(token)
+            answer_listener.reset(token)
             is_complete, self._top = self._has_events and not self._running, None
             self._shadows.clear()
             self._running.clear()

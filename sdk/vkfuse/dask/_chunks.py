@@ -11,25 +11,27 @@ from distributed import Worker
 from distributed.metrics import time
 from distributed.worker_state_machine import FreeKeysEvent
 
-import vkfuse as vf
 from vkfuse._client.lease import Handle
-from vkfuse._client.session import session, stored
+from vkfuse._client.session import session
+from vkfuse._control import sync
 from vkfuse._parking import parked
+from vkfuse._runs import stored
 from vkfuse.dask import _placement
 from vkfuse.dask._results import converted, leaves_of, needs_daemon
 from vkfuse.dask._store import Store
+from vkfuse_plan.errors import ArrayLost, DaemonLost
 from vkfuse_settings import Settings
 
 log = logging.getLogger("vkfuse.dask")
 
-LOST = (vf.ArrayLost, vf.DaemonLost)
+LOST = (ArrayLost, DaemonLost)
 # A running task may itself be waiting for the one that needs room.
 _WAIT_S = 10
 
 
 def _is_lost(value: object) -> bool:
     handles = [stored(each._node).attr for each in leaves_of(value) if needs_daemon(each)]
-    return any(type(each) is Handle and not session.is_current(each) for each in handles)
+    return any(type(each) is Handle and each.lease is not session.current_lease() for each in handles)
 
 
 class Chunks:
@@ -94,7 +96,7 @@ class Chunks:
                 wanted_nbytes -= nbytes
         await self.evict(keys)
         ended = (await asyncio.wait(self.running, timeout=_WAIT_S))[0] if self.running and not keys else ()
-        await asyncio.to_thread(vf.sync)  # the releases travel with it
+        await asyncio.to_thread(sync)  # the releases travel with it
         return bool(keys) or any(each.result() for each in ended)
 
     async def _ask_all(self, **message: object) -> list[object]:

@@ -18,7 +18,7 @@ from dask.sizeof import sizeof
 from dask.tokenize import normalize_token
 from numpy.typing import DTypeLike, NDArray
 
-import vkfuse as vf
+from vkfuse import _namespace as xp
 from vkfuse._array import Array, Like
 from vkfuse._indexing import Axis, as_axes
 from vkfuse._parking import by_value, parked_values
@@ -50,22 +50,22 @@ class _Count(Array):
         return _as_count(super().astype(*args, **options))
 
     def __rtruediv__(self, total: Like) -> Array:
-        total = vf.asarray(total)
-        return vf.divide(total, super().astype(total.dtype) if total.dtype in (vf.float32, vf.complex64) else self)
+        total = xp.asarray(total)
+        return xp.divide(total, super().astype(total.dtype) if total.dtype in (xp.float32, xp.complex64) else self)
 
 
 def _as_count(x: Array) -> Array:
     return _Count(x._node, x._born)
 
 
-def _count(x: Array, axis: Axis = None, keepdims: bool = False, dtype: DTypeLike = vf.int64) -> Array:
+def _count(x: Array, axis: Axis = None, keepdims: bool = False, dtype: DTypeLike = xp.int64) -> Array:
     axes = as_axes("count", axis, x.ndim)
     shape = layout.kept(x.shape, axes, keepdims=keepdims)
-    return _as_count(vf.full(shape, math.prod(x.shape[each] for each in axes), dtype))
+    return _as_count(xp.full(shape, math.prod(x.shape[each] for each in axes), dtype))
 
 
 def _count_numbers(x: Array, **options: Any) -> Array:
-    return _as_count(vf.sum(~vf.isnan(x), **options))
+    return _as_count(xp.sum(~xp.isnan(x), **options))
 
 
 def _to_numpy(x: Array, **_: object) -> NDArray[Any]:
@@ -81,7 +81,7 @@ def _filled(name: str) -> Callable[..., da.Array]:
 
     def create(*args: Any, meta: object = None, **options: Any) -> da.Array:
         create_any: Callable[..., da.Array] = getattr(backends.array_creation_dispatch.dispatch("numpy"), name)
-        return create_any(*args, meta=vf.empty(0) if meta is None else meta, **options)
+        return create_any(*args, meta=xp.empty(0) if meta is None else meta, **options)
 
     create.__name__ = name  # for Dask's error messages
     return create
@@ -107,14 +107,14 @@ class _Backend(backends.ArrayBackendEntrypoint):
 
     @classmethod
     def to_backend_dispatch(cls) -> Callable[..., Array]:
-        return vf.asarray
+        return xp.asarray
 
     @classmethod
     def to_backend(cls, data: da.Array, **options: Any) -> da.Array:
         if isinstance(data._meta, Array):
             return data
-        meta = vf.empty((0,) * data.ndim, data.dtype)
-        return data.map_blocks(vf.asarray, meta=meta, **options)  # type: ignore[no-any-return]
+        meta = xp.empty((0,) * data.ndim, data.dtype)
+        return data.map_blocks(xp.asarray, meta=meta, **options)  # type: ignore[no-any-return]
 
 
 def register() -> None:

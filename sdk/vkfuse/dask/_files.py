@@ -9,7 +9,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-import vkfuse as vf
+from vkfuse import _namespace as xp
 from vkfuse._array import Array
 from vkfuse_plan import dtypes
 from vkfuse_plan.dtypes import DType
@@ -33,7 +33,7 @@ class _File:
         if (mapped.shape, dtypes.supported(mapped.dtype)) != (self.shape, self.dtype):
             found = f"{mapped.dtype} of shape {mapped.shape}"
             raise ValueError(f"load: {self.path} now holds {found}, and not {self.dtype} of shape {self.shape}")
-        return vf.asarray(mapped[key])
+        return xp.asarray(mapped[key])
 
 
 def load(path: str | os.PathLike[str], /, chunks: Any = "auto") -> da.Array:
@@ -44,6 +44,6 @@ def load(path: str | os.PathLike[str], /, chunks: Any = "auto") -> da.Array:
         mapped.close()
         raise ValueError(f"load: {path} is an archive, which cannot be mapped: save one array with np.save")
     file = _File(path, mapped.shape, dtypes.supported(mapped.dtype), os.stat(path).st_mtime_ns)
-    meta = vf.empty((0,) * file.ndim, file.dtype)
+    meta = xp.empty((0,) * file.ndim, file.dtype)
     array: da.Array = da.from_array(file, chunks, asarray=False, meta=meta, inline_array=True)
     return array

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import dask.array as da
 from dask.core import flatten
 
-import vkfuse as vf
+from vkfuse import _namespace as xp
 from vkfuse._array import Array, Like
 from vkfuse_plan import dtypes
 
@@ -26,12 +26,12 @@ class _Moments(TypedDict):
 
 
 def _of_chunk(chunk: Like, **_: object) -> _Moments | None:
-    x = vf.asarray(chunk)
+    x = xp.asarray(chunk)
     if len(x) == 0:
         return None
     x = x.astype(dtypes.working(dtypes.floating(x.dtype)), copy=False)
     pivot = x.mean(0)
-    return {"count": len(x), "pivot": pivot, "offset": (x - pivot).mean(0), "covariance": vf.cov(x, ddof=0)}
+    return {"count": len(x), "pivot": pivot, "offset": (x - pivot).mean(0), "covariance": xp.cov(x, ddof=0)}
 
 
 def _merged(nested: Any, **_: object) -> _Moments | None:
@@ -41,9 +41,9 @@ def _merged(nested: Any, **_: object) -> _Moments | None:
     count, pivot = sum(each["count"] for each in parts), max(parts, key=lambda each: each["count"])["pivot"]
     shares = [each["count"] / count for each in parts]
     offsets = [(each["pivot"] - pivot) + each["offset"] for each in parts]
-    offset = functools.reduce(vf.add, map(vf.multiply, offsets, shares))
-    spreads = (each["covariance"] + vf.outer(d := own - offset, d) for each, own in zip(parts, offsets, strict=True))
-    covariance = functools.reduce(vf.add, map(vf.multiply, spreads, shares))
+    offset = functools.reduce(xp.add, map(xp.multiply, offsets, shares))
+    spreads = (each["covariance"] + xp.outer(d := own - offset, d) for each, own in zip(parts, offsets, strict=True))
+    covariance = functools.reduce(xp.add, map(xp.multiply, spreads, shares))
     return {"count": count, "pivot": pivot, "offset": offset, "covariance": covariance}
 
 
@@ -57,10 +57,10 @@ class _Finish:
 
     def __call__(self, nested: Any, **_: object) -> Array:
         if (whole := _merged(nested)) is None:
-            return vf.full((1 + self.columns, self.columns), math.nan, self.dtype)
+            return xp.full((1 + self.columns, self.columns), math.nan, self.dtype)
         count = whole["count"]
         covariance = whole["covariance"] * (count / (count - self.ddof) if count > self.ddof else math.inf)
-        return vf.vstack([whole["pivot"] + whole["offset"], covariance]).astype(self.dtype)
+        return xp.vstack([whole["pivot"] + whole["offset"], covariance]).astype(self.dtype)
 
 
 def mean_and_cov(x: da.Array, /, *, ddof: float = 1, split_every: int | None = None) -> tuple[da.Array, da.Array]:
@@ -75,7 +75,7 @@ def mean_and_cov(x: da.Array, /, *, ddof: float = 1, split_every: int | None = N
     both = da.reduction(
         x.rechunk({1: -1}), _of_chunk, _Finish(int(columns), dtype, ddof), combine=_merged, axis=0, keepdims=True,
         dtype=dtype, split_every=split_every, name="cov", concatenate=False, output_size=1 + int(columns),
-        meta=vf.empty((0, 0), dtype),
+        meta=xp.empty((0, 0), dtype),
     )  # fmt: skip
     return both[0], both[1:]
 

@@ -10,8 +10,8 @@ from typing import Any
 from distributed import Status, Worker, WorkerPlugin
 from tornado.ioloop import PeriodicCallback
 
-import vkfuse as vf
 from vkfuse._client.session import session
+from vkfuse._control import sync
 from vkfuse.dask import _placement, _shards
 from vkfuse.dask._chunks import Chunks
 from vkfuse.dask._seats import take_seat
@@ -87,7 +87,7 @@ class Daemons(WorkerPlugin):
         watch.start()
         undo.callback(watch.stop)
         # Last, since Dask lets a worker that joins later go on after an error here. Its first task then retires it.
-        await asyncio.to_thread(vf.sync)
+        await asyncio.to_thread(sync)
 
     async def teardown(self, worker: Worker) -> None:
         self._undo.close()

@@ -12,19 +12,21 @@ from dask.typing import Key
 from distributed import Reschedule, Status, Worker
 from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent, StateMachineEvent
 
-import vkfuse as vf
-from vkfuse._array import Array, settle
-from vkfuse._client.session import session
+from vkfuse import _runs
+from vkfuse._array import Array
+from vkfuse._control import sync
 from vkfuse._parking import parked, parked_values
+from vkfuse._runs import settle
 from vkfuse.dask._chunks import LOST, Chunks
 from vkfuse.dask._results import converted, leaves_of, needs_daemon
+from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, OutOfMemory
 
 log = logging.getLogger("vkfuse.dask")
 
 
 def _wait(arrays: list[Array]) -> None:
     if arrays := list(filter(needs_daemon, arrays)):
-        session.wait([each._node for each in arrays])
+        _runs.wait([each._node for each in arrays])
         for each in arrays:
             settle(each)
 
@@ -55,7 +57,7 @@ class _Attempt:
         self.task = task
         # Dependencies that were parked, and that the task has taken into the daemon.
         self.uploaded: dict[Key, object] = {}
-        self.setback: vf.Error | None = None
+        self.setback: Error | None = None
 
     def __repr__(self) -> str:
         return repr(self.task)
@@ -82,7 +84,7 @@ class _Attempt:
             return self._run(data)
         except Exception as error:
             causes = error, error.__cause__  # Dask's rechunking wraps what its tasks raise
-            self.setback = next((each for each in causes if isinstance(each, (*LOST, vf.OutOfMemory))), None)
+            self.setback = next((each for each in causes if isinstance(each, (*LOST, OutOfMemory))), None)
             if self.setback is None:
                 raise
             for each in (error, self.setback):  # their frames hold arrays that are to make room
@@ -127,16 +129,16 @@ class Tasks:
         del self._failures[key]
         return event
 
-    async def _recover(self, key: Key, needed: list[Key], setback: vf.Error) -> None:
+    async def _recover(self, key: Key, needed: list[Key], setback: Error) -> None:
         """Clear the way for another attempt, or raise."""
-        if isinstance(setback, vf.OutOfMemory):
+        if isinstance(setback, OutOfMemory):
             is_explained = await self._chunks.make_room()
         else:
             await self._chunks.give_up_lost()
             if not await self._reconnect():
                 return
             await self._give_up_unreadable(needed)
-            is_explained = isinstance(setback, vf.ArrayLost) and any(each not in self._chunks.store for each in needed)
+            is_explained = isinstance(setback, ArrayLost) and any(each not in self._chunks.store for each in needed)
         self._failures[key] += not is_explained
         if self._failures[key] > self._allowed_failures:
             setback.add_note(f"task {key!r} was tried {self._failures[key]} times on {self._worker.address}")
@@ -154,9 +156,9 @@ class Tasks:
         if self._worker.status == Status.closing_gracefully:
             return False
         try:
-            await asyncio.to_thread(vf.sync)
-        except vf.Error as error:
-            if self._chunks.daemon() is not None and isinstance(error, vf.DaemonLost):  # lost again, and restarting
+            await asyncio.to_thread(sync)
+        except Error as error:
+            if self._chunks.daemon() is not None and isinstance(error, DaemonLost):  # lost again, and restarting
                 return True
             if not await self._chunks.any_daemon_runs():
                 raise

@@ -6,8 +6,8 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from vkfuse._array import Array, Like, as_array, wrap
-from vkfuse._conversion import asarray, leaf_types, on_host
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import as_array, asarray, leaf_types, on_host
 from vkfuse._live_float import LiveFloat
 from vkfuse._products import as_number, real_dtypes
 from vkfuse_plan import dtypes, graph, ops
@@ -58,7 +58,7 @@ class Operands:
                 raise ValueError(f"{what} must lie between 0 and 1, not {number}")
 
         if type(value) is LiveFloat:
-            value._tracer.step(check, value.number)
+            value.tracer.step(check, value.number)
         elif not isinstance(value, Array):
             check(value)
         return node

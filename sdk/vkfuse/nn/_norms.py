@@ -4,7 +4,7 @@ import math
 import operator
 from typing import Literal, SupportsIndex, overload
 
-import vkfuse as vf
+from vkfuse import _control
 from vkfuse._array import Array, Like
 from vkfuse._indexing import ShapeLike, as_axis, as_shape
 from vkfuse._tape import held, with_gradient
@@ -112,7 +112,7 @@ def batch_norm(
     rate = given.number("momentum", momentum)
     # Training never reads these. Left lazy, they would keep the input of every earlier step resident.
     if earlier := [each for each in (running_mean, running_var) if type(each) is Array and _is_computed(each._node)]:
-        vf.eval(*earlier)
+        _control.eval(*earlier)
 
     def running(old: Node | None, op: str, ddof: float) -> Array:
         new = graph.reduce(op, x, axes, ddof=ddof)

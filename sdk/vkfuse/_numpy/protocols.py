@@ -1,0 +1,40 @@
+"""The two methods through which NumPy hands us its calls."""
+
+import sys
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from vkfuse import _callers, _foreign
+from vkfuse._array import Array, extend_array
+from vkfuse._conversion import as_numpy, with_numpys_dtypes
+from vkfuse._numpy.functions import call_function
+from vkfuse._numpy.ufuncs import call_ufunc
+
+_MADE_LIKE = frozenset({np.empty_like, np.zeros_like, np.ones_like, np.full_like})
+_NUMPYS_OWN = np.ndarray.__array_function__
+
+
+@extend_array
+class Protocols(Array):
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        outputs = options.get("out", ())
+        if foreign := [each for each in (*inputs, *outputs) if _foreign.has_own_ufuncs(each)]:
+            if not all(map(_foreign.is_pandas, foreign)):
+                return NotImplemented
+            # pandas would only defer back. With the values, it keeps its labels.
+            if method != "at" and not any(isinstance(each, Array) for each in outputs):
+                named = {name: as_numpy(each) for name, each in options.items()}
+                return getattr(ufunc, method)(*map(as_numpy, inputs), **named)
+        return with_numpys_dtypes(call_ufunc, ufunc, method, inputs, options)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Collection[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if any(not issubclass(each, Array) and each.__array_function__ is not _NUMPYS_OWN for each in types):
+            return NotImplemented  # another library's arrays, whose units or chunks we would drop
+        if function in _MADE_LIKE and args and args[0] is self and _callers.is_in(sys._getframe(1), "skimage."):
+            # It makes its outputs so, and fills them in compiled loops.
+            return function(np.empty(self.shape, self.dtype), *map(as_numpy, args[1:]), **kwargs)
+        return with_numpys_dtypes(call_function, function, args, kwargs)
