@@ -128,13 +128,13 @@ class Session:
             time.sleep(_RELEASE_DELAY_S)
             lease.is_awake = False
             with self.lock, contextlib.suppress(Error):
+                if lease is self.lease and (chore := lease.chore) is not None and time.monotonic() >= next_look:
+                    lease.chore = None
+                    chore()  # it may find that the daemon has gone
+                    next_look = time.monotonic() + _CHORE_PERIOD_S
+                if lease.chore is not None:
+                    lease.rouse()
                 if lease is self.lease and self._connection is not None:
-                    if (chore := lease.chore) is not None and time.monotonic() >= next_look:
-                        lease.chore = None
-                        chore()
-                        next_look = time.monotonic() + _CHORE_PERIOD_S
-                    if lease.chore is not None:
-                        lease.rouse()
                     self._queue_releases(self._connection)
                     if self._connection.outbox:
                         self._connection.post()
