@@ -83,12 +83,12 @@ class Family:
 
     def take_value(self, node: Node) -> None:
         base, self._seen_as = graph.peel(node)  # views of a view skip it
-        self._node, self.base = weakref.ref(node), weakref.ref(base)
+        self._value, self.base = weakref.ref(node), weakref.ref(base)
 
     @property
     def kept_node(self) -> Node | None:
         """None once no member needs more than its own elements."""
-        return self._node() or (None if (base := self.base()) is None else graph.view(base, self._seen_as))
+        return self._value() or (None if (base := self.base()) is None else graph.view(base, self._seen_as))
 
 
 class Alias(NamedTuple):

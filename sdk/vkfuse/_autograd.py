@@ -14,12 +14,10 @@ from vkfuse._gradients.backward import Path
 from vkfuse._history import MAX_NODES, Clock
 from vkfuse._runs import lighten
 from vkfuse._summaries import summary
-from vkfuse._tape import Tape, held, with_gradient
+from vkfuse._tape import Tape, held
 from vkfuse._trees import flatten, unflatten
 from vkfuse_plan import graph
 from vkfuse_plan.graph import Node
-
-__all__ = ["grad", "held", "stop_gradient", "value_and_grad", "with_gradient"]
 
 T = TypeVar("T")
 

@@ -96,8 +96,8 @@ def overdue(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     A loop that reads `x.sum()` each time round never asks for `x`. Left alone, each read would compute all earlier
     rounds again, in a new and longer kernel. An array that is merely used many times stays lazy.
     """
-    found = (arg for node in nodes if not node.layers for arg in node.args if arg.layers > 1 and arg.args)
-    return [node for node in dict.fromkeys(found) if may_store(node, inputs)]
+    found = [arg for node in nodes if not node.layers for arg in node.args if arg.layers > 1 and arg.args]
+    return found and [node for node in dict.fromkeys(found) if may_store(node, inputs)]
 
 
 def mark(nodes: Sequence[Node]) -> None:

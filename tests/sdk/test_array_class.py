@@ -2,12 +2,9 @@
 
 import ast
 import inspect
-import pickle
-import pickletools
 import pydoc
 
-import numpy as np
-import pytest
+from support.daemons import run_python
 
 import vkfuse as vf
 
@@ -36,8 +33,13 @@ def test_help_lists_them():
     assert all(each in text for each in ("__add__(self", "astype(self, dtype", "`numpy.sum` of this array."))
 
 
-@pytest.mark.parametrize("make", [lambda: vf.arange(3), lambda: vf.arange(3).sum(), lambda: vf.zeros(())])
-def test_a_pickle_names_no_private_module(provider, make):
-    raw = pickle.dumps(x := make())
-    assert not [text for _, text, _ in pickletools.genops(raw) if str(text).startswith("vkfuse.")]
-    np.testing.assert_array_equal(pickle.loads(raw).numpy(), x.numpy(), strict=True)
+# In a process of its own, since vkfuse.dask pickles arrays in another way.
+PICKLES = """
+import pickle, pickletools, vkfuse as vf
+raw = pickle.dumps([vf.arange(3), vf.arange(3).sum(), vf.zeros(())])
+print([text for _, text, _ in pickletools.genops(raw) if "vkfuse" in str(text)], *pickle.loads(raw))
+"""
+
+
+def test_a_pickle_names_no_private_module(start_daemon):
+    assert run_python(PICKLES, start_daemon().environment) == "['vkfuse'] [0 1 2] 3 0.0"
