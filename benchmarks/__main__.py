@@ -16,7 +16,7 @@ from benchmarks.peers import Peer, Torch, host_peers, why_no_cuda
 from benchmarks.record import Record
 from benchmarks.runner import ROWS, Runner
 from benchmarks.timing import Timer
-from vkfuse_daemon import plugins
+from vkfuse_daemon.plugins import opening
 from vkfuse_daemon.private import describe_device, private_daemon
 from vkfuse_providers.spec import Unavailable
 
@@ -118,7 +118,7 @@ def main(
     peers, sizes = _choose(peer, peer_device, sizes)
     setup = f"Sizes: {sizes}{'' if scale == 1 else f' times {scale:g} (the targets are for full size)'}."
     print(f"{setup} Peers: {', '.join(map(str, peers)) or 'none'}.", flush=True)
-    names = provider or [info.name for info in plugins.installed() if sizes is Sizes.CPU or info.name != plugins.HOST]
+    names = provider or [info.name for info in opening.installed() if sizes is Sizes.CPU or info.name != opening.HOST]
     runner, devices = Runner(), {}
     try:
         for name in names:

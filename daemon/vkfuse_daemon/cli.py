@@ -56,10 +56,10 @@ def serve(
 ) -> None:
     """Run the daemon in the foreground."""
     flags = dict(locals())
-    from vkfuse_daemon import inheritance, supervisor
+    from vkfuse_daemon.supervisor import inheritance, restarts
 
     inheritance.start_afresh()
-    supervisor.supervise(named_settings(flags))
+    restarts.supervise(named_settings(flags))
 
 
 @app.command()
@@ -104,9 +104,9 @@ def top(
 ) -> None:
     """Show the daemon's clients, live."""
     settings = load_settings(locals())
-    from vkfuse_daemon import watch
+    from vkfuse_daemon.commands import top_and_report
 
-    watch.top(settings, interval_s, once=once)
+    top_and_report.top(settings, interval_s, once=once)
 
 
 @app.command()
@@ -118,15 +118,15 @@ def report(
 ) -> None:
     """Show where the daemon's time and memory went, and what would help."""
     settings = load_settings(locals())
-    from vkfuse_daemon import watch
+    from vkfuse_daemon.commands import top_and_report
 
-    watch.report(settings, trace)
+    top_and_report.report(settings, trace)
 
 
 @app.command()
 def doctor(device: DeviceFlag = None, runtime_dir: RuntimeDirFlag = None, config: Config = None) -> None:
     """Check this machine, try each provider, and say what cures each fault. Exits with 1 if anything is broken."""
-    from vkfuse_daemon.doctor import examine
+    from vkfuse_daemon.commands.doctor import examine
 
     examine.doctor({"device": device, "runtime_dir": runtime_dir, "config": config})
 
@@ -140,7 +140,7 @@ def demo(
     provider: Annotated[list[str] | None, typer.Option(help="Only this provider. May be repeated.")] = None,
 ) -> None:
     """Normalise images in several processes and run a PCA on each provider, timed and checked against NumPy."""
-    from vkfuse_daemon.demo import show
+    from vkfuse_daemon.commands.demo import show
 
     show.demo(files or [], provider or [])
 
@@ -154,7 +154,7 @@ def install(
     config: Config = None,
 ) -> None:
     """Write systemd's units for this installation, and say how to enable them."""
-    from vkfuse_daemon.service import install
+    from vkfuse_daemon.commands.service import install
 
     install({"runtime_dir": runtime_dir, "config": config}, directory, group, system=system)
 
@@ -163,7 +163,7 @@ def install(
 def list_providers(context: typer.Context, device: DeviceFlag = None, config: Config = None) -> None:
     """List the installed plugins, what each supports, and why any does not load. Or write or test one."""
     if context.invoked_subcommand is None:
-        from vkfuse_daemon.authoring import listing
+        from vkfuse_daemon.commands.authoring import listing
 
         listing.show(load_settings({"device": device, "config": config}))
     elif device or config:
@@ -176,7 +176,7 @@ def new_provider(
     directory: Annotated[Path | None, typer.Option(help="The package's folder. By default, ./vkfuse-NAME.")] = None,
 ) -> None:
     """Write a package with a working provider and its tests."""
-    from vkfuse_daemon.authoring import scaffold
+    from vkfuse_daemon.commands.authoring import scaffold
 
     scaffold.new(name, directory)
 
@@ -193,7 +193,7 @@ def test_provider(
     config: Config = None,
 ) -> None:
     """Run the conformance kit on a plugin. Exits with 1 if anything is wrong, or nothing ran."""
-    from vkfuse_daemon.authoring import testing
+    from vkfuse_daemon.commands.authoring import testing
 
     testing.test(name, load_settings({"device": device, "config": config}), only or [], on or [], verbose=verbose)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from vkfuse._client.session import session
-from vkfuse_daemon.supervisor import FAILED_START, RESTARTING, describe_ending
+from vkfuse_daemon.supervisor.restarts import FAILED_START, RESTARTING, describe_ending
 from vkfuse_providers.spec import Unavailable
 from vkfuse_settings import RuntimeDir
 

@@ -8,7 +8,7 @@ from PIL import Image
 from support.daemons import GPU_PROVIDERS, NO_DRIVER, PROVIDERS
 
 import vkfuse as vf
-from vkfuse_daemon.demo import images
+from vkfuse_daemon.commands.demo import images
 
 GREY = images.synthetic(1, 24, 40)[0]
 RGB = np.dstack([GREY] * 3)

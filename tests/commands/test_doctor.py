@@ -7,9 +7,9 @@ import pytest
 from support.daemons import GPU_PROVIDERS, NO_DRIVER, PROVIDERS, only_lavapipe
 
 import vkfuse as vf
-from vkfuse_daemon.doctor import machine
-from vkfuse_daemon.doctor.machine import DeviceFile
-from vkfuse_daemon.doctor.probe import Device, Survey
+from vkfuse_daemon.commands.doctor import machine
+from vkfuse_daemon.commands.doctor.machine import DeviceFile
+from vkfuse_daemon.commands.doctor.probe import Device, Survey
 
 
 @pytest.fixture

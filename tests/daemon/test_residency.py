@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vkfuse_daemon.residency import Account, Residency, Resident
-from vkfuse_daemon.tickets import LIFETIME_S, Tickets
+from vkfuse_daemon.sharing.tickets import LIFETIME_S, Tickets
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.messages import Failure
 from vkfuse_plan.plan import Slot

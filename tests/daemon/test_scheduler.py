@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from vkfuse_daemon.client import Client
-from vkfuse_daemon.scheduler import IDLE, Scheduler
+from vkfuse_daemon.loop.scheduler import IDLE, Scheduler
+from vkfuse_daemon.state.client import Client
 from vkfuse_providers.spec import Latch
 
 

@@ -10,8 +10,8 @@ from support.daemons import vkfuse
 from support.oracle import assert_product, assert_same, assert_within, normal, read, whole, wide
 
 import vkfuse as vf
-from vkfuse_daemon.authoring import scaffold
-from vkfuse_daemon.authoring.names import slug
+from vkfuse_daemon.commands.authoring import scaffold
+from vkfuse_daemon.commands.authoring.names import slug
 
 
 def test_a_new_provider_passes_its_own_tests(packages, installed):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.daemons import ROOT
 
-from vkfuse_daemon.discovery import HOOKS
+from vkfuse_daemon.plugins.discovery import HOOKS
 from vkfuse_plan import layout, plan
 from vkfuse_providers import spec
 from vkfuse_providers.arrays import Operands

@@ -21,7 +21,7 @@ from support.daemons import (
     wait_until,
 )
 
-from vkfuse_daemon.doctor.installation import check_daemon
+from vkfuse_daemon.commands.doctor.installation import check_daemon
 from vkfuse_settings import Settings, cgroups
 
 _CONFINE = """

@@ -9,7 +9,7 @@ from support.daemons import COMMAND, autostarting, run_python, status_in, vkfuse
 
 import vkfuse as vf
 from vkfuse._client.session import session
-from vkfuse_daemon.doctor.installation import check_daemon
+from vkfuse_daemon.commands.doctor.installation import check_daemon
 from vkfuse_settings import Settings, SettingsError, load_settings
 from vkfuse_settings.settings import named_settings
 

@@ -13,7 +13,7 @@ import pytest
 from support.daemons import COMMAND, PATIENCE_S, ROOT, status_in, vkfuse, wait_until
 
 import vkfuse as vf
-from vkfuse_daemon import service
+from vkfuse_daemon.commands import service
 from vkfuse_plan.errors import Error
 
 AWKWARD = "my 100%h $HOME ${X} é;"

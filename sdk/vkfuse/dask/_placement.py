@@ -22,7 +22,7 @@ Choice = dict[str, str]
 
 def _gpus() -> list[int]:
     """The indices of the discrete GPUs, or without any, of the other hardware. A client loads no driver itself."""
-    command = [sys.executable, "-P", "-m", "vkfuse_daemon.doctor.probe"]
+    command = [sys.executable, "-P", "-m", "vkfuse_daemon.commands.doctor.probe"]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_TIMEOUT_S)
     if done.returncode:
         raise Error(f"Daemons: listing this machine's GPUs ended with status {done.returncode}: run `vkfuse doctor`")

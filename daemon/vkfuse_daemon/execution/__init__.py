@@ -1,0 +1,1 @@
+"""Defining and running plans for clients."""

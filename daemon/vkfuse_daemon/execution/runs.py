@@ -1,0 +1,216 @@
+"""Running a placed plan."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from vkfuse_daemon.memory.eviction import Room
+from vkfuse_daemon.memory.transfers import complete
+from vkfuse_daemon.memory.verdicts import first_failure, inherited
+from vkfuse_daemon.plans.placement import Placed, Stage
+from vkfuse_daemon.plans.valid_plan import Defined
+from vkfuse_daemon.plugins.opening import Providers
+from vkfuse_daemon.residency import Residency, Resident
+from vkfuse_daemon.state.client import Client
+from vkfuse_daemon.state.counters import Counters
+from vkfuse_daemon.waiting import Work
+from vkfuse_plan import messages
+from vkfuse_plan.errors import OutOfMemory, ProtocolError
+from vkfuse_plan.messages import Failure
+from vkfuse_plan.plan import Slot
+from vkfuse_providers.spec import Steps, Verdict
+
+log = logging.getLogger("vkfuse")
+
+# A group this large that falls to the CPU is worth a warning.
+_WARN_NBYTES = 4 << 20
+
+
+def failure_of(error: Exception) -> Failure:
+    """`error` for the client. One that is nobody's stated error is a fault here, and is logged with its traceback."""
+    failure = Failure.of(error)
+    if failure.kind == "Error":
+        log.error("a request failed", exc_info=error)
+    return failure
+
+
+class Runs:
+    def __init__(self, providers: Providers, residency: Residency, room: Room, counters: Counters) -> None:
+        self._host = providers.host
+        self._residency = residency
+        self._room = room
+        self._counters = counters
+
+    def _bind(self, client: Client, command: messages.Run, defined: Defined, kept: dict[int, int]) -> list[Resident]:
+        source = defined.source
+        inputs, slots = [], []
+        for array_id in command.inputs:
+            inputs.append(array := complete(client, array_id))
+            slots.append(array.slot)
+        if slots != defined.input_slots and (
+            len(inputs) != source.input_count
+            or any(x.failure is None and x.slot != slot for x, slot in zip(inputs, defined.input_slots, strict=True))
+        ):
+            raise ProtocolError("the arrays of a run do not have the sizes and dtypes of its plan")
+        if list(map(len, command.scalars)) != defined.scalar_nbytes:
+            raise ProtocolError("the scalars of a run do not have the dtypes of its plan")
+        if len(set(kept.values())) != len(command.outputs):
+            raise ProtocolError("a run names an output twice")
+        for slot, array_id in command.outputs:
+            self._residency.check_unused(client.account, array_id)
+            if not source.input_count <= slot < len(source.slots):
+                raise ProtocolError(f"the plan does not write slot {slot}")
+        return inputs
+
+    def _fail(self, client: Client, kept: dict[int, int], failure: Failure) -> None:
+        for array_id in kept.values():
+            self._residency.add(client.account, array_id, Resident(Slot("bool", 1), failure))
+
+    def run(self, client: Client, command: messages.Run) -> Steps:
+        """A group that fails passes its failure on to what depends on it. The rest of the plan still runs."""
+        defined, kept = client.plans.get(command.plan_id), dict(command.outputs)
+        residency, counters, free = self._residency, self._counters, self._room.free
+        if defined is None:
+            raise ProtocolError(f"no plan has id {command.plan_id}")
+        if isinstance(defined, Failure):
+            self._fail(client, kept, defined)
+            return
+        inputs = self._bind(client, command, defined, kept)
+        values, on_host = dict(enumerate(inputs)), defined.is_small and defined.stays_on_host(inputs)
+        try:
+            if residency.has_limit and kept:
+                residency.check_room(client.account, sum(defined.source.slots[index].nbytes for index in kept))
+            placed = defined.placed[on_host] or (yield from defined.place(on_host))
+            if not placed.is_compiled:
+                mark = client.mark()
+                yield from placed.compile()
+                counters.timeline.add(client, "compile", mark, "kernels")
+        except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
+            self._fail(client, kept, failure_of(error))
+            return
+        try:
+            for stage in placed.stages:
+                yield from self._run_stage(client, placed, stage, values, command.scalars)
+                for index in stage.expires:
+                    if index not in kept:
+                        free(residency.vacate(values.pop(index)))
+                if stage is not placed.stages[-1]:
+                    yield None
+        except BaseException:
+            for index, array in values.items():
+                if index >= placed.source.input_count:
+                    free(residency.vacate(array))
+            raise
+        for index, array_id in kept.items():
+            residency.add(client.account, array_id, values[index])
+        client.plans_run += 1
+        counters.plans_run += 1
+        counters.fusion_saved_bytes += defined.saved_nbytes
+        for reason, nbytes in defined.breaks:
+            counters.fusion_breaks[reason] += nbytes
+
+    def _run_stage(
+        self, client: Client, placed: Placed, stage: Stage, values: dict[int, Resident], scalars: list[bytes]
+    ) -> Steps:
+        call, failure = stage.call, None
+        inputs, outputs, numbers = [], [], list(map(scalars.__getitem__, call.scalars))
+        verdicts: tuple[Verdict, ...] = ()
+        for index in call.inputs:
+            inputs.append(array := values[index])
+            failure = failure or array.failure
+            verdicts += array.verdicts
+        if verdicts and failure is None:
+            verdicts, failure = yield from inherited(verdicts)
+        if failure is None:
+            for index in call.outputs:
+                array = values[index] = Resident(placed.slots[index])
+                array.verdicts = verdicts
+                outputs.append(array)
+            try:
+                if self._room.squeeze is not None and stage.provider is not self._host:
+                    yield from self._room.wait_out_squeeze()
+                try:
+                    yield from self._attempt(client, stage, inputs, outputs, numbers)
+                except OutOfMemory:
+                    stage = yield from self._find_room(client, placed, stage, inputs, outputs, numbers)
+            except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
+                failure = (yield from first_failure(verdicts)) or failure_of(error)
+        if failure is not None:
+            values.update((index, Resident(placed.slots[index], failure)) for index in call.outputs)
+            return
+        self._counters.groups_run[stage.provider.name] += 1
+        if stage.fallback is not None:
+            self._counters.fallbacks[stage.fallback] += 1
+            if stage.nbytes >= _WARN_NBYTES and stage.fallback not in client.warned:
+                client.warned.add(stage.fallback)
+                client.warnings += (f"a large {call.group.kind} group ran on the CPU: {stage.fallback}",)
+
+    def _attempt(
+        self,
+        client: Client,
+        stage: Stage,
+        inputs: list[Resident],
+        outputs: list[Resident],
+        scalars: list[bytes],
+        has_room: Callable[[], None] | None = None,
+    ) -> Work[None]:
+        provider, name, residency = stage.provider, stage.provider.name, self._residency
+        is_on_device = provider is not self._host
+        residency.pin(client.account, name, inputs + outputs)
+        try:
+            sources, targets = [], []
+            for array in inputs:
+                if name not in array.copies:
+                    yield from self._room.bring(client, array, provider)
+                elif is_on_device:
+                    residency.touch(array)
+                sources.append(array.copies[name])
+            for array in outputs:
+                targets.append(buffer := provider.allocate(array.nbytes))
+                residency.place(array, name, buffer)
+            if has_room is not None:
+                has_room()
+            if not is_on_device:
+                mark = client.mark()
+                try:
+                    yield from stage.task(sources, targets, scalars)
+                finally:  # or the work of a client that was killed would count as overhead
+                    self._counters.timeline.add(client, "compute", mark, stage.call.group.kind)
+            else:  # the device times its own work
+                steps: Any = stage.task(sources, targets, scalars)
+                if type(verdict := (yield from steps)) is Verdict:
+                    outputs[0].verdicts += (verdict,)
+        except BaseException:
+            for array in outputs:
+                self._room.free(residency.vacate(array))
+            raise
+        finally:
+            residency.unpin(client.account)
+
+    def _find_room(
+        self,
+        client: Client,
+        placed: Placed,
+        stage: Stage,
+        inputs: list[Resident],
+        outputs: list[Resident],
+        scalars: list[bytes],
+    ) -> Work[Stage]:
+        """Run a stage that found no memory at once. Returns the stage as it ran."""
+        room, name = self._room, stage.provider.name
+        if stage.provider is not self._host:
+
+            def attempt() -> Work[None]:
+                return self._attempt(client, stage, inputs, outputs, scalars, room.end_squeeze)
+
+            missing_nbytes = sum(array.nbytes for array in (*inputs, *outputs) if name not in array.copies)
+            with contextlib.suppress(OutOfMemory):
+                yield from room.make_for(client, attempt, missing_nbytes, inputs)
+                return stage
+            stage = yield from placed.crowded_out(stage)
+        yield from room.make_host_room(
+            sum(array.nbytes for array in (*inputs, *outputs) if self._host.name not in array.copies)
+        )
+        yield from self._attempt(client, stage, inputs, outputs, scalars)
+        return stage

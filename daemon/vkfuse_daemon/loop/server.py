@@ -1,0 +1,269 @@
+"""The event loop."""
+
+import contextlib
+import functools
+import logging
+import math
+import os
+import select
+import socket
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from vkfuse_daemon.loop import handshake
+from vkfuse_daemon.loop.requests import Commands
+from vkfuse_daemon.loop.router import Router
+from vkfuse_daemon.loop.scheduler import Scheduler
+from vkfuse_daemon.plugins.opening import Providers
+from vkfuse_daemon.process import confinement, logs, upgrades
+from vkfuse_daemon.process.control import CODE, DRAIN_S, LINK, LISTENER, LOG, PING, PONG, STOPPING, Tether
+from vkfuse_daemon.state.client import Client
+from vkfuse_plan import greetings, messages
+from vkfuse_plan.errors import DaemonLost, Error, ProtocolError
+from vkfuse_plan.greetings import Welcome
+from vkfuse_plan.limits import HANDSHAKE_S, MAX_CLIENTS
+from vkfuse_plan.messages import Failure
+
+log = logging.getLogger("vkfuse")
+
+# Waking on a core that has gone cold costs more than a small job, so with cores to spare the loop stays awake a while.
+_SPIN_S = 0.002
+# Looking for an upgrade takes a millisecond, which a pool of forking clients should not each pay.
+_UPGRADE_CHECK_S = 1
+_POLLIN = int(zmq.POLLIN)
+
+
+class Server:
+    def __init__(self, tether: Tether, providers: Providers) -> None:
+        self._tether = tether
+        self._providers = providers
+        self._settings = tether.settings
+        self._clients: dict[bytes, Client] = {}
+        self._router = Router(tether, self._clients, lambda client: self._scheduler.notice(client), self._part)
+        self._commands = Commands(providers, self._settings, self._clients, self._router.send)
+        self._scheduler: Scheduler = Scheduler(providers.main, self._commands.serve, self._commands.drop)
+        self._started_at = time.monotonic()
+        self._stop_by = math.inf
+        self._is_outdated, self._looked_at = False, -math.inf
+        # Links that have yet to greet, oldest first, and when each must have.
+        self._strangers: dict[socket.socket, float] = {}
+
+        # All but ZeroMQ's socket hide behind one epoll descriptor, so a pass costs the same with any number of clients.
+        self._epoll = select.epoll()
+        self._handlers: dict[int, Callable[[], object]] = {}
+        self._watch(tether.channel.fileno(), self._hear_supervisor)
+        self._watch(self._scheduler.wakeup_fd, lambda: os.eventfd_read(self._scheduler.wakeup_fd))
+        self._polled: list[tuple[Any, int]] = [(self._router.socket, _POLLIN), (self._epoll.fileno(), _POLLIN)]
+
+        if self._settings.metrics_port is not None:
+            from vkfuse_daemon.insight.metrics import Metrics
+
+            metrics = Metrics(self._settings.metrics_port, self._status)
+            self._watch(metrics.wakeup_fd, metrics.answer)
+        self._listen(tether.listener)
+
+    def _listen(self, listener: socket.socket) -> None:
+        self._listener = listener
+        listener.setblocking(False)
+        listener.listen(MAX_CLIENTS)
+        self._watch(listener.fileno(), self._accept)
+
+    def _watch(self, fd: int, handler: Callable[[], object]) -> None:
+        self._handlers[fd] = handler
+        self._epoll.register(fd, select.EPOLLIN)
+
+    def _unwatch(self, link: socket.socket) -> None:
+        del self._handlers[link.fileno()]
+        self._epoll.unregister(link)
+
+    def stop(self) -> None:
+        """Finish the work that was accepted, for a bounded time, and end `run`. Safe in a signal handler."""
+        if self._router.is_accepting:
+            self._router.is_accepting, self._stop_by = False, time.monotonic() + DRAIN_S
+            self._tether.say(STOPPING)
+            os.eventfd_write(self._scheduler.wakeup_fd, 1)
+
+    def run(self) -> bool:
+        """Returns whether all work was finished."""
+        scheduler, router = self._scheduler, self._router
+        while router.is_accepting or not (scheduler.is_idle or time.monotonic() > self._stop_by):
+            sleep_s = scheduler.advance(router.has_request)
+            if not scheduler.is_idle:
+                self._poll(math.inf if sleep_s is None else sleep_s)
+            elif not self._wait_for_work():
+                log.info("no clients for %g s", self._settings.idle_timeout_s)
+                self.stop()
+        return scheduler.is_idle
+
+    def _wait_for_work(self) -> bool:
+        """Returns False once the daemon has been without clients for its idle timeout."""
+        scheduler, idle_since = self._scheduler, time.monotonic()
+        while scheduler.is_idle and self._commands.has_spare_cores and time.monotonic() - idle_since < _SPIN_S:
+            os.sched_yield()
+            self._poll(0)
+        while scheduler.is_idle and self._router.is_accepting:
+            due_s = self._commands.tend(now := time.monotonic())
+            if self._clients or self._commands.keeps_anything:
+                idle_since, exit_s = now, math.inf
+            else:
+                exit_s = (self._settings.idle_timeout_s or math.inf) - (now - idle_since)
+            if exit_s <= 0:
+                return False
+            self._poll(min(exit_s, due_s))
+        return True
+
+    def _poll(self, timeout_s: float) -> None:
+        """Take in what has arrived, or arrives within the timeout."""
+        due_at = min(self._router.retry_at, self._stop_by)
+        if due_at < math.inf or self._strangers:
+            now = time.monotonic()
+            timeout_s = max(0, min(timeout_s, self._expire_strangers(now) - now, due_at - now))
+            if now >= self._router.retry_at:
+                self._router.retry()
+        events = zmq.zmq_poll(self._polled, int(1000 * min(timeout_s, 3600)) if timeout_s else 0)
+        for source, _ in events:
+            if source is self._router.socket:
+                self._router.receive()
+            else:
+                for fd, _ in self._epoll.poll(0):
+                    if fd in self._handlers:
+                        self._handlers[fd]()
+        if 0 < timeout_s < 0.001 and not events:  # ZeroMQ counts whole milliseconds
+            time.sleep(timeout_s)
+
+    def _hear_supervisor(self) -> None:
+        try:
+            kind, fds, _, _ = socket.recv_fds(self._tether.channel, 1, 1)
+        except ConnectionError:
+            return
+        if kind == PING:
+            self._answer_ping()
+        for fd in fds:
+            os.set_inheritable(fd, False)
+            if kind == LINK:
+                self._await_greeting(socket.socket(fileno=fd))
+            elif kind == LISTENER:
+                self._replace_listener(socket.socket(fileno=fd))
+            elif kind == CODE:
+                upgrades.import_from(fd)
+            elif kind == LOG:
+                logs.move_to(fd)
+                os.close(fd)
+
+    def _replace_listener(self, listener: socket.socket) -> None:
+        while self._accept():
+            pass
+        self._unwatch(self._listener)
+        self._listener.close()
+        self._listen(listener)
+
+    def _answer_ping(self) -> None:
+        """Only once the device has run what it has now, so that a device that hangs is silence too."""
+        if self._scheduler.is_idle or (running := self._providers.main.finish()) is None:
+            self._tether.say(PONG)
+        else:
+            running.add_done_callback(lambda _: self._tether.say(PONG))
+
+    def _accept(self) -> bool:
+        try:
+            link, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return False
+        self._await_greeting(link)
+        return True
+
+    def _await_greeting(self, link: socket.socket) -> None:
+        link.setblocking(False)
+        if len(self._strangers) >= MAX_CLIENTS:
+            self._expire_strangers(next(iter(self._strangers.values())))
+        self._strangers[link] = time.monotonic() + HANDSHAKE_S
+        self._watch(link.fileno(), lambda: self._greet(link))
+
+    def _expire_strangers(self, now: float) -> float:
+        """Returns when the next is due."""
+        while self._strangers:
+            link, due_at = next(iter(self._strangers.items()))
+            if due_at > now:
+                return due_at
+            self._greet(link)  # its greeting may have come while this process was stopped
+        return math.inf
+
+    def _greet(self, link: socket.socket) -> None:
+        del self._strangers[link]
+        self._unwatch(link)
+        try:
+            with handshake.greeting_from(link, self._settings.group) as (greeting, fds):
+                welcome = self._welcome(link, greeting, fds)
+        except BlockingIOError:
+            welcome = Welcome(failure=Failure.of(DaemonLost(f"a greeting must come within {HANDSHAKE_S} s")))
+        except (Error, OSError) as error:
+            welcome = Welcome(failure=Failure.of(error))
+        if welcome is not None:
+            with contextlib.suppress(OSError):
+                socket.send_fds(link, [messages.encode(welcome)], [self._tether.requests_file] if welcome.token else [])
+        if welcome is None or not welcome.token:
+            link.close()
+
+    def _welcome(self, link: socket.socket, greeting: greetings.Greeting, fds: list[int]) -> Welcome | None:
+        if isinstance(greeting, greetings.Hello):
+            holds_nothing = not (self._clients or self._commands.keeps_anything)
+            is_outdated = self._notice_upgrade()
+            if is_outdated and holds_nothing and self._tether.is_autostarted and greeting.would_start:
+                self.stop()
+            if not self._router.is_accepting:
+                self._tether.say(STOPPING, "", link)  # it will try again once this daemon has gone
+                return None
+            client = handshake.admit(link, greeting, fds, self._providers, self._settings, len(self._clients))
+            self._clients[client.token] = client
+            client.segments.adopted = functools.partial(setattr, weakref.proxy(client), "pid")
+            self._watch(link.fileno(), lambda: self._hear(client))
+            told = {"settings": self._tether.told_settings, "outdated": is_outdated}
+            return Welcome(client.token, self._commands.memory_limit, told)
+        if isinstance(greeting, greetings.Stop):
+            self._tether.say(STOPPING, "", link)
+            self.stop()
+        return Welcome(stats=self._status())
+
+    def _notice_upgrade(self) -> bool:
+        now = time.monotonic()
+        if not self._is_outdated and (not self._clients or now - self._looked_at > _UPGRADE_CHECK_S):
+            self._is_outdated, self._looked_at = self._tether.installation.has_changed(), now
+            if self._is_outdated:
+                log.info("vkfuse has been upgraded or changed since this daemon started")
+        return self._is_outdated
+
+    def _status(self) -> dict[str, Any]:
+        return self._commands.stats() | {
+            "paused_clients": self._router.paused_count,
+            "supervisor_pid": os.getppid(),
+            "restarts": self._tether.restarts,
+            "uptime_s": round(time.monotonic() - self._started_at, 3),
+            "protocol": greetings.PROTOCOL_VERSION,
+            "autostarted": self._tether.is_autostarted,
+            "outdated": self._notice_upgrade(),
+            "state_dir": str(self._settings.state_dir).encode(errors="backslashreplace").decode(),
+            "limits": confinement.limits(),
+        }
+
+    def _hear(self, client: Client) -> None:
+        try:
+            client.segments.receive()
+        except (ProtocolError, OSError):
+            self._part(client)
+
+    def _part(self, client: Client) -> None:
+        del self._clients[client.token]
+        self._router.forget(client)
+        self._unwatch(client.link)
+        client.link.close()
+        self._scheduler.cancel(client)
+
+    def close(self) -> None:
+        self._commands.close()
+        self._router.close()
+        for link in (*self._strangers, *(client.link for client in self._clients.values())):
+            link.close()

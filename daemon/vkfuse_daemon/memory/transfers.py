@@ -1,0 +1,189 @@
+"""Moving arrays' bytes from and to clients."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from vkfuse_daemon.memory.eviction import Room
+from vkfuse_daemon.memory.verdicts import require_sound
+from vkfuse_daemon.plugins.opening import Providers
+from vkfuse_daemon.residency import Residency, Resident
+from vkfuse_daemon.state.client import Client
+from vkfuse_daemon.state.counters import Counters
+from vkfuse_daemon.waiting import Work, side_by_side
+from vkfuse_plan import messages
+from vkfuse_plan.errors import OutOfMemory, ProtocolError
+from vkfuse_plan.messages import Failure, Span
+from vkfuse_plan.plan import Slot
+from vkfuse_providers.spec import Declined, HostBytes, Provider, SharedMemory, Steps
+
+# An array starts on the host if a plan that loads it and applies this many steps in all would stay there.
+_FEWEST_STEPS = 4
+
+
+def complete(client: Client, array_id: int) -> Resident:
+    array = client.account.arrays.get(array_id) or Residency.get(client.account, array_id)
+    if array.missing_nbytes:
+        raise ProtocolError(f"array {array_id} is not fully uploaded")
+    return array
+
+
+class Arrays:
+    def __init__(self, providers: Providers, residency: Residency, room: Room, counters: Counters) -> None:
+        self._providers = providers
+        self._residency = residency
+        self._room = room
+        self._counters = counters
+        self._home = functools.lru_cache(1024)(self._choose_home)
+        self._time = counters.timeline.add
+
+    def _choose_home(self, slot: Slot) -> Provider[Any]:
+        if _FEWEST_STEPS * slot.size < self._providers.small_work:
+            return self._providers.host
+        try:
+            self._providers.main.check_array(slot)
+        except Declined:
+            return self._providers.host
+        return self._providers.main
+
+    def _allocate(self, array: Resident, provider: Provider[Any]) -> Work[Provider[Any]]:
+        self._residency.place(array, provider.name, provider.allocate(array.nbytes))
+        yield from ()
+        return provider
+
+    def _house(self, client: Client, array: Resident) -> Work[Provider[Any]]:
+        """Memory for a new array that found none at once. It waits on the host rather than push others there."""
+        main, host, room = self._providers.main, self._providers.host, self._room
+        try:
+            with contextlib.suppress(OutOfMemory):
+                return (yield from self._allocate(array, host))
+            yield from room.make_host_room(array.nbytes)
+            return (yield from self._allocate(array, host))
+        except OutOfMemory as error:
+            if main is not host and array.nbytes <= main.capacity_nbytes:
+                with contextlib.suppress(OutOfMemory, Declined):
+                    main.check_array(array.slot)
+                    return (yield from room.make_for(client, lambda: self._allocate(array, main), array.nbytes))
+            raise error from None
+
+    def write(self, client: Client, array: Resident, start: int, data: HostBytes) -> Work[None]:
+        """The next part of a new array."""
+        residency, room, main, host = self._residency, self._room, self._providers.main, self._providers.host
+        while room.squeeze is not None or array.moving is not None:
+            yield room.squeeze or array.moving
+        if start == 0:
+            provider = self._home(array.slot)
+            try:
+                residency.place(array, provider.name, provider.allocate(array.nbytes))
+            except OutOfMemory:
+                provider = yield from self._house(client, array)
+        else:
+            if len(array.copies) == 2:  # it was about to be spilled
+                room.free([residency.displace(array, main.name)])
+            provider = host if host.name in array.copies else main
+        mark = client.mark()
+        residency.pin(client.account, provider.name, (array,))
+        try:
+            yield from provider.upload(array.copies[provider.name], start, data)
+        finally:
+            residency.unpin(client.account)
+        self._time(client, "upload", mark)
+        if data.segment is not None:
+            client.uploading = provider.keeps_reading(data.segment) or client.uploading
+
+    def fetch(self, client: Client, array: Resident, start: int, out: HostBytes) -> Work[None]:
+        residency, host = self._residency, self._providers.host
+        while self._room.squeeze is not None and host.name not in array.copies:
+            yield self._room.squeeze
+        provider = host if host.name in array.copies else self._providers.main
+        mark = client.mark()
+        residency.pin(client.account, provider.name, (array,))
+        try:
+            yield from provider.download(array.copies[provider.name], start, out)
+        finally:
+            residency.unpin(client.account)
+        self._time(client, "download", mark)
+
+    def fetch_all(self, client: Client, parts: Sequence[tuple[Resident, int, HostBytes]]) -> Work[None]:
+        """`fetch` for many. Those on the device share submissions."""
+        main, host = self._providers.main, self._providers.host
+
+        def download(array: Resident, start: int, out: HostBytes) -> Work[None]:
+            yield from main.download(array.copies[main.name], start, out)
+
+        yield from self._room.wait_out_squeeze()
+        on_host = [part for part in parts if host.name in part[0].copies]
+        if on_device := [part for part in parts if host.name not in part[0].copies]:
+            mark = client.mark()
+            self._residency.pin(client.account, main.name, [array for array, _, _ in on_device])
+            try:
+                yield from side_by_side(download(*part) for part in on_device)
+            finally:
+                self._residency.unpin(client.account)
+            self._time(client, "download", mark)
+        for part in on_host:
+            yield from self.fetch(client, *part)
+            yield None
+
+    def upload(self, client: Client, command: messages.Upload) -> Steps:
+        data, start, account, residency = command.data, command.start, client.account, self._residency
+        nbytes = data.nbytes if isinstance(data, Span) else len(data)
+        if start == 0:
+            array = Resident(command.slot)
+            array.missing_nbytes = array.nbytes
+        else:
+            array = residency.get(account, command.array)
+        if (start and start != array.slot.nbytes - array.missing_nbytes) or nbytes > array.missing_nbytes:
+            raise ProtocolError(f"{nbytes} bytes at {start} do not continue array {command.array}")
+        host = client.segments.bytes_at(data) if isinstance(data, Span) else HostBytes(memoryview(data))
+        if start == 0:
+            try:
+                if residency.has_limit:
+                    residency.check_room(account, array.nbytes)
+            except OutOfMemory as error:
+                array.failure, array.nbytes = Failure.of(error), 0
+            residency.add(account, command.array, array)
+        array.missing_nbytes -= nbytes
+        if array.failure is None:
+            try:
+                yield from self.write(client, array, start, host)
+            except Exception as error:  # noqa: BLE001 - the read that needs the array raises it
+                self._room.free(residency.fail(account, command.array, Failure.of(error)))
+            else:
+                self._counters.uploaded_bytes += nbytes
+                client.uploaded_nbytes += nbytes
+
+    def read(self, client: Client, command: messages.Read) -> Steps:
+        array, into, start = complete(client, command.array), command.into, command.start
+        # A client's memory gets no values that may be wrong. A reply's can share a submission with their checks.
+        if array.failure is not None or (array.verdicts and isinstance(into, Span)):
+            yield from require_sound(array)
+        out = client.segments.bytes_at(into) if isinstance(into, Span) else HostBytes(memoryview(bytearray(into)))
+        nbytes = len(out.bytes)
+        if start + nbytes > array.nbytes:
+            raise ProtocolError(f"{nbytes} bytes at {start} lie outside an array of {array.nbytes}")
+        yield from self.fetch(client, array, start, out)
+        if array.verdicts:
+            yield from require_sound(array)
+        self._counters.downloaded_bytes += nbytes
+        client.downloaded_nbytes += nbytes
+        if out.segment is None:
+            client.answer = bytes(out.bytes)
+
+    def release(self, client: Client, command: messages.Release) -> Steps:
+        for each in command.arrays:
+            if freed := self._residency.release(client.account, each):
+                self._room.free(freed)
+            elif (segment := client.segments.release(each)) is not None:
+                self._forget(segment)
+        return ()
+
+    def drop(self, client: Client) -> None:
+        self._room.free(self._residency.drop_client(client.account))
+        for segment in client.segments.all:
+            self._forget(segment)
+
+    def _forget(self, segment: SharedMemory) -> None:
+        for provider in self._providers.all:
+            provider.forget(segment)

@@ -1,0 +1,1 @@
+"""Finding the installed plugins, and opening their providers."""

@@ -1,0 +1,1 @@
+"""Arrays that pass between clients: by name, from disk, or by ticket."""

@@ -1,0 +1,1 @@
+"""What the daemon knows of its clients, their arrays and its own work."""

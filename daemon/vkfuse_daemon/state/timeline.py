@@ -1,0 +1,33 @@
+"""Where the daemon's time went: totals by stage, and the latest spans."""
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+from vkfuse_daemon.state.client import Client, Mark
+
+_MAX_SPANS = 1 << 13
+
+
+class Span(NamedTuple):
+    uid: int
+    pid: int
+    stage: str
+    label: str
+    began: float
+    ended: float
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(("compile", "upload", "compute", "download", "migrate", "store"), 0.0)
+        self._spans: deque[tuple[int, int, str, str, float, float]] = deque(maxlen=_MAX_SPANS)
+
+    def add(self, client: Client, stage: str, mark: Mark, label: str = "") -> None:
+        """The time since `mark`. Waits for a turn or for the device are part of the span, but not of the total."""
+        now, (began, origin) = time.monotonic(), mark
+        self.seconds[stage] += now - began - (client.clock_origin - origin)
+        self._spans.append((client.uid, client.pid, stage, label, began, now))
+
+    def spans(self, uid: int) -> list[Span]:
+        return [Span(*span) for span in self._spans if span[0] == uid]
