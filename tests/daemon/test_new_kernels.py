@@ -15,7 +15,7 @@ from support.daemons import GPU_PROVIDERS, PATIENCE_S, freeze, only_lavapipe, pr
 from support.oracle import equal
 
 import vkfuse as vf
-from vkfuse_providers.gpu.builds import Build, Builders
+from vkfuse_providers.gpu.compiling.builds import Build, Builders
 
 X = np.arange(100, dtype=np.int32)
 NEW_KERNEL = "import numpy as np, vkfuse as vf; print((vf.asarray(np.arange(100, dtype=np.int32)) // 7).numpy().sum())"

@@ -6,11 +6,11 @@ from support.plans import lazy, plan_of
 
 import vkfuse as vf
 from vkfuse import nn
-from vkfuse_providers.gpu.compiler import Compiler, find_glslang
-from vkfuse_providers.gpu.cores import Cores
-from vkfuse_providers.gpu.device import THREADS, Limits
-from vkfuse_providers.gpu.groups import emit
-from vkfuse_providers.gpu.program import Machine, Program
+from vkfuse_providers.gpu.codegen.program import Machine, Program
+from vkfuse_providers.gpu.compiling.compiler import Compiler, find_glslang
+from vkfuse_providers.gpu.device.cores import Cores
+from vkfuse_providers.gpu.device.features import THREADS, Limits
+from vkfuse_providers.gpu.kernels.groups import emit
 
 E, R, M, W, C = "elementwise", "reduction", "matmul_epilogue", "rowwise", "convolution"
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 from support import unit_rows
 
-from vkfuse_providers.gpu.composites import KERNELS
+from vkfuse_providers.gpu.codegen.handwritten import add_glsl
 from vkfuse_providers.gpu.extension import glsl_task
-from vkfuse_providers.gpu.glsl import add_glsl
+from vkfuse_providers.gpu.kernels.composites import KERNELS
 from vkfuse_providers.spec import Declined, Example, OperationInfo, Replacement, hookimpl
 
 VKFUSE_API_VERSION = 1

@@ -12,7 +12,7 @@ from support.plans import lazy, plan_of
 import vkfuse as vf
 from vkfuse_providers.cpu.memory import HostMemory
 from vkfuse_providers.cpu.provider import CpuProvider
-from vkfuse_providers.cpu.scratch import Scratch
+from vkfuse_providers.cpu.running.scratch import Scratch
 from vkfuse_providers.cpu.turns import TURN_S, Turns, checkpoint
 from vkfuse_settings import Settings
 

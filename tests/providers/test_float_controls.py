@@ -8,8 +8,8 @@ from support.daemons import GPU_PROVIDERS, require_features
 from support.oracle import read
 
 import vkfuse as vf
-from vkfuse_providers.gpu.float_controls import Control, wanted
-from vkfuse_providers.gpu.physical import NVIDIA
+from vkfuse_providers.gpu.device.float_controls import Control, wanted
+from vkfuse_providers.gpu.device.physical import NVIDIA
 
 ONLY_32_APART, ALL_APART, NONE_APART = range(3)
 OP_EXECUTION_MODE = 16

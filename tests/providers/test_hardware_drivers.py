@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import pytest
 from support.plans import lazy, plan_of
 
-from vkfuse_providers.gpu.buffers import CACHED, HOST, LOCAL, READABLE, memory_types
-from vkfuse_providers.gpu.compiler import Compiler, find_glslang
-from vkfuse_providers.gpu.cores import Cores, are_matrices_slow
-from vkfuse_providers.gpu.device import THREADS, Limits
-from vkfuse_providers.gpu.float_controls import Control, allow_float16, wanted
-from vkfuse_providers.gpu.groups import emit
-from vkfuse_providers.gpu.physical import INTEL, NVIDIA
-from vkfuse_providers.gpu.program import Machine, Program
+from vkfuse_providers.gpu.codegen.program import Machine, Program
+from vkfuse_providers.gpu.compiling.compiler import Compiler, find_glslang
+from vkfuse_providers.gpu.device.buffers import CACHED, HOST, LOCAL, READABLE, memory_types
+from vkfuse_providers.gpu.device.cores import Cores, are_matrices_slow
+from vkfuse_providers.gpu.device.features import THREADS, Limits
+from vkfuse_providers.gpu.device.float_controls import Control, allow_float16, wanted
+from vkfuse_providers.gpu.device.physical import INTEL, NVIDIA
+from vkfuse_providers.gpu.kernels.groups import emit
 
 AMD = 0x1002
 ONLY_32_APART, ALL_APART = 0, 1

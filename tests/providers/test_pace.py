@@ -1,6 +1,6 @@
 import pytest
 
-from vkfuse_providers.gpu.pace import SLICE_S, Pace
+from vkfuse_providers.gpu.runtime.pace import SLICE_S, Pace
 
 
 def _run_slices(pace, speed, count):

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from vkfuse_providers.gpu.slabs import ALIGNMENT, Slabs
+from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT, Slabs
 
 
 def holes(model):

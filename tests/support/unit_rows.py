@@ -12,9 +12,9 @@ from vkfuse_plan.composites import Composite, Recogniser
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.terms import Term, call, summed_to
-from vkfuse_providers.gpu.composites import KERNELS
-from vkfuse_providers.gpu.device import THREADS
-from vkfuse_providers.gpu.glsl import add_glsl
+from vkfuse_providers.gpu.codegen.handwritten import add_glsl
+from vkfuse_providers.gpu.device.features import THREADS
+from vkfuse_providers.gpu.kernels.composites import KERNELS
 from vkfuse_providers.spec import ENTRY_POINTS
 
 

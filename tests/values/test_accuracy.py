@@ -12,7 +12,7 @@ from support.oracle import quietly, read
 import vkfuse as vf
 from vkfuse._array import wrap
 from vkfuse_plan import dtypes, graph, ops
-from vkfuse_providers.gpu import operations
+from vkfuse_providers.gpu.codegen import operations
 
 # `read` holds each plan to the provider that it should run on.
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")

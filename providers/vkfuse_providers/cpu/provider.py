@@ -14,7 +14,7 @@ from vkfuse_plan import plan
 from vkfuse_plan.copying import copy_bytes
 from vkfuse_providers.cpu.blocks import Threads
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
-from vkfuse_providers.cpu.running import Running
+from vkfuse_providers.cpu.running.placement import Running
 from vkfuse_providers.cpu.tasks import Builder, Started
 from vkfuse_providers.spec import HostBytes, Preparer, Provider, Steps, Task
 from vkfuse_providers.tuning import Choices, Timed, Tuner

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from vkfuse_plan import lowering, plan
-from vkfuse_providers.cpu import host, products, sorting, writes
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks
-from vkfuse_providers.cpu.convolution import Convolution
-from vkfuse_providers.cpu.costs import cost_of
-from vkfuse_providers.cpu.covariance import covariance
 from vkfuse_providers.cpu.expression import Bound, collapsed
+from vkfuse_providers.cpu.kernels import host, products, sorting, writes
+from vkfuse_providers.cpu.kernels.convolution import Convolution
+from vkfuse_providers.cpu.kernels.covariance import covariance
+from vkfuse_providers.cpu.kernels.reductions import Reduction
+from vkfuse_providers.cpu.kernels.rows import Rowwise
+from vkfuse_providers.cpu.kernels.scans import Scan
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
-from vkfuse_providers.cpu.reductions import Reduction
-from vkfuse_providers.cpu.rows import Rowwise
-from vkfuse_providers.cpu.running import Compute, Running, Start
-from vkfuse_providers.cpu.scans import Scan
+from vkfuse_providers.cpu.running.costs import cost_of
+from vkfuse_providers.cpu.running.placement import Compute, Running, Start
 from vkfuse_providers.spec import Steps, Task
 from vkfuse_providers.tuning import Choices
 

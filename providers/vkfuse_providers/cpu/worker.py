@@ -17,7 +17,7 @@ from pathlib import Path
 from vkfuse_plan.messages import Failure
 from vkfuse_providers.cpu.memory import Bytes, aligned
 from vkfuse_providers.cpu.provider import CpuProvider
-from vkfuse_providers.cpu.workers import Channel
+from vkfuse_providers.cpu.running.pool import Channel
 from vkfuse_providers.spec import Task
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15

@@ -8,11 +8,11 @@ import numpy as np
 
 from vkfuse_plan import plan
 from vkfuse_plan.layout import Shape
-from vkfuse_providers.gpu.device import THREADS
-from vkfuse_providers.gpu.glsl import Given, add_glsl
-from vkfuse_providers.gpu.program import Program
+from vkfuse_providers.gpu.codegen.handwritten import Given, add_glsl
+from vkfuse_providers.gpu.codegen.program import Program
+from vkfuse_providers.gpu.device.features import THREADS
 from vkfuse_providers.gpu.provider import GpuProvider
-from vkfuse_providers.gpu.routine import Routine
+from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.spec import Declined, PluginError, Provider, Task
 
 __all__ = ["THREADS", "glsl_task"]

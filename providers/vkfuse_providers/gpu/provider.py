@@ -9,22 +9,22 @@ from vkfuse_plan import plan
 from vkfuse_plan.dtypes import DTypeName
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_plan.routines import ROUTINES
-from vkfuse_providers.gpu.builds import Build
-from vkfuse_providers.gpu.checks import Check
-from vkfuse_providers.gpu.codegen import REALS, prelude
-from vkfuse_providers.gpu.compiler import Compiler, Kernel, features_beyond, find_glslang
-from vkfuse_providers.gpu.composites import KERNELS
-from vkfuse_providers.gpu.device import Device, Feature
-from vkfuse_providers.gpu.driver import Driver, Launch, Memory
-from vkfuse_providers.gpu.groups import emit
-from vkfuse_providers.gpu.imports import Imports
-from vkfuse_providers.gpu.memory import DeviceMemory
-from vkfuse_providers.gpu.program import Machine, Program
-from vkfuse_providers.gpu.routine import Routine
-from vkfuse_providers.gpu.slabs import Block, Pages
-from vkfuse_providers.gpu.stopwatch import device_seconds
-from vkfuse_providers.gpu.stream import Stream
-from vkfuse_providers.gpu.warmup import Warmup
+from vkfuse_providers.gpu.codegen.program import Machine, Program
+from vkfuse_providers.gpu.codegen.shader import REALS, prelude
+from vkfuse_providers.gpu.compiling.builds import Build
+from vkfuse_providers.gpu.compiling.compiler import Compiler, Kernel, features_beyond, find_glslang
+from vkfuse_providers.gpu.compiling.warmup import Warmup
+from vkfuse_providers.gpu.device.features import Device, Feature
+from vkfuse_providers.gpu.kernels.composites import KERNELS
+from vkfuse_providers.gpu.kernels.groups import emit
+from vkfuse_providers.gpu.runtime.driver import Driver, Launch, Memory
+from vkfuse_providers.gpu.runtime.imports import Imports
+from vkfuse_providers.gpu.runtime.memory import DeviceMemory
+from vkfuse_providers.gpu.runtime.slabs import Block, Pages
+from vkfuse_providers.gpu.runtime.stopwatch import device_seconds
+from vkfuse_providers.gpu.runtime.stream import Stream
+from vkfuse_providers.gpu.tasks.checks import Check
+from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.spec import HostBytes, Latch, Ledger, Provider, SharedMemory, Steps, Task, Timing, Unavailable
 from vkfuse_providers.tuning import Choices, Tuner
 from vkfuse_settings import Settings

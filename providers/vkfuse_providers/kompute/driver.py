@@ -16,12 +16,13 @@ import numpy as np
 
 import vkfuse_shaders
 from vkfuse_plan.recent import Recent
-from vkfuse_providers.gpu import float_controls
-from vkfuse_providers.gpu.buffers import HOST, READABLE, Buffer, Buffers
-from vkfuse_providers.gpu.codegen import prelude
-from vkfuse_providers.gpu.compiler import Compiler, Kernel
-from vkfuse_providers.gpu.device import THREADS, Device
-from vkfuse_providers.gpu.driver import (
+from vkfuse_providers.gpu.codegen.shader import prelude
+from vkfuse_providers.gpu.compiling.compiler import Compiler, Kernel
+from vkfuse_providers.gpu.compiling.pipelines import Pipelines
+from vkfuse_providers.gpu.device import float_controls
+from vkfuse_providers.gpu.device.buffers import HOST, READABLE, Buffer, Buffers
+from vkfuse_providers.gpu.device.features import THREADS, Device
+from vkfuse_providers.gpu.runtime.driver import (
     IDLE_SHARE,
     PARAMETER_NBYTES,
     WINDOW_HEADER_NBYTES,
@@ -34,8 +35,7 @@ from vkfuse_providers.gpu.driver import (
     stack_launches,
     uses_any,
 )
-from vkfuse_providers.gpu.pipelines import Pipelines
-from vkfuse_providers.gpu.slabs import aligned
+from vkfuse_providers.gpu.runtime.slabs import aligned
 from vkfuse_providers.kompute.handles import AlgorithmMembers, SequenceMembers, TensorMembers, check_release, inside
 from vkfuse_providers.kompute.queue import Queue
 from vkfuse_providers.spec import DeviceLost

@@ -8,7 +8,7 @@ kept.
 import ctypes
 from typing import Any
 
-from vkfuse_providers.gpu.fences import Fence, check
+from vkfuse_providers.gpu.device.fences import Fence, check
 from vkfuse_providers.kompute.handles import SequenceMembers, inside
 
 

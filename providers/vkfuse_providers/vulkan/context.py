@@ -3,10 +3,10 @@
 import ctypes
 
 from vkfuse_plan.errors import OutOfMemory
-from vkfuse_providers.gpu import float_controls
-from vkfuse_providers.gpu.buffers import Buffer, Buffers
-from vkfuse_providers.gpu.cores import MATRIX, MATRIX2, MATRIX_NEEDS, matrix2_features
-from vkfuse_providers.gpu.device import Device, Feature
+from vkfuse_providers.gpu.device import float_controls
+from vkfuse_providers.gpu.device.buffers import Buffer, Buffers
+from vkfuse_providers.gpu.device.cores import MATRIX, MATRIX2, MATRIX_NEEDS, matrix2_features
+from vkfuse_providers.gpu.device.features import Device, Feature
 from vkfuse_providers.spec import Unavailable
 
 _EXTENSIONS: dict[Feature, list[str]] = {

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from vkfuse_plan.recent import Recent
-from vkfuse_providers.gpu.buffers import HOST, LOCAL, READABLE, Buffer
-from vkfuse_providers.gpu.compiler import Compiler, Kernel
-from vkfuse_providers.gpu.device import Device
-from vkfuse_providers.gpu.driver import (
+from vkfuse_providers.gpu.compiling.compiler import Compiler, Kernel
+from vkfuse_providers.gpu.compiling.pipelines import Pipelines
+from vkfuse_providers.gpu.device.buffers import HOST, LOCAL, READABLE, Buffer
+from vkfuse_providers.gpu.device.features import Device
+from vkfuse_providers.gpu.device.fences import Fence, check
+from vkfuse_providers.gpu.runtime.driver import (
     IDLE_SHARE,
     PARAMETER_NBYTES,
     Copy,
@@ -19,8 +21,6 @@ from vkfuse_providers.gpu.driver import (
     Wave,
     uses_any,
 )
-from vkfuse_providers.gpu.fences import Fence, check
-from vkfuse_providers.gpu.pipelines import Pipelines
 from vkfuse_providers.vulkan.context import Context
 from vkfuse_providers.vulkan.recorder import Recorder, Recording
 from vkfuse_settings import Settings

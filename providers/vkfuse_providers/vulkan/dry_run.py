@@ -10,12 +10,12 @@ from multiprocessing.connection import Connection
 
 import msgspec
 
-from vkfuse_providers.gpu.buffers import HOST
-from vkfuse_providers.gpu.compiler import Kernel, Shader
-from vkfuse_providers.gpu.device import Device
-from vkfuse_providers.gpu.driver import PARAMETER_NBYTES, Launch
-from vkfuse_providers.gpu.pipelines import Pipelines
-from vkfuse_providers.gpu.warmup import DryRun
+from vkfuse_providers.gpu.compiling.compiler import Kernel, Shader
+from vkfuse_providers.gpu.compiling.pipelines import Pipelines
+from vkfuse_providers.gpu.compiling.warmup import DryRun
+from vkfuse_providers.gpu.device.buffers import HOST
+from vkfuse_providers.gpu.device.features import Device
+from vkfuse_providers.gpu.runtime.driver import PARAMETER_NBYTES, Launch
 from vkfuse_providers.vulkan.context import Context
 from vkfuse_providers.vulkan.recorder import Recorder
 from vkfuse_settings import Settings

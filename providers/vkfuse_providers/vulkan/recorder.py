@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from vkfuse_providers.gpu.buffers import Buffer
-from vkfuse_providers.gpu.driver import Copy, Memory, Wave
-from vkfuse_providers.gpu.fences import check
-from vkfuse_providers.gpu.pipelines import Pipelines
+from vkfuse_providers.gpu.compiling.pipelines import Pipelines
+from vkfuse_providers.gpu.device.buffers import Buffer
+from vkfuse_providers.gpu.device.fences import check
+from vkfuse_providers.gpu.runtime.driver import Copy, Memory, Wave
 from vkfuse_providers.vulkan.context import Context
 
 

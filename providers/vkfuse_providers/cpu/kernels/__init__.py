@@ -1,0 +1,1 @@
+"""Each kind of group in NumPy, one block at a time."""

@@ -1,0 +1,166 @@
+"""Matrix products. BLAS has one thread here, so the result is cut into panels, each a thread's with its epilogue."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from vkfuse_plan import dtypes, plan
+from vkfuse_plan.dtypes import DType
+from vkfuse_plan.layout import Shape
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, cuts, shape_of
+from vkfuse_providers.cpu.expression import Bound, Evaluator, Program, Values
+from vkfuse_providers.cpu.kernels.reductions import widest
+from vkfuse_providers.cpu.turns import checkpoint
+
+# BLAS sums the inner axis of a large product in short blocks, but that of a thin one from end to end, where single
+# precision drifts. Past these lengths, partial products are added up in double precision.
+_THIN = 32
+_THIN_DEPTH = 256
+_DEPTH = 1 << 14
+_MAX_STACKED = 4096
+_PANEL_SIZE = 1 << 21
+# A shorter side is not cut for the sake of more threads. They share the inner axis of a panel that is this small.
+_MIN_CUT_SIDE = 128
+# The elements of float16 operands that are widened at once.
+_WIDENED_SIZE = 1 << 22
+# One call, which cannot be stopped, has this many multiplications: by BLAS, of one byte each; and of integers.
+_BLAS_STEP, _INTEGER_STEP = 1 << 36, 1 << 27
+# NumPy keeps the GIL through a call with no more results than this, so a long one is made a stack of thin ones.
+FEW_RESULTS, _FEW_RESULTS_STEP = 500, 1 << 20
+
+
+def _depths(dtype: DType, shape: Shape, k: int) -> tuple[int, int]:
+    """How much of the inner axis one partial product takes, and one call."""
+    size = math.prod(shape)
+    most = max(1, (_BLAS_STEP // dtypes.working(dtype).itemsize if dtype.kind in "fc" else _INTEGER_STEP) // size)
+    if dtype == dtypes.FLOAT16:
+        most = min(most, max(64, _WIDENED_SIZE // (math.prod(shape[:-2]) * sum(shape[-2:]))))
+    drifts = dtype in (dtypes.FLOAT32, dtypes.COMPLEX64) and min(shape[-2:]) < _THIN
+    depth = min(most, _THIN_DEPTH if drifts or (size <= FEW_RESULTS and size * k > _FEW_RESULTS_STEP) else _DEPTH)
+    return depth, depth * max(1, min(BLOCK_SIZE // size, most // depth, _MAX_STACKED))
+
+
+def multiply(a: Values, b: Values, out: Values, threads: Threads) -> None:
+    k, wide = a.shape[-1], widest(a.dtype)
+    depth, call_depth = _depths(a.dtype, out.shape, k)
+    checkpoint()
+    if k <= depth and a.dtype != dtypes.FLOAT16:
+        np.matmul(a, b, out=out)
+        return
+
+    def product(part: slice) -> Values:
+        left, right = a[..., part], b[..., part, :]
+        if a.dtype == dtypes.FLOAT16:
+            left, right = left.astype(wide), right.astype(wide)
+        if left.shape[-1] > depth:
+            left = left.reshape(*a.shape[:-1], -1, depth).swapaxes(-2, -3)
+            right = right.reshape(*b.shape[:-2], -1, depth, b.shape[-1])
+            total: Values = np.add.reduce(left @ right, -3, wide)
+            return total
+        return left @ right
+
+    whole = k - k % depth
+    parts = cuts(whole, call_depth) + [slice(whole, k)] * (whole < k)
+    products = threads.map(product, parts) if out.size <= _MIN_CUT_SIDE**2 else map(product, parts)
+    total = next(products).astype(wide, copy=False)
+    for each in products:
+        checkpoint()
+        total += each
+    out[...] = total
+
+
+def finish(epilogue: Evaluator, panel: Block, product: Values, threads: Threads) -> None:
+    """Run the epilogue on the part of the product that `panel` names."""
+
+    def store(block: Block) -> None:
+        shifted = (slice(p.start + s.start, p.start + s.stop) for p, s in zip(panel, block, strict=True))
+        epilogue.store(tuple(shifted), [product[block]])
+
+    threads.each(store, blocks(product.shape, block_shape(product.shape)))
+
+
+def _is_symmetric(group: plan.MatmulGroup) -> bool:
+    """Whether it is one matrix times its own transpose. Then half of it is computed, as by NumPy."""
+    a, b = group.a, group.b
+    is_mirrored = (a.operand, a.offset, a.strides[-2:], group.m) == (b.operand, b.offset, b.strides[:-3:-1], group.n)
+    return is_mirrored and math.prod(group.batch) == 1
+
+
+def _panel_shape(group: plan.MatmulGroup, thread_count: int) -> Shape:
+    """As many panels for each thread, where that is possible: the stack is cut first, and then the longer side."""
+    lengths = list(group.shape)
+    if _is_symmetric(group):
+        pieces = min(math.isqrt(2 * thread_count - 1) + 1 if thread_count > 1 else 1, -(-group.n // _MIN_CUT_SIDE))
+        (side,) = block_shape((group.n,), size=min(-(-group.n // pieces), math.isqrt(_PANEL_SIZE)))
+        return (*group.batch, side, side)
+    while (is_large := math.prod(lengths) > _PANEL_SIZE) or thread_count > 1:
+        factor = next((n for n in range(2, thread_count + 1) if thread_count % n == 0), 2)
+        axis = next((axis for axis, n in enumerate(lengths[:-2]) if n > 1), -2 if lengths[-2] >= lengths[-1] else -1)
+        if axis < 0 and lengths[axis] < _MIN_CUT_SIDE and not is_large:
+            break
+        # A stack that cannot be shared evenly leaves the threads to a later axis.
+        is_even = axis < 0 or lengths[axis] % factor == 0 or lengths[axis] >= 8 * factor
+        lengths[axis] = -(-lengths[axis] // factor)
+        thread_count = max(1, thread_count // factor) if is_even else thread_count
+    return tuple(lengths)
+
+
+def _is_bare(group: plan.MatmulGroup) -> bool:
+    steps = group.epilogue.steps
+    return len(steps) == len(group.epilogue.outputs) == 1 and isinstance(steps[0], plan.Result)
+
+
+def scratch_nbytes(group: plan.MatmulGroup, thread_count: int) -> int:
+    """For each thread."""
+    dtype, panel = dtypes.DTYPES[group.a.dtype], _panel_shape(group, thread_count)
+    (*stack, rows, columns), size = panel, math.prod(panel)
+    depth, call_depth = (min(each, group.k) for each in _depths(dtype, panel, group.k))
+    nbytes = 0 if _is_bare(group) else size * dtypes.working(dtype).itemsize
+    if dtype == dtypes.FLOAT16:
+        return nbytes + 8 * (call_depth * math.prod(stack) * (rows + columns) + 2 * size)
+    if depth < group.k:
+        nbytes += size * (widest(dtype).itemsize + 2 * dtype.itemsize)
+    # NumPy copies a matrix that BLAS cannot read as it lies.
+    for load, lengths in ((group.a, (rows, depth)), (group.b, (depth, columns))):
+        (inner, length), (outer, _) = sorted(zip(load.strides[-2:], lengths, strict=True))
+        if min(lengths) > 1 and (inner != 1 or outer < length):
+            nbytes += math.prod(lengths) * dtype.itemsize
+    return nbytes
+
+
+class Matmul:
+    def __init__(self, group: plan.MatmulGroup, threads: Threads) -> None:
+        self._group = group
+        self._threads = threads
+        self._epilogue = Program(group.epilogue, group.shape)
+        self._is_bare = _is_bare(group)
+        self._is_symmetric = _is_symmetric(group)
+        self._lengths = _panel_shape(group, threads.count)
+        self._within = threads.left_for_each(group.shape, self._lengths)
+
+    def _panels(self) -> Iterable[Block]:
+        panels = blocks(self._group.shape, self._lengths)
+        if not self._is_symmetric:
+            return panels
+        # Those on the diagonal take half as long, so they come last.
+        return sorted(
+            (each for each in panels if each[-2].start <= each[-1].start), key=lambda each: each[-2] == each[-1]
+        )
+
+    def __call__(self, bound: Bound) -> None:
+        group = self._group
+        dtype = group.epilogue.product_dtype(group.a.dtype)
+        a = bound.array(group.a, (*group.batch, group.m, group.k))
+        b = bound.array(group.b, (*group.batch, group.k, group.n))
+        epilogue = self._epilogue.bind(bound)
+
+        def run(panel: Block) -> None:
+            product = bound.output(0, dtype, group.shape)[panel] if self._is_bare else np.empty(shape_of(panel), dtype)
+            multiply(a[panel[:-1]], b[(*panel[:-2], slice(None), panel[-1])], product, self._within)
+            if not self._is_bare:
+                finish(epilogue, panel, product, self._within)
+            if self._is_symmetric and panel[-2] != panel[-1]:
+                finish(epilogue, (*panel[:-2], panel[-1], panel[-2]), product.mT, self._within)
+
+        self._threads.each(run, self._panels())

@@ -1,0 +1,1 @@
+"""Where a group runs, and the memory that it takes meanwhile."""

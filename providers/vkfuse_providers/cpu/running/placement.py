@@ -1,0 +1,140 @@
+"""Where a group runs: on the event loop if it is tiny, on threads if it can be stopped there, or else in a worker."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from vkfuse_plan import plan
+from vkfuse_plan.errors import OutOfMemory
+from vkfuse_providers.cpu.blocks import registers
+from vkfuse_providers.cpu.expression import Bound
+from vkfuse_providers.cpu.memory import HostMemory
+from vkfuse_providers.cpu.running.costs import Cost
+from vkfuse_providers.cpu.running.packing import Packed
+from vkfuse_providers.cpu.running.pool import Workers
+from vkfuse_providers.cpu.running.scratch import Crowded, Scratch
+from vkfuse_providers.cpu.turns import TURN_S, Turns
+from vkfuse_providers.spec import Preparer, Steps, Stoppable
+from vkfuse_settings import Settings
+
+Compute = Callable[[Bound], None]
+# Starts a group. It returns None if the group has already run.
+Start = Callable[[Bound], Stoppable | None]
+
+# Below this, handing a group to another thread takes longer than running it.
+_INLINE_S = 0.00013
+# Work that holds the GIL runs on the event loop up to this. From a thread it would hold up a request many times over.
+_MAX_GIL_S = 0.008
+_MAX_STEP_S = 0.5
+_UNKNOWN = Cost(0)
+_COPY_S_PER_BYTE = 0.4e-9
+# Work that threads could do goes to a worker too if it takes this long, and this many times as long as its copies.
+_LONG_S, _TIMES_THE_COPIES = 1.0, 20
+
+
+def _at_once(compute: Compute, bound: Bound) -> None:
+    with np.errstate(all="ignore"):
+        compute(bound)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A group as a worker gets it. `nbytes` is what the worker is expected to grow by."""
+
+    recipe: bytes
+    packed: Packed
+    nbytes: int
+    needs_all_cores: bool
+
+
+def _job(group: plan.Group, prepare: Preparer, cost: Cost) -> _Job:
+    packed = Packed(group)
+    nbytes = sum(packed.sizes) + sum(slot.nbytes for slot in group.results())
+    return _Job(pickle.dumps((prepare, packed.group)), packed, nbytes + cost.scratch_nbytes, cost.needs_blas_threads)
+
+
+class Running:
+    def __init__(self, settings: Settings, memory: HostMemory, cores: int, *, is_worker: bool) -> None:
+        self._cores = cores
+        self._memory = memory
+        self._scratch = Scratch(memory)
+        self._is_worker = is_worker
+        # OpenBLAS gives its threads to one call at a time, so a small product would wait for all of another's large
+        # one. In the daemon it has one thread, and in a worker it keeps its own for long decompositions and plugins.
+        self._blas = ThreadpoolController().select(user_api="blas")
+        self._blas_limit = self._blas.limit(limits=None if is_worker else 1)
+        self.turns = Turns(cores)
+        self.workers = Workers(settings, cores, memory.limit_nbytes)
+
+    def _on_one_blas_thread(self, compute: Compute, bound: Bound) -> None:
+        with self._blas.limit(limits=1):
+            _at_once(compute, bound)
+
+    def _on_threads(self, compute: Compute, cost: Cost, bound: Bound, work: Stoppable) -> None:
+        with (
+            self._scratch.reserved(cost.scratch_nbytes, work),
+            self.turns.taken_by(work, is_long=cost.seconds > TURN_S),
+            registers.borrowed(),
+        ):
+            _at_once(compute, bound)
+
+    def _in_worker(self, job: _Job, bound: Bound, work: Stoppable) -> None:
+        nbytes, message = job.nbytes, (job.recipe, job.packed.sizes, list(bound.scalars))
+        while True:
+            try:
+                with self._scratch.reserved(nbytes, work) as grow_to:
+                    inputs, outputs = job.packed.pieces(bound.inputs), bound.outputs
+                    return self.workers.run(
+                        work, message, inputs, outputs, grow_to, needs_all_cores=job.needs_all_cores
+                    )
+            except Crowded as crowded:  # it took more than was expected, so it starts again when there is more
+                nbytes = max(crowded.nbytes, min(2 * crowded.nbytes, self._scratch.room_nbytes))
+
+    def _starter(self, run: Callable[[Bound, Stoppable], None]) -> Start:
+        return lambda bound: self.turns.start(functools.partial(run, bound))
+
+    def in_worker(self, group: plan.Group, prepare: Preparer, cost: Cost = _UNKNOWN) -> Start:
+        return self._starter(functools.partial(self._in_worker, _job(group, prepare, cost)))
+
+    def place(self, group: plan.Group, compute: Compute, cost: Cost, prepare: Preparer) -> Start:
+        """`prepare` is how a worker makes the same `compute`."""
+        if self._is_worker:
+            return functools.partial(_at_once if cost.needs_blas_threads else self._on_one_blas_thread, compute)
+        if cost.seconds <= (_MAX_GIL_S if cost.holds_gil else _INLINE_S):
+            return functools.partial(_at_once, compute)
+        if cost.holds_gil or cost.needs_blas_threads or cost.step_s > _MAX_STEP_S:
+            return self.in_worker(group, prepare, cost)
+        on_threads = functools.partial(self._on_threads, compute, cost)
+        if (seconds := cost.seconds / self._cores) < _LONG_S:
+            return self._starter(on_threads)
+        job = _job(group, prepare, cost)
+        if seconds < _TIMES_THE_COPIES * _COPY_S_PER_BYTE * (job.nbytes - cost.scratch_nbytes):
+            return self._starter(on_threads)
+
+        def wherever_it_fits(bound: Bound, work: Stoppable) -> None:
+            if 2 * job.nbytes <= self._memory.room_nbytes:
+                self._in_worker(job, bound, work)
+            else:
+                on_threads(bound, work)
+
+        return self._starter(wherever_it_fits)
+
+    def wait_for_room(self, nbytes: int) -> Steps:
+        """It queues as scratch does, and keeps the room from other groups until the event loop is about to take it."""
+        if self._memory.scratch_nbytes:
+            with contextlib.suppress(OutOfMemory), contextlib.ExitStack() as held:
+                yield self.turns.start(lambda work: held.enter_context(self._scratch.reserved(nbytes, work)))
+
+    def trim(self) -> None:
+        registers.trim()
+        self.workers.trim()
+
+    def close(self) -> None:
+        self.turns.close()
+        self.workers.close()
+        self._blas_limit.restore_original_limits()

@@ -1,0 +1,1 @@
+"""The parts from which kernels build their shaders and dispatches."""

@@ -1,0 +1,87 @@
+"""A kernel's index spaces and accesses, as indexing.glsl reads them."""
+
+import math
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from vkfuse_plan import layout
+from vkfuse_plan.layout import Shape, Strides
+from vkfuse_providers.gpu.codegen.program import MAX_INDEX
+from vkfuse_providers.spec import Declined
+
+OWN_WORDS = 8
+_MAX_ACCESSES = 32
+_MAX_AXES = 24
+
+
+class Mode(IntEnum):
+    """As in indexing.glsl."""
+
+    GATHER = 0
+    VECTOR = 1
+    SPLAT = 2
+    FLAT = 3
+
+
+class Access(NamedTuple):
+    offset: int
+    strides: Strides
+
+
+def power_of_two(at_least: float) -> int:
+    return 1 << max(0, math.ceil(at_least) - 1).bit_length()
+
+
+def _divider(length: int) -> tuple[int, int]:
+    """The multiplier and shift with which indexing.glsl divides by `length`."""
+    bits = max(1, (length - 1).bit_length())
+    return ((1 << 32) * ((1 << bits) - length)) // length + 1, bits - 1
+
+
+class Geometry:
+    """A kernel's index spaces, each collapsed as far as all its accesses allow."""
+
+    def __init__(self, spaces: Sequence[Shape], accesses: Sequence[Access]) -> None:
+        self.accesses = accesses
+        self.shapes: list[Shape] = []
+        # By space, then by access.
+        self.strides: list[list[Strides]] = []
+        first = 0
+        for space in spaces:
+            shape, strides = layout.collapse(space, [each.strides[first : first + len(space)] for each in accesses])
+            self.shapes.append(shape)
+            self.strides.append(strides)
+            first += len(space)
+        if len(accesses) > _MAX_ACCESSES or sum(map(len, self.shapes)) > _MAX_AXES:
+            raise Declined(f"a kernel takes at most {_MAX_ACCESSES} operands over {_MAX_AXES} axes")
+        if max(map(math.prod, self.shapes)) > MAX_INDEX:
+            raise Declined(f"a kernel counts at most {MAX_INDEX} elements along one set of axes")
+
+    def mode(self, index: int, space: int) -> Mode:
+        """The quickest way for an access to reach four neighbouring indices of `space`."""
+        shape, strides = self.shapes[space], self.strides[space][index]
+        if not any(strides):
+            return Mode.SPLAT
+        others = [step for number, each in enumerate(self.strides) if number != space for step in each[index]]
+        is_aligned = all(step % 4 == 0 for step in (self.accesses[index].offset, *others))
+        if is_aligned and strides == layout.dense(shape).strides:
+            return Mode.FLAT
+        if len(shape) > 1 and shape[-1] % 4:
+            return Mode.GATHER
+        if strides[-1] == 1 and is_aligned and all(step % 4 == 0 for step in strides[:-1]):
+            return Mode.VECTOR
+        return Mode.GATHER if strides[-1] else Mode.SPLAT
+
+    def constants(self, modes: Sequence[Mode]) -> tuple[int, ...]:
+        ranks = [*map(len, self.shapes), 0, 0][:3]
+        packed = sum(mode << 2 * index for index, mode in enumerate(modes))
+        return (*ranks, packed & 0xFFFFFFFF, packed >> 32)
+
+    def words(self, own: Sequence[int]) -> bytes:
+        words = [*own, *[0] * (OWN_WORDS - len(own))]
+        words += [word for shape in self.shapes for length in shape for word in (length, *_divider(length))]
+        for index, access in enumerate(self.accesses):
+            words += [access.offset, *(step for space in self.strides for step in space[index])]
+        return struct.pack(f"<{len(words)}I", *(word & 0xFFFFFFFF for word in words))

@@ -1,0 +1,113 @@
+"""A group as the GPU runs it: dispatches over numbered slots, some of them scratch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from vkfuse_plan import layout, plan
+from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Layout
+from vkfuse_providers.gpu.codegen import operations
+from vkfuse_providers.gpu.compiling.compiler import Compiler, Kernel
+from vkfuse_providers.gpu.device.cores import Cores
+from vkfuse_providers.gpu.device.features import Feature, Limits
+from vkfuse_providers.spec import Declined
+from vkfuse_providers.tuning import Choices
+
+# Indices and addresses are 32-bit, and kernels count a little past the end.
+MAX_INDEX = (1 << 32) - (1 << 25)
+
+Slots: TypeAlias = Sequence[int]
+# A slot, and one page of its array.
+Binding: TypeAlias = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What programs are built for."""
+
+    compiler: Compiler
+    limits: Limits
+    features: frozenset[Feature]
+    has_fused_fma: bool
+    cores: Cores
+    # In a workgroup, unless a kernel's tile decides.
+    threads: int
+    # The most scratch that a kernel may take only to be faster.
+    spare_nbytes: int = 0
+    # The dtypes whose subnormal numbers the device's arithmetic takes for zero.
+    flushed: frozenset[DTypeName] = frozenset()
+
+    def check_dtype(self, dtype: DTypeName) -> None:
+        if dtype not in operations.TYPES or (dtype == "float64" and "float64" not in self.features):
+            cure = "float32" if dtype == "float64" else "real numbers"
+            raise Declined(f"this GPU provider has no {dtype}: use {cure} to stay on the GPU")
+
+    def check_array(self, slot: plan.Slot) -> None:
+        self.check_dtype(slot.dtype)
+        if slot.size > MAX_INDEX:
+            raise Declined(f"an array has more than {MAX_INDEX} elements: split it to stay on the GPU")
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatch:
+    kernel: Kernel
+    reads: tuple[Binding, ...]
+    writes: tuple[Binding, ...]
+    # A scalar's place in the call, or a constant's bytes.
+    numbers: tuple[int | bytes, ...]
+    words: bytes
+    groups: int
+    # As bytes of memory traffic that would take as long.
+    work: float
+
+
+@dataclass
+class Program:
+    """Slots are the group's inputs, then its outputs, then `scratch`, which holds sizes in bytes."""
+
+    machine: Machine
+    input_count: int
+    array_count: int
+    # For each slot, the pages that the group reaches.
+    pages: list[range]
+    choices: Choices
+    scratch: list[int] = field(default_factory=list)
+    dispatches: list[Dispatch] = field(default_factory=list)
+
+    @classmethod
+    def for_group(cls, machine: Machine, group: plan.Group, choices: Choices | None = None) -> "Program":
+        page = machine.limits.page_nbytes
+        reached: list[list[int]] = [[] for _ in range(group.input_count)]
+        for step, shape in group.leaves():
+            if isinstance(step, plan.Load):
+                ends = layout.extent(Layout(shape, step.strides, step.offset))
+                reached[step.operand] += [end * DTYPES[step.dtype].itemsize // page for end in ends]
+        reached += [[0, (slot.nbytes - 1) // page] for slot in group.results()]
+        pages = [range(min(each), max(each) + 1) for each in reached]
+        return cls(machine, group.input_count, len(reached), pages, choices or Choices())
+
+    @property
+    def threads(self) -> int:
+        return self.machine.threads
+
+    @property
+    def limits(self) -> Limits:
+        return self.machine.limits
+
+    def new_slot(self, nbytes: int) -> int:
+        if nbytes // 4 > MAX_INDEX:
+            raise Declined("its scratch is too large for one array: split it to stay on the GPU")
+        self.scratch.append(nbytes)
+        self.pages.append(range(-(-nbytes // self.limits.page_nbytes)))
+        return len(self.pages) - 1
+
+    def add(self, dispatch: Dispatch) -> None:
+        if dispatch.groups > MAX_INDEX:
+            raise Declined(f"it needs more than {MAX_INDEX} workgroups")
+        self.dispatches.append(dispatch)
+
+
+# Adds the dispatches that write each graph into the slot beside it.
+Compute: TypeAlias = Callable[[Program, Sequence[tuple[Node, int]]], None]

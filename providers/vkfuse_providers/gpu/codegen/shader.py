@@ -1,0 +1,273 @@
+"""Turns a group's expressions into the parts of a shader.
+
+A shader's text depends on the operations and dtypes alone. Ranks and access modes are specialization constants, and
+sizes, strides and scalars are parameters, so a new size or scalar compiles nothing.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import vkfuse_shaders
+from vkfuse_plan import layout, ops, plan
+from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.layout import Shape, Strides
+from vkfuse_providers.gpu.codegen import operations
+from vkfuse_providers.gpu.codegen.geometry import OWN_WORDS, Access
+from vkfuse_providers.gpu.codegen.program import Binding, Machine, Program
+from vkfuse_providers.gpu.compiling.compiler import Kernel
+from vkfuse_providers.gpu.device.features import Feature
+from vkfuse_providers.spec import Declined
+
+# The feature that a shader with each dtype uses, if the device has it.
+_FEATURES: dict[DTypeName, Feature] = {"float64": "float64", "int64": "int64", "uint64": "int64", "float16": "float16"}
+# A lookup's traffic for each unit of its cost: every read may fetch a sector of its own.
+_LOOKUP_NBYTES = 4
+
+
+class Target(NamedTuple):
+    """Where an output goes: a slot, the elements within it, and GLSL for how many of a thread's lanes are stored."""
+
+    slot: int
+    access: Access
+    lanes: str = "count"
+
+
+def expression_cost(expression: plan.Expression) -> int:
+    return sum(ops.COSTS[step.op] for step in expression.steps if isinstance(step, plan.Apply))
+
+
+def traffic(expression: plan.Expression, shape: Shape) -> float:
+    """The work of evaluating `expression` over `shape`, as bytes of memory traffic."""
+    loads = sum(DTYPES[step.dtype].itemsize for step in expression.indexed)
+    loads += _LOOKUP_NBYTES * sum(ops.COSTS[step.op] for step in expression.steps if isinstance(step, plan.Lookup))
+    return math.prod(shape) * max(loads + 4, expression_cost(expression) / 8)
+
+
+def prelude(features: Sequence[Feature] = ()) -> str:
+    # glslang first parses every built-in function of the version. With 450's sized types, that takes twice as long.
+    version = "450" if {"int64", "float16", "cooperative_matrix"}.intersection(features) else "440"
+    defines = "".join(f"#define HAS_{each.upper()}\n" for each in features)
+    return vkfuse_shaders.source("prelude.glsl", version=version, features=defines)
+
+
+class Source:
+    """One shader in the making, with the arrays, accesses and numbers that its text refers to by position."""
+
+    def __init__(
+        self, program: Program, reads: Sequence[tuple[int, DTypeName]], writes: Sequence[tuple[int, DTypeName]]
+    ) -> None:
+        """Each array is a slot and a dtype."""
+        self._program = program
+        self.features: set[Feature] = set()
+        # Whether the driver may simplify x - x or x * 0 as if x were finite, unless the operands are hidden from it.
+        self.folds_floats = "float_controls" not in program.machine.features
+        self.accesses: list[Access] = []
+        # A scalar's place in the call, or a constant's bytes.
+        self.numbers: list[int | bytes] = []
+        # What each slot's GLSL functions are called after, and their text.
+        self._names: dict[int, str] = {}
+        self._arrays: list[str] = []
+        # The further libraries that it needs, as an ordered set of their texts.
+        self._included: dict[str, None] = {}
+        self.binding_count = 0
+        self.reads = tuple(binding for array in dict.fromkeys(reads) for binding in self._bind(*array, 0))
+        self.writes = tuple(binding for array in writes for binding in self._bind(*array, 1))
+
+    def _use(self, dtype: DTypeName) -> None:
+        machine = self._program.machine
+        machine.check_dtype(dtype)
+        if _FEATURES.get(dtype) in machine.features:
+            self.features.add(_FEATURES[dtype])
+
+    def _bind(self, slot: int, dtype: DTypeName, is_written: int) -> list[Binding]:
+        self._use(dtype)
+        pages, first, width = self._program.pages[slot], self.binding_count, DTYPES[dtype].itemsize
+        self.binding_count += len(pages)
+        if self.binding_count >= (limit := self._program.limits.bindings):
+            reason = "its arrays, with one binding for each page of the large ones,"
+            raise Declined(f"{reason} need more than the device's {limit} bindings: split them to stay on the GPU")
+        source = functools.partial(vkfuse_shaders.source, is_written=is_written)
+        self._arrays += [source("array.glsl", n=n, width=width) for n in range(first, self.binding_count)]
+        self._names[slot] = name = str(first) if pages == range(1) else f"pages_{first}"
+        if pages != range(1):
+            cases = " ".join(f"case {page}u: ON_PAGE({n}); break;" for n, page in enumerate(pages, first))
+            size = self._program.limits.page_nbytes // width
+            self._arrays.append(source("pages.glsl", name=name, size=size, cases=cases))
+        return [(slot, page) for page in pages]
+
+    def include(self, library: str, real: DTypeName | None = None) -> None:
+        """`real` is the dtype that the library is made for, if it is written for any."""
+        self.include_text(vkfuse_shaders.source(library) if real is None else REALS[real].source(library))
+
+    def include_text(self, text: str) -> None:
+        self._included[text] = None
+
+    def want_subgroups(self) -> None:
+        program = self._program
+        if "subgroups" in program.machine.features and program.choices.pick("join", "subgroup") == "subgroup":
+            self.features.add("subgroups")
+
+    def name(self, slot: int) -> str:
+        return self._names[slot]
+
+    def reader(self, slot: int) -> str:
+        return f"read4_{self._names[slot]}"
+
+    def access(self, access: Access) -> int:
+        self.accesses.append(access)
+        return len(self.accesses) - 1
+
+    def number(self, value: int | bytes) -> str:
+        self.numbers.append(value)
+        return f"number({len(self.numbers) - 1}u)"
+
+    def _lookup(self, step: plan.Lookup, taken: DTypeName) -> str:
+        name, arg = self._names[step.table.operand], f"v{step.args[0]}"
+        size = f"{self.number(step.size.to_bytes(8, 'little'))}.x"
+        if step.op == ops.TAKE:
+            address = operations.apply(ops.CAST, "int64", [(arg, taken)])
+            return operations.from_bits(step.dtype, f"read_{name}(clamped({address}, {size}))")
+        self.include("order.glsl")
+        holes = {"name": name, "width": DTYPES[taken].itemsize, "order": operations.order_flags(taken)}
+        self.include_text(vkfuse_shaders.source("search.glsl", **holes))
+        or_equal = str(step.op == ops.SEARCH_RIGHT).lower()
+        return f"uvec2(search_{name}({operations.to_bits(taken, arg)}, {size}, {or_equal}), 0u)"
+
+    def _apply(self, step: plan.Apply, steps: Sequence[plan.Step]) -> str:
+        if isinstance(step, plan.Lookup):
+            return self._lookup(step, steps[step.args[0]].dtype)
+        if step.op in operations.SPECIAL:
+            for library in ("reals.glsl", "special.glsl"):
+                self.include(library, "float64" if step.dtype == "float64" else "float32")
+        args = [(f"v{arg}", steps[arg].dtype) for arg in step.args]
+        if self.folds_floats:
+            args = [(operations.hidden(dtype, name, place), dtype) for place, (name, dtype) in enumerate(args)]
+        return operations.apply(step.op, step.dtype, args)
+
+    def expression(
+        self,
+        name: str,
+        expression: plan.Expression,
+        place: str,
+        targets: Sequence[Target] = (),
+        *,
+        result_dtypes: Sequence[DTypeName] = (),
+        lanes: int = 4,
+        restride: Callable[[Strides], Strides] = tuple,
+    ) -> str:
+        """expression.glsl, filled in. `targets` are for the last outputs.
+
+        `restride` maps the expression's strides to the kernel's spaces.
+        """
+        fetch: list[str] = []
+        steps, store = [], []
+        # The access of each position, and the bits of each number.
+        positions: dict[int, int] = {}
+        numbers: dict[int, str] = {}
+
+        def fetched(dtype: DTypeName, quad: str) -> str:
+            fetch.append(f"    loads.quads[{len(fetch)}] = {quad};")
+            return operations.from_bits(dtype, f"lane_of(loads.quads[{len(fetch) - 1}], lane)")
+
+        for index, step in enumerate(expression.steps):
+            self._use(step.dtype)
+            if isinstance(step, plan.Apply):
+                if step.op in operations.RANDOM:
+                    self.include("random.glsl")
+                if step.op == "philox" and step.args[0] in positions and numbers.keys() >= set(step.args[1:]):
+                    access, key, draw = positions[step.args[0]], numbers[step.args[1]], numbers[step.args[2]]
+                    quad = f"philox_quad(addresses({access}u, place), mode({access}u), {key}, {draw})"
+                    value = fetched(step.dtype, quad)
+                else:
+                    value = self._apply(step, expression.steps)
+            elif isinstance(step, plan.Load | plan.Position):
+                access = self.access(Access(step.offset, restride(step.strides)))
+                addresses = f"addresses({access}u, place)"
+                if isinstance(step, plan.Load):
+                    quad = f"{self.reader(step.operand)}({addresses}, mode({access}u))"
+                else:
+                    positions[index] = access
+                    quad = f"Quad({addresses}.x + LANES, uvec4(0u))"
+                    quad = f"mode({access}u) == VECTOR ? {quad} : Quad({addresses}, uvec4(0u))"
+                value = fetched(step.dtype, quad)
+            elif isinstance(step, plan.Result):
+                held = result_dtypes[step.index]
+                value = operations.from_bits(held, f"lane_of(results[{step.index}], lane)")
+                if held != step.dtype:
+                    steps.append(f"    {operations.TYPES[held]} wide{index} = {value};")
+                    value = operations.apply(ops.CAST, step.dtype, [(f"wide{index}", held)])
+            else:
+                numbers[index] = self.number(step.index if isinstance(step, plan.Scalar) else step.value)
+                value = operations.from_bits(step.dtype, numbers[index])
+            kind = operations.TYPES[step.dtype]
+            steps.append(f"    {'precise ' * (kind in ('float', 'double'))}{kind} v{index} = {value};")
+        for number, (index, dtype) in enumerate(zip(expression.outputs, expression.dtypes, strict=True)):
+            steps.append(f"    set_lane(values.quads[{number}], lane, {operations.to_bits(dtype, f'v{index}')});")
+        for number, target in enumerate(targets, len(expression.outputs) - len(targets)):
+            access = self.access(Access(target.access.offset, restride(target.access.strides)))
+            where = f"addresses({access}u, place), mode({access}u)"
+            store.append(f"    write4_{self._names[target.slot]}({where}, values.quads[{number}], {target.lanes});")
+        hurries = lanes > 1 and any(
+            isinstance(step, plan.Apply) and step.op in operations.HASTY and step.dtype in ("float16", "float32")
+            for step in expression.steps
+        )
+        return vkfuse_shaders.source(
+            "expression.glsl",
+            hurries=int(hurries and self._program.choices.pick("rare_operands", "after") == "after"),
+            name=name,
+            place=place,
+            lanes=lanes,
+            loads=max(1, len(fetch)),
+            outputs=len(expression.outputs),
+            results=max(1, len(result_dtypes)),
+            fetch="\n".join(fetch),
+            steps="\n".join(steps),
+            store="\n".join(store),
+        )
+
+    def kernel(self, text: str, threads: int, constants: Sequence[int], extra_bindings: int = 0) -> Kernel:
+        """The kernel whose own part is `text`, after the libraries and the arrays."""
+        machine, bindings = self._program.machine, self.binding_count + extra_bindings
+        if bindings >= machine.limits.bindings:
+            raise Declined(f"it needs {bindings + 1} bindings, and the device has {machine.limits.bindings}")
+        libraries = [vkfuse_shaders.source("integers.glsl"), vkfuse_shaders.source("casts.glsl")]
+        libraries += _maths("float32", "maths.glsl", machine)
+        libraries += _maths("float64", "maths64.glsl", machine) if "float64" in self.features else []
+        indexing = vkfuse_shaders.source(
+            "indexing.glsl", bindings=bindings, numbers=len(self.numbers), own_words=OWN_WORDS
+        )
+        parts = [prelude(sorted(self.features)), *libraries, indexing, *self._arrays]
+        parts += [*self._included, text]
+        values = (threads, machine.has_fused_fma, *constants)
+        is_cooperative = "cooperative_matrix" in self.features
+        return machine.compiler.kernel("\n".join(parts), bindings + 1, tuple(map(int, values)), is_cooperative)
+
+
+class Real(NamedTuple):
+    """GLSL's words for a floating dtype that kernels compute in, and the suffix of its functions."""
+
+    real: str
+    real4: str
+    f: str
+
+    def source(self, name: str, **holes: object) -> str:
+        return vkfuse_shaders.source(name, is_double=int(self.real == "double"), **self._asdict(), **holes)
+
+
+REALS: dict[DTypeName, Real] = {"float32": Real("float", "vec4", "f32"), "float64": Real("double", "dvec4", "f64")}
+
+
+def _maths(dtype: DTypeName, library: str, machine: Machine) -> list[str]:
+    source = functools.partial(REALS[dtype].source, flushes=int(dtype in machine.flushed))
+    return [source("arithmetic.glsl"), vkfuse_shaders.source(library), source("subnormals.glsl")]
+
+
+def loads_of(*expressions: plan.Expression) -> list[tuple[int, DTypeName]]:
+    steps = (step.table if isinstance(step, plan.Lookup) else step for each in expressions for step in each.steps)
+    return [(step.operand, step.dtype) for step in steps if isinstance(step, plan.Load)]
+
+
+def dense_targets(slots: Sequence[int], shape: Shape) -> list[Target]:
+    return [Target(slot, Access(0, layout.dense(shape).strides)) for slot in slots]

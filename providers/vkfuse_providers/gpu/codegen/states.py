@@ -1,0 +1,50 @@
+"""The part of a kernel that keeps the states of its reductions."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import vkfuse_shaders
+from vkfuse_plan import plan
+from vkfuse_plan.dtypes import DTYPES
+from vkfuse_providers.gpu.codegen import operations
+from vkfuse_providers.gpu.codegen.reducers import State, clean_bits, empty_state, include_reducers, reducer
+from vkfuse_providers.gpu.codegen.shader import REALS, Source
+
+
+class States(NamedTuple):
+    """states.glsl, filled in, and each state with the step whose values it takes."""
+
+    text: str
+    kept: list[tuple[State, int]]
+
+
+def write_states(source: Source, body: plan.Expression, reduces: Sequence[plan.Reduce]) -> States:
+    """For reductions of the first outputs of `body`. Those of one value that keep the same state share it."""
+    dtypes, outputs = body.dtypes[: len(reduces)], body.outputs[: len(reduces)]
+    rules = [reducer(reduce.op, dtype) for reduce, dtype in zip(reduces, dtypes, strict=True)]
+    wanted = [(state, step) for (state, _), step in zip(rules, outputs, strict=True)]
+    states = list(dict.fromkeys(wanted))
+    lines: dict[str, list[str]] = {"empty": [], "push": [], "seal": [], "merge": [], "conclude": []}
+    for number, (state, step) in enumerate(states):
+        dtype, held = body.steps[step].dtype, f"states.of[{number}]"
+        bits = clean_bits(dtype, f"lane_of(values.quads[{outputs.index(step)}], lane)")
+        term = f"{operations.TYPES[dtype]} x = {operations.from_bits(dtype, bits)};"
+        lines["empty"].append(f"    {held} = {empty_state(source, state)};")
+        lines["push"].append(f"    {{ Quad state = {held}; {term} {state.push} {held} = state; }}")
+        lines["seal"].append(f"    if (which == {number}u) {{ {state.seal} }}")
+        lines["merge"].append(f"    if (which == {number}u) {{ {state.merge} }}")
+    for number, (reduce, dtype, (_, result)) in enumerate(zip(reduces, dtypes, rules, strict=True)):
+        given = f"Quad state = states.of[{states.index(wanted[number])}];"
+        if dtype in REALS:
+            ddof = source.number(DTYPES[dtype].type(min(max(reduce.ddof, -1e30), 1e30)).tobytes())
+            given += f" {REALS[dtype].real} ddof = {operations.from_bits(dtype, ddof)};"
+        lines["conclude"].append(
+            f"    {{ {given} uvec2 bits = {result}; results[{number}] = Quad(bits.xxxx, bits.yyyy); }}"
+        )
+    include_reducers(source, dtypes)
+    source.want_subgroups()
+    holes = {name: "\n".join(each) for name, each in lines.items()}
+    holes["each"] = " ".join(f"AS_STATE({number}u, statements)" for number in range(len(states)))
+    wide = str("float64" in dtypes).lower()
+    text = vkfuse_shaders.source("states.glsl", states=len(states), results=len(rules), wide=wide, **holes)
+    return States(text, states)

@@ -1,0 +1,125 @@
+"""What a device says of its processors and their tensor cores."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any
+
+from vkfuse_providers.gpu.device.physical import API_1_3, INTEL, MESA, NVIDIA, Physical
+
+MATRIX, MATRIX2 = "VK_KHR_cooperative_matrix", "VK_NV_cooperative_matrix2"
+# The Vulkan features that kernels with cooperative matrices use, by the struct that holds them.
+MATRIX_NEEDS = {
+    "CooperativeMatrixFeaturesKHR": ("cooperativeMatrix",),
+    "VulkanMemoryModelFeatures": ("vulkanMemoryModel", "vulkanMemoryModelDeviceScope"),
+    "SubgroupSizeControlFeatures": ("subgroupSizeControl", "computeFullSubgroups"),
+    "ShaderFloat16Int8Features": ("shaderFloat16",),
+    "Maintenance4Features": ("maintenance4",),
+    "16BitStorageFeatures": ("storageBuffer16BitAccess",),
+}
+# The binding is older than MATRIX2. These are the extension's structure types.
+_FEATURES2, _DIMENSIONS2 = 1000593000, 1000593001
+_FLOAT16, _FLOAT32, _WORKGROUP, _SUBGROUP = 0, 1, 2, 3
+# Every side of every tile is a multiple of this.
+_TILE_GRAIN = 32
+
+
+def _struct(name: str, fields: str) -> Any:
+    own = [(field, ctypes.c_uint32) for field in fields.split()]
+    return type(name, (ctypes.Structure,), {"_fields_": [("sType", ctypes.c_uint32), ("pNext", ctypes.c_void_p), *own]})
+
+
+_Features2 = _struct("Features2", "workgroups flexible reductions conversions elements tensors blocks")
+_Dimensions2 = _struct("Dimensions2", "m n k AType BType CType ResultType saturatingAccumulation scope threads")
+_NEEDS2 = ("workgroups", "flexible", "elements", "tensors")
+
+
+def matrix2_features() -> Any:
+    """The ctypes struct that switches on what kernels use of MATRIX2."""
+    return _Features2(_FEATURES2, **dict.fromkeys(_NEEDS2, 1))
+
+
+@dataclass(frozen=True)
+class Cores:
+    # Multiprocessors, where the device tells.
+    count: int | None = None
+    subgroup_size: int = 0
+    # The (m, n, k) of a subgroup's product of float16 matrices with float32 sums.
+    matrix_shape: tuple[int, int, int] | None = None
+    # The sizes of the workgroups that can multiply whole tiles.
+    matrix2_threads: frozenset[int] = frozenset()
+    # Whether three such products take less time than one in float32, as on NVIDIA's cards for data centres.
+    has_fast_matrices: bool = False
+    # Whether each thread holds eight elements of a square matrix, and no other thread holds the same.
+    has_packable_matrices: bool = False
+    # Whether they are likely to be slower than plain tiles. They are then used only if forced, or timed and quicker.
+    has_slow_matrices: bool = False
+
+
+def are_matrices_slow(vendor: int, least_subgroup_size: int) -> bool:
+    """Intel's gain only from Xe2 on, which is the first without subgroups of 8. Before, they lose or are emulated."""
+    return vendor == INTEL and least_subgroup_size < 16
+
+
+def _listed(device: Physical, function: str, make: Any) -> list[Any]:
+    """The entries of a listing that multiply float16 into float32. `make` gives a blank array and its address."""
+    ffi = device.vk.ffi
+    address = device.vk.lib.vkGetInstanceProcAddr(device.instance, function.encode())
+    call, count = ffi.cast("int32_t(*)(void*, uint32_t*, void*)", address), ffi.new("uint32_t*")
+    call(device.physical, count, ffi.NULL)
+    entries, pointer = make(count[0])
+    call(device.physical, count, ffi.cast("void*", pointer))
+    wanted = (_FLOAT16, _FLOAT16, _FLOAT32, _FLOAT32, 0)
+    return [x for x in entries if (x.AType, x.BType, x.CType, x.ResultType, x.saturatingAccumulation) == wanted]
+
+
+def _matrix_shape(device: Physical) -> tuple[int, int, int] | None:
+    vk = device.vk
+    if MATRIX not in device.extensions or device.properties.apiVersion < API_1_3:
+        return None
+    if not all(getattr(device.query("Features", part), name) for part, names in MATRIX_NEEDS.items() for name in names):
+        return None
+    stages = device.query("Properties", "SubgroupSizeControlProperties").requiredSubgroupSizeStages
+    if not stages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
+        return None
+
+    def make(count: int) -> tuple[Any, Any]:
+        blank = [[vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR]] * count
+        return (entries := vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", blank)), entries
+
+    listed = _listed(device, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR", make)
+    shapes = [(each.MSize, each.NSize, each.KSize) for each in listed if each.scope == _SUBGROUP]
+    return max((shape for shape in shapes if set(shape) <= {8, 16}), default=None)
+
+
+def _matrix2_threads(device: Physical) -> frozenset[int]:
+    if MATRIX2 not in device.extensions:
+        return frozenset()
+    features = _Features2(_FEATURES2)
+    device.fill("Features", device.vk.ffi.cast("void*", ctypes.addressof(features)))
+    if not all(getattr(features, name) for name in _NEEDS2):
+        return frozenset()
+
+    def make(count: int) -> tuple[Any, int]:
+        return (entries := (_Dimensions2 * count)(*[(_DIMENSIONS2,)] * count)), ctypes.addressof(entries)
+
+    listed = _listed(device, "vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV", make)
+    fitting = (x for x in listed if x.scope == _WORKGROUP and not any(_TILE_GRAIN % side for side in (x.m, x.n, x.k)))
+    return frozenset(each.threads for each in fitting)
+
+
+def find_cores(device: Physical) -> Cores:
+    count, is_for_data_centres = None, False
+    if "VK_NV_shader_sm_builtins" in device.extensions:
+        told = device.query("Properties", "ShaderSMBuiltinsPropertiesNV")
+        # Other cards since Volta hold 32 or 48 warps, and have far slower tensor cores.
+        count, is_for_data_centres = told.shaderSMCount, told.shaderWarpsPerSM == 64
+    elif "VK_AMD_shader_core_properties2" in device.extensions:
+        count = device.query("Properties", "ShaderCoreProperties2AMD").activeComputeUnitCount
+    if (shape := _matrix_shape(device)) is None:
+        return Cores(count)
+    sizes = device.query("Properties", "SubgroupSizeControlProperties")
+    subgroup_size = min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize)
+    is_even = len(set(shape)) == 1 and shape[0] ** 2 == 8 * subgroup_size
+    is_packable = is_even and device.properties.vendorID in (NVIDIA, MESA)
+    is_slow = are_matrices_slow(device.properties.vendorID, sizes.minSubgroupSize)
+    return Cores(count, subgroup_size, shape, _matrix2_threads(device), is_for_data_centres, is_packable, is_slow)

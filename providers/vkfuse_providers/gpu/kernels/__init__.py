@@ -1,0 +1,1 @@
+"""The dispatches for each kind of group."""

@@ -1,0 +1,52 @@
+"""One pass for the means, the upper tiles of the centred product in chunks of rows, then their sum, mirrored."""
+
+from dataclasses import replace
+
+from vkfuse_plan import graph, layout, lowering, ops, plan
+from vkfuse_plan.composites import covariance
+from vkfuse_plan.dtypes import DTYPES, DType
+from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Shape
+from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
+from vkfuse_providers.gpu.kernels.products.choice import choose_tiling, methods_for
+from vkfuse_providers.gpu.kernels.products.matmul import partial_products
+from vkfuse_providers.gpu.kernels.products.product import Centred, Product, bare
+from vkfuse_providers.gpu.kernels.products.scales import centred_scales
+
+
+def _held(slot: int, shape: Shape, dtype: DType) -> Node:
+    return Node(ops.INPUT, (), shape, dtype, slot)
+
+
+def takes(program: Program, group: plan.CovarianceGroup) -> bool:
+    return group.nan_policy != "pairwise" and group.columns > 1
+
+
+def emit(program: Program, group: plan.CovarianceGroup, outputs: Slots, compute: Compute) -> None:
+    rows, columns, x = group.rows, group.columns, group.x
+    data = graph.cast(lowering.as_node(x, (rows, columns)), DTYPES[group.dtype])
+    weights = None if group.weights is None else lowering.as_node(group.weights, (rows,))
+    centring = covariance.centring(data, weights, group.ddof, group.nan_policy)
+    shrink, divisor = covariance.shrinking(data, centring)
+    needed = (centring.centre, centring.error, centring.weights, shrink, divisor)
+    slot_of = {node: program.new_slot(node.nbytes) for node in needed if node is not None}
+
+    transposed = plan.Load(x.dtype, x.operand, x.offset, x.strides[::-1])
+    weights_slot = None if centring.weights is None else slot_of[centring.weights]
+    omits = group.nan_policy == "omit"
+    centred = Centred(slot_of[centring.centre], slot_of[centring.error], slot_of[shrink], weights_slot, omits)
+    gram_group = plan.MatmulGroup((), columns, rows, columns, transposed, x, bare(group.dtype))
+    product = Product.of(gram_group, group.dtype, centred)
+    method = program.choices.pick("product", *methods_for(program, product, outputs))
+    if method == "halves":
+        scales = graph.where(graph.apply("equal", shrink, 1), centred_scales(data, centring.centre), 0)
+        slot_of[scales] = slot = program.new_slot(scales.nbytes)
+        product = replace(product, scales=(slot, slot))
+    compute(program, list(slot_of.items()))
+
+    tiling = choose_tiling(program, method, product)
+    shape, partials = (tiling.chunks, columns, columns), partial_products(program, product, tiling)
+    gram = _held(partials, shape, data.dtype)
+    gram = graph.reduce("sum", gram, (0,)) if tiling.chunks > 1 else graph.view(gram, layout.dense(shape[1:]))
+    divisor = _held(slot_of[divisor], (), data.dtype)
+    compute(program, [(graph.apply("divide", covariance.mirror_upper(gram), divisor), outputs[0])])

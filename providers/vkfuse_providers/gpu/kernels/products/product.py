@@ -1,0 +1,156 @@
+"""What matrix products, covariances and convolutions have in common on the GPU."""
+
+import math
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import vkfuse_shaders
+from vkfuse_plan import ops, plan
+from vkfuse_plan.dtypes import DTypeName
+from vkfuse_plan.layout import Shape
+from vkfuse_providers.gpu.codegen import operations
+from vkfuse_providers.gpu.codegen.geometry import Access, Mode
+from vkfuse_providers.gpu.codegen.program import Program, Slots
+from vkfuse_providers.gpu.codegen.shader import REALS, Source, dense_targets, loads_of
+
+# A product with no more rows or columns than this is bound by memory, and a tile would be mostly padding.
+THIN = 4
+# What each kernel builds on, after product.glsl.
+_LIBRARIES = {
+    "convolve.comp": (),
+    "matmul.comp": ("tiles", "slices", "walk"),
+    "tensor.comp": ("tiles", "slices", "walk", "matrices", "fragments", "parts"),
+    "tensor2.comp": ("tiles",),
+    "pack.comp": ("tiles", "slices", "matrices", "fragments", "panels"),
+    "packed.comp": ("tiles", "matrices", "parts", "panels"),
+}
+
+
+class Centred(NamedTuple):
+    """The slots that turn a product into a covariance's Gram matrix."""
+
+    centre: int
+    error: int
+    shrink: int
+    weights: int | None
+    omits: bool
+
+
+@dataclass(frozen=True)
+class Product:
+    """`a` over (*stack, rows, k) times `b` over (*stack, columns, k), summed in `dtype`."""
+
+    a: plan.Load
+    b: plan.Load
+    k: int
+    dtype: DTypeName
+    # What the epilogue runs over, and which of its axes are the stack's, the rows' and the columns'.
+    shape: Shape
+    axes: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+    epilogue: plan.Expression
+    centred: Centred | None = None
+    include_windows: Callable[[Source], None] | None = None
+    # The slots of the scales of a's rows and b's columns, for a product in halves.
+    scales: tuple[int, int] | None = None
+
+    @classmethod
+    def of(cls, group: plan.MatmulGroup, dtype: DTypeName, centred: Centred | None = None) -> "Product":
+        b, rank = group.b, len(group.batch)
+        b = plan.Load(b.dtype, b.operand, b.offset, (*b.strides[:-2], b.strides[-1], b.strides[-2]))
+        axes = tuple(range(rank)), (rank,), (rank + 1,)
+        return cls(group.a, b, group.k, dtype, group.shape, axes, group.epilogue, centred)
+
+    @property
+    def order(self) -> list[int]:
+        return [axis for axes in self.axes for axis in axes]
+
+    @property
+    def spaces(self) -> list[Shape]:
+        return [tuple(self.shape[axis] for axis in axes) for axes in self.axes]
+
+
+def operand_mode(load: plan.Load, alignment: int = 4) -> tuple[Mode, bool]:
+    """How to read an operand whose last two axes are its outer index and k, and whether k is the contiguous one."""
+    *others, outer, inner = load.strides
+    k_is_contiguous = (abs(inner) or math.inf) < (abs(outer) or math.inf)
+    contiguous, other = (inner, outer) if k_is_contiguous else (outer, inner)
+    is_vector = contiguous == 1 and all(step % alignment == 0 for step in (load.offset, other, *others))
+    return Mode.VECTOR if is_vector else Mode.GATHER, k_is_contiguous
+
+
+def sum_dtype(dtype: DTypeName) -> DTypeName:
+    return "float32" if dtype == "float16" else dtype
+
+
+def bare(dtype: DTypeName) -> plan.Expression:
+    """The epilogue that stores the product as it is."""
+    return plan.Expression((plan.Result(dtype, 0),), (0,))
+
+
+def pair(source: Source, first: int, second: int) -> str:
+    """GLSL for a uvec2 that is a parameter. Negative numbers wrap around."""
+    return source.number(struct.pack("<2I", first % (1 << 32), second % (1 << 32)))
+
+
+def _whole_tile_defines(source: Source, product: Product, output: int) -> dict[str, str]:
+    slots = {"A": product.a.operand, "B": product.b.operand, "OUT": output}
+    defines = {f"BINDING_{name}": source.name(slot) for name, slot in slots.items()}
+    if product.epilogue.dtypes[0] == "float16":
+        return defines | {"stored_t": "float16_t", "STORED_NBYTES": "2u", "AS_STORED": "decode_f16"}
+    return defines | {"stored_t": "float", "STORED_NBYTES": "4u", "AS_STORED": "uintBitsToFloat"}
+
+
+def write_product(program: Program, kernel: str, product: Product, outputs: Slots) -> tuple[Source, str]:
+    a, b, epilogue, dtype, centred = product.a, product.b, product.epilogue, product.dtype, product.centred
+    extras = [(slot, dtype) for slot in (*(centred or ())[:4], *(product.scales or ())) if slot is not None]
+    reads = [(a.operand, a.dtype), (b.operand, b.dtype), *extras, *loads_of(epilogue)]
+    source = Source(program, reads, list(zip(outputs, epilogue.dtypes, strict=True)))
+    for each in (a, b):
+        source.access(Access(each.offset, each.strides[:-2] + (0,) * (len(product.shape) - len(product.axes[0]))))
+    epilogue_text = source.expression(
+        "epilogue",
+        epilogue,
+        "Place",
+        dense_targets(outputs, product.shape),
+        result_dtypes=[dtype],
+        lanes=1 if kernel == "tensor2.comp" else 4,
+        restride=lambda strides: tuple(strides[axis] for axis in product.order),
+    )
+    real = REALS[dtype]
+    source.include("reals.glsl", dtype)
+    defines = {"real": real.real, "real4": real.real4, "VALUES": f"values_{real.f}", "QUAD": f"quad_{real.f}"}
+    defines |= {"OF_REAL(name)": f"name##_{real.f}"} | ({"FLUSHES": ""} if dtype in program.machine.flushed else {})
+    defines |= {"READ_A": source.reader(a.operand), "READ_B": source.reader(b.operand)}
+    if product.include_windows is not None:
+        product.include_windows(source)
+        defines |= {"CONVOLUTION": ""}
+    if centred is not None:
+        defines |= {"COVARIANCE": "", "READ_CENTRE": source.reader(centred.centre)}
+        defines |= {"READ_CENTRE_ERROR": source.reader(centred.error), "READ_SHRINK": source.reader(centred.shrink)}
+        if centred.weights is not None:
+            defines |= {"WEIGHTED": "", "READ_WEIGHTS": source.reader(centred.weights)}
+            defines |= {"OMITS": str(centred.omits).lower()}
+    if product.scales is not None:
+        defines |= {
+            "READ_SCALES_A": source.reader(product.scales[0]),
+            "READ_SCALES_B": source.reader(product.scales[1]),
+        }
+        defines |= dict.fromkeys(["SCALED"] if kernel == "matmul.comp" else ["SCALED", "HALVES"], "")
+    if "panels" in _LIBRARIES[kernel]:
+        name = source.name(outputs[0] if kernel == "pack.comp" else a.operand)
+        defines |= {"PACKED_BINDING": name, "PACKED": f"quads_{name}"}
+    if kernel == "tensor2.comp":
+        defines |= _whole_tile_defines(source, product, outputs[0])
+    value = operations.apply(ops.CAST, dtype, [("value", a.dtype)])
+    common = vkfuse_shaders.source(
+        "product.glsl",
+        defines="\n".join(f"#define {name} {meaning}" for name, meaning in defines.items()),
+        steps_a=pair(source, *a.strides[-2:]),
+        steps_b=pair(source, *b.strides[-2:]),
+        as_real=f"{operations.TYPES[a.dtype]} value = {operations.from_bits(a.dtype, 'bits')}; return {value};",
+        epilogue=epilogue_text,
+    )
+    libraries = (vkfuse_shaders.source(f"{name}.glsl") for name in _LIBRARIES[kernel])
+    return source, vkfuse_shaders.source(kernel, product="\n".join([common, *libraries]))

@@ -1,0 +1,143 @@
+"""The kernels of matrix products, their tiles, and which of those a device and a product allow."""
+
+import math
+from typing import NamedTuple
+
+from vkfuse_plan.dtypes import DTYPES
+from vkfuse_providers.gpu.codegen.geometry import Mode
+from vkfuse_providers.gpu.codegen.program import Program
+from vkfuse_providers.gpu.device.cores import Cores
+from vkfuse_providers.gpu.kernels.products.product import Product, operand_mode
+
+# Terms that are added up in one register before they join the total.
+FOLD = 256
+# The variants of the family "product" that pack their operands first, and the rows of a panel of panels.glsl.
+PACKING, PANEL = ("packed", "halves"), 64
+_MAX_SUM_NBYTES = 256
+# A thread has no registers for the addresses of more quads than this, unless each is one load.
+_MAX_GATHERED_QUADS = 8
+# For a convolution's list of terms, and for the flag of a product in halves.
+_TERMS_NBYTES, _FLAG_NBYTES = 16 * FOLD, 16
+
+
+class Tile(NamedTuple):
+    """A workgroup's part of the output, the depth of a slice, and its speed beside that of the best float32 tile."""
+
+    m: int
+    n: int
+    k: int
+    threads: int
+    speed: float
+
+    @property
+    def name(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    def part(self, count: int) -> tuple[int, int]:
+        """One of `count` equal parts, as square as can be."""
+        m, n = self.m, self.n
+        for _ in range(count.bit_length() - 1):
+            m, n = (m // 2, n) if m > n else (m, n // 2)
+        return m, n
+
+
+# Those of pack.comp, for a and for b.
+PACK_TILES = Tile(PANEL, 0, 64, 256, 0), Tile(0, PANEL, 64, 256, 0)
+_TILES = {
+    "tiles": [
+        Tile(128, 128, 16, 256, 1.0),
+        Tile(128, 128, 8, 256, 0.88),
+        Tile(128, 64, 16, 128, 0.76),
+        Tile(64, 128, 16, 128, 0.76),
+        Tile(64, 64, 16, 256, 0.77),
+        Tile(128, 32, 16, 128, 0.55),
+        Tile(32, 128, 16, 128, 0.55),
+        Tile(32, 32, 16, 64, 0.45),
+        Tile(32, 32, 8, 64, 0.35),
+    ],
+    "tensor": [
+        Tile(128, 128, 32, 128, 6.4),
+        Tile(128, 256, 32, 256, 6.1),
+        Tile(128, 128, 16, 256, 4.0),
+        Tile(128, 64, 32, 256, 3.5),
+        Tile(64, 128, 32, 256, 3.5),
+        Tile(64, 64, 32, 256, 2.5),
+    ],
+    "tensor2": [
+        Tile(128, 256, 64, 256, 5.0),
+        Tile(128, 256, 32, 256, 4.9),
+        Tile(256, 128, 64, 256, 4.8),
+        Tile(256, 128, 32, 256, 4.7),
+        Tile(128, 128, 64, 256, 4.1),
+        Tile(128, 128, 32, 128, 4.0),
+        Tile(64, 64, 32, 128, 2.0),
+    ],
+    "packed": [
+        Tile(128, 128, 32, 128, 9.0),
+        Tile(128, 256, 32, 256, 8.4),
+        Tile(64, 128, 64, 128, 8.2),
+        Tile(64, 64, 48, 128, 7.3),
+    ],
+    "halves": [
+        Tile(128, 128, 48, 256, 2.25),
+        Tile(128, 128, 32, 256, 1.85),
+        Tile(64, 128, 48, 128, 2.25),
+        Tile(64, 64, 48, 128, 1.9),
+    ],
+}
+
+
+def slice_nbytes(method: str, tile: Tile, product: Product) -> int:
+    """The shared memory for one slice of both operands."""
+    if method == "tiles":
+        return DTYPES[product.dtype].itemsize * tile.k * (tile.m + tile.n + 8)
+    lines = 0
+    for load, width in ((product.a, tile.m), (product.b, tile.n)):
+        mode, k_is_contiguous = operand_mode(load)
+        lines += width if k_is_contiguous == (mode == Mode.VECTOR) else tile.k
+    return packed_itemsize(method) * (tile.k * (tile.m + tile.n) + 8 * lines)
+
+
+def packed_itemsize(method: str) -> int:
+    return 4 if method == "halves" else 2
+
+
+def staging_nbytes(tile: Tile, cores: Cores) -> int:
+    """The shared memory through which the sums of parts.glsl reach the epilogue."""
+    assert cores.matrix_shape is not None
+    m, n, _ = cores.matrix_shape
+    return tile.threads // cores.subgroup_size * 4 * m * (n + 4)
+
+
+def shared_room(program: Program, product: Product) -> int:
+    return program.limits.shared_nbytes - _FLAG_NBYTES - _TERMS_NBYTES * (product.include_windows is not None)
+
+
+def plain_twin(program: Program, tile: Tile, product: Product) -> Tile | None:
+    """The float32 tile that stands in where a product in halves cannot use `tile`."""
+    return next((each for each in tiles_for(program, "tiles", product) if each[:2] == tile[:2]), None)
+
+
+def _fits(program: Program, method: str, tile: Tile, product: Product) -> bool:
+    cores, room = program.machine.cores, shared_room(program, product)
+    if product.centred is not None and tile.m != tile.n:
+        return False
+    if method == "tensor2":
+        return tile.threads in cores.matrix2_threads
+    if method == "tiles":
+        sum_nbytes = DTYPES[product.dtype].itemsize * math.prod(tile.part(tile.threads))
+        return 2 * slice_nbytes(method, tile, product) <= room and sum_nbytes <= _MAX_SUM_NBYTES
+    assert cores.matrix_shape is not None
+    part_m, part_n = tile.part(tile.threads // cores.subgroup_size)
+    if part_m < cores.matrix_shape[0] or part_n < cores.matrix_shape[1] or staging_nbytes(tile, cores) > room:
+        return False
+    if method in PACKING:
+        has_twin = method != "halves" or plain_twin(program, tile, product) is not None
+        return has_twin and max(slice_nbytes(method, each, product) for each in PACK_TILES) <= room
+    is_gathered = any(operand_mode(load)[0] != Mode.VECTOR for load in (product.a, product.b))
+    is_too_many = is_gathered and (tile.m + tile.n) * tile.k > 4 * tile.threads * _MAX_GATHERED_QUADS
+    return slice_nbytes(method, tile, product) <= room and not is_too_many
+
+
+def tiles_for(program: Program, method: str, product: Product) -> list[Tile]:
+    return [tile for tile in _TILES[method] if _fits(program, method, tile, product)]

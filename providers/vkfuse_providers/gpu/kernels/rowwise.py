@@ -1,0 +1,79 @@
+"""Dispatches for rowwise groups."""
+
+import math
+
+import vkfuse_shaders
+from vkfuse_plan import layout, ops, plan
+from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode, power_of_two
+from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
+from vkfuse_providers.gpu.codegen.shader import Source, Target, expression_cost, loads_of, traffic
+from vkfuse_providers.gpu.codegen.states import write_states
+from vkfuse_providers.gpu.kernels.reduction import SIDE_BY_SIDE, axis_order
+
+# A thread's share of a row. More would spare joins, but take registers and lengthen the shader.
+_RUN = 4
+_MAX_HELD_QUADS = 16
+_MAX_HELD_COST = 64 * ops.HEAVY
+
+
+def _levels(group: plan.RowwiseGroup) -> list[int]:
+    """For each step, how many passes over the row must come before it."""
+    levels: list[int] = []
+    for step in group.body.steps:
+        if isinstance(step, plan.Result):
+            levels.append(levels[group.body.outputs[step.index]] + 1)
+        else:
+            levels.append(max(levels[arg] for arg in step.args) if isinstance(step, plan.Apply) else 0)
+    return levels
+
+
+def rowwise(program: Program, group: plan.RowwiseGroup, outputs: Slots) -> None:
+    body, shape = group.body, group.shape
+    written = [layout.broadcast(layout.dense(each), shape).strides for each in group.stored_shapes]
+    kept_axes, row_axes, across = axis_order(group, written)
+    source = Source(program, loads_of(body), list(zip(outputs, group.stored.dtypes, strict=True)))
+    targets = [
+        Target(slot, Access(0, strides), "uint(place.starts_row)" if per_row else "count")
+        for slot, strides, per_row in zip(outputs, written, group.per_row, strict=True)
+    ]
+    body_text = source.expression(
+        "body",
+        body,
+        "Place",
+        targets,
+        result_dtypes=group.result_dtypes,
+        restride=lambda strides: tuple(strides[axis] for axis in kept_axes + row_axes),
+    )
+    states, step_levels = write_states(source, body, group.reduces), _levels(group)
+    levels = [step_levels[step] for _, step in states.kept]
+    text = vkfuse_shaders.source(
+        "rowwise.comp",
+        body=body_text,
+        states=states.text,
+        levels=sum(level << 4 * which for which, level in enumerate(levels)),
+        passes="\n".join(f"    reduce({level}u, team, states);" for level in sorted(set(levels))),
+    )
+
+    spaces = [tuple(shape[axis] for axis in axes) for axes in (kept_axes, row_axes)]
+    geometry, (rows, length) = Geometry(spaces, source.accesses), map(math.prod, spaces)
+    modes = [geometry.mode(index, 1) for index in range(len(source.accesses))]
+    # A vector store past the end of a row would reach the next one.
+    is_spaced = bool(length % 4) or not {Mode.VECTOR, Mode.FLAT}.intersection(modes)
+    if is_spaced:
+        modes = [Mode.GATHER if any(each) else Mode.SPLAT for each in geometry.strides[1]]
+    for index, per_row in enumerate(group.per_row, -len(outputs)):
+        modes[index] = Mode.GATHER if per_row else modes[index]
+
+    quads = -(-length // 4)
+    team = power_of_two(quads / _RUN)
+    if across:
+        team = min(team, program.threads // min(SIDE_BY_SIDE, power_of_two(rows)))
+    else:
+        team = min(max(team, min(SIDE_BY_SIDE, power_of_two(quads))), program.threads)
+    run = -(-quads // team)
+    is_held = run <= _RUN and run * len(body.indexed) <= _MAX_HELD_QUADS
+    is_held &= run * expression_cost(body) <= _MAX_HELD_COST
+    kernel = source.kernel(text, program.threads, (*geometry.constants(modes), across, is_spaced, run * is_held))
+    words, groups = geometry.words([rows, length, team.bit_length() - 1]), -(-rows // (program.threads // team))
+    work = traffic(body, shape) * (1 if is_held else 1 + len(set(levels)))
+    program.add(Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, groups, work))

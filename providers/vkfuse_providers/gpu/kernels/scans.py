@@ -1,0 +1,65 @@
+"""Dispatches for scan groups."""
+
+import math
+
+import vkfuse_shaders
+from vkfuse_plan import ops, plan
+from vkfuse_providers.gpu.codegen import operations
+from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode, power_of_two
+from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
+from vkfuse_providers.gpu.codegen.reducers import clean_bits, empty_state, include_reducers, reducer, state_slot
+from vkfuse_providers.gpu.codegen.shader import Source, dense_targets, expression_cost, loads_of, traffic
+
+# Threads that should stand side by side across lines, for whole cache lines.
+_ROW_ACROSS = 32
+
+
+def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
+    body, axis, (dtype,) = group.body, group.axis, group.body.dtypes
+    source = Source(program, loads_of(body), [(outputs[0], dtype)])
+    include_reducers(source, [dtype])
+    state, result = reducer(group.op, dtype)
+    quads = 4 if expression_cost(body) <= 2 * ops.HEAVY and len(body.indexed) <= 4 else 1
+    term = f"{operations.TYPES[dtype]} x = {operations.from_bits(dtype, clean_bits(dtype, 'bits'))};"
+    targets = dense_targets(outputs, group.shape)
+    text = vkfuse_shaders.source(
+        "scan.comp",
+        quads=quads,
+        wide=str(dtype == "float64").lower(),
+        finer=source.binding_count,
+        coarser=source.binding_count + 1,
+        body=source.expression("body", body, "Place", targets, restride=lambda s: (*s[:axis], *s[axis + 1 :], s[axis])),
+        push=f"{term} {state.push}",
+        merge=state.merge,
+        empty=empty_state(source, state),
+        result=result,
+    )
+    kept, side_by_side = group.shape[:axis] + group.shape[axis + 1 :], math.prod(group.shape[axis + 1 :])
+    geometry, lines = Geometry([kept, (group.shape[axis],)], source.accesses), math.prod(kept)
+    modes = [geometry.mode(index, 1) for index in range(len(source.accesses))]
+    if modes[-1] == Mode.SPLAT:
+        modes[-1] = Mode.GATHER
+    largest_team = program.threads // min(_ROW_ACROSS, power_of_two(side_by_side))
+
+    def level(terms: int, finer: int | None, work: float) -> None:
+        """Scan the body's terms, or the totals in the slot `finer`."""
+        team = min(largest_team, power_of_two(terms / (4 * quads)))
+        chunks = -(-terms // (4 * quads * team))
+        coarser = state_slot(program, [dtype], lines * chunks) if chunks > 1 else None
+        words = geometry.words([lines, terms, chunks, team.bit_length() - 1, side_by_side > 1])
+        # A stage that needs no scratch binds the output in its place.
+        writes = (*source.writes, *((outputs[0] if slot is None else slot, 0) for slot in (finer, coarser)))
+        groups = chunks * -(-lines * team // program.threads)
+
+        def stage(*, totals: bool) -> None:
+            kernel = source.kernel(
+                text, program.threads, (*geometry.constants(modes), finer is None, totals), extra_bindings=2
+            )
+            program.add(Dispatch(kernel, source.reads, writes, tuple(source.numbers), words, groups, work))
+
+        if coarser is not None:
+            stage(totals=True)
+            level(chunks, coarser, 48 * lines * chunks)
+        stage(totals=False)
+
+    level(group.shape[axis], None, traffic(body, group.shape))

@@ -1,0 +1,1 @@
+"""Device memory, and the stream of submissions that a driver is given."""

@@ -1,0 +1,152 @@
+"""When slabs are made and given back, and when a freed array's memory may be used again."""
+
+import mmap
+import os
+from collections import defaultdict
+
+from vkfuse_plan.errors import OutOfMemory
+from vkfuse_providers.gpu.device.features import Device
+from vkfuse_providers.gpu.runtime.driver import Driver
+from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT, Block, Pages, Slabs
+from vkfuse_providers.gpu.runtime.stream import Stream
+from vkfuse_providers.spec import Ledger
+
+_MIN_SLAB_NBYTES = 64 << 20
+_MAX_SLAB_NBYTES = 1 << 30
+_MAX_SMALL_NBYTES = 1 << 20
+# A pool doubles, but a little scratch beside a few large arrays is no reason for another slab of their size.
+_BLOCKS_A_SLAB = 16
+_MAX_SPARE_BLOCK_NBYTES = 8 << 20
+_MAX_SPARE_NBYTES = 128 << 20
+
+
+class DeviceMemory:
+    def __init__(self, device: Device, driver: Driver, stream: Stream, limit_nbytes: int | None) -> None:
+        self._device = device
+        self._driver = driver
+        self._stream = stream
+        usable_nbytes, _ = device.memory_nbytes(0)
+        self.capacity_nbytes = min(usable_nbytes, limit_nbytes or usable_nbytes)
+        self.slabs_made = 0
+        self._ledger: Ledger | None = None
+        # A heap that is larger than the machine's memory was set aside by the firmware, at least in part.
+        self._set_aside_nbytes = max(0, usable_nbytes - os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
+        self._page_nbytes = device.limits.page_nbytes
+        # Small arrays keep to slabs of their own. Scattered over the gaps between large ones, they would keep those
+        # slabs from being released, and equal jobs would bind different slabs and neither merge nor replay.
+        self._pools = Slabs(), Slabs()
+        # Small freed blocks, by size and oldest first. They are quicker to hand out than holes, and by leaving alone
+        # those that the next submission still uses, unrelated work needs no barrier between.
+        self._spare: defaultdict[int, list[Block]] = defaultdict(list)
+        self._spare_nbytes = 0
+
+    @property
+    def unused_nbytes(self) -> int:
+        return sum(pool.free_nbytes for pool in self._pools) + self._spare_nbytes
+
+    @property
+    def taken_nbytes(self) -> int:
+        return sum(pool.nbytes for pool in self._pools)
+
+    def share(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._report()
+
+    def _report(self) -> None:
+        if self._ledger is not None:
+            self._ledger.note_device(max(0, self.taken_nbytes - self._set_aside_nbytes))
+
+    def allocate(self, nbytes: int) -> Pages:
+        nbytes += -nbytes % ALIGNMENT
+        spare = self._spare.get(nbytes)
+        if spare and spare[0].used_at < self._stream.first_wave:
+            self._spare_nbytes -= nbytes
+            return (spare.pop(0),)
+        if nbytes <= self._page_nbytes:
+            return (self._take(nbytes, nbytes),)
+        pages: list[Block] = []
+        try:
+            for start in range(0, nbytes, self._page_nbytes):
+                pages.append(self._take(min(self._page_nbytes, nbytes - start), nbytes - start))
+        except OutOfMemory:
+            self.free(tuple(pages))
+            raise
+        return tuple(pages)
+
+    def _take(self, nbytes: int, still_needed: int) -> Block:
+        own, other = self._pools if nbytes <= _MAX_SMALL_NBYTES else self._pools[::-1]
+        if block := own.take(nbytes):
+            return block
+        self._return_spare()
+        if block := own.take(nbytes):
+            return block
+        # Empty slabs are all too small for this block, or in the other pool. Keeping many would raise the peak.
+        if self._room_nbytes() < still_needed or sum(slab.nbytes for slab in own.empty()) > _MAX_SLAB_NBYTES:
+            self._release_empty(0)
+        room, taken = self._room_nbytes(), self.taken_nbytes
+        if room >= nbytes and room + self.unused_nbytes >= still_needed:
+            # One block can keep a whole slab, so a shared slab is a small part of all the room there is.
+            grown = own.nbytes if nbytes <= _MAX_SMALL_NBYTES else min(own.nbytes, _BLOCKS_A_SLAB * nbytes)
+            usual = min(max(grown, _MIN_SLAB_NBYTES), _MAX_SLAB_NBYTES, self._page_nbytes, room, (room + taken) // 16)
+            size = max(nbytes, usual // ALIGNMENT * ALIGNMENT)
+            if not self._grow(own, size):
+                # Others have the memory that the budget promised, and may take what is given back too.
+                if block := other.take(nbytes):
+                    return block
+                self._release_empty(0)
+                while not self._grow(own, size) and size > nbytes:
+                    size = max(nbytes, size // 4 // ALIGNMENT * ALIGNMENT)
+        if block := own.take(nbytes) or other.take(nbytes):
+            return block
+        used = self.taken_nbytes - self.unused_nbytes
+        left = f"room for {room}" if room < still_needed else "and the driver refuses more"
+        raise OutOfMemory(f"{still_needed} bytes do not fit on {self._device.name}: {used} in use, {left}")
+
+    def _grow(self, pool: Slabs, nbytes: int) -> bool:
+        """Whether the driver gave a slab."""
+        try:
+            pool.add(self._driver.allocate(nbytes), nbytes)
+        except OutOfMemory:
+            return False
+        self.slabs_made += 1
+        self._report()
+        return True
+
+    def _room_nbytes(self) -> int:
+        _, room = self._device.memory_nbytes(self.taken_nbytes)
+        if self._ledger is not None:
+            room = min(room, self._ledger.device_room_nbytes() + self._set_aside_nbytes - self.taken_nbytes)
+        return max(0, min(room, self.capacity_nbytes - self.taken_nbytes))
+
+    def free(self, pages: Pages) -> None:
+        for block in pages:
+            if block.nbytes > _MAX_SPARE_BLOCK_NBYTES:
+                block.slab.pool.give_back(block)
+                continue
+            if self._spare_nbytes > _MAX_SPARE_NBYTES:
+                self._return_spare()
+            block.uploaded_at = 0
+            self._spare[block.nbytes].append(block)
+            self._spare_nbytes += block.nbytes
+
+    def _return_spare(self) -> None:
+        for blocks in self._spare.values():
+            for block in blocks:
+                block.slab.pool.give_back(block)
+        self._spare.clear()
+        self._spare_nbytes = 0
+
+    def _release_empty(self, kept_nbytes: int) -> None:
+        """Give empty slabs back to the driver, all but one in each pool of at most `kept_nbytes`."""
+        self._return_spare()
+        for pool in self._pools:
+            empty = sorted(pool.empty(), key=lambda slab: slab.nbytes)
+            if unwanted := empty[1:] if empty and empty[0].nbytes <= kept_nbytes else empty:
+                self._stream.drain()
+                for slab in unwanted:
+                    pool.remove(slab)
+                self._driver.release([slab.memory for slab in unwanted])
+                self._report()
+
+    def shrink(self) -> None:
+        self._release_empty(min(_MIN_SLAB_NBYTES, self.capacity_nbytes // 32))

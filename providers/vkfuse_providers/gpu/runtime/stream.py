@@ -1,0 +1,267 @@
+"""Gathers dispatches and transfers from all clients into submissions of about ten milliseconds.
+
+Each dispatch joins the earliest wave that follows all it depends on, so unrelated work shares its barriers, and equal
+launches in one wave, such as those of workers that run the same plan, become one dispatch.
+"""
+
+import functools
+import math
+import os
+import struct
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from vkfuse_plan.copying import copy_bytes
+from vkfuse_providers.gpu.device.features import Limits
+from vkfuse_providers.gpu.runtime.driver import (
+    PARAMETER_NBYTES,
+    WINDOW_HEADER_NBYTES,
+    Copy,
+    Driver,
+    Finished,
+    Launch,
+    Memory,
+    Submission,
+    grid_for,
+    stack_launches,
+)
+from vkfuse_providers.gpu.runtime.pace import SLICE_S, Pace
+from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT, Block, aligned
+from vkfuse_providers.spec import Latch, Steps, Timing
+
+# A dispatch's first two parameters: its first workgroup and its end.
+GROUP_RANGE = struct.Struct("<2I")
+
+_LAUNCH_S = 4e-6
+_BUS_S_PER_BYTE = 1 / 25e9
+_MIN_PIECE = 16
+_MAX_COPIES = 256
+_MAX_TIMINGS = 1 << 12
+# The largest dispatch's parameters fit in the first, and those that a driver adds for its copies in the second.
+_MAX_ADDED_NBYTES, _DRIVER_NBYTES = 36 << 10, 12 << 10
+# A short submission is watched without a pause, unless the device needs the cores. Then looks get further apart.
+_SPIN_S, _MAX_PAUSE_S = 0.001, 0.001
+
+
+class _Batch:
+    __slots__ = (
+        "deliveries", "done", "download_nbytes", "downloads", "fixed_s", "frame", "parameter_nbytes", "submitted_at",
+        "upload_nbytes", "uploads", "waves", "work",
+    )  # fmt: skip
+
+    def __init__(self, frame: int) -> None:
+        self.frame = frame
+        self.uploads: list[Copy] = []
+        # The parameters of each time that a launch is made.
+        self.waves: list[dict[Launch, list[bytes]]] = []
+        self.downloads: list[Copy] = []
+        # Where each staged download lies in the window, where it goes, and whose it is.
+        self.deliveries: list[tuple[int, memoryview, object]] = []
+        self.parameter_nbytes = 0
+        self.upload_nbytes = self.download_nbytes = WINDOW_HEADER_NBYTES
+        # Work is counted in bytes of device memory traffic. What does not scale with the device is counted in seconds.
+        self.work = self.fixed_s = self.submitted_at = 0.0
+        self.done = Latch()
+
+
+class Stream:
+    def __init__(self, driver: Driver, limits: Limits, *, is_hardware: bool) -> None:
+        self._driver = driver
+        self.pace = Pace(is_hardware=is_hardware)
+        self._spin_s = _SPIN_S if is_hardware else 0
+        # A software device is busy with one workgroup for each core, and may take long over each.
+        self._min_piece = _MIN_PIECE if is_hardware else min(_MIN_PIECE, len(os.sched_getaffinity(0)))
+        self._max_groups = limits.groups_per_axis**2
+        self.grid = functools.lru_cache(4096)(functools.partial(grid_for, limit=limits.groups_per_axis))
+        self._window_nbytes = len(driver.upload_windows[0]) // ALIGNMENT * ALIGNMENT
+        self._max_running = len(driver.upload_windows) - 1
+        self._batch = _Batch(0)
+        self._running: deque[_Batch] = deque()
+        self._undelivered: dict[object, list[tuple[memoryview, memoryview]]] = {}
+        self.is_empty = True
+        self.is_full = False
+        self.submissions = 0
+        self.seconds = dict.fromkeys(("upload", "compute", "download", "compile"), 0.0)
+        self.timings: deque[Timing] = deque(maxlen=_MAX_TIMINGS)
+        self.zero_copy_nbytes = 0
+        # Waves are numbered across submissions. Those below this have been submitted.
+        self.first_wave = 1
+
+    @property
+    def can_submit(self) -> bool:
+        return not self.is_empty and len(self._running) < self._max_running
+
+    @property
+    def is_backed_up(self) -> bool:
+        return len(self._running) >= self._max_running
+
+    def is_compact(self, groups: int, parameter_nbytes: int) -> bool:
+        """Whether dispatches of at most `groups` workgroups, with that many bytes in all, can be added at once."""
+        return groups <= self._max_groups and parameter_nbytes <= _MAX_ADDED_NBYTES
+
+    def has_room_for(self, work: float) -> bool:
+        batch = self._batch
+        return not self.is_full and batch.fixed_s + (batch.work + work) / self.pace.work_per_s <= 1.5 * SLICE_S
+
+    def add(
+        self,
+        launches: Sequence[Launch],
+        parameters: Sequence[bytes],
+        reads: Sequence[Block],
+        writes: Sequence[Block],
+        work: float,
+    ) -> None:
+        """Launches that each follow the one before."""
+        batch, wave = self._batch, self.first_wave
+        for block in reads:
+            if block.written_at >= wave:
+                wave = block.written_at + 1
+        for block in writes:
+            if block.used_at >= wave:
+                wave = block.used_at + 1
+        index, last, waves = wave - self.first_wave, wave + len(launches) - 1, batch.waves
+        while len(waves) < index + len(launches):
+            waves.append({})
+        for launch, words in zip(launches, parameters):  # noqa: B905
+            waves[index].setdefault(launch, []).append(words)
+            batch.parameter_nbytes += len(words)
+            index += 1
+        for block in reads:
+            if block.used_at < last:
+                block.used_at = last
+        for block in writes:
+            block.written_at = block.used_at = last
+        batch.work += work
+        batch.fixed_s += _LAUNCH_S * len(launches)
+        self.is_empty = False
+        self.is_full = (
+            batch.fixed_s + batch.work / self.pace.work_per_s >= SLICE_S
+            or batch.parameter_nbytes > PARAMETER_NBYTES - _MAX_ADDED_NBYTES - _DRIVER_NBYTES
+        )
+
+    def add_in_pieces(
+        self, launch: Launch, words: bytes, reads: Sequence[Block], writes: Sequence[Block], groups: int, work: float
+    ) -> Steps:
+        """A dispatch that would take longer than a submission should is cut into runs of workgroups."""
+        first = 0
+        while first < groups:
+            piece = min(groups - first, self._max_groups)
+            if (fitting := groups * SLICE_S * self.pace.work_per_s / work) < piece / 1.5:
+                piece = min(piece, max(self._min_piece, 1 << round(math.log2(max(fitting, 1)))))
+            if not (self.is_empty or self.has_room_for(work * piece / groups)):
+                # Only once: others may have begun every submission.
+                self.is_full = True
+                yield None
+            parameters = GROUP_RANGE.pack(first, first + piece) + words[GROUP_RANGE.size :]
+            self.add([launch._replace(grid=self.grid(piece))], [parameters], reads, writes, work * piece / groups)
+            first += piece
+
+    def _add_copy(self, copies: list[Copy], copy: Copy, window_nbytes: int) -> None:
+        batch = self._batch
+        copies.append(copy)
+        batch.fixed_s += _LAUNCH_S + copy.nbytes * _BUS_S_PER_BYTE
+        self.is_empty = False
+        self.is_full = batch.fixed_s >= SLICE_S or len(copies) == _MAX_COPIES or window_nbytes >= self._window_nbytes
+
+    def upload(self, block: Block, start: int, data: memoryview, host: Memory | None, host_start: int) -> int:
+        """Returns how many bytes were taken. With `host`, they stay where they are, at `host_start` of that memory."""
+        batch, nbytes = self._batch, len(data)
+        # Uploads open a submission, so one into memory that this submission uses has to wait for the next.
+        if self.is_full or block.used_at >= self.first_wave != block.uploaded_at:
+            self.is_full = True
+            return 0
+        if host is None:
+            host_start, nbytes = batch.upload_nbytes, min(nbytes, self._window_nbytes - batch.upload_nbytes)
+            copy_bytes(self._driver.upload_windows[batch.frame][host_start : host_start + nbytes], data[:nbytes])
+            batch.upload_nbytes += aligned(nbytes)
+        else:
+            self.zero_copy_nbytes += nbytes
+        copy = Copy(host, host_start, block.slab.memory, block.start + start, nbytes)
+        self._add_copy(batch.uploads, copy, batch.upload_nbytes)
+        block.used_at = block.uploaded_at = self.first_wave
+        return nbytes
+
+    def download(
+        self, owner: object, block: Block, start: int, out: memoryview, host: Memory | None, host_start: int
+    ) -> int:
+        """As `upload`. `out` is filled once the submission has run and `deliver(owner)` has been called.
+
+        Downloads close a submission, and nothing reuses the block before then: its reader holds it.
+        """
+        batch, nbytes = self._batch, len(out)
+        if self.is_full:
+            return 0
+        if host is None:
+            host_start, nbytes = batch.download_nbytes, min(nbytes, self._window_nbytes - batch.download_nbytes)
+            batch.deliveries.append((host_start, out[:nbytes], owner))
+            batch.download_nbytes += aligned(nbytes)
+        else:
+            self.zero_copy_nbytes += nbytes
+        copy = Copy(host, host_start, block.slab.memory, block.start + start, nbytes)
+        self._add_copy(batch.downloads, copy, batch.download_nbytes)
+        return nbytes
+
+    def deliver(self, owner: object) -> None:
+        """Each reader copies its own bytes out of the window, so the first reply need not wait for the last copy."""
+        for out, staged in self._undelivered.pop(owner, ()):
+            copy_bytes(out, staged)
+
+    def deliver_all(self) -> None:
+        """Before a window is written again or freed."""
+        for owner in list(self._undelivered):
+            self.deliver(owner)
+
+    def when_done(self) -> Latch | None:
+        """Opens when all that was added so far has run. None if it has already."""
+        if self.is_empty:
+            return self._running[-1].done if self._running else None
+        return self._batch.done
+
+    def submit(self) -> None:
+        self.deliver_all()
+        batch, parameters = self._batch, list[bytes]()
+        waves = tuple([stack_launches(wave, parameters) for wave in batch.waves if wave])
+        batch.submitted_at = time.monotonic()
+        self._driver.submit(
+            Submission(batch.frame, batch.uploads, waves, b"".join(parameters), batch.downloads, batch.download_nbytes)
+        )
+        self.submissions += 1
+        self.first_wave += len(batch.waves) + 1
+        self._running.append(batch)
+        self.is_empty, self.is_full = True, False
+        # The lowest frame that is free, so that a lightly loaded daemon replays the same recordings.
+        taken = [each.frame for each in self._running]
+        self._batch = _Batch(0 if 0 not in taken else 1 if 1 not in taken else 2)
+
+    def collect(self, *, wait: bool = False) -> float | None:
+        """Retire what has finished. Returns how soon to look again, or None if nothing is running."""
+        while self._running:
+            batch = self._running[0]
+            finished = self._driver.finished(batch.frame, wait=wait)
+            if finished is None:
+                age_s = time.monotonic() - batch.submitted_at
+                return 0 if age_s < self._spin_s else min(age_s / 128 + 1e-6, _MAX_PAUSE_S)
+            self._running.popleft()
+            for at, out, owner in batch.deliveries:
+                self._undelivered.setdefault(owner, []).append((out, finished.download_window[at : at + len(out)]))
+            self._time(batch, finished)
+            batch.done.open()
+        return None
+
+    def drain(self) -> None:
+        self.collect(wait=True)
+        if not self.is_empty:
+            self.submit()
+            self.collect(wait=True)
+
+    def _time(self, batch: _Batch, finished: Finished) -> None:
+        """A submission is timed whole, so transfers that share one with kernels count as compute."""
+        began = max(batch.submitted_at, self.timings[-1].ended if self.timings else 0.0)
+        elapsed_s = max(0.0, time.monotonic() - began) if finished.elapsed_s is None else finished.elapsed_s
+        stage = "compute" if batch.waves else "download" if batch.downloads else "upload"
+        stage = "compile" if finished.includes_builds else stage
+        self.seconds[stage] += elapsed_s
+        self.timings.append(Timing(stage, began, began + elapsed_s))
+        if not finished.includes_builds:
+            self.pace.learn(batch.work, batch.fixed_s, elapsed_s)

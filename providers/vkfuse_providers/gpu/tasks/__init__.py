@@ -1,0 +1,1 @@
+"""Programs as the tasks that the daemon runs."""

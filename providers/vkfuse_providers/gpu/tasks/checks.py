@@ -1,0 +1,52 @@
+"""Checks that do not wait for the device. What they find comes back with the submission that they are in."""
+
+from collections.abc import Generator, Sequence
+
+from vkfuse_plan import plan
+from vkfuse_plan.dtypes import DTYPES
+from vkfuse_providers.gpu.codegen.program import Machine, Program
+from vkfuse_providers.gpu.kernels.elementwise import elementwise
+from vkfuse_providers.gpu.runtime.memory import DeviceMemory
+from vkfuse_providers.gpu.runtime.slabs import Pages
+from vkfuse_providers.gpu.runtime.stream import Stream
+from vkfuse_providers.gpu.tasks.routine import Routine
+from vkfuse_providers.spec import Awaited, Verdict
+
+
+class Check(Routine):
+    """Downloads close a submission, when the operands may be gone. So it first copies them to records of its own."""
+
+    def __init__(self, group: plan.CheckGroup, machine: Machine, stream: Stream, memory: DeviceMemory) -> None:
+        self._group = group
+        self._loads = loads = tuple(load for load in (group.faulty, group.found) if load is not None)
+        copies = plan.ElementwiseGroup((), plan.Expression(loads, (0, *range(len(loads)))))
+        program = Program.for_group(machine, copies)
+        elementwise(program, copies, range(program.input_count, program.array_count))
+        super().__init__(program, stream, memory)
+
+    def __call__(
+        self, inputs: Sequence[Pages], outputs: Sequence[Pages], scalars: Sequence[bytes], /
+    ) -> Generator[Awaited | None, None, Verdict]:
+        stream, verdict, records = self._stream, Verdict(), list[Pages]()
+        values = [memoryview(bytearray(DTYPES[load.dtype].itemsize)) for load in self._loads]
+
+        def conclude(_: object = None) -> None:
+            stream.deliver(verdict)
+            for record in records:
+                self._memory.free(record)
+            verdict.error = self._group.error(*map(bytes, values))
+            verdict.open()
+
+        try:
+            for value in values:
+                records.append(self._memory.allocate(len(value)))
+            yield from super().__call__(inputs, [*outputs, *records], scalars)
+            for (block,), value in zip(records, values, strict=True):
+                while not stream.download(verdict, block, 0, value, None, 0):
+                    yield None
+        finally:
+            if (done := stream.when_done()) is None:
+                conclude()
+            else:
+                done.add_done_callback(conclude)
+        return verdict
