@@ -16,7 +16,7 @@ from vkfuse_settings import Settings, load_settings
 from vkfuse_settings.environment import lasting
 from vkfuse_settings.settings import named_config
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 # The first is in a wheel, and the second in a checkout.
 _UNITS = _PACKAGE / "units" if (_PACKAGE / "units").is_dir() else _PACKAGE.parents[1] / "systemd"
 _ACCOUNT = "vkfuse"
