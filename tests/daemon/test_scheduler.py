@@ -99,11 +99,11 @@ def test_small_calls_that_never_cease_do_not_starve_a_heavy_client(in_flight, un
     assert set(range(5)) <= set(itertools.chain(*finished))
 
 
-def test_a_departed_client_is_ended_only_once_it_has_left_its_shield():
+def test_a_departed_client_is_ended_only_once_it_may_be_interrupted():
     bench, done = Bench(1), []
 
     def steps(client):
-        with client.shield:
+        with client.uninterruptible:
             for step in range(3):
                 bench.device.batch.work.append(step)
                 yield bench.device.batch.done

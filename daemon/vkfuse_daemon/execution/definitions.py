@@ -1,7 +1,7 @@
 """The plans that clients have named, and the cache of recent ones that all clients share."""
 
 from vkfuse_daemon.memory.transfers import complete
-from vkfuse_daemon.plans.valid_plan import Defined
+from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
@@ -18,7 +18,7 @@ _MAX_CACHED_NBYTES = 16 << 20
 class Definitions:
     def __init__(self, providers: Providers, counters: Counters) -> None:
         self._providers = providers
-        self.cache = Recent[bytes, Defined](_MAX_CACHED_PLANS, _MAX_CACHED_NBYTES)
+        self.cache = Recent[bytes, ValidPlan](_MAX_CACHED_PLANS, _MAX_CACHED_NBYTES)
         self._counters = counters
 
     def define(self, client: Client, command: messages.Define) -> Steps:
@@ -27,14 +27,14 @@ class Definitions:
         try:
             if sum(client.plan_nbytes.values()) + len(command.plan) > MAX_DEFINED_NBYTES:
                 raise LimitExceeded(f"a client's plans may take {MAX_DEFINED_NBYTES} bytes together: forget some")
-            if (defined := self.cache.get(command.plan)) is None:
+            if (valid := self.cache.get(command.plan)) is None:
                 mark = client.mark()
-                defined = Defined(command.plan, self._providers)
-                yield from defined.prepare()
-                self.cache.put(command.plan, defined, len(command.plan))
+                valid = ValidPlan(command.plan, self._providers)
+                yield from valid.prepare()
+                self.cache.put(command.plan, valid, len(command.plan))
                 self._counters.plans_placed += 1
                 self._counters.timeline.add(client, "compile", mark, "plan")
-            client.plans[command.plan_id], client.plan_nbytes[command.plan_id] = defined, len(command.plan)
+            client.plans[command.plan_id], client.plan_nbytes[command.plan_id] = valid, len(command.plan)
         except Exception as error:
             client.plans[command.plan_id] = Failure.of(error)  # for the runs that are already on their way
             raise
@@ -45,11 +45,11 @@ class Definitions:
         return ()
 
     def explain(self, client: Client, command: messages.Explain) -> Steps:
-        defined = client.plans.get(command.plan_id)
-        if defined is None:
+        valid = client.plans.get(command.plan_id)
+        if valid is None:
             raise ProtocolError(f"no plan has id {command.plan_id}")
-        if isinstance(defined, Failure):
-            raise defined.exception()
-        on_host = defined.stays_on_host([complete(client, array_id) for array_id in command.inputs])
-        placed = yield from defined.place(on_host)
-        client.answer = placed.explain(defined.reason(on_host))
+        if isinstance(valid, Failure):
+            raise valid.exception()
+        on_host = valid.stays_on_host([complete(client, array_id) for array_id in command.inputs])
+        placed = yield from valid.place(on_host)
+        client.answer = placed.explain(valid.reason(on_host))

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from vkfuse_daemon.memory.eviction import Room
+from vkfuse_daemon.memory.eviction import Eviction
 from vkfuse_daemon.memory.transfers import complete
 from vkfuse_daemon.memory.verdicts import first_failure, inherited
 from vkfuse_daemon.plans.placement import Placed, Stage
-from vkfuse_daemon.plans.valid_plan import Defined
+from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.residency import Residency, Resident
 from vkfuse_daemon.state.client import Client
@@ -36,24 +36,24 @@ def failure_of(error: Exception) -> Failure:
 
 
 class Runs:
-    def __init__(self, providers: Providers, residency: Residency, room: Room, counters: Counters) -> None:
+    def __init__(self, providers: Providers, residency: Residency, eviction: Eviction, counters: Counters) -> None:
         self._host = providers.host
         self._residency = residency
-        self._room = room
+        self._eviction = eviction
         self._counters = counters
 
-    def _bind(self, client: Client, command: messages.Run, defined: Defined, kept: dict[int, int]) -> list[Resident]:
-        source = defined.source
+    def _bind(self, client: Client, command: messages.Run, valid: ValidPlan, kept: dict[int, int]) -> list[Resident]:
+        source = valid.source
         inputs, slots = [], []
         for array_id in command.inputs:
             inputs.append(array := complete(client, array_id))
             slots.append(array.slot)
-        if slots != defined.input_slots and (
+        if slots != valid.input_slots and (
             len(inputs) != source.input_count
-            or any(x.failure is None and x.slot != slot for x, slot in zip(inputs, defined.input_slots, strict=True))
+            or any(x.failure is None and x.slot != slot for x, slot in zip(inputs, valid.input_slots, strict=True))
         ):
             raise ProtocolError("the arrays of a run do not have the sizes and dtypes of its plan")
-        if list(map(len, command.scalars)) != defined.scalar_nbytes:
+        if list(map(len, command.scalars)) != valid.scalar_nbytes:
             raise ProtocolError("the scalars of a run do not have the dtypes of its plan")
         if len(set(kept.values())) != len(command.outputs):
             raise ProtocolError("a run names an output twice")
@@ -69,19 +69,19 @@ class Runs:
 
     def run(self, client: Client, command: messages.Run) -> Steps:
         """A group that fails passes its failure on to what depends on it. The rest of the plan still runs."""
-        defined, kept = client.plans.get(command.plan_id), dict(command.outputs)
-        residency, counters, free = self._residency, self._counters, self._room.free
-        if defined is None:
+        valid, kept = client.plans.get(command.plan_id), dict(command.outputs)
+        residency, counters, free = self._residency, self._counters, self._eviction.free
+        if valid is None:
             raise ProtocolError(f"no plan has id {command.plan_id}")
-        if isinstance(defined, Failure):
-            self._fail(client, kept, defined)
+        if isinstance(valid, Failure):
+            self._fail(client, kept, valid)
             return
-        inputs = self._bind(client, command, defined, kept)
-        values, on_host = dict(enumerate(inputs)), defined.is_small and defined.stays_on_host(inputs)
+        inputs = self._bind(client, command, valid, kept)
+        values, on_host = dict(enumerate(inputs)), valid.is_small and valid.stays_on_host(inputs)
         try:
             if residency.has_limit and kept:
-                residency.check_room(client.account, sum(defined.source.slots[index].nbytes for index in kept))
-            placed = defined.placed[on_host] or (yield from defined.place(on_host))
+                residency.check_room(client.account, sum(valid.source.slots[index].nbytes for index in kept))
+            placed = valid.placed[on_host] or (yield from valid.place(on_host))
             if not placed.is_compiled:
                 mark = client.mark()
                 yield from placed.compile()
@@ -106,8 +106,8 @@ class Runs:
             residency.add(client.account, array_id, values[index])
         client.plans_run += 1
         counters.plans_run += 1
-        counters.fusion_saved_bytes += defined.saved_nbytes
-        for reason, nbytes in defined.breaks:
+        counters.fusion_saved_bytes += valid.saved_nbytes
+        for reason, nbytes in valid.breaks:
             counters.fusion_breaks[reason] += nbytes
 
     def _run_stage(
@@ -128,8 +128,8 @@ class Runs:
                 array.verdicts = verdicts
                 outputs.append(array)
             try:
-                if self._room.squeeze is not None and stage.provider is not self._host:
-                    yield from self._room.wait_out_squeeze()
+                if self._eviction.exclusive_use is not None and stage.provider is not self._host:
+                    yield from self._eviction.wait_for_device()
                 try:
                     yield from self._attempt(client, stage, inputs, outputs, numbers)
                 except OutOfMemory:
@@ -162,7 +162,7 @@ class Runs:
             sources, targets = [], []
             for array in inputs:
                 if name not in array.copies:
-                    yield from self._room.bring(client, array, provider)
+                    yield from self._eviction.bring(client, array, provider)
                 elif is_on_device:
                     residency.touch(array)
                 sources.append(array.copies[name])
@@ -183,7 +183,7 @@ class Runs:
                     outputs[0].verdicts += (verdict,)
         except BaseException:
             for array in outputs:
-                self._room.free(residency.vacate(array))
+                self._eviction.free(residency.vacate(array))
             raise
         finally:
             residency.unpin(client.account)
@@ -198,18 +198,18 @@ class Runs:
         scalars: list[bytes],
     ) -> Work[Stage]:
         """Run a stage that found no memory at once. Returns the stage as it ran."""
-        room, name = self._room, stage.provider.name
+        eviction, name = self._eviction, stage.provider.name
         if stage.provider is not self._host:
 
             def attempt() -> Work[None]:
-                return self._attempt(client, stage, inputs, outputs, scalars, room.end_squeeze)
+                return self._attempt(client, stage, inputs, outputs, scalars, eviction.end_exclusive_use)
 
             missing_nbytes = sum(array.nbytes for array in (*inputs, *outputs) if name not in array.copies)
             with contextlib.suppress(OutOfMemory):
-                yield from room.make_for(client, attempt, missing_nbytes, inputs)
+                yield from eviction.make_for(client, attempt, missing_nbytes, inputs)
                 return stage
             stage = yield from placed.crowded_out(stage)
-        yield from room.make_host_room(
+        yield from eviction.make_host_room(
             sum(array.nbytes for array in (*inputs, *outputs) if self._host.name not in array.copies)
         )
         yield from self._attempt(client, stage, inputs, outputs, scalars)

@@ -11,8 +11,8 @@ from vkfuse_daemon.execution.definitions import Definitions
 from vkfuse_daemon.execution.runs import Runs, failure_of
 from vkfuse_daemon.insight.figures import Figures
 from vkfuse_daemon.loop.scheduler import IDLE, ClientSteps
-from vkfuse_daemon.memory.eviction import Room
-from vkfuse_daemon.memory.transfers import Arrays, complete
+from vkfuse_daemon.memory.eviction import Eviction
+from vkfuse_daemon.memory.transfers import Transfers, complete
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.residency import Residency
 from vkfuse_daemon.sharing.names import Names
@@ -33,7 +33,7 @@ _TRIM_AFTER_S = 5.0
 _IDLE_SHARE = 1 / 16
 
 
-class Commands:
+class Requests:
     def __init__(
         self,
         providers: Providers,
@@ -49,9 +49,9 @@ class Commands:
         self._cores = len(os.sched_getaffinity(0))
         self._counters = counters = Counters(groups_run=Counter({provider.name: 0 for provider in providers.all}))
         self._residency = residency = Residency(providers.main.name, settings.client_memory_limit)
-        self._room = room = Room(providers, residency, counters)
-        self._arrays = arrays = Arrays(providers, residency, room, counters)
-        self._names = names = Names(settings.state_dir, arrays, residency, room, counters)
+        self._eviction = eviction = Eviction(providers, residency, counters)
+        self._transfers = transfers = Transfers(providers, residency, eviction, counters)
+        self._names = names = Names(settings.state_dir, transfers, residency, eviction, counters)
         self._tickets = Tickets(residency)
         self._figures = Figures(providers, clients, counters, self._holdings)
         self.stats = self._figures.stats
@@ -64,10 +64,10 @@ class Commands:
             messages.Define: definitions.define,
             messages.Forget: definitions.forget,
             messages.Explain: definitions.explain,
-            messages.Upload: arrays.upload,
-            messages.Read: arrays.read,
-            messages.Release: arrays.release,
-            messages.Run: Runs(providers, residency, room, counters).run,
+            messages.Upload: transfers.upload,
+            messages.Read: transfers.read,
+            messages.Release: transfers.release,
+            messages.Run: Runs(providers, residency, eviction, counters).run,
             messages.Publish: names.publish,
             messages.Lookup: names.lookup,
             messages.Reclaim: names.reclaim,
@@ -144,14 +144,14 @@ class Commands:
         }
 
     def _bequeath(self, client: Client, command: messages.Bequeath) -> Steps:
-        heir = self._clients.get(command.token)
-        if heir is None or heir.uid != client.uid:
-            raise ProtocolError("no client of this user has the heir's token")
-        self._residency.bequeath(client.account, heir.account)
+        child = self._clients.get(command.token)
+        if child is None or child.uid != client.uid:
+            raise ProtocolError("no client of this user has the child's token")
+        self._residency.bequeath(client.account, child.account)
         return ()
 
     def _lend(self, client: Client, command: messages.Lend) -> Steps:
-        self._room.free(self._tickets.expire(now := time.monotonic()))
+        self._eviction.free(self._tickets.expire(now := time.monotonic()))
         client.answer = self._tickets.lend(client.account, complete(client, command.array), now)
         return ()
 
@@ -161,12 +161,12 @@ class Commands:
         return ()
 
     def drop(self, client: Client) -> None:
-        self._arrays.drop(client)
+        self._transfers.drop(client)
         self._figures.retire(client)
 
     def tend(self, now: float) -> float:
         """Housekeeping, for when no client has work. Returns the seconds until more is due, which may be infinite."""
-        self._room.free(self._tickets.expire(now))
+        self._eviction.free(self._tickets.expire(now))
         counters = self._counters
         # Asking for figures is no activity, or watching the pools would keep them from shrinking.
         moved_nbytes = counters.uploaded_bytes + counters.downloaded_bytes
@@ -175,7 +175,7 @@ class Commands:
             self._activity, self._trim_at = activity, now + _TRIM_AFTER_S
         elif now >= self._trim_at:
             self._trim_at = math.inf
-            self._room.drop_duplicates()
+            self._eviction.drop_duplicates()
             self._plans.trim(_IDLE_SHARE)
             for provider in self._providers.all:
                 provider.trim()

@@ -11,7 +11,7 @@ from typing import cast
 import zmq
 
 from vkfuse_daemon.loop.requests import UNKNOWN_SERIAL
-from vkfuse_daemon.process.control import Tether
+from vkfuse_daemon.process.control import Handover
 from vkfuse_daemon.state.client import Client
 from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost, Error, LimitExceeded, ProtocolError
@@ -44,7 +44,7 @@ class Router:
 
     def __init__(
         self,
-        tether: Tether,
+        handover: Handover,
         clients: Mapping[bytes, Client],
         notice: Callable[[Client], object],
         part: Callable[[Client], None],
@@ -52,7 +52,7 @@ class Router:
         self._clients = clients
         self._notice = notice
         self._part = part
-        self._is_shared = tether.settings.group is not None
+        self._is_shared = handover.settings.group is not None
         self._backlogs: dict[bytes, _Backlog] = {}
         self._retry_s = _FIRST_RETRY_S
         # When `retry` is due.
@@ -65,7 +65,7 @@ class Router:
         self.socket.maxmsgsize = MAX_QUEUED_NBYTES
         self.socket.sndhwm = MAX_REQUESTS_IN_FLIGHT
         self.socket.handshake_ivl = 1000 * HANDSHAKE_S
-        self.socket.use_fd = os.dup(tether.requests.fileno())
+        self.socket.use_fd = os.dup(handover.requests.fileno())
         self.socket.bind("ipc://requests")
 
     @property

@@ -45,7 +45,7 @@ class _Job:
         self._scheduler = scheduler
 
     def stop_if_cancelled(self) -> None:
-        if self.is_cancelled and isinstance(self.future, Stoppable) and not self.client.shield.depth:
+        if self.is_cancelled and isinstance(self.future, Stoppable) and not self.client.uninterruptible.depth:
             self.future.stop()
 
     def resume(self, _done: object) -> None:
@@ -156,7 +156,7 @@ class Scheduler:
             client.active_s += job.ready_at - job.left_at
             client.threaded_at = None
         client.clock_origin = now - client.active_s
-        if job.is_cancelled and not client.shield.depth:
+        if job.is_cancelled and not client.uninterruptible.depth:
             self._end(job)
             return
         client.queued_s += now - job.ready_at

@@ -7,25 +7,25 @@ import signal
 
 from vkfuse_daemon.loop.server import Server
 from vkfuse_daemon.plugins.opening import open_providers
-from vkfuse_daemon.process.control import DRAIN_S, READY, REFUSED, Tether
+from vkfuse_daemon.process.control import DRAIN_S, READY, REFUSED, Handover
 from vkfuse_plan.errors import Error
 from vkfuse_providers.spec import DeviceLost, Unavailable
 
 log = logging.getLogger("vkfuse")
 
 
-def _serve(tether: Tether) -> None:
-    providers = open_providers(tether.settings)
+def _serve(handover: Handover) -> None:
+    providers = open_providers(handover.settings)
     served = f"{providers.main.name} on {providers.main.device}"
-    if tether.served not in (None, served):
-        raise Unavailable(f"the daemon served {tether.served}, and would now serve {served}: {providers.reason}")
-    server = Server(tether, providers)
+    if handover.served not in (None, served):
+        raise Unavailable(f"the daemon served {handover.served}, and would now serve {served}: {providers.reason}")
+    server = Server(handover, providers)
     signal.signal(signal.SIGTERM, lambda *_: server.stop())
     gc.freeze()
-    log.info("serving %s in %s: %s", served, tether.settings.runtime_dir, providers.reason)
+    log.info("serving %s in %s: %s", served, handover.settings.runtime_dir, providers.reason)
     if providers.verifies:
         log.info("every group will be verified against cpu, which is slow")
-    tether.say(READY, served)
+    handover.say(READY, served)
     is_finished = server.run()
     server.close()
     if not is_finished:  # closing a provider would wait for that work
@@ -36,12 +36,12 @@ def _serve(tether: Tether) -> None:
         provider.close()
 
 
-def serve(tether: Tether) -> int:
+def serve(handover: Handover) -> int:
     """The exit status. After a fault nothing is closed: a lost device might hang, and the clients are waiting."""
     faulthandler.enable()
     try:
-        _serve(tether)
+        _serve(handover)
     except (Error, Unavailable, DeviceLost) as error:
-        tether.say(REFUSED, str(error))
+        handover.say(REFUSED, str(error))
         return 1
     return 0

@@ -15,12 +15,12 @@ from typing import Any
 import zmq
 
 from vkfuse_daemon.loop import handshake
-from vkfuse_daemon.loop.requests import Commands
+from vkfuse_daemon.loop.requests import Requests
 from vkfuse_daemon.loop.router import Router
 from vkfuse_daemon.loop.scheduler import Scheduler
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.process import confinement, logs, upgrades
-from vkfuse_daemon.process.control import CODE, DRAIN_S, LINK, LISTENER, LOG, PING, PONG, STOPPING, Tether
+from vkfuse_daemon.process.control import CODE, DRAIN_S, LINK, LISTENER, LOG, PING, PONG, STOPPING, Handover
 from vkfuse_daemon.state.client import Client
 from vkfuse_plan import greetings, messages
 from vkfuse_plan.errors import DaemonLost, Error, ProtocolError
@@ -38,14 +38,14 @@ _POLLIN = int(zmq.POLLIN)
 
 
 class Server:
-    def __init__(self, tether: Tether, providers: Providers) -> None:
-        self._tether = tether
+    def __init__(self, handover: Handover, providers: Providers) -> None:
+        self._handover = handover
         self._providers = providers
-        self._settings = tether.settings
+        self._settings = handover.settings
         self._clients: dict[bytes, Client] = {}
-        self._router = Router(tether, self._clients, lambda client: self._scheduler.notice(client), self._part)
-        self._commands = Commands(providers, self._settings, self._clients, self._router.send)
-        self._scheduler: Scheduler = Scheduler(providers.main, self._commands.serve, self._commands.drop)
+        self._router = Router(handover, self._clients, lambda client: self._scheduler.notice(client), self._part)
+        self._requests = Requests(providers, self._settings, self._clients, self._router.send)
+        self._scheduler: Scheduler = Scheduler(providers.main, self._requests.serve, self._requests.drop)
         self._started_at = time.monotonic()
         self._stop_by = math.inf
         self._is_outdated, self._looked_at = False, -math.inf
@@ -55,7 +55,7 @@ class Server:
         # All but ZeroMQ's socket hide behind one epoll descriptor, so a pass costs the same with any number of clients.
         self._epoll = select.epoll()
         self._handlers: dict[int, Callable[[], object]] = {}
-        self._watch(tether.channel.fileno(), self._hear_supervisor)
+        self._watch(handover.channel.fileno(), self._hear_supervisor)
         self._watch(self._scheduler.wakeup_fd, lambda: os.eventfd_read(self._scheduler.wakeup_fd))
         self._polled: list[tuple[Any, int]] = [(self._router.socket, _POLLIN), (self._epoll.fileno(), _POLLIN)]
 
@@ -64,7 +64,7 @@ class Server:
 
             metrics = Metrics(self._settings.metrics_port, self._status)
             self._watch(metrics.wakeup_fd, metrics.answer)
-        self._listen(tether.listener)
+        self._listen(handover.listener)
 
     def _listen(self, listener: socket.socket) -> None:
         self._listener = listener
@@ -84,7 +84,7 @@ class Server:
         """Finish the work that was accepted, for a bounded time, and end `run`. Safe in a signal handler."""
         if self._router.is_accepting:
             self._router.is_accepting, self._stop_by = False, time.monotonic() + DRAIN_S
-            self._tether.say(STOPPING)
+            self._handover.say(STOPPING)
             os.eventfd_write(self._scheduler.wakeup_fd, 1)
 
     def run(self) -> bool:
@@ -102,12 +102,12 @@ class Server:
     def _wait_for_work(self) -> bool:
         """Returns False once the daemon has been without clients for its idle timeout."""
         scheduler, idle_since = self._scheduler, time.monotonic()
-        while scheduler.is_idle and self._commands.has_spare_cores and time.monotonic() - idle_since < _SPIN_S:
+        while scheduler.is_idle and self._requests.has_spare_cores and time.monotonic() - idle_since < _SPIN_S:
             os.sched_yield()
             self._poll(0)
         while scheduler.is_idle and self._router.is_accepting:
-            due_s = self._commands.tend(now := time.monotonic())
-            if self._clients or self._commands.keeps_anything:
+            due_s = self._requests.tend(now := time.monotonic())
+            if self._clients or self._requests.keeps_anything:
                 idle_since, exit_s = now, math.inf
             else:
                 exit_s = (self._settings.idle_timeout_s or math.inf) - (now - idle_since)
@@ -137,7 +137,7 @@ class Server:
 
     def _hear_supervisor(self) -> None:
         try:
-            kind, fds, _, _ = socket.recv_fds(self._tether.channel, 1, 1)
+            kind, fds, _, _ = socket.recv_fds(self._handover.channel, 1, 1)
         except ConnectionError:
             return
         if kind == PING:
@@ -164,9 +164,9 @@ class Server:
     def _answer_ping(self) -> None:
         """Only once the device has run what it has now, so that a device that hangs is silence too."""
         if self._scheduler.is_idle or (running := self._providers.main.finish()) is None:
-            self._tether.say(PONG)
+            self._handover.say(PONG)
         else:
-            running.add_done_callback(lambda _: self._tether.say(PONG))
+            running.add_done_callback(lambda _: self._handover.say(PONG))
 
     def _accept(self) -> bool:
         try:
@@ -204,46 +204,48 @@ class Server:
             welcome = Welcome(failure=Failure.of(error))
         if welcome is not None:
             with contextlib.suppress(OSError):
-                socket.send_fds(link, [messages.encode(welcome)], [self._tether.requests_file] if welcome.token else [])
+                socket.send_fds(
+                    link, [messages.encode(welcome)], [self._handover.requests_file] if welcome.token else []
+                )
         if welcome is None or not welcome.token:
             link.close()
 
     def _welcome(self, link: socket.socket, greeting: greetings.Greeting, fds: list[int]) -> Welcome | None:
         if isinstance(greeting, greetings.Hello):
-            holds_nothing = not (self._clients or self._commands.keeps_anything)
+            holds_nothing = not (self._clients or self._requests.keeps_anything)
             is_outdated = self._notice_upgrade()
-            if is_outdated and holds_nothing and self._tether.is_autostarted and greeting.would_start:
+            if is_outdated and holds_nothing and self._handover.is_autostarted and greeting.would_start:
                 self.stop()
             if not self._router.is_accepting:
-                self._tether.say(STOPPING, "", link)  # it will try again once this daemon has gone
+                self._handover.say(STOPPING, "", link)  # it will try again once this daemon has gone
                 return None
             client = handshake.admit(link, greeting, fds, self._providers, self._settings, len(self._clients))
             self._clients[client.token] = client
             client.segments.adopted = functools.partial(setattr, weakref.proxy(client), "pid")
             self._watch(link.fileno(), lambda: self._hear(client))
-            told = {"settings": self._tether.told_settings, "outdated": is_outdated}
-            return Welcome(client.token, self._commands.memory_limit, told)
+            told = {"settings": self._handover.told_settings, "outdated": is_outdated}
+            return Welcome(client.token, self._requests.memory_limit, told)
         if isinstance(greeting, greetings.Stop):
-            self._tether.say(STOPPING, "", link)
+            self._handover.say(STOPPING, "", link)
             self.stop()
         return Welcome(stats=self._status())
 
     def _notice_upgrade(self) -> bool:
         now = time.monotonic()
         if not self._is_outdated and (not self._clients or now - self._looked_at > _UPGRADE_CHECK_S):
-            self._is_outdated, self._looked_at = self._tether.installation.has_changed(), now
+            self._is_outdated, self._looked_at = self._handover.installation.has_changed(), now
             if self._is_outdated:
                 log.info("vkfuse has been upgraded or changed since this daemon started")
         return self._is_outdated
 
     def _status(self) -> dict[str, Any]:
-        return self._commands.stats() | {
+        return self._requests.stats() | {
             "paused_clients": self._router.paused_count,
             "supervisor_pid": os.getppid(),
-            "restarts": self._tether.restarts,
+            "restarts": self._handover.restarts,
             "uptime_s": round(time.monotonic() - self._started_at, 3),
             "protocol": greetings.PROTOCOL_VERSION,
-            "autostarted": self._tether.is_autostarted,
+            "autostarted": self._handover.is_autostarted,
             "outdated": self._notice_upgrade(),
             "state_dir": str(self._settings.state_dir).encode(errors="backslashreplace").decode(),
             "limits": confinement.limits(),
@@ -263,7 +265,7 @@ class Server:
         self._scheduler.cancel(client)
 
     def close(self) -> None:
-        self._commands.close()
+        self._requests.close()
         self._router.close()
         for link in (*self._strangers, *(client.link for client in self._clients.values())):
             link.close()

@@ -13,7 +13,7 @@ from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.spec import HostBytes, Latch, Provider
 
 
-class Room:
+class Eviction:
     def __init__(self, providers: Providers, residency: Residency, counters: Counters) -> None:
         self._device, self._host = providers.main, providers.host
         self._free = {provider.name: provider.free for provider in providers.all}
@@ -21,20 +21,20 @@ class Room:
         self._counters = counters
         self._gates = Gates()
         # Set while a client that keeps losing its room to others has the device to itself. Nobody else may pin there.
-        self.squeeze: Latch | None = None
+        self.exclusive_use: Latch | None = None
 
     def free(self, freed: Iterable[Free]) -> None:
         for name, buffer in freed:
             self._free[name](buffer)
 
-    def wait_out_squeeze(self) -> Work[None]:
-        while self.squeeze is not None:
-            yield self.squeeze
+    def wait_for_device(self) -> Work[None]:
+        while self.exclusive_use is not None:
+            yield self.exclusive_use
 
-    def end_squeeze(self) -> None:
-        if self.squeeze is not None:
-            squeeze, self.squeeze = self.squeeze, None
-            squeeze.open()
+    def end_exclusive_use(self) -> None:
+        if self.exclusive_use is not None:
+            exclusive_use, self.exclusive_use = self.exclusive_use, None
+            exclusive_use.open()
 
     def bring(self, client: Client, array: Resident, target: Provider[Any]) -> Work[None]:
         """Give `array` a copy on `target`, beside the one it has."""
@@ -43,7 +43,7 @@ class Room:
         if target.name not in array.copies:
             buffer, array.moving = target.allocate(array.nbytes), Latch()
             mark = client.mark()
-            with client.shield:
+            with client.uninterruptible:
                 yield from self._move(array, target, buffer)
             self._counters.timeline.add(client, "migrate", mark, f"to {target.name}")
 
@@ -89,7 +89,7 @@ class Room:
             victims, saving, is_host_full = self._choose(wanted_nbytes, spared)
             if saving:
                 mark = client.mark()
-                with client.shield:
+                with client.uninterruptible:
                     yield from side_by_side(saving)
                 self._counters.timeline.add(client, "migrate", mark, "spill")
             pinned = residency.pinned(device)
@@ -126,7 +126,7 @@ class Room:
     ) -> Work[T]:
         """Spill until `attempt`, which wants about `nbytes` more of the device, stops raising OutOfMemory.
 
-        It raises only once it has failed with all else out of its way. It may end the squeeze when it has its room.
+        It raises only once it has failed with all else out of its way. It may end its exclusive use once it has room.
         """
         return self._gates.through(None, self._make_for(client, attempt, max(nbytes, 1), set(own)))
 
@@ -147,9 +147,9 @@ class Room:
                         raise
                 if is_alone:
                     spared = ()  # its own arrays may be what splits the free memory
-                self.squeeze = self.squeeze or Latch()
+                self.exclusive_use = self.exclusive_use or Latch()
                 if not has_more:
                     yield self._residency.next_idle()
             raise AssertionError
         finally:
-            self.end_squeeze()
+            self.end_exclusive_use()

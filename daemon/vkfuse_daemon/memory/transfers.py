@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from vkfuse_daemon.memory.eviction import Room
+from vkfuse_daemon.memory.eviction import Eviction
 from vkfuse_daemon.memory.verdicts import require_sound
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.residency import Residency, Resident
@@ -29,11 +29,11 @@ def complete(client: Client, array_id: int) -> Resident:
     return array
 
 
-class Arrays:
-    def __init__(self, providers: Providers, residency: Residency, room: Room, counters: Counters) -> None:
+class Transfers:
+    def __init__(self, providers: Providers, residency: Residency, eviction: Eviction, counters: Counters) -> None:
         self._providers = providers
         self._residency = residency
-        self._room = room
+        self._eviction = eviction
         self._counters = counters
         self._home = functools.lru_cache(1024)(self._choose_home)
         self._time = counters.timeline.add
@@ -54,24 +54,24 @@ class Arrays:
 
     def _house(self, client: Client, array: Resident) -> Work[Provider[Any]]:
         """Memory for a new array that found none at once. It waits on the host rather than push others there."""
-        main, host, room = self._providers.main, self._providers.host, self._room
+        main, host, eviction = self._providers.main, self._providers.host, self._eviction
         try:
             with contextlib.suppress(OutOfMemory):
                 return (yield from self._allocate(array, host))
-            yield from room.make_host_room(array.nbytes)
+            yield from eviction.make_host_room(array.nbytes)
             return (yield from self._allocate(array, host))
         except OutOfMemory as error:
             if main is not host and array.nbytes <= main.capacity_nbytes:
                 with contextlib.suppress(OutOfMemory, Declined):
                     main.check_array(array.slot)
-                    return (yield from room.make_for(client, lambda: self._allocate(array, main), array.nbytes))
+                    return (yield from eviction.make_for(client, lambda: self._allocate(array, main), array.nbytes))
             raise error from None
 
     def write(self, client: Client, array: Resident, start: int, data: HostBytes) -> Work[None]:
         """The next part of a new array."""
-        residency, room, main, host = self._residency, self._room, self._providers.main, self._providers.host
-        while room.squeeze is not None or array.moving is not None:
-            yield room.squeeze or array.moving
+        residency, eviction, main, host = self._residency, self._eviction, self._providers.main, self._providers.host
+        while eviction.exclusive_use is not None or array.moving is not None:
+            yield eviction.exclusive_use or array.moving
         if start == 0:
             provider = self._home(array.slot)
             try:
@@ -80,7 +80,7 @@ class Arrays:
                 provider = yield from self._house(client, array)
         else:
             if len(array.copies) == 2:  # it was about to be spilled
-                room.free([residency.displace(array, main.name)])
+                eviction.free([residency.displace(array, main.name)])
             provider = host if host.name in array.copies else main
         mark = client.mark()
         residency.pin(client.account, provider.name, (array,))
@@ -94,8 +94,8 @@ class Arrays:
 
     def fetch(self, client: Client, array: Resident, start: int, out: HostBytes) -> Work[None]:
         residency, host = self._residency, self._providers.host
-        while self._room.squeeze is not None and host.name not in array.copies:
-            yield self._room.squeeze
+        while self._eviction.exclusive_use is not None and host.name not in array.copies:
+            yield self._eviction.exclusive_use
         provider = host if host.name in array.copies else self._providers.main
         mark = client.mark()
         residency.pin(client.account, provider.name, (array,))
@@ -112,7 +112,7 @@ class Arrays:
         def download(array: Resident, start: int, out: HostBytes) -> Work[None]:
             yield from main.download(array.copies[main.name], start, out)
 
-        yield from self._room.wait_out_squeeze()
+        yield from self._eviction.wait_for_device()
         on_host = [part for part in parts if host.name in part[0].copies]
         if on_device := [part for part in parts if host.name not in part[0].copies]:
             mark = client.mark()
@@ -149,7 +149,7 @@ class Arrays:
             try:
                 yield from self.write(client, array, start, host)
             except Exception as error:  # noqa: BLE001 - the read that needs the array raises it
-                self._room.free(residency.fail(account, command.array, Failure.of(error)))
+                self._eviction.free(residency.fail(account, command.array, Failure.of(error)))
             else:
                 self._counters.uploaded_bytes += nbytes
                 client.uploaded_nbytes += nbytes
@@ -174,13 +174,13 @@ class Arrays:
     def release(self, client: Client, command: messages.Release) -> Steps:
         for each in command.arrays:
             if freed := self._residency.release(client.account, each):
-                self._room.free(freed)
+                self._eviction.free(freed)
             elif (segment := client.segments.release(each)) is not None:
                 self._forget(segment)
         return ()
 
     def drop(self, client: Client) -> None:
-        self._room.free(self._residency.drop_client(client.account))
+        self._eviction.free(self._residency.drop_client(client.account))
         for segment in client.segments.all:
             self._forget(segment)
 

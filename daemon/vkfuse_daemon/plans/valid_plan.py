@@ -15,7 +15,7 @@ from vkfuse_plan.plan import Group
 from vkfuse_plan.validate import validating
 
 
-class Defined:
+class ValidPlan:
     def __init__(self, encoded: bytes, providers: Providers) -> None:
         self.source = source = messages.decode_plan(encoded)
         self.input_slots = list(source.slots[: source.input_count])

@@ -23,7 +23,7 @@ DRAIN_S = STOP_S - 1
 
 
 @dataclass(frozen=True)
-class Tether:
+class Handover:
     """All that a serving process is given."""
 
     settings: Settings

@@ -10,8 +10,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from vkfuse_daemon.memory.eviction import Room
-from vkfuse_daemon.memory.transfers import Arrays, complete
+from vkfuse_daemon.memory.eviction import Eviction
+from vkfuse_daemon.memory.transfers import Transfers, complete
 from vkfuse_daemon.memory.verdicts import require_sound
 from vkfuse_daemon.residency import Account, Residency, Resident
 from vkfuse_daemon.sharing.store import Draft, Key, Record, Store
@@ -77,11 +77,13 @@ def _chunks(arrays: Sequence[Resident]) -> Iterator[tuple[memoryview, list[tuple
 
 
 class Names:
-    def __init__(self, state_dir: Path, arrays: Arrays, residency: Residency, room: Room, counters: Counters) -> None:
+    def __init__(
+        self, state_dir: Path, transfers: Transfers, residency: Residency, eviction: Eviction, counters: Counters
+    ) -> None:
         self._store = Store(state_dir)
-        self._arrays = arrays
+        self._transfers = transfers
         self._residency = residency
-        self._room = room
+        self._eviction = eviction
         self._timeline = counters.timeline
         self._entries: dict[Key, _Entry] = {}
         self._counts = Counter[int]()
@@ -116,7 +118,7 @@ class Names:
 
     def _let_go(self, uid: int, arrays: Iterable[Resident]) -> None:
         for array in arrays:
-            self._room.free(self._residency.let_go(self._accounts[uid], array))
+            self._eviction.free(self._residency.let_go(self._accounts[uid], array))
 
     def _set(self, key: Key, entry: _Entry | None) -> None:
         old = self._entries.pop(key, None)
@@ -181,7 +183,7 @@ class Names:
         record = Record(command.name, is_public, command.tree, _offsets(leaves))
         self._hold(key.uid, arrays)  # counted from now on, so that slow writes cannot pass the limit together
         try:
-            with client.shield:
+            with client.uninterruptible:
                 if persist:
                     record = yield from self._write(client, key, record, arrays)
                 else:
@@ -198,7 +200,7 @@ class Names:
         try:
             yield from self._on_disk(client, "begin", draft.begin)
             for chunk, parts in _chunks(arrays):
-                yield from self._arrays.fetch_all(client, parts)
+                yield from self._transfers.fetch_all(client, parts)
                 yield from self._on_disk(client, "write", partial(draft.write, chunk))
             record = yield from self._on_disk(client, "commit", draft.commit)
         except Exception:
@@ -225,7 +227,7 @@ class Names:
         if key not in self._entries and key not in self._damaged:
             raise NotPublished(name)
         try:
-            with client.shield:
+            with client.uninterruptible:
                 yield from self._remove(client, key)
                 yield from self._replace(client, key, None)
         except OSError as error:
@@ -263,7 +265,7 @@ class Names:
         if self._entries.get(key) is not entry:
             return
         try:
-            with client.shield:
+            with client.uninterruptible:
                 # Another daemon with the same state directory may have replaced or removed it.
                 record = yield from self._on_disk(client, "record", partial(self._store.record, key))
                 self._set(key, _Entry(record, (yield from self._read(client, key, record))))
@@ -294,13 +296,13 @@ class Names:
                 for chunk, parts in _chunks(arrays):
                     yield from self._on_disk(client, "read", partial(read, chunk))
                     for part in parts:
-                        yield from self._arrays.write(client, *part)
+                        yield from self._transfers.write(client, *part)
                         yield None
             if crc32 != record.crc32:
                 raise ArrayDamaged(f"{self._store.data_path(key, record.version)}: its checksum does not match")
         except BaseException:
             for array in arrays:
-                self._room.free(self._residency.vacate(array))
+                self._eviction.free(self._residency.vacate(array))
             raise
         return leaves
 

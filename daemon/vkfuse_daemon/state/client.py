@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from vkfuse_daemon.plans.valid_plan import Defined
+from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.residency import Account
 from vkfuse_daemon.state.segments import Segments
 from vkfuse_plan.messages import Answer, Failure
@@ -17,7 +17,7 @@ from vkfuse_providers.spec import Awaited
 Mark: TypeAlias = tuple[float, float]
 
 
-class Shield:
+class Uninterruptible:
     """While it is entered, a client's steps go on even if the client has gone."""
 
     depth = 0
@@ -42,11 +42,11 @@ class Client:
     # Requests as they arrived. They are decoded in the client's own turn.
     requests: deque[bytes] = field(default_factory=deque)
     queued_nbytes: int = 0
-    plans: dict[int, Defined | Failure] = field(default_factory=dict)
+    plans: dict[int, ValidPlan | Failure] = field(default_factory=dict)
     # The encoded size of each.
     plan_nbytes: dict[int, int] = field(default_factory=dict)
     account: Account = field(default_factory=Account)
-    shield: Shield = field(default_factory=Shield)
+    uninterruptible: Uninterruptible = field(default_factory=Uninterruptible)
     warned: set[str] = field(default_factory=set)
     # For the next reply.
     answer: Answer = None

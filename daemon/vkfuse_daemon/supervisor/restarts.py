@@ -50,7 +50,7 @@ def describe_ending(returncode: int) -> str:
     return f"failed with status {returncode}"
 
 
-def _serve(given: control.Tether, supervisor_pid: int) -> NoReturn:
+def _serve(given: control.Handover, supervisor_pid: int) -> NoReturn:
     """The whole life of the forked process, which must never return into the supervisor's code."""
     status = 1
     try:
@@ -163,7 +163,7 @@ class _Supervisor:
     def _run_one(self) -> _Life:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         files = self._files
-        given = control.Tether(
+        given = control.Handover(
             self._settings, self._told_settings, self._is_autostarted, self._installation, files.listener,
             files.requests, files.requests_file, theirs, self._restarts, self._served,
         )  # fmt: skip
