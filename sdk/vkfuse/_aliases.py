@@ -23,7 +23,7 @@ def _value(family: Family) -> Node:
     """Once that has gone, it is pieced together from the members. The other elements are zero, and none reads them."""
     if (kept := family.kept_node) is not None:
         return kept
-    shown = [(alias_of(each), each._node) for each in list(family.members.values()) if each.size]
+    shown = [(alias_of(each), each.node) for each in list(family.members.values()) if each.size]
     shape = family.shape if family.order is None else tuple(family.shape[axis] for axis in family.order)
     if family.dtype.kind == "c":
         memory = graph.apply("complex", *(_scattered(shape, family.dtype, shown, x) for x in ("real", "imag")))
@@ -59,32 +59,36 @@ def _scattered(shape: Shape, dtype: DType, shown: Sequence[tuple[Alias, Node]], 
 
 
 def _join(array: ArrayBase, alias: Alias) -> None:
-    array._alias = alias
+    array.alias = alias
     alias.family.members[id(array)] = array
 
 
 def _found_family(array: ArrayBase, *, is_writable: bool, source: Source | None = None) -> Family:
-    family = Family(array._node, source, None if array._strides is None else _memory_order.order_of(array))
+    family = Family(array.node, source, None if array.element_strides is None else _memory_order.order_of(array))
     _join(array, Alias(family, whole_layout(family), is_writable))
     return family
 
 
 def alias_of(array: ArrayBase) -> Alias:
-    if array._alias is None:
+    if array.alias is None:
         _found_family(array, is_writable=True)
-    assert array._alias is not None
-    return array._alias
+    assert array.alias is not None
+    return array.alias
 
 
 def adopt(parent: ArrayBase, view: ArrayBase, chosen: Layout, *, is_writable: bool, part: str | None = None) -> None:
     """Make `view` share memory with `parent`, unless NumPy too would have had to copy."""
-    if parent._alias is not None and parent._alias.family.base() is None:
+    if parent.alias is not None and parent.alias.family.base() is None:
         leave_if_alone(parent)
-    family, within, parent_is_writable, parent_part = parent._alias or alias_of(parent)
-    placed = chosen if parent._strides is None else layout.compose(chosen, Layout(parent.shape, parent._strides))
+    family, within, parent_is_writable, parent_part = parent.alias or alias_of(parent)
+    placed = (
+        chosen
+        if parent.element_strides is None
+        else layout.compose(chosen, Layout(parent.shape, parent.element_strides))
+    )
     if placed is not None and (composed := layout.compose(chosen, within)) is not None:
         _join(view, Alias(family, composed, is_writable and parent_is_writable, part or parent_part))
-        view._strides = _memory_order.unless_c(placed)
+        view.element_strides = _memory_order.unless_c(placed)
 
 
 def derive(view: ArrayBase, picked_from: ArrayBase, source: Source) -> None:
@@ -111,9 +115,9 @@ def _detach_if_alone(reference: "weakref.ref[Family]", _dropped: object) -> None
 
 def memory_of(array: ArrayBase) -> object:
     """Arrays can share elements only if this is the same for both."""
-    while array._alias is not None and (source := array._alias.family.source) is not None:
+    while array.alias is not None and (source := array.alias.family.source) is not None:
         array = source.parent
-    return array if array._alias is None else array._alias.family
+    return array if array.alias is None else array.alias.family
 
 
 def layout_of(array: ArrayBase) -> Layout:
@@ -122,7 +126,7 @@ def layout_of(array: ArrayBase) -> Layout:
 
 
 def is_writable(array: ArrayBase) -> bool:
-    return array._alias is None or array._alias.is_writable
+    return array.alias is None or array.alias.is_writable
 
 
 def _is_alone(family: Family, member_count: int, child_count: int = 0) -> bool:
@@ -134,35 +138,33 @@ def _is_alone(family: Family, member_count: int, child_count: int = 0) -> bool:
 
 def leave_if_alone(array: ArrayBase) -> None:
     """An evaluated view that nothing else shares is written to without the rest of its base."""
-    alias = array._alias
-    if alias is not None and array._node.op == ops.INPUT and _is_alone(alias.family, len(alias.family.members)):
-        array._alias = None
+    alias = array.alias
+    if alias is not None and array.node.op == ops.INPUT and _is_alone(alias.family, len(alias.family.members)):
+        array.alias = None
         if not alias.is_writable:
             _found_family(array, is_writable=False)
 
 
 def whole_graph(array: ArrayBase) -> Node:
     """The node to evaluate so that `array` starts afresh: for a lazy view, that of all its memory."""
-    alias, node = array._alias, array._node
+    alias, node = array.alias, array.node
     return node if alias is None or node.op == ops.INPUT else alias.family.kept_node or node
 
 
 def is_region_of(view: ArrayBase, array: ArrayBase, region: Layout) -> bool:
     """Whether `view` is the very memory that `region` picks from a writable `array`."""
-    if view._alias is None or array._alias is None:
+    if view.alias is None or array.alias is None:
         return False
-    family, within, is_writable, part = array._alias
-    return is_writable and view._alias == (family, layout.compose(region, within), True, part)
+    family, within, is_writable, part = array.alias
+    return is_writable and view.alias == (family, layout.compose(region, within), True, part)
 
 
 def views_of(arrays: Sequence[ArrayBase]) -> Iterator[tuple[ArrayBase, Node]]:
     """The other arrays that have only elements of one of these, each with its value as a view of that one."""
     given, bases = set(map(id, arrays)), dict[Family, list[tuple[int, int, Alias, Node]]]()
     for each in arrays:
-        if each._alias is not None and each.size:
-            bases.setdefault(each._alias.family, []).append(
-                (*layout.extent(each._alias.layout), each._alias, each._node)
-            )
+        if each.alias is not None and each.size:
+            bases.setdefault(each.alias.family, []).append((*layout.extent(each.alias.layout), each.alias, each.node))
     for family, candidates in bases.items():
         for view in [each for each in family.members.values() if id(each) not in given and each.size]:
             _, seen_as, _, part = alias_of(view)
@@ -176,20 +178,20 @@ def views_of(arrays: Sequence[ArrayBase]) -> Iterator[tuple[ArrayBase, Node]]:
 
 
 def _is_captured(array: ArrayBase, tracer: Tracer) -> bool:
-    return array._alias is not None and memory_of(array) in tracer.captured_memory
+    return array.alias is not None and memory_of(array) in tracer.captured_memory
 
 
 def write(array: ArrayBase, region: Layout, change: Callable[[Node, Layout], Node], born: int) -> None:
     """Write into a region of `array`. `change` makes the new value of a base from the old and the region within it."""
     tracer = tracing.get()
-    if tracer is not None and (array._made_in is not tracer or _is_captured(array, tracer)):
+    if tracer is not None and (array.made_in is not tracer or _is_captured(array, tracer)):
         raise TracingError("jit: the function writes to an array that it captured: pass that array as an argument")
-    if array._alias is not None and array._alias.family.base() is None:
+    if array.alias is not None and array.alias.family.base() is None:
         leave_if_alone(array)
-    if array._alias is None:
-        array._node, array._born = change(array._node, region), born
+    if array.alias is None:
+        array.node, array.born = change(array.node, region), born
         return
-    family, within, is_writable, part = array._alias
+    family, within, is_writable, part = array.alias
     if not is_writable:
         raise ValueError("assignment destination is read-only")
     target = layout.compose(region, within)
@@ -227,10 +229,10 @@ def _rebuild(family: Family, whole: Node, born: int) -> None:
     family.take_value(whole)
     memory, all_of_it = memory_node(family), whole_layout(family)
     for member in list(family.members.values()):
-        assert member._alias is not None
-        node = whole if member._alias.layout == all_of_it else summary(graph.view(memory, member._alias.layout))
-        member._node = node if member._alias.part is None else graph.apply(member._alias.part, node)
-        member._born = born
+        assert member.alias is not None
+        node = whole if member.alias.layout == all_of_it else summary(graph.view(memory, member.alias.layout))
+        member.node = node if member.alias.part is None else graph.apply(member.alias.part, node)
+        member.born = born
     for child in list(family.children):
         if (source := child.source) is not None:
             _rebuild(child, source.read(), born)

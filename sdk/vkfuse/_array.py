@@ -52,7 +52,7 @@ class Array(Exports):
         return self
 
     def copy(self, order: str = "C") -> "Array":
-        copy = copy_of(self, wrap(self._node, self))
+        copy = copy_of(self, wrap(self.node, self))
         return copy if order == "C" else _memory_order.arranged("copy", copy, order, self)
 
     def __copy__(self) -> "Array":
@@ -130,11 +130,11 @@ def wrap(node: Node, *sources: object) -> Array:
     Clock.now = born = now = Clock.now + 1
     for source in sources:
         if type(source) is Array:
-            if now - source._born > MAX_NODES:
-                source._born = lighten(_aliases.whole_graph(source))
+            if now - source.born > MAX_NODES:
+                source.born = lighten(_aliases.whole_graph(source))
                 settle(source)
-            if source._born < born:
-                born = source._born
+            if source.born < born:
+                born = source.born
     return Array(summary(node) if node.op in SHRINKING else node, born)
 
 
@@ -142,20 +142,20 @@ def wrap_in_order(node: Node, *operands: object) -> Array:
     """`wrap` for a result that NumPy would keep in the order of its operands."""
     result = wrap(node, *operands)
     for each in operands:
-        if each._strides if type(each) is Array else type(each) is np.ndarray and not each.flags.c_contiguous:
+        if each.element_strides if type(each) is Array else type(each) is np.ndarray and not each.flags.c_contiguous:
             placed = [
-                (x._node.shape, x._strides) if type(x) is Array else _memory_order.layout_of(x)[:2]
+                (x.node.shape, x.element_strides) if type(x) is Array else _memory_order.layout_of(x)[:2]
                 for x in operands
                 if type(x) is Array or type(x) is np.ndarray
             ]
-            result._strides = _memory_order.following(node.shape, *placed)
+            result.element_strides = _memory_order.following(node.shape, *placed)
             break
     return result
 
 
 def mutable(x: Array) -> Array:
     """Marks a view or a newly made array, which is an array even without dimensions."""
-    x._is_scalar = False
+    x.is_scalar = False
     return x
 
 
@@ -166,18 +166,18 @@ def scalar(value: np.generic | NDArray[Any]) -> Array:
 
 def copy_of(original: Array, x: Array) -> Array:
     """Marks a copy or a cast, which is a scalar only if the original is one."""
-    x._is_scalar = original._is_scalar
+    x.is_scalar = original.is_scalar
     return x
 
 
 def view_of(x: Array, chosen: Layout, *, is_writable: bool = True) -> Array:
     """As in NumPy, a scalar shares with nothing, and stays a scalar until it gets dimensions."""
-    view = wrap(graph.view(x._node, chosen), x)
-    if x._is_scalar:
+    view = wrap(graph.view(x.node, chosen), x)
+    if x.is_scalar:
         if is_writable:
             return view
         x = x.copy()
-    view._is_scalar = False
+    view.is_scalar = False
     _aliases.adopt(x, view, chosen, is_writable=is_writable)
     return view
 

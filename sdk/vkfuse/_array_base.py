@@ -17,43 +17,43 @@ Order: TypeAlias = tuple[int, ...]
 class ArrayBase:
     """The fields of `Array`, for the modules that it is built from."""
 
-    __slots__ = ("__weakref__", "_alias", "_born", "_is_scalar", "_made_in", "_node", "_strides")
+    __slots__ = ("__weakref__", "alias", "born", "element_strides", "is_scalar", "made_in", "node")
 
     def __init__(self, node: Node, born: int) -> None:
-        self._node = node
-        self._born = born
-        self._alias: Alias | None = None
+        self.node = node
+        self.born = born
+        self.alias: Alias | None = None
         # A 0-d result is a scalar in NumPy, which `+=` replaces and does not change. See `mutable` for the others.
-        self._is_scalar = not node.shape
-        self._made_in = tracing.get()
-        self._strides: Strides | None = None
+        self.is_scalar = not node.shape
+        self.made_in = tracing.get()
+        self.element_strides: Strides | None = None
 
-    def _as_operand(self) -> Operand:
-        return self._node
+    def as_operand(self) -> Operand:
+        return self.node
 
     @property
     def shape(self) -> Shape:
-        return self._node.shape
+        return self.node.shape
 
     @property
     def dtype(self) -> DType:
-        return self._node.dtype
+        return self.node.dtype
 
     @property
     def ndim(self) -> int:
-        return len(self._node.shape)
+        return len(self.node.shape)
 
     @property
     def size(self) -> int:
-        return self._node.size
+        return self.node.size
 
     @property
     def itemsize(self) -> int:
-        return self._node.dtype.itemsize
+        return self.node.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
-        return self._node.nbytes
+        return self.node.nbytes
 
 
 class Source(NamedTuple):

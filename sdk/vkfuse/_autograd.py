@@ -79,24 +79,24 @@ def _differentiate(
     leaves: list[Any] = []
     outline = flatten(tuple(args[each] for each in positions), leaves)
     given = [_differentiable(leaf) for leaf in leaves if leaf is not None]
-    older = [each._node for each in (*given, *_arrays_in((args, kwargs)))]
+    older = [each.node for each in (*given, *_arrays_in((args, kwargs)))]
 
     def in_trees(arrays: list[Array]) -> Any:
         remaining = iter(arrays)
         return unflatten(outline, (None if leaf is None else next(remaining) for leaf in leaves))
 
-    variables = in_trees([copy_of(x, Array(tape.variable(x._node), x._born)) for x in given])
+    variables = in_trees([copy_of(x, Array(tape.variable(x.node), x.born)) for x in given])
     for position, variable in zip(positions, variables, strict=True):
         args[position] = variable
     with _tape.recording(tape):
         value, aux = _value_and_aux(function(*args, **kwargs), has_aux)
-        path = Path(tape, value._node)
+        path = Path(tape, value.node)
     del tape  # with all that only it holds, which the backward pass would otherwise keep resident
     outputs = [value, *_arrays_in(aux)]
-    replaced = _tape.without_identities([*path.nodes(), *(each._node for each in outputs)], older)
+    replaced = _tape.without_identities([*path.nodes(), *(each.node for each in outputs)], older)
     for each in outputs:
-        each._node = replaced.get(each._node, each._node)
-    found, born = path.gradients(replaced), value._born
+        each.node = replaced.get(each.node, each.node)
+    found, born = path.gradients(replaced), value.born
     if Clock.now - born > MAX_NODES // 2:  # once for all, or the first use of each would measure the graph again
         born = lighten(*filter(None, found))
     return value, aux, in_trees([_gradient_of(x, node, born) for x, node in zip(given, found, strict=True)])
@@ -143,5 +143,5 @@ def stop_gradient(tree: T) -> T:
         # The arrays in another container would keep their gradients.
         if not (leaf is None or isinstance(leaf, str) or is_numeric(leaf)):
             raise TypeError(f"stop_gradient: takes arrays in lists, tuples and dicts, not a {type(leaf).__name__}")
-    stopped: T = unflatten(outline, (copy_of(x, wrap(held(x._node), x)) if type(x) is Array else x for x in leaves))
+    stopped: T = unflatten(outline, (copy_of(x, wrap(held(x.node), x)) if type(x) is Array else x for x in leaves))
     return stopped

@@ -20,10 +20,10 @@ from vkfuse._tracing import Tracer, tracing
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.graph import Node, Unknown
 
-signature_of = operator.attrgetter("_node.shape", "_node.dtype", "_is_scalar", "_strides")
+signature_of = operator.attrgetter("node.shape", "node.dtype", "is_scalar", "element_strides")
 
-_SLOTS = {name: vars(ArrayBase)[name] for name in ("_node", "_alias")}
-_own_node = _SLOTS["_node"].__get__
+_SLOTS = {name: vars(ArrayBase)[name] for name in ("node", "alias")}
+_own_node = _SLOTS["node"].__get__
 _lock = threading.RLock()
 _open: dict[Tracer | None, "Captures"] = {}
 
@@ -31,7 +31,7 @@ _open: dict[Tracer | None, "Captures"] = {}
 def stand_in_for(tracer: Tracer, number: int, original: Array) -> Array:
     node = _own_node(original)
     array = wrap(Node(ops.INPUT, (), node.shape, node.dtype, Unknown(tracer, number) if node.size else None))
-    array._made_in, array._is_scalar, array._strides = tracer, original._is_scalar, original._strides
+    array.made_in, array.is_scalar, array.element_strides = tracer, original.is_scalar, original.element_strides
     return array
 
 
@@ -60,16 +60,16 @@ class Captures:
         number = -1 - len(self.arrays)
         found = stand_in_for(self._tracer, number, array)
         if not _history.may_store(node, [each for each in nodes if each.op == ops.INPUT]):
-            found._node, self.pinned[number] = node, weakref.ref(node)
+            found.node, self.pinned[number] = node, weakref.ref(node)
         elif node.size:
-            found._node.attr.reveal = lambda: self._reveal(number, node)
+            found.node.attr.reveal = lambda: self._reveal(number, node)
         self._tracer.captured_memory.add(_aliases.alias_of(found).family)
         self.arrays.append(array)
         self.stand_ins[number] = self.by_id[id(array)] = found
         return found
 
     def stand_in_if_older(self, value: Any) -> Any:
-        return self.stand_in(value) if type(value) is Array and value._made_in is not self._tracer else value
+        return self.stand_in(value) if type(value) is Array and value.made_in is not self._tracer else value
 
     def _reveal(self, number: int, node: Node) -> Node:
         self.pinned[number] = weakref.ref(node)
@@ -79,11 +79,11 @@ class Captures:
     def close(self) -> None:
         """What the function has kept of its stand-ins becomes what it would have made of the arrays."""
         for array, stand_in in zip(self.arrays, self.stand_ins.values(), strict=True):
-            if type(stand_in._node.attr) is Unknown:
-                stand_in._node.become(ops.CAST, (array._node,), None)
+            if type(stand_in.node.attr) is Unknown:
+                stand_in.node.become(ops.CAST, (array.node,), None)
             for view in list(_aliases.alias_of(stand_in).family.members.values()):
                 if view is not stand_in:
-                    alias, view._alias = _aliases.alias_of(view), None
+                    alias, view.alias = _aliases.alias_of(view), None
                     memory = as_memory(array, alias.family.order)
                     _aliases.adopt(memory, view, alias.layout, is_writable=alias.is_writable, part=alias.part)
         self._tracer.captured_memory.clear()
@@ -111,7 +111,7 @@ def _redirected(slot: Any) -> property:
 
     def get(array: Array) -> Any:
         tracer = tracing.get()
-        return read(array if array._made_in is tracer or tracer not in _open else _open[tracer].stand_in(array))
+        return read(array if array.made_in is tracer or tracer not in _open else _open[tracer].stand_in(array))
 
     def put(array: Array, value: Any) -> None:
         captures = _open.get(tracing.get())

@@ -162,7 +162,7 @@ def tensordot(x1: Like, x2: Like, /, axes: int | Sequence[Axis] = 2) -> Array:
 
 def _strong(x: Like) -> Like:
     """NumPy's products take a Python number at its full width."""
-    if isinstance(x, Array) and graph.type_of(x._as_operand()) is float:
+    if isinstance(x, Array) and graph.type_of(x.as_operand()) is float:
         return x.astype(np.float64)
     return np.asarray(x) if isinstance(x, int | float | complex) else x
 
@@ -181,7 +181,7 @@ def _paired(name: str, a: Like, b: Like, axis_of_b: int) -> Array:
 def dot(a: Like, b: Like, /) -> Array:
     """NumPy's `dot`. As there, Python numbers are not weak."""
     if type(a) is Array and type(b) is Array:
-        left, right = a._node.shape, b._node.shape
+        left, right = a.node.shape, b.node.shape
         if 0 < len(right) <= 2 and left[-1:] == right[:1]:
             return matmul(a, b)
     return _paired("dot", a, b, -2)

@@ -20,7 +20,7 @@ def _nodes(name: str, arrays: tuple[Array, ...]) -> list[Node]:
     for each in arrays:
         if not isinstance(each, Array):
             raise TypeError(f"{name}: takes vkfuse arrays, not {type(each).__name__}")
-    return [each._node for each in arrays]
+    return [each.node for each in arrays]
 
 
 def eval(*arrays: Array) -> None:

@@ -160,7 +160,7 @@ def stacked(parts: Sequence[Array], axis: int) -> Array:
         if each.shape != shape:
             raise ValueError(f"stack: all arrays must have one shape, not {shape} and {each.shape}")
     layer = as_shape((*shape[:axis], 1, *shape[axis:]))
-    return wrap(graph.concat([graph.reshape(each._node, layer) for each in parts], axis), *parts)
+    return wrap(graph.concat([graph.reshape(each.node, layer) for each in parts], axis), *parts)
 
 
 def _is_numpys(kind: type) -> bool:
@@ -190,28 +190,28 @@ def storable(value: Like, dtype: DType) -> Array:
     if dtype.kind in "iu" and isinstance(value, np.generic | Array) and _may_not_fit(value, dtype):
         if isinstance(value, np.generic):
             return asarray(value.item(), dtype)
-        if value._node.op == ops.CONSTANT:
-            return asarray(value._node.attr.item(), dtype)
+        if value.node.op == ops.CONSTANT:
+            return asarray(value.node.attr.item(), dtype)
         return _checked_to_fit(value, dtype)
     return value if isinstance(value, Array) else asarray(value, dtype)
 
 
 def _may_not_fit(value: "np.generic | Array", dtype: DType) -> bool:
     """An integer wraps round in an unsigned dtype, which programs rely on."""
-    is_scalar = isinstance(value, np.generic) or value._is_scalar
+    is_scalar = isinstance(value, np.generic) or value.is_scalar
     kinds = "f" if dtype.kind == "u" else "fiu"
     return is_scalar and value.dtype.kind in kinds and not np.can_cast(value.dtype, dtype)
 
 
 def _checked_to_fit(value: Array, dtype: DType) -> Array:
-    limits, node = np.iinfo(dtype), graph.cast(value._as_operand(), dtype)
+    limits, node = np.iinfo(dtype), graph.cast(value.as_operand(), dtype)
     if value.dtype.kind == "f":
         wide = dtypes.FLOAT64 if type(value) is LiveFloat else dtypes.working(value.dtype)
-        whole = apply("trunc", graph.cast(value._as_operand(), wide))
+        whole = apply("trunc", graph.cast(value.as_operand(), wide))
         node = graph.checked(node, apply("isnan", whole), "nan_as_integer")
         sides = apply("less", whole, float(limits.min)), apply("greater_equal", whole, float(limits.max + 1))
     else:
-        whole, own = value._node, np.iinfo(value.dtype)
+        whole, own = value.node, np.iinfo(value.dtype)
         sides = apply("less", whole, max(limits.min, own.min)), apply("greater", whole, min(limits.max, own.max))
     return wrap(graph.checked(node, apply("bitwise_or", *sides), "number_past_dtype"), value)
 
@@ -223,8 +223,8 @@ def astype(x: Like, dtype: DTypeLike, /, *, copy: bool = True, device: str | Non
     wanted = x.dtype if dtype is x.dtype else dtypes.supported(dtype)
     if wanted == x.dtype and not copy and type(x) is Array:
         return x
-    result = copy_of(x, wrap(graph.cast(x._as_operand(), wanted), x))
-    return result if x._strides is None else _memory_order.arranged("astype", result, None, x)
+    result = copy_of(x, wrap(graph.cast(x.as_operand(), wanted), x))
+    return result if x.element_strides is None else _memory_order.arranged("astype", result, None, x)
 
 
 def _floats_among(values: Iterable[Like]) -> NDArray[Any] | None:
@@ -267,17 +267,17 @@ def as_array(x: Like, beside: object = None) -> Array:
 def as_operand(x: Like, beside: object = None) -> Operand:
     """The node of an array or anything like one; a Python number stays weak."""
     if type(x) is Array:
-        return x._node
+        return x.node
     if type(x) in _NUMBERS:
         return x  # type: ignore[return-value]
     if isinstance(x, np.generic):
         return graph.constant(x, dtypes.supported(x.dtype))
-    return (x if isinstance(x, Array) else as_array(x, beside))._as_operand()
+    return (x if isinstance(x, Array) else as_array(x, beside)).as_operand()
 
 
 def promoted(*values: Like, are_numbers_weak: bool = False, at_least: OperandType = dtypes.BOOL) -> list[Array]:
     """`values` as arrays of one dtype. Python's floats go straight to it, without a stop at float32."""
-    kinds: list[Any] = [graph.type_of(x._as_operand()) if isinstance(x, Array) else type(x) for x in values]
+    kinds: list[Any] = [graph.type_of(x.as_operand()) if isinstance(x, Array) else type(x) for x in values]
     arrays = [
         None if isinstance(kind, type) and kind in _NUMBERS else asarray(x)
         for x, kind in zip(values, kinds, strict=True)

@@ -40,14 +40,14 @@ def not_negative(weights: Any, dtype: DType) -> Array:
     array = asarray(cast)
     if weights.dtype.kind in "bu":
         return array
-    return wrap(unless(~((weights >= 0) & (cast < math.inf)), "bad_weights", array._node), array)
+    return wrap(unless(~((weights >= 0) & (cast < math.inf)), "bad_weights", array.node), array)
 
 
 def covariance(x: Array, weights: Array | None, dtype: DType, ddof: float, nan_policy: NanPolicy) -> Array:
     """Of the columns of a matrix, which is widened as it is read. `weights` have the working dtype of `dtype`."""
     if x.size == 0:
         return full((x.shape[1],) * 2, math.nan, dtype)
-    args = (x._node,) if weights is None else (x._node, weights._node)
+    args = (x.node,) if weights is None else (x.node, weights.node)
     (node,) = COVARIANCE(*args, dtype=dtypes.working(dtype), ddof=ddof, nan_policy=nan_policy)
     return wrap(graph.cast(summary(node), dtype), x, weights)
 
@@ -67,7 +67,7 @@ def _frequencies(x: Array, weights: Like, dtype: DType, ddof: float, nan_policy:
         total = checked.sum() if is_resident else given.sum(dtype=np.float64)
     # With no weight at all there are no observations, and the covariance is NaN as it is of no rows.
     is_too_little = (total > 0) & (total < ddof + _LEAST_DIVISOR * min(ddof, 1))
-    return wrap(unless(is_too_little, "few_observations", checked._node), checked, x)
+    return wrap(unless(is_too_little, "few_observations", checked.node), checked, x)
 
 
 def cov(x: Like, /, *, ddof: float = 1, weights: "Like | None" = None, nan_policy: NanPolicy = "propagate") -> Array:

@@ -27,7 +27,7 @@ def _or(dtype: DTypeLike | None, default: DType) -> DType:
 
 def full(shape: ShapeLike, fill_value: Like, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     value = asarray(fill_value, dtype, device=device)
-    return mutable(wrap(graph.copy(graph.broadcast_to(value._node, as_shape(shape))), value))
+    return mutable(wrap(graph.copy(graph.broadcast_to(value.node, as_shape(shape))), value))
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
@@ -108,7 +108,7 @@ def _triangle(name: str, comparison: str, x: Array, k: int) -> Array:
     if x.ndim == 0:
         raise ValueError(f"{name}: takes a vector or matrices, not a 0-d array")
     kept = _against_diagonal(comparison, x.shape[-2:][0], x.shape[-1], k, dtypes.BOOL)
-    return wrap_in_order(graph.where(kept._node, x._node, graph.constant(0, x.dtype)), kept, x)
+    return wrap_in_order(graph.where(kept.node, x.node, graph.constant(0, x.dtype)), kept, x)
 
 
 def tril(x: Like, /, k: int = 0) -> Array:
@@ -162,7 +162,7 @@ def linspace(
     steps = max(1, num - bool(endpoint))
     index = arange(num).reshape(num, *[1] * max(start.ndim, stop.ndim))
     spaced = index.astype(start.dtype) * ((stop - start) / steps) + start
-    node = graph.where((index == steps)._node, stop._node, spaced._node)
+    node = graph.where((index == steps).node, stop.node, spaced.node)
     wanted = _or(dtype, node.dtype)
     return wrap(graph.cast(graph.apply("floor", node) if wanted.kind in "iu" else node, wanted), spaced)
 
@@ -177,7 +177,7 @@ def meshgrid(*arrays: Like, indexing: Literal["xy", "ij"] = "xy", sparse: bool =
     shape = tuple(lines[axis].size for axis in axes)
     grids = []
     for line, axis in zip(lines, axes, strict=True):
-        node = graph.reshape(line._node, tuple(n if each == axis else 1 for each, n in enumerate(shape)))
+        node = graph.reshape(line.node, tuple(n if each == axis else 1 for each, n in enumerate(shape)))
         grids.append(wrap(node if sparse else graph.broadcast_to(node, shape), line))
     return tuple(grids)
 

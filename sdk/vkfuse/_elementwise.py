@@ -116,7 +116,7 @@ def positive(x: Like, /) -> Array:
     x = asarray(x)
     if x.dtype == dtypes.BOOL:
         raise TypeError("positive: not defined for (bool)")
-    return wrap_in_order(x._node, x)
+    return wrap_in_order(x.node, x)
 
 
 def round(x: Like, /, decimals: int = 0) -> Array:
@@ -125,7 +125,7 @@ def round(x: Like, /, decimals: int = 0) -> Array:
     if x.dtype.kind in "iu" and decimals >= 0:
         return x.copy("K")
     if decimals == 0:
-        return wrap_in_order(apply("round", x._node), x)
+        return wrap_in_order(apply("round", x.node), x)
     scale = 10.0 ** builtins.abs(decimals)
     return (round(x * scale) / scale if decimals > 0 else round(x / scale) * scale).astype(x.dtype)
 
@@ -160,16 +160,16 @@ def clip(
     if x.dtype.kind in "iu":  # a Python integer beyond the dtype's range bounds nothing
         min = None if type(min) is int and min <= np.iinfo(x.dtype).min else min
         max = None if type(max) is int and max >= np.iinfo(x.dtype).max else max
-    node = x._node if min is None else first_at_ties(apply("maximum", x._node, as_operand(min, x)))
+    node = x.node if min is None else first_at_ties(apply("maximum", x.node, as_operand(min, x)))
     node = node if max is None else first_at_ties(apply("minimum", node, as_operand(max, x)))
     return wrap_in_order(node, x, min, max)
 
 
 def _part(name: str, x: Array) -> Array:
-    view = copy_of(x, wrap(apply(name, x._node), x))
+    view = copy_of(x, wrap(apply(name, x.node), x))
     _aliases.adopt(x, view, layout.dense(x.shape), is_writable=True, part=name)
     if view.size > 1:  # the other half of each number lies between
-        view._strides = tuple(2 * stride for stride in _memory_order.layout_of(x).strides)
+        view.element_strides = tuple(2 * stride for stride in _memory_order.layout_of(x).strides)
     return view
 
 
@@ -193,7 +193,7 @@ def _floating(name: str, x: Like) -> Array:
     x = asarray(x)
     if x.dtype.kind == "c":
         raise TypeError(f"{name}: not defined for ({x.dtype})")
-    return x if x.dtype.kind == "f" else x.astype(apply("sqrt", x._node).dtype)
+    return x if x.dtype.kind == "f" else x.astype(apply("sqrt", x.node).dtype)
 
 
 def deg2rad(x: Like, /) -> Array:
@@ -214,7 +214,7 @@ def divmod(x1: Like, x2: Like, /) -> tuple[Array, Array]:
 
 def _unless_nan(extreme: str, x1: Like, x2: Like) -> Array:
     x1, x2 = promoted(x1, x2, are_numbers_weak=True)
-    chosen = wrap_in_order(first_at_ties(apply(extreme, x1._node, x2._node)), x1, x2)
+    chosen = wrap_in_order(first_at_ties(apply(extreme, x1.node, x2.node)), x1, x2)
     return where(isnan(x2), x1, where(isnan(x1), x2, chosen))
 
 

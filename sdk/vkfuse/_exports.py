@@ -21,7 +21,7 @@ class Exports(ArrayBase):
 
     def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Wait for the values and copy them into a new NumPy array, or into `out`."""
-        refuse_read(self._node, "a copy on the host, as by np.asarray(x) or x.numpy(),")
+        refuse_read(self.node, "a copy on the host, as by np.asarray(x) or x.numpy(),")
         if out is None:
             return read(self)
         if (out.shape, out.dtype) != (self.shape, self.dtype) or not (out.flags.c_contiguous and out.flags.writeable):
@@ -50,7 +50,7 @@ class Exports(ArrayBase):
                 "scikit-learn's copy=False cannot write into a vkfuse array, which is read-only to NumPy: pass "
                 "x.numpy(), or leave copy=False out and assign the result, as in x[...] = result"
             )
-        is_own = copy or self._is_scalar or _callers.needs_writable(caller)
+        is_own = copy or self.is_scalar or _callers.needs_writable(caller)
         return values if is_own else _foreign.stand_in(self, values)
 
     @property
@@ -90,7 +90,7 @@ class Exports(ArrayBase):
         return read(self).item()
 
     def _number(self, error: type[Exception]) -> Any:
-        refuse_read(self._node, "a Python number, as by float(x), math.exp(x) or x.item(),")
+        refuse_read(self.node, "a Python number, as by float(x), math.exp(x) or x.item(),")
         return self._only_element(error)
 
     def tolist(self) -> Any:
@@ -141,6 +141,6 @@ class Exports(ArrayBase):
         return format(read(self), spec) if spec else str(self)
 
     def __hash__(self) -> int:
-        if not self._is_scalar:
+        if not self.is_scalar:
             raise TypeError(f"an array of shape {self.shape} is not hashable")
         return hash(self._only_element(TypeError))

@@ -124,6 +124,6 @@ def has_used_and_dropped() -> bool:
     """Whether the user's array for one of those has gone, or has another value by now."""
     for node in filter(None, map(operator.call, list(_used))):
         owner = handle.owner() if type(handle := node.attr) is Handle and handle.owner is not None else None
-        if owner is None or owner._node is not node:
+        if owner is None or owner.node is not node:
             return True
     return False

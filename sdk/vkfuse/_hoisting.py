@@ -64,7 +64,7 @@ class Derived:
         self.kept: tuple[list[weakref.ref[Node]], list[Array]] | None = None
 
     def __call__(self, *sources: Array) -> list[Array]:
-        if (kept := self.kept) is not None and [value() for value in kept[0]] == [each._node for each in sources]:
+        if (kept := self.kept) is not None and [value() for value in kept[0]] == [each.node for each in sources]:
             return kept[1]
         self.kept = kept = None
         arrays = list(map(wrap, self._compute(sources)))
@@ -76,5 +76,5 @@ class Derived:
             if (derived := owner()) is not None:
                 derived.kept = None
 
-        self.kept = [weakref.ref(source._node, forget) for source in sources], arrays
+        self.kept = [weakref.ref(source.node, forget) for source in sources], arrays
         return arrays

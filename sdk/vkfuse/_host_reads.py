@@ -37,5 +37,5 @@ def refuse_followed(what: str, *given: object) -> None:
     leaves: list[Any] = []
     if tapes:
         flatten(given, leaves)
-    if any(isinstance(x, ArrayBase) and _tape.is_followed(x._node) for x in leaves):
+    if any(isinstance(x, ArrayBase) and _tape.is_followed(x.node) for x in leaves):
         raise TypeError(f"grad: {what} cannot be differentiated: pass vf.stop_gradient of it")

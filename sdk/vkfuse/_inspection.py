@@ -60,7 +60,7 @@ def can_cast(from_: Array | DTypeLike, to: DTypeLike, /, casting: Casting = "saf
 def result_type(*arrays_and_dtypes: Array | DTypeLike | complex) -> DType:
     def type_of(each: Any) -> OperandType:
         if isinstance(each, Array):
-            return graph.type_of(each._as_operand())  # a live float is weak
+            return graph.type_of(each.as_operand())  # a live float is weak
         return BOOL if type(each) is bool else type(each) if type(each) in (int, float, complex) else _dtype(each)
 
     if not arrays_and_dtypes:

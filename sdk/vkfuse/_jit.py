@@ -51,7 +51,7 @@ class _Cache:
 
 def _needs_graph(leaves: list[Any]) -> bool:
     """Whether a gradient may pass through a call, which a replay would cut."""
-    return _tape.is_differentiating.get() or any(type(x) is Array and _tape.is_followed(x._node) for x in leaves)
+    return _tape.is_differentiating.get() or any(type(x) is Array and _tape.is_followed(x.node) for x in leaves)
 
 
 def jit(function: Callable[P, R]) -> Callable[P, R]:

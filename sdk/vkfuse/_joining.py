@@ -53,7 +53,7 @@ def concat(
     for each in parts:
         if each.ndim != first.ndim or layout.kept(each.shape, (axis,)) != layout.kept(first.shape, (axis,)):
             raise ValueError(f"concat: shapes {first.shape} and {each.shape} must match but for axis {axis}")
-    return wrap_in_order(graph.concat([each._node for each in parts], axis), *parts)
+    return wrap_in_order(graph.concat([each.node for each in parts], axis), *parts)
 
 
 def stack(
@@ -62,7 +62,7 @@ def stack(
 ) -> Array:  # fmt: skip
     parts = in_one_dtype("stack", arrays, dtype, casting)
     axis = as_axis("stack", axis, parts[0].ndim + 1)
-    if all(each._strides and each.shape == parts[0].shape for each in parts):
+    if all(each.element_strides and each.shape == parts[0].shape for each in parts):
         return concat([expand_dims(each, axis) for each in parts], axis)
     return stacked(parts, axis)
 
@@ -107,7 +107,7 @@ def _stretched(x: Array, before: Iterable[int], after: Iterable[int]) -> Array:
     for outer, n, stride, inner in zip(before, x.shape, layout.dense(x.shape).strides, after, strict=True):
         axes += [each for each in ((outer, 0), (n, stride), (inner, 0)) if each[0] != 1]
         shape.append(outer * n * inner)
-    view = graph.view(x._node, layout.strided([n for n, _ in axes], [stride for _, stride in axes]))
+    view = graph.view(x.node, layout.strided([n for n, _ in axes], [stride for _, stride in axes]))
     return wrap(graph.reshape(view, tuple(shape)), x)
 
 

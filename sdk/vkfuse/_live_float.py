@@ -24,7 +24,7 @@ class LiveNumber(Array):
 
     def __init__(self, tracer: Tracer, number: int, node: Node) -> None:
         super().__init__(node, Clock.now)
-        self.tracer = self._made_in = tracer
+        self.tracer = self.made_in = tracer
         self.number = number
 
     @property  # type: ignore[misc]
@@ -91,16 +91,16 @@ class LiveFloat(LiveNumber):
         super().__init__(tracer, number, Node(ops.INPUT, (), (), dtypes.FLOAT32, Unknown(tracer, number, is_weak=True)))
 
     @property
-    def _node(self) -> Node:
+    def node(self) -> Node:
         """As an array, it has the dtype that its value would get."""
-        is_narrow = not dtypes.follows_numpy.get() and graph.require(dtypes.float32_holds, self._as_operand())
+        is_narrow = not dtypes.follows_numpy.get() and graph.require(dtypes.float32_holds, self.as_operand())
         return self._narrow if is_narrow else self._wide
 
-    @_node.setter
-    def _node(self, node: Node) -> None:
+    @node.setter
+    def node(self, node: Node) -> None:
         self._narrow, self._wide = node, Node(ops.INPUT, (), (), dtypes.FLOAT64, node.attr)
 
-    def _as_operand(self) -> Unknown:
+    def as_operand(self) -> Unknown:
         unknown: Unknown = self._narrow.attr
         return unknown
 
@@ -128,7 +128,7 @@ def holds_for(test: Callable[..., bool], *given: Any) -> bool:
 
 def _for_test(x: Any) -> Any:
     if type(x) is LiveFloat:
-        return x._as_operand()
+        return x.as_operand()
     return np.empty(0, x.dtype) if isinstance(x, Array | np.ndarray) else x
 
 
@@ -145,7 +145,7 @@ def _is_array(x: Any) -> bool:
     if isinstance(x, list | tuple):
         return any(map(_is_array, x))
     if isinstance(x, Array):
-        return type(x._node.attr) is not Unknown or not x._node.attr.is_scalar
+        return type(x.node.attr) is not Unknown or not x.node.attr.is_scalar
     return isinstance(x, np.ndarray | np.generic)
 
 

@@ -1,7 +1,7 @@
 """The order in which NumPy would keep an array's elements. The daemon keeps every array in C order, whatever this says.
 
 It decides whether `ravel` and `reshape` give a view or a copy, and what the orders "K" and "A" mean. An array's
-`_strides` are NumPy's, counted in elements, or None for C order.
+`element_strides` are NumPy's, counted in elements, or None for C order.
 """
 
 import math
@@ -25,7 +25,7 @@ _MOST_OPERANDS = 32  # that NumPy's iterator is asked about
 def layout_of(x: Placed) -> Layout:
     if isinstance(x, np.ndarray):
         return layout.strided(x.shape, [stride // x.itemsize for stride in x.strides])
-    return layout.dense(x.shape) if x._strides is None else Layout(x.shape, x._strides)
+    return layout.dense(x.shape) if x.element_strides is None else Layout(x.shape, x.element_strides)
 
 
 def unless_c(placed: Layout) -> Strides | None:
@@ -62,23 +62,23 @@ def arranged(name: str, result: Result, order: str | None, like: Placed) -> Resu
     """A new array in the `order` that its maker was given. "K" and None keep that of `like`."""
     order = "K" if order is None else letter(name, order, like)
     if order == "F":
-        result._strides = dense_in(result.shape, tuple(range(result.ndim))[::-1])
+        result.element_strides = dense_in(result.shape, tuple(range(result.ndim))[::-1])
     elif order == "K" and not _is_c(like) and like.ndim == result.ndim:
-        result._strides = dense_in(result.shape, order_of(like))
+        result.element_strides = dense_in(result.shape, order_of(like))
     else:
-        result._strides = None
+        result.element_strides = None
     return result
 
 
 def _is_c(x: Placed) -> bool:
-    return bool(x.flags.c_contiguous) if isinstance(x, np.ndarray) else x._strides is None
+    return bool(x.flags.c_contiguous) if isinstance(x, np.ndarray) else x.element_strides is None
 
 
 def fits(name: str, x: ArrayBase, order: str | None) -> bool:
     """Whether `x` is in `order` as it is."""
     if order is None or (wanted := letter(name, order, x)) == "K":
         return True
-    return x._strides is None if wanted == "C" else is_fortran(x)
+    return x.element_strides is None if wanted == "C" else is_fortran(x)
 
 
 @lru_cache(maxsize=4096)
@@ -110,16 +110,18 @@ def gathered(result: Result, source: Layout, count: int, place: int) -> Result:
     """Indexing by arrays puts their `count` axes slowest, and the rest of `source` in its order."""
     rest = source.strides[len(source.shape) - result.ndim + count :]
     if count == 0:  # integers give a view
-        result._strides = unless_c(Layout(result.shape, rest))
+        result.element_strides = unless_c(Layout(result.shape, rest))
     elif place or len(rest) > 1:
         order = (*range(place, place + count), *(axis + count * (axis >= place) for axis in _by_stride(rest)))
-        result._strides = dense_in(result.shape, order)
+        result.element_strides = dense_in(result.shape, order)
     return result
 
 
 def reduced(result: Result, x: ArrayBase, axes: Sequence[int]) -> Result:
     """`result` keeps the order of the axes of `x` that are left."""
-    if x._strides is not None and result.ndim > 1:
+    if x.element_strides is not None and result.ndim > 1:
         left = [axis for axis in range(x.ndim) if result.ndim == x.ndim or axis not in axes]
-        result._strides = dense_in(result.shape, tuple(left.index(axis) for axis in visiting_order(x) if axis in left))
+        result.element_strides = dense_in(
+            result.shape, tuple(left.index(axis) for axis in visiting_order(x) if axis in left)
+        )
     return result

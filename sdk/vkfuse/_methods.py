@@ -168,7 +168,7 @@ class Methods(Array):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle may be kept for years, so it names only what is public."""
-        if self._is_scalar:
+        if self.is_scalar:
             return operator.getitem, (mutable(self.copy()), ())
         return xp.asarray, (self.numpy(), None, _memory_order.letter("pickle", "A", self))
 

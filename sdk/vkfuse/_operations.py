@@ -58,7 +58,7 @@ class Operation:
             raise ValueError(f"{self.name}: shapes {shapes}: {rule}")
         gradients = [functools.partial(self._reverse, number) for number in range(len(results))]
         use = plugin_use(self.name, chosen, results, gradients)
-        return _as_returned(use.results(tuple([each._node for each in arrays])), *arrays)
+        return _as_returned(use.results(tuple([each.node for each in arrays])), *arrays)
 
     def _reverse(
         self, number: int, grad: Term, results: Sequence[Term], /, *args: Term, **options: Option
@@ -73,7 +73,7 @@ class Operation:
         found = answer if isinstance(answer, Sequence) else [answer]
         if len(found) != len(args):
             raise PluginError(f"{self.name}: its gradient rule gave {len(found)} values for {len(args)} operands")
-        nodes = {index: asarray(each)._node for index, each in enumerate(found) if each is not None}
+        nodes = {index: asarray(each).node for index, each in enumerate(found) if each is not None}
         for index, node in nodes.items():
             if node.shape != args[index].shape:
                 shapes = f"shape {node.shape} for an operand of shape {args[index].shape}"

@@ -91,7 +91,7 @@ def _unary(function: Function) -> Function:
 def _forward(name: str, function: Function) -> Function:
     def method(self: Array, other: Like) -> Any:
         if type(other) is Array or type(other) in _USUAL_OPERANDS:
-            if self._node.dtype.itemsize <= 2 and _is_for_dask():
+            if self.node.dtype.itemsize <= 2 and _is_for_dask():
                 return with_numpys_dtypes(function, self, other)
             return function(self, other)
         return _beside_foreign(function, name, self, other, is_reflected=False)
@@ -102,7 +102,7 @@ def _forward(name: str, function: Function) -> Function:
 def _reflected(name: str, function: Function) -> Function:
     def method(self: Array, other: Like) -> Any:
         if type(other) in _USUAL_OPERANDS:
-            if self._node.dtype.itemsize <= 2 and _is_for_dask():
+            if self.node.dtype.itemsize <= 2 and _is_for_dask():
                 return with_numpys_dtypes(function, other, self)
             return function(other, self)
         return _beside_foreign(function, name, self, other, is_reflected=True)
@@ -115,7 +115,7 @@ def _in_place(function: Function) -> Function:
 
     def method(self: Array, other: Like) -> Any:
         result = function(self, other)
-        if self._is_scalar:
+        if self.is_scalar:
             return result
         if result.shape != self.shape:
             raise ValueError(f"{name}: a result of shape {result.shape} does not fit in place into {self.shape}")
@@ -131,7 +131,7 @@ def _unless_repeating(multiply: Function) -> Function:
     """`[0] * n` repeats the list if `n` is one of NumPy's integers, and so if it is one of ours."""
 
     def method(self: Array, other: Any) -> Any:
-        if self._is_scalar and self.dtype.kind in "iu" and isinstance(other, Sequence) and hasattr(other, "__mul__"):
+        if self.is_scalar and self.dtype.kind in "iu" and isinstance(other, Sequence) and hasattr(other, "__mul__"):
             return operator.mul(other, operator.index(self))
         return multiply(self, other)
 

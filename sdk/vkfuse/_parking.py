@@ -20,7 +20,7 @@ from vkfuse_plan.graph import Node
 
 
 def parked_values(x: Array) -> NDArray[Any] | None:
-    handle = stored(x._node).attr
+    handle = stored(x.node).attr
     return None if type(handle) is not Handle or handle.values is None else handle.values.reshape(x.shape)
 
 
@@ -31,16 +31,16 @@ def park(values: NDArray[Any], is_scalar: bool, order: str = "C") -> Array:
     handle = Handle(Lease())
     handle.values = np.ascontiguousarray(values)
     settle(x := wrap(Node(ops.INPUT, (), values.shape, values.dtype, handle)))
-    x._is_scalar = is_scalar
+    x.is_scalar = is_scalar
     return arranged("pickle", x, order, x)
 
 
 def by_value(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
     """For pickle, whose protocol 5 hands NumPy's buffer on as it is."""
-    if x._node.op == ops.CONSTANT:
-        return (scalar if x._is_scalar else asarray), (x._node.attr,)
+    if x.node.op == ops.CONSTANT:
+        return (scalar if x.is_scalar else asarray), (x.node.attr,)
     values = parked_values(x)
-    return park, (x.numpy() if values is None else values, x._is_scalar, letter("pickle", "A", x))
+    return park, (x.numpy() if values is None else values, x.is_scalar, letter("pickle", "A", x))
 
 
 def parked(x: Array) -> Array:

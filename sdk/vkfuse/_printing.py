@@ -23,7 +23,7 @@ def _ends(x: ArrayBase) -> NDArray[Any]:
     for n, stride in zip(x.shape, layout.dense(x.shape).strides, strict=True):
         axes += [(2, (n - edge) * stride), (edge, stride)] if n > 2 * edge else [(n, stride)]
     chosen = layout.strided([n for n, _ in axes], [stride for _, stride in axes])
-    shown = x if chosen.shape == x.shape else ArrayBase(graph.view(x._node, chosen), x._born)
+    shown = x if chosen.shape == x.shape else ArrayBase(graph.view(x.node, chosen), x.born)
     ends = read(shown).reshape([min(n, 2 * edge) for n in x.shape])
     for axis, n in enumerate(x.shape):
         if n > 2 * edge:

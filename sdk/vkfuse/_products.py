@@ -17,7 +17,7 @@ from vkfuse_plan.graph import Node
 def matmul(x1: Like, x2: Like, /) -> Array:
     if type(x1) is not Array or type(x2) is not Array:
         x1, x2 = as_array(x1, x2), as_array(x2, x1)
-    a, b = x1._node, x2._node
+    a, b = x1.node, x2.node
     if not a.shape or not b.shape:
         raise ValueError(f"matmul: {a.shape} @ {b.shape}: an operand has no dimensions; use * for scalars")
     k_a, k_b = a.shape[-1], b.shape[-min(2, len(b.shape))]
@@ -37,7 +37,7 @@ def matmul(x1: Like, x2: Like, /) -> Array:
 
 def real_dtypes(name: str, *arrays: Array) -> tuple[DType, DType]:
     """The dtype of the result, and the one that it is computed in."""
-    dtype = dtypes.floating(dtypes.result_type(*[each._node.dtype for each in arrays]))
+    dtype = dtypes.floating(dtypes.result_type(*[each.node.dtype for each in arrays]))
     if dtype.kind == "c":
         raise TypeError(f"{name}: takes real numbers, not {dtype}")
     return dtype, dtypes.working(dtype)
@@ -65,7 +65,7 @@ def image_normalize(
     dtype, working = real_dtypes("image_normalize", x)
     given = {"eps": eps, "gain": gain, "bias": bias} | ({} if gamma is None else {"gamma": gamma})
     numbers = {name: as_number(f"image_normalize: {name}", value, working) for name, value in given.items()}
-    (node,) = IMAGE_NORMALIZE(x._node, dtype=working, axes=axes, **numbers)
+    (node,) = IMAGE_NORMALIZE(x.node, dtype=working, axes=axes, **numbers)
     return wrap(graph.cast(summary(node), dtype), x, *given.values())
 
 
@@ -78,7 +78,7 @@ def power_step(a: Like, b: Like, /, *, eps: Like = 0) -> Array:
         return power_step(a, b[:, None], eps=eps).reshape(-1)
     dtype, working = real_dtypes("power_step", a, b)
     number = as_number("power_step: eps", eps, working)
-    (node,) = POWER_STEP(graph.cast(a._node, working), graph.cast(b._node, working), eps=number)
+    (node,) = POWER_STEP(graph.cast(a.node, working), graph.cast(b.node, working), eps=number)
     return wrap(graph.cast(summary(node), dtype), a, b, eps)
 
 
@@ -88,5 +88,5 @@ def explained_variance(q: Like, g: Like, /) -> Array:
     if q.ndim != 2 or g.shape != (q.shape[0], q.shape[0]):
         raise ValueError(f"explained_variance: q of shape {q.shape} must be (n, k), and g of shape {g.shape} (n, n)")
     dtype, working = real_dtypes("explained_variance", q, g)
-    (node,) = EXPLAINED_VARIANCE(graph.cast(q._node, working), graph.cast(g._node, working))
+    (node,) = EXPLAINED_VARIANCE(graph.cast(q.node, working), graph.cast(g.node, working))
     return wrap(graph.cast(summary(node), dtype), q, g)

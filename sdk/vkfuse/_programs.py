@@ -43,7 +43,7 @@ class _Plan(NamedTuple):
     scalars: list[tuple[Any, int | None]]
 
     def run(self, values: Sequence[Any]) -> list[Node]:
-        inputs = [values[each]._node if type(each) is int else each for each in self.inputs]
+        inputs = [values[each].node if type(each) is int else each for each in self.inputs]
         scalars = [each if number is None else each(values[number]) for each, number in self.scalars]
         return _runs.replay(self.replay, cast(list[Node], inputs), scalars)
 
@@ -77,12 +77,12 @@ class Compiler:
     def program(self, written: list[Array]) -> Program:
         self._bases += written
         self._add_bases()
-        nodes = [each._node for each in self._bases]
+        nodes = [each.node for each in self._bases]
         _hoisting.evaluate_fixed(nodes)
         with _hoisting.as_inputs(self._tracer, self._derive(_hoisting.of_captured_alone(nodes))):
             roots = [x for x in dict.fromkeys(map(stored, nodes)) if x.size and (x.op != ops.INPUT or _is_scalar(x))]
             places = {root: place for place, root in enumerate(roots)}
-            bases = [self._base_recipe(each, places.get(stored(each._node))) for each in self._bases]
+            bases = [self._base_recipe(each, places.get(stored(each.node))) for each in self._bases]
             plan = self._plan(roots)
         return Program(plan, bases, list(map(self._recipe, self._results)))
 
@@ -99,7 +99,7 @@ class Compiler:
 
     def _source_of(self, x: Array) -> Source | None:
         """A view such as `x[y.argmax()]` is picked in each call, if the caller can get hold of more of that memory."""
-        is_shared = x._alias is not None and len(self._families.get(id(_aliases.memory_of(x)), ())) > 1
+        is_shared = x.alias is not None and len(self._families.get(id(_aliases.memory_of(x)), ())) > 1
         return _aliases.alias_of(x).family.source if is_shared else None
 
     def _add_bases(self) -> None:
@@ -174,18 +174,18 @@ class Compiler:
 
     def _base_recipe(self, result: Array, place: int | None) -> Callable[[list[Any], list[Node]], Array]:
         """`place` is that of its node among the plan's outputs."""
-        node, shape, is_scalar = stored(result._node), result.shape, result._is_scalar
-        strides = result._strides
+        node, shape, is_scalar = stored(result.node), result.shape, result.is_scalar
+        strides = result.element_strides
         number = self._own(node.attr) if place is None and type(node.attr) is Unknown else None
         fixed = node if place is None and number is None else None
         if not node.size:
             fixed = Node(ops.INPUT, (), shape, node.dtype)
 
         def make(values: list[Any], outputs: list[Node]) -> Array:
-            source = outputs[place] if place is not None else values[number]._node if number is not None else fixed
+            source = outputs[place] if place is not None else values[number].node if number is not None else fixed
             assert source is not None
             settle(array := wrap(source if source.shape == shape else graph.reshape(source, shape)))
-            array._is_scalar, array._strides = is_scalar, strides
+            array.is_scalar, array.element_strides = is_scalar, strides
             return array
 
         return make
@@ -196,7 +196,7 @@ def _always(value: Any) -> Recipe:
 
 
 def _memory(x: Array) -> object:
-    return x if x._alias is None else x._alias.family
+    return x if x.alias is None else x.alias.family
 
 
 def _view_recipe(result: Array, base: Array | None) -> Callable[[Array], Array]:

@@ -35,7 +35,7 @@ def reduced_axes(name: str, axis: Axis, x: Array) -> tuple[int, ...]:
 
 def _reduce(op: str, x: Array, axis: Axis, keepdims: bool, ddof: float = 0) -> Array:
     axes = reduced_axes(op, axis, x)
-    return reduced(wrap(summary(graph.reduce(op, x._node, axes, keepdims=keepdims, ddof=ddof)), x), x, axes)
+    return reduced(wrap(summary(graph.reduce(op, x.node, axes, keepdims=keepdims, ddof=ddof)), x), x, axes)
 
 
 def _floating(x: Like, dtype: DTypeLike | None) -> Array:
@@ -156,7 +156,7 @@ def std(
     ddof: float = 0, correction: float | None = None, keepdims: bool = False,
 ) -> Array:  # fmt: skip
     variance, rounded = _variance("var", x, axis, dtype, ddof, correction, keepdims)
-    return astype(wrap_in_order(length(variance._node), variance), rounded, copy=False)
+    return astype(wrap_in_order(length(variance.node), variance), rounded, copy=False)
 
 
 def nanstd(
@@ -165,7 +165,7 @@ def nanstd(
 ) -> Array:  # fmt: skip
     op = "nanvar" if (x := asarray(x)).dtype.kind in "fc" else "var"
     variance, rounded = _variance(op, x, axis, dtype, ddof, correction, keepdims)
-    return astype(wrap_in_order(length(variance._node), variance), rounded, copy=False)
+    return astype(wrap_in_order(length(variance.node), variance), rounded, copy=False)
 
 
 def _is_over_nothing(op: str, x: Array, axis: Axis) -> bool:
@@ -242,7 +242,7 @@ def scan(op: str, x: Like, axis: SupportsIndex | None, dtype: DTypeLike | None, 
     if axis is None and x.ndim > 1:
         raise ValueError(f"{name}: an array of shape {x.shape} needs an axis")
     axis = as_axis(name, 0 if axis is None else axis, x.ndim)
-    node = graph.scan({"sum": "max", "prod": "min"}.get(op, op) if x.dtype == dtypes.BOOL else op, x._node, axis)
+    node = graph.scan({"sum": "max", "prod": "min"}.get(op, op) if x.dtype == dtypes.BOOL else op, x.node, axis)
     if include_initial:
         node = graph.concat(
             [graph.full(layout.kept(x.shape, (axis,), keepdims=True), op == "prod", x.dtype), node], axis

@@ -69,12 +69,12 @@ def upload(values: NDArray[Any]) -> Node:
 
 def settle(array: ArrayBase) -> None:
     """Bookkeeping for an array that may just have become resident."""
-    node = array._node
+    node = array.node
     if node.op == ops.INPUT and type(handle := node.attr) is Handle and handle.owner is None:
         nbytes = node.nbytes
         handle.owner = weakref.ref(array, _free_inputs_soon if nbytes >= LARGE_NBYTES else None)
-        array._born = Clock.now = Clock.now + _history.ticks(nbytes)
-        if array._alias is not None:
+        array.born = Clock.now = Clock.now + _history.ticks(nbytes)
+        if array.alias is not None:
             _aliases.leave_if_alone(array)
 
 
@@ -243,7 +243,7 @@ def use(nodes: Sequence[Node], then: Callable[[Connection], T]) -> T:
 
 def read(array: ArrayBase, out: NDArray[Any] | None = None) -> NDArray[Any]:
     """The values, in a C-contiguous array of their size and dtype. It does not ask whether a gradient is lost."""
-    node = array._node
+    node = array.node
     out = np.empty(node.shape, node.dtype) if out is None else out
     if type(handle := (node := stored(node)).attr) is Handle and handle.values is not None:
         out[...] = handle.values.reshape(out.shape)

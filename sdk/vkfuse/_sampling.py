@@ -10,7 +10,7 @@ from vkfuse_plan import dtypes, indexed
 def _with(base: Array, places: Array, values: Array) -> Array:
     """The last of the values for one place wins. Those for places outside `base` are passed over."""
     address = where(places < len(base), places, -1).astype(indexed.address_dtype(len(base)))
-    return wrap(indexed.put(base._node, address._node, values._node, "set"), base, places, values)
+    return wrap(indexed.put(base.node, address.node, values.node, "set"), base, places, values)
 
 
 def start_of_shuffle(partners: Array) -> Array:

@@ -11,6 +11,6 @@ from vkfuse._tape import held
 
 def unit_scale(x: Array, axis: Axis) -> Array:
     """What brings the largest magnitude along `axis` near to 1, with the axes kept. It is a constant to gradients."""
-    largest = max(abs(wrap(held(x._node), x)), axis, keepdims=True, initial=0)
+    largest = max(abs(wrap(held(x.node), x)), axis, keepdims=True, initial=0)
     reach = -np.finfo(x.dtype).minexp
     return exp2(-clip(ceil(log2(largest)), -reach, reach))

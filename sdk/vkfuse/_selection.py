@@ -51,7 +51,7 @@ def _index_array(index: Any) -> IndexArray:
     if isinstance(index, list | tuple) and Array in leaf_types(index):
         index = asarray(index)
     if isinstance(index, Array):
-        node = index._node
+        node = index.node
         known = node.attr
         array = np.asarray(known) if isinstance(known, np.generic) and node.op == ops.CONSTANT else index
     else:
@@ -69,14 +69,14 @@ def _index_array(index: Any) -> IndexArray:
 
 
 def _is_integer_scalar(index: object) -> bool:
-    return type(index) is Array and index._is_scalar and index.dtype.kind in "iu"
+    return type(index) is Array and index.is_scalar and index.dtype.kind in "iu"
 
 
 def _normal(index: Any) -> Any:
     if index is None or index is Ellipsis or isinstance(index, slice):
         return index
-    if _is_integer_scalar(index) and index._node.op == ops.CONSTANT and isinstance(index._node.attr, np.generic):
-        return int(index._node.attr)
+    if _is_integer_scalar(index) and index.node.op == ops.CONSTANT and isinstance(index.node.attr, np.generic):
+        return int(index.node.attr)
     is_integer = (
         hasattr(index, "__index__") and not hasattr(index, "__len__") and not isinstance(index, bool | np.bool_)
     )
@@ -132,7 +132,7 @@ def flatnonzero(x: Like, /) -> Array:
     mask = asarray(x).astype(dtypes.BOOL, copy=False)
     count = count_nonzero(mask)
     eval(mask, count)
-    return wrap(indexed.flatnonzero(mask._node, int(count)), mask)
+    return wrap(indexed.flatnonzero(mask.node, int(count)), mask)
 
 
 def nonzero(x: Like, /) -> tuple[Array, ...]:
@@ -206,9 +206,7 @@ def _lone_mask(selection: _Selection) -> IndexArray | None:
 
 
 def _source(parent: Array, key: tuple[Any, ...]) -> Source:
-    return Source(
-        parent, key, lambda: pick(parent, key)._node, lambda node, born: store(parent, key, Array(node, born))
-    )
+    return Source(parent, key, lambda: pick(parent, key).node, lambda node, born: store(parent, key, Array(node, born)))
 
 
 def subscript(x: Array, key: Sequence[Any]) -> Array:
@@ -227,25 +225,25 @@ def _is_picked_from(view: Array, x: Array, key: Sequence[Any]) -> bool:
     """Whether `view` is the very memory of `x[key]`, for a writable `x`."""
 
     def comparable(key: Sequence[Any]) -> list[object]:
-        return [each._node if isinstance(each, Array) else object() if _is_array(each) else each for each in key]
+        return [each.node if isinstance(each, Array) else object() if _is_array(each) else each for each in key]
 
-    if view._alias is None or (source := view._alias.family.source) is None:
+    if view.alias is None or (source := view.alias.family.source) is None:
         return False
-    whole = Alias(view._alias.family, _aliases.whole_layout(view._alias.family), True)
-    return view._alias == whole and source.parent._alias == x._alias and comparable(source.key) == comparable(key)
+    whole = Alias(view.alias.family, _aliases.whole_layout(view.alias.family), True)
+    return view.alias == whole and source.parent.alias == x.alias and comparable(source.key) == comparable(key)
 
 
 def pick(x: Array, key: Sequence[Any]) -> Array:
     """A copy of `x[key]`, for a key with an array in it."""
     selection = _parse(x.shape, key)
-    source = graph.view(x._node, selection.within)
+    source = graph.view(x.node, selection.within)
     if isinstance(mask := _lone_mask(selection), Array):  # one flat index does for all of the mask's axes
         source = graph.reshape(source, (mask.size, *source.shape[mask.ndim :]))
         positions = flatnonzero(mask)
         integers = _Integers([positions], positions.shape, need_check=False)
     else:
         integers = _integers(selection)
-    node = indexed.gather(source, [each._node for each in integers.arrays], check=integers.need_check)
+    node = indexed.gather(source, [each.node for each in integers.arrays], check=integers.need_check)
     picked = wrap(_rotated(node, len(integers.shape), selection.place), x, *integers.arrays)
     within = layout.compose(selection.within, _memory_order.layout_of(x)) or selection.within
     return _memory_order.gathered(picked, within, len(integers.shape), selection.place)
@@ -262,7 +260,7 @@ def _masked_change(selection: _Selection, mask: Array, values: Node) -> Callable
     counted_axis = selection.place - len(rest) - 1
     count = values.shape[counted_axis] if len(values.shape) >= -counted_axis else 1
     rows = _arranged(values, (count,), rest, selection.place)
-    chosen = mask._node
+    chosen = mask.node
 
     def change(base: Node, target: Layout) -> Node:
         old = graph.view(base, target)
@@ -282,20 +280,20 @@ def store(x: Array, key: Sequence[Any], source: Array, *, add: bool = False) -> 
         return
     if not add and _is_picked_from(source, x, key):  # the end of `x[i] += 1`
         return
-    selection, values = _parse(x.shape, key), graph.cast(source._node, x.dtype)
+    selection, values = _parse(x.shape, key), graph.cast(source.node, x.dtype)
     mask = _lone_mask(selection)
     if mask is not None and not add and (isinstance(mask, Array) or values.size == 1):
         used = [asarray(mask)]
         change = _masked_change(selection, used[0], values)
     else:
         used, shape, need_check = _integers(selection)
-        nodes = [each._node for each in used]
+        nodes = [each.node for each in used]
         rows = _arranged(values, shape, selection.within.shape[len(used) :], selection.place)
 
         def change(base: Node, target: Layout) -> Node:
             return indexed.scatter(base, nodes, rows, add=add, check=need_check, unique=mask is not None, within=target)
 
-    _aliases.write(x, selection.within, change, wrap(values, x, source, *used)._born)
+    _aliases.write(x, selection.within, change, wrap(values, x, source, *used).born)
 
 
 def _by_mode(name: str, indices: Any, length: int, mode: Mode) -> IndexArray:
@@ -335,7 +333,7 @@ def take_along_axis(x: Like, indices: Like, /, axis: SupportsIndex | None = -1) 
     x, axis = (ravel(x), 0) if axis is None else (x, axis)
     index, axis = _index_along("take_along_axis", x, indices, axis)
     resident = index if isinstance(index, Array) else _checked(index, axis, x.shape[axis])
-    return wrap(indexed.take_along(x._node, resident._node, axis, check=resident is index), x, resident)
+    return wrap(indexed.take_along(x.node, resident.node, axis, check=resident is index), x, resident)
 
 
 def put_along_axis(x: Array, indices: Like, values: Like, /, axis: SupportsIndex | None) -> None:

@@ -55,7 +55,7 @@ class _Runs:
 
     def inverse(self) -> Array:
         runs = cumsum(self._is_start) - 1
-        node = indexed.scatter(runs._node, [self._order._node], runs._node, check=False, unique=True)
+        node = indexed.scatter(runs.node, [self._order.node], runs.node, check=False, unique=True)
         return wrap(graph.reshape(node, self._x.shape), runs, self._order)
 
     def counts(self) -> Array:
@@ -123,4 +123,4 @@ def bincount(x: Like, /, weights: "Like | None" = None, minlength: int = 0) -> A
     if least < 0:
         raise ValueError(f"bincount: values must not be negative, as {least} is")
     bins = zeros(max(most + 1, minlength), added.dtype)
-    return wrap(indexed.scatter(bins._node, [index._node], added._node, add=True, check=False), index, added)
+    return wrap(indexed.scatter(bins.node, [index.node], added.node, add=True, check=False), index, added)

@@ -29,9 +29,9 @@ def reshape(x: Like, /, shape: ShapeLike, order: str = "C", *, copy: bool | None
     if math.prod(filled) != x.size or (unknown and known == 0):
         raise ValueError(f"reshape: cannot reshape array of size {x.size} into shape {lengths}")
     if copy:
-        return wrap(graph.reshape(x._node, filled), x)
+        return wrap(graph.reshape(x.node, filled), x)
     view = view_of(x, layout.dense(filled))
-    if copy is False and view._alias is None:
+    if copy is False and view.alias is None:
         raise ValueError(f"reshape: this view of shape {x.shape} cannot take shape {filled} without a copy")
     return view
 
@@ -40,7 +40,7 @@ def ravel(x: Like, /, order: str = "C") -> Array:
     x = asarray(x)
     if order != "C" and (order := _memory_order.letter("ravel", order, x)) != "C":
         return ravel(x.T if order == "F" else transpose(x, _memory_order.visiting_order(x)))
-    return reshape(x, x.size, copy=None if x._strides is None else True)
+    return reshape(x, x.size, copy=None if x.element_strides is None else True)
 
 
 def transpose(x: Like, /, axes: Iterable[SupportsIndex] | SupportsIndex | None = None) -> Array:
@@ -180,7 +180,7 @@ def broadcast_arrays(*arrays: Like) -> tuple[Array, ...]:
 
 def broadcast_to(x: Like, /, shape: ShapeLike) -> Array:
     x, wanted = asarray(x), as_shape(shape)
-    graph.broadcast_to(x._node, wanted)
+    graph.broadcast_to(x.node, wanted)
     return view_of(x, layout.broadcast(layout.dense(x.shape), wanted), is_writable=False)
 
 
@@ -207,5 +207,5 @@ def diag(v: Like, /, k: int = 0) -> Array:
         raise ValueError(f"diag: shape {v.shape} must have one or two dimensions")
     n = v.size + abs(k)
     if k == 0:
-        return wrap(graph.where(eye(n, dtype=dtypes.BOOL)._node, v._node, graph.constant(0, v.dtype)), v)
-    return wrap(graph.assign(graph.full((n, n), 0, v.dtype), layout.diagonal((n, n), k), v._node), v)
+        return wrap(graph.where(eye(n, dtype=dtypes.BOOL).node, v.node, graph.constant(0, v.dtype)), v)
+    return wrap(graph.assign(graph.full((n, n), 0, v.dtype), layout.diagonal((n, n), k), v.node), v)

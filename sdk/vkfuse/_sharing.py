@@ -129,8 +129,8 @@ def _names(uid: int | None) -> tuple[str, ...]:
 def _secure_views(persisted: Sequence[Array]) -> None:
     """Views that were made before their base went to disk survive a restart too."""
     for view, node in _aliases.views_of(persisted):
-        if type(handle := stored(view._node).attr) is not Handle:
-            view._node = node
+        if type(handle := stored(view.node).attr) is not Handle:
+            view.node = node
         elif found := origins.of_view(node):
             origins.note(handle, found[-1])
 
@@ -145,7 +145,7 @@ def publish(name: str, x: Any, *, persist: bool | None = None, public: bool | No
     name = messages.checked_name(name)
     persist, public = (None if each is None else bool(each) for each in (persist, public))
     tree, arrays = _nesting.take_apart(x)
-    if _send(name, tree, [each._node for each in arrays], persist=persist, is_public=public):
+    if _send(name, tree, [each.node for each in arrays], persist=persist, is_public=public):
         _secure_views(arrays)
     for each in arrays:
         settle(each)
@@ -202,9 +202,9 @@ def _redeem(ticket: bytes, dtype: DTypeName, shape: Shape, known_origins: tuple[
 
 
 def by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
-    node = x._node
+    node = x.node
     if node.op == ops.CONSTANT:
-        return (scalar if x._is_scalar else asarray), (node.attr,)
+        return (scalar if x.is_scalar else asarray), (node.attr,)
     if node.size == 0:
         return empty, (node.shape, node.dtype)
     ticket = _lend(node)

@@ -23,7 +23,7 @@ class TopK(NamedTuple):
 
 def gathered(x: Array, index: Array, axis: int = 0) -> Array:
     """`take` for indices that are known to be in range, which fuses since it needs no check."""
-    node = indexed.gather(moveaxis(x, axis, 0)._node, [index._node], check=False)
+    node = indexed.gather(moveaxis(x, axis, 0).node, [index.node], check=False)
     return moveaxis(wrap(node, x, index), range(index.ndim), range(axis, axis + index.ndim)).copy()
 
 
@@ -37,7 +37,7 @@ def sort(
     descending: bool = False, stable: bool | None = True,
 ) -> Array:  # fmt: skip
     x, axis = _lines("sort", x, axis)
-    return arranged("sort", wrap(ordering.sort(x._node, axis, descending=bool(descending)), x), None, x)
+    return arranged("sort", wrap(ordering.sort(x.node, axis, descending=bool(descending)), x), None, x)
 
 
 def argsort(
@@ -46,7 +46,7 @@ def argsort(
 ) -> Array:  # fmt: skip
     x = asarray(x)
     x, axis = _lines("argsort", x if x.ndim else x[None], axis)
-    return wrap(ordering.argsort(x._node, axis, descending=bool(descending)), x)
+    return wrap(ordering.argsort(x.node, axis, descending=bool(descending)), x)
 
 
 def _partitioned(name: str, x: Like, kth: Like, axis: SupportsIndex | None) -> tuple[Array, int]:
@@ -71,7 +71,7 @@ def topk(x: Like, /, k: int, axis: SupportsIndex = -1) -> TopK:
     (x, axis), k = _lines("topk", x, axis), operator.index(k)
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"topk: k = {k} must be between 0 and {x.shape[axis]}, the length of axis {axis}")
-    return TopK(*(wrap(node, x) for node in ordering.topk(x._node, k, axis)))
+    return TopK(*(wrap(node, x) for node in ordering.topk(x.node, k, axis)))
 
 
 def _gives_way(number: Like, other: Like) -> bool:
@@ -115,4 +115,4 @@ def searchsorted(x1: Like, x2: Like, /, side: Literal["left", "right"] = "left",
         if np.shape(sorter) != table.shape:
             raise ValueError(f"searchsorted: sorter of shape {np.shape(sorter)} must have shape {table.shape}")
         table = take(table, sorter)
-    return wrap(ordering.searchsorted(table._node, values._node, right=side == "right"), table, values)
+    return wrap(ordering.searchsorted(table.node, values.node, right=side == "right"), table, values)

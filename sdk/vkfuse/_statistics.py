@@ -47,7 +47,7 @@ def average(x: Like, /, axis: Axis = None, weights: "Like | None" = None, *, kee
         is_zero = total == 0
     else:
         is_zero = on_host(weights).sum(None if is_spread else axes, np.promote_types(wide, np.float64)) == 0
-    total = wrap(unless(is_zero, "zero_weights", total._node), total)
+    total = wrap(unless(is_zero, "zero_weights", total.node), total)
     return (sum(x * shares, axes, keepdims=keepdims) / total).astype(x.dtype, copy=False)
 
 

@@ -29,14 +29,14 @@ class Subscripts(Array):
     def __getitem__(self, key: Any) -> Array:
         indices = key if isinstance(key, tuple) else (key,)
         if type(key) is int:
-            chosen = select_row(self._node.shape, key)
+            chosen = select_row(self.node.shape, key)
         elif _BASIC_INDICES.issuperset(map(type, indices)):
             chosen = select(self.shape, indices)
         else:
             return _selection.subscript(self, indices)
         # NumPy gives a scalar here, which later writes do not reach.
         if not chosen.shape and Ellipsis not in indices:
-            return wrap(graph.view(self._node, chosen), self)
+            return wrap(graph.view(self.node, chosen), self)
         return view_of(self, chosen)
 
     def __setitem__(self, key: Any, value: Like) -> None:
@@ -45,13 +45,13 @@ class Subscripts(Array):
         if not _BASIC_INDICES.issuperset(map(type, indices)):
             return _selection.store(self, indices, source)
         region = select(self.shape, indices)
-        node = fitted(graph.cast(source._node, self.dtype), region.shape)
+        node = fitted(graph.cast(source.node, self.dtype), region.shape)
         # Python ends `x[0] += 1` by assigning the view to itself, which would copy all of x once more.
         if _aliases.is_region_of(source, self, region):
             return
 
         def write(values: Node) -> None:
-            born = wrap(values, self, source)._born
+            born = wrap(values, self, source).born
             _aliases.write(self, region, lambda base, target: graph.assign(base, target, values), born)
 
         is_own_row = type(key) is int and _aliases.memory_of(source) is _aliases.memory_of(self)

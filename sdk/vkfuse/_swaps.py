@@ -26,9 +26,9 @@ _halves: WeakKeyDictionary[Node, _Half] = WeakKeyDictionary()
 def assign(x: ArrayBase, row: Layout, source: ArrayBase, values: Node, write: Callable[[Node], None]) -> None:
     """Native code sets `row` of `x` to `source`, a view of the same memory. `write` puts values into that row."""
     read, written = _aliases.layout_of(source), layout.compose(row, _aliases.layout_of(x))
-    half = _halves.pop(x._node, None)
+    half = _halves.pop(x.node, None)
     if half is not None and (half.read, half.written) == (written, read):
         return write(half.lost)
-    lost = graph.view(x._node, row)
+    lost = graph.view(x.node, row)
     write(values)
-    _halves[x._node] = _Half(read, written, lost)
+    _halves[x.node] = _Half(read, written, lost)

@@ -89,7 +89,7 @@ class Traced:
     def _record(self, call: Call, watch: Watch, captures: Captures) -> Match:
         record = watch.record
         stand_ins = [_stand_in(self._tracer, number, leaf) for number, leaf in enumerate(call.leaves)]
-        before = {number: each._node for number, each in enumerate(stand_ins) if type(each) is Array}
+        before = {number: each.node for number, each in enumerate(stand_ins) if type(each) is Array}
         args, kwargs = arguments = unflatten(call.outline, iter(stand_ins))
         _introduce(watch, call, stand_ins, [*args, *kwargs.values()])
         results: list[Any] = []
@@ -108,7 +108,7 @@ class Traced:
         if flatten(arguments, after) != call.outline or any(a is not b for a, b in zip(after, stand_ins, strict=True)):
             raise TracingError("jit: the function changed a list or dict that it was given: return a new one instead")
         # Arguments that the function wrote to get their new values as further results.
-        self._written = [number for number, node in before.items() if stand_ins[number]._node is not node]
+        self._written = [number for number, node in before.items() if stand_ins[number].node is not node]
         live = {number: stand_ins[number] for number in before} | captures.stand_ins
         compiler = Compiler(self._tracer, record, live, results)
         self._fallible_count = len(fallible := list(map(wrap, self._tracer.fallible)))
@@ -122,7 +122,7 @@ class Traced:
         # If it fails even now, the function has changed something that it read.
         now, found = guard(call), Found(captures.arrays, record.on_host(), [each.value for each in returned])
         pairs = zip(places, now.arrays, strict=True) if now is not None else ()
-        replaced = [new._node for place, new in pairs if new is not place.value and not place.is_asked_anew]
+        replaced = [new.node for place, new in pairs if new is not place.value and not place.is_asked_anew]
         if _history.unknown(graph.toposort(replaced)):
             raise TracingError(_REPLACED)
         if now is not None and not replaced and record.is_repeatable():
@@ -141,7 +141,7 @@ class Traced:
         if (values := self._tracer.begin(call.leaves, found.arrays)) is None:
             return None
         for number, node in self._pinned:
-            if values[number]._node is not node():
+            if values[number].node is not node():
                 return None
         return Match(values, found)
 
@@ -150,7 +150,7 @@ class Traced:
         obstacle = None
         if self._is_misled:
             obstacle = "asks for the type or identity of an argument: do that outside"
-        elif _tape.tapes and any(_tape.is_followed(x._node) for x in found.arrays):
+        elif _tape.tapes and any(_tape.is_followed(x.node) for x in found.arrays):
             obstacle = "captures an array that another thread differentiates: pass that as an argument"
         elif self._written:
             refuse_overlap(call.given, self._written)
@@ -165,7 +165,7 @@ class Traced:
         made = self._program.run(match.values)
         if self._fallible_count:
             try:
-                _runs.wait([each._node for each in made[len(self._written) :][: self._fallible_count]])
+                _runs.wait([each.node for each in made[len(self._written) :][: self._fallible_count]])
             except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
                 return self._after_failure(call, error)
         for number, array in zip(self._written, made, strict=False):

@@ -36,7 +36,7 @@ def _transform(name: str, x: Like, n: int | None, axis: SupportsIndex, norm: Nor
         raise ValueError(f"{name}: needs at least one point, not {n}")
     is_rounded = name == "irfft" and x.dtype == dtypes.FLOAT16 and dtypes.follows_numpy.get()
     x = x.astype(dtypes.result_type(x.dtype, dtypes.FLOAT32 if name == "rfft" else dtypes.COMPLEX64), copy=False)
-    result = wrap_in_order(routines.fft(name, x._node, axis, n, norm or "backward"), x)
+    result = wrap_in_order(routines.fft(name, x.node, axis, n, norm or "backward"), x)
     return result.astype(dtypes.FLOAT16) if is_rounded else result
 
 

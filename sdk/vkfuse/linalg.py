@@ -66,7 +66,7 @@ def _run(name: str, *matrices: Like) -> list[Array]:
     arrays = promoted(*matrices, at_least=float)
     if arrays[0].dtype == dtypes.FLOAT16:
         raise TypeError(f"{name}: float16 is not supported: cast to float32")
-    return [wrap(node, *arrays) for node in routines.linalg(name, *(each._node for each in arrays))]
+    return [wrap(node, *arrays) for node in routines.linalg(name, *(each.node for each in arrays))]
 
 
 def _adjoint(x: Array) -> Array:
@@ -149,7 +149,7 @@ def pinv(x: Like, /, *, rtol: "Like | None" = None) -> Array:
     u, s, vh = svd(x, full_matrices=False)
     inverted = xp.where(s > _cutoff(x, s, rtol), 1 / s, 0)
     result = _adjoint(vh) @ (inverted[..., None] * _adjoint(u))
-    return wrap(routines.pseudoinverse(result._node, graph.cast(x._node, result.dtype)), result)
+    return wrap(routines.pseudoinverse(result.node, graph.cast(x.node, result.dtype)), result)
 
 
 def matrix_rank(x: Like, /, tol: "Like | None" = None, *, rtol: "Like | None" = None) -> Array:
@@ -196,8 +196,8 @@ def _length(x: Array, axes: tuple[int, ...]) -> Array:
         is_zero = apply("equal", out, 0)
         return [apply("multiply", graph.where(is_zero, 0, g), apply("divide", x, graph.where(is_zero, 1, out)))]
 
-    length = summary(euclidean_length(x._node, axes))
-    return wrap(with_gradient(length, [graph.cast(x._node, length.dtype)], gradient), x)
+    length = summary(euclidean_length(x.node, axes))
+    return wrap(with_gradient(length, [graph.cast(x.node, length.dtype)], gradient), x)
 
 
 def _power_norm(sizes: Array, axes: tuple[int, ...], order: float) -> Array:
@@ -209,7 +209,7 @@ def _power_norm(sizes: Array, axes: tuple[int, ...], order: float) -> Array:
     )
     unit = xp.where((most > 0) & (most < math.inf), most, 1)
     total = xp.sum((sizes / unit) ** order, axes, keepdims=True) ** (1 / order) * unit
-    return wrap(kinks.power_norm(total._node, sizes._node, total.shape, order), total)
+    return wrap(kinks.power_norm(total.node, sizes.node, total.shape, order), total)
 
 
 def vector_norm(x: Like, /, *, axis: Axis = None, keepdims: bool = False, ord: float = 2) -> Array:
@@ -228,7 +228,7 @@ def vector_norm(x: Like, /, *, axis: Axis = None, keepdims: bool = False, ord: f
         total = xp.sum(abs(x) if order else x != 0, axes)
     else:
         total = _power_norm(abs(x), axes, order)
-    return wrap(graph.reshape(graph.cast(total._node, rounded), layout.kept(x.shape, axes, keepdims=keepdims)), total)
+    return wrap(graph.reshape(graph.cast(total.node, rounded), layout.kept(x.shape, axes, keepdims=keepdims)), total)
 
 
 def matrix_norm(x: Like, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro") -> Array:

@@ -32,7 +32,7 @@ def _require(name: str, is_met: bool, what: str, value: object) -> None:
 
 
 def _on_host(x: Array) -> float:
-    node = x._node
+    node = x.node
     return float(node.attr if node.op == ops.CONSTANT else x)
 
 
@@ -50,7 +50,7 @@ def _rate(lr: Like, dtype: DType) -> Array:
 
 def _young(x: Array) -> Array:
     """`x`, which will not flush by itself: that would split the one plan with which an update ends anyway."""
-    return copy_of(x, wrap(x._node))
+    return copy_of(x, wrap(x.node))
 
 
 class Optimizer(abc.ABC):

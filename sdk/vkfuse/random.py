@@ -102,7 +102,7 @@ def _with_dtype(name: str, dtype: DTypeLike | None, holds: Callable[..., bool], 
     """The dtype of a draw, followed by its parameters. Those on the host can widen it by their values."""
     chosen, found = _dtype_for(name, dtype, *given), _parameters(name, *given)
     found = [each.astype(FLOAT64) if isinstance(each, np.ndarray) else each for each in found]
-    known = [each._as_operand() if isinstance(each, Array) else each for each in found]
+    known = [each.as_operand() if isinstance(each, Array) else each for each in found]
     numbers = [each for each in known if not isinstance(each, Node)]
     holds = holds if len(numbers) == len(known) else _holds_lone
     if dtype is None and chosen == FLOAT32 and numbers and not graph.require(holds, *numbers):
@@ -290,8 +290,8 @@ class Generator:
             return wrap(ordering.argsort(self._long_words((max(operator.index(x), 0),)), 0))
         array = asarray(x)
         axis = as_axis("permutation", axis, array.ndim)
-        order = self.permutation(array.shape[axis])._node
-        shuffled = indexed.gather(graph.move_axis(array._node, axis, 0), [order], check=False)
+        order = self.permutation(array.shape[axis]).node
+        shuffled = indexed.gather(graph.move_axis(array.node, axis, 0), [order], check=False)
         return wrap(graph.move_axis(shuffled, 0, axis), array)
 
     def shuffle(self, x: Array | NDArray[Any] | MutableSequence[Any], axis: SupportsIndex = 0) -> None:
@@ -322,7 +322,7 @@ class Generator:
             index = self._weighted(_probabilities(p, n, 0 if replace else count), count, replace=replace)
         else:
             index = self.integers(n, size=count) if replace else self._distinct(n, count)
-        index = wrap(graph.reshape(index._node, shape), index)
+        index = wrap(graph.reshape(index.node, shape), index)
         return index if population is None else gathered(population, index, axis)
 
     def _distinct(self, n: int, count: int) -> Array:
@@ -345,7 +345,7 @@ class Generator:
             return xp.searchsorted(totals / totals[-1], self.random(count, FLOAT64), side="right")
         totals = xp.cumsum((p * 2.0**62).astype(UINT64))
         return xp.searchsorted(
-            totals, wrap(self._up_to((totals[-1] - 1)._node, (count,), is_long=True), totals), "right"
+            totals, wrap(self._up_to((totals[-1] - 1).node, (count,), is_long=True), totals), "right"
         )
 
     def _fine_unit(self, shape: Shape) -> Array:
@@ -360,7 +360,7 @@ def _probabilities(p: Like, n: int, least_count: int) -> Array:
     given = given.astype(_dtype_for("choice", None, given))
     is_sound = abs(given.sum() - 1) <= math.sqrt(np.finfo(given.dtype).eps)
     is_sound &= (given >= 0).all() & (np.count_nonzero(given) >= least_count)
-    return wrap(unless(~is_sound, "bad_probabilities", (array := asarray(given))._node), array)
+    return wrap(unless(~is_sound, "bad_probabilities", (array := asarray(given)).node), array)
 
 
 def _whole(bound: Any) -> Any:

@@ -28,7 +28,7 @@ def test_the_graph_stays_small(step):
     for number in range(_STEPS):
         exec(code, scope)
         if number % 500 == 0:
-            largest = max(largest, len(toposort([scope["x"]._node])))
+            largest = max(largest, len(toposort([scope["x"].node])))
     assert largest < 2 * MAX_NODES
     assert_same(scope["x"], np.full(4, _STEPS, np.float32))
 

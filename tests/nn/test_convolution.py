@@ -53,7 +53,7 @@ def test_random_windows_with_spaced_and_cropped_images(provider, filters):
         x, w = whole(2, 2, 3, *rng.integers(2, 7, 2)), whole(2, filters, 3, *rng.integers(2, 4, 2))
         windows = [Window(*rng.integers([1, -2, 1, 1], [4, 6, 4, 4]).tolist()) for _ in range(2)]
         size = tuple(rng.integers(2, 7, 2).tolist())
-        y = wrap(convolve(vf.asarray(x)._node, vf.asarray(w)._node, windows, size))
+        y = wrap(convolve(vf.asarray(x).node, vf.asarray(w).node, windows, size))
         assert_same(read(provider, y), _by_definition(x, w, windows, size))
 
 
@@ -88,7 +88,7 @@ def test_images_and_filters_past_one_panel(provider):
 
 def _terms(y):
     """How many elements the convolutions and reductions behind `y` take in."""
-    nodes = graph.toposort([y._node])
+    nodes = graph.toposort([y.node])
     products = sum(each.size * math.prod(each.args[1].shape[2:]) for each in nodes if each.op == ops.CONVOLUTION)
     return products + sum(each.args[0].size for each in nodes if each.op in ops.REDUCERS)
 

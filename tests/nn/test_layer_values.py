@@ -33,7 +33,7 @@ def _check(provider, text, dtype, *, is_evaluated=False):
     def loss(variables):
         y = case.run(nn, variables, convert)
         if is_evaluated:
-            evaluate([node for node in graph.toposort([y._node]) if node.args and node.op != ops.CHECK])
+            evaluate([node for node in graph.toposort([y.node]) if node.args and node.op != ops.CHECK])
         return (y * weights).sum(), y
 
     gradients, y = vf.grad(loss, has_aux=True)(list(map(convert, case.variables)))

@@ -23,14 +23,14 @@ _STEPS = {
     [("chain", 12), ("diamonds", DEPTH // 10), ("transposes", DEPTH), ("centrings", 2 * DEPTH), ("products", DEPTH)],
 )
 def test_a_deep_graph(shape, most_groups):
-    x = lazy(4, 4)._node
+    x = lazy(4, 4).node
     for _ in range(DEPTH):
         x = _STEPS[shape](x)
     assert len(plan_of(x).calls) <= most_groups
 
 
 def test_thousands_of_outputs_share_their_passes():
-    x = lazy(4, 4)._node
+    x = lazy(4, 4).node
     plan = plan_of(*(graph.apply("add", x, 1.0) for _ in range(DEPTH)))
     assert len(plan.slots) == 1 + DEPTH
     assert len(plan.calls) < DEPTH / 20

@@ -18,16 +18,16 @@ from vkfuse_providers.cpu.provider import CpuProvider
 
 X, INDEX = lazy(4, 3), lazy(5, dtype=np.int64)
 PLANS = {
-    "take": plan_of(indexed.take(X._node, INDEX._node)),
+    "take": plan_of(indexed.take(X.node, INDEX.node)),
     "search": plan_of(vf.searchsorted(lazy(6), X)),
     "argmax": plan_of(X.argmax(axis=0)),
     "scan": plan_of(vf.cumsum(X, axis=1)),
-    "scatter": plan_of(indexed.put(X._node, INDEX._node, lazy(5)._node, "add")),
+    "scatter": plan_of(indexed.put(X.node, INDEX.node, lazy(5).node, "add")),
     "concat": plan_of(vf.concat([X, lazy(2, 3)])),
     "sort": plan_of(vf.sort(X)),
     "solve": plan_of(vf.linalg.solve(lazy(4, 4), X)),
     "fft": plan_of(vf.fft.rfft(X)),
-    "check": plan_of(graph.check((INDEX.max() >= 4)._node, "index", INDEX.max()._node, 4)),
+    "check": plan_of(graph.check((INDEX.max() >= 4).node, "index", INDEX.max().node, 4)),
     "rowwise": plan_of(X - (most := X.max(axis=1, keepdims=True)), most),
     "convolution": plan_of(vf.nn.conv2d(lazy(2, 3, 4), lazy(3, 2, 2, 2), stride=2, padding=1)),
     "random": plan_of(vf.random.default_rng(0).standard_normal(6)),

@@ -48,7 +48,7 @@ def served(request, start_module_daemon, plugin):
 
 def unit(x, eps=0.5, gain=2.0, composite=UNIT_ROWS):
     x = vf.asarray(x)
-    results = composite(x._node, eps=as_number("eps", eps, dtypes.working(x.dtype)), gain=gain)
+    results = composite(x.node, eps=as_number("eps", eps, dtypes.working(x.dtype)), gain=gain)
     return tuple(wrap(node, x, eps) for node in results)
 
 
@@ -216,7 +216,7 @@ def test_a_definition_may_move_its_operands_or_give_them_back(monkeypatch):
         return [x, *[ArrayType((2 * x.shape[0],), x.dtype)] * 2]
 
     monkeypatch.setitem(COMPOSITES, "moves", Composite("moves", shape, define))
-    results = COMPOSITES["moves"](lazy(9)._node)
+    results = COMPOSITES["moves"](lazy(9).node)
     assert "moves" not in planned_kinds(*results, fused=False)
     same, twice, again = oracle.expected(plan_of(*results).calls[0].group, [X[0]], [], {})
     assert_close([same.value, twice.value, again.value], [X[0], *[np.append(np.exp(X[0]), X[0])] * 2])

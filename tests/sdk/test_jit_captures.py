@@ -181,7 +181,7 @@ def test_a_trace_keeps_no_array_or_object_alive(provider):
 
     def references(m):
         arrays = m.w, m.layers[0]["b"]
-        return [weakref.ref(each) for each in (m.host, *arrays, *(each._node for each in arrays))]
+        return [weakref.ref(each) for each in (m.host, *arrays, *(each.node for each in arrays))]
 
     captured, given, x = Model(), Model(), vf.asarray(X)
     functions = vf.jit(captured), vf.jit(lambda m, x: m(x))
@@ -189,7 +189,7 @@ def test_a_trace_keeps_no_array_or_object_alive(provider):
     try:
         for _ in range(2):
             functions[0](x).numpy(), functions[1](given, x).numpy()
-        held = [*references(captured), *references(given), weakref.ref(given), weakref.ref(x), weakref.ref(x._node)]
+        held = [*references(captured), *references(given), weakref.ref(given), weakref.ref(x), weakref.ref(x.node)]
         vars(captured).clear()
         del given, x
         assert [each() is None for each in held] == [True] * len(held)

@@ -226,7 +226,7 @@ def test_a_pickled_scalar_stays_a_scalar():
 
 def test_an_evaluated_row_lets_go_of_an_array_that_nothing_else_uses():
     x = vf.asarray(VALUES["x"])
-    row, whole = x[x[:, 0].argmax()], weakref.ref(x._node)
+    row, whole = x[x[:, 0].argmax()], weakref.ref(x.node)
     del x
     vf.eval(row)
     assert whole() is None

@@ -32,7 +32,7 @@ def check(ours, numpys, *operands):
         expected = np.float64 if overflows else np.float32  # as 1.5 ** 255 does
     result = ours(*map(stand_in, operands))
     assert result.dtype == expected, operands
-    if result._node.args:
+    if result.node.args:
         plan_of(result)
 
 

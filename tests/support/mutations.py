@@ -35,7 +35,7 @@ def valid_plans():
     x, g, i = lazy(6, 4), lazy(6, 6), lazy(6, dtype=np.int32)
     written = x.copy()
     written[1:3, ::-2] = 5
-    table, square, index, row = x._node, g._node, i._node, x[0]._node
+    table, square, index, row = x.node, g.node, i.node, x[0].node
     graphs = [
         vf.where(x > 1, vf.sin(x), x[0]) + vf.eye(6, 4), (x * x).var(axis=1) + 1, vf.tanh(g @ x + x), written, i**i,
         vf.cov(x, weights=g[0], nan_policy="omit"), vf.image_normalize(x, gain=x[0, 0], gamma=2), vf.power_step(g, x),
@@ -50,7 +50,7 @@ def valid_plans():
         routines.linalg("solve", square, table)[0], routines.fft("rfft", table, 1, 4, "ortho"),
     ]  # fmt: skip
     if "unit_rows" in COMPOSITES:
-        graphs += COMPOSITES["unit_rows"](table, eps=x[0, 0]._node, gain=2.0)[:1]
+        graphs += COMPOSITES["unit_rows"](table, eps=x[0, 0].node, gain=2.0)[:1]
     return [msgpack.unpackb(messages.encode(plan_of(each))) for each in graphs]
 
 

@@ -24,7 +24,7 @@ def shared_out(*, kompute=(), vulkan=(), cpu=()):
 
 
 def node(values):
-    return vf.asarray(np.asarray(values))._node
+    return vf.asarray(np.asarray(values)).node
 
 
 def values_of(provider, *nodes):

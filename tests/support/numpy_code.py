@@ -59,7 +59,7 @@ def assert_alike(ours, numpys, kind=vf.Array):
             assert_alike(one, other, kind)
     elif isinstance(numpys, np.ndarray | np.generic):
         assert isinstance(ours, kind)
-        assert kind is not vf.Array or ours._is_scalar or not isinstance(numpys, np.generic), "+= would change it"
+        assert kind is not vf.Array or ours.is_scalar or not isinstance(numpys, np.generic), "+= would change it"
         tolerance = 1e-5 if numpys.dtype.char in "fF" else 1e-12 if numpys.dtype.char in "dD" else 0
         np.testing.assert_allclose(np.asarray(ours), numpys, tolerance, tolerance, strict=True)
     else:

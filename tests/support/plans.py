@@ -16,7 +16,7 @@ def lazy(*shape, dtype=np.float32):
 
 def plan_of(*outputs, fused=True):
     """The validated plan for arrays or nodes."""
-    plan = make_plan(trace([getattr(each, "_node", each) for each in outputs], fused=fused)).plan
+    plan = make_plan(trace([getattr(each, "node", each) for each in outputs], fused=fused)).plan
     validate(plan)
     return plan
 

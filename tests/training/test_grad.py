@@ -128,7 +128,7 @@ def _into_numpy(x):
         (lambda x: vf.linalg.svd(x[:, None]).U, "svd"),
         (lambda x: vf.linalg.qr(x[:, None], "complete").Q, "qr"),
         (lambda x: vf.linalg.eigvalsh(vf.diag(x + 0j)), "eigvalsh"),
-        (lambda x: wrap(Node("novelty", (x._node,), x.shape, x.dtype)), "novelty"),
+        (lambda x: wrap(Node("novelty", (x.node,), x.shape, x.dtype)), "novelty"),
     ],
 )
 def test_a_missing_rule_is_an_error_that_names_the_operation(f, name):
@@ -210,7 +210,7 @@ def test_what_an_inner_gradient_stopped_stays_stopped_for_the_outer_one():
 
 
 def _doubled_slope(x):
-    return wrap(with_gradient(x._node, [x._node], lambda grad, out, _: [graph.apply("multiply", grad, 2)]), x)
+    return wrap(with_gradient(x.node, [x.node], lambda grad, out, _: [graph.apply("multiply", grad, 2)]), x)
 
 
 def test_a_rule_of_its_own_survives_views_scatters_and_reads():
@@ -222,9 +222,9 @@ def test_a_rule_of_its_own_survives_views_scatters_and_reads():
 
     assert vf.grad(f)(X).tolist() == [2, 2, 4]
     x = vf.asarray(X)
-    assert _doubled_slope(x)._node is x._node
+    assert _doubled_slope(x).node is x.node
     with pytest.raises(ValueError, match=r"gave float32 \(\) for an input of float32 \(3,\)"):
-        vf.grad(lambda x: wrap(with_gradient(x.sum()._node, [x._node], lambda grad, *_: [grad])))(X)
+        vf.grad(lambda x: wrap(with_gradient(x.sum().node, [x.node], lambda grad, *_: [grad])))(X)
 
 
 def test_values_can_be_read_inside(capsys):
@@ -254,7 +254,7 @@ def test_a_long_loop_flushes_both_ways_and_leaves_nothing_behind():
     gc.disable()
     try:
         value, (by_x, by_rate) = vf.value_and_grad(f, (0, 1))(start, rate)
-        assert max(len(graph.toposort([each._node])) for each in (value, by_x, by_rate)) < 2 * MAX_NODES
+        assert max(len(graph.toposort([each.node])) for each in (value, by_x, by_rate)) < 2 * MAX_NODES
         vf.eval(value, by_x, by_rate)
         assert vf.stats()["arrays"] == before["arrays"] + 3
     finally:
@@ -299,7 +299,7 @@ def test_ten_times_the_steps_cost_ten_times_the_calls():
             gradient = vf.grad(lambda x: sum(squares(row) for row in x))(x)
         finally:
             sys.setprofile(None)
-        nodes = graph.toposort([gradient._node])
+        nodes = graph.toposort([gradient.node])
         return count, sum(node.size for node in nodes)
 
     few, many = calls(20), calls(200)

@@ -17,7 +17,7 @@ def array(*shape):
 
 
 def operations(*arrays):
-    return Counter(node.op for node in graph.toposort(each._node for each in arrays) if node.args)
+    return Counter(node.op for node in graph.toposort(each.node for each in arrays) if node.args)
 
 
 def working_kinds(*arrays):
@@ -47,17 +47,17 @@ def test_the_groups_of_a_gradient(f, expected):
 
 def test_nothing_is_multiplied_by_one_and_no_trace_of_the_tape_is_left():
     x, y = array(4, 3) + 1, array(4, 3)
-    assert vf.grad(lambda x: (x * y).sum())(x)._node is y._node
+    assert vf.grad(lambda x: (x * y).sum())(x).node is y.node
     assert operations(vf.grad(lambda x: vf.sin(x).sum())(x)) == {"add": 1, "cos": 1}
     gradient = vf.grad(lambda x: (x.T * vf.stop_gradient(x).T).sum())(x)
-    assert gradient._node is x._node
+    assert gradient.node is x.node
     second = vf.grad(lambda x: vf.grad(lambda y: vf.nn.relu(y @ y.T).sum())(x).sum())(x)
     assert "cast" not in operations(second)
 
 
 def test_a_weight_shared_by_a_stack_gets_no_gradient_for_each_matrix():
     gradient = vf.grad(lambda w: vf.tanh(array(50, 2, 40) @ w).sum())(array(40, 30))
-    assert (gradient._node.op, gradient._node.args[0].shape) == ("matmul", (40, 100))
+    assert (gradient.node.op, gradient.node.args[0].shape) == ("matmul", (40, 100))
 
 
 def test_patterns_are_still_found_in_the_forward_pass():

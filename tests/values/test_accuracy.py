@@ -421,7 +421,7 @@ def test_logaddexp_of_chances_that_nearly_add_up_to_one(provider, dtype):
 @pytest.mark.parametrize("dtype", REALS)
 def test_a_complex_number_keeps_its_parts_as_they_are(provider, dtype):
     a, b = pairs(dtype, dtype)
-    z = wrap(graph.apply("complex", vf.asarray(a)._node, vf.asarray(b)._node))
+    z = wrap(graph.apply("complex", vf.asarray(a).node, vf.asarray(b).node))
     assert z.dtype == np.result_type(dtype, 1j)
     for actual, expected in zip(read(provider, vf.real(z), vf.imag(z)), (a, b), strict=True):
         assert actual.tobytes() == expected.tobytes()

@@ -61,7 +61,7 @@ def test_gather_fuses_into_its_consumers_but_not_into_its_table(provider):
     doubled = graph.apply("add", node(x), node(x))
     both = wrap(graph.apply("add", doubled, indexed.gather(doubled, [node(i)], check=False)))
     assert (kinds((rows * 2).sum(axis=1)), kinds(both)) == (["reduction"], ["elementwise"] * 2)
-    assert_all_same(provider, [((rows * 2).sum(axis=1)._node, 2 * x[i].sum(axis=1)), (both._node, 2 * (x + x[i]))])
+    assert_all_same(provider, [((rows * 2).sum(axis=1).node, 2 * x[i].sum(axis=1)), (both.node, 2 * (x + x[i]))])
 
 
 @on("vulkan")

@@ -216,4 +216,4 @@ def test_draws_fuse_and_a_new_one_reuses_the_plan(provider):
     assert kinds((rng.normal(1, 2, (50, 60)) ** 2).sum()) == ["reduction"]
     calls = plan_of(walk(rng)).calls
     assert len(calls) <= 16 and all(len(call.outputs) == 1 for call in calls)
-    assert trace([walk(rng)._node]).key == trace([walk(vf.random.default_rng(1))._node]).key
+    assert trace([walk(rng).node]).key == trace([walk(vf.random.default_rng(1)).node]).key

@@ -57,7 +57,7 @@ def _cov(
         given = row_weights(fweights, len(x))
         is_fractional = given.dtype.kind == "f" and given != given.round()
         counts = not_negative(given, dtypes.working(wanted))
-        checked = unless(is_fractional, "fractional_frequencies", counts._node)
+        checked = unless(is_fractional, "fractional_frequencies", counts.node)
         counts = wrap(unless(~given.any(), "zero_weights", checked), counts)
     result = covariance(x, counts, wanted, float(not bias if ddof is None else ddof), "propagate")
     return result.squeeze() if result.size == 1 else result
@@ -177,11 +177,11 @@ def _put_along_axis(arr: Like, indices: Like, values: Like, axis: int | None) ->
 
 def _located(x: Array) -> Array:
     """The same view, by integers that are read from the daemon if that is where they are."""
-    if x._alias is None or (source := x._alias.family.source) is None:
+    if x.alias is None or (source := x.alias.family.source) is None:
         return x
     key = tuple(int(each) if isinstance(each, Array) else each for each in source.key)
-    order = x._alias.family.order or range(len(x._alias.family.shape))
-    return view_of(_located(cast(Array, source.parent))[key].transpose(order), x._alias.layout)
+    order = x.alias.family.order or range(len(x.alias.family.shape))
+    return view_of(_located(cast(Array, source.parent))[key].transpose(order), x.alias.layout)
 
 
 def _shares(test: Callable[..., bool], a: Like, b: Like, /, max_work: Any = None) -> bool:
@@ -191,11 +191,11 @@ def _shares(test: Callable[..., bool], a: Like, b: Like, /, max_work: Any = None
     if _aliases.memory_of(a) is not _aliases.memory_of(b):
         return False
     a, b = _located(a), _located(b)
-    if a._alias is None or b._alias is None:
+    if a.alias is None or b.alias is None:
         return a is b
-    if {a._alias.part, b._alias.part} == {"real", "imag"}:
+    if {a.alias.part, b.alias.part} == {"real", "imag"}:
         return False
-    places = a._alias.layout, b._alias.layout
+    places = a.alias.layout, b.alias.layout
     memory = np.empty(max(layout.extent(each)[1] for each in places) + 1, np.uint8)
     return test(*(np.ndarray(each.shape, np.uint8, memory, each.offset, each.strides) for each in places))
 

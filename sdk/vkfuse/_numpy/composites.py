@@ -103,7 +103,7 @@ def _digitize(x: Like, bins: Like, right: bool = False) -> Array:
     falls = _is_unsorted(edges)
     found = search(xp.where(falls, edges[::-1], edges), x)
     found = xp.where(falls, edges.size - found, found)
-    return wrap(graph.checked(found._node, (falls & _is_unsorted(edges[::-1]))._node, "unordered_edges"), found)
+    return wrap(graph.checked(found.node, (falls & _is_unsorted(edges[::-1])).node, "unordered_edges"), found)
 
 
 def _histogram(a: Like, bins: Any = 10, range: Any = None, density: bool | None = None) -> tuple[Array, Array]:
@@ -120,15 +120,15 @@ def _histogram(a: Like, bins: Any = 10, range: Any = None, density: bool | None 
     # The last bin holds its upper edge. What lies outside goes to one more bin at each end.
     places = xp.searchsorted(table[:-1], x, side="right") + ~(x <= table[-1:])
     empty, one = graph.full((edges.size + 1,), 0, dtypes.INT64), graph.constant(1, dtypes.INT64)
-    counts = wrap(indexed.scatter(empty, [places._node], one, add=True, check=False), places)[1:-1].copy()
+    counts = wrap(indexed.scatter(empty, [places.node], one, add=True, check=False), places)[1:-1].copy()
     found = counts / np.diff(edges).astype(dtypes.FLOAT64) / counts.sum() if density else counts, asarray(edges)
     behind_edges = [
-        each._node
+        each.node
         for each in (x if ends.size else None, bins, *(() if range is None else range))
         if isinstance(each, Array)
     ]
     for each in found:
-        each._node = computed_by("numpy.histogram", each._node, behind_edges)
+        each.node = computed_by("numpy.histogram", each.node, behind_edges)
     return found
 
 
@@ -137,7 +137,7 @@ def _unravel_index(indices: Like, shape: ShapeLike) -> tuple[Array, ...]:
     if rest.dtype.kind not in "iu" or not lengths or not 0 < (size := math.prod(lengths)) < 1 << 63:
         raise NotImplementedError
     rest = rest.astype(dtypes.INT64)
-    rest, found = wrap(graph.checked(rest._node, ((rest < 0) | (rest >= size))._node, "flat_index"), rest), []
+    rest, found = wrap(graph.checked(rest.node, ((rest < 0) | (rest >= size)).node, "flat_index"), rest), []
     for n in lengths[:0:-1]:
         rest, index = xp.divmod(rest, n)
         found.append(index)
@@ -152,7 +152,7 @@ def _ravel_multi_index(multi_index: Sequence[Like], dims: ShapeLike) -> Array:
     flat, is_outside = xp.zeros((), dtypes.INT64), xp.zeros((), dtypes.BOOL)
     for index, n in zip((each.astype(dtypes.INT64) for each in indices), lengths, strict=True):
         flat, is_outside = flat * n + index, is_outside | (index < 0) | (index >= n)
-    return wrap(graph.checked(flat._node, is_outside._node, "flat_index"), flat)
+    return wrap(graph.checked(flat.node, is_outside.node, "flat_index"), flat)
 
 
 def _nan_as(neutral: float, x: Array) -> Array:

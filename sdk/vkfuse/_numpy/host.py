@@ -56,7 +56,7 @@ class _Copies:
             given = before.transpose(order).copy().transpose(np.argsort(order))
             given.flags.writeable = _aliases.is_writable(value)
             self._copies[id(value)] = value, given, before
-            self._operands.append(value._node)
+            self._operands.append(value.node)
         return self._copies[id(value)][1]
 
     def write_back(self) -> None:
@@ -91,7 +91,7 @@ class _Copies:
                 _host_reads.refuse_read(node, self._name)
 
     def _returned(self, result: Array) -> Array:
-        result._node = _host_reads.computed_by(self._name, result._node, self._operands)
+        result.node = _host_reads.computed_by(self._name, result.node, self._operands)
         return result
 
 

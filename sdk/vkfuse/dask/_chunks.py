@@ -30,7 +30,7 @@ _WAIT_S = 10
 
 
 def _is_lost(value: object) -> bool:
-    handles = [stored(each._node).attr for each in leaves_of(value) if needs_daemon(each)]
+    handles = [stored(each.node).attr for each in leaves_of(value) if needs_daemon(each)]
     return any(type(each) is Handle and each.lease is not session.current_lease() for each in handles)
 
 

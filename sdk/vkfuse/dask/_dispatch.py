@@ -31,7 +31,7 @@ _tokens: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
 
 def _token(x: Array) -> tuple[object, ...]:
     """Names the value without reading it. Two uploads of equal values have different names."""
-    node = x._node
+    node = x.node
     if node.size == 0 or node.op == ops.CONSTANT:
         value = node.attr.tobytes() if node.size else None
     elif (values := parked_values(x)) is not None:
@@ -55,7 +55,7 @@ class _Count(Array):
 
 
 def _as_count(x: Array) -> Array:
-    return _Count(x._node, x._born)
+    return _Count(x.node, x.born)
 
 
 def _count(x: Array, axis: Axis = None, keepdims: bool = False, dtype: DTypeLike = xp.int64) -> Array:
@@ -70,7 +70,7 @@ def _count_numbers(x: Array, **options: Any) -> Array:
 
 def _to_numpy(x: Array, **_: object) -> NDArray[Any]:
     """Dask's client tries this on an array of ones, and may have no daemon."""
-    source = x._node
+    source = x.node
     while source.op in (ops.VIEW, ops.CAST) and (args := source.args) and args[0].dtype == x.dtype:
         source = args[0]
     return np.full(x.shape, source.attr, x.dtype) if source.op == ops.CONSTANT else x.numpy()

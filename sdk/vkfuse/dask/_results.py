@@ -39,7 +39,7 @@ def converted(convert: Callable[[Any], object], value: object, kind: type = Arra
 
 def needs_daemon(x: Array) -> bool:
     """Whether its values are in a daemon, or have to be computed there."""
-    return x.size > 0 and x._node.op != ops.CONSTANT and parked_values(x) is None
+    return x.size > 0 and x.node.op != ops.CONSTANT and parked_values(x) is None
 
 
 @dataclass(frozen=True)

@@ -26,14 +26,14 @@ log = logging.getLogger("vkfuse.dask")
 
 def _wait(arrays: list[Array]) -> None:
     if arrays := list(filter(needs_daemon, arrays)):
-        _runs.wait([each._node for each in arrays])
+        _runs.wait([each.node for each in arrays])
         for each in arrays:
             settle(each)
 
 
 def _own(x: Array) -> Array:
     """A view would keep all of its base resident, beyond what Dask knows of."""
-    return x if x._alias is None and type(x) is Array else x.copy()
+    return x if x.alias is None and type(x) is Array else x.copy()
 
 
 def _has_parked(value: object) -> bool:

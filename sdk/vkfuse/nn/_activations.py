@@ -18,8 +18,8 @@ def relu(input: Like, inplace: bool = False) -> Array:
     x = asarray(input)
     if x.dtype.kind == "c":
         raise TypeError(f"relu: takes real numbers, not {x.dtype}")
-    node = apply("maximum", x._node, graph.constant(0, x.dtype))
-    y = wrap(with_gradient(node, [x._node], lambda g, out, _: [graph.where(apply("less_equal", out, 0), 0, g)]), x)
+    node = apply("maximum", x.node, graph.constant(0, x.dtype))
+    y = wrap(with_gradient(node, [x.node], lambda g, out, _: [graph.where(apply("less_equal", out, 0), 0, g)]), x)
     return delivered("relu", y, input, inplace)
 
 

@@ -29,12 +29,12 @@ class Operands:
         self.dtype, self.working = real_dtypes(name, first, *arrays.values())
         # Python's numbers are weak, as they are in arithmetic.
         self.others = arrays | {key: wrap(self.number(key, each), each) for key, each in numbers.items()}
-        self.x = graph.cast(first._node, self.working)
+        self.x = graph.cast(first.node, self.working)
 
     def needed(self, key: str, dtype: DType) -> Node:
         if key not in self.others:
             raise TypeError(f"{self.name}: {key} must be an array, not None")
-        return graph.cast(self.others[key]._node, dtype)
+        return graph.cast(self.others[key].node, dtype)
 
     def parameter(self, key: str, shape: Shape, laid_out: Shape | None = None) -> Node | None:
         """The parameter in the working dtype, if it was given. It must have `shape`."""
@@ -42,7 +42,7 @@ class Operands:
             return None
         if found.shape != shape:
             raise ValueError(f"{self.name}: {key} has shape {found.shape}, but input {self.x.shape} needs {shape}")
-        return graph.cast(found._node if laid_out is None else graph.reshape(found._node, laid_out), self.working)
+        return graph.cast(found.node if laid_out is None else graph.reshape(found.node, laid_out), self.working)
 
     def number(self, key: str, value: "Like | None") -> Node:
         if value is None:
@@ -110,7 +110,7 @@ def checked_indices(name: str, indices: Like, n: int, ignored: int | None = None
         return asarray(values, dtypes.INT64), None
     if not values.size:
         return values.astype(dtypes.INT64), None
-    wide, axes = graph.cast(values._node, dtypes.INT64), tuple(range(values.ndim))
+    wide, axes = graph.cast(values.node, dtypes.INT64), tuple(range(values.ndim))
     is_stray = apply("greater_equal", graph.cast(wide, dtypes.UINT64), n)
     if ignored is not None:
         is_stray = apply("bitwise_and", is_stray, apply("not_equal", wide, ignored))

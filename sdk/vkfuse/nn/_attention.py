@@ -53,7 +53,7 @@ def scaled_dot_product_attention(
     scores = apply("multiply", graph.matmul(q, graph.transpose(k)), factor)
     mask = None if attn_mask is None else asarray(attn_mask)
     if mask is not None:
-        scores = _masked(scores, mask._node)
+        scores = _masked(scores, mask.node)
     if is_causal:
         queries, keys = (graph.positions(n, dtypes.INT32) for n in scores.shape[-2:])
         scores = _masked(scores, apply("less_equal", keys, graph.reshape(queries, (queries.size, 1))))
@@ -61,4 +61,4 @@ def scaled_dot_product_attention(
     if isinstance(dropout_p, Array) or dropout_p:
         weights = dropped(weights, given.share("dropout_p", dropout_p), rng)
     result = given.result(graph.matmul(weights, v))
-    return wrap(result._node, result, mask)
+    return wrap(result.node, result, mask)

@@ -17,7 +17,7 @@ from vkfuse_plan.plan import Window
 
 def _operands(given: Operands) -> tuple[Node, Node]:
     """A product reads float16 as it is stored, and sums in float32 by itself."""
-    return graph.cast(given.input._node, given.dtype), given.needed("weight", given.dtype)
+    return graph.cast(given.input.node, given.dtype), given.needed("weight", given.dtype)
 
 
 def _biased(given: Operands, product: Node, bias: Node | None, shape: Shape) -> Array:
@@ -95,8 +95,8 @@ def embedding(input: Like, weight: Like, padding_idx: int | None = None) -> Arra
     if padding_idx is not None and not -n <= operator.index(padding_idx) < n:
         raise ValueError(f"embedding: padding_idx {padding_idx} is not among the {n} rows")
     indices, passed = checked_indices("embedding", input, n)
-    index = indices._node
-    rows = indexed.gather(table._node, [index if passed is None else graph.after(passed, index)], check=False)
+    index = indices.node
+    rows = indexed.gather(table.node, [index if passed is None else graph.after(passed, index)], check=False)
     if padding_idx is not None:
         is_padding = apply("equal", graph.reshape(index, (*index.shape, 1)), operator.index(padding_idx) % n)
         rows = graph.where(is_padding, held(rows), rows)
@@ -104,7 +104,7 @@ def embedding(input: Like, weight: Like, padding_idx: int | None = None) -> Arra
 
 
 def dropped(x: Node, p: Node, rng: Generator | None) -> Node:
-    draws = default_rng(rng).random(x.shape, dtypes.FLOAT32)._node
+    draws = default_rng(rng).random(x.shape, dtypes.FLOAT32).node
     scale = graph.where(apply("greater_equal", draws, p), apply("reciprocal", apply("subtract", 1, p)), 0)
     return apply("multiply", x, scale)
 

@@ -75,9 +75,9 @@ def cross_entropy(
         return _reduced(given, apply("negative", over_classes(terms)), reduction)
 
     labels, passed = checked_indices(_NAME, target, classes, ignored := operator.index(ignore_index))
-    is_counted = apply("not_equal", labels._node, ignored)
+    is_counted = apply("not_equal", labels.node, ignored)
     # Comparing with each class stays inside the row's kernel, forwards and backwards, where a lookup would not.
-    chosen = graph.reshape(graph.where(is_counted, labels._node, -1), layout.kept(logits.shape, (axis,), keepdims=True))
+    chosen = graph.reshape(graph.where(is_counted, labels.node, -1), layout.kept(logits.shape, (axis,), keepdims=True))
     is_label = apply("equal", graph.reshape(graph.positions(classes, dtypes.INT64), laid_out), chosen)
     terms = _weighted(log_chances(given.x if passed is None else graph.after(passed, given.x), (axis,)), weights)
     losses = over_classes(graph.where(is_label, terms, 0))
@@ -87,4 +87,4 @@ def cross_entropy(
         graph.cast(is_counted, given.working) if weights is None else over_classes(graph.where(is_label, weights, 0))
     )
     loss = _reduced(given, apply("subtract", 0, losses), reduction, counts)
-    return wrap(loss._node, loss, labels)
+    return wrap(loss.node, loss, labels)

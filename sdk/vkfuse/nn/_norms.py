@@ -111,7 +111,7 @@ def batch_norm(
         raise ValueError(f"batch_norm: training needs more than one value for each channel, but input is {x.shape}")
     rate = given.number("momentum", momentum)
     # Training never reads these. Left lazy, they would keep the input of every earlier step resident.
-    if earlier := [each for each in (running_mean, running_var) if type(each) is Array and _is_computed(each._node)]:
+    if earlier := [each for each in (running_mean, running_var) if type(each) is Array and _is_computed(each.node)]:
         _control.eval(*earlier)
 
     def running(old: Node | None, op: str, ddof: float) -> Array:

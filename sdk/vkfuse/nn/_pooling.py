@@ -162,7 +162,7 @@ def max_pool2d(
 ) -> Array | tuple[Array, Array]:  # fmt: skip
     """The first of equal elements wins a window: it gets the gradient, and its place in its plane is the index."""
     images = asarray(input)
-    x, lowest = images._node, _lowest(images.dtype)
+    x, lowest = images.node, _lowest(images.dtype)
     sweeps = _sweeps("max_pool2d", x, kernel_size, stride, padding, dilation, ceil_mode)
     windows = _Windows(x, sweeps)
 
@@ -179,9 +179,9 @@ def max_pool2d(
 
 def _picked_sums(x: Node, axis: int, places: NDArray[Any], is_own: NDArray[Any]) -> Node:
     """Over the columns of `places`, then the other axes: the sum of what each names along `axis`, where `is_own`."""
-    index = asarray(places.clip(0, x.shape[axis] - 1))._node
+    index = asarray(places.clip(0, x.shape[axis] - 1)).node
     taken = indexed.gather(graph.move_axis(x, axis, 0), [index], check=False)
-    counts = asarray(is_own.reshape(places.shape + (1,) * (len(x.shape) - 1)))._node
+    counts = asarray(is_own.reshape(places.shape + (1,) * (len(x.shape) - 1))).node
     return graph.reduce("sum", graph.where(counts, taken, 0), (0,))
 
 
@@ -247,7 +247,7 @@ def _means_along(x: Node, axis: int, count: int) -> Node:
     n, rank = x.shape[axis], len(x.shape)
     starts, ends = np.arange(count) * n // count, -(-np.arange(1, count + 1) * n // count)
     places = starts + np.arange((ends - starts).max())[:, None]
-    sizes = asarray((ends - starts).reshape(count, *[1] * (rank - 1)), x.dtype)._node
+    sizes = asarray((ends - starts).reshape(count, *[1] * (rank - 1)), x.dtype).node
     return graph.move_axis(apply("divide", _picked_sums(x, axis, places, places < ends), sizes), 0, axis)
 
 

@@ -20,7 +20,7 @@ _LINEAR = {"linear": 1, "bilinear": 2, "trilinear": 3}
 
 
 def _table(values: NDArray[Any], x: Node, axis: int) -> Node:
-    return asarray(values.reshape([-1 if each == axis else 1 for each in range(len(x.shape))]))._node
+    return asarray(values.reshape([-1 if each == axis else 1 for each in range(len(x.shape))])).node
 
 
 def _picked(x: Node, axis: int, indices: NDArray[Any]) -> Node:
@@ -100,4 +100,4 @@ def interpolate(
         return given.result(_linear(given.x, new, steps, bool(align_corners)))
     if align_corners is not None:
         raise ValueError(f"interpolate: align_corners has no meaning for {mode}")
-    return wrap(_nearest(x._node, new, steps, _NEAREST[mode]), x)
+    return wrap(_nearest(x.node, new, steps, _NEAREST[mode]), x)
