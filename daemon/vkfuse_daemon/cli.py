@@ -71,7 +71,7 @@ def status(
 ) -> None:
     """Show the running daemon's figures. Exits with 1 if none runs."""
     settings = load_settings(locals())
-    from vkfuse._client.link import ask_daemon
+    from vkfuse._client.greeting import ask_daemon
 
     stats = ask_daemon(settings)
     if stats is None:
@@ -88,7 +88,7 @@ def status(
 def stop(runtime_dir: RuntimeDirFlag = None, group: Group = None, config: Config = None) -> None:
     """Stop the daemon, once it has finished the work it accepted."""
     settings = load_settings(locals())
-    from vkfuse._client.link import ask_daemon
+    from vkfuse._client.greeting import ask_daemon
 
     stats = ask_daemon(settings, to_stop=True)
     print(f"no daemon is running in {settings.runtime_dir}" if stats is None else f"stopped daemon {stats['pid']}")

@@ -1,23 +1,23 @@
 """Lazy NumPy-style arrays, fused into plans and run by a daemon that owns the GPU."""
 
 # isort: off
-from vkfuse import _namespace
-from vkfuse._namespace import *  # noqa: F403
-from vkfuse._array import API_VERSIONS as _API_VERSIONS, Array
+from vkfuse._functions import namespace
+from vkfuse._functions.namespace import *  # noqa: F403
+from vkfuse._core.array import API_VERSIONS as _API_VERSIONS, Array
 from vkfuse._client.connection import FallbackWarning
-from vkfuse._control import Explanation, eval, explain, fusion, stats, sync
-from vkfuse._autograd import grad, stop_gradient, value_and_grad
-from vkfuse._jit import jit
-from vkfuse._operations import Operation
+from vkfuse._core.control import Explanation, eval, explain, fusion, stats, sync
+from vkfuse._autodiff.grad import grad, stop_gradient, value_and_grad
+from vkfuse._jit.jit import jit
+from vkfuse._functions.plugin_operations import Operation
 from vkfuse._report import Report, report
-from vkfuse._sharing import lookup, publish, published, unpublish
+from vkfuse._sharing.publishing import lookup, publish, published, unpublish
 from vkfuse import fft, linalg, nn, optim, random
 from vkfuse_plan.errors import (
     ArrayDamaged, ArrayLost, DaemonLost, Error, LimitExceeded, OutOfMemory, PluginError, StorageError, TracingError,
 )  # fmt: skip
 
 # They give Array its operators and methods.
-from vkfuse import _methods, _operators, _subscripts  # noqa: F401
+from vkfuse._methods import named, operators, subscripts  # noqa: F401
 from vkfuse._numpy import protocols as _protocols  # noqa: F401
 
 __array_api_version__ = _API_VERSIONS[-1]
@@ -28,4 +28,4 @@ __all__ = [
     "eval", "explain", "fft", "fusion", "grad", "jit", "linalg", "lookup", "nn", "optim", "publish", "published",
     "random", "report", "stats", "stop_gradient", "sync", "unpublish", "value_and_grad",
 ]  # fmt: skip
-__all__ += _namespace.__all__
+__all__ += namespace.__all__

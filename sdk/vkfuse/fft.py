@@ -7,10 +7,10 @@ from typing import Any, Literal, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse._array import Array, Like, wrap_in_order
-from vkfuse._conversion import asarray, promoted
-from vkfuse._indexing import Axis, as_axes, as_axis
-from vkfuse._joining import roll
+from vkfuse._core.array import Array, Like, wrap_in_order
+from vkfuse._core.basic_indexing import Axis, as_axes, as_axis
+from vkfuse._core.conversion import asarray, promoted
+from vkfuse._functions.joining import roll
 from vkfuse_plan import dtypes, routines
 
 __all__ = [

@@ -12,17 +12,17 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import DTypeLike
 
-from vkfuse import _namespace as xp
-from vkfuse._array import Array, Like, wrap
-from vkfuse._contractions import cross, tensordot, vecdot
-from vkfuse._conversion import asarray, promoted
-from vkfuse._gradients import kinks, routines
-from vkfuse._indexing import Axis, as_axes
-from vkfuse._products import matmul
-from vkfuse._reductions import reduced_axes
-from vkfuse._shapes import matrix_transpose
-from vkfuse._summaries import summary
-from vkfuse._tape import with_gradient
+from vkfuse._autodiff.rules import kinks, routines
+from vkfuse._core.array import Array, Like, wrap
+from vkfuse._core.basic_indexing import Axis, as_axes
+from vkfuse._core.conversion import asarray, promoted
+from vkfuse._core.small_results import summary
+from vkfuse._core.tape import with_gradient
+from vkfuse._functions import namespace as xp
+from vkfuse._functions.contractions import cross, tensordot, vecdot
+from vkfuse._functions.products import matmul
+from vkfuse._functions.reductions import reduced_axes
+from vkfuse._functions.shapes import matrix_transpose
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.graph import Node, apply
 from vkfuse_plan.lengths import euclidean_length

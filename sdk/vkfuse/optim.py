@@ -7,14 +7,14 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from vkfuse import _control
-from vkfuse import _namespace as xp
-from vkfuse._array import Array, Like, copy_of, wrap
-from vkfuse._autograd import is_numeric
-from vkfuse._conversion import as_operand
-from vkfuse._live_float import LiveFloat
-from vkfuse._tracing import tracing
-from vkfuse._trees import Outline, flatten, leaves_like, unflatten
+from vkfuse._autodiff.grad import is_numeric
+from vkfuse._core import control
+from vkfuse._core.array import Array, Like, copy_of, wrap
+from vkfuse._core.conversion import as_operand
+from vkfuse._core.traced_numbers import LiveFloat
+from vkfuse._core.tracing import tracing
+from vkfuse._core.trees import Outline, flatten, leaves_like, unflatten
+from vkfuse._functions import namespace as xp
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.errors import TracingError
@@ -193,7 +193,7 @@ def _evaluated(tree: Params) -> Params:
     """Left lazy, each step would lengthen the graph of the next, and be a new plan."""
     leaves: list[Any] = []
     flatten(tree, leaves)
-    _control.eval(*(leaf for leaf in leaves if leaf is not None))
+    control.eval(*(leaf for leaf in leaves if leaf is not None))
     return tree
 
 

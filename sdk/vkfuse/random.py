@@ -13,15 +13,15 @@ from typing import Any, SupportsIndex, TypeGuard
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse import _namespace as xp
-from vkfuse._array import Array, Like, wrap
-from vkfuse._conversion import as_operand, asarray, leaf_types
-from vkfuse._faults import unless
-from vkfuse._indexing import ShapeLike, as_axis, as_shape
-from vkfuse._reductions import scan
-from vkfuse._sampling import start_of_shuffle
-from vkfuse._sorting import gathered
-from vkfuse._tracing import Tracer, tracing
+from vkfuse._core.array import Array, Like, wrap
+from vkfuse._core.basic_indexing import ShapeLike, as_axis, as_shape
+from vkfuse._core.conversion import as_operand, asarray, leaf_types
+from vkfuse._core.tracing import Tracer, tracing
+from vkfuse._functions import namespace as xp
+from vkfuse._functions.faults import unless
+from vkfuse._functions.reductions import scan
+from vkfuse._functions.sampling import start_of_shuffle
+from vkfuse._functions.sorting import gathered
 from vkfuse_plan import dtypes, graph, indexed, ordering
 from vkfuse_plan.dtypes import FLOAT32, FLOAT64, UINT64, DType
 from vkfuse_plan.errors import TracingError

@@ -27,7 +27,7 @@ class Node:
         self.shape = shape
         self.dtype = dtype
         self.attr = attr
-        # 0 until a plan computes the node. See vkfuse/_history.py.
+        # 0 until a plan computes the node. See vkfuse/_core/history.py.
         self.layers = 0
 
     @property

@@ -3,7 +3,7 @@ import os
 from support.daemons import run_python
 
 HEAVY = {"kp", "vulkan", "pluggy", "typer", "rich", "numpy.random"}
-HEAVY |= {"vkfuse_daemon", "vkfuse_providers", "vkfuse._reads"}
+HEAVY |= {"vkfuse_daemon", "vkfuse_providers", "vkfuse._jit.reads"}
 
 
 def test_importing_vkfuse_loads_no_driver_plugin_system_or_command_line():

@@ -6,7 +6,7 @@ from support.daemons import OPTIMISED
 from support.oracle import assert_same
 
 import vkfuse as vf
-from vkfuse._history import MAX_NODES
+from vkfuse._core.history import MAX_NODES
 from vkfuse_plan.graph import toposort
 
 _STEPS = 3 * MAX_NODES // 2

@@ -8,7 +8,7 @@ from support.oracle import assert_within, read
 
 import vkfuse as vf
 from vkfuse import nn
-from vkfuse._runs import evaluate
+from vkfuse._core.runs import evaluate
 from vkfuse_plan import graph, ops
 
 _STEP = 1e-6

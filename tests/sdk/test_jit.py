@@ -8,7 +8,7 @@ import pytest
 from support.oracle import assert_same
 
 import vkfuse as vf
-from vkfuse._trees import flatten
+from vkfuse._core.trees import flatten
 
 VALUES = np.arange(12).reshape(3, 4) / 7
 Pair = collections.namedtuple("Pair", "first second")

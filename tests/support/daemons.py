@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import vkfuse as vf
-from vkfuse._client.link import greet
+from vkfuse._client.greeting import greet
 from vkfuse._client.session import session
 from vkfuse_plan import greetings
 from vkfuse_plan.errors import DaemonLost

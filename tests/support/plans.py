@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vkfuse._array import wrap
+from vkfuse._core.array import wrap
 from vkfuse_plan import ops
 from vkfuse_plan.graph import Node
 from vkfuse_plan.planner import make_plan, trace

@@ -9,7 +9,7 @@ from support.calculus import Case, assert_close
 from support.oracle import read
 
 import vkfuse as vf
-from vkfuse._gradients import backward, elementwise, reductions, routines
+from vkfuse._autodiff.rules import backward, elementwise, reductions, routines
 from vkfuse_plan import ops
 from vkfuse_plan.routines import COMPOSITES as ROUTINE_COMPOSITES
 from vkfuse_plan.routines import ROUTINES

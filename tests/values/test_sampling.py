@@ -8,7 +8,7 @@ from scipy import stats
 from support.oracle import assert_same
 
 import vkfuse as vf
-from vkfuse._sampling import start_of_shuffle
+from vkfuse._functions.sampling import start_of_shuffle
 
 LEAST_P = 1e-4
 

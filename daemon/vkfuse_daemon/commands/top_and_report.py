@@ -13,8 +13,8 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from vkfuse._client.link import ask_daemon
-from vkfuse._client.reach import reach_daemon
+from vkfuse._client.connecting import reach_daemon
+from vkfuse._client.greeting import ask_daemon
 from vkfuse._report import Report, in_bytes, write_trace
 from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost, Error

@@ -15,7 +15,7 @@ from typing import Any
 
 import filelock
 
-from vkfuse._client.link import POLL_S, ask_daemon
+from vkfuse._client.greeting import POLL_S, ask_daemon
 from vkfuse_plan.errors import DaemonLost, Error
 from vkfuse_plan.greetings import PROTOCOL_VERSION, protocol_of
 from vkfuse_settings import RuntimeDir, Settings

@@ -19,8 +19,8 @@ import zmq
 
 from vkfuse._client import reentry
 from vkfuse._client.descriptors import require_descriptors
+from vkfuse._client.greeting import greet
 from vkfuse._client.lease import Handle, Lease
-from vkfuse._client.link import greet
 from vkfuse._client.plans import Plans
 from vkfuse._client.ring import Ring
 from vkfuse._client.segment import Segment

@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable
 
 from vkfuse._client import reentry
+from vkfuse._client.connecting import RESTART_TIMEOUT_S, reach_daemon
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Lease
-from vkfuse._client.reach import RESTART_TIMEOUT_S, reach_daemon
 from vkfuse_plan import messages
 from vkfuse_plan.errors import Error
 from vkfuse_plan.messages import Answer, Command

@@ -10,16 +10,18 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vkfuse import _aliases, _selection, linalg
-from vkfuse import _namespace as xp
-from vkfuse._array import Array, Casting, Like, view_of, wrap
-from vkfuse._conversion import as_array, as_operand, asarray, promoted
-from vkfuse._covariance import covariance, not_negative, row_weights
-from vkfuse._faults import unless
-from vkfuse._indexing import Axis, ShapeLike
+from vkfuse import linalg
+from vkfuse._core import views
+from vkfuse._core.array import Array, Casting, Like, view_of, wrap
+from vkfuse._core.basic_indexing import Axis, ShapeLike
+from vkfuse._core.conversion import as_array, as_operand, asarray, promoted
+from vkfuse._functions import namespace as xp
+from vkfuse._functions import selection
+from vkfuse._functions.covariance import covariance, not_negative, row_weights
+from vkfuse._functions.faults import unless
+from vkfuse._functions.scaling import unit_scale
 from vkfuse._numpy.composites import COMPOSITES
 from vkfuse._numpy.outputs import deliver
-from vkfuse._scaling import unit_scale
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node
@@ -167,7 +169,7 @@ def _written(x: Like) -> Array:
     return x
 
 
-def _put(a: Like, ind: Like, v: Like, mode: _selection.Mode = "raise") -> None:
+def _put(a: Like, ind: Like, v: Like, mode: selection.Mode = "raise") -> None:
     xp.put(_written(a), ind, v, mode)
 
 
@@ -188,7 +190,7 @@ def _shares(test: Callable[..., bool], a: Like, b: Like, /, max_work: Any = None
     """NumPy's own test, on arrays with the same strides in memory that is never touched."""
     if not isinstance(a, Array) or not isinstance(b, Array) or 0 in (a.size, b.size):
         return False
-    if _aliases.memory_of(a) is not _aliases.memory_of(b):
+    if views.memory_of(a) is not views.memory_of(b):
         return False
     a, b = _located(a), _located(b)
     if a.alias is None or b.alias is None:

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse import _namespace as xp
-from vkfuse._array import Array, Like, view_of, wrap
-from vkfuse._conversion import as_array, asarray, promoted
-from vkfuse._host_reads import computed_by
-from vkfuse._indexing import Axis, ShapeLike, along, as_axes, as_shape
-from vkfuse._memory_order import arranged
-from vkfuse._runs import read
+from vkfuse._core.array import Array, Like, view_of, wrap
+from vkfuse._core.basic_indexing import Axis, ShapeLike, along, as_axes, as_shape
+from vkfuse._core.conversion import as_array, asarray, promoted
+from vkfuse._core.memory_order import arranged
+from vkfuse._core.runs import read
+from vkfuse._core.to_host.host_reads import computed_by
+from vkfuse._functions import namespace as xp
 from vkfuse_plan import dtypes, graph, indexed, layout
 
 # Each tap is a step of one fused expression. With many, NumPy's dot products are quicker on a CPU.

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from vkfuse import _runs
-from vkfuse._tracing import tracing
+from vkfuse._core import runs
+from vkfuse._core.tracing import tracing
 from vkfuse_plan import fallible
 from vkfuse_plan.graph import Node
 
@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 def _wait_for(node: Node) -> None:
     """Nothing has been built on the node yet, so a write that fails leaves its target as it was."""
     if (tracer := tracing.get()) is None:
-        _runs.wait([node])
+        runs.wait([node])
     else:
         tracer.fallible.append(node)
 

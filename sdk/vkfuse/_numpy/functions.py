@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vkfuse import _namespace as xp
 from vkfuse import fft, linalg
-from vkfuse._array import Array
-from vkfuse._conversion import NotNumbers
-from vkfuse._foreign import stands_for
+from vkfuse._core.array import Array
+from vkfuse._core.conversion import NotNumbers
+from vkfuse._core.to_host.foreign import stands_for
+from vkfuse._functions import namespace as xp
 from vkfuse._numpy.adapters import ADAPTERS
 from vkfuse._numpy.errors import raising_at_once
 from vkfuse._numpy.host import through_host

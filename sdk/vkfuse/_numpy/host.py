@@ -8,13 +8,14 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from vkfuse import _aliases, _host_reads, _memory_order
-from vkfuse._array import Array, scalar, view_of
 from vkfuse._client.connection import FallbackWarning, level_of_user
-from vkfuse._conversion import asarray, refuse_masked
-from vkfuse._creation import full
-from vkfuse._runs import read
-from vkfuse._trees import flatten
+from vkfuse._core import memory_order, views
+from vkfuse._core.array import Array, scalar, view_of
+from vkfuse._core.conversion import asarray, refuse_masked
+from vkfuse._core.runs import read
+from vkfuse._core.to_host import host_reads
+from vkfuse._core.trees import flatten
+from vkfuse._functions.creation import full
 from vkfuse_plan import dtypes, layout
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node
@@ -52,9 +53,9 @@ class _Copies:
             return value
         if id(value) not in self._copies:
             before = read(value)
-            order = _memory_order.order_of(value)
+            order = memory_order.order_of(value)
             given = before.transpose(order).copy().transpose(np.argsort(order))
-            given.flags.writeable = _aliases.is_writable(value)
+            given.flags.writeable = views.is_writable(value)
             self._copies[id(value)] = value, given, before
             self._operands.append(value.node)
         return self._copies[id(value)][1]
@@ -76,7 +77,7 @@ class _Copies:
                 offset = (value.ctypes.data - byte_bounds(given)[0]) // value.itemsize
                 chosen = layout.strided(value.shape, [stride // value.itemsize for stride in value.strides], offset)
                 is_writable = value.flags.writeable and not layout.may_overlap(chosen)
-                return view_of(array.transpose(_memory_order.order_of(array)), chosen, is_writable=is_writable)
+                return view_of(array.transpose(memory_order.order_of(array)), chosen, is_writable=is_writable)
         if is_array and value.size == 1:  # as a constant it needs no daemon, and Dask's client probes dtypes with such
             return self._returned(full(value.shape, value.reshape(())))
         return self._returned(asarray(value) if is_array else scalar(value))
@@ -88,10 +89,10 @@ class _Copies:
         is_plain = all(each is None or isinstance(each, Array | int | str | np.dtype | type) for each in leaves)
         if not is_plain or (result is None and self._may_write_users):
             for node in self._operands:
-                _host_reads.refuse_read(node, self._name)
+                host_reads.refuse_read(node, self._name)
 
     def _returned(self, result: Array) -> Array:
-        result.node = _host_reads.computed_by(self._name, result.node, self._operands)
+        result.node = host_reads.computed_by(self._name, result.node, self._operands)
         return result
 
 

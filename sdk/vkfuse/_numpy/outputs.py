@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from vkfuse import _namespace as xp
-from vkfuse._array import Array, Casting, Like
-from vkfuse._reductions import as_mask
+from vkfuse._core.array import Array, Casting, Like
+from vkfuse._functions import namespace as xp
+from vkfuse._functions.reductions import as_mask
 from vkfuse_plan.dtypes import DType
 
 

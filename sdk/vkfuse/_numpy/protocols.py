@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from vkfuse import _callers, _foreign
-from vkfuse._array import Array, extend_array
-from vkfuse._conversion import as_numpy, with_numpys_dtypes
+from vkfuse._core import callers
+from vkfuse._core.array import Array, extend_array
+from vkfuse._core.conversion import as_numpy, with_numpys_dtypes
+from vkfuse._core.to_host import foreign as _foreign
 from vkfuse._numpy.functions import call_function
 from vkfuse._numpy.ufuncs import call_ufunc
 
@@ -34,7 +35,7 @@ class Protocols(Array):
     ) -> Any:
         if any(not issubclass(each, Array) and each.__array_function__ is not _NUMPYS_OWN for each in types):
             return NotImplemented  # another library's arrays, whose units or chunks we would drop
-        if function in _MADE_LIKE and args and args[0] is self and _callers.is_in(sys._getframe(1), "skimage."):
+        if function in _MADE_LIKE and args and args[0] is self and callers.is_in(sys._getframe(1), "skimage."):
             # It makes its outputs so, and fills them in compiled loops.
             return function(np.empty(self.shape, self.dtype), *map(as_numpy, args[1:]), **kwargs)
         return with_numpys_dtypes(call_function, function, args, kwargs)

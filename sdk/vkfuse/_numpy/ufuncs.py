@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vkfuse import _namespace as xp
-from vkfuse import _reductions, _selection
-from vkfuse._array import Array, Casting, Like
-from vkfuse._conversion import NotNumbers, as_array
-from vkfuse._indexing import Axis
-from vkfuse._memory_order import is_fortran
+from vkfuse._core.array import Array, Casting, Like
+from vkfuse._core.basic_indexing import Axis
+from vkfuse._core.conversion import NotNumbers, as_array
+from vkfuse._core.memory_order import is_fortran
+from vkfuse._functions import namespace as xp
+from vkfuse._functions import reductions, selection
 from vkfuse._numpy.errors import raising_at_once
 from vkfuse._numpy.host import through_host
 from vkfuse._numpy.outputs import accumulator, deliver
@@ -105,7 +105,7 @@ def _accumulate(
     name = _reduction(ufunc)
     if name in ("all", "any"):
         x, name = xp.asarray(x, bool), "min" if name == "all" else "max"
-    return _into(ufunc, _reductions.scan(name, x, axis, dtype), out)
+    return _into(ufunc, reductions.scan(name, x, axis, dtype), out)
 
 
 def _at(ufunc: np.ufunc, x: Like, key: Any, values: Like = 0) -> None:
@@ -115,7 +115,7 @@ def _at(ufunc: np.ufunc, x: Like, key: Any, values: Like = 0) -> None:
     if added.dtype.kind in "fc" and x.dtype.kind in "iu":  # NumPy then truncates after each addition
         raise NotImplementedError
     added = added.astype(x.dtype, copy=False)
-    _selection.store(x, key if isinstance(key, tuple) else (key,), added if ufunc is np.add else -added, add=True)
+    selection.store(x, key if isinstance(key, tuple) else (key,), added if ufunc is np.add else -added, add=True)
 
 
 _METHODS: dict[str, Callable[..., Any]] = {

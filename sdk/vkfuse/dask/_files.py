@@ -9,8 +9,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from vkfuse import _namespace as xp
-from vkfuse._array import Array
+from vkfuse._core.array import Array
+from vkfuse._functions import namespace as xp
 from vkfuse_plan import dtypes
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.layout import Shape

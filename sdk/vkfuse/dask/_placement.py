@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vkfuse._client.link import ask_daemon
+from vkfuse._client.greeting import ask_daemon
 from vkfuse_plan.errors import DaemonLost, Error
 from vkfuse_settings import Settings
 from vkfuse_settings.runtime import dial, spare_address

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vkfuse import _trees
-from vkfuse._array import Array
-from vkfuse._parking import parked_values
-from vkfuse._sharing import by_reference
+from vkfuse._core import trees
+from vkfuse._core.array import Array
+from vkfuse._sharing.by_value import parked_values
+from vkfuse._sharing.publishing import by_reference
 from vkfuse_plan import ops
 
 # Every task's result is searched, on the event loop too, and some are long lists of records or refer to themselves.
@@ -33,8 +33,8 @@ def converted(convert: Callable[[Any], object], value: object, kind: type = Arra
     """`value` with its leaves of this kind converted. The very same object if it has none."""
     if not leaves_of(value, kind):
         return value
-    outline = _trees.flatten(value, leaves := list[Any]())
-    return _trees.unflatten(outline, (convert(each) if isinstance(each, kind) else each for each in leaves))
+    outline = trees.flatten(value, leaves := list[Any]())
+    return trees.unflatten(outline, (convert(each) if isinstance(each, kind) else each for each in leaves))
 
 
 def needs_daemon(x: Array) -> bool:

@@ -12,11 +12,11 @@ from dask.typing import Key
 from distributed import Reschedule, Status, Worker
 from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent, StateMachineEvent
 
-from vkfuse import _runs
-from vkfuse._array import Array
-from vkfuse._control import sync
-from vkfuse._parking import parked, parked_values
-from vkfuse._runs import settle
+from vkfuse._core import runs
+from vkfuse._core.array import Array
+from vkfuse._core.control import sync
+from vkfuse._core.runs import settle
+from vkfuse._sharing.by_value import parked, parked_values
 from vkfuse.dask._chunks import LOST, Chunks
 from vkfuse.dask._results import converted, leaves_of, needs_daemon
 from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, OutOfMemory
@@ -26,7 +26,7 @@ log = logging.getLogger("vkfuse.dask")
 
 def _wait(arrays: list[Array]) -> None:
     if arrays := list(filter(needs_daemon, arrays)):
-        _runs.wait([each.node for each in arrays])
+        runs.wait([each.node for each in arrays])
         for each in arrays:
             settle(each)
 

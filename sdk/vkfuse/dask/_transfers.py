@@ -11,7 +11,7 @@ from distributed.comm.core import Comm
 from distributed.protocol.serialize import to_serialize
 from distributed.worker_state_machine import GatherDepSuccessEvent, StateMachineEvent
 
-from vkfuse._parking import parked
+from vkfuse._sharing.by_value import parked
 from vkfuse.dask._chunks import LOST, Chunks
 from vkfuse.dask._results import Ticket, converted, leaves_of, lent
 

@@ -1,6 +1,6 @@
 """Layers and losses as functions, with the names, argument order and layouts of `torch.nn.functional`."""
 
-from vkfuse._elementwise import tanh
+from vkfuse._functions.elementwise import tanh
 from vkfuse.nn._activations import gelu, log_softmax, relu, sigmoid, silu, softmax
 from vkfuse.nn._attention import scaled_dot_product_attention
 from vkfuse.nn._layers import conv2d, dropout, embedding, linear

@@ -5,10 +5,10 @@ from typing import SupportsIndex
 
 from numpy.typing import DTypeLike
 
-from vkfuse._array import Array, Like, wrap
-from vkfuse._conversion import asarray
-from vkfuse._indexing import as_axis
-from vkfuse._tape import with_gradient
+from vkfuse._core.array import Array, Like, wrap
+from vkfuse._core.basic_indexing import as_axis
+from vkfuse._core.conversion import asarray
+from vkfuse._core.tape import with_gradient
 from vkfuse.nn._arguments import Operands, delivered
 from vkfuse_plan import graph
 from vkfuse_plan.graph import Node, apply

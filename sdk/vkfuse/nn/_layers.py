@@ -3,10 +3,10 @@
 import math
 import operator
 
-from vkfuse._array import Array, Like, wrap
-from vkfuse._conversion import asarray
-from vkfuse._summaries import summary
-from vkfuse._tape import held
+from vkfuse._core.array import Array, Like, wrap
+from vkfuse._core.conversion import asarray
+from vkfuse._core.small_results import summary
+from vkfuse._core.tape import held
 from vkfuse.nn._arguments import Lengths, Operands, checked_indices, delivered, image_size, lengths
 from vkfuse.random import Generator, default_rng
 from vkfuse_plan import convolution, dtypes, graph, indexed, ops

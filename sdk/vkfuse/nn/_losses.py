@@ -4,8 +4,8 @@ import operator
 
 import numpy as np
 
-from vkfuse._array import Array, Like, wrap
-from vkfuse._summaries import summary
+from vkfuse._core.array import Array, Like, wrap
+from vkfuse._core.small_results import summary
 from vkfuse.nn._activations import log_chances
 from vkfuse.nn._arguments import Operands, checked_indices
 from vkfuse_plan import dtypes, graph, layout

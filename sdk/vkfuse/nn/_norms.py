@@ -4,10 +4,10 @@ import math
 import operator
 from typing import Literal, SupportsIndex, overload
 
-from vkfuse import _control
-from vkfuse._array import Array, Like
-from vkfuse._indexing import ShapeLike, as_axis, as_shape
-from vkfuse._tape import held, with_gradient
+from vkfuse._core import control
+from vkfuse._core.array import Array, Like
+from vkfuse._core.basic_indexing import ShapeLike, as_axis, as_shape
+from vkfuse._core.tape import held, with_gradient
 from vkfuse.nn._arguments import Operands
 from vkfuse_plan import graph
 from vkfuse_plan.graph import Node, apply
@@ -112,7 +112,7 @@ def batch_norm(
     rate = given.number("momentum", momentum)
     # Training never reads these. Left lazy, they would keep the input of every earlier step resident.
     if earlier := [each for each in (running_mean, running_var) if type(each) is Array and _is_computed(each.node)]:
-        _control.eval(*earlier)
+        control.eval(*earlier)
 
     def running(old: Node | None, op: str, ddof: float) -> Array:
         new = graph.reduce(op, x, axes, ddof=ddof)

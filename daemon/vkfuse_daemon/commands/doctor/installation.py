@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from vkfuse._client.link import greet
-from vkfuse._client.reach import OUTDATED, reach_daemon
+from vkfuse._client.connecting import OUTDATED, reach_daemon
+from vkfuse._client.greeting import greet
 from vkfuse_daemon.commands.doctor.findings import Finding
 from vkfuse_daemon.plugins.discovery import find_plugins
 from vkfuse_plan import greetings

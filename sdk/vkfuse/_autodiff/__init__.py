@@ -1,0 +1,1 @@
+"""Reverse-mode gradients. The daemon knows nothing of them."""

@@ -1,0 +1,129 @@
+"""The one rule for what is evaluated although nobody asked for it. This module decides, and `_core/runs.py` evaluates.
+
+A lazy array has a history: the operations behind it, and the inputs that the user has dropped and only it keeps
+resident. New history may grow until it `_is_heavy`. History that a plan has already been through has no such allowance:
+what stands on it is stored.
+
+Walking a graph for every operation would be quadratic. Instead a clock ticks for each operation and for the bytes of
+each new array, every array remembers when its graph began, and only one that is old enough to be heavy is weighed.
+"""
+
+import operator
+import weakref
+from collections.abc import Iterable, Sequence
+
+from vkfuse._client.lease import Handle
+from vkfuse._client.session import session
+from vkfuse._core import small_results
+from vkfuse._core.small_results import LARGE_NBYTES
+from vkfuse_plan import graph, ops
+from vkfuse_plan.graph import Node, Unknown
+
+MAX_NODES = 4096
+_MAX_DROPPED_NBYTES = 128 << 20
+# A few arrays are just the operands of one expression, whatever their size.
+_FEW_ARRAYS = 3
+_ALWAYS_STORABLE_NBYTES = 64 << 20
+
+# The large resident arrays that plans have read or made.
+_used: set[weakref.ref[Node]] = set()
+
+
+class Clock:
+    now = 0
+    # When all dropped inputs were last weighed together.
+    swept_at = 0
+
+
+def ticks(nbytes: int) -> int:
+    """As much data as graphs may keep resident counts as MAX_NODES operations."""
+    limit = session.memory_limit
+    return nbytes * MAX_NODES // (_MAX_DROPPED_NBYTES if limit is None else min(_MAX_DROPPED_NBYTES, limit // 4 + 1))
+
+
+def _is_heavy(operation_count: int, dropped: Sequence[Node]) -> bool:
+    """From half the limit on, so that what is found light need not be weighed again for long."""
+    nbytes = sum(each.nbytes for each in dropped) if len(dropped) > _FEW_ARRAYS else 0
+    return operation_count + ticks(nbytes) >= MAX_NODES // 2
+
+
+def may_store(node: Node, inputs: Sequence[Node]) -> bool:
+    """Whether to evaluate a node that nobody asked for. A broadcast on its way to a reduction may be far too large."""
+    return node.nbytes <= max([_ALWAYS_STORABLE_NBYTES, *(4 * each.nbytes for each in inputs)])
+
+
+def unknown(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes of a sorted graph that depend on a traced function's arguments, and so cannot be evaluated."""
+    found: set[Node] = set()
+    for node in nodes:
+        if type(node.attr) is Unknown or (found and not found.isdisjoint(node.args)):
+            found.add(node)
+    return found
+
+
+def weigh(roots: Sequence[Node]) -> tuple[Sequence[Node], int]:
+    """`roots` if they are to be evaluated, and the age that their graph has from now on."""
+    if all(root.op == ops.INPUT for root in roots) or unknown(nodes := graph.toposort(roots)):
+        return (), 0
+    inputs = [each for each in nodes if type(each.attr) is Handle]
+    dropped = [each for each in inputs if each.attr.owner is None or each.attr.owner() is None]
+    if not _is_heavy(len(nodes), dropped):
+        return (), min(len(nodes) + ticks(sum(each.nbytes for each in dropped)), MAX_NODES // 2)
+    if not may_store(max(roots, key=lambda root: root.nbytes), inputs) and len(nodes) < 4 * MAX_NODES:
+        return (), MAX_NODES - len(nodes) % 61 - 8  # look again a few operations later
+    return roots, 0
+
+
+def storable(nodes: Iterable[Node]) -> list[Node]:
+    """For a long backward pass, which counts its own operations: what to evaluate so that `nodes` start afresh."""
+    bases = list(dict.fromkeys(graph.peel(node)[0] for node in nodes))
+    largest = sorted((x for x in graph.toposort(bases) if x.op == ops.INPUT), key=lambda node: node.nbytes)[-1:]
+    return [node for node in bases if node.args and may_store(node, largest)]
+
+
+def last_readers() -> list[Node]:
+    """The small results to evaluate so that dropped inputs go: the used ones, and all if they are heavy together."""
+    exits = small_results.exits(session.current_lease())
+    if not _is_heavy(0, dropped := list(exits)):
+        # What is lazy over a persisted array outlasts a restart, and its name keeps that array resident anyway.
+        dropped = [node for node in dropped if weakref.ref(node) in _used and not node.attr.origins]
+    return list(dict.fromkeys(each for node in dropped for each in exits[node]))
+
+
+def overdue(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
+    """The lazy nodes of a sorted graph that a plan should store, because history is piling up behind them.
+
+    A loop that reads `x.sum()` each time round never asks for `x`. Left alone, each read would compute all earlier
+    rounds again, in a new and longer kernel. An array that is merely used many times stays lazy.
+    """
+    found = [arg for node in nodes if not node.layers for arg in node.args if arg.layers > 1 and arg.args]
+    return found and [node for node in dict.fromkeys(found) if may_store(node, inputs)]
+
+
+def mark(nodes: Sequence[Node]) -> None:
+    """Note that a plan computes a sorted graph: its new nodes lie one layer above those that earlier plans computed."""
+    fresh = set()
+    for node in nodes:
+        if node.args and not node.layers:
+            layers = 1
+            for arg in node.args:
+                if arg.layers >= layers and arg.args:
+                    layers = arg.layers + (arg not in fresh)
+            node.layers = layers
+            fresh.add(node)
+
+
+def mark_resident(nodes: Sequence[Node]) -> bool:
+    """Note that a plan reads or makes these arrays. Returns whether that is news for a large one."""
+    fresh = [node for node in nodes if node.nbytes >= LARGE_NBYTES and weakref.ref(node) not in _used]
+    _used.update([weakref.ref(node, _used.discard) for node in fresh])
+    return bool(fresh)
+
+
+def has_used_and_dropped() -> bool:
+    """Whether the user's array for one of those has gone, or has another value by now."""
+    for node in filter(None, map(operator.call, list(_used))):
+        owner = handle.owner() if type(handle := node.attr) is Handle and handle.owner is not None else None
+        if owner is None or owner.node is not node:
+            return True
+    return False

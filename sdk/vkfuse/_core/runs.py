@@ -1,0 +1,304 @@
+"""From nodes to arrays in the daemon and back: uploading, evaluating and reading."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkfuse._client import origins, transfers
+from vkfuse._client.connection import Connection
+from vkfuse._client.lease import Handle, Origin
+from vkfuse._client.reentry import undisturbed
+from vkfuse._client.session import session
+from vkfuse._core import history, tape, views
+from vkfuse._core.array_base import ArrayBase
+from vkfuse._core.history import MAX_NODES, Clock
+from vkfuse._core.small_results import LARGE_NBYTES
+from vkfuse._core.tracing import tracing
+from vkfuse_plan import graph, layout, messages, ops
+from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.errors import ArrayDamaged, ArrayLost, NotPublished, OutOfMemory, TracingError
+from vkfuse_plan.graph import Node, Unknown
+from vkfuse_plan.messages import Placement
+from vkfuse_plan.planner import Planned, Planner, Trace, trace
+
+_POST_COMMANDS = 64
+# So that the thousands of lazy arrays in a tree do not pass the limits of one plan.
+_ROOTS_OF_PLAN = 256
+
+T = TypeVar("T")
+
+fusion_switch: ContextVar[bool | None] = ContextVar("fusion", default=None)
+_planner = Planner()
+
+
+class Replay:
+    """A traced graph that is run many times, with its latest plan and the slot of each root there."""
+
+    def __init__(self, traced: Trace) -> None:
+        self.traced = traced
+        self.planned: Planned | None = None
+        self.slots: Sequence[int] = ()
+
+
+def stored(node: Node) -> Node:
+    """The node whose bytes are `node`'s: a reshape needs no copy."""
+    if node.op == ops.VIEW and node.attr == layout.dense(node.shape) and node.args[0].size == node.size:
+        return node.args[0]
+    return node
+
+
+def upload(values: NDArray[Any]) -> Node:
+    """A snapshot of a C-contiguous array of a supported dtype."""
+    node = Node(ops.INPUT, (), values.shape, values.dtype)
+    if values.size == 0:
+        return node
+    with session.lock:
+        connection = session.ready()
+        node.attr = handle = Handle(session.lease)
+        transfers.upload(connection, session.lease, handle.id, values)
+        if len(connection.outbox) >= _POST_COMMANDS:
+            connection.post()
+    return node
+
+
+def settle(array: ArrayBase) -> None:
+    """Bookkeeping for an array that may just have become resident."""
+    node = array.node
+    if node.op == ops.INPUT and type(handle := node.attr) is Handle and handle.owner is None:
+        nbytes = node.nbytes
+        handle.owner = weakref.ref(array, _free_inputs_soon if nbytes >= LARGE_NBYTES else None)
+        array.born = Clock.now = Clock.now + history.ticks(nbytes)
+        if array.alias is not None:
+            views.leave_if_alone(array)
+
+
+def id_of(node: Node) -> int:
+    handle: Handle | Unknown = node.attr
+    if isinstance(handle, Unknown):
+        if handle.reveal is not None:
+            return id_of(handle.reveal())
+        raise TracingError(
+            "this value depends on the arguments of a function under jit, so it cannot be read or leave it other "
+            "than as a result: use vf.where for a branch, ** 0.5 or np.sqrt for math.sqrt, and fixed shapes"
+        )
+    return handle.id if handle.lease is session.lease else _recover(node)
+
+
+def _recover(node: Node) -> int:
+    """The id of an array that is not in this daemon, if the very same value is in this process or on disk."""
+    lost: Handle = node.attr
+    if lost.values is not None:
+        node.attr = upload(lost.values).attr
+        node.attr.owner = lost.owner
+        return id_of(node)
+    damage = None
+    for origin in reversed(lost.origins):
+        try:
+            found = _reclaim(origin)
+        except NotPublished:
+            continue
+        except ArrayDamaged as error:
+            damage = str(error)
+            continue
+        node.attr, found.owner, found.origins = found, lost.owner, lost.origins
+        return found.id
+    if damage is not None:
+        raise ArrayDamaged(damage)
+    raise ArrayLost(f"a {node.dtype} array of shape {node.shape} {lost.lease.loss}")
+
+
+def _reclaim(origin: Origin) -> Handle:
+    connection, handle = session.ready(), Handle(session.lease)
+    answer = connection.ask(messages.Reclaim(origin.name, origin.owner, origin.version, origin.leaf, handle.id))
+    assert isinstance(answer, dict)
+    leaf = Node(ops.INPUT, (), (answer["size"],), DTYPES[answer["dtype"]], handle)
+    _queue_run(connection, [view := origins.retraced(leaf, origin.steps)])
+    found: Handle = stored(view).attr
+    return found
+
+
+def is_fused() -> bool:
+    chosen = fusion_switch.get()
+    return session.settings.fusion if chosen is None else chosen
+
+
+def _roots(nodes: Sequence[Node]) -> list[Node]:
+    return [root for root in map(stored, nodes) if root.op != ops.INPUT and 0 not in root.shape]
+
+
+def _trace(nodes: Sequence[Node]) -> Trace | None:
+    if not (roots := _roots(nodes)):
+        return None
+    traced = trace(roots, fused=is_fused())
+    overdue = history.overdue(traced.nodes, traced.inputs)
+    return trace([*overdue, *roots], fused=is_fused()) if overdue else traced
+
+
+def _queue_run(connection: Connection, nodes: Sequence[Node]) -> tuple[Trace, dict[int, Node]] | None:
+    """Returns the trace without its nodes, and the nodes that now stand for the run's results, by number."""
+    if (traced := undisturbed(connection, functools.partial(_trace, nodes))) is None:
+        return None
+    planned = _planner.plan(traced)
+    inputs = [id_of(node) for node in traced.inputs]
+    scalars = [scalar.tobytes() for scalar in traced.scalars]
+    written = [(number, weakref.ref(traced.nodes[number]), slot) for number, slot in planned.stored]
+    history.mark(traced.nodes)
+    traced.nodes.clear()
+
+    def queue() -> dict[int, Node]:
+        """Each evaluated node drops its graph. Whatever is still there when its turn comes is wanted by someone."""
+        outputs: list[tuple[int, int]] = []
+        connection.outbox.append(messages.Run(connection.plan_id(planned), inputs, scalars, outputs))
+        handles: dict[int, Handle] = {}
+        evaluated = {}
+        for number, reference, slot in written:
+            if (node := reference()) is not None:
+                if slot not in handles:
+                    handles[slot] = Handle(session.lease)
+                    outputs.append((slot, handles[slot].id))
+                    if node.op in origins.VIEWING:
+                        handles[slot].origins = origins.of_view(node)
+                if tape.tapes:
+                    tape.keep(node)
+                node.become(ops.INPUT, (), handles[slot])
+                evaluated[number] = node
+        return evaluated
+
+    evaluated = undisturbed(connection, queue, functools.partial(_restore, traced))
+    if planned.largest_nbytes >= LARGE_NBYTES and history.mark_resident([*traced.inputs, *evaluated.values()]):
+        _free_inputs_soon()
+    return traced, evaluated
+
+
+def _restore(traced: Trace, evaluated: dict[int, Node]) -> None:
+    """Give the nodes with these numbers back the graphs that they dropped. `traced.nodes` is not needed."""
+    nodes: list[Node] = []
+    inputs, scalars = iter(traced.inputs), iter(traced.scalars)
+    for number, (op, args, shape, dtype, attr) in enumerate(traced.key[0]):
+        attr = next(scalars) if op == ops.CONSTANT else attr
+        node = next(inputs) if op == ops.INPUT else Node(op, tuple([nodes[arg] for arg in args]), shape, dtype, attr)
+        if number in evaluated:
+            evaluated[number].args = node.args  # first, since another thread may look at a view meanwhile
+            evaluated[number].become(node.op, node.args, node.attr)
+            node = evaluated[number]
+        nodes.append(node)
+
+
+def evaluate(nodes: Sequence[Node]) -> None:
+    with session.lock:
+        for node in nodes:
+            if 0 in node.shape:
+                node.become(ops.INPUT, (), None)
+        if roots := _roots(nodes):
+            connection = session.ready()
+            _queue_run(connection, roots)
+            connection.post()
+        else:
+            session.send_waiting()
+
+
+def replay(replay: Replay, inputs: list[Node], scalars: list[np.generic]) -> list[Node]:
+    """The resident roots of a traced graph, for these arrays and scalars."""
+    rows, roots, _ = replay.traced.key
+    if not roots:
+        return []
+    with session.lock:
+        connection = session.ready()
+        _queue_run(connection, inputs)
+        ids, planned = [id_of(stored(node)) for node in inputs], replay.planned
+        if planned is None or not planned.suits(scalars):
+            planned = _planner.plan(replay.traced._replace(scalars=scalars))
+            replay.slots, replay.planned = list(map(dict(planned.stored).__getitem__, roots)), planned
+        handles = {slot: Handle(session.lease) for slot in replay.slots}
+        outputs = [(slot, handle.id) for slot, handle in handles.items()]
+        run = messages.Run(connection.plan_id(planned), ids, [scalar.tobytes() for scalar in scalars], outputs)
+        connection.post(run)
+        return [Node(ops.INPUT, (), *rows[x][2:4], handles[slot]) for x, slot in zip(roots, replay.slots, strict=True)]
+
+
+def use(nodes: Sequence[Node], then: Callable[[Connection], T]) -> T:
+    """Call `then` when the bytes of `nodes` are resident. They are evaluated if need be."""
+    with session.lock:
+        connection, undos = session.ready(), []
+        while len(nodes) > _ROOTS_OF_PLAN:
+            undos.append(_queue_run(connection, nodes[:_ROOTS_OF_PLAN]))
+            nodes = nodes[_ROOTS_OF_PLAN:]
+            if connection.outbox:
+                connection.post()
+        if len(nodes) != 1 or nodes[0].op != ops.INPUT:
+            undos.append(_queue_run(connection, nodes))
+        try:
+            return then(connection)
+        except OutOfMemory:
+            for undo in filter(None, reversed(undos)):  # so that the call can be tried again when there is room
+                _restore(*undo)
+            raise
+
+
+def read(array: ArrayBase, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    """The values, in a C-contiguous array of their size and dtype. It does not ask whether a gradient is lost."""
+    node = array.node
+    out = np.empty(node.shape, node.dtype) if out is None else out
+    if type(handle := (node := stored(node)).attr) is Handle and handle.values is not None:
+        out[...] = handle.values.reshape(out.shape)
+    elif out.size:
+        use([node], lambda connection: transfers.download(connection, session.lease, id_of(node), out))
+    settle(array)
+    return out
+
+
+def wait(nodes: Sequence[Node]) -> None:
+    """Evaluate nodes that have elements, and raise what reading them would, but read one byte of each."""
+    use(nodes, lambda connection: connection.ask(*[messages.Read(id_of(stored(x)), 0, 1) for x in nodes]))
+
+
+def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node]]:
+    """Where each group that `nodes` still need would run, and the nodes of their graph."""
+    with session.lock:
+        if not (roots := _roots(nodes)):
+            return [], []
+        connection, traced = session.ready(), _trace(roots)
+        assert traced is not None
+        planned = _planner.plan(traced)
+        inputs = [id_of(node) for node in traced.inputs if type(node.attr) is Handle]
+        answer = connection.ask(messages.Explain(connection.plan_id(planned), inputs))
+        assert isinstance(answer, list)
+        return answer, graph.toposort(roots)
+
+
+def lighten(*roots: Node) -> int:
+    """Evaluates `roots` if their history is heavy. Returns when their graph counts as having begun."""
+    heavy, age = history.weigh(roots)
+    if heavy:
+        evaluate(heavy)
+    return Clock.now - age
+
+
+def sweep() -> None:
+    """Before a new array, now and then: frees the dropped inputs of all graphs, without waiting."""
+    if Clock.now - Clock.swept_at >= MAX_NODES and tracing.get() is None:
+        Clock.swept_at = Clock.now
+        with session.lock:
+            if small := history.last_readers():
+                evaluate(small)
+
+
+def free_inputs() -> None:
+    """The same, once an array that a plan has been through is dropped."""
+    with session.lock:
+        if tape.tapes or tracing.get() is not None:  # their graphs are still being worked on
+            _free_inputs_soon()
+        elif history.has_used_and_dropped() and (small := history.last_readers()):
+            with contextlib.suppress(Exception):  # a failure is for whoever reads that result
+                evaluate([each for each in small if not each.size])
+                wait([each for each in small if each.size])
+
+
+def _free_inputs_soon(_dropped: object = None) -> None:
+    session.when_idle(free_inputs)

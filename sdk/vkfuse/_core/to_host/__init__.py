@@ -1,0 +1,1 @@
+"""Handing an array's values to Python, NumPy and other libraries."""

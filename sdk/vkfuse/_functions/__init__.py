@@ -1,0 +1,1 @@
+"""The functions on arrays, by family. `namespace` has them under their public names."""

@@ -1,0 +1,343 @@
+"""NumPy's advanced indexing: integer arrays and masks among slices.
+
+The slices become a view with the indexed axes in front. What is left is a gather or a scatter on those axes.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkfuse._core import memory_order, views
+from vkfuse._core.array import Array, Like, fitted, view_of, wrap, wrap_in_order
+from vkfuse._core.array_base import Alias, Source
+from vkfuse._core.basic_indexing import Index, along, as_axis, out_of_bounds, select
+from vkfuse._core.control import eval
+from vkfuse._core.conversion import as_operand, asarray, leaf_types, on_host
+from vkfuse._functions.elementwise import clip
+from vkfuse._functions.reductions import count_nonzero
+from vkfuse._functions.shapes import ravel
+from vkfuse_plan import dtypes, graph, indexed, layout, ops
+from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Layout, Shape
+
+IndexArray: TypeAlias = Array | NDArray[Any]
+Mode: TypeAlias = Literal["raise", "wrap", "clip"]
+
+
+class _Pick(NamedTuple):
+    """An integer array or a mask, and the first axis that it indexes, as the user counts them."""
+
+    array: IndexArray
+    axis: int
+
+    @property
+    def is_mask(self) -> bool:
+        return self.array.dtype.kind == "b"
+
+
+class _Selection(NamedTuple):
+    # The slices of the key applied, with the axes that `picks` index in front.
+    within: Layout
+    picks: list[_Pick]
+    # How many of the other axes stand before the picked ones in the result.
+    place: int
+
+
+def _index_array(index: Any) -> IndexArray:
+    """Values that are known on the host stay there, to be checked at once."""
+    if isinstance(index, list | tuple) and Array in leaf_types(index):
+        index = asarray(index)
+    if isinstance(index, Array):
+        node = index.node
+        known = node.attr
+        array = np.asarray(known) if isinstance(known, np.generic) and node.op == ops.CONSTANT else index
+    else:
+        try:
+            array = on_host(index)
+        except TypeError as error:
+            raise IndexError(f"{index!r:.60} is not an index: {error}") from None
+        if array.size == 0 and not isinstance(index, np.ndarray):
+            return array.astype(np.intp)
+    if array.dtype.kind not in "biu":
+        raise IndexError(
+            f"only integers, slices, ..., None and arrays of integers or bools are valid indices, not {array.dtype}"
+        )
+    return array
+
+
+def _is_integer_scalar(index: object) -> bool:
+    return type(index) is Array and index.is_scalar and index.dtype.kind in "iu"
+
+
+def _normal(index: Any) -> Any:
+    if index is None or index is Ellipsis or isinstance(index, slice):
+        return index
+    if _is_integer_scalar(index) and index.node.op == ops.CONSTANT and isinstance(index.node.attr, np.generic):
+        return int(index.node.attr)
+    is_integer = (
+        hasattr(index, "__index__") and not hasattr(index, "__len__") and not isinstance(index, bool | np.bool_)
+    )
+    return operator.index(index) if is_integer else _index_array(index)
+
+
+def _is_array(index: object) -> bool:
+    return isinstance(index, Array | np.ndarray)
+
+
+def _axes_taken(index: Any) -> int:
+    if _is_array(index) and index.dtype.kind == "b":
+        return int(index.ndim)
+    return int(index is not None and index is not Ellipsis)
+
+
+def _parse(shape: Shape, key: Sequence[Any]) -> _Selection:
+    basic: list[Index] = []
+    picks: list[_Pick] = []
+    picked_axes: list[int] = []
+    places: dict[int, int] = {}  # for each advanced index, the axes of the view that stand before it
+    axis = rank = 0
+    skipped = max(0, len(shape) - sum(map(_axes_taken, key)))
+    for number, index in enumerate(key):
+        taken = skipped if index is Ellipsis else _axes_taken(index)
+        if _is_array(index) or type(index) is int:
+            places[number] = rank
+        if _is_array(index):
+            # A 0-d mask indexes a new axis of length one.
+            basic += [slice(None)] * taken if taken else [None]
+            picks.append(_Pick(index if taken else index.reshape(1), axis))
+            picked_axes += range(rank, rank + max(taken, 1))
+            rank += max(taken, 1)
+        else:
+            basic.append(index)
+            rank += 1 if index is None else 0 if type(index) is int else taken
+        axis += taken
+    view = select(shape, tuple(basic))
+    within = layout.permuted(view, [*picked_axes, *(a for a in range(len(view.shape)) if a not in picked_axes)])
+    lengths = iter(within.shape)
+    for each in picks:
+        covered = tuple(next(lengths) for _ in range(each.array.ndim if each.is_mask else 1))
+        if each.is_mask and any(n not in (0, length) for n, length in zip(each.array.shape, covered, strict=True)):
+            raise IndexError(
+                f"a boolean index of shape {each.array.shape} does not match lengths {covered} from axis {each.axis}"
+            )
+    are_adjacent = max(places) - min(places) + 1 == len(places)
+    return _Selection(within, picks, places[min(places)] if are_adjacent else 0)
+
+
+def flatnonzero(x: Like, /) -> Array:
+    """The flat positions of the elements that are not zero. Waits for their number."""
+    mask = asarray(x).astype(dtypes.BOOL, copy=False)
+    count = count_nonzero(mask)
+    eval(mask, count)
+    return wrap(indexed.flatnonzero(mask.node, int(count)), mask)
+
+
+def nonzero(x: Like, /) -> tuple[Array, ...]:
+    """The indices of the elements that are not zero, one array for each axis. Waits for their number."""
+    x = asarray(x)
+    if x.ndim == 0:
+        raise ValueError("nonzero: takes at least one dimension: use atleast_1d(x)")
+    rest, found = flatnonzero(x), []
+    for n in x.shape[:0:-1]:
+        found.append(rest % max(n, 1))
+        rest = rest // max(n, 1)
+    return (rest, *found[::-1])
+
+
+@overload
+def where(condition: Like, /) -> tuple[Array, ...]: ...
+@overload
+def where(condition: Like, x1: Like, x2: Like, /) -> Array: ...
+def where(condition: Like, x1: "Like | None" = None, x2: "Like | None" = None, /) -> Array | tuple[Array, ...]:
+    """`x1` where `condition` holds and `x2` elsewhere. With the condition alone, `nonzero`."""
+    if x1 is None or x2 is None:
+        if x1 is not x2:
+            raise ValueError("where: give both x1 and x2, or neither")
+        return nonzero(condition)
+    return wrap_in_order(graph.where(as_operand(condition), as_operand(x1, x2), as_operand(x2, x1)), condition, x1, x2)
+
+
+def _checked(index: NDArray[Any], axis: int, length: int) -> Array:
+    """A host index in the daemon, in as few bits as the axis allows."""
+    for extreme in (int(index.min()), int(index.max())) if index.size else ():
+        if not -length <= extreme < length:
+            raise out_of_bounds(extreme, axis, length)
+    return asarray(index, dtypes.INT32 if length < 1 << 31 else dtypes.INT64)
+
+
+class _Integers(NamedTuple):
+    """A selection's picks as one integer array for each axis."""
+
+    arrays: list[Array]
+    shape: Shape
+    need_check: bool
+
+
+def _integers(selection: _Selection) -> _Integers:
+    spread: list[tuple[IndexArray, int]] = []
+    for each in selection.picks:
+        parts: Sequence[IndexArray] = each.array.nonzero() if each.is_mask else [each.array]
+        spread += [(part, each.axis + number) for number, part in enumerate(parts)]
+    try:
+        shape = np.broadcast_shapes(*(index.shape for index, _ in spread))
+    except ValueError:
+        shapes = " ".join(str(index.shape) for index, _ in spread)
+        raise IndexError(f"indexing arrays could not be broadcast together with shapes {shapes}") from None
+    arrays = [
+        index if isinstance(index, Array) else _checked(index, axis, length) if 0 not in shape else asarray(index)
+        for (index, axis), length in zip(spread, selection.within.shape, strict=False)
+    ]
+    return _Integers(arrays, shape, any(isinstance(each.array, Array) and not each.is_mask for each in selection.picks))
+
+
+def _rotated(node: Node, first: int, second: int) -> Node:
+    """`node` with its `first` leading axes moved behind the `second` that follow them."""
+    order = [*range(first, first + second), *range(first), *range(first + second, len(node.shape))]
+    return graph.view(node, layout.permuted(layout.dense(node.shape), order))
+
+
+def _lone_mask(selection: _Selection) -> IndexArray | None:
+    """The mask, if it is the only array in the key."""
+    (first, *others), shape = selection.picks, selection.within.shape
+    return first.array if first.is_mask and not others and first.array.shape == shape[: first.array.ndim] else None
+
+
+def _source(parent: Array, key: tuple[Any, ...]) -> Source:
+    return Source(parent, key, lambda: pick(parent, key).node, lambda node, born: store(parent, key, Array(node, born)))
+
+
+def subscript(x: Array, key: Sequence[Any]) -> Array:
+    """`x[key]`. An integer gives a view also if it is a result such as `y.argmax()`, whose value is not read."""
+    key = tuple(map(_normal, key))
+    if not (arrays := list(filter(_is_array, key))):
+        return x[key]
+    picked = pick(x, key)
+    if picked.shape and all(map(_is_integer_scalar, arrays)):
+        fixed = tuple(each.copy() if _is_array(each) else each for each in key)
+        views.derive(picked, x, _source(view_of(x, layout.dense(x.shape)), fixed))
+    return picked
+
+
+def _is_picked_from(view: Array, x: Array, key: Sequence[Any]) -> bool:
+    """Whether `view` is the very memory of `x[key]`, for a writable `x`."""
+
+    def comparable(key: Sequence[Any]) -> list[object]:
+        return [each.node if isinstance(each, Array) else object() if _is_array(each) else each for each in key]
+
+    if view.alias is None or (source := view.alias.family.source) is None:
+        return False
+    whole = Alias(view.alias.family, views.whole_layout(view.alias.family), True)
+    return view.alias == whole and source.parent.alias == x.alias and comparable(source.key) == comparable(key)
+
+
+def pick(x: Array, key: Sequence[Any]) -> Array:
+    """A copy of `x[key]`, for a key with an array in it."""
+    selection = _parse(x.shape, key)
+    source = graph.view(x.node, selection.within)
+    if isinstance(mask := _lone_mask(selection), Array):  # one flat index does for all of the mask's axes
+        source = graph.reshape(source, (mask.size, *source.shape[mask.ndim :]))
+        positions = flatnonzero(mask)
+        integers = _Integers([positions], positions.shape, need_check=False)
+    else:
+        integers = _integers(selection)
+    node = indexed.gather(source, [each.node for each in integers.arrays], check=integers.need_check)
+    picked = wrap(_rotated(node, len(integers.shape), selection.place), x, *integers.arrays)
+    within = layout.compose(selection.within, memory_order.layout_of(x)) or selection.within
+    return memory_order.gathered(picked, within, len(integers.shape), selection.place)
+
+
+def _arranged(values: Node, picked: Shape, rest: Shape, place: int) -> Node:
+    """`values` broadcast to the shape that indexing would give, then with the picked axes in front."""
+    return _rotated(fitted(values, (*rest[:place], *picked, *rest[place:])), place, len(picked))
+
+
+def _masked_change(selection: _Selection, mask: Array, values: Node) -> Callable[[Node, Layout], Node]:
+    """Assignment through one mask, which never needs the number of its true elements."""
+    rest = selection.within.shape[mask.ndim :]
+    counted_axis = selection.place - len(rest) - 1
+    count = values.shape[counted_axis] if len(values.shape) >= -counted_axis else 1
+    rows = _arranged(values, (count,), rest, selection.place)
+    chosen = mask.node
+
+    def change(base: Node, target: Layout) -> Node:
+        old = graph.view(base, target)
+        if count != 1:
+            return graph.assign(base, target, indexed.place(old, chosen, rows))
+        column = graph.reshape(chosen, chosen.shape + (1,) * len(rest))
+        return graph.assign(base, target, graph.where(column, graph.reshape(rows, rest), old))
+
+    return change
+
+
+def store(x: Array, key: Sequence[Any], source: Array, *, add: bool = False) -> None:
+    """`x[key] = source`, or `np.add.at(x, key, source)`."""
+    key = tuple(map(_normal, key))
+    if not any(map(_is_array, key)):
+        x[key] = x[key] + source if add else source
+        return
+    if not add and _is_picked_from(source, x, key):  # the end of `x[i] += 1`
+        return
+    selection, values = _parse(x.shape, key), graph.cast(source.node, x.dtype)
+    mask = _lone_mask(selection)
+    if mask is not None and not add and (isinstance(mask, Array) or values.size == 1):
+        used = [asarray(mask)]
+        change = _masked_change(selection, used[0], values)
+    else:
+        used, shape, need_check = _integers(selection)
+        nodes = [each.node for each in used]
+        rows = _arranged(values, shape, selection.within.shape[len(used) :], selection.place)
+
+        def change(base: Node, target: Layout) -> Node:
+            return indexed.scatter(base, nodes, rows, add=add, check=need_check, unique=mask is not None, within=target)
+
+    views.write(x, selection.within, change, wrap(values, x, source, *used).born)
+
+
+def _by_mode(name: str, indices: Any, length: int, mode: Mode) -> IndexArray:
+    index = _index_array(indices)
+    index = index.astype(dtypes.INT64) if index.dtype.kind == "b" or mode != "raise" else index
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"{name}: mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+    if mode == "raise" or length == 0:
+        return index
+    if isinstance(index, Array):
+        return index % length if mode == "wrap" else clip(index, 0, length - 1)
+    return np.asarray(index % length if mode == "wrap" else index.clip(0, length - 1))
+
+
+def take(x: Like, indices: Like, /, axis: SupportsIndex | None = None, *, mode: Mode = "raise") -> Array:
+    x = asarray(x)
+    x, axis = (ravel(x), 0) if axis is None else (x, as_axis("take", axis, x.ndim))
+    return pick(x, along(axis, _by_mode("take", indices, x.shape[axis], mode))).copy()
+
+
+def put(x: Array, indices: Like, values: Like, /, mode: Mode = "raise") -> None:
+    """`x.flat[indices] = values`."""
+    x.flat[_by_mode("put", indices, x.size, mode)] = values
+
+
+def _index_along(name: str, x: Array, indices: Like, axis: SupportsIndex) -> tuple[IndexArray, int]:
+    index = _index_array(indices)
+    if index.dtype.kind == "b":
+        raise IndexError(f"{name}: indices must be integers, not bool")
+    if index.ndim != x.ndim:
+        raise ValueError(f"{name}: indices of shape {index.shape} must have as many dimensions as shape {x.shape}")
+    return index, as_axis(name, axis, x.ndim)
+
+
+def take_along_axis(x: Like, indices: Like, /, axis: SupportsIndex | None = -1) -> Array:
+    x = asarray(x)
+    x, axis = (ravel(x), 0) if axis is None else (x, axis)
+    index, axis = _index_along("take_along_axis", x, indices, axis)
+    resident = index if isinstance(index, Array) else _checked(index, axis, x.shape[axis])
+    return wrap(indexed.take_along(x.node, resident.node, axis, check=resident is index), x, resident)
+
+
+def put_along_axis(x: Array, indices: Like, values: Like, /, axis: SupportsIndex | None) -> None:
+    if axis is None:
+        return put(x, indices, values)
+    index, axis = _index_along("put_along_axis", x, indices, axis)
+    x[tuple(index if each == axis else line for each, line in enumerate(np.indices(x.shape, sparse=True)))] = values

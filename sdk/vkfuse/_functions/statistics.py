@@ -1,0 +1,120 @@
+"""NumPy's further statistics, written in reductions and sorts."""
+
+import builtins
+import math
+
+import numpy as np
+
+from vkfuse._core.array import Array, Like, wrap
+from vkfuse._core.basic_indexing import Axis, as_axes
+from vkfuse._core.conversion import as_array, asarray, leaf_types, on_host, promoted
+from vkfuse._core.to_host.host_reads import refuse_followed
+from vkfuse._functions.creation import full
+from vkfuse._functions.elementwise import isclose, isinf, isnan, where
+from vkfuse._functions.faults import unless
+from vkfuse._functions.reductions import all, max, mean, min, sum
+from vkfuse._functions.scaling import unit_scale
+from vkfuse._functions.selection import take
+from vkfuse._functions.shapes import expand_dims, moveaxis, transpose
+from vkfuse._functions.sorting import sort
+from vkfuse_plan import dtypes, layout
+
+
+def ptp(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
+    x = asarray(x)
+    return max(x, axis, keepdims=keepdims) - min(x, axis, keepdims=keepdims)
+
+
+def average(x: Like, /, axis: Axis = None, weights: "Like | None" = None, *, keepdims: bool = False) -> Array:
+    """The weighted mean. Weights that add up to zero raise ZeroDivisionError."""
+    if weights is None:
+        return mean(x, axis, keepdims=keepdims)
+    is_whole = dtypes.follows_numpy.get() and asarray(x).dtype.kind in "biu"  # NumPy averages these in float64
+    x, shares = promoted(x, weights, at_least=dtypes.FLOAT64 if is_whole else float)
+    axes, is_spread = as_axes("average", axis, x.ndim), shares.shape != x.shape
+    if is_spread:
+        if axis is None:
+            raise TypeError(f"average: weights of shape {shares.shape} for shape {x.shape} need an axis")
+        if shares.shape != tuple(x.shape[each] for each in axes):
+            raise ValueError(f"average: weights of shape {shares.shape} must match axis {axis} of shape {x.shape}")
+        others = tuple(each for each in range(x.ndim) if each not in axes)
+        shares = expand_dims(transpose(shares, np.argsort(axes)), others)
+    wide = dtypes.working(x.dtype)
+    shares = shares.astype(wide, copy=False)
+    shares = shares * unit_scale(shares, axes)
+    total = sum(shares, axes, keepdims=keepdims)
+    if builtins.any(issubclass(kind, Array) for kind in leaf_types(weights)):
+        is_zero = total == 0
+    else:
+        is_zero = on_host(weights).sum(None if is_spread else axes, np.promote_types(wide, np.float64)) == 0
+    total = wrap(unless(is_zero, "zero_weights", total.node), total)
+    return (sum(x * shares, axes, keepdims=keepdims) / total).astype(x.dtype, copy=False)
+
+
+def _ranked(name: str, x: Like, axis: Axis, keepdims: bool) -> Array:
+    """The elements of each reduced slice, sorted along a new first axis. No elements count as one NaN."""
+    x = asarray(x)
+    axes = as_axes(name, axis, x.ndim)
+    shape = layout.kept(x.shape, axes, keepdims=keepdims)
+    count = math.prod(x.shape[each] for each in axes)
+    if count == 0:
+        return full((1, *shape), math.nan, dtypes.floating(x.dtype))
+    lines = moveaxis(x, axes, range(x.ndim - len(axes), x.ndim)).reshape(*shape, count)
+    return moveaxis(sort(lines), -1, 0)
+
+
+def _unless_nan(ranked: Array, found: Array) -> Array:
+    return where(isnan(ranked[-1]), ranked[-1].astype(found.dtype), found) if ranked.dtype.kind in "fc" else found
+
+
+def median(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
+    ranked = _ranked("median", x, axis, keepdims)
+    dtype, n = dtypes.floating(ranked.dtype), len(ranked)
+    low, high = (ranked[each].astype(dtypes.working(dtype)) for each in ((n - 1) // 2, n // 2))
+    middle = low if n % 2 else where(isinf(low + high), low / 2 + high / 2, (low + high) / 2)
+    return _unless_nan(ranked, middle.astype(dtype))
+
+
+def _between(low: Array, high: Array, weight: Array) -> Array:
+    """From the nearer end, so that the ends themselves come out exactly. In halves, if the gap would overflow."""
+    scale = where(isinf(high - low), low.dtype.type(2), 1)
+    gap = high / scale - low / scale
+    return where(weight < 0.5, low + gap * (weight * scale), high - gap * ((1 - weight) * scale))
+
+
+def _quantile(name: str, x: Like, q: Like, whole: int, axis: Axis, keepdims: bool) -> Array:
+    refuse_followed(f"q of {name}", q)
+    ranked, shares = _ranked(name, x, axis, keepdims), np.asarray(q)
+    if ranked.dtype.kind == "c":
+        raise TypeError(f"{name}: takes real numbers, not {ranked.dtype}")
+    if not np.all((shares >= 0) & (shares <= whole)):
+        raise ValueError(f"{name}: q must be between 0 and {whole}, not {shares}")
+    last = len(ranked) - 1
+    if whole == 1 and shares.dtype.kind in "biu":  # as in NumPy, the least or the largest element as it is
+        return _unless_nan(ranked, take(ranked, shares.astype(np.intp) * last, 0))
+    dtype = dtypes.floating(ranked.dtype)
+    if isinstance(q, Array | np.ndarray | np.generic) or (shares.ndim and dtypes.follows_numpy.get()):
+        dtype = dtypes.result_type(ranked.dtype, dtypes.floating(shares.dtype))
+    wide = dtypes.working(dtype)
+    below, fraction = np.divmod(shares.astype(np.float64) / whole * last, 1)
+    low, high = (take(ranked, np.minimum(below + step, last).astype(np.intp), 0).astype(wide) for step in (0, 1))
+    weight = asarray(np.reshape(fraction, shares.shape + (1,) * (ranked.ndim - 1)), wide)
+    return _unless_nan(ranked, _between(low, high, weight).astype(dtype, copy=False))
+
+
+def quantile(x: Like, /, q: Like, axis: Axis = None, *, keepdims: bool = False) -> Array:
+    """By linear interpolation, as is NumPy's default."""
+    return _quantile("quantile", x, q, 1, axis, keepdims)
+
+
+def percentile(x: Like, /, q: Like, axis: Axis = None, *, keepdims: bool = False) -> Array:
+    return _quantile("percentile", x, q, 100, axis, keepdims)
+
+
+def allclose(a: Like, b: Like, /, rtol: Like = 1e-5, atol: Like = 1e-8, equal_nan: bool = False) -> bool:
+    return bool(all(isclose(a, b, rtol, atol, equal_nan)))
+
+
+def array_equal(a: Like, b: Like, /, equal_nan: bool = False) -> bool:
+    a, b = as_array(a, b), as_array(b, a)
+    return a.shape == b.shape and bool(all((a == b) | (isnan(a) & isnan(b)) if equal_nan else a == b))

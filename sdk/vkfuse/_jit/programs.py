@@ -1,0 +1,216 @@
+"""The results of a traced function as one plan, and the recipes that make each later call's results from it."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
+
+import numpy as np
+
+from vkfuse._core import runs, views
+from vkfuse._core.array import Array, mutable, view_of, wrap
+from vkfuse._core.array_base import Source
+from vkfuse._core.runs import Replay, settle, stored
+from vkfuse._core.traced_numbers import LiveNumber
+from vkfuse._core.tracing import Tracer
+from vkfuse._jit import hoisting
+from vkfuse._jit.captures import as_memory
+from vkfuse._jit.reads import Found, Record
+from vkfuse._jit.reads.objects import is_compared_by_value, is_plain
+from vkfuse._jit.reads.places import Place
+from vkfuse._jit.signatures import ESCAPED
+from vkfuse.random import Generator
+from vkfuse_plan import graph, ops
+from vkfuse_plan.errors import TracingError
+from vkfuse_plan.graph import Node, Unknown
+from vkfuse_plan.planner import Trace, trace
+
+
+class Match(NamedTuple):
+    """What a trace needs to replay a call."""
+
+    values: list[Any]
+    found: Found
+
+
+# Makes a leaf of the result from a call's match and the arrays that its plan made.
+Recipe: TypeAlias = Callable[[Match, list[Array]], Any]
+
+
+class _Plan(NamedTuple):
+    replay: Replay
+    # For each of the plan's arrays and scalars: the number of a call's value, or what it always is.
+    inputs: list[int | Node]
+    scalars: list[tuple[Any, int | None]]
+
+    def run(self, values: Sequence[Any]) -> list[Node]:
+        inputs = [values[each].node if type(each) is int else each for each in self.inputs]
+        scalars = [each if number is None else each(values[number]) for each, number in self.scalars]
+        return runs.replay(self.replay, cast(list[Node], inputs), scalars)
+
+
+class Program(NamedTuple):
+    plan: _Plan
+    # Each makes an array from a call's values and the plan's outputs.
+    bases: list[Callable[[list[Any], list[Node]], Array]]
+    results: list[Recipe]
+
+    def run(self, values: list[Any]) -> list[Array]:
+        """The new values of the arguments that are written to, and then the memory of the results."""
+        outputs = self.plan.run(values)
+        return [make(values, outputs) for make in self.bases]
+
+
+class Compiler:
+    """`live` has the stand-ins of arguments and captured arrays, by their number. The program holds none of them."""
+
+    def __init__(self, tracer: Tracer, record: Record, live: dict[int, Array], results: list[Any]) -> None:
+        self._tracer, self._record, self._live, self._results = tracer, record, live, results
+        self._live_at = {id(_memory(each)): number for number, each in live.items()}
+        self._families: dict[int, set[int]] = {}
+        for each in (*live.values(), *(x for x in results if type(x) is Array)):
+            self._families.setdefault(id(views.memory_of(each)), set()).add(id(_memory(each)))
+        self._bases: list[Array] = []
+        self._base_at: dict[int, int] = {}
+        # The places of the results that the function found outside.
+        self.returned: list[Place] = []
+
+    def program(self, written: list[Array]) -> Program:
+        self._bases += written
+        self._add_bases()
+        nodes = [each.node for each in self._bases]
+        hoisting.evaluate_fixed(nodes)
+        with hoisting.as_inputs(self._tracer, self._derive(hoisting.of_captured_alone(nodes))):
+            roots = [x for x in dict.fromkeys(map(stored, nodes)) if x.size and (x.op != ops.INPUT or _is_scalar(x))]
+            places = {root: place for place, root in enumerate(roots)}
+            bases = [self._base_recipe(each, places.get(stored(each.node))) for each in self._bases]
+            plan = self._plan(roots)
+        return Program(plan, bases, list(map(self._recipe, self._results)))
+
+    def _derive(self, nodes: list[Node]) -> dict[Node, int]:
+        """Makes values of each call from nodes that need only captured arrays, and gives their numbers."""
+        if not nodes:
+            return {}
+        plan = self._plan(nodes)
+        sources = [each for each in plan.inputs if isinstance(each, int)]
+        places = itertools.count()
+        plan = plan._replace(inputs=[next(places) if isinstance(each, int) else each for each in plan.inputs])
+        derived = self._tracer.step(hoisting.Derived(plan.run), *sources)
+        return {node: self._tracer.step(operator.itemgetter(place), derived) for place, node in enumerate(nodes)}
+
+    def _source_of(self, x: Array) -> Source | None:
+        """A view such as `x[y.argmax()]` is picked in each call, if the caller can get hold of more of that memory."""
+        is_shared = x.alias is not None and len(self._families.get(id(views.memory_of(x)), ())) > 1
+        return views.alias_of(x).family.source if is_shared else None
+
+    def _add_bases(self) -> None:
+        """Results that share memory do so in every call: only their base is computed, and they are views of it."""
+        sharing: dict[int, dict[int, Array]] = {}
+        arrays = [each for each in self._results if type(each) is Array]
+        for each in arrays:
+            if (source := self._source_of(each)) is not None:
+                arrays += [part for part in (source.parent, *source.key) if type(part) is Array]
+            elif id(_memory(each)) not in self._live_at:
+                sharing.setdefault(id(_memory(each)), {})[id(each)] = each
+        for memory, (first, *others) in zip(sharing, map(dict.values, sharing.values()), strict=True):
+            self._base_at[memory] = len(self._bases)
+            self._bases.append(mutable(wrap(views.memory_node(views.alias_of(first).family))) if others else first)
+
+    def _own(self, unknown: Unknown) -> int:
+        if unknown.tracer is not self._tracer:
+            raise TracingError(ESCAPED)
+        return unknown.number
+
+    def _plan(self, roots: list[Node]) -> _Plan:
+        traced = trace(roots, fused=runs.is_fused())
+        rows, numbers, fused = traced.key
+        inputs, scalars, fixed_rows = list[int | Node](), list[tuple[Any, int | None]](), list(rows)
+        for index, node in enumerate(traced.nodes):
+            if node.op == ops.CONSTANT:
+                scalars.append((node.attr, None))
+            elif _is_scalar(node):
+                fixed_rows[index] = (ops.CONSTANT, *rows[index][1:])
+                scalars.append((node.dtype.type, self._own(node.attr)))
+            elif node.op == ops.INPUT:
+                inputs.append(self._own(node.attr) if type(node.attr) is Unknown else node)
+        return _Plan(Replay(Trace((tuple(fixed_rows), numbers, fused), [], [], [])), inputs, scalars)
+
+    def _recipe(self, result: Any) -> Recipe:
+        if type(result) is not Array:
+            return self._other_recipe(result)
+        if (source := self._source_of(result)) is not None:
+            parts = [self._recipe(x) if type(x) is Array else _always(x) for x in (source.parent, *source.key)]
+            from_picked = _view_recipe(result, None)
+
+            def pick(match: Match, made: list[Array]) -> Array:
+                parent, *key = (part(match, made) for part in parts)
+                return from_picked(parent[tuple(key)])
+
+            return pick
+        if (number := self._live_at.get(memory := id(_memory(result)))) is not None:
+            from_live = _view_recipe(result, self._live[number])
+            return lambda match, _: from_live(match.values[number])
+        from_base = _view_recipe(result, self._bases[place := self._base_at[memory]])
+        return lambda _, made: from_base(made[place])
+
+    def _other_recipe(self, result: Any) -> Recipe:
+        if isinstance(result, LiveNumber):
+            number = self._own(Unknown(result.tracer, result.number))
+        elif type(result) is Generator and result in self._tracer.generators:
+            number = self._tracer.generators[result]
+        elif (place := self._record.place_of(result)) is not None:
+            self.returned.append(place)
+            index = len(self.returned) - 1
+            return lambda match, _: match.found.returned[index]
+        elif isinstance(result, np.ndarray):  # the caller may write to it
+            fixed = result.copy()
+            return lambda *_: fixed.copy()
+        else:
+            if not (is_plain(result) or is_compared_by_value(result) or callable(result)):
+                self._record.give_up()  # each caller gets an object of its own
+            return _always(result)
+        return lambda match, _: match.values[number]
+
+    def _base_recipe(self, result: Array, place: int | None) -> Callable[[list[Any], list[Node]], Array]:
+        """`place` is that of its node among the plan's outputs."""
+        node, shape, is_scalar = stored(result.node), result.shape, result.is_scalar
+        strides = result.element_strides
+        number = self._own(node.attr) if place is None and type(node.attr) is Unknown else None
+        fixed = node if place is None and number is None else None
+        if not node.size:
+            fixed = Node(ops.INPUT, (), shape, node.dtype)
+
+        def make(values: list[Any], outputs: list[Node]) -> Array:
+            source = outputs[place] if place is not None else values[number].node if number is not None else fixed
+            assert source is not None
+            settle(array := wrap(source if source.shape == shape else graph.reshape(source, shape)))
+            array.is_scalar, array.element_strides = is_scalar, strides
+            return array
+
+        return make
+
+
+def _always(value: Any) -> Recipe:
+    return lambda *_: value
+
+
+def _memory(x: Array) -> object:
+    return x if x.alias is None else x.alias.family
+
+
+def _view_recipe(result: Array, base: Array | None) -> Callable[[Array], Array]:
+    """How to get `result` from what a call has in the place of `base`, which is all of its memory."""
+    if result is base:
+        return lambda x: x
+    alias = views.alias_of(result)
+    chosen, is_writable, part = alias.layout, alias.is_writable, alias.part
+    order = alias.family.order if base is None or _memory(base) is alias.family else None
+
+    def view(x: Array) -> Array:
+        return view_of(as_memory(x if part is None else getattr(x, part), order), chosen, is_writable=is_writable)
+
+    return view
+
+
+def _is_scalar(node: Node) -> bool:
+    return type(node.attr) is Unknown and node.attr.is_scalar

@@ -1,0 +1,71 @@
+"""What the arguments of a jitted function must have in common with those of an earlier trace."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from vkfuse._core import views
+from vkfuse._core.array import Array, scalar
+from vkfuse._core.conversion import asarray
+from vkfuse._jit.captures import signature_of
+from vkfuse._jit.reads.hazards import hosts_generators
+from vkfuse.random import Generator
+from vkfuse_plan.errors import TracingError
+
+ESCAPED = "jit: this value was made while another call was traced: return it from there, and do not store it outside"
+IN_SIGNATURE = frozenset({Array, float, int, bool, str, type(None), Generator})
+
+
+def live(leaf: Any) -> Any:
+    """NumPy's arrays and floats become ours. Its integers and bools stay, and belong to the signature."""
+    return asarray(leaf) if isinstance(leaf, np.ndarray) else scalar(leaf) if isinstance(leaf, np.inexact) else leaf
+
+
+def signature(leaf: Any) -> object:
+    """Of any other object it is only the hash, which holds no reference. The trace's guard tests the rest."""
+    kind = type(leaf)
+    if kind is Array:
+        return signature_of(leaf)
+    if kind is float or kind is Generator:
+        return kind
+    if kind in IN_SIGNATURE or isinstance(leaf, np.generic):
+        return kind, leaf
+    if isinstance(leaf, Array):
+        raise TracingError(ESCAPED)
+    if isinstance(leaf, hosts_generators()):
+        raise TypeError(f"jit: every call would repeat the draws of this {kind.__name__}: use vf.random.default_rng")
+    if isinstance(leaf, Iterator):
+        raise TypeError(f"jit: a {kind.__name__} would be read only while tracing: pass its items")
+    if hasattr(kind, "__array__") or hasattr(kind, "__array_interface__"):
+        raise TypeError(f"jit: the values of a {kind.__name__} are not live: pass it through vf.asarray")
+    if not isinstance(leaf, Hashable):
+        raise TypeError(f"jit: a {kind.__name__} is neither an array, a float, a list, a tuple or a dict, nor hashable")
+    return kind, hash(leaf)
+
+
+def refuse_overlap(given: list[Any], written: Iterable[int]) -> None:
+    """A trace takes its arguments for separate arrays, so that a write to one does not show in another."""
+
+    def memory(x: Any) -> object:
+        return id(views.memory_of(x)) if isinstance(x, Array) else None
+
+    sharing = defaultdict(list)
+    for number, each in enumerate(given):
+        if isinstance(each, Array | np.ndarray):
+            sharing[memory(each)].append(number)
+    for number in written:
+        if any(
+            other != number and np.shares_memory(given[number], given[other])
+            for other in sharing[memory(given[number])]
+        ):
+            raise TracingError("jit: the function writes to an argument that shares memory with another: pass a copy")
+
+
+def is_also_captured(x: Any, captured: Iterable[Any]) -> bool:
+    """Whether a write to an argument may change an array that the function has captured, ours or NumPy's."""
+    if isinstance(x, np.ndarray):
+        return any(isinstance(each, np.ndarray) and np.may_share_memory(x, each) for each in captured)
+    memory = views.memory_of(x)
+    return any(type(each) is Array and views.memory_of(each) is memory for each in captured)

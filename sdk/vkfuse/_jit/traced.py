@@ -1,0 +1,190 @@
+"""One trace of a jitted function: what a call must have in common with it, and how that call is replayed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from vkfuse._core import history, runs, tape
+from vkfuse._core.array import Array, wrap
+from vkfuse._core.traced_numbers import LiveFloat
+from vkfuse._core.tracing import Tracer
+from vkfuse._core.trees import Outline, flatten, unflatten
+from vkfuse._jit.captures import Captures, signature_of, stand_in_for
+from vkfuse._jit.programs import Compiler, Match
+from vkfuse._jit.reads import Found, Guard, Record, Watch
+from vkfuse._jit.reads.places import Place
+from vkfuse._jit.signatures import IN_SIGNATURE, is_also_captured, refuse_overlap
+from vkfuse.random import Generator
+from vkfuse_plan import graph
+from vkfuse_plan.errors import TracingError
+from vkfuse_plan.graph import Node
+
+_REPLACED = (
+    "jit: the function replaces an array that it captured with a new one, which only the first call would do: pass "
+    "that array as an argument, and return the new one"
+)
+
+
+class Call(NamedTuple):
+    """`given` are the leaves of the arguments, and `leaves` the same with NumPy's arrays made ours."""
+
+    function: Callable[..., Any]
+    given: list[Any]
+    outline: Outline
+    leaves: list[Any]
+
+
+def _stand_in(tracer: Tracer, number: int, leaf: Any) -> Any:
+    if type(leaf) is float:
+        return LiveFloat(tracer, number)
+    if type(leaf) is Generator:
+        tracer.generators[generator := Generator(0)] = number
+        return generator
+    return stand_in_for(tracer, number, leaf) if type(leaf) is Array else leaf
+
+
+def _keys_in(outline: Outline) -> tuple[Any, ...]:
+    """Those that may be equal to a key of another type, or have attributes."""
+    _, keys, outlines = outline or (None, None, ())
+    return (*[key for key in keys or () if type(key) is not str], *[key for x in outlines if x for key in _keys_in(x)])
+
+
+def _introduce(watch: Watch, call: Call, stand_ins: list[Any], direct: Sequence[Any]) -> None:
+    """Tells `watch` where a guard finds the arguments: the call is its roots. `direct` are those in no container."""
+    record = watch.record
+    for number, (leaf, stand_in) in enumerate(zip(call.given, stand_ins, strict=True)):
+        if stand_in is not leaf:
+            watch.stand_ins.add(stand_in, record.original(leaf, f"roots[1][{number}]"))
+        elif type(leaf) not in IN_SIGNATURE:
+            record.argument(leaf, f"roots[1][{number}]")
+            if not any(leaf is each for each in direct):
+                record.use(record.opened(leaf))
+    if keys := _keys_in(call.outline):
+        record.argument(keys, "{0}(roots[2])", _keys_in)
+        record.use(record.opened(keys))
+
+
+class Traced:
+    def __init__(self, call: Call) -> None:
+        self._tracer = Tracer(call.leaves)
+        # None if the trace does only for the call that made it.
+        self.guard: Guard | None = None
+        # Whether the function acts otherwise on stand-ins, so that it has to run as it is.
+        self._is_misled = False
+        self._signatures: list[Any] = []
+        self._pinned: list[tuple[int, Callable[[], Node | None]]] = []
+        self._written: list[int] = []
+        self._fallible_count = 0
+        self.host_nbytes = 0
+
+    def record(self, call: Call) -> Match:
+        """Traces the function, which is all that happens to the arguments. Returns the match for this very call."""
+        watch, captures = Watch(), Captures(self._tracer)
+        try:
+            return self._record(call, watch, captures)
+        finally:
+            captures.close()
+            watch.record.close()
+            self._tracer.close()
+
+    def _record(self, call: Call, watch: Watch, captures: Captures) -> Match:
+        record = watch.record
+        stand_ins = [_stand_in(self._tracer, number, leaf) for number, leaf in enumerate(call.leaves)]
+        before = {number: each.node for number, each in enumerate(stand_ins) if type(each) is Array}
+        args, kwargs = arguments = unflatten(call.outline, iter(stand_ins))
+        _introduce(watch, call, stand_ins, [*args, *kwargs.values()])
+        results: list[Any] = []
+        try:
+            with captures.redirecting():
+                self._outline = flatten(watch.run(call.function, args, kwargs), results)
+                results = [captures.stand_in_if_older(each) for each in results]
+        except Exception:
+            if not watch.stand_ins.misled.is_used or record.refusal():
+                raise
+        if watch.stand_ins.misled.is_used:
+            self._is_misled, guard = True, record.guard([], [])
+            self.guard = guard if record.is_repeatable() and guard(call) else None
+            return Match([], Found([], [], []))
+        after: list[Any] = []
+        if flatten(arguments, after) != call.outline or any(a is not b for a, b in zip(after, stand_ins, strict=True)):
+            raise TracingError("jit: the function changed a list or dict that it was given: return a new one instead")
+        # Arguments that the function wrote to get their new values as further results.
+        self._written = [number for number, node in before.items() if stand_ins[number].node is not node]
+        live = {number: stand_ins[number] for number in before} | captures.stand_ins
+        compiler = Compiler(self._tracer, record, live, results)
+        self._fallible_count = len(fallible := list(map(wrap, self._tracer.fallible)))
+        self._program = compiler.program([*(live[number] for number in self._written), *fallible])
+        return self._first_match(call, record, captures, compiler.returned)
+
+    def _first_match(self, call: Call, record: Record, captures: Captures, returned: list[Place]) -> Match:
+        self._signatures = list(map(signature_of, captures.arrays))
+        self._pinned = list(captures.pinned.items())
+        guard = record.guard(places := list(map(record.weak_root, captures.arrays)), returned)
+        # If it fails even now, the function has changed something that it read.
+        now, found = guard(call), Found(captures.arrays, record.on_host(), [each.value for each in returned])
+        pairs = zip(places, now.arrays, strict=True) if now is not None else ()
+        replaced = [new.node for place, new in pairs if new is not place.value and not place.is_asked_anew]
+        if history.unknown(graph.toposort(replaced)):
+            raise TracingError(_REPLACED)
+        if now is not None and not replaced and record.is_repeatable():
+            self.guard, self.host_nbytes = guard, sum(each.nbytes for each in now.on_host)
+        values = self._tracer.begin(call.leaves, found.arrays)
+        assert values is not None
+        return Match(values, found)
+
+    def match(self, call: Call) -> Match | None:
+        """None if something that the function read has changed."""
+        assert self.guard is not None
+        if (found := self.guard(call)) is None:
+            return None
+        if found.arrays and list(map(signature_of, found.arrays)) != self._signatures:
+            return None
+        if (values := self._tracer.begin(call.leaves, found.arrays)) is None:
+            return None
+        for number, node in self._pinned:
+            if values[number].node is not node():
+                return None
+        return Match(values, found)
+
+    def can_replay(self, call: Call, found: Found) -> bool:
+        """If not, the function has to run as it is."""
+        obstacle = None
+        if self._is_misled:
+            obstacle = "asks for the type or identity of an argument: do that outside"
+        elif tape.tapes and any(tape.is_followed(x.node) for x in found.arrays):
+            obstacle = "captures an array that another thread differentiates: pass that as an argument"
+        elif self._written:
+            refuse_overlap(call.given, self._written)
+            if any(is_also_captured(call.given[each], (*found.arrays, *found.on_host)) for each in self._written):
+                obstacle = "writes to an argument that it has also captured: pass a copy"
+        if obstacle is not None and self.guard is None:  # it has just run, and would now act otherwise
+            raise TracingError(f"jit: the function has effects that it depends on, and {obstacle}")
+        return obstacle is None
+
+    def replay(self, call: Call, match: Match) -> Any:
+        self._tracer.complete(match.values)
+        made = self._program.run(match.values)
+        if self._fallible_count:
+            try:
+                runs.wait([each.node for each in made[len(self._written) :][: self._fallible_count]])
+            except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
+                return self._after_failure(call, error)
+        for number, array in zip(self._written, made, strict=False):
+            call.leaves[number][...] = array
+            if call.given[number] is not call.leaves[number]:
+                call.given[number][...] = array
+        return unflatten(self._outline, (make(match, made) for make in self._program.results))
+
+    def _after_failure(self, call: Call, error: Exception) -> Any:
+        """One of NumPy's functions would have raised. The function may catch that, so it has to run as it is."""
+        if self.guard is None or self._tracer.generators:
+            error.add_note(
+                "jit: a function with draws or other effects cannot catch this itself: put the try around it"
+            )
+            raise error
+        args, kwargs = unflatten(call.outline, iter(call.given))
+        return call.function(*args, **kwargs)
+
+    def hand_over_generators(self, match: Match) -> None:
+        """After the first replay: a generator that the function made and kept goes on with the real one's stream."""
+        for generator, number in self._tracer.generators.items():
+            vars(generator).update(vars(match.values[number]))

@@ -1,0 +1,61 @@
+"""`x[key]`, `x[key] = value` and iteration. Keys with arrays in them go on to `_functions/selection.py`."""
+
+import sys
+from collections.abc import Iterator
+from types import EllipsisType, NoneType
+from typing import Any
+
+import numpy as np
+
+from vkfuse._core import callers, row_swaps, views
+from vkfuse._core.array import Array, Like, extend_array, fitted, view_of, wrap
+from vkfuse._core.basic_indexing import select, select_row
+from vkfuse._core.conversion import storable
+from vkfuse._functions import selection
+from vkfuse_plan import graph
+from vkfuse_plan.graph import Node
+
+_BASIC_INDICES = frozenset({int, slice, EllipsisType, NoneType, np.intp})
+
+
+@extend_array
+class Subscripts(Array):
+    def __iter__(self) -> Iterator[Array]:
+        if not self.shape:
+            raise TypeError("iteration over a 0-d array")
+        if self.dtype.kind in "iu" and self.itemsize > 1 and callers.wants_bytes(self, sys._getframe(1)):
+            raise BufferError("a vkfuse array has no buffer: pass x.tobytes() or np.asarray(x)")
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Array:
+        indices = key if isinstance(key, tuple) else (key,)
+        if type(key) is int:
+            chosen = select_row(self.node.shape, key)
+        elif _BASIC_INDICES.issuperset(map(type, indices)):
+            chosen = select(self.shape, indices)
+        else:
+            return selection.subscript(self, indices)
+        # NumPy gives a scalar here, which later writes do not reach.
+        if not chosen.shape and Ellipsis not in indices:
+            return wrap(graph.view(self.node, chosen), self)
+        return view_of(self, chosen)
+
+    def __setitem__(self, key: Any, value: Like) -> None:
+        indices = key if isinstance(key, tuple) else (key,)
+        source = storable(value, self.dtype)
+        if not _BASIC_INDICES.issuperset(map(type, indices)):
+            return selection.store(self, indices, source)
+        region = select(self.shape, indices)
+        node = fitted(graph.cast(source.node, self.dtype), region.shape)
+        # Python ends `x[0] += 1` by assigning the view to itself, which would copy all of x once more.
+        if views.is_region_of(source, self, region):
+            return
+
+        def write(values: Node) -> None:
+            born = wrap(values, self, source).born
+            views.write(self, region, lambda base, target: graph.assign(base, target, values), born)
+
+        is_own_row = type(key) is int and views.memory_of(source) is views.memory_of(self)
+        if is_own_row and not callers.is_assignment(sys._getframe(1)):
+            return row_swaps.assign(self, region, source, node, write)
+        write(node)

@@ -1,0 +1,1 @@
+"""Arrays that reach other processes: by name, by ticket or by value."""
