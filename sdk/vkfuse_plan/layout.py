@@ -8,6 +8,10 @@ from typing import NamedTuple, TypeAlias
 Shape: TypeAlias = tuple[int, ...]
 Strides: TypeAlias = tuple[int, ...]
 
+# What one workgroup takes well. If a row's elements lie apart, neighbouring threads must take neighbouring rows, and
+# fewer are left for each.
+_MAX_ROW, _MAX_SPREAD_ROW = 1 << 14, 1 << 9
+
 
 class Layout(NamedTuple):
     """Index `i` of `shape` stands for element `offset + sum(i * strides)` of an array in C order."""
@@ -139,3 +143,10 @@ def broadcast_shapes(first: Shape, second: Shape) -> Shape | None:
     if any(a != b and a != 1 and b != 1 for a, b in pairs):
         return None
     return tuple(b if a == 1 else a for a, b in pairs)
+
+
+def has_short_rows(shape: Shape, axes: Sequence[int]) -> bool:
+    """Whether the rows along `axes` suit a rowwise group."""
+    length = math.prod([shape[axis] for axis in axes])
+    first = min([axis for axis in axes if shape[axis] > 1], default=0)
+    return 1 < length <= (_MAX_ROW if math.prod(shape[first:]) == length else _MAX_SPREAD_ROW)

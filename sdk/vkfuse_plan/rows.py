@@ -18,10 +18,6 @@ from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
 from vkfuse_plan.refs import TABLE, Ref
 from vkfuse_plan.units import GENERATED, Unit
 
-# What one workgroup takes well. If a row's elements lie apart, neighbouring threads must take neighbouring rows, and
-# fewer are left for each.
-_MAX_LENGTH, _MAX_SPREAD_LENGTH = 1 << 14, 1 << 9
-
 
 class Rows(NamedTuple):
     """A shape, as rows along `axes`."""
@@ -31,9 +27,7 @@ class Rows(NamedTuple):
 
     @property
     def are_short(self) -> bool:
-        length = math.prod([self.shape[axis] for axis in self.axes])
-        first = min([axis for axis in self.axes if self.shape[axis] > 1], default=0)
-        return 1 < length <= (_MAX_LENGTH if math.prod(self.shape[first:]) == length else _MAX_SPREAD_LENGTH)
+        return layout.has_short_rows(self.shape, self.axes)
 
     def frame(self, size: int) -> Layout | None:
         """Where each index finds its element of an array that has one for each index, or one for each row."""

@@ -13,7 +13,6 @@ from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node, apply, reduce
 from vkfuse_plan.idioms import Axes
-from vkfuse_plan.rows import Rows
 from vkfuse_plan.terms import Term, call, centred, pow_by_base, pow_by_exponent, summed_to, where
 
 
@@ -116,7 +115,7 @@ def _find(node: Node, context: idioms.Context) -> Node | None:
     if found is None or found[2].keys() & tail.keys():  # the pattern has room for one gain
         return None
     x, axes, numbers = found
-    if node in context.continued and Rows(node.shape, axes).are_short:  # one rowwise group takes the rest too
+    if node in context.continued and layout.has_short_rows(node.shape, axes):  # one rowwise group takes the rest too
         return None
     return IMAGE_NORMALIZE(idioms.uncast(x), dtype=node.dtype, axes=axes, **numbers, **tail)[0]
 
