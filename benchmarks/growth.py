@@ -14,9 +14,9 @@ from benchmarks.data import Values, uniform
 from benchmarks.oracles import Oracle
 from vkfuse_daemon.private import private_daemon
 from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan.fusion.planner import make_plan, trace
 from vkfuse_plan.graph import Node
-from vkfuse_plan.planner import make_plan, trace
-from vkfuse_plan.validate import validate
+from vkfuse_plan.wire.validate import validate
 
 _FACTOR, _MAX_TIMES = 10, 12
 _MAX_FUSING_S = 0.5

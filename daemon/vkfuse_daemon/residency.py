@@ -7,8 +7,8 @@ from typing import TypeAlias
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.limits import INLINE_NBYTES
-from vkfuse_plan.messages import Failure
 from vkfuse_plan.plan import Slot
+from vkfuse_plan.wire.messages import Failure
 from vkfuse_providers.spec import Latch, Verdict
 
 ArrayId: TypeAlias = int

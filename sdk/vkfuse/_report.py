@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from vkfuse._client.session import session
-from vkfuse_plan import messages
+from vkfuse_plan.wire import messages
 
 # A cost that is smaller than this, or than this share of all time, gets no advice.
 _WORTH_S, _WORTH_SHARE = 0.05, 0.3

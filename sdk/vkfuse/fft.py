@@ -11,7 +11,8 @@ from vkfuse._core.array import Array, Like, wrap_in_order
 from vkfuse._core.basic_indexing import Axis, as_axes, as_axis
 from vkfuse._core.conversion import asarray, promoted
 from vkfuse._functions.joining import roll
-from vkfuse_plan import dtypes, routines
+from vkfuse_plan import dtypes
+from vkfuse_plan.composites import routines
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift", "ihfft", "irfft",

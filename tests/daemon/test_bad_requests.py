@@ -7,8 +7,8 @@ from support.peer import HELLO
 from support.plans import lazy, plan_of
 
 import vkfuse as vf
-from vkfuse_plan import messages
 from vkfuse_plan.limits import SEGMENT_NBYTES
+from vkfuse_plan.wire import messages
 
 
 @pytest.mark.parametrize(

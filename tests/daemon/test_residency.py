@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from vkfuse_daemon.residency import Account, Residency, Resident
 from vkfuse_daemon.sharing.tickets import LIFETIME_S, Tickets
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
-from vkfuse_plan.messages import Failure
 from vkfuse_plan.plan import Slot
+from vkfuse_plan.wire.messages import Failure
 from vkfuse_providers.spec import Latch
 
 SLOT = Slot("float32", 1 << 18)

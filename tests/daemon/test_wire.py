@@ -8,11 +8,11 @@ import pytest
 from support import wire
 from support.daemons import run_python
 
-from vkfuse_plan import greetings, messages
+from vkfuse_plan.wire import greetings, messages
 
 
 def test_the_wire_is_that_of_this_version():
-    cure = "raise PROTOCOL_VERSION in vkfuse_plan/greetings.py, and run `python tests/support/wire.py`"
+    cure = "raise PROTOCOL_VERSION in vkfuse_plan/wire/greetings.py, and run `python tests/support/wire.py`"
     assert wire.described() == wire.RECORDED.read_text().splitlines(), cure
 
 

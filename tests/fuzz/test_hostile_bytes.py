@@ -16,7 +16,8 @@ from support.peer import HELLO, Peer
 from support.plans import lazy, plan_of
 
 import vkfuse as vf
-from vkfuse_plan import messages, plan
+from vkfuse_plan import plan
+from vkfuse_plan.wire import messages
 
 _GUARDS, _HOLES = 1000, 2000
 

@@ -10,8 +10,8 @@ import pytest
 from support.oracle import assert_product, assert_same, kinds, normal, whole, wide
 
 import vkfuse as vf
+from vkfuse_plan.fusion.planner import collector_paused
 from vkfuse_plan.limits import MAX_PLANS
-from vkfuse_plan.planner import collector_paused
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from support.plans import lazy, plan_of
 
 import vkfuse as vf
-from vkfuse_plan import graph, indexed, messages, plan
+from vkfuse_plan import graph, plan
 from vkfuse_plan.describe import describe
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
-from vkfuse_plan.validate import validate
+from vkfuse_plan.graphs import indexed
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.validate import validate
 from vkfuse_providers.cpu.provider import CpuProvider
 
 X, INDEX = lazy(4, 3), lazy(5, dtype=np.int64)

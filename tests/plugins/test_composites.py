@@ -17,12 +17,13 @@ from support.unit_rows import UNIT_ROWS
 import vkfuse as vf
 from vkfuse._core.array import wrap
 from vkfuse._functions.products import as_number
-from vkfuse_plan import dtypes, graph, lowering, plan
+from vkfuse_plan import dtypes, graph, plan
 from vkfuse_plan.composites import Composite
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.errors import ProtocolError
-from vkfuse_plan.validate import validate
+from vkfuse_plan.fusion import lowering
+from vkfuse_plan.wire.validate import validate
 from vkfuse_providers import oracle
 from vkfuse_providers.conformance.cases import cases
 

@@ -14,7 +14,8 @@ from support.plans import lazy, plan_of
 
 import vkfuse as vf
 from vkfuse._client.session import session
-from vkfuse_plan import limits, messages
+from vkfuse_plan import limits
+from vkfuse_plan.wire import messages
 from vkfuse_settings import RuntimeDir
 
 _PAGE = bytes(range(256)) * 64

@@ -20,7 +20,7 @@ from support.daemons import (
     wait_until,
 )
 
-from vkfuse_plan.greetings import PROTOCOL_VERSION
+from vkfuse_plan.wire.greetings import PROTOCOL_VERSION
 
 _PACKAGES = ("vkfuse", "vkfuse_daemon", "vkfuse_plan", "vkfuse_providers", "vkfuse_settings", "vkfuse_shaders")
 _CLIENT = """

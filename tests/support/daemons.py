@@ -14,8 +14,8 @@ import pytest
 import vkfuse as vf
 from vkfuse._client.greeting import greet
 from vkfuse._client.session import session
-from vkfuse_plan import greetings
 from vkfuse_plan.errors import DaemonLost
+from vkfuse_plan.wire import greetings
 from vkfuse_settings import RuntimeDir
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"

@@ -8,10 +8,11 @@ import msgspec
 import numpy as np
 
 from support.mutations import is_small
-from vkfuse_plan import greetings, messages, ops, plan
+from vkfuse_plan import ops, plan
 from vkfuse_plan.describe import describe
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
-from vkfuse_plan.validate import validate
+from vkfuse_plan.wire import greetings, messages
+from vkfuse_plan.wire.validate import validate
 from vkfuse_providers.cpu.provider import CpuProvider
 
 _GUARD_NBYTES = 64

@@ -8,8 +8,11 @@ import numpy as np
 
 import vkfuse as vf
 from support.plans import lazy, plan_of
-from vkfuse_plan import dtypes, graph, greetings, indexed, messages, ops, ordering, routines
+from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.table import COMPOSITES
+from vkfuse_plan.graphs import indexed, ordering
+from vkfuse_plan.wire import greetings, messages
 
 _WORDS = [
     list(dtypes.DTYPES), list(ops.COSTS), list(ops.REDUCERS), list(ops.FAULTS), list(routines.ROUTINES),

@@ -9,8 +9,8 @@ import msgpack
 import zmq
 
 from support.daemons import PATIENCE_S
-from vkfuse_plan import greetings
 from vkfuse_plan.limits import SEGMENT_NBYTES
+from vkfuse_plan.wire import greetings
 from vkfuse_settings import RuntimeDir
 
 HELLO = msgpack.packb(["hello", greetings.PROTOCOL_VERSION, "auto"])

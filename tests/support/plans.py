@@ -4,9 +4,9 @@ import numpy as np
 
 from vkfuse._core.array import wrap
 from vkfuse_plan import ops
+from vkfuse_plan.fusion.planner import make_plan, trace
 from vkfuse_plan.graph import Node
-from vkfuse_plan.planner import make_plan, trace
-from vkfuse_plan.validate import validate
+from vkfuse_plan.wire.validate import validate
 
 
 def lazy(*shape, dtype=np.float32):

@@ -10,8 +10,10 @@ from pathlib import Path
 from msgspec import inspect
 
 import vkfuse_plan
-from vkfuse_plan import greetings, limits, messages, ops, plan, routines
+from vkfuse_plan import limits, ops, plan
+from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.table import COMPOSITES
+from vkfuse_plan.wire import greetings, messages
 
 RECORDED = Path(__file__).parents[1] / "daemon" / "wire.txt"
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "values")

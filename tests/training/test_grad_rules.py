@@ -11,8 +11,8 @@ from support.oracle import read
 import vkfuse as vf
 from vkfuse._autodiff.rules import backward, elementwise, reductions, routines
 from vkfuse_plan import ops
-from vkfuse_plan.routines import COMPOSITES as ROUTINE_COMPOSITES
-from vkfuse_plan.routines import ROUTINES
+from vkfuse_plan.composites.routines import COMPOSITES as ROUTINE_COMPOSITES
+from vkfuse_plan.composites.routines import ROUTINES
 
 # What differences themselves are good for, and what float32 is.
 FIRST, SECOND, SINGLE = 1e-7, 1e-4, 2e-5

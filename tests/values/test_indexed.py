@@ -6,7 +6,8 @@ from support.nodes import assert_all_same, node, on, shared_out, tricky, values_
 from support.oracle import SUM, assert_same, assert_within, kinds, normal, quietly, runner, whole, wide
 
 from vkfuse._core.array import wrap
-from vkfuse_plan import graph, indexed, layout
+from vkfuse_plan import graph, layout
+from vkfuse_plan.graphs import indexed
 
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
 # One for each width, since these kernels only move bits.

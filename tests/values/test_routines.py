@@ -7,8 +7,9 @@ from support.oracle import assert_same, kinds, normal
 
 import vkfuse as vf
 from vkfuse._core.array import wrap
-from vkfuse_plan import graph, routines
-from vkfuse_plan.routines import ROUTINES
+from vkfuse_plan import graph
+from vkfuse_plan.composites import routines
+from vkfuse_plan.composites.routines import ROUTINES
 
 
 def sample(dtype, *shape):

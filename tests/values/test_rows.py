@@ -10,7 +10,7 @@ from support.oracle import assert_same, assert_within, kinds, normal, read, runn
 from support.plans import lazy, plan_of
 
 import vkfuse as vf
-from vkfuse_plan import lowering
+from vkfuse_plan.fusion import lowering
 from vkfuse_plan.plan import Call
 from vkfuse_providers.cpu.provider import CpuProvider
 

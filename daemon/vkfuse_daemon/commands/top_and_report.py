@@ -16,8 +16,8 @@ from rich.text import Text
 from vkfuse._client.connecting import reach_daemon
 from vkfuse._client.greeting import ask_daemon
 from vkfuse._report import Report, in_bytes, write_trace
-from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost, Error
+from vkfuse_plan.wire import messages
 from vkfuse_settings import Settings
 
 

@@ -5,10 +5,10 @@ from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
-from vkfuse_plan import messages
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
-from vkfuse_plan.messages import MAX_DEFINED_NBYTES, Failure
 from vkfuse_plan.recent import Recent
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.messages import MAX_DEFINED_NBYTES, Failure
 from vkfuse_providers.spec import Steps
 
 _MAX_CACHED_PLANS = 1024

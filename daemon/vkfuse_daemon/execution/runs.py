@@ -15,10 +15,10 @@ from vkfuse_daemon.residency import Residency, Resident
 from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
 from vkfuse_daemon.waiting import Work
-from vkfuse_plan import messages
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
-from vkfuse_plan.messages import Failure
 from vkfuse_plan.plan import Slot
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.messages import Failure
 from vkfuse_providers.spec import Steps, Verdict
 
 log = logging.getLogger("vkfuse")

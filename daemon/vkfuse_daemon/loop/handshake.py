@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.segments import Segments, map_segment
-from vkfuse_plan import greetings
 from vkfuse_plan.errors import Error, LimitExceeded
 from vkfuse_plan.limits import MAX_CLIENTS
+from vkfuse_plan.wire import greetings
 from vkfuse_settings import Settings
 from vkfuse_settings.runtime import credentials
 

@@ -19,9 +19,9 @@ from vkfuse_daemon.sharing.names import Names
 from vkfuse_daemon.sharing.tickets import Tickets
 from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
-from vkfuse_plan import messages
 from vkfuse_plan.errors import ProtocolError
-from vkfuse_plan.messages import Failure, Reply
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.messages import Failure, Reply
 from vkfuse_providers.spec import Steps
 from vkfuse_settings import Settings
 

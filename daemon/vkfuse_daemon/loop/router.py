@@ -13,7 +13,6 @@ import zmq
 from vkfuse_daemon.loop.requests import UNKNOWN_SERIAL
 from vkfuse_daemon.process.control import Handover
 from vkfuse_daemon.state.client import Client
-from vkfuse_plan import messages
 from vkfuse_plan.errors import DaemonLost, Error, LimitExceeded, ProtocolError
 from vkfuse_plan.limits import (
     HANDSHAKE_S,
@@ -21,7 +20,8 @@ from vkfuse_plan.limits import (
     MAX_QUEUED_NBYTES,
     MAX_REQUESTS_IN_FLIGHT,
 )
-from vkfuse_plan.messages import Failure, Reply
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.messages import Failure, Reply
 
 _REQUESTS_PER_PASS = 256
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.001, 0.25

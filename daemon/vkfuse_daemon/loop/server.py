@@ -22,11 +22,11 @@ from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.process import confinement, logs, upgrades
 from vkfuse_daemon.process.control import CODE, DRAIN_S, LINK, LISTENER, LOG, PING, PONG, STOPPING, Handover
 from vkfuse_daemon.state.client import Client
-from vkfuse_plan import greetings, messages
 from vkfuse_plan.errors import DaemonLost, Error, ProtocolError
-from vkfuse_plan.greetings import Welcome
 from vkfuse_plan.limits import HANDSHAKE_S, MAX_CLIENTS
-from vkfuse_plan.messages import Failure
+from vkfuse_plan.wire import greetings, messages
+from vkfuse_plan.wire.greetings import Welcome
+from vkfuse_plan.wire.messages import Failure
 
 log = logging.getLogger("vkfuse")
 

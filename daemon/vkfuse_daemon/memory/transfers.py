@@ -12,10 +12,10 @@ from vkfuse_daemon.residency import Residency, Resident
 from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
 from vkfuse_daemon.waiting import Work, side_by_side
-from vkfuse_plan import messages
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
-from vkfuse_plan.messages import Failure, Span
 from vkfuse_plan.plan import Slot
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.messages import Failure, Span
 from vkfuse_providers.spec import Declined, HostBytes, Provider, SharedMemory, Steps
 
 # An array starts on the host if a plan that loads it and applies this many steps in all would stay there.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from vkfuse_daemon.residency import Resident
 from vkfuse_daemon.waiting import Work
-from vkfuse_plan.messages import Failure
+from vkfuse_plan.wire.messages import Failure
 from vkfuse_providers.spec import Verdict
 
 # Every group passes on all that are open, so a client that runs far ahead waits for the oldest.

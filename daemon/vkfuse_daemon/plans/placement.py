@@ -6,9 +6,11 @@ from typing import Any
 
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.waiting import Work
-from vkfuse_plan import lowering, messages, plan
+from vkfuse_plan import plan
 from vkfuse_plan.describe import describe
+from vkfuse_plan.fusion import lowering
 from vkfuse_plan.plan import Call, Plan, Slot
+from vkfuse_plan.wire import messages
 from vkfuse_providers.extensions import Prepared
 from vkfuse_providers.spec import Declined, PluginError, Provider, Steps, Task
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import astuple
 
-from vkfuse_plan import lowering, plan
+from vkfuse_plan import plan
 from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.fusion import lowering
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.plan import Expression, Group, Plan
 

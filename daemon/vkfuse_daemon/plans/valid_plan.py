@@ -9,10 +9,10 @@ from vkfuse_daemon.plugins.calibration import work_of
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.residency import Resident
 from vkfuse_daemon.waiting import Work
-from vkfuse_plan import messages
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.plan import Group
-from vkfuse_plan.validate import validating
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.validate import validating
 
 
 class ValidPlan:

@@ -18,11 +18,11 @@ from vkfuse_daemon.sharing.store import Draft, Key, Record, Store
 from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
 from vkfuse_daemon.waiting import Gates, T, Work
-from vkfuse_plan import messages
 from vkfuse_plan.errors import ArrayDamaged, LimitExceeded, NotPublished, ProtocolError, StorageError
 from vkfuse_plan.limits import CHUNK_NBYTES
-from vkfuse_plan.messages import MAX_NAMES, Named
-from vkfuse_plan.trees import check_tree, leaves_of
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.messages import MAX_NAMES, Named
+from vkfuse_plan.wire.trees import check_tree, leaves_of
 from vkfuse_providers.spec import HostBytes, Steps
 
 log = logging.getLogger("vkfuse")

@@ -24,7 +24,7 @@ from numpy.lib import format as npy
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.errors import ArrayDamaged
 from vkfuse_plan.plan import Index
-from vkfuse_plan.trees import AnyShape, Leaf, Tree, leaves_of
+from vkfuse_plan.wire.trees import AnyShape, Leaf, Tree, leaves_of
 
 
 class Record(msgspec.Struct, frozen=True):

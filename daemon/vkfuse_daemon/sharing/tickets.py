@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from vkfuse_daemon.residency import Account, ArrayId, Free, Residency, Resident
 from vkfuse_plan.errors import LimitExceeded
-from vkfuse_plan.messages import MAX_TICKETS, TICKET_NBYTES, Failure
 from vkfuse_plan.plan import Slot
+from vkfuse_plan.wire.messages import MAX_TICKETS, TICKET_NBYTES, Failure
 
 LIFETIME_S = 600.0
 _LOST = Failure(

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.residency import Account
 from vkfuse_daemon.state.segments import Segments
-from vkfuse_plan.messages import Answer, Failure
+from vkfuse_plan.wire.messages import Answer, Failure
 from vkfuse_providers.spec import Awaited
 
 # A moment, and the origin of a client's clock then.

@@ -7,10 +7,10 @@ import resource
 import socket
 from collections.abc import Callable
 
-from vkfuse_plan import greetings
 from vkfuse_plan.errors import Error, LimitExceeded, ProtocolError
 from vkfuse_plan.limits import MAX_SEGMENTS
-from vkfuse_plan.messages import Failure, Span
+from vkfuse_plan.wire import greetings
+from vkfuse_plan.wire.messages import Failure, Span
 from vkfuse_providers.spec import HostBytes, SharedMemory
 from vkfuse_settings.runtime import credentials
 

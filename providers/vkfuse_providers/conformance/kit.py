@@ -13,11 +13,12 @@ from typing import Any, Literal, NamedTuple, cast
 import numpy as np
 from msgspec.structs import replace
 
-from vkfuse_plan import custom, lowering, plan
+from vkfuse_plan import custom, plan
 from vkfuse_plan.composites import plugin_use
 from vkfuse_plan.describe import describe
 from vkfuse_plan.dtypes import NAMES
-from vkfuse_plan.planner import make_plan, trace
+from vkfuse_plan.fusion import lowering
+from vkfuse_plan.fusion.planner import make_plan, trace
 from vkfuse_providers import oracle
 from vkfuse_providers.conformance import transfers
 from vkfuse_providers.conformance.bench import Bench, Fault, Run

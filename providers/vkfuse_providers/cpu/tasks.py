@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vkfuse_plan import lowering, plan
+from vkfuse_plan import plan
+from vkfuse_plan.fusion import lowering
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound, collapsed
 from vkfuse_providers.cpu.kernels import host, products, sorting, writes

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from vkfuse_plan.messages import Failure
+from vkfuse_plan.wire.messages import Failure
 from vkfuse_providers.cpu.memory import Bytes, aligned
 from vkfuse_providers.cpu.provider import CpuProvider
 from vkfuse_providers.cpu.running.pool import Channel

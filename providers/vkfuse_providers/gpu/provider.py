@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import vkfuse_shaders
 from vkfuse_plan import plan
+from vkfuse_plan.composites.routines import ROUTINES
 from vkfuse_plan.dtypes import DTypeName
 from vkfuse_plan.errors import OutOfMemory
-from vkfuse_plan.routines import ROUTINES
 from vkfuse_providers.gpu.codegen.program import Machine, Program
 from vkfuse_providers.gpu.codegen.shader import REALS, prelude
 from vkfuse_providers.gpu.compiling.builds import Build

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkfuse_plan import lowering, ops, plan, routines
+from vkfuse_plan import ops, plan
+from vkfuse_plan.composites import routines
 from vkfuse_plan.dtypes import DTYPES, NAMES
+from vkfuse_plan.fusion import lowering
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.oracle import steps, totals
 from vkfuse_providers.oracle.estimate import (

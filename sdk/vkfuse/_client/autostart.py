@@ -17,7 +17,7 @@ import filelock
 
 from vkfuse._client.greeting import POLL_S, ask_daemon
 from vkfuse_plan.errors import DaemonLost, Error
-from vkfuse_plan.greetings import PROTOCOL_VERSION, protocol_of
+from vkfuse_plan.wire.greetings import PROTOCOL_VERSION, protocol_of
 from vkfuse_settings import RuntimeDir, Settings
 from vkfuse_settings.environment import AUTOSTARTED, THREAD_VARIABLES, lasting
 from vkfuse_settings.settings import AUTOSTART_IDLE_S, Named

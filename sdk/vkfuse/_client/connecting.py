@@ -10,7 +10,7 @@ from vkfuse._client.connection import Connection, level_of_user
 from vkfuse._client.descriptors import require_descriptors
 from vkfuse._client.greeting import POLL_S, ask_daemon
 from vkfuse_plan.errors import DaemonLost, Error
-from vkfuse_plan.greetings import PROTOCOL_VERSION, other_version, protocol_of
+from vkfuse_plan.wire.greetings import PROTOCOL_VERSION, other_version, protocol_of
 from vkfuse_settings import Settings, agreement
 from vkfuse_settings.runtime import dial
 from vkfuse_settings.settings import Named

@@ -24,11 +24,11 @@ from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.plans import Plans
 from vkfuse._client.ring import Ring
 from vkfuse._client.segment import Segment
-from vkfuse_plan import greetings, messages
 from vkfuse_plan.errors import DaemonLost, LimitExceeded
+from vkfuse_plan.fusion.planner import Planned
 from vkfuse_plan.limits import HANDSHAKE_S, MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
-from vkfuse_plan.messages import Answer, Command, Reply, Request
-from vkfuse_plan.planner import Planned
+from vkfuse_plan.wire import greetings, messages
+from vkfuse_plan.wire.messages import Answer, Command, Reply, Request
 from vkfuse_settings import Settings, SettingsError
 
 # A request weighs 1, and 1 more for each 64 KiB. A receipt is asked for every quarter of the window.

@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from vkfuse_plan import greetings, messages
 from vkfuse_plan.errors import DaemonLost
+from vkfuse_plan.wire import greetings, messages
 from vkfuse_settings import Settings
 from vkfuse_settings.runtime import dial
 

@@ -4,9 +4,9 @@ import itertools
 from collections import OrderedDict
 from operator import attrgetter
 
-from vkfuse_plan import messages
+from vkfuse_plan.fusion.planner import Planned
 from vkfuse_plan.limits import MAX_PLANS
-from vkfuse_plan.planner import Planned
+from vkfuse_plan.wire import messages
 
 # Well below the daemon's limit, which must hold even if Ctrl-C has made this count wrong by a plan.
 _MAX_NBYTES = messages.MAX_DEFINED_NBYTES // 8

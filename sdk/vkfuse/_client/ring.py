@@ -4,7 +4,7 @@ from collections import deque
 
 from vkfuse._client.segment import Segment
 from vkfuse_plan.limits import SEGMENT_NBYTES
-from vkfuse_plan.messages import Span
+from vkfuse_plan.wire.messages import Span
 
 _ALIGNMENT = 256
 

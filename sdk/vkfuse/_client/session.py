@@ -15,9 +15,9 @@ from vkfuse._client import reentry
 from vkfuse._client.connecting import RESTART_TIMEOUT_S, reach_daemon
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Lease
-from vkfuse_plan import messages
 from vkfuse_plan.errors import Error
-from vkfuse_plan.messages import Answer, Command
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.messages import Answer, Command
 from vkfuse_settings import Settings
 from vkfuse_settings.settings import named_settings, with_defaults
 

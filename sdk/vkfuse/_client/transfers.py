@@ -14,8 +14,8 @@ from vkfuse_plan.copying import copy_bytes
 from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.errors import DaemonLost
 from vkfuse_plan.limits import CHUNK_NBYTES, INLINE_NBYTES, MAX_SPAN_NBYTES
-from vkfuse_plan.messages import Read, Span, Sync, Upload
 from vkfuse_plan.plan import Slot
+from vkfuse_plan.wire.messages import Read, Span, Sync, Upload
 
 # A smaller upload waits to travel with the run that needs it.
 _POST_UPLOAD_NBYTES = 1 << 20

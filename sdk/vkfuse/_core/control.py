@@ -10,10 +10,11 @@ from vkfuse._core import runs
 from vkfuse._core.array import Array
 from vkfuse._core.runs import fusion_switch, settle
 from vkfuse._core.tracing import tracing
-from vkfuse_plan import dtypes, messages, ops
+from vkfuse_plan import dtypes, ops
 from vkfuse_plan.composites import Use
 from vkfuse_plan.graph import Node
-from vkfuse_plan.messages import Placement
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.messages import Placement
 
 
 def _nodes(name: str, arrays: tuple[Array, ...]) -> list[Node]:

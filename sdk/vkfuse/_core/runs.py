@@ -20,12 +20,13 @@ from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.history import MAX_NODES, Clock
 from vkfuse._core.small_results import LARGE_NBYTES
 from vkfuse._core.tracing import tracing
-from vkfuse_plan import graph, layout, messages, ops
+from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.errors import ArrayDamaged, ArrayLost, NotPublished, OutOfMemory, TracingError
+from vkfuse_plan.fusion.planner import Planned, Planner, Trace, trace
 from vkfuse_plan.graph import Node, Unknown
-from vkfuse_plan.messages import Placement
-from vkfuse_plan.planner import Planned, Planner, Trace, trace
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.messages import Placement
 
 _POST_COMMANDS = 64
 # So that the thousands of lazy arrays in a tree do not pass the limits of one plan.

@@ -12,10 +12,11 @@ from vkfuse._core import memory_order
 from vkfuse._core.array_base import Alias, ArrayBase, Family, Order, Source
 from vkfuse._core.small_results import summary
 from vkfuse._core.tracing import Tracer, tracing
-from vkfuse_plan import graph, indexed, layout, ops
+from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node
+from vkfuse_plan.graphs import indexed
 from vkfuse_plan.layout import Layout, Shape
 
 

@@ -12,7 +12,8 @@ from vkfuse._functions.reductions import cumsum
 from vkfuse._functions.selection import flatnonzero, nonzero
 from vkfuse._functions.shapes import atleast_1d, ravel
 from vkfuse._functions.sorting import argsort, comparable, gathered, searchsorted, sort
-from vkfuse_plan import dtypes, graph, indexed
+from vkfuse_plan import dtypes, graph
+from vkfuse_plan.graphs import indexed
 
 
 class UniqueAllResult(NamedTuple):

@@ -22,8 +22,8 @@ from vkfuse._jit.signatures import ESCAPED
 from vkfuse.random import Generator
 from vkfuse_plan import graph, ops
 from vkfuse_plan.errors import TracingError
+from vkfuse_plan.fusion.planner import Trace, trace
 from vkfuse_plan.graph import Node, Unknown
-from vkfuse_plan.planner import Trace, trace
 
 
 class Match(NamedTuple):

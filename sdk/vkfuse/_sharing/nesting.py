@@ -10,10 +10,10 @@ import numpy as np
 
 from vkfuse._core.array import Array
 from vkfuse._core.conversion import asarray, leaf_types
-from vkfuse_plan import messages
 from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.errors import LimitExceeded
-from vkfuse_plan.trees import MAX_TREE_DEPTH, MAX_TREE_ITEMS, MAX_TREE_NBYTES, Branch, Leaf, Tree
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.trees import MAX_TREE_DEPTH, MAX_TREE_ITEMS, MAX_TREE_NBYTES, Branch, Leaf, Tree
 
 _NUMBERS = int, float, complex, range, np.generic
 

@@ -19,14 +19,15 @@ from vkfuse._core.to_host.host_reads import refuse_read
 from vkfuse._core.tracing import answer_listener, tracing
 from vkfuse._functions.creation import empty
 from vkfuse._sharing import nesting
-from vkfuse_plan import messages, ops
+from vkfuse_plan import ops
 from vkfuse_plan.dtypes import DTYPES, NAMES, DType, DTypeName
 from vkfuse_plan.errors import NotPublished, TracingError
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
-from vkfuse_plan.messages import Answer
 from vkfuse_plan.plan import Slot
-from vkfuse_plan.trees import Tree, leaves_of
+from vkfuse_plan.wire import messages
+from vkfuse_plan.wire.messages import Answer
+from vkfuse_plan.wire.trees import Tree, leaves_of
 
 T = TypeVar("T")
 

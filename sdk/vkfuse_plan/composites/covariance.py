@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vkfuse_plan import dtypes, graph, idioms, ops, plan
+from vkfuse_plan import dtypes, graph, ops, plan
 from vkfuse_plan.composites import Composite, Example, Gradients, Normal, Recogniser, check_floats
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node, Operand, apply, reduce
+from vkfuse_plan.graphs import idioms
+from vkfuse_plan.graphs.terms import Term, call, where
 from vkfuse_plan.plan import NanPolicy
-from vkfuse_plan.terms import Term, call, where
 
 
 def _shape(

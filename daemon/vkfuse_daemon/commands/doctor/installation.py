@@ -10,8 +10,8 @@ from vkfuse._client.connecting import OUTDATED, reach_daemon
 from vkfuse._client.greeting import greet
 from vkfuse_daemon.commands.doctor.findings import Finding
 from vkfuse_daemon.plugins.discovery import find_plugins
-from vkfuse_plan import greetings
 from vkfuse_plan.errors import DaemonLost, Error
+from vkfuse_plan.wire import greetings
 from vkfuse_settings import RuntimeDir, Settings, SettingsError, agreement
 from vkfuse_settings.runtime import credentials, dial
 from vkfuse_settings.settings import Named

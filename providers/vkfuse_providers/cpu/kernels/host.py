@@ -5,7 +5,8 @@ import math
 
 import numpy as np
 
-from vkfuse_plan import plan, routines
+from vkfuse_plan import plan
+from vkfuse_plan.composites import routines
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_count, block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound

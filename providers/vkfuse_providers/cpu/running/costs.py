@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from vkfuse_plan import plan, routines
+from vkfuse_plan import plan
+from vkfuse_plan.composites import routines
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_providers.cpu.kernels import convolution, covariance, host, products, sorting
 from vkfuse_providers.cpu.kernels.reductions import widest

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from vkfuse_plan import graph, layout, lowering, plan
+from vkfuse_plan import graph, layout, plan
+from vkfuse_plan.fusion import lowering
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout
 from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Program, Slots

@@ -9,8 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
-from vkfuse_plan import dtypes, graph, indexed, layout
+from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.graph import Node
+from vkfuse_plan.graphs import indexed
 from vkfuse_plan.layout import Layout
 
 

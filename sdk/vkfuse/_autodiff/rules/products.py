@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 
 from vkfuse._autodiff.rules.steps import Step
-from vkfuse_plan import convolution, graph, layout
+from vkfuse_plan import graph, layout
 from vkfuse_plan.graph import Node
+from vkfuse_plan.graphs import convolution
+from vkfuse_plan.graphs.terms import Term
 from vkfuse_plan.plan import Window
-from vkfuse_plan.terms import Term
 
 
 def unstacked(x: Node) -> Node:

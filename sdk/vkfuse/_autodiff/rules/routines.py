@@ -10,9 +10,10 @@ from typing import TypeAlias
 
 from vkfuse._autodiff.rules.reductions import product_of_others
 from vkfuse._core.tape import tapes, with_gradient
-from vkfuse_plan import dtypes, graph, routines
+from vkfuse_plan import dtypes, graph
+from vkfuse_plan.composites import routines
 from vkfuse_plan.graph import Node
-from vkfuse_plan.terms import Term, call, summed_to, where
+from vkfuse_plan.graphs.terms import Term, call, summed_to, where
 
 Formula: TypeAlias = Callable[..., Term | tuple[Term, Term] | None]
 Results: TypeAlias = Sequence[Term]

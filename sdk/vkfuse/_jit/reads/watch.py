@@ -17,7 +17,7 @@ from vkfuse._jit.reads.places import Location
 from vkfuse._jit.reads.record import Record
 from vkfuse._jit.reads.stand_ins import StandIns
 from vkfuse_plan.errors import TracingError
-from vkfuse_plan.planner import collector_paused
+from vkfuse_plan.fusion.planner import collector_paused
 
 
 class Watch:

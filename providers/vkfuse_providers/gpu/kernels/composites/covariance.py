@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from vkfuse_plan import graph, layout, lowering, ops, plan
+from vkfuse_plan import graph, layout, ops, plan
 from vkfuse_plan.composites import covariance
 from vkfuse_plan.dtypes import DTYPES, DType
+from vkfuse_plan.fusion import lowering
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots

@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 
-from vkfuse_plan import layout, lowering, ops, plan
+from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.fusion import lowering
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
 from vkfuse_providers.gpu.codegen.shader import REALS

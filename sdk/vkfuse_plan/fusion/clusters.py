@@ -13,11 +13,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vkfuse_plan import dtypes, layout, ops
+from vkfuse_plan.fusion.units import GENERATED, Unit
 from vkfuse_plan.graph import Node
+from vkfuse_plan.graphs.refs import TABLE, Ref
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
-from vkfuse_plan.refs import TABLE, Ref
-from vkfuse_plan.units import GENERATED, Unit
 
 MAX_REDUCTIONS = 8
 _WIDE = frozenset({dtypes.FLOAT64, dtypes.COMPLEX64, dtypes.COMPLEX128})

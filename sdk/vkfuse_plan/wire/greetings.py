@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import msgspec
 
 from vkfuse_plan.errors import Error
-from vkfuse_plan.messages import ArrayId, Decoder, Failure
 from vkfuse_plan.plan import Record
+from vkfuse_plan.wire.messages import ArrayId, Decoder, Failure
 
 PROTOCOL_VERSION = 2
 MAX_GREETING_NBYTES = 1 << 16

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from vkfuse_plan import composites, graph, layout, ops, plan
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.dtypes import DTYPES
-from vkfuse_plan.fuse import write_calls
+from vkfuse_plan.fusion.fuse import write_calls
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.plan import Call, Pattern, Slot

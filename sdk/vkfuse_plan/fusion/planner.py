@@ -15,14 +15,14 @@ import numpy as np
 
 from vkfuse_plan import graph, ops
 from vkfuse_plan.composites import Use
-from vkfuse_plan.concats import flatten_concats
 from vkfuse_plan.dtypes import NAMES, DType, DTypeName
 from vkfuse_plan.errors import LimitExceeded
-from vkfuse_plan.fuse import write_calls
+from vkfuse_plan.fusion.concats import flatten_concats
+from vkfuse_plan.fusion.fuse import write_calls
+from vkfuse_plan.fusion.patterns import find_patterns
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.limits import MAX_ELEMENTS, MAX_PLAN_NBYTES, MAX_PLAN_NODES, MAX_PLANS
-from vkfuse_plan.patterns import find_patterns
 from vkfuse_plan.plan import PLAN_VERSION, Plan, Slot
 
 # A node without its values: op, the numbers of its arguments, shape, dtype, attr.

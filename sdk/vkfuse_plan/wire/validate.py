@@ -6,16 +6,17 @@ from typing import get_type_hints
 
 import msgspec
 
-from vkfuse_plan import layout, ops, plan, routines
-from vkfuse_plan.clusters import MAX_REDUCTIONS
+from vkfuse_plan import layout, ops, plan
+from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
+from vkfuse_plan.fusion.clusters import MAX_REDUCTIONS
+from vkfuse_plan.fusion.rows import Rows
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_COST, MAX_GROUP_OPERANDS, MAX_WINDOW_REACH
 from vkfuse_plan.plan import Expression, Group, Plan, Slot, Step
-from vkfuse_plan.rows import Rows
 
 _ADDRESSES = ("int32", "int64")
 # How a composite's shape rule annotates its numbers.

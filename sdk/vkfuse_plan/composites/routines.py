@@ -17,9 +17,9 @@ from vkfuse_plan.composites import Composite, Gradients, Use
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node
+from vkfuse_plan.graphs.terms import Term, call, where
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.plan import Norm
-from vkfuse_plan.terms import Term, call, where
 
 _REALS, _COMPLEXES = (dtypes.FLOAT32, dtypes.FLOAT64), (dtypes.COMPLEX64, dtypes.COMPLEX128)
 _ADJOINT_NORMS: dict[Norm, Norm] = {"backward": "forward", "ortho": "ortho", "forward": "backward"}

@@ -9,7 +9,7 @@ from numpy.linalg import LinAlgError
 from vkfuse_plan import errors
 from vkfuse_plan.limits import INLINE_NBYTES, MAX_PLAN_NBYTES, MAX_PLANS, MAX_SPAN_NBYTES, TRANSFER_ALIGNMENT
 from vkfuse_plan.plan import Index, Plan, Record, Slot
-from vkfuse_plan.trees import MAX_TREE_ITEMS, Tree
+from vkfuse_plan.wire.trees import MAX_TREE_ITEMS, Tree
 
 MAX_NAME_NBYTES = 1024
 # For one user.

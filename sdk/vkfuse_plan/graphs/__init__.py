@@ -1,0 +1,1 @@
+"""Building and reading graphs, beyond the constructors of `graph`."""

@@ -1,0 +1,1 @@
+"""What a client and the daemon send each other, and the checks on it."""
