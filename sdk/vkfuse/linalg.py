@@ -24,8 +24,8 @@ from vkfuse._functions.products import matmul
 from vkfuse._functions.reductions import reduced_axes
 from vkfuse._functions.shapes import matrix_transpose
 from vkfuse_plan import dtypes, graph, layout
+from vkfuse_plan.expressions.lengths import euclidean_length
 from vkfuse_plan.graph import Node, apply
-from vkfuse_plan.graphs.lengths import euclidean_length
 
 __all__ = [
     "LinAlgError", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul",

@@ -25,8 +25,8 @@ from vkfuse._functions.sorting import gathered
 from vkfuse_plan import dtypes, graph
 from vkfuse_plan.dtypes import FLOAT32, FLOAT64, UINT64, DType
 from vkfuse_plan.errors import TracingError
+from vkfuse_plan.expressions import indexed, ordering
 from vkfuse_plan.graph import Node, Operand, apply
-from vkfuse_plan.graphs import indexed, ordering
 from vkfuse_plan.layout import Shape
 
 __all__ = ["Generator", "default_rng"]

@@ -12,7 +12,7 @@ import vkfuse as vf
 from vkfuse import nn
 from vkfuse._core.array import wrap
 from vkfuse_plan import graph, ops
-from vkfuse_plan.graphs.convolution import convolve
+from vkfuse_plan.expressions.convolution import convolve
 from vkfuse_plan.plan import Window
 
 

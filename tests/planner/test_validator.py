@@ -13,7 +13,7 @@ import vkfuse as vf
 from vkfuse_plan import graph, plan
 from vkfuse_plan.describe import describe
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
-from vkfuse_plan.graphs import indexed
+from vkfuse_plan.expressions import indexed
 from vkfuse_plan.wire import messages
 from vkfuse_plan.wire.validate import validate
 from vkfuse_providers.cpu.provider import CpuProvider

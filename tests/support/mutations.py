@@ -11,7 +11,7 @@ from support.plans import lazy, plan_of
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.table import COMPOSITES
-from vkfuse_plan.graphs import indexed, ordering
+from vkfuse_plan.expressions import indexed, ordering
 from vkfuse_plan.wire import greetings, messages
 
 _WORDS = [

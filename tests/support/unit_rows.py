@@ -11,8 +11,8 @@ from vkfuse_plan import dtypes, graph
 from vkfuse_plan.composites import Composite, Recogniser
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.custom import ArrayType
-from vkfuse_plan.graphs import idioms, refs
-from vkfuse_plan.graphs.terms import Term, call, summed_to
+from vkfuse_plan.expressions import idioms, refs
+from vkfuse_plan.expressions.terms import Term, call, summed_to
 from vkfuse_providers.gpu.codegen.handwritten import add_glsl
 from vkfuse_providers.gpu.device.features import THREADS
 from vkfuse_providers.gpu.kernels.composites import KERNELS

@@ -7,7 +7,7 @@ from support.oracle import SUM, assert_same, assert_within, kinds, normal, quiet
 
 from vkfuse._core.array import wrap
 from vkfuse_plan import graph, layout
-from vkfuse_plan.graphs import indexed
+from vkfuse_plan.expressions import indexed
 
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
 # One for each width, since these kernels only move bits.

@@ -5,7 +5,7 @@ import pytest
 from support.nodes import assert_all_same, node, on, shared_out, tricky
 from support.oracle import normal, runner
 
-from vkfuse_plan.graphs import ordering
+from vkfuse_plan.expressions import ordering
 
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
 DTYPES = shared_out(

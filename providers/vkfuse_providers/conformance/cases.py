@@ -13,8 +13,8 @@ from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.dtypes import DTYPES, FLOAT32, INT32, UINT64, DTypeName
+from vkfuse_plan.expressions import convolution, indexed, ordering
 from vkfuse_plan.graph import Node, apply, reduce
-from vkfuse_plan.graphs import convolution, indexed, ordering
 from vkfuse_plan.plan import Window
 from vkfuse_providers.conformance.inputs import LAYOUTS, edges, given, normal, scattered, viewed, with_holes
 

@@ -17,7 +17,7 @@ from vkfuse_plan.graph import Node, Unknown
 
 
 class LiveNumber(Array):
-    """Among numbers, each call does the arithmetic again on the host, by Python's rules. See `_methods/operators.py`."""
+    """Among numbers, each call does the arithmetic again on the host, by Python's rules."""
 
     __slots__ = ("number", "tracer")
     sample: ClassVar[float]

@@ -15,8 +15,8 @@ from vkfuse._core.tracing import Tracer, tracing
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.errors import TracingError
+from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs import indexed
 from vkfuse_plan.layout import Layout, Shape
 
 

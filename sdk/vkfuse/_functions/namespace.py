@@ -29,15 +29,8 @@ from vkfuse._functions.reductions import (
 )  # fmt: skip
 from vkfuse._functions.selection import flatnonzero, nonzero, put, put_along_axis, take, take_along_axis, where
 from vkfuse._functions.sets import (
-    argwhere,
-    bincount,
-    isin,
-    unique,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
-)
+    argwhere, bincount, isin, unique, unique_all, unique_counts, unique_inverse, unique_values,
+)  # fmt: skip
 from vkfuse._functions.shapes import (
     array_split, ascontiguousarray, atleast_1d, atleast_2d, atleast_3d, broadcast_arrays, broadcast_shapes,
     broadcast_to, diag, diagonal, expand_dims, flip, fliplr, flipud, matrix_transpose, moveaxis, permute_dims, ravel,

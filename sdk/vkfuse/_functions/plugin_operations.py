@@ -11,8 +11,8 @@ from vkfuse_plan import custom, graph
 from vkfuse_plan.composites import Gradients, plugin_use
 from vkfuse_plan.custom import ArrayType, Option, ShapeRule
 from vkfuse_plan.errors import PluginError
+from vkfuse_plan.expressions.terms import Term
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs.terms import Term
 from vkfuse_plan.limits import MAX_GROUP_OPERANDS
 
 GradientRule: TypeAlias = Callable[..., Array | Sequence[Array | None] | None]

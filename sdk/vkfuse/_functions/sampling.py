@@ -5,7 +5,7 @@ from vkfuse._functions.creation import arange
 from vkfuse._functions.elementwise import maximum, where
 from vkfuse._functions.sorting import argsort, gathered
 from vkfuse_plan import dtypes
-from vkfuse_plan.graphs import indexed
+from vkfuse_plan.expressions import indexed
 
 
 def _with(base: Array, places: Array, values: Array) -> Array:

@@ -20,8 +20,8 @@ from vkfuse._functions.elementwise import clip
 from vkfuse._functions.reductions import count_nonzero
 from vkfuse._functions.shapes import ravel
 from vkfuse_plan import dtypes, graph, layout, ops
+from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs import indexed
 from vkfuse_plan.layout import Layout, Shape
 
 IndexArray: TypeAlias = Array | NDArray[Any]

@@ -13,7 +13,7 @@ from vkfuse._functions.selection import flatnonzero, nonzero
 from vkfuse._functions.shapes import atleast_1d, ravel
 from vkfuse._functions.sorting import argsort, comparable, gathered, searchsorted, sort
 from vkfuse_plan import dtypes, graph
-from vkfuse_plan.graphs import indexed
+from vkfuse_plan.expressions import indexed
 
 
 class UniqueAllResult(NamedTuple):

@@ -14,7 +14,7 @@ from vkfuse._core.traced_numbers import LiveFloat, holds_for
 from vkfuse._functions.selection import take
 from vkfuse._functions.shapes import moveaxis, ravel
 from vkfuse_plan import dtypes
-from vkfuse_plan.graphs import indexed, ordering
+from vkfuse_plan.expressions import indexed, ordering
 
 
 class TopK(NamedTuple):

@@ -20,7 +20,7 @@ from vkfuse._core.runs import read
 from vkfuse._core.to_host.host_reads import computed_by
 from vkfuse._functions import namespace as xp
 from vkfuse_plan import dtypes, graph, layout
-from vkfuse_plan.graphs import indexed
+from vkfuse_plan.expressions import indexed
 
 # Each tap is a step of one fused expression. With many, NumPy's dot products are quicker on a CPU.
 _MAX_TAPS = 32

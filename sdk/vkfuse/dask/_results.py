@@ -16,7 +16,7 @@ _MAX_ITEMS = 10_000
 
 
 def _is_container(value: Any) -> bool:
-    """As for `_trees`, which has to rebuild it."""
+    """As for `_core/trees.py`, which has to rebuild it."""
     return type(value) in (list, tuple, dict, OrderedDict) or (isinstance(value, tuple) and hasattr(value, "_fields"))
 
 

@@ -10,8 +10,8 @@ from vkfuse._core.tape import held
 from vkfuse.nn._arguments import Lengths, Operands, checked_indices, delivered, image_size, lengths
 from vkfuse.random import Generator, default_rng
 from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan.expressions import convolution, indexed
 from vkfuse_plan.graph import Node, apply
-from vkfuse_plan.graphs import convolution, indexed
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.plan import Window
 

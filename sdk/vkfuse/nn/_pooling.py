@@ -16,8 +16,8 @@ from vkfuse._core.tape import with_gradient
 from vkfuse.nn._arguments import Lengths, Operands, image_size, lengths
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.dtypes import DType
+from vkfuse_plan.expressions import convolution, indexed
 from vkfuse_plan.graph import Node, Operand, apply
-from vkfuse_plan.graphs import convolution, indexed
 from vkfuse_plan.layout import Layout
 from vkfuse_plan.plan import Window
 

@@ -11,8 +11,8 @@ from vkfuse._core.array import Array, Like, wrap
 from vkfuse._core.conversion import asarray
 from vkfuse.nn._arguments import Lengths, Operands, lengths
 from vkfuse_plan import graph
+from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node, apply
-from vkfuse_plan.graphs import indexed
 from vkfuse_plan.layout import Shape
 
 # Where within an output element each nearest mode looks, and how many axes each linear mode resizes.

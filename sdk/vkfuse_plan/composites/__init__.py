@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from vkfuse_plan import dtypes, graph, ops, plan
 from vkfuse_plan.custom import ArrayType, Options
 from vkfuse_plan.dtypes import DType
+from vkfuse_plan.expressions.idioms import Context
+from vkfuse_plan.expressions.terms import Term
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs.idioms import Context
-from vkfuse_plan.graphs.terms import Term
 from vkfuse_plan.layout import Shape
 
 T = TypeVar("T")

@@ -10,9 +10,9 @@ from vkfuse_plan import dtypes, graph, ops, plan
 from vkfuse_plan.composites import Composite, Example, Gradients, Normal, Recogniser, check_floats
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DType
+from vkfuse_plan.expressions import idioms
+from vkfuse_plan.expressions.terms import Term, call, where
 from vkfuse_plan.graph import Node, Operand, apply, reduce
-from vkfuse_plan.graphs import idioms
-from vkfuse_plan.graphs.terms import Term, call, where
 from vkfuse_plan.plan import NanPolicy
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from vkfuse_plan import graph, layout, ops, plan
 from vkfuse_plan.composites import Composite, Example, Gradients, Normal, Recogniser, check_floats
 from vkfuse_plan.custom import ArrayType
+from vkfuse_plan.expressions import idioms
+from vkfuse_plan.expressions.terms import Term
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs import idioms
-from vkfuse_plan.graphs.terms import Term
 
 
 def _shape(q: ArrayType, g: ArrayType) -> list[ArrayType]:

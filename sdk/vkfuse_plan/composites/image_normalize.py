@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vkfuse_plan import dtypes, graph, ops, plan
+from vkfuse_plan import dtypes, graph, layout, ops, plan
 from vkfuse_plan.composites import Composite, Example, Gradients, Normal, Recogniser, check_floats
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DType
+from vkfuse_plan.expressions import idioms, refs
+from vkfuse_plan.expressions.idioms import Axes
+from vkfuse_plan.expressions.terms import Term, call, centred, pow_by_base, pow_by_exponent, summed_to, where
 from vkfuse_plan.graph import Node, apply, reduce
-from vkfuse_plan.graphs import idioms, refs
-from vkfuse_plan.graphs.idioms import Axes
-from vkfuse_plan.graphs.terms import Term, call, centred, pow_by_base, pow_by_exponent, summed_to, where
 
 
 def _shape(x: ArrayType, *, dtype: DType, axes: Axes, **numbers: ArrayType) -> list[ArrayType]:

@@ -7,11 +7,11 @@ import numpy as np
 from vkfuse_plan import dtypes, graph, layout, ops, plan
 from vkfuse_plan.composites import Composite, Example, Gradients, Normal, Recogniser, check_floats
 from vkfuse_plan.custom import ArrayType
+from vkfuse_plan.expressions import idioms, refs
+from vkfuse_plan.expressions.lengths import euclidean_length
+from vkfuse_plan.expressions.refs import Ref
+from vkfuse_plan.expressions.terms import Term, call, summed_to
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs import idioms, refs
-from vkfuse_plan.graphs.lengths import euclidean_length
-from vkfuse_plan.graphs.refs import Ref
-from vkfuse_plan.graphs.terms import Term, call, summed_to
 
 # From the longest spelling down to its product: multiply, divide, sqrt, add, sum, square.
 _MAX_STEPS = 6

@@ -16,8 +16,8 @@ from vkfuse_plan import dtypes, fallible, graph, layout, ops, plan
 from vkfuse_plan.composites import Composite, Gradients, Use
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DType
+from vkfuse_plan.expressions.terms import Term, call, where
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs.terms import Term, call, where
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.plan import Norm
 

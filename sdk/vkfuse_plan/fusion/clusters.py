@@ -13,9 +13,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vkfuse_plan import dtypes, layout, ops
+from vkfuse_plan.expressions.refs import TABLE, Ref
 from vkfuse_plan.fusion.units import GENERATED, Unit
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs.refs import TABLE, Ref
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
 

@@ -8,12 +8,12 @@ from typing import cast
 from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.composites import Use
 from vkfuse_plan.dtypes import NAMES
+from vkfuse_plan.expressions import refs
+from vkfuse_plan.expressions.refs import Ref
 from vkfuse_plan.fusion.clusters import Cluster, merge_units, refit
 from vkfuse_plan.fusion.rows import Rows, join_rows, rows_of
 from vkfuse_plan.fusion.units import BODY_ARGS, Unit, choose_units
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs import refs
-from vkfuse_plan.graphs.refs import Ref
 from vkfuse_plan.layout import Layout
 from vkfuse_plan.plan import Call, Expression, Group, Load, Slot, Step
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from vkfuse_plan import graph, ops
 from vkfuse_plan.composites import FLOATS, Composite, Recogniser
 from vkfuse_plan.composites.table import COMPOSITES
+from vkfuse_plan.expressions import idioms
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs import idioms
 
 
 def _respell(node: Node, context: idioms.Context) -> None:

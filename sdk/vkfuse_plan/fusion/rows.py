@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkfuse_plan import layout, ops
+from vkfuse_plan.expressions.refs import TABLE, Ref
 from vkfuse_plan.fusion.clusters import MAX_REDUCTIONS, Cluster
 from vkfuse_plan.fusion.units import GENERATED, Unit
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs.refs import TABLE, Ref
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from itertools import filterfalse
 
 from vkfuse_plan import graph, layout, ops
+from vkfuse_plan.expressions import refs
+from vkfuse_plan.expressions.refs import Ref
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs import refs
-from vkfuse_plan.graphs.refs import Ref
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
 

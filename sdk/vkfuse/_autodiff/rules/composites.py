@@ -6,8 +6,8 @@ from vkfuse._autodiff.rules.steps import Step
 from vkfuse._core.tape import Origin, Tape
 from vkfuse_plan import ops
 from vkfuse_plan.composites import Use, together
+from vkfuse_plan.expressions.terms import Term
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs.terms import Term
 
 
 def origin_of(result: Origin, tape: Tape) -> Origin:

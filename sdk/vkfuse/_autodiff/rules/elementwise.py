@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 from vkfuse._autodiff.rules.steps import Step
 from vkfuse_plan import ops
+from vkfuse_plan.expressions.terms import Term, call, pow_by_base, pow_by_exponent, summed_to, where
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs.terms import Term, call, pow_by_base, pow_by_exponent, summed_to, where
 
 Formula: TypeAlias = Callable[..., Term | None]
 

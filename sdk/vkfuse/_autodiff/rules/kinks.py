@@ -2,8 +2,8 @@
 
 from vkfuse._core.tape import with_gradient
 from vkfuse_plan import graph
+from vkfuse_plan.expressions.terms import Term, call, summed_to, where
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs.terms import Term, call, summed_to, where
 
 
 def _by_root(grad: Node, out: Node, _: Node) -> list[Node]:

@@ -5,9 +5,9 @@ import itertools
 from vkfuse._autodiff.rules.parts import Part, Region, Scattered
 from vkfuse._autodiff.rules.steps import Step
 from vkfuse_plan import dtypes, graph, layout, ops
+from vkfuse_plan.expressions import indexed
+from vkfuse_plan.expressions.terms import Term, call, where
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs import indexed
-from vkfuse_plan.graphs.terms import Term, call, where
 from vkfuse_plan.layout import Layout, Shape
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from vkfuse_plan import dtypes, graph, layout
+from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs import indexed
 from vkfuse_plan.layout import Layout
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from vkfuse._autodiff.rules.steps import Step
 from vkfuse_plan import graph, layout
+from vkfuse_plan.expressions import convolution
+from vkfuse_plan.expressions.terms import Term
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs import convolution
-from vkfuse_plan.graphs.terms import Term
 from vkfuse_plan.plan import Window
 
 

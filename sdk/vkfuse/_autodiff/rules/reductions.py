@@ -7,9 +7,9 @@ from vkfuse._autodiff.rules.moves import addresses_along
 from vkfuse._autodiff.rules.parts import Part, Scattered
 from vkfuse._autodiff.rules.steps import Step
 from vkfuse_plan import graph, layout
+from vkfuse_plan.expressions import indexed
+from vkfuse_plan.expressions.terms import Term, call, centred, where
 from vkfuse_plan.graph import Node, Number
-from vkfuse_plan.graphs import indexed
-from vkfuse_plan.graphs.terms import Term, call, centred, where
 
 Axes = tuple[int, ...]
 

@@ -12,8 +12,8 @@ from vkfuse._autodiff.rules.reductions import product_of_others
 from vkfuse._core.tape import tapes, with_gradient
 from vkfuse_plan import dtypes, graph
 from vkfuse_plan.composites import routines
+from vkfuse_plan.expressions.terms import Term, call, summed_to, where
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs.terms import Term, call, summed_to, where
 
 Formula: TypeAlias = Callable[..., Term | tuple[Term, Term] | None]
 Results: TypeAlias = Sequence[Term]

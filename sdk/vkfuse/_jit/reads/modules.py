@@ -27,8 +27,8 @@ class Role(enum.Enum):
 FOLLOWED = frozenset({Role.USER, Role.LIBRARY, Role.STANDARD})
 
 _QUIET = (
-    "vkfuse._client", "vkfuse._core.runs", "vkfuse._jit.reads", "logging", "warnings", "_py_warnings", "traceback", "pprint",
-    "tqdm", "rich", "loguru", "structlog", "importlib", "_frozen_importlib", "_frozen_importlib_external",
+    "vkfuse._client", "vkfuse._core.runs", "vkfuse._jit.reads", "logging", "warnings", "_py_warnings", "traceback",
+    "pprint", "tqdm", "rich", "loguru", "structlog", "importlib", "_frozen_importlib", "_frozen_importlib_external",
     "abc", "typing", "bdb", "pdb", "_pytest",
 )  # fmt: skip
 _EXTERNAL = "concurrent", "multiprocessing", "subprocess", "socket", "numpy.lib._npyio_impl"

@@ -1,8 +1,8 @@
 """Sorting and searching. Every sort is stable, and takes -0 and +0 as equal."""
 
 from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs import indexed
 from vkfuse_plan.plan import Order
 
 

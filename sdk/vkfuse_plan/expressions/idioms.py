@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from vkfuse_plan import graph, layout, ops
+from vkfuse_plan.expressions import refs
+from vkfuse_plan.expressions.refs import Ref
 from vkfuse_plan.graph import Node
-from vkfuse_plan.graphs import refs
-from vkfuse_plan.graphs.refs import Ref
 
 # Whether a node is a number equal to this value. The answer becomes a condition on reusing the plan.
 Equals = Callable[[Node, float], bool]
