@@ -6,11 +6,12 @@ plans and providers never meet an empty array.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from vkfuse_plan import dtypes, fallible, layout, narrowing, ops
+from vkfuse_plan import dtypes, layout, narrowing, ops
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_OPERANDS
@@ -260,7 +261,7 @@ def assign(base: Node, region: Layout, values: Node) -> Node:
 def check(faulty: Node, fault: str, found: Node | None = None, size: int = 0) -> Node:
     """False, or a failure with `ops.FAULTS[fault]` if the 0-d `faulty` is true. `found` is a 0-d integer."""
     args = (faulty,) if found is None else (faulty, found)
-    return fallible.announced(Node(ops.CHECK, args, (), dtypes.BOOL, (fault, size)))
+    return announced(Node(ops.CHECK, args, (), dtypes.BOOL, (fault, size)))
 
 
 def after(passed: Node, node: Node) -> Node:
@@ -273,3 +274,13 @@ def checked(node: Node, faulty: Node, fault: str) -> Node:
     if faulty.size == 0:
         return node
     return after(check(reduce("max", faulty, tuple(range(len(faulty.shape)))), fault), node)
+
+
+# Is told of each new node whose values can raise an error: a check, or a decomposition.
+fallible_listener: ContextVar[Callable[[Node], None] | None] = ContextVar("fallible_listener", default=None)
+
+
+def announced(node: Node) -> Node:
+    if (hear := fallible_listener.get()) is not None:
+        hear(node)
+    return node

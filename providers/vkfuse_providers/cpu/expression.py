@@ -58,45 +58,43 @@ class Program:
     ) -> None:
         self.expression = expression
         self.shape = shape
-        self._is_given_results = not terms
+        self.is_given_results = not terms
         steps = expression.steps
         last_use = {arg: index for index, step in enumerate(steps) if isinstance(step, plan.Apply) for arg in step.args}
         last_use |= dict.fromkeys([*expression.outputs, *terms], len(steps))
         # For each step, the axes along which it varies.
-        self._varies: list[tuple[bool, ...]] = []
-        self._applies: list[tuple[int, Any, tuple[int, ...], DType, int]] = []
+        self.varies: list[tuple[bool, ...]] = []
+        self.applies: list[tuple[int, Any, tuple[int, ...], DType, int]] = []
         register_of: dict[int, int] = {}
         free: list[int] = []
         for index, step in enumerate(steps):
             if isinstance(step, plan.Apply):
-                self._varies.append(tuple(map(any, zip(*(self._varies[arg] for arg in step.args), strict=True))))
+                self.varies.append(tuple(map(any, zip(*(self.varies[arg] for arg in step.args), strict=True))))
                 spent = [arg for arg in dict.fromkeys(step.args) if last_use[arg] == index and arg in register_of]
                 # A ufunc may write over an operand that lies just as its result does, which halves the cache it needs.
-                alike = [
-                    arg for arg in spent if (steps[arg].dtype, self._varies[arg]) == (step.dtype, self._varies[-1])
-                ]
+                alike = [arg for arg in spent if (steps[arg].dtype, self.varies[arg]) == (step.dtype, self.varies[-1])]
                 if alike and isinstance(FUNCTIONS[step.op], np.ufunc):
                     spent.remove(alike[0])
                     free.append(register_of.pop(alike[0]))
                 register_of[index] = free.pop() if free else len(register_of)
                 # Until a lookup has run, its own place among the values holds its table.
                 args = (*step.args, index) if isinstance(step, plan.Lookup) else step.args
-                self._applies.append((index, FUNCTIONS[step.op], args, DTYPES[step.dtype], register_of[index]))
+                self.applies.append((index, FUNCTIONS[step.op], args, DTYPES[step.dtype], register_of[index]))
                 free += map(register_of.pop, spent)
             elif isinstance(step, plan.Load | plan.Position):
-                self._varies.append(tuple(stride != 0 for stride in step.strides))
+                self.varies.append(tuple(stride != 0 for stride in step.strides))
             elif isinstance(step, plan.Result) and terms:
                 term = terms[step.index]
-                self._varies.append(tuple(along and axis not in axes for axis, along in enumerate(self._varies[term])))
-                self._applies.append((index, None, (term,), DTYPES[step.dtype], step.index))
+                self.varies.append(tuple(along and axis not in axes for axis, along in enumerate(self.varies[term])))
+                self.applies.append((index, None, (term,), DTYPES[step.dtype], step.index))
             else:
-                self._varies.append((isinstance(step, plan.Result),) * len(shape))
+                self.varies.append((isinstance(step, plan.Result),) * len(shape))
         # The outputs that are computed straight into their arrays. One that is the same along an axis is smaller than
         # its array, and so may be the steps that use it.
-        self._in_place = {
+        self.in_place = {
             step: number
             for number, step in enumerate(expression.outputs)
-            if all(along or n == 1 for along, n in zip(self._varies[step], shape, strict=True))
+            if all(along or n == 1 for along, n in zip(self.varies[step], shape, strict=True))
         }
 
     def bind(self, bound: Bound) -> "Evaluator":
@@ -112,7 +110,7 @@ class Evaluator:
         self._outputs: list[Values] = []
         # By thread and by a block's lengths: each step's register. Making them costs as much as a light step.
         self._registers: dict[tuple[int, Shape], dict[int, Values]] = {}
-        is_given_results = program._is_given_results
+        is_given_results = program.is_given_results
         for index, step in enumerate(program.expression.steps):
             if isinstance(step, plan.Scalar | plan.Constant):
                 self._numbers[index] = bound.array(step)
@@ -130,7 +128,7 @@ class Evaluator:
         reduce: Reducer | None = None,
     ) -> list[Values]:
         """The outputs on `block`, which broadcast to its shape and last until this thread evaluates again."""
-        varies, lengths = self._program._varies, shape_of(block)
+        varies, lengths = self._program.varies, shape_of(block)
         values = list(self._numbers)
         outs = self._registers.setdefault((threading.get_ident(), lengths), {})
         for index, step, whole in self._per_block:
@@ -139,7 +137,7 @@ class Evaluator:
                 values[index] = whole[(*parts, ...)]
             else:
                 values[index] = results[step.index] if isinstance(step, plan.Result) else _positions(step, block)  # type: ignore[arg-type]
-        for index, function, args, dtype, register in self._program._applies:
+        for index, function, args, dtype, register in self._program.applies:
             if function is None and reduce is not None:
                 values[index] = reduce(register, values[args[0]])
                 continue
@@ -165,7 +163,7 @@ class Evaluator:
         self, block: Block, targets: Sequence[Values], results: Sequence[Values] = (), reduce: Reducer | None = None
     ) -> list[Values]:
         """The outputs on `block`. One that fills it may be computed in its target."""
-        return self(block, results, {step: targets[number] for step, number in self._program._in_place.items()}, reduce)
+        return self(block, results, {step: targets[number] for step, number in self._program.in_place.items()}, reduce)
 
 
 def collapsed(expression: plan.Expression, shape: Shape) -> Program:

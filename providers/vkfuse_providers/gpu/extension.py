@@ -12,7 +12,6 @@ from vkfuse_providers.gpu.codegen.handwritten import Given, add_glsl
 from vkfuse_providers.gpu.codegen.program import Program
 from vkfuse_providers.gpu.device.features import THREADS
 from vkfuse_providers.gpu.provider import GpuProvider
-from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.spec import Declined, PluginError, Provider, Task
 
 __all__ = ["THREADS", "glsl_task"]
@@ -48,9 +47,9 @@ def glsl_task(
     for name in (*reads, *writes, *numbers):
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
             raise PluginError(f"glsl_task: {name!r} cannot be a name in GLSL")
-    program = Program.for_group(provider._machine, group)
+    program = Program.for_group(provider.machine, group)
     for step, _ in group.leaves():
         program.machine.check_dtype(step.dtype)
     targets = dict(zip(writes, enumerate(results, program.input_count), strict=True))
     add_glsl(program, glsl, reads=reads, writes=targets, numbers=numbers, workgroups=workgroups)
-    return Routine(program, provider._stream, provider._memory)
+    return provider.task_of(program)

@@ -65,7 +65,7 @@ class GpuProvider(Provider[Pages]):
         if "subnormals" not in driver.features:
             flushed |= set(REALS)
         features = frozenset(driver.features - {_KEEPING[dtype] for dtype in flushed})
-        self._machine = Machine(
+        self.machine = Machine(
             compiler, device.limits, features, fuses_fma, device.cores, threads, spare_nbytes, flushed
         )
         identity = f"{device.name} {device.properties.driverVersion} {sorted(features)} {device.limits} {threads}"
@@ -116,7 +116,7 @@ class GpuProvider(Provider[Pages]):
             self._memory.share(ledger)
 
     def check_array(self, slot: plan.Slot) -> None:
-        self._machine.check_array(slot)
+        self.machine.check_array(slot)
 
     def allocate(self, nbytes: int) -> Pages:
         return self._memory.allocate(nbytes)
@@ -155,8 +155,11 @@ class GpuProvider(Provider[Pages]):
         self._imports.forget(segment)
 
     def _routine(self, group: plan.Group, choices: Choices) -> Task[Pages]:
-        program = Program.for_group(self._machine, group, choices)
+        program = Program.for_group(self.machine, group, choices)
         emit(program, group, range(program.input_count, program.array_count))
+        return self.task_of(program)
+
+    def task_of(self, program: Program) -> Task[Pages]:
         return Routine(program, self._stream, self._memory)
 
     def _task(self, group: plan.Group) -> Task[Pages]:
@@ -174,7 +177,7 @@ class GpuProvider(Provider[Pages]):
 
     def prepare(self, group: plan.Group) -> Task[Pages]:
         if isinstance(group, plan.CheckGroup):
-            return Check(group, self._machine, self._stream, self._memory)
+            return Check(group, self.machine, self._stream, self._memory)
         return super().prepare(group)
 
     def compile(self, tasks: Sequence[Task[Pages]]) -> Steps:

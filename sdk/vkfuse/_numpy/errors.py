@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from vkfuse._core import runs
 from vkfuse._core.tracing import tracing
-from vkfuse_plan import fallible
+from vkfuse_plan import graph
 from vkfuse_plan.graph import Node
 
 Result = TypeVar("Result")
@@ -20,8 +20,8 @@ def _wait_for(node: Node) -> None:
 
 
 def raising_at_once(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-    token = fallible.listener.set(_wait_for)
+    token = graph.fallible_listener.set(_wait_for)
     try:
         return function(*args, **kwargs)
     finally:
-        fallible.listener.reset(token)
+        graph.fallible_listener.reset(token)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from vkfuse_plan import dtypes, fallible, graph, layout, ops, plan
+from vkfuse_plan import dtypes, graph, layout, ops, plan
 from vkfuse_plan.composites import Composite, Gradients, Use
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DType
@@ -132,7 +132,7 @@ def _call(name: str, args: tuple[Node, ...], n: int = 1, norm: Norm = "backward"
     packed = Node(ops.COMPOSITE, args, shapes[0] if len(shapes) == 1 else (sum(sizes),), dtype, use)
     is_empty = any(arg.size == 0 for arg in args)
     if ROUTINES[name].can_fail and not is_empty:
-        fallible.announced(packed)
+        graph.announced(packed)
     results = []
     for number, shape in enumerate(shapes):
         if is_empty:
