@@ -13,7 +13,7 @@ import vkfuse as vf
 from vkfuse._client import connection
 from vkfuse._client.session import session
 
-CLIENT = "vkfuse._client", "vkfuse._core.runs", "vkfuse._core.history"
+CLIENT = "vkfuse_plan.recent", "vkfuse._client", "vkfuse._core.runs", "vkfuse._core.history"
 
 
 def interrupted(call, at_line):

@@ -13,7 +13,7 @@ import sys
 import time
 import warnings
 import weakref
-from collections import OrderedDict, deque
+from collections import deque
 
 import zmq
 
@@ -27,6 +27,7 @@ from vkfuse._client.segment import Segment
 from vkfuse_plan.errors import DaemonLost, LimitExceeded
 from vkfuse_plan.fusion.planner import Planned
 from vkfuse_plan.limits import HANDSHAKE_S, MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
+from vkfuse_plan.recent import Recent
 from vkfuse_plan.wire import greetings, messages
 from vkfuse_plan.wire.messages import Answer, Command, Reply, Request
 from vkfuse_settings import Settings, SettingsError
@@ -56,6 +57,11 @@ def level_of_user() -> int:
     return level
 
 
+def _unshare(shared: "weakref.ref[Segment]") -> None:
+    if (segment := shared()) is not None:
+        segment.handle = None
+
+
 class Connection:
     """Owns `link`. The daemon keeps this client's arrays for as long as the link is open."""
 
@@ -79,8 +85,9 @@ class Connection:
         self.names_refusal: str | None = None
         # Commands wait here to travel with the next request.
         self.outbox: list[Command] = []
-        self._plans = Plans()
-        self._shared: OrderedDict[int, weakref.ref[Segment]] = OrderedDict()
+        self._plans = Plans(self.outbox)
+        # Half the daemon's limit, since a release may arrive after the next share.
+        self._shared = Recent[int, weakref.ref[Segment]](MAX_SEGMENTS // 2, discard=_unshare)
         # Whether to watch for a reply before sleeping: only with cores to spare, and while replies come quickly.
         self._is_prompt = False
         # The last request that was made, and the last that is known to be done.
@@ -229,23 +236,19 @@ class Connection:
 
     def share(self, segment: Segment, lease: Lease) -> int:
         """The daemon's name for a segment, which it is given if it has none yet."""
-        handle, shared = segment.handle, self._shared
-        if handle is not None and handle.lease is lease and handle.id in shared:
-            shared.move_to_end(handle.id)
+        if (handle := segment.handle) is not None and handle.lease is lease and self._shared.get(handle.id):
             return handle.id
-        # Half the daemon's limit, since a release may arrive after the next share.
-        if len(shared) >= MAX_SEGMENTS // 2 and (oldest := shared.popitem(last=False)[1]()) is not None:
-            oldest.handle = None
+        self._shared.make_room()
         segment.handle = handle = Handle(lease)
         try:
             socket.send_fds(self._link, [messages.encode(greetings.Share(handle.id))], [segment.fd])
         except OSError as error:
             raise DaemonLost(f"the daemon did not take a segment: {error}") from None
-        shared[handle.id] = weakref.ref(segment)
+        self._shared.put(handle.id, weakref.ref(segment))
         return handle.id
 
     def plan_id(self, planned: Planned) -> int:
-        return self._plans.id_of(planned, self.outbox)
+        return self._plans.id_of(planned)
 
     def close(self) -> None:
         if self._socket is not None:

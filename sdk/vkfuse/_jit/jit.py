@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -13,6 +12,7 @@ from vkfuse._core.runs import fusion_switch
 from vkfuse._core.tracing import tracing
 from vkfuse._core.trees import flatten
 from vkfuse_plan.errors import ArrayLost
+from vkfuse_plan.recent import Recent
 
 if TYPE_CHECKING:
     from vkfuse._jit.traced import Traced
@@ -30,23 +30,17 @@ class _Cache:
     """The latest traces of the latest signatures. Threads share it without a lock, and at worst trace twice."""
 
     def __init__(self) -> None:
-        self._traces: OrderedDict[Hashable, tuple[Traced, ...]] = OrderedDict()
+        self._traces: Recent[Hashable, tuple[Traced, ...]] = Recent(_MAX_SIGNATURES)
 
     def get(self, key: Hashable) -> tuple["Traced", ...]:
-        try:
-            self._traces.move_to_end(key)
-            return self._traces[key]
-        except KeyError:
-            return ()
+        return self._traces.get(key) or ()
 
     def promote(self, key: Hashable, traced: "Traced") -> None:
-        self._traces[key] = traced, *(each for each in self.get(key) if each is not traced)
+        self._traces.put(key, (traced, *(each for each in self.get(key) if each is not traced)))
 
     def add(self, key: Hashable, traced: "Traced") -> None:
         kept = [each for each in self.get(key) if each.host_nbytes <= _MAX_STALE_NBYTES]
-        self._traces[key] = (traced, *kept)[:_MAX_TRACES_OF_SIGNATURE]
-        if len(self._traces) > _MAX_SIGNATURES:
-            self._traces.popitem(last=False)
+        self._traces.put(key, (traced, *kept)[:_MAX_TRACES_OF_SIGNATURE])
 
 
 def _needs_graph(leaves: list[Any]) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import os
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +23,7 @@ from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.limits import MAX_ELEMENTS, MAX_PLAN_NBYTES, MAX_PLAN_NODES, MAX_PLANS
 from vkfuse_plan.plan import PLAN_VERSION, Plan, Slot
+from vkfuse_plan.recent import Recent
 
 # A node without its values: op, the numbers of its arguments, shape, dtype, attr.
 Row = tuple[str, tuple[int, ...], Shape, DType, Any]
@@ -162,18 +162,11 @@ class Planner:
     """Remembers recent plans, within a bound on their number and on their total size."""
 
     def __init__(self) -> None:
-        self._cache: OrderedDict[Key, list[Planned]] = OrderedDict()
-        self._rows = 0
+        self._cache = Recent[Key, list[Planned]](MAX_PLANS, _MAX_CACHED_ROWS)
 
     def plan(self, traced: Trace) -> Planned:
-        variants = self._cache.get(traced.key)
-        if variants is None:
-            variants = self._cache[traced.key] = []
-            self._rows += len(traced.key[0])
-            while len(self._cache) > 1 and (len(self._cache) > MAX_PLANS or self._rows > _MAX_CACHED_ROWS):
-                self._rows -= len(self._cache.popitem(last=False)[0][0])
-        else:
-            self._cache.move_to_end(traced.key)
+        if (variants := self._cache.get(traced.key)) is None:
+            variants = self._cache.put(traced.key, [], len(traced.key[0]))
         for planned in variants:
             if planned.suits(traced.scalars):
                 return planned
