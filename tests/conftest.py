@@ -21,8 +21,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 KIND_OF_FOLDER = {
-    **dict.fromkeys(["commands", "daemon", "dask_arrays", "plugins", "service"], "waiting"),
-    **dict.fromkeys(["fuzz", "planner", "providers", "sdk"], "quick"),
+    **dict.fromkeys(["client", "commands", "daemon", "dask_arrays", "plugins", "providers"], "waiting"),
+    **dict.fromkeys(["fuzz", "planner", "sdk", "settings"], "quick"),
 }
 
 
@@ -146,7 +146,7 @@ def _file_by_file(items):
     for item in items:
         files[item.path].append(item)
     for path in files:
-        kinds[KIND_OF_FOLDER.get(path.parent.name, "compiling")].append(path)
+        kinds[KIND_OF_FOLDER.get(turns.part_of(path), "compiling")].append(path)
     place = {}
     for kind, paths in kinds.items():
         if kind == "compiling":

@@ -9,7 +9,7 @@ import re
 import zlib
 from collections import defaultdict
 
-from support.daemons import GPU_PROVIDERS
+from support.daemons import GPU_PROVIDERS, ROOT
 
 _FOLDERS = {"dask_arrays", "nn", "sdk", "training", "values"}
 # In those folders the sample is one case in this many, unless a `one_gpu` mark says otherwise.
@@ -18,6 +18,11 @@ _EVERY = 3
 _ONLY_VULKAN_HAS = re.compile("float64")
 _KERNELS_DIFFER = re.compile("int64|float16")
 _NO_GPU_HAS = re.compile("complex")
+
+
+def part_of(path):
+    """The folder of `tests` that holds it."""
+    return path.resolve().relative_to(ROOT.resolve()).parts[1]
 
 
 def gpu_of(item):
@@ -31,7 +36,7 @@ def _every(item):
         return None
     if marker := item.get_closest_marker("one_gpu"):
         return marker.kwargs.get("every", 1)
-    return _EVERY if item.path.parent.name in _FOLDERS else None
+    return _EVERY if part_of(item.path) in _FOLDERS else None
 
 
 def _cases_by_test(items):

@@ -15,7 +15,7 @@ from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.wire import greetings, messages
 
-RECORDED = Path(__file__).parents[1] / "daemon" / "wire.txt"
+RECORDED = Path(__file__).parents[1] / "daemon" / "loop" / "wire.txt"
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "values")
 
 

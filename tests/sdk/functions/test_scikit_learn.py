@@ -11,7 +11,7 @@ from support.effort import pick
 def fit(dtype, *names):
     script = "import sys; from support.estimators import main; main(*sys.argv[1:])"
     environment = {**os.environ, "SCIPY_ARRAY_API": "1"}
-    assert run_python(script, environment, dtype, *names, cwd=Path(__file__).parents[1]).split() == list(names)
+    assert run_python(script, environment, dtype, *names, cwd=Path(__file__).parents[2]).split() == list(names)
 
 
 @pytest.mark.providers("cpu")
