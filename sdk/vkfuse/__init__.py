@@ -3,9 +3,9 @@
 # isort: off
 from vkfuse._functions import namespace
 from vkfuse._functions.namespace import *  # noqa: F403
-from vkfuse._core.array import API_VERSIONS as _API_VERSIONS, Array
+from vkfuse._array import API_VERSIONS as _API_VERSIONS, Array
 from vkfuse._client.connection import FallbackWarning
-from vkfuse._core.control import Explanation, eval, explain, fusion, stats, sync
+from vkfuse._functions.control import Explanation, eval, explain, fusion, stats, sync
 from vkfuse._autodiff.grad import grad, stop_gradient, value_and_grad
 from vkfuse._jit.jit import jit
 from vkfuse._functions.plugin_operations import Operation

@@ -7,9 +7,9 @@ from typing import Any, Literal, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse._core.array import Array, Like, wrap_in_order
+from vkfuse._array import Array, Like, wrap_in_order
+from vkfuse._conversion import asarray, promoted
 from vkfuse._core.basic_indexing import Axis, as_axes, as_axis
-from vkfuse._core.conversion import asarray, promoted
 from vkfuse._functions.joining import roll
 from vkfuse_plan import dtypes
 from vkfuse_plan.composites import routines

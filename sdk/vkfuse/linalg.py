@@ -12,10 +12,10 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import DTypeLike
 
+from vkfuse._array import Array, Like, wrap
 from vkfuse._autodiff.rules import kinks, routines
-from vkfuse._core.array import Array, Like, wrap
+from vkfuse._conversion import asarray, promoted
 from vkfuse._core.basic_indexing import Axis, as_axes
-from vkfuse._core.conversion import asarray, promoted
 from vkfuse._core.small_results import summary
 from vkfuse._core.tape import with_gradient
 from vkfuse._functions import namespace as xp

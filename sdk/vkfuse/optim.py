@@ -7,14 +7,14 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from vkfuse._array import Array, Like, copy_of, wrap
 from vkfuse._autodiff.grad import is_numeric
-from vkfuse._core import control
-from vkfuse._core.array import Array, Like, copy_of, wrap
-from vkfuse._core.conversion import as_operand
-from vkfuse._core.traced_numbers import LiveFloat
+from vkfuse._conversion import as_operand
 from vkfuse._core.tracing import tracing
 from vkfuse._core.trees import Outline, flatten, leaves_like, unflatten
+from vkfuse._functions import control
 from vkfuse._functions import namespace as xp
+from vkfuse._traced_numbers import LiveFloat
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.errors import TracingError

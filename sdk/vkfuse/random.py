@@ -13,9 +13,9 @@ from typing import Any, SupportsIndex, TypeGuard
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse._core.array import Array, Like, wrap
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import as_operand, asarray, leaf_types
 from vkfuse._core.basic_indexing import ShapeLike, as_axis, as_shape
-from vkfuse._core.conversion import as_operand, asarray, leaf_types
 from vkfuse._core.tracing import Tracer, tracing
 from vkfuse._functions import namespace as xp
 from vkfuse._functions.faults import unless

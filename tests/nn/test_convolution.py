@@ -10,7 +10,7 @@ from support.oracle import assert_product, assert_same, kinds, normal, read, run
 
 import vkfuse as vf
 from vkfuse import nn
-from vkfuse._core.array import wrap
+from vkfuse._array import wrap
 from vkfuse_plan import graph, ops
 from vkfuse_plan.expressions.convolution import convolve
 from vkfuse_plan.plan import Window

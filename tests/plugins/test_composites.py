@@ -15,7 +15,7 @@ from support.plans import lazy, plan_of, planned_kinds
 from support.unit_rows import UNIT_ROWS
 
 import vkfuse as vf
-from vkfuse._core.array import wrap
+from vkfuse._array import wrap
 from vkfuse._functions.products import as_number
 from vkfuse_plan import dtypes, graph, plan
 from vkfuse_plan.composites import Composite

@@ -5,7 +5,7 @@ import pytest
 
 import vkfuse as vf
 from support.oracle import assert_same, read
-from vkfuse._core.array import wrap
+from vkfuse._array import wrap
 
 
 def on(*gpus):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vkfuse._core.array import wrap
+from vkfuse._array import wrap
 from vkfuse_plan import ops
 from vkfuse_plan.fusion.planner import make_plan, trace
 from vkfuse_plan.graph import Node

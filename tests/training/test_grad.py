@@ -11,7 +11,7 @@ import pytest
 from support.oracle import assert_same, assert_within, normal, whole
 
 import vkfuse as vf
-from vkfuse._core.array import wrap
+from vkfuse._array import wrap
 from vkfuse._core.history import MAX_NODES
 from vkfuse._core.tape import with_gradient
 from vkfuse_plan import graph

@@ -10,7 +10,7 @@ from support.effort import pick
 from support.oracle import quietly, read
 
 import vkfuse as vf
-from vkfuse._core.array import wrap
+from vkfuse._array import wrap
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_providers.gpu.codegen import operations
 

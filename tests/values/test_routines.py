@@ -6,7 +6,7 @@ from support.nodes import node, on
 from support.oracle import assert_same, kinds, normal
 
 import vkfuse as vf
-from vkfuse._core.array import wrap
+from vkfuse._array import wrap
 from vkfuse_plan import graph
 from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.routines import ROUTINES

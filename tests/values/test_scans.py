@@ -5,7 +5,7 @@ import pytest
 from support.nodes import assert_all_same, node, on, shared_out, tricky, values_of
 from support.oracle import SUM, assert_within, kinds, normal, quietly, runner, whole, wide
 
-from vkfuse._core.array import wrap
+from vkfuse._array import wrap
 from vkfuse_plan import graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")

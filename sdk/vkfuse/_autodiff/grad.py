@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from vkfuse._array import Array, copy_of, wrap
 from vkfuse._autodiff.rules.backward import Path
+from vkfuse._conversion import asarray
 from vkfuse._core import tape as _tape
-from vkfuse._core.array import Array, copy_of, wrap
-from vkfuse._core.conversion import asarray
 from vkfuse._core.history import MAX_NODES, Clock
 from vkfuse._core.runs import lighten
 from vkfuse._core.small_results import summary

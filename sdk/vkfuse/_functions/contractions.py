@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vkfuse._core.array import Array, Casting, Like, view_of
+from vkfuse._array import Array, Casting, Like, view_of
+from vkfuse._conversion import promoted
 from vkfuse._core.basic_indexing import Axis, as_axes, as_axis
-from vkfuse._core.conversion import promoted
 from vkfuse._functions.elementwise import multiply
 from vkfuse._functions.joining import in_one_dtype, stack
 from vkfuse._functions.products import matmul

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from vkfuse._core.array import Array, Like, wrap
-from vkfuse._core.conversion import asarray, leaf_types, on_host
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import asarray, leaf_types, on_host
 from vkfuse._core.small_results import summary
 from vkfuse._functions import reductions
 from vkfuse._functions.creation import full

@@ -7,14 +7,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from vkfuse._array import Array, Like, mutable, wrap, wrap_in_order
 from vkfuse._client.segment import Segment
-from vkfuse._core.array import Array, Like, mutable, wrap, wrap_in_order
+from vkfuse._conversion import asarray, promoted
 from vkfuse._core.basic_indexing import ShapeLike, as_shape
-from vkfuse._core.conversion import asarray, promoted
 from vkfuse._core.device import check_device
 from vkfuse._core.memory_order import arranged
 from vkfuse._core.to_host.host_reads import refuse_followed
-from vkfuse._core.traced_numbers import LiveFloat, holds_for
+from vkfuse._traced_numbers import LiveFloat, holds_for
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.dtypes import DType
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from vkfuse._array import Array, Like, copy_of, wrap, wrap_in_order
 from vkfuse._autodiff.rules.kinks import first_at_ties
+from vkfuse._conversion import as_array, as_operand, asarray, promoted
 from vkfuse._core import memory_order, views
-from vkfuse._core.array import Array, Like, copy_of, wrap, wrap_in_order
-from vkfuse._core.conversion import as_array, as_operand, asarray, promoted
 from vkfuse._functions.shapes import broadcast_to
 from vkfuse_plan import dtypes, graph, layout, ops
 from vkfuse_plan.graph import Node, Operand, apply

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vkfuse._core.array import Array
+from vkfuse._array import Array
 from vkfuse_plan import graph, ops
 from vkfuse_plan.graph import Node
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vkfuse._core.array import Array, Casting
+from vkfuse._array import Array, Casting
 from vkfuse._core.device import DEVICE, check_device
 from vkfuse_plan import graph
 from vkfuse_plan.dtypes import BOOL, COMPLEX64, DTYPES, FLOAT32, INT64, DType, OperandType, supported

@@ -8,17 +8,17 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse._core.array import Array, Casting, Like, wrap, wrap_in_order
+from vkfuse._array import Array, Casting, Like, wrap, wrap_in_order
+from vkfuse._conversion import asarray, leaf_types, on_host, promoted, stacked
 from vkfuse._core.basic_indexing import Axis, ShapeLike, along, as_axis, as_lengths, as_shape
-from vkfuse._core.conversion import asarray, leaf_types, on_host, promoted, stacked
 from vkfuse._core.memory_order import arranged
 from vkfuse._core.to_host.host_reads import refuse_followed
-from vkfuse._core.traced_numbers import LiveFloat
 from vkfuse._functions.creation import arange, full, zeros
 from vkfuse._functions.reductions import cumsum
 from vkfuse._functions.selection import take
 from vkfuse._functions.shapes import atleast_1d, atleast_2d, atleast_3d, broadcast_to, expand_dims, ravel
 from vkfuse._functions.sorting import gathered, searchsorted
+from vkfuse._traced_numbers import LiveFloat
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.dtypes import DType
 

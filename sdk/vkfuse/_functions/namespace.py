@@ -1,9 +1,9 @@
 """The functions on arrays, with the dtypes and constants, under their public names."""
 
 # isort: off
-from vkfuse._core.array import Array
+from vkfuse._array import Array
 from vkfuse._functions.contractions import cross, dot, einsum, inner, kron, outer, tensordot, trace, vdot, vecdot
-from vkfuse._core.conversion import array, asarray, astype, copy, from_dlpack
+from vkfuse._conversion import array, asarray, astype, copy, from_dlpack
 from vkfuse._functions.creation import (
     arange, e, empty, empty_like, eye, full, full_like, host_empty, identity, inf, linspace, meshgrid, nan, newaxis,
     ones, ones_like, pi, tri, tril, triu, zeros, zeros_like,

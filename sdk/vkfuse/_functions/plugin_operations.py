@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from vkfuse._core.array import Array, Like, wrap
-from vkfuse._core.conversion import asarray
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import asarray
 from vkfuse_plan import custom, graph
 from vkfuse_plan.composites import Gradients, plugin_use
 from vkfuse_plan.custom import ArrayType, Option, ShapeRule

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from vkfuse._core.array import Array, Like, wrap
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import as_array, as_operand, asarray
 from vkfuse._core.basic_indexing import Axis, as_axes
-from vkfuse._core.conversion import as_array, as_operand, asarray
 from vkfuse._core.small_results import summary
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.composites.explained_variance import EXPLAINED_VARIANCE

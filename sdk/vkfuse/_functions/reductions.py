@@ -8,10 +8,10 @@ from typing import SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike
 
+from vkfuse._array import Array, Like, wrap, wrap_in_order
 from vkfuse._autodiff.rules.kinks import length
-from vkfuse._core.array import Array, Like, wrap, wrap_in_order
+from vkfuse._conversion import asarray, astype
 from vkfuse._core.basic_indexing import Axis, as_axes, as_axis
-from vkfuse._core.conversion import asarray, astype
 from vkfuse._core.memory_order import reduced
 from vkfuse._core.small_results import summary
 from vkfuse._functions import elementwise

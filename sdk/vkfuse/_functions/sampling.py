@@ -1,6 +1,6 @@
 """Sampling without replacement, in memory that grows with the sample and not with the population."""
 
-from vkfuse._core.array import Array, wrap
+from vkfuse._array import Array, wrap
 from vkfuse._functions.creation import arange
 from vkfuse._functions.elementwise import maximum, where
 from vkfuse._functions.sorting import argsort, gathered

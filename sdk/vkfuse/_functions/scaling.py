@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vkfuse._core.array import Array, wrap
+from vkfuse._array import Array, wrap
 from vkfuse._core.basic_indexing import Axis
 from vkfuse._core.tape import held
 from vkfuse._functions.elementwise import ceil, clip, exp2, log2

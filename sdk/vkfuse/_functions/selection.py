@@ -10,12 +10,12 @@ from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from vkfuse._array import Array, Like, fitted, view_of, wrap, wrap_in_order
+from vkfuse._conversion import as_operand, asarray, leaf_types, on_host
 from vkfuse._core import memory_order, views
-from vkfuse._core.array import Array, Like, fitted, view_of, wrap, wrap_in_order
 from vkfuse._core.array_base import Alias, Source
 from vkfuse._core.basic_indexing import Index, along, as_axis, out_of_bounds, select
-from vkfuse._core.control import eval
-from vkfuse._core.conversion import as_operand, asarray, leaf_types, on_host
+from vkfuse._functions.control import eval
 from vkfuse._functions.elementwise import clip
 from vkfuse._functions.reductions import count_nonzero
 from vkfuse._functions.shapes import ravel

@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from vkfuse._core.array import Array, Like, wrap
-from vkfuse._core.conversion import asarray
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import asarray
 from vkfuse._functions.creation import full, zeros
 from vkfuse._functions.elementwise import isnan, minimum
 from vkfuse._functions.joining import concat, diff, stack

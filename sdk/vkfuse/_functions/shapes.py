@@ -8,10 +8,10 @@ from typing import Any, SupportsIndex, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
+from vkfuse._array import Array, Like, view_of, wrap
+from vkfuse._conversion import asarray
 from vkfuse._core import memory_order
-from vkfuse._core.array import Array, Like, view_of, wrap
 from vkfuse._core.basic_indexing import Axis, ShapeLike, along, as_axes, as_axis, as_lengths, as_shape
-from vkfuse._core.conversion import asarray
 from vkfuse._functions.creation import eye
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.layout import Shape

@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from vkfuse._core.array import Array, Like, wrap
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import asarray, leaf_types, on_host, promoted
 from vkfuse._core.basic_indexing import as_axis
-from vkfuse._core.conversion import asarray, leaf_types, on_host, promoted
 from vkfuse._core.memory_order import arranged
-from vkfuse._core.traced_numbers import LiveFloat, holds_for
 from vkfuse._functions.selection import take
 from vkfuse._functions.shapes import moveaxis, ravel
+from vkfuse._traced_numbers import LiveFloat, holds_for
 from vkfuse_plan import dtypes
 from vkfuse_plan.expressions import indexed, ordering
 

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from vkfuse._core.array import Array, Like, wrap
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import as_array, asarray, leaf_types, on_host, promoted
 from vkfuse._core.basic_indexing import Axis, as_axes
-from vkfuse._core.conversion import as_array, asarray, leaf_types, on_host, promoted
 from vkfuse._core.to_host.host_reads import refuse_followed
 from vkfuse._functions.creation import full
 from vkfuse._functions.elementwise import isclose, isinf, isnan, where

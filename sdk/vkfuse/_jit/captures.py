@@ -11,12 +11,12 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from vkfuse._array import Array, view_of, wrap
 from vkfuse._core import history, runs, views
-from vkfuse._core.array import Array, view_of, wrap
 from vkfuse._core.array_base import ArrayBase, Order
 from vkfuse._core.runs import stored
-from vkfuse._core.traced_numbers import LiveNumber
 from vkfuse._core.tracing import Tracer, tracing
+from vkfuse._traced_numbers import LiveNumber
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.graph import Node, Unknown
 

@@ -4,8 +4,8 @@ import contextlib
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from vkfuse._array import Array, wrap
 from vkfuse._core import history, runs
-from vkfuse._core.array import Array, wrap
 from vkfuse._core.runs import settle
 from vkfuse._core.tracing import Tracer
 from vkfuse_plan import graph, ops

@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from vkfuse._array import Array
 from vkfuse._core import tape
-from vkfuse._core.array import Array
 from vkfuse._core.runs import fusion_switch
 from vkfuse._core.tracing import tracing
 from vkfuse._core.trees import flatten

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
+from vkfuse._array import Array, mutable, view_of, wrap
 from vkfuse._core import runs, views
-from vkfuse._core.array import Array, mutable, view_of, wrap
 from vkfuse._core.array_base import Source
 from vkfuse._core.runs import Replay, settle, stored
-from vkfuse._core.traced_numbers import LiveNumber
 from vkfuse._core.tracing import Tracer
 from vkfuse._jit import hoisting
 from vkfuse._jit.captures import as_memory
@@ -19,6 +18,7 @@ from vkfuse._jit.reads import Found, Record
 from vkfuse._jit.reads.objects import is_compared_by_value, is_plain
 from vkfuse._jit.reads.places import Place
 from vkfuse._jit.signatures import ESCAPED
+from vkfuse._traced_numbers import LiveNumber
 from vkfuse.random import Generator
 from vkfuse_plan import graph, ops
 from vkfuse_plan.errors import TracingError

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from vkfuse._array import Array, scalar
+from vkfuse._conversion import asarray
 from vkfuse._core import views
-from vkfuse._core.array import Array, scalar
-from vkfuse._core.conversion import asarray
 from vkfuse._jit.captures import signature_of
 from vkfuse._jit.reads.hazards import hosts_generators
 from vkfuse.random import Generator

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from vkfuse._array import Array, wrap
 from vkfuse._core import history, runs, tape
-from vkfuse._core.array import Array, wrap
-from vkfuse._core.traced_numbers import LiveFloat
 from vkfuse._core.tracing import Tracer
 from vkfuse._core.trees import Outline, flatten, unflatten
 from vkfuse._jit.captures import Captures, signature_of, stand_in_for
@@ -13,6 +12,7 @@ from vkfuse._jit.programs import Compiler, Match
 from vkfuse._jit.reads import Found, Guard, Record, Watch
 from vkfuse._jit.reads.places import Place
 from vkfuse._jit.signatures import IN_SIGNATURE, is_also_captured, refuse_overlap
+from vkfuse._traced_numbers import LiveFloat
 from vkfuse.random import Generator
 from vkfuse_plan import graph
 from vkfuse_plan.errors import TracingError

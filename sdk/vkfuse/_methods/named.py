@@ -7,9 +7,9 @@ from typing import Any, Literal, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
+from vkfuse._array import Array, Casting, Like, extend_array, mutable
+from vkfuse._conversion import storable
 from vkfuse._core import memory_order
-from vkfuse._core.array import Array, Casting, Like, extend_array, mutable
-from vkfuse._core.conversion import storable
 from vkfuse._functions import namespace as xp
 from vkfuse._numpy.functions import call_function
 

@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from vkfuse._array import Array, Like
+from vkfuse._conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core import callers
-from vkfuse._core.array import Array, Like
-from vkfuse._core.conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core.runs import read
 from vkfuse._core.to_host.foreign import has_own_ufuncs, is_pandas
-from vkfuse._core.traced_numbers import LiveInt, LiveNumber
 from vkfuse._functions import namespace as xp
+from vkfuse._traced_numbers import LiveInt, LiveNumber
 from vkfuse_plan import dtypes
 
 Function: TypeAlias = Callable[..., Any]

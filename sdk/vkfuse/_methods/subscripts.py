@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from vkfuse._array import Array, Like, extend_array, fitted, view_of, wrap
+from vkfuse._conversion import storable
 from vkfuse._core import callers, row_swaps, views
-from vkfuse._core.array import Array, Like, extend_array, fitted, view_of, wrap
 from vkfuse._core.basic_indexing import select, select_row
-from vkfuse._core.conversion import storable
 from vkfuse._functions import selection
 from vkfuse_plan import graph
 from vkfuse_plan.graph import Node

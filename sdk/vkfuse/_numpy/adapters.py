@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vkfuse import linalg
+from vkfuse._array import Array, Casting, Like, view_of, wrap
+from vkfuse._conversion import as_array, as_operand, asarray, promoted
 from vkfuse._core import views
-from vkfuse._core.array import Array, Casting, Like, view_of, wrap
 from vkfuse._core.basic_indexing import Axis, ShapeLike
-from vkfuse._core.conversion import as_array, as_operand, asarray, promoted
 from vkfuse._functions import namespace as xp
 from vkfuse._functions import selection
 from vkfuse._functions.covariance import covariance, not_negative, row_weights

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse._core.array import Array, Like, view_of, wrap
+from vkfuse._array import Array, Like, view_of, wrap
+from vkfuse._conversion import as_array, asarray, promoted
 from vkfuse._core.basic_indexing import Axis, ShapeLike, along, as_axes, as_shape
-from vkfuse._core.conversion import as_array, asarray, promoted
 from vkfuse._core.memory_order import arranged
 from vkfuse._core.runs import read
 from vkfuse._core.to_host.host_reads import computed_by

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vkfuse import fft, linalg
-from vkfuse._core.array import Array
-from vkfuse._core.conversion import NotNumbers
+from vkfuse._array import Array
+from vkfuse._conversion import NotNumbers
 from vkfuse._core.to_host.foreign import stands_for
 from vkfuse._functions import namespace as xp
 from vkfuse._numpy.adapters import ADAPTERS

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from vkfuse._core.array import Array, Casting, Like
+from vkfuse._array import Array, Casting, Like
 from vkfuse._functions import namespace as xp
 from vkfuse._functions.reductions import as_mask
 from vkfuse_plan.dtypes import DType

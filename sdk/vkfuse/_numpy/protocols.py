@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from vkfuse._array import Array, extend_array
+from vkfuse._conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core import callers
-from vkfuse._core.array import Array, extend_array
-from vkfuse._core.conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core.to_host import foreign as _foreign
 from vkfuse._numpy.functions import call_function
 from vkfuse._numpy.ufuncs import call_ufunc

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vkfuse._core.array import Array, Casting, Like
+from vkfuse._array import Array, Casting, Like
+from vkfuse._conversion import NotNumbers, as_array
 from vkfuse._core.basic_indexing import Axis
-from vkfuse._core.conversion import NotNumbers, as_array
 from vkfuse._core.memory_order import is_fortran
 from vkfuse._functions import namespace as xp
 from vkfuse._functions import reductions, selection

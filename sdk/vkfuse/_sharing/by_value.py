@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vkfuse._array import Array, scalar, wrap
 from vkfuse._client.lease import Handle, Lease
-from vkfuse._core.array import Array, scalar, wrap
-from vkfuse._core.conversion import asarray
+from vkfuse._conversion import asarray
 from vkfuse._core.memory_order import arranged, letter
 from vkfuse._core.runs import settle, stored
 from vkfuse_plan import ops

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vkfuse._core.array import Array
-from vkfuse._core.conversion import asarray, leaf_types
+from vkfuse._array import Array
+from vkfuse._conversion import asarray, leaf_types
 from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.errors import LimitExceeded
 from vkfuse_plan.wire import messages

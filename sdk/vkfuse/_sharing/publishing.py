@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, SupportsIndex, TypeVar
 
+from vkfuse._array import Array, scalar, wrap
 from vkfuse._client import origins
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Handle, Lease, Origin
 from vkfuse._client.session import session
+from vkfuse._conversion import asarray
 from vkfuse._core import views
-from vkfuse._core.array import Array, scalar, wrap
-from vkfuse._core.conversion import asarray
 from vkfuse._core.runs import id_of, settle, stored, use
 from vkfuse._core.to_host.host_reads import refuse_read
 from vkfuse._core.tracing import answer_listener, tracing

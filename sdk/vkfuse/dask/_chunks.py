@@ -13,8 +13,8 @@ from distributed.worker_state_machine import FreeKeysEvent
 
 from vkfuse._client.lease import Handle
 from vkfuse._client.session import session
-from vkfuse._core.control import sync
 from vkfuse._core.runs import stored
+from vkfuse._functions.control import sync
 from vkfuse._sharing.by_value import parked
 from vkfuse.dask import _placement
 from vkfuse.dask._results import converted, leaves_of, needs_daemon

@@ -18,7 +18,7 @@ from dask.sizeof import sizeof
 from dask.tokenize import normalize_token
 from numpy.typing import DTypeLike, NDArray
 
-from vkfuse._core.array import Array, Like
+from vkfuse._array import Array, Like
 from vkfuse._core.basic_indexing import Axis, as_axes
 from vkfuse._functions import namespace as xp
 from vkfuse._sharing.by_value import by_value, parked_values

@@ -9,7 +9,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from vkfuse._core.array import Array
+from vkfuse._array import Array
 from vkfuse._functions import namespace as xp
 from vkfuse_plan import dtypes
 from vkfuse_plan.dtypes import DType

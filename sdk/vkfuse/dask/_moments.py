@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import dask.array as da
 from dask.core import flatten
 
-from vkfuse._core.array import Array, Like
+from vkfuse._array import Array, Like
 from vkfuse._functions import namespace as xp
 from vkfuse_plan import dtypes
 

@@ -11,7 +11,7 @@ from distributed import Status, Worker, WorkerPlugin
 from tornado.ioloop import PeriodicCallback
 
 from vkfuse._client.session import session
-from vkfuse._core.control import sync
+from vkfuse._functions.control import sync
 from vkfuse.dask import _placement, _shards
 from vkfuse.dask._chunks import Chunks
 from vkfuse.dask._seats import take_seat

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from vkfuse._array import Array
 from vkfuse._core import trees
-from vkfuse._core.array import Array
 from vkfuse._sharing.by_value import parked_values
 from vkfuse._sharing.publishing import by_reference
 from vkfuse_plan import ops

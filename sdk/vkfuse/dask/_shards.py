@@ -13,7 +13,7 @@ from dask.array.dispatch import concatenate_lookup
 from distributed.protocol.serialize import dask_serialize
 from numpy.typing import NDArray
 
-from vkfuse._core.array import Array
+from vkfuse._array import Array
 from vkfuse._sharing.by_value import park
 
 

@@ -12,10 +12,10 @@ from dask.typing import Key
 from distributed import Reschedule, Status, Worker
 from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent, StateMachineEvent
 
+from vkfuse._array import Array
 from vkfuse._core import runs
-from vkfuse._core.array import Array
-from vkfuse._core.control import sync
 from vkfuse._core.runs import settle
+from vkfuse._functions.control import sync
 from vkfuse._sharing.by_value import parked, parked_values
 from vkfuse.dask._chunks import LOST, Chunks
 from vkfuse.dask._results import converted, leaves_of, needs_daemon

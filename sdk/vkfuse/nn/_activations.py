@@ -5,9 +5,9 @@ from typing import SupportsIndex
 
 from numpy.typing import DTypeLike
 
-from vkfuse._core.array import Array, Like, wrap
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import asarray
 from vkfuse._core.basic_indexing import as_axis
-from vkfuse._core.conversion import asarray
 from vkfuse._core.tape import with_gradient
 from vkfuse.nn._arguments import Operands, delivered
 from vkfuse_plan import graph

@@ -6,10 +6,10 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from vkfuse._core.array import Array, Like, wrap
-from vkfuse._core.conversion import as_array, asarray, leaf_types, on_host
-from vkfuse._core.traced_numbers import LiveFloat
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import as_array, asarray, leaf_types, on_host
 from vkfuse._functions.products import as_number, real_dtypes
+from vkfuse._traced_numbers import LiveFloat
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node, apply

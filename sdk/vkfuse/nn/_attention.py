@@ -2,8 +2,8 @@
 
 import math
 
-from vkfuse._core.array import Array, Like, wrap
-from vkfuse._core.conversion import asarray
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import asarray
 from vkfuse.nn._activations import normalized_exponentials
 from vkfuse.nn._arguments import Operands
 from vkfuse.nn._layers import dropped

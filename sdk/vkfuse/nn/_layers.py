@@ -3,8 +3,8 @@
 import math
 import operator
 
-from vkfuse._core.array import Array, Like, wrap
-from vkfuse._core.conversion import asarray
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import asarray
 from vkfuse._core.small_results import summary
 from vkfuse._core.tape import held
 from vkfuse.nn._arguments import Lengths, Operands, checked_indices, delivered, image_size, lengths

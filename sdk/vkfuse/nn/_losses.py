@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 
-from vkfuse._core.array import Array, Like, wrap
+from vkfuse._array import Array, Like, wrap
 from vkfuse._core.small_results import summary
 from vkfuse.nn._activations import log_chances
 from vkfuse.nn._arguments import Operands, checked_indices

@@ -4,10 +4,10 @@ import math
 import operator
 from typing import Literal, SupportsIndex, overload
 
-from vkfuse._core import control
-from vkfuse._core.array import Array, Like
+from vkfuse._array import Array, Like
 from vkfuse._core.basic_indexing import ShapeLike, as_axis, as_shape
 from vkfuse._core.tape import held, with_gradient
+from vkfuse._functions import control
 from vkfuse.nn._arguments import Operands
 from vkfuse_plan import graph
 from vkfuse_plan.graph import Node, apply

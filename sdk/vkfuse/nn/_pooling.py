@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple, SupportsIndex, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from vkfuse._core.array import Array, Like, wrap
-from vkfuse._core.conversion import asarray
+from vkfuse._array import Array, Like, wrap
+from vkfuse._conversion import asarray
 from vkfuse._core.tape import with_gradient
 from vkfuse.nn._arguments import Lengths, Operands, image_size, lengths
 from vkfuse_plan import dtypes, graph, layout

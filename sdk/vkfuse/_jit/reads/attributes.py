@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vkfuse._core.array import Array
+from vkfuse._array import Array
 from vkfuse._jit.reads import objects
 from vkfuse._jit.reads.modules import FOLLOWED, role_of, role_of_class
 from vkfuse._jit.reads.objects import CONTAINERS, MISSING, NAMESPACES, is_a, of_class, own_dict, peek

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vkfuse._core.array import Array
+from vkfuse._array import Array
 from vkfuse._jit.reads import hazards, objects
 from vkfuse._jit.reads.modules import FOLLOWED, Role, role_of, role_of_class
 from vkfuse._jit.reads.objects import CONTAINERS, MAPPINGS, MISSING, NAMESPACES, is_a, is_plain

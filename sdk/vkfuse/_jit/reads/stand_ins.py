@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from vkfuse._core.traced_numbers import LiveNumber
 from vkfuse._jit.reads.places import NO_SOURCES, Place, Source, Sources
 from vkfuse._jit.reads.record import Record
+from vkfuse._traced_numbers import LiveNumber
 
 
 class StandIns:

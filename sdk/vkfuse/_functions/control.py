@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from vkfuse._array import Array
 from vkfuse._client.session import session
 from vkfuse._core import runs
-from vkfuse._core.array import Array
 from vkfuse._core.runs import fusion_switch, settle
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import dtypes, ops

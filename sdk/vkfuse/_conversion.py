@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from vkfuse._array import Array, Like, copy_of, mutable, wrap
 from vkfuse._core import memory_order
-from vkfuse._core.array import Array, Like, copy_of, mutable, wrap
 from vkfuse._core.basic_indexing import as_shape
 from vkfuse._core.device import DLPACK_HOST, check_device
 from vkfuse._core.runs import settle, sweep, upload
 from vkfuse._core.to_host.foreign import has_units
-from vkfuse._core.traced_numbers import LiveFloat, holds_for
+from vkfuse._traced_numbers import LiveFloat, holds_for
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.graph import Operand, apply

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from vkfuse._core.array import Array, wrap
+from vkfuse._array import Array, wrap
 from vkfuse._core.callers import is_in
 from vkfuse._core.history import Clock
 from vkfuse._core.tracing import Tracer, tracing
