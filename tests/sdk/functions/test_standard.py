@@ -21,7 +21,9 @@ EXPRESSIONS = [
         "sum", "prod", "mean", "std", "var", "min", "max", "any", "all", "argmin", "argmax", "count_nonzero", "sort",
         "argsort", "flip", "unstack", "diff", "cumulative_sum", "expand_dims", "linalg.vector_norm", "fft.fft",
     )),
-    "xp.cumulative_prod(x, axis=axis, include_initial=True)", "xp.argsort(x, axis=axis, descending=True)",
+    "xp.cumulative_prod(x, axis=axis, include_initial=True)",
+    # The standard leaves the place of NaN open. Descending, the judge puts it first and vkfuse last.
+    "xp.argsort(xp.where(x == x, x, xp.zeros_like(x)), axis=axis, descending=True)",
     "xp.concat([x, y], axis=axis)", "xp.stack([x, y], axis=axis)", "xp.roll(x, 2, axis=axis)", "xp.tile(x, (2, 1))",
     "xp.repeat(x, 2, axis=axis)", "xp.moveaxis(x, axis, 0)", "xp.tril(x, k=axis)", "x @ y.mT", "xp.vecdot(x, y)",
     "xp.tensordot(x, y, axes=((axis,), (axis,)))", "xp.where(x == y, x, y)", "xp.nonzero(x)", "x[x != y]",
