@@ -1,7 +1,7 @@
 """Lazy NumPy-style arrays, fused into plans and run by a daemon that owns the GPU."""
 
 # isort: off
-from vkfuse._functions import namespace
+from vkfuse._functions import namespace as _namespace
 from vkfuse._functions.namespace import *  # noqa: F403
 from vkfuse._array import API_VERSIONS as _API_VERSIONS, Array
 from vkfuse._client.connection import FallbackWarning
@@ -17,7 +17,7 @@ from vkfuse_plan.errors import (
 )  # fmt: skip
 
 # They give Array its operators and methods.
-from vkfuse._methods import named, operators, subscripts  # noqa: F401
+from vkfuse._methods import named as _named, operators as _operators, subscripts as _subscripts  # noqa: F401
 from vkfuse._numpy import protocols as _protocols  # noqa: F401
 
 __array_api_version__ = _API_VERSIONS[-1]
@@ -28,4 +28,4 @@ __all__ = [
     "eval", "explain", "fft", "fusion", "grad", "jit", "linalg", "lookup", "nn", "optim", "publish", "published",
     "random", "report", "stats", "stop_gradient", "sync", "unpublish", "value_and_grad",
 ]  # fmt: skip
-__all__ += namespace.__all__
+__all__ += _namespace.__all__

@@ -121,6 +121,8 @@ class Array(Exports):
 def extend_array(methods: type[Array]) -> None:
     """Gives `Array` the methods and properties of a subclass, which mypy has held against the declarations above."""
     for name, member in vars(methods).items():
+        if isinstance(member, FunctionType):
+            member.__qualname__ = f"Array.{name}"  # for messages and pickles
         if isinstance(member, FunctionType | property):
             setattr(Array, name, member)
 

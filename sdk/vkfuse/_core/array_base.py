@@ -15,7 +15,7 @@ Order: TypeAlias = tuple[int, ...]
 
 
 class ArrayBase:
-    """The fields of `Array`, for the modules that it is built from."""
+    """The fields of `Array`. Those in `__slots__` are for vkfuse's own modules, and may change in any release."""
 
     __slots__ = ("__weakref__", "alias", "born", "element_strides", "is_scalar", "made_in", "node")
 
