@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
+import numpy as np
+
 from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.composites import Use
 from vkfuse_plan.dtypes import NAMES
@@ -151,7 +153,8 @@ def _composite_group(unit: Unit, arguments: _Arguments) -> Group:
     arrays = tuple(map(arguments.operand, given))
     numbers = {name: arguments.number(x.node) if refs.is_number(x) else arguments.load(x) for name, x in named.items()}
     outputs = tuple([plan.Output(shape, NAMES[dtype]) for shape, dtype in use.types])
-    signature = plan.Signature(use.composite.name, arrays, numbers, dict(use.options), outputs)
+    options = {name: x.item() if isinstance(x, np.generic) else x for name, x in use.options}
+    signature = plan.Signature(use.composite.name, arrays, numbers, options, outputs)
     return cast(Group, use.composite.group.of(signature))
 
 
