@@ -1,0 +1,36 @@
+"""Plugins implement and replace the entry points of composites by the fields of their groups."""
+
+from pathlib import Path
+
+import by_fields
+import numpy as np
+import pytest
+from support.daemons import with_plugins
+from support.oracle import normal
+
+import vkfuse as vf
+
+X, Q, G = normal(9, 4), normal(4, 2, seed=1), normal(4, 4, seed=2) + 4 * np.eye(4, dtype=np.float32)
+
+
+def cases():
+    x, q, g = vf.asarray(X), vf.asarray(Q), vf.asarray(G)
+    yield "covariance", vf.cov(x[::-1], ddof=0), np.cov(X.T, ddof=0)
+    scaled = (X - X.mean(1, keepdims=True)) / np.sqrt(X.var(1, keepdims=True) + 0.5)
+    found = vf.image_normalize(x, axis=1, eps=0.5, gain=2, bias=1, gamma=3)
+    yield "image_normalize", found, np.maximum(scaled * 2 + 1, 0) ** 3
+    yield "power_step", vf.power_step(x, q, eps=0.5), X @ Q / np.sqrt(((X @ Q) ** 2).sum(0) + 0.5)
+    yield "explained_variance", vf.explained_variance(q, g), np.diag(Q.T @ G @ Q)
+    yield "host", vf.linalg.inv(g.T), np.linalg.inv(G.T)
+    yield "host", vf.fft.rfft(x, 6, norm="ortho"), np.fft.rfft(X, 6, norm="ortho")
+    yield "custom", vf.Operation("scale", by_fields.same_type)(x.T, factor=3.0), X.T * 3
+
+
+@pytest.mark.parametrize("name", ["fields", "cpu"], ids=["implemented", "replaced"])
+def test_a_plugin_computes_each_from_its_fields(start_daemon, tmp_path, name):
+    start_daemon(name, further_variables=with_plugins(tmp_path, Path(__file__).parent, fields="by_fields"))
+    for kind, found, expected in cases():
+        (group,) = [each for each in vf.explain(found).groups if each.kind == kind]
+        assert group.provider == name
+        assert (f"the {kind} of plugin fields" in group.reason) == (name == "cpu")
+        np.testing.assert_allclose(found.numpy(), expected, rtol=1e-4, atol=1e-5)
