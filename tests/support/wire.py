@@ -1,4 +1,4 @@
-"""All that a client and a daemon must agree on, as text. Run this file to record it in tests/daemon/wire.txt."""
+"""All that a client and a daemon must agree on, as text. Run this file to record it in tests/daemon/loop/wire.txt."""
 
 import argparse
 import dataclasses

@@ -22,7 +22,7 @@ class Tracer:
         # For each random generator, the value that it is in a call, and the node of its key.
         self.generators: dict[object, int] = {}
         self.keys: dict[object, Node] = {}
-        # What `_aliases.memory_of` gives for the arrays that the function has captured.
+        # What `views.memory_of` gives for the arrays that the function has captured.
         self.captured_memory: set[object] = set()
         # The steps of NumPy's functions that can fail, for which the plain function would have waited.
         self.fallible: list[Node] = []

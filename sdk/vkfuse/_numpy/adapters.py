@@ -20,8 +20,8 @@ from vkfuse._functions import selection
 from vkfuse._functions.covariance import covariance, not_negative, row_weights
 from vkfuse._functions.faults import unless
 from vkfuse._functions.scaling import unit_scale
-from vkfuse._numpy.composites import COMPOSITES
 from vkfuse._numpy.outputs import deliver
+from vkfuse._numpy.signal_processing import SIGNAL_PROCESSING
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node
@@ -203,7 +203,7 @@ def _shares(test: Callable[..., bool], a: Like, b: Like, /, max_work: Any = None
 
 
 ADAPTERS: dict[str, Callable[..., Any]] = {
-    **COMPOSITES,
+    **SIGNAL_PROCESSING,
     "cov": _cov,
     "corrcoef": _corrcoef,
     "cross": _cross,

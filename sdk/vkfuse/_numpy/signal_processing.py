@@ -190,7 +190,7 @@ def _select(condlist: Sequence[Like], choicelist: Sequence[Like], default: Like 
     return chosen
 
 
-COMPOSITES: dict[str, Callable[..., Any]] = {
+SIGNAL_PROCESSING: dict[str, Callable[..., Any]] = {
     "lib.stride_tricks.sliding_window_view": _windows,
     "correlate": _correlate,
     "convolve": _convolve,
