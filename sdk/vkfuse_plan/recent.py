@@ -33,11 +33,13 @@ class Recent(Generic[K, V]):
         return list(map(itemgetter(0), self._unordered()))
 
     def get(self, key: K) -> V | None:
-        try:
-            self._entries.move_to_end(key)
-            return self._entries[key][0]
-        except KeyError:
+        if (entry := self._entries.get(key)) is None:
             return None
+        try:  # noqa: SIM105 - `suppress` takes as long as the rest
+            self._entries.move_to_end(key)
+        except KeyError:  # another thread has just dropped it
+            pass
+        return entry[0]
 
     def _cut_to(self, count: float, weight: float) -> None:
         total = sum(map(itemgetter(1), self._unordered())) if weight < math.inf else 0

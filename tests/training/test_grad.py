@@ -11,6 +11,7 @@ import pytest
 from support.oracle import assert_same, assert_within, normal, whole
 
 import vkfuse as vf
+from vkfuse._core import tape
 from vkfuse._array import wrap
 from vkfuse._core.history import MAX_NODES
 from vkfuse._core.tape import with_gradient
@@ -105,7 +106,7 @@ def test_a_result_that_ignores_the_argument_has_a_gradient_of_zero():
 def test_bad_calls_raise_at_once(call, error, message):
     with pytest.raises(error, match=message):
         call()
-    assert not vf._tape.tapes
+    assert not tape.tapes
 
 
 def _into_numpy(x):

@@ -169,7 +169,7 @@ def test_a_member_cannot_reach_the_arrays_of_another_even_with_its_token(shared)
 _READER = """
 import os, pytest, vkfuse as vf
 from vkfuse._client.session import session
-from vkfuse_plan import messages
+from vkfuse_plan.wire import messages
 print(vf.published(), vf.published(owner="root"), [vf.lookup("open", owner=each).tolist() for each in ("root", 0, "0")])
 for name in ("closed", "open"):
     pytest.raises(KeyError, vf.lookup, name)

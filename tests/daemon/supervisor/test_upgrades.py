@@ -69,7 +69,7 @@ def client(environment, then=""):
 
 def make_older(site):
     """Its Hello has another field too."""
-    path = site / "vkfuse_plan" / "greetings.py"
+    path = site / "vkfuse_plan" / "wire" / "greetings.py"
     text = path.read_text().replace(f"VERSION = {PROTOCOL_VERSION}", f"VERSION = {PROTOCOL_VERSION - 1}")
     path.write_text(text.replace("would_start: bool = False", "would_start: bool = False\n    gone: int = 0"))
 
