@@ -221,7 +221,7 @@ def test_a_task_that_always_kills_its_daemon_fails(rig):
         raise vf.DaemonLost("as a plan would that crashes the driver")
 
     error = rig.on(rig.workers()[1][0], poison).exception()
-    assert isinstance(error, vf.DaemonLost) and "was tried 4 times" in error.__notes__[0]
+    assert isinstance(error, vf.DaemonLost) and "was tried 4 times" in error.__notes__[-1]
 
 
 def counted(path):

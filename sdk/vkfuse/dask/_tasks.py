@@ -87,8 +87,9 @@ class _Attempt:
             self.setback = next((each for each in causes if isinstance(each, (*LOST, OutOfMemory))), None)
             if self.setback is None:
                 raise
-            for each in (error, self.setback):  # their frames hold arrays that are to make room
-                traceback.clear_frames(each.__traceback__)
+            # Its frames, even when cleared, hold arrays that are to make room. So it keeps them only as text.
+            self.setback.add_note("In the task:\n" + "".join(traceback.format_tb(self.setback.__traceback__)))
+            self.setback.__traceback__ = self.setback.__context__ = None
         raise Reschedule
 
 
