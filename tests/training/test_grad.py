@@ -11,8 +11,8 @@ import pytest
 from support.oracle import assert_same, assert_within, normal, whole
 
 import vkfuse as vf
-from vkfuse._core import tape
 from vkfuse._array import wrap
+from vkfuse._core import tape
 from vkfuse._core.history import MAX_NODES
 from vkfuse._core.tape import with_gradient
 from vkfuse_plan import graph
