@@ -1,6 +1,7 @@
 """Installs packages from conda-forge. The arguments are a folder and the packages. It needs py-rattler."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -13,3 +14,4 @@ async def fetch(prefix: Path, packages: list[str]) -> None:
 
 
 asyncio.run(fetch(Path(sys.argv[1]).resolve(), sys.argv[2:]))
+os._exit(0)  # rattler's threads can crash an interpreter that is shutting down

@@ -62,7 +62,8 @@ def test_layouts_edges_stacks_and_epilogues(method):
     ):
         a, b = whole(*first, dtype=dtype) // 3, whole(*second, dtype=dtype, seed=1) // 3
         exact = eval(product, {"a": wide(a), "b": wide(b)}).astype(dtype)
-        lazy = eval(product, {"a": vf.asarray(a), "b": vf.asarray(b)})
+        operands = {"a": vf.asarray(a), "b": vf.asarray(b)}  # kept, or `lazy` would be evaluated to free them
+        lazy = eval(product, operands)
         bias, gain = whole(exact.shape[-1], dtype=dtype), whole(exact.shape[-2], 1, dtype=dtype) // 5
         assert_same(read_by(method, vf.maximum(lazy + bias, 0) * gain), np.maximum(exact + bias, 0) * gain)
 
