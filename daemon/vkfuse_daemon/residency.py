@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias
 
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.limits import INLINE_NBYTES
 from vkfuse_plan.plan import Slot
@@ -15,7 +15,7 @@ ArrayId: TypeAlias = int
 
 # Tiny arrays may pass a limit by this much, so that a client that has reached it can still look at what it holds.
 _GRACE_NBYTES = 256 << 10
-_ITEMSIZES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
+_ITEMSIZES = {name: row.itemsize for name, row in ROWS.items()}
 
 
 # A provider's name and a buffer of its own.

@@ -138,7 +138,7 @@ def asarray(
         return memory_order.arranged("asarray", whole := stacked(rows, 0), "F" if order == "F" else "C", whole)
     else:
         values = on_host(obj)
-        if wanted is not None and wanted.kind in "iu" and isinstance(obj, list | tuple):
+        if wanted is not None and dtypes.kind_of(wanted) in "iu" and isinstance(obj, list | tuple):
             values = np.asarray(obj, wanted)  # scalars that do not fit raise here
     wanted = dtypes.supported(values.dtype) if wanted is None else wanted
     dense = np.asarray(values, wanted, order="C")
@@ -187,7 +187,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
 
 def storable(value: Like, dtype: DType) -> Array:
     """`value` on its way into an array of `dtype`. As in NumPy, arrays are cast blindly but a scalar has to fit."""
-    if dtype.kind in "iu" and isinstance(value, np.generic | Array) and _may_not_fit(value, dtype):
+    if dtypes.kind_of(dtype) in "iu" and isinstance(value, np.generic | Array) and _may_not_fit(value, dtype):
         if isinstance(value, np.generic):
             return asarray(value.item(), dtype)
         if value.node.op == ops.CONSTANT:
@@ -199,13 +199,13 @@ def storable(value: Like, dtype: DType) -> Array:
 def _may_not_fit(value: "np.generic | Array", dtype: DType) -> bool:
     """An integer wraps round in an unsigned dtype, which programs rely on."""
     is_scalar = isinstance(value, np.generic) or value.is_scalar
-    kinds = "f" if dtype.kind == "u" else "fiu"
-    return is_scalar and value.dtype.kind in kinds and not np.can_cast(value.dtype, dtype)
+    kinds = "f" if dtypes.kind_of(dtype) == "u" else "fiu"
+    return is_scalar and dtypes.kind_of(value.dtype) in kinds and not np.can_cast(value.dtype, dtype)
 
 
 def _checked_to_fit(value: Array, dtype: DType) -> Array:
     limits, node = np.iinfo(dtype), graph.cast(value.as_operand(), dtype)
-    if value.dtype.kind == "f":
+    if dtypes.kind_of(value.dtype) == "f":
         wide = dtypes.FLOAT64 if type(value) is LiveFloat else dtypes.working(value.dtype)
         whole = apply("trunc", graph.cast(value.as_operand(), wide))
         node = graph.checked(node, apply("isnan", whole), "nan_as_integer")
@@ -239,7 +239,7 @@ def _floats_among(values: Iterable[Like]) -> NDArray[Any] | None:
 
 def _need_float64(values: Sequence[Like], types: Collection[OperandType]) -> bool:
     """Whether Python's floats among `values` need float64 together, or beside the small integers among `types`."""
-    if (floats := _floats_among(values)) is None or floats.dtype.kind not in "fc":
+    if (floats := _floats_among(values)) is None or dtypes.kind_of(floats.dtype) not in "fc":
         return False
     if any(not isinstance(each, type) and dtypes.is_small_integer(each) for each in types):
         floats = np.concatenate([floats, floats + 1]) if dtypes.float32_holds(floats) else floats
@@ -256,7 +256,11 @@ def _list_beside(items: Any, other: Any) -> Array:
     if is_wide and not any(issubclass(kind, Array) for kind in leaf_types(items)):
         return asarray(on_host(items))
     x = asarray(items)
-    return asarray(items, dtypes.result_type(x.dtype, dtypes.FLOAT64)) if is_wide and x.dtype.kind in "fc" else x
+    return (
+        asarray(items, dtypes.result_type(x.dtype, dtypes.FLOAT64))
+        if is_wide and dtypes.kind_of(x.dtype) in "fc"
+        else x
+    )
 
 
 def as_array(x: Like, beside: object = None) -> Array:

@@ -27,7 +27,7 @@ _OPPOSITE: dict[Norm, Norm] = {None: "forward", "backward": "forward", "ortho": 
 
 def _transform(name: str, x: Like, n: int | None, axis: SupportsIndex, norm: Norm) -> Array:
     (x,) = promoted(x, at_least=float)
-    if name == "rfft" and x.dtype.kind == "c":
+    if name == "rfft" and dtypes.kind_of(x.dtype) == "c":
         raise TypeError(f"rfft: takes real numbers, not {x.dtype}")
     if norm not in _OPPOSITE:
         raise ValueError(f"{name}: norm must be 'backward', 'ortho' or 'forward', not {norm!r}")

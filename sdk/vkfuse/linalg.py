@@ -8,7 +8,6 @@ import math
 import operator
 from typing import Any, Literal, NamedTuple, SupportsIndex
 
-import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import DTypeLike
 
@@ -64,8 +63,8 @@ def _matrices(name: str, x: Like) -> Array:
 
 def _run(name: str, *matrices: Like) -> list[Array]:
     arrays = promoted(*matrices, at_least=float)
-    if arrays[0].dtype == dtypes.FLOAT16:
-        raise TypeError(f"{name}: float16 is not supported: cast to float32")
+    if dtypes.is_narrow(arrays[0].dtype):
+        raise TypeError(f"{name}: {arrays[0].dtype} is not supported: cast to float32")
     return [wrap(node, *arrays) for node in routines.linalg(name, *(each.node for each in arrays))]
 
 
@@ -89,7 +88,7 @@ def cholesky(x: Like, /, *, upper: bool = False) -> Array:
 def det(x: Like, /) -> Array:
     """float64 for all integers: that of a modest matrix of bytes overflows float32."""
     x = asarray(x)
-    return _run("det", x if x.dtype.kind in "fc" else x.astype(dtypes.FLOAT64))[0]
+    return _run("det", x if dtypes.kind_of(x.dtype) in "fc" else x.astype(dtypes.FLOAT64))[0]
 
 
 def slogdet(x: Like, /) -> SlogdetResult:
@@ -140,7 +139,7 @@ def svdvals(x: Like, /) -> Array:
 def _cutoff(x: Array, singular_values: Array, rtol: "Like | None") -> Array:
     """For each matrix, the singular value up to which they count as zero."""
     dtype = singular_values.dtype
-    share = asarray(max(x.shape[-2:]) * np.finfo(dtype).eps if rtol is None else rtol, dtype)
+    share = asarray(max(x.shape[-2:]) * dtypes.finfo_of(dtype).eps if rtol is None else rtol, dtype)
     return share[..., None] * singular_values[..., :1]
 
 
@@ -216,10 +215,10 @@ def vector_norm(x: Like, /, *, axis: Axis = None, keepdims: bool = False, ord: f
     (x,) = promoted(x, at_least=float)
     if isinstance(ord, str):
         raise ValueError(f"vector_norm: {ord!r} is an order for matrices, not vectors")
-    rounded, order, axes = np.finfo(x.dtype).dtype, float(ord), reduced_axes("vector_norm", axis, x)
+    rounded, order, axes = dtypes.finfo_of(x.dtype).dtype, float(ord), reduced_axes("vector_norm", axis, x)
     x = x if order == 2 else x.astype(dtypes.working(x.dtype), copy=False)
     if order == 2:
-        total = _length(abs(x) if x.dtype.kind == "c" else x, axes)
+        total = _length(abs(x) if dtypes.kind_of(x.dtype) == "c" else x, axes)
     elif order == math.inf:
         total = xp.max(abs(x), axes, initial=0)
     elif order == -math.inf:

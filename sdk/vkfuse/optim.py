@@ -56,7 +56,7 @@ def _young(x: Array) -> Array:
 class Optimizer(abc.ABC):
     """A state is a dict of arrays: `step` if the method counts, and a tree like the parameters for each buffer.
 
-    Buffers of float16 parameters are float32, and `rounding` carries over the part of an update that float16 drops.
+    Buffers of 16-bit parameters are float32, and `rounding` carries over the part of an update that rounding drops.
     A parameter whose gradient is None sits the step out, as in PyTorch. From then on, `own_step` counts its steps.
     """
 
@@ -87,7 +87,7 @@ class Optimizer(abc.ABC):
                 raise TypeError(f"{type(self).__name__}: {what}")
         arrays = [None if leaf is None else xp.asarray(leaf) for leaf in leaves]
         for x in arrays:
-            if x is not None and x.dtype.kind != "f":
+            if x is not None and dtypes.kind_of(x.dtype) != "f":
                 raise TypeError(f"{type(self).__name__}: parameters must be real floats, not {x.dtype}")
         return outline, arrays
 
@@ -111,7 +111,7 @@ class Optimizer(abc.ABC):
         state: State = {name: unflatten(outline, map(zeros, arrays)) for name in self._buffers}
         if self._counts_steps:
             state["step"] = xp.zeros((), dtypes.INT32)
-        if halves := [x for x in arrays if x is not None and x.dtype == dtypes.FLOAT16]:
+        if halves := [x for x in arrays if x is not None and dtypes.is_narrow(x.dtype)]:
             state["rounding"] = list(map(zeros, halves))
         return _evaluated(state)
 
@@ -126,11 +126,16 @@ class Optimizer(abc.ABC):
         if type(lr) is LiveFloat:
             lr.tracer.step(checked, lr.number)
         elif isinstance(lr, Array):
-            _require(name, not lr.shape and lr.dtype.kind in "iuf", "lr must be one real number", (lr.dtype, lr.shape))
+            _require(
+                name,
+                not lr.shape and dtypes.kind_of(lr.dtype) in "iuf",
+                "lr must be one real number",
+                (lr.dtype, lr.shape),
+            )
         else:
             lr = checked(lr)
         outline, arrays = self._parameters(params)
-        halves = [x for x in arrays if x is not None and x.dtype == dtypes.FLOAT16]
+        halves = [x for x in arrays if x is not None and dtypes.is_narrow(x.dtype)]
         keys = {*self._buffers, *["step"] * self._counts_steps, *["rounding"] * bool(halves)}
         found = sorted(state.keys() - {"own_step"}) if isinstance(state, dict) else type(state).__name__
         _require(name, found == sorted(keys), f"state must be init's dict with the keys {sorted(keys)}", found)
@@ -148,7 +153,7 @@ class Optimizer(abc.ABC):
             if x is None:
                 return [None] * (len(given) + 1)
             old = [self._beside(x, leaf, what) for leaf, what in zip(leaves, self._buffers, strict=True)]
-            remainder = self._beside(x, next(remainders), "rounding") if x.dtype == dtypes.FLOAT16 else None
+            remainder = self._beside(x, next(remainders), "rounding") if dtypes.is_narrow(x.dtype) else None
             own = None if own_step is None else xp.asarray(own_step)
             if grad is None:
                 rounded, buffers, own = _young(x), old, step if own is None else own

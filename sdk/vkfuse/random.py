@@ -54,7 +54,7 @@ def _parameters(name: str, *given: Like) -> list[Any]:
     """Each as a Python number, a NumPy array or one of ours. NumPy's scalars would widen a draw to float64."""
     found = [each if isinstance(each, Array | int | float) else _as_array(each) for each in given]
     for each in found:
-        if isinstance(each, Array | np.ndarray) and each.dtype.kind not in "biuf":
+        if isinstance(each, Array | np.ndarray) and dtypes.kind_of(each.dtype) not in "biuf":
             raise TypeError(f"{name}: takes real numbers, not {each.dtype}")
     return [each.item() if isinstance(each, np.ndarray | np.generic) and not each.shape else each for each in found]
 
@@ -250,7 +250,7 @@ class Generator:
         chosen, start, end = _with_dtype("uniform", dtype, _holds_range, low, high)
         shape, span = _shape_for("uniform", size, start, end), 1.0 * end - start
         width = unless(span < 0, "negative_span", _as(span, chosen))
-        width = unless((span > float(np.finfo(chosen).max)) | (span != span), "endless_span", width)
+        width = unless((span > float(dtypes.finfo_of(chosen).max)) | (span != span), "endless_span", width)
         return wrap(apply("add", apply("multiply", self._unit(shape, chosen), width), _as(start, chosen)), low, high)
 
     def normal(
@@ -271,10 +271,10 @@ class Generator:
     ) -> Array:
         """From `low` up to `high`, or from 0 up to `low`. No value's chance is out by more than one part in 2^32."""
         chosen = dtypes.supported(dtype)
-        if chosen.kind not in "biu":
+        if dtypes.kind_of(chosen) not in "biu":
             raise TypeError(f"integers: draws integers or bool, not {chosen}")
         first, end = map(_whole, _parameters("integers", *((0, low) if high is None else (low, high))))
-        least, most = (0, 1) if chosen.kind == "b" else (np.iinfo(chosen).min, np.iinfo(chosen).max)
+        least, most = (0, 1) if dtypes.kind_of(chosen) == "b" else (np.iinfo(chosen).min, np.iinfo(chosen).max)
         shape, beyond = _shape_for("integers", size, first, end), 0 if endpoint else 1
         if 0 in shape:
             return wrap(graph.full(shape, 0, chosen))
@@ -287,7 +287,7 @@ class Generator:
 
     def permutation(self, x: Like, axis: SupportsIndex = 0) -> Array:
         """`arange(x)` for an integer, or else a copy of `x`, in a random order along `axis`."""
-        if isinstance(x, int | np.integer) or (_is_array(x) and not x.shape and x.dtype.kind in "iu"):
+        if isinstance(x, int | np.integer) or (_is_array(x) and not x.shape and dtypes.kind_of(x.dtype) in "iu"):
             return wrap(ordering.argsort(self._long_words((max(operator.index(x), 0),)), 0))
         array = asarray(x)
         axis = as_axis("permutation", axis, array.ndim)
@@ -359,7 +359,7 @@ def _probabilities(p: Like, n: int, least_count: int) -> Array:
     if np.shape(given) != (n,):
         raise ValueError(f"choice: p must have shape ({n},), not {np.shape(given)}")
     given = given.astype(_dtype_for("choice", None, given))
-    is_sound = abs(given.sum() - 1) <= math.sqrt(np.finfo(given.dtype).eps)
+    is_sound = abs(given.sum() - 1) <= math.sqrt(dtypes.finfo_of(given.dtype).eps)
     is_sound &= (given >= 0).all() & (np.count_nonzero(given) >= least_count)
     return wrap(unless(~is_sound, "bad_probabilities", (array := asarray(given)).node), array)
 
@@ -368,7 +368,7 @@ def _whole(bound: Any) -> Any:
     """A bound of `integers`. NumPy truncates one that is a float."""
     if isinstance(bound, int | float):
         return int(bound)
-    return bound if bound.dtype.kind in "iu" else bound.astype(np.int64)
+    return bound if dtypes.kind_of(bound.dtype) in "iu" else bound.astype(np.int64)
 
 
 def _seeded(sequence: "np.random.SeedSequence") -> Generator:

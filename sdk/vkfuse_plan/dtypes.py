@@ -1,9 +1,10 @@
-"""The supported dtypes, and where promotion differs from NumPy's."""
+"""The table of dtypes, and where promotion differs from NumPy's."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -16,7 +17,37 @@ DTypeName = Literal[
 # A Python int, float or complex is "weak": its type stands in for a dtype and gives way to the arrays beside it.
 OperandType: TypeAlias = DType | type
 
-DTYPES: dict[DTypeName, DType] = {name: np.dtype(name) for name in get_args(DTypeName)}
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """What code needs to know of a dtype. How a shader holds it is in the GPU providers' `codegen/operations.py`."""
+
+    # b, i, u, f or c: bool, signed, unsigned, real floating or complex.
+    kind: str
+    itemsize: int
+    # For a narrow float: the dtype in which its results are computed before they are rounded once.
+    computed_in: DTypeName | None = None
+    # Whether the array API standard has it.
+    is_standard: bool = True
+
+
+ROWS: dict[DTypeName, Row] = {
+    "bool": Row("b", 1),
+    "int8": Row("i", 1),
+    "int16": Row("i", 2),
+    "int32": Row("i", 4),
+    "int64": Row("i", 8),
+    "uint8": Row("u", 1),
+    "uint16": Row("u", 2),
+    "uint32": Row("u", 4),
+    "uint64": Row("u", 8),
+    "float16": Row("f", 2, computed_in="float32", is_standard=False),
+    "float32": Row("f", 4),
+    "float64": Row("f", 8),
+    "complex64": Row("c", 8),
+    "complex128": Row("c", 16),
+}
+DTYPES: dict[DTypeName, DType] = {name: np.dtype(name) for name in ROWS}
 NAMES: dict[DType, DTypeName] = {dtype: name for name, dtype in DTYPES.items()}
 
 BOOL = DTYPES["bool"]
@@ -38,6 +69,29 @@ follows_numpy: ContextVar[bool] = ContextVar("follows_numpy", default=False)
 
 _SMALLEST_NORMAL, _LARGEST = float(np.finfo(FLOAT32).smallest_normal), float(np.finfo(FLOAT32).max)
 _BLUR_OF_SPREAD = 1e-3
+
+
+class _Kinds(dict[DType, str]):
+    def __missing__(self, dtype: DType) -> str:
+        return dtype.kind
+
+
+# A row's `kind`, and NumPy's letter for a dtype that has no row. It is a bare lookup because recording asks often.
+kind_of: Callable[[DType], str] = _Kinds({dtype: ROWS[name].kind for dtype, name in NAMES.items()}).__getitem__
+
+
+def is_supported(dtype: DType) -> bool:
+    return dtype in NAMES
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Whether it is a float that is computed in a wider one."""
+    return ROWS[NAMES[dtype]].computed_in is not None
+
+
+def finfo_of(dtype: DType) -> "np.finfo[Any]":
+    """The limits of a floating dtype, or of the parts of a complex one."""
+    return np.finfo(dtype)
 
 
 def supported(dtype: DTypeLike) -> DType:
@@ -95,7 +149,7 @@ def float32_holds(values: ArrayLike) -> bool:
     if given.dtype == FLOAT64 and given.size and _is_ordinary(given):
         return True
     finite = given[np.isfinite(given)].astype(np.result_type(given, FLOAT64), copy=False)
-    parts = (finite.real, finite.imag) if finite.dtype.kind == "c" else (finite,)
+    parts = (finite.real, finite.imag) if kind_of(finite.dtype) == "c" else (finite,)
     if not finite.size or not is_in_float32s_range(finite):
         return not finite.size
     if not (spread := max(map(np.ptp, parts))):
@@ -112,7 +166,7 @@ def for_python_floats(values: ArrayLike) -> DType:
 
 def is_small_integer(dtype: DType) -> bool:
     """Whether float32 holds each of its values exactly. bool counts."""
-    return dtype.kind in "biu" and dtype.itemsize <= 2
+    return kind_of(dtype) in "biu" and dtype.itemsize <= 2
 
 
 def prefers_float32(types: Iterable[OperandType]) -> bool:
@@ -122,9 +176,9 @@ def prefers_float32(types: Iterable[OperandType]) -> bool:
 
 def preferred(numpys: DType, types: Collection[OperandType]) -> DType:
     """Our dtype for a result of these operands to which NumPy gives `numpys`."""
-    if numpys.kind == "f" and prefers_float32(types):
+    if kind_of(numpys) == "f" and prefers_float32(types):
         return FLOAT32
-    return COMPLEX64 if numpys.kind == "c" and all(isinstance(each, type) for each in types) else numpys
+    return COMPLEX64 if kind_of(numpys) == "c" and all(isinstance(each, type) for each in types) else numpys
 
 
 @lru_cache(maxsize=None, typed=True)
@@ -140,9 +194,14 @@ def result_type(*types: OperandType) -> DType:
 
 def floating(dtype: DType) -> DType:
     """The dtype of a mean of `dtype`."""
-    return dtype if dtype.kind in "fc" else result_type(dtype, float)
+    return dtype if kind_of(dtype) in "fc" else result_type(dtype, float)
 
 
+def working_name(name: DTypeName) -> DTypeName:
+    return ROWS[name].computed_in or name
+
+
+@lru_cache(maxsize=256)
 def working(dtype: DType) -> DType:
     """The dtype in which results of `dtype` are computed before they are rounded once."""
-    return FLOAT32 if dtype == FLOAT16 else dtype
+    return DTYPES[working_name(NAMES[dtype])] if is_supported(dtype) else dtype

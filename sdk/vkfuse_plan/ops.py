@@ -213,7 +213,7 @@ FAULTS: dict[str, tuple[type[Exception], str]] = {
 def _resolve(function: Function, types: tuple[OperandType, ...], as_numpy: bool) -> tuple[DType, ...]:
     """The first loop that takes `types`, after promotion to one dtype if all its operands share one."""
     loops = [tuple(map(np.dtype, loop)) for loop in function.loops]
-    if loops[0][0].kind == "f":
+    if dtypes.kind_of(loops[0][0]) == "f":
         common = dtypes.promotions(*types, float)[as_numpy]
         types = (common if common.char in "".join(function.loops) else dtypes.working(common),) * len(types)
     for loop in loops:
@@ -233,7 +233,7 @@ def _signature(name: str, types: tuple[OperandType, ...], as_numpy: bool) -> tup
     except TypeError as error:
         shown = ", ".join(each.__name__ if isinstance(each, type) else each.name for each in types)
         raise TypeError(f"{name}: not defined for ({shown}): {error}") from None
-    if not as_numpy and resolved[-1].kind == "f" and complex not in types and dtypes.prefers_float32(types):
+    if not as_numpy and dtypes.kind_of(resolved[-1]) == "f" and complex not in types and dtypes.prefers_float32(types):
         return (dtypes.FLOAT32,) * len(resolved)
     return tuple(dtypes.supported(each) for each in resolved)
 

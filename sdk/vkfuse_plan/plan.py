@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import astuple, replace
 
 from vkfuse_plan import layout, ops
-from vkfuse_plan.dtypes import DTYPES, NAMES, DTypeName
+from vkfuse_plan.dtypes import DTYPES, NAMES, ROWS, DTypeName
 from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_OPERANDS, MAX_GROUP_STEPS, MAX_RANK
 
 PLAN_VERSION = 3
@@ -39,7 +39,7 @@ class Slot(Record, frozen=True):
 
     @property
     def nbytes(self) -> int:
-        return self.size * DTYPES[self.dtype].itemsize
+        return self.size * ROWS[self.dtype].itemsize
 
 
 class Load(Record, frozen=True, tag="load"):
@@ -109,9 +109,9 @@ class Expression(Record, frozen=True):
         return [self.steps[index].dtype for index in self.outputs]
 
     def product_dtype(self, operands: DTypeName) -> DTypeName:
-        """What an epilogue takes its product as: the operands' dtype or, for float16, perhaps the unrounded float32."""
-        is_unrounded = operands == "float16" and Result("float32", 0) in self.steps
-        return "float32" if is_unrounded else operands
+        """What an epilogue takes its product as: the operands' dtype or, for a narrow one, its unrounded sum."""
+        wide = ROWS[operands].computed_in
+        return wide if wide is not None and Result(wide, 0) in self.steps else operands
 
     @property
     def indexed(self) -> list[Load | Position]:
@@ -613,7 +613,7 @@ class CheckGroup(BaseGroup, frozen=True, tag="check"):
         if not any(faulty):
             return None
         kind, message = ops.FAULTS[self.fault]
-        is_signed = self.found is not None and DTYPES[self.found.dtype].kind == "i"
+        is_signed = self.found is not None and ROWS[self.found.dtype].kind == "i"
         return kind(message.format(found=int.from_bytes(found, "little", signed=is_signed), size=self.size))
 
 

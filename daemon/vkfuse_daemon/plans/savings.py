@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import astuple
 
 from vkfuse_plan import plan
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.fusion import lowering
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.plan import Expression, Group, Plan
@@ -30,7 +30,7 @@ def _intermediates(expression: Expression, shape: Shape, *, is_stored: bool) -> 
         varying.append(axes)
         if axes and isinstance(step, plan.Apply | plan.Result):
             passes = reads[index] + (not is_stored or index not in expression.outputs)
-            yield passes * DTYPES[step.dtype].itemsize * math.prod(shape[axis] for axis in axes)
+            yield passes * ROWS[step.dtype].itemsize * math.prod(shape[axis] for axis in axes)
 
 
 def saved_nbytes(group: Group) -> int:

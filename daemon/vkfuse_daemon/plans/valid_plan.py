@@ -9,7 +9,7 @@ from vkfuse_daemon.plugins.calibration import work_of
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.residency import Resident
 from vkfuse_daemon.waiting import Work
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.plan import Group
 from vkfuse_plan.wire import messages
 from vkfuse_plan.wire.validate import validating
@@ -19,7 +19,7 @@ class ValidPlan:
     def __init__(self, encoded: bytes, providers: Providers) -> None:
         self.source = source = messages.decode_plan(encoded)
         self.input_slots = list(source.slots[: source.input_count])
-        self.scalar_nbytes = [DTYPES[dtype].itemsize for dtype in source.scalars]
+        self.scalar_nbytes = [ROWS[dtype].itemsize for dtype in source.scalars]
         self.breaks: list[tuple[str, int]] = []
         self.saved_nbytes = self._work = 0
         self.is_small = False

@@ -12,7 +12,7 @@ import numpy as np
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.table import COMPOSITES
-from vkfuse_plan.dtypes import DTYPES, FLOAT32, INT32, UINT64, DTypeName
+from vkfuse_plan.dtypes import DTYPES, FLOAT32, INT32, UINT64, DTypeName, kind_of
 from vkfuse_plan.expressions import convolution, indexed, ordering
 from vkfuse_plan.graph import Node, apply, reduce
 from vkfuse_plan.plan import Window
@@ -44,7 +44,7 @@ def _operations(dtype: DTypeName) -> Case:
     results = {}
     for op in [each for each in ops.ARITIES if dtype in _THOROUGH or each in _FEW]:
         # The planner never lets an integer meet a negative power.
-        operands = (x, given(y.attr & 63)) if op == "pow" and values.dtype.kind == "i" else (x, y, y)
+        operands = (x, given(y.attr & 63)) if op == "pow" and kind_of(values.dtype) == "i" else (x, y, y)
         with contextlib.suppress(TypeError):
             node = apply(op, *operands[: ops.ARITIES[op]])
             if all(arg.op == ops.INPUT for arg in node.args) and (op != "complex" or dtype == "float64"):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vkfuse_plan import graph, layout, ops
-from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.dtypes import ROWS, DTypeName
 from vkfuse_plan.graph import Node
 from vkfuse_providers.oracle import Values
 
@@ -42,17 +42,17 @@ LAYOUTS: dict[str, Callable[[Values], Node]] = {"": given, ", strided": scattere
 
 def normal(*shape: int, dtype: DTypeName = "float32", seed: int = 0) -> Values:
     rng = np.random.default_rng([seed, zlib.crc32(dtype.encode()), *shape])
-    values = rng.standard_normal(shape) * (1 if DTYPES[dtype].kind in "fc" else 30)
-    if DTYPES[dtype].kind in "biu":
+    values = rng.standard_normal(shape) * (1 if ROWS[dtype].kind in "fc" else 30)
+    if ROWS[dtype].kind in "biu":
         return np.asarray(values > 0 if dtype == "bool" else values.astype(np.int64).astype(dtype))
-    return np.asarray(values + 1j * rng.standard_normal(shape) if DTYPES[dtype].kind == "c" else values, dtype)
+    return np.asarray(values + 1j * rng.standard_normal(shape) if ROWS[dtype].kind == "c" else values, dtype)
 
 
 def edges(dtype: DTypeName) -> Values:
     """The values at which implementations differ, and some ordinary ones."""
-    if DTYPES[dtype].kind == "c":
+    if ROWS[dtype].kind == "c":
         return np.append(normal(20, dtype=dtype), np.array([0, 1, -1, 1j], dtype))
-    if DTYPES[dtype].kind == "f":
+    if ROWS[dtype].kind == "f":
         with np.errstate(over="ignore"):
             special = np.array([*_FLOATS, *(-float(each) for each in _FLOATS), np.nan]).astype(dtype)
     else:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse_plan import ops
-from vkfuse_plan.dtypes import BOOL, INT64, UINT64
+from vkfuse_plan.dtypes import BOOL, INT64, UINT64, kind_of
 from vkfuse_providers.cpu.blocks import registers
 
 Values: TypeAlias = NDArray[Any]
@@ -28,7 +28,7 @@ _NORMAL_TAIL = -7.576725e-05, 0.00036929303, -0.000794864, 0.0012937934, -0.0024
 
 
 def _cast(value: Values, out: Values) -> None:
-    if value.dtype.kind == "c" and out.dtype.kind not in "cb":
+    if kind_of(value.dtype) == "c" and kind_of(out.dtype) not in "cb":
         value = value.real
     np.copyto(out, value, casting="unsafe")
 
@@ -147,7 +147,7 @@ def _periodic(ufunc: np.ufunc) -> Callable[..., None]:
 
 def _pow(x: Values, y: Values, out: Values) -> None:
     # A gamma has next to no exact results to miss, and is common enough to need the speed.
-    is_gamma = y.size == 1 and y.dtype.kind == "f" and 4 * y.item() % 1 != 0
+    is_gamma = y.size == 1 and kind_of(y.dtype) == "f" and 4 * y.item() % 1 != 0
     if not is_gamma:
         _in_double(np.power)(x, y, out=out)
     elif y.item() > 0 and (is_zero := np.equal(x, 0, out=registers.get(-3, x.shape, BOOL))).any():

@@ -19,12 +19,12 @@ _LEAST = np.finfo(np.float64).smallest_subnormal
 
 def tolerance(in_float32: float, dtype: DType) -> float:
     """float64 has twice the digits."""
-    return in_float32**2 if np.finfo(dtype).bits == 64 else in_float32
+    return in_float32**2 if dtypes.finfo_of(dtype).bits == 64 else in_float32
 
 
 def wide(values: Values) -> Values:
-    is_double = values.dtype.itemsize == (16 if values.dtype.kind == "c" else 8)
-    if values.dtype.kind == "c":
+    is_double = values.dtype.itemsize == (16 if dtypes.kind_of(values.dtype) == "c" else 8)
+    if dtypes.kind_of(values.dtype) == "c":
         return values.astype(np.clongdouble if is_double else np.complex128)
     return values.astype(np.longdouble if is_double else np.float64)
 
@@ -37,7 +37,7 @@ def magnitude(values: Values) -> Values:
 def are_equal(a: Values, b: Values) -> Values:
     """NaN equals NaN, and the two zeros differ."""
     same: Values = (a == b) | ((a != a) & (b != b))
-    return same & ((a != 0) | (np.signbit(a) == np.signbit(b))) if a.dtype.kind == "f" else same
+    return same & ((a != 0) | (np.signbit(a) == np.signbit(b))) if dtypes.kind_of(a.dtype) == "f" else same
 
 
 def distance(a: Values, b: Values) -> Values:
@@ -71,12 +71,16 @@ class Estimate(NamedTuple):
 
 
 def flushed(estimate: Estimate) -> Estimate:
-    """A GPU may take a subnormal number for zero. Those of float16 are normal in float32."""
+    """A GPU may take a subnormal number for zero. Those of a narrow float may be normal in its working dtype."""
     value, error = estimate
-    if value.dtype.kind not in "fc" or value.dtype == dtypes.FLOAT16:
+    if dtypes.kind_of(value.dtype) not in "fc":
+        return estimate
+    if float(dtypes.finfo_of(value.dtype).smallest_subnormal) >= (
+        tiny := float(dtypes.finfo_of(dtypes.working(value.dtype)).tiny)
+    ):
         return estimate
     size = np.abs(value)
-    is_small = (size - error < np.finfo(value.dtype).tiny) & (size != 0)
+    is_small = (size - error < tiny) & (size != 0)
     return Estimate(value, np.where(is_small, np.maximum(error, size), error)) if is_small.any() else estimate
 
 
@@ -84,8 +88,8 @@ def rounded(exact: Values, slack: Values | float, dtype: DType) -> Estimate:
     """Whatever within `slack` of `exact` may round to."""
     exact = np.asarray(exact)
     value = exact.astype(dtype)
-    if dtype.kind == "c":  # NumPy's own infinities and NaN follow no rule here
-        error = np.where(np.isfinite(value), slack + np.finfo(dtype).eps * np.abs(exact), np.inf)
+    if dtypes.kind_of(dtype) == "c":  # NumPy's own infinities and NaN follow no rule here
+        error = np.where(np.isfinite(value), slack + dtypes.finfo_of(dtype).eps * np.abs(exact), np.inf)
     else:
         below, above = (distance(np.asarray(end).astype(dtype), value) for end in (exact - slack, exact + slack))
         error = np.where(slack, np.maximum(below, above), 0)
@@ -94,5 +98,5 @@ def rounded(exact: Values, slack: Values | float, dtype: DType) -> Estimate:
 
 def summed(exact: Values, slack: Values, peak: Values, terms: float, dtype: DType) -> Estimate:
     """A result of `terms` additions in any order, whose running total may reach `peak`, overflow or flush."""
-    limits = np.finfo(dtypes.working(dtype))
+    limits = dtypes.finfo_of(dtypes.working(dtype))
     return rounded(exact, np.where(peak < limits.max, slack + terms * float(limits.tiny), np.inf), dtype)

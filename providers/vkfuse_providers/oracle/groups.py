@@ -8,7 +8,7 @@ import numpy as np
 
 from vkfuse_plan import ops, plan
 from vkfuse_plan.composites import routines
-from vkfuse_plan.dtypes import DTYPES, NAMES
+from vkfuse_plan.dtypes import DTYPES, NAMES, finfo_of, kind_of
 from vkfuse_plan.fusion import lowering
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.oracle import steps, totals
@@ -138,7 +138,7 @@ def _scatter(group: plan.ScatterGroup, given: _Given) -> Estimate:
         return result.reshape(group.shape)
 
     error = combined(base.errors, values.errors) + (np.inf if address.error.any() else 0)
-    if group.combine != "add" or (dtype := base.value.dtype).kind not in "fc":
+    if group.combine != "add" or kind_of(dtype := base.value.dtype) not in "fc":
         return Estimate(combined(base.value, values.value), error)
     peak = combined(magnitude(base.value), magnitude(values.value)) + error
     exact = combined(wide(base.value), wide(values.value))
@@ -159,9 +159,9 @@ def _sort(group: plan.SortGroup, given: _Given) -> Estimate:
 
 def _near(result: Values, share: float) -> Estimate:
     """For code of which only the answer is known: a share of its largest magnitude."""
-    if result.dtype.kind not in "fc":
+    if kind_of(result.dtype) not in "fc":
         return Estimate(result)
-    return rounded(wide(result), share * magnitude(result).max() + np.finfo(result.dtype).tiny, result.dtype)
+    return rounded(wide(result), share * magnitude(result).max() + finfo_of(result.dtype).tiny, result.dtype)
 
 
 def _moved(move: Callable[..., Values], *parts: Estimate) -> Estimate:

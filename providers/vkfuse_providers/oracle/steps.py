@@ -66,8 +66,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def _cast(x: Values, dtype: DType) -> Estimate:
-    x = x.real if dtype.kind not in "cb" else x
-    if x.dtype.kind != "f" or dtype.kind not in "iu":
+    x = x.real if dtypes.kind_of(dtype) not in "cb" else x
+    if dtypes.kind_of(x.dtype) != "f" or dtypes.kind_of(dtype) not in "iu":
         return flushed(Estimate(x.astype(dtype)))
     whole, limits = np.trunc(wide(x)), np.iinfo(dtype)  # past them, NumPy's answer is its processor's
     return Estimate(x.astype(dtype), np.where((whole >= limits.min) & (whole < limits.max + 1), 0, np.inf))
@@ -77,10 +77,10 @@ def _at(op: str, args: Sequence[Values], dtype: DType) -> Estimate:
     """On operands that are exactly these."""
     if op == ops.CAST:
         return _cast(args[0], dtype)
-    is_complex = args[0].dtype.kind == "c"
-    if dtype.kind not in "fc" or (op in _EXACT and not (is_complex and op in ("abs", "sign"))):
+    is_complex = dtypes.kind_of(args[0].dtype) == "c"
+    if dtypes.kind_of(dtype) not in "fc" or (op in _EXACT and not (is_complex and op in ("abs", "sign"))):
         return flushed(Estimate(np.asarray(_FUNCTIONS[op](*args)).astype(dtype)))
-    exact = np.asarray(_FUNCTIONS[op](*(wide(each) if each.dtype.kind in "fc" else each for each in args)))
+    exact = np.asarray(_FUNCTIONS[op](*(wide(each) if dtypes.kind_of(each.dtype) in "fc" else each for each in args)))
     if is_complex:
         return rounded(exact, np.where(np.isfinite(exact), tolerance(PRODUCT, dtype) * np.abs(exact), np.inf), dtype)
     if op == "pow":  # in long double, glibc gives infinity for pow(-inf, -2^63)
@@ -88,7 +88,7 @@ def _at(op: str, args: Sequence[Values], dtype: DType) -> Estimate:
     if op == "normal":  # its chance is rounded first, so near zero its places are those of 1
         return rounded(exact, _NORMAL * np.maximum(np.abs(exact), 1), dtype)
     working = dtypes.working(dtype)
-    size = np.fmin(np.abs(exact), np.finfo(working).max / 2).astype(working)
+    size = np.fmin(np.abs(exact), dtypes.finfo_of(working).max / 2).astype(working)
     slack = np.where(exact == 0, 0, wide(np.spacing(size)) * (_POW_ULPS if op == "pow" else _ULPS))
     if op == "logaddexp":
         larger = np.maximum(*args)
@@ -101,7 +101,7 @@ def _ends(arg: Estimate) -> list[Values]:
     """Zero counts as one: a function may turn there, or be defined only near it."""
     if not arg.error.any():
         return [arg.value]
-    ways = (1, -1, 1j, -1j) if arg.value.dtype.kind == "c" else (1, -1)
+    ways = (1, -1, 1j, -1j) if dtypes.kind_of(arg.value.dtype) == "c" else (1, -1)
     ends = (np.asarray(wide(arg.value) + way * arg.error).astype(arg.value.dtype) for way in ways)
     found = [np.where(arg.error > 0, end, arg.value) for end in ends]
     return found + (
@@ -116,7 +116,7 @@ def _between(op: str, args: Sequence[Estimate]) -> Values:
         return Estimate(wide(x.value) - wide(y.value), x.error + y.error).may_be_zero
     if op in ("divide", "reciprocal", "floor_divide"):
         return np.where(y.may_be_zero, np.inf, 0)
-    if x.value.dtype.kind != "f":
+    if dtypes.kind_of(x.value.dtype) != "f":
         return NO_ERROR
     match op:
         case "sin" | "cos":
@@ -161,14 +161,14 @@ def apply(op: str, args: Sequence[Estimate], dtype: DType) -> Estimate:
     if op in ops.LOOKUPS:
         return _look_up(op, args[0], args[1].value)
     value, error = _at(op, [each.value for each in args], dtype)
-    if op in ("minimum", "maximum") and dtype.kind == "f":  # either zero will do
+    if op in ("minimum", "maximum") and dtypes.kind_of(dtype) == "f":  # either zero will do
         (a, a_error), (b, b_error) = args
         is_tied = (np.abs(a) <= a_error) & (np.abs(b) <= b_error) & (np.signbit(a) != np.signbit(b))
-        error = np.maximum(error, is_tied * np.finfo(dtype).smallest_subnormal)
+        error = np.maximum(error, is_tied * dtypes.finfo_of(dtype).smallest_subnormal)
     if not any(each.error.any() for each in args):
         return Estimate(value, error)
     given = functools.reduce(np.maximum, [each.error for each in args])
-    if args[0].value.dtype.kind in "fc":
+    if dtypes.kind_of(args[0].value.dtype) in "fc":
         for ends in itertools.product(*map(_ends, args)):
             there = _at(op, ends, dtype)
             error = np.maximum(error, distance(there.value, value) + there.error)
@@ -178,4 +178,4 @@ def apply(op: str, args: Sequence[Estimate], dtype: DType) -> Estimate:
     else:
         error = np.where(given > 0, np.inf, error)
     error = np.where(np.isnan(error), np.inf, error)
-    return Estimate(value, np.minimum(error, 1) if dtype.kind == "b" else error)
+    return Estimate(value, np.minimum(error, 1) if dtypes.kind_of(dtype) == "b" else error)

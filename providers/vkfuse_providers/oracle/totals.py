@@ -36,7 +36,7 @@ def _running(ufunc: np.ufunc, x: Values) -> Values:
 
 def _sum(x: Estimate, fold: _Fold, divisor: int = 1) -> Estimate:
     dtype, carried = x.value.dtype, fold(np.add, x.errors)
-    if dtype.kind in "iu":
+    if dtypes.kind_of(dtype) in "iu":
         return Estimate(fold(np.add, x.value), carried)
     peak = fold(np.add, magnitude(x.value)) + carried
     slack = (carried + tolerance(SUM, dtype) * peak) / divisor
@@ -45,7 +45,7 @@ def _sum(x: Estimate, fold: _Fold, divisor: int = 1) -> Estimate:
 
 def _product(x: Estimate, fold: _Fold) -> Estimate:
     dtype = x.value.dtype
-    if dtype.kind in "iu":
+    if dtypes.kind_of(dtype) in "iu":
         return Estimate(fold(np.multiply, x.value), np.where(fold(np.maximum, x.errors) > 0, np.inf, 0))
     factors = x.value.astype(np.result_type(dtype, np.longdouble))  # for its range
     exact, most = fold(np.multiply, factors), fold(np.multiply, np.abs(factors) + x.error)
@@ -57,8 +57,8 @@ def _folded(op: str, x: Estimate, fold: _Fold) -> Estimate:
     if op not in _EXTREMES:
         return _sum(x, fold) if op == "sum" else _product(x, fold)
     value, error = fold(_EXTREMES[op], x.value), fold(np.maximum, x.errors)
-    if value.dtype.kind == "f":  # either zero will do
-        error = np.maximum(error, np.where(value == 0, np.finfo(value.dtype).smallest_subnormal, 0))
+    if dtypes.kind_of(value.dtype) == "f":  # either zero will do
+        error = np.maximum(error, np.where(value == 0, dtypes.finfo_of(value.dtype).smallest_subnormal, 0))
     return Estimate(value, error)
 
 
@@ -111,7 +111,7 @@ def scan(op: str, x: Estimate, axis: int) -> Estimate:
 def matmul(a: Estimate, b: Estimate) -> Estimate:
     """The tolerance is held for each element, which implies it for the norm."""
     dtype = a.value.dtype
-    if dtype.kind in "iu":
+    if dtypes.kind_of(dtype) in "iu":
         return Estimate(a.value @ b.value)
     double = np.result_type(dtype, dtypes.FLOAT64)  # BLAS has nothing wider
     left, right = magnitude(a.value).astype(np.float64), magnitude(b.value).astype(np.float64)

@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, get_a
 
 from vkfuse_plan import plan
 from vkfuse_plan.composites.table import COMPOSITES
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import ROWS
 from vkfuse_providers.spec.steps import Awaited, Steps
 
 # The provider that is always loaded, and takes what the main one declines.
@@ -301,7 +301,7 @@ class _Check(Generic[Buffer]):
     group: plan.CheckGroup
 
     def _read(self, inputs: Sequence[Buffer], load: plan.Load) -> Generator[Awaited | None, None, bytes]:
-        width = DTYPES[load.dtype].itemsize
+        width = ROWS[load.dtype].itemsize
         start, within = divmod(load.offset * width, 16)
         raw = memoryview(bytearray(within + width))
         yield from self.provider.download(inputs[load.operand], 16 * start, HostBytes(raw))

@@ -17,6 +17,7 @@ from vkfuse._core.small_results import summary
 from vkfuse._core.tape import Tape, held
 from vkfuse._core.trees import flatten, unflatten
 from vkfuse_plan import graph
+from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ def is_numeric(leaf: object) -> bool:
 
 def _differentiable(leaf: Any) -> Array:
     x = asarray(leaf) if is_numeric(leaf) else None
-    if x is None or x.dtype.kind not in "fc":
+    if x is None or kind_of(x.dtype) not in "fc":
         found = f"a {type(leaf).__name__}" if x is None else str(x.dtype)
         raise TypeError(f"grad: differentiates by floats and their arrays in lists, tuples and dicts, not by {found}")
     return x
@@ -59,7 +60,7 @@ def _value_and_aux(result: Any, has_aux: bool) -> tuple[Array, Any]:
     value = asarray(value)
     if value.shape:
         raise ValueError(f"grad: the function must return a scalar, not shape {value.shape}: sum it, or take its mean")
-    if value.dtype.kind != "f":
+    if kind_of(value.dtype) != "f":
         raise TypeError(f"grad: the function must return a real float, not {value.dtype}")
     return value, aux
 
@@ -67,7 +68,7 @@ def _value_and_aux(result: Any, has_aux: bool) -> tuple[Array, Any]:
 def _gradient_of(x: Array, node: Node | None, born: int) -> Array:
     if node is None:
         node = graph.full(x.shape, 0, x.dtype)
-    elif node.dtype.kind == "c":
+    elif kind_of(node.dtype) == "c":
         node = graph.apply("conj", node)
     return copy_of(x, Array(summary(node), born))
 

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from vkfuse._client.lease import Handle
 from vkfuse_plan import graph, ops
+from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node
 
 Rule: TypeAlias = Callable[..., Sequence[Node | None]]
@@ -86,7 +87,7 @@ def walk(
             if follows:
                 found.append((node, origin))
         elif node not in known:
-            if node.dtype.kind in "fc":
+            if kind_of(node.dtype) in "fc":
                 stack.append((node, origin := origin_of(node)))
                 stack += [(arg, None) for arg in reversed(origin.args)]
             else:

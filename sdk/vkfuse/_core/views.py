@@ -6,14 +6,12 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
 from vkfuse._core import memory_order
 from vkfuse._core.array_base import Alias, ArrayBase, Family, Order, Source
 from vkfuse._core.small_results import summary
 from vkfuse._core.tracing import Tracer, tracing
 from vkfuse_plan import graph, layout, ops
-from vkfuse_plan.dtypes import DType
+from vkfuse_plan.dtypes import DType, finfo_of, kind_of
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node
@@ -26,7 +24,7 @@ def _value(family: Family) -> Node:
         return kept
     shown = [(alias_of(each), each.node) for each in list(family.members.values()) if each.size]
     shape = family.shape if family.order is None else tuple(family.shape[axis] for axis in family.order)
-    if family.dtype.kind == "c":
+    if kind_of(family.dtype) == "c":
         memory = graph.apply("complex", *(_scattered(shape, family.dtype, shown, x) for x in ("real", "imag")))
     else:
         memory = _scattered(shape, family.dtype, shown, None)
@@ -46,7 +44,7 @@ def memory_node(family: Family) -> Node:
 
 def _scattered(shape: Shape, dtype: DType, shown: Sequence[tuple[Alias, Node]], part: str | None) -> Node:
     """A memory, or one `part` of its numbers, from views of it."""
-    memory = graph.full(shape, 0, dtype if part is None else np.finfo(dtype).dtype)
+    memory = graph.full(shape, 0, dtype if part is None else finfo_of(dtype).dtype)
     positions = graph.positions(memory.size, indexed.address_dtype(memory.size))
     addresses, values = list[Node](), list[Node]()
     for alias, node in shown:

@@ -26,7 +26,7 @@ _LEAST_DIVISOR = 1 / 64
 def row_weights(weights: Like, rows: int) -> Any:
     """One real number a row, as our array or, if they are on the host, as NumPy's."""
     found = asarray(weights) if any(issubclass(kind, Array) for kind in leaf_types(weights)) else on_host(weights)
-    if found.dtype.kind == "c":
+    if dtypes.kind_of(found.dtype) == "c":
         raise TypeError(f"cov: takes real weights, not {found.dtype}")
     if found.shape != (rows,):
         raise ValueError(f"cov: weights of shape {found.shape} must have one value for each of {rows} rows")
@@ -38,7 +38,7 @@ def not_negative(weights: Any, dtype: DType) -> Array:
     with np.errstate(over="ignore"):
         cast = weights.astype(dtype)
     array = asarray(cast)
-    if weights.dtype.kind in "bu":
+    if dtypes.kind_of(weights.dtype) in "bu":
         return array
     return wrap(unless(~((weights >= 0) & (cast < math.inf)), "bad_weights", array.node), array)
 
@@ -54,7 +54,7 @@ def covariance(x: Array, weights: Array | None, dtype: DType, ddof: float, nan_p
 
 def _frequencies(x: Array, weights: Like, dtype: DType, ddof: float, nan_policy: NanPolicy) -> Array:
     given = row_weights(weights, len(x))
-    is_resident, are_shares = isinstance(given, Array), given.dtype.kind == "f"
+    is_resident, are_shares = isinstance(given, Array), dtypes.kind_of(given.dtype) == "f"
     if ddof == 0 and are_shares and len(x):  # only their ratios count, and likelihoods can be tiny
         given = given.astype(dtypes.working(given.dtype))
         given = given * unit_scale(given, 0) if is_resident else np.ldexp(given, -np.frexp(given.max())[1])

@@ -155,7 +155,7 @@ def linspace(
         return asarray(values, _or(dtype, dtypes.for_python_floats(values)))
     (num,) = as_shape(num)
     if all(type(each) in (int, float, LiveFloat) for each in (start, stop)):
-        is_narrow = _or(dtype, dtypes.result_type(float)) in (dtypes.FLOAT16, dtypes.FLOAT32)
+        is_narrow = dtypes.working(_or(dtype, dtypes.result_type(float))) == dtypes.FLOAT32
         is_narrow = is_narrow and holds_for(_float32_holds_steps, start, stop, num, endpoint)
         start, stop = (asarray(each, dtypes.FLOAT32 if is_narrow else dtypes.FLOAT64) for each in (start, stop))
     start, stop = promoted(start, stop, are_numbers_weak=True, at_least=float)
@@ -164,7 +164,7 @@ def linspace(
     spaced = index.astype(start.dtype) * ((stop - start) / steps) + start
     node = graph.where((index == steps).node, stop.node, spaced.node)
     wanted = _or(dtype, node.dtype)
-    return wrap(graph.cast(graph.apply("floor", node) if wanted.kind in "iu" else node, wanted), spaced)
+    return wrap(graph.cast(graph.apply("floor", node) if dtypes.kind_of(wanted) in "iu" else node, wanted), spaced)
 
 
 def meshgrid(*arrays: Like, indexing: Literal["xy", "ij"] = "xy", sparse: bool = False) -> tuple[Array, ...]:

@@ -98,7 +98,7 @@ def pow(x1: Like, x2: Like, /) -> Array:
     base, exponent = as_operand(x1, x2), as_operand(x2, x1)
     node = apply("pow", base, exponent)
     base, exponent = node.args
-    is_signed = node.dtype.kind == "i"
+    is_signed = dtypes.kind_of(node.dtype) == "i"
     if exponent.op == ops.CONSTANT:
         if is_signed and exponent.attr < 0 and node.size:
             kind, message = ops.FAULTS["negative_power"]
@@ -107,7 +107,7 @@ def pow(x1: Like, x2: Like, /) -> Array:
             node = apply("square", base)
         elif exponent.attr == 0.5:
             node = apply("sqrt", base)
-    elif is_signed and node.size and not (exponent.op == ops.CAST and exponent.args[0].dtype.kind in "bu"):
+    elif is_signed and node.size and not (exponent.op == ops.CAST and dtypes.kind_of(exponent.args[0].dtype) in "bu"):
         node = graph.checked(node, apply("less", exponent, 0), "negative_power")
     return wrap_in_order(node, x1, x2)
 
@@ -122,7 +122,7 @@ def positive(x: Like, /) -> Array:
 def round(x: Like, /, decimals: int = 0) -> Array:
     """To the nearest multiple of `10 ** -decimals`, ties to even."""
     x, decimals = asarray(x), operator.index(decimals)
-    if x.dtype.kind in "iu" and decimals >= 0:
+    if dtypes.kind_of(x.dtype) in "iu" and decimals >= 0:
         return x.copy("K")
     if decimals == 0:
         return wrap_in_order(apply("round", x.node), x)
@@ -155,9 +155,13 @@ def clip(
         bounds = [each for each in (min, max) if each is not None]
         is_number = isinstance(x, float | Array)
         x = promoted(x, *bounds, are_numbers_weak=True)[0] if is_number else as_array(x, max if min is None else min)
-    if x.dtype.kind in "biu" and isinstance(max, Array | np.ndarray | np.generic) and max.dtype.kind == "f":
+    if (
+        dtypes.kind_of(x.dtype) in "biu"
+        and isinstance(max, Array | np.ndarray | np.generic)
+        and dtypes.kind_of(max.dtype) == "f"
+    ):
         x = x.astype(dtypes.result_type(x.dtype, max.dtype))  # or a float for `min` would choose the width
-    if x.dtype.kind in "iu":  # a Python integer beyond the dtype's range bounds nothing
+    if dtypes.kind_of(x.dtype) in "iu":  # a Python integer beyond the dtype's range bounds nothing
         min = None if type(min) is int and min <= np.iinfo(x.dtype).min else min
         max = None if type(max) is int and max >= np.iinfo(x.dtype).max else max
     node = x.node if min is None else first_at_ties(apply("maximum", x.node, as_operand(min, x)))
@@ -175,25 +179,25 @@ def _part(name: str, x: Array) -> Array:
 
 def real(x: Like, /) -> Array:
     x = asarray(x)
-    return _part("real", x) if x.dtype.kind == "c" else x
+    return _part("real", x) if dtypes.kind_of(x.dtype) == "c" else x
 
 
 def imag(x: Like, /) -> Array:
     x = asarray(x)
-    return _part("imag", x) if x.dtype.kind == "c" else broadcast_to(x.dtype.type(0), x.shape)
+    return _part("imag", x) if dtypes.kind_of(x.dtype) == "c" else broadcast_to(x.dtype.type(0), x.shape)
 
 
 def angle(z: Like, /, deg: bool = False) -> Array:
     z = asarray(z)
-    radians = atan2(imag(z), real(z)) if z.dtype.kind == "c" else atan2(0, z)
+    radians = atan2(imag(z), real(z)) if dtypes.kind_of(z.dtype) == "c" else atan2(0, z)
     return rad2deg(radians) if deg else radians
 
 
 def _floating(name: str, x: Like) -> Array:
     x = asarray(x)
-    if x.dtype.kind == "c":
+    if dtypes.kind_of(x.dtype) == "c":
         raise TypeError(f"{name}: not defined for ({x.dtype})")
-    return x if x.dtype.kind == "f" else x.astype(apply("sqrt", x.node).dtype)
+    return x if dtypes.kind_of(x.dtype) == "f" else x.astype(apply("sqrt", x.node).dtype)
 
 
 def deg2rad(x: Like, /) -> Array:
@@ -240,9 +244,9 @@ def nan_to_num(
     if not copy and isinstance(x, np.ndarray):
         raise ValueError("nan_to_num: copy=False cannot change one of NumPy's arrays: use np.nan_to_num")
     x = asarray(x, copy=True if copy else None)
-    if x.dtype.kind in "fc":
-        largest = float(np.finfo(x.dtype).max)
-        for part in (x.real, x.imag) if x.dtype.kind == "c" else (x,):
+    if dtypes.kind_of(x.dtype) in "fc":
+        largest = float(dtypes.finfo_of(x.dtype).max)
+        for part in (x.real, x.imag) if dtypes.kind_of(x.dtype) == "c" else (x,):
             high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
             nan_, high_, low_ = (asarray(each, part.dtype) for each in (nan, high, low))
             part[...] = where(isnan(part), nan_, where(isinf(part), where(part > 0, high_, low_), part))

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from vkfuse._array import Array, Casting
 from vkfuse._core.device import DEVICE, check_device
 from vkfuse_plan import graph
-from vkfuse_plan.dtypes import BOOL, COMPLEX64, DTYPES, FLOAT32, INT64, DType, OperandType, supported
+from vkfuse_plan.dtypes import BOOL, COMPLEX64, DTYPES, FLOAT32, INT64, ROWS, DType, OperandType, finfo_of, supported
 from vkfuse_plan.dtypes import result_type as _result_type
 from vkfuse_plan.limits import MAX_RANK
 
@@ -40,7 +40,7 @@ class FloatInfo:
 
 
 def finfo(type: Array | DTypeLike, /) -> FloatInfo:
-    info = np.finfo(_dtype(type))
+    info = finfo_of(_dtype(type))
     limits = (info.eps, info.min, info.max, info.smallest_normal, info.smallest_subnormal, info.resolution)
     return FloatInfo(info.dtype, info.bits, int(info.precision), *map(float, limits))
 
@@ -83,9 +83,9 @@ class NamespaceInfo:
         return {"real floating": FLOAT32, "complex floating": COMPLEX64, "integral": INT64, "indexing": INT64}
 
     def dtypes(self, *, device: str | None = None, kind: Kind | None = None) -> dict[str, DType]:
-        """The standard's dtypes, which float16 is not among."""
+        """The standard's dtypes."""
         check_device(device)
-        standard = {name: dtype for name, dtype in DTYPES.items() if name != "float16"}
+        standard = {name: dtype for name, dtype in DTYPES.items() if ROWS[name].is_standard}
         return {name: dtype for name, dtype in standard.items() if kind is None or isdtype(dtype, kind)}
 
 

@@ -131,7 +131,7 @@ def repeat(x: Like, /, repeats: Like, axis: SupportsIndex | None = None) -> Arra
     x = asarray(x)
     x, axis = (ravel(x), 0) if axis is None or x.ndim == 0 else (x, as_axis("repeat", axis, x.ndim))
     counts = repeats if isinstance(repeats, Array) else on_host(repeats)
-    if counts.dtype.kind not in "biu" and counts.size:
+    if dtypes.kind_of(counts.dtype) not in "biu" and counts.size:
         raise TypeError(f"repeat: repeats must be integers, not {counts.dtype}")
     if counts.shape not in ((), (1,), (x.shape[axis],)):
         raise ValueError(f"repeat: repeats of shape {counts.shape} must be one number or {x.shape[axis]}")
@@ -183,7 +183,12 @@ def _pairs(name: str, values: Any, rank: int) -> list[list[Any]]:
 def _as_padding(values: Any, dtype: DType) -> Any:
     """One value or a pair, as NumPy's `pad` stores it in integers: -1 wraps around in uint8, and 300 raises in int8."""
     is_resident = any(issubclass(kind, Array | LiveFloat) for kind in leaf_types(values))
-    if dtype.kind not in "iu" or is_resident or np.size(values) not in (1, 2) or np.shape(values)[-2:] == (2, 1):
+    if (
+        dtypes.kind_of(dtype) not in "iu"
+        or is_resident
+        or np.size(values) not in (1, 2)
+        or np.shape(values)[-2:] == (2, 1)
+    ):
         return values
     return np.pad(np.empty(0, dtype), 1, constant_values=values)[: np.size(values)].squeeze()
 

@@ -10,6 +10,7 @@ from vkfuse._conversion import asarray
 from vkfuse_plan import custom, graph
 from vkfuse_plan.composites import Gradients, plugin_use
 from vkfuse_plan.custom import ArrayType, Option, ShapeRule
+from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.errors import PluginError
 from vkfuse_plan.expressions.terms import Term
 from vkfuse_plan.graph import Node
@@ -79,4 +80,4 @@ class Operation:
                 shapes = f"shape {node.shape} for an operand of shape {args[index].shape}"
                 raise PluginError(f"{self.name}: its gradient rule gave {shapes}: they must match")
         dtypes = [each.node.dtype for each in args]
-        return {n: Term(graph.cast(node, dtypes[n])) for n, node in nodes.items() if dtypes[n].kind in "fc"}
+        return {n: Term(graph.cast(node, dtypes[n])) for n, node in nodes.items() if kind_of(dtypes[n]) in "fc"}

@@ -38,7 +38,7 @@ def matmul(x1: Like, x2: Like, /) -> Array:
 def real_dtypes(name: str, *arrays: Array) -> tuple[DType, DType]:
     """The dtype of the result, and the one that it is computed in."""
     dtype = dtypes.floating(dtypes.result_type(*[each.node.dtype for each in arrays]))
-    if dtype.kind == "c":
+    if dtypes.kind_of(dtype) == "c":
         raise TypeError(f"{name}: takes real numbers, not {dtype}")
     return dtype, dtypes.working(dtype)
 
@@ -49,7 +49,7 @@ def as_number(name: str, value: Like, dtype: DType) -> Node:
     operand = as_operand(value)
     if isinstance(operand, Node) and operand.shape:
         raise ValueError(f"{name} must be a number or a 0-d array, not an array of shape {operand.shape}")
-    if dtypes.result_type(graph.type_of(operand)).kind == "c":
+    if dtypes.kind_of(dtypes.result_type(graph.type_of(operand))) == "c":
         raise TypeError(f"{name} must be real")
     # A NumPy scalar is cast here: as a group, a cast from float64 would run on the CPU.
     known = operand.attr if isinstance(operand, Node) else None

@@ -41,13 +41,13 @@ def _reduce(op: str, x: Array, axis: Axis, keepdims: bool, ddof: float = 0) -> A
 def _floating(x: Like, dtype: DTypeLike | None) -> Array:
     x = asarray(x)
     wanted = dtypes.floating(x.dtype) if dtype is None else dtypes.supported(dtype)
-    if wanted.kind not in "fc":
+    if dtypes.kind_of(wanted) not in "fc":
         raise TypeError(f"a mean or variance is taken in a floating dtype, not in {wanted}")
     return astype(x, wanted, copy=False)
 
 
 def _without_nan(x: Array, neutral: int) -> Array:
-    return elementwise.where(isnan(x), neutral, x) if x.dtype.kind in "fc" else x
+    return elementwise.where(isnan(x), neutral, x) if dtypes.kind_of(x.dtype) in "fc" else x
 
 
 def as_mask(where: Like, shape: Shape) -> Array:
@@ -64,7 +64,7 @@ def _only(x: Array, where: Like, neutral: Like) -> Array:
 def _accumulating(x: Like, dtype: DTypeLike | None) -> Array:
     """`x` in the dtype that its sums and products have."""
     x = asarray(x)
-    dtype = _SUMMED_AS.get(x.dtype.kind) if dtype is None else dtype
+    dtype = _SUMMED_AS.get(dtypes.kind_of(x.dtype)) if dtype is None else dtype
     return x if dtype is None else astype(x, dtype, copy=False)
 
 
@@ -100,7 +100,7 @@ def count_nonzero(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> A
 
 def _mean_where(x: Array, mask: Array, axis: Axis, keepdims: bool) -> Array:
     wide = astype(x, dtypes.working(x.dtype), copy=False)
-    count = sum(mask, axis, np.finfo(wide.dtype).dtype, keepdims=keepdims)
+    count = sum(mask, axis, dtypes.finfo_of(wide.dtype).dtype, keepdims=keepdims)
     return astype(sum(elementwise.where(mask, wide, 0), axis, keepdims=keepdims) / count, x.dtype, copy=False)
 
 
@@ -128,8 +128,8 @@ def _variance(
     if not math.isfinite(ddof):
         raise ValueError(f"{op}: ddof must be finite, not {ddof}")
     x = _floating(x, dtype)
-    real = np.finfo(x.dtype).dtype
-    if x.dtype.kind != "c":
+    real = dtypes.finfo_of(x.dtype).dtype
+    if dtypes.kind_of(x.dtype) != "c":
         return _reduce(op, astype(x, dtypes.working(real), copy=False), axis, keepdims, ddof), real
     x = elementwise.where(isnan(x), complex(math.nan, math.nan), x)
     re, im = (_reduce(op, part, axis, keepdims, ddof) for part in (x.real, x.imag))
@@ -147,7 +147,7 @@ def nanvar(
     x: Like, /, axis: Axis = None, dtype: DTypeLike | None = None, *,
     ddof: float = 0, correction: float | None = None, keepdims: bool = False,
 ) -> Array:  # fmt: skip
-    op = "nanvar" if (x := asarray(x)).dtype.kind in "fc" else "var"
+    op = "nanvar" if dtypes.kind_of((x := asarray(x)).dtype) in "fc" else "var"
     return astype(*_variance(op, x, axis, dtype, ddof, correction, keepdims), copy=False)
 
 
@@ -163,7 +163,7 @@ def nanstd(
     x: Like, /, axis: Axis = None, dtype: DTypeLike | None = None, *,
     ddof: float = 0, correction: float | None = None, keepdims: bool = False,
 ) -> Array:  # fmt: skip
-    op = "nanvar" if (x := asarray(x)).dtype.kind in "fc" else "var"
+    op = "nanvar" if dtypes.kind_of((x := asarray(x)).dtype) in "fc" else "var"
     variance, rounded = _variance(op, x, axis, dtype, ddof, correction, keepdims)
     return astype(wrap_in_order(length(variance.node), variance), rounded, copy=False)
 
@@ -176,7 +176,7 @@ def _extreme(op: str, x: Like, axis: Axis, keepdims: bool) -> Array:
     x = asarray(x)
     if _is_over_nothing(op, x, axis):
         raise ValueError(f"{op}: zero-size array of shape {x.shape} to a reduction that has no identity")
-    return _reduce(op if x.dtype.kind in "fc" else op.removeprefix("nan"), x, axis, keepdims)
+    return _reduce(op if dtypes.kind_of(x.dtype) in "fc" else op.removeprefix("nan"), x, axis, keepdims)
 
 
 def _extreme_from(op: str, x: Like, axis: Axis, keepdims: bool, initial: "Like | None", where: Like) -> Array:

@@ -36,7 +36,7 @@ class _Pick(NamedTuple):
 
     @property
     def is_mask(self) -> bool:
-        return self.array.dtype.kind == "b"
+        return dtypes.kind_of(self.array.dtype) == "b"
 
 
 class _Selection(NamedTuple):
@@ -62,7 +62,7 @@ def _index_array(index: Any) -> IndexArray:
             raise IndexError(f"{index!r:.60} is not an index: {error}") from None
         if array.size == 0 and not isinstance(index, np.ndarray):
             return array.astype(np.intp)
-    if array.dtype.kind not in "biu":
+    if dtypes.kind_of(array.dtype) not in "biu":
         raise IndexError(
             f"only integers, slices, ..., None and arrays of integers or bools are valid indices, not {array.dtype}"
         )
@@ -70,7 +70,7 @@ def _index_array(index: Any) -> IndexArray:
 
 
 def _is_integer_scalar(index: object) -> bool:
-    return type(index) is Array and index.is_scalar and index.dtype.kind in "iu"
+    return type(index) is Array and index.is_scalar and dtypes.kind_of(index.dtype) in "iu"
 
 
 def _normal(index: Any) -> Any:
@@ -89,7 +89,7 @@ def _is_array(index: object) -> bool:
 
 
 def _axes_taken(index: Any) -> int:
-    if _is_array(index) and index.dtype.kind == "b":
+    if _is_array(index) and dtypes.kind_of(index.dtype) == "b":
         return int(index.ndim)
     return int(index is not None and index is not Ellipsis)
 
@@ -299,7 +299,7 @@ def store(x: Array, key: Sequence[Any], source: Array, *, add: bool = False) -> 
 
 def _by_mode(name: str, indices: Any, length: int, mode: Mode) -> IndexArray:
     index = _index_array(indices)
-    index = index.astype(dtypes.INT64) if index.dtype.kind == "b" or mode != "raise" else index
+    index = index.astype(dtypes.INT64) if dtypes.kind_of(index.dtype) == "b" or mode != "raise" else index
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"{name}: mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     if mode == "raise" or length == 0:
@@ -322,7 +322,7 @@ def put(x: Array, indices: Like, values: Like, /, mode: Mode = "raise") -> None:
 
 def _index_along(name: str, x: Array, indices: Like, axis: SupportsIndex) -> tuple[IndexArray, int]:
     index = _index_array(indices)
-    if index.dtype.kind == "b":
+    if dtypes.kind_of(index.dtype) == "b":
         raise IndexError(f"{name}: indices must be integers, not bool")
     if index.ndim != x.ndim:
         raise ValueError(f"{name}: indices of shape {index.shape} must have as many dimensions as shape {x.shape}")

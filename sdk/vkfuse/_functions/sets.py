@@ -41,7 +41,7 @@ class _Runs:
         flat = ravel(self._x)
         ordered = gathered(flat, self._order) if needs_order else sort(flat)
         differs = ordered[1:] != ordered[:-1]
-        if equal_nan and flat.dtype.kind in "fc":
+        if equal_nan and dtypes.kind_of(flat.dtype) in "fc":
             differs &= ~isnan(ordered[:-1])
         self._is_start = concat([full(min(flat.size, 1), True), differs])
         self._starts = flatnonzero(self._is_start)
@@ -98,7 +98,9 @@ def isin(x1: Like, x2: Like, /, assume_unique: bool = False, invert: bool = Fals
     if table.size == 0:
         return full(values.shape, bool(invert))
     is_exact: Array | bool = True
-    if values.dtype == dtypes.FLOAT64 and {getattr(each, "dtype", dtypes.BOOL).kind for each in (x1, x2)} == {"i", "u"}:
+    if values.dtype == dtypes.FLOAT64 and {
+        dtypes.kind_of(getattr(each, "dtype", dtypes.BOOL)) for each in (x1, x2)
+    } == {"i", "u"}:
         # uint64 and signed integers meet in float64, which rounds. Only values in the range of both can be equal.
         values, table = asarray(x1, dtypes.INT64), asarray(x2, dtypes.INT64)
         is_exact = values >= 0
@@ -114,7 +116,7 @@ def argwhere(x: Like, /) -> Array:
 
 def bincount(x: Like, /, weights: "Like | None" = None, minlength: int = 0) -> Array:
     x = asarray(x)
-    if x.dtype.kind not in "biu":
+    if dtypes.kind_of(x.dtype) not in "biu":
         raise TypeError(f"bincount: takes integers, not {x.dtype}")
     added = asarray(1) if weights is None else asarray(weights, dtypes.FLOAT64)
     if x.ndim != 1 or (weights is not None and added.shape != x.shape) or minlength < 0:

@@ -29,7 +29,9 @@ def average(x: Like, /, axis: Axis = None, weights: "Like | None" = None, *, kee
     """The weighted mean. Weights that add up to zero raise ZeroDivisionError."""
     if weights is None:
         return mean(x, axis, keepdims=keepdims)
-    is_whole = dtypes.follows_numpy.get() and asarray(x).dtype.kind in "biu"  # NumPy averages these in float64
+    is_whole = (
+        dtypes.follows_numpy.get() and dtypes.kind_of(asarray(x).dtype) in "biu"
+    )  # NumPy averages these in float64
     x, shares = promoted(x, weights, at_least=dtypes.FLOAT64 if is_whole else float)
     axes, is_spread = as_axes("average", axis, x.ndim), shares.shape != x.shape
     if is_spread:
@@ -64,7 +66,11 @@ def _ranked(name: str, x: Like, axis: Axis, keepdims: bool) -> Array:
 
 
 def _unless_nan(ranked: Array, found: Array) -> Array:
-    return where(isnan(ranked[-1]), ranked[-1].astype(found.dtype), found) if ranked.dtype.kind in "fc" else found
+    return (
+        where(isnan(ranked[-1]), ranked[-1].astype(found.dtype), found)
+        if dtypes.kind_of(ranked.dtype) in "fc"
+        else found
+    )
 
 
 def median(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
@@ -85,12 +91,12 @@ def _between(low: Array, high: Array, weight: Array) -> Array:
 def _quantile(name: str, x: Like, q: Like, whole: int, axis: Axis, keepdims: bool) -> Array:
     refuse_followed(f"q of {name}", q)
     ranked, shares = _ranked(name, x, axis, keepdims), np.asarray(q)
-    if ranked.dtype.kind == "c":
+    if dtypes.kind_of(ranked.dtype) == "c":
         raise TypeError(f"{name}: takes real numbers, not {ranked.dtype}")
     if not np.all((shares >= 0) & (shares <= whole)):
         raise ValueError(f"{name}: q must be between 0 and {whole}, not {shares}")
     last = len(ranked) - 1
-    if whole == 1 and shares.dtype.kind in "biu":  # as in NumPy, the least or the largest element as it is
+    if whole == 1 and dtypes.kind_of(shares.dtype) in "biu":  # as in NumPy, the least or the largest element as it is
         return _unless_nan(ranked, take(ranked, shares.astype(np.intp) * last, 0))
     dtype = dtypes.floating(ranked.dtype)
     if isinstance(q, Array | np.ndarray | np.generic) or (shares.ndim and dtypes.follows_numpy.get()):

@@ -12,6 +12,7 @@ from vkfuse._conversion import storable
 from vkfuse._core import memory_order
 from vkfuse._functions import namespace as xp
 from vkfuse._numpy.functions import call_function
+from vkfuse_plan.dtypes import kind_of
 
 _REDUCTIONS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all")
 _USUAL = frozenset({"axis", "keepdims"})
@@ -86,7 +87,7 @@ class Methods(Array):
 
     @imag.setter
     def imag(self, value: Like) -> None:
-        if self.dtype.kind != "c":
+        if kind_of(self.dtype) != "c":
             raise TypeError(f"a {self.dtype} array has no imaginary part to set")
         xp.imag(self)[...] = value
 
@@ -131,7 +132,7 @@ class Methods(Array):
         return self[...]
 
     def conj(self) -> Array:
-        return xp.conj(self) if self.dtype.kind == "c" else self
+        return xp.conj(self) if kind_of(self.dtype) == "c" else self
 
     conjugate = conj
 

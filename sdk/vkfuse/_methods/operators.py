@@ -131,7 +131,12 @@ def _unless_repeating(multiply: Function) -> Function:
     """`[0] * n` repeats the list if `n` is one of NumPy's integers, and so if it is one of ours."""
 
     def method(self: Array, other: Any) -> Any:
-        if self.is_scalar and self.dtype.kind in "iu" and isinstance(other, Sequence) and hasattr(other, "__mul__"):
+        if (
+            self.is_scalar
+            and dtypes.kind_of(self.dtype) in "iu"
+            and isinstance(other, Sequence)
+            and hasattr(other, "__mul__")
+        ):
             return operator.mul(other, operator.index(self))
         return multiply(self, other)
 
@@ -143,7 +148,7 @@ def _widened_int(x: Any, other: Any, name: str) -> Any:
     if type(x) is not LiveInt or not isinstance(other, Array | np.ndarray | np.generic):
         return x
     kinds = "fciu" if name in ("add", "sub", "mul") else "fc"
-    return x.astype(other.dtype) if other.dtype.kind in kinds else x
+    return x.astype(other.dtype) if dtypes.kind_of(other.dtype) in kinds else x
 
 
 def _live(name: str, function: Function, *, is_reflected: bool = False) -> Function:

@@ -13,6 +13,7 @@ from vkfuse._core import callers, row_swaps, views
 from vkfuse._core.basic_indexing import select, select_row
 from vkfuse._functions import selection
 from vkfuse_plan import graph
+from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node
 
 _BASIC_INDICES = frozenset({int, slice, EllipsisType, NoneType, np.intp})
@@ -23,7 +24,7 @@ class Subscripts(Array):
     def __iter__(self) -> Iterator[Array]:
         if not self.shape:
             raise TypeError("iteration over a 0-d array")
-        if self.dtype.kind in "iu" and self.itemsize > 1 and callers.wants_bytes(self, sys._getframe(1)):
+        if kind_of(self.dtype) in "iu" and self.itemsize > 1 and callers.wants_bytes(self, sys._getframe(1)):
             raise BufferError("a vkfuse array has no buffer: pass x.tobytes() or np.asarray(x)")
         return (self[index] for index in range(len(self)))
 

@@ -37,7 +37,9 @@ def _variables(m: Like, y: "Like | None", rowvar: bool, dtype: DTypeLike | None)
         each if isinstance(each, Array) else as_array(each, np.float64()) for each in ((m,) if y is None else (m, y))
     ]
     wanted = np.dtype(dtypes.FLOAT64 if dtype is None else dtype)
-    if wanted.kind != "f" or any(each.dtype.kind == "c" or each.ndim > 2 or each.size == 0 for each in given):
+    if dtypes.kind_of(wanted) != "f" or any(
+        dtypes.kind_of(each.dtype) == "c" or each.ndim > 2 or each.size == 0 for each in given
+    ):
         raise NotImplementedError
     columns = [xp.atleast_2d(each).T if rowvar or each.ndim < 2 else each for each in given]
     if y is not None and len(columns[0]) != len(columns[1]):
@@ -57,7 +59,7 @@ def _cov(
         if np.shape(fweights) != (len(x),):
             raise NotImplementedError
         given = row_weights(fweights, len(x))
-        is_fractional = given.dtype.kind == "f" and given != given.round()
+        is_fractional = dtypes.kind_of(given.dtype) == "f" and given != given.round()
         counts = not_negative(given, dtypes.working(wanted))
         checked = unless(is_fractional, "fractional_frequencies", counts.node)
         counts = wrap(unless(~given.any(), "zero_weights", checked), counts)
@@ -68,7 +70,7 @@ def _cov(
 def _corrcoef(x: Like, y: "Like | None" = None, rowvar: bool = True, dtype: DTypeLike | None = None) -> Array:
     columns, wanted = _variables(x, y, rowvar, dtype)
     working = dtypes.working(wanted)
-    if columns.dtype.kind == "f" and columns.itemsize >= working.itemsize:  # its squares may leave the range
+    if dtypes.kind_of(columns.dtype) == "f" and columns.itemsize >= working.itemsize:  # its squares may leave the range
         columns = columns * unit_scale(columns, 0)
     covariances = covariance(columns, None, working, 1.0, "propagate")
     if covariances.size == 1:
@@ -86,7 +88,7 @@ def _cross(a: Like, b: Like, axis: int = -1) -> Array:
 
 def _truncated(count: Any) -> Any:
     """NumPy's `roll` and `repeat` take a float for a count, such as `n / 2`."""
-    is_float = isinstance(count, Array) and not count.shape and count.dtype.kind == "f"
+    is_float = isinstance(count, Array) and not count.shape and dtypes.kind_of(count.dtype) == "f"
     return int(count) if is_float or isinstance(count, float) else count
 
 
@@ -104,7 +106,7 @@ def _pinv(a: Like, rcond: "Like | None" = None, rtol: "Like | None" = 1e-15) -> 
 
 def _is_real(matrix: Array, eigenvalues: Array) -> bool:
     """Whether this NumPy would give real results. Some do when all eigenvalues are real, and that takes a wait."""
-    if matrix.dtype.kind == "c" or np.linalg.eigvals(np.eye(1)).dtype.kind == "c":
+    if dtypes.kind_of(matrix.dtype) == "c" or dtypes.kind_of(np.linalg.eigvals(np.eye(1)).dtype) == "c":
         return False
     return not xp.any(eigenvalues.imag)
 

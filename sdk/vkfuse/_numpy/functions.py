@@ -75,8 +75,8 @@ def counterpart(function: Function) -> _Counterpart | None:
 def _lacks_dtype(name: str, dtype: DTypeLike | None) -> bool:
     if dtype is None or (name == "empty_like" and np.dtype(dtype).names is not None):
         return False
-    return np.dtype(dtype) not in dtypes.NAMES or (
-        name.endswith(("mean", "var", "std")) and np.dtype(dtype).kind not in "fc"
+    return not dtypes.is_supported(np.dtype(dtype)) or (
+        name.endswith(("mean", "var", "std")) and dtypes.kind_of(np.dtype(dtype)) not in "fc"
     )
 
 
@@ -126,5 +126,5 @@ def call_function(function: Function, args: tuple[Any, ...], kwargs: dict[str, A
     # Unwrapped, it does not come back here for arrays in containers that `through_host` does not open.
     result = through_host(inspect.unwrap(function), args, kwargs, lacking=None if name in _HOSTS_OWN else lacking)
     # `np.asarray(a, like=x)` hands back `a` itself, which `through_host` leaves as it is.
-    is_unconverted = name in _HOSTS_OWN and type(result) is np.ndarray and result.dtype in dtypes.NAMES
+    is_unconverted = name in _HOSTS_OWN and type(result) is np.ndarray and dtypes.is_supported(result.dtype)
     return xp.asarray(result) if is_unconverted else result

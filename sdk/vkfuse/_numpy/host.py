@@ -49,7 +49,7 @@ class _Copies:
         if not isinstance(value, Array):
             refuse_masked(value)
             self._users_own.add(id(value))
-            self._may_write_users |= isinstance(value, np.ndarray) and value.dtype.kind in "fc"
+            self._may_write_users |= isinstance(value, np.ndarray) and dtypes.kind_of(value.dtype) in "fc"
             return value
         if id(value) not in self._copies:
             before = read(value)
@@ -68,7 +68,7 @@ class _Copies:
     def from_host(self, value: Any) -> Any:
         """A view of a copy becomes the same view of the array."""
         is_array = type(value) is np.ndarray and id(value) not in self._users_own
-        if not (is_array or isinstance(value, np.generic)) or value.dtype not in dtypes.NAMES:
+        if not (is_array or isinstance(value, np.generic)) or not dtypes.is_supported(value.dtype):
             return value
         for array, given, _ in self._copies.values():
             if value is given:

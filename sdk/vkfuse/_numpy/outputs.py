@@ -7,12 +7,12 @@ import numpy as np
 from vkfuse._array import Array, Casting, Like
 from vkfuse._functions import namespace as xp
 from vkfuse._functions.reductions import as_mask
-from vkfuse_plan.dtypes import DType
+from vkfuse_plan.dtypes import DType, kind_of
 
 
 def accumulator(x: Any, out: Any) -> DType | None:
     """The dtype of `out` if it is a float that holds `x`: NumPy then adds and multiplies in it."""
-    is_wider = isinstance(out, Array | np.ndarray) and out.dtype.kind in "fc" and isinstance(x, Array | np.ndarray)
+    is_wider = isinstance(out, Array | np.ndarray) and kind_of(out.dtype) in "fc" and isinstance(x, Array | np.ndarray)
     return out.dtype if is_wider and np.can_cast(x.dtype, out.dtype) else None
 
 

@@ -63,7 +63,12 @@ def _gradient(f: Like, *varargs: Any, axis: Axis = None) -> Array | tuple[Array,
     x = asarray(f)
     axes = as_axes("gradient", axis, x.ndim)
     steps = varargs * len(axes) if len(varargs) == 1 else varargs or (1.0,) * len(axes)
-    if len(steps) != len(axes) or any(map(np.ndim, steps)) or x.dtype.kind == "b" or min(x.shape, default=0) < 2:
+    if (
+        len(steps) != len(axes)
+        or any(map(np.ndim, steps))
+        or dtypes.kind_of(x.dtype) == "b"
+        or min(x.shape, default=0) < 2
+    ):
         raise NotImplementedError
     x = x.astype(dtypes.floating(x.dtype), copy=False)
 
@@ -94,7 +99,7 @@ def _is_unsorted(x: Array) -> Array:
 def _digitize(x: Like, bins: Like, right: bool = False) -> Array:
     edges = bins if isinstance(bins, Array) else np.asarray(bins)
     x = as_array(x, edges)
-    if edges.ndim != 1 or "c" in (x.dtype.kind, edges.dtype.kind):
+    if edges.ndim != 1 or "c" in (dtypes.kind_of(x.dtype), dtypes.kind_of(edges.dtype)):
         raise NotImplementedError
     search = functools.partial(xp.searchsorted, side="left" if right else "right")
     if not isinstance(edges, Array):
@@ -109,7 +114,7 @@ def _digitize(x: Like, bins: Like, right: bool = False) -> Array:
 
 def _histogram(a: Like, bins: Any = 10, range: Any = None, density: bool | None = None) -> tuple[Array, Array]:
     """Waits for the least and the largest value, unless the range or the edges are given."""
-    if not isinstance(a, Array) or a.dtype.kind in "bc" or a.size == 0 or isinstance(bins, str):
+    if not isinstance(a, Array) or dtypes.kind_of(a.dtype) in "bc" or a.size == 0 or isinstance(bins, str):
         raise NotImplementedError
     x = a.ravel()
     ends = read(xp.stack([x.min(), x.max()])) if range is None and np.ndim(bins) == 0 else np.empty(0, x.dtype)
@@ -135,7 +140,7 @@ def _histogram(a: Like, bins: Any = 10, range: Any = None, density: bool | None 
 
 def _unravel_index(indices: Like, shape: ShapeLike) -> tuple[Array, ...]:
     rest, lengths = asarray(indices), as_shape(shape)
-    if rest.dtype.kind not in "iu" or not lengths or not 0 < (size := math.prod(lengths)) < 1 << 63:
+    if dtypes.kind_of(rest.dtype) not in "iu" or not lengths or not 0 < (size := math.prod(lengths)) < 1 << 63:
         raise NotImplementedError
     rest = rest.astype(dtypes.INT64)
     rest, found = wrap(graph.checked(rest.node, ((rest < 0) | (rest >= size)).node, "flat_index"), rest), []
@@ -148,7 +153,7 @@ def _unravel_index(indices: Like, shape: ShapeLike) -> tuple[Array, ...]:
 def _ravel_multi_index(multi_index: Sequence[Like], dims: ShapeLike) -> Array:
     indices, lengths = list(map(asarray, multi_index)), as_shape(dims)
     is_usual = len(indices) == len(lengths) > 0 and 0 < math.prod(lengths) < 1 << 63
-    if not is_usual or any(each.dtype.kind not in "iu" or each.dtype == dtypes.UINT64 for each in indices):
+    if not is_usual or any(dtypes.kind_of(each.dtype) not in "iu" or each.dtype == dtypes.UINT64 for each in indices):
         raise NotImplementedError
     flat, is_outside = xp.zeros((), dtypes.INT64), xp.zeros((), dtypes.BOOL)
     for index, n in zip((each.astype(dtypes.INT64) for each in indices), lengths, strict=True):
@@ -157,7 +162,7 @@ def _ravel_multi_index(multi_index: Sequence[Like], dims: ShapeLike) -> Array:
 
 
 def _nan_as(neutral: float, x: Array) -> Array:
-    return xp.where(xp.isnan(x), neutral, x) if x.dtype.kind in "fc" else x
+    return xp.where(xp.isnan(x), neutral, x) if dtypes.kind_of(x.dtype) in "fc" else x
 
 
 def _nan_scan(
@@ -172,7 +177,7 @@ def _nan_place(
     """Waits to see whether a slice is all NaN: callers such as Dask catch that error and go on."""
     x = asarray(a)
     places = find(_nan_as(neutral, x), axis, keepdims=keepdims)
-    if x.dtype.kind in "fc" and x.size and xp.any(xp.all(xp.isnan(x), axis)):
+    if dtypes.kind_of(x.dtype) in "fc" and x.size and xp.any(xp.all(xp.isnan(x), axis)):
         raise ValueError(f"nan{find.__name__}: All-NaN slice encountered along axis {axis} of shape {x.shape}")
     return places
 

@@ -17,6 +17,7 @@ from vkfuse._functions import reductions, selection
 from vkfuse._numpy.errors import raising_at_once
 from vkfuse._numpy.host import through_host
 from vkfuse._numpy.outputs import accumulator, deliver
+from vkfuse_plan.dtypes import kind_of
 
 _REDUCTIONS = {
     "add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max", "logical_and": "all", "logical_or": "any",
@@ -109,10 +110,10 @@ def _accumulate(
 
 
 def _at(ufunc: np.ufunc, x: Like, key: Any, values: Like = 0) -> None:
-    if not isinstance(x, Array) or ufunc not in (np.add, np.subtract) or x.dtype.kind == "b":
+    if not isinstance(x, Array) or ufunc not in (np.add, np.subtract) or kind_of(x.dtype) == "b":
         raise NotImplementedError
-    added = xp.asarray(values, x.dtype) if x.dtype.kind in "fc" else xp.asarray(values)
-    if added.dtype.kind in "fc" and x.dtype.kind in "iu":  # NumPy then truncates after each addition
+    added = xp.asarray(values, x.dtype) if kind_of(x.dtype) in "fc" else xp.asarray(values)
+    if kind_of(added.dtype) in "fc" and kind_of(x.dtype) in "iu":  # NumPy then truncates after each addition
         raise NotImplementedError
     added = added.astype(x.dtype, copy=False)
     selection.store(x, key if isinstance(key, tuple) else (key,), added if ufunc is np.add else -added, add=True)

@@ -70,7 +70,7 @@ def mean_and_cov(x: da.Array, /, *, ddof: float = 1, split_every: int | None = N
         raise ValueError(f"cov: shape {x.shape} must be (observations, variables), with a known number of variables")
     if not math.isfinite(ddof):
         raise ValueError(f"cov: ddof must be finite, not {ddof}")
-    if (dtype := dtypes.floating(dtypes.supported(x.dtype))).kind == "c":
+    if dtypes.kind_of(dtype := dtypes.floating(dtypes.supported(x.dtype))) == "c":
         raise TypeError(f"cov: takes real numbers, not {dtype}")
     both = da.reduction(
         x.rechunk({1: -1}), _of_chunk, _Finish(int(columns), dtype, ddof), combine=_merged, axis=0, keepdims=True,

@@ -11,12 +11,13 @@ from vkfuse._core.basic_indexing import as_axis
 from vkfuse._core.tape import with_gradient
 from vkfuse.nn._arguments import Operands, delivered
 from vkfuse_plan import graph
+from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node, apply
 
 
 def relu(input: Like, inplace: bool = False) -> Array:
     x = asarray(input)
-    if x.dtype.kind == "c":
+    if kind_of(x.dtype) == "c":
         raise TypeError(f"relu: takes real numbers, not {x.dtype}")
     node = apply("maximum", x.node, graph.constant(0, x.dtype))
     y = wrap(with_gradient(node, [x.node], lambda g, out, _: [graph.where(apply("less_equal", out, 0), 0, g)]), x)

@@ -102,7 +102,7 @@ def checked_indices(name: str, indices: Like, n: int, ignored: int | None = None
     """Indices from 0 to `n - 1`, or `ignored`. Those on the host are checked at once, others by the node."""
     is_resident = Array in leaf_types(indices)
     values = asarray(indices) if is_resident else on_host(indices)
-    if values.dtype.kind not in "iu" and values.size:
+    if dtypes.kind_of(values.dtype) not in "iu" and values.size:
         raise TypeError(f"{name}: takes integers as indices, not {values.dtype}")
     if not isinstance(values, Array):
         if (stray := values[((values < 0) | (values >= n)) & (values != ignored)]).size:

@@ -29,7 +29,7 @@ def _masked(scores: Node, mask: Node) -> Node:
         raise ValueError(f"{_NAME}: attn_mask {mask.shape} does not broadcast to the scores, {scores.shape}")
     if mask.dtype == dtypes.BOOL:
         return graph.where(mask, scores, -math.inf)
-    if mask.dtype.kind != "f":
+    if dtypes.kind_of(mask.dtype) != "f":
         raise TypeError(f"{_NAME}: attn_mask holds bools that admit keys or floats that are added, not {mask.dtype}")
     return apply("add", scores, graph.cast(mask, scores.dtype))
 

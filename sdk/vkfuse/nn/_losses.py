@@ -67,7 +67,7 @@ def cross_entropy(
         return graph.reduce("sum", x, (axis,))
 
     if (chances := given.parameter("target", logits.shape)) is not None:
-        if given.others["target"].dtype.kind != "f":
+        if dtypes.kind_of(given.others["target"].dtype) != "f":
             raise TypeError(f"{_NAME}: a target of the input's shape holds chances as floats; labels are {samples}")
         if is_smoothed:
             chances = _mixed(chances, graph.constant(1, given.working), smoothing, classes)

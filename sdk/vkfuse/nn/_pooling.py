@@ -130,9 +130,9 @@ class _Windows:
 
 
 def _lowest(dtype: DType) -> float:
-    if dtype.kind == "c":
+    if dtypes.kind_of(dtype) == "c":
         raise TypeError(f"max_pool2d: takes real numbers, not {dtype}")
-    return -math.inf if dtype.kind == "f" else dtype.kind == "i" and np.iinfo(dtype).min
+    return -math.inf if dtypes.kind_of(dtype) == "f" else dtypes.kind_of(dtype) == "i" and np.iinfo(dtype).min
 
 
 def _winners(x: Node, sweeps: Sequence[_Sweep], largest: Node) -> Node:

@@ -20,7 +20,7 @@ def _shape(
     x: ArrayType, weights: ArrayType | None = None, *, dtype: DType, ddof: float, nan_policy: NanPolicy
 ) -> list[ArrayType]:
     check_floats("covariance", dtype, weights)
-    if x.dtype.kind == "c" or not math.isfinite(ddof):
+    if dtypes.kind_of(x.dtype) == "c" or not math.isfinite(ddof):
         raise ValueError(f"covariance: takes real numbers and a finite ddof, not {x.dtype} and {ddof}")
     return [ArrayType(x.shape[1:] * 2, dtype)]
 
@@ -68,7 +68,7 @@ def centring(x: Node, weights: Node | None, ddof: float, nan_policy: NanPolicy) 
 
 def _shrink(squares: Node, count: Node) -> Node:
     """1, or if a column's sum of squares nears overflow, a power of two that makes each sum smaller than its mean."""
-    is_near = apply("greater", squares, float(np.finfo(squares.dtype).max) / 4)
+    is_near = apply("greater", squares, float(dtypes.finfo_of(squares.dtype).max) / 4)
     halvings = apply("ceil", apply("divide", apply("log2", apply("maximum", count, 1)), 2))
     return graph.where(reduce("max", is_near, (0,)), apply("pow", 2, apply("subtract", -1, halvings)), 1)
 

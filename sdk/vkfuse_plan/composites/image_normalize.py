@@ -19,7 +19,7 @@ from vkfuse_plan.graph import Node, apply, reduce
 
 def _shape(x: ArrayType, *, dtype: DType, axes: Axes, **numbers: ArrayType) -> list[ArrayType]:
     check_floats("image_normalize", dtype, *numbers.values())
-    if x.dtype.kind == "c":
+    if dtypes.kind_of(x.dtype) == "c":
         raise TypeError(f"image_normalize: takes real numbers, not {x.dtype}")
     if list(axes) != sorted(set(axes)) or (axes and axes[-1] >= len(x.shape)):
         raise ValueError(f"image_normalize: axes {axes[:8]} do not fit {x.shape}")

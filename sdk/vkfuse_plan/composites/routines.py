@@ -84,7 +84,7 @@ ROUTINES = {
 
 
 def _real(dtype: DType) -> DType:
-    return _REALS[_COMPLEXES.index(dtype)] if dtype.kind == "c" else dtype
+    return _REALS[_COMPLEXES.index(dtype)] if dtypes.kind_of(dtype) == "c" else dtype
 
 
 def signature(name: str, operands: Sequence[tuple[Shape, DType]], n: int = 1) -> tuple[DType, list[Shape]]:
@@ -139,7 +139,9 @@ def _call(name: str, args: tuple[Node, ...], n: int = 1, norm: Norm = "backward"
             result = _of_nothing(name, number, shape, dtype)
         else:
             result = graph.view(packed, layout.dense(shape)._replace(offset=sum(sizes[:number])))
-        results.append(graph.apply("real", result) if number in ROUTINES[name].real and dtype.kind == "c" else result)
+        results.append(
+            graph.apply("real", result) if number in ROUTINES[name].real and dtypes.kind_of(dtype) == "c" else result
+        )
     return tuple(results)
 
 

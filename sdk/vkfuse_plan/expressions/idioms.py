@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from vkfuse_plan import graph, layout, ops
+from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.expressions import refs
 from vkfuse_plan.expressions.refs import Ref
 from vkfuse_plan.graph import Node
@@ -100,7 +101,7 @@ def axes_left(reduction: Node) -> Sequence[int] | None:
 
 def uncast(node: Node) -> Node:
     """Patterns widen their input as they read it."""
-    return node.args[0] if node.op == ops.CAST and node.args[0].dtype.kind != "c" else node
+    return node.args[0] if node.op == ops.CAST and kind_of(node.args[0].dtype) != "c" else node
 
 
 def is_transpose(a: Node, b: Node) -> bool:

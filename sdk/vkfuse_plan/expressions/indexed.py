@@ -25,7 +25,7 @@ def take(table: Node, address: Node) -> Node:
 def put(base: Node, address: Node, values: Node, combine: Combine) -> Node:
     """`base` with `values` at the flat addresses. One that lies outside it is passed over."""
     if combine == "add" and base.dtype.itemsize < 4:  # GPUs add whole words
-        wide = dtypes.FLOAT32 if base.dtype.kind == "f" else dtypes.INT32
+        wide = dtypes.FLOAT32 if dtypes.kind_of(base.dtype) == "f" else dtypes.INT32
         return graph.cast(put(graph.cast(base, wide), address, graph.cast(values, wide), combine), base.dtype)
     args = base.args
     if base.op == ops.CAST and args and args[0].dtype == base.dtype:  # the group makes its own copy
@@ -48,10 +48,10 @@ def _picked_shape(shape: Shape, indices: Sequence[Node]) -> Shape:
 
 
 def _check(index: Node, n: int) -> Node:
-    axes, wide = tuple(range(len(index.shape))), dtypes.INT64 if index.dtype.kind == "i" else dtypes.UINT64
+    axes, wide = tuple(range(len(index.shape))), dtypes.INT64 if dtypes.kind_of(index.dtype) == "i" else dtypes.UINT64
     worst = graph.cast(graph.reduce("max", index, axes), wide)
     faulty = apply("greater_equal", worst, n)
-    if index.dtype.kind == "i":
+    if dtypes.kind_of(index.dtype) == "i":
         least = graph.cast(graph.reduce("min", index, axes), wide)
         worst, faulty = graph.where(faulty, worst, least), apply("bitwise_or", faulty, apply("less", least, -n))
     return graph.check(faulty, "index", worst, n)
@@ -68,7 +68,7 @@ def _is_within(index: Node, n: int) -> bool:
 
 def _scaled(index: Node, n: int, stride: int, dtype: DType, check: bool) -> Node:
     term = graph.cast(index, dtype)
-    if index.dtype.kind == "i" and index.op != ops.POSITION:
+    if dtypes.kind_of(index.dtype) == "i" and index.op != ops.POSITION:
         # By the sign's bits, since on a CPU a choice that cannot be predicted costs more than the lookup.
         term = apply("add", term, apply("bitwise_and", apply("bitwise_right_shift", term, 8 * dtype.itemsize - 1), n))
     if check and not _is_within(index, n):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from vkfuse_plan import graph, layout, ops
+from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node, Number, Operand
 from vkfuse_plan.layout import Shape
 
@@ -69,7 +70,7 @@ class Term:
 
     @property
     def is_complex(self) -> bool:
-        return self.node.dtype.kind == "c"
+        return kind_of(self.node.dtype) == "c"
 
     @property
     def mT(self) -> "Term":

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta
 
-from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.dtypes import ROWS, DTypeName
 from vkfuse_plan.limits import MAX_ELEMENTS, MAX_RANK
 from vkfuse_plan.plan import Index, Record, Slot
 
@@ -28,7 +28,7 @@ class Leaf(Record, frozen=True, tag="array"):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        return math.prod(self.shape) * ROWS[self.dtype].itemsize
 
     @property
     def slot(self) -> Slot | None:

@@ -10,7 +10,7 @@ from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.custom import ArrayType
-from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.dtypes import DTYPES, ROWS, DTypeName
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.fusion.clusters import MAX_REDUCTIONS
 from vkfuse_plan.fusion.rows import Rows
@@ -46,7 +46,7 @@ def _check_leaf(step: Step, shape: Shape, inputs: Sequence[Slot], scalars: Seque
         case plan.Scalar():
             _require(step.index < len(scalars) and scalars[step.index] == step.dtype, f"no {step.dtype} scalar there")
         case plan.Constant():
-            _require(len(step.value) == DTYPES[step.dtype].itemsize, f"a constant that is no {step.dtype}")
+            _require(len(step.value) == ROWS[step.dtype].itemsize, f"a constant that is no {step.dtype}")
 
 
 def _check_apply(step: plan.Apply, args: list[DTypeName]) -> None:
@@ -98,8 +98,8 @@ def _check_region(region: Layout, size: int) -> None:
 
 
 def _check_reducer(op: str, dtype: DTypeName) -> None:
-    known = op in ops.REDUCERS and DTYPES[dtype].kind in ops.REDUCERS[op].kinds
-    _require(known and dtype != "float16", f"no reduction {op[:40]!r} of {dtype}")
+    known = op in ops.REDUCERS and ROWS[dtype].kind in ops.REDUCERS[op].kinds
+    _require(known and ROWS[dtype].computed_in is None, f"no reduction {op[:40]!r} of {dtype}")
 
 
 def _check_reduces(group: plan.ReductionGroup | plan.RowwiseGroup, further_outputs: int = 0) -> None:
@@ -125,7 +125,7 @@ def _check_rowwise(group: plan.RowwiseGroup) -> None:
 def _check_convolution(group: plan.ConvolutionGroup) -> None:
     x, w, dtype = group.x.shape, group.w.shape, group.x.load.dtype
     _require(len(x) == len(w) == 5 and x[1:3] == (w[0], w[2]), f"filters of shape {w} do not fit images of shape {x}")
-    _require(dtype == group.w.load.dtype and DTYPES[dtype].kind == "f", "a convolution takes floats of one dtype")
+    _require(dtype == group.w.load.dtype and ROWS[dtype].kind == "f", "a convolution takes floats of one dtype")
     _check_expression(group.epilogue, [group.epilogue.product_dtype(dtype)])
     reaches = [
         (count - 1) * each.stride + (taps - 1) * each.dilation + abs(each.padding) + (n + 1) * each.spacing
@@ -196,7 +196,7 @@ def _check_group(group: Group) -> None:
             _check_expression(group.body)
             address, *values = group.body.dtypes
             _require(address in _ADDRESSES and values == [group.base.dtype], "a scatter takes addresses and values")
-            _require(group.combine != "add" or DTYPES[group.base.dtype].itemsize >= 4, "a scatter adds whole words")
+            _require(group.combine != "add" or ROWS[group.base.dtype].itemsize >= 4, "a scatter adds whole words")
         case plan.ConcatGroup():
             _check_concat(group)
         case plan.SortGroup():
@@ -206,7 +206,7 @@ def _check_group(group: Group) -> None:
         case plan.BaseComposite():
             _check_composite(group)
         case plan.CheckGroup():
-            _require(group.found is None or DTYPES[group.found.dtype].kind in "iu", "a check reports an integer")
+            _require(group.found is None or ROWS[group.found.dtype].kind in "iu", "a check reports an integer")
             _require(group.fault in ops.FAULTS and group.faulty.dtype == "bool", "unknown check")
 
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from vkfuse_daemon.plugins.discovery import Installed, Plugin, find_plugins
 from vkfuse_daemon.plugins.opening import open_provider
 from vkfuse_daemon.supervisor.restarts import describe_ending
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.errors import Error
 from vkfuse_plan.plan import Slot
 from vkfuse_providers.spec import API_VERSION, Declined, ProviderInfo, Unavailable
@@ -34,7 +34,7 @@ def _examine(info: ProviderInfo, settings: Settings, answers: Connection) -> Non
         return
     dtypes: list[str] = []
     try:
-        for dtype in DTYPES:
+        for dtype in ROWS:
             with contextlib.suppress(Declined):
                 provider.check_array(Slot(dtype, 1))
                 dtypes.append(dtype)

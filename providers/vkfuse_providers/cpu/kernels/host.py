@@ -7,7 +7,7 @@ import numpy as np
 
 from vkfuse_plan import plan
 from vkfuse_plan.composites import routines
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import DTYPES, ROWS, kind_of
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_count, block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound
 from vkfuse_providers.cpu.kernels.products import FEW_RESULTS
@@ -45,8 +45,8 @@ class Stack:
         counted = min(self._cores[0]) if group.routine.startswith("qr") else max(sizes)
         self.holds_gil = not routine.is_fft and math.prod(self._lengths) * counted <= FEW_RESULTS
         # In doubles: NumPy computes in those, whatever it is given.
-        width = 2 if operands[0][1].kind == "c" else 1
-        taken, given = taken * width, given * (2 if DTYPES[group.result.dtype].kind == "c" else 1)
+        width = 2 if kind_of(operands[0][1]) == "c" else 1
+        taken, given = taken * width, given * (2 if ROWS[group.result.dtype].kind == "c" else 1)
         if routine.is_fft:
             is_padded = _has_large_factor(group.n)
             self.effort = (160 if is_padded else 24) * group.n * group.n.bit_length()

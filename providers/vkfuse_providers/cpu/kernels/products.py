@@ -22,7 +22,7 @@ _MAX_STACKED = 4096
 _PANEL_SIZE = 1 << 21
 # A shorter side is not cut for the sake of more threads. They share the inner axis of a panel that is this small.
 _MIN_CUT_SIDE = 128
-# The elements of float16 operands that are widened at once.
+# The elements of narrow floats that are widened at once.
 _WIDENED_SIZE = 1 << 22
 # One call, which cannot be stopped, has this many multiplications: by BLAS, of one byte each; and of integers.
 _BLAS_STEP, _INTEGER_STEP = 1 << 36, 1 << 27
@@ -33,8 +33,10 @@ FEW_RESULTS, _FEW_RESULTS_STEP = 500, 1 << 20
 def _depths(dtype: DType, shape: Shape, k: int) -> tuple[int, int]:
     """How much of the inner axis one partial product takes, and one call."""
     size = math.prod(shape)
-    most = max(1, (_BLAS_STEP // dtypes.working(dtype).itemsize if dtype.kind in "fc" else _INTEGER_STEP) // size)
-    if dtype == dtypes.FLOAT16:
+    most = max(
+        1, (_BLAS_STEP // dtypes.working(dtype).itemsize if dtypes.kind_of(dtype) in "fc" else _INTEGER_STEP) // size
+    )
+    if dtypes.is_narrow(dtype):
         most = min(most, max(64, _WIDENED_SIZE // (math.prod(shape[:-2]) * sum(shape[-2:]))))
     drifts = dtype in (dtypes.FLOAT32, dtypes.COMPLEX64) and min(shape[-2:]) < _THIN
     depth = min(most, _THIN_DEPTH if drifts or (size <= FEW_RESULTS and size * k > _FEW_RESULTS_STEP) else _DEPTH)
@@ -45,13 +47,13 @@ def multiply(a: Values, b: Values, out: Values, threads: Threads) -> None:
     k, wide = a.shape[-1], widest(a.dtype)
     depth, call_depth = _depths(a.dtype, out.shape, k)
     checkpoint()
-    if k <= depth and a.dtype != dtypes.FLOAT16:
+    if k <= depth and not dtypes.is_narrow(a.dtype):
         np.matmul(a, b, out=out)
         return
 
     def product(part: slice) -> Values:
         left, right = a[..., part], b[..., part, :]
-        if a.dtype == dtypes.FLOAT16:
+        if dtypes.is_narrow(a.dtype):
             left, right = left.astype(wide), right.astype(wide)
         if left.shape[-1] > depth:
             left = left.reshape(*a.shape[:-1], -1, depth).swapaxes(-2, -3)
@@ -117,7 +119,7 @@ def scratch_nbytes(group: plan.MatmulGroup, thread_count: int) -> int:
     (*stack, rows, columns), size = panel, math.prod(panel)
     depth, call_depth = (min(each, group.k) for each in _depths(dtype, panel, group.k))
     nbytes = 0 if _is_bare(group) else size * dtypes.working(dtype).itemsize
-    if dtype == dtypes.FLOAT16:
+    if dtypes.is_narrow(dtype):
         return nbytes + 8 * (call_depth * math.prod(stack) * (rows + columns) + 2 * size)
     if depth < group.k:
         nbytes += size * (widest(dtype).itemsize + 2 * dtype.itemsize)

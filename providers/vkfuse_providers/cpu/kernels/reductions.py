@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vkfuse_plan import layout, plan
-from vkfuse_plan.dtypes import COMPLEX128, DTYPES, FLOAT64, DType
+from vkfuse_plan.dtypes import COMPLEX128, DTYPES, FLOAT64, DType, kind_of
 from vkfuse_providers.cpu.blocks import Block, Threads, block_shape, blocks, registers, shape_of
 from vkfuse_providers.cpu.expression import Bound, Program, Values
 from vkfuse_providers.cpu.turns import checkpoint
@@ -41,7 +41,7 @@ class Moments(NamedTuple):
 
 def widest(dtype: DType) -> DType:
     """The dtype in which sums and products of `dtype` are kept."""
-    return {"f": FLOAT64, "c": COMPLEX128}.get(dtype.kind, dtype)
+    return {"f": FLOAT64, "c": COMPLEX128}.get(kind_of(dtype), dtype)
 
 
 def _total(ufunc: np.ufunc) -> Accumulator:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vkfuse_plan import plan
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import ROWS, kind_of
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, cuts
 from vkfuse_providers.cpu.expression import Bound, Values
 from vkfuse_providers.cpu.turns import checkpoint
@@ -14,21 +14,21 @@ _INDEX_BITS = 32
 def _keys(x: Values, order: plan.Order) -> Values:
     """Unsigned integers that ascend in the order wanted."""
     keys: Values
-    if x.dtype.kind == "c":
+    if kind_of(x.dtype) == "c":
         keys = np.sort(x, axis=None).searchsorted(x).astype(np.uint64)
     else:
         unsigned = np.dtype(f"u{x.itemsize}")
         top = unsigned.type(1 << 8 * x.itemsize - 1)
         keys = x.view(unsigned)
-        if x.dtype.kind == "f":
+        if kind_of(x.dtype) == "f":
             negative = (x.view(f"i{x.itemsize}") >> 8 * x.itemsize - 1).view(unsigned)
             keys = ((keys & ~top ^ negative) - negative) ^ top
-        elif x.dtype.kind == "i":
+        elif kind_of(x.dtype) == "i":
             keys = keys ^ top
     if order != "ascending":
         keys = ~keys
-    if x.dtype.kind == "f" or (x.dtype.kind == "c" and order != "ascending"):
-        if x.dtype.kind == "c":
+    if kind_of(x.dtype) == "f" or (kind_of(x.dtype) == "c" and order != "ascending"):
+        if kind_of(x.dtype) == "c":
             keys -= 1  # the last place is for NaN alone
         keys[np.isnan(x)] = 0 if order == "largest" else np.iinfo(keys.dtype).max
     return keys
@@ -74,7 +74,7 @@ def _part_length(group: plan.SortGroup) -> int:
 
 def sorts_values(group: plan.SortGroup) -> bool:
     """Whether it needs no indices. Complex numbers that compare equal can differ in too many ways."""
-    return group.keep == group.shape[-1] and not group.gives_indices and DTYPES[group.x.dtype].kind != "c"
+    return group.keep == group.shape[-1] and not group.gives_indices and ROWS[group.x.dtype].kind != "c"
 
 
 def length_sorted_at_once(group: plan.SortGroup) -> int:
@@ -83,7 +83,7 @@ def length_sorted_at_once(group: plan.SortGroup) -> int:
 
 
 def scratch_nbytes(group: plan.SortGroup) -> int:
-    itemsize = DTYPES[group.x.dtype].itemsize
+    itemsize = ROWS[group.x.dtype].itemsize
     return length_sorted_at_once(group) * (2 + itemsize if sorts_values(group) else 12 + 4 * itemsize)
 
 
@@ -99,7 +99,7 @@ def _contenders(group: plan.SortGroup, x: Values) -> Values:
 
 def _sort_values(x: Values, order: plan.Order, out: Values) -> None:
     """In `out` itself. NumPy's sort ascends, and puts NaN last."""
-    is_float = x.dtype.kind == "f"
+    is_float = kind_of(x.dtype) == "f"
     if order == "ascending" or (is_float and order == "largest"):
         target = out if order == "ascending" else out[:, ::-1]
         target[...] = x

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vkfuse_plan import plan
 from vkfuse_plan.composites import routines
-from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.dtypes import DTYPES, DTypeName, kind_of
 from vkfuse_providers.cpu.kernels import convolution, covariance, host, products, sorting
 from vkfuse_providers.cpu.kernels.reductions import widest
 
@@ -39,14 +39,14 @@ class Cost(NamedTuple):
 
 def _multiplication_s(name: DTypeName) -> float:
     dtype = DTYPES[name]
-    if dtype.kind not in "fc":  # BLAS has no integers
+    if kind_of(dtype) not in "fc":  # BLAS has no integers
         return 2 * _STEP_S
     return _MULTIPLICATION_S * {"float32": 1, "complex64": 4, "complex128": 8}.get(name, 2)
 
 
 def _sort_s(group: plan.SortGroup) -> float:
     dtype = DTYPES[group.x.dtype]
-    if dtype.kind == "c":
+    if kind_of(dtype) == "c":
         return _COMPLEX_SORT_S
     is_selection = 16 * group.keep < group.shape[-1]
     return _VECTOR_SORT_S if is_selection or (sorting.sorts_values(group) and dtype.itemsize > 2) else _SORT_S

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from vkfuse_plan import layout, plan
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.cpu.blocks import block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound
@@ -44,7 +44,7 @@ class Packed:
                 self._reads += reads
             else:
                 self._reads.append((plan.Load(dtype, number, 0, (1,)), (end,)))
-            self.sizes[number] = end * DTYPES[dtype].itemsize
+            self.sizes[number] = end * ROWS[dtype].itemsize
         self.group = plan.with_arguments(group, lambda step: moved.get(step, step)) if moved else group
 
     def pieces(self, inputs: Sequence[Bytes]) -> Iterator[memoryview]:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from vkfuse_plan import layout, plan
-from vkfuse_plan.dtypes import DTYPES, NAMES
+from vkfuse_plan.dtypes import NAMES, ROWS
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import Geometry
@@ -78,7 +78,7 @@ def add_glsl(
     outputs = [(slot, result.dtype) for slot, result in writes.values()]
     inputs = [(load.operand, load.dtype) for load in loads]
     source = Source(program, inputs, outputs)
-    if source.folds_floats and any(DTYPES[dtype].kind == "f" for _, dtype in inputs + outputs):
+    if source.folds_floats and any(ROWS[dtype].kind == "f" for _, dtype in inputs + outputs):
         raise Declined("without the feature float_controls, its GLSL may lose NaN and infinity: update the driver")
 
     lines = [_reader(source, name, *operand) for name, operand in reads.items()]

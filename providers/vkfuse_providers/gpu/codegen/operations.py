@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkfuse_plan import ops
-from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.dtypes import ROWS, DTypeName
 
 
 class _Register(NamedTuple):
@@ -16,6 +16,8 @@ class _Register(NamedTuple):
     to_bits: str
     # Wraps or rounds a value of the family to this dtype.
     narrow: str = "{0}"
+    # A narrow float has neighbours of its own.
+    nextafter: str | None = None
 
 
 _INT_BITS = "uvec2(uint({0}), 0u)"
@@ -29,7 +31,9 @@ _REGISTERS: dict[DTypeName, _Register] = {
     "uint16": _Register("uint", "u32", "{0}.x", _INT_BITS, "({0} & 0xffffu)"),
     "uint32": _Register("uint", "u32", "{0}.x", _INT_BITS),
     "uint64": _Register("uvec2", "u64", "{0}", "{0}"),
-    "float16": _Register("float", "f32", "decode_f16({0}.x)", "uvec2(encode_f16({0}), 0u)", "round_f16({0})"),
+    "float16": _Register(
+        "float", "f32", "decode_f16({0}.x)", "uvec2(encode_f16({0}), 0u)", "round_f16({0})", "nextafter_f16({0}, {1})"
+    ),
     "float32": _Register("float", "f32", "uintBitsToFloat({0}.x)", "uvec2(floatBitsToUint({0}), 0u)"),
     "float64": _Register("double", "f64", "packDouble2x32({0})", "unpackDouble2x32({0})"),
 }
@@ -185,7 +189,7 @@ SPECIAL = frozenset({"asinh", "acosh", "atanh", "erf", "nextafter", "hypot", "lo
 # In float32 these are quicker in haste, as maths.glsl calls it.
 HASTY = frozenset({"sin", "cos", "tan", "pow"})
 RANDOM = frozenset({"philox", "normal"})
-# These give a value that their operands' dtype holds already, so a float16 needs no rounding.
+# These give a value that their operands' dtype holds already, so a narrow float needs no rounding.
 _CLOSED = frozenset({"conj", "sign", "floor", "ceil", "round", "trunc", "minimum", "maximum", "copysign"})
 
 _FROM_PAIR = {"bool": "{0} != uvec2(0u)", "i32": "int({0}.x)", "u32": "{0}.x", "i64": "{0}", "u64": "{0}"}
@@ -248,7 +252,7 @@ def to_bits(dtype: DTypeName, value: str) -> str:
 
 def order_flags(dtype: DTypeName, *, descends: bool = False, nan_first: bool = False) -> int:
     """For `order_key` in order.glsl."""
-    return {"i": 1, "f": 2}.get(DTYPES[dtype].kind, 0) + 4 * descends + 8 * nan_first
+    return {"i": 1, "f": 2}.get(ROWS[dtype].kind, 0) + 4 * descends + 8 * nan_first
 
 
 def hidden(dtype: DTypeName, value: str, place: int = 0) -> str:
@@ -263,8 +267,8 @@ def apply(op: str, dtype: DTypeName, args: Sequence[tuple[str, DTypeName]]) -> s
     result, first, last = _REGISTERS[dtype], _REGISTERS[args[0][1]], _REGISTERS[args[-1][1]]
     if op == ops.WHERE:
         return "({} ? {} : {})".format(*names)
-    if op == "nextafter" and dtype == "float16":
-        return "nextafter_f16({}, {})".format(*names)
+    if op == "nextafter" and result.nextafter:
+        return result.nextafter.format(*names)
     if op == ops.CAST:
         rule = _NARROW_CASTS.get((first.family, dtype), _CASTS[first.family][result.family])
     else:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from vkfuse_plan import layout, plan
-from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.dtypes import ROWS, DTypeName
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout
 from vkfuse_providers.gpu.codegen import operations
@@ -83,7 +83,7 @@ class Program:
         for step, shape in group.leaves():
             if isinstance(step, plan.Load):
                 ends = layout.extent(Layout(shape, step.strides, step.offset))
-                reached[step.operand] += [end * DTYPES[step.dtype].itemsize // page for end in ends]
+                reached[step.operand] += [end * ROWS[step.dtype].itemsize // page for end in ends]
         reached += [[0, (slot.nbytes - 1) // page] for slot in group.results()]
         pages = [range(min(each), max(each) + 1) for each in reached]
         return cls(machine, group.input_count, len(reached), pages, choices or Choices())

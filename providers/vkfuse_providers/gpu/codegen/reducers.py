@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vkfuse_plan import ops
-from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.dtypes import DTYPES, ROWS, DTypeName, kind_of
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.program import Program
 from vkfuse_providers.gpu.codegen.shader import REALS, Source
@@ -56,9 +56,9 @@ FOLDS |= {"nanmin": "least_number", "nanmax": "greatest_number"}
 
 def _identity(op: str, name: DTypeName) -> str:
     dtype = DTYPES[name]
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         value: object = {"min": np.inf, "max": -np.inf}.get(op, np.nan)
-    elif dtype.kind == "b" or op in ("sum", "prod"):
+    elif kind_of(dtype) == "b" or op in ("sum", "prod"):
         value = op in ("min", "prod")
     else:
         value = np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min
@@ -68,7 +68,7 @@ def _identity(op: str, name: DTypeName) -> str:
 
 def clean_bits(dtype: DTypeName, bits: str) -> str:
     """`bits` from `operations.to_bits`, zero-extended as `operations.from_bits` wants them."""
-    width = 8 * DTYPES[dtype].itemsize
+    width = 8 * ROWS[dtype].itemsize
     return bits if width == 64 else f"uvec2(({bits}).x & {(1 << width) - 1}u, 0u)"
 
 
@@ -96,7 +96,7 @@ def state_slot(program: Program, dtypes: Sequence[DTypeName], count: int) -> int
 def _first_extreme(op: str, dtype: DTypeName) -> State:
     """The least key so far, and the least number of a term with that key."""
     order = operations.order_flags(dtype, descends=op == "argmax", nan_first=True)
-    key = f"order_key({operations.to_bits(dtype, 'x')}, {DTYPES[dtype].itemsize}u, {order}u)"
+    key = f"order_key({operations.to_bits(dtype, 'x')}, {ROWS[dtype].itemsize}u, {order}u)"
     push = f"state.low.xyz = first_entry(state.low.xyz, uvec3({key}, term));"
     return State(push, "a.low.xyz = first_entry(a.low.xyz, b.low.xyz);", "Quad(uvec4(~0u), uvec4(0u))")
 

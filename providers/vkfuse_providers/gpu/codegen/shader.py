@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import vkfuse_shaders
 from vkfuse_plan import layout, ops, plan
-from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.dtypes import ROWS, DTypeName, working_name
 from vkfuse_plan.layout import Shape, Strides
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import OWN_WORDS, Access
@@ -40,7 +40,7 @@ def expression_cost(expression: plan.Expression) -> int:
 
 def traffic(expression: plan.Expression, shape: Shape) -> float:
     """The work of evaluating `expression` over `shape`, as bytes of memory traffic."""
-    loads = sum(DTYPES[step.dtype].itemsize for step in expression.indexed)
+    loads = sum(ROWS[step.dtype].itemsize for step in expression.indexed)
     loads += _LOOKUP_NBYTES * sum(ops.COSTS[step.op] for step in expression.steps if isinstance(step, plan.Lookup))
     return math.prod(shape) * max(loads + 4, expression_cost(expression) / 8)
 
@@ -83,7 +83,7 @@ class Source:
 
     def _bind(self, slot: int, dtype: DTypeName, is_written: int) -> list[Binding]:
         self._use(dtype)
-        pages, first, width = self._program.pages[slot], self.binding_count, DTYPES[dtype].itemsize
+        pages, first, width = self._program.pages[slot], self.binding_count, ROWS[dtype].itemsize
         self.binding_count += len(pages)
         if self.binding_count >= (limit := self._program.limits.bindings):
             reason = "its arrays, with one binding for each page of the large ones,"
@@ -130,7 +130,7 @@ class Source:
             address = operations.apply(ops.CAST, "int64", [(arg, taken)])
             return operations.from_bits(step.dtype, f"read_{name}(clamped({address}, {size}))")
         self.include("order.glsl")
-        holes = {"name": name, "width": DTYPES[taken].itemsize, "order": operations.order_flags(taken)}
+        holes = {"name": name, "width": ROWS[taken].itemsize, "order": operations.order_flags(taken)}
         self.include_text(vkfuse_shaders.source("search.glsl", **holes))
         or_equal = str(step.op == ops.SEARCH_RIGHT).lower()
         return f"uvec2(search_{name}({operations.to_bits(taken, arg)}, {size}, {or_equal}), 0u)"
@@ -210,7 +210,7 @@ class Source:
             where = f"addresses({access}u, place), mode({access}u)"
             store.append(f"    write4_{self._names[target.slot]}({where}, values.quads[{number}], {target.lanes});")
         hurries = lanes > 1 and any(
-            isinstance(step, plan.Apply) and step.op in operations.HASTY and step.dtype in ("float16", "float32")
+            isinstance(step, plan.Apply) and step.op in operations.HASTY and working_name(step.dtype) == "float32"
             for step in expression.steps
         )
         return vkfuse_shaders.source(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import vkfuse_shaders
 from vkfuse_plan import ops, plan
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode
 from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
@@ -46,7 +46,7 @@ def _map(program: Program, body: plan.Expression, shape: Shape, targets: Sequenc
     rounds = min(max(count // (4 * _THREADS_TO_FILL), 1), _MAX_ROUNDS)
     if rounds == _MAX_ROUNDS:
         has_set_up = expression_cost(body) >= ops.HEAVY or not {Mode.FLAT, Mode.SPLAT}.issuperset(modes)
-        is_narrow = any(DTYPES[step.dtype].itemsize < 4 for step in body.indexed)
+        is_narrow = any(ROWS[step.dtype].itemsize < 4 for step in body.indexed)
         rounds = int(pick("run", str(rounds if has_set_up or is_narrow else 1), ("1", "2", "4", "8", "16", "32")))
     rows, columns, patch_rows = 1, count, 0
     if (matrix := _transposed(geometry)) is not None and pick("transpose", "tiled") == "tiled":

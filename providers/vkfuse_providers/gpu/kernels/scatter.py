@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import vkfuse_shaders
 from vkfuse_plan import plan
-from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.dtypes import ROWS, DTypeName
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import Geometry
 from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
@@ -40,7 +40,7 @@ _FLOAT_PHASES = [_Phase.CLEAR, _Phase.MEASURE, _Phase.ADD_FIXED, _Phase.SETTLE]
 
 def scatter(program: Program, group: plan.ScatterGroup, outputs: Slots) -> None:
     copy(program, group.base, group.shape, outputs)
-    body, dtype, width = group.body, group.base.dtype, DTYPES[group.base.dtype].itemsize
+    body, dtype, width = group.body, group.base.dtype, ROWS[group.base.dtype].itemsize
     size, count = math.prod(group.shape), math.prod(group.updates)
     sums_floats = group.combine == "add" and dtype in REALS
     has_owners = count < size if sums_floats else group.combine == "set"

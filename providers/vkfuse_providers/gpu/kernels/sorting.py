@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import vkfuse_shaders
 from vkfuse_plan import plan
-from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.dtypes import ROWS, DTypeName
 from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode
 from vkfuse_providers.gpu.codegen.operations import order_flags
 from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
@@ -41,14 +41,14 @@ def _stages(count: int, keep: int, tile: int) -> Iterator[_Stage]:
 
 
 def sort(program: Program, group: plan.SortGroup, outputs: Slots) -> None:
-    x, rows, width = group.x, group.rows, DTYPES[group.x.dtype].itemsize
+    x, rows, width = group.x, group.rows, ROWS[group.x.dtype].itemsize
     # Either tile fits the 16 KiB of shared memory that every device has.
     tile = 1024 if width == 8 else 2048
     stages = list(_stages(group.shape[-1], group.keep, tile))
     # An entry is a key of up to 4 bytes with its index, or a longer key with its index in a second array.
     parts: list[DTypeName] = ["uint64", "uint32"] if width == 8 else ["uint64"]
     counts = [*(rows * stage.count for stage in stages[1:3]), 1, 1][:2]
-    later, earlier = ([(program.new_slot(n * DTYPES[part].itemsize), part) for part in parts] for n in counts)
+    later, earlier = ([(program.new_slot(n * ROWS[part].itemsize), part) for part in parts] for n in counts)
     order = order_flags(x.dtype, descends=group.order != "ascending", nan_first=group.order == "largest")
     for stage in stages:
         source = Source(program, [(x.operand, x.dtype), *earlier], [*later, (outputs[0], group.results()[0].dtype)])

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Sequence
 
 from vkfuse_plan import plan
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import ROWS
 from vkfuse_providers.gpu.codegen.program import Machine, Program
 from vkfuse_providers.gpu.kernels.elementwise import elementwise
 from vkfuse_providers.gpu.runtime.memory import DeviceMemory
@@ -28,7 +28,7 @@ class Check(Routine):
         self, inputs: Sequence[Pages], outputs: Sequence[Pages], scalars: Sequence[bytes], /
     ) -> Generator[Awaited | None, None, Verdict]:
         stream, verdict, records = self._stream, Verdict(), list[Pages]()
-        values = [memoryview(bytearray(DTYPES[load.dtype].itemsize)) for load in self._loads]
+        values = [memoryview(bytearray(ROWS[load.dtype].itemsize)) for load in self._loads]
 
         def conclude(_: object = None) -> None:
             stream.deliver(verdict)

@@ -169,7 +169,7 @@ _REAL_ONLY = {
 
 
 def _reverse(name: str, number: int, results: Sequence[Node], grad: Node, _: Node, *args: Node) -> list[Node | None]:
-    if args[0].dtype.kind == "c" and number in _REAL_ONLY.get(name, ()):
+    if dtypes.kind_of(args[0].dtype) == "c" and number in _REAL_ONLY.get(name, ()):
         raise TypeError(f"grad: {name} cannot be differentiated for {args[0].dtype}, only for real matrices")
     # With their rules again, for a tape further out.
     terms = list(map(Term, _with_rules(name, results, args)))

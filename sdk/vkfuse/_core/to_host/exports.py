@@ -15,6 +15,7 @@ from vkfuse._core.runs import read
 from vkfuse._core.tape import tapes
 from vkfuse._core.to_host import foreign, printing
 from vkfuse._core.to_host.host_reads import refuse_read
+from vkfuse_plan.dtypes import kind_of
 
 
 class Exports(ArrayBase):
@@ -35,7 +36,7 @@ class Exports(ArrayBase):
     def to_numpy(self, dtype: DTypeLike | None = None, copy: bool = False, na_value: Any = math.nan) -> NDArray[Any]:
         """`np.asarray` as pandas and xarray call it, with `na_value` for NaN. pandas keeps the copy as a column."""
         values = self.__array__(copy=copy or callers.is_in(sys._getframe(1), "pandas.") or None)
-        if na_value is not math.nan and self.dtype.kind in "fc":
+        if na_value is not math.nan and kind_of(self.dtype) in "fc":
             values = np.where(np.isnan(values), na_value, values)
         return np.asarray(values, dtype)
 
@@ -127,7 +128,7 @@ class Exports(ArrayBase):
         return bytes(self.numpy())
 
     def __index__(self) -> int:
-        if self.shape or self.dtype.kind not in "iu":
+        if self.shape or kind_of(self.dtype) not in "iu":
             callers.note_refused_index(self, sys._getframe(1))
             raise TypeError("only integer scalar arrays can be converted to a scalar index")
         return operator.index(self._number(ValueError))

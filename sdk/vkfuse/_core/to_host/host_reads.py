@@ -7,6 +7,7 @@ from vkfuse._core import tape
 from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.tape import tapes
 from vkfuse._core.trees import flatten
+from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node
 
 
@@ -20,7 +21,7 @@ def refuse_read(node: Node, by: str) -> None:
 
 def computed_by(name: str, result: Node, operands: Sequence[Node]) -> Node:
     """`result`, which NumPy's `name` made from `operands` on the host. It refuses a gradient that reaches it."""
-    if not tapes or result.dtype.kind not in "fc":
+    if not tapes or kind_of(result.dtype) not in "fc":
         return result
 
     def refuse(*_: Node) -> NoReturn:

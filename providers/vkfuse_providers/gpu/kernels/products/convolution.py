@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 import vkfuse_shaders
 from vkfuse_plan import layout, plan
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import ROWS, working_name
 from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode
 from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Dispatch, Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source
 from vkfuse_providers.gpu.kernels.elementwise import copy
 from vkfuse_providers.gpu.kernels.products.choice import methods_for
 from vkfuse_providers.gpu.kernels.products.matmul import multiply
-from vkfuse_providers.gpu.kernels.products.product import THIN, Product, pair, sum_dtype, write_product
+from vkfuse_providers.gpu.kernels.products.product import THIN, Product, pair, write_product
 from vkfuse_providers.gpu.kernels.products.tiles import FOLD
 from vkfuse_providers.spec import Declined
 
@@ -29,7 +29,7 @@ def _filters(program: Program, w: plan.Operand) -> plan.Load:
     _, (steps,) = layout.collapse(w.shape[2:], [load.strides[2:]])
     if len(steps) == 1:
         return plan.Load(load.dtype, load.operand, load.offset, (*load.strides[:2], *steps))
-    slot = program.new_slot(math.prod(w.shape) * DTYPES[load.dtype].itemsize)
+    slot = program.new_slot(math.prod(w.shape) * ROWS[load.dtype].itemsize)
     copy(program, load, w.shape, [slot])
     return plan.Load(load.dtype, slot, 0, (*layout.dense(w.shape).strides[:2], 1))
 
@@ -72,7 +72,7 @@ def convolution(program: Program, group: plan.ConvolutionGroup, outputs: Slots) 
     product = Product(
         a=_filters(program, group.w),
         b=plan.Load(x.dtype, x.operand, x.offset, (x.strides[1], 0, 0)),
-        dtype=sum_dtype(x.dtype),
+        dtype=working_name(x.dtype),
         k=group.k,
         shape=group.shape,
         axes=((1,), (2,), (0, 3, 4)),

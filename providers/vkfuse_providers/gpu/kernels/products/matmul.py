@@ -4,14 +4,14 @@ import math
 from dataclasses import replace
 
 from vkfuse_plan import layout, ops, plan
-from vkfuse_plan.dtypes import DTYPES, DTypeName
+from vkfuse_plan.dtypes import ROWS, DTypeName, working_name
 from vkfuse_plan.fusion import lowering
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
 from vkfuse_providers.gpu.codegen.shader import REALS
 from vkfuse_providers.gpu.kernels.products.choice import Tiling, choose_tiling, methods_for
 from vkfuse_providers.gpu.kernels.products.dispatches import tiled
-from vkfuse_providers.gpu.kernels.products.product import THIN, Product, bare, sum_dtype
+from vkfuse_providers.gpu.kernels.products.product import THIN, Product, bare
 from vkfuse_providers.gpu.kernels.products.scales import row_scales
 from vkfuse_providers.gpu.kernels.reduction import reduction
 
@@ -22,7 +22,7 @@ _MAX_REDUCED_SIDE = 32
 def partial_products(program: Program, product: Product, tiling: Tiling) -> int:
     """A new slot that holds, for each chunk of k, the product without its epilogue."""
     shape = (tiling.chunks, *product.shape)
-    slot = program.new_slot(DTYPES[product.dtype].itemsize * math.prod(shape))
+    slot = program.new_slot(ROWS[product.dtype].itemsize * math.prod(shape))
     stack, rows, columns = (tuple(axis + 1 for axis in axes) for axes in product.axes)
     a, b = (plan.Load(each.dtype, each.operand, each.offset, (0, *each.strides)) for each in (product.a, product.b))
     chunked = replace(product, a=a, b=b, shape=shape, axes=((0, *stack), rows, columns), epilogue=bare(product.dtype))
@@ -69,7 +69,7 @@ def _with_scales(program: Program, product: Product, compute: Compute) -> Produc
 
 
 def matmul(program: Program, group: plan.MatmulGroup, outputs: Slots, compute: Compute) -> None:
-    dtype, side = sum_dtype(group.a.dtype), min(group.m, group.n)
+    dtype, side = working_name(group.a.dtype), min(group.m, group.n)
     method, product = "reduction", Product.of(group, dtype)
     if dtype in REALS:
         usual, possible = methods_for(program, product, outputs)

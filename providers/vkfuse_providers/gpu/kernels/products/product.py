@@ -80,10 +80,6 @@ def operand_mode(load: plan.Load, alignment: int = 4) -> tuple[Mode, bool]:
     return Mode.VECTOR if is_vector else Mode.GATHER, k_is_contiguous
 
 
-def sum_dtype(dtype: DTypeName) -> DTypeName:
-    return "float32" if dtype == "float16" else dtype
-
-
 def bare(dtype: DTypeName) -> plan.Expression:
     """The epilogue that stores the product as it is."""
     return plan.Expression((plan.Result(dtype, 0),), (0,))

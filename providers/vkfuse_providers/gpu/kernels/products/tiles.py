@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import ROWS
 from vkfuse_providers.gpu.codegen.geometry import Mode
 from vkfuse_providers.gpu.codegen.program import Program
 from vkfuse_providers.gpu.device.cores import Cores
@@ -90,7 +90,7 @@ _TILES = {
 def slice_nbytes(method: str, tile: Tile, product: Product) -> int:
     """The shared memory for one slice of both operands."""
     if method == "tiles":
-        return DTYPES[product.dtype].itemsize * tile.k * (tile.m + tile.n + 8)
+        return ROWS[product.dtype].itemsize * tile.k * (tile.m + tile.n + 8)
     lines = 0
     for load, width in ((product.a, tile.m), (product.b, tile.n)):
         mode, k_is_contiguous = operand_mode(load)
@@ -125,7 +125,7 @@ def _fits(program: Program, method: str, tile: Tile, product: Product) -> bool:
     if method == "tensor2":
         return tile.threads in cores.matrix2_threads
     if method == "tiles":
-        sum_nbytes = DTYPES[product.dtype].itemsize * math.prod(tile.part(tile.threads))
+        sum_nbytes = ROWS[product.dtype].itemsize * math.prod(tile.part(tile.threads))
         return 2 * slice_nbytes(method, tile, product) <= room and sum_nbytes <= _MAX_SUM_NBYTES
     assert cores.matrix_shape is not None
     part_m, part_n = tile.part(tile.threads // cores.subgroup_size)
