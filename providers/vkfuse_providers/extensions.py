@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from vkfuse_plan import custom, plan
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import DTYPES, EXTRA
 from vkfuse_providers.arrays import Array, Operands
 from vkfuse_providers.arrays.results import NumpyTask
 from vkfuse_providers.spec import (
@@ -20,6 +20,7 @@ from vkfuse_providers.spec import (
     Replacement,
     Task,
 )  # fmt: skip
+from vkfuse_providers.spec.provider import check_extra_dtypes
 
 
 class Prepared(NamedTuple):
@@ -89,6 +90,8 @@ class Extensions:
     def prepare_own(self, provider: Provider[Any], group: plan.Group) -> Prepared:
         """As if nothing were replaced."""
         if not (isinstance(group, plan.CustomGroup) and provider.name == HOST):
+            if not EXTRA.issubset(provider.extra_dtypes):
+                check_extra_dtypes(group.extra_dtypes(), provider.extra_dtypes, provider.name)
             return Prepared(checked_task(provider.prepare(group), group, f"provider {provider.name}"))
         plugin, operation = self.operations[group.name]
 
@@ -104,6 +107,7 @@ class Extensions:
         for plugin, each in self.replacements:
             if each.entry_point == ENTRY_POINTS.get(group.kind) and provider.name in each.providers:
                 try:
+                    check_extra_dtypes(group.extra_dtypes(), each.extra_dtypes, "it")
                     task = each.prepare(provider, group)
                 except Declined as reason:
                     declined.append(f"plugin {plugin} declined: {reason}")

@@ -1,6 +1,7 @@
 """Making arrays from what users have: NumPy's arrays, Python's numbers and lists, and other libraries' values."""
 
 import itertools
+import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from vkfuse._core import memory_order
 from vkfuse._core.basic_indexing import as_shape
 from vkfuse._core.device import DLPACK_HOST, check_device
 from vkfuse._core.runs import settle, sweep, upload
+from vkfuse._core.to_host import dlpack
 from vkfuse._core.to_host.foreign import has_units
 from vkfuse._traced_numbers import LiveFloat, holds_for
 from vkfuse_plan import dtypes, graph, ops
@@ -51,7 +53,7 @@ def _is_a(kind: type, library: str, name: str) -> bool:
 
 
 def _numbers_only(values: NDArray[Any], source: str) -> NDArray[Any]:
-    if (kind := _REFUSED_KINDS.get(values.dtype.kind)) is not None:
+    if (kind := _REFUSED_KINDS.get(dtypes.kind_of(values.dtype))) is not None:
         raise NotNumbers(f"asarray: {kind} arrays are not supported, only numbers: {source} has dtype {values.dtype}")
     return values
 
@@ -64,7 +66,16 @@ def refuse_masked(obj: object) -> None:
 def _through_dlpack(obj: Any) -> NDArray[Any]:
     """Only data on a device is asked to move, since exporters from before DLPack 1.0 do not know that request."""
     is_on_host = not hasattr(obj, "__dlpack_device__") or obj.__dlpack_device__()[0] == DLPACK_HOST[0]
-    return np.from_dlpack(obj, device=None if is_on_host else "cpu")
+    return dlpack.imported(obj, None if is_on_host else "cpu")
+
+
+def _from_torch(tensor: Any) -> NDArray[Any]:
+    name: Any = str(tensor.dtype).removeprefix("torch.")
+    if name in dtypes.EXTRA:  # it gives NumPy only NumPy's own dtypes
+        bits = getattr(sys.modules["torch"], f"int{8 * dtypes.ROWS[name].itemsize}")
+        return np.asarray(tensor.detach().resolve_neg().view(bits).numpy(force=True).view(dtypes.DTYPES[name]))
+    is_foreign = tensor.is_floating_point() and name not in dtypes.ROWS  # a float8, which float32 holds exactly
+    return np.asarray((tensor.float() if is_foreign else tensor).numpy(force=True))
 
 
 def on_host(obj: Any) -> NDArray[Any]:
@@ -78,9 +89,8 @@ def on_host(obj: Any) -> NDArray[Any]:
             f"asarray: a vkfuse array would drop the units of this {kind.__name__}: pass its magnitude in the units "
             "that you mean, or use an operator that makes a new quantity, as in x = x * q"
         )
-    elif _is_a(kind, "torch", "Tensor"):  # NumPy has no bfloat16 or float8, and float32 holds them exactly
-        is_foreign = obj.is_floating_point() and str(obj.dtype).removeprefix("torch.") not in dtypes.DTYPES
-        values = (obj.float() if is_foreign else obj).numpy(force=True)
+    elif _is_a(kind, "torch", "Tensor"):
+        values = _from_torch(obj)
     elif _is_a(kind, "pandas", "DataFrame") and obj.shape[1]:  # as a whole, columns of mixed kinds become objects
         columns = [_numbers_only(np.asarray(column), f"column {name!r}") for name, column in obj.items()]
         values = np.stack(columns).T

@@ -1,9 +1,10 @@
 """The table of dtypes, and where promotion differs from NumPy's."""
 
-from collections.abc import Callable, Collection, Iterable
+import importlib
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 DType: TypeAlias = np.dtype[Any]
 DTypeName = Literal[
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
-    "float16", "float32", "float64", "complex64", "complex128",
+    "float16", "bfloat16", "float32", "float64", "complex64", "complex128",
 ]  # fmt: skip
 # A Python int, float or complex is "weak": its type stands in for a dtype and gives way to the arrays beside it.
 OperandType: TypeAlias = DType | type
@@ -30,6 +31,14 @@ class Row:
     # Whether the array API standard has it.
     is_standard: bool = True
 
+    # The rest is for a dtype that NumPy lacks. This module has its scalar type and `finfo`, and is imported when the
+    # dtype is first used.
+    library: str = "numpy"
+    # NumPy's dtype whose place it takes in promotion. The two together give the dtype that they are computed in.
+    promotes_like: DTypeName | None = None
+    # Its `DLDataTypeCode`.
+    dlpack_code: int | None = None
+
 
 ROWS: dict[DTypeName, Row] = {
     "bool": Row("b", 1),
@@ -42,13 +51,45 @@ ROWS: dict[DTypeName, Row] = {
     "uint32": Row("u", 4),
     "uint64": Row("u", 8),
     "float16": Row("f", 2, computed_in="float32", is_standard=False),
+    "bfloat16": Row(
+        "f", 2, computed_in="float32", is_standard=False,
+        library="ml_dtypes", promotes_like="float16", dlpack_code=4,
+    ),
     "float32": Row("f", 4),
     "float64": Row("f", 8),
     "complex64": Row("c", 8),
     "complex128": Row("c", 16),
-}
-DTYPES: dict[DTypeName, DType] = {name: np.dtype(name) for name in ROWS}
-NAMES: dict[DType, DTypeName] = {dtype: name for name, dtype in DTYPES.items()}
+}  # fmt: skip
+# The dtypes that NumPy lacks. A plugin gets none of them unless it asks.
+EXTRA: frozenset[DTypeName] = frozenset(name for name, row in ROWS.items() if row.library != "numpy")
+
+
+@cache
+def _extra_dtype(name: DTypeName) -> DType:
+    dtype: DType = np.dtype(getattr(importlib.import_module(ROWS[name].library), name))
+    return dtype
+
+
+@lru_cache(maxsize=256)
+def _extra_name(dtype: DType) -> DTypeName | None:
+    return next((name for name in EXTRA if name == dtype.name and _extra_dtype(name) == dtype), None)
+
+
+class _Dtypes(dict[DTypeName, DType]):
+    def __missing__(self, name: DTypeName) -> DType:
+        return _extra_dtype(name)
+
+
+class _Names(dict[DType, DTypeName]):
+    def __missing__(self, dtype: DType) -> DTypeName:
+        if (name := _extra_name(dtype)) is None:
+            raise KeyError(dtype)
+        return name
+
+
+# Both answer a subscript for every row, but list only NumPy's own dtypes.
+DTYPES: dict[DTypeName, DType] = _Dtypes({name: np.dtype(name) for name in ROWS if name not in EXTRA})
+NAMES: dict[DType, DTypeName] = _Names({dtype: name for name, dtype in DTYPES.items()})
 
 BOOL = DTYPES["bool"]
 INT32 = DTYPES["int32"]
@@ -73,7 +114,7 @@ _BLUR_OF_SPREAD = 1e-3
 
 class _Kinds(dict[DType, str]):
     def __missing__(self, dtype: DType) -> str:
-        return dtype.kind
+        return dtype.kind if (name := _extra_name(dtype)) is None else ROWS[name].kind
 
 
 # A row's `kind`, and NumPy's letter for a dtype that has no row. It is a bare lookup because recording asks often.
@@ -81,7 +122,7 @@ kind_of: Callable[[DType], str] = _Kinds({dtype: ROWS[name].kind for dtype, name
 
 
 def is_supported(dtype: DType) -> bool:
-    return dtype in NAMES
+    return dtype in NAMES or _extra_name(dtype) is not None
 
 
 def is_narrow(dtype: DType) -> bool:
@@ -89,18 +130,28 @@ def is_narrow(dtype: DType) -> bool:
     return ROWS[NAMES[dtype]].computed_in is not None
 
 
+@lru_cache(maxsize=256)
 def finfo_of(dtype: DType) -> "np.finfo[Any]":
     """The limits of a floating dtype, or of the parts of a complex one."""
-    return np.finfo(dtype)
+    limits: np.finfo[Any] = importlib.import_module(ROWS[NAMES[dtype]].library).finfo(dtype)
+    return limits
+
+
+def squares_may_leave(dtype: DType, wide: DType) -> bool:
+    """Whether the square of a float of `dtype` may overflow or flush to zero in `wide`."""
+    return 2 * finfo_of(dtype).maxexp > finfo_of(wide).maxexp
+
+
+@lru_cache(maxsize=256)
+def _supported(given: DType) -> DType:
+    if not is_supported(native := given if given.isnative else given.newbyteorder("=")):
+        raise TypeError(f"dtype {given} is not supported: vkfuse holds {', '.join(ROWS)}")
+    return DTYPES[NAMES[native]]
 
 
 def supported(dtype: DTypeLike) -> DType:
     """The native-endian form of `dtype`; TypeError if vkfuse has no such dtype."""
-    given = np.dtype(dtype)
-    name = NAMES.get(given if given.isnative else given.newbyteorder("="))
-    if name is None:
-        raise TypeError(f"dtype {given} is not supported: vkfuse holds {', '.join(DTYPES)}")
-    return DTYPES[name]
+    return _supported(DTYPES[dtype] if type(dtype) is str and dtype in EXTRA else np.dtype(dtype))
 
 
 def _holds_alone(number: float) -> bool:
@@ -181,10 +232,24 @@ def preferred(numpys: DType, types: Collection[OperandType]) -> DType:
     return COMPLEX64 if kind_of(numpys) == "c" and all(isinstance(each, type) for each in types) else numpys
 
 
+def stand_ins(types: Sequence[OperandType]) -> tuple[tuple[OperandType, ...], dict[DType, DType]]:
+    """`types` as NumPy can promote them, and the extra dtypes that some in its answer then stand for."""
+    found, stands_for = list(types), {}
+    for place, each in enumerate(types):
+        if not isinstance(each, type) and (name := _extra_name(each)) and (like := ROWS[name].promotes_like):
+            if DTYPES[like] in types:
+                found[place] = working(each)
+            else:
+                found[place], stands_for[DTYPES[like]] = DTYPES[like], each
+    return tuple(found), stands_for
+
+
 @lru_cache(maxsize=None, typed=True)
 def promotions(*types: OperandType) -> tuple[DType, DType]:
     """The dtype that holds all of `types`: ours, and NumPy's."""
-    numpys = supported(np.result_type(*(each(0) if isinstance(each, type) else each for each in types)))
+    given, stands_for = stand_ins(types)
+    numpys = supported(np.result_type(*(each(0) if isinstance(each, type) else each for each in given)))
+    numpys = stands_for.get(numpys, numpys)
     return preferred(numpys, types), numpys
 
 
@@ -195,6 +260,11 @@ def result_type(*types: OperandType) -> DType:
 def floating(dtype: DType) -> DType:
     """The dtype of a mean of `dtype`."""
     return dtype if kind_of(dtype) in "fc" else result_type(dtype, float)
+
+
+def usual(dtype: DType) -> DType:
+    """`dtype` if NumPy has it, or else NumPy's that holds its values: for code that knows no extra dtype."""
+    return dtype if dtype in NAMES else working(dtype)
 
 
 def working_name(name: DTypeName) -> DTypeName:

@@ -223,19 +223,19 @@ def _resolve(function: Function, types: tuple[OperandType, ...], as_numpy: bool)
 
 
 def _signature(name: str, types: tuple[OperandType, ...], as_numpy: bool) -> tuple[DType, ...]:
-    given = types
+    given, stands_for = dtypes.stand_ins(types)
     if all(isinstance(each, type) for each in types):
         given = (dtypes.promotions(*types)[as_numpy],) * len(types)
     try:
         if name in FUNCTIONS:
-            return _resolve(FUNCTIONS[name], given, as_numpy)
+            return tuple(stands_for.get(each, each) for each in _resolve(FUNCTIONS[name], given, as_numpy))
         resolved = UFUNCS[name].ufunc.resolve_dtypes((*given, None))
     except TypeError as error:
         shown = ", ".join(each.__name__ if isinstance(each, type) else each.name for each in types)
         raise TypeError(f"{name}: not defined for ({shown}): {error}") from None
     if not as_numpy and dtypes.kind_of(resolved[-1]) == "f" and complex not in types and dtypes.prefers_float32(types):
         return (dtypes.FLOAT32,) * len(resolved)
-    return tuple(dtypes.supported(each) for each in resolved)
+    return tuple(dtypes.supported(stands_for.get(each, each)) for each in resolved)
 
 
 # Typed, since np.dtype("float64") == float.

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import astuple, replace
 
 from vkfuse_plan import layout, ops
-from vkfuse_plan.dtypes import DTYPES, NAMES, ROWS, DTypeName
+from vkfuse_plan.dtypes import DTYPES, EXTRA, NAMES, ROWS, DTypeName
 from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_OPERANDS, MAX_GROUP_STEPS, MAX_RANK
 
 PLAN_VERSION = 3
@@ -125,6 +125,15 @@ class Expression(Record, frozen=True):
         return Expression(tuple(steps), self.outputs)
 
 
+def _dtypes_in(part: object) -> Iterator[DTypeName]:
+    if isinstance(part, Record):
+        for name in part.__struct_fields__:
+            yield from [getattr(part, name)] if name == "dtype" else _dtypes_in(getattr(part, name))
+    elif isinstance(part, tuple):
+        for each in part:
+            yield from _dtypes_in(each)
+
+
 class BaseGroup(Record, frozen=True):
     """Each has a `kind`, which `explain` shows and which names its entry point."""
 
@@ -135,6 +144,10 @@ class BaseGroup(Record, frozen=True):
     def results(self) -> list[Slot]:
         """What the group writes: the call's outputs, in order."""
         raise NotImplementedError
+
+    def extra_dtypes(self) -> set[DTypeName]:
+        """The dtypes that NumPy lacks among those that it reads, computes or writes."""
+        return set(EXTRA.intersection(_dtypes_in(self)))
 
     @property
     def input_count(self) -> int:

@@ -17,6 +17,7 @@ from vkfuse_plan.plan import Slot
 from vkfuse_plan.wire import messages
 from vkfuse_plan.wire.messages import Failure, Span
 from vkfuse_providers.spec import Declined, HostBytes, Provider, SharedMemory, Steps
+from vkfuse_providers.spec.provider import check_slot
 
 # An array starts on the host if a plan that loads it and applies this many steps in all would stay there.
 _FEWEST_STEPS = 4
@@ -42,7 +43,7 @@ class Transfers:
         if _FEWEST_STEPS * slot.size < self._providers.small_work:
             return self._providers.host
         try:
-            self._providers.main.check_array(slot)
+            check_slot(self._providers.main, slot)
         except Declined:
             return self._providers.host
         return self._providers.main
@@ -63,7 +64,7 @@ class Transfers:
         except OutOfMemory as error:
             if main is not host and array.nbytes <= main.capacity_nbytes:
                 with contextlib.suppress(OutOfMemory, Declined):
-                    main.check_array(array.slot)
+                    check_slot(main, array.slot)
                     return (yield from eviction.make_for(client, lambda: self._allocate(array, main), array.nbytes))
             raise error from None
 

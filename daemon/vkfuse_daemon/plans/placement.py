@@ -13,6 +13,7 @@ from vkfuse_plan.plan import Call, Plan, Slot
 from vkfuse_plan.wire import messages
 from vkfuse_providers.extensions import Prepared
 from vkfuse_providers.spec import Declined, PluginError, Provider, Steps, Task
+from vkfuse_providers.spec.provider import check_slot
 
 _CROWDED = "the device had no room for it, even with all idle arrays spilled"
 
@@ -94,7 +95,7 @@ class Placed:
         fits = False
         try:
             for index in (*call.inputs, *call.outputs):
-                main.check_array(self.slots[index])
+                check_slot(main, self.slots[index])
             if self._nbytes(call) > main.capacity_nbytes:
                 raise Declined(
                     f"its arrays pass the {main.capacity_nbytes} bytes that the device may hold (memory_limit)"

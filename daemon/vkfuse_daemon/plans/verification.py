@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vkfuse_daemon.plugins.opening import Providers
+from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_plan.plan import ElementwiseGroup, Group, Slot
 from vkfuse_providers import oracle
@@ -50,7 +51,9 @@ class Verified:
             yield from self._fetch(outputs, found)
             yield from host.compile([reference])
             yield from reference(copies[:count], wanted, scalars)
-            arrays = [np.frombuffer(host.host_bytes(x), slot.dtype) for x, slot in zip(copies, slots, strict=True)]
+            arrays = [
+                np.frombuffer(host.host_bytes(x), DTYPES[slot.dtype]) for x, slot in zip(copies, slots, strict=True)
+            ]
             yield _JUDGE.submit(self._compare, arrays[:count], arrays[count:], scalars)
         finally:
             for buffer in copies:

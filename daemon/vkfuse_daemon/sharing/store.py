@@ -16,9 +16,10 @@ import secrets
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, BinaryIO, NamedTuple
+from typing import Annotated, Any, BinaryIO, NamedTuple
 
 import msgspec
+import numpy as np
 from numpy.lib import format as npy
 
 from vkfuse_plan.dtypes import DTYPES, DTypeName
@@ -110,6 +111,11 @@ def _make_folder(folder: Path) -> None:
         _flush_folder(folder.parent)
 
 
+def _in_header(dtype: DTypeName) -> np.dtype[Any]:
+    """A header cannot name bfloat16. It then says two opaque bytes, as `np.save` does, and the record has the name."""
+    return np.dtype(DTYPES[dtype].str)
+
+
 class Store:
     """Daemons may share one. Each sees the names that were there when it started, and those that it writes."""
 
@@ -158,7 +164,7 @@ class Store:
             except Exception as error:  # noqa: BLE001 - NumPy's parser raises many kinds
                 raise ArrayDamaged(f"{path}: {error}") from None
             nbytes = os.fstat(file.fileno()).st_size - file.tell()
-            if (header, nbytes) != ((values.shape, False, DTYPES[values.dtype]), values.nbytes):
+            if (header, nbytes) != ((values.shape, False, _in_header(values.dtype)), values.nbytes):
                 raise ArrayDamaged(f"{path}: it is not a whole {values.dtype} array of shape {values.shape}")
             stack.pop_all()
         return file
@@ -214,7 +220,7 @@ class Draft:
         self._open.enter_context(self._store.locked(fcntl.LOCK_SH))
         _make_folder(self._path.parent)
         self._file, values = self._create(self._path), self._record.values
-        header = {"descr": DTYPES[values.dtype].str, "fortran_order": False, "shape": values.shape}
+        header = {"descr": _in_header(values.dtype).str, "fortran_order": False, "shape": values.shape}
         npy.write_array_header_1_0(self._file, header)
 
     def write(self, data: memoryview) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse_plan import layout, plan
-from vkfuse_plan.dtypes import DTypeName
+from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.layout import Layout, Shape
 
 # An array of the library. The standard has no type to name.
@@ -58,7 +58,7 @@ class Operands:
     def _compact(self, step: plan.Number | plan.Position, shape: Shape) -> Array:
         if isinstance(step, plan.Scalar | plan.Constant):
             raw = step.value if isinstance(step, plan.Constant) else self._scalars[step.index]
-            return self._from_host(np.ndarray((), step.dtype, bytearray(raw)))
+            return self._from_host(np.ndarray((), DTYPES[step.dtype], bytearray(raw)))
         seen_as = layout.strided(shape, step.strides, step.offset)
         if isinstance(step, plan.Position):
             return _positions(self.xp, seen_as, step.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vkfuse_plan import plan
-from vkfuse_plan.dtypes import DTypeName
+from vkfuse_plan.dtypes import DTYPES, DTypeName
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.arrays.operands import Array, Compute, Operands
 from vkfuse_providers.spec import ENTRY_POINTS, PluginError, Provider, Steps, Task
@@ -72,7 +72,7 @@ class NumpyTask:
         provider = self.provider
 
         def flat(operand: int, dtype: DTypeName) -> Array:
-            return np.frombuffer(provider.host_bytes(inputs[operand]).toreadonly(), dtype)
+            return np.frombuffer(provider.host_bytes(inputs[operand]).toreadonly(), DTYPES[dtype])
 
         results = checked_results(provider.name, self.group, self.compute, Operands(np, flat, scalars, np.asarray))
         for buffer, result in zip(outputs, results, strict=True):

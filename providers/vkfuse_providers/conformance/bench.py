@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.plan import Group
 from vkfuse_providers.oracle import Values
 from vkfuse_providers.spec import Awaited, HostBytes, Latch, Provider, Steps, Task
@@ -104,7 +105,9 @@ class Bench:
             self.drive(*(task(ins, outs, list(run.scalars)) for run, (ins, outs, _) in zip(runs, hold, strict=True)))
             found = []
             for run, (ins, outs, (beside,)) in zip(runs, hold, strict=True):
-                found.append([self.read(x, slot.nbytes).view(slot.dtype) for x, slot in zip(outs, slots, strict=True)])
+                found.append(
+                    [self.read(x, slot.nbytes).view(DTYPES[slot.dtype]) for x, slot in zip(outs, slots, strict=True)]
+                )
                 for number, (buffer, values) in enumerate(zip(ins, run.inputs, strict=True)):
                     if self.read(buffer, values.nbytes).tobytes() != values.tobytes():
                         raise Fault(f"it changed its input {number}: arrays are shared, and must stay as they are")

@@ -12,7 +12,7 @@ import numpy as np
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.table import COMPOSITES
-from vkfuse_plan.dtypes import DTYPES, FLOAT32, INT32, UINT64, DTypeName, kind_of
+from vkfuse_plan.dtypes import DTYPES, FLOAT32, INT32, ROWS, UINT64, DTypeName, kind_of
 from vkfuse_plan.expressions import convolution, indexed, ordering
 from vkfuse_plan.graph import Node, apply, reduce
 from vkfuse_plan.plan import Window
@@ -53,10 +53,10 @@ def _operations(dtype: DTypeName) -> Case:
 
 
 def _elementwise() -> Iterator[Case]:
-    yield from map(_operations, DTYPES)
+    yield from map(_operations, ROWS)
     for source in ("float32", "int64"):
         x = given(edges(source))
-        yield Case(f"casts from {source}", {name: graph.cast(x, DTYPES[name]) for name in DTYPES if name != source})
+        yield Case(f"casts from {source}", {name: graph.cast(x, DTYPES[name]) for name in ROWS if name != source})
     x = given(normal(1001) * 50)
     rounded = graph.cast(graph.cast(x, DTYPES["float16"]), FLOAT32)
     chain = {"rounding in a chain": apply("subtract", rounded, x), "where": graph.where(apply("less", x, 3), x, 0.5)}
@@ -116,6 +116,7 @@ def _products() -> Iterator[Case]:
     yield _one("stacks that broadcast", graph.matmul(given(normal(2, 1, 3, 4)), given(normal(3, 4, 5))))
     yield _one("integers", product(9, 17, 5, "int32"))
     yield _one("float16", product(9, 301, 5, "float16"))
+    yield _one("bfloat16", product(9, 301, 5, "bfloat16"))
     yield _one("float64", product(9, 17, 5, "float64"))
     yield _one("70,000 ones", graph.matmul(*(given(np.ones(shape), "float32") for shape in ((1, 70_000), (70_000, 1)))))
     p = graph.matmul(scattered(normal(3, 33, 35)), scattered(with_holes(normal(35, 37))))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vkfuse_plan import graph, layout, ops
-from vkfuse_plan.dtypes import ROWS, DTypeName
+from vkfuse_plan.dtypes import DTYPES, ROWS, DTypeName
 from vkfuse_plan.graph import Node
 from vkfuse_providers.oracle import Values
 
@@ -17,7 +17,7 @@ _INTEGERS = (0, 1, 2, 3, 7, 31, 32, 33, 64, 100, 768, 2**24 + 1, 2**31 - 1, 2**3
 
 
 def given(values: ArrayLike, dtype: DTypeName | None = None) -> Node:
-    array = np.array(values, dtype, order="C")
+    array = np.array(values, None if dtype is None else DTYPES[dtype], order="C")
     return Node(ops.INPUT, (), array.shape, array.dtype, array)
 
 
@@ -44,8 +44,8 @@ def normal(*shape: int, dtype: DTypeName = "float32", seed: int = 0) -> Values:
     rng = np.random.default_rng([seed, zlib.crc32(dtype.encode()), *shape])
     values = rng.standard_normal(shape) * (1 if ROWS[dtype].kind in "fc" else 30)
     if ROWS[dtype].kind in "biu":
-        return np.asarray(values > 0 if dtype == "bool" else values.astype(np.int64).astype(dtype))
-    return np.asarray(values + 1j * rng.standard_normal(shape) if ROWS[dtype].kind == "c" else values, dtype)
+        return np.asarray(values > 0 if dtype == "bool" else values.astype(np.int64).astype(DTYPES[dtype]))
+    return np.asarray(values + 1j * rng.standard_normal(shape) if ROWS[dtype].kind == "c" else values, DTYPES[dtype])
 
 
 def edges(dtype: DTypeName) -> Values:
@@ -54,9 +54,9 @@ def edges(dtype: DTypeName) -> Values:
         return np.append(normal(20, dtype=dtype), np.array([0, 1, -1, 1j], dtype))
     if ROWS[dtype].kind == "f":
         with np.errstate(over="ignore"):
-            special = np.array([*_FLOATS, *(-float(each) for each in _FLOATS), np.nan]).astype(dtype)
+            special = np.array([*_FLOATS, *(-float(each) for each in _FLOATS), np.nan]).astype(DTYPES[dtype])
     else:
-        special = np.array([*_INTEGERS, *(-1 - each for each in _INTEGERS), 127, -128, 2**15]).astype(dtype)
+        special = np.array([*_INTEGERS, *(-1 - each for each in _INTEGERS), 127, -128, 2**15]).astype(DTYPES[dtype])
     return np.append(special, normal(18, dtype=dtype))
 
 

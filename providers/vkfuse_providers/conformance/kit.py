@@ -8,7 +8,7 @@ import textwrap
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -37,6 +37,7 @@ from vkfuse_providers.spec import (
     Replacement,
     Task,
 )  # fmt: skip
+from vkfuse_providers.spec.provider import check_extra_dtypes, check_slot
 
 # A group that is repeated to find leaks has arrays of about this size.
 _LEAK_NBYTES = 16 << 10
@@ -102,6 +103,7 @@ class _Trials:
     bench: Bench
     prepare: Callable[[plan.Group], Task[Any]]
     entry_points: Collection[str]
+    extra_dtypes: Collection[str]
     operations: Mapping[str, OperationInfo] = field(default_factory=dict)
     # For each entry point, the run that passed and best suits the search for leaks.
     _samples: dict[str, tuple[Task[Any], Run]] = field(default_factory=dict)
@@ -122,13 +124,11 @@ class _Trials:
         )
 
     def _offer(self, case: str, run: Run, names: list[str]) -> Outcome:
-        subject, check_array = (
-            ENTRY_POINTS[run.group.kind],
-            cast(Callable[..., object], self.bench.provider.check_array),
-        )
+        subject = ENTRY_POINTS[run.group.kind]
         try:
+            check_extra_dtypes(run.group.extra_dtypes(), self.extra_dtypes, "the plugin")
             for slot in (*(plan.Slot(NAMES[x.dtype], x.size) for x in run.inputs), *run.group.results()):
-                if check_array(slot) is False:
+                if check_slot(self.bench.provider, slot) is False:
                     raise Fault("check_array returned False, which the daemon passes over: raise Declined")
             task = checked_task(self.prepare(run.group), run.group, "the plugin")
         except Declined as reason:
@@ -218,7 +218,7 @@ def check_provider(
     yield _attempt("leaks", "allocate and free", lambda: check_leaks(bench, hold))
     yield _attempt("leaks", "shared memory", lambda: check_leaks(bench, lambda: transfers.shared_memory(bench)))
     wanted = [name for name in provider.entry_points() if name in only or not only]
-    trials = _Trials(bench, provider.prepare, wanted, operations)
+    trials = _Trials(bench, provider.prepare, wanted, provider.extra_dtypes, operations)
     chosen = itertools.chain(cases(), _sound_examples(operations) if "custom" in wanted else ())
     yield from _demanding("entry points", trials.of_cases(chosen))
     yield from trials.of_strangers()
@@ -253,7 +253,11 @@ def check_operation(host: Provider[Any], plugin: str, operation: OperationInfo) 
         yield made._replace(verdict="FAILED", detail=made.detail or "it has none: give OperationInfo `examples`")
         return
     trials = _Trials(
-        Bench(host), lambda group: extensions.prepare(host, group).task, ["custom"], {operation.name: operation}
+        Bench(host),
+        lambda group: extensions.prepare(host, group).task,
+        ["custom"],
+        host.extra_dtypes,
+        {operation.name: operation},
     )
     yield from trials.of_cases(examples)
 
@@ -264,6 +268,8 @@ def check_replacement(
     """Code for `custom` is offered the examples of all `operations`, and held to their NumPy code."""
     name = replacement.entry_point
     chosen = _sound_examples(operations) if name == "custom" else cases()
-    trials = _Trials(Bench(provider), functools.partial(replacement.prepare, provider), [name], operations)
+    trials = _Trials(
+        Bench(provider), functools.partial(replacement.prepare, provider), [name], replacement.extra_dtypes, operations
+    )
     yield from _demanding(name, trials.of_cases(chosen))
     yield from trials.of_strangers()

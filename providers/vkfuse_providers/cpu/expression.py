@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse_plan import layout, plan
-from vkfuse_plan.dtypes import DTYPES, DType
+from vkfuse_plan.dtypes import DTYPES, DType, DTypeName
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.cpu.blocks import Block, registers, shape_of
 from vkfuse_providers.cpu.functions import FUNCTIONS
@@ -34,8 +34,8 @@ class Bound(NamedTuple):
             return np.ndarray(shape, dtype, self.inputs[step.operand], step.offset * dtype.itemsize, strides)
         return np.ndarray((), dtype, step.value if isinstance(step, plan.Constant) else self.scalars[step.index])
 
-    def output(self, index: int, dtype: str, shape: Shape) -> Values:
-        return np.ndarray(shape, dtype, self.outputs[index])
+    def output(self, index: int, dtype: DTypeName, shape: Shape) -> Values:
+        return np.ndarray(shape, DTYPES[dtype], self.outputs[index])
 
 
 def _positions(step: plan.Position, block: Block) -> Values:

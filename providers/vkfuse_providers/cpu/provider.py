@@ -44,6 +44,7 @@ def _time(run: Callable[[], Steps]) -> Timed:
 
 class CpuProvider(Provider[Bytes]):
     name = "cpu"
+    extra_dtypes = ("bfloat16",)
 
     def __init__(self, settings: Settings | None = None, *, is_worker: bool = False) -> None:
         settings, cores = settings or Settings(), len(os.sched_getaffinity(0))

@@ -36,6 +36,8 @@ _KEEPING: dict[DTypeName, Feature] = {"float32": "subnormals", "float64": "subno
 
 
 class GpuProvider(Provider[Pages]):
+    extra_dtypes = ("bfloat16",)
+
     def __init__(
         self, name: str, settings: Settings, named: bool, open_driver: Callable[[Device, Compiler, Settings], Driver]
     ) -> None:

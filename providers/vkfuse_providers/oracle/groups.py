@@ -50,7 +50,7 @@ class _Given:
         """For a group that only moves the elements."""
         if not isinstance(step, plan.Load):
             raw = step.value if isinstance(step, plan.Constant) else self.scalars[step.index]
-            return Estimate(np.ndarray((), step.dtype, raw))
+            return Estimate(np.ndarray((), DTYPES[step.dtype], raw))
 
         def strided(flat: Values) -> Values:
             strides = [flat.strides[0] * n for n in step.strides]

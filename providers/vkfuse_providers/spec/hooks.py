@@ -56,6 +56,8 @@ class Replacement:
     entry_point: str
     providers: Sequence[str]
     prepare: Callable[[Provider[Any], Any], Task[Any]]
+    # As a provider's.
+    extra_dtypes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.entry_point not in ENTRY_POINTS.values():

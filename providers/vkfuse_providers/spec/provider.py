@@ -7,13 +7,13 @@ Work takes effect in the order in which it is handed over. A provider may hold i
 import difflib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, get_args
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast, get_args
 
 from vkfuse_plan import plan
 from vkfuse_plan.composites.table import COMPOSITES
-from vkfuse_plan.dtypes import ROWS
+from vkfuse_plan.dtypes import EXTRA, ROWS
 from vkfuse_providers.spec.steps import Awaited, Steps
 
 # The provider that is always loaded, and takes what the main one declines.
@@ -93,6 +93,8 @@ class Provider(ABC, Generic[Buffer]):
     device: str = "an unnamed device"
     # The optional abilities of the device that are in use, by name.
     features: Sequence[str] = ()
+    # Which of the dtypes that NumPy lacks it knows, such as "bfloat16". It is offered nothing that has another.
+    extra_dtypes: Collection[str] = ()
     # How long work that is held back may wait for more to join it.
     gather_s = 0.0
     # The most that its buffers could ever take together.
@@ -314,3 +316,15 @@ class _Check(Generic[Buffer]):
         if (error := group.error(faulty, found)) is not None:
             raise error
         yield from self.provider.upload(outputs[0], 0, HostBytes(memoryview(b"\0")))
+
+
+def check_extra_dtypes(used: Iterable[str], known: Collection[str], owner: str) -> None:
+    for dtype in used:
+        if dtype in EXTRA and dtype not in known:
+            raise Declined(f"{owner} has no {dtype}")
+
+
+def check_slot(provider: Provider[Any], slot: plan.Slot) -> object:
+    """The provider's `check_array`, which is not asked about a dtype that it does not know."""
+    check_extra_dtypes([slot.dtype], provider.extra_dtypes, provider.name)
+    return cast(Callable[[plan.Slot], object], provider.check_array)(slot)

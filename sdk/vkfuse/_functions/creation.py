@@ -159,11 +159,12 @@ def linspace(
         is_narrow = is_narrow and holds_for(_float32_holds_steps, start, stop, num, endpoint)
         start, stop = (asarray(each, dtypes.FLOAT32 if is_narrow else dtypes.FLOAT64) for each in (start, stop))
     start, stop = promoted(start, stop, are_numbers_weak=True, at_least=float)
+    wanted = _or(dtype, start.dtype)
+    start, stop = (each.astype(dtypes.usual(each.dtype), copy=False) for each in (start, stop))
     steps = max(1, num - bool(endpoint))
     index = arange(num).reshape(num, *[1] * max(start.ndim, stop.ndim))
     spaced = index.astype(start.dtype) * ((stop - start) / steps) + start
     node = graph.where((index == steps).node, stop.node, spaced.node)
-    wanted = _or(dtype, node.dtype)
     return wrap(graph.cast(graph.apply("floor", node) if dtypes.kind_of(wanted) in "iu" else node, wanted), spaced)
 
 

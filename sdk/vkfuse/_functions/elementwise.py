@@ -126,8 +126,8 @@ def round(x: Like, /, decimals: int = 0) -> Array:
         return x.copy("K")
     if decimals == 0:
         return wrap_in_order(apply("round", x.node), x)
-    scale = 10.0 ** builtins.abs(decimals)
-    return (round(x * scale) / scale if decimals > 0 else round(x / scale) * scale).astype(x.dtype)
+    scale, wide = 10.0 ** builtins.abs(decimals), x.astype(dtypes.usual(x.dtype), copy=False)
+    return (round(wide * scale) / scale if decimals > 0 else round(wide / scale) * scale).astype(x.dtype)
 
 
 def rint(x: Like, /) -> Array:

@@ -9,7 +9,20 @@ from numpy.typing import DTypeLike
 from vkfuse._array import Array, Casting
 from vkfuse._core.device import DEVICE, check_device
 from vkfuse_plan import graph
-from vkfuse_plan.dtypes import BOOL, COMPLEX64, DTYPES, FLOAT32, INT64, ROWS, DType, OperandType, finfo_of, supported
+from vkfuse_plan.dtypes import (
+    BOOL,
+    COMPLEX64,
+    DTYPES,
+    EXTRA,
+    FLOAT32,
+    INT64,
+    ROWS,
+    DType,
+    OperandType,
+    finfo_of,
+    stand_ins,
+    supported,
+)
 from vkfuse_plan.dtypes import result_type as _result_type
 from vkfuse_plan.limits import MAX_RANK
 
@@ -49,12 +62,23 @@ def iinfo(type: Array | DTypeLike, /) -> "np.iinfo[Any]":
     return np.iinfo(_dtype(type))
 
 
+def _is_extra(dtype: object) -> bool:
+    """Whether it is a dtype that `np.isdtype` refuses, or the type of its scalars."""
+    return getattr(getattr(dtype, "type", dtype), "__name__", None) in EXTRA
+
+
 def isdtype(dtype: DType, kind: Kind) -> bool:
-    return np.isdtype(dtype, kind)
+    if isinstance(kind, tuple):
+        return any([isdtype(dtype, each) for each in kind])  # noqa: C419 - a wrong kind raises wherever it stands
+    if not (_is_extra(dtype) or _is_extra(kind)):
+        return np.isdtype(dtype, kind)
+    if isinstance(kind, str):
+        return np.isdtype(np.dtype(stand_ins([supported(dtype)])[0][0]), kind)
+    return bool(np.dtype(dtype) == kind)
 
 
 def can_cast(from_: Array | DTypeLike, to: DTypeLike, /, casting: Casting = "safe") -> bool:
-    return np.can_cast(_dtype(from_), to, casting)
+    return np.can_cast(_dtype(from_), supported(to) if type(to) is str and to in EXTRA else to, casting)
 
 
 def result_type(*arrays_and_dtypes: Array | DTypeLike | complex) -> DType:

@@ -12,6 +12,7 @@ from vkfuse._core import views
 from vkfuse._jit.captures import signature_of
 from vkfuse._jit.reads.hazards import hosts_generators
 from vkfuse.random import Generator
+from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.errors import TracingError
 
 ESCAPED = "jit: this value was made while another call was traced: return it from there, and do not store it outside"
@@ -20,7 +21,9 @@ IN_SIGNATURE = frozenset({Array, float, int, bool, str, type(None), Generator})
 
 def live(leaf: Any) -> Any:
     """NumPy's arrays and floats become ours. Its integers and bools stay, and belong to the signature."""
-    return asarray(leaf) if isinstance(leaf, np.ndarray) else scalar(leaf) if isinstance(leaf, np.inexact) else leaf
+    if isinstance(leaf, np.ndarray):
+        return asarray(leaf)
+    return scalar(leaf) if isinstance(leaf, np.generic) and kind_of(leaf.dtype) in "fc" else leaf
 
 
 def signature(leaf: Any) -> object:

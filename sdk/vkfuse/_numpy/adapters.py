@@ -70,7 +70,7 @@ def _cov(
 def _corrcoef(x: Like, y: "Like | None" = None, rowvar: bool = True, dtype: DTypeLike | None = None) -> Array:
     columns, wanted = _variables(x, y, rowvar, dtype)
     working = dtypes.working(wanted)
-    if dtypes.kind_of(columns.dtype) == "f" and columns.itemsize >= working.itemsize:  # its squares may leave the range
+    if dtypes.kind_of(columns.dtype) == "f" and dtypes.squares_may_leave(columns.dtype, working):
         columns = columns * unit_scale(columns, 0)
     covariances = covariance(columns, None, working, 1.0, "propagate")
     if covariances.size == 1:

@@ -34,8 +34,9 @@ def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:
 class _Copies:
     """The arrays of one call on the host, and the way back for what NumPy made of them."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, widens: bool) -> None:
         self._name = name
+        self._widens = widens
         self._copies: dict[int, tuple[Array, NDArray[Any], NDArray[Any]]] = {}
         self._users_own: set[int] = set()
         self._operands: list[Node] = []
@@ -53,6 +54,7 @@ class _Copies:
             return value
         if id(value) not in self._copies:
             before = read(value)
+            before = before.astype(dtypes.usual(before.dtype), copy=False) if self._widens else before
             order = memory_order.order_of(value)
             given = before.transpose(order).copy().transpose(np.argsort(order))
             given.flags.writeable = views.is_writable(value)
@@ -100,7 +102,9 @@ def through_host(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, lacking: str | None
 ) -> Any:
     """NumPy's result as our arrays, and its writes made to ours. Warns once for each thing that is `lacking`."""
-    copies = _Copies(lacking or f"numpy.{function.__name__}")
+    # NumPy would add up bfloat16 in bfloat16, and stall at 256. A ufunc's own call rounds only once.
+    widens = lacking is not None and function.__name__ != "__call__"
+    copies = _Copies(lacking or f"numpy.{function.__name__}", widens=widens)
     try:
         positional, named = _mapped(copies.to_host, (args, list(kwargs.values())))
     except TracingError as error:

@@ -116,7 +116,7 @@ def _histogram(a: Like, bins: Any = 10, range: Any = None, density: bool | None 
     """Waits for the least and the largest value, unless the range or the edges are given."""
     if not isinstance(a, Array) or dtypes.kind_of(a.dtype) in "bc" or a.size == 0 or isinstance(bins, str):
         raise NotImplementedError
-    x = a.ravel()
+    x = a.ravel().astype(dtypes.usual(a.dtype), copy=False)
     ends = read(xp.stack([x.min(), x.max()])) if range is None and np.ndim(bins) == 0 else np.empty(0, x.dtype)
     bounds = None if range is None else [read(each)[()] if isinstance(each, Array) else each for each in range]
     edges = np.histogram_bin_edges(ends, np.asarray(bins), bounds)  # type: ignore[arg-type]

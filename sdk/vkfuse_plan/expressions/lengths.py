@@ -27,7 +27,7 @@ def euclidean_length(x: Node, axes: tuple[int, ...], eps: Node | None = None) ->
 
     wide = graph.cast(x, dtypes.working(x.dtype))
     plain = root(1)
-    if x.dtype != dtypes.FLOAT32:
+    if wide.dtype != dtypes.FLOAT32 or not dtypes.squares_may_leave(x.dtype, wide.dtype):
         return plain
     bounded = graph.where(apply("equal", plain, math.inf), root(1 / _FAR), plain)
     return graph.where(apply("less", plain, _LEAST_PLAIN_LENGTH), root(_FAR), bounded)

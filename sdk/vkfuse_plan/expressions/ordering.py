@@ -1,4 +1,4 @@
-"""Sorting and searching. Every sort is stable, and takes -0 and +0 as equal."""
+"""Sorting and searching. Every sort is stable, and takes -0 and +0 as equal. Its kernels know no extra dtype."""
 
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.expressions import indexed
@@ -7,13 +7,14 @@ from vkfuse_plan.plan import Order
 
 
 def _sorted(x: Node, axis: int, keep: int, order: Order, *, gives_indices: bool) -> Node:
-    last, dtype = len(x.shape) - 1, dtypes.INT64 if gives_indices else x.dtype
-    rows = graph.move_axis(x, axis, last)
+    last = len(x.shape) - 1
+    rows = graph.move_axis(graph.cast(x, dtypes.usual(x.dtype)), axis, last)
+    dtype = dtypes.INT64 if gives_indices else rows.dtype
     shape = (*rows.shape[:-1], keep)
     result = (
         graph.full(shape, 0, dtype) if 0 in shape else Node(ops.SORT, (rows,), shape, dtype, (order, gives_indices))
     )
-    return graph.move_axis(result, last, axis)
+    return graph.move_axis(result if gives_indices else graph.cast(result, x.dtype), last, axis)
 
 
 def sort(x: Node, axis: int, *, descending: bool = False) -> Node:
@@ -35,4 +36,5 @@ def searchsorted(table: Node, values: Node, *, right: bool = False) -> Node:
     """Where each value would go into the ascending vector `table`, which has their dtype."""
     if table.size == 0 or values.size == 0:
         return graph.full(values.shape, 0, dtypes.INT64)
-    return Node(ops.SEARCH_RIGHT if right else ops.SEARCH_LEFT, (values, table), values.shape, dtypes.INT64)
+    args = tuple(graph.cast(each, dtypes.usual(table.dtype)) for each in (values, table))
+    return Node(ops.SEARCH_RIGHT if right else ops.SEARCH_LEFT, args, values.shape, dtypes.INT64)

@@ -10,7 +10,7 @@ from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.custom import ArrayType
-from vkfuse_plan.dtypes import DTYPES, ROWS, DTypeName
+from vkfuse_plan.dtypes import DTYPES, EXTRA, ROWS, DTypeName
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.fusion.clusters import MAX_REDUCTIONS
 from vkfuse_plan.fusion.rows import Rows
@@ -57,6 +57,7 @@ def _check_apply(step: plan.Apply, args: list[DTypeName]) -> None:
             valid = len(args) == 1 and args[0] in _ADDRESSES and step.dtype == table.dtype
         else:
             valid = step.op in ops.LOOKUPS and args == [table.dtype] and step.dtype == "int64"
+            valid = valid and table.dtype not in EXTRA
     elif step.op == ops.CAST:
         valid = len(args) == 1
     elif step.op == ops.WHERE:
@@ -201,6 +202,7 @@ def _check_group(group: Group) -> None:
             _check_concat(group)
         case plan.SortGroup():
             _require(group.shape and group.keep <= group.shape[-1], "a sort keeps more than a row holds")
+            _require(group.x.dtype not in EXTRA, f"no sort of {group.x.dtype}")
         case plan.CustomGroup():  # the daemon holds it to its plugin's shape rule
             pass
         case plan.BaseComposite():

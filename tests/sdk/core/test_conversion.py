@@ -22,11 +22,11 @@ def daemon(start_module_daemon):
 
 
 class Tensor:
-    """Stands in for a bfloat16 PyTorch tensor that requires gradients, of which NumPy can make nothing."""
+    """Stands in for a float8 PyTorch tensor that requires gradients, of which NumPy can make nothing."""
 
     __module__ = "torch"
 
-    def __init__(self, dtype="torch.bfloat16"):
+    def __init__(self, dtype="torch.float8_e5m2"):
         self.dtype = dtype
 
     def is_floating_point(self):

@@ -16,6 +16,7 @@ from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.errors import Error
 from vkfuse_plan.plan import Slot
 from vkfuse_providers.spec import API_VERSION, Declined, ProviderInfo, Unavailable
+from vkfuse_providers.spec.provider import check_slot
 from vkfuse_settings import Settings
 
 _START_TIMEOUT_S = 60
@@ -36,7 +37,7 @@ def _examine(info: ProviderInfo, settings: Settings, answers: Connection) -> Non
     try:
         for dtype in ROWS:
             with contextlib.suppress(Declined):
-                provider.check_array(Slot(dtype, 1))
+                check_slot(provider, Slot(dtype, 1))
                 dtypes.append(dtype)
     except Exception as error:  # noqa: BLE001 - it is the finding
         dtypes = [f"check_array raised {error!r}, and may raise only Declined"]

@@ -79,7 +79,7 @@ class Convolution:
             multiply(left, right, product, self._within)
             total = product if total is None else np.add(total, product, dtype=np.float64)
         assert total is not None
-        total = total.astype(self._group.epilogue.product_dtype(self._group.x.load.dtype), copy=False)
+        total = total.astype(dtypes.DTYPES[self._group.epilogue.product_dtype(self._group.x.load.dtype)], copy=False)
         return total.reshape(groups, filters, batch, height, width).transpose(2, 0, 1, 3, 4)
 
     def __call__(self, bound: Bound) -> None:

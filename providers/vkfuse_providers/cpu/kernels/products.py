@@ -158,7 +158,11 @@ class Matmul:
         epilogue = self._epilogue.bind(bound)
 
         def run(panel: Block) -> None:
-            product = bound.output(0, dtype, group.shape)[panel] if self._is_bare else np.empty(shape_of(panel), dtype)
+            product = (
+                bound.output(0, dtype, group.shape)[panel]
+                if self._is_bare
+                else np.empty(shape_of(panel), dtypes.DTYPES[dtype])
+            )
             multiply(a[panel[:-1]], b[(*panel[:-2], slice(None), panel[-1])], product, self._within)
             if not self._is_bare:
                 finish(epilogue, panel, product, self._within)

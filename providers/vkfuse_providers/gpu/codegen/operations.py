@@ -18,6 +18,8 @@ class _Register(NamedTuple):
     narrow: str = "{0}"
     # A narrow float has neighbours of its own.
     nextafter: str | None = None
+    # The library that has these functions, if not every shader does.
+    library: str | None = None
 
 
 _INT_BITS = "uvec2(uint({0}), 0u)"
@@ -34,10 +36,20 @@ _REGISTERS: dict[DTypeName, _Register] = {
     "float16": _Register(
         "float", "f32", "decode_f16({0}.x)", "uvec2(encode_f16({0}), 0u)", "round_f16({0})", "nextafter_f16({0}, {1})"
     ),
+    "bfloat16": _Register(
+        "float",
+        "f32",
+        "decode_bf16({0}.x)",
+        "uvec2(encode_bf16({0}), 0u)",
+        "round_bf16({0})",
+        "nextafter_bf16({0}, {1})",
+        "bfloat16.glsl",
+    ),
     "float32": _Register("float", "f32", "uintBitsToFloat({0}.x)", "uvec2(floatBitsToUint({0}), 0u)"),
     "float64": _Register("double", "f64", "packDouble2x32({0})", "unpackDouble2x32({0})"),
 }
 TYPES: dict[DTypeName, str] = {dtype: register.glsl for dtype, register in _REGISTERS.items()}
+LIBRARIES = {dtype: register.library for dtype, register in _REGISTERS.items() if register.library}
 
 
 def _ordering(less: str, greater: str, equal: str = "{0} == {1}") -> dict[str, str]:
@@ -237,6 +249,11 @@ _NARROW_CASTS: dict[tuple[str, DTypeName], str] = {
     ("f64", "uint16"): "uint(i32_from_f64({0}))",
     # By way of the nearest float32, it would round twice.
     ("f64", "float16"): "sticky_f32_from_f64({0})",
+    ("f64", "bfloat16"): "f32_from_f64(packDouble2x32(sticky_f64_bits(unpackDouble2x32({0}))))",
+    ("i32", "bfloat16"): "sticky_f32_from_i64(widen_i32({0}))",
+    ("u32", "bfloat16"): "sticky_f32_from_u64(uvec2({0}, 0u))",
+    ("i64", "bfloat16"): "sticky_f32_from_i64({0})",
+    ("u64", "bfloat16"): "sticky_f32_from_u64({0})",
 }
 
 

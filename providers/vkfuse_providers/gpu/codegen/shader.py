@@ -80,6 +80,8 @@ class Source:
         machine.check_dtype(dtype)
         if _FEATURES.get(dtype) in machine.features:
             self.features.add(_FEATURES[dtype])
+        if dtype in operations.LIBRARIES:
+            self.include(operations.LIBRARIES[dtype])
 
     def _bind(self, slot: int, dtype: DTypeName, is_written: int) -> list[Binding]:
         self._use(dtype)

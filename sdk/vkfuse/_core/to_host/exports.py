@@ -13,7 +13,7 @@ from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.device import DLPACK_HOST
 from vkfuse._core.runs import read
 from vkfuse._core.tape import tapes
-from vkfuse._core.to_host import foreign, printing
+from vkfuse._core.to_host import dlpack, foreign, printing
 from vkfuse._core.to_host.host_reads import refuse_read
 from vkfuse_plan.dtypes import kind_of
 
@@ -81,7 +81,7 @@ class Exports(ArrayBase):
             raise BufferError("a vkfuse array lives in the daemon: exporting it always copies")
         # Before version 1, DLPack cannot say that an array is read-only.
         values = self.__array__(copy=True if copy or max_version is None or max_version < (1, 0) else None)
-        return values.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+        return dlpack.exported(values, stream=stream, max_version=max_version, dl_device=dl_device)
 
     def __dlpack_device__(self, /) -> tuple[int, int]:
         return DLPACK_HOST

@@ -36,7 +36,8 @@ class _StandIn:
 
 
 def stand_in(x: ArrayBase, values: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(_StandIn(x, values))
+    found = np.asarray(_StandIn(x, values))
+    return found if found.dtype == values.dtype else found.view(values.dtype)  # the interface cannot name bfloat16
 
 
 def stands_for(host: object, x: ArrayBase) -> bool:

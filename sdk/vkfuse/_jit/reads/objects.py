@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vkfuse_plan.dtypes import is_supported
+
 
 class Missing:
     """The type of `MISSING`, which is read where there is no such attribute, item or value."""
@@ -45,7 +47,9 @@ def is_plain(value: Any) -> bool:
         return all(map(is_plain, value))
     if kind is slice:
         return is_plain((value.start, value.stop, value.step))
-    return kind in _ATOMS or issubclass(kind, np.number | np.bool | np.dtype)
+    if kind in _ATOMS or issubclass(kind, np.number | np.bool | np.dtype):
+        return True
+    return issubclass(kind, np.generic) and is_supported(value.dtype)
 
 
 def same(a: Any, b: Any) -> bool:

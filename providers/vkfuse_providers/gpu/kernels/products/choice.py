@@ -4,6 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from vkfuse_plan.dtypes import EXTRA
 from vkfuse_providers.gpu.codegen.geometry import Mode
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.kernels.products.product import Product, operand_mode
@@ -99,7 +100,7 @@ def _takes_whole_tiles(program: Program, product: Product, outputs: Slots) -> bo
 def methods_for(program: Program, product: Product, outputs: Slots) -> tuple[str, list[str]]:
     """The usual variant of the family "product", and those that are possible."""
     features, cores, centred, methods = program.machine.features, program.machine.cores, product.centred, ["tiles"]
-    if "cooperative_matrix" in features:
+    if "cooperative_matrix" in features and product.a.dtype not in EXTRA:
         can_pack = cores.has_packable_matrices and product.include_windows is None
         if product.a.dtype == "float16" and centred is None:
             methods += ["tensor", *["packed"] * can_pack]
