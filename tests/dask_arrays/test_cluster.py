@@ -1,5 +1,6 @@
 """Three workers on two daemons, of which two share the first."""
 
+import gc
 import os
 import pickle
 import runpy
@@ -65,6 +66,7 @@ def _rig(start_module_daemon, tmp_path_factory):
     # The client and the scheduler have no daemon, and may not start one.
     os.environ["VKFUSE_RUNTIME_DIR"] = str(tmp_path_factory.mktemp("nowhere"))
     with local_cluster(3) as client:
+        client.run(gc.disable)  # a chunk that only a collection frees may stay resident for hours
         yield Rig(client, daemons)
 
 

@@ -20,7 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
 # The floats that are computed in their own precision.
 REALS = ["float32", "float64"]
 FLOATS = ["float16", *REALS]
-INTEGERS = [name for name in operations.TYPES if name not in FLOATS]
+# Those that NumPy lacks cannot be held to it, and have tests of their own.
+HELD = [name for name in operations.TYPES if name not in dtypes.EXTRA]
+INTEGERS = [name for name in HELD if name not in FLOATS]
 # The rest are exact.
 ULPS = dict.fromkeys(("divide", "sqrt", "atan2", "floor_divide", "sin", "cos", "tan", "asin", "acos", "atan"), 4)
 ULPS |= dict.fromkeys(("sinh", "cosh", "tanh", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"), 4)
@@ -217,7 +219,7 @@ def columns_of(dtype, *columns):
 
 def test_the_glsl_table_covers_every_operation_and_signature():
     held = [dtypes.DTYPES[name] for name in operations.TYPES]
-    assert {each.name for each in held} == set(dtypes.DTYPES) - {"complex64", "complex128"}
+    assert {each.name for each in held} == set(dtypes.ROWS) - {"complex64", "complex128"}
     cases = {(ops.CAST, (source, target)) for source in held for target in held}
     cases |= {(ops.WHERE, (dtypes.BOOL, each, each, each)) for each in held}
     for name, given in itertools.product(ops.ARITIES, itertools.product(held, repeat=2)):
@@ -233,7 +235,7 @@ def test_the_glsl_table_covers_every_operation_and_signature():
 
 
 @pytest.mark.one_gpu
-@pytest.mark.parametrize("dtype", operations.TYPES)
+@pytest.mark.parametrize("dtype", HELD)
 def test_unary_operations(provider, dtype):
     check(provider, operations_on(dtype, 1), singles(dtype))
 
@@ -281,7 +283,7 @@ def test_64_bit_division_next_to_whole_quotients(provider, dtype):
 
 
 # Apart, so that float64 takes no other dtype with it to the CPU.
-DTYPE_SETS = [[name for name in operations.TYPES if name != "float64"], ["float64"]]
+DTYPE_SETS = [[name for name in HELD if name != "float64"], ["float64"]]
 
 
 @pytest.mark.both_gpus
@@ -295,7 +297,7 @@ def test_where_passes_every_dtype_through(provider):
 
 
 @pytest.mark.one_gpu
-@pytest.mark.parametrize("source", operations.TYPES)
+@pytest.mark.parametrize("source", HELD)
 def test_casts(provider, source):
     x = singles(source)
     if x.dtype.kind in "iu" and x.itemsize >= 4:

@@ -86,6 +86,7 @@ class _Attempt:
             causes = error, error.__cause__  # Dask's rechunking wraps what its tasks raise
             self.setback = next((each for each in causes if isinstance(each, (*LOST, OutOfMemory))), None)
             if self.setback is None:
+                traceback.clear_frames(error.__traceback__)  # Dask keeps them in a cycle, and with them their arrays
                 raise
             # Its frames, even when cleared, hold arrays that are to make room. So it keeps them only as text.
             self.setback.add_note("In the task:\n" + "".join(traceback.format_tb(self.setback.__traceback__)))
