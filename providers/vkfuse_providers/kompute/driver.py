@@ -9,7 +9,7 @@ Without `async_submit`, kp runs each sequence itself and checks no result, so ea
 
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import kp
 import numpy as np
@@ -54,6 +54,14 @@ _COPY = struct.Struct("<5I")
 _BLOCKING_GATHER_S = 0.002
 
 
+class _Twins(NamedTuple):
+    """A `device` tensor, its buffer on the device, and its twin on the host."""
+
+    tensor: Any
+    buffer: Buffer
+    bytes: memoryview
+
+
 class KomputeDriver(Driver):
     def __init__(self, device: Device, compiler: Compiler, settings: Settings) -> None:
         check_release()
@@ -71,14 +79,14 @@ class KomputeDriver(Driver):
             self.gather_s = _BLOCKING_GATHER_S
         self._pipelines = Pipelines(device, self._device, settings.cache_dir)
         self._buffers = buffers = Buffers(device, self._device)
-        self._slabs: dict[Memory, Buffer] = {}
         self._window_nbytes = nbytes = WINDOW_HEADER_NBYTES + aligned(device.limits.staging_nbytes // 2)
-        uploads = buffers.mapped(_FRAMES * nbytes, [HOST], is_storage=True)
+        self._uploads = uploads = buffers.mapped(_FRAMES * nbytes, [HOST], is_storage=True)
         self.upload_windows = [uploads.bytes[frame * nbytes : (frame + 1) * nbytes] for frame in range(_FRAMES)]
         # They are all made now, because spilling needs them just when the device has nothing to give.
         self._downloads = [self._twins(nbytes, READABLE) for _ in range(_FRAMES)]
-        self._parameters, self._parameter_bytes = self._twins(_FRAMES * PARAMETER_NBYTES, [HOST])
-        self._uploads = self._tensor(uploads)
+        self._parameters = self._twins(_FRAMES * PARAMETER_NBYTES, [HOST])
+        # A tensor for each binding after the parameters, which stands for whichever buffer is bound there.
+        self._bindings = [self._tensor() for _ in range(device.limits.bindings - 1)]
         # Python has no barrier operation. This one chains compute to transfer, and the next dispatch back to compute.
         self._barrier = kp.OpTensorSyncLocal([self._manager.tensor_t(np.zeros(1, np.uint32), kp.TensorTypes.device)])
         self._algorithms = Recent[tuple[Launch, int], Any](_MAX_ALGORITHMS)
@@ -90,27 +98,30 @@ class KomputeDriver(Driver):
             build.result()
         self.build(self._copy)
 
-    def _tensor(self, primary: Buffer, staging: Buffer | None = None) -> Any:
-        """kp allocates one word of its own, unchecked, for which `Buffers.on_device` has left room."""
-        kind = kp.TensorTypes.storage if staging is None else kp.TensorTypes.device
-        tensor = self._manager.tensor_t(np.zeros(1, np.uint32), kind)
-        members = inside(tensor, TensorMembers)
-        members.size = primary.nbytes // 4
-        members.primary.lend(self._vk, self._device, "Buffer", primary.handle)
+    def _tensor(self, staging: Buffer | None = None) -> Any:
+        """A tensor without a buffer on the device, for `_point` to give it one."""
+        vk, kind = self._vk, kp.TensorTypes.storage if staging is None else kp.TensorTypes.device
+        members = inside(tensor := self._manager.tensor_t(np.zeros(1, np.uint32), kind), TensorMembers)
+        vk.vkDestroyBuffer(self._device, members.primary.take_over(vk, "Buffer"), None)
+        vk.vkFreeMemory(self._device, members.primary_memory.take_over(vk, "DeviceMemory"), None)
         if staging is not None:
-            members.staging.lend(self._vk, self._device, "Buffer", staging.handle)
+            vk.vkDestroyBuffer(self._device, members.staging.take_over(vk, "Buffer"), None)
+            members.staging.lend(vk, staging.handle)
         return tensor
 
-    def _twins(self, nbytes: int, choices: Sequence[int]) -> tuple[Any, memoryview]:
-        """A `device` tensor, and its twin on the host."""
-        staging = self._buffers.mapped(nbytes, choices, is_storage=False)
-        return self._tensor(self._buffers.on_device(nbytes), staging), staging.bytes
+    def _point(self, tensor: Any, buffer: Any, nbytes: int | None = None) -> Any:
+        """kp looks at a tensor only while it makes an algorithm or records an operation."""
+        members = inside(tensor, TensorMembers)
+        members.size = (nbytes or buffer.nbytes) // 4
+        members.primary.lend(self._vk, buffer.handle)
+        return tensor
+
+    def _twins(self, nbytes: int, choices: Sequence[int]) -> _Twins:
+        staging, primary = self._buffers.mapped(nbytes, choices, is_storage=False), self._buffers.on_device(nbytes)
+        return _Twins(self._point(self._tensor(staging), primary), primary, staging.bytes)
 
     def allocate(self, nbytes: int) -> Memory:
-        buffer = self._buffers.on_device(nbytes)
-        tensor: Memory = self._tensor(buffer)
-        self._slabs[tensor] = buffer
-        return tensor
+        return self._buffers.on_device(nbytes)
 
     def build(self, kernel: Kernel) -> None:
         self._pipelines.build(kernel)
@@ -119,19 +130,21 @@ class KomputeDriver(Driver):
         gone = set(memories)
         self._sequences.drop(lambda key: uses_any(key[1], gone))
         self._algorithms.drop(lambda key: uses_any([(key,)], gone))
-        for tensor in memories:
-            tensor.destroy()
-            self._buffers.release(self._slabs.pop(tensor))
+        for buffer in memories:
+            self._buffers.release(buffer)
 
     def _algorithm(self, launch: Launch, layers: int) -> Any:
+        """It can be recorded until the next is asked for, since all share the tensors of their bindings."""
+        bound = list(map(self._point, self._bindings, launch.memories))
         if (algorithm := self._algorithms.get((launch, layers))) is None:
             # kp reads push constants with the dtype of the specialization constants.
             constants, pushed = np.array(self._empty.constants, np.uint32), np.zeros(2, np.uint32)
-            tensors, spirv = [self._parameters, *launch.memories], self._empty.shader.spirv
+            tensors, spirv = [self._parameters.tensor, *bound], self._empty.shader.spirv
             algorithm = self._manager.algorithm(tensors, spirv, (*launch.grid, layers), constants, pushed)
             # Its layout is defined as kp defines its own, which makes the two compatible.
-            pipeline = self._pipelines[launch.kernel].handle
-            inside(algorithm, AlgorithmMembers).pipeline.lend(self._vk, self._device, "Pipeline", pipeline)
+            pipeline = inside(algorithm, AlgorithmMembers).pipeline
+            self._vk.vkDestroyPipeline(self._device, pipeline.take_over(self._vk, "Pipeline"), None)
+            pipeline.lend(self._vk, self._pipelines[launch.kernel].handle)
             self.pipelines_built += 1
             self._algorithms.put((launch, layers), algorithm)
         return algorithm
@@ -139,7 +152,7 @@ class KomputeDriver(Driver):
     def _record(self, frame: int, waves: tuple[Wave, ...], download_nbytes: int) -> Any:
         sequence = self._manager.sequence()
         self.recordings_made += 1
-        sequence.record(self._barrier).record(kp.OpTensorSyncDevice([self._parameters]))
+        sequence.record(self._barrier).record(kp.OpTensorSyncDevice([self._parameters.tensor]))
         at = frame * PARAMETER_NBYTES // 4
         for number, wave in enumerate(waves):
             if number:
@@ -150,10 +163,8 @@ class KomputeDriver(Driver):
                 at += launch.parameter_words * layers
         if download_nbytes:
             # kp copies as much as the tensor says that it holds.
-            members = inside(downloads := self._downloads[frame][0], TensorMembers)
-            members.size = download_nbytes // 4
-            sequence.record(kp.OpTensorSyncLocal([downloads]))
-            members.size = self._window_nbytes // 4
+            tensor, buffer, _ = self._downloads[frame]
+            sequence.record(kp.OpTensorSyncLocal([self._point(tensor, buffer, download_nbytes)]))
         if self._queue is not None:
             self._queue.end_recording(sequence)
         return sequence
@@ -174,7 +185,7 @@ class KomputeDriver(Driver):
 
     def submit(self, submission: Submission) -> None:
         frame, uploads = submission.frame, self._uploads
-        downloads, window = self._downloads[frame]
+        _, downloads, window = self._downloads[frame]
         download_nbytes = self._rounded_window(submission.download_window_nbytes) if submission.downloads else 0
         base, parts = frame * self._window_nbytes, list[bytes]()
         ups = [(uploads, base + x.host_start, x.device, x.device_start, x.nbytes) for x in submission.uploads]
@@ -184,7 +195,7 @@ class KomputeDriver(Driver):
         first = self._copies(ups, parts)
         parts.append(submission.parameters)
         waves, parameters = tuple(filter(None, [first, *submission.waves, self._copies(downs, parts)])), b"".join(parts)
-        self._parameter_bytes[frame * PARAMETER_NBYTES : frame * PARAMETER_NBYTES + len(parameters)] = parameters
+        self._parameters.bytes[frame * PARAMETER_NBYTES : frame * PARAMETER_NBYTES + len(parameters)] = parameters
         built, key = self.pipelines_built, (frame, waves, download_nbytes)
         try:
             sequence = self._sequences.get(key) or self._sequences.put(key, self._record(*key))

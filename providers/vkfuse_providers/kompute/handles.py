@@ -2,6 +2,7 @@
 
 kp checks no allocation, never asks for cached memory, and holds the GIL while it builds a pipeline. So it makes its
 tensors and algorithms from next to nothing, and is then lent a buffer or a pipeline that was made with more care.
+Even one word may be refused, which crashes kp, so every tensor is made at the start.
 """
 
 import ctypes
@@ -27,10 +28,14 @@ class _Resource(ctypes.Structure):
 
     _fields_ = (("shared", Shared), ("is_owned", ctypes.c_bool))
 
-    def lend(self, vk: Any, device: Any, kind: str, handle: Any) -> None:
-        """The caller keeps `handle` for as long as kp may use it."""
-        getattr(vk, f"vkDestroy{kind}")(device, self.shared.get(vk, kind), None)
-        self.shared.handle[0], self.is_owned = int(vk.ffi.cast("uintptr_t", handle)), False
+    def take_over(self, vk: Any, kind: str) -> Any:
+        """kp's own handle, which the caller is to destroy."""
+        self.is_owned = False
+        return self.shared.get(vk, kind)
+
+    def lend(self, vk: Any, handle: Any) -> None:
+        """After `take_over`. The caller keeps `handle` for as long as kp may use it."""
+        self.shared.handle[0] = int(vk.ffi.cast("uintptr_t", handle))
 
 
 class SequenceMembers(ctypes.Structure):
@@ -57,6 +62,7 @@ class TensorMembers(ctypes.Structure):
         ("device", Shared),
         ("primary", _Resource),
         ("staging", _Resource),
+        ("primary_memory", _Resource),
     )
 
 

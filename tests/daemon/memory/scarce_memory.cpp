@@ -1,5 +1,6 @@
 // A Vulkan layer for a device whose memory other programs have: it refuses what the budget still promises.
-// The file $SCARCE_MEMORY holds how many bytes may be allocated in all. $SCARCE_MEMORY.PID says how many are.
+// The file $SCARCE_MEMORY holds how many bytes may be allocated at once, and then perhaps how many allocations may ever
+// succeed. $SCARCE_MEMORY.PID has the same two numbers so far.
 #include <unistd.h>
 #include <vulkan/vk_layer.h>
 
@@ -14,29 +15,29 @@ static PFN_vkGetInstanceProcAddr next_of_instance;
 static PFN_vkGetDeviceProcAddr next_of_device;
 static std::mutex lock;
 static std::map<VkDeviceMemory, VkDeviceSize> sizes;
-static unsigned long long taken;
+static unsigned long long taken, granted;
 
 #define NEXT(name) ((PFN_##name)next_of_device(device, #name))
 
-static unsigned long long allowed() {
-    unsigned long long nbytes = -1;
+static bool is_allowed(VkDeviceSize wanted) {
+    unsigned long long nbytes = -1, allocations = -1;
     if (FILE *file = fopen(getenv("SCARCE_MEMORY"), "r")) {
-        fscanf(file, "%llu", &nbytes);
+        fscanf(file, "%llu %llu", &nbytes, &allocations);
         fclose(file);
     }
-    return nbytes;
+    return taken + wanted <= nbytes && granted < allocations;
 }
 
 static void count(long long change) {
     FILE *file = fopen((std::string(getenv("SCARCE_MEMORY")) + "." + std::to_string(getpid())).c_str(), "w");
-    fprintf(file, "%llu", taken += change);
+    fprintf(file, "%llu %llu", taken += change, granted += change > 0);
     fclose(file);
 }
 
 static VkResult AllocateMemory(VkDevice device, const VkMemoryAllocateInfo *info, const VkAllocationCallbacks *host,
                                VkDeviceMemory *memory) {
     std::lock_guard<std::mutex> held(lock);
-    if (taken + info->allocationSize > allowed()) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+    if (!is_allowed(info->allocationSize)) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
     VkResult result = NEXT(vkAllocateMemory)(device, info, host, memory);
     if (result == VK_SUCCESS) count(sizes[*memory] = info->allocationSize);
     return result;

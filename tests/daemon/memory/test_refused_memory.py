@@ -41,12 +41,37 @@ def values(seed, nbytes):
     return np.random.default_rng(seed).integers(0, 1000, nbytes // 4).astype(np.float32)
 
 
+def allow(path, *numbers):
+    """In one step, since the layer takes an empty file for no limit."""
+    path.with_suffix(".new").write_text(" ".join(map(str, numbers)))
+    path.with_suffix(".new").replace(path)
+
+
+def so_far(path, daemon):
+    """The bytes that are allocated, and how many allocations there have been."""
+    return [int(number) for number in path.with_suffix(f".{daemon.pid}").read_text().split()]
+
+
+@pytest.mark.parametrize("name", GPU_PROVIDERS)
+@pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
+def test_the_driver_may_begin_to_refuse_at_any_allocation(start_daemon, layer, tmp_path, name):
+    allowed = tmp_path / "allowed"
+    daemon = start_daemon(name, memory_limit="256MiB", further_variables=layer | {"SCARCE_MEMORY": str(allowed)})
+    assert equal(kept := vf.asarray(values(0, 64)) + 1, values(0, 64) + 1)
+    arrays, host = [], values(1, 17 * MEBIBYTE)
+    for more in range(6):
+        allow(allowed, 1 << 40, so_far(allowed, daemon)[1] + more)
+        arrays.append(vf.asarray(host) + more)
+        assert equal(arrays[-1], host + more)
+    assert equal(kept + 1, values(0, 64) + 2) and vf.stats()["pid"] == daemon.pid
+
+
 @pytest.mark.parametrize("name", GPU_PROVIDERS)
 def test_arrays_spill_and_come_back_when_the_driver_refuses(start_daemon, layer, tmp_path, name):
     allowed = tmp_path / "allowed"
     daemon = start_daemon(name, memory_limit="64MiB", further_variables=layer | {"SCARCE_MEMORY": str(allowed)})
     assert equal(vf.asarray(values(0, 64)) + 1, values(0, 64) + 1)
-    allowed.write_text(str(int((tmp_path / f"allowed.{daemon.pid}").read_text()) + 18 * MEBIBYTE))
+    allow(allowed, so_far(allowed, daemon)[0] + 18 * MEBIBYTE)
 
     expected = [values(seed, 1_500_000) for seed in range(12)]
     arrays = []
@@ -54,7 +79,7 @@ def test_arrays_spill_and_come_back_when_the_driver_refuses(start_daemon, layer,
         arrays.append(vf.asarray(each) + 1)
         vf.eval(arrays[-1])
     # From here on not a byte is given: none for slabs, for downloads of any size, or for a client's memory.
-    allowed.write_text("0")
+    allow(allowed, 0)
     assert all(equal(array + 1, each + 2) for array, each in zip(arrays, expected, strict=True))
     assert all(equal(arrays[0][:size] + 1, expected[0][:size] + 2) for size in (4, 5000, 300_000))
     stats = vf.stats()
@@ -71,7 +96,7 @@ def test_arrays_spill_and_come_back_when_the_driver_refuses(start_daemon, layer,
 @pytest.mark.parametrize("name", GPU_PROVIDERS)
 @pytest.mark.parametrize("nbytes", [0, 80 * MEBIBYTE])
 def test_a_device_that_is_full_from_the_start_is_named(layer, tmp_path, name, nbytes):
-    (tmp_path / "allowed").write_text(str(nbytes))
+    allow(tmp_path / "allowed", nbytes)
     done = vkfuse("serve", "--provider", name, SCARCE_MEMORY=str(tmp_path / "allowed"), **layer)
     assert done.returncode == 1 and "has too little free memory" in " ".join(done.stderr.split())
 
