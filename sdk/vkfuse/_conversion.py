@@ -108,6 +108,13 @@ def as_numpy(x: Any) -> Any:
     return x.numpy() if isinstance(x, Array) else x
 
 
+def in_usual_dtype(x: Any) -> Any:
+    """An array or a scalar of bfloat16 as float32, for code that would round at each step. Anything else as it is."""
+    if isinstance(x, Array | np.ndarray | np.generic) and (wide := dtypes.usual(x.dtype)) != x.dtype:
+        return x.astype(wide)
+    return x
+
+
 def _from_python(obj: Any, wanted: DType | None) -> NDArray[Any]:
     if wanted is not None:
         return np.asarray(obj, wanted)  # integers that do not fit raise here

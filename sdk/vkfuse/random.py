@@ -41,7 +41,7 @@ _MAX_PERMUTED, _MAX_PERMUTED_PER_SAMPLE = 1 << 20, 8
 
 
 def _float_dtype(name: str, dtype: DTypeLike) -> DType:
-    if (chosen := np.dtype(dtype)) not in (FLOAT32, FLOAT64):
+    if (chosen := dtypes.as_dtype(dtype)) not in (FLOAT32, FLOAT64):
         raise TypeError(f"{name}: draws float32 or float64, not {chosen}")
     return chosen
 

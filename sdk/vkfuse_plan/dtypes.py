@@ -114,7 +114,8 @@ _BLUR_OF_SPREAD = 1e-3
 
 class _Kinds(dict[DType, str]):
     def __missing__(self, dtype: DType) -> str:
-        return dtype.kind if (name := _extra_name(dtype)) is None else ROWS[name].kind
+        name = _extra_name(dtype if dtype.isnative else dtype.newbyteorder("="))
+        return dtype.kind if name is None else ROWS[name].kind
 
 
 # A row's `kind`, and NumPy's letter for a dtype that has no row. It is a bare lookup because recording asks often.
@@ -149,9 +150,14 @@ def _supported(given: DType) -> DType:
     return DTYPES[NAMES[native]]
 
 
+def as_dtype(dtype: DTypeLike) -> DType:
+    """`np.dtype`, which does not know the name of an extra dtype until its library has been imported."""
+    return DTYPES[dtype] if type(dtype) is str and dtype in EXTRA else np.dtype(dtype)
+
+
 def supported(dtype: DTypeLike) -> DType:
     """The native-endian form of `dtype`; TypeError if vkfuse has no such dtype."""
-    return _supported(DTYPES[dtype] if type(dtype) is str and dtype in EXTRA else np.dtype(dtype))
+    return _supported(as_dtype(dtype))
 
 
 def _holds_alone(number: float) -> bool:

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from vkfuse._array import Array, Like, mutable, wrap, wrap_in_order
 from vkfuse._client.segment import Segment
-from vkfuse._conversion import asarray, promoted
+from vkfuse._conversion import asarray, in_usual_dtype, promoted
 from vkfuse._core.basic_indexing import ShapeLike, as_shape
 from vkfuse._core.device import check_device
 from vkfuse._core.memory_order import arranged
@@ -150,8 +150,9 @@ def linspace(
     device: str | None = None,
 ) -> Array:  # fmt: skip
     check_device(device)
+    dtype = None if dtype is None else dtypes.supported(dtype)
     if not isinstance(start, Array) and not isinstance(stop, Array):
-        values = np.linspace(start, stop, num, endpoint, dtype=dtype)
+        values = np.linspace(in_usual_dtype(start), in_usual_dtype(stop), num, endpoint, dtype=dtype)
         return asarray(values, _or(dtype, dtypes.for_python_floats(values)))
     (num,) = as_shape(num)
     if all(type(each) in (int, float, LiveFloat) for each in (start, stop)):
@@ -160,7 +161,7 @@ def linspace(
         start, stop = (asarray(each, dtypes.FLOAT32 if is_narrow else dtypes.FLOAT64) for each in (start, stop))
     start, stop = promoted(start, stop, are_numbers_weak=True, at_least=float)
     wanted = _or(dtype, start.dtype)
-    start, stop = (each.astype(dtypes.usual(each.dtype), copy=False) for each in (start, stop))
+    start, stop = in_usual_dtype(start), in_usual_dtype(stop)
     steps = max(1, num - bool(endpoint))
     index = arange(num).reshape(num, *[1] * max(start.ndim, stop.ndim))
     spaced = index.astype(start.dtype) * ((stop - start) / steps) + start

@@ -9,7 +9,7 @@ import numpy as np
 
 from vkfuse._array import Array, Like, copy_of, wrap, wrap_in_order
 from vkfuse._autodiff.rules.kinks import first_at_ties
-from vkfuse._conversion import as_array, as_operand, asarray, promoted
+from vkfuse._conversion import as_array, as_operand, asarray, in_usual_dtype, promoted
 from vkfuse._core import memory_order, views
 from vkfuse._functions.shapes import broadcast_to
 from vkfuse_plan import dtypes, graph, layout, ops
@@ -126,7 +126,7 @@ def round(x: Like, /, decimals: int = 0) -> Array:
         return x.copy("K")
     if decimals == 0:
         return wrap_in_order(apply("round", x.node), x)
-    scale, wide = 10.0 ** builtins.abs(decimals), x.astype(dtypes.usual(x.dtype), copy=False)
+    scale, wide = 10.0 ** builtins.abs(decimals), in_usual_dtype(x)
     return (round(wide * scale) / scale if decimals > 0 else round(wide / scale) * scale).astype(x.dtype)
 
 

@@ -19,6 +19,7 @@ from vkfuse_plan.dtypes import (
     ROWS,
     DType,
     OperandType,
+    as_dtype,
     finfo_of,
     stand_ins,
     supported,
@@ -78,7 +79,7 @@ def isdtype(dtype: DType, kind: Kind) -> bool:
 
 
 def can_cast(from_: Array | DTypeLike, to: DTypeLike, /, casting: Casting = "safe") -> bool:
-    return np.can_cast(_dtype(from_), supported(to) if type(to) is str and to in EXTRA else to, casting)
+    return np.can_cast(_dtype(from_), as_dtype(to), casting)
 
 
 def result_type(*arrays_and_dtypes: Array | DTypeLike | complex) -> DType:

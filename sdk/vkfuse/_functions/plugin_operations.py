@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from vkfuse._array import Array, Like, wrap
-from vkfuse._conversion import asarray
+from vkfuse._conversion import asarray, in_usual_dtype
 from vkfuse_plan import custom, graph
 from vkfuse_plan.composites import Gradients, plugin_use
 from vkfuse_plan.custom import ArrayType, Option, ShapeRule
-from vkfuse_plan.dtypes import kind_of, usual
+from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.errors import PluginError
 from vkfuse_plan.expressions.terms import Term
 from vkfuse_plan.graph import Node
@@ -45,9 +45,9 @@ class Operation:
         """An array, or a tuple of them."""
         if not 0 < len(operands) < MAX_GROUP_OPERANDS:
             raise TypeError(f"{self.name}: takes from 1 to {MAX_GROUP_OPERANDS - 1} arrays, not {len(operands)}")
-        arrays, chosen = [asarray(each) for each in operands], custom.checked_options(self.name, options)
         # A plugin's code is written for NumPy's own dtypes.
-        arrays = [x if usual(x.dtype) == x.dtype else x.astype(usual(x.dtype)) for x in arrays]
+        arrays = [in_usual_dtype(asarray(each)) for each in operands]
+        chosen = custom.checked_options(self.name, options)
         types = [ArrayType(each.shape, each.dtype) for each in arrays]
         results = custom.result_types(self.name, self.shape, types, chosen)
         if len(types) + len(results) > MAX_GROUP_OPERANDS:

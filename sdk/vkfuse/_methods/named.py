@@ -12,7 +12,7 @@ from vkfuse._conversion import storable
 from vkfuse._core import memory_order
 from vkfuse._functions import namespace as xp
 from vkfuse._numpy.functions import call_function
-from vkfuse_plan.dtypes import kind_of
+from vkfuse_plan.dtypes import as_dtype, kind_of
 
 _REDUCTIONS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all")
 _USUAL = frozenset({"axis", "keepdims"})
@@ -110,8 +110,8 @@ class Methods(Array):
     def astype(
         self, dtype: DTypeLike, order: str = "K", casting: Casting = "unsafe", subok: bool = True, copy: bool = True
     ) -> Array:
-        if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
-            raise TypeError(f"astype: cannot cast from {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}")
+        if casting != "unsafe" and not xp.can_cast(self, dtype, casting):
+            raise TypeError(f"astype: cannot cast from {self.dtype} to {as_dtype(dtype)} by the rule {casting!r}")
         if order != "K":
             return xp.asarray(self, dtype, order, copy=copy or None)
         return xp.astype(self, dtype, copy=copy)
@@ -127,8 +127,8 @@ class Methods(Array):
 
     def view(self, dtype: DTypeLike | None = None) -> Array:
         """Another array over the same elements."""
-        if dtype is not None and np.dtype(dtype) != self.dtype:
-            raise TypeError(f"view: cannot read {self.dtype} bytes as {np.dtype(dtype)}: use x.numpy().view()")
+        if dtype is not None and as_dtype(dtype) != self.dtype:
+            raise TypeError(f"view: cannot read {self.dtype} bytes as {as_dtype(dtype)}: use x.numpy().view()")
         return self[...]
 
     def conj(self) -> Array:

@@ -73,11 +73,11 @@ def counterpart(function: Function) -> _Counterpart | None:
 
 
 def _lacks_dtype(name: str, dtype: DTypeLike | None) -> bool:
-    if dtype is None or (name == "empty_like" and np.dtype(dtype).names is not None):
+    if dtype is None:
         return False
-    return not dtypes.is_supported(np.dtype(dtype)) or (
-        name.endswith(("mean", "var", "std")) and dtypes.kind_of(np.dtype(dtype)) not in "fc"
-    )
+    if not dtypes.is_supported(wanted := dtypes.as_dtype(dtype)):
+        return name != "empty_like" or wanted.names is None
+    return name.endswith(("mean", "var", "std")) and dtypes.kind_of(wanted) not in "fc"
 
 
 def _call(name: str, ours: _Counterpart, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from vkfuse._array import Array, scalar, view_of
 from vkfuse._client.connection import FallbackWarning, level_of_user
-from vkfuse._conversion import asarray, refuse_masked
+from vkfuse._conversion import asarray, in_usual_dtype, refuse_masked
 from vkfuse._core import memory_order, views
 from vkfuse._core.runs import read
 from vkfuse._core.to_host import host_reads
@@ -53,8 +53,7 @@ class _Copies:
             self._may_write_users |= isinstance(value, np.ndarray) and dtypes.kind_of(value.dtype) in "fc"
             return value
         if id(value) not in self._copies:
-            before = read(value)
-            before = before.astype(dtypes.usual(before.dtype), copy=False) if self._widens else before
+            before = in_usual_dtype(read(value)) if self._widens else read(value)
             order = memory_order.order_of(value)
             given = before.transpose(order).copy().transpose(np.argsort(order))
             given.flags.writeable = views.is_writable(value)

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike, NDArray
 
 from vkfuse._array import Array, Like, view_of, wrap
-from vkfuse._conversion import as_array, asarray, promoted
+from vkfuse._conversion import as_array, asarray, in_usual_dtype, promoted
 from vkfuse._core.basic_indexing import Axis, ShapeLike, along, as_axes, as_shape
 from vkfuse._core.memory_order import arranged
 from vkfuse._core.runs import read
@@ -116,9 +116,9 @@ def _histogram(a: Like, bins: Any = 10, range: Any = None, density: bool | None 
     """Waits for the least and the largest value, unless the range or the edges are given."""
     if not isinstance(a, Array) or dtypes.kind_of(a.dtype) in "bc" or a.size == 0 or isinstance(bins, str):
         raise NotImplementedError
-    x = a.ravel().astype(dtypes.usual(a.dtype), copy=False)
+    x: Array = in_usual_dtype(a.ravel())
     ends = read(xp.stack([x.min(), x.max()])) if range is None and np.ndim(bins) == 0 else np.empty(0, x.dtype)
-    bounds = None if range is None else [read(each)[()] if isinstance(each, Array) else each for each in range]
+    bounds = None if range is None else [in_usual_dtype(read(n)[()] if isinstance(n, Array) else n) for n in range]
     edges = np.histogram_bin_edges(ends, np.asarray(bins), bounds)  # type: ignore[arg-type]
     if edges.size < 2:
         raise NotImplementedError

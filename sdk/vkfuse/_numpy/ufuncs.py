@@ -17,7 +17,7 @@ from vkfuse._functions import reductions, selection
 from vkfuse._numpy.errors import raising_at_once
 from vkfuse._numpy.host import through_host
 from vkfuse._numpy.outputs import accumulator, deliver
-from vkfuse_plan.dtypes import kind_of
+from vkfuse_plan.dtypes import as_dtype, kind_of, stand_ins
 
 _REDUCTIONS = {
     "add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max", "logical_and": "all", "logical_or": "any",
@@ -42,9 +42,10 @@ def _in_loop(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: DTypeLike | None, 
     """The inputs in the dtypes that NumPy computes in, when the result's dtype or the casting rule is given."""
     operands = [each if type(each) in (int, float, complex) else xp.asarray(each) for each in inputs]
     types = [each.dtype if isinstance(each, Array) else type(each) for each in operands]
-    signature = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),) * ufunc.nout
-    loop = ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=signature, casting=casting)
-    return [xp.asarray(each, wanted) for each, wanted in zip(inputs, loop, strict=False)]
+    given, stands_for = stand_ins(types if dtype is None else [*types, as_dtype(dtype)])
+    signature: Any = (None,) * ufunc.nin + (None if dtype is None else given[-1],) * ufunc.nout
+    loop = ufunc.resolve_dtypes((*given[: ufunc.nin], *[None] * ufunc.nout), signature=signature, casting=casting)
+    return [xp.asarray(each, stands_for.get(wanted, wanted)) for each, wanted in zip(inputs, loop, strict=False)]
 
 
 def _call(
