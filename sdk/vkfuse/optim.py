@@ -11,7 +11,7 @@ from vkfuse._array import Array, Like, copy_of, wrap
 from vkfuse._autodiff.grad import is_numeric
 from vkfuse._conversion import as_operand
 from vkfuse._core.tracing import tracing
-from vkfuse._core.trees import Outline, flatten, leaves_like, unflatten
+from vkfuse._core.trees import Outline, flatten, leaves_like, leaves_of, unflatten
 from vkfuse._functions import control
 from vkfuse._functions import namespace as xp
 from vkfuse._traced_numbers import LiveFloat
@@ -126,12 +126,8 @@ class Optimizer(abc.ABC):
         if type(lr) is LiveFloat:
             lr.tracer.step(checked, lr.number)
         elif isinstance(lr, Array):
-            _require(
-                name,
-                not lr.shape and dtypes.kind_of(lr.dtype) in "iuf",
-                "lr must be one real number",
-                (lr.dtype, lr.shape),
-            )
+            is_number = not lr.shape and dtypes.kind_of(lr.dtype) in "iuf"
+            _require(name, is_number, "lr must be one real number", (lr.dtype, lr.shape))
         else:
             lr = checked(lr)
         outline, arrays = self._parameters(params)
@@ -140,7 +136,7 @@ class Optimizer(abc.ABC):
         found = sorted(state.keys() - {"own_step"}) if isinstance(state, dict) else type(state).__name__
         _require(name, found == sorted(keys), f"state must be init's dict with the keys {sorted(keys)}", found)
         given = {"grads": grads} | {buffer: state[buffer] for buffer in self._buffers}
-        columns = [_leaves_or_none(outline, tree, f"{name}: {what}") for what, tree in given.items()]
+        columns = [leaves_like(outline, tree, f"{name}: {what}") for what, tree in given.items()]
         remainders = iter(leaves_like(flatten(halves, []), state.get("rounding", []), f"{name}: rounding"))
         step = xp.asarray(state["step"]) if self._counts_steps else None
         new: State = {} if step is None else {"step": _next(step)}
@@ -171,7 +167,7 @@ class Optimizer(abc.ABC):
             # A 0-d array must not become a scalar, which to `jit` is another signature.
             return [rounded, *map(copy_of, old, buffers), own]
 
-        own_steps = _leaves_or_none(outline, state.get("own_step"), f"{name}: own_step")
+        own_steps = leaves_like(outline, state.get("own_step"), f"{name}: own_step")
         rows = list(map(moved, arrays, own_steps, *columns))
         updated, *trees, own = (unflatten(outline, (row[number] for row in rows)) for number in range(len(given) + 1))
         new |= dict(zip(self._buffers, trees, strict=True))
@@ -184,21 +180,9 @@ def _next(step: Array) -> Array:
     return copy_of(step, step + 1)
 
 
-def _leaves_or_none(outline: Outline, tree: Any, name: str) -> list[Any]:
-    """`leaves_like`, where None may stand for a whole branch."""
-    if outline is None:
-        return [tree]
-    kind, keys, branches = outline
-    items = [None] * len(branches) if tree is None else leaves_like((kind, keys, (None,) * len(branches)), tree, name)
-    named = zip(range(len(branches)) if keys is None else keys, branches, items, strict=True)
-    return [leaf for key, branch, item in named for leaf in _leaves_or_none(branch, item, f"{name}[{key!r}]")]
-
-
 def _evaluated(tree: Params) -> Params:
     """Left lazy, each step would lengthen the graph of the next, and be a new plan."""
-    leaves: list[Any] = []
-    flatten(tree, leaves)
-    control.eval(*(leaf for leaf in leaves if leaf is not None))
+    control.eval(*(leaf for leaf in leaves_of(tree) if leaf is not None))
     return tree
 
 
@@ -247,19 +231,14 @@ class AdamW(Optimizer):
     eps: float = 1e-8
     weight_decay: float = 1e-2
 
+    _buffers = "exp_avg", "exp_avg_sq"
+    _counts_steps = True
+
     def __post_init__(self) -> None:
         _settle_numbers(self, "lr", "eps", "weight_decay")
         object.__setattr__(self, "betas", betas := tuple(map(float, self.betas)))
         is_valid = len(betas) == 2 and all(0 <= beta < 1 for beta in betas)
         _require("AdamW", is_valid, "betas must be two numbers from 0 to below 1", betas)
-
-    @property
-    def _buffers(self) -> tuple[str, ...]:
-        return "exp_avg", "exp_avg_sq"
-
-    @property
-    def _counts_steps(self) -> bool:
-        return True
 
     def _factors(self, step: Array) -> tuple[Array, ...]:
         """`1 / (1 - beta ** step)`, without the cancellation that would cost float32 three of its digits.

@@ -10,12 +10,11 @@ import numpy as np
 from vkfuse._array import Array, copy_of, wrap
 from vkfuse._autodiff.rules.backward import Path
 from vkfuse._conversion import asarray
-from vkfuse._core import tape as _tape
 from vkfuse._core.history import MAX_NODES, Clock
 from vkfuse._core.runs import lighten
 from vkfuse._core.small_results import summary
-from vkfuse._core.tape import Tape, held
-from vkfuse._core.trees import flatten, unflatten
+from vkfuse._core.tape import Tape, held, recording, without_identities
+from vkfuse._core.trees import flatten, leaves_of, unflatten
 from vkfuse_plan import graph
 from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node
@@ -24,9 +23,7 @@ T = TypeVar("T")
 
 
 def _arrays_in(tree: Any) -> list[Array]:
-    leaves: list[Any] = []
-    flatten(tree, leaves)
-    return [leaf for leaf in leaves if isinstance(leaf, Array)]
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Array)]
 
 
 def _positions(argnums: Sequence[int], count: int) -> list[int]:
@@ -89,12 +86,12 @@ def _differentiate(
     variables = in_trees([copy_of(x, Array(tape.variable(x.node), x.born)) for x in given])
     for position, variable in zip(positions, variables, strict=True):
         args[position] = variable
-    with _tape.recording(tape):
+    with recording(tape):
         value, aux = _value_and_aux(function(*args, **kwargs), has_aux)
         path = Path(tape, value.node)
     del tape  # with all that only it holds, which the backward pass would otherwise keep resident
     outputs = [value, *_arrays_in(aux)]
-    replaced = _tape.without_identities([*path.nodes(), *(each.node for each in outputs)], older)
+    replaced = without_identities([*path.nodes(), *(each.node for each in outputs)], older)
     for each in outputs:
         each.node = replaced.get(each.node, each.node)
     found, born = path.gradients(replaced), value.born

@@ -29,21 +29,26 @@ def unflatten(outline: Outline, leaves: Iterator[Any]) -> Any:
     return kind(items) if kind is tuple or kind is list else kind(*items)
 
 
+def leaves_of(tree: Any) -> list[Any]:
+    flatten(tree, leaves := list[Any]())
+    return leaves
+
+
 def leaves_like(outline: Outline, tree: Any, name: str) -> list[Any]:
-    """What `tree` has in the place of each of the outline's leaves. Dicts go by their keys, in any order."""
+    """What `tree` has in the place of each of the outline's leaves. None may stand for a whole branch."""
     if outline is None:
         return [tree]
     _, keys, outlines = outline
+    if tree is None:
+        return [leaf for each in outlines for leaf in leaves_like(each, None, name)]
     if keys is None and isinstance(tree, list | tuple) and len(tree) == len(outlines):
         items = zip(range(len(tree)), outlines, strict=True)
-    elif keys is not None and isinstance(tree, dict) and tree.keys() == set(keys):
+    elif keys is not None and isinstance(tree, dict) and tree.keys() == set(keys):  # in any order
         items = zip(keys, outlines, strict=True)
     else:
         wanted = f"a list or tuple of {len(outlines)}" if keys is None else f"a dict with the keys {list(keys)}"
-        size = (
-            f" of {list(tree) if isinstance(tree, dict) else len(tree)}"
-            if isinstance(tree, list | tuple | dict)
-            else ""
-        )
-        raise ValueError(f"{name} must be {wanted}, not a {type(tree).__name__}{size}")
+        found = type(tree).__name__
+        if isinstance(tree, list | tuple | dict):
+            found += f" of {list(tree) if isinstance(tree, dict) else len(tree)}"
+        raise ValueError(f"{name} must be {wanted}, not a {found}")
     return [leaf for key, each in items for leaf in leaves_like(each, tree[key], f"{name}[{key!r}]")]

@@ -14,7 +14,7 @@ from vkfuse._conversion import asarray, in_usual_dtype, refuse_masked
 from vkfuse._core import memory_order, views
 from vkfuse._core.runs import read
 from vkfuse._core.to_host import host_reads
-from vkfuse._core.trees import flatten
+from vkfuse._core.trees import leaves_of
 from vkfuse._functions.creation import full
 from vkfuse_plan import dtypes, layout
 from vkfuse_plan.errors import TracingError
@@ -85,9 +85,7 @@ class _Copies:
 
     def refuse_escape(self, result: Any) -> None:
         """A gradient can be refused only where it reaches one of our arrays, so floats may leave in no other way."""
-        leaves: list[Any] = []
-        flatten(result, leaves)
-        is_plain = all(each is None or isinstance(each, Array | int | str | np.dtype | type) for each in leaves)
+        is_plain = all(isinstance(each, Array | int | str | np.dtype | type | None) for each in leaves_of(result))
         if not is_plain or (result is None and self._may_write_users):
             for node in self._operands:
                 host_reads.refuse_read(node, self._name)

@@ -1,12 +1,12 @@
 """No gradient can follow a value to the host, so a value that carries one may not go there."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from vkfuse._core import tape
 from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.tape import tapes
-from vkfuse._core.trees import flatten
+from vkfuse._core.trees import leaves_of
 from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node
 
@@ -35,8 +35,5 @@ def computed_by(name: str, result: Node, operands: Sequence[Node]) -> Node:
 
 def refuse_followed(what: str, *given: object) -> None:
     """For parameters that a function needs on the host."""
-    leaves: list[Any] = []
-    if tapes:
-        flatten(given, leaves)
-    if any(isinstance(x, ArrayBase) and tape.is_followed(x.node) for x in leaves):
+    if tapes and any(isinstance(x, ArrayBase) and tape.is_followed(x.node) for x in leaves_of(given)):
         raise TypeError(f"grad: {what} cannot be differentiated: pass vf.stop_gradient of it")
