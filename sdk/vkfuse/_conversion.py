@@ -47,6 +47,11 @@ def leaf_types(value: object) -> set[type]:
     raise ValueError(f"an array has at most {MAX_RANK} dimensions: these lists are nested deeper")
 
 
+def holds_arrays(value: object) -> bool:
+    """Whether `value` is one of our arrays, or has one in nested lists and tuples."""
+    return any(issubclass(kind, Array) for kind in leaf_types(value))
+
+
 def _is_a(kind: type, library: str, name: str) -> bool:
     """`issubclass` without importing the library."""
     return any(each.__name__ == name and each.__module__.partition(".")[0] == library for each in kind.__mro__)
@@ -270,14 +275,11 @@ def _list_beside(items: Any, other: Any) -> Array:
         is_wide = is_wide or (dtypes.is_small_integer(other.dtype) and holds_for(_need_float64, [items], [other.dtype]))
     else:
         is_wide = other is not None and holds_for(_need_float64, [items, other], [])
-    if is_wide and not any(issubclass(kind, Array) for kind in leaf_types(items)):
+    if is_wide and not holds_arrays(items):
         return asarray(on_host(items))
     x = asarray(items)
-    return (
-        asarray(items, dtypes.result_type(x.dtype, dtypes.FLOAT64))
-        if is_wide and dtypes.kind_of(x.dtype) in "fc"
-        else x
-    )
+    needs_widening = is_wide and dtypes.kind_of(x.dtype) in "fc"
+    return asarray(items, dtypes.result_type(x.dtype, dtypes.FLOAT64)) if needs_widening else x
 
 
 def as_array(x: Like, beside: object = None) -> Array:

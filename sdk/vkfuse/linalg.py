@@ -201,11 +201,8 @@ def _length(x: Array, axes: tuple[int, ...]) -> Array:
 
 def _power_norm(sizes: Array, axes: tuple[int, ...], order: float) -> Array:
     """With the axes kept. The sizes are taken as shares of the one that counts most, so that no power overflows."""
-    most = (
-        xp.max(sizes, axes, keepdims=True, initial=0)
-        if order > 0
-        else xp.min(sizes, axes, keepdims=True, initial=math.inf)
-    )
+    extreme, initial = (xp.max, 0) if order > 0 else (xp.min, math.inf)
+    most = extreme(sizes, axes, keepdims=True, initial=initial)
     unit = xp.where((most > 0) & (most < math.inf), most, 1)
     total = xp.sum((sizes / unit) ** order, axes, keepdims=True) ** (1 / order) * unit
     return wrap(kinks.power_norm(total.node, sizes.node, total.shape, order), total)

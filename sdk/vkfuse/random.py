@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from vkfuse._array import Array, Like, wrap
-from vkfuse._conversion import as_operand, asarray, leaf_types
+from vkfuse._conversion import as_operand, asarray, holds_arrays
 from vkfuse._core.basic_indexing import ShapeLike, as_axis, as_shape
 from vkfuse._core.tracing import Tracer, tracing
 from vkfuse._functions import namespace as xp
@@ -40,14 +40,8 @@ _MAX_SIZE_PER_SPAN = 1e4
 _MAX_PERMUTED, _MAX_PERMUTED_PER_SAMPLE = 1 << 20, 8
 
 
-def _float_dtype(name: str, dtype: DTypeLike) -> DType:
-    if (chosen := dtypes.as_dtype(dtype)) not in (FLOAT32, FLOAT64):
-        raise TypeError(f"{name}: draws float32 or float64, not {chosen}")
-    return chosen
-
-
 def _as_array(x: Like) -> Array | NDArray[Any]:
-    return asarray(x) if any(issubclass(kind, Array) for kind in leaf_types(x)) else np.asarray(x)
+    return asarray(x) if holds_arrays(x) else np.asarray(x)
 
 
 def _parameters(name: str, *given: Like) -> list[Any]:
@@ -62,7 +56,9 @@ def _parameters(name: str, *given: Like) -> list[Any]:
 def _dtype_for(name: str, dtype: DTypeLike | None, *given: object) -> DType:
     """Without `dtype`, what the arrays ask for. Integers on the host ask for nothing, as their values are known."""
     if dtype is not None:
-        return _float_dtype(name, dtype)
+        if (chosen := dtypes.as_dtype(dtype)) not in (FLOAT32, FLOAT64):
+            raise TypeError(f"{name}: draws float32 or float64, not {chosen}")
+        return chosen
     asked = [dtypes.floating(x.dtype) if isinstance(x, Array) else x.dtype for x in given if _is_array(x)]
     return FLOAT64 if FLOAT64 in asked else FLOAT32
 

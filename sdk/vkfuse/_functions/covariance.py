@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vkfuse._array import Array, Like, wrap
-from vkfuse._conversion import asarray, leaf_types, on_host
+from vkfuse._conversion import asarray, holds_arrays, on_host
 from vkfuse._core.small_results import summary
 from vkfuse._functions import reductions
 from vkfuse._functions.creation import full
@@ -25,7 +25,7 @@ _LEAST_DIVISOR = 1 / 64
 
 def row_weights(weights: Like, rows: int) -> Any:
     """One real number a row, as our array or, if they are on the host, as NumPy's."""
-    found = asarray(weights) if any(issubclass(kind, Array) for kind in leaf_types(weights)) else on_host(weights)
+    found = asarray(weights) if holds_arrays(weights) else on_host(weights)
     if dtypes.kind_of(found.dtype) == "c":
         raise TypeError(f"cov: takes real weights, not {found.dtype}")
     if found.shape != (rows,):

@@ -155,11 +155,8 @@ def clip(
         bounds = [each for each in (min, max) if each is not None]
         is_number = isinstance(x, float | Array)
         x = promoted(x, *bounds, are_numbers_weak=True)[0] if is_number else as_array(x, max if min is None else min)
-    if (
-        dtypes.kind_of(x.dtype) in "biu"
-        and isinstance(max, Array | np.ndarray | np.generic)
-        and dtypes.kind_of(max.dtype) == "f"
-    ):
+    is_whole = dtypes.kind_of(x.dtype) in "biu"
+    if is_whole and isinstance(max, Array | np.ndarray | np.generic) and dtypes.kind_of(max.dtype) == "f":
         x = x.astype(dtypes.result_type(x.dtype, max.dtype))  # or a float for `min` would choose the width
     if dtypes.kind_of(x.dtype) in "iu":  # a Python integer beyond the dtype's range bounds nothing
         min = None if type(min) is int and min <= np.iinfo(x.dtype).min else min

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from vkfuse._array import Array, Casting, Like, wrap, wrap_in_order
-from vkfuse._conversion import asarray, leaf_types, on_host, promoted, stacked
+from vkfuse._conversion import asarray, holds_arrays, on_host, promoted, stacked
 from vkfuse._core.basic_indexing import Axis, ShapeLike, along, as_axis, as_lengths, as_shape
 from vkfuse._core.memory_order import arranged
 from vkfuse._core.to_host.host_reads import refuse_followed
@@ -18,7 +18,6 @@ from vkfuse._functions.reductions import cumsum
 from vkfuse._functions.selection import take
 from vkfuse._functions.shapes import atleast_1d, atleast_2d, atleast_3d, broadcast_to, expand_dims, ravel
 from vkfuse._functions.sorting import gathered, searchsorted
-from vkfuse._traced_numbers import LiveFloat
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.dtypes import DType
 
@@ -182,13 +181,9 @@ def _pairs(name: str, values: Any, rank: int) -> list[list[Any]]:
 
 def _as_padding(values: Any, dtype: DType) -> Any:
     """One value or a pair, as NumPy's `pad` stores it in integers: -1 wraps around in uint8, and 300 raises in int8."""
-    is_resident = any(issubclass(kind, Array | LiveFloat) for kind in leaf_types(values))
-    if (
-        dtypes.kind_of(dtype) not in "iu"
-        or is_resident
-        or np.size(values) not in (1, 2)
-        or np.shape(values)[-2:] == (2, 1)
-    ):
+    if dtypes.kind_of(dtype) not in "iu" or holds_arrays(values):
+        return values
+    if np.size(values) not in (1, 2) or np.shape(values)[-2:] == (2, 1):
         return values
     return np.pad(np.empty(0, dtype), 1, constant_values=values)[: np.size(values)].squeeze()
 

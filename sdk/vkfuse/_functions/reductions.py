@@ -46,7 +46,7 @@ def _floating(x: Like, dtype: DTypeLike | None) -> Array:
     return astype(x, wanted, copy=False)
 
 
-def _without_nan(x: Array, neutral: int) -> Array:
+def without_nan(x: Array, neutral: float) -> Array:
     return elementwise.where(isnan(x), neutral, x) if dtypes.kind_of(x.dtype) in "fc" else x
 
 
@@ -87,11 +87,11 @@ def prod(
 
 
 def nansum(x: Like, /, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Array:
-    return sum(_without_nan(asarray(x), 0), axis, dtype, keepdims=keepdims)
+    return sum(without_nan(asarray(x), 0), axis, dtype, keepdims=keepdims)
 
 
 def nanprod(x: Like, /, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Array:
-    return prod(_without_nan(asarray(x), 1), axis, dtype, keepdims=keepdims)
+    return prod(without_nan(asarray(x), 1), axis, dtype, keepdims=keepdims)
 
 
 def count_nonzero(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
@@ -122,6 +122,8 @@ def _variance(
     op: str, x: Like, axis: Axis, dtype: DTypeLike | None, ddof: float, correction: float | None, keepdims: bool
 ) -> tuple[Array, DTypeLike]:
     """The variance in the working dtype, and the dtype to round it or its root to."""
+    x = asarray(x)
+    op = op if dtypes.kind_of(x.dtype) in "fc" else "var"
     if correction is not None and ddof != 0:
         raise ValueError(f"{op}: ddof and correction are two names for one thing: give only one")
     ddof = float(ddof if correction is None else correction)
@@ -147,8 +149,7 @@ def nanvar(
     x: Like, /, axis: Axis = None, dtype: DTypeLike | None = None, *,
     ddof: float = 0, correction: float | None = None, keepdims: bool = False,
 ) -> Array:  # fmt: skip
-    op = "nanvar" if dtypes.kind_of((x := asarray(x)).dtype) in "fc" else "var"
-    return astype(*_variance(op, x, axis, dtype, ddof, correction, keepdims), copy=False)
+    return astype(*_variance("nanvar", x, axis, dtype, ddof, correction, keepdims), copy=False)
 
 
 def std(
@@ -163,8 +164,7 @@ def nanstd(
     x: Like, /, axis: Axis = None, dtype: DTypeLike | None = None, *,
     ddof: float = 0, correction: float | None = None, keepdims: bool = False,
 ) -> Array:  # fmt: skip
-    op = "nanvar" if dtypes.kind_of((x := asarray(x)).dtype) in "fc" else "var"
-    variance, rounded = _variance(op, x, axis, dtype, ddof, correction, keepdims)
+    variance, rounded = _variance("nanvar", x, axis, dtype, ddof, correction, keepdims)
     return astype(wrap_in_order(length(variance.node), variance), rounded, copy=False)
 
 

@@ -16,7 +16,7 @@ from vkfuse._core import memory_order, views
 from vkfuse._core.array_base import Alias, Source
 from vkfuse._core.basic_indexing import Index, along, as_axis, out_of_bounds, select
 from vkfuse._functions.control import eval
-from vkfuse._functions.elementwise import clip
+from vkfuse._functions.elementwise import clip, divmod
 from vkfuse._functions.reductions import count_nonzero
 from vkfuse._functions.shapes import ravel
 from vkfuse_plan import dtypes, graph, layout, ops
@@ -136,16 +136,21 @@ def flatnonzero(x: Like, /) -> Array:
     return wrap(indexed.flatnonzero(mask.node, int(count)), mask)
 
 
+def unravelled(flat: Array, shape: Shape) -> tuple[Array, ...]:
+    """The index along each axis, for flat positions that lie within `shape`."""
+    found = []
+    for n in shape[:0:-1]:
+        flat, index = divmod(flat, max(n, 1))
+        found.append(index)
+    return (flat, *found[::-1])
+
+
 def nonzero(x: Like, /) -> tuple[Array, ...]:
     """The indices of the elements that are not zero, one array for each axis. Waits for their number."""
     x = asarray(x)
     if x.ndim == 0:
         raise ValueError("nonzero: takes at least one dimension: use atleast_1d(x)")
-    rest, found = flatnonzero(x), []
-    for n in x.shape[:0:-1]:
-        found.append(rest % max(n, 1))
-        rest = rest // max(n, 1)
-    return (rest, *found[::-1])
+    return unravelled(flatnonzero(x), x.shape)
 
 
 @overload

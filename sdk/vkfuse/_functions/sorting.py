@@ -88,12 +88,8 @@ def _gives_way(number: Like, other: Like) -> bool:
             rounded = dtype.type(number).item()
     except OverflowError:
         return False
-    if (
-        dtypes.kind_of(other.dtype) not in "fc"
-        or isinstance(number, int)
-        or number.is_integer()
-        or dtypes.follows_numpy.get()
-    ):
+    is_whole = isinstance(number, int) or number.is_integer()
+    if is_whole or dtypes.kind_of(other.dtype) not in "fc" or dtypes.follows_numpy.get():
         return bool(rounded == number)
     return bool(rounded and np.isfinite(rounded)) or not math.isfinite(number)
 
@@ -102,11 +98,8 @@ def comparable(x1: Like, x2: Like) -> list[Array]:
     """Both in one dtype. Python's numbers widen it only where they would compare differently without."""
 
     def exact(x: Like, other: Like) -> Like:
-        if (
-            isinstance(x, list | tuple)
-            and isinstance(other, Array | np.ndarray)
-            and dtypes.kind_of(other.dtype) in "biu"
-        ):
+        is_beside_integers = isinstance(other, Array | np.ndarray) and dtypes.kind_of(other.dtype) in "biu"
+        if is_beside_integers and isinstance(x, list | tuple):
             return x if Array in leaf_types(x) else on_host(x)
         if type(x) is LiveFloat and not holds_for(_gives_way, x, other):
             return x.astype(dtypes.FLOAT64)

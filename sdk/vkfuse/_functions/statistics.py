@@ -1,12 +1,11 @@
 """NumPy's further statistics, written in reductions and sorts."""
 
-import builtins
 import math
 
 import numpy as np
 
 from vkfuse._array import Array, Like, wrap
-from vkfuse._conversion import as_array, asarray, leaf_types, on_host, promoted
+from vkfuse._conversion import as_array, asarray, holds_arrays, on_host, promoted
 from vkfuse._core.basic_indexing import Axis, as_axes
 from vkfuse._core.to_host.host_reads import refuse_followed
 from vkfuse._functions.creation import full
@@ -29,9 +28,8 @@ def average(x: Like, /, axis: Axis = None, weights: "Like | None" = None, *, kee
     """The weighted mean. Weights that add up to zero raise ZeroDivisionError."""
     if weights is None:
         return mean(x, axis, keepdims=keepdims)
-    is_whole = (
-        dtypes.follows_numpy.get() and dtypes.kind_of(asarray(x).dtype) in "biu"
-    )  # NumPy averages these in float64
+    # NumPy averages these in float64.
+    is_whole = dtypes.follows_numpy.get() and dtypes.kind_of(asarray(x).dtype) in "biu"
     x, shares = promoted(x, weights, at_least=dtypes.FLOAT64 if is_whole else float)
     axes, is_spread = as_axes("average", axis, x.ndim), shares.shape != x.shape
     if is_spread:
@@ -45,7 +43,7 @@ def average(x: Like, /, axis: Axis = None, weights: "Like | None" = None, *, kee
     shares = shares.astype(wide, copy=False)
     shares = shares * unit_scale(shares, axes)
     total = sum(shares, axes, keepdims=keepdims)
-    if builtins.any(issubclass(kind, Array) for kind in leaf_types(weights)):
+    if holds_arrays(weights):
         is_zero = total == 0
     else:
         is_zero = on_host(weights).sum(None if is_spread else axes, np.promote_types(wide, np.float64)) == 0
@@ -66,11 +64,8 @@ def _ranked(name: str, x: Like, axis: Axis, keepdims: bool) -> Array:
 
 
 def _unless_nan(ranked: Array, found: Array) -> Array:
-    return (
-        where(isnan(ranked[-1]), ranked[-1].astype(found.dtype), found)
-        if dtypes.kind_of(ranked.dtype) in "fc"
-        else found
-    )
+    last = ranked[-1]
+    return where(isnan(last), last.astype(found.dtype), found) if dtypes.kind_of(last.dtype) in "fc" else found
 
 
 def median(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:

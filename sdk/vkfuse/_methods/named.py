@@ -72,6 +72,7 @@ class Methods(Array):
     cumsum, cumprod, clip, round, dot, trace = map(_method, ("cumsum", "cumprod", "clip", "round", "dot", "trace"))
     ravel, swapaxes, squeeze, diagonal, repeat = map(_method, ("ravel", "swapaxes", "squeeze", "diagonal", "repeat"))
     take, argsort, argpartition, searchsorted = map(_method, ("take", "argsort", "argpartition", "searchsorted"))
+    T, mT = property(xp.transpose), property(xp.matrix_transpose)
 
     @property
     def real(self) -> Array:
@@ -90,14 +91,6 @@ class Methods(Array):
         if kind_of(self.dtype) != "c":
             raise TypeError(f"a {self.dtype} array has no imaginary part to set")
         xp.imag(self)[...] = value
-
-    @property
-    def T(self) -> Array:
-        return xp.transpose(self)
-
-    @property
-    def mT(self) -> Array:
-        return xp.matrix_transpose(self)
 
     @property
     def flat(self) -> Flat:

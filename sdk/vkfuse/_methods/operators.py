@@ -131,12 +131,8 @@ def _unless_repeating(multiply: Function) -> Function:
     """`[0] * n` repeats the list if `n` is one of NumPy's integers, and so if it is one of ours."""
 
     def method(self: Array, other: Any) -> Any:
-        if (
-            self.is_scalar
-            and dtypes.kind_of(self.dtype) in "iu"
-            and isinstance(other, Sequence)
-            and hasattr(other, "__mul__")
-        ):
+        is_count = self.is_scalar and dtypes.kind_of(self.dtype) in "iu"
+        if is_count and isinstance(other, Sequence) and hasattr(other, "__mul__"):
             return operator.mul(other, operator.index(self))
         return multiply(self, other)
 

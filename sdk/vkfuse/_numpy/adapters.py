@@ -33,13 +33,10 @@ def _variables(m: Like, y: "Like | None", rowvar: bool, dtype: DTypeLike | None)
     Unless another is asked for, that is float64 and is computed in it, as NumPy's is. A float32 result that was merely
     cast would pass for exact: `matrix_rank` and `pinv` would take its rounding for variance.
     """
-    given = [
-        each if isinstance(each, Array) else as_array(each, np.float64()) for each in ((m,) if y is None else (m, y))
-    ]
+    given = [as_array(each, np.float64()) for each in ((m,) if y is None else (m, y))]
     wanted = np.dtype(dtypes.FLOAT64 if dtype is None else dtype)
-    if dtypes.kind_of(wanted) != "f" or any(
-        dtypes.kind_of(each.dtype) == "c" or each.ndim > 2 or each.size == 0 for each in given
-    ):
+    are_usual = all(dtypes.kind_of(each.dtype) != "c" and each.ndim <= 2 and each.size for each in given)
+    if dtypes.kind_of(wanted) != "f" or not are_usual:
         raise NotImplementedError
     columns = [xp.atleast_2d(each).T if rowvar or each.ndim < 2 else each for each in given]
     if y is not None and len(columns[0]) != len(columns[1]):

@@ -19,6 +19,8 @@ from vkfuse._core.memory_order import arranged
 from vkfuse._core.runs import read
 from vkfuse._core.to_host.host_reads import computed_by
 from vkfuse._functions import namespace as xp
+from vkfuse._functions.reductions import without_nan
+from vkfuse._functions.selection import unravelled
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.expressions import indexed
 
@@ -63,12 +65,8 @@ def _gradient(f: Like, *varargs: Any, axis: Axis = None) -> Array | tuple[Array,
     x = asarray(f)
     axes = as_axes("gradient", axis, x.ndim)
     steps = varargs * len(axes) if len(varargs) == 1 else varargs or (1.0,) * len(axes)
-    if (
-        len(steps) != len(axes)
-        or any(map(np.ndim, steps))
-        or dtypes.kind_of(x.dtype) == "b"
-        or min(x.shape, default=0) < 2
-    ):
+    is_evenly_spaced = len(steps) == len(axes) and not any(map(np.ndim, steps))
+    if not is_evenly_spaced or dtypes.kind_of(x.dtype) == "b" or min(x.shape, default=0) < 2:
         raise NotImplementedError
     x = x.astype(dtypes.floating(x.dtype), copy=False)
 
@@ -128,26 +126,20 @@ def _histogram(a: Like, bins: Any = 10, range: Any = None, density: bool | None 
     empty, one = graph.full((edges.size + 1,), 0, dtypes.INT64), graph.constant(1, dtypes.INT64)
     counts = wrap(indexed.scatter(empty, [places.node], one, add=True, check=False), places)[1:-1].copy()
     found = counts / np.diff(edges).astype(dtypes.FLOAT64) / counts.sum() if density else counts, asarray(edges)
-    behind_edges = [
-        each.node
-        for each in (x if ends.size else None, bins, *(() if range is None else range))
-        if isinstance(each, Array)
-    ]
+    given = x if ends.size else None, bins, *(() if range is None else range)
+    behind_edges = [each.node for each in given if isinstance(each, Array)]
     for each in found:
         each.node = computed_by("numpy.histogram", each.node, behind_edges)
     return found
 
 
 def _unravel_index(indices: Like, shape: ShapeLike) -> tuple[Array, ...]:
-    rest, lengths = asarray(indices), as_shape(shape)
-    if dtypes.kind_of(rest.dtype) not in "iu" or not lengths or not 0 < (size := math.prod(lengths)) < 1 << 63:
+    flat, lengths = asarray(indices), as_shape(shape)
+    if dtypes.kind_of(flat.dtype) not in "iu" or not lengths or not 0 < (size := math.prod(lengths)) < 1 << 63:
         raise NotImplementedError
-    rest = rest.astype(dtypes.INT64)
-    rest, found = wrap(graph.checked(rest.node, ((rest < 0) | (rest >= size)).node, "flat_index"), rest), []
-    for n in lengths[:0:-1]:
-        rest, index = xp.divmod(rest, n)
-        found.append(index)
-    return (rest, *found[::-1])
+    flat = flat.astype(dtypes.INT64)
+    is_outside = (flat < 0) | (flat >= size)
+    return unravelled(wrap(graph.checked(flat.node, is_outside.node, "flat_index"), flat), lengths)
 
 
 def _ravel_multi_index(multi_index: Sequence[Like], dims: ShapeLike) -> Array:
@@ -161,14 +153,10 @@ def _ravel_multi_index(multi_index: Sequence[Like], dims: ShapeLike) -> Array:
     return wrap(graph.checked(flat.node, is_outside.node, "flat_index"), flat)
 
 
-def _nan_as(neutral: float, x: Array) -> Array:
-    return xp.where(xp.isnan(x), neutral, x) if dtypes.kind_of(x.dtype) in "fc" else x
-
-
 def _nan_scan(
     scan: Callable[..., Array], neutral: int, a: Like, axis: int | None = None, dtype: DTypeLike | None = None
 ) -> Array:
-    return scan(_nan_as(neutral, asarray(a)), axis, dtype)
+    return scan(without_nan(asarray(a), neutral), axis, dtype)
 
 
 def _nan_place(
@@ -176,7 +164,7 @@ def _nan_place(
 ) -> Array:
     """Waits to see whether a slice is all NaN: callers such as Dask catch that error and go on."""
     x = asarray(a)
-    places = find(_nan_as(neutral, x), axis, keepdims=keepdims)
+    places = find(without_nan(x, neutral), axis, keepdims=keepdims)
     if dtypes.kind_of(x.dtype) in "fc" and x.size and xp.any(xp.all(xp.isnan(x), axis)):
         raise ValueError(f"nan{find.__name__}: All-NaN slice encountered along axis {axis} of shape {x.shape}")
     return places

@@ -32,12 +32,6 @@ def counterpart(ufunc: np.ufunc) -> Callable[..., Any] | None:
     return getattr(xp, name) if name in xp.__all__ and getattr(library, name, None) is ufunc else None
 
 
-def _ours(ufunc: np.ufunc) -> Callable[..., Any]:
-    if (function := counterpart(ufunc)) is None:
-        raise NotImplementedError
-    return function
-
-
 def _in_loop(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: DTypeLike | None, casting: Casting) -> list[Array]:
     """The inputs in the dtypes that NumPy computes in, when the result's dtype or the casting rule is given."""
     operands = [each if type(each) in (int, float, complex) else xp.asarray(each) for each in inputs]
@@ -52,8 +46,8 @@ def _call(
     ufunc: np.ufunc, *inputs: Any, out: tuple[Any, ...] | None = None, where: Like = True,
     dtype: DTypeLike | None = None, casting: Casting = "same_kind", order: str = "K", subok: bool = True, **rest: Any,
 ) -> Any:  # fmt: skip
-    function = _ours(ufunc)
-    if rest.keys() - ({"axis"} if ufunc is np.vecdot else set()):
+    function = counterpart(ufunc)
+    if function is None or rest.keys() - ({"axis"} if ufunc is np.vecdot else set()):
         raise NotImplementedError
     if dtype is not None or casting in ("no", "equiv"):
         inputs = tuple(_in_loop(ufunc, inputs, dtype, casting))

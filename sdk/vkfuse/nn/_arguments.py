@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 
 from vkfuse._array import Array, Like, wrap
-from vkfuse._conversion import as_array, asarray, leaf_types, on_host
+from vkfuse._conversion import as_array, asarray, holds_arrays, on_host
 from vkfuse._functions.products import as_number, real_dtypes
 from vkfuse._traced_numbers import LiveFloat
 from vkfuse_plan import dtypes, graph, ops
@@ -100,8 +100,7 @@ def image_size(name: str, shape: Shape) -> Shape:
 
 def checked_indices(name: str, indices: Like, n: int, ignored: int | None = None) -> tuple[Array, Node | None]:
     """Indices from 0 to `n - 1`, or `ignored`. Those on the host are checked at once, others by the node."""
-    is_resident = Array in leaf_types(indices)
-    values = asarray(indices) if is_resident else on_host(indices)
+    values = asarray(indices) if holds_arrays(indices) else on_host(indices)
     if dtypes.kind_of(values.dtype) not in "iu" and values.size:
         raise TypeError(f"{name}: takes integers as indices, not {values.dtype}")
     if not isinstance(values, Array):

@@ -106,11 +106,9 @@ class _Windows:
 
     def inside(self, tap: tuple[int, int], node: Node, otherwise: Operand) -> Node:
         tests = [self._within(axis, tap[axis]) for axis in (0, 1) if self._sweeps[axis].overhangs]
-        return (
-            graph.where(functools.reduce(functools.partial(apply, "bitwise_and"), tests), node, otherwise)
-            if tests
-            else node
-        )
+        if not tests:
+            return node
+        return graph.where(functools.reduce(functools.partial(apply, "bitwise_and"), tests), node, otherwise)
 
     def values(self, tap: tuple[int, int], padding: Operand) -> Node:
         if any(each.overhangs for each in self._sweeps):
