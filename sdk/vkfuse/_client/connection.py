@@ -42,6 +42,7 @@ _DONTWAIT, _POLLIN = int(zmq.DONTWAIT), int(zmq.POLLIN)
 _SPIN_S = 0.006
 # ZeroMQ takes nine while its socket is opened.
 _ZEROMQ_DESCRIPTORS = 11
+_GONE = "the daemon went away, and with it the arrays that were only in its memory"
 _NAME_COMMANDS = (messages.Publish, messages.Lookup, messages.Unpublish, messages.Published)
 
 
@@ -142,7 +143,7 @@ class Connection:
 
     def _check_alive(self) -> None:
         if not self.is_alive:
-            raise DaemonLost("the daemon went away, and with it the arrays that were only in its memory")
+            raise DaemonLost(_GONE)
 
     def _receive(self) -> None:
         """Take in one reply, or return after a while: a signal handler may have taken the one that is awaited."""
@@ -183,7 +184,7 @@ class Connection:
         try:
             (self._socket or self._open()).send(raw, _DONTWAIT)
         except zmq.Again:
-            raise DaemonLost("the daemon went away, and with it the arrays that were only in its memory") from None
+            raise DaemonLost(_GONE) from None
 
     def post(self, *own: Command, wants_reply: bool = False) -> int:
         """Send the outbox and `own` as one request, once there is room for it. Returns its serial."""

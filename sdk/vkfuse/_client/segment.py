@@ -18,6 +18,8 @@ from vkfuse_plan.errors import LimitExceeded
 
 # Some builds of Python, such as conda-forge's, have neither os.memfd_create nor its constants.
 _libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _MFD_CLOEXEC_AND_SEALING, _F_ADD_SEALS, _SEAL_SIZE_AND_SEALS = 0b11, 1033, 0b111
 _MAP_FIXED = 0x10
 # Devices import host memory in whole units of up to this size.
@@ -26,20 +28,6 @@ _GRANULE_NBYTES = 64 << 10
 
 def address_of(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
-
-
-def _sealed_file(nbytes: int) -> int:
-    if 0 <= (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) < nbytes:
-        raise LimitExceeded(f"{nbytes} bytes of shared memory are more than this process's `ulimit -f` of {limit}")
-    if (fd := int(_libc.memfd_create(b"vkfuse", _MFD_CLOEXEC_AND_SEALING))) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    try:
-        os.ftruncate(fd, nbytes)
-        fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE_AND_SEALS)
-    except BaseException:
-        os.close(fd)
-        raise
-    return fd
 
 
 class Segment(mmap.mmap):
@@ -51,8 +39,14 @@ class Segment(mmap.mmap):
 
     @classmethod
     def create(cls, nbytes: int) -> Self:
-        fd = _sealed_file(-(-nbytes // _GRANULE_NBYTES) * _GRANULE_NBYTES)
+        nbytes = -(-nbytes // _GRANULE_NBYTES) * _GRANULE_NBYTES
+        if 0 <= (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) < nbytes:
+            raise LimitExceeded(f"{nbytes} bytes of shared memory are more than this process's `ulimit -f` of {limit}")
+        if (fd := int(_libc.memfd_create(b"vkfuse", _MFD_CLOEXEC_AND_SEALING))) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         try:
+            os.ftruncate(fd, nbytes)
+            fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE_AND_SEALS)
             segment = cls(fd, 0)
         except BaseException:
             os.close(fd)
@@ -94,13 +88,8 @@ class _Copies(threading.local):
     def move_in(self) -> None:
         """Map each copy at its original's address, where the inherited arrays point."""
         for segment, copy in self.pairs:
-            remap = _libc.mmap
-            remap.restype, remap.argtypes = (
-                ctypes.c_void_p,
-                [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long],
-            )
             address, access = address_of(np.frombuffer(segment, np.uint8)), mmap.PROT_READ | mmap.PROT_WRITE
-            if remap(address, len(segment), access, mmap.MAP_SHARED | _MAP_FIXED, copy.fd, 0) != address:
+            if _libc.mmap(address, len(segment), access, mmap.MAP_SHARED | _MAP_FIXED, copy.fd, 0) != address:
                 raise OSError(ctypes.get_errno(), "a host_empty array is still shared with the parent process")
             os.dup2(copy.fd, segment.fd, inheritable=False)
         self.drop()

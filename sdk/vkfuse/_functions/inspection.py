@@ -8,23 +8,8 @@ from numpy.typing import DTypeLike
 
 from vkfuse._array import Array, Casting
 from vkfuse._core.device import DEVICE, check_device
-from vkfuse_plan import graph
-from vkfuse_plan.dtypes import (
-    BOOL,
-    COMPLEX64,
-    DTYPES,
-    EXTRA,
-    FLOAT32,
-    INT64,
-    ROWS,
-    DType,
-    OperandType,
-    as_dtype,
-    finfo_of,
-    stand_ins,
-    supported,
-)
-from vkfuse_plan.dtypes import result_type as _result_type
+from vkfuse_plan import dtypes, graph
+from vkfuse_plan.dtypes import BOOL, COMPLEX64, DTYPES, EXTRA, FLOAT32, INT64, ROWS, DType, OperandType, supported
 from vkfuse_plan.limits import MAX_RANK
 
 Kind: TypeAlias = DTypeLike | tuple[DTypeLike, ...]
@@ -54,7 +39,7 @@ class FloatInfo:
 
 
 def finfo(type: Array | DTypeLike, /) -> FloatInfo:
-    info = finfo_of(_dtype(type))
+    info = dtypes.finfo_of(_dtype(type))
     limits = (info.eps, info.min, info.max, info.smallest_normal, info.smallest_subnormal, info.resolution)
     return FloatInfo(info.dtype, info.bits, int(info.precision), *map(float, limits))
 
@@ -74,12 +59,12 @@ def isdtype(dtype: DType, kind: Kind) -> bool:
     if not (_is_extra(dtype) or _is_extra(kind)):
         return np.isdtype(dtype, kind)
     if isinstance(kind, str):
-        return np.isdtype(np.dtype(stand_ins([supported(dtype)])[0][0]), kind)
+        return np.isdtype(np.dtype(dtypes.stand_ins([supported(dtype)])[0][0]), kind)
     return bool(np.dtype(dtype) == kind)
 
 
 def can_cast(from_: Array | DTypeLike, to: DTypeLike, /, casting: Casting = "safe") -> bool:
-    return np.can_cast(_dtype(from_), as_dtype(to), casting)
+    return np.can_cast(_dtype(from_), dtypes.as_dtype(to), casting)
 
 
 def result_type(*arrays_and_dtypes: Array | DTypeLike | complex) -> DType:
@@ -90,7 +75,7 @@ def result_type(*arrays_and_dtypes: Array | DTypeLike | complex) -> DType:
 
     if not arrays_and_dtypes:
         raise ValueError("result_type: needs at least one array or dtype")
-    return _result_type(*map(type_of, arrays_and_dtypes))
+    return dtypes.result_type(*map(type_of, arrays_and_dtypes))
 
 
 class NamespaceInfo:

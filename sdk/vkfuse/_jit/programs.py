@@ -14,9 +14,9 @@ from vkfuse._core.runs import Replay, settle, stored
 from vkfuse._core.tracing import Tracer
 from vkfuse._jit import hoisting
 from vkfuse._jit.captures import as_memory
-from vkfuse._jit.reads import Found, Record
 from vkfuse._jit.reads.objects import is_compared_by_value, is_plain
-from vkfuse._jit.reads.places import Place
+from vkfuse._jit.reads.places import Found, Place
+from vkfuse._jit.reads.record import Record
 from vkfuse._jit.signatures import ESCAPED
 from vkfuse._traced_numbers import LiveNumber
 from vkfuse.random import Generator

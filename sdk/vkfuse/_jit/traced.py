@@ -9,8 +9,9 @@ from vkfuse._core.tracing import Tracer
 from vkfuse._core.trees import Outline, flatten, unflatten
 from vkfuse._jit.captures import Captures, signature_of, stand_in_for
 from vkfuse._jit.programs import Compiler, Match
-from vkfuse._jit.reads import Found, Guard, Record, Watch
-from vkfuse._jit.reads.places import Place
+from vkfuse._jit.reads.places import Found, Guard, Place
+from vkfuse._jit.reads.record import Record
+from vkfuse._jit.reads.watch import Watch
 from vkfuse._jit.signatures import IN_SIGNATURE, is_also_captured, refuse_overlap
 from vkfuse._traced_numbers import LiveFloat
 from vkfuse.random import Generator

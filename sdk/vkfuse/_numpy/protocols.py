@@ -9,7 +9,7 @@ import numpy as np
 from vkfuse._array import Array, extend_array
 from vkfuse._conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core import callers
-from vkfuse._core.to_host import foreign as _foreign
+from vkfuse._core.to_host.foreign import has_own_ufuncs, is_pandas
 from vkfuse._numpy.functions import call_function
 from vkfuse._numpy.ufuncs import call_ufunc
 
@@ -21,8 +21,8 @@ _NUMPYS_OWN = np.ndarray.__array_function__
 class Protocols(Array):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         outputs = options.get("out", ())
-        if foreign := [each for each in (*inputs, *outputs) if _foreign.has_own_ufuncs(each)]:
-            if not all(map(_foreign.is_pandas, foreign)):
+        if foreign := [each for each in (*inputs, *outputs) if has_own_ufuncs(each)]:
+            if not all(map(is_pandas, foreign)):
                 return NotImplemented
             # pandas would only defer back. With the values, it keeps its labels.
             if method != "at" and not any(isinstance(each, Array) for each in outputs):

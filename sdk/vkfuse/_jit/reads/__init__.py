@@ -5,9 +5,3 @@ Python's stack. `record` notes each value from outside as a `Place`: the attribu
 A place counts only once its value is used, which printing it or adding to a counter is not. `places` compiles those
 that count into one function, which reads them again at each call and holds none of the user's arrays or objects.
 """
-
-from vkfuse._jit.reads.places import Found, Guard
-from vkfuse._jit.reads.record import Record
-from vkfuse._jit.reads.watch import Watch
-
-__all__ = ["Found", "Guard", "Record", "Watch"]

@@ -154,12 +154,8 @@ class Calls:
         container, place = owner.value, self.record.place_of(owner.value)
         if (step := self._by_method(owner, "__getitem__", key)) is not None:
             return step
-        if (
-            type(container) is np.ndarray
-            and place is not None
-            and is_plain(key.value)
-            and not container.dtype.hasobject
-        ):
+        has_numbers = type(container) is np.ndarray and not container.dtype.hasobject
+        if has_numbers and place is not None and is_plain(key.value):
 
             def part() -> Value:
                 found = self.record.read(container[key.value], "{0}[{1}]", place, key.value)

@@ -7,8 +7,7 @@ import operator
 import weakref
 from collections import OrderedDict, deque
 from contextvars import ContextVar
-from types import CellType, EllipsisType, MappingProxyType, ModuleType, NoneType, SimpleNamespace
-from types import MemberDescriptorType as Member
+from types import CellType, EllipsisType, MappingProxyType, MemberDescriptorType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -103,7 +102,7 @@ def own_dict(owner: object) -> dict[str, Any] | None:
 def peek(owner: object, name: str) -> Any:
     """An attribute as it is stored: a property, and not its value."""
     inherited = of_class(type(owner), name)
-    if type(inherited) is Member:
+    if type(inherited) is MemberDescriptorType:
         with contextlib.suppress(AttributeError):
             return inherited.__get__(owner)
         return MISSING
@@ -163,7 +162,7 @@ def state(owner: Any) -> tuple[Any, ...]:
         return (in_context(owner),)
     if issubclass(kind, weakref.ref):
         return (weakref.ref.__call__(owner),)
-    names = [name for each in kind.__mro__ for name, found in vars(each).items() if type(found) is Member]
+    names = [name for each in kind.__mro__ for name, found in vars(each).items() if type(found) is MemberDescriptorType]
     attributes = (own_dict(owner), *(peek(owner, name) for name in names))
     if is_written_in_python(kind) or issubclass(kind, (*CONTAINERS, np.ndarray, ModuleType)):
         return attributes
