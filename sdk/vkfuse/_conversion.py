@@ -16,7 +16,7 @@ from vkfuse._core.runs import settle, sweep, upload
 from vkfuse._core.to_host import dlpack
 from vkfuse._core.to_host.foreign import has_units
 from vkfuse._traced_numbers import LiveFloat, holds_for
-from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan import dtypes, graph
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.graph import Operand, apply
 from vkfuse_plan.limits import MAX_RANK
@@ -212,8 +212,8 @@ def storable(value: Like, dtype: DType) -> Array:
     if dtypes.kind_of(dtype) in "iu" and isinstance(value, np.generic | Array) and _may_not_fit(value, dtype):
         if isinstance(value, np.generic):
             return asarray(value.item(), dtype)
-        if value.node.op == ops.CONSTANT:
-            return asarray(value.node.attr.item(), dtype)
+        if isinstance(known := value.node.attr, np.generic):
+            return asarray(known.item(), dtype)
         return _checked_to_fit(value, dtype)
     return value if isinstance(value, Array) else asarray(value, dtype)
 

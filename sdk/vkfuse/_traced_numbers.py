@@ -101,8 +101,8 @@ class LiveFloat(LiveNumber):
         self._narrow, self._wide = node, Node(ops.INPUT, (), (), dtypes.FLOAT64, node.attr)
 
     def as_operand(self) -> Unknown:
-        unknown: Unknown = self._narrow.attr
-        return unknown
+        assert type(self._narrow.attr) is Unknown
+        return self._narrow.attr
 
 
 class LiveBool(LiveNumber):

@@ -32,8 +32,8 @@ def _require(name: str, is_met: bool, what: str, value: object) -> None:
 
 
 def _on_host(x: Array) -> float:
-    node = x.node
-    return float(node.attr if node.op == ops.CONSTANT else x)
+    known = x.node.attr
+    return float(known.item() if isinstance(known, np.generic) else x)
 
 
 def _rate(lr: Like, dtype: DType) -> Array:

@@ -7,11 +7,12 @@ plans and providers never meet an empty array.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, final
 
 import numpy as np
 
 from vkfuse_plan import dtypes, layout, narrowing, ops
+from vkfuse_plan.attributes import Assign, Attribute, Check, Concat, Reduction, Scan, Source
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_OPERANDS
@@ -22,7 +23,7 @@ class Node:
 
     __slots__ = ("__weakref__", "args", "attr", "dtype", "layers", "op", "shape")
 
-    def __init__(self, op: str, args: tuple["Node", ...], shape: Shape, dtype: DType, attr: Any = None) -> None:
+    def __init__(self, op: str, args: tuple["Node", ...], shape: Shape, dtype: DType, attr: Attribute = None) -> None:
         self.op = op
         self.args = args
         self.shape = shape
@@ -39,14 +40,19 @@ class Node:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def become(self, op: str, args: tuple["Node", ...], attr: Any) -> None:
+    def become(self, op: str, args: tuple["Node", ...], attr: Attribute) -> None:
         """Swap in another way to get the same value. `peel` relies on the order of these stores."""
         self.attr = attr
         self.op = op
         self.args = args
 
 
-class Unknown:
+class Tracer(Protocol):
+    def require(self, holds: Callable[..., bool], given: Sequence[Any]) -> bool: ...
+
+
+@final
+class Unknown(Source):
     """The `attr` of an input that a traced function is given: value `number` of each later call.
 
     A weak one stands for a Python float. It is an operand itself, and becomes a scalar of whatever dtype it meets.
@@ -54,7 +60,7 @@ class Unknown:
 
     __slots__ = ("is_scalar", "is_weak", "number", "reveal", "tracer")
 
-    def __init__(self, tracer: Any, number: int, *, is_weak: bool = False, is_scalar: bool = False) -> None:
+    def __init__(self, tracer: Tracer, number: int, *, is_weak: bool = False, is_scalar: bool = False) -> None:
         self.tracer = tracer
         self.number = number
         self.is_weak = is_weak
@@ -143,7 +149,7 @@ def require(holds: Callable[..., bool], *values: Any) -> bool:
     """`holds(*values)`. With live floats among them, `jit` asks at each call and keeps a trace for each answer."""
     for each in values:
         if type(each) is Unknown:
-            return bool(each.tracer.require(holds, values))
+            return each.tracer.require(holds, values)
     return holds(*values)
 
 
@@ -209,32 +215,34 @@ def reduce(name: str, node: Node, axes: tuple[int, ...], *, keepdims: bool = Fal
     """Reduce `node` over the ascending `axes`. Over no elements a sum is 0, a product 1 and anything else NaN."""
     shape, gives_index = layout.kept(node.shape, axes, keepdims=keepdims), ops.REDUCERS[name].gives_index
     dtype = dtypes.INT64 if gives_index else node.dtype
-    if node.size == 0:
+    if 0 in node.shape:
         return full(shape, 0 if 0 in shape else {"sum": 0, "prod": 1}.get(name, np.nan), dtype)
     wide = cast(node, dtypes.working(node.dtype))
-    return cast(Node(name, (wide,), shape, dtypes.working(dtype), (axes, float(ddof))), dtype)
+    return cast(Node(name, (wide,), shape, dtypes.working(dtype), Reduction(axes, float(ddof))), dtype)
 
 
 def scan(name: str, node: Node, axis: int) -> Node:
     """The running values of a reduction in `ops.SCANS` along `axis`, each with its own element in it."""
-    if node.size == 0 or node.shape[axis] == 1:
+    if 0 in node.shape or node.shape[axis] == 1:
         return copy(node)
     wide = cast(node, dtypes.working(node.dtype))
-    return cast(Node(ops.SCAN, (wide,), node.shape, wide.dtype, (name, axis)), node.dtype)
+    return cast(Node(ops.SCAN, (wide,), node.shape, wide.dtype, Scan(name, axis)), node.dtype)
 
 
 def concat(nodes: Sequence[Node], axis: int) -> Node:
     """Nodes of one dtype, whose shapes differ only along `axis`, end to end. Too many for one group make a tree."""
     first, most = nodes[0], MAX_GROUP_OPERANDS - 1
-    shape = (*first.shape[:axis], sum([node.shape[axis] for node in nodes]), *first.shape[axis + 1 :])
     parts = [node for node in nodes if node.shape[axis]]
+    lengths = list(first.shape)
+    lengths[axis] = sum([node.shape[axis] for node in parts])
+    shape = tuple(lengths)
     if 0 in shape:
         return full(shape, 0, first.dtype)
     if len(parts) == 1:
         return copy(parts[0])
     if len(parts) > most:
         return concat([concat(parts[start : start + most], axis) for start in range(0, len(parts), most)], axis)
-    return Node(ops.CONCAT, tuple(parts), shape, first.dtype, axis)
+    return Node(ops.CONCAT, tuple(parts), shape, first.dtype, Concat(axis))
 
 
 def matmul(a: Node, b: Node) -> Node:
@@ -255,13 +263,13 @@ def assign(base: Node, region: Layout, values: Node) -> Node:
         return base
     if values.size == base.size and region == layout.dense(region.shape):
         return reshape(values, base.shape)
-    return Node(ops.ASSIGN, (base, values), base.shape, base.dtype, (region.strides, region.offset))
+    return Node(ops.ASSIGN, (base, values), base.shape, base.dtype, Assign(region.strides, region.offset))
 
 
 def check(faulty: Node, fault: str, found: Node | None = None, size: int = 0) -> Node:
     """False, or a failure with `ops.FAULTS[fault]` if the 0-d `faulty` is true. `found` is a 0-d integer."""
     args = (faulty,) if found is None else (faulty, found)
-    return announced(Node(ops.CHECK, args, (), dtypes.BOOL, (fault, size)))
+    return announced(Node(ops.CHECK, args, (), dtypes.BOOL, Check(fault, size)))
 
 
 def after(passed: Node, node: Node) -> Node:

@@ -13,13 +13,13 @@ from vkfuse_plan.dtypes import FLOAT32
 from vkfuse_plan.fusion.planner import make_plan, trace
 from vkfuse_providers import oracle
 from vkfuse_providers.conformance.bench import Bench, Run
-from vkfuse_providers.conformance.inputs import edges, given
+from vkfuse_providers.conformance.inputs import edges, given, values_of
 
 
 def planned(node):
     traced = trace([node])
     (call,) = make_plan(traced).plan.calls
-    inputs = [traced.inputs[index].attr.ravel() for index in call.inputs]
+    inputs = [values_of(traced.inputs[index]).ravel() for index in call.inputs]
     return Run(call.group, inputs, [traced.scalars[index].tobytes() for index in call.scalars])
 
 

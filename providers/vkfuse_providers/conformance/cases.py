@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from vkfuse_plan import graph, layout, ops
+from vkfuse_plan.attributes import Sort
 from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.dtypes import DTYPES, FLOAT32, INT32, ROWS, UINT64, DTypeName, kind_of
 from vkfuse_plan.expressions import convolution, indexed, ordering
 from vkfuse_plan.graph import Node, apply, reduce
 from vkfuse_plan.plan import Window
-from vkfuse_providers.conformance.inputs import LAYOUTS, edges, given, normal, scattered, viewed, with_holes
+from vkfuse_providers.conformance.inputs import LAYOUTS, edges, given, normal, scattered, values_of, viewed, with_holes
 
 # Besides these dtypes, which get every operation, each other gets a few.
 _THOROUGH = ("float32", "float64", "int32", "int64", "uint8", "bool", "complex64")
@@ -44,7 +45,7 @@ def _operations(dtype: DTypeName) -> Case:
     results = {}
     for op in [each for each in ops.ARITIES if dtype in _THOROUGH or each in _FEW]:
         # The planner never lets an integer meet a negative power.
-        operands = (x, given(y.attr & 63)) if op == "pow" and kind_of(values.dtype) == "i" else (x, y, y)
+        operands = (x, given(values_of(y) & 63)) if op == "pow" and kind_of(values.dtype) == "i" else (x, y, y)
         with contextlib.suppress(TypeError):
             node = apply(op, *operands[: ops.ARITIES[op]])
             if all(arg.op == ops.INPUT for arg in node.args) and (op != "complex" or dtype == "float64"):
@@ -163,7 +164,7 @@ def _moves() -> Iterator[Case]:
     ties = with_holes(normal(5, 3001).round(1))
     yield _one("NaN and both zeros", ordering.sort(given(ties), 1))
     yield _one("ties, descending", ordering.argsort(scattered(ties[:, :99]), 1, descending=True))
-    yield _one("the top five", Node(ops.SORT, (given(ties),), (5, 5), DTYPES["int64"], ("largest", True)))
+    yield _one("the top five", Node(ops.SORT, (given(ties),), (5, 5), DTYPES["int64"], Sort("largest", True)))
     yield _one("a stack of integers", ordering.sort(given(normal(2, 3, 17, dtype="int32")), 2, descending=True))
     square = scattered(normal(5, 5, dtype="float64") + 9 * np.eye(5))
     yield _one("two operands", routines.linalg("solve", square, given(normal(5, 2, dtype="float64")))[0])

@@ -2,12 +2,14 @@
 
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from vkfuse_plan import graph, layout, ops
+from vkfuse_plan.attributes import Source
 from vkfuse_plan.dtypes import DTYPES, ROWS, DTypeName
 from vkfuse_plan.graph import Node
 from vkfuse_providers.oracle import Values
@@ -16,9 +18,19 @@ _FLOATS = (0, 1e-40, 1e-20, 1e-8, 1e-3, 0.1, 0.5, 0.999, 1, 1.5, 2, 2.5, 3, 7, 2
 _INTEGERS = (0, 1, 2, 3, 7, 31, 32, 33, 64, 100, 768, 2**24 + 1, 2**31 - 1, 2**32, 2**53 + 1, 2**63 - 1)
 
 
+@dataclass
+class _Given(Source):
+    values: Values
+
+
 def given(values: ArrayLike, dtype: DTypeName | None = None) -> Node:
     array = np.array(values, None if dtype is None else DTYPES[dtype], order="C")
-    return Node(ops.INPUT, (), array.shape, array.dtype, array)
+    return Node(ops.INPUT, (), array.shape, array.dtype, _Given(array))
+
+
+def values_of(leaf: Node) -> Values:
+    assert isinstance(leaf.attr, _Given)
+    return leaf.attr.values
 
 
 def viewed(x: Node, index: Any = ..., order: tuple[int, ...] | None = None) -> Node:

@@ -23,7 +23,7 @@ from vkfuse_providers import oracle
 from vkfuse_providers.conformance import transfers
 from vkfuse_providers.conformance.bench import Bench, Fault, Run
 from vkfuse_providers.conformance.cases import Case, cases, of_results
-from vkfuse_providers.conformance.inputs import LAYOUTS, normal
+from vkfuse_providers.conformance.inputs import LAYOUTS, normal, values_of
 from vkfuse_providers.conformance.leaks import check_leaks
 from vkfuse_providers.extensions import Extensions, checked_task
 from vkfuse_providers.oracle import Values
@@ -164,7 +164,8 @@ class _Trials:
         traced = trace(list(case.results.values()))
         planned, name_of = make_plan(traced), {node: name for name, node in case.results.items()}
         names = {slot: name_of[traced.nodes[i]] for i, slot in planned.stored if traced.nodes[i] in name_of}
-        inputs, scalars = [node.attr.ravel() for node in traced.inputs], [each.tobytes() for each in traced.scalars]
+        inputs = [values_of(node).ravel() for node in traced.inputs]
+        scalars = [each.tobytes() for each in traced.scalars]
         outcomes = list(self._calls(case.name, planned.plan.calls, inputs, scalars, names))
         if len(case.results) == 1 or all(each.verdict != "declined" for each in outcomes):
             return outcomes

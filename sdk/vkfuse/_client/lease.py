@@ -4,8 +4,10 @@ import itertools
 import queue
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, final
 
+from vkfuse_plan.attributes import Source
+from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout
 
 # From an array to a view of it: a layout, or "real" or "imag".
@@ -42,7 +44,8 @@ class Lease:
             self.wake.put(None)
 
 
-class Handle:
+@final
+class Handle(Source):
     """One array or segment in the daemon, released when the last reference to it goes."""
 
     __slots__ = ("id", "lease", "origins", "owner", "values")
@@ -67,3 +70,8 @@ class Handle:
         lease.dropped.append(self.id)
         if not lease.is_awake:
             lease.rouse()
+
+
+def handle_of(resident: Node) -> Handle:
+    assert type(resident.attr) is Handle
+    return resident.attr

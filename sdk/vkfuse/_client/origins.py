@@ -39,7 +39,7 @@ def of_view(node: Node) -> tuple[Origin, ...]:
         if op not in VIEWING or not args or (op == ops.CAST and args[0].dtype != node.dtype):
             return ()
         if op != ops.CAST:
-            steps.insert(0, attr if op == ops.VIEW else op)
+            steps.insert(0, attr if type(attr) is Layout else op)
         node = args[0]
     if not attr.origins:
         return ()

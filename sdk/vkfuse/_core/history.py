@@ -12,7 +12,7 @@ import operator
 import weakref
 from collections.abc import Iterable, Sequence
 
-from vkfuse._client.lease import Handle
+from vkfuse._client.lease import Handle, handle_of
 from vkfuse._client.session import session
 from vkfuse._core import small_results
 from vkfuse._core.small_results import LARGE_NBYTES
@@ -47,7 +47,7 @@ def _is_heavy(operation_count: int, dropped: Sequence[Node]) -> bool:
     return operation_count + ticks(nbytes) >= MAX_NODES // 2
 
 
-def may_store(node: Node, inputs: Sequence[Node]) -> bool:
+def may_store(node: Node, inputs: Iterable[Node]) -> bool:
     """Whether to evaluate a node that nobody asked for. A broadcast on its way to a reduction may be far too large."""
     return node.nbytes <= max([_ALWAYS_STORABLE_NBYTES, *(4 * each.nbytes for each in inputs)])
 
@@ -65,8 +65,8 @@ def weigh(roots: Sequence[Node]) -> tuple[Sequence[Node], int]:
     """`roots` if they are to be evaluated, and the age that their graph has from now on."""
     if all(root.op == ops.INPUT for root in roots) or unknown(nodes := graph.toposort(roots)):
         return (), 0
-    inputs = [each for each in nodes if type(each.attr) is Handle]
-    dropped = [each for each in inputs if each.attr.owner is None or each.attr.owner() is None]
+    inputs = {each: handle for each in nodes if type(handle := each.attr) is Handle}
+    dropped = [each for each, handle in inputs.items() if handle.owner is None or handle.owner() is None]
     if not _is_heavy(len(nodes), dropped):
         return (), min(len(nodes) + ticks(sum(each.nbytes for each in dropped)), MAX_NODES // 2)
     if not may_store(max(roots, key=lambda root: root.nbytes), inputs) and len(nodes) < 4 * MAX_NODES:
@@ -86,7 +86,7 @@ def last_readers() -> list[Node]:
     exits = small_results.exits(session.current_lease())
     if not _is_heavy(0, dropped := list(exits)):
         # What is lazy over a persisted array outlasts a restart, and its name keeps that array resident anyway.
-        dropped = [node for node in dropped if weakref.ref(node) in _used and not node.attr.origins]
+        dropped = [node for node in dropped if weakref.ref(node) in _used and not handle_of(node).origins]
     return list(dict.fromkeys(each for node in dropped for each in exits[node]))
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from vkfuse._client import origins, transfers
 from vkfuse._client.connection import Connection
-from vkfuse._client.lease import Handle, Origin
+from vkfuse._client.lease import Handle, Origin, handle_of
 from vkfuse._client.reentry import undisturbed
 from vkfuse._client.session import session
 from vkfuse._core import history, tape, views
@@ -80,23 +80,21 @@ def settle(array: ArrayBase) -> None:
 
 
 def id_of(node: Node) -> int:
-    handle: Handle | Unknown = node.attr
-    if isinstance(handle, Unknown):
-        if handle.reveal is not None:
-            return id_of(handle.reveal())
-        raise TracingError(
-            "this value depends on the arguments of a function under jit, so it cannot be read or leave it other "
-            "than as a result: use vf.where for a branch, ** 0.5 or np.sqrt for math.sqrt, and fixed shapes"
-        )
-    return handle.id if handle.lease is session.lease else _recover(node)
+    if type(source := node.attr) is Handle:
+        return source.id if source.lease is session.lease else _recover(node, source)
+    if type(source) is Unknown and source.reveal is not None:
+        return id_of(source.reveal())
+    raise TracingError(
+        "this value depends on the arguments of a function under jit, so it cannot be read or leave it other "
+        "than as a result: use vf.where for a branch, ** 0.5 or np.sqrt for math.sqrt, and fixed shapes"
+    )
 
 
-def _recover(node: Node) -> int:
+def _recover(node: Node, lost: Handle) -> int:
     """The id of an array that is not in this daemon, if the very same value is in this process or on disk."""
-    lost: Handle = node.attr
     if lost.values is not None:
-        node.attr = upload(lost.values).attr
-        node.attr.owner = lost.owner
+        node.attr = found = handle_of(upload(lost.values))
+        found.owner = lost.owner
         return id_of(node)
     damage = None
     for origin in reversed(lost.origins):
@@ -120,8 +118,7 @@ def _reclaim(origin: Origin) -> Handle:
     assert isinstance(answer, dict)
     leaf = Node(ops.INPUT, (), (answer["size"],), DTYPES[answer["dtype"]], handle)
     _queue_run(connection, [view := origins.retraced(leaf, origin.steps)])
-    found: Handle = stored(view).attr
-    return found
+    return handle_of(stored(view))
 
 
 def is_fused() -> bool:

@@ -7,15 +7,20 @@ global, since any thread may evaluate a node or work for a function that is bein
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from vkfuse._client.lease import Handle
 from vkfuse_plan import graph, ops
+from vkfuse_plan.attributes import Attribute
+from vkfuse_plan.composites import Use
 from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Layout
 
 Rule: TypeAlias = Callable[..., Sequence[Node | None]]
+# For one of a composite's several results: which it is, and all the outputs.
+Siblings: TypeAlias = tuple[Use, tuple[Node, ...]]
 
 # The operation of an origin whose `attr` is its rule.
 OWN_RULE = "own_rule"
@@ -26,7 +31,7 @@ class Origin(NamedTuple):
 
     op: str
     args: tuple[Node, ...]
-    attr: Any = None
+    attr: Attribute | Rule | Siblings = None
 
 
 class _Identity(Node):
@@ -160,7 +165,7 @@ def without_identities(roots: Iterable[Node], older: Iterable[Node]) -> dict[Nod
         elif type(node) is _Identity and args and not (tapes and _is_needed(node, replaced.get(args[0], args[0]))):
             replaced[node] = replaced.get(args[0], args[0])
         elif not replaced.keys().isdisjoint(args):
-            if node.op == ops.VIEW:  # views of views have to collapse
+            if type(node.attr) is Layout:  # views of views have to collapse
                 replaced[node] = graph.view(replaced[args[0]], node.attr)
             else:
                 node.args = tuple([replaced.get(arg, arg) for arg in args])

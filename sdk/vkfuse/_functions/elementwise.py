@@ -93,21 +93,26 @@ logical_xor = _logical("logical_xor", "bitwise_xor")
 logical_not: Unary = _named(lambda x: wrap_in_order(apply("bitwise_invert", _truth(x)), x), "logical_not")
 
 
+def _may_be_negative_integer(node: Node) -> bool:
+    if dtypes.kind_of(node.dtype) != "i":
+        return False
+    return not (node.op == ops.CAST and dtypes.kind_of(node.args[0].dtype) in "bu")
+
+
 def pow(x1: Like, x2: Like, /) -> Array:
     """NumPy's `power`, lazily. As there, the exponents 2 and 0.5 are a square and a square root."""
     base, exponent = as_operand(x1, x2), as_operand(x2, x1)
     node = apply("pow", base, exponent)
     base, exponent = node.args
-    is_signed = dtypes.kind_of(node.dtype) == "i"
-    if exponent.op == ops.CONSTANT:
-        if is_signed and exponent.attr < 0 and node.size:
+    if isinstance(known := exponent.attr, np.generic):
+        if isinstance(known, np.signedinteger) and known < 0 and node.size:
             kind, message = ops.FAULTS["negative_power"]
             raise kind(message)
-        if exponent.attr == 2:
+        if known == 2:
             node = apply("square", base)
-        elif exponent.attr == 0.5:
+        elif known == 0.5:
             node = apply("sqrt", base)
-    elif is_signed and node.size and not (exponent.op == ops.CAST and dtypes.kind_of(exponent.args[0].dtype) in "bu"):
+    elif _may_be_negative_integer(exponent) and node.size:
         node = graph.checked(node, apply("less", exponent, 0), "negative_power")
     return wrap_in_order(node, x1, x2)
 

@@ -19,7 +19,7 @@ from vkfuse._functions.control import eval
 from vkfuse._functions.elementwise import clip, divmod
 from vkfuse._functions.reductions import count_nonzero
 from vkfuse._functions.shapes import ravel
-from vkfuse_plan import dtypes, graph, layout, ops
+from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout, Shape
@@ -52,9 +52,8 @@ def _index_array(index: Any) -> IndexArray:
     if isinstance(index, list | tuple) and Array in leaf_types(index):
         index = asarray(index)
     if isinstance(index, Array):
-        node = index.node
-        known = node.attr
-        array = np.asarray(known) if isinstance(known, np.generic) and node.op == ops.CONSTANT else index
+        known = index.node.attr
+        array = np.asarray(known) if isinstance(known, np.generic) else index
     else:
         try:
             array = on_host(index)
@@ -76,7 +75,7 @@ def _is_integer_scalar(index: object) -> bool:
 def _normal(index: Any) -> Any:
     if index is None or index is Ellipsis or isinstance(index, slice):
         return index
-    if _is_integer_scalar(index) and index.node.op == ops.CONSTANT and isinstance(index.node.attr, np.generic):
+    if _is_integer_scalar(index) and isinstance(index.node.attr, np.integer):
         return int(index.node.attr)
     is_integer = (
         hasattr(index, "__index__") and not hasattr(index, "__len__") and not isinstance(index, bool | np.bool_)

@@ -61,8 +61,8 @@ class Captures:
         found = stand_in_for(self._tracer, number, array)
         if not history.may_store(node, [each for each in nodes if each.op == ops.INPUT]):
             found.node, self.pinned[number] = node, weakref.ref(node)
-        elif node.size:
-            found.node.attr.reveal = lambda: self._reveal(number, node)
+        elif type(unknown := found.node.attr) is Unknown:
+            unknown.reveal = lambda: self._reveal(number, node)
         self._tracer.captured_memory.add(views.alias_of(found).family)
         self.arrays.append(array)
         self.stand_ins[number] = self.by_id[id(array)] = found

@@ -128,7 +128,7 @@ class Compiler:
         for index, node in enumerate(traced.nodes):
             if node.op == ops.CONSTANT:
                 scalars.append((node.attr, None))
-            elif _is_scalar(node):
+            elif type(node.attr) is Unknown and _is_scalar(node):
                 fixed_rows[index] = (ops.CONSTANT, *rows[index][1:])
                 scalars.append((node.dtype.type, self._own(node.attr)))
             elif node.op == ops.INPUT:

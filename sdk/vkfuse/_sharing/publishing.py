@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex, TypeVar
 from vkfuse._array import Array, scalar, wrap
 from vkfuse._client import origins
 from vkfuse._client.connection import Connection
-from vkfuse._client.lease import Handle, Lease, Origin
+from vkfuse._client.lease import Handle, Lease, Origin, handle_of
 from vkfuse._client.session import session
 from vkfuse._conversion import asarray
 from vkfuse._core import views
@@ -86,7 +86,7 @@ def _send(name: str, tree: Tree, leaves: Sequence[Node], *, persist: bool | None
         named = _named(connection.ask(messages.Publish(name, tree, ids, persist, is_public)))
         for number, node in enumerate(leaves):
             if named.version and node.size:
-                origins.note(stored(node).attr, Origin(named.owner, name, named.version, number))
+                origins.note(handle_of(stored(node)), Origin(named.owner, name, named.version, number))
         return bool(named.version)
 
     return use(leaves, send)
@@ -195,7 +195,7 @@ def _take_over(ticket: bytes, shape: Shape, dtype: DType, known_origins: tuple[O
                 node.attr = Handle(Lease("is not in this daemon, and its name no longer has that value"))
     except Exception as error:  # noqa: BLE001
         node.attr = Handle(Lease(f"could not be taken over from another process: {error!r}"))
-    node.attr.origins = known_origins
+    handle_of(node).origins = known_origins
     return node
 
 
@@ -211,7 +211,7 @@ def by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
         return empty, (node.shape, node.dtype)
     ticket = _lend(node)
     settle(x)
-    return _redeem, (ticket, NAMES[node.dtype], node.shape, stored(node).attr.origins)
+    return _redeem, (ticket, NAMES[node.dtype], node.shape, handle_of(stored(node)).origins)
 
 
 ForkingPickler.register(Array, by_reference)

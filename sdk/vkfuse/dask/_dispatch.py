@@ -32,8 +32,10 @@ _tokens: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
 def _token(x: Array) -> tuple[object, ...]:
     """Names the value without reading it. Two uploads of equal values have different names."""
     node = x.node
-    if node.size == 0 or node.op == ops.CONSTANT:
-        value = node.attr.tobytes() if node.size else None
+    if node.size == 0:
+        value: object = None
+    elif isinstance(known := node.attr, np.generic):
+        value = known.tobytes()
     elif (values := parked_values(x)) is not None:
         value = normalize_token(values)  # the scheduler compares tasks that it has unpickled separately
     else:

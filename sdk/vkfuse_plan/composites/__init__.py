@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from vkfuse_plan import dtypes, graph, ops, plan
+from vkfuse_plan.attributes import Output, Parameters
 from vkfuse_plan.custom import ArrayType, Options
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.expressions.idioms import Context
@@ -77,7 +79,7 @@ class Composite:
         return use.defined(args) if is_empty else use.results(args)
 
 
-class Use(NamedTuple):
+class Use(Parameters, frozen=True):
     """The `attr` of a node that is output number `output` of a composite. Its `args` are the arrays, then `numbers`."""
 
     composite: Composite
@@ -87,7 +89,7 @@ class Use(NamedTuple):
     output: int = 0
 
     def of_output(self, output: int) -> "Use":
-        return self if output == self.output else self._replace(output=output)
+        return self if output == self.output else replace(self, output=output)
 
     def results(self, args: tuple[Node, ...]) -> Sequence[Node]:
         if len(self.types) == 1:
@@ -111,7 +113,7 @@ def _checked(
     use = Use(composite, names, options, ())
     arrays, numbers = use.bound([ArrayType(*each) for each in operands])
     types = tuple(composite.shape(*arrays, **numbers, **dict(options)))
-    return use._replace(types=types), any(0 in each.shape for each in (*arrays, *types))
+    return replace(use, types=types), any(0 in each.shape for each in (*arrays, *types))
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +142,7 @@ def plugin_use(
 def together(outputs: Sequence[Node]) -> list[Node]:
     """A result for each output that depends on all of them, so that whichever is read first, the group runs once."""
     args = tuple(outputs)
-    return [Node(ops.OUTPUT, args, each.shape, each.dtype, number) for number, each in enumerate(args)]
+    return [Node(ops.OUTPUT, args, each.shape, each.dtype, Output(number)) for number, each in enumerate(args)]
 
 
 def defined(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from vkfuse_plan import graph, layout, ops, plan
+from vkfuse_plan.attributes import Reduction
 from vkfuse_plan.composites import Composite, Example, Gradients, Normal, Recogniser, check_floats
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.expressions import idioms
@@ -35,9 +36,9 @@ def _quadratic_forms(node: Node, context: idioms.Context) -> Iterator[tuple[Node
     elif node.op == "sum" and context.sole(terms := node.args[0], "multiply") and len(terms.shape) == 2:
         for other, product in (terms.args, terms.args[::-1]):
             if context.sole(product, ops.MATMUL) and other.shape == product.shape:
-                if node.attr[0] == (0,):
+                if node.attr == Reduction((0,), 0):
                     yield graph.transpose(other), product.args[0], product.args[1]
-                elif node.attr[0] == (1,):
+                elif node.attr == Reduction((1,), 0):
                     yield product.args[0], product.args[1], graph.transpose(other)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from vkfuse_plan import graph, layout, ops
+from vkfuse_plan.attributes import Convolution
 from vkfuse_plan.graph import Node
 from vkfuse_plan.plan import Window
 
@@ -12,7 +13,8 @@ def convolve(x: Node, w: Node, windows: Sequence[Window], size: Sequence[int]) -
     shape = (x.shape[0], *w.shape[:2], *size)
     if 0 in (*x.shape, *w.shape, *size):
         return graph.full(shape, 0, x.dtype)
-    return Node(ops.CONVOLUTION, (x, w), shape, x.dtype, tuple(windows))
+    down, along = windows
+    return Node(ops.CONVOLUTION, (x, w), shape, x.dtype, Convolution((down, along)))
 
 
 def _swapped(node: Node, *order: int) -> Node:
@@ -33,8 +35,8 @@ def transposed(y: Node, w: Node, windows: Sequence[Window], size: Sequence[int])
     return convolve(y, _swapped(_flipped(w), 0, 2, 1), back, size)
 
 
-def gradients(grad: Node, out: Node, x: Node, w: Node) -> tuple[Node, Node]:
+def gradients(grad: Node, x: Node, w: Node, windows: Sequence[Window]) -> tuple[Node, Node]:
     # For the weights, the batch is what is summed over, and taps and outputs change places.
-    across = [Window(each.dilation, each.padding, each.stride, each.spacing) for each in out.attr]
+    across = [Window(each.dilation, each.padding, each.stride, each.spacing) for each in windows]
     of_weights = convolve(_swapped(x, 2, 1, 0), _swapped(grad, 1, 2, 0), across, w.shape[3:])
-    return transposed(grad, w, out.attr, x.shape[3:]), _swapped(of_weights, 1, 2, 0)
+    return transposed(grad, w, windows, x.shape[3:]), _swapped(of_weights, 1, 2, 0)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from vkfuse_plan import graph, layout, ops
+from vkfuse_plan.attributes import Reduction
 from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.expressions import refs
 from vkfuse_plan.expressions.refs import Ref
@@ -76,11 +77,11 @@ def _number(ref: Ref) -> Node | None:
 
 def statistic(ref: Ref, op: str, shape: layout.Shape) -> tuple[Node, Axes] | None:
     """The operand and axes of a reduction over `shape`, if `ref` broadcasts it back along just those axes."""
-    node = ref.node
-    if node.op != op or node.args[0].shape != shape or node.attr[1] != 0:
+    node, attr = ref.node, ref.node.attr
+    if node.op != op or not isinstance(attr, Reduction) or node.args[0].shape != shape or attr.ddof != 0:
         return None
-    back = layout.broadcast(layout.dense(layout.kept(shape, node.attr[0], keepdims=True)), shape)
-    return (node.args[0], node.attr[0]) if ref.layout == back else None
+    back = layout.broadcast(layout.dense(layout.kept(shape, attr.axes, keepdims=True)), shape)
+    return (node.args[0], attr.axes) if ref.layout == back else None
 
 
 def centred(node: Node) -> tuple[Node, Axes] | None:
@@ -92,10 +93,10 @@ def centred(node: Node) -> tuple[Node, Axes] | None:
     return None
 
 
-def axes_left(reduction: Node) -> Sequence[int] | None:
+def axes_left(reduction: Node, axes: Axes) -> Sequence[int] | None:
     """The operand's axis for each of the result's. None for merged means of which only some kept their axes."""
     rank = len(reduction.args[0].shape)
-    dropped = [axis for axis in range(rank) if axis not in reduction.attr[0]]
+    dropped = [axis for axis in range(rank) if axis not in axes]
     return next((left for left in (range(rank), dropped) if len(left) == len(reduction.shape)), None)
 
 

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Sequence
 
 from vkfuse_plan import dtypes, graph, layout, ops
+from vkfuse_plan.attributes import Scatter, Sort
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node, apply
 from vkfuse_plan.layout import Layout, Shape
@@ -30,9 +31,8 @@ def put(base: Node, address: Node, values: Node, combine: Combine) -> Node:
     args = base.args
     if base.op == ops.CAST and args and args[0].dtype == base.dtype:  # the group makes its own copy
         base = args[0]
-    return Node(
-        ops.SCATTER, (address, graph.broadcast_to(values, address.shape), base), base.shape, base.dtype, combine
-    )
+    values = graph.broadcast_to(values, address.shape)
+    return Node(ops.SCATTER, (address, values, base), base.shape, base.dtype, Scatter(combine))
 
 
 def _picked_shape(shape: Shape, indices: Sequence[Node]) -> Shape:
@@ -61,8 +61,8 @@ def _is_within(index: Node, n: int) -> bool:
     """Whether `index` is below `n` by the way it was made: by `argsort`, `argmax` or `argmin` of at most `n` values."""
     source = graph.peel(index)[0]
     args, op, attr = source.args, source.op, source.attr  # another thread may be evaluating it
-    if op == ops.SORT and type(attr) is tuple:
-        return bool(attr[1]) and args[0].shape[-1] <= n
+    if isinstance(attr, Sort):
+        return attr.gives_indices and args[0].shape[-1] <= n
     return bool(args) and op in ("argmin", "argmax") and args[0].size <= n * source.size
 
 

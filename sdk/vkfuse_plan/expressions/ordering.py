@@ -1,6 +1,7 @@
 """Sorting and searching. Every sort is stable, and takes -0 and +0 as equal. Its kernels know no extra dtype."""
 
 from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan.attributes import Sort
 from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node
 from vkfuse_plan.plan import Order
@@ -12,7 +13,7 @@ def _sorted(x: Node, axis: int, keep: int, order: Order, *, gives_indices: bool)
     dtype = dtypes.INT64 if gives_indices else rows.dtype
     shape = (*rows.shape[:-1], keep)
     result = (
-        graph.full(shape, 0, dtype) if 0 in shape else Node(ops.SORT, (rows,), shape, dtype, (order, gives_indices))
+        graph.full(shape, 0, dtype) if 0 in shape else Node(ops.SORT, (rows,), shape, dtype, Sort(order, gives_indices))
     )
     return graph.move_axis(result if gives_indices else graph.cast(result, x.dtype), last, axis)
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+import numpy as np
+
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node, Number, Operand
@@ -110,8 +112,8 @@ def centred(x: Term, axes: tuple[int, ...]) -> Term:
 
 
 def _known(x: Term) -> complex | None:
-    node = x.node
-    return node.attr.item() if node.op == ops.CONSTANT else None
+    value = x.node.attr
+    return value.item() if isinstance(value, np.generic) else None
 
 
 def pow_by_base(grad: Term, out: Term, x: Term, y: Term) -> Term | None:

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vkfuse_plan import dtypes, layout, ops
+from vkfuse_plan.attributes import Reduction
 from vkfuse_plan.expressions.refs import TABLE, Ref
 from vkfuse_plan.fusion.units import GENERATED, Unit
 from vkfuse_plan.graph import Node
@@ -55,16 +56,16 @@ def _is_wide(unit: Unit) -> bool:
 
 
 def _result_shape(unit: Unit) -> Shape | None:
-    if unit.node.op in ops.REDUCERS:
-        return layout.kept(unit.shape, unit.node.attr[0])
+    if isinstance(attr := unit.node.attr, Reduction):
+        return layout.kept(unit.shape, attr.axes)
     return unit.node.shape if unit.is_elementwise or unit.node.op in ops.PRODUCTS else None
 
 
 def _sibling_keys(unit: Unit) -> list[Hashable]:
     """Units with a key in common read the same elements in the same way, and can share the pass."""
     in_step = [ref for ref in unit.loads if ref.layout is not TABLE]
-    if unit.node.op in ops.REDUCERS:
-        return [(ref, unit.node.attr[0]) for ref in in_step]
+    if isinstance(attr := unit.node.attr, Reduction):
+        return [(ref, attr.axes) for ref in in_step]
     size = unit.node.size
     return [ref for ref in in_step if ref.node.size == size] if unit.is_elementwise else []
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from vkfuse_plan import graph, ops
+from vkfuse_plan.attributes import Concat
 from vkfuse_plan.graph import Node
 
 
@@ -14,7 +15,7 @@ def flatten_concats(roots: Sequence[Node]) -> None:
     uses.update(roots)
     absorbed = set()
     for node in reversed(order):
-        if node.op != ops.CONCAT or node in absorbed:
+        if not isinstance(node.attr, Concat) or node in absorbed:
             continue
         parts, waiting = [], list(reversed(node.args))
         while waiting:
@@ -24,4 +25,4 @@ def flatten_concats(roots: Sequence[Node]) -> None:
                 waiting += reversed(part.args)
             else:
                 parts.append(part)
-        node.args = graph.concat(parts, node.attr).args
+        node.args = graph.concat(parts, node.attr.axis).args

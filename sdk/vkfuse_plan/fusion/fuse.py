@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from vkfuse_plan import layout, ops, plan
+from vkfuse_plan import attributes, layout, ops, plan
 from vkfuse_plan.composites import Use
 from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.expressions import refs
@@ -29,7 +29,7 @@ class _Arguments:
         self.scalars: dict[int, int] = {}
 
     def load(self, ref: Ref) -> Load:
-        slot = ref.node.attr if ref.node.op == ops.INPUT else self.slot_of[ref.node]
+        slot = attr.slot if type(attr := ref.node.attr) is attributes.Input else self.slot_of[ref.node]
         operand = self.inputs.setdefault(slot, len(self.inputs))
         return Load(NAMES[ref.node.dtype], operand, ref.layout.offset, ref.layout.strides)
 
@@ -37,9 +37,10 @@ class _Arguments:
         return plan.Operand(ref.layout.shape, self.load(ref))
 
     def number(self, node: Node) -> plan.Scalar | plan.Constant:
-        if node.op == ops.CONSTANT:
-            return plan.Constant(NAMES[node.dtype], node.attr.tobytes())
-        return plan.Scalar(NAMES[node.dtype], self.scalars.setdefault(node.attr, len(self.scalars)))
+        if type(attr := node.attr) is attributes.Scalar:
+            return plan.Scalar(NAMES[node.dtype], self.scalars.setdefault(attr.number, len(self.scalars)))
+        assert isinstance(attr, np.generic)
+        return plan.Constant(NAMES[node.dtype], attr.tobytes())
 
 
 class _Writer:
@@ -108,47 +109,45 @@ def _rowwise_group(cluster: Cluster, rows: Rows, arguments: _Arguments) -> Group
     terms = []
     for unit in cluster.units:
         node, (step,) = unit.node, writer.write(unit)
-        if not unit.is_elementwise:
+        if isinstance(node.attr, attributes.Reduction):
             terms.append(step)
             step = writer.add(plan.Result(NAMES[node.dtype], len(reduces)))
-            reduces.append(plan.Reduce(node.op, node.attr[1]))
+            reduces.append(plan.Reduce(node.op, node.attr.ddof))
         writer.computed[node] = step
     body = writer.expression([*terms, *(writer.computed[node] for node in cluster.stores)])
     per_row = tuple(node.size < math.prod(rows.shape) for node in cluster.stores)
     return plan.RowwiseGroup(*rows, body, tuple(reduces), per_row)
 
 
-def _group_with_body(unit: Unit, arguments: _Arguments) -> Group:
-    node, writer = unit.node, _Writer(arguments, functools.partial(refit, shape=unit.shape))
-    body = writer.expression(writer.write(unit))
-    if node.op == ops.SCAN:
-        return plan.ScanGroup(node.shape, body, *node.attr)
-    return plan.ScatterGroup(node.shape, arguments.load(unit.sources[2]), unit.shape, body, node.attr)
+def _body(units: Sequence[Unit], arguments: _Arguments) -> Expression:
+    writer = _Writer(arguments, functools.partial(refit, shape=units[0].shape))
+    return writer.expression([step for unit in units for step in writer.write(unit)])
 
 
-def _whole_array_group(unit: Unit, arguments: _Arguments) -> Group:
+def _group_without_epilogue(unit: Unit, arguments: _Arguments) -> Group:
     node, shapes = unit.node, [arg.shape for arg in unit.node.args]
-    first = arguments.load(unit.sources[0])
 
     def load(index: int) -> Load:
         return arguments.load(unit.sources[index])
 
-    match node.op:
-        case ops.ASSIGN:
-            strides, offset = node.attr
-            return plan.AssignGroup(node.shape, first, shapes[1], load(1), offset, strides)
-        case ops.CONCAT:
-            return plan.ConcatGroup(tuple(map(arguments.operand, unit.sources)), node.attr)
-        case ops.SORT:
-            return plan.SortGroup(shapes[0], first, node.shape[-1], *node.attr)
-        case _:
-            assert node.op == ops.CHECK
-            fault, size = node.attr
-            return plan.CheckGroup(first, fault, load(1) if shapes[1:] else None, size)
+    match node.attr:
+        case attributes.Scan(op, axis):
+            return plan.ScanGroup(node.shape, _body([unit], arguments), op, axis)
+        case attributes.Scatter(combine):
+            body = _body([unit], arguments)
+            return plan.ScatterGroup(node.shape, load(2), unit.shape, body, combine)
+        case attributes.Assign(strides, offset):
+            return plan.AssignGroup(node.shape, load(0), shapes[1], load(1), offset, strides)
+        case attributes.Concat(axis):
+            return plan.ConcatGroup(tuple(map(arguments.operand, unit.sources)), axis)
+        case attributes.Sort(order, gives_indices):
+            return plan.SortGroup(shapes[0], load(0), node.shape[-1], order, gives_indices)
+        case attributes.Check(fault, size):
+            return plan.CheckGroup(load(0), fault, load(1) if shapes[1:] else None, size)
+    raise AssertionError(f"no group computes {node.op}")
 
 
-def _composite_group(unit: Unit, arguments: _Arguments) -> Group:
-    use: Use = unit.node.attr
+def _composite_group(unit: Unit, use: Use, arguments: _Arguments) -> Group:
     given, named = use.bound(unit.sources)
     arrays = tuple(map(arguments.operand, given))
     numbers = {name: arguments.number(x.node) if refs.is_number(x) else arguments.load(x) for name, x in named.items()}
@@ -163,31 +162,27 @@ def _group(cluster: Cluster, arguments: _Arguments) -> Group:
     if cluster.is_rowwise and (rows := rows_of(cluster)) is not None:
         return _rowwise_group(cluster, rows, arguments)
     if cluster.shape is None:
-        return (_group_with_body if head.node.op in BODY_ARGS else _whole_array_group)(head, arguments)
+        return _group_without_epilogue(head, arguments)
     if head.is_elementwise:
         return plan.ElementwiseGroup(cluster.shape, _epilogue(cluster, arguments))
     if head.node.op == ops.MATMUL:
         *batch, m, n = cluster.shape
         a, b = map(arguments.load, head.sources)
         return plan.MatmulGroup(tuple(batch), m, head.shape[-1], n, a, b, _epilogue(cluster, arguments))
-    if head.node.op == ops.CONVOLUTION:
+    if isinstance(attr := head.node.attr, attributes.Convolution):
         x, w = map(arguments.operand, head.sources)
         *_, height, width = cluster.shape
-        return plan.ConvolutionGroup(x, w, head.node.attr, (height, width), _epilogue(cluster, arguments))
-    reductions = [unit for unit in cluster.units if not unit.is_elementwise]
-    writer = _Writer(arguments, functools.partial(refit, shape=head.shape))
-    body = writer.expression([writer.write(unit)[0] for unit in reductions])
-    reduces = tuple(plan.Reduce(unit.node.op, unit.node.attr[1]) for unit in reductions)
-    return plan.ReductionGroup(head.shape, head.node.attr[0], body, reduces, _epilogue(cluster, arguments))
+        return plan.ConvolutionGroup(x, w, attr.windows, (height, width), _epilogue(cluster, arguments))
+    reductions = {unit: each for unit in cluster.units if isinstance(each := unit.node.attr, attributes.Reduction)}
+    body = _body(list(reductions), arguments)
+    reduces = tuple(plan.Reduce(unit.node.op, each.ddof) for unit, each in reductions.items())
+    return plan.ReductionGroup(head.shape, reductions[head].axes, body, reduces, _epilogue(cluster, arguments))
 
 
 def write_calls(
     roots: Sequence[Node], first_slot: int, *, fused: bool = True, rowwise: bool = True
 ) -> tuple[list[Call], list[Slot], dict[Node, int]]:
-    """The calls that compute `roots`, the slots they write from `first_slot` on, and the slot of each stored node.
-
-    An input node's `attr` is its slot, and a scalar node's its number.
-    """
+    """The calls that compute `roots`, the slots they write from `first_slot` on, and the slot of each stored node."""
     calls: list[Call] = []
     slots: list[Slot] = []
     slot_of: dict[Node, int] = {}
@@ -200,12 +195,11 @@ def write_calls(
         calls.append(Call(group, tuple(arguments.inputs), outputs, tuple(arguments.scalars)))
         return outputs
 
-    def slot_of_composite(unit: Unit, arguments: _Arguments) -> int:
-        use: Use = unit.node.attr
+    def slot_of_composite(unit: Unit, use: Use, arguments: _Arguments) -> int:
         key = (unit.node.args, use.of_output(0)) if len(use.types) > 1 else None
         if key is None or (outputs := shared.get(key)) is None:
             results = [Slot(NAMES[dtype], math.prod(shape)) for shape, dtype in use.types]
-            outputs = add(_composite_group(unit, arguments), arguments, results)
+            outputs = add(_composite_group(unit, use, arguments), arguments, results)
         if key is not None:
             shared[key] = outputs
         return outputs[use.output]
@@ -213,8 +207,8 @@ def write_calls(
     clusters = merge_units(choose_units(roots, fused=fused), roots, fused=fused)
     for cluster in join_rows(clusters, roots) if fused and rowwise else clusters:
         arguments, head = _Arguments(slot_of), cluster.units[0]
-        if head.node.op == ops.COMPOSITE:
-            slot_of[head.node] = slot_of_composite(head, arguments)
+        if isinstance(use := head.node.attr, Use):
+            slot_of[head.node] = slot_of_composite(head, use, arguments)
         else:
             group = _group(cluster, arguments)
             slot_of.update(zip(cluster.stores, add(group, arguments, group.results()), strict=True))

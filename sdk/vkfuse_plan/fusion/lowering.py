@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from vkfuse_plan import composites, graph, layout, ops, plan
+from vkfuse_plan.attributes import Input, Scalar
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.fusion.fuse import write_calls
@@ -21,9 +22,9 @@ def as_node(step: plan.Number, shape: Shape = ()) -> Node:
     if isinstance(step, plan.Constant):
         return graph.constant(np.frombuffer(step.value, dtype)[0], dtype)
     if isinstance(step, plan.Scalar):
-        return Node(ops.SCALAR, (), (), dtype, step.index)
+        return Node(ops.SCALAR, (), (), dtype, Scalar(step.index))
     seen_as = layout.strided(shape, step.strides, step.offset)
-    return graph.view(Node(ops.INPUT, (), (layout.extent(seen_as)[1] + 1,), dtype, step.operand), seen_as)
+    return graph.view(Node(ops.INPUT, (), (layout.extent(seen_as)[1] + 1,), dtype, Input(step.operand)), seen_as)
 
 
 def _rowwise(group: plan.RowwiseGroup) -> list[Node]:
@@ -43,7 +44,7 @@ def _rowwise(group: plan.RowwiseGroup) -> list[Node]:
             args = tuple(nodes[arg] for arg in step.args)
             common = graph.common_shape(step.op, args)
             if isinstance(step, plan.Lookup):
-                args += (Node(ops.INPUT, (), (step.size,), DTYPES[step.table.dtype], step.table.operand),)
+                args += (Node(ops.INPUT, (), (step.size,), DTYPES[step.table.dtype], Input(step.table.operand)),)
             nodes.append(Node(step.op, args, common, DTYPES[step.dtype]))
         elif isinstance(step, plan.Result):
             reduce, terms = group.reduces[step.index], graph.broadcast_to(nodes[group.body.outputs[step.index]], shape)

@@ -4,7 +4,8 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from vkfuse_plan import graph, ops
+from vkfuse_plan import graph
+from vkfuse_plan.attributes import Output, Reduction
 from vkfuse_plan.composites import FLOATS, Composite, Recogniser
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.expressions import idioms
@@ -22,15 +23,22 @@ def _respell(node: Node, context: idioms.Context) -> None:
         and context.equals(node.args[1], total.args[0].size // total.size)
     ):
         node.become("mean", total.args, total.attr)
+    if not isinstance(attr := node.attr, Reduction):
+        return
     if node.op == "mean":
-        inner, axes = node.args[0], node.attr[0]
-        if context.sole(inner, "mean") and (left := idioms.axes_left(inner)) is not None:
-            node.become("mean", inner.args, (tuple(sorted({*inner.attr[0], *(left[axis] for axis in axes)})), 0.0))
-        inner, axes = node.args[0], node.attr[0]
-        if inner.op == "square" and (found := idioms.centred(inner.args[0])) is not None and found[1] == axes:
-            node.become("var", found[:1], node.attr)
-    elif node.op == "var" and (found := idioms.centred(node.args[0])) is not None and found[1] == node.attr[0]:
-        node.become("var", found[:1], node.attr)
+        inner = node.args[0]
+        if (
+            context.sole(inner, "mean")
+            and isinstance(first := inner.attr, Reduction)
+            and (left := idioms.axes_left(inner, first.axes)) is not None
+        ):
+            attr = Reduction(tuple(sorted({*first.axes, *(left[axis] for axis in attr.axes)})), 0.0)
+            node.become("mean", inner.args, attr)
+        inner = node.args[0]
+        if inner.op == "square" and (found := idioms.centred(inner.args[0])) is not None and found[1] == attr.axes:
+            node.become("var", found[:1], attr)
+    elif node.op == "var" and (found := idioms.centred(node.args[0])) is not None and found[1] == attr.axes:
+        node.become("var", found[:1], attr)
 
 
 @functools.cache
@@ -56,7 +64,7 @@ def find_patterns(roots: Sequence[Node], equals: idioms.Equals) -> None:
             continue
         for _, find, dtypes in recognisers.get(node.op, ()):
             if node.dtype in dtypes and (found := find(node, context)) is not None:
-                output = found.args[found.attr] if found.op == ops.OUTPUT else found
+                output = found.args[found.attr.number] if isinstance(found.attr, Output) else found
                 node.become(output.op, output.args, output.attr)
                 break
         fresh = list(node.args)

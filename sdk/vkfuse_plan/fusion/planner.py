@@ -7,12 +7,13 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from vkfuse_plan import graph, ops
+from vkfuse_plan.attributes import Attribute, Input, Output, Scalar
 from vkfuse_plan.composites import Use
 from vkfuse_plan.dtypes import NAMES, DType, DTypeName
 from vkfuse_plan.errors import LimitExceeded
@@ -26,7 +27,7 @@ from vkfuse_plan.plan import PLAN_VERSION, Plan, Slot
 from vkfuse_plan.recent import Recent
 
 # A node without its values: op, the numbers of its arguments, shape, dtype, attr.
-Row = tuple[str, tuple[int, ...], Shape, DType, Any]
+Row = tuple[str, tuple[int, ...], Shape, DType, Attribute]
 Key = tuple[tuple[Row, ...], tuple[int, ...], bool]
 
 _MAX_CACHED_ROWS = 1 << 17
@@ -48,14 +49,14 @@ def trace(roots: Sequence[Node], *, fused: bool = True) -> Trace:
     rows: list[Row] = []
     inputs, scalars = [], []
     for node in nodes:
-        attr = node.attr
-        if node.op == ops.INPUT:
+        if (op := node.op) == ops.INPUT:
             inputs.append(node)
-            attr = None
-        elif node.op == ops.CONSTANT:
-            scalars.append(attr)
-            attr = None
-        rows.append((node.op, tuple(map(number, node.args)), node.shape, node.dtype, attr))
+            rows.append((op, (), node.shape, node.dtype, None))
+        elif op == ops.CONSTANT and isinstance(node.attr, np.generic):
+            scalars.append(node.attr)
+            rows.append((op, (), node.shape, node.dtype, None))
+        else:
+            rows.append((op, tuple(map(number, node.args)), node.shape, node.dtype, node.attr))
     return Trace((tuple(rows), tuple(map(number, roots)), fused), nodes, inputs, scalars)
 
 
@@ -84,17 +85,17 @@ def _rebuild(key: Key) -> tuple[list[Node], list[Node], list[Slot], list[DTypeNa
     defined = None if fused else functools.cache(Use.defined)
     inputs: list[Slot] = []
     scalars: list[DTypeName] = []
-    seen: dict[tuple[Any, ...], Node] = {}
+    seen: dict[tuple[object, ...], Node] = {}
     for op, numbers, shape, dtype, attr in rows:
         if op == ops.INPUT:
-            node = Node(op, (), shape, dtype, len(inputs))
+            node = Node(op, (), shape, dtype, Input(len(inputs)))
             inputs.append(Slot(NAMES[dtype], node.size))
         elif op == ops.CONSTANT:
-            node = Node(ops.SCALAR, (), shape, dtype, len(scalars))
+            node = Node(ops.SCALAR, (), shape, dtype, Scalar(len(scalars)))
             scalars.append(NAMES[dtype])
-        elif op == ops.OUTPUT:
+        elif type(attr) is Output:
             outputs += [nodes[number] for number in numbers if nodes[number].op == ops.COMPOSITE]
-            node = nodes[numbers[attr]]
+            node = nodes[numbers[attr.number]]
             if node.op == ops.INPUT and len(nodes) in root_numbers:
                 node = graph.copy(node)
         else:
@@ -102,7 +103,7 @@ def _rebuild(key: Key) -> tuple[list[Node], list[Node], list[Slot], list[DTypeNa
             node = seen.get(parts) or Node(*parts)
             if node.size > MAX_ELEMENTS:
                 raise LimitExceeded(f"{op}: shape {shape} has more than {MAX_ELEMENTS} elements")
-            if defined and op == ops.COMPOSITE and attr.composite.define:
+            if defined and isinstance(attr, Use) and attr.composite.define:
                 node = defined(attr.of_output(0), parts[1])[attr.output]
             seen[parts] = node
         nodes.append(node)
@@ -138,10 +139,10 @@ def make_plan(traced: Trace) -> Planned:
     conditions = []
 
     def equals(node: Node, value: float) -> bool:
-        if node.op != ops.SCALAR:
+        if not isinstance(node.attr, Scalar):
             return False
-        wanted = node.dtype.type(value)
-        conditions.append((node.attr, wanted, equal := bool(traced.scalars[node.attr] == wanted)))
+        number, wanted = node.attr.number, node.dtype.type(value)
+        conditions.append((number, wanted, equal := bool(traced.scalars[number] == wanted)))
         return equal
 
     present = {row[0] for row in rows}

@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vkfuse_plan import layout, ops
+from vkfuse_plan import layout
+from vkfuse_plan.attributes import Reduction
 from vkfuse_plan.expressions.refs import TABLE, Ref
 from vkfuse_plan.fusion.clusters import MAX_REDUCTIONS, Cluster
 from vkfuse_plan.fusion.units import GENERATED, Unit
@@ -43,7 +44,7 @@ class Rows(NamedTuple):
         if unit.is_elementwise:
             is_shaped = self.frame(unit.node.size) is not None
         else:
-            is_shaped = unit.node.op in ops.REDUCERS and (unit.shape, unit.node.attr[0]) == self
+            is_shaped = isinstance(attr := unit.node.attr, Reduction) and (unit.shape, attr.axes) == self
         return is_shaped and all(ref.layout is TABLE or self.refit(ref.layout) is not None for ref in unit.loads)
 
 
@@ -56,8 +57,8 @@ def _frames(rows: Rows) -> dict[int, Layout]:
 def rows_of(cluster: Cluster) -> Rows | None:
     """The rows that the cluster's reductions run along."""
     for unit in cluster.units if cluster.reductions else ():
-        if not unit.is_elementwise:
-            return Rows(unit.shape, unit.node.attr[0])
+        if isinstance(attr := unit.node.attr, Reduction):
+            return Rows(unit.shape, attr.axes)
     return None
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import filterfalse
 
 from vkfuse_plan import graph, layout, ops
+from vkfuse_plan.composites import Use
 from vkfuse_plan.expressions import refs
 from vkfuse_plan.expressions.refs import Ref
 from vkfuse_plan.graph import Node
@@ -134,7 +135,8 @@ class _Inliner:
         else:
             unit, body = Unit(node, tuple(map(refs.ref_to, node.args))), BODY_ARGS.get(node.op, 0)
             self.want(unit, unit.sources[:body])
-            arrays, numbers = node.attr.bound(unit.sources) if node.op == ops.COMPOSITE else (unit.sources[body:], {})
+            use = node.attr
+            arrays, numbers = use.bound(unit.sources) if isinstance(use, Use) else (unit.sources[body:], {})
             for ref in (*arrays, *filterfalse(refs.is_number, numbers.values())):
                 self.want_stored(unit, ref)
         return unit

@@ -8,7 +8,7 @@ from vkfuse._autodiff.rules.steps import Step, StepRule
 from vkfuse._core import history, runs
 from vkfuse._core import tape as _tape
 from vkfuse._core.history import MAX_NODES, Clock
-from vkfuse._core.tape import Origin, Tape
+from vkfuse._core.tape import Origin, Rule, Tape
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph, ops
 from vkfuse_plan.graph import Node
@@ -17,8 +17,8 @@ from vkfuse_plan.graph import Node
 _NODES_PER_STEP = 3
 
 
-def _own_rule(grad: Node, step: Step) -> Sequence[Node | None]:
-    found: Sequence[Node | None] = step.attr(grad, step.out, *step.args)
+def _own_rule(grad: Node, step: Step[Rule]) -> Sequence[Node | None]:
+    found = step.attr(grad, step.out, *step.args)
     for each, arg in zip(found, step.args, strict=True):
         if each is not None and (each.shape, each.dtype) != (arg.shape, arg.dtype):
             raise ValueError(

@@ -116,7 +116,7 @@ FORMULAS: dict[str, tuple[Formula | None, ...]] = {
 }
 
 
-def reverse(grad: Node, step: Step) -> list[Node | None]:
+def reverse(grad: Node, step: Step[None]) -> list[Node | None]:
     terms = [Term(grad), Term(step.out), *map(Term, step.args)]
     found: list[Node | None] = []
     for formula, arg, is_wanted in zip(FORMULAS[step.op], step.args, step.wanted, strict=True):

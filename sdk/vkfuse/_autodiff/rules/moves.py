@@ -5,6 +5,7 @@ import itertools
 from vkfuse._autodiff.rules.parts import Part, Region, Scattered
 from vkfuse._autodiff.rules.steps import Step
 from vkfuse_plan import dtypes, graph, layout, ops
+from vkfuse_plan.attributes import Assign, Concat, Scatter, Sort
 from vkfuse_plan.expressions import indexed
 from vkfuse_plan.expressions.terms import Term, call, where
 from vkfuse_plan.graph import Node
@@ -33,7 +34,7 @@ def _may_overlap(ascending: Layout) -> bool:
     return False
 
 
-def view(grad: Node, step: Step) -> list[Part]:
+def view(grad: Node, step: Step[Layout]) -> list[Part]:
     (base,), (shape, strides, offset) = step.args, step.attr
     if repeated := tuple(axis for axis, n in enumerate(shape) if n > 1 and not strides[axis]):
         grad = graph.reduce("sum", grad, repeated, keepdims=True)
@@ -43,32 +44,32 @@ def view(grad: Node, step: Step) -> list[Part]:
     return [graph.reshape(grad, base.shape) if grad.size == base.size else Region(chosen, grad)]
 
 
-def assign(grad: Node, step: Step) -> list[Node]:
-    region = Layout(step.args[1].shape, *step.attr)
+def assign(grad: Node, step: Step[Assign]) -> list[Node]:
+    region = Layout(step.args[1].shape, step.attr.strides, step.attr.offset)
     zeros = graph.broadcast_to(graph.constant(0, grad.dtype), region.shape)
     return [graph.assign(grad, region, zeros), graph.view(grad, region)]
 
 
-def concat(grad: Node, step: Step) -> list[Node]:
-    ends = itertools.accumulate((arg.shape[step.attr] for arg in step.args), initial=0)
-    return [Term(grad).part(step.attr, start, stop).node for start, stop in itertools.pairwise(ends)]
+def concat(grad: Node, step: Step[Concat]) -> list[Node]:
+    ends = itertools.accumulate((arg.shape[step.attr.axis] for arg in step.args), initial=0)
+    return [Term(grad).part(step.attr.axis, start, stop).node for start, stop in itertools.pairwise(ends)]
 
 
-def take(grad: Node, step: Step) -> list[Part | None]:
+def take(grad: Node, step: Step[None]) -> list[Part | None]:
     address, table = step.args
     nearest = call("minimum", call("maximum", Term(address), 0), table.size - 1)
     return [None, Scattered(nearest.node, grad)]
 
 
-def scatter(grad: Node, step: Step) -> list[Node | None]:
-    address, _, base = step.args
-    if step.attr == "set":  # of several writes to one element, the last counts
+def scatter(grad: Node, step: Step[Scatter]) -> list[Node | None]:
+    (address, _, base), combine = step.args, step.attr.combine
+    if combine == "set":  # of several writes to one element, the last counts
         numbers = graph.reshape(graph.positions(address.size, indexed.address_dtype(address.size)), address.shape)
         last = indexed.put(graph.full(base.shape, -1, numbers.dtype), address, numbers, "set")
         counts = Term(indexed.take(last, address)).equals(Term(numbers))
     else:
         counts = (Term(address) >= 0) & (Term(address) < base.size)
-    kept = grad if step.attr == "add" else indexed.put(grad, address, graph.constant(0, grad.dtype), step.attr)
+    kept = grad if combine == "add" else indexed.put(grad, address, graph.constant(0, grad.dtype), combine)
     return [None, where(counts, Term(indexed.take(grad, address)), 0).node, kept]
 
 
@@ -83,8 +84,8 @@ def addresses_along(index: Node, axis: int, shape: Shape) -> Node:
     return (starts + (steps if dense.strides[axis] == 1 else steps * dense.strides[axis])).node
 
 
-def sort(grad: Node, step: Step) -> list[Node]:
-    (rows,), (order, _) = step.args, step.attr
-    index = Node(ops.SORT, (rows,), grad.shape, dtypes.INT64, (order, True))
+def sort(grad: Node, step: Step[Sort]) -> list[Node]:
+    (rows,) = step.args
+    index = Node(ops.SORT, (rows,), grad.shape, dtypes.INT64, Sort(step.attr.order, True))
     address = addresses_along(index, len(rows.shape) - 1, rows.shape)
     return [indexed.put(graph.full(rows.shape, 0, grad.dtype), address, grad, "unique")]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from vkfuse._autodiff.rules.steps import Step
 from vkfuse_plan import graph, layout
+from vkfuse_plan.attributes import Convolution
 from vkfuse_plan.expressions import convolution
 from vkfuse_plan.expressions.terms import Term
 from vkfuse_plan.graph import Node
@@ -44,7 +45,7 @@ def _contracted(left: Node, right: Node, operand: Node) -> Node:
     return graph.reshape(product, operand.shape)
 
 
-def matmul(grad: Node, step: Step) -> list[Node | None]:
+def matmul(grad: Node, step: Step[None]) -> list[Node | None]:
     a, b = step.args
     grad = graph.cast(grad, a.dtype)  # a layer takes a product of float16 as float32
     return [
@@ -76,11 +77,10 @@ def _spread_by_phase(grad: Node, x: Node, w: Node, windows: Sequence[Window]) ->
     return padded.part(3, down.padding, down.padding + height).part(4, along.padding, along.padding + width).node
 
 
-def convolved(grad: Node, step: Step) -> tuple[Node, Node]:
-    # The windows come from the step: a result that has been evaluated no longer has them.
-    (x, w), windows = step.args, step.attr
+def convolved(grad: Node, step: Step[Convolution]) -> tuple[Node, Node]:
+    (x, w), windows = step.args, step.attr.windows
     grad = graph.cast(grad, x.dtype)
-    by_x, by_w = convolution.gradients(grad, Node(step.op, step.args, grad.shape, grad.dtype, windows), x, w)
+    by_x, by_w = convolution.gradients(grad, x, w, windows)
     has_phases = any(each.stride > 1 for each in windows) and all(
         each.dilation == each.spacing == 1 and each.padding >= 0 and taps % each.stride == 0
         for each, taps in zip(windows, w.shape[3:], strict=True)

@@ -7,6 +7,7 @@ from vkfuse._autodiff.rules.moves import addresses_along
 from vkfuse._autodiff.rules.parts import Part, Scattered
 from vkfuse._autodiff.rules.steps import Step
 from vkfuse_plan import graph, layout
+from vkfuse_plan.attributes import Reduction, Scan
 from vkfuse_plan.expressions import indexed
 from vkfuse_plan.expressions.terms import Term, call, centred, where
 from vkfuse_plan.graph import Node, Number
@@ -102,8 +103,8 @@ REDUCTIONS: dict[str, Callable[[Term, Term, Term, Axes, float], Term | None]] = 
 }
 
 
-def reduction(grad: Node, step: Step) -> list[Node | None]:
-    (x,), (axes, ddof) = step.args, step.attr
+def reduction(grad: Node, step: Step[Reduction]) -> list[Node | None]:
+    (x,), axes, ddof = step.args, step.attr.axes, step.attr.ddof
     kept = layout.kept(x.shape, axes, keepdims=True)
     found = REDUCTIONS[step.op](Term(grad).reshape(*kept), Term(step.out).reshape(*kept), Term(x), axes, ddof)
     return [None if found is None else graph.broadcast_to(found.node, x.shape)]
@@ -135,6 +136,5 @@ SCANS: dict[str, Callable[[Term, Term, Term, int], Part]] = {
 }
 
 
-def scan(grad: Node, step: Step) -> list[Part]:
-    name, axis = step.attr
-    return [SCANS[name](Term(grad), Term(step.out), Term(step.args[0]), axis)]
+def scan(grad: Node, step: Step[Scan]) -> list[Part]:
+    return [SCANS[step.attr.op](Term(grad), Term(step.out), Term(step.args[0]), step.attr.axis)]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vkfuse_plan import graph, layout, ops, plan
+from vkfuse_plan import attributes, graph, layout, ops, plan
 from vkfuse_plan.composites import covariance
 from vkfuse_plan.dtypes import DTYPES, DType
 from vkfuse_plan.fusion import lowering
@@ -16,7 +16,7 @@ from vkfuse_providers.gpu.kernels.products.scales import centred_scales
 
 
 def _held(slot: int, shape: Shape, dtype: DType) -> Node:
-    return Node(ops.INPUT, (), shape, dtype, slot)
+    return Node(ops.INPUT, (), shape, dtype, attributes.Input(slot))
 
 
 def takes(program: Program, group: plan.CovarianceGroup) -> bool:
