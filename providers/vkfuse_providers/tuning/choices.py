@@ -3,6 +3,12 @@
 from collections.abc import Iterable, Mapping
 
 from vkfuse_providers.spec import Unavailable
+from vkfuse_providers.tuning.speeds import UNMEASURED
+
+
+def tile_family(product: str) -> str:
+    return "tile" if product == "tiles" else f"{product}_tile"
+
 
 # docs/tuning.md says what each means.
 FAMILIES: dict[str, tuple[str, ...]] = {
@@ -10,21 +16,7 @@ FAMILIES: dict[str, tuple[str, ...]] = {
     "cpu_threads": ("one", "half", "all"),
     "fusion": ("fused", "staged"),
     "product": ("tiles", "reduction", "tensor", "tensor2", "packed", "halves"),
-    "tile": (
-        "128x128x16",
-        "128x128x8",
-        "128x64x16",
-        "64x128x16",
-        "64x64x16",
-        "128x32x16",
-        "32x128x16",
-        "32x32x16",
-        "32x32x8",
-    ),
-    "tensor_tile": ("128x256x32", "128x128x32", "128x128x16", "128x64x32", "64x128x32", "64x64x32"),
-    "tensor2_tile": ("128x256x64", "128x256x32", "256x128x64", "256x128x32", "128x128x64", "128x128x32", "64x64x32"),
-    "packed_tile": ("128x128x32", "128x256x32", "64x128x64", "64x64x48"),
-    "halves_tile": ("128x128x48", "128x128x32", "64x128x48", "64x64x48"),
+    **{tile_family(product): tuple(tile.name for tile in tiles) for product, tiles in UNMEASURED.tiles.items()},
     "split_k": ("1", "2", "3", "4", "6", "8", "16", "32", "64", "128", "512"),
     "buffers": ("single", "double"),
     "run": ("1", "2", "4", "8", "16", "32", "64", "128"),

@@ -11,10 +11,9 @@ from vkfuse_providers.gpu.device.buffers import CACHED, HOST, LOCAL, READABLE, m
 from vkfuse_providers.gpu.device.cores import Cores, are_matrices_slow
 from vkfuse_providers.gpu.device.features import THREADS, Limits
 from vkfuse_providers.gpu.device.float_controls import Control, allow_float16, wanted
-from vkfuse_providers.gpu.device.physical import INTEL, NVIDIA
+from vkfuse_providers.gpu.device.physical import AMD, INTEL, NVIDIA
 from vkfuse_providers.gpu.kernels.groups import emit
 
-AMD = 0x1002
 ONLY_32_APART, ALL_APART = 0, 1
 # RADV on a discrete card. The first type that the host can see is write-combined.
 RADV_MEMORY = [LOCAL, LOCAL, HOST, LOCAL | HOST, LOCAL | HOST, HOST | CACHED, HOST | CACHED]

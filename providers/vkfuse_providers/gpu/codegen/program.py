@@ -14,6 +14,7 @@ from vkfuse_providers.gpu.device.cores import Cores
 from vkfuse_providers.gpu.device.features import Feature, Limits
 from vkfuse_providers.spec import Declined
 from vkfuse_providers.tuning import Choices
+from vkfuse_providers.tuning.speeds import Speeds
 
 # Indices and addresses are 32-bit, and kernels count a little past the end.
 MAX_INDEX = (1 << 32) - (1 << 25)
@@ -95,6 +96,10 @@ class Program:
     @property
     def limits(self) -> Limits:
         return self.machine.limits
+
+    @property
+    def speeds(self) -> Speeds:
+        return self.machine.cores.speeds
 
     def new_slot(self, nbytes: int) -> int:
         if nbytes // 4 > MAX_INDEX:

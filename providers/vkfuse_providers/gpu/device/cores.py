@@ -4,7 +4,8 @@ import ctypes
 from dataclasses import dataclass
 from typing import Any
 
-from vkfuse_providers.gpu.device.physical import API_1_3, INTEL, MESA, NVIDIA, Physical
+from vkfuse_providers.gpu.device.physical import AMD, API_1_3, INTEL, MESA, NVIDIA, Physical
+from vkfuse_providers.tuning.speeds import MEASURED, UNMEASURED, DeviceClass, Speeds, Vendor
 
 MATRIX, MATRIX2 = "VK_KHR_cooperative_matrix", "VK_NV_cooperative_matrix2"
 # The Vulkan features that kernels with cooperative matrices use, by the struct that holds them.
@@ -21,6 +22,7 @@ _FEATURES2, _DIMENSIONS2 = 1000593000, 1000593001
 _FLOAT16, _FLOAT32, _WORKGROUP, _SUBGROUP = 0, 1, 2, 3
 # Every side of every tile is a multiple of this.
 _TILE_GRAIN = 32
+_VENDORS: dict[int, Vendor] = {AMD: "amd", INTEL: "intel", MESA: "mesa", NVIDIA: "nvidia"}
 
 
 def _struct(name: str, fields: str) -> Any:
@@ -47,12 +49,11 @@ class Cores:
     matrix_shape: tuple[int, int, int] | None = None
     # The sizes of the workgroups that can multiply whole tiles.
     matrix2_threads: frozenset[int] = frozenset()
-    # Whether three such products take less time than one in float32, as on NVIDIA's cards for data centres.
-    has_fast_matrices: bool = False
     # Whether each thread holds eight elements of a square matrix, and no other thread holds the same.
     has_packable_matrices: bool = False
     # Whether they are likely to be slower than plain tiles. They are then used only if forced, or timed and quicker.
     has_slow_matrices: bool = False
+    speeds: Speeds = UNMEASURED
 
 
 def are_matrices_slow(vendor: int, least_subgroup_size: int) -> bool:
@@ -107,6 +108,13 @@ def _matrix2_threads(device: Physical) -> frozenset[int]:
     return frozenset(each.threads for each in fitting)
 
 
+def _speeds(device: Physical, *, is_for_data_centres: bool) -> Speeds:
+    kind: DeviceClass = "data_centre" if is_for_data_centres else "discrete"
+    if device.is_in_host_memory:
+        kind = "integrated" if device.is_hardware else "software"
+    return MEASURED.get((_VENDORS.get(device.properties.vendorID, "other"), kind), UNMEASURED)
+
+
 def find_cores(device: Physical) -> Cores:
     count, is_for_data_centres = None, False
     if "VK_NV_shader_sm_builtins" in device.extensions:
@@ -115,11 +123,14 @@ def find_cores(device: Physical) -> Cores:
         count, is_for_data_centres = told.shaderSMCount, told.shaderWarpsPerSM == 64
     elif "VK_AMD_shader_core_properties2" in device.extensions:
         count = device.query("Properties", "ShaderCoreProperties2AMD").activeComputeUnitCount
-    if (shape := _matrix_shape(device)) is None:
-        return Cores(count)
+    shape = _matrix_shape(device)
+    # Cards before Volta hold 64 warps too, and have no tensor cores.
+    speeds = _speeds(device, is_for_data_centres=is_for_data_centres and shape is not None)
+    if shape is None:
+        return Cores(count, speeds=speeds)
     sizes = device.query("Properties", "SubgroupSizeControlProperties")
     subgroup_size = min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize)
     is_even = len(set(shape)) == 1 and shape[0] ** 2 == 8 * subgroup_size
     is_packable = is_even and device.properties.vendorID in (NVIDIA, MESA)
     is_slow = are_matrices_slow(device.properties.vendorID, sizes.minSubgroupSize)
-    return Cores(count, subgroup_size, shape, _matrix2_threads(device), is_for_data_centres, is_packable, is_slow)
+    return Cores(count, subgroup_size, shape, _matrix2_threads(device), is_packable, is_slow, speeds)

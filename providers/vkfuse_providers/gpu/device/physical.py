@@ -5,7 +5,7 @@ from typing import Any
 from vkfuse_providers.spec import Unavailable
 
 API_1_3 = (1 << 22) | (3 << 12)
-NVIDIA, INTEL, MESA = 0x10DE, 0x8086, 0x10005
+AMD, NVIDIA, INTEL, MESA = 0x1002, 0x10DE, 0x8086, 0x10005
 # Vulkan's device types, best first: discrete, integrated, virtual. The rest are software.
 _HARDWARE = (2, 1, 3)
 # Integrated and CPU.

@@ -11,8 +11,6 @@ from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode
 from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source, Target, dense_targets, expression_cost, loads_of, traffic
 
-# Further rounds spread a thread's set-up over more elements, but only once there are threads to spare.
-_THREADS_TO_FILL = 1 << 20
 _MAX_ROUNDS = 8
 _PATCH_ROWS = 32
 # With fewer rows or columns, a patch is mostly empty and the cache hides the transposition.
@@ -43,7 +41,8 @@ def _map(program: Program, body: plan.Expression, shape: Shape, targets: Sequenc
         elif count % 4:
             modes[index] = Mode.GATHER
     threads, pick = program.threads, program.choices.pick
-    rounds = min(max(count // (4 * _THREADS_TO_FILL), 1), _MAX_ROUNDS)
+    # Further rounds spread a thread's set-up over more elements, but only once there are threads to spare.
+    rounds = min(max(count // 4 // (2 * program.speeds.threads_to_fill), 1), _MAX_ROUNDS)
     if rounds == _MAX_ROUNDS:
         has_set_up = expression_cost(body) >= ops.HEAVY or not {Mode.FLAT, Mode.SPLAT}.issuperset(modes)
         is_narrow = any(ROWS[step.dtype].itemsize < 4 for step in body.indexed)

@@ -13,8 +13,6 @@ from vkfuse_providers.gpu.codegen.reducers import state_slot
 from vkfuse_providers.gpu.codegen.shader import Source, dense_targets, expression_cost, loads_of, traffic
 from vkfuse_providers.gpu.codegen.states import write_states
 
-# About what the largest GPUs run at once, twice over.
-_THREADS_TO_FILL = 1 << 19
 # A thread's run of loads: long enough to outweigh the tree that follows, short enough to balance the load.
 _MIN_RUN, _USUAL_RUN = 8, 64
 _MAX_RUN_COST = 4096
@@ -32,10 +30,10 @@ class _Stage(NamedTuple):
 def _stage(program: Program, kept: int, terms: int, across: bool, max_run: int) -> _Stage:
     """How one pass shares `terms` for each of `kept` outputs among threads and workgroups."""
     outputs, steps = (-(-kept // 4), terms) if across else (kept, -(-terms // 4))
-    threads, longest = program.threads, _USUAL_RUN
-    if outputs * steps > _THREADS_TO_FILL * _MIN_RUN:
+    threads, threads_to_fill, longest = program.threads, program.speeds.threads_to_fill, _USUAL_RUN
+    if outputs * steps > threads_to_fill * _MIN_RUN:
         longest = int(program.choices.pick("run", str(_USUAL_RUN), ("8", "16", "32", "64", "128")))
-    run = min(max(outputs * steps // _THREADS_TO_FILL, _MIN_RUN), longest, max_run)
+    run = min(max(outputs * steps // threads_to_fill, _MIN_RUN), longest, max_run)
     team = power_of_two(steps / run)
     if across:
         team = max(min(team, threads // _ROW_ACROSS), threads // power_of_two(outputs))
@@ -43,7 +41,7 @@ def _stage(program: Program, kept: int, terms: int, across: bool, max_run: int) 
         team = min(max(team, min(SIDE_BY_SIDE, power_of_two(steps))), threads)
     tiles = -(-outputs // (threads // team))
     # A second pass costs a barrier and scratch: do without if the runs stay short, or the outputs alone fill the GPU.
-    if steps <= team * (max_run if tiles * threads >= _THREADS_TO_FILL else min(max_run, longest)):
+    if steps <= team * (max_run if tiles * threads >= threads_to_fill else min(max_run, longest)):
         run = -(-steps // team)
     chunk = team * run * (1 if across else 4)
     return _Stage(team, chunk, -(-terms // chunk), tiles)

@@ -8,25 +8,19 @@ from vkfuse_plan.dtypes import EXTRA
 from vkfuse_providers.gpu.codegen.geometry import Mode
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.kernels.products.product import Product, operand_mode
-from vkfuse_providers.gpu.kernels.products.tiles import FOLD, PACKING, PANEL, Tile, packed_itemsize, tiles_for
-from vkfuse_providers.tuning import FAMILIES
+from vkfuse_providers.gpu.kernels.products.tiles import FOLD, PACKING, PANEL, packed_itemsize, tiles_for
+from vkfuse_providers.tuning.choices import FAMILIES, tile_family
+from vkfuse_providers.tuning.speeds import Tile
 
 # The total's own rounding, and lavapipe's limit on loop iterations, bound the terms of one workgroup.
 _MAX_CHUNK = 128 * FOLD
 # Tensor cores add float16 products straight to the total, and truncate it.
 _MAX_TENSOR_CHUNK = 32 * FOLD
-# A processor needs tiles of this many elements in all to hide its latencies.
-_AREA_TO_FILL = 8192
-# The processors of a device that does not tell, and the numbers of workgroups for each that are worth considering.
-_USUAL_CORES, _ROUNDS = 128, (1, 2, 3, 4, 8, 16, 32, 64)
+# The numbers of workgroups for each processor that are worth considering.
+_ROUNDS = (1, 2, 3, 4, 8, 16, 32, 64)
 _MIN_CHUNK = 128
-# What takes as long as so many terms: a workgroup's start and end, for each element; a byte's way to or from memory;
-# and a short dispatch.
-_ENDS_TERMS, _BYTE_TERMS, _DISPATCH_TERMS = 100, 8, 600_000
 # The dispatches that find the scales of a product in halves, and the one that stands in for it.
 _HALVES_DISPATCHES = 5
-# Finding the scales takes as long as this many passes over the operands. A covariance finds them with its means.
-_SCALES_PASSES = 3
 # The elements of partial products that are worth making to fill the GPU, and to reach its tensor cores at all.
 _MAX_PARTIAL_SIZE, _MAX_TENSOR_PARTIAL_SIZE = 1 << 26, 1 << 29
 
@@ -112,8 +106,7 @@ def methods_for(program: Program, product: Product, outputs: Slots) -> tuple[str
     tiles = {method: each for method in methods if (each := _usable_tiles(program, method, product))}
     if cores.has_slow_matrices:
         return "tiles", list(tiles)
-    if not cores.has_fast_matrices:
-        # Packing pays only where tensor cores outrun shared memory.
+    if not program.speeds.ranks_products:
         return [method for method in tiles if method not in PACKING][-1], list(tiles)
     tilings = (_best(program, method, product, *each) for method, each in tiles.items())
     return min(tilings, key=functools.partial(_time, program, product)).method, list(tiles)
@@ -127,7 +120,7 @@ def _tilings(program: Program, method: str, tile: Tile, product: Product, wanted
     longest = _longest_chunk(program, method, tile, product)
     most = min(program.limits.page_nbytes // 8, _MAX_PARTIAL_SIZE) // (stack * m * n)
     if wanted is None:
-        cores, most = program.machine.cores.count or _USUAL_CORES, min(most, k // _MIN_CHUNK)
+        cores, most = program.machine.cores.count or program.speeds.cores, min(most, k // _MIN_CHUNK)
         numbers = {*range(1, 9), *(rounds * cores // (stack * count) for rounds in _ROUNDS)}
     else:
         numbers = {wanted}
@@ -138,19 +131,19 @@ def _tilings(program: Program, method: str, tile: Tile, product: Product, wanted
 def _time(program: Program, product: Product, tiling: Tiling) -> float:
     """An estimate for the busiest processor, in multiply-adds of the best float32 tile."""
     (stack, m, n), tile, cores = map(math.prod, product.spaces), tiling.tile, program.machine.cores.count
-    count, passes, dispatches, nbytes = stack * tiling.chunks, 1, 0, 0
+    speeds, count, passes, dispatches, nbytes = program.speeds, stack * tiling.chunks, 1, 0, 0
     if tiling.chunks > 1:
         dispatches, nbytes = 1, 16 * count * m * n
     if tiling.method in PACKING:
         passes, is_split = -(-count // per_pass(program, product, tiling, count)), tiling.method == "halves"
         dispatches += 3 * passes - 1 + _HALVES_DISPATCHES * is_split
-        scaling = _SCALES_PASSES if product.centred is None else 1
+        scaling = speeds.scales_passes if product.centred is None else 1  # a covariance finds them with its means
         nbytes += (2 + scaling * is_split) * count * packed_nbytes(tiling.method, product, tiling.chunk)
     groups = -(-count // passes) * tiling.tiles
     # Workgroups do not spread quite evenly, so a last round that is just full often spills into another.
-    rounds = max(groups / _USUAL_CORES, 1) if cores is None else -(-(groups + 1) // cores) + 0.15
-    time = passes * max(rounds * tile.m * tile.n, _AREA_TO_FILL) * (tiling.chunk / tile.speed + _ENDS_TERMS)
-    return time + dispatches * _DISPATCH_TERMS + nbytes * _BYTE_TERMS / (cores or _USUAL_CORES)
+    rounds = max(groups / speeds.cores, 1) if cores is None else -(-(groups + 1) // cores) + 0.15
+    time = passes * max(rounds * tile.m * tile.n, speeds.area_to_fill) * (tiling.chunk / tile.speed + speeds.ends_terms)
+    return time + dispatches * speeds.dispatch_terms + nbytes * speeds.byte_terms / (cores or speeds.cores)
 
 
 def _best(program: Program, method: str, product: Product, *among: Tile) -> Tiling:
@@ -161,6 +154,6 @@ def _best(program: Program, method: str, product: Product, *among: Tile) -> Tili
 def choose_tiling(program: Program, method: str, product: Product) -> Tiling:
     pick, tiles = program.choices.pick, {tile.name: tile for tile in _usable_tiles(program, method, product)}
     best = functools.partial(_best, program, method, product)
-    tile = tiles[pick("tile" if method == "tiles" else f"{method}_tile", best(*tiles.values()).tile.name, tiles)]
+    tile = tiles[pick(tile_family(method), best(*tiles.values()).tile.name, tiles)]
     splits = [each for each in FAMILIES["split_k"] if int(each) * tile.k <= max(product.k, tile.k)]
     return _tilings(program, method, tile, product, int(pick("split_k", str(best(tile).chunks), splits)))[0]

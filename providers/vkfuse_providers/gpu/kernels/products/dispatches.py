@@ -13,18 +13,16 @@ from vkfuse_providers.gpu.kernels.products.tiles import (
     PACK_TILES,
     PACKING,
     PANEL,
-    Tile,
     packed_itemsize,
     plain_twin,
     shared_room,
     slice_nbytes,
     staging_nbytes,
 )
+from vkfuse_providers.tuning.speeds import Tile
 
 # A multiply-add takes about as long as this many bytes of memory traffic.
 _WORK_PER_TERM = {"float32": 0.15, "float64": 1.0}
-# With more shared memory than this, too few workgroups of tensor.comp run at once.
-_MAX_DOUBLED_NBYTES = 32 << 10
 _KERNELS = {"tiles": "matmul.comp", "tensor": "tensor.comp", "tensor2": "tensor2.comp"}
 
 
@@ -35,7 +33,7 @@ def _own_constants(program: Program, kernel: str, method: str, tile: Tile, produ
     cores, buffers, nbytes = program.machine.cores, 1, slice_nbytes(method, tile, product)
     if method not in PACKING:
         possible = ("single", "double")[: shared_room(program, product) // nbytes]
-        usual = "single" if method == "tensor" and 2 * nbytes > _MAX_DOUBLED_NBYTES else possible[-1]
+        usual = "single" if method == "tensor" and 2 * nbytes > program.speeds.max_doubled_nbytes else possible[-1]
         buffers += program.choices.pick("buffers", usual, possible) == "double"
     if method == "tiles":
         return buffers, FOLD // tile.k, *tile.part(tile.threads)

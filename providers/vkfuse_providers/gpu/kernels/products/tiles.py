@@ -1,13 +1,13 @@
 """The kernels of matrix products, their tiles, and which of those a device and a product allow."""
 
 import math
-from typing import NamedTuple
 
 from vkfuse_plan.dtypes import ROWS
 from vkfuse_providers.gpu.codegen.geometry import Mode
 from vkfuse_providers.gpu.codegen.program import Program
 from vkfuse_providers.gpu.device.cores import Cores
 from vkfuse_providers.gpu.kernels.products.product import Product, operand_mode
+from vkfuse_providers.tuning.speeds import Tile
 
 # Terms that are added up in one register before they join the total.
 FOLD = 256
@@ -18,73 +18,8 @@ _MAX_SUM_NBYTES = 256
 _MAX_GATHERED_QUADS = 8
 # For a convolution's list of terms, and for the flag of a product in halves.
 _TERMS_NBYTES, _FLAG_NBYTES = 16 * FOLD, 16
-
-
-class Tile(NamedTuple):
-    """A workgroup's part of the output, the depth of a slice, and its speed beside that of the best float32 tile."""
-
-    m: int
-    n: int
-    k: int
-    threads: int
-    speed: float
-
-    @property
-    def name(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}"
-
-    def part(self, count: int) -> tuple[int, int]:
-        """One of `count` equal parts, as square as can be."""
-        m, n = self.m, self.n
-        for _ in range(count.bit_length() - 1):
-            m, n = (m // 2, n) if m > n else (m, n // 2)
-        return m, n
-
-
 # Those of pack.comp, for a and for b.
 PACK_TILES = Tile(PANEL, 0, 64, 256, 0), Tile(0, PANEL, 64, 256, 0)
-_TILES = {
-    "tiles": [
-        Tile(128, 128, 16, 256, 1.0),
-        Tile(128, 128, 8, 256, 0.88),
-        Tile(128, 64, 16, 128, 0.76),
-        Tile(64, 128, 16, 128, 0.76),
-        Tile(64, 64, 16, 256, 0.77),
-        Tile(128, 32, 16, 128, 0.55),
-        Tile(32, 128, 16, 128, 0.55),
-        Tile(32, 32, 16, 64, 0.45),
-        Tile(32, 32, 8, 64, 0.35),
-    ],
-    "tensor": [
-        Tile(128, 128, 32, 128, 6.4),
-        Tile(128, 256, 32, 256, 6.1),
-        Tile(128, 128, 16, 256, 4.0),
-        Tile(128, 64, 32, 256, 3.5),
-        Tile(64, 128, 32, 256, 3.5),
-        Tile(64, 64, 32, 256, 2.5),
-    ],
-    "tensor2": [
-        Tile(128, 256, 64, 256, 5.0),
-        Tile(128, 256, 32, 256, 4.9),
-        Tile(256, 128, 64, 256, 4.8),
-        Tile(256, 128, 32, 256, 4.7),
-        Tile(128, 128, 64, 256, 4.1),
-        Tile(128, 128, 32, 128, 4.0),
-        Tile(64, 64, 32, 128, 2.0),
-    ],
-    "packed": [
-        Tile(128, 128, 32, 128, 9.0),
-        Tile(128, 256, 32, 256, 8.4),
-        Tile(64, 128, 64, 128, 8.2),
-        Tile(64, 64, 48, 128, 7.3),
-    ],
-    "halves": [
-        Tile(128, 128, 48, 256, 2.25),
-        Tile(128, 128, 32, 256, 1.85),
-        Tile(64, 128, 48, 128, 2.25),
-        Tile(64, 64, 48, 128, 1.9),
-    ],
-}
 
 
 def slice_nbytes(method: str, tile: Tile, product: Product) -> int:
@@ -140,4 +75,4 @@ def _fits(program: Program, method: str, tile: Tile, product: Product) -> bool:
 
 
 def tiles_for(program: Program, method: str, product: Product) -> list[Tile]:
-    return [tile for tile in _TILES[method] if _fits(program, method, tile, product)]
+    return [tile for tile in program.speeds.tiles[method] if _fits(program, method, tile, product)]
