@@ -7,8 +7,7 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
-from vkfuse_daemon.process import system_calls
-from vkfuse_settings import cgroups
+from vkfuse_settings import cgroups, system_calls
 from vkfuse_settings.environment import THREAD_VARIABLES
 
 # Every machine limits descriptors and threads. From here on, all clients that the daemon admits fit.

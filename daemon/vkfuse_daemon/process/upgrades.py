@@ -6,7 +6,7 @@ import sys
 import zipfile
 from importlib.util import cache_from_source, find_spec
 
-from vkfuse_daemon.process import system_calls
+from vkfuse_settings import system_calls
 
 _PACKAGES = ("vkfuse_daemon", "vkfuse_plan", "vkfuse_providers", "vkfuse_settings", "vkfuse_shaders")
 _SOURCES = (".py", ".comp", ".glsl")

@@ -7,8 +7,8 @@ import signal
 import sys
 from pathlib import Path
 
-from vkfuse_daemon.process import system_calls
 from vkfuse_daemon.supervisor import systemd
+from vkfuse_settings import system_calls
 from vkfuse_settings.environment import lasting
 
 # Linux's default. It is also the size of each thread's stack, so the hard limit would not do.

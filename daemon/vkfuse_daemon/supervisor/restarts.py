@@ -18,12 +18,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from vkfuse_daemon.process import control, logs, system_calls
+from vkfuse_daemon.process import control, logs
 from vkfuse_daemon.process.upgrades import Installation
 from vkfuse_daemon.supervisor import inheritance, runtime_files, systemd
 from vkfuse_daemon.supervisor.runtime_files import RuntimeFiles
 from vkfuse_plan.errors import Error
-from vkfuse_settings import Settings, agreement
+from vkfuse_settings import Settings, agreement, system_calls
 from vkfuse_settings.environment import AUTOSTARTED
 from vkfuse_settings.settings import Named, with_defaults
 
