@@ -1,7 +1,6 @@
 """The runtime directory: the daemon's sockets, locks and log."""
 
 import contextlib
-import hashlib
 import os
 import socket
 import stat
@@ -30,6 +29,8 @@ def spare_address(path: Path) -> str:
 
     Containers may share such addresses and have folders of their own under one path, so it also names the mounts.
     """
+    import hashlib  # it loads OpenSSL, which takes milliseconds that most clients can spare themselves
+
     root = os.stat("/")
     mounts = os.path.realpath("/proc/self/ns/mnt").rpartition("/")[2]
     place = f"{mounts} {root.st_dev} {root.st_ino} {os.path.realpath(path)}"

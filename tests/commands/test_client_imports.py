@@ -2,7 +2,7 @@ import os
 
 from support.daemons import run_python
 
-HEAVY = {"kp", "vulkan", "pluggy", "typer", "rich", "numpy.random"}
+HEAVY = {"kp", "vulkan", "pluggy", "typer", "rich", "numpy.random", "hashlib"}
 HEAVY |= {"vkfuse_daemon", "vkfuse_providers", "vkfuse._jit.reads"}
 
 
