@@ -11,9 +11,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from vkfuse._client.session import session
-from vkfuse_daemon.supervisor.restarts import FAILED_START, RESTARTING, describe_ending
+from vkfuse_daemon.supervisor.restarts import FAILED_START, RESTARTING
 from vkfuse_providers.spec import Unavailable
 from vkfuse_settings import RuntimeDir
+from vkfuse_settings.processes import describe_ending
 
 _START_TIMEOUT_S = 120
 _STOP_TIMEOUT_S = 30

@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-PR_SET_PDEATHSIG, PR_SET_TIMERSLACK, PR_SET_THP_DISABLE = 1, 29, 41
+PR_SET_PDEATHSIG, _PR_SET_NAME, PR_SET_TIMERSLACK, PR_SET_THP_DISABLE = 1, 15, 29, 41
 
 _libc = ctypes.CDLL(None, use_errno=True)
 # Of ioprio_set, ioprio_get and set_mempolicy, which libc does not wrap either.
@@ -19,6 +19,10 @@ def _call(number: int, *arguments: int) -> int:
 
 def prctl(option: int, value: int) -> int:
     return int(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def name_process(name: str) -> int:
+    return int(_libc.prctl(_PR_SET_NAME, name.encode()))
 
 
 def memory_file(name: str) -> int:

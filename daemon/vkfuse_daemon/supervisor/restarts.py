@@ -23,8 +23,9 @@ from vkfuse_daemon.process.upgrades import Installation
 from vkfuse_daemon.supervisor import inheritance, runtime_files, systemd
 from vkfuse_daemon.supervisor.runtime_files import RuntimeFiles
 from vkfuse_plan.errors import Error
-from vkfuse_settings import Settings, agreement, system_calls
+from vkfuse_settings import Settings, agreement
 from vkfuse_settings.environment import AUTOSTARTED
+from vkfuse_settings.processes import describe_ending, end_with
 from vkfuse_settings.settings import Named, with_defaults
 
 log = logging.getLogger("vkfuse")
@@ -44,22 +45,15 @@ _STEADY_S = 10
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
-def describe_ending(returncode: int) -> str:
-    if returncode < 0:
-        return f"crashed with signal {-returncode} ({signal.strsignal(-returncode)})"
-    return f"failed with status {returncode}"
-
-
 def _serve(given: control.Handover, supervisor_pid: int) -> NoReturn:
     """The whole life of the forked process, which must never return into the supervisor's code."""
     status = 1
     try:
-        system_calls.prctl(system_calls.PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the supervisor too
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-        if os.getppid() == supervisor_pid:
+        if end_with(supervisor_pid):
             from vkfuse_daemon.loop.serve import serve
 
             status = serve(given)

@@ -14,7 +14,7 @@ from vkfuse_plan import plan
 from vkfuse_plan.copying import copy_bytes
 from vkfuse_providers.cpu.blocks import Threads
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
-from vkfuse_providers.cpu.running.placement import Running
+from vkfuse_providers.cpu.running.placement import Place, Running
 from vkfuse_providers.cpu.tasks import Builder, Started
 from vkfuse_providers.spec import HostBytes, Preparer, Provider, Steps, Task
 from vkfuse_providers.tuning import Choices, Timed, Tuner
@@ -46,15 +46,20 @@ class CpuProvider(Provider[Bytes]):
     name = "cpu"
     extra_dtypes = ("bfloat16",)
 
-    def __init__(self, settings: Settings | None = None, *, is_worker: bool = False) -> None:
+    def __init__(self, settings: Settings | None = None, place: Place | None = None) -> None:
+        """A worker process gives its own `place`, and so builds no `Running`."""
         settings, cores = settings or Settings(), len(os.sched_getaffinity(0))
+        self._settings, self._cores = settings, cores
         self.device = f"CPU ({cores} threads)"
         identity = f"{self.device} {_processor()} NumPy {np.__version__}"
         self._tuner = Tuner[Bytes](settings, identity, self.compile, _time)
         self._memory = self.ledger = HostMemory(settings)
         self._helpers = ThreadPoolExecutor(cores, "vkfuse-block")
-        self._running = Running(settings, self._memory, cores, is_worker=is_worker)
-        self.builder = Builder(self._memory, Threads(self._helpers, cores), self._running)
+        self.builder = Builder(self._memory, Threads(self._helpers, cores), place or self._running.place)
+
+    @functools.cached_property
+    def _running(self) -> Running:
+        return Running(self._settings, self._memory, self._cores)
 
     def allocate(self, nbytes: int) -> Bytes:
         return self._memory.allocate(nbytes)

@@ -18,7 +18,7 @@ from vkfuse_providers.cpu.kernels.rows import Rowwise
 from vkfuse_providers.cpu.kernels.scans import Scan
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
 from vkfuse_providers.cpu.running.costs import cost_of
-from vkfuse_providers.cpu.running.placement import Compute, Running, Start
+from vkfuse_providers.cpu.running.placement import Compute, Place, Start
 from vkfuse_providers.spec import Steps, Task
 from vkfuse_providers.tuning import Choices
 
@@ -92,7 +92,7 @@ def _in_worker(choices: Choices, provider: Any, group: plan.Group) -> Task[Bytes
 class Builder:
     memory: HostMemory
     threads: Threads
-    running: Running
+    place: Place
 
     def task(self, group: plan.Group, choices: Choices) -> Task[Bytes]:
         if (lowered := _lowered(group, choices)) is not None:
@@ -103,7 +103,7 @@ class Builder:
             threads = threads.at_most(min(cost.parts, fitting))
             cost = cost._replace(scratch_nbytes=threads.count * cost.scratch_nbytes)
         compute = self._compute(group, choices, threads)
-        return Started(self.running.place(group, compute, cost, functools.partial(_in_worker, choices)), choices)
+        return Started(self.place(group, compute, cost, functools.partial(_in_worker, choices)), choices)
 
     def _compute(self, group: plan.Group, choices: Choices, most: Threads) -> Compute:
         def threads() -> Threads:

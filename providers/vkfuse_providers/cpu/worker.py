@@ -1,14 +1,12 @@
 """The life of a worker process: it runs one group after another for the daemon, until it is killed."""
 
 import contextlib
-import ctypes
 import faulthandler
 import functools
 import os
 import pickle
 import signal
 import socket
-import sys
 import traceback
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -17,16 +15,17 @@ from pathlib import Path
 from vkfuse_plan.wire.messages import Failure
 from vkfuse_providers.cpu.memory import Bytes, aligned
 from vkfuse_providers.cpu.provider import CpuProvider
-from vkfuse_providers.cpu.running.pool import Channel
+from vkfuse_providers.cpu.running.placement import InWorker
+from vkfuse_providers.helper_process import Channel
 from vkfuse_providers.spec import Task
-
-_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+from vkfuse_settings import system_calls
+from vkfuse_settings.processes import end_with
 
 
 class _Runner:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._provider = CpuProvider(channel.receive(), is_worker=True)
+        self._provider = CpuProvider(channel.receive(), InWorker().place)
         self._prepared = functools.lru_cache(64)(self._prepare)
 
     def _prepare(self, recipe: bytes) -> tuple[Task[Bytes], list[int]]:
@@ -54,12 +53,9 @@ class _Runner:
                 self._channel.write(buffer.data)
 
 
-def main() -> None:
-    fd, daemon_pid = map(int, sys.argv[1:3])
-    prctl = ctypes.CDLL(None).prctl
-    prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    prctl(_PR_SET_NAME, b"vkfuse-worker")
-    if os.getppid() != daemon_pid:
+def main(fd: int, daemon_pid: str) -> None:
+    system_calls.name_process("vkfuse-worker")
+    if not end_with(int(daemon_pid)):
         return
     faulthandler.enable()
     # A signal to the whole group or unit is for the daemon, which finishes the work that it has accepted.

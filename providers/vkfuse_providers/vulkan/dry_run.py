@@ -1,14 +1,11 @@
-"""The helper process of `gpu.warmup`. It dispatches each kernel that it is sent, with nothing to do."""
+"""The helper process of `gpu.compiling.warmup`. It dispatches each kernel that it is sent, with nothing to do."""
 
 import os
 import queue
 import shutil
 import signal
-import sys
+import socket
 import threading
-from multiprocessing.connection import Connection
-
-import msgspec
 
 from vkfuse_providers.gpu.compiling.compiler import Kernel, Shader
 from vkfuse_providers.gpu.compiling.pipelines import Pipelines
@@ -16,6 +13,7 @@ from vkfuse_providers.gpu.compiling.warmup import DryRun
 from vkfuse_providers.gpu.device.buffers import HOST
 from vkfuse_providers.gpu.device.features import Device
 from vkfuse_providers.gpu.runtime.driver import PARAMETER_NBYTES, Launch
+from vkfuse_providers.helper_process import Channel
 from vkfuse_providers.vulkan.context import Context
 from vkfuse_providers.vulkan.recorder import Recorder
 from vkfuse_settings import Settings
@@ -40,20 +38,20 @@ def _run(request: DryRun) -> None:
         each.close()
 
 
-def main() -> None:
+def main(fd: int, temporary_folder: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager's is for the daemon, which first ends its work
-    link, requests = Connection(0), queue.SimpleQueue[bytes]()
+    channel, requests = Channel(socket.socket(fileno=fd)), queue.SimpleQueue[DryRun]()
 
     def listen() -> None:
         """The helper goes with its daemon, even in the middle of a kernel, and clears up after one that was killed."""
         try:
             while True:
-                requests.put(link.recv_bytes())
+                requests.put(channel.receive())
         finally:
-            shutil.rmtree(sys.argv[1], ignore_errors=True)
+            shutil.rmtree(temporary_folder, ignore_errors=True)
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        _run(msgspec.msgpack.decode(requests.get(), type=DryRun))
-        link.send_bytes(b"")
+        _run(requests.get())
+        channel.send(None)

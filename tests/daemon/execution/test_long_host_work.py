@@ -120,7 +120,7 @@ def test_a_plugins_crash_fails_what_depends_on_it(start):
     daemon, x = start(), vf.arange(4)
     for crashed, words in [
         (rough(x, does="segfault"), "signal 11"),
-        (rough(x, does="exit"), "exited with 3"),
+        (rough(x, does="exit"), "failed with status 3"),
         (vf.cumsum(x), "signal 6"),
     ]:
         vf.eval(crashed, fine := rough(x, does="nothing"))

@@ -11,13 +11,13 @@ from multiprocessing.connection import Connection
 
 from vkfuse_daemon.plugins.discovery import Installed, Plugin, find_plugins
 from vkfuse_daemon.plugins.opening import open_provider
-from vkfuse_daemon.supervisor.restarts import describe_ending
 from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.errors import Error
 from vkfuse_plan.plan import Slot
 from vkfuse_providers.spec import API_VERSION, Declined, ProviderInfo, Unavailable
 from vkfuse_providers.spec.provider import check_slot
 from vkfuse_settings import Settings
+from vkfuse_settings.processes import describe_ending
 
 _START_TIMEOUT_S = 60
 _LABEL_WIDTH = 14

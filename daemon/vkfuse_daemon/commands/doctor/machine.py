@@ -20,7 +20,7 @@ from vkfuse_daemon.commands.doctor import probe
 from vkfuse_daemon.commands.doctor.findings import Finding
 from vkfuse_daemon.commands.doctor.packages import as_root, install
 from vkfuse_daemon.commands.doctor.probe import Survey
-from vkfuse_daemon.supervisor.restarts import describe_ending
+from vkfuse_settings.processes import describe_ending
 
 _TIMEOUT_S = 60
 _DEVICE_FILES = ("dri/renderD*", "nvidia[0-9]*", "nvidiactl", "nvidia-modeset")

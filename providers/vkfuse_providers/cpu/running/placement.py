@@ -25,6 +25,7 @@ from vkfuse_settings import Settings
 Compute = Callable[[Bound], None]
 # Starts a group. It returns None if the group has already run.
 Start = Callable[[Bound], Stoppable | None]
+Place = Callable[[plan.Group, Compute, Cost, Preparer], Start]
 
 # Below this, handing a group to another thread takes longer than running it.
 _INLINE_S = 0.00013
@@ -58,22 +59,29 @@ def _job(group: plan.Group, prepare: Preparer, cost: Cost) -> _Job:
     return _Job(pickle.dumps((prepare, packed.group)), packed, nbytes + cost.scratch_nbytes, cost.needs_blas_threads)
 
 
-class Running:
-    def __init__(self, settings: Settings, memory: HostMemory, cores: int, *, is_worker: bool) -> None:
-        self._cores = cores
-        self._memory = memory
-        self._scratch = Scratch(memory)
-        self._is_worker = is_worker
-        # OpenBLAS gives its threads to one call at a time, so a small product would wait for all of another's large
-        # one. In the daemon it has one thread, and in a worker it keeps its own for long decompositions and plugins.
+class InWorker:
+    """In a worker, every group runs at once. BLAS keeps its own threads for long decompositions and plugins."""
+
+    def __init__(self) -> None:
         self._blas = ThreadpoolController().select(user_api="blas")
-        self._blas_limit = self._blas.limit(limits=None if is_worker else 1)
-        self.turns = Turns(cores)
-        self.workers = Workers(settings, cores, memory.limit_nbytes)
 
     def _on_one_blas_thread(self, compute: Compute, bound: Bound) -> None:
         with self._blas.limit(limits=1):
             _at_once(compute, bound)
+
+    def place(self, _group: plan.Group, compute: Compute, cost: Cost, _prepare: Preparer) -> Start:
+        return functools.partial(_at_once if cost.needs_blas_threads else self._on_one_blas_thread, compute)
+
+
+class Running:
+    def __init__(self, settings: Settings, memory: HostMemory, cores: int) -> None:
+        self._cores = cores
+        self._memory = memory
+        self._scratch = Scratch(memory)
+        # OpenBLAS gives its threads to one call at a time, so a small product would wait for another's large one.
+        self._blas_limit = ThreadpoolController().select(user_api="blas").limit(limits=1)
+        self.turns = Turns(cores)
+        self.workers = Workers(settings, cores, memory.limit_nbytes)
 
     def _on_threads(self, compute: Compute, cost: Cost, bound: Bound, work: Stoppable) -> None:
         with (
@@ -103,8 +111,6 @@ class Running:
 
     def place(self, group: plan.Group, compute: Compute, cost: Cost, prepare: Preparer) -> Start:
         """`prepare` is how a worker makes the same `compute`."""
-        if self._is_worker:
-            return functools.partial(_at_once if cost.needs_blas_threads else self._on_one_blas_thread, compute)
         if cost.seconds <= (_MAX_GIL_S if cost.holds_gil else _INLINE_S):
             return functools.partial(_at_once, compute)
         if cost.holds_gil or cost.needs_blas_threads or cost.step_s > _MAX_STEP_S:

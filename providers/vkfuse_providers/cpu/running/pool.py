@@ -6,28 +6,22 @@ Arrays are copied through a socket. Shared memory has no huge pages on most mach
 import contextlib
 import mmap
 import os
-import pickle
 import select
 import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from vkfuse_plan.errors import Error
 from vkfuse_providers.cpu.memory import Bytes
 from vkfuse_providers.cpu.turns import NOTICE_S, Turns, checkpoint
+from vkfuse_providers.helper_process import Channel, HelperProcess
 from vkfuse_providers.spec import Stoppable
 from vkfuse_settings import Settings
+from vkfuse_settings.processes import describe_ending
 
-_MAIN = "import sys; sys.path[:] = sys.argv[3:]; from vkfuse_providers.cpu.worker import main; main()"
-_HEADER_NBYTES = 8
-_PIECE_NBYTES = 4 << 20
 # How often a worker's memory is read, while each has a core.
 _WATCH_S = 0.005
 # About as long as a worker takes to start.
@@ -38,52 +32,14 @@ _IDLE_S = 5.0
 _KEPT_NBYTES, _KEPT_SHARE = 64 << 20, 1 / 32
 
 
-class Channel:
-    """One end of the socket between the daemon and a worker. `wait` is called while the other end is not ready."""
-
-    def __init__(self, end: socket.socket, wait: Callable[[int], None] = lambda _: None) -> None:
-        self._end = end
-        self._wait = wait
-
-    def _move(self, move: Callable[[memoryview], int], data: memoryview, event: int) -> None:
-        while data:
-            self._wait(event)
-            with contextlib.suppress(BlockingIOError):
-                if not (nbytes := move(data[:_PIECE_NBYTES])):
-                    raise ConnectionResetError
-                data = data[nbytes:]
-
-    def write(self, data: memoryview) -> None:
-        self._move(self._end.send, data, select.POLLOUT)
-
-    def read_into(self, data: memoryview) -> None:
-        self._move(self._end.recv_into, data, select.POLLIN)
-
-    def send(self, message: object) -> None:
-        """Both ends are the daemon's own code. Nothing that a client sends is unpickled."""
-        raw = pickle.dumps(message)
-        self.write(memoryview(len(raw).to_bytes(_HEADER_NBYTES) + raw))
-
-    def receive(self) -> Any:
-        self.read_into(header := memoryview(bytearray(_HEADER_NBYTES)))
-        self.read_into(raw := memoryview(bytearray(int.from_bytes(header))))
-        return pickle.loads(raw)
-
-
-class _Worker:
+class _Worker(HelperProcess):
     def __init__(self, kept_nbytes: int) -> None:
         # Or glibc gives a group's memory back, and the next one spends a third of its time touching fresh pages.
         malloc = {"MALLOC_MMAP_THRESHOLD_": str(kept_nbytes // 2), "MALLOC_TRIM_THRESHOLD_": str(kept_nbytes)}
-        self.end, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), str(os.getpid()), *sys.path]
-            try:
-                self.process = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=os.environ | malloc
-                )
-            except OSError as error:
-                self.end.close()
-                raise Error(f"the daemon could not start a worker process: {error}") from None
+        try:
+            super().__init__("vkfuse_providers.cpu.worker", str(os.getpid()), env=os.environ | malloc)
+        except OSError as error:
+            raise Error(f"the daemon could not start a worker process: {error}") from None
         # The event loop and short groups get a core first. A sandbox may not allow it.
         with contextlib.suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, self.process.pid, os.nice(0) + _NICENESS)
@@ -104,18 +60,11 @@ class _Worker:
         yield
         self.process.send_signal(signal.SIGCONT)
 
-    def end_now(self) -> int:
-        """Returns its status, once its memory is free."""
-        self.process.kill()
-        self.end.close()
-        return self.process.wait()
-
 
 def _ending(status: int) -> Exception:
     if status == -signal.SIGKILL:
         return Error("the worker process that ran this was killed, perhaps for lack of memory on the machine")
-    how = f"crashed with signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
-    return Error(f"the worker process that ran this {how}: the daemon's log may say more")
+    return Error(f"the worker process that ran this {describe_ending(status)}: the daemon's log may say more")
 
 
 class Workers:

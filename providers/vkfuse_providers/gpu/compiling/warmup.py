@@ -7,27 +7,21 @@ new kernel first, and the daemon's own first dispatch finds the machine code in 
 import contextlib
 import logging
 import signal
-import socket
-import subprocess
-import sys
 from collections import deque
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
-
-import msgspec
+from typing import NamedTuple
 
 from vkfuse_plan.errors import Error
 from vkfuse_providers.gpu.compiling.builds import Build
 from vkfuse_providers.gpu.compiling.compiler import Kernel
 from vkfuse_providers.gpu.compiling.mesa_cache import MesaCache
+from vkfuse_providers.helper_process import Channel, HelperProcess
 
 log = logging.getLogger("vkfuse")
 
-_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from vkfuse_providers.vulkan.dry_run import main; main()"
 
-
-class DryRun(msgspec.Struct):
-    """What a helper is sent. It answers with an empty message."""
+class DryRun(NamedTuple):
+    """What a helper is sent. It answers with None."""
 
     device: int
     spirv: bytes
@@ -36,37 +30,26 @@ class DryRun(msgspec.Struct):
     constants: tuple[int, ...]
 
 
-class _Helper:
-    def __init__(self, cache: MesaCache) -> None:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            command = [sys.executable, "-P", "-c", _MAIN, cache.temporary, *sys.path]
-            # In a group of its own, Ctrl-C leaves it to the daemon, which may still need it.
-            self.process = subprocess.Popen(command, stdin=theirs.fileno(), process_group=0)
-            self.link = Connection(ours.detach())
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.link.close()
-
-
 class Warmup:
     """Make it before the Vulkan instance that is to gain: Mesa reads its variables only then."""
 
     def __init__(self, device_index: int) -> None:
         self._device_index = device_index
         self._cache = MesaCache()
-        self._idle: deque[_Helper] = deque()
+        self._idle: deque[HelperProcess] = deque()
         with contextlib.suppress(OSError):
-            self._idle.append(_Helper(self._cache))
+            self._idle.append(self._start())
 
-    def _take(self) -> _Helper:
+    def _start(self) -> HelperProcess:
+        # In a group of its own, Ctrl-C leaves it to the daemon, which may still need it.
+        return HelperProcess("vkfuse_providers.vulkan.dry_run", self._cache.temporary, process_group=0)
+
+    def _take(self) -> HelperProcess:
         with contextlib.suppress(IndexError):
             while (helper := self._idle.pop()).process.poll() is not None:
-                helper.close()
+                helper.end_now()
             return helper
-        return _Helper(self._cache)
+        return self._start()
 
     @contextlib.contextmanager
     def beside(self, kernel: Kernel, build: Build) -> Iterator[None]:
@@ -84,14 +67,14 @@ class Warmup:
             yield
             return
         with contextlib.ExitStack() as unless_done:
-            unless_done.callback(helper.close)
+            unless_done.callback(helper.end_now)
             with build.stopped_by(helper.process.kill):
                 with contextlib.suppress(OSError):
-                    helper.link.send_bytes(msgspec.msgpack.encode(request))
+                    Channel(helper.end).send(request)
                 yield
                 try:
-                    helper.link.recv_bytes()
-                except (EOFError, OSError):
+                    Channel(helper.end).receive()
+                except OSError:
                     if (status := helper.process.wait()) < 0:
                         raise Error(f"compiling a kernel ended with {signal.strsignal(-status)}") from None
                     log.warning("a kernel will be compiled on lavapipe's queue: its helper's status was %d", status)
@@ -103,7 +86,7 @@ class Warmup:
     def rest(self, kept: int = 1) -> None:
         with contextlib.suppress(IndexError):
             while len(self._idle) > kept:
-                self._idle.popleft().close()
+                self._idle.popleft().end_now()
 
     def close(self) -> None:
         self.rest(kept=0)
