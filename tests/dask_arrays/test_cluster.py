@@ -189,6 +189,15 @@ def test_rechunking_from_peer_to_peer(quiet_rig, tmp_path, repeats, is_killed):
     assert_same(columns.to_backend("numpy").compute(), values + 1)
 
 
+@pytest.mark.parametrize("repeats", [1, 24])
+def test_bfloat16_is_rechunked_between_peers(quiet_rig, repeats):
+    values = np.tile(VALUES, (repeats, 1)).astype(vf.bfloat16)
+    with dask.config.set({"array.chunk-size": 1}):
+        columns = chunked(values, 48 * repeats).rechunk((-1, 32), method="p2p").persist()
+    found = columns.compute()
+    assert (type(found), found.dtype, found.tobytes()) == (vf.Array, vf.bfloat16, values.tobytes())
+
+
 def test_resident_chunks_are_not_the_workers_memory(quiet_rig):
     def spill_all(dask_worker):
         held = dask_worker.data.fast.total_weight

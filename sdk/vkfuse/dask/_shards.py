@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from vkfuse._array import Array
 from vkfuse._sharing.by_value import park
+from vkfuse_plan.dtypes import EXTRA, NAMES, supported
 
 
 class _Shard(np.ndarray[Any, Any]):
@@ -26,6 +27,16 @@ class _Shard(np.ndarray[Any, Any]):
 
 def _marked(values: NDArray[Any]) -> _Shard:
     return values.view(_Shard)
+
+
+def _as_buffer(values: NDArray[Any]) -> NDArray[Any]:
+    """No buffer can hold bfloat16, so that travels as integers in a field of its name."""
+    name = NAMES[values.dtype]
+    return values.view([(name, f"u{values.itemsize}")]) if name in EXTRA else values
+
+
+def _from_buffer(values: NDArray[Any]) -> NDArray[Any]:
+    return values if values.dtype.names is None else values.view(supported(values.dtype.names[0]))
 
 
 def _joined(shards: Sequence[_Shard], axis: int = 0) -> _Shard:
@@ -46,10 +57,10 @@ def wrappers(shuffle: Any) -> dict[str, Callable[..., Any]]:
     add, get = shuffle.add_partition, shuffle.get_output_partition
 
     def add_partition(data: object, *args: object, **options: object) -> Any:
-        return add(_marked(data.numpy()) if isinstance(data, Array) else data, *args, **options)
+        return add(_marked(_as_buffer(data.numpy())) if isinstance(data, Array) else data, *args, **options)
 
     def get_output_partition(*args: object, **options: object) -> Any:
         data = get(*args, **options)
-        return park(np.asarray(data), False) if isinstance(data, _Shard) else data
+        return park(_from_buffer(np.asarray(data)), False) if isinstance(data, _Shard) else data
 
     return {"add_partition": add_partition, "get_output_partition": get_output_partition}
