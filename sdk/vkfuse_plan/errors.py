@@ -1,5 +1,7 @@
 """The errors that vkfuse raises on its own account."""
 
+import traceback
+
 
 class Error(Exception):
     """Base of every vkfuse error."""
@@ -45,3 +47,9 @@ class ProtocolError(Error):
 
 class PluginError(Error):
     """A plugin is missing, or did not keep to the specification."""
+
+
+def drop_frames(error: BaseException, heading: str) -> None:
+    """Keeps the traceback only as a note. Its frames, even when cleared, would hold arrays for as long as `error`."""
+    error.add_note(f"{heading}:\n" + "".join(traceback.format_tb(error.__traceback__)))
+    error.__traceback__ = error.__context__ = error.__cause__ = None

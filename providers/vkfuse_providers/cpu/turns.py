@@ -5,11 +5,11 @@ import heapq
 import itertools
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
+from vkfuse_plan.errors import drop_frames
 from vkfuse_plan.limits import MAX_CLIENTS
 from vkfuse_providers.spec import Stoppable
 
@@ -115,9 +115,8 @@ class Turns:
                 function(work)
             except BaseException as error:  # noqa: BLE001 - the future carries it
                 # Its frames hold the future and the arrays: a cycle, which would keep gigabytes until a collection.
-                error.add_note("On its thread:\n" + "".join(traceback.format_tb(error.__traceback__)))
-                error.__context__ = error.__cause__ = None
-                work.set_exception(error.with_traceback(None))
+                drop_frames(error, "On its thread")
+                work.set_exception(error)
             else:
                 work.set_result(None)
             finally:

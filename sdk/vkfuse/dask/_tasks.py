@@ -19,7 +19,7 @@ from vkfuse._functions.control import sync
 from vkfuse._sharing.by_value import parked, parked_values
 from vkfuse.dask._chunks import LOST, Chunks
 from vkfuse.dask._results import converted, leaves_of, needs_daemon
-from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, OutOfMemory
+from vkfuse_plan.errors import ArrayLost, DaemonLost, Error, OutOfMemory, drop_frames
 
 log = logging.getLogger("vkfuse.dask")
 
@@ -88,9 +88,7 @@ class _Attempt:
             if self.setback is None:
                 traceback.clear_frames(error.__traceback__)  # Dask keeps them in a cycle, and with them their arrays
                 raise
-            # Its frames, even when cleared, hold arrays that are to make room. So it keeps them only as text.
-            self.setback.add_note("In the task:\n" + "".join(traceback.format_tb(self.setback.__traceback__)))
-            self.setback.__traceback__ = self.setback.__context__ = None
+            drop_frames(self.setback, "In the task")  # their arrays are to make room
         raise Reschedule
 
 
