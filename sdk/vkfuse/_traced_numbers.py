@@ -11,7 +11,7 @@ from vkfuse._array import Array, wrap
 from vkfuse._core.callers import is_in
 from vkfuse._core.history import Clock
 from vkfuse._core.tracing import Tracer, tracing
-from vkfuse._core.trees import Outline, flatten, unflatten
+from vkfuse._core.trees import Outline, flatten, leaves_of, mapped_in_sequences, unflatten
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.graph import Node, Unknown
 
@@ -62,7 +62,7 @@ class LiveNumber(Array):
         """Among numbers alone, as in `np.clip(dt, 0, 1)`, NumPy takes a float for float64."""
         if function is np.result_type:
             return function(*[each.sample if isinstance(each, LiveNumber) else each for each in args])
-        if not any(map(_is_array, (*args, *kwargs.values()))):
+        if not any(map(_is_array, leaves_of((args, kwargs)))):
             args, kwargs = tuple(map(_widened, args)), {name: _widened(each) for name, each in kwargs.items()}
         return super().__array_function__(function, types, args, kwargs)
 
@@ -142,14 +142,10 @@ def _of_leaves(test: Callable[..., bool], follows_numpy: bool, outline: Outline,
 
 def _is_array(x: Any) -> bool:
     """Whether `x` would be an array without jit too."""
-    if isinstance(x, list | tuple):
-        return any(map(_is_array, x))
     if isinstance(x, Array):
         return type(x.node.attr) is not Unknown or not x.node.attr.is_scalar
     return isinstance(x, np.ndarray | np.generic)
 
 
 def _widened(x: Any) -> Any:
-    if isinstance(x, list | tuple):
-        return type(x)(map(_widened, x))
-    return x.astype(dtypes.FLOAT64) if type(x) is LiveFloat else x
+    return mapped_in_sequences(lambda each: each.astype(dtypes.FLOAT64) if type(each) is LiveFloat else each, x)

@@ -17,6 +17,7 @@ from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import as_operand, asarray, holds_arrays
 from vkfuse._core.basic_indexing import ShapeLike, as_axis, as_shape
 from vkfuse._core.tracing import Tracer, tracing
+from vkfuse._core.trees import mapped_in_sequences
 from vkfuse._functions import namespace as xp
 from vkfuse._functions.faults import unless
 from vkfuse._functions.reductions import scan
@@ -376,18 +377,11 @@ def _made_in_each_call(tracer: Tracer, make: Callable[[Any], Generator], source:
     return stand_in
 
 
-def _as_integers(seed: Any) -> Any:
-    """`seed` with Python's numbers in place of arrays."""
-    if isinstance(seed, list | tuple):
-        return list(map(_as_integers, seed))
-    return seed.tolist() if _is_array(seed) else seed
-
-
 def default_rng(seed: Any = None) -> Generator:
     """`seed` is None for a fresh one, an integer or several, a `SeedSequence`, or a generator of NumPy's or ours."""
     if isinstance(seed, Generator):
         return seed
-    seed = _as_integers(seed)
+    seed = mapped_in_sequences(lambda each: each.tolist() if _is_array(each) else each, seed)
     if (tracer := tracing.get()) is not None:
         return _made_in_each_call(tracer, default_rng, tracer.fixed(seed))
     if isinstance(seed, np.random.Generator | np.random.BitGenerator | np.random.RandomState):

@@ -25,7 +25,6 @@ from vkfuse._client.plans import Plans
 from vkfuse._client.ring import Ring
 from vkfuse._client.segment import Segment
 from vkfuse_plan.errors import DaemonLost, LimitExceeded
-from vkfuse_plan.fusion.planner import Planned
 from vkfuse_plan.limits import HANDSHAKE_S, MAX_REQUESTS_IN_FLIGHT, MAX_SEGMENTS
 from vkfuse_plan.recent import Recent
 from vkfuse_plan.wire import greetings, messages
@@ -86,7 +85,7 @@ class Connection:
         self.names_refusal: str | None = None
         # Commands wait here to travel with the next request.
         self.outbox: list[Command] = []
-        self._plans = Plans(self.outbox)
+        self.plan_id = Plans(self.outbox).id_of
         # Half the daemon's limit, since a release may arrive after the next share.
         self._shared = Recent[int, weakref.ref[Segment]](MAX_SEGMENTS // 2, discard=_unshare)
         # Whether to watch for a reply before sleeping: only with cores to spare, and while replies come quickly.
@@ -247,9 +246,6 @@ class Connection:
             raise DaemonLost(f"the daemon did not take a segment: {error}") from None
         self._shared.put(handle.id, weakref.ref(segment))
         return handle.id
-
-    def plan_id(self, planned: Planned) -> int:
-        return self._plans.id_of(planned)
 
     def close(self) -> None:
         if self._socket is not None:

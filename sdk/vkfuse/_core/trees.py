@@ -1,7 +1,7 @@
 """Nested lists, tuples and dicts as their leaves and a hashable outline."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 # None for a leaf. Otherwise the container's type, its keys if it has any, and the outlines of its items.
@@ -32,6 +32,14 @@ def unflatten(outline: Outline, leaves: Iterator[Any]) -> Any:
 def leaves_of(tree: Any) -> list[Any]:
     flatten(tree, leaves := list[Any]())
     return leaves
+
+
+def mapped_in_sequences(convert: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `convert` applied to all that it holds in lists and tuples, which is where NumPy looks."""
+    if not isinstance(value, list | tuple):
+        return convert(value)
+    items = [mapped_in_sequences(convert, each) for each in value]
+    return type(value)(*items) if hasattr(value, "_fields") else items if isinstance(value, list) else tuple(items)
 
 
 def leaves_like(outline: Outline, tree: Any, name: str) -> list[Any]:

@@ -14,21 +14,13 @@ from vkfuse._conversion import asarray, in_usual_dtype, refuse_masked
 from vkfuse._core import memory_order, views
 from vkfuse._core.runs import read
 from vkfuse._core.to_host import host_reads
-from vkfuse._core.trees import leaves_of
+from vkfuse._core.trees import leaves_of, mapped_in_sequences
 from vkfuse._functions.creation import full
 from vkfuse_plan import dtypes, layout
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node
 
 _warned: set[str] = set()
-
-
-def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `convert` applied to all that it holds in lists and tuples."""
-    if not isinstance(value, list | tuple):
-        return convert(value)
-    items = [_mapped(convert, each) for each in value]
-    return type(value)(*items) if hasattr(value, "_fields") else items if isinstance(value, list) else tuple(items)
 
 
 class _Copies:
@@ -103,7 +95,7 @@ def through_host(
     widens = lacking is not None and function.__name__ != "__call__"
     copies = _Copies(lacking or f"numpy.{function.__name__}", widens=widens)
     try:
-        positional, named = _mapped(copies.to_host, (args, list(kwargs.values())))
+        positional, named = mapped_in_sequences(copies.to_host, (args, list(kwargs.values())))
     except TracingError as error:
         if lacking is None:
             raise
@@ -115,6 +107,6 @@ def through_host(
         warnings.warn(message, FallbackWarning, stacklevel=level_of_user())
         _warned.add(lacking)
     copies.write_back()
-    result = _mapped(copies.from_host, result)
+    result = mapped_in_sequences(copies.from_host, result)
     copies.refuse_escape(result)
     return result

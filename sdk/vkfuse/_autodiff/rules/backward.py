@@ -6,9 +6,8 @@ from vkfuse._autodiff.rules import composites, elementwise, moves, products, red
 from vkfuse._autodiff.rules.parts import Total
 from vkfuse._autodiff.rules.steps import Step, StepRule
 from vkfuse._core import history, runs
-from vkfuse._core import tape as _tape
 from vkfuse._core.history import MAX_NODES, Clock
-from vkfuse._core.tape import Origin, Rule, Tape
+from vkfuse._core.tape import OWN_RULE, Origin, Rule, Tape, walk
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph, ops
 from vkfuse_plan.graph import Node
@@ -41,7 +40,7 @@ RULES: dict[str, StepRule] = {
     ops.CONVOLUTION: products.convolved,
     ops.COMPOSITE: composites.of_only_output,
     ops.OUTPUT: composites.of_one_output,
-    _tape.OWN_RULE: _own_rule,
+    OWN_RULE: _own_rule,
 }
 
 
@@ -58,7 +57,7 @@ class Path:
             )
 
         known = dict.fromkeys(tape.variables, True)
-        found = _tape.walk(result, known, origin_of)
+        found = walk(result, known, origin_of)
         self._steps = [
             Step(op, out, args, attr, tuple(map(known.__getitem__, args))) for out, (op, args, attr) in found
         ]

@@ -25,21 +25,12 @@ def _ascending(chosen: Layout, grad: Node) -> tuple[Layout, Node]:
     return ordered, graph.view(grad, layout.permuted(Layout(shape, tuple(steps), start), order))
 
 
-def _may_overlap(ascending: Layout) -> bool:
-    reach = 0
-    for n, stride in zip(reversed(ascending.shape), reversed(ascending.strides), strict=True):
-        if stride <= reach:
-            return True
-        reach += (n - 1) * stride
-    return False
-
-
 def view(grad: Node, step: Step[Layout]) -> list[Part]:
     (base,), (shape, strides, offset) = step.args, step.attr
     if repeated := tuple(axis for axis, n in enumerate(shape) if n > 1 and not strides[axis]):
         grad = graph.reduce("sum", grad, repeated, keepdims=True)
     chosen, grad = _ascending(Layout(grad.shape, strides, offset), grad)
-    if _may_overlap(chosen):
+    if layout.may_overlap(chosen):
         return [Scattered(graph.view(graph.positions(base.size, indexed.address_dtype(base.size)), chosen), grad)]
     return [graph.reshape(grad, base.shape) if grad.size == base.size else Region(chosen, grad)]
 
