@@ -36,75 +36,71 @@ LIGHT, MEDIUM, HEAVY = 2, 6, 16
 
 @dataclass(frozen=True)
 class Elementwise:
-    name: str
     ufunc: np.ufunc
     cost: int = LIGHT
 
 
 UFUNCS = {
-    op.name: op
-    for op in (
-        Elementwise("add", np.add),
-        Elementwise("subtract", np.subtract),
-        Elementwise("multiply", np.multiply),
-        Elementwise("divide", np.divide, MEDIUM),
-        Elementwise("reciprocal", np.reciprocal, MEDIUM),
-        Elementwise("floor_divide", np.floor_divide, HEAVY),
-        Elementwise("remainder", np.remainder, HEAVY),
-        Elementwise("pow", np.power, 2 * HEAVY),
-        Elementwise("negative", np.negative),
-        Elementwise("abs", np.absolute),
-        Elementwise("sign", np.sign),
-        Elementwise("signbit", np.signbit),
-        Elementwise("copysign", np.copysign),
-        Elementwise("nextafter", np.nextafter, MEDIUM),
-        Elementwise("square", np.square),
-        Elementwise("conj", np.conjugate),
-        Elementwise("sqrt", np.sqrt, MEDIUM),
-        Elementwise("hypot", np.hypot, HEAVY),
-        Elementwise("sin", np.sin, HEAVY),
-        Elementwise("cos", np.cos, HEAVY),
-        Elementwise("tan", np.tan, HEAVY),
-        Elementwise("asin", np.arcsin, HEAVY),
-        Elementwise("acos", np.arccos, HEAVY),
-        Elementwise("atan", np.arctan, HEAVY),
-        Elementwise("atan2", np.arctan2, HEAVY),
-        Elementwise("sinh", np.sinh, HEAVY),
-        Elementwise("cosh", np.cosh, HEAVY),
-        Elementwise("tanh", np.tanh, HEAVY),
-        Elementwise("asinh", np.arcsinh, 2 * HEAVY),
-        Elementwise("acosh", np.arccosh, 2 * HEAVY),
-        Elementwise("atanh", np.arctanh, 2 * HEAVY),
-        Elementwise("exp", np.exp, HEAVY),
-        Elementwise("exp2", np.exp2, HEAVY),
-        Elementwise("expm1", np.expm1, HEAVY),
-        Elementwise("log", np.log, HEAVY),
-        Elementwise("log2", np.log2, HEAVY),
-        Elementwise("log10", np.log10, HEAVY),
-        Elementwise("log1p", np.log1p, HEAVY),
-        Elementwise("logaddexp", np.logaddexp, 4 * HEAVY),
-        Elementwise("floor", np.floor),
-        Elementwise("ceil", np.ceil),
-        Elementwise("round", np.rint),
-        Elementwise("trunc", np.trunc),
-        Elementwise("minimum", np.minimum),
-        Elementwise("maximum", np.maximum),
-        Elementwise("isnan", np.isnan),
-        Elementwise("isinf", np.isinf),
-        Elementwise("isfinite", np.isfinite),
-        Elementwise("equal", np.equal),
-        Elementwise("not_equal", np.not_equal),
-        Elementwise("less", np.less),
-        Elementwise("less_equal", np.less_equal),
-        Elementwise("greater", np.greater),
-        Elementwise("greater_equal", np.greater_equal),
-        Elementwise("bitwise_and", np.bitwise_and),
-        Elementwise("bitwise_or", np.bitwise_or),
-        Elementwise("bitwise_xor", np.bitwise_xor),
-        Elementwise("bitwise_invert", np.invert),
-        Elementwise("bitwise_left_shift", np.left_shift),
-        Elementwise("bitwise_right_shift", np.right_shift),
-    )
+    "add": Elementwise(np.add),
+    "subtract": Elementwise(np.subtract),
+    "multiply": Elementwise(np.multiply),
+    "divide": Elementwise(np.divide, MEDIUM),
+    "reciprocal": Elementwise(np.reciprocal, MEDIUM),
+    "floor_divide": Elementwise(np.floor_divide, HEAVY),
+    "remainder": Elementwise(np.remainder, HEAVY),
+    "pow": Elementwise(np.power, 2 * HEAVY),
+    "negative": Elementwise(np.negative),
+    "abs": Elementwise(np.absolute),
+    "sign": Elementwise(np.sign),
+    "signbit": Elementwise(np.signbit),
+    "copysign": Elementwise(np.copysign),
+    "nextafter": Elementwise(np.nextafter, MEDIUM),
+    "square": Elementwise(np.square),
+    "conj": Elementwise(np.conjugate),
+    "sqrt": Elementwise(np.sqrt, MEDIUM),
+    "hypot": Elementwise(np.hypot, HEAVY),
+    "sin": Elementwise(np.sin, HEAVY),
+    "cos": Elementwise(np.cos, HEAVY),
+    "tan": Elementwise(np.tan, HEAVY),
+    "asin": Elementwise(np.arcsin, HEAVY),
+    "acos": Elementwise(np.arccos, HEAVY),
+    "atan": Elementwise(np.arctan, HEAVY),
+    "atan2": Elementwise(np.arctan2, HEAVY),
+    "sinh": Elementwise(np.sinh, HEAVY),
+    "cosh": Elementwise(np.cosh, HEAVY),
+    "tanh": Elementwise(np.tanh, HEAVY),
+    "asinh": Elementwise(np.arcsinh, 2 * HEAVY),
+    "acosh": Elementwise(np.arccosh, 2 * HEAVY),
+    "atanh": Elementwise(np.arctanh, 2 * HEAVY),
+    "exp": Elementwise(np.exp, HEAVY),
+    "exp2": Elementwise(np.exp2, HEAVY),
+    "expm1": Elementwise(np.expm1, HEAVY),
+    "log": Elementwise(np.log, HEAVY),
+    "log2": Elementwise(np.log2, HEAVY),
+    "log10": Elementwise(np.log10, HEAVY),
+    "log1p": Elementwise(np.log1p, HEAVY),
+    "logaddexp": Elementwise(np.logaddexp, 4 * HEAVY),
+    "floor": Elementwise(np.floor),
+    "ceil": Elementwise(np.ceil),
+    "round": Elementwise(np.rint),
+    "trunc": Elementwise(np.trunc),
+    "minimum": Elementwise(np.minimum),
+    "maximum": Elementwise(np.maximum),
+    "isnan": Elementwise(np.isnan),
+    "isinf": Elementwise(np.isinf),
+    "isfinite": Elementwise(np.isfinite),
+    "equal": Elementwise(np.equal),
+    "not_equal": Elementwise(np.not_equal),
+    "less": Elementwise(np.less),
+    "less_equal": Elementwise(np.less_equal),
+    "greater": Elementwise(np.greater),
+    "greater_equal": Elementwise(np.greater_equal),
+    "bitwise_and": Elementwise(np.bitwise_and),
+    "bitwise_or": Elementwise(np.bitwise_or),
+    "bitwise_xor": Elementwise(np.bitwise_xor),
+    "bitwise_invert": Elementwise(np.invert),
+    "bitwise_left_shift": Elementwise(np.left_shift),
+    "bitwise_right_shift": Elementwise(np.right_shift),
 }
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
 
@@ -113,23 +109,19 @@ COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", 
 class Function:
     """An elementwise operation that is no NumPy ufunc. Each loop is NumPy's codes for its operands and its result."""
 
-    name: str
     loops: tuple[str, ...]
     cost: int = LIGHT
 
 
 FUNCTIONS = {
-    op.name: op
-    for op in (
-        Function("erf", ("ee", "ff", "dd"), 2 * HEAVY),
-        Function("real", ("Ff", "Dd")),
-        Function("imag", ("Ff", "Dd")),
-        Function("complex", ("ffF", "ddD")),
-        # philox(n, key, draw): word n % 4 of Philox4x32-10 for the counter whose halves are n // 4 and draw.
-        Function("philox", ("iLLI", "lLLI"), HEAVY),
-        # A standard normal from 32 random bits: the top one is its sign, and the rest the chance of a larger size.
-        Function("normal", ("If",), HEAVY),
-    )
+    "erf": Function(("ee", "ff", "dd"), 2 * HEAVY),
+    "real": Function(("Ff", "Dd")),
+    "imag": Function(("Ff", "Dd")),
+    "complex": Function(("ffF", "ddD")),
+    # philox(n, key, draw): word n % 4 of Philox4x32-10 for the counter whose halves are n // 4 and draw.
+    "philox": Function(("iLLI", "lLLI"), HEAVY),
+    # A standard normal from 32 random bits: the top one is its sign, and the rest the chance of a larger size.
+    "normal": Function(("If",), HEAVY),
 }
 ARITIES = {name: op.ufunc.nin for name, op in UFUNCS.items()} | {
     name: len(op.loops[0]) - 1 for name, op in FUNCTIONS.items()
@@ -155,31 +147,27 @@ COSTS = {
 class Reducer:
     """`kinds` are the dtype kinds that it takes. Its result has its operand's dtype, unless it is an int64 index."""
 
-    name: str
     kinds: str
     gives_index: bool = False
 
 
 REDUCERS = {
-    reducer.name: reducer
-    for reducer in (
-        Reducer("sum", "iufc"),
-        Reducer("prod", "iufc"),
-        Reducer("mean", "fc"),
-        Reducer("var", "f"),
-        Reducer("nanvar", "f"),
-        Reducer("min", "biufc"),
-        Reducer("max", "biufc"),
-        # In C order over the reduced axes: that of the first NaN, or else of the first extreme.
-        Reducer("argmin", "biufc", gives_index=True),
-        Reducer("argmax", "biufc", gives_index=True),
-        Reducer("nanmin", "fc"),
-        Reducer("nanmax", "fc"),
-        # The mean of finite values in two parts, so that (x - centre) - centre_error keeps a small spread about a
-        # large mean.
-        Reducer("centre", "f"),
-        Reducer("centre_error", "f"),
-    )
+    "sum": Reducer("iufc"),
+    "prod": Reducer("iufc"),
+    "mean": Reducer("fc"),
+    "var": Reducer("f"),
+    "nanvar": Reducer("f"),
+    "min": Reducer("biufc"),
+    "max": Reducer("biufc"),
+    # In C order over the reduced axes: that of the first NaN, or else of the first extreme.
+    "argmin": Reducer("biufc", gives_index=True),
+    "argmax": Reducer("biufc", gives_index=True),
+    "nanmin": Reducer("fc"),
+    "nanmax": Reducer("fc"),
+    # The mean of finite values in two parts, so that (x - centre) - centre_error keeps a small spread about a
+    # large mean.
+    "centre": Reducer("f"),
+    "centre_error": Reducer("f"),
 }
 # The reductions whose running values a scan can keep.
 SCANS = ("sum", "prod", "min", "max")
