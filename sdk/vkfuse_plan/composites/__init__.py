@@ -39,12 +39,11 @@ Normal: TypeAlias = Callable[..., NDArray[Any]]
 class Recogniser(NamedTuple):
     """`find(node, context)` gives a result of the composite with the elements of `node`, or None.
 
-    It is asked about the nodes that apply one of `ends_in`, and have one of `dtypes`.
+    It is asked about the nodes that apply one of `ends_in`, and have one of `FLOATS`.
     """
 
     ends_in: Sequence[str]
     find: Callable[[Node, Context], Node | None]
-    dtypes: Sequence[DType] = FLOATS
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,10 +39,6 @@ def _total(x: Node) -> Node:
     return reduce("sum", x, (0,))
 
 
-def _unless_nan(x: Node) -> Node:
-    return apply("bitwise_invert", apply("isnan", x))
-
-
 def _weighted_centre(x: Node, weights: Node, counted: Operand) -> tuple[Node, Node]:
     def mean(values: Node) -> Node:
         return apply("divide", _total(graph.where(counted, apply("multiply", values, weights), 0)), total)
@@ -60,7 +56,7 @@ def centring(x: Node, weights: Node | None, ddof: float, nan_policy: NanPolicy) 
     column = graph.constant(1, x.dtype) if weights is None else graph.reshape(weights, (rows, 1))
     counted: Operand = True
     if nan_policy == "omit":
-        counted = reduce("min", _unless_nan(x), (1,), keepdims=True)
+        counted = reduce("min", apply("bitwise_invert", apply("isnan", x)), (1,), keepdims=True)
         column = graph.where(counted, column, 0)
     divisor = apply("maximum", apply("subtract", graph.reshape(_total(column), ()), ddof), 0)
     return Centring(*_weighted_centre(x, column, counted), column, divisor)
@@ -131,16 +127,10 @@ def _define(x: Node, weights: Node | None = None, *, dtype: DType, ddof: float, 
     return [apply("divide", mirror_upper(_gram(weighted, centred)), divisor)]
 
 
-def _about_mean(x: Term, weights: Term | None, ddof: float) -> tuple[Term, Term]:
-    """`x` less the weighted mean of each column, and the covariance's divisor."""
-    centre, error, _, divisor = centring(x.node, None if weights is None else weights.node, ddof, "propagate")
-    return x - Term(centre) - Term(error), Term(divisor)
-
-
 def _whole_rows(grad: Term, out: Term, x: Term, weights: Term | None, ddof: float) -> tuple[Term, Term]:
     """The mean's own gradient cancels, since the weighted, centred columns add up to zero."""
-    spread, divisor = _about_mean(x, weights, ddof)
-    scaled = grad / divisor
+    centre, error, _, divisor = centring(x.node, None if weights is None else weights.node, ddof, "propagate")
+    spread, scaled = x - Term(centre) - Term(error), grad / Term(divisor)
     pulled = spread @ (scaled + scaled.mT)
     by_weight = 0.5 * (spread * pulled).reduce("sum", 1) - (scaled * out).reduce("sum", 0, 1)
     return pulled if weights is None else pulled * weights, by_weight

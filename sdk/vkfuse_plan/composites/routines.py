@@ -13,7 +13,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from vkfuse_plan import dtypes, graph, layout, ops, plan
-from vkfuse_plan.composites import Composite, Gradients, Use
+from vkfuse_plan.composites import FLOATS, Composite, Gradients, Use
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.expressions.terms import Term, call, where
@@ -21,7 +21,7 @@ from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.plan import Norm
 
-_REALS, _COMPLEXES = (dtypes.FLOAT32, dtypes.FLOAT64), (dtypes.COMPLEX64, dtypes.COMPLEX128)
+_COMPLEXES = (dtypes.COMPLEX64, dtypes.COMPLEX128)
 _ADJOINT_NORMS: dict[Norm, Norm] = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
@@ -38,7 +38,7 @@ class Routine:
     # The results that are real even if the operands are not.
     real: tuple[int, ...] = ()
     is_complex: bool = False
-    takes: tuple[DType, ...] = _REALS + _COMPLEXES
+    takes: tuple[DType, ...] = FLOATS + _COMPLEXES
     # Whether some values raise LinAlgError.
     can_fail: bool = True
 
@@ -78,13 +78,9 @@ ROUTINES = {
     "svdvals": Routine(np.linalg.svdvals, ("mn",), ("k",), real=(0,)),
     "fft": _fft("fft", "n", _COMPLEXES),
     "ifft": _fft("ifft", "n", _COMPLEXES),
-    "rfft": _fft("rfft", "h", _REALS),
+    "rfft": _fft("rfft", "h", FLOATS),
     "irfft": _fft("irfft", "n", _COMPLEXES, is_complex=False),
 }
-
-
-def _real(dtype: DType) -> DType:
-    return _REALS[_COMPLEXES.index(dtype)] if dtypes.kind_of(dtype) == "c" else dtype
 
 
 def signature(name: str, operands: Sequence[tuple[Shape, DType]], n: int = 1) -> tuple[DType, list[Shape]]:
@@ -112,7 +108,7 @@ def signature(name: str, operands: Sequence[tuple[Shape, DType]], n: int = 1) ->
     if routine.is_complex:
         dtype = dtypes.result_type(dtype, dtypes.COMPLEX64)
     elif len(routine.real) == len(routine.results):
-        dtype = _real(dtype)
+        dtype = dtypes.finfo_of(dtype).dtype
     return dtype, [stack + tuple(lengths[letter] for letter in letters) for letters in routine.results]
 
 
@@ -139,9 +135,8 @@ def _call(name: str, args: tuple[Node, ...], n: int = 1, norm: Norm = "backward"
             result = _of_nothing(name, number, shape, dtype)
         else:
             result = graph.view(packed, layout.dense(shape)._replace(offset=sum(sizes[:number])))
-        results.append(
-            graph.apply("real", result) if number in ROUTINES[name].real and dtypes.kind_of(dtype) == "c" else result
-        )
+        is_real = number in ROUTINES[name].real and dtypes.kind_of(dtype) == "c"
+        results.append(graph.apply("real", result) if is_real else result)
     return tuple(results)
 
 

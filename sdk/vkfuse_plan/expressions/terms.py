@@ -111,17 +111,12 @@ def centred(x: Term, axes: tuple[int, ...]) -> Term:
     return x - x.reduce("centre", *axes) - x.reduce("centre_error", *axes)
 
 
-def _known(x: Term) -> complex | None:
-    value = x.node.attr
-    return value.item() if isinstance(value, np.generic) else None
-
-
 def pow_by_base(grad: Term, out: Term, x: Term, y: Term) -> Term | None:
-    exponent = _known(y)
-    if exponent is None:
+    if not isinstance(known := y.node.attr, np.generic):
         # Both sides are guarded, so that a second derivative meets no infinity either.
         is_flat = y.equals(0)
         return where(is_flat, 0, grad * (y * call("pow", where(is_flat & x.equals(0), 1, x), y - 1)))
+    exponent: complex = known.item()
     if exponent in (0, 1):
         return grad if exponent else None
     lower = x if exponent == 2 else call("square", x) if exponent == 3 else call("pow", x, exponent - 1)

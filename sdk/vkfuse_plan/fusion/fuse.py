@@ -186,7 +186,7 @@ def write_calls(
     calls: list[Call] = []
     slots: list[Slot] = []
     slot_of: dict[Node, int] = {}
-    # The slots of each composite with several outputs, all of which are written for the first that is wanted.
+    # The slots of each composite. If it has several outputs, all are written for the first that is wanted.
     shared: dict[tuple[tuple[Node, ...], Use], tuple[int, ...]] = {}
 
     def add(group: Group, arguments: _Arguments, results: Sequence[Slot]) -> tuple[int, ...]:
@@ -196,13 +196,11 @@ def write_calls(
         return outputs
 
     def slot_of_composite(unit: Unit, use: Use, arguments: _Arguments) -> int:
-        key = (unit.node.args, use.of_output(0)) if len(use.types) > 1 else None
-        if key is None or (outputs := shared.get(key)) is None:
+        key = unit.node.args, use.of_output(0)
+        if len(use.types) == 1 or key not in shared:
             results = [Slot(NAMES[dtype], math.prod(shape)) for shape, dtype in use.types]
-            outputs = add(_composite_group(unit, use, arguments), arguments, results)
-        if key is not None:
-            shared[key] = outputs
-        return outputs[use.output]
+            shared[key] = add(_composite_group(unit, use, arguments), arguments, results)
+        return shared[key][use.output]
 
     clusters = merge_units(choose_units(roots, fused=fused), roots, fused=fused)
     for cluster in join_rows(clusters, roots) if fused and rowwise else clusters:

@@ -1,12 +1,10 @@
 """Finding composites in plain expressions. One matches exactly or not at all."""
 
-import functools
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from vkfuse_plan import graph
 from vkfuse_plan.attributes import Output, Reduction
-from vkfuse_plan.composites import FLOATS, Composite, Recogniser
+from vkfuse_plan.composites import FLOATS
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.expressions import idioms
 from vkfuse_plan.graph import Node
@@ -41,19 +39,11 @@ def _respell(node: Node, context: idioms.Context) -> None:
         node.become("var", found[:1], attr)
 
 
-@functools.cache
-def _by_last_operation(*composites: Composite) -> Mapping[str, Sequence[Recogniser]]:
-    found = defaultdict(list)
-    for recogniser in filter(None, (each.recogniser for each in composites)):
-        for op in recogniser.ends_in:
-            found[op].append(recogniser)
-    return found
-
-
 def find_patterns(roots: Sequence[Node], equals: idioms.Equals) -> None:
     """Rewrite the graph under `roots` in place. Equal subexpressions must already be one node."""
     order = graph.toposort(roots)
-    context, recognisers = idioms.Context(order, roots, equals), _by_last_operation(*COMPOSITES.values())
+    context = idioms.Context(order, roots, equals)
+    recognisers = [each.recogniser for each in COMPOSITES.values() if each.recogniser]
     for node in order:
         if node.dtype in FLOATS:
             _respell(node, context)
@@ -62,8 +52,8 @@ def find_patterns(roots: Sequence[Node], equals: idioms.Equals) -> None:
     for node in reversed(order):
         if node not in needed:
             continue
-        for _, find, dtypes in recognisers.get(node.op, ()):
-            if node.dtype in dtypes and (found := find(node, context)) is not None:
+        for ends_in, find in recognisers:
+            if node.op in ends_in and node.dtype in FLOATS and (found := find(node, context)) is not None:
                 output = found.args[found.attr.number] if isinstance(found.attr, Output) else found
                 node.become(output.op, output.args, output.attr)
                 break

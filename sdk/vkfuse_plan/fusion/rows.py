@@ -26,10 +26,6 @@ class Rows(NamedTuple):
     shape: Shape
     axes: tuple[int, ...]
 
-    @property
-    def are_short(self) -> bool:
-        return layout.has_short_rows(self.shape, self.axes)
-
     def frame(self, size: int) -> Layout | None:
         """Where each index finds its element of an array that has one for each index, or one for each row."""
         return _frames(self).get(size)
@@ -112,7 +108,7 @@ class _Joiner:
 
 def join_rows(clusters: Sequence[Cluster], roots: Sequence[Node]) -> list[Cluster]:
     """The clusters that are left, still in an order that can be run."""
-    short = {cluster: rows for cluster in clusters if (rows := rows_of(cluster)) is not None and rows.are_short}
+    short = {cluster: rows for cluster in clusters if (rows := rows_of(cluster)) and layout.has_short_rows(*rows)}
     if not short:
         return list(clusters)
     joiner, places, is_read = _Joiner(clusters, roots, short), dict[Cluster, int](), set[Cluster]()

@@ -13,7 +13,6 @@ from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DTYPES, EXTRA, ROWS, DTypeName
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.fusion.clusters import MAX_REDUCTIONS
-from vkfuse_plan.fusion.rows import Rows
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_ELEMENTS, MAX_GROUP_COST, MAX_GROUP_OPERANDS, MAX_WINDOW_REACH
 from vkfuse_plan.plan import Expression, Group, Plan, Slot, Step
@@ -66,10 +65,7 @@ def _check_apply(step: plan.Apply, args: list[DTypeName]) -> None:
         _require(step.op in ops.ARITIES, f"unknown operation {step.op[:40]!r}")
         types = tuple(DTYPES[name] for name in args)
         try:
-            valid = len(args) == ops.ARITIES[step.op] and ops.signature(step.op, *types) == (
-                *types,
-                step.dtype,
-            )
+            valid = len(args) == ops.ARITIES[step.op] and ops.signature(step.op, *types) == (*types, step.dtype)
         except TypeError:
             valid = False
     _require(valid, f"{step.op[:40]} does not take {args[:4]} to {step.dtype}")
@@ -93,11 +89,6 @@ def _check_axes(axes: tuple[int, ...], shape: Shape) -> None:
     _require(list(axes) == sorted(set(axes)) and all(axis < len(shape) for axis in axes), f"axes do not fit {shape}")
 
 
-def _check_region(region: Layout, size: int) -> None:
-    _check_reach(region, size)
-    _require(not layout.may_overlap(region), "an assignment writes some element twice")
-
-
 def _check_reducer(op: str, dtype: DTypeName) -> None:
     known = op in ops.REDUCERS and ROWS[dtype].kind in ops.REDUCERS[op].kinds
     _require(known and ROWS[dtype].computed_in is None, f"no reduction {op[:40]!r} of {dtype}")
@@ -116,7 +107,7 @@ def _check_reduces(group: plan.ReductionGroup | plan.RowwiseGroup, further_outpu
 def _check_rowwise(group: plan.RowwiseGroup) -> None:
     _check_reduces(group, len(group.per_row))
     _check_expression(group.body, group.result_dtypes)
-    _require(Rows(group.shape, group.axes).are_short, "its rows are not those of one workgroup")
+    _require(layout.has_short_rows(group.shape, group.axes), "its rows are not those of one workgroup")
     _require(len(group.reduces) <= MAX_REDUCTIONS, "too many reductions in one group")
     for index, step in enumerate(group.body.steps):
         if isinstance(step, plan.Result):
@@ -187,7 +178,9 @@ def _check_group(group: Group) -> None:
             _check_expression(group.epilogue, [group.epilogue.product_dtype(group.a.dtype)])
         case plan.AssignGroup():
             _require(group.base.dtype == group.values.dtype, "an assignment changes dtype")
-            _check_region(Layout(group.region, group.strides, group.offset), math.prod(group.shape))
+            region = Layout(group.region, group.strides, group.offset)
+            _check_reach(region, math.prod(group.shape))
+            _require(not layout.may_overlap(region), "an assignment writes some element twice")
         case plan.ScanGroup():
             _check_axes((group.axis,), group.shape)
             _check_expression(group.body)
