@@ -59,7 +59,7 @@ class Geometry:
         if max(map(math.prod, self.shapes)) > MAX_INDEX:
             raise Declined(f"a kernel counts at most {MAX_INDEX} elements along one set of axes")
 
-    def mode(self, index: int, space: int) -> Mode:
+    def _mode(self, index: int, space: int) -> Mode:
         """The quickest way for an access to reach four neighbouring indices of `space`."""
         shape, strides = self.shapes[space], self.strides[space][index]
         if not any(strides):
@@ -73,6 +73,13 @@ class Geometry:
         if strides[-1] == 1 and is_aligned and all(step % 4 == 0 for step in strides[:-1]):
             return Mode.VECTOR
         return Mode.GATHER if strides[-1] else Mode.SPLAT
+
+    def modes(self, space: int) -> list[Mode]:
+        return [self._mode(index, space) for index in range(len(self.accesses))]
+
+    def single_modes(self, space: int) -> list[Mode]:
+        """For a kernel whose threads reach the indices of `space` one at a time."""
+        return [Mode.GATHER if any(each) else Mode.SPLAT for each in self.strides[space]]
 
     def constants(self, modes: Sequence[Mode]) -> tuple[int, ...]:
         ranks = [*map(len, self.shapes), 0, 0][:3]

@@ -11,7 +11,7 @@ from vkfuse_plan.dtypes import NAMES, ROWS
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import Geometry
-from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Dispatch, Program
+from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Program
 from vkfuse_providers.gpu.codegen.shader import Source
 from vkfuse_providers.gpu.device.features import THREADS
 from vkfuse_providers.spec import Declined, PluginError
@@ -91,13 +91,7 @@ def add_glsl(
     # With `#line`, glslang's errors count the lines of `glsl`.
     lines += ["#line 1", glsl, f"void main() {{ if (is_spare_group()) return; {setting} run(group_number()); }}"]
 
-    geometry = Geometry([(1,)], [])
-    kernel = source.kernel("\n".join(lines), THREADS, geometry.constants([]))
-    traffic = sum(result.nbytes for _, result in writes.values()) + sum(
-        8 * math.prod(shape) for _, shape in reads.values()
-    )
-    program.add(
-        Dispatch(
-            kernel, source.reads, source.writes, tuple(source.numbers), geometry.words([]), int(workgroups), traffic
-        )
-    )
+    geometry, text = Geometry([(1,)], []), "\n".join(lines)
+    work = sum(result.nbytes for _, result in writes.values())
+    work += sum(8 * math.prod(shape) for _, shape in reads.values())
+    source.dispatch(text, geometry.constants([]), geometry.words([]), int(workgroups), work, threads=THREADS)

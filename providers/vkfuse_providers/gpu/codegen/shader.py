@@ -15,8 +15,7 @@ from vkfuse_plan.dtypes import ROWS, DTypeName, working_name
 from vkfuse_plan.layout import Shape, Strides
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import OWN_WORDS, Access
-from vkfuse_providers.gpu.codegen.program import Binding, Machine, Program
-from vkfuse_providers.gpu.compiling.compiler import Kernel
+from vkfuse_providers.gpu.codegen.program import Binding, Dispatch, Machine, Program
 from vkfuse_providers.gpu.device.features import Feature
 from vkfuse_providers.spec import Declined
 
@@ -65,15 +64,15 @@ class Source:
         self.folds_floats = "float_controls" not in program.machine.features
         self.accesses: list[Access] = []
         # A scalar's place in the call, or a constant's bytes.
-        self.numbers: list[int | bytes] = []
+        self._numbers: list[int | bytes] = []
         # What each slot's GLSL functions are called after, and their text.
         self._names: dict[int, str] = {}
         self._arrays: list[str] = []
         # The further libraries that it needs, as an ordered set of their texts.
         self._included: dict[str, None] = {}
         self.binding_count = 0
-        self.reads = tuple(binding for array in dict.fromkeys(reads) for binding in self._bind(*array, 0))
-        self.writes = tuple(binding for array in writes for binding in self._bind(*array, 1))
+        self._reads = tuple(binding for array in dict.fromkeys(reads) for binding in self._bind(*array, 0))
+        self._writes = tuple(binding for array in writes for binding in self._bind(*array, 1))
 
     def _use(self, dtype: DTypeName) -> None:
         machine = self._program.machine
@@ -122,8 +121,8 @@ class Source:
         return len(self.accesses) - 1
 
     def number(self, value: int | bytes) -> str:
-        self.numbers.append(value)
-        return f"number({len(self.numbers) - 1}u)"
+        self._numbers.append(value)
+        return f"number({len(self._numbers) - 1}u)"
 
     def _lookup(self, step: plan.Lookup, taken: DTypeName) -> str:
         name, arg = self._names[step.table.operand], f"v{step.args[0]}"
@@ -229,22 +228,37 @@ class Source:
             store="\n".join(store),
         )
 
-    def kernel(self, text: str, threads: int, constants: Sequence[int], extra_bindings: int = 0) -> Kernel:
-        """The kernel whose own part is `text`, after the libraries and the arrays."""
-        machine, bindings = self._program.machine, self.binding_count + extra_bindings
+    def dispatch(
+        self,
+        text: str,
+        constants: Sequence[int],
+        words: bytes,
+        groups: int,
+        work: float,
+        *,
+        threads: int | None = None,
+        scratch: Sequence[int | None] = (),
+    ) -> None:
+        """Adds a dispatch of the kernel whose own part is `text`, after the libraries and the arrays.
+
+        `scratch` are slots that `text` binds itself, after the arrays. The first output stands in for any that is None.
+        """
+        machine, bindings = self._program.machine, self.binding_count + len(scratch)
         if bindings >= machine.limits.bindings:
             raise Declined(f"it needs {bindings + 1} bindings, and the device has {machine.limits.bindings}")
         libraries = [vkfuse_shaders.source("integers.glsl"), vkfuse_shaders.source("casts.glsl")]
         libraries += _maths("float32", "maths.glsl", machine)
         libraries += _maths("float64", "maths64.glsl", machine) if "float64" in self.features else []
         indexing = vkfuse_shaders.source(
-            "indexing.glsl", bindings=bindings, numbers=len(self.numbers), own_words=OWN_WORDS
+            "indexing.glsl", bindings=bindings, numbers=len(self._numbers), own_words=OWN_WORDS
         )
         parts = [prelude(sorted(self.features)), *libraries, indexing, *self._arrays]
         parts += [*self._included, text]
-        values = (threads, machine.has_fused_fma, *constants)
+        values = (threads or machine.threads, machine.has_fused_fma, *constants)
         is_cooperative = "cooperative_matrix" in self.features
-        return machine.compiler.kernel("\n".join(parts), bindings + 1, tuple(map(int, values)), is_cooperative)
+        kernel = machine.compiler.kernel("\n".join(parts), bindings + 1, tuple(map(int, values)), is_cooperative)
+        writes = (*self._writes, *((self._writes[0][0] if slot is None else slot, 0) for slot in scratch))
+        self._program.add(Dispatch(kernel, self._reads, writes, tuple(self._numbers), words, groups, work))
 
 
 class Real(NamedTuple):

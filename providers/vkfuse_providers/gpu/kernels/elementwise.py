@@ -8,7 +8,7 @@ from vkfuse_plan import ops, plan
 from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode
-from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
+from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source, Target, dense_targets, expression_cost, loads_of, traffic
 
 _MAX_ROUNDS = 8
@@ -34,7 +34,7 @@ def _map(program: Program, body: plan.Expression, shape: Shape, targets: Sequenc
     )
     text = vkfuse_shaders.source("elementwise.comp", body=source.expression("body", body, "uvec4", targets))
     geometry, count = Geometry([shape], source.accesses), math.prod(shape)
-    modes = [geometry.mode(index, 0) for index in range(len(source.accesses))]
+    modes = geometry.modes(0)
     for index in range(-len(targets), 0):
         if is_padded:
             modes[index] = Mode.FLAT
@@ -51,13 +51,12 @@ def _map(program: Program, body: plan.Expression, shape: Shape, targets: Sequenc
     if (matrix := _transposed(geometry)) is not None and pick("transpose", "tiled") == "tiled":
         (rows, columns), patch_rows = matrix, min(_PATCH_ROWS, threads // 4)
         if columns % 4:
-            modes = [Mode.GATHER if any(each) else Mode.SPLAT for each in geometry.strides[0]]
+            modes = geometry.single_modes(0)
     down = patch_rows or 1
     groups = count // (rows * columns) * -(-rows // down) * -(-columns // (4 * threads // down * rounds))
     fetches_ahead = rounds > 1 and pick("buffers", "single") == "double"
-    kernel = source.kernel(text, threads, (*geometry.constants(modes), fetches_ahead, patch_rows))
-    words, work = geometry.words([count, rounds, rows, columns]), traffic(body, shape)
-    program.add(Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, groups, work))
+    constants = (*geometry.constants(modes), fetches_ahead, patch_rows)
+    source.dispatch(text, constants, geometry.words([count, rounds, rows, columns]), groups, traffic(body, shape))
 
 
 def elementwise(program: Program, group: plan.ElementwiseGroup, outputs: Slots) -> None:

@@ -8,7 +8,7 @@ import vkfuse_shaders
 from vkfuse_plan import ops, plan
 from vkfuse_plan.layout import Strides
 from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode, power_of_two
-from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
+from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.reducers import state_slot
 from vkfuse_providers.gpu.codegen.shader import Source, dense_targets, expression_cost, loads_of, traffic
 from vkfuse_providers.gpu.codegen.states import write_states
@@ -96,11 +96,11 @@ def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> N
 
     spaces = [tuple(group.shape[axis] for axis in axes) for axes in (kept_axes, reduced_axes)]
     geometry, lane_space = Geometry(spaces, source.accesses), 0 if across else 1
-    modes = [geometry.mode(index, lane_space) for index in range(len(body.indexed))]
+    modes = geometry.modes(lane_space)[: len(body.indexed)]
     # Single loads coalesce only if neighbouring threads take neighbouring elements.
     spaced = Mode.GATHER in modes and not {Mode.VECTOR, Mode.FLAT}.intersection(modes)
     if spaced:
-        modes = [Mode.GATHER if any(each) else Mode.SPLAT for each in geometry.strides[lane_space][: len(modes)]]
+        modes = geometry.single_modes(lane_space)[: len(modes)]
     modes += [Mode.SPLAT] * len(epilogue.indexed) + [Mode.GATHER] * len(outputs)
 
     kept, terms_in_all = map(math.prod, spaces)
@@ -112,12 +112,9 @@ def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> N
         state_count = len(states) * kept * stage.chunks
         later = state_slot(program, body.dtypes, state_count) if stage.chunks > 1 else None
         flags = (across, spaced or earlier is not None, earlier is None, later is None, in_flight)
-        kernel = source.kernel(text, program.threads, geometry.constants(modes) + flags, extra_bindings=2)
         own = [kept, terms, stage.chunk, stage.chunks, stage.tiles, stage.team.bit_length() - 1, terms_in_all]
-        # A stage that needs no scratch binds an output in its place.
-        writes = (*source.writes, *((outputs[0] if slot is None else slot, 0) for slot in (earlier, later)))
-        groups = stage.tiles * stage.chunks
-        program.add(Dispatch(kernel, source.reads, writes, tuple(source.numbers), geometry.words(own), groups, work))
+        constants, groups = geometry.constants(modes) + flags, stage.tiles * stage.chunks
+        source.dispatch(text, constants, geometry.words(own), groups, work, scratch=(earlier, later))
         if later is None:
             return
         terms, work, earlier = stage.chunks, 16 * state_count, later

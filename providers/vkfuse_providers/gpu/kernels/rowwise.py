@@ -5,7 +5,7 @@ import math
 import vkfuse_shaders
 from vkfuse_plan import layout, ops, plan
 from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode, power_of_two
-from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
+from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source, Target, expression_cost, loads_of, traffic
 from vkfuse_providers.gpu.codegen.states import write_states
 from vkfuse_providers.gpu.kernels.reduction import SIDE_BY_SIDE, axis_order
@@ -56,11 +56,11 @@ def rowwise(program: Program, group: plan.RowwiseGroup, outputs: Slots) -> None:
 
     spaces = [tuple(shape[axis] for axis in axes) for axes in (kept_axes, row_axes)]
     geometry, (rows, length) = Geometry(spaces, source.accesses), map(math.prod, spaces)
-    modes = [geometry.mode(index, 1) for index in range(len(source.accesses))]
+    modes = geometry.modes(1)
     # A vector store past the end of a row would reach the next one.
     is_spaced = bool(length % 4) or not {Mode.VECTOR, Mode.FLAT}.intersection(modes)
     if is_spaced:
-        modes = [Mode.GATHER if any(each) else Mode.SPLAT for each in geometry.strides[1]]
+        modes = geometry.single_modes(1)
     for index, per_row in enumerate(group.per_row, -len(outputs)):
         modes[index] = Mode.GATHER if per_row else modes[index]
 
@@ -73,7 +73,6 @@ def rowwise(program: Program, group: plan.RowwiseGroup, outputs: Slots) -> None:
     run = -(-quads // team)
     is_held = run <= _RUN and run * len(body.indexed) <= _MAX_HELD_QUADS
     is_held &= run * expression_cost(body) <= _MAX_HELD_COST
-    kernel = source.kernel(text, program.threads, (*geometry.constants(modes), across, is_spaced, run * is_held))
     words, groups = geometry.words([rows, length, team.bit_length() - 1]), -(-rows // (program.threads // team))
     work = traffic(body, shape) * (1 if is_held else 1 + len(set(levels)))
-    program.add(Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, groups, work))
+    source.dispatch(text, (*geometry.constants(modes), across, is_spaced, run * is_held), words, groups, work)

@@ -6,7 +6,7 @@ import vkfuse_shaders
 from vkfuse_plan import ops, plan
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode, power_of_two
-from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
+from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.reducers import clean_bits, empty_state, include_reducers, reducer, state_slot
 from vkfuse_providers.gpu.codegen.shader import Source, dense_targets, expression_cost, loads_of, traffic
 
@@ -36,7 +36,7 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
     )
     kept, side_by_side = group.shape[:axis] + group.shape[axis + 1 :], math.prod(group.shape[axis + 1 :])
     geometry, lines = Geometry([kept, (group.shape[axis],)], source.accesses), math.prod(kept)
-    modes = [geometry.mode(index, 1) for index in range(len(source.accesses))]
+    modes = geometry.modes(1)
     if modes[-1] == Mode.SPLAT:
         modes[-1] = Mode.GATHER
     largest_team = program.threads // min(_ROW_ACROSS, power_of_two(side_by_side))
@@ -47,15 +47,11 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
         chunks = -(-terms // (4 * quads * team))
         coarser = state_slot(program, [dtype], lines * chunks) if chunks > 1 else None
         words = geometry.words([lines, terms, chunks, team.bit_length() - 1, side_by_side > 1])
-        # A stage that needs no scratch binds the output in its place.
-        writes = (*source.writes, *((outputs[0] if slot is None else slot, 0) for slot in (finer, coarser)))
         groups = chunks * -(-lines * team // program.threads)
 
         def stage(*, totals: bool) -> None:
-            kernel = source.kernel(
-                text, program.threads, (*geometry.constants(modes), finer is None, totals), extra_bindings=2
-            )
-            program.add(Dispatch(kernel, source.reads, writes, tuple(source.numbers), words, groups, work))
+            constants = (*geometry.constants(modes), finer is None, totals)
+            source.dispatch(text, constants, words, groups, work, scratch=(finer, coarser))
 
         if coarser is not None:
             stage(totals=True)

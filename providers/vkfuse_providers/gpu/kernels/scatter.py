@@ -8,7 +8,7 @@ from vkfuse_plan import plan
 from vkfuse_plan.dtypes import ROWS, DTypeName
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import Geometry
-from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
+from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.shader import REALS, Source, loads_of, traffic
 from vkfuse_providers.gpu.kernels.elementwise import copy
 
@@ -67,12 +67,10 @@ def scatter(program: Program, group: plan.ScatterGroup, outputs: Slots) -> None:
         **REALS[held]._asdict(),
     )
     geometry = Geometry([group.updates], source.accesses)
-    constants = geometry.constants([geometry.mode(index, 0) for index in range(len(source.accesses))])
+    constants = geometry.constants(geometry.modes(0))
     words = geometry.words([count, size])
     for phase in _FLOAT_PHASES if sums_floats else _PHASES[group.combine]:
-        kernel = source.kernel(text, program.threads, (*constants, phase, has_owners))
         walked, work = count, traffic(body, group.updates) + _SCATTERED_WORK * count
         if phase in (_Phase.CLEAR, _Phase.SETTLE) and not has_owners:
             walked, work = size, 32 * size
-        groups = -(-walked // (4 * program.threads))
-        program.add(Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, groups, work))
+        source.dispatch(text, (*constants, phase, has_owners), words, -(-walked // (4 * program.threads)), work)

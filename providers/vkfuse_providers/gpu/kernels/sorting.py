@@ -8,7 +8,7 @@ from vkfuse_plan import plan
 from vkfuse_plan.dtypes import ROWS, DTypeName
 from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode
 from vkfuse_providers.gpu.codegen.operations import order_flags
-from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
+from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source
 
 # For each entry, as bytes of memory traffic.
@@ -60,10 +60,9 @@ def sort(program: Program, group: plan.SortGroup, outputs: Slots) -> None:
         text = vkfuse_shaders.source("sort.comp", width=width, tile=tile, **names)
         geometry = Geometry([group.shape[:-1], group.shape[-1:]], source.accesses)
         flags = (stage is stages[0], stage is stages[-1], stage.merges)
-        kernel = source.kernel(text, program.threads, geometry.constants([Mode.GATHER]) + flags)
         spans = rows * stage.spans
         groups = spans * -(-stage.kept // tile) if stage.merges else -(-spans * 2 * stage.half_span // tile)
         words = geometry.words([rows, *stage[1:], order, group.gives_indices])
         work = groups * tile * (_MERGE_WORK if stage.merges else _NETWORK_WORK)
-        program.add(Dispatch(kernel, source.reads, source.writes, (), words, groups, work))
+        source.dispatch(text, geometry.constants([Mode.GATHER]) + flags, words, groups, work)
         earlier, later = later, earlier

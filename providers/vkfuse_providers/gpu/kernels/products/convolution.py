@@ -7,7 +7,7 @@ import vkfuse_shaders
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import ROWS, working_name
 from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode
-from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Dispatch, Program, Slots
+from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source
 from vkfuse_providers.gpu.kernels.elementwise import copy
 from vkfuse_providers.gpu.kernels.products.choice import methods_for
@@ -55,14 +55,13 @@ def _include_windows(group: plan.ConvolutionGroup, source: Source) -> None:
 def _direct(program: Program, product: Product, outputs: Slots) -> None:
     source, text = write_product(program, "convolve.comp", product, outputs)
     geometry = Geometry(product.spaces, source.accesses)
-    modes = [Mode.GATHER if any(each) else Mode.SPLAT for each in geometry.strides[2]]
+    modes = geometry.single_modes(2)
     modes[-len(outputs) :] = [Mode.GATHER] * len(outputs)
-    kernel = source.kernel(text, program.threads, geometry.constants(modes))
     stack, m, n = map(math.prod, product.spaces)
     tiles = -(-n // (4 * program.threads))
     words = geometry.words([m, n, product.k, tiles])
     work = stack * m * tiles * 4 * program.threads * (product.k * _WORK_PER_DIRECT_TERM + 4)
-    program.add(Dispatch(kernel, source.reads, source.writes, tuple(source.numbers), words, stack * m * tiles, work))
+    source.dispatch(text, geometry.constants(modes), words, stack * m * tiles, work)
 
 
 def convolution(program: Program, group: plan.ConvolutionGroup, outputs: Slots) -> None:

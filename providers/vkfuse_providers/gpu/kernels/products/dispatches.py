@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vkfuse_plan import plan
 from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode
-from vkfuse_providers.gpu.codegen.program import Dispatch, Program, Slots
+from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.kernels.products.choice import Tiling, overrun_nbytes, packed_nbytes, per_pass
 from vkfuse_providers.gpu.kernels.products.product import Product, bare, operand_mode, write_product
 from vkfuse_providers.gpu.kernels.products.tiles import (
@@ -50,7 +50,7 @@ def _dispatch(program: Program, kernel: str, product: Product, tiling: Tiling, o
     source, text = write_product(program, kernel, product, outputs)
     geometry = Geometry(product.spaces, source.accesses)
     (mode_a, k_in_a), (mode_b, k_in_b) = map(operand_mode, (product.a, product.b))
-    modes = [mode_a, mode_b, *(geometry.mode(index, 2) for index in range(2, len(source.accesses)))]
+    modes = [mode_a, mode_b, *geometry.modes(2)[2:]]
     if n % 4:
         modes[-len(outputs) :] = [Mode.GATHER] * len(outputs)
     if method != "tiles":
@@ -61,14 +61,13 @@ def _dispatch(program: Program, kernel: str, product: Product, tiling: Tiling, o
         source.features.add("cooperative_matrix2")
         modes[2:] = [Mode.SPLAT] * len(modes[2:])
     shape = (*tile[:3], k_in_a + 2 * k_in_b, *_own_constants(program, kernel, method, tile, product))
-    made = source.kernel(text, tile.threads, geometry.constants(modes) + shape)
     own = [m, n, product.k, tiling.tiles, tiling.chunk, stack // tiling.chunks, tiling.across, part.start]
     if kernel == "pack.comp":
         work = 2.0 * PANEL * tile.k * packed_itemsize(method)
     else:
         work = tile.m * tile.n * (product.k / tiling.chunks * _WORK_PER_TERM[product.dtype] / tile.speed + 4)
     groups, words = len(part) * tiling.tiles, geometry.words(own)
-    program.add(Dispatch(made, source.reads, source.writes, tuple(source.numbers), words, groups, groups * work))
+    source.dispatch(text, geometry.constants(modes) + shape, words, groups, groups * work, threads=tile.threads)
 
 
 def _in_passes(program: Program, product: Product, tiling: Tiling, outputs: Slots, stack: range) -> None:
