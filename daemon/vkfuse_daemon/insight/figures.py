@@ -11,10 +11,11 @@ from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
 
 # Every daemon tells these, whether or not its providers count them.
-_PROVIDER_COUNTERS = (
-    "device_bytes", "host_bytes", "pooled_bytes", "kernels_compiled", "kernels_loaded", "groups_profiled",
-    "pipelines_built", "submissions", "recordings_made", "slabs_made", "zero_copy_bytes", "device_busy_us",
-    "device_upload_us", "device_compute_us", "device_download_us", "device_compile_us",
+_PROVIDER_GAUGES = ("device_bytes", "host_bytes", "pooled_bytes")
+PROVIDER_COUNTERS = (
+    "kernels_compiled", "kernels_loaded", "groups_profiled", "pipelines_built", "submissions", "recordings_made",
+    "slabs_made", "zero_copy_bytes", "device_busy_us", "device_upload_us", "device_compute_us", "device_download_us",
+    "device_compile_us",
 )  # fmt: skip
 
 
@@ -39,7 +40,7 @@ class Figures:
         self._queued_s += client.queued_s
 
     def stats(self) -> dict[str, Any]:
-        main, counted = self._providers.main, Counter(dict.fromkeys(_PROVIDER_COUNTERS, 0))
+        main, counted = self._providers.main, Counter(dict.fromkeys(_PROVIDER_GAUGES + PROVIDER_COUNTERS, 0))
         for provider in self._providers.all:
             counted.update(provider.counters())
         return {
@@ -80,6 +81,6 @@ class Figures:
         ]
         answer = {"uptime_s": now - self._started_at, "stats": stats, "seconds": seconds, "clients": rows}
         if wants_spans:
-            answer["spans"] = [span[1:] for span in timeline.spans(asker.uid)]
+            answer["spans"] = timeline.spans(asker.uid)
             answer["device_spans"] = list(self._providers.main.timings())
         return answer

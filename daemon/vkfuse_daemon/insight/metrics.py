@@ -11,16 +11,13 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from vkfuse_daemon.insight.figures import PROVIDER_COUNTERS
 from vkfuse_daemon.state.counters import Counters
 from vkfuse_plan.errors import Error
 
 _TIMEOUT_S = 10
 # Figures that only grow. Any other is a gauge.
-_COUNTERS = {
-    *Counters().figures(), "restarts", "kernels_compiled", "kernels_loaded", "pipelines_built", "submissions",
-    "recordings_made", "slabs_made", "zero_copy_bytes", "device_busy_us", "device_upload_us", "device_compute_us",
-    "device_download_us", "device_compile_us", "groups_profiled",
-}  # fmt: skip
+_COUNTERS = {*Counters().figures(), *PROVIDER_COUNTERS, "restarts"}
 _LABELS = {"groups_run": "provider", "fallbacks": "reason", "fusion_breaks": "reason"}
 
 

@@ -2,20 +2,10 @@
 
 import time
 from collections import deque
-from typing import NamedTuple
 
 from vkfuse_daemon.state.client import Client, Mark
 
 _MAX_SPANS = 1 << 13
-
-
-class Span(NamedTuple):
-    uid: int
-    pid: int
-    stage: str
-    label: str
-    began: float
-    ended: float
 
 
 class Timeline:
@@ -29,5 +19,6 @@ class Timeline:
         self.seconds[stage] += now - began - (client.clock_origin - origin)
         self._spans.append((client.uid, client.pid, stage, label, began, now))
 
-    def spans(self, uid: int) -> list[Span]:
-        return [Span(*span) for span in self._spans if span[0] == uid]
+    def spans(self, uid: int) -> list[tuple[int, str, str, float, float]]:
+        """The pid, stage, label, beginning and end of each of a user's."""
+        return [span[1:] for span in self._spans if span[0] == uid]

@@ -8,16 +8,12 @@ import numpy as np
 
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import ROWS
-from vkfuse_plan.layout import Shape
+from vkfuse_plan.layout import Layout, Shape
 from vkfuse_providers.cpu.blocks import block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound
 from vkfuse_providers.cpu.memory import Bytes
 
 _PIECE_SIZE = 1 << 18
-
-
-def _end(load: plan.Load, shape: Shape) -> int:
-    return load.offset + 1 + sum((n - 1) * max(stride, 0) for n, stride in zip(shape, load.strides, strict=True))
 
 
 class Packed:
@@ -33,7 +29,8 @@ class Packed:
         self._reads: list[tuple[plan.Load, Shape]] = []
         moved: dict[plan.Load | plan.Scalar, plan.Load] = {}
         for number, reads in sorted(by_input.items()):
-            dtype, end = next(iter(reads))[0].dtype, max(_end(*read) for read in reads)
+            dtype = next(iter(reads))[0].dtype
+            end = 1 + max(layout.extent(Layout(shape, load.strides, load.offset))[1] for load, shape in reads)
             size = sum(math.prod(shape) for _, shape in reads)
             if 2 * size < end and len({load for load, _ in reads}) == len(reads):
                 end = 0
