@@ -42,6 +42,7 @@ class Resident:
         "copies",
         "failure",
         "holds",
+        "is_claimed",
         "is_gone",
         "missing_nbytes",
         "moving",
@@ -68,6 +69,8 @@ class Resident:
         # Opens when the copy that is being made is there. Until then none may be freed.
         self.moving: Latch | None = None
         self.is_gone = False
+        # While a run may write over it, nobody else may come to hold it.
+        self.is_claimed = False
 
 
 class Residency:

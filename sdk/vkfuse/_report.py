@@ -107,6 +107,10 @@ class Report:
                 f"saved {in_bytes(stats['fusion_saved_bytes'])} of memory traffic in {stats['plans_run']} plans",
                 *(f"stored {in_bytes(nbytes)} because {why}" for why, nbytes in stats["fusion_breaks"].items()),
             ],
+            "writes": [
+                f"{stats['writes_in_place']} in place",
+                *(f"copied {in_bytes(nbytes)} because {why}" for why, nbytes in stats["write_copies"].items()),
+            ],
             "groups": [f"{count} on {name}" for name, count in stats["groups_run"].items()],
             "advice": self.advice,
         }

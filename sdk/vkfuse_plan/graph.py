@@ -266,6 +266,17 @@ def assign(base: Node, region: Layout, values: Node) -> Node:
     return Node(ops.ASSIGN, (base, values), base.shape, base.dtype, Assign(region.strides, region.offset))
 
 
+WRITES = frozenset({ops.ASSIGN, ops.SCATTER})
+
+
+def written(node: Node) -> Node | None:
+    """The array that an assignment or a scatter writes into, whatever shape it sees that in."""
+    if node.op not in WRITES:
+        return None
+    base, seen_as = peel(node.args[0 if node.op == ops.ASSIGN else 2])
+    return base if base.size == node.size and seen_as == layout.dense(node.shape) else None
+
+
 def check(faulty: Node, fault: str, found: Node | None = None, size: int = 0) -> Node:
     """False, or a failure with `ops.FAULTS[fault]` if the 0-d `faulty` is true. `found` is a 0-d integer."""
     args = (faulty,) if found is None else (faulty, found)

@@ -1,5 +1,6 @@
 """The plans that clients have named, and the cache of recent ones that all clients share."""
 
+from vkfuse_daemon.execution import donations
 from vkfuse_daemon.memory.transfers import complete
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
@@ -50,6 +51,7 @@ class Definitions:
             raise ProtocolError(f"no plan has id {command.plan_id}")
         if isinstance(valid, Failure):
             raise valid.exception()
-        on_host = valid.stays_on_host([complete(client, array_id) for array_id in command.inputs])
-        placed = yield from valid.place(on_host)
-        client.answer = placed.explain(valid.reason(on_host))
+        inputs = [complete(client, array_id) for array_id in command.inputs]
+        placed = yield from valid.place(on_host := valid.stays_on_host(inputs))
+        schedule = donations.choose(placed, inputs, command.donated, command.kept)
+        client.answer = placed.explain(schedule, valid.reason(on_host))

@@ -1,14 +1,17 @@
 """Running a placed plan."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import Any
 
+from vkfuse_daemon.execution import donations
 from vkfuse_daemon.memory.eviction import Eviction
 from vkfuse_daemon.memory.transfers import complete
 from vkfuse_daemon.memory.verdicts import first_failure, inherited
-from vkfuse_daemon.plans.placement import Placed, Stage
+from vkfuse_daemon.plans.placement import Placed
+from vkfuse_daemon.plans.stages import NO_ROOM, Stage
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.residency import Residency, Resident
@@ -25,6 +28,10 @@ log = logging.getLogger("vkfuse")
 
 # A group this large that falls to the CPU is worth a warning.
 _WARN_NBYTES = 4 << 20
+_NONE: dict[Resident, Resident] = {}
+_OVERWRITTEN = Failure(
+    "ArrayLost", "this array was written in place, and memory ran out before the rest of that computation had finished"
+)
 
 
 def failure_of(error: Exception) -> Failure:
@@ -79,29 +86,47 @@ class Runs:
         inputs = self._bind(client, command, valid, kept)
         values, on_host = dict(enumerate(inputs)), valid.is_small and valid.stays_on_host(inputs)
         try:
-            if residency.has_limit and kept:
-                residency.check_room(client.account, sum(valid.source.slots[index].nbytes for index in kept))
             placed = valid.placed[on_host] or (yield from valid.place(on_host))
-            if not placed.is_compiled:
+            while True:  # who holds the inputs may change while kernels are built
+                schedule = placed.usual or donations.choose(placed, inputs, command.donated, kept)
+                if residency.has_limit and kept:
+                    freed_nbytes = sum(inputs[index].nbytes for index in schedule.overwritten)
+                    residency.check_room(client.account, sum(placed.slots[x].nbytes for x in kept), freed_nbytes)
+                if schedule.is_compiled:
+                    break
                 mark = client.mark()
-                yield from placed.compile()
+                yield from placed.compile(schedule.stages)
+                schedule.is_compiled = True
                 counters.timeline.add(client, "compile", mark, "kernels")
         except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
             self._fail(client, kept, failure_of(error))
             return
+        for index in schedule.overwritten:
+            inputs[index].is_claimed = True
         try:
-            for stage in placed.stages:
-                yield from self._run_stage(client, placed, stage, values, command.scalars)
+            may_be_repeated = False
+            for stage in schedule.stages:
+                if may_be_repeated and stage.in_place:
+                    yield from placed.compile([stage := placed.stages[stage.number]])
+                    stage = dataclasses.replace(stage, copies_because=NO_ROOM)
+                failure = yield from self._run_stage(client, placed, stage, values, command.scalars)
+                if failure is not None and failure.kind == "OutOfMemory":
+                    may_be_repeated = True
                 for index in stage.expires:
                     if index not in kept:
                         free(residency.vacate(values.pop(index)))
-                if stage is not placed.stages[-1]:
+                if stage is not schedule.stages[-1]:
                     yield None
         except BaseException:
             for index, array in values.items():
                 if index >= placed.source.input_count:
                     free(residency.vacate(array))
             raise
+        finally:
+            for index in schedule.overwritten:
+                inputs[index].is_claimed = False
+                if not inputs[index].copies and inputs[index].failure is None:
+                    free(residency.fail(client.account, command.inputs[index], _OVERWRITTEN))
         for index, array_id in kept.items():
             residency.add(client.account, array_id, values[index])
         client.plans_run += 1
@@ -112,7 +137,7 @@ class Runs:
 
     def _run_stage(
         self, client: Client, placed: Placed, stage: Stage, values: dict[int, Resident], scalars: list[bytes]
-    ) -> Steps:
+    ) -> Work[Failure | None]:
         call, failure = stage.call, None
         inputs, outputs, numbers = [], [], list(map(scalars.__getitem__, call.scalars))
         verdicts: tuple[Verdict, ...] = ()
@@ -138,13 +163,18 @@ class Runs:
                 failure = (yield from first_failure(verdicts)) or failure_of(error)
         if failure is not None:
             values.update((index, Resident(placed.slots[index], failure)) for index in call.outputs)
-            return
+            return failure
+        if stage.in_place:
+            self._counters.writes_in_place += 1
+        elif stage.copies_because is not None:
+            self._counters.write_copies[stage.copies_because] += outputs[0].nbytes
         self._counters.groups_run[stage.provider.name] += 1
         if stage.fallback is not None:
             self._counters.fallbacks[stage.fallback] += 1
             if stage.nbytes >= _WARN_NBYTES and stage.fallback not in client.warned:
                 client.warned.add(stage.fallback)
                 client.warnings += (f"a large {call.group.kind} group ran on the CPU: {stage.fallback}",)
+        return None
 
     def _attempt(
         self,
@@ -157,6 +187,7 @@ class Runs:
     ) -> Work[None]:
         provider, name, residency = stage.provider, stage.provider.name, self._residency
         is_on_device = provider is not self._host
+        taken = {outputs[output]: inputs[operand] for output, operand in stage.in_place} if stage.in_place else _NONE
         residency.pin(client.account, name, inputs + outputs)
         try:
             sources, targets = [], []
@@ -167,8 +198,13 @@ class Runs:
                     residency.touch(array)
                 sources.append(array.copies[name])
             for array in outputs:
-                targets.append(buffer := provider.allocate(array.nbytes))
-                residency.place(array, name, buffer)
+                if array in taken:
+                    while taken[array].moving is not None:  # another client had begun to spill it
+                        yield taken[array].moving
+                    targets.append(taken[array].copies[name])
+                else:
+                    targets.append(buffer := provider.allocate(array.nbytes))
+                    residency.place(array, name, buffer)
             if has_room is not None:
                 has_room()
             if not is_on_device:
@@ -181,10 +217,15 @@ class Runs:
                 steps: Any = stage.task(sources, targets, scalars)
                 if type(verdict := (yield from steps)) is Verdict:
                     outputs[0].verdicts += (verdict,)
-        except BaseException:
-            for array in outputs:
+        except BaseException as error:
+            # A task raises OutOfMemory only before it writes.
+            for array in outputs if isinstance(error, OutOfMemory) else (*outputs, *taken.values()):
                 self._eviction.free(residency.vacate(array))
             raise
+        else:
+            for array, old in taken.items():
+                residency.place(array, *residency.displace(old, name))
+                self._eviction.free(residency.vacate(old))
         finally:
             residency.unpin(client.account)
 

@@ -1,35 +1,25 @@
 """Deciding where each group of a plan runs."""
 
+import dataclasses
 import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
+from vkfuse_daemon.plans.stages import Schedule, Schedules, Stage
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan import plan
 from vkfuse_plan.describe import describe
 from vkfuse_plan.fusion import lowering
 from vkfuse_plan.plan import Call, Plan, Slot
+from vkfuse_plan.recent import Recent
 from vkfuse_plan.wire import messages
 from vkfuse_providers.extensions import Prepared
-from vkfuse_providers.spec import Declined, PluginError, Provider, Steps, Task
+from vkfuse_providers.spec import Declined, InPlace, PluginError, Provider, Steps, Task
 from vkfuse_providers.spec.provider import check_slot
 
 _CROWDED = "the device had no room for it, even with all idle arrays spilled"
-
-
-@dataclass(slots=True)
-class Stage:
-    call: Call
-    provider: Provider[Any]
-    task: Task[Any]
-    # Why it does not run on the main provider, if it does not.
-    fallback: str | None
-    nbytes: int
-    # Whose code runs, if plugins had a say.
-    notes: tuple[str, ...] = ()
-    # The slots that nothing after this stage reads.
-    expires: tuple[int, ...] = ()
+_MAX_SCHEDULES = 8
 
 
 def _refuse(reason: str, *_: object) -> Steps:
@@ -43,10 +33,11 @@ class Placed:
         self.source = source
         self.slots: list[Slot] = list(source.slots)
         self.stages: list[Stage] = []
-        self.is_compiled = False
         self._providers = providers
         self._first = providers.host if on_host else providers.main
         self._tasks: dict[tuple[str, plan.Group, str], Prepared] = {}
+        self._tasks_in_place: dict[tuple[str, plan.Group, InPlace], Task[Any]] = {}
+        self._schedules = Recent[tuple[tuple[int, str], ...], Schedule](_MAX_SCHEDULES)
 
     def prepare(self) -> Steps:
         for call in self.source.calls:
@@ -56,6 +47,13 @@ class Placed:
         for slot, stage in last_use.items():
             if slot >= self.source.input_count:
                 stage.expires += (slot,)
+        self.schedules = Schedules(self.stages, self.slots, self.source.input_count, self._in_place)
+        # The one schedule of a plan that can write over nothing.
+        self.usual = None if self.schedules.deciding else self.schedule({})
+
+    def schedule(self, held: dict[int, str]) -> Schedule:
+        key = tuple(held.items())
+        return self._schedules.get(key) or self._schedules.put(key, self.schedules.make(held))
 
     def _prepared(self, group: plan.Group, provider: Provider[Any]) -> Prepared:
         # A long loop repeats its groups. Options that compare equal, as 1 and 1.0 do, need not mean the same.
@@ -67,22 +65,33 @@ class Placed:
     def _nbytes(self, call: Call) -> int:
         return sum(self.slots[index].nbytes for index in {*call.inputs, *call.outputs})
 
-    def _stage(self, call: Call, provider: Provider[Any], fallback: str | None, index: int) -> Stage:
-        group, providers = call.group, self._providers
-        task, plugin, notes = self._prepared(group, provider)
+    def _checked(self, stage: Stage) -> Stage:
+        """Under `--verify`, with a task that compares its results."""
+        group, provider, plugin, providers = stage.call.group, stage.provider, stage.plugin, self._providers
         if providers.verifies and (plugin or provider is not providers.host) and group.kind != "check":
             from vkfuse_daemon.plans.verification import Verified
 
             runner = provider.name if plugin is None else f"{provider.name}, by plugin {plugin},"
-            title = f"group {index + 1} ({group.kind} {describe(group)}) on {runner}"
-            task = Verified(task, title, group, [self.slots[each] for each in call.inputs], provider, providers)
-        return Stage(call, provider, task, fallback, self._nbytes(call), notes)
+            title = f"group {stage.number + 1} ({group.kind} {describe(group)}) on {runner}"
+            slots = [self.slots[each] for each in stage.call.inputs]
+            stage.task = Verified(stage.task, title, group, slots, provider, providers)
+        return stage
+
+    def _stage(self, call: Call, provider: Provider[Any], fallback: str | None, number: int) -> Stage:
+        task, plugin, notes = self._prepared(call.group, provider)
+        return self._checked(Stage(call, provider, task, task, fallback, self._nbytes(call), number, plugin, notes))
+
+    def _in_place(self, stage: Stage, pairs: InPlace) -> Stage:
+        if stage.plugin is not None:
+            raise Declined(f"the code of plugin {stage.plugin} makes a new array")
+        if (task := self._tasks_in_place.get(key := (stage.provider.name, stage.call.group, pairs))) is None:
+            task = self._tasks_in_place[key] = stage.provider.in_place(stage.call.group, pairs)
+        return self._checked(dataclasses.replace(stage, own_task=task, task=task, in_place=pairs))
 
     def crowded_out(self, stage: Stage) -> Work[Stage]:
         """`stage` on the host, ready to run."""
-        host = self._providers.host
-        yield from host.compile([self._prepared(stage.call.group, host).task])
-        return self._stage(stage.call, host, _CROWDED, self.stages.index(stage))
+        yield from self.compile([stage := self._stage(stage.call, self._providers.host, _CROWDED, stage.number)])
+        return stage
 
     def _place(self, call: Call) -> None:
         main, host = self._first, self._providers.host
@@ -90,7 +99,8 @@ class Placed:
             try:
                 self._providers.extensions.check(call.group)
             except PluginError as error:  # only what depends on the group fails
-                self.stages.append(Stage(call, host, functools.partial(_refuse, str(error)), str(error), 0))
+                refuse = functools.partial(_refuse, str(error))
+                self.stages.append(Stage(call, host, refuse, refuse, str(error), 0, len(self.stages)))
                 return
         fits = False
         try:
@@ -112,20 +122,25 @@ class Placed:
             for each in lowered.calls:
                 self._place(lowering.renumber(each, numbers, call.scalars))
 
-    def compile(self) -> Steps:
+    def compile(self, stages: Sequence[Stage]) -> Steps:
         for provider in self._providers.all:
-            if tasks := [each.task for key, each in self._tasks.items() if key[0] == provider.name]:
-                yield from provider.compile(tasks)
-        self.is_compiled = True
+            own = (x.own_task for x in stages if x.provider is provider and x.nbytes)  # a refusal is nobody's task
+            if tasks := {id(task): task for task in own}:
+                yield from provider.compile(list(tasks.values()))
 
-    def explain(self, reason: str) -> list[messages.Placement]:
+    def explain(self, schedule: Schedule, reason: str) -> list[messages.Placement]:
+        def remarks(stage: Stage) -> list[str]:
+            if stage.copies_because is not None:
+                return [f"it copies the whole array, because {stage.copies_because}"]
+            return ["it writes in place"] if stage.in_place else []
+
         return [
             messages.Placement(
                 stage.call.group.kind,
                 stage.provider.name,
-                "; ".join([stage.fallback or reason, *stage.notes]),
+                "; ".join([stage.fallback or reason, *stage.notes, *remarks(stage)]),
                 describe(stage.call.group),
                 str(getattr(stage.task, "choices", "")),
             )
-            for stage in self.stages
+            for stage in schedule.stages
         ]

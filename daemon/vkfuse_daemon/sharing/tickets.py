@@ -61,7 +61,7 @@ class Tickets:
         """Whether the array was there. The taker may pass its limit: nothing is added, and a refusal would lose it."""
         ticket = self._tickets.get(key)
         array = self._lapsed.pop(key, None) if ticket is None else ticket.array
-        found = array if array is not None and array.holds else None
+        found = array if array is not None and array.holds and not array.is_claimed else None
         self._residency.add(account, array_id, found or Resident(slot, _LOST))
         if ticket is not None:
             self._end(key)

@@ -26,6 +26,9 @@ class Counters:
     fallbacks: Counter[str] = field(default_factory=Counter)
     # Bytes that one group of a plan stored for another, by reason.
     fusion_breaks: Counter[str] = field(default_factory=Counter)
+    # Groups that wrote over an input, and the bytes that writes had to copy instead, by reason.
+    writes_in_place: int = 0
+    write_copies: Counter[str] = field(default_factory=Counter)
     timeline: Timeline = field(default_factory=Timeline)
 
     def figures(self) -> dict[str, int | dict[str, int]]:

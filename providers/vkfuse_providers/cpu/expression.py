@@ -13,6 +13,7 @@ from vkfuse_plan.layout import Shape
 from vkfuse_providers.cpu.blocks import Block, registers, shape_of
 from vkfuse_providers.cpu.functions import FUNCTIONS
 from vkfuse_providers.cpu.memory import Bytes
+from vkfuse_providers.spec import InPlace
 
 Values: TypeAlias = NDArray[Any]
 # A result, from its number and its terms.
@@ -96,6 +97,16 @@ class Program:
             for number, step in enumerate(expression.outputs)
             if all(along or n == 1 for along, n in zip(self.varies[step], shape, strict=True))
         }
+
+    def spare(self, pairs: InPlace) -> None:
+        """An output that has an input's memory is computed there only by the last ufunc to read that input."""
+        steps = self.expression.steps
+        for output, operand in pairs:
+            loads = {index for index, x in enumerate(steps) if isinstance(x, plan.Load) and x.operand == operand}
+            last = max((index for index, _, args, _, _ in self.applies if not loads.isdisjoint(args)), default=0)
+            step = steps[index := self.expression.outputs[output]]
+            if index < last or not (isinstance(step, plan.Apply) and isinstance(FUNCTIONS[step.op], np.ufunc)):
+                self.in_place.pop(index, None)
 
     def bind(self, bound: Bound) -> "Evaluator":
         return Evaluator(self, bound)

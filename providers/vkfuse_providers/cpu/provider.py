@@ -16,7 +16,7 @@ from vkfuse_providers.cpu.blocks import Threads
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
 from vkfuse_providers.cpu.running.placement import Place, Running
 from vkfuse_providers.cpu.tasks import Builder, Started
-from vkfuse_providers.spec import HostBytes, Preparer, Provider, Steps, Task
+from vkfuse_providers.spec import HostBytes, InPlace, Preparer, Provider, Steps, Task
 from vkfuse_providers.tuning import Choices, Timed, Tuner
 from vkfuse_settings import Settings
 
@@ -90,6 +90,10 @@ class CpuProvider(Provider[Bytes]):
 
     fused_elementwise = fused_reduction = matmul_epilogue = rowwise = convolution = scan = sort = composite = _tuned
     assign = scatter = concat = host = _without_variants
+
+    def in_place(self, group: plan.Group, pairs: InPlace) -> Task[Bytes]:
+        build = functools.partial(self.builder.task, group, pairs=pairs)
+        return self._tuner.task_in_place(group, build) if isinstance(group, plan.ElementwiseGroup) else build(Choices())
 
     def in_worker(self, group: plan.Group, prepare: Preparer) -> Task[Bytes]:
         return Started(self._running.in_worker(group, prepare), Choices())

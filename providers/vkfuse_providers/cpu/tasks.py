@@ -18,8 +18,8 @@ from vkfuse_providers.cpu.kernels.rows import Rowwise
 from vkfuse_providers.cpu.kernels.scans import Scan
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
 from vkfuse_providers.cpu.running.costs import cost_of
-from vkfuse_providers.cpu.running.placement import Compute, Place, Start
-from vkfuse_providers.spec import Steps, Task
+from vkfuse_providers.cpu.running.placement import Compute, Place, Start, is_long
+from vkfuse_providers.spec import Declined, InPlace, Steps, Task
 from vkfuse_providers.tuning import Choices
 
 # The threads of one group together take no more scratch than this share of the limit, unless one alone does.
@@ -32,6 +32,7 @@ class Started:
 
     start: Start
     choices: Choices
+    scratch_nbytes: int = 0
 
     def __call__(self, inputs: Sequence[Bytes], outputs: Sequence[Bytes], scalars: Sequence[bytes], /) -> Steps:
         running = self.start(Bound(inputs, outputs, scalars))
@@ -66,8 +67,9 @@ def _usual_block_size(group: plan.Group, thread_count: int) -> int:
     return 2 * BLOCK_SIZE if size >= 8 * thread_count * BLOCK_SIZE else BLOCK_SIZE
 
 
-def _elementwise(group: plan.ElementwiseGroup, threads: Threads, block_size: int) -> Compute:
+def _elementwise(group: plan.ElementwiseGroup, threads: Threads, block_size: int, pairs: InPlace) -> Compute:
     program = collapsed(group.body, group.shape)
+    program.spare(pairs)
     lengths = block_shape(program.shape, size=block_size)
     return lambda bound: threads.each(program.bind(bound).store, blocks(program.shape, lengths))
 
@@ -94,18 +96,21 @@ class Builder:
     threads: Threads
     place: Place
 
-    def task(self, group: plan.Group, choices: Choices) -> Task[Bytes]:
+    def task(self, group: plan.Group, choices: Choices, pairs: InPlace = ()) -> Task[Bytes]:
         if (lowered := _lowered(group, choices)) is not None:
             return _Staged(self.memory, lowered, [self.task(call.group, choices) for call in lowered.calls], choices)
-        cost, threads = cost_of(group, self.threads.count), self.threads
+        cost, threads = cost_of(group, self.threads.count, in_place=bool(pairs)), self.threads
+        if pairs and is_long(cost, self.threads.count):
+            raise Declined("it takes so long that the copy hardly counts")
         if cost.parts is not None:
             fitting = int(_SCRATCH_SHARE * self.memory.limit_nbytes) // max(cost.scratch_nbytes, 1)
             threads = threads.at_most(min(cost.parts, fitting))
             cost = cost._replace(scratch_nbytes=threads.count * cost.scratch_nbytes)
-        compute = self._compute(group, choices, threads)
-        return Started(self.place(group, compute, cost, functools.partial(_in_worker, choices)), choices)
+        compute = self._compute(group, choices, threads, pairs)
+        start = self.place(group, compute, cost, functools.partial(_in_worker, choices))
+        return Started(start, choices, cost.scratch_nbytes)
 
-    def _compute(self, group: plan.Group, choices: Choices, most: Threads) -> Compute:
+    def _compute(self, group: plan.Group, choices: Choices, most: Threads, pairs: InPlace) -> Compute:
         def threads() -> Threads:
             count = self.threads.count
             counts = {"one": 1, "half": count // 2, "all": count}
@@ -117,7 +122,7 @@ class Builder:
 
         match group:
             case plan.ElementwiseGroup():
-                return _elementwise(group, threads(), block_size())
+                return _elementwise(group, threads(), block_size(), pairs)
             case plan.ReductionGroup():
                 return Reduction(group, threads(), block_size())
             case plan.RowwiseGroup():

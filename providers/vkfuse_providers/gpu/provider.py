@@ -4,6 +4,8 @@ import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
 
+from msgspec.structs import replace
+
 import vkfuse_shaders
 from vkfuse_plan import plan
 from vkfuse_plan.composites.routines import ROUTINES
@@ -25,7 +27,18 @@ from vkfuse_providers.gpu.runtime.stopwatch import device_seconds
 from vkfuse_providers.gpu.runtime.stream import Stream
 from vkfuse_providers.gpu.tasks.checks import Check
 from vkfuse_providers.gpu.tasks.routine import Routine
-from vkfuse_providers.spec import HostBytes, Latch, Ledger, Provider, SharedMemory, Steps, Task, Timing, Unavailable
+from vkfuse_providers.spec import (
+    HostBytes,
+    InPlace,
+    Latch,
+    Ledger,
+    Provider,
+    SharedMemory,
+    Steps,
+    Task,
+    Timing,
+    Unavailable,
+)
 from vkfuse_providers.tuning import Choices, Tuner
 from vkfuse_settings import Settings
 
@@ -156,8 +169,13 @@ class GpuProvider(Provider[Pages]):
     def forget(self, segment: SharedMemory) -> None:
         self._imports.forget(segment)
 
-    def _routine(self, group: plan.Group, choices: Choices) -> Task[Pages]:
+    def _routine(self, group: plan.Group, choices: Choices, pairs: InPlace = ()) -> Task[Pages]:
         program = Program.for_group(self.machine, group, choices)
+        # Such an input is read through its output's binding, as the others promise not to share what they read.
+        if moved := {operand: program.input_count + output for output, operand in pairs}:
+            group = plan.with_arguments(
+                group, lambda x: replace(x, operand=moved.get(x.operand, x.operand)) if type(x) is plan.Load else x
+            )
         emit(program, group, range(program.input_count, program.array_count))
         return self.task_of(program)
 
@@ -169,6 +187,9 @@ class GpuProvider(Provider[Pages]):
 
     fused_elementwise = fused_reduction = matmul_epilogue = assign = concat = scan = scatter = sort = _task
     rowwise = convolution = composite = _task
+
+    def in_place(self, group: plan.Group, pairs: InPlace) -> Task[Pages]:
+        return self._tuner.task_in_place(group, functools.partial(self._routine, group, pairs=pairs))
 
     def host(self, group: plan.HostGroup) -> Task[Pages]:
         return self._task(group) if group.routine in KERNELS else super().host(group)

@@ -9,6 +9,7 @@ from vkfuse_providers.spec.provider import (
     Declined,
     DeviceLost,
     HostBytes,
+    InPlace,
     Ledger,
     Preparer,
     Provider,
@@ -21,6 +22,6 @@ from vkfuse_providers.spec.steps import Awaited, Latch, Steps, Stoppable, Verdic
 
 __all__ = [
     "API_VERSION", "ENTRY_POINTS", "HOST", "ArrayType", "Awaited", "Declined", "DeviceLost", "Example", "HostBytes",
-    "Latch", "Ledger", "OperationInfo", "PluginError", "Preparer", "Provider", "ProviderInfo", "Replacement",
+    "InPlace", "Latch", "Ledger", "OperationInfo", "PluginError", "Preparer", "Provider", "ProviderInfo", "Replacement",
     "SharedMemory", "Steps", "Stoppable", "Task", "Timing", "Unavailable", "Verdict", "hookimpl",
 ]  # fmt: skip

@@ -23,6 +23,9 @@ _KINDS = [each.kind for each in get_args(plan.Group) if each not in (plan.CheckG
 # For each kind of group, the method that prepares it.
 ENTRY_POINTS: dict[str, str] = {kind: _RENAMED.get(kind, kind) for kind in (*_KINDS, *COMPOSITES)}
 
+# Pairs of an output and the input whose buffer it has, each by its place in the call.
+InPlace: TypeAlias = tuple[tuple[int, int], ...]
+
 Buffer = TypeVar("Buffer")
 Buffer_contra = TypeVar("Buffer_contra", contravariant=True)
 
@@ -251,6 +254,14 @@ class Provider(ABC, Generic[Buffer]):
     def custom(self, group: plan.CustomGroup) -> Task[Buffer]:
         """An operation that a plugin has added. The group has passed that plugin's shape rule."""
         raise Declined(f"{self.name} has no code for the operation {group.name}, so its plugin's NumPy code runs")
+
+    def in_place(self, group: plan.Group, pairs: InPlace) -> Task[Buffer]:
+        """A task for an elementwise, assign or scatter group that this provider has taken, with fewer buffers.
+
+        Each of those inputs is the base of the write, or else is read only at the index that is being computed. The
+        task may raise OutOfMemory only before it has written.
+        """
+        raise Declined(f"{self.name} does not write in place")
 
     def _lacks(self, group: plan.Group) -> Declined:
         return Declined(f"{self.name} does not implement {group.kind}")

@@ -72,6 +72,12 @@ class Tuner(Generic[Buffer]):
         task = build(Choices((stored := self._stored(key)) or self._forced))
         return task if stored is not None else _Untimed(self, key, build)
 
+    def task_in_place(self, group: plan.Group, build: _Build[Buffer]) -> Task[Buffer]:
+        """Timing runs a task again and again on the same inputs, so it cannot be one that writes over them."""
+        if isinstance(task := self.task(group, build), _Untimed):
+            raise Declined("its variants are still to be timed")
+        return task
+
     def _stored(self, key: str) -> dict[str, str] | None:
         raw = diskcache.load(self._folder / key)
         return msgspec.json.decode(raw, type=dict[str, str]) if raw else self._made.get(key)

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +15,14 @@ from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Handle, Origin, handle_of
 from vkfuse._client.reentry import undisturbed
 from vkfuse._client.session import session
-from vkfuse._core import history, tape, views
+from vkfuse._core import donation, history, tape, views
 from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.history import MAX_NODES, Clock
 from vkfuse._core.small_results import LARGE_NBYTES
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.dtypes import DTYPES
-from vkfuse_plan.errors import ArrayDamaged, ArrayLost, NotPublished, OutOfMemory, TracingError
+from vkfuse_plan.errors import ArrayDamaged, ArrayLost, Error, NotPublished, OutOfMemory, TracingError
 from vkfuse_plan.fusion.planner import Planned, Planner, Trace, trace
 from vkfuse_plan.graph import Node, Unknown
 from vkfuse_plan.wire import messages
@@ -134,12 +134,19 @@ def _trace(nodes: Sequence[Node]) -> Trace | None:
     if not (roots := _roots(nodes)):
         return None
     traced = trace(roots, fused=is_fused())
-    overdue = history.overdue(traced.nodes, traced.inputs)
+    overdue = [*donation.old_readers(traced, session.lease), *history.overdue(traced.nodes, traced.inputs)]
     return trace([*overdue, *roots], fused=is_fused()) if overdue else traced
 
 
-def _queue_run(connection: Connection, nodes: Sequence[Node]) -> tuple[Trace, dict[int, Node]] | None:
-    """Returns the trace without its nodes, and the nodes that now stand for the run's results, by number."""
+class _Queued(NamedTuple):
+    """A run, its trace without the nodes, and the nodes that now stand for its results, by number."""
+
+    run: messages.Run
+    traced: Trace
+    evaluated: dict[int, Node]
+
+
+def _queue_run(connection: Connection, nodes: Sequence[Node]) -> _Queued | None:
     if (traced := undisturbed(connection, functools.partial(_trace, nodes))) is None:
         return None
     planned = _planner.plan(traced)
@@ -149,10 +156,10 @@ def _queue_run(connection: Connection, nodes: Sequence[Node]) -> tuple[Trace, di
     history.mark(traced.nodes)
     traced.nodes.clear()
 
-    def queue() -> dict[int, Node]:
+    def queue() -> _Queued:
         """Each evaluated node drops its graph. Whatever is still there when its turn comes is wanted by someone."""
         outputs: list[tuple[int, int]] = []
-        connection.outbox.append(messages.Run(connection.plan_id(planned), inputs, scalars, outputs))
+        connection.outbox.append(run := messages.Run(connection.plan_id(planned), inputs, scalars, outputs))
         handles: dict[int, Handle] = {}
         evaluated = {}
         for number, reference, slot in written:
@@ -166,22 +173,37 @@ def _queue_run(connection: Connection, nodes: Sequence[Node]) -> tuple[Trace, di
                     tape.keep(node)
                 node.become(ops.INPUT, (), handles[slot])
                 evaluated[number] = node
-        return evaluated
+        return _Queued(run, traced, evaluated)
 
-    evaluated = undisturbed(connection, queue, functools.partial(_restore, traced))
-    if planned.largest_nbytes >= LARGE_NBYTES and history.mark_resident([*traced.inputs, *evaluated.values()]):
+    queued = undisturbed(connection, queue, _restore)
+    if planned.overwritable:
+        donation.donate(queued.run, planned, traced.inputs)
+    if planned.largest_nbytes >= LARGE_NBYTES and history.mark_resident([*traced.inputs, *queued.evaluated.values()]):
         _free_inputs_soon()
-    return traced, evaluated
+    return queued
 
 
-def _restore(traced: Trace, evaluated: dict[int, Node]) -> None:
-    """Give the nodes with these numbers back the graphs that they dropped. `traced.nodes` is not needed."""
+def _has_failed(connection: Connection, node: Node) -> bool:
+    try:
+        connection.ask(messages.Read(id_of(node), 0, 1))
+    except OutOfMemory:
+        return True
+    except (Error, ValueError, TypeError, ArithmeticError, LookupError):  # the same would happen again
+        pass
+    return False
+
+
+def _restore(queued: _Queued, spared: Collection[int] = ()) -> None:
+    """Give a run's results back the graphs that they dropped, but for those with the numbers in `spared`."""
+    _, traced, evaluated = queued
     nodes: list[Node] = []
     inputs, scalars = iter(traced.inputs), iter(traced.scalars)
     for number, (op, args, shape, dtype, attr) in enumerate(traced.key[0]):
         attr = next(scalars) if op == ops.CONSTANT else attr
         node = next(inputs) if op == ops.INPUT else Node(op, tuple([nodes[arg] for arg in args]), shape, dtype, attr)
-        if number in evaluated:
+        if number in spared:
+            node = evaluated[number]
+        elif number in evaluated:
             evaluated[number].args = node.args  # first, since another thread may look at a view meanwhile
             evaluated[number].become(node.op, node.args, node.attr)
             node = evaluated[number]
@@ -201,11 +223,17 @@ def evaluate(nodes: Sequence[Node]) -> None:
             session.send_waiting()
 
 
-def replay(replay: Replay, inputs: list[Node], scalars: list[np.generic]) -> list[Node]:
-    """The resident roots of a traced graph, for these arrays and scalars."""
+def replay(
+    replay: Replay,
+    inputs: list[Node],
+    scalars: list[np.generic],
+    take: Callable[[list[Node]], None] | None = None,
+) -> list[Node]:
+    """The resident roots of a traced graph, for these arrays and scalars.
+
+    `take` gets them before the run is sent. The inputs that it lets go of are donated, unless another list has them.
+    """
     rows, roots, _ = replay.traced.key
-    if not roots:
-        return []
     with session.lock:
         connection = session.ready()
         _queue_run(connection, inputs)
@@ -216,8 +244,14 @@ def replay(replay: Replay, inputs: list[Node], scalars: list[np.generic]) -> lis
         handles = {slot: Handle(session.lease) for slot in replay.slots}
         outputs = [(slot, handle.id) for slot, handle in handles.items()]
         run = messages.Run(connection.plan_id(planned), ids, [scalar.tobytes() for scalar in scalars], outputs)
-        connection.post(run)
-        return [Node(ops.INPUT, (), *rows[x][2:4], handles[slot]) for x, slot in zip(roots, replay.slots, strict=True)]
+        made = [Node(ops.INPUT, (), *rows[x][2:4], handles[slot]) for x, slot in zip(roots, replay.slots, strict=True)]
+        connection.outbox.append(run)
+        if take is not None:
+            take(made)
+            inputs[:] = map(stored, inputs)
+            donation.donate(run, planned, inputs)
+        connection.post()
+        return made
 
 
 def use(nodes: Sequence[Node], then: Callable[[Connection], T]) -> T:
@@ -235,7 +269,9 @@ def use(nodes: Sequence[Node], then: Callable[[Connection], T]) -> T:
             return then(connection)
         except OutOfMemory:
             for undo in filter(None, reversed(undos)):  # so that the call can be tried again when there is room
-                _restore(*undo)
+                # What has succeeded may have been written over its inputs.
+                done = [n for n, x in undo.evaluated.items() if undo.run.donated and not _has_failed(connection, x)]
+                _restore(undo, set(done))
             raise
 
 
@@ -265,7 +301,8 @@ def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node]]:
         assert traced is not None
         planned = _planner.plan(traced)
         inputs = [id_of(node) for node in traced.inputs if type(node.attr) is Handle]
-        answer = connection.ask(messages.Explain(connection.plan_id(planned), inputs))
+        foreseen = donation.foresee(traced, planned) if len(inputs) == len(traced.inputs) else ()
+        answer = connection.ask(messages.Explain(connection.plan_id(planned), inputs, *foreseen))
         assert isinstance(answer, list)
         return answer, graph.toposort(roots)
 

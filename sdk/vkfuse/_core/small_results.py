@@ -4,6 +4,7 @@ Nodes do not know who reads them, so such results are listed as they are made. W
 told by reference counts. A wrong count can cost memory or work, but never changes a value.
 """
 
+import itertools
 import operator
 import sys
 import weakref
@@ -30,17 +31,27 @@ def summary(node: Node) -> Node:
     return node
 
 
-def _graph() -> tuple[list[Node], list[int]]:
-    """The lazy summaries' sorted graph, and how many references there are to each of its nodes."""
-    alive = filter(None, map(operator.call, list(_listed)[-_MAX_EXAMINED:]))
-    nodes = [*graph.toposort(filter(operator.attrgetter("args"), alive)), Node(ops.INPUT, (), (), dtypes.BOOL)]
-    *counts, unreferenced = map(sys.getrefcount, nodes)
-    return nodes[:-1], [count - unreferenced for count in counts]
+def latest(count: int) -> list[Node]:
+    """Those that are still lazy among the latest summaries."""
+    alive = filter(None, map(operator.call, list(itertools.islice(reversed(_listed), count))))
+    return [node for node in alive if node.args][::-1]
 
 
-def _is_unavailable(node: Node, lease: Lease) -> bool:
-    attr = node.attr
-    return type(attr) is Unknown or (type(attr) is Handle and attr.lease is not lease and attr.values is None)
+def reference_counts(nodes: list[Node]) -> list[int]:
+    """How many references there are to each node, besides that from this list."""
+    unreferenced = [Node(ops.INPUT, (), (), dtypes.BOOL)]
+    (least,) = map(sys.getrefcount, unreferenced)
+    return [count - least for count in map(sys.getrefcount, nodes)]
+
+
+def unavailable(nodes: Sequence[Node], lease: Lease) -> set[Node]:
+    """The nodes of a sorted graph that need a traced function's argument, or an array of another daemon."""
+    found: set[Node] = set()
+    for node in nodes:
+        is_lost = type(attr := node.attr) is Handle and attr.lease is not lease and attr.values is None
+        if is_lost or type(attr) is Unknown or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
 
 
 def _exits_of(
@@ -63,13 +74,11 @@ def _exits_of(
 
 def exits(lease: Lease) -> dict[Node, list[Node]]:
     """For each resident array that only small results need, the nodes to evaluate so that it goes."""
-    nodes, counts = _graph()
-    readers, unavailable = defaultdict[Node, list[Node]](list), set[Node]()
+    counts = reference_counts(nodes := graph.toposort(latest(_MAX_EXAMINED)))
+    readers, unusable = defaultdict[Node, list[Node]](list), unavailable(nodes, lease)
     for node in nodes:
         for arg in node.args:
             readers[arg].append(node)
-        if _is_unavailable(node, lease) or not unavailable.isdisjoint(node.args):
-            unavailable.add(node)
     held = {node for node, count in zip(nodes, counts, strict=True) if count > len(readers[node])}
     resident = (node for node in nodes if type(node.attr) is Handle and node.attr.lease is lease)
-    return {node: found for node in resident if (found := _exits_of(node, readers, held, unavailable))}
+    return {node: found for node in resident if (found := _exits_of(node, readers, held, unusable))}

@@ -43,10 +43,12 @@ class _Plan(NamedTuple):
     inputs: list[int | Node]
     scalars: list[tuple[Any, int | None]]
 
-    def run(self, values: Sequence[Any]) -> list[Node]:
+    def run(self, values: Sequence[Any], take: Callable[[list[Node]], None] | None = None) -> list[Node]:
+        if not self.replay.traced.key[1]:
+            return []
         inputs = [values[each].node if type(each) is int else each for each in self.inputs]
         scalars = [each if number is None else each(values[number]) for each, number in self.scalars]
-        return runs.replay(self.replay, cast(list[Node], inputs), scalars)
+        return runs.replay(self.replay, cast(list[Node], inputs), scalars, take)
 
 
 class Program(NamedTuple):
@@ -55,10 +57,21 @@ class Program(NamedTuple):
     bases: list[Callable[[list[Any], list[Node]], Array]]
     results: list[Recipe]
 
-    def run(self, values: list[Any]) -> list[Array]:
-        """The new values of the arguments that are written to, and then the memory of the results."""
-        outputs = self.plan.run(values)
-        return [make(values, outputs) for make in self.bases]
+    def run(self, values: list[Any], write: Callable[[list[Array]], None] | None = None) -> list[Array]:
+        """The new values of the arguments that are written to, and then the memory of the results.
+
+        `write` gets them first, and the plan may overwrite the old values that it replaces.
+        """
+        made: list[Array] = []
+
+        def take(outputs: list[Node]) -> None:
+            made.extend([make(values, outputs) for make in self.bases])
+            if write is not None:
+                write(made)
+
+        if not (outputs := self.plan.run(values, write and take)) or write is None:
+            take(outputs)
+        return made
 
 
 class Compiler:

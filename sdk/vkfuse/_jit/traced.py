@@ -1,5 +1,6 @@
 """One trace of a jitted function: what a call must have in common with it, and how that call is replayed."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -163,17 +164,24 @@ class Traced:
 
     def replay(self, call: Call, match: Match) -> Any:
         self._tracer.complete(match.values)
-        made = self._program.run(match.values)
+        # Arguments keep their old values if the function may have to run again, and NumPy's have to wait for theirs.
+        is_early = bool(self._written) and not self._fallible_count
+        is_early = is_early and all(call.given[number] is call.leaves[number] for number in self._written)
+        made = self._program.run(match.values, functools.partial(self._write, call) if is_early else None)
         if self._fallible_count:
             try:
                 runs.wait([each.node for each in made[len(self._written) :][: self._fallible_count]])
             except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
                 return self._after_failure(call, error)
+        if self._written and not is_early:
+            self._write(call, made)
+        return unflatten(self._outline, (make(match, made) for make in self._program.results))
+
+    def _write(self, call: Call, made: list[Array]) -> None:
         for number, array in zip(self._written, made, strict=False):
             call.leaves[number][...] = array
             if call.given[number] is not call.leaves[number]:
                 call.given[number][...] = array
-        return unflatten(self._outline, (make(match, made) for make in self._program.results))
 
     def _after_failure(self, call: Call, error: Exception) -> Any:
         """One of NumPy's functions would have raised. The function may catch that, so it has to run as it is."""

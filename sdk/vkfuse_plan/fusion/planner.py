@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from vkfuse_plan import graph, ops
+from vkfuse_plan import graph, ops, overwriting
 from vkfuse_plan.attributes import Attribute, Input, Output, Scalar
 from vkfuse_plan.composites import Use
 from vkfuse_plan.dtypes import NAMES, DType, DTypeName
@@ -20,6 +20,7 @@ from vkfuse_plan.errors import LimitExceeded
 from vkfuse_plan.fusion.concats import flatten_concats
 from vkfuse_plan.fusion.fuse import write_calls
 from vkfuse_plan.fusion.patterns import find_patterns
+from vkfuse_plan.fusion.writes import reads_first, reads_to_store
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.limits import MAX_ELEMENTS, MAX_PLAN_NBYTES, MAX_PLAN_NODES, MAX_PLANS
@@ -72,6 +73,13 @@ class Planned:
     @cached_property
     def largest_nbytes(self) -> int:
         return max(slot.nbytes for slot in self.plan.slots)
+
+    @cached_property
+    def overwritable(self) -> list[int]:
+        """The inputs that are worth donating."""
+        plan = self.plan
+        found = {call.inputs[each] for call in plan.calls for each in overwriting.overwritable(call, plan.slots)}
+        return sorted(slot for slot in found if slot < plan.input_count)
 
     def suits(self, scalars: Sequence[np.generic]) -> bool:
         return all((scalars[index] == value) == equal for index, value, equal in self.conditions)
@@ -150,7 +158,11 @@ def make_plan(traced: Trace) -> Planned:
         find_patterns(roots, equals)
     if fused and ops.CONCAT in present:
         flatten_concats(roots)
+    if has_writes := not present.isdisjoint(graph.WRITES):
+        roots += reads_to_store(roots)
     calls, slots, slot_of = write_calls(roots, len(inputs), fused=fused)
+    if has_writes:
+        calls = reads_first(calls, [*inputs, *slots])
     plan = Plan(PLAN_VERSION, (*inputs, *slots), len(inputs), tuple(scalars), tuple(calls))
     encoded = msgspec.msgpack.encode(plan)
     if len(encoded) > MAX_PLAN_NBYTES:

@@ -88,12 +88,16 @@ class Upload(Record, frozen=True, tag="upload"):
 
 
 class Run(Record, frozen=True, tag="run"):
-    """`outputs` pairs each slot that is to be kept with its new id."""
+    """`outputs` pairs each slot that is to be kept with its new id.
+
+    The client has no further use for the inputs at the places in `donated`. The run may write over those.
+    """
 
     plan_id: PlanId
     inputs: list[ArrayId]
     scalars: list[bytes]
     outputs: list[tuple[Index, ArrayId]]
+    donated: list[Index] = []  # noqa: RUF012
 
 
 class Read(Record, frozen=True, tag="read"):
@@ -123,10 +127,12 @@ class Stats(Record, frozen=True, tag="stats"):
 
 
 class Explain(Record, frozen=True, tag="explain"):
-    """Where the groups would run, given where `inputs` are now."""
+    """Where the groups would run, given where `inputs` are now, in a run that donates and keeps these slots."""
 
     plan_id: PlanId
     inputs: list[ArrayId] = []  # noqa: RUF012
+    donated: list[Index] = []  # noqa: RUF012
+    kept: list[Index] = []  # noqa: RUF012
 
 
 class Lend(Record, frozen=True, tag="lend"):

@@ -1,6 +1,7 @@
 """The groups that write parts of their result: assign, concat and scatter."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from vkfuse_providers.cpu.turns import checkpoint
 
 # The most elements in one copy, which cannot be stopped.
 _COPY_SIZE = 1 << 24
+# They are sorted in one call.
+_MAX_SPARSE_UPDATES = 1 << 20
 
 
 def _copy(target: Values, source: Values) -> None:
@@ -32,8 +35,13 @@ def _write(bound: Bound, values: plan.Load, region: Layout) -> None:
     _copy(target, bound.array(values, region.shape))
 
 
+def _is_in_place(group: plan.AssignGroup | plan.ScatterGroup, bound: Bound) -> bool:
+    return bound.inputs[group.base.operand] is bound.outputs[0]
+
+
 def assign(group: plan.AssignGroup, bound: Bound) -> None:
-    _copy(bound.output(0, group.base.dtype, group.shape), bound.array(group.base, group.shape))
+    if not _is_in_place(group, bound):
+        _copy(bound.output(0, group.base.dtype, group.shape), bound.array(group.base, group.shape))
     _write(bound, group.values, Layout(group.region, group.strides, group.offset))
 
 
@@ -42,12 +50,9 @@ def concat(group: plan.ConcatGroup, bound: Bound) -> None:
         _write(bound, part.load, region)
 
 
-def scatter(group: plan.ScatterGroup, bound: Bound) -> None:
-    out, size = bound.output(0, group.base.dtype, group.shape), math.prod(group.shape)
-    dtype = widest(out.dtype) if group.combine == "add" else out.dtype
-    result = out if dtype == out.dtype else np.empty(group.shape, dtype)
-    _copy(result, bound.array(group.base, group.shape))
-    flat, program = result.reshape(size), collapsed(group.body, group.updates)
+def _updates(group: plan.ScatterGroup, bound: Bound) -> Iterator[tuple[Values, Values]]:
+    """Addresses and values, which last until the next are asked for."""
+    size, program = math.prod(group.shape), collapsed(group.body, group.updates)
     body = program.bind(bound)
     for block in blocks(program.shape, block_shape(program.shape)):
         checkpoint()
@@ -55,9 +60,32 @@ def scatter(group: plan.ScatterGroup, bound: Bound) -> None:
         if address.min() < 0 or address.max() >= size:
             inside = (address >= 0) & (address < size)
             address, values = address[inside], values[inside]
+        yield address, values
+
+
+def adds_sparsely(group: plan.ScatterGroup) -> bool:
+    """Whether sums need a wider dtype, and finding the addresses that are hit costs less than widening all."""
+    is_widened = group.combine == "add" and widest(DTYPES[group.base.dtype]) != group.base.dtype
+    return is_widened and math.prod(group.updates) <= min(_MAX_SPARSE_UPDATES, math.prod(group.shape) // 32)
+
+
+def scatter(group: plan.ScatterGroup, bound: Bound) -> None:
+    out = bound.output(0, group.base.dtype, (math.prod(group.shape),))
+    dtype = widest(out.dtype) if group.combine == "add" else out.dtype
+    if _is_in_place(group, bound) and adds_sparsely(group):
+        parts = [(address.copy(), values.astype(dtype)) for address, values in _updates(group, bound)]
+        address, values = map(np.concatenate, zip(*parts, strict=True))
+        hit, places = np.unique(address, return_inverse=True)
+        np.add.at(sums := out[hit].astype(dtype), places, values)
+        out[hit] = sums
+        return
+    result = out if dtype == out.dtype else np.empty(out.shape, dtype)
+    if result is not out or not _is_in_place(group, bound):
+        _copy(result.reshape(group.shape), bound.array(group.base, group.shape))
+    for address, values in _updates(group, bound):
         if group.combine == "add":
-            np.add.at(flat, address, values.astype(dtype, copy=False))
+            np.add.at(result, address, values.astype(dtype, copy=False))
         else:
-            flat[address] = values
+            result[address] = values
     if result is not out:
         _copy(out, result)

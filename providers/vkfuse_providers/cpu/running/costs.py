@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vkfuse_plan import plan
 from vkfuse_plan.composites import routines
 from vkfuse_plan.dtypes import DTYPES, DTypeName, kind_of
-from vkfuse_providers.cpu.kernels import convolution, covariance, host, products, sorting
+from vkfuse_providers.cpu.kernels import convolution, covariance, host, products, sorting, writes
 from vkfuse_providers.cpu.kernels.reductions import widest
 
 # On one core: a step of an expression for one element, and a multiplication in a product of float32 matrices.
@@ -52,11 +52,12 @@ def _sort_s(group: plan.SortGroup) -> float:
     return _VECTOR_SORT_S if is_selection or (sorting.sorts_values(group) and dtype.itemsize > 2) else _SORT_S
 
 
-def cost_of(group: plan.Group, cores: int) -> Cost:
+def cost_of(group: plan.Group, cores: int, *, in_place: bool = False) -> Cost:
     def worth(seconds: float) -> int:
         return min(cores, _MAX_BLAS_CALLERS, 1 + int(seconds / _SHARE_S))
 
-    seconds = _STEP_S * sum(math.prod(shape) for _, shape in group.leaves())
+    untouched = getattr(group, "base", None) if in_place else None
+    seconds = _STEP_S * sum(math.prod(shape) for step, shape in group.leaves() if step is not untouched)
     match group:
         case plan.MatmulGroup():
             seconds += math.prod(group.shape) * group.k * _multiplication_s(group.a.dtype)
@@ -75,7 +76,11 @@ def cost_of(group: plan.Group, cores: int) -> Cost:
             return Cost(math.prod(group.shape) * each_s, sorting.scratch_nbytes(group), length * each_s, group.rows)
         case plan.ScatterGroup(base=base) if group.combine == "add":
             wide = widest(DTYPES[base.dtype])
-            return Cost(4 * seconds, (wide != base.dtype) * wide.itemsize * math.prod(group.shape))
+            if in_place and writes.adds_sparsely(group):
+                return Cost(40 * seconds, 64 * math.prod(group.updates))
+            if wide == base.dtype:
+                return Cost(4 * seconds)
+            return Cost(4 * seconds + 2 * _STEP_S * math.prod(group.shape), wide.itemsize * math.prod(group.shape))
         case plan.HostGroup():
             stack, is_fft = host.Stack(group), routines.ROUTINES[group.routine].is_fft
             each_s = _EFFORT_S * stack.effort

@@ -38,6 +38,11 @@ _COPY_S_PER_BYTE = 0.4e-9
 _LONG_S, _TIMES_THE_COPIES = 1.0, 20
 
 
+def is_long(cost: Cost, cores: int) -> bool:
+    """Whether work that threads could do may go to a worker."""
+    return cost.seconds / cores >= _LONG_S
+
+
 def _at_once(compute: Compute, bound: Bound) -> None:
     with np.errstate(all="ignore"):
         compute(bound)
@@ -116,10 +121,10 @@ class Running:
         if cost.holds_gil or cost.needs_blas_threads or cost.step_s > _MAX_STEP_S:
             return self.in_worker(group, prepare, cost)
         on_threads = functools.partial(self._on_threads, compute, cost)
-        if (seconds := cost.seconds / self._cores) < _LONG_S:
+        if not is_long(cost, self._cores):
             return self._starter(on_threads)
         job = _job(group, prepare, cost)
-        if seconds < _TIMES_THE_COPIES * _COPY_S_PER_BYTE * (job.nbytes - cost.scratch_nbytes):
+        if cost.seconds / self._cores < _TIMES_THE_COPIES * _COPY_S_PER_BYTE * (job.nbytes - cost.scratch_nbytes):
             return self._starter(on_threads)
 
         def wherever_it_fits(bound: Bound, work: Stoppable) -> None:

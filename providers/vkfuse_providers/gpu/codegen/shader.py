@@ -71,7 +71,8 @@ class Source:
         # The further libraries that it needs, as an ordered set of their texts.
         self._included: dict[str, None] = {}
         self.binding_count = 0
-        self._reads = tuple(binding for array in dict.fromkeys(reads) for binding in self._bind(*array, 0))
+        only_read = [array for array in dict.fromkeys(reads) if array not in writes]
+        self._reads = tuple(binding for array in only_read for binding in self._bind(*array, 0))
         self._writes = tuple(binding for array in writes for binding in self._bind(*array, 1))
 
     def _use(self, dtype: DTypeName) -> None:

@@ -64,7 +64,8 @@ def elementwise(program: Program, group: plan.ElementwiseGroup, outputs: Slots) 
 
 
 def copy(program: Program, values: plan.Load, shape: Shape, outputs: Slots) -> None:
-    elementwise(program, plan.ElementwiseGroup(shape, plan.Expression((values,), (0,))), outputs)
+    if values.operand != outputs[0]:  # or the write is in place
+        elementwise(program, plan.ElementwiseGroup(shape, plan.Expression((values,), (0,))), outputs)
 
 
 def _write(program: Program, values: plan.Load, region: Layout, slot: int) -> None:

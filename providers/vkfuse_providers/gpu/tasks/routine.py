@@ -23,6 +23,7 @@ class Routine:
         self._stream = stream
         self._memory = memory
         self._scratch, places = self._place_scratch(program)
+        self.scratch_nbytes = sum(self._scratch)
 
         # Where each binding lies: an array, one of its pages, and an offset into that.
         def place(binding: Binding) -> tuple[int, int, int]:

@@ -1,0 +1,126 @@
+"""A placed group, and the stages of one run: which of them write over their inputs depends on who else holds those."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vkfuse_plan import overwriting, plan
+from vkfuse_plan.plan import Call, Slot
+from vkfuse_providers.spec import Declined, InPlace, Provider, Task
+
+IN_USE = "another array, or a result that has not been computed yet, still needs the old value"
+SHARED = "another process, a published name or a pickle holds the old value"
+NO_ROOM = "the rest of its plan might not have fitted in memory, and a failure has to leave the old value"
+_READ_LATER = "its plan reads much of the old value during the write or after it"
+
+
+@dataclass(slots=True, eq=False)
+class Stage:
+    call: Call
+    provider: Provider[Any]
+    # As the provider or a plugin made it, and as it is run.
+    own_task: Task[Any]
+    task: Task[Any]
+    # Why it does not run on the main provider, if it does not.
+    fallback: str | None
+    nbytes: int
+    # Its place in the plan.
+    number: int
+    # The plugin whose code runs, and what plugins had to say.
+    plugin: str | None = None
+    notes: tuple[str, ...] = ()
+    # The slots that nothing after this stage reads.
+    expires: tuple[int, ...] = ()
+    # The outputs that take over an input's memory.
+    in_place: InPlace = ()
+    # For a write that copies its whole array, why.
+    copies_because: str | None = None
+
+
+@dataclass(slots=True)
+class Schedule:
+    stages: list[Stage]
+    # The plan's inputs that it writes over.
+    overwritten: list[int]
+    # The stages after the first such write, which must not fail for want of memory.
+    committed: list[Stage]
+    is_compiled: bool = False
+    # `peak_nbytes` of those, for the slots that the latest run kept.
+    peak: tuple[Collection[int], dict[Provider[Any], int]] | None = None
+
+
+def peak_nbytes(stages: Sequence[Stage], slots: Sequence[Slot], kept: Collection[int]) -> dict[Provider[Any], int]:
+    """The most that these stages add to each provider's memory."""
+    live, most, homes = Counter[Provider[Any]](), Counter[Provider[Any]](), dict[int, Provider[Any]]()
+    for stage in stages:
+        call, provider, taken = stage.call, stage.provider, dict(stage.in_place)
+        for place, slot in enumerate(call.outputs):
+            if place not in taken:
+                homes[slot] = provider
+                live[provider] += slots[slot].nbytes
+            elif call.inputs[taken[place]] in homes:
+                homes[slot] = homes.pop(call.inputs[taken[place]])
+        passing = getattr(stage.own_task, "scratch_nbytes", 0) + (stage.nbytes if stage.fallback else 0)
+        most[provider] = max(most[provider], live[provider] + passing)
+        for slot in stage.expires:
+            if slot in homes and slot not in kept:
+                live[homes.pop(slot)] -= slots[slot].nbytes
+    return dict(+most)
+
+
+class Schedules:
+    """`in_place` gives a stage's twin that writes over inputs, or raises Declined."""
+
+    def __init__(
+        self, stages: list[Stage], slots: Sequence[Slot], input_count: int, in_place: Callable[[Stage, InPlace], Stage]
+    ) -> None:
+        self._stages, self._slots, self._input_count, self._in_place = stages, slots, input_count, in_place
+        last_reader = {slot: stage for stage in stages for slot in stage.call.inputs}
+        # For each stage, the operands that it could write over if nobody else wants them.
+        self._operands = [
+            [each for each in overwriting.overwritable(x.call, slots) if last_reader[x.call.inputs[each]] is x]
+            for x in stages
+        ]
+        self._written = [overwriting.written(stage.call, slots) for stage in stages]
+        # The slots whose other holders decide a run's schedule.
+        self.deciding = frozenset(
+            stage.call.inputs[each] for stage, operands in zip(stages, self._operands, strict=True) for each in operands
+        )
+
+    def make(self, held: dict[int, str]) -> Schedule:
+        """`held` says why some of the deciding slots must stay as they are."""
+        stages, overwritten, first = list[Stage](), [], None
+        # Elementwise groups write over the memory that a client has given up. Their temporaries come from a pool.
+        given_up = set(range(self._input_count))
+        for stage, operands, written in zip(self._stages, self._operands, self._written, strict=True):
+            call, reason = stage.call, _READ_LATER
+            free = [each for each in operands if call.inputs[each] not in held]
+            if isinstance(call.group, plan.ElementwiseGroup):
+                free = [each for each in free if call.inputs[each] in given_up]
+            elif operands and not free:
+                reason = held[call.inputs[operands[0]]]
+            if pairs := self._paired(call, free):
+                try:
+                    stage = self._in_place(stage, pairs)
+                except Declined as declined:
+                    reason = str(declined)
+            for output, operand in stage.in_place:
+                if (slot := call.inputs[operand]) in given_up:
+                    given_up.add(call.outputs[output])
+                if slot < self._input_count:
+                    overwritten.append(slot)
+                    first = len(stages) if first is None else first
+            if written is not None and not stage.in_place:
+                stage = dataclasses.replace(stage, copies_because=reason)
+            stages.append(stage)
+        return Schedule(stages, overwritten, [] if first is None else stages[first + 1 :])
+
+    def _paired(self, call: Call, operands: list[int]) -> InPlace:
+        pairs = []
+        for output, slot in enumerate(call.outputs):
+            if alike := [each for each in operands if self._slots[call.inputs[each]] == self._slots[slot]]:
+                operands.remove(alike[0])
+                pairs.append((output, alike[0]))
+        return tuple(pairs)

@@ -1,0 +1,72 @@
+"""Giving up the old value of an array that a plan writes to, so that the daemon need not copy it.
+
+Only `donate` has to be right, and it asks whether a node has really gone. The rest goes by reference counts, and a
+wrong count costs at most a copy or a wrong line in `explain`.
+"""
+
+import sys
+import weakref
+
+from vkfuse._client.lease import Lease
+from vkfuse._core import small_results
+from vkfuse._core.small_results import LARGE_NBYTES
+from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan.attributes import Source
+from vkfuse_plan.fusion.planner import Planned, Trace
+from vkfuse_plan.graph import Node
+from vkfuse_plan.wire import messages
+
+# Nothing but this node refers to its attribute.
+_ALONE = Node(ops.INPUT, (), (), dtypes.BOOL, Source())
+# So many of the latest small results are looked at, besides those that a graph of its size could have made.
+_FURTHER_RESULTS = 256
+
+
+def donate(run: messages.Run, planned: Planned, inputs: list[Node]) -> None:
+    """Tells `run` which inputs only this list still holds. Equal nodes take their places there."""
+    for place in planned.overwritable:
+        old = inputs[place]
+        reference, twin = weakref.ref(old), Node(ops.INPUT, (), old.shape, old.dtype, old.attr)
+        inputs[place] = twin
+        del old
+        if (held := reference()) is not None:
+            inputs[place] = held
+        elif sys.getrefcount(twin.attr) == sys.getrefcount(_ALONE.attr):
+            run.donated.append(place)
+
+
+def _held(traced: Trace) -> set[Node]:
+    """The nodes that something outside the traced graph refers to."""
+    counts = dict(zip(map(id, traced.nodes), small_results.reference_counts(traced.nodes), strict=True))
+    for each in (*traced.inputs, *(arg for node in traced.nodes for arg in node.args)):
+        counts[id(each)] -= 1
+    return {node for node in traced.nodes if counts[id(node)] > 0}
+
+
+def old_readers(traced: Trace, lease: Lease) -> list[Node]:
+    """Small lazy results to evaluate together with a large write, since they would keep its array's old value."""
+    if not [node for node in traced.nodes if node.op in graph.WRITES and node.nbytes >= LARGE_NBYTES]:
+        return []
+    held = _held(traced)
+    sizes = {x: x.nbytes for x in map(graph.written, traced.nodes) if x is not None and x.nbytes >= LARGE_NBYTES}
+    inside = set(traced.nodes)
+    outside = [node for node in small_results.latest(len(inside) + _FURTHER_RESULTS) if node not in inside]
+    found = [x for x in outside if any(4 * x.nbytes <= sizes.get(graph.peel(arg)[0], 0) for arg in x.args)]
+    unavailable = small_results.unavailable(graph.toposort(found), lease)
+    for node in traced.nodes:  # each with the largest old value that it keeps
+        if node.op not in graph.WRITES and (kept := max([sizes.get(arg, 0) for arg in node.args], default=0)):
+            if node in held and 4 * node.nbytes <= kept:
+                found.append(node)
+            else:
+                sizes.setdefault(node, kept)
+    return [node for node in found if node not in unavailable and node.size]
+
+
+def foresee(traced: Trace, planned: Planned) -> tuple[list[int], list[int]]:
+    """The inputs that a run of `traced` would donate, and the slots that it would keep."""
+    alive, stored = _held(traced), dict(planned.stored)
+    for number, node in reversed(list(enumerate(traced.nodes))):
+        if node in alive and number not in stored:
+            alive.update(node.args)
+    donated = [place for place in planned.overwritable if traced.inputs[place] not in alive]
+    return donated, [slot for number, slot in planned.stored if traced.nodes[number] in alive]

@@ -1,0 +1,63 @@
+"""Letting a write be the last to read its array, so that it can be made in place."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
+
+from vkfuse_plan import graph, ops, overwriting
+from vkfuse_plan.graph import Node
+from vkfuse_plan.plan import Call, Slot
+
+
+def reads_to_store(roots: Sequence[Node]) -> list[Node]:
+    """The small parts of written arrays that would otherwise be read during the write or after it."""
+    order = graph.toposort(roots)
+    written_at = {base: at for at, node in enumerate(order) if (base := graph.written(node)) is not None}
+    # For each node, the last place in the order where it is computed, if it is inlined wherever it can be.
+    read_at: dict[Node, int] = {}
+    stored, found = set(roots), []
+    for at, node in reversed(list(enumerate(order))):
+        is_inlined = node.op == ops.VIEW or (node.op in ops.COSTS and node not in stored)
+        when = read_at.get(node, at) if is_inlined else at
+        if is_inlined and (node.op == ops.VIEW or node.op in ops.LOOKUPS):
+            base = node.args[-1]
+            if when >= written_at.get(base, len(order)) and 2 * node.size <= base.size:
+                found.append(node)
+                when = at
+        if node.op == ops.ASSIGN:
+            stored.add(graph.peel(node.args[1])[0])
+        for arg in node.args:
+            read_at[arg] = max(read_at.get(arg, 0), when)
+    for node in found:
+        if node.op == ops.VIEW:  # a view's readers would look through it
+            node.become(ops.CAST, (Node(ops.VIEW, node.args, node.shape, node.dtype, node.attr),), None)
+    return found
+
+
+def reads_first(calls: Sequence[Call], slots: Sequence[Slot]) -> list[Call]:
+    """The same calls. A write waits for the other readers of its array, unless nothing else can run."""
+    readers, made = defaultdict[int, set[int]](set), {slot for call in calls for slot in call.outputs}
+    for number, call in enumerate(calls):
+        for slot in call.inputs:
+            readers[slot].add(number)
+    bases = [overwriting.written(call, slots) for call in calls]
+    missing = [len(made.intersection(call.inputs)) for call in calls]
+    ready = [number for number, count in enumerate(missing) if not count]
+    waiting, ordered = dict[int, None](), list[Call]()
+    while ready or waiting:
+        if not ready:
+            del waiting[number := next(iter(waiting))]
+        elif (base := bases[number := heapq.heappop(ready)]) is not None and len(readers[base]) > 1:
+            waiting[number] = None
+            continue
+        ordered.append(call := calls[number])
+        for slot in set(call.inputs):
+            readers[slot].remove(number)
+            if len(readers[slot]) == 1 and (last := min(readers[slot])) in waiting and bases[last] == slot:
+                del waiting[last]
+                heapq.heappush(ready, last)
+        for reader in [each for slot in call.outputs for each in readers[slot]]:
+            missing[reader] -= 1
+            if not missing[reader]:
+                heapq.heappush(ready, reader)
+    return ordered
