@@ -12,6 +12,8 @@ from support.daemons import run_python, wait_until
 import vkfuse as vf
 from vkfuse._client import connection
 from vkfuse._client.session import session
+from vkfuse._core import runs
+from vkfuse_plan.fusion.plan_cache import PlanCache
 
 CLIENT = "vkfuse_plan.recent", "vkfuse._client", "vkfuse._core.runs", "vkfuse._core.history"
 
@@ -46,11 +48,12 @@ def interrupted(call, at_line):
 
 
 @pytest.mark.parametrize("size", [100, 100_000])
-def test_an_interrupt_at_each_line_of_an_upload_a_run_and_a_read(start_daemon, size):
+def test_an_interrupt_at_each_line_of_an_upload_a_run_and_a_read(start_daemon, monkeypatch, size):
     start_daemon()
     large = vf.asarray(np.arange(9 << 20, dtype=np.int32))
     for line in itertools.count():
-        values = np.arange(size + line, dtype=np.float32)  # a new plan each time
+        monkeypatch.setattr(runs, "_planner", PlanCache())  # a new plan each time
+        values = np.arange(size + line, dtype=np.float32)
         x = vf.asarray(values)
         y = x * 2
         was_interrupted = interrupted(lambda y=y, values=values: (vf.asarray(values), y.numpy()), line)
@@ -90,7 +93,8 @@ def test_a_signal_handler_that_uses_arrays_and_returns_at_each_place_of_a_call(s
     start_daemon()
     vf.sync()
     for place in itertools.count():
-        values, seen = np.arange(5000 + place, dtype=np.int32), {}  # too large to go inline, and new plans
+        monkeypatch.setattr(runs, "_planner", PlanCache())  # new plans
+        values, seen = np.arange(5000 + place, dtype=np.int32), {}  # too large to go inline
         twice = vf.asarray(values) * 2
         y = twice + 1
 

@@ -6,39 +6,69 @@ from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
+from vkfuse_daemon.waiting import Work
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
+from vkfuse_plan.limits import MAX_PLAN_NBYTES
 from vkfuse_plan.recent import Recent
+from vkfuse_plan.templates import GAP_NBYTES, Gaps, Template
 from vkfuse_plan.wire import messages
 from vkfuse_plan.wire.messages import MAX_DEFINED_NBYTES, Failure
 from vkfuse_providers.spec import Steps
 
 _MAX_CACHED_PLANS = 1024
+_MAX_FILLED_PLANS = 4096
 _MAX_CACHED_NBYTES = 16 << 20
 
 
 class Definitions:
     def __init__(self, providers: Providers, counters: Counters) -> None:
         self._providers = providers
-        self.cache = Recent[bytes, ValidPlan](_MAX_CACHED_PLANS, _MAX_CACHED_NBYTES)
+        self._defined = Recent[tuple[bytes, Gaps], ValidPlan | Template](_MAX_CACHED_PLANS, _MAX_CACHED_NBYTES)
+        self._filled = Recent[tuple[Template, tuple[int, ...]], ValidPlan](_MAX_FILLED_PLANS, _MAX_CACHED_NBYTES)
         self._counters = counters
+
+    def __len__(self) -> int:
+        return len(self._defined) + len(self._filled)
+
+    def trim(self, share: float) -> None:
+        self._defined.trim(share)
+        self._filled.trim(share)
+
+    def _checked(self, client: Client, encoded: bytes) -> Work[ValidPlan]:
+        mark, valid = client.mark(), ValidPlan(encoded, self._providers)
+        yield from valid.prepare()
+        self._counters.timeline.add(client, "compile", mark, "plan")
+        return valid
 
     def define(self, client: Client, command: messages.Define) -> Steps:
         self._counters.plans_received += 1
+        self._counters.plans_for_new_sizes += command.is_for_new_size
         client.plan_nbytes.pop(command.plan_id, None)
+        key, nbytes = (command.plan, command.gaps), len(command.plan) + GAP_NBYTES * len(command.gaps)
         try:
-            if sum(client.plan_nbytes.values()) + len(command.plan) > MAX_DEFINED_NBYTES:
-                raise LimitExceeded(f"a client's plans may take {MAX_DEFINED_NBYTES} bytes together: forget some")
-            if (valid := self.cache.get(command.plan)) is None:
-                mark = client.mark()
-                valid = ValidPlan(command.plan, self._providers)
-                yield from valid.prepare()
-                self.cache.put(command.plan, valid, len(command.plan))
+            if sum(client.plan_nbytes.values()) + nbytes > MAX_DEFINED_NBYTES or nbytes > MAX_PLAN_NBYTES:
+                raise LimitExceeded(
+                    f"a plan may take {MAX_PLAN_NBYTES} bytes, and a client's {MAX_DEFINED_NBYTES} in all: forget some"
+                )
+            if (known := self._defined.get(key)) is None:
+                known = Template(*key) if command.gaps else (yield from self._checked(client, command.plan))
+                self._defined.put(key, known, nbytes)
                 self._counters.plans_placed += 1
-                self._counters.timeline.add(client, "compile", mark, "plan")
-            client.plans[command.plan_id], client.plan_nbytes[command.plan_id] = valid, len(command.plan)
+            client.plans[command.plan_id], client.plan_nbytes[command.plan_id] = known, nbytes
         except Exception as error:
             client.plans[command.plan_id] = Failure.of(error)  # for the runs that are already on their way
             raise
+
+    def filled(self, client: Client, template: Template, sizes: tuple[int, ...]) -> Work[ValidPlan | Failure]:
+        """The plan with these numbers in its gaps. It is checked like any other, so nothing rests on the client."""
+        if (valid := self._filled.get(key := (template, sizes))) is None:
+            try:
+                valid = yield from self._checked(client, template.filled(sizes))
+            except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
+                return Failure.of(error)
+            self._filled.put(key, valid, template.nbytes)
+            self._counters.sizes_checked += 1
+        return valid
 
     def forget(self, client: Client, command: messages.Forget) -> Steps:
         client.plans.pop(command.plan_id, None)
@@ -49,6 +79,8 @@ class Definitions:
         valid = client.plans.get(command.plan_id)
         if valid is None:
             raise ProtocolError(f"no plan has id {command.plan_id}")
+        if isinstance(valid, Template):
+            valid = yield from self.filled(client, valid, command.sizes)
         if isinstance(valid, Failure):
             raise valid.exception()
         inputs = [complete(client, array_id) for array_id in command.inputs]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vkfuse_daemon.execution import donations
+from vkfuse_daemon.execution.definitions import Definitions
 from vkfuse_daemon.memory.eviction import Eviction
 from vkfuse_daemon.memory.transfers import complete
 from vkfuse_daemon.memory.verdicts import first_failure, inherited
@@ -20,6 +21,7 @@ from vkfuse_daemon.state.counters import Counters
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.plan import Slot
+from vkfuse_plan.templates import Template
 from vkfuse_plan.wire import messages
 from vkfuse_plan.wire.messages import Failure
 from vkfuse_providers.spec import Steps, Verdict
@@ -43,7 +45,15 @@ def failure_of(error: Exception) -> Failure:
 
 
 class Runs:
-    def __init__(self, providers: Providers, residency: Residency, eviction: Eviction, counters: Counters) -> None:
+    def __init__(
+        self,
+        providers: Providers,
+        residency: Residency,
+        eviction: Eviction,
+        counters: Counters,
+        definitions: Definitions,
+    ) -> None:
+        self._definitions = definitions
         self._host = providers.host
         self._residency = residency
         self._eviction = eviction
@@ -80,6 +90,8 @@ class Runs:
         residency, counters, free = self._residency, self._counters, self._eviction.free
         if valid is None:
             raise ProtocolError(f"no plan has id {command.plan_id}")
+        if isinstance(valid, Template):
+            valid = yield from self._definitions.filled(client, valid, command.sizes)
         if isinstance(valid, Failure):
             self._fail(client, kept, valid)
             return

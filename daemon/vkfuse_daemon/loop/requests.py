@@ -58,8 +58,7 @@ class Requests:
         # What had been done when the daemon was last seen idle, and when it will have been so for long enough.
         self._activity: tuple[int, ...] = ()
         self._trim_at = math.inf
-        definitions = Definitions(providers, counters)
-        self._plans = definitions.cache
+        self._plans = definitions = Definitions(providers, counters)
         self._handlers: dict[type, Callable[[Client, Any], Steps]] = {
             messages.Define: definitions.define,
             messages.Forget: definitions.forget,
@@ -67,7 +66,7 @@ class Requests:
             messages.Upload: transfers.upload,
             messages.Read: transfers.read,
             messages.Release: transfers.release,
-            messages.Run: Runs(providers, residency, eviction, counters).run,
+            messages.Run: Runs(providers, residency, eviction, counters, definitions).run,
             messages.Publish: names.publish,
             messages.Lookup: names.lookup,
             messages.Reclaim: names.reclaim,

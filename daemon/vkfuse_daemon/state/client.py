@@ -10,6 +10,7 @@ from typing import TypeAlias
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.residency import Account
 from vkfuse_daemon.state.segments import Segments
+from vkfuse_plan.templates import Template
 from vkfuse_plan.wire.messages import Answer, Failure
 from vkfuse_providers.spec import Awaited
 
@@ -42,7 +43,7 @@ class Client:
     # Requests as they arrived. They are decoded in the client's own turn.
     requests: deque[bytes] = field(default_factory=deque)
     queued_nbytes: int = 0
-    plans: dict[int, ValidPlan | Failure] = field(default_factory=dict)
+    plans: dict[int, ValidPlan | Template | Failure] = field(default_factory=dict)
     # The encoded size of each.
     plan_nbytes: dict[int, int] = field(default_factory=dict)
     account: Account = field(default_factory=Account)

@@ -19,6 +19,10 @@ class Counters:
     plans_received: int = 0
     # Of those, the ones that no client had sent lately.
     plans_placed: int = 0
+    # And those that a client made for a graph that it had planned before, with other offsets or sizes.
+    plans_for_new_sizes: int = 0
+    # Runs that brought a plan offsets or sizes which it had not been checked with lately.
+    sizes_checked: int = 0
     plans_run: int = 0
     fusion_saved_bytes: int = 0
     groups_run: Counter[str] = field(default_factory=Counter)

@@ -23,7 +23,8 @@ from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_plan.errors import ArrayDamaged, ArrayLost, Error, NotPublished, OutOfMemory, TracingError
-from vkfuse_plan.fusion.planner import Planned, Planner, Trace, trace
+from vkfuse_plan.fusion.plan_cache import PlanCache
+from vkfuse_plan.fusion.planner import Planned, Trace, trace
 from vkfuse_plan.graph import Node, Unknown
 from vkfuse_plan.wire import messages
 from vkfuse_plan.wire.messages import Placement
@@ -35,7 +36,7 @@ _ROOTS_OF_PLAN = 256
 T = TypeVar("T")
 
 fusion_switch: ContextVar[bool | None] = ContextVar("fusion", default=None)
-_planner = Planner()
+_planner = PlanCache()
 
 
 class Replay:
@@ -159,7 +160,8 @@ def _queue_run(connection: Connection, nodes: Sequence[Node]) -> _Queued | None:
     def queue() -> _Queued:
         """Each evaluated node drops its graph. Whatever is still there when its turn comes is wanted by someone."""
         outputs: list[tuple[int, int]] = []
-        connection.outbox.append(run := messages.Run(connection.plan_id(planned), inputs, scalars, outputs))
+        run = messages.Run(connection.plan_id(planned), inputs, scalars, outputs, planned.sizes)
+        connection.outbox.append(run)
         handles: dict[int, Handle] = {}
         evaluated = {}
         for number, reference, slot in written:
@@ -243,7 +245,8 @@ def replay(
             replay.slots, replay.planned = list(map(dict(planned.stored).__getitem__, roots)), planned
         handles = {slot: Handle(session.lease) for slot in replay.slots}
         outputs = [(slot, handle.id) for slot, handle in handles.items()]
-        run = messages.Run(connection.plan_id(planned), ids, [scalar.tobytes() for scalar in scalars], outputs)
+        numbers = [scalar.tobytes() for scalar in scalars]
+        run = messages.Run(connection.plan_id(planned), ids, numbers, outputs, planned.sizes)
         made = [Node(ops.INPUT, (), *rows[x][2:4], handles[slot]) for x, slot in zip(roots, replay.slots, strict=True)]
         connection.outbox.append(run)
         if take is not None:
@@ -302,7 +305,7 @@ def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node]]:
         planned = _planner.plan(traced)
         inputs = [id_of(node) for node in traced.inputs if type(node.attr) is Handle]
         foreseen = donation.foresee(traced, planned) if len(inputs) == len(traced.inputs) else ()
-        answer = connection.ask(messages.Explain(connection.plan_id(planned), inputs, *foreseen))
+        answer = connection.ask(messages.Explain(connection.plan_id(planned), inputs, planned.sizes, *foreseen))
         assert isinstance(answer, list)
         return answer, graph.toposort(roots)
 

@@ -1,38 +1,31 @@
-"""From the user's graph to a plan, through a cache keyed by the graph's structure."""
+"""From the user's graph to a plan. Its lengths, strides and offsets may be symbols."""
 
 import contextlib
 import functools
 import gc
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from vkfuse_plan import graph, ops, overwriting
-from vkfuse_plan.attributes import Attribute, Input, Output, Scalar
+from vkfuse_plan import graph, ops, overwriting, symbols
+from vkfuse_plan.attributes import Input, Output, Scalar
 from vkfuse_plan.composites import Use
-from vkfuse_plan.dtypes import NAMES, DType, DTypeName
+from vkfuse_plan.dtypes import NAMES, DTypeName
 from vkfuse_plan.errors import LimitExceeded
 from vkfuse_plan.fusion.concats import flatten_concats
 from vkfuse_plan.fusion.fuse import write_calls
 from vkfuse_plan.fusion.patterns import find_patterns
+from vkfuse_plan.fusion.skeletons import Row
 from vkfuse_plan.fusion.writes import reads_first, reads_to_store
 from vkfuse_plan.graph import Node
-from vkfuse_plan.layout import Shape
-from vkfuse_plan.limits import MAX_ELEMENTS, MAX_PLAN_NBYTES, MAX_PLAN_NODES, MAX_PLANS
+from vkfuse_plan.limits import MAX_ELEMENTS, MAX_PLAN_NBYTES, MAX_PLAN_NODES
 from vkfuse_plan.plan import PLAN_VERSION, Plan, Slot
-from vkfuse_plan.recent import Recent
+from vkfuse_plan.templates import Template
 
-# A node without its values: op, the numbers of its arguments, shape, dtype, attr.
-Row = tuple[str, tuple[int, ...], Shape, DType, Attribute]
 Key = tuple[tuple[Row, ...], tuple[int, ...], bool]
-
-_MAX_CACHED_ROWS = 1 << 17
-_MAX_VARIANTS = 8
 
 
 class Trace(NamedTuple):
@@ -61,28 +54,43 @@ def trace(roots: Sequence[Node], *, fused: bool = True) -> Trace:
     return Trace((tuple(rows), tuple(map(number, roots)), fused), nodes, inputs, scalars)
 
 
-@dataclass(frozen=True, eq=False)
-class Planned:
-    plan: Plan
-    encoded: bytes
+class Planned(NamedTuple):
+    """If it was made on symbols, it has some among its `numbers`, and `bound` gives the one for a run."""
+
+    template: Template
     # The traced nodes that the plan stores anyway, consumers first, each with its slot.
     stored: tuple[tuple[int, int], ...]
+    # The inputs that are worth donating.
+    overwritable: tuple[int, ...]
     # What patterns asked about scalars: (which scalar, the value it was compared with, whether they were equal).
-    conditions: tuple[tuple[int, np.generic, bool], ...]
+    conditions: tuple[tuple[int, Any, bool], ...]
+    largest_nbytes: int
+    # What fills the template's gaps.
+    sizes: tuple[int, ...]
+    # Whether it was made although there was a plan for the same graph with other numbers.
+    is_for_new_size: bool = False
 
-    @cached_property
-    def largest_nbytes(self) -> int:
-        return max(slot.nbytes for slot in self.plan.slots)
+    @property
+    def plan(self) -> Plan:
+        return msgspec.msgpack.decode(self.template.filled(self.sizes), type=Plan)
 
-    @cached_property
-    def overwritable(self) -> list[int]:
-        """The inputs that are worth donating."""
-        plan = self.plan
-        found = {call.inputs[each] for call in plan.calls for each in overwriting.overwritable(call, plan.slots)}
-        return sorted(slot for slot in found if slot < plan.input_count)
+    @property
+    def numbers(self) -> list[Any]:
+        compared = [value for _, value, _ in self.conditions if isinstance(value, symbols.Symbol)]
+        return [*compared, self.largest_nbytes, *self.sizes]
+
+    def bound(self, numbers: Sequence[int]) -> "Planned":
+        """With these in the places of its `numbers`."""
+        rest = iter(numbers)
+        conditions = [(n, next(rest) if isinstance(x, symbols.Symbol) else x, equal) for n, x, equal in self.conditions]
+        return Planned(self.template, self.stored, self.overwritable, tuple(conditions), next(rest), tuple(rest))
 
     def suits(self, scalars: Sequence[np.generic]) -> bool:
-        return all((scalars[index] == value) == equal for index, value, equal in self.conditions)
+        return all(_equals(scalars[index], value) == equal for index, value, equal in self.conditions)
+
+
+def _equals(scalar: np.generic, value: float) -> bool:
+    return bool(scalar == scalar.dtype.type(value))
 
 
 def _rebuild(key: Key) -> tuple[list[Node], list[Node], list[Slot], list[DTypeName]]:
@@ -149,8 +157,8 @@ def make_plan(traced: Trace) -> Planned:
     def equals(node: Node, value: float) -> bool:
         if not isinstance(node.attr, Scalar):
             return False
-        number, wanted = node.attr.number, node.dtype.type(value)
-        conditions.append((number, wanted, equal := bool(traced.scalars[number] == wanted)))
+        equal = _equals(traced.scalars[node.attr.number], symbols.example(value))
+        conditions.append((node.attr.number, value, equal))
         return equal
 
     present = {row[0] for row in rows}
@@ -164,25 +172,11 @@ def make_plan(traced: Trace) -> Planned:
     if has_writes:
         calls = reads_first(calls, [*inputs, *slots])
     plan = Plan(PLAN_VERSION, (*inputs, *slots), len(inputs), tuple(scalars), tuple(calls))
-    encoded = msgspec.msgpack.encode(plan)
-    if len(encoded) > MAX_PLAN_NBYTES:
+    template, sizes = Template.of(plan)
+    if template.nbytes > MAX_PLAN_NBYTES:
         raise LimitExceeded(f"a plan of {len(rows)} nodes passes {MAX_PLAN_NBYTES} bytes: evaluate it in parts")
     stored = [(number, slot_of[node]) for number, node in enumerate(nodes) if node in slot_of]
-    return Planned(plan, encoded, tuple(reversed(stored)), tuple(conditions))
-
-
-class Planner:
-    """Remembers recent plans, within a bound on their number and on their total size."""
-
-    def __init__(self) -> None:
-        self._cache = Recent[Key, list[Planned]](MAX_PLANS, _MAX_CACHED_ROWS)
-
-    def plan(self, traced: Trace) -> Planned:
-        if (variants := self._cache.get(traced.key)) is None:
-            variants = self._cache.put(traced.key, [], len(traced.key[0]))
-        for planned in variants:
-            if planned.suits(traced.scalars):
-                return planned
-        variants.insert(0, make_plan(traced))
-        del variants[_MAX_VARIANTS:]
-        return variants[0]
+    written = {call.inputs[each] for call in calls for each in overwriting.overwritable(call, plan.slots)}
+    overwritable = tuple(sorted(slot for slot in written if slot < len(inputs)))
+    largest_nbytes = symbols.largest({slot.nbytes: None for slot in plan.slots})
+    return Planned(template, tuple(reversed(stored)), overwritable, tuple(conditions), largest_nbytes, tuple(sizes))

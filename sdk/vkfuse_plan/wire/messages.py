@@ -9,6 +9,7 @@ from numpy.linalg import LinAlgError
 from vkfuse_plan import errors
 from vkfuse_plan.limits import INLINE_NBYTES, MAX_PLAN_NBYTES, MAX_PLANS, MAX_SPAN_NBYTES, TRANSFER_ALIGNMENT
 from vkfuse_plan.plan import Index, Plan, Record, Slot
+from vkfuse_plan.templates import Gaps
 from vkfuse_plan.wire.trees import MAX_TREE_ITEMS, Tree
 
 MAX_NAME_NBYTES = 1024
@@ -70,8 +71,15 @@ class Span(Record, frozen=True):
 
 
 class Define(Record, frozen=True, tag="define"):
+    """With `gaps`, `plan` lacks some integers, which each run brings as its `sizes`.
+
+    `is_for_new_size` is only counted: the client had a plan for the same graph with other numbers.
+    """
+
     plan_id: PlanId
     plan: Annotated[bytes, Meta(max_length=MAX_PLAN_NBYTES)]
+    gaps: Gaps = ()
+    is_for_new_size: bool = False
 
 
 class Forget(Record, frozen=True, tag="forget"):
@@ -97,6 +105,7 @@ class Run(Record, frozen=True, tag="run"):
     inputs: list[ArrayId]
     scalars: list[bytes]
     outputs: list[tuple[Index, ArrayId]]
+    sizes: tuple[int, ...] = ()
     donated: list[Index] = []  # noqa: RUF012
 
 
@@ -131,6 +140,7 @@ class Explain(Record, frozen=True, tag="explain"):
 
     plan_id: PlanId
     inputs: list[ArrayId] = []  # noqa: RUF012
+    sizes: tuple[int, ...] = ()
     donated: list[Index] = []  # noqa: RUF012
     kept: list[Index] = []  # noqa: RUF012
 
