@@ -8,10 +8,10 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from vkfuse._array import Array, Like, copy_of, wrap
-from vkfuse._autodiff.grad import is_numeric
+from vkfuse._autodiff.grad import PARAMETERS, is_numeric
 from vkfuse._conversion import as_operand
 from vkfuse._core.tracing import tracing
-from vkfuse._core.trees import Outline, flatten, leaves_like, leaves_of, unflatten
+from vkfuse._core.trees import Outline, flatten, leaves_like, unflatten
 from vkfuse._functions import control
 from vkfuse._functions import namespace as xp
 from vkfuse._traced_numbers import LiveFloat
@@ -80,7 +80,7 @@ class Optimizer(abc.ABC):
 
     def _parameters(self, params: Any) -> tuple[Outline, list[Array | None]]:
         leaves: list[Any] = []
-        outline = flatten(params, leaves)
+        outline = flatten(params, leaves, PARAMETERS)
         for leaf in leaves:
             if not (leaf is None or is_numeric(leaf)):
                 what = f"parameters are arrays in lists, tuples and dicts, not a {type(leaf).__name__}"
@@ -182,7 +182,8 @@ def _next(step: Array) -> Array:
 
 def _evaluated(tree: Params) -> Params:
     """Left lazy, each step would lengthen the graph of the next, and be a new plan."""
-    control.eval(*(leaf for leaf in leaves_of(tree) if leaf is not None))
+    flatten(tree, leaves := list[Any](), PARAMETERS)
+    control.eval(*(leaf for leaf in leaves if leaf is not None))
     return tree
 
 

@@ -14,7 +14,7 @@ from vkfuse._core.history import MAX_NODES, Clock
 from vkfuse._core.runs import lighten
 from vkfuse._core.small_results import summary
 from vkfuse._core.tape import Tape, held, recording, without_identities
-from vkfuse._core.trees import flatten, leaves_of, unflatten
+from vkfuse._core.trees import Dataclasses, flatten, leaves_of, unflatten
 from vkfuse_plan import graph
 from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node
@@ -37,6 +37,14 @@ def _positions(argnums: Sequence[int], count: int) -> list[int]:
 
 def is_numeric(leaf: object) -> bool:
     return isinstance(leaf, Array | int | float | complex) or hasattr(type(leaf), "__array__")
+
+
+def _is_setting(attribute: object) -> bool:
+    return not any(is_numeric(leaf) and not isinstance(leaf, int | np.integer) for leaf in leaves_of(attribute))
+
+
+# A dataclass of parameters may also hold what has no gradient, such as a name or a number of heads.
+PARAMETERS = Dataclasses(keeps=_is_setting)
 
 
 def _differentiable(leaf: Any) -> Array:
@@ -75,7 +83,7 @@ def _differentiate(
 ) -> tuple[Array, Any, tuple[Any, ...]]:
     positions, tape = _positions(argnums, len(args)), Tape()
     leaves: list[Any] = []
-    outline = flatten(tuple(args[each] for each in positions), leaves)
+    outline = flatten(tuple(args[each] for each in positions), leaves, PARAMETERS)
     given = [_differentiable(leaf) for leaf in leaves if leaf is not None]
     older = [each.node for each in (*given, *_arrays_in((args, kwargs)))]
 
@@ -120,8 +128,8 @@ def value_and_grad(
 def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """A function that gives the gradient of a scalar `function` by positional argument `argnums`, or a tuple of them.
 
-    An argument is an array or a float, or lists, tuples and dicts of them, and its gradient has the same nesting,
-    shapes and dtypes. With `has_aux`, `function` returns `(value, aux)` and the new one `(gradient, aux)`.
+    An argument is an array or a float, or lists, tuples, dicts and dataclasses of them, and its gradient has the same
+    nesting, shapes and dtypes. With `has_aux`, `function` returns `(value, aux)` and the new one `(gradient, aux)`.
     """
     both = value_and_grad(function, argnums, has_aux)
 
@@ -136,7 +144,7 @@ def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux
 def stop_gradient(tree: T) -> T:
     """The same values, which every gradient takes for constants. `tree` is an array or nests them."""
     leaves: list[Any] = []
-    outline = flatten(tree, leaves)
+    outline = flatten(tree, leaves, PARAMETERS)
     for leaf in leaves:
         # The arrays in another container would keep their gradients.
         if not (leaf is None or isinstance(leaf, str) or is_numeric(leaf)):

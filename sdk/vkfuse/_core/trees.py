@@ -1,22 +1,66 @@
-"""Nested lists, tuples and dicts as their leaves and a hashable outline."""
+"""Nested lists, tuples, dicts and dataclasses as their leaves and an outline."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 # None for a leaf. Otherwise the container's type, its keys if it has any, and the outlines of its items.
 Outline: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Outline, ...]] | None"
 
 
-def flatten(tree: Any, leaves: list[Any]) -> Outline:
+class Dataclasses(NamedTuple):
+    """Which of them are searched, and which of their attributes go into the outline, and so give no leaves."""
+
+    opens: Callable[[Any], bool] = lambda _: True
+    keeps: Callable[[Any], bool] = lambda _: False
+
+
+_ALL = Dataclasses()
+
+
+class _Kept:
+    """In an outline, its one key is an attribute's value."""
+
+
+@functools.lru_cache(maxsize=256)
+def is_dataclass(kind: type) -> bool:
+    """Whether it is one that its attributes make up, unlike an enum or an exception, and is not an array itself."""
+    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__array__")  # type: ignore[comparison-overlap]
+    return is_plain and hasattr(kind, "__dataclass_fields__")
+
+
+def attributes_of(instance: Any) -> dict[str, Any]:
+    """A dataclass's fields, and what else it has been given but for the values of cached properties."""
+    kind = type(instance)
+    state: Any = object.__getstate__(instance)
+    return {
+        name: value
+        for part in (state if type(state) is tuple else [state])
+        for name, value in (part or {}).items()
+        if name in kind.__dataclass_fields__ or not isinstance(getattr(kind, name, None), functools.cached_property)
+    }
+
+
+def flatten(tree: Any, leaves: list[Any], dataclasses: Dataclasses = _ALL) -> Outline:
     """The leaves are appended to `leaves`."""
-    kind = type(tree)
-    if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_fields")):
-        return kind, None, tuple([flatten(item, leaves) for item in tree])
+    kind: type = type(tree)
+    if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return kind, None, tuple([flatten(item, leaves, dataclasses) for item in tree])
     if kind is dict or kind is OrderedDict:
-        return kind, tuple(tree), tuple([flatten(item, leaves) for item in tree.values()])
+        return kind, tuple(tree), tuple([flatten(item, leaves, dataclasses) for item in tree.values()])
+    if is_dataclass(kind) and dataclasses.opens(tree):
+        return _flatten_dataclass(tree, leaves, dataclasses)
     leaves.append(tree)
     return None
+
+
+def _flatten_dataclass(instance: Any, leaves: list[Any], dataclasses: Dataclasses) -> Outline:
+    """A reference back to it from within is a leaf."""
+    (opens, keeps), found = dataclasses, attributes_of(instance)
+    within = Dataclasses(lambda each: each is not instance and opens(each), keeps)
+    outlines = [(_Kept, (each,), ()) if keeps(each) else flatten(each, leaves, within) for each in found.values()]
+    return type(instance), tuple(found), tuple(outlines)
 
 
 def unflatten(outline: Outline, leaves: Iterator[Any]) -> Any:
@@ -24,9 +68,16 @@ def unflatten(outline: Outline, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, keys, outlines = outline
     items = [unflatten(each, leaves) for each in outlines]
-    if keys is not None:
+    if keys is None:
+        return kind(items) if kind is tuple or kind is list else kind(*items)
+    if kind is dict or kind is OrderedDict:
         return kind(zip(keys, items, strict=True))
-    return kind(items) if kind is tuple or kind is list else kind(*items)
+    if kind is _Kept:
+        return keys[0]
+    instance: Any = object.__new__(kind)  # `__post_init__` has been through these values already
+    for name, item in zip(keys, items, strict=True):
+        object.__setattr__(instance, name, item)
+    return instance
 
 
 def leaves_of(tree: Any) -> list[Any]:
@@ -46,15 +97,18 @@ def leaves_like(outline: Outline, tree: Any, name: str) -> list[Any]:
     """What `tree` has in the place of each of the outline's leaves. None may stand for a whole branch."""
     if outline is None:
         return [tree]
-    _, keys, outlines = outline
-    if tree is None:
+    kind, keys, outlines = outline
+    if tree is None or kind is _Kept:
         return [leaf for each in outlines for leaf in leaves_like(each, None, name)]
+    if is_dataclass(kind) and type(tree) is kind:
+        tree = attributes_of(tree)
     if keys is None and isinstance(tree, list | tuple) and len(tree) == len(outlines):
         items = zip(range(len(tree)), outlines, strict=True)
     elif keys is not None and isinstance(tree, dict) and tree.keys() == set(keys):  # in any order
         items = zip(keys, outlines, strict=True)
     else:
         wanted = f"a list or tuple of {len(outlines)}" if keys is None else f"a dict with the keys {list(keys)}"
+        wanted = f"a {kind.__name__} with the attributes {list(keys or ())}" if is_dataclass(kind) else wanted
         found = type(tree).__name__
         if isinstance(tree, list | tuple | dict):
             found += f" of {list(tree) if isinstance(tree, dict) else len(tree)}"

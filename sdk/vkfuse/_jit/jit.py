@@ -10,7 +10,7 @@ from vkfuse._array import Array
 from vkfuse._core import tape
 from vkfuse._core.runs import fusion_switch
 from vkfuse._core.tracing import tracing
-from vkfuse._core.trees import flatten
+from vkfuse._core.trees import Dataclasses, flatten
 from vkfuse_plan.errors import ArrayLost
 from vkfuse_plan.recent import Recent
 
@@ -55,10 +55,11 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
     is traced again for other shapes or dtypes, and whenever any other argument or anything that it read has changed.
     """
     # The tracer takes over 10 ms to import, which a worker without jit need not spend.
-    from vkfuse._jit.signatures import live, signature
+    from vkfuse._jit.signatures import is_searched, live, signature
     from vkfuse._jit.traced import Call, Traced
 
-    cache = _Cache()
+    cache, returned = _Cache(), set[type]()
+    dataclasses = Dataclasses(opens=functools.partial(is_searched, returned))
 
     # An object's attributes are not copied: they would go stale, and keep its arrays alive.
     @functools.wraps(function, updated=functools.WRAPPER_UPDATES if inspect.isfunction(function) else ())
@@ -66,11 +67,12 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
         if tracing.get() is not None:
             return function(*args, **kwargs)
         given: list[Any] = []
-        outline = flatten((args, kwargs), given)
+        outline = flatten((args, kwargs), given, dataclasses)
         if tape.tapes and _needs_graph(given):
             return function(*args, **kwargs)
-        call = Call(function, given, outline, [leaf if type(leaf) is Array else live(leaf) for leaf in given])
-        key = outline, tuple(map(signature, call.leaves)), fusion_switch.get()
+        leaves = [leaf if type(leaf) is Array else live(leaf) for leaf in given]
+        call = Call(function, given, outline, leaves, dataclasses)
+        key = outline, tuple(map(signature, leaves)), fusion_switch.get()
         result: R
         for rank, traced in enumerate(cache.get(key)):
             if (match := traced.match(call)) is None:
@@ -85,6 +87,7 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
                 return result
             break
         match = (traced := Traced(call)).record(call)
+        returned.update(traced.dataclasses)
         if traced.guard is not None:
             cache.add(key, traced)
         if not traced.can_replay(call, match.found):

@@ -1,7 +1,7 @@
 """What the arguments of a jitted function must have in common with those of an earlier trace."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from vkfuse._array import Array, scalar
 from vkfuse._conversion import asarray
 from vkfuse._core import views
+from vkfuse._core.trees import leaves_of
 from vkfuse._jit.captures import signature_of
 from vkfuse._jit.reads.hazards import hosts_generators
 from vkfuse.random import Generator
@@ -17,6 +18,23 @@ from vkfuse_plan.errors import TracingError
 
 ESCAPED = "jit: this value was made while another call was traced: return it from there, and do not store it outside"
 IN_SIGNATURE = frozenset({Array, float, int, bool, str, type(None), Generator})
+
+
+def is_searched(returned: Collection[type], instance: Any) -> bool:
+    """Whether a dataclass among the arguments is a container. Otherwise it is an object, whose floats are not live.
+
+    One that is hashed by its identity is a container once the function has `returned` arrays in a new one.
+    """
+    method: object = type(instance).__hash__
+    if method is None or method is object.__hash__:
+        return method is None or type(instance) in returned
+    if any(isinstance(each, Array) and each.is_scalar for each in leaves_of(instance)):  # hashing would read it
+        return True
+    try:
+        hash(instance)
+    except TypeError:
+        return True
+    return False
 
 
 def live(leaf: Any) -> Any:

@@ -1,13 +1,14 @@
 """One trace of a jitted function: what a call must have in common with it, and how that call is replayed."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from vkfuse._array import Array, wrap
 from vkfuse._core import history, runs, tape
 from vkfuse._core.tracing import Tracer
-from vkfuse._core.trees import Outline, flatten, unflatten
+from vkfuse._core.trees import Dataclasses, Outline, flatten, leaves_of, unflatten
 from vkfuse._jit.captures import Captures, signature_of, stand_in_for
 from vkfuse._jit.programs import Compiler, Match
 from vkfuse._jit.reads.places import Found, Guard, Place
@@ -20,6 +21,7 @@ from vkfuse_plan import graph
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node
 
+_CHANGED = "jit: the function changed a list or dict, or a dataclass, that it was given: return a new one instead"
 _REPLACED = (
     "jit: the function replaces an array that it captured with a new one, which only the first call would do: pass "
     "that array as an argument, and return the new one"
@@ -33,6 +35,7 @@ class Call(NamedTuple):
     given: list[Any]
     outline: Outline
     leaves: list[Any]
+    dataclasses: Dataclasses
 
 
 def _stand_in(tracer: Tracer, number: int, leaf: Any) -> Any:
@@ -77,6 +80,8 @@ class Traced:
         self._written: list[int] = []
         self._fallible_count = 0
         self.host_nbytes = 0
+        # The classes of those in which it has returned arrays.
+        self.dataclasses: set[type] = set()
 
     def record(self, call: Call) -> Match:
         """Traces the function, which is all that happens to the arguments. Returns the match for this very call."""
@@ -97,7 +102,8 @@ class Traced:
         results: list[Any] = []
         try:
             with captures.redirecting():
-                self._outline = flatten(watch.run(call.function, args, kwargs), results)
+                made_inside = Dataclasses(opens=functools.partial(self._is_new, record))
+                self._outline = flatten(watch.run(call.function, args, kwargs), results, made_inside)
                 results = [captures.stand_in_if_older(each) for each in results]
         except Exception:
             if not watch.stand_ins.misled.is_used or record.refusal():
@@ -107,8 +113,8 @@ class Traced:
             self.guard = guard if record.is_repeatable() and guard(call) else None
             return Match([], Found([], [], []))
         after: list[Any] = []
-        if flatten(arguments, after) != call.outline or any(a is not b for a, b in zip(after, stand_ins, strict=True)):
-            raise TracingError("jit: the function changed a list or dict that it was given: return a new one instead")
+        if flatten(arguments, after, call.dataclasses) != call.outline or any(map(operator.is_not, after, stand_ins)):
+            raise TracingError(_CHANGED)
         # Arguments that the function wrote to get their new values as further results.
         self._written = [number for number, node in before.items() if stand_ins[number].node is not node]
         live = {number: stand_ins[number] for number in before} | captures.stand_ins
@@ -116,6 +122,13 @@ class Traced:
         self._fallible_count = len(fallible := list(map(wrap, self._tracer.fallible)))
         self._program = compiler.program([*(live[number] for number in self._written), *fallible])
         return self._first_match(call, record, captures, compiler.returned)
+
+    def _is_new(self, record: Record, instance: Any) -> bool:
+        if record.place_of(instance) is not None:
+            return False
+        if any(type(each) is Array for each in leaves_of(instance)):
+            self.dataclasses.add(type(instance))
+        return True
 
     def _first_match(self, call: Call, record: Record, captures: Captures, returned: list[Place]) -> Match:
         self._signatures = list(map(signature_of, captures.arrays))
