@@ -176,6 +176,10 @@ SCANS = ("sum", "prod", "min", "max")
 FAULTS: dict[str, tuple[type[Exception], str]] = {
     "negative_power": (ValueError, "pow: integers to negative integer powers are not allowed"),
     "index": (IndexError, "index {found} is out of bounds for an axis with size {size}"),
+    "slice_length": (
+        IndexError,
+        "jit: a slice from {found} has to keep its length, but an axis with size {size} cuts it short",
+    ),
     "flat_index": (ValueError, "unravel_index or ravel_multi_index: an index is out of bounds for the shape"),
     "unordered_edges": (ValueError, "digitize: bins must be monotonically increasing or decreasing"),
     "mask_count": (ValueError, "cannot assign {size} values to the {found} places where the mask is true"),

@@ -15,8 +15,12 @@ from vkfuse._conversion import as_operand, asarray, leaf_types, on_host
 from vkfuse._core import memory_order, views
 from vkfuse._core.array_base import Alias, Source
 from vkfuse._core.basic_indexing import Index, along, as_axis, out_of_bounds, select
+from vkfuse._core.live_nodes import is_live
+from vkfuse._core.trees import leaves_of
 from vkfuse._functions.control import eval
 from vkfuse._functions.elementwise import clip, divmod
+from vkfuse._functions.live_masks import Masked
+from vkfuse._functions.live_slices import LiveSlice, has_live_bound, live_slice
 from vkfuse._functions.reductions import count_nonzero
 from vkfuse._functions.shapes import ravel
 from vkfuse_plan import dtypes, graph, layout
@@ -33,6 +37,7 @@ class _Pick(NamedTuple):
 
     array: IndexArray
     axis: int
+    is_checked: bool = False
 
     @property
     def is_mask(self) -> bool:
@@ -73,8 +78,8 @@ def _is_integer_scalar(index: object) -> bool:
 
 
 def _normal(index: Any) -> Any:
-    if index is None or index is Ellipsis or isinstance(index, slice):
-        return index
+    if index is None or index is Ellipsis or isinstance(index, slice | LiveSlice):
+        return live_slice(index) if type(index) is slice and has_live_bound(index) else index
     if _is_integer_scalar(index) and isinstance(index.node.attr, np.integer):
         return int(index.node.attr)
     is_integer = (
@@ -85,6 +90,10 @@ def _normal(index: Any) -> Any:
 
 def _is_array(index: object) -> bool:
     return isinstance(index, Array | np.ndarray)
+
+
+def _is_basic(index: object) -> bool:
+    return not isinstance(index, Array | np.ndarray | LiveSlice)
 
 
 def _axes_taken(index: Any) -> int:
@@ -98,6 +107,7 @@ def _parse(shape: Shape, key: Sequence[Any]) -> _Selection:
     picks: list[_Pick] = []
     picked_axes: list[int] = []
     places: dict[int, int] = {}  # for each advanced index, the axes of the view that stand before it
+    slides: list[tuple[LiveSlice, int]] = []
     axis = rank = 0
     skipped = max(0, len(shape) - sum(map(_axes_taken, key)))
     for number, index in enumerate(key):
@@ -111,7 +121,8 @@ def _parse(shape: Shape, key: Sequence[Any]) -> _Selection:
             picked_axes += range(rank, rank + max(taken, 1))
             rank += max(taken, 1)
         else:
-            basic.append(index)
+            basic.append(index.from_zero() if type(index) is LiveSlice else index)
+            slides += [(index, axis)] if type(index) is LiveSlice else []
             rank += 1 if index is None else 0 if type(index) is int else taken
         axis += taken
     view = select(shape, tuple(basic))
@@ -123,7 +134,13 @@ def _parse(shape: Shape, key: Sequence[Any]) -> _Selection:
             raise IndexError(
                 f"a boolean index of shape {each.array.shape} does not match lengths {covered} from axis {each.axis}"
             )
-    are_adjacent = max(places) - min(places) + 1 == len(places)
+    are_adjacent = bool(picks) and max(places) - min(places) + 1 == len(places)
+    for index, axis in slides:  # each gets a new first axis, of all the places where it can lie
+        if index.span > (n := shape[axis]):
+            raise IndexError(f"jit: a slice of {index.length} has to keep its length, but axis {axis} has size {n}")
+        stride = layout.dense(shape).strides[axis]
+        within = layout.strided((n - index.span + 1, *within.shape), (stride, *within.strides), within.offset)
+        picks.insert(0, _Pick(index.lowest(n), axis, is_checked=True))
     return _Selection(within, picks, places[min(places)] if are_adjacent else 0)
 
 
@@ -195,7 +212,8 @@ def _integers(selection: _Selection) -> _Integers:
         index if isinstance(index, Array) else _checked(index, axis, length) if 0 not in shape else asarray(index)
         for (index, axis), length in zip(spread, selection.within.shape, strict=False)
     ]
-    return _Integers(arrays, shape, any(isinstance(each.array, Array) and not each.is_mask for each in selection.picks))
+    need_check = any(isinstance(x.array, Array) and not (x.is_mask or x.is_checked) for x in selection.picks)
+    return _Integers(arrays, shape, need_check)
 
 
 def _rotated(node: Node, first: int, second: int) -> Node:
@@ -217,10 +235,10 @@ def _source(parent: Array, key: tuple[Any, ...]) -> Source:
 def subscript(x: Array, key: Sequence[Any]) -> Array:
     """`x[key]`. An integer gives a view also if it is a result such as `y.argmax()`, whose value is not read."""
     key = tuple(map(_normal, key))
-    if not (arrays := list(filter(_is_array, key))):
+    if all(map(_is_basic, key)):
         return x[key]
     picked = pick(x, key)
-    if picked.shape and all(map(_is_integer_scalar, arrays)):
+    if all(map(_is_integer_scalar, filter(_is_array, key))) and picked.shape:
         fixed = tuple(each.copy() if _is_array(each) else each for each in key)
         views.derive(picked, x, _source(view_of(x, layout.dense(x.shape)), fixed))
     return picked
@@ -230,7 +248,7 @@ def _is_picked_from(view: Array, x: Array, key: Sequence[Any]) -> bool:
     """Whether `view` is the very memory of `x[key]`, for a writable `x`."""
 
     def comparable(key: Sequence[Any]) -> list[object]:
-        return [each.node if isinstance(each, Array) else object() if _is_array(each) else each for each in key]
+        return [x.node if isinstance(x, Array) else object() if _is_array(x) else x for x in leaves_of(key)]
 
     if view.alias is None or (source := view.alias.family.source) is None:
         return False
@@ -244,6 +262,9 @@ def pick(x: Array, key: Sequence[Any]) -> Array:
     source = graph.view(x.node, selection.within)
     if isinstance(mask := _lone_mask(selection), Array):  # one flat index does for all of the mask's axes
         source = graph.reshape(source, (mask.size, *source.shape[mask.ndim :]))
+        if is_live(mask.node):
+            rows = wrap(_rotated(source, 1, selection.place), x, mask)
+            return Masked(rows, mask.node, selection.place - rows.ndim)
         positions = flatnonzero(mask)
         integers = _Integers([positions], positions.shape, need_check=False)
     else:
@@ -259,20 +280,26 @@ def _arranged(values: Node, picked: Shape, rest: Shape, place: int) -> Node:
     return _rotated(fitted(values, (*rest[:place], *picked, *rest[place:])), place, len(picked))
 
 
-def _masked_change(selection: _Selection, mask: Array, values: Node) -> Callable[[Node, Layout], Node]:
+def _counted_axis(selection: _Selection, mask: IndexArray) -> int:
+    """The axis of the result that a lone mask gives, counted from the end."""
+    return selection.place - len(selection.within.shape) + mask.ndim - 1
+
+
+def _masked_change(
+    selection: _Selection, mask: Array, values: Node, *, has_all_rows: bool
+) -> Callable[[Node, Layout], Node]:
     """Assignment through one mask, which never needs the number of its true elements."""
-    rest = selection.within.shape[mask.ndim :]
-    counted_axis = selection.place - len(rest) - 1
+    rest, counted_axis = selection.within.shape[mask.ndim :], _counted_axis(selection, mask)
     count = values.shape[counted_axis] if len(values.shape) >= -counted_axis else 1
     rows = _arranged(values, (count,), rest, selection.place)
-    chosen = mask.node
+    chosen, shape = mask.node, selection.within.shape if has_all_rows else rest
 
     def change(base: Node, target: Layout) -> Node:
         old = graph.view(base, target)
-        if count != 1:
+        if count != 1 and not has_all_rows:
             return graph.assign(base, target, indexed.place(old, chosen, rows))
         column = graph.reshape(chosen, chosen.shape + (1,) * len(rest))
-        return graph.assign(base, target, graph.where(column, graph.reshape(rows, rest), old))
+        return graph.assign(base, target, graph.where(column, graph.reshape(rows, shape), old))
 
     return change
 
@@ -280,23 +307,26 @@ def _masked_change(selection: _Selection, mask: Array, values: Node) -> Callable
 def store(x: Array, key: Sequence[Any], source: Array, *, add: bool = False) -> None:
     """`x[key] = source`, or `np.add.at(x, key, source)`."""
     key = tuple(map(_normal, key))
-    if not any(map(_is_array, key)):
+    if all(map(_is_basic, key)):
         x[key] = x[key] + source if add else source
         return
     if not add and _is_picked_from(source, x, key):  # the end of `x[i] += 1`
         return
-    selection, values = _parse(x.shape, key), graph.cast(source.node, x.dtype)
-    mask = _lone_mask(selection)
+    mask, has_all_rows = _lone_mask(selection := _parse(x.shape, key)), type(source) is Masked
+    if type(source) is Masked and isinstance(mask, Array) and not add:
+        source = source.rows_for(mask.node, _counted_axis(selection, mask))
+    values = graph.cast(source.node, x.dtype)
     if mask is not None and not add and (isinstance(mask, Array) or values.size == 1):
         used = [asarray(mask)]
-        change = _masked_change(selection, used[0], values)
+        change = _masked_change(selection, used[0], values, has_all_rows=has_all_rows)
     else:
         used, shape, need_check = _integers(selection)
         nodes = [each.node for each in used]
         rows = _arranged(values, shape, selection.within.shape[len(used) :], selection.place)
+        is_unique = mask is not None or all(each.is_checked for each in selection.picks)
 
         def change(base: Node, target: Layout) -> Node:
-            return indexed.scatter(base, nodes, rows, add=add, check=need_check, unique=mask is not None, within=target)
+            return indexed.scatter(base, nodes, rows, add=add, check=need_check, unique=is_unique, within=target)
 
     views.write(x, selection.within, change, wrap(values, x, source, *used).born)
 

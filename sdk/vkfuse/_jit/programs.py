@@ -12,6 +12,8 @@ from vkfuse._core import runs, views
 from vkfuse._core.array_base import Source
 from vkfuse._core.runs import Replay, settle, stored
 from vkfuse._core.tracing import Tracer
+from vkfuse._core.trees import flatten, leaves_of, unflatten
+from vkfuse._functions.live_masks import UNCOUNTED, Masked
 from vkfuse._jit import hoisting
 from vkfuse._jit.captures import as_memory
 from vkfuse._jit.reads.objects import is_compared_by_value, is_plain
@@ -122,7 +124,7 @@ class Compiler:
         arrays = [each for each in self._results if type(each) is Array]
         for each in arrays:
             if (source := self._source_of(each)) is not None:
-                arrays += [part for part in (source.parent, *source.key) if type(part) is Array]
+                arrays += [part for part in leaves_of((source.parent, source.key)) if type(part) is Array]
             elif id(_memory(each)) not in self._live_at:
                 sharing.setdefault(id(_memory(each)), {})[id(each)] = each
         for memory, (first, *others) in zip(sharing, map(dict.values, sharing.values()), strict=True):
@@ -152,12 +154,13 @@ class Compiler:
         if type(result) is not Array:
             return self._other_recipe(result)
         if (source := self._source_of(result)) is not None:
-            parts = [self._recipe(x) if type(x) is Array else _always(x) for x in (source.parent, *source.key)]
+            outline = flatten((source.parent, source.key), leaves := list[Any]())
+            parts = [self._recipe(x) if type(x) is Array else _always(x) for x in leaves]
             from_picked = _view_recipe(result, None)
 
             def pick(match: Match, made: list[Array]) -> Array:
-                parent, *key = (part(match, made) for part in parts)
-                return from_picked(parent[tuple(key)])
+                parent, key = unflatten(outline, (part(match, made) for part in parts))
+                return from_picked(parent[key])
 
             return pick
         if (number := self._live_at.get(memory := id(_memory(result)))) is not None:
@@ -167,6 +170,8 @@ class Compiler:
         return lambda _, made: from_base(made[place])
 
     def _other_recipe(self, result: Any) -> Recipe:
+        if type(result) is Masked:
+            raise TracingError(UNCOUNTED)
         if isinstance(result, LiveNumber):
             number = self._own(Unknown(result.tracer, result.number))
         elif type(result) is Generator and result in self._tracer.generators:

@@ -13,6 +13,7 @@ from vkfuse._core import callers
 from vkfuse._core.runs import read
 from vkfuse._core.to_host.foreign import has_own_ufuncs, is_pandas
 from vkfuse._functions import namespace as xp
+from vkfuse._functions.live_masks import Masked
 from vkfuse._traced_numbers import LiveInt, LiveNumber
 from vkfuse_plan import dtypes
 
@@ -151,7 +152,7 @@ def _live(name: str, function: Function, *, is_reflected: bool = False) -> Funct
     on_numbers, step = getattr(operator, f"__{name}__"), -1 if is_reflected else 1
 
     def method(*operands: Any) -> Any:
-        if operands[-1] is None or isinstance(operands[-1], str):  # as in `rate == "auto"`
+        if operands[-1] is None or isinstance(operands[-1], str | Masked):  # as in `rate == "auto"`
             return NotImplemented
         if (result := operands[0].on_host(on_numbers, *operands[::step])) is not None:
             return result

@@ -11,12 +11,20 @@ from vkfuse._array import Array, Like, extend_array, fitted, view_of, wrap
 from vkfuse._conversion import storable
 from vkfuse._core import callers, row_swaps, views
 from vkfuse._core.basic_indexing import select, select_row
+from vkfuse._core.tracing import tracing
 from vkfuse._functions import selection
+from vkfuse._functions.live_slices import has_live_bound
 from vkfuse_plan import graph
 from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node
 
 _BASIC_INDICES = frozenset({int, slice, EllipsisType, NoneType, np.intp})
+
+
+def _is_basic(indices: tuple[Any, ...]) -> bool:
+    if not _BASIC_INDICES.issuperset(map(type, indices)):
+        return False
+    return tracing.get() is None or not any(map(has_live_bound, indices))
 
 
 @extend_array
@@ -32,7 +40,7 @@ class Subscripts(Array):
         indices = key if isinstance(key, tuple) else (key,)
         if type(key) is int:
             chosen = select_row(self.node.shape, key)
-        elif _BASIC_INDICES.issuperset(map(type, indices)):
+        elif _is_basic(indices):
             chosen = select(self.shape, indices)
         else:
             return selection.subscript(self, indices)
@@ -44,7 +52,7 @@ class Subscripts(Array):
     def __setitem__(self, key: Any, value: Like) -> None:
         indices = key if isinstance(key, tuple) else (key,)
         source = storable(value, self.dtype)
-        if not _BASIC_INDICES.issuperset(map(type, indices)):
+        if not _is_basic(indices):
             return selection.store(self, indices, source)
         region = select(self.shape, indices)
         node = fitted(graph.cast(source.node, self.dtype), region.shape)
