@@ -1,7 +1,6 @@
 """Which inputs of a plan's groups may give their memory to an output, so that a write costs what it writes."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 from vkfuse_plan import layout, plan
@@ -25,8 +24,7 @@ def written(call: Call, slots: Sequence[Slot]) -> int | None:
 
 def overwritable(call: Call, slots: Sequence[Slot]) -> list[int]:
     """The operands of which the group reads no element that it may have written by then."""
-    group, counts = call.group, Counter(call.inputs)
-    if isinstance(group, plan.ElementwiseGroup):
+    if isinstance(group := call.group, plan.ElementwiseGroup):
         dtypes = group.body.dtypes
         found = {
             operand
@@ -40,7 +38,7 @@ def overwritable(call: Call, slots: Sequence[Slot]) -> list[int]:
                 index in group.body.outputs or not _is_whole(step, group.shape, slots[call.inputs[step.operand]])
             ):
                 found.discard(step.operand)
-        return [operand for operand in sorted(found) if counts[call.inputs[operand]] == 1]
+        return [operand for operand in sorted(found) if call.inputs.count(call.inputs[operand]) == 1]
     if (slot := written(call, slots)) is None:
         return []
     reads = [step.operand for step, _ in group.leaves() if isinstance(step, Load) and call.inputs[step.operand] == slot]

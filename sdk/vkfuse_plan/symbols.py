@@ -14,6 +14,9 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from msgspec import Struct
+from msgspec.structs import astuple
+
 # Gives the results for values of the variables, or None if those fail a condition.
 Evaluate: TypeAlias = Callable[..., tuple[Any, ...] | None]
 
@@ -24,6 +27,7 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "{} // {}": lambda a, b: a // b if b else 0,
     "{} % {}": lambda a, b: a % b if b else 0,
     "max({}, {})": max,
+    "({} + {}).bit_length()": lambda a, b: (a + b).bit_length(),
 }
 
 
@@ -65,10 +69,30 @@ class Formulas:
     def require(self, condition: str) -> None:
         self._lines[f"if not ({condition}): return None"] = None
 
-    def compile(self, results: Iterable["Symbol | int"]) -> Evaluate:
-        """Its text has only our own names and integers."""
-        body = [*self._lines, f"return ({''.join(f'{_spelt(each)}, ' for each in results)})"]
+    def compile(self, results: Iterable[Any]) -> Evaluate:
+        """A result may have symbols anywhere inside tuples and structs. The text has only our names and integers."""
         names: dict[str, Any] = {"__name__": __name__, "__builtins__": {"max": max}}
+        built: dict[str, str] = {}
+        met: dict[int, str | None] = {}
+
+        def constant(value: object) -> str:
+            names[name := f"c{id(value)}"] = value
+            return name
+
+        def varying(part: Any) -> str | None:
+            """The name of a part that has symbols in it."""
+            if isinstance(part, Symbol):
+                return part.name if part.formulas is self else None
+            if isinstance(part, tuple | Struct) and id(part) not in met:
+                met[id(part)], items = None, part if isinstance(part, tuple) else astuple(part)
+                if any(inner := list(map(varying, items))):
+                    maker = "" if type(part) is tuple else constant(type(part))
+                    arguments = "".join(f"{name or constant(x)}, " for name, x in zip(inner, items, strict=True))
+                    met[id(part)] = built.setdefault(f"{maker}({arguments})", f"t{len(built)}")
+            return met.get(id(part))
+
+        whole = varying(results := tuple(results)) or constant(results)
+        body = [*self._lines, *(f"{name} = {text}" for text, name in built.items()), f"return {whole}"]
         exec(f"def evaluate({', '.join(self._variables)}):\n " + "\n ".join(body), names)
         evaluate: Evaluate = names["evaluate"]
         return evaluate
@@ -143,6 +167,11 @@ class Symbol:
     def __hash__(self) -> int:
         return hash((id(self.formulas), self.name))
 
+    def bit_length(self) -> Any:
+        if self.formulas.is_closed:
+            return self.values[0].bit_length()
+        return self.formulas.apply("({} + {}).bit_length()", self, 0, len(self.values))
+
     def __neg__(self) -> Any:
         return 0 - self
 
@@ -175,7 +204,7 @@ class Symbol:
     __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
 
     __int__, __float__, __round__, __invert__ = map(_pinning, (int, float, round, operator.invert))
-    __repr__, __format__, bit_length = map(_pinning, (repr, format, int.bit_length))
+    __repr__, __format__ = map(_pinning, (repr, format))
     __truediv__, __pow__, __lshift__, __rshift__, __and__, __or__, __xor__ = map(
         _pinning, (operator.truediv, pow, operator.lshift, operator.rshift, operator.and_, operator.or_, operator.xor)
     )

@@ -45,7 +45,7 @@ class Template:
             gaps.append((at := at + len(piece), size))
         return cls(b"".join(pieces), tuple(gaps)), list(sizes)
 
-    def filled(self, sizes: Sequence[int]) -> bytes:
+    def filled(self, sizes: Sequence[object]) -> bytes:
         if len(sizes) != self.size_count:
             raise ProtocolError(f"the plan takes {self.size_count} sizes, not {len(sizes)}")
         parts = [b""] * (2 * len(self._pieces) - 1)

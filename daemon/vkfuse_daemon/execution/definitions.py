@@ -2,6 +2,7 @@
 
 from vkfuse_daemon.execution import donations
 from vkfuse_daemon.memory.transfers import complete
+from vkfuse_daemon.plans.checking import Checked, SizeChecks, check
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.state.client import Client
@@ -25,6 +26,7 @@ class Definitions:
         self._providers = providers
         self._defined = Recent[tuple[bytes, Gaps], ValidPlan | Template](_MAX_CACHED_PLANS, _MAX_CACHED_NBYTES)
         self._filled = Recent[tuple[Template, tuple[int, ...]], ValidPlan](_MAX_FILLED_PLANS, _MAX_CACHED_NBYTES)
+        self._size_checks = SizeChecks()
         self._counters = counters
 
     def __len__(self) -> int:
@@ -33,10 +35,13 @@ class Definitions:
     def trim(self, share: float) -> None:
         self._defined.trim(share)
         self._filled.trim(share)
+        self._size_checks.classes.trim(share)
 
-    def _checked(self, client: Client, encoded: bytes) -> Work[ValidPlan]:
-        mark, valid = client.mark(), ValidPlan(encoded, self._providers)
-        yield from valid.prepare()
+    def _prepared(self, client: Client, checking: Work[Checked]) -> Work[ValidPlan]:
+        mark = client.mark()
+        valid = ValidPlan((yield from checking), self._providers)
+        if not valid.is_small:
+            yield from valid.place(False)
         self._counters.timeline.add(client, "compile", mark, "plan")
         return valid
 
@@ -51,7 +56,10 @@ class Definitions:
                     f"a plan may take {MAX_PLAN_NBYTES} bytes, and a client's {MAX_DEFINED_NBYTES} in all: forget some"
                 )
             if (known := self._defined.get(key)) is None:
-                known = Template(*key) if command.gaps else (yield from self._checked(client, command.plan))
+                if command.gaps:
+                    known = Template(*key)
+                else:
+                    known = yield from self._prepared(client, check(messages.decode_plan(command.plan)))
                 self._defined.put(key, known, nbytes)
                 self._counters.plans_placed += 1
             client.plans[command.plan_id], client.plan_nbytes[command.plan_id] = known, nbytes
@@ -63,7 +71,7 @@ class Definitions:
         """The plan with these numbers in its gaps. It is checked like any other, so nothing rests on the client."""
         if (valid := self._filled.get(key := (template, sizes))) is None:
             try:
-                valid = yield from self._checked(client, template.filled(sizes))
+                valid = yield from self._prepared(client, self._size_checks.check(template, sizes))
             except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
                 return Failure.of(error)
             self._filled.put(key, valid, template.nbytes)

@@ -35,7 +35,9 @@ class Placed:
         self.stages: list[Stage] = []
         self._providers = providers
         self._first = providers.host if on_host else providers.main
-        self._tasks: dict[tuple[str, plan.Group, str], Prepared] = {}
+        self._tasks: dict[tuple[str, int], tuple[plan.Group, Prepared]] = {}
+        self._lowered = functools.cache(lowering.lower)
+        self._check_slot = functools.cache(functools.partial(check_slot, self._first))
         self._tasks_in_place: dict[tuple[str, plan.Group, InPlace], Task[Any]] = {}
         self._schedules = Recent[tuple[tuple[int, str], ...], Schedule](_MAX_SCHEDULES)
 
@@ -56,14 +58,13 @@ class Placed:
         return self._schedules.get(key) or self._schedules.put(key, self.schedules.make(held))
 
     def _prepared(self, group: plan.Group, provider: Provider[Any]) -> Prepared:
-        # A long loop repeats its groups. Options that compare equal, as 1 and 1.0 do, need not mean the same.
-        key = provider.name, group, repr(getattr(group, "options", ()))
-        if key not in self._tasks:
-            self._tasks[key] = self._providers.extensions.prepare(provider, group)
-        return self._tasks[key]
+        """A long loop repeats its groups."""
+        if (found := self._tasks.get(key := (provider.name, id(group)))) is None:
+            found = self._tasks[key] = group, self._providers.extensions.prepare(provider, group)
+        return found[1]
 
     def _nbytes(self, call: Call) -> int:
-        return sum(self.slots[index].nbytes for index in {*call.inputs, *call.outputs})
+        return sum([self.slots[index].nbytes for index in {*call.inputs, *call.outputs}])
 
     def _checked(self, stage: Stage) -> Stage:
         """Under `--verify`, with a task that compares its results."""
@@ -105,7 +106,7 @@ class Placed:
         fits = False
         try:
             for index in (*call.inputs, *call.outputs):
-                check_slot(main, self.slots[index])
+                self._check_slot(self.slots[index])
             if self._nbytes(call) > main.capacity_nbytes:
                 raise Declined(
                     f"its arrays pass the {main.capacity_nbytes} bytes that the device may hold (memory_limit)"
@@ -116,7 +117,7 @@ class Placed:
             if not (fits and isinstance(call.group, plan.Pattern)):
                 self.stages.append(self._stage(call, host, str(declined), len(self.stages)))
                 return
-            lowered = lowering.lower(call.group)
+            lowered = self._lowered(call.group)
             numbers = [*call.inputs, *call.outputs, *range(len(self.slots), len(self.slots) + len(lowered.temporaries))]
             self.slots += lowered.temporaries
             for each in lowered.calls:

@@ -55,7 +55,7 @@ def trace(roots: Sequence[Node], *, fused: bool = True) -> Trace:
 
 
 class Planned(NamedTuple):
-    """If it was made on symbols, it has some among its `numbers`, and `bound` gives the one for a run."""
+    """If it was made on symbols, it has some among its numbers, and their formulas give the one for a run."""
 
     template: Template
     # The traced nodes that the plan stores anyway, consumers first, each with its slot.
@@ -73,17 +73,6 @@ class Planned(NamedTuple):
     @property
     def plan(self) -> Plan:
         return msgspec.msgpack.decode(self.template.filled(self.sizes), type=Plan)
-
-    @property
-    def numbers(self) -> list[Any]:
-        compared = [value for _, value, _ in self.conditions if isinstance(value, symbols.Symbol)]
-        return [*compared, self.largest_nbytes, *self.sizes]
-
-    def bound(self, numbers: Sequence[int]) -> "Planned":
-        """With these in the places of its `numbers`."""
-        rest = iter(numbers)
-        conditions = [(n, next(rest) if isinstance(x, symbols.Symbol) else x, equal) for n, x, equal in self.conditions]
-        return Planned(self.template, self.stored, self.overwritable, tuple(conditions), next(rest), tuple(rest))
 
     def suits(self, scalars: Sequence[np.generic]) -> bool:
         return all(_equals(scalars[index], value) == equal for index, value, equal in self.conditions)

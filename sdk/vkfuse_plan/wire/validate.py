@@ -1,7 +1,7 @@
 """Checks a plan from a client. A plan that passes reads and writes only inside its own arrays."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import get_type_hints
 
 import msgspec
@@ -205,6 +205,18 @@ def _check_group(group: Group) -> None:
             _require(group.fault in ops.FAULTS and group.faulty.dtype == "bool", "unknown check")
 
 
+def _check_use(group: Group, inputs: Sequence[Slot], scalars: Sequence[DTypeName]) -> None:
+    _check_group(group)
+    read = set()
+    for step, shape in group.leaves():
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise LimitExceeded(f"{group.kind}: shape {shape} has more than {MAX_ELEMENTS} elements")
+        _check_leaf(step, shape, inputs, scalars)
+        if isinstance(step, plan.Load):
+            read.add(step.operand)
+    _require(len(read) == len(inputs), "a call has an input that its group never reads")
+
+
 def validate(checked: Plan) -> None:
     """Raises ProtocolError or LimitExceeded, naming the first rule that the plan breaks."""
     for _ in validating(checked):
@@ -216,22 +228,18 @@ def validating(checked: Plan) -> Iterator[None]:
     _require(checked.version == plan.PLAN_VERSION, f"version {checked.version}; this daemon runs {plan.PLAN_VERSION}")
     _require(checked.input_count <= len(checked.slots), "more inputs than slots")
     written = set(range(checked.input_count))
+    # Of calls that share one group, those with the same slots and scalars are checked once.
+    seen: set[Hashable] = set()
     for call in checked.calls:
         yield None
         _require(written.issuperset(call.inputs), "a slot is read before it is written")
         _require(len(call.inputs) + len(call.outputs) <= MAX_GROUP_OPERANDS, "too many arrays in one group")
         _require(all(index < len(checked.scalars) for index in call.scalars), "a call names no scalar of the plan")
-        _check_group(call.group)
-        inputs = [checked.slots[index] for index in call.inputs]
-        scalars = [checked.scalars[index] for index in call.scalars]
-        read = set()
-        for step, shape in call.group.leaves():
-            if math.prod(shape) > MAX_ELEMENTS:
-                raise LimitExceeded(f"{call.group.kind}: shape {shape} has more than {MAX_ELEMENTS} elements")
-            _check_leaf(step, shape, inputs, scalars)
-            if isinstance(step, plan.Load):
-                read.add(step.operand)
-        _require(len(read) == len(inputs), "a call has an input that its group never reads")
+        inputs = tuple([checked.slots[index] for index in call.inputs])
+        scalars = tuple([checked.scalars[index] for index in call.scalars])
+        if (use := (id(call.group), inputs, scalars)) not in seen:
+            _check_use(call.group, inputs, scalars)
+            seen.add(use)
         for index in call.outputs:
             _require(index < len(checked.slots) and index not in written, f"slot {index} cannot be written")
             written.add(index)
