@@ -50,8 +50,8 @@ def _advice(stats: Mapping[str, Any], seconds: Mapping[str, float]) -> Iterator[
         )
     if stats["plans_run"] >= _ENOUGH_RUNS and 2 * stats["plans_received"] > stats["plans_run"]:
         yield (
-            f"{stats['plans_received']} plans were sent for {stats['plans_run']} runs: each new shape or slice is a "
-            "new plan, so pad or batch inputs to a few shapes"
+            f"{stats['plans_received']} plans were sent for {stats['plans_run']} runs, {stats['plans_for_new_sizes']} "
+            "of them for new offsets or sizes: repeat the same operations, or pad inputs to fewer shapes"
         )
     if weighs("compile") and stats["kernels_compiled"]:
         yield f"compiling took {_in_seconds(seconds['compile'])}: keep cache_dir, and the next start skips much of it"
@@ -106,6 +106,10 @@ class Report:
             "fusion": [
                 f"saved {in_bytes(stats['fusion_saved_bytes'])} of memory traffic in {stats['plans_run']} plans",
                 *(f"stored {in_bytes(nbytes)} because {why}" for why, nbytes in stats["fusion_breaks"].items()),
+            ],
+            "plans": [
+                f"{stats['plans_received']} received, {stats['plans_for_new_sizes']} made for new offsets or sizes",
+                f"{stats['sizes_checked']} runs brought new offsets or sizes to a plan that was there",
             ],
             "writes": [
                 f"{stats['writes_in_place']} in place",

@@ -16,6 +16,7 @@ from vkfuse_plan.attributes import Assign, Attribute, Check, Concat, Reduction, 
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_OPERANDS
+from vkfuse_plan.symbols import Symbol
 
 
 class Node:
@@ -122,6 +123,8 @@ def type_of(operand: Operand) -> OperandType:
         return operand.dtype
     if isinstance(operand, Unknown):
         return float
+    if isinstance(operand, Symbol):  # a length that a definition computes with
+        return int
     return dtypes.BOOL if isinstance(operand, bool) else type(operand)
 
 

@@ -16,7 +16,10 @@ from support.peer import HELLO, Peer
 from support.plans import lazy, plan_of
 
 import vkfuse as vf
-from vkfuse_plan import plan
+from vkfuse_plan import graph, plan
+from vkfuse_plan.fusion.plan_cache import PlanCache
+from vkfuse_plan.fusion.planner import trace
+from vkfuse_plan.layout import Layout
 from vkfuse_plan.wire import messages
 
 _GUARDS, _HOLES = 1000, 2000
@@ -63,6 +66,10 @@ def test_mutated_requests_in_a_daemon(start_daemon, times):
     requests = [tree[1] for tree in MESSAGES if isinstance(tree[0], int)]
     upload, define = requests[0][0], ["define", 0, messages.encode(plan_of(lazy(4) + 1))]
     requests += [[["run", 0, [0], [bytes(4)], [[1, 9]]], ["read", 9, 0, 4], ["explain", 0]]]
+    cache = PlanCache()
+    *_, planned = (cache.plan(trace([graph.assign(lazy(4).node, Layout((), (), n), vf.ones(()).node)])) for n in (1, 2))
+    with_gaps = ["define", 1, planned.template.encoded, [list(each) for each in planned.template.gaps], True]
+    requests += [[with_gaps, ["run", 1, [0], [bytes(4)], [[2, 9]], [n], [0]], ["read", 9, 0, 4]] for n in (1, 3)]
     with contextlib.closing(Peer(daemon.runtime_dir)) as peer:
         peer.connect(peer.greet(HELLO)[0])
         for _ in range(2000 * times):

@@ -66,9 +66,15 @@ def test_one_array_twice_and_two_arrays_are_different_plans():
 
 
 def test_more_plans_than_the_daemon_keeps_for_a_client():
-    x = vf.asarray(np.ones(2 * MAX_PLANS, np.float32))
-    lengths = [*range(2, MAX_PLANS + 20), 2, 3, MAX_PLANS]
-    assert [x[:n].sum().item() for n in lengths] == lengths
+    def result(number):
+        """Each number's bits spell another expression."""
+        x = vf.asarray(np.float32([0]))
+        for bit in range(10):
+            x = x + (1 << bit) if number >> bit & 1 else x - 0
+        return x.item()
+
+    numbers, before = [*range(MAX_PLANS + 20), 2, 3, MAX_PLANS], plans_received()
+    assert list(map(result, numbers)) == numbers and plans_received() - before > MAX_PLANS + 20
 
 
 def test_the_fusion_switch_is_part_of_the_plan_and_ends_with_its_block():

@@ -26,6 +26,8 @@ MESSAGES = [
     ["hello", greetings.PROTOCOL_VERSION, "auto", "auto"], ["status"], ["stop"], ["share", 3],
     [1, [["upload", 0, ["float32", 4], 0, bytes(16)], ["upload", 1, ["int8", 64], 16, [0, 48, None]]], True, False],
     [2, [["define", 0, b"plan"], ["run", 0, [0], [bytes(4)], [[1, 9]]], ["explain", 0]], False, True],
+    [8, [["define", 0, b"plan", [[1, 0], [3, 1]], True], ["run", 0, [0], [], [[1, 9]], [4, 1], [0]]], True],
+    [9, [["explain", 0, [0], [4], [0], [1]]], True],
     [3, [["read", 0, 0, 4], ["read", 0, 16, [0, 8, 3]], ["release", [0, 1]], ["bequeath", b"t"], ["sync"]], True],
     [4, [["lend", 0], ["redeem", b"t", 7, ["float32", 4]], ["forget", 0], ["report", True], ["stats"]], True],
     [5, [["publish", "a", [["array", "float32", [2, 2]]], [0], False, None], ["lookup", "a", None, [8]]], True],

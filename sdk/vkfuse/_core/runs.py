@@ -295,11 +295,11 @@ def wait(nodes: Sequence[Node]) -> None:
     use(nodes, lambda connection: connection.ask(*[messages.Read(id_of(stored(x)), 0, 1) for x in nodes]))
 
 
-def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node]]:
-    """Where each group that `nodes` still need would run, and the nodes of their graph."""
+def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node], bool]:
+    """Where each group that `nodes` still need would run, their graph, and whether a new size made its plan."""
     with session.lock:
         if not (roots := _roots(nodes)):
-            return [], []
+            return [], [], False
         connection, traced = session.ready(), _trace(roots)
         assert traced is not None
         planned = _planner.plan(traced)
@@ -307,7 +307,7 @@ def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node]]:
         foreseen = donation.foresee(traced, planned) if len(inputs) == len(traced.inputs) else ()
         answer = connection.ask(messages.Explain(connection.plan_id(planned), inputs, planned.sizes, *foreseen))
         assert isinstance(answer, list)
-        return answer, graph.toposort(roots)
+        return answer, graph.toposort(roots), planned.is_for_new_size
 
 
 def lighten(*roots: Node) -> int:

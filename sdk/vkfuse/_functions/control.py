@@ -16,6 +16,8 @@ from vkfuse_plan.graph import Node
 from vkfuse_plan.wire import messages
 from vkfuse_plan.wire.messages import Placement
 
+_NEW_SIZE = "these offsets or sizes made a new plan, because no earlier plan of this computation covers them"
+
 
 def _nodes(name: str, arrays: tuple[Array, ...]) -> list[Node]:
     for each in arrays:
@@ -93,5 +95,5 @@ def _widenings(nodes: list[Node]) -> Iterator[str]:
 
 def explain(*arrays: Array) -> Explanation:
     """How `arrays` would be computed, and where. Nothing runs."""
-    groups, nodes = runs.explain(_nodes("explain", arrays))
-    return Explanation(groups, list(dict.fromkeys(_widenings(nodes))))
+    groups, nodes, is_for_new_size = runs.explain(_nodes("explain", arrays))
+    return Explanation(groups, [*dict.fromkeys(_widenings(nodes)), *[_NEW_SIZE] * is_for_new_size])

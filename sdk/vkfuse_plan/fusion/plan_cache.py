@@ -40,4 +40,4 @@ class PlanCache:
             return make_plan(traced)._replace(is_for_new_size=classes.has_other_than(numbers))
         with trial:
             planned = make_plan(traced._replace(key=(skeletons.with_numbers(rows, trial.numbers), roots, fused)))
-            return trial.conclude(planned._replace(is_for_new_size=True))
+            return trial.conclude(planned)._replace(is_for_new_size=True)
