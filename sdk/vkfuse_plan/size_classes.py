@@ -62,8 +62,8 @@ class Trial(Generic[T]):
 class SizeClasses(Generic[T]):
     """For cases of one length."""
 
-    def __init__(self, first: Case, kind: type[Symbol] = Symbol) -> None:
-        self._kind, self._cases = kind, [first]
+    def __init__(self, first: Case, kind: type[Symbol] = Symbol, max_count: int = MAX_CLASSES) -> None:
+        self._kind, self._cases, self._max_count = kind, [first], max_count
         self._classes: list[_Class] = []
         # Since a class last served a case.
         self._misses = 0
@@ -89,4 +89,4 @@ class SizeClasses(Generic[T]):
         return None if is_hopeless else Trial([case, *others], self._kind, self._add)
 
     def _add(self, made: _Class) -> None:
-        self._classes = [made, *self._classes[: MAX_CLASSES - 1]]
+        self._classes = [made, *self._classes[: self._max_count - 1]]

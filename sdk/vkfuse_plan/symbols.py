@@ -10,13 +10,15 @@ condition that they are. So `n * 4 // n` is the plain integer 4, and symbols can
 one would be in all those cases. The code must not conclude from a missing key that two numbers differ.
 """
 
+import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
+F = TypeVar("F", bound=Callable[..., Any])
 # Gives the results for values of the variables, or None if those fail a condition.
 Evaluate: TypeAlias = Callable[..., tuple[Any, ...] | None]
 
@@ -40,6 +42,9 @@ class Formulas:
         self._lines: dict[str, None] = {}
         self._by_values: dict[tuple[int, ...], Symbol] = {}
         self._results: dict[str, Symbol | int] = {}
+        # For `call`: the names of the functions and of their other arguments, and what each call gave.
+        self._given: dict[tuple[type, Hashable], str] = {}
+        self._calls: dict[str, Any] = {}
         self.is_closed = False
 
     def variable(self, values: Sequence[int]) -> Any:
@@ -62,9 +67,29 @@ class Formulas:
             found = self._results[formula] = self._symbol(formula, tuple(map(_OPERATIONS[form], *columns)))
         return found
 
+    def call(self, function: Callable[..., Any], args: Sequence[Any], count: int) -> Any:
+        """It runs for the example only. In the other cases its results get values that nothing else has."""
+        name, *spelt = (
+            x.name if isinstance(x, Symbol) else self._given.setdefault((type(x), x), f"g{len(self._given)}")
+            for x in (function, *args)
+        )
+        if (formula := f"{name}({', '.join(spelt)})") not in self._calls:
+            result, held = function(*map(example, args)), f"r{len(self._calls)}"
+            self._lines[f"{held} = {formula}"] = None
+
+            def symbol(text: str, value: Any) -> Any:
+                return self._symbol(text, (value, *[hash((len(self._by_values), case)) for case in range(1, count)]))
+
+            if type(result) is tuple:
+                self._calls[formula] = tuple([symbol(f"{held}[{at}]", each) for at, each in enumerate(result)])
+            else:
+                self._calls[formula] = symbol(held, result)
+        return self._calls[formula]
+
     def close(self) -> None:
         """From now on its symbols act as the example's integers, and those that caches still hold keep little else."""
         self.is_closed, self._lines, self._by_values, self._results = True, {}, {}, {}
+        self._given, self._calls = {}, {}
 
     def require(self, condition: str) -> None:
         self._lines[f"if not ({condition}): return None"] = None
@@ -72,6 +97,7 @@ class Formulas:
     def compile(self, results: Iterable[Any]) -> Evaluate:
         """A result may have symbols anywhere inside tuples and structs. The text has only our names and integers."""
         names: dict[str, Any] = {"__name__": __name__, "__builtins__": {"max": max}}
+        names |= {name: value for (_, value), name in self._given.items()}
         built: dict[str, str] = {}
         met: dict[int, str | None] = {}
 
@@ -212,6 +238,23 @@ class Symbol:
         _pinning(each, is_reflected=True)
         for each in (operator.truediv, pow, operator.lshift, operator.rshift, operator.and_, operator.or_, operator.xor)
     )
+
+
+def opaque(function: F) -> F:
+    """Makes a call of a pure function one formula, so that what it does with a symbol makes no condition.
+
+    Arguments go by position and are hashable, and none has a symbol inside. It may give any value, or a tuple of them.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        for each in args:
+            if isinstance(each, Symbol) and not each.formulas.is_closed:
+                own = [x if isinstance(x, Symbol) and x.formulas is each.formulas else _pinned(x) for x in args]
+                return each.formulas.call(function, own, len(each.values))
+        return function(*args)
+
+    return cast(F, call)
 
 
 def largest(numbers: Iterable[Any]) -> Any:
