@@ -3,10 +3,11 @@
 A `.comp` file is a kernel and a `.glsl` file a part of one; `$name` marks a hole to fill. No two files share a name.
 """
 
+import functools
+import re
 from collections.abc import Iterator
 from importlib.resources import files
 from importlib.resources.abc import Traversable
-from string import Template
 
 
 def _sources(folder: Traversable) -> Iterator[Traversable]:
@@ -18,8 +19,16 @@ def _sources(folder: Traversable) -> Iterator[Traversable]:
 
 
 # All at once: an upgrade may replace the files under a running daemon.
-_TEMPLATES = {each.name: Template(each.read_text(encoding="utf-8")) for each in _sources(files(__name__))}
+_TEXTS = {each.name: each.read_text(encoding="utf-8") for each in _sources(files(__name__))}
+
+
+@functools.cache
+def _pieces(name: str) -> tuple[str, ...]:
+    """Text and holes' names in turn."""
+    return tuple(re.split(r"\$(\w+|\{\w+\})", _TEXTS[name]))
 
 
 def source(name: str, /, **holes: object) -> str:
-    return _TEMPLATES[name].substitute(holes)
+    pieces = list(_pieces(name))
+    pieces[1::2] = [str(holes[hole.strip("{}")]) for hole in pieces[1::2]]
+    return "".join(pieces)
