@@ -4,8 +4,6 @@ import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
 
-from msgspec.structs import replace
-
 import vkfuse_shaders
 from vkfuse_plan import plan
 from vkfuse_plan.composites.routines import ROUTINES
@@ -18,14 +16,15 @@ from vkfuse_providers.gpu.compiling.compiler import Compiler, Kernel, features_b
 from vkfuse_providers.gpu.compiling.warmup import Warmup
 from vkfuse_providers.gpu.device.features import Device, Feature
 from vkfuse_providers.gpu.kernels.composites import KERNELS
-from vkfuse_providers.gpu.kernels.groups import emit
-from vkfuse_providers.gpu.runtime.driver import Driver, Launch, Memory
+from vkfuse_providers.gpu.runtime.driver import IDLE_SHARE, Driver, Launch, Memory
 from vkfuse_providers.gpu.runtime.imports import Imports
 from vkfuse_providers.gpu.runtime.memory import DeviceMemory
 from vkfuse_providers.gpu.runtime.slabs import Block, Pages
 from vkfuse_providers.gpu.runtime.stopwatch import device_seconds
 from vkfuse_providers.gpu.runtime.stream import Stream
 from vkfuse_providers.gpu.tasks.checks import Check
+from vkfuse_providers.gpu.tasks.cookbook import Cookbook
+from vkfuse_providers.gpu.tasks.recipe import recipe_of
 from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.spec import (
     HostBytes,
@@ -83,6 +82,7 @@ class GpuProvider(Provider[Pages]):
         self.machine = Machine(
             compiler, device.limits, features, fuses_fma, device.cores, threads, spare_nbytes, flushed
         )
+        self._cookbook = Cookbook(self.machine)
         identity = f"{device.name} {device.properties.driverVersion} {sorted(features)} {device.limits} {threads}"
         self._tuner = Tuner(settings, identity, self.compile, functools.partial(device_seconds, self._stream))
         self.features = sorted(features)
@@ -170,17 +170,10 @@ class GpuProvider(Provider[Pages]):
         self._imports.forget(segment)
 
     def _routine(self, group: plan.Group, choices: Choices, pairs: InPlace = ()) -> Task[Pages]:
-        program = Program.for_group(self.machine, group, choices)
-        # Such an input is read through its output's binding, as the others promise not to share what they read.
-        if moved := {operand: program.input_count + output for output, operand in pairs}:
-            group = plan.with_arguments(
-                group, lambda x: replace(x, operand=moved.get(x.operand, x.operand)) if type(x) is plan.Load else x
-            )
-        emit(program, group, range(program.input_count, program.array_count))
-        return self.task_of(program)
+        return Routine(self._cookbook.recipe(group, choices, pairs), self._stream, self._memory)
 
     def task_of(self, program: Program) -> Task[Pages]:
-        return Routine(program, self._stream, self._memory)
+        return Routine(recipe_of(program), self._stream, self._memory)
 
     def _task(self, group: plan.Group) -> Task[Pages]:
         return self._tuner.task(group, functools.partial(self._routine, group))
@@ -200,10 +193,11 @@ class GpuProvider(Provider[Pages]):
 
     def prepare(self, group: plan.Group) -> Task[Pages]:
         if isinstance(group, plan.CheckGroup):
-            return Check(group, self.machine, self._stream, self._memory)
+            return Check(group, self._cookbook, self._stream, self._memory)
         return super().prepare(group)
 
     def compile(self, tasks: Sequence[Task[Pages]]) -> Steps:
+        self._cookbook.end_plan()
         kernels = (each.kernel for task in tasks if isinstance(task, Routine) for each in task.dispatches)
         return self._compiler.compile(kernels, self._build)
 
@@ -228,6 +222,7 @@ class GpuProvider(Provider[Pages]):
         self._stream.drain()
         self._stream.deliver_all()
         self._memory.shrink()
+        self._cookbook.trim(IDLE_SHARE)
         self._driver.rest()
         if self._warmup:
             self._warmup.rest()

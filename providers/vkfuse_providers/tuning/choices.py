@@ -39,7 +39,7 @@ class Choices:
     """Whatever builds a task calls `pick` wherever there is more than one way."""
 
     def __init__(self, wanted: Mapping[str, str] = {}) -> None:
-        self._wanted = wanted
+        self.wanted = wanted
         # By family, as ordered sets. A task of several passes may pick from one family several times.
         self.made: dict[str, dict[str, None]] = {}
         self.offered: dict[str, dict[str, None]] = {}
@@ -47,7 +47,7 @@ class Choices:
     def pick(self, family: str, usual: str, possible: Iterable[str] | None = None) -> str:
         """The wanted variant if it is among the `possible` ones, by default the whole family. Otherwise `usual`."""
         names = dict.fromkeys(FAMILIES[family] if possible is None else possible)
-        name = self._wanted[family] if self._wanted.get(family) in names else usual
+        name = self.wanted[family] if self.wanted.get(family) in names else usual
         self.offered.setdefault(family, {}).update(names)
         self.made.setdefault(family, {})[name] = None
         return name

@@ -1,19 +1,26 @@
 """A kernel's index spaces and accesses, as indexing.glsl reads them."""
 
 import math
+import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 from vkfuse_plan import layout
 from vkfuse_plan.layout import Shape, Strides
+from vkfuse_plan.symbols import opaque
 from vkfuse_providers.gpu.codegen.program import MAX_INDEX
 from vkfuse_providers.spec import Declined
 
 OWN_WORDS = 8
 _MAX_ACCESSES = 32
 _MAX_AXES = 24
+# Longer than any stride.
+FAR = 1 << 62
+# For sizes that may be symbols, where a comparison or a float would narrow their class.
+least: Callable[[int, int], int] = opaque(min)
+times: Callable[[int, float], float] = opaque(operator.mul)
 
 
 class Mode(IntEnum):
@@ -30,10 +37,18 @@ class Access(NamedTuple):
     strides: Strides
 
 
+@opaque
+def as_words(*numbers: int) -> bytes:
+    """Negative numbers wrap around."""
+    return struct.pack(f"<{len(numbers)}I", *[number & 0xFFFFFFFF for number in numbers])
+
+
+@opaque
 def power_of_two(at_least: float) -> int:
     return 1 << max(0, math.ceil(at_least) - 1).bit_length()
 
 
+@opaque
 def _divider(length: int) -> tuple[int, int]:
     """The multiplier and shift with which indexing.glsl divides by `length`."""
     bits = max(1, (length - 1).bit_length())
@@ -56,7 +71,7 @@ class Geometry:
             first += len(space)
         if len(accesses) > _MAX_ACCESSES or sum(map(len, self.shapes)) > _MAX_AXES:
             raise Declined(f"a kernel takes at most {_MAX_ACCESSES} operands over {_MAX_AXES} axes")
-        if max(map(math.prod, self.shapes)) > MAX_INDEX:
+        if any(math.prod(shape) > MAX_INDEX for shape in self.shapes):
             raise Declined(f"a kernel counts at most {MAX_INDEX} elements along one set of axes")
 
     def _mode(self, index: int, space: int) -> Mode:
@@ -91,4 +106,4 @@ class Geometry:
         words += [word for shape in self.shapes for length in shape for word in (length, *_divider(length))]
         for index, access in enumerate(self.accesses):
             words += [access.offset, *(step for space in self.strides for step in space[index])]
-        return struct.pack(f"<{len(words)}I", *(word & 0xFFFFFFFF for word in words))
+        return as_words(*words)

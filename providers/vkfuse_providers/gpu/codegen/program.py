@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import ROWS, DTypeName
 from vkfuse_plan.graph import Node
@@ -51,8 +53,7 @@ class Machine:
             raise Declined(f"an array has more than {MAX_INDEX} elements: split it to stay on the GPU")
 
 
-@dataclass(frozen=True, slots=True)
-class Dispatch:
+class Dispatch(Struct, frozen=True):
     kernel: Kernel
     reads: tuple[Binding, ...]
     writes: tuple[Binding, ...]

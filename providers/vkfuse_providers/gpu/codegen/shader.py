@@ -14,7 +14,7 @@ from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.dtypes import ROWS, DTypeName, working_name
 from vkfuse_plan.layout import Shape, Strides
 from vkfuse_providers.gpu.codegen import operations
-from vkfuse_providers.gpu.codegen.geometry import OWN_WORDS, Access
+from vkfuse_providers.gpu.codegen.geometry import OWN_WORDS, Access, as_words, times
 from vkfuse_providers.gpu.codegen.program import Binding, Dispatch, Machine, Program
 from vkfuse_providers.gpu.device.features import Feature
 from vkfuse_providers.spec import Declined
@@ -41,7 +41,7 @@ def traffic(expression: plan.Expression, shape: Shape) -> float:
     """The work of evaluating `expression` over `shape`, as bytes of memory traffic."""
     loads = sum(ROWS[step.dtype].itemsize for step in expression.indexed)
     loads += _LOOKUP_NBYTES * sum(ops.COSTS[step.op] for step in expression.steps if isinstance(step, plan.Lookup))
-    return math.prod(shape) * max(loads + 4, expression_cost(expression) / 8)
+    return times(math.prod(shape), max(loads + 4, expression_cost(expression) / 8))
 
 
 def prelude(features: Sequence[Feature] = ()) -> str:
@@ -127,7 +127,7 @@ class Source:
 
     def _lookup(self, step: plan.Lookup, taken: DTypeName) -> str:
         name, arg = self._names[step.table.operand], f"v{step.args[0]}"
-        size = f"{self.number(step.size.to_bytes(8, 'little'))}.x"
+        size = f"{self.number(as_words(step.size, step.size // (1 << 32)))}.x"
         if step.op == ops.TAKE:
             address = operations.apply(ops.CAST, "int64", [(arg, taken)])
             return operations.from_bits(step.dtype, f"read_{name}(clamped({address}, {size}))")

@@ -7,7 +7,7 @@ import vkfuse_shaders
 from vkfuse_plan import ops, plan
 from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.layout import Layout, Shape
-from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode
+from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode, least
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source, Target, dense_targets, expression_cost, loads_of, traffic
 
@@ -23,7 +23,7 @@ def _transposed(geometry: Geometry) -> tuple[int, int] | None:
     for each in strides:
         for axis, step in enumerate(each[:-1]):
             rows, columns = shape[axis], math.prod(shape[axis + 1 :])
-            if abs(step) == 1 and abs(each[-1]) > 1 and min(rows, columns) >= _MIN_PATCHED:
+            if abs(step) == 1 and abs(each[-1]) > 1 and least(rows, columns) >= _MIN_PATCHED:
                 return rows, columns
     return None
 

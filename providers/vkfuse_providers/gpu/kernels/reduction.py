@@ -7,7 +7,8 @@ from typing import NamedTuple
 import vkfuse_shaders
 from vkfuse_plan import ops, plan
 from vkfuse_plan.layout import Strides
-from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode, power_of_two
+from vkfuse_plan.symbols import opaque
+from vkfuse_providers.gpu.codegen.geometry import FAR, Geometry, Mode, power_of_two
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.reducers import state_slot
 from vkfuse_providers.gpu.codegen.shader import Source, dense_targets, expression_cost, loads_of, traffic
@@ -30,9 +31,19 @@ class _Stage(NamedTuple):
 def _stage(program: Program, kept: int, terms: int, across: bool, max_run: int) -> _Stage:
     """How one pass shares `terms` for each of `kept` outputs among threads and workgroups."""
     outputs, steps = (-(-kept // 4), terms) if across else (kept, -(-terms // 4))
-    threads, threads_to_fill, longest = program.threads, program.speeds.threads_to_fill, _USUAL_RUN
+    threads_to_fill, longest = program.speeds.threads_to_fill, _USUAL_RUN
     if outputs * steps > threads_to_fill * _MIN_RUN:
         longest = int(program.choices.pick("run", str(_USUAL_RUN), ("8", "16", "32", "64", "128")))
+    team, run, tiles = _shares(outputs, steps, across, longest, max_run, program.threads, threads_to_fill)
+    chunk = team * run * (1 if across else 4)
+    return _Stage(team, chunk, -(-terms // chunk), tiles)
+
+
+@opaque
+def _shares(
+    outputs: int, steps: int, across: bool, longest: int, max_run: int, threads: int, threads_to_fill: int
+) -> tuple[int, int, int]:
+    """The threads for each output, the steps of each thread, and the workgroups that cover the outputs."""
     run = min(max(outputs * steps // threads_to_fill, _MIN_RUN), longest, max_run)
     team = power_of_two(steps / run)
     if across:
@@ -43,8 +54,7 @@ def _stage(program: Program, kept: int, terms: int, across: bool, max_run: int) 
     # A second pass costs a barrier and scratch: do without if the runs stay short, or the outputs alone fill the GPU.
     if steps <= team * (max_run if tiles * threads >= threads_to_fill else min(max_run, longest)):
         run = -(-steps // team)
-    chunk = team * run * (1 if across else 4)
-    return _Stage(team, chunk, -(-terms // chunk), tiles)
+    return team, run, tiles
 
 
 def axis_order(
@@ -58,12 +68,12 @@ def axis_order(
         return math.prod(n for n, step in zip(shape, strides, strict=True) if step)
 
     strides = max([*written, *(step.strides for step in group.body.indexed)], key=footprint, default=(0,) * len(shape))
-    distance = [abs(step) or math.inf for step in strides]
+    distance = [abs(step) or FAR for step in strides]
     # A term's number is its index, if an index is wanted.
     counts = any(ops.REDUCERS[reduce.op].gives_index for reduce in group.reduces)
     reduced = sorted(group.axes, key=lambda axis: axis if counts else -distance[axis])
-    innermost_kept = next((distance[axis] for axis in reversed(kept) if shape[axis] > 1), math.inf)
-    return kept, reduced, innermost_kept < min((distance[axis] for axis in reduced), default=math.inf)
+    innermost_kept = next((distance[axis] for axis in reversed(kept) if shape[axis] > 1), FAR)
+    return kept, reduced, innermost_kept < min((distance[axis] for axis in reduced), default=FAR)
 
 
 def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> None:

@@ -4,6 +4,7 @@ import math
 
 import vkfuse_shaders
 from vkfuse_plan import layout, ops, plan
+from vkfuse_plan.symbols import opaque
 from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode, power_of_two
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source, Target, expression_cost, loads_of, traffic
@@ -25,6 +26,15 @@ def _levels(group: plan.RowwiseGroup) -> list[int]:
         else:
             levels.append(max(levels[arg] for arg in step.args) if isinstance(step, plan.Apply) else 0)
     return levels
+
+
+@opaque
+def _team(rows: int, quads: int, across: bool, threads: int) -> int:
+    """The threads that share a row."""
+    team = power_of_two(quads / _RUN)
+    if across:
+        return min(team, threads // min(SIDE_BY_SIDE, power_of_two(rows)))
+    return min(max(team, min(SIDE_BY_SIDE, power_of_two(quads))), threads)
 
 
 def rowwise(program: Program, group: plan.RowwiseGroup, outputs: Slots) -> None:
@@ -65,11 +75,7 @@ def rowwise(program: Program, group: plan.RowwiseGroup, outputs: Slots) -> None:
         modes[index] = Mode.GATHER if per_row else modes[index]
 
     quads = -(-length // 4)
-    team = power_of_two(quads / _RUN)
-    if across:
-        team = min(team, program.threads // min(SIDE_BY_SIDE, power_of_two(rows)))
-    else:
-        team = min(max(team, min(SIDE_BY_SIDE, power_of_two(quads))), program.threads)
+    team = _team(rows, quads, across, program.threads)
     run = -(-quads // team)
     is_held = run <= _RUN and run * len(body.indexed) <= _MAX_HELD_QUADS
     is_held &= run * expression_cost(body) <= _MAX_HELD_COST

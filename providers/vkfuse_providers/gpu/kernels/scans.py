@@ -5,7 +5,7 @@ import math
 import vkfuse_shaders
 from vkfuse_plan import ops, plan
 from vkfuse_providers.gpu.codegen import operations
-from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode, power_of_two
+from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode, least, power_of_two
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.reducers import clean_bits, empty_state, include_reducers, reducer, state_slot
 from vkfuse_providers.gpu.codegen.shader import Source, dense_targets, expression_cost, loads_of, traffic
@@ -39,11 +39,11 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
     modes = geometry.modes(1)
     if modes[-1] == Mode.SPLAT:
         modes[-1] = Mode.GATHER
-    largest_team = program.threads // min(_ROW_ACROSS, power_of_two(side_by_side))
+    largest_team = program.threads // least(_ROW_ACROSS, power_of_two(side_by_side))
 
     def level(terms: int, finer: int | None, work: float) -> None:
         """Scan the body's terms, or the totals in the slot `finer`."""
-        team = min(largest_team, power_of_two(terms / (4 * quads)))
+        team = least(largest_team, power_of_two(-(-terms // (4 * quads))))
         chunks = -(-terms // (4 * quads * team))
         coarser = state_slot(program, [dtype], lines * chunks) if chunks > 1 else None
         words = geometry.words([lines, terms, chunks, team.bit_length() - 1, side_by_side > 1])

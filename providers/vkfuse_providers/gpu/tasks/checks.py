@@ -4,25 +4,23 @@ from collections.abc import Generator, Sequence
 
 from vkfuse_plan import plan
 from vkfuse_plan.dtypes import ROWS
-from vkfuse_providers.gpu.codegen.program import Machine, Program
-from vkfuse_providers.gpu.kernels.elementwise import elementwise
 from vkfuse_providers.gpu.runtime.memory import DeviceMemory
 from vkfuse_providers.gpu.runtime.slabs import Pages
 from vkfuse_providers.gpu.runtime.stream import Stream
+from vkfuse_providers.gpu.tasks.cookbook import Cookbook
 from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.spec import Awaited, Verdict
+from vkfuse_providers.tuning import Choices
 
 
 class Check(Routine):
     """Downloads close a submission, when the operands may be gone. So it first copies them to records of its own."""
 
-    def __init__(self, group: plan.CheckGroup, machine: Machine, stream: Stream, memory: DeviceMemory) -> None:
+    def __init__(self, group: plan.CheckGroup, cookbook: Cookbook, stream: Stream, memory: DeviceMemory) -> None:
         self._group = group
         self._loads = loads = tuple(load for load in (group.faulty, group.found) if load is not None)
         copies = plan.ElementwiseGroup((), plan.Expression(loads, (0, *range(len(loads)))))
-        program = Program.for_group(machine, copies)
-        elementwise(program, copies, range(program.input_count, program.array_count))
-        super().__init__(program, stream, memory)
+        super().__init__(cookbook.recipe(copies, Choices()), stream, memory)
 
     def __call__(
         self, inputs: Sequence[Pages], outputs: Sequence[Pages], scalars: Sequence[bytes], /

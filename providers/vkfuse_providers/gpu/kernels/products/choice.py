@@ -2,15 +2,16 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vkfuse_plan.dtypes import EXTRA
-from vkfuse_providers.gpu.codegen.geometry import Mode
+from vkfuse_plan.symbols import largest, opaque
+from vkfuse_providers.gpu.codegen.geometry import Mode, least
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.kernels.products.product import Product, operand_mode
 from vkfuse_providers.gpu.kernels.products.tiles import FOLD, PACKING, PANEL, packed_itemsize, tiles_for
 from vkfuse_providers.tuning.choices import FAMILIES, tile_family
-from vkfuse_providers.tuning.speeds import Tile
+from vkfuse_providers.tuning.speeds import Speeds, Tile
 
 # The total's own rounding, and lavapipe's limit on loop iterations, bound the terms of one workgroup.
 _MAX_CHUNK = 128 * FOLD
@@ -36,10 +37,31 @@ class Tiling(NamedTuple):
     chunks: int
 
 
-def packed_nbytes(method: str, product: Product, terms: int) -> int:
-    """Of so many terms of both operands, for one matrix of the stack."""
-    panels = sum(-(-math.prod(space) // PANEL) for space in product.spaces[1:])
-    return panels * PANEL * terms * packed_itemsize(method)
+class _Problem(NamedTuple):
+    """All that the time of a tiling depends on."""
+
+    stack: int
+    m: int
+    n: int
+    k: int
+    is_float16: bool
+    is_centred: bool
+    speeds: Speeds
+    cores: int | None
+    page_nbytes: int
+    spare_nbytes: int
+
+    @classmethod
+    def of(cls, program: Program, product: Product) -> "_Problem":
+        (stack, m, n), machine = map(math.prod, product.spaces), program.machine
+        is_float16, is_centred = product.a.dtype == "float16", product.centred is not None
+        device = program.speeds, machine.cores.count, program.limits.page_nbytes, machine.spare_nbytes
+        return cls(stack, m, n, product.k, is_float16, is_centred, *device)
+
+
+def packed_nbytes(method: str, m: int, n: int) -> int:
+    """Of one term of both operands, for one matrix of the stack."""
+    return (-(-m // PANEL) + -(-n // PANEL)) * PANEL * packed_itemsize(method)
 
 
 def overrun_nbytes(method: str, tile: Tile) -> int:
@@ -47,43 +69,47 @@ def overrun_nbytes(method: str, tile: Tile) -> int:
     return PANEL * tile.k * packed_itemsize(method)
 
 
-def _packable_terms(program: Program, method: str, tile: Tile, product: Product) -> int:
-    return (program.machine.spare_nbytes - overrun_nbytes(method, tile)) // packed_nbytes(method, product, 1)
+def _packable_terms(problem: _Problem, method: str, tile: Tile) -> int:
+    return (problem.spare_nbytes - overrun_nbytes(method, tile)) // packed_nbytes(method, problem.m, problem.n)
+
+
+def _per_pass(problem: _Problem, method: str, tile: Tile, chunk: int, count: int) -> int:
+    passes = -(-count // (_packable_terms(problem, method, tile) // chunk))
+    return -(-count // passes)
 
 
 def per_pass(program: Program, product: Product, tiling: Tiling, count: int) -> int:
     """How many of `count` matrices, each a chunk's, are packed at once."""
-    passes = -(-count // (_packable_terms(program, tiling.method, tiling.tile, product) // tiling.chunk))
-    return -(-count // passes)
+    return _per_pass(_Problem.of(program, product), tiling.method, tiling.tile, tiling.chunk, count)
 
 
-def _longest_chunk(program: Program, method: str, tile: Tile, product: Product) -> int:
-    longest = _MAX_CHUNK if product.a.dtype != "float16" or method == "tiles" else _MAX_TENSOR_CHUNK
+def _longest_chunk(problem: _Problem, method: str, tile: Tile) -> int:
+    longest = _MAX_TENSOR_CHUNK if problem.is_float16 and method != "tiles" else _MAX_CHUNK
     longest = -(-longest // tile.k) * tile.k
     if method in PACKING:
-        return min(longest, _packable_terms(program, method, tile, product) // tile.k * tile.k)
+        return min(longest, _packable_terms(problem, method, tile) // tile.k * tile.k)
     return longest
 
 
-def _usable_tiles(program: Program, method: str, product: Product) -> list[Tile]:
-    size = math.prod(product.shape)
+def _usable_tiles(program: Program, method: str, product: Product) -> tuple[Tile, ...]:
+    problem, size = _Problem.of(program, product), math.prod(product.shape)
     # tensor2.comp writes its partial products through one binding.
     most = min(_MAX_TENSOR_PARTIAL_SIZE, program.limits.page_nbytes // 8 if method == "tensor2" else math.inf)
 
     def is_usable(tile: Tile) -> bool:
-        longest = _longest_chunk(program, method, tile, product)
+        longest = _longest_chunk(problem, method, tile)
         return (
             method == "tiles" or longest >= product.k or (longest >= FOLD and -(-product.k // longest) * size <= most)
         )
 
-    return list(filter(is_usable, tiles_for(program, method, product)))
+    return tuple(filter(is_usable, tiles_for(program, method, product)))
 
 
 def _takes_whole_tiles(program: Program, product: Product, outputs: Slots) -> bool:
     loads, dtypes = (product.a, product.b), product.epilogue.dtypes
     return (
         product.include_windows is None
-        and all(operand_mode(load, 8)[0] == Mode.VECTOR and min(load.strides[-2:]) > 0 for load in loads)
+        and all(operand_mode(load, 8)[0] == Mode.VECTOR and least(*load.strides[-2:]) > 0 for load in loads)
         and all(program.pages[slot] == range(1) for slot in (product.a.operand, product.b.operand, *outputs))
         and len(dtypes) == 1
         and dtypes[0] in ("float16", "float32")
@@ -91,8 +117,8 @@ def _takes_whole_tiles(program: Program, product: Product, outputs: Slots) -> bo
     )
 
 
-def methods_for(program: Program, product: Product, outputs: Slots) -> tuple[str, list[str]]:
-    """The usual variant of the family "product", and those that are possible."""
+def methods_for(program: Program, product: Product, outputs: Slots, usual: str | None = None) -> tuple[str, list[str]]:
+    """The usual variant of the family "product", unless that is given, and those that are possible."""
     features, cores, centred, methods = program.machine.features, program.machine.cores, product.centred, ["tiles"]
     if "cooperative_matrix" in features and product.a.dtype not in EXTRA:
         can_pack = cores.has_packable_matrices and product.include_windows is None
@@ -104,56 +130,81 @@ def methods_for(program: Program, product: Product, outputs: Slots) -> tuple[str
         elif product.dtype == "float32" and can_pack and not (centred and centred.weights):
             methods += ["halves"] * ("float16" in features)  # which keeps subnormal halves
     tiles = {method: each for method in methods if (each := _usable_tiles(program, method, product))}
-    if cores.has_slow_matrices:
-        return "tiles", list(tiles)
+    if usual or cores.has_slow_matrices:
+        return usual or "tiles", list(tiles)
     if not program.speeds.ranks_products:
         return [method for method in tiles if method not in PACKING][-1], list(tiles)
-    tilings = (_best(program, method, product, *each) for method, each in tiles.items())
-    return min(tilings, key=functools.partial(_time, program, product)).method, list(tiles)
+    problem = _Problem.of(program, product)
+    return min(tiles, key=lambda method: _best(method, tiles[method], *problem)[0]), list(tiles)
 
 
-def _tilings(program: Program, method: str, tile: Tile, product: Product, wanted: int | None = None) -> list[Tiling]:
-    """Those with about `wanted` chunks, or with any number that may be the best."""
-    (stack, m, n), k = map(math.prod, product.spaces), product.k
-    across = -(-n // tile.n)
-    count = across * (across + 1) // 2 if product.centred is not None else across * -(-m // tile.m)
-    longest = _longest_chunk(program, method, tile, product)
-    most = min(program.limits.page_nbytes // 8, _MAX_PARTIAL_SIZE) // (stack * m * n)
-    if wanted is None:
-        cores, most = program.machine.cores.count or program.speeds.cores, min(most, k // _MIN_CHUNK)
-        numbers = {*range(1, 9), *(rounds * cores // (stack * count) for rounds in _ROUNDS)}
-    else:
-        numbers = {wanted}
-    chunks = {-(-k // (max(min(number, most), -(-k // longest)) * tile.k)) * tile.k for number in numbers}
-    return [Tiling(method, tile, count, across, chunk, -(-k // chunk)) for chunk in sorted(chunks, reverse=True)]
+def _tile_counts(problem: _Problem, tile: Tile) -> tuple[int, int]:
+    """In one matrix, and in one row of it."""
+    across = -(-problem.n // tile.n)
+    return across * (across + 1) // 2 if problem.is_centred else across * -(-problem.m // tile.m), across
 
 
-def _time(program: Program, product: Product, tiling: Tiling) -> float:
-    """An estimate for the busiest processor, in multiply-adds of the best float32 tile."""
-    (stack, m, n), tile, cores = map(math.prod, product.spaces), tiling.tile, program.machine.cores.count
-    speeds, count, passes, dispatches, nbytes = program.speeds, stack * tiling.chunks, 1, 0, 0
-    if tiling.chunks > 1:
-        dispatches, nbytes = 1, 16 * count * m * n
-    if tiling.method in PACKING:
-        passes, is_split = -(-count // per_pass(program, product, tiling, count)), tiling.method == "halves"
+def _most_chunks(problem: _Problem) -> int:
+    return min(problem.page_nbytes // 8, _MAX_PARTIAL_SIZE) // (problem.stack * problem.m * problem.n)
+
+
+def _chunk(problem: _Problem, method: str, tile: Tile, wanted: int) -> int:
+    """The terms in each of about `wanted` chunks."""
+    chunks: int = largest([wanted, -(-problem.k // _longest_chunk(problem, method, tile))])
+    return -(-problem.k // (chunks * tile.k)) * tile.k
+
+
+def _time(problem: _Problem, method: str, tile: Tile, chunk: int) -> tuple[float, int]:
+    """An estimate for the busiest processor, in multiply-adds of the best float32 tile, and the bytes of packing."""
+    speeds, cores, chunks = problem.speeds, problem.cores, -(-problem.k // chunk)
+    count, passes, dispatches, nbytes = problem.stack * chunks, 1, int(chunks > 1), 0
+    if method in PACKING:
+        passes, is_split = -(-count // _per_pass(problem, method, tile, chunk, count)), method == "halves"
         dispatches += 3 * passes - 1 + _HALVES_DISPATCHES * is_split
-        scaling = speeds.scales_passes if product.centred is None else 1  # a covariance finds them with its means
-        nbytes += (2 + scaling * is_split) * count * packed_nbytes(tiling.method, product, tiling.chunk)
-    groups = -(-count // passes) * tiling.tiles
+        scaling = 1 if problem.is_centred else speeds.scales_passes  # a covariance finds them with its means
+        nbytes = (2 + scaling * is_split) * count * packed_nbytes(method, problem.m, problem.n) * chunk
+    groups = -(-count // passes) * _tile_counts(problem, tile)[0]
     # Workgroups do not spread quite evenly, so a last round that is just full often spills into another.
     rounds = max(groups / speeds.cores, 1) if cores is None else -(-(groups + 1) // cores) + 0.15
-    time = passes * max(rounds * tile.m * tile.n, speeds.area_to_fill) * (tiling.chunk / tile.speed + speeds.ends_terms)
-    return time + dispatches * speeds.dispatch_terms + nbytes * speeds.byte_terms / (cores or speeds.cores)
+    time = passes * max(rounds * tile.m * tile.n, speeds.area_to_fill) * (chunk / tile.speed + speeds.ends_terms)
+    return time + dispatches * speeds.dispatch_terms, nbytes
 
 
-def _best(program: Program, method: str, product: Product, *among: Tile) -> Tiling:
-    tilings = (tiling for tile in among for tiling in _tilings(program, method, tile, product))
-    return min(tilings, key=functools.partial(_time, program, product))
+@functools.lru_cache(maxsize=256)
+def candidates(problem: _Problem, method: str, among: tuple[Tile, ...], most: int) -> list[tuple[float, int, int, int]]:
+    """The tilings that may be the best, each as its `_time`, the place of its tile and its number of chunks."""
+    cores, found = problem.cores or problem.speeds.cores, []
+    for at, tile in enumerate(among):
+        count = problem.stack * _tile_counts(problem, tile)[0]
+        numbers = {*range(1, 9), *[rounds * cores // count or 1 for rounds in _ROUNDS]} if most > 1 else {1}
+        chunks = {_chunk(problem, method, tile, each) for each in {min(number, most) for number in numbers}}
+        found += [(*_time(problem, method, tile, chunk), at, -(-problem.k // chunk)) for chunk in chunks]
+    return found
+
+
+@opaque
+@functools.lru_cache(maxsize=16)  # each class of sizes that is tried asks again
+def _best(method: str, among: tuple[Tile, ...], *fields: Any) -> tuple[float, int, int]:
+    """The least time with that of memory traffic, the place of its tile, and its number of chunks."""
+    (stack, m, n, k, *rest), problem = fields, _Problem(*fields)
+    # Only the partial products tell apart the problems that have the same tiles.
+    heights, widths, depths, *_ = zip(*among, strict=True)
+    side, depth = math.gcd(PANEL, *heights, *widths), math.gcd(*depths)
+    padded = _Problem(stack, m + -m % side, n + -n % side, k + -k % depth, *rest)
+    partial_nbytes, most = 16 * stack * m * n, min(_most_chunks(problem), k // _MIN_CHUNK)
+    byte_terms, cores = problem.speeds.byte_terms, problem.cores or problem.speeds.cores
+    return min(
+        (time + (nbytes + (chunks > 1) * chunks * partial_nbytes) * byte_terms / cores, at, chunks)
+        for time, nbytes, at, chunks in candidates(padded, method, among, most)
+    )
 
 
 def choose_tiling(program: Program, method: str, product: Product) -> Tiling:
-    pick, tiles = program.choices.pick, {tile.name: tile for tile in _usable_tiles(program, method, product)}
-    best = functools.partial(_best, program, method, product)
-    tile = tiles[pick(tile_family(method), best(*tiles.values()).tile.name, tiles)]
-    splits = [each for each in FAMILIES["split_k"] if int(each) * tile.k <= max(product.k, tile.k)]
-    return _tilings(program, method, tile, product, int(pick("split_k", str(best(tile).chunks), splits)))[0]
+    pick, problem, among = program.choices.pick, _Problem.of(program, product), _usable_tiles(program, method, product)
+    tiles, (_, at, usual) = {tile.name: tile for tile in among}, _best(method, among, *problem)
+    tile = tiles[pick(tile_family(method), among[at].name, tiles)]
+    if tile is not among[at]:
+        _, _, usual = _best(method, (tile,), *problem)
+    splits = [each for each in FAMILIES["split_k"] if each == "1" or int(each) * tile.k <= product.k]
+    chunk = _chunk(problem, method, tile, least(int(pick("split_k", str(usual), splits)), _most_chunks(problem)))
+    return Tiling(method, tile, *_tile_counts(problem, tile), chunk, -(-product.k // chunk))

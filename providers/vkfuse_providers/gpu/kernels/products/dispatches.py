@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 
 from vkfuse_plan import plan
-from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode
+from vkfuse_plan.symbols import opaque
+from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode, least, times
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.kernels.products.choice import Tiling, overrun_nbytes, packed_nbytes, per_pass
 from vkfuse_providers.gpu.kernels.products.product import Product, bare, operand_mode, write_product
@@ -44,8 +45,15 @@ def _own_constants(program: Program, kernel: str, method: str, tile: Tile, produ
     return buffers, FOLD // tile.k, *tile.part(tile.threads // cores.subgroup_size), *cores.matrix_shape, cells
 
 
-def _dispatch(program: Program, kernel: str, product: Product, tiling: Tiling, outputs: Slots, part: range) -> None:
-    """For that part of the stack."""
+@opaque
+def _tile_work(tile: Tile, k: int, chunks: int, dtype: str) -> float:
+    return tile.m * tile.n * (k / chunks * _WORK_PER_TERM[dtype] / tile.speed + 4)
+
+
+def _dispatch(
+    program: Program, kernel: str, product: Product, tiling: Tiling, outputs: Slots, first: int, count: int
+) -> None:
+    """For `count` matrices of the stack, from `first` on."""
     method, tile, (stack, m, n) = tiling.method, tiling.tile, map(math.prod, product.spaces)
     source, text = write_product(program, kernel, product, outputs)
     geometry = Geometry(product.spaces, source.accesses)
@@ -61,33 +69,34 @@ def _dispatch(program: Program, kernel: str, product: Product, tiling: Tiling, o
         source.features.add("cooperative_matrix2")
         modes[2:] = [Mode.SPLAT] * len(modes[2:])
     shape = (*tile[:3], k_in_a + 2 * k_in_b, *_own_constants(program, kernel, method, tile, product))
-    own = [m, n, product.k, tiling.tiles, tiling.chunk, stack // tiling.chunks, tiling.across, part.start]
+    own = [m, n, product.k, tiling.tiles, tiling.chunk, stack // tiling.chunks, tiling.across, first]
     if kernel == "pack.comp":
         work = 2.0 * PANEL * tile.k * packed_itemsize(method)
     else:
-        work = tile.m * tile.n * (product.k / tiling.chunks * _WORK_PER_TERM[product.dtype] / tile.speed + 4)
-    groups, words = len(part) * tiling.tiles, geometry.words(own)
-    source.dispatch(text, geometry.constants(modes) + shape, words, groups, groups * work, threads=tile.threads)
+        work = _tile_work(tile, product.k, tiling.chunks, product.dtype)
+    groups, words = count * tiling.tiles, geometry.words(own)
+    source.dispatch(text, geometry.constants(modes) + shape, words, groups, times(groups, work), threads=tile.threads)
 
 
-def _in_passes(program: Program, product: Product, tiling: Tiling, outputs: Slots, stack: range) -> None:
+def _in_passes(program: Program, product: Product, tiling: Tiling, outputs: Slots, stack: int) -> None:
     """Packs as much of the operands as the scratch holds, multiplies that, and so on."""
-    method, step = tiling.method, per_pass(program, product, tiling, len(stack))
-    slot = program.new_slot(step * packed_nbytes(method, product, tiling.chunk) + overrun_nbytes(method, tiling.tile))
+    method, step = tiling.method, per_pass(program, product, tiling, stack)
+    chunk_nbytes = packed_nbytes(method, *map(math.prod, product.spaces[1:])) * tiling.chunk
+    slot = program.new_slot(step * chunk_nbytes + overrun_nbytes(method, tiling.tile))
     packed = plan.Load("float16", slot, 0, (0,) * len(product.a.strides))
     packing = replace(product, epilogue=bare(product.dtype))
-    for first in stack[::step]:
-        part = stack[first : first + step]
+    for number in range(-(-stack // step)):
+        part = number * step, least(step, stack - number * step)
         for tile, space in zip(PACK_TILES, product.spaces[1:], strict=True):
             blocks = -(-math.prod(space) // PANEL) * -(-tiling.chunk // tile.k)
-            _dispatch(program, "pack.comp", packing, tiling._replace(tile=tile, tiles=blocks), [slot], part)
-        _dispatch(program, "packed.comp", replace(product, a=packed, b=packed), tiling, outputs, part)
+            _dispatch(program, "pack.comp", packing, tiling._replace(tile=tile, tiles=blocks), [slot], *part)
+        _dispatch(program, "packed.comp", replace(product, a=packed, b=packed), tiling, outputs, *part)
 
 
 def tiled(program: Program, product: Product, tiling: Tiling, outputs: Slots) -> None:
-    stack = range(math.prod(product.spaces[0]))
+    stack = math.prod(product.spaces[0])
     if tiling.method not in PACKING:
-        _dispatch(program, _KERNELS[tiling.method], product, tiling, outputs, stack)
+        _dispatch(program, _KERNELS[tiling.method], product, tiling, outputs, 0, stack)
         return
     _in_passes(program, product, tiling, outputs, stack)
     if tiling.method == "halves":

@@ -7,6 +7,7 @@ from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.dtypes import ROWS, DTypeName, working_name
 from vkfuse_plan.fusion import lowering
 from vkfuse_plan.layout import Shape
+from vkfuse_providers.gpu.codegen.geometry import least
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
 from vkfuse_providers.gpu.codegen.shader import REALS
 from vkfuse_providers.gpu.kernels.products.choice import Tiling, choose_tiling, methods_for
@@ -69,12 +70,12 @@ def _with_scales(program: Program, product: Product, compute: Compute) -> Produc
 
 
 def matmul(program: Program, group: plan.MatmulGroup, outputs: Slots, compute: Compute) -> None:
-    dtype, side = working_name(group.a.dtype), min(group.m, group.n)
+    dtype, side = working_name(group.a.dtype), least(group.m, group.n)
     method, product = "reduction", Product.of(group, dtype)
     if dtype in REALS:
-        usual, possible = methods_for(program, product, outputs)
+        usual, possible = methods_for(program, product, outputs, "reduction" if side <= THIN else None)
         possible += ["reduction"] * (side <= _MAX_REDUCED_SIDE)
-        method = program.choices.pick("product", "reduction" if side <= THIN else usual, possible)
+        method = program.choices.pick("product", usual, possible)
     if method == "reduction":
         reduction(program, _as_reduction(group, dtype), outputs)
     else:

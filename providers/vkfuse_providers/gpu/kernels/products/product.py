@@ -1,7 +1,5 @@
 """What matrix products, covariances and convolutions have in common on the GPU."""
 
-import math
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +9,7 @@ from vkfuse_plan import ops, plan
 from vkfuse_plan.dtypes import DTypeName
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu.codegen import operations
-from vkfuse_providers.gpu.codegen.geometry import Access, Mode
+from vkfuse_providers.gpu.codegen.geometry import FAR, Access, Mode, as_words
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.shader import REALS, Source, dense_targets, loads_of
 
@@ -74,7 +72,7 @@ class Product:
 def operand_mode(load: plan.Load, alignment: int = 4) -> tuple[Mode, bool]:
     """How to read an operand whose last two axes are its outer index and k, and whether k is the contiguous one."""
     *others, outer, inner = load.strides
-    k_is_contiguous = (abs(inner) or math.inf) < (abs(outer) or math.inf)
+    k_is_contiguous = (abs(inner) or FAR) < (abs(outer) or FAR)
     contiguous, other = (inner, outer) if k_is_contiguous else (outer, inner)
     is_vector = contiguous == 1 and all(step % alignment == 0 for step in (load.offset, other, *others))
     return Mode.VECTOR if is_vector else Mode.GATHER, k_is_contiguous
@@ -87,7 +85,7 @@ def bare(dtype: DTypeName) -> plan.Expression:
 
 def pair(source: Source, first: int, second: int) -> str:
     """GLSL for a uvec2 that is a parameter. Negative numbers wrap around."""
-    return source.number(struct.pack("<2I", first % (1 << 32), second % (1 << 32)))
+    return source.number(as_words(first, second))
 
 
 def _whole_tile_defines(source: Source, product: Product, output: int) -> dict[str, str]:
