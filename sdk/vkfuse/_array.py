@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from vkfuse._core import memory_order, views
 from vkfuse._core.device import DEVICE, check_device
-from vkfuse._core.history import MAX_NODES, Clock
-from vkfuse._core.runs import lighten, settle
+from vkfuse._core.history import AGEING, Clock
+from vkfuse._core.runs import attend
 from vkfuse._core.small_results import SHRINKING, summary
 from vkfuse._core.to_host.exports import Exports
 from vkfuse_plan import dtypes, graph
@@ -132,9 +132,8 @@ def wrap(node: Node, *sources: object) -> Array:
     Clock.now = born = now = Clock.now + 1
     for source in sources:
         if type(source) is Array:
-            if now - source.born > MAX_NODES:
-                source.born = lighten(views.whole_graph(source))
-                settle(source)
+            if now - source.born > AGEING:
+                attend(source)
             if source.born < born:
                 born = source.born
     return Array(summary(node) if node.op in SHRINKING else node, born)

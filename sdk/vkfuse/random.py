@@ -32,6 +32,7 @@ from vkfuse_plan.layout import Shape
 
 __all__ = ["Generator", "default_rng"]
 
+_ARRAYS = Array, np.ndarray
 _WORD = (1 << 32) - 1
 # Places within a range, by the golden ratio: no grid of float32 runs through them all.
 _SHARES = np.append(np.arange(32) * (math.sqrt(5) - 1) / 2 % 1, 1)
@@ -60,12 +61,14 @@ def _dtype_for(name: str, dtype: DTypeLike | None, *given: object) -> DType:
         if (chosen := dtypes.as_dtype(dtype)) not in (FLOAT32, FLOAT64):
             raise TypeError(f"{name}: draws float32 or float64, not {chosen}")
         return chosen
-    asked = [dtypes.floating(x.dtype) if isinstance(x, Array) else x.dtype for x in given if _is_array(x)]
-    return FLOAT64 if FLOAT64 in asked else FLOAT32
+    for x in given:
+        if _is_array(x) and (dtypes.floating(x.dtype) if isinstance(x, Array) else x.dtype) == FLOAT64:
+            return FLOAT64
+    return FLOAT32
 
 
 def _is_array(x: object) -> TypeGuard[Array | NDArray[Any]]:
-    return isinstance(x, Array | np.ndarray)
+    return isinstance(x, _ARRAYS)
 
 
 def _is_ordinary(low: Any, high: Any) -> Any:
@@ -113,7 +116,7 @@ def _shape_for(name: str, size: ShapeLike | None, *parameters: Any) -> Shape:
     common = np.broadcast_shapes(*shapes) if shapes else ()
     if size is None:
         return common
-    shape = as_shape(size)
+    shape = (size,) if type(size) is int and size >= 0 else as_shape(size)
     if shapes and np.broadcast_shapes(common, shape) != shape:
         raise ValueError(f"{name}: parameters of shape {common} do not fit size {shape}")
     return shape

@@ -4,6 +4,7 @@ A node that has elements never depends on one that has none: the constructors fo
 plans and providers never meet an empty array.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -18,11 +19,13 @@ from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_OPERANDS
 from vkfuse_plan.symbols import Symbol
 
+_serials = itertools.count()
+
 
 class Node:
     """One value: `op` applied to `args`. `attr` is whatever else the operation needs."""
 
-    __slots__ = ("__weakref__", "args", "attr", "dtype", "layers", "op", "shape")
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "layers", "op", "serial", "shape")
 
     def __init__(self, op: str, args: tuple["Node", ...], shape: Shape, dtype: DType, attr: Attribute = None) -> None:
         self.op = op
@@ -32,6 +35,8 @@ class Node:
         self.attr = attr
         # 0 until a plan computes the node. See vkfuse/_core/history.py.
         self.layers = 0
+        # Rises as nodes are made. See vkfuse/_core/rounds.py.
+        self.serial = next(_serials)
 
     @property
     def size(self) -> int:
@@ -83,8 +88,10 @@ def toposort(roots: Iterable[Node]) -> list[Node]:
             node = stack[-1]
             for arg in node.args:
                 if arg not in done:
-                    stack.append(arg)
-                    break
+                    if arg.args:
+                        stack.append(arg)
+                        break
+                    done[arg] = None
             else:
                 done[stack.pop()] = None
     return list(done)
@@ -121,6 +128,8 @@ def cast(operand: Operand, dtype: DType) -> Node:
 def type_of(operand: Operand) -> OperandType:
     if isinstance(operand, Node):
         return operand.dtype
+    if (kind := type(operand)) is float or kind is int:
+        return kind
     if isinstance(operand, Unknown):
         return float
     if isinstance(operand, Symbol):  # a length that a definition computes with

@@ -35,19 +35,11 @@ def donate(run: messages.Run, planned: Planned, inputs: list[Node]) -> None:
             run.donated.append(place)
 
 
-def _held(traced: Trace) -> set[Node]:
-    """The nodes that something outside the traced graph refers to."""
-    counts = dict(zip(map(id, traced.nodes), small_results.reference_counts(traced.nodes), strict=True))
-    for each in (*traced.inputs, *(arg for node in traced.nodes for arg in node.args)):
-        counts[id(each)] -= 1
-    return {node for node in traced.nodes if counts[id(node)] > 0}
-
-
 def old_readers(traced: Trace, lease: Lease) -> list[Node]:
     """Small lazy results to evaluate together with a large write, since they would keep its array's old value."""
     if not [node for node in traced.nodes if node.op in graph.WRITES and node.nbytes >= LARGE_NBYTES]:
         return []
-    held = _held(traced)
+    held = small_results.held_outside(traced)
     sizes = {x: x.nbytes for x in map(graph.written, traced.nodes) if x is not None and x.nbytes >= LARGE_NBYTES}
     inside = set(traced.nodes)
     outside = [node for node in small_results.latest(len(inside) + _FURTHER_RESULTS) if node not in inside]
@@ -64,7 +56,7 @@ def old_readers(traced: Trace, lease: Lease) -> list[Node]:
 
 def foresee(traced: Trace, planned: Planned) -> tuple[list[int], list[int]]:
     """The inputs that a run of `traced` would donate, and the slots that it would keep."""
-    alive, stored = _held(traced), dict(planned.stored)
+    alive, stored = small_results.held_outside(traced), dict(planned.stored)
     for number, node in reversed(list(enumerate(traced.nodes))):
         if node in alive and number not in stored:
             alive.update(node.args)

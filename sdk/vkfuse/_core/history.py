@@ -6,6 +6,8 @@ what stands on it is stored.
 
 Walking a graph for every operation would be quadratic. Instead a clock ticks for each operation and for the bytes of
 each new array, every array remembers when its graph began, and only one that is old enough to be heavy is weighed.
+
+A heavy graph in which a loop's rounds repeat is evaluated in equal blocks, and from then on every few blocks.
 """
 
 import operator
@@ -14,19 +16,29 @@ from collections.abc import Iterable, Sequence
 
 from vkfuse._client.lease import Handle, handle_of
 from vkfuse._client.session import session
-from vkfuse._core import small_results
+from vkfuse._core import rounds, small_results
 from vkfuse._core.small_results import LARGE_NBYTES
 from vkfuse_plan import graph, ops
+from vkfuse_plan.fusion.planner import Trace
 from vkfuse_plan.graph import Node, Unknown
 
 MAX_NODES = 4096
+# Arrays that are used at this age will soon be weighed. They may be the other variables of a loop.
+AGEING = MAX_NODES - 128
+# The age of a loop's variables after a cut. A graph that stays short also costs Python's garbage collector less.
+LOOP_AGE = MAX_NODES - 6 * rounds.BLOCK_LENGTH
 _MAX_DROPPED_NBYTES = 128 << 20
 # A few arrays are just the operands of one expression, whatever their size.
 _FEW_ARRAYS = 3
 _ALWAYS_STORABLE_NBYTES = 64 << 20
+# A chain of lazy operations this long is not computed again and again.
+_LONG_CHAIN = 32
+_MIN_CHECKPOINTS = 4
 
 # The large resident arrays that plans have read or made.
 _used: set[weakref.ref[Node]] = set()
+# What loops have carried from one block to the next.
+carried: set[weakref.ref[Node]] = set()
 
 
 class Clock:
@@ -61,9 +73,30 @@ def unknown(nodes: Sequence[Node]) -> set[Node]:
     return found
 
 
-def weigh(roots: Sequence[Node]) -> tuple[Sequence[Node], int]:
-    """`roots` if they are to be evaluated, and the age that their graph has from now on."""
-    if all(root.op == ops.INPUT for root in roots) or unknown(nodes := graph.toposort(roots)):
+def was_carried(node: Node) -> bool:
+    return not node.args and weakref.ref(node) in carried
+
+
+def blocks(nodes: Sequence[Node], *, may_begin: bool) -> list[list[Node]]:
+    """If the graph is that of a long loop, what to evaluate, one list after the other.
+
+    Without `may_begin`, only a loop that has been cut before counts.
+    """
+    inputs = [node for node in nodes if node.op == ops.INPUT]
+    if not (may_begin and _is_heavy(len(nodes), ())) and not any(map(was_carried, inputs)):
+        return []
+    if small_results.unavailable(inputs, session.lease):
+        return []
+    cuts = rounds.cuts(nodes)
+    if not cuts or not may_store(max([node for cut in cuts for node in cut], key=lambda node: node.nbytes), inputs):
+        return []
+    carried.update([weakref.ref(node, carried.discard) for cut in cuts for node in cut])
+    return cuts
+
+
+def weigh(roots: Sequence[Node], nodes: Sequence[Node]) -> tuple[Sequence[Node], int]:
+    """`roots` if they are to be evaluated, and the age that their sorted graph has from now on."""
+    if unknown(nodes):
         return (), 0
     inputs = {each: handle for each in nodes if type(handle := each.attr) is Handle}
     dropped = [each for each, handle in inputs.items() if handle.owner is None or handle.owner() is None]
@@ -98,6 +131,29 @@ def overdue(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     """
     found = [arg for node in nodes if not node.layers for arg in node.args if arg.layers > 1 and arg.args]
     return found and [node for node in dict.fromkeys(found) if may_store(node, inputs)]
+
+
+def _longest_chain(nodes: Sequence[Node]) -> int:
+    """Of the nodes in a sorted graph that a plan has computed before."""
+    lengths: dict[Node, int] = {}
+    for node in nodes:
+        if node.layers and node.args:
+            lengths[node] = 1 + max([lengths.get(arg, 0) for arg in node.args])
+    return max(lengths.values(), default=0)
+
+
+def checkpoints(traced: Trace) -> list[Node]:
+    """The steps to store along a long chain that is computed a second time: those that something else needs.
+
+    Otherwise each read of a step would compute all that led to it. If they are heavy together, some stand for the rest.
+    """
+    if len(traced.nodes) <= _LONG_CHAIN or _longest_chain(traced.nodes) < _LONG_CHAIN:
+        return []
+    held = small_results.held_outside(traced)
+    steps = [x for x in traced.nodes if x in held and x.layers and x.args and x.op != ops.VIEW]
+    steps = [node for node in steps if may_store(node, traced.inputs)]
+    spacing = min(ticks(2 * sum(node.nbytes for node in steps)) // MAX_NODES, len(steps) // _MIN_CHECKPOINTS)
+    return steps[spacing :: spacing + 1]
 
 
 def mark(nodes: Sequence[Node]) -> None:

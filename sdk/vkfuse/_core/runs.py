@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
@@ -37,6 +38,9 @@ T = TypeVar("T")
 
 fusion_switch: ContextVar[bool | None] = ContextVar("fusion", default=None)
 _planner = PlanCache()
+
+# The lazy arrays that were last used while they were ageing.
+_ageing = deque[weakref.ref[ArrayBase]](maxlen=MAX_NODES - history.AGEING)
 
 
 class Replay:
@@ -135,7 +139,8 @@ def _trace(nodes: Sequence[Node]) -> Trace | None:
     if not (roots := _roots(nodes)):
         return None
     traced = trace(roots, fused=is_fused())
-    overdue = [*donation.old_readers(traced, session.lease), *history.overdue(traced.nodes, traced.inputs)]
+    overdue = history.checkpoints(traced)
+    overdue += [*donation.old_readers(traced, session.lease), *history.overdue(traced.nodes, traced.inputs)]
     return trace([*overdue, *roots], fused=is_fused()) if overdue else traced
 
 
@@ -212,8 +217,26 @@ def _restore(queued: _Queued, spared: Collection[int] = ()) -> None:
         nodes.append(node)
 
 
+def _run_blocks(cuts: list[list[Node]]) -> None:
+    """The list is used up as they go, so that each block may write over what the one before it made."""
+    with session.lock:
+        connection = session.ready()
+        while cuts:
+            _queue_run(connection, cuts.pop(0))
+            connection = session.ready()  # which releases what that block has read
+        connection.post()
+
+
+def _finish_loop(nodes: Sequence[Node]) -> None:
+    """Runs the whole blocks that a loop has left, so that a new number of rounds needs only a short new plan."""
+    if cuts := history.blocks(graph.toposort(nodes), may_begin=False):
+        _run_blocks(cuts)
+
+
 def evaluate(nodes: Sequence[Node]) -> None:
     with session.lock:
+        if history.carried:
+            _finish_loop(nodes)
         for node in nodes:
             if 0 in node.shape:
                 node.become(ops.INPUT, (), None)
@@ -260,6 +283,8 @@ def replay(
 def use(nodes: Sequence[Node], then: Callable[[Connection], T]) -> T:
     """Call `then` when the bytes of `nodes` are resident. They are evaluated if need be."""
     with session.lock:
+        if history.carried:
+            _finish_loop(nodes)
         connection, undos = session.ready(), []
         while len(nodes) > _ROOTS_OF_PLAN:
             undos.append(_queue_run(connection, nodes[:_ROOTS_OF_PLAN]))
@@ -311,11 +336,31 @@ def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node], bool]:
 
 
 def lighten(*roots: Node) -> int:
-    """Evaluates `roots` if their history is heavy. Returns when their graph counts as having begun."""
-    heavy, age = history.weigh(roots)
-    if heavy:
+    """Evaluates the history of `roots` if it is heavy. Returns when their graph counts as having begun."""
+    if all(root.op == ops.INPUT for root in roots):
+        return Clock.now
+    beside = [array for each in list(_ageing) if (array := each()) is not None]
+    _ageing.clear()
+    nodes = graph.toposort([*roots, *map(views.whole_graph, beside)])
+    cuts = history.blocks(nodes, may_begin=True)
+    heavy, age = ((), history.LOOP_AGE) if cuts else history.weigh(roots, nodes[: 1 + max(map(nodes.index, roots))])
+    del nodes  # what is still held here would be stored, and could not be written over
+    if cuts:
+        _run_blocks(cuts)
+        for array in beside:
+            array.born = Clock.now - age
+    elif heavy:
         evaluate(heavy)
     return Clock.now - age
+
+
+def attend(array: ArrayBase) -> None:
+    """For an array that is used while it is ageing."""
+    if Clock.now - array.born > MAX_NODES:
+        array.born = lighten(views.whole_graph(array))
+        settle(array)
+    elif array.node.args:
+        _ageing.append(weakref.ref(array))
 
 
 def sweep() -> None:

@@ -13,6 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from vkfuse._client.lease import Handle, Lease
 from vkfuse_plan import dtypes, graph, ops
+from vkfuse_plan.fusion.planner import Trace
 from vkfuse_plan.graph import Node, Unknown
 
 # Besides reductions and products, whose makers list them.
@@ -37,11 +38,19 @@ def latest(count: int) -> list[Node]:
     return [node for node in alive if node.args][::-1]
 
 
-def reference_counts(nodes: list[Node]) -> list[int]:
+def _reference_counts(nodes: list[Node]) -> list[int]:
     """How many references there are to each node, besides that from this list."""
     unreferenced = [Node(ops.INPUT, (), (), dtypes.BOOL)]
     (least,) = map(sys.getrefcount, unreferenced)
     return [count - least for count in map(sys.getrefcount, nodes)]
+
+
+def held_outside(traced: Trace) -> set[Node]:
+    """The nodes that something outside the traced graph refers to."""
+    counts = dict(zip(map(id, traced.nodes), _reference_counts(traced.nodes), strict=True))
+    for each in (*traced.inputs, *(arg for node in traced.nodes for arg in node.args)):
+        counts[id(each)] -= 1
+    return {node for node in traced.nodes if counts[id(node)] > 0}
 
 
 def unavailable(nodes: Sequence[Node], lease: Lease) -> set[Node]:
@@ -74,7 +83,7 @@ def _exits_of(
 
 def exits(lease: Lease) -> dict[Node, list[Node]]:
     """For each resident array that only small results need, the nodes to evaluate so that it goes."""
-    counts = reference_counts(nodes := graph.toposort(latest(_MAX_EXAMINED)))
+    counts = _reference_counts(nodes := graph.toposort(latest(_MAX_EXAMINED)))
     readers, unusable = defaultdict[Node, list[Node]](list), unavailable(nodes, lease)
     for node in nodes:
         for arg in node.args:

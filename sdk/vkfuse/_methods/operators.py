@@ -12,6 +12,7 @@ from vkfuse._conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core import callers
 from vkfuse._core.runs import read
 from vkfuse._core.to_host.foreign import has_own_ufuncs, is_pandas
+from vkfuse._core.tracing import tracing
 from vkfuse._functions import namespace as xp
 from vkfuse._functions.live_masks import Masked
 from vkfuse._traced_numbers import LiveInt, LiveNumber
@@ -122,7 +123,10 @@ def _in_place(function: Function) -> Function:
             raise ValueError(f"{name}: a result of shape {result.shape} does not fit in place into {self.shape}")
         if result.dtype != self.dtype and not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise TypeError(f"{name}: cannot cast the result from {result.dtype} to {self.dtype} in place")
-        self[...] = result
+        if self.alias is None and result.dtype == self.dtype and tracing.get() is None:  # no view has to follow
+            self.node, self.born = result.node, result.born
+        else:
+            self[...] = result
         return self
 
     return method

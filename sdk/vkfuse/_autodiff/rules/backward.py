@@ -7,6 +7,7 @@ from vkfuse._autodiff.rules.parts import Total
 from vkfuse._autodiff.rules.steps import Step, StepRule
 from vkfuse._core import history, runs
 from vkfuse._core.history import MAX_NODES, Clock
+from vkfuse._core.rounds import BLOCK_LENGTH
 from vkfuse._core.tape import OWN_RULE, Origin, Rule, Tape, walk
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph, ops
@@ -14,6 +15,7 @@ from vkfuse_plan.graph import Node
 
 # About how many nodes the reverse of one step adds to a graph.
 _NODES_PER_STEP = 3
+_MIN_BLOCK = _NODES_PER_STEP * BLOCK_LENGTH // 4
 
 
 def _own_rule(grad: Node, step: Step[Rule]) -> Sequence[Node | None]:
@@ -83,7 +85,9 @@ class Path:
             for arg, part, is_wanted in zip(args, rule(total.node(), step), wanted, strict=True):
                 if is_wanted and part is not None:
                     (totals.get(arg) or totals.setdefault(arg, Total(arg))).add(part)
-            if (count := count + _NODES_PER_STEP) >= MAX_NODES and may_flush:
+            # Where a loop was cut on the way here, the way back has equal blocks too.
+            is_at_cut = count >= _MIN_BLOCK and steps and history.was_carried(steps[-1].out)
+            if ((count := count + _NODES_PER_STEP) >= MAX_NODES or is_at_cut) and may_flush:
                 runs.evaluate(history.storable(node for total in totals.values() for node in total.take_news()))
                 count = 0
         return [totals[each].node() if each in totals else None for each in self._variables]
