@@ -27,7 +27,7 @@ from vkfuse_settings import Settings
 
 _FRAMES = 3
 _MAX_RECORDINGS = 512
-# A frame, and what it is to run.
+# A part of the parameter buffer, and what is to run with it.
 _Dispatches = tuple[int, tuple[Wave, ...]]
 
 
@@ -71,7 +71,8 @@ class VulkanDriver(Driver):
         self._clock = vk.vkCreateQueryPool(logical, clock, None)
         self._tick_s = device.properties.limits.timestampPeriod * 1e-9
         self._is_hardware = device.is_hardware
-        self._in_flight = 0
+        # For each frame that is running, its part of the parameter buffer.
+        self._in_flight: dict[int, int] = {}
         self._ticks = vk.ffi.new("uint64_t[2]")
         self._frames = [self._new_frame(number, device.limits.staging_nbytes // 2) for number in range(_FRAMES)]
         self.upload_windows = [frame.uploads.window.bytes for frame in self._frames]
@@ -116,8 +117,11 @@ class VulkanDriver(Driver):
         number, uploads, waves, parameters, downloads, _ = submission
         frame, lib = self._frames[number], self._vk.lib
         commands = [frame.uploads.commands(uploads)] if uploads else []
+        # Frames take turns, but work that waits for each result always gets the first part, and needs one recording.
+        taken = self._in_flight.values()
+        part = 0 if 0 not in taken else 1 if 1 not in taken else 2
         if waves:
-            start, key = number * PARAMETER_NBYTES, (number, waves)
+            start, key = part * PARAMETER_NBYTES, (part, waves)
             self._parameters.bytes[start : start + len(parameters)] = parameters
             if (recording := self._recordings.get(key)) is None:
                 recording = self._recordings.put(key, self._recorder.dispatches(waves, start // 4))
@@ -129,14 +133,14 @@ class VulkanDriver(Driver):
         self._submitted[0 : len(commands)] = commands
         self._submit_info.commandBufferCount = len(commands)
         check(lib.vkQueueSubmit(self._context.queue, 1, self._submit_info, frame.fence.handle), "vkQueueSubmit")
-        self._in_flight += 1
+        self._in_flight[number] = part
 
     def finished(self, frame: int, *, wait: bool) -> Finished | None:
         vk, lib, device, running = self._vk, self._vk.lib, self._device, self._frames[frame]
         if not running.fence.take(wait=wait):
             return None
         ticks, elapsed_s = self._ticks, None
-        self._in_flight -= 1
+        del self._in_flight[frame]
         # Asked for a timestamp, lavapipe waits for the later submissions too, and the event loop with it.
         is_timed = running.opening and (self._is_hardware or not self._in_flight)
         if is_timed and not lib.vkGetQueryPoolResults(

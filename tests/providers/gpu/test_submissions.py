@@ -37,3 +37,12 @@ def test_kp_can_run_the_submissions_itself(start_daemon):
     for size in (5, 300_001, 5):
         x = normal(size)
         assert_same(read("kompute", vf.asarray(x) * 2), x * 2)
+
+
+@pytest.mark.providers("vulkan")
+def test_a_call_that_is_waited_for_needs_one_recording_for_a_class_of_sizes(provider):
+    counts = []
+    for size in (13, 13, 14, 15):
+        assert_same(read(provider, vf.asarray(x := normal(size)) * 2), x * 2)
+        counts.append(vf.stats()["recordings_made"])
+    assert counts == counts[:1] * 4
