@@ -1,9 +1,9 @@
-"""The networks of the training and resnet rows. `nn` is `vkfuse.nn`, `torch.nn.functional` or `NumpyLayers`."""
+"""The networks of the rows that run one. `nn` is `vkfuse.nn`, `torch.nn.functional` or `NumpyLayers`."""
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -14,6 +14,7 @@ CLASSES = 1000
 # The ranges of a batch norm's arguments, in their order.
 _STATISTICS = {"mean": (-0.1, 0.1), "var": (0.5, 1.5), "gain": (0.5, 1.0), "bias": (-0.1, 0.1)}
 _STAGES = 4
+ENCODER_LAYERS, ENCODER_HEADS = 6, 12
 
 
 def _kernel(*shape: int, seed: int) -> Values:
@@ -63,13 +64,40 @@ def resnet(nn: Any, weights: Mapping[str, Any], x: Any) -> Any:
     return nn.linear(x.mean((2, 3)), weights["head"], weights["head.bias"])
 
 
+def encoder_weights(width: int) -> dict[str, Values]:
+    """MiniLM has a `width` of 384."""
+    shapes = dict.fromkeys(["query", "key", "value", "out"], (width, width))
+    shapes |= {"up": (4 * width, width), "down": (width, 4 * width)}
+    seeds, weights = itertools.count(1), {}
+    for layer, (name, shape) in itertools.product(range(ENCODER_LAYERS), shapes.items()):
+        weights[f"{layer}.{name}"] = _kernel(*shape, seed=next(seeds)) / 2
+        weights[f"{layer}.{name}.bias"] = uniform(shape[:1], -0.1, 0.1, seed=next(seeds))
+    return weights
+
+
+def encoder(nn: Any, weights: Mapping[str, Any], x: Any) -> Any:
+    batch, length, width = x.shape
+
+    def linear(name: str, x: Any) -> Any:
+        return nn.linear(x, weights[name], weights[f"{name}.bias"])
+
+    for layer in range(ENCODER_LAYERS):
+        parts = [linear(f"{layer}.{name}", x) for name in ("query", "key", "value")]
+        heads = [each.reshape(batch, length, ENCODER_HEADS, -1).swapaxes(1, 2) for each in parts]
+        attended = nn.scaled_dot_product_attention(*heads).swapaxes(1, 2).reshape(batch, length, width)
+        x = nn.layer_norm(x + linear(f"{layer}.out", attended), (width,))
+        hidden = nn.gelu(linear(f"{layer}.up", x), approximate="tanh")
+        x = nn.layer_norm(x + linear(f"{layer}.down", hidden), (width,))
+    return x
+
+
 def _windows(x: Values, side: int, stride: int, padding: int, fill: float) -> Values:
     padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)], constant_values=fill)
     return sliding_window_view(padded, (side, side), (2, 3))[:, :, ::stride, ::stride]
 
 
 class NumpyLayers:
-    """What `resnet` needs, in the dtype of its input."""
+    """What `resnet` and `encoder` need, in the dtype of its input."""
 
     @staticmethod
     def relu(x: Values) -> Any:
@@ -78,6 +106,19 @@ class NumpyLayers:
     @staticmethod
     def linear(x: Values, weight: Values, bias: Values) -> Any:
         return x @ weight.T + bias
+
+    @staticmethod
+    def gelu(x: Values, approximate: Literal["tanh"]) -> Any:
+        return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+    @staticmethod
+    def layer_norm(x: Values, _: tuple[int]) -> Any:
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+    @staticmethod
+    def scaled_dot_product_attention(query: Values, key: Values, value: Values) -> Any:
+        shares = np.exp(query @ key.swapaxes(-1, -2) / math.sqrt(query.shape[-1]))
+        return shares / shares.sum(-1, keepdims=True) @ value
 
     @staticmethod
     def conv2d(x: Values, weight: Values, _: None, stride: int, padding: int) -> Any:

@@ -11,12 +11,14 @@ from benchmarks.cases import Bench, Case, NotMeasured
 from benchmarks.fairness import fairness
 from benchmarks.growth import growth
 from benchmarks.jit_calls import jit_calls
+from benchmarks.lengths import lengths
 from benchmarks.monte_carlo import monte_carlo
 from benchmarks.oracles import WrongAnswer
 from benchmarks.overhead import overhead
 from benchmarks.record import Result
 from benchmarks.resnet import resnet
 from benchmarks.training import training
+from benchmarks.writes import writes
 
 ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "chain": resident.chain,
@@ -35,6 +37,8 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "fairness": fairness,
     "training": training,
     "resnet": resnet,
+    "writes": writes,
+    "lengths": lengths,
     "overhead": overhead,
     "growth": growth,
 }

@@ -22,6 +22,8 @@ ROWS = {
     "fairness",
     "training",
     "resnet",
+    "writes",
+    "lengths",
     "overhead",
     "growth",
 }
