@@ -98,8 +98,10 @@ def toposort(roots: Iterable[Node]) -> list[Node]:
 
 
 def constant(value: Any, dtype: DType) -> Node:
-    if type(value) is Unknown:
-        return Node(ops.INPUT, (), (), dtype, Unknown(value.tracer, value.number, is_scalar=True))
+    if (kind := type(value)) is not float and kind is not int:
+        value = value.as_scalar(dtype) if issubclass(kind, Symbol) else value
+        if type(value) is Unknown:
+            return Node(ops.INPUT, (), (), dtype, Unknown(value.tracer, value.number, is_scalar=True))
     return Node(ops.CONSTANT, (), (), dtype, dtype.type(value))
 
 

@@ -187,6 +187,10 @@ class Symbol:
             self.formulas.require(f"{self.name} == {self.values[0]}")
         return self.values[0]
 
+    def as_scalar(self, dtype: Any) -> Any:
+        """What a constant of the graph is made of."""
+        return self.__index__()
+
     def __bool__(self) -> bool:
         return bool(self != 0)
 
