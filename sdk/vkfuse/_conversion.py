@@ -13,6 +13,7 @@ from vkfuse._core import memory_order
 from vkfuse._core.basic_indexing import as_shape
 from vkfuse._core.device import DLPACK_HOST, check_device
 from vkfuse._core.runs import settle, sweep, upload
+from vkfuse._core.sizes import Size
 from vkfuse._core.to_host import dlpack
 from vkfuse._core.to_host.foreign import has_units
 from vkfuse._traced_numbers import LiveFloat, holds_for
@@ -21,7 +22,7 @@ from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.graph import Operand, apply
 from vkfuse_plan.limits import MAX_RANK
 
-_NUMBERS = frozenset({bool, int, float, complex})
+_NUMBERS = frozenset({bool, int, float, complex, Size})
 _PYTHON_TYPES = _NUMBERS | {range}
 _REFUSED_KINDS = {
     "O": "object", "U": "string", "S": "string", "T": "string", "M": "datetime", "m": "timedelta", "V": "structured",
@@ -149,6 +150,8 @@ def asarray(
         return result if result is obj else memory_order.arranged("asarray", result, order, obj)
     if copy is False:
         raise ValueError("asarray: host data cannot reach the daemon without a copy")
+    if issubclass(type(obj), Size):
+        return mutable(wrap(graph.constant(obj, getattr(obj, "dtype", dtypes.INT64) if wanted is None else wanted)))
     leaves = leaf_types(obj) if isinstance(obj, list | tuple) else {type(obj)}
     if leaves <= _PYTHON_TYPES:
         values = _from_python(obj, wanted)
@@ -300,7 +303,7 @@ def as_operand(x: Like, beside: object = None) -> Operand:
 
 def promoted(*values: Like, are_numbers_weak: bool = False, at_least: OperandType = dtypes.BOOL) -> list[Array]:
     """`values` as arrays of one dtype. Python's floats go straight to it, without a stop at float32."""
-    kinds: list[Any] = [graph.type_of(x.as_operand()) if isinstance(x, Array) else type(x) for x in values]
+    kinds: list[Any] = [graph.type_of(x.as_operand()) if isinstance(x, Array) else x.__class__ for x in values]
     arrays = [
         None if isinstance(kind, type) and kind in _NUMBERS else asarray(x)
         for x, kind in zip(values, kinds, strict=True)

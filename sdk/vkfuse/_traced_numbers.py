@@ -38,7 +38,7 @@ class LiveNumber(Array):
         if not all(x.tracer is tracer if isinstance(x, LiveNumber) else isinstance(x, int | float) for x in operands):
             return None
         with np.errstate(all="ignore"):
-            sample = function(*(x.sample if isinstance(x, LiveNumber) else type(x)(1) for x in operands))
+            sample = function(*(x.sample if isinstance(x, LiveNumber) else x.__class__(1) for x in operands))
         if isinstance(sample, tuple):
             return None
         if function is operator.pow and type(sample) is int:

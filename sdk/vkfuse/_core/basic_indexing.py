@@ -8,6 +8,8 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
+from vkfuse._core.sizes import as_index
+from vkfuse._core.tracing import tracing
 from vkfuse_plan import layout
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_RANK
@@ -20,6 +22,21 @@ ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 def out_of_bounds(index: int, axis: int, length: int) -> IndexError:
     return IndexError(f"index {index} is out of bounds for axis {axis} with size {length}")
+
+
+def _sliced(n: int, index: slice) -> tuple[int, int, int]:
+    """The start, step and length of `range(n)[index]`, by arithmetic that symbols can follow."""
+    step = slice(None, None, index.step).indices(0)[2]
+    low, high = (0, n) if step > 0 else (-1, n - 1)
+
+    def clipped(bound: Any, default: int) -> int:
+        if bound is None:
+            return default
+        at: int = as_index(bound)
+        return max(at + n, low) if at < 0 else min(at, high)
+
+    start, stop = map(clipped, (index.start, index.stop), (low, high) if step > 0 else (high, low))
+    return start, step, max(-((start - stop) // step), 0)
 
 
 def select(shape: Shape, key: Key) -> Layout:
@@ -51,12 +68,16 @@ def select(shape: Shape, key: Key) -> Layout:
         else:
             n = shape[axis]
             if isinstance(index, slice):
-                chosen = range(n)[index]
-                lengths.append(len(chosen))
-                strides.append(0 if len(chosen) == 1 else steps[axis] * chosen.step)
-                offset += steps[axis] * chosen.start
-            elif -n <= (position := operator.index(index)) < n:
-                offset += steps[axis] * (position % n)
+                if tracing.get() is None:
+                    chosen = range(n)[index]
+                    start, step, length = chosen.start, chosen.step, len(chosen)
+                else:
+                    start, step, length = _sliced(n, index)
+                lengths.append(length)
+                strides.append(0 if length == 1 else steps[axis] * step)
+                offset += steps[axis] * start
+            elif -n <= (position := as_index(index)) < n:
+                offset += steps[axis] * (position + n if position < 0 else position)
             else:
                 raise out_of_bounds(position, axis, n)
             axis += 1
@@ -90,7 +111,7 @@ def along(axis: int, index: Any) -> tuple[Any, ...]:
 
 
 def as_lengths(shape: ShapeLike) -> Shape:
-    return _within_rank(tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),))
+    return _within_rank(tuple(map(as_index, shape)) if np.iterable(shape) else (as_index(shape),))
 
 
 def _within_rank(lengths: Shape) -> Shape:

@@ -139,6 +139,8 @@ def _trace(nodes: Sequence[Node]) -> Trace | None:
     if not (roots := _roots(nodes)):
         return None
     traced = trace(roots, fused=is_fused())
+    if (tracer := tracing.get()) is not None and tracer.sizes is not None:
+        tracer.sizes.before_run(traced.key)
     overdue = history.checkpoints(traced)
     overdue += [*donation.old_readers(traced, session.lease), *history.overdue(traced.nodes, traced.inputs)]
     return trace([*overdue, *roots], fused=is_fused()) if overdue else traced

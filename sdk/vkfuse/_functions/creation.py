@@ -1,7 +1,6 @@
 """Making arrays from nothing."""
 
 import math
-import operator
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +12,7 @@ from vkfuse._conversion import asarray, in_usual_dtype, promoted
 from vkfuse._core.basic_indexing import ShapeLike, as_shape
 from vkfuse._core.device import check_device
 from vkfuse._core.memory_order import arranged
+from vkfuse._core.sizes import INTS, as_index
 from vkfuse._core.to_host.host_reads import refuse_followed
 from vkfuse._traced_numbers import LiveFloat, holds_for
 from vkfuse_plan import dtypes, graph, layout
@@ -84,7 +84,7 @@ def _against_diagonal(comparison: str, n_rows: int, n_cols: int | None, k: int, 
     """Whether each element's row plus `k` compares so with its column."""
     rows, columns = as_shape((n_rows, n_rows if n_cols is None else n_cols))
     row = graph.view(graph.positions(rows), layout.dense((rows, 1)))
-    shifted = graph.apply("add", row, min(max(operator.index(k), -rows), columns))
+    shifted = graph.apply("add", row, min(max(as_index(k), -rows), columns))
     return wrap(graph.cast(graph.apply(comparison, shifted, graph.positions(columns)), _or(dtype, dtypes.FLOAT32)))
 
 
@@ -137,7 +137,7 @@ def arange(
     if max(map(abs, numbers)) >= _INT64_REACH:
         return asarray(range(start, stop, step), _or(dtype, dtypes.INT64))
     count = max(0, -((start - stop) // step))
-    values = graph.apply("add", graph.apply("multiply", graph.positions(count), int(step)), int(start))
+    values = graph.apply("add", graph.apply("multiply", graph.positions(count), as_index(step)), as_index(start))
     return wrap(graph.cast(values, _or(dtype, dtypes.INT64)))
 
 
@@ -155,7 +155,7 @@ def linspace(
         values = np.linspace(in_usual_dtype(start), in_usual_dtype(stop), num, endpoint, dtype=dtype)
         return asarray(values, _or(dtype, dtypes.for_python_floats(values)))
     (num,) = as_shape(num)
-    if all(type(each) in (int, float, LiveFloat) for each in (start, stop)):
+    if all(type(each) in (*INTS, float, LiveFloat) for each in (start, stop)):
         is_narrow = dtypes.working(_or(dtype, dtypes.result_type(float))) == dtypes.FLOAT32
         is_narrow = is_narrow and holds_for(_float32_holds_steps, start, stop, num, endpoint)
         start, stop = (asarray(each, dtypes.FLOAT32 if is_narrow else dtypes.FLOAT64) for each in (start, stop))

@@ -11,6 +11,7 @@ from vkfuse._array import Array, Like, copy_of, wrap, wrap_in_order
 from vkfuse._autodiff.rules.kinks import first_at_ties
 from vkfuse._conversion import as_array, as_operand, asarray, in_usual_dtype, promoted
 from vkfuse._core import memory_order, views
+from vkfuse._core.sizes import Size
 from vkfuse._functions.shapes import broadcast_to
 from vkfuse_plan import dtypes, graph, layout, ops
 from vkfuse_plan.graph import Node, Operand, apply
@@ -101,6 +102,7 @@ def _may_be_negative_integer(node: Node) -> bool:
 
 def pow(x1: Like, x2: Like, /) -> Array:
     """NumPy's `power`, lazily. As there, the exponents 2 and 0.5 are a square and a square root."""
+    x2 = x2.pinned() if isinstance(x2, Size) else x2
     base, exponent = as_operand(x1, x2), as_operand(x2, x1)
     node = apply("pow", base, exponent)
     base, exponent = node.args
@@ -164,8 +166,8 @@ def clip(
     if is_whole and isinstance(max, Array | np.ndarray | np.generic) and dtypes.kind_of(max.dtype) == "f":
         x = x.astype(dtypes.result_type(x.dtype, max.dtype))  # or a float for `min` would choose the width
     if dtypes.kind_of(x.dtype) in "iu":  # a Python integer beyond the dtype's range bounds nothing
-        min = None if type(min) is int and min <= np.iinfo(x.dtype).min else min
-        max = None if type(max) is int and max >= np.iinfo(x.dtype).max else max
+        min = None if isinstance(min, int) and min <= np.iinfo(x.dtype).min else min
+        max = None if isinstance(max, int) and max >= np.iinfo(x.dtype).max else max
     node = x.node if min is None else first_at_ties(apply("maximum", x.node, as_operand(min, x)))
     node = node if max is None else first_at_ties(apply("minimum", node, as_operand(max, x)))
     return wrap_in_order(node, x, min, max)

@@ -92,9 +92,10 @@ def roll(x: Like, /, shift: ShapeLike, axis: Axis = None) -> Array:
     if axis is None:
         return roll(ravel(x), shift, 0).reshape(x.shape)
     x = x.copy("K")
-    for steps, each in np.broadcast(np.array(as_lengths(shift), object), as_lengths(axis)):
+    shifts = as_lengths(shift)
+    for number, each in np.broadcast(range(len(shifts)), as_lengths(axis)):
         rolled = as_axis("roll", each, x.ndim)
-        if cut := -steps % max(x.shape[rolled], 1):
+        if cut := -shifts[number] % max(x.shape[rolled], 1):
             x = concat([x[along(rolled, slice(cut, None))], x[along(rolled, slice(cut))]], rolled)
     return x
 

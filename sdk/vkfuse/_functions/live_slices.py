@@ -7,9 +7,10 @@ import numpy as np
 
 from vkfuse._array import Array, wrap
 from vkfuse._core.live_nodes import are_equal, is_live
+from vkfuse._core.tracing import tracing
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.errors import TracingError
-from vkfuse_plan.graph import Node, apply
+from vkfuse_plan.graph import Node, Unknown, apply
 
 _NO_FIXED_LENGTH = (
     "jit: the length of this slice depends on the arguments: write it as x[p : p + k] with a fixed k, or pass p as a "
@@ -59,6 +60,9 @@ def has_live_bound(index: Any) -> bool:
 
 
 def _number(node: Node) -> int | None:
+    if type(node.attr) is Unknown and (tracer := tracing.get()) is node.attr.tracer and tracer is not None:
+        size, make = tracer.formulas.get(node.attr.number, (None, None))
+        return size if make is int else None
     return int(node.attr) if isinstance(node.attr, np.integer) else None
 
 

@@ -3,7 +3,6 @@
 The slices become a view with the indexed axes in front. What is left is a gather or a scatter on those axes.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, overload
 
@@ -16,13 +15,14 @@ from vkfuse._core import memory_order, views
 from vkfuse._core.array_base import Alias, Source
 from vkfuse._core.basic_indexing import Index, along, as_axis, out_of_bounds, select
 from vkfuse._core.live_nodes import is_live
+from vkfuse._core.sizes import INTS, as_index
 from vkfuse._core.trees import leaves_of
 from vkfuse._functions.control import eval
 from vkfuse._functions.elementwise import clip, divmod
 from vkfuse._functions.live_masks import Masked
 from vkfuse._functions.live_slices import LiveSlice, has_live_bound, live_slice
 from vkfuse._functions.reductions import count_nonzero
-from vkfuse._functions.shapes import ravel
+from vkfuse._functions.shapes import broadcast_shapes, ravel
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node
@@ -85,7 +85,7 @@ def _normal(index: Any) -> Any:
     is_integer = (
         hasattr(index, "__index__") and not hasattr(index, "__len__") and not isinstance(index, bool | np.bool_)
     )
-    return operator.index(index) if is_integer else _index_array(index)
+    return as_index(index) if is_integer else _index_array(index)
 
 
 def _is_array(index: object) -> bool:
@@ -112,7 +112,7 @@ def _parse(shape: Shape, key: Sequence[Any]) -> _Selection:
     skipped = max(0, len(shape) - sum(map(_axes_taken, key)))
     for number, index in enumerate(key):
         taken = skipped if index is Ellipsis else _axes_taken(index)
-        if _is_array(index) or type(index) is int:
+        if _is_array(index) or type(index) in INTS:
             places[number] = rank
         if _is_array(index):
             # A 0-d mask indexes a new axis of length one.
@@ -123,7 +123,7 @@ def _parse(shape: Shape, key: Sequence[Any]) -> _Selection:
         else:
             basic.append(index.from_zero() if type(index) is LiveSlice else index)
             slides += [(index, axis)] if type(index) is LiveSlice else []
-            rank += 1 if index is None else 0 if type(index) is int else taken
+            rank += 1 if index is None else 0 if type(index) in INTS else taken
         axis += taken
     view = select(shape, tuple(basic))
     within = layout.permuted(view, [*picked_axes, *(a for a in range(len(view.shape)) if a not in picked_axes)])
@@ -204,7 +204,7 @@ def _integers(selection: _Selection) -> _Integers:
         parts: Sequence[IndexArray] = each.array.nonzero() if each.is_mask else [each.array]
         spread += [(part, each.axis + number) for number, part in enumerate(parts)]
     try:
-        shape = np.broadcast_shapes(*(index.shape for index, _ in spread))
+        shape = broadcast_shapes(*(index.shape for index, _ in spread))
     except ValueError:
         shapes = " ".join(str(index.shape) for index, _ in spread)
         raise IndexError(f"indexing arrays could not be broadcast together with shapes {shapes}") from None

@@ -10,6 +10,7 @@ from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray, leaf_types, on_host, promoted
 from vkfuse._core.basic_indexing import as_axis
 from vkfuse._core.memory_order import arranged
+from vkfuse._core.sizes import INTS
 from vkfuse._functions.selection import take
 from vkfuse._functions.shapes import moveaxis, ravel
 from vkfuse._traced_numbers import LiveFloat, holds_for
@@ -103,7 +104,7 @@ def comparable(x1: Like, x2: Like) -> list[Array]:
             return x if Array in leaf_types(x) else on_host(x)
         if type(x) is LiveFloat and not holds_for(_gives_way, x, other):
             return x.astype(dtypes.FLOAT64)
-        return np.asarray(x) if type(x) in (int, float) and not _gives_way(x, other) else x
+        return np.asarray(x) if type(x) in (*INTS, float) and not _gives_way(x, other) else x
 
     return promoted(exact(x1, x2), exact(x2, x1), are_numbers_weak=True)
 

@@ -78,7 +78,8 @@ class Captures:
 
     def close(self) -> None:
         """What the function has kept of its stand-ins becomes what it would have made of the arrays."""
-        for array, stand_in in zip(self.arrays, self.stand_ins.values(), strict=True):
+        pairs = zip(self.arrays, self.stand_ins.values(), strict=True)
+        for array, stand_in in pairs if self._tracer.sizes is None else ():  # a trace on symbols keeps nothing
             if type(stand_in.node.attr) is Unknown:
                 stand_in.node.become(ops.CAST, (array.node,), None)
             for view in list(views.alias_of(stand_in).family.members.values()):

@@ -27,18 +27,24 @@ def _worth_storing(nodes: Sequence[Node], varying: Collection[Node]) -> list[Nod
     return [x for x in edge if x.args and weights[x] >= _FREE_NODES and history.may_store(x, inputs)]
 
 
-def evaluate_fixed(roots: Sequence[Node]) -> None:
-    """What depends on nothing that is live is computed now."""
-    nodes = graph.toposort(roots)
-    runs.evaluate(_worth_storing(nodes, history.unknown(nodes)))
-
-
-def of_captured_alone(roots: Sequence[Node]) -> list[Node]:
-    """What depends on captured arrays, whose numbers are negative, and on nothing else that is live."""
-    nodes, varying = graph.toposort(roots), set[Node]()
+def _varying(nodes: Sequence[Node], varies: Callable[[Node], bool]) -> set[Node]:
+    found = set[Node]()
     for node in nodes:
-        if (type(node.attr) is Unknown and node.attr.number >= 0) or not varying.isdisjoint(node.args):
-            varying.add(node)
+        if varies(node) or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
+def evaluate_fixed(roots: Sequence[Node], sized: Collection[Node]) -> None:
+    """What depends on nothing that is live is computed now. The `sized` nodes have symbols in them."""
+    nodes = graph.toposort(roots)
+    runs.evaluate(_worth_storing(nodes, _varying(nodes, lambda x: x in sized or type(x.attr) is Unknown)))
+
+
+def of_captured_alone(roots: Sequence[Node], sized: Collection[Node]) -> list[Node]:
+    """What depends on captured arrays, whose numbers are negative, and on nothing else that is live."""
+    nodes = graph.toposort(roots)
+    varying = _varying(nodes, lambda x: x in sized or (type(x.attr) is Unknown and x.attr.number >= 0))
     return [node for node in _worth_storing(nodes, varying) if node.size]
 
 

@@ -1,6 +1,5 @@
 """Functions that are traced once for each signature, and then replayed as one plan without building a graph."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable
@@ -15,15 +14,14 @@ from vkfuse_plan.errors import ArrayLost
 from vkfuse_plan.recent import Recent
 
 if TYPE_CHECKING:
-    from vkfuse._jit.traced import Traced
+    from vkfuse._jit.programs import Match
+    from vkfuse._jit.traced import Call, Traced
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _MAX_SIGNATURES = 128
 _MAX_TRACES_OF_SIGNATURE = 8
-# A trace holds two copies of the NumPy arrays that it captured. With more than this, it gives way to the next.
-_MAX_STALE_NBYTES = 1 << 20
 
 
 class _Cache:
@@ -32,14 +30,16 @@ class _Cache:
     def __init__(self) -> None:
         self._traces: Recent[Hashable, tuple[Traced, ...]] = Recent(_MAX_SIGNATURES)
 
-    def get(self, key: Hashable) -> tuple["Traced", ...]:
-        return self._traces.get(key) or ()
-
-    def promote(self, key: Hashable, traced: "Traced") -> None:
-        self._traces.put(key, (traced, *(each for each in self.get(key) if each is not traced)))
+    def find(self, key: Hashable, call: "Call") -> "tuple[Traced, Match] | None":
+        for rank, traced in enumerate(traces := self._traces.get(key) or ()):
+            if (match := traced.match(call)) is not None:
+                if rank:
+                    self._traces.put(key, (traced, *(each for each in traces if each is not traced)))
+                return traced, match
+        return None
 
     def add(self, key: Hashable, traced: "Traced") -> None:
-        kept = [each for each in self.get(key) if each.host_nbytes <= _MAX_STALE_NBYTES]
+        kept = [each for each in self._traces.get(key) or () if each.is_light]
         self._traces.put(key, (traced, *kept)[:_MAX_TRACES_OF_SIGNATURE])
 
 
@@ -52,14 +52,22 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
     """`function`, traced once and from then on submitted with one message.
 
     Arrays, whether passed or captured, and the floats and random generators among the arguments are live. The function
-    is traced again for other shapes or dtypes, and whenever any other argument or anything that it read has changed.
+    is traced again for other dtypes, for lengths and ints that take it another way, and whenever any other argument or
+    anything that it read has changed.
     """
     # The tracer takes over 10 ms to import, which a worker without jit need not spend.
     from vkfuse._jit.signatures import is_searched, live, signature
-    from vkfuse._jit.traced import Call, Traced
+    from vkfuse._jit.size_classes import Family, split
+    from vkfuse._jit.traced import Call
 
     cache, returned = _Cache(), set[type]()
+    families: Recent[Hashable, Family] = Recent(_MAX_SIGNATURES)
     dataclasses = Dataclasses(opens=functools.partial(is_searched, returned))
+
+    def family_of(key: tuple[Any, ...]) -> tuple[Family, Any]:
+        outline, signatures, fused = key
+        rest, numbers = split(signatures)
+        return families.get(name := (outline, rest, fused)) or families.put(name, Family(numbers)), numbers
 
     # An object's attributes are not copied: they would go stale, and keep its arrays alive.
     @functools.wraps(function, updated=functools.WRAPPER_UPDATES if inspect.isfunction(function) else ())
@@ -74,19 +82,22 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
         call = Call(function, given, outline, leaves, dataclasses)
         key = outline, tuple(map(signature, leaves)), fusion_switch.get()
         result: R
-        for rank, traced in enumerate(cache.get(key)):
-            if (match := traced.match(call)) is None:
-                continue
-            if rank:
-                cache.promote(key, traced)
+        if (found := cache.find(key, call)) is None:
+            family, numbers = family_of(key)
+            # A loop over an int would push all other signatures out.
+            if (found := family.find(call, numbers)) is not None and not found[0].has_variable_int:
+                cache.add(key, found[0])
+        if found is not None:
+            traced, match = found
             if not traced.can_replay(call, match.found):
                 return function(*args, **kwargs)
-            # It may hold arrays of a daemon that has gone, which tracing makes again.
-            with contextlib.suppress(ArrayLost):
+            try:
                 result = traced.replay(call, match)
                 return result
-            break
-        match = (traced := Traced(call)).record(call)
+            except ArrayLost:  # it may hold arrays of a daemon that has gone, which tracing makes again
+                pass
+        family, numbers = family_of(key)
+        traced, match = family.trace(call, numbers)
         returned.update(traced.dataclasses)
         if traced.guard is not None:
             cache.add(key, traced)

@@ -11,6 +11,7 @@ from vkfuse._array import Array, mutable, view_of, wrap
 from vkfuse._core import runs, views
 from vkfuse._core.array_base import Source
 from vkfuse._core.runs import Replay, settle, stored
+from vkfuse._core.sizes import Size, as_index, sizes_in
 from vkfuse._core.tracing import Tracer
 from vkfuse._core.trees import flatten, leaves_of, unflatten
 from vkfuse._functions.live_masks import UNCOUNTED, Masked
@@ -24,7 +25,7 @@ from vkfuse._traced_numbers import LiveNumber
 from vkfuse.random import Generator
 from vkfuse_plan import graph, ops
 from vkfuse_plan.errors import TracingError
-from vkfuse_plan.fusion.planner import Trace, trace
+from vkfuse_plan.fusion.planner import Key, Trace, trace
 from vkfuse_plan.graph import Node, Unknown
 
 
@@ -40,17 +41,17 @@ Recipe: TypeAlias = Callable[[Match, list[Array]], Any]
 
 
 class _Plan(NamedTuple):
-    replay: Replay
+    replay: Callable[[Sequence[Any]], Replay]
     # For each of the plan's arrays and scalars: the number of a call's value, or what it always is.
     inputs: list[int | Node]
     scalars: list[tuple[Any, int | None]]
 
     def run(self, values: Sequence[Any], take: Callable[[list[Node]], None] | None = None) -> list[Node]:
-        if not self.replay.traced.key[1]:
+        if not (replay := self.replay(values)).traced.key[1]:
             return []
         inputs = [values[each].node if type(each) is int else each for each in self.inputs]
         scalars = [each if number is None else each(values[number]) for each, number in self.scalars]
-        return runs.replay(self.replay, cast(list[Node], inputs), scalars, take)
+        return runs.replay(replay, cast(list[Node], inputs), scalars, take)
 
 
 class Program(NamedTuple):
@@ -76,6 +77,18 @@ class Program(NamedTuple):
         return made
 
 
+class Description(NamedTuple):
+    """What two traces of one function have in common if they do the same. It may have symbols in it."""
+
+    structure: tuple[Any, ...]
+    # Each scalar's type and, unless it is live, a number and the function that makes its value of that.
+    scalars: tuple[tuple[type, Any, Any], ...]
+
+    def comparable(self) -> object:
+        with np.errstate(all="ignore"):
+            return self.structure, [make and kind(make(number)).tobytes() for kind, number, make in self.scalars]
+
+
 class Compiler:
     """`live` has the stand-ins of arguments and captured arrays, by their number. The program holds none of them."""
 
@@ -94,8 +107,11 @@ class Compiler:
         self._bases += written
         self._add_bases()
         nodes = [each.node for each in self._bases]
-        hoisting.evaluate_fixed(nodes)
-        with hoisting.as_inputs(self._tracer, self._derive(hoisting.of_captured_alone(nodes))):
+        sized = (
+            set() if self._tracer.sizes is None else {x for x in graph.toposort(nodes) if sizes_in((x.shape, x.attr))}
+        )
+        hoisting.evaluate_fixed(nodes, sized)
+        with hoisting.as_inputs(self._tracer, self._derive(hoisting.of_captured_alone(nodes, sized))):
             roots = [x for x in dict.fromkeys(map(stored, nodes)) if x.size and (x.op != ops.INPUT or _is_scalar(x))]
             places = {root: place for place, root in enumerate(roots)}
             bases = [self._base_recipe(each, places.get(stored(each.node))) for each in self._bases]
@@ -137,6 +153,26 @@ class Compiler:
         return unknown.number
 
     def _plan(self, roots: list[Node]) -> _Plan:
+        key, inputs, scalars = self._split(roots)
+        return _Plan(self._tracer.for_each_call(key, _replay_of), inputs, scalars)
+
+    def description(self, written: list[Array], besides: object) -> Description:
+        """Before `program`, which evaluates some of the graph."""
+        arrays = [*written, *(each for each in self._results if type(each) is Array)]
+        key, inputs, scalars = self._split([each.node for each in arrays])
+        memories = {id(_memory(each)): number for number, each in (*enumerate(arrays), *self._live.items())}
+        placed = [(memories[id(_memory(x))], x.alias and x.alias[1:], x.is_scalar, x.element_strides) for x in arrays]
+        formulas = self._tracer.formulas
+        numbers = [(type(x), x, type(x)) if at is None else (x, *formulas.get(at, (None, None))) for x, at in scalars]
+        others = [
+            (x.__class__, as_index(x) if isinstance(x, int | np.integer) else repr(x) if is_plain(x) else None)
+            for x in self._results
+            if not issubclass(type(x), Array)
+        ]
+        sources = tuple([each if type(each) is int else None for each in inputs])
+        return Description((key, sources, tuple(placed), tuple(others), besides), tuple(numbers))
+
+    def _split(self, roots: list[Node]) -> tuple[Key, list[int | Node], list[tuple[Any, int | None]]]:
         traced = trace(roots, fused=runs.is_fused())
         rows, numbers, fused = traced.key
         inputs, scalars, fixed_rows = list[int | Node](), list[tuple[Any, int | None]](), list(rows)
@@ -148,26 +184,26 @@ class Compiler:
                 scalars.append((node.dtype.type, self._own(node.attr)))
             elif node.op == ops.INPUT:
                 inputs.append(self._own(node.attr) if type(node.attr) is Unknown else node)
-        return _Plan(Replay(Trace((tuple(fixed_rows), numbers, fused), [], [], [])), inputs, scalars)
+        return (tuple(fixed_rows), numbers, fused), inputs, scalars
 
     def _recipe(self, result: Any) -> Recipe:
         if type(result) is not Array:
             return self._other_recipe(result)
         if (source := self._source_of(result)) is not None:
             outline = flatten((source.parent, source.key), leaves := list[Any]())
-            parts = [self._recipe(x) if type(x) is Array else _always(x) for x in leaves]
-            from_picked = _view_recipe(result, None)
+            parts = [self._recipe(x) if type(x) is Array else self._always(x) for x in leaves]
+            from_picked = self._view_recipe(result, None)
 
             def pick(match: Match, made: list[Array]) -> Array:
                 parent, key = unflatten(outline, (part(match, made) for part in parts))
-                return from_picked(parent[key])
+                return from_picked(match, parent[key])
 
             return pick
         if (number := self._live_at.get(memory := id(_memory(result)))) is not None:
-            from_live = _view_recipe(result, self._live[number])
-            return lambda match, _: from_live(match.values[number])
-        from_base = _view_recipe(result, self._bases[place := self._base_at[memory]])
-        return lambda _, made: from_base(made[place])
+            from_live = self._view_recipe(result, self._live[number])
+            return lambda match, _: from_live(match, match.values[number])
+        from_base = self._view_recipe(result, self._bases[place := self._base_at[memory]])
+        return lambda match, made: from_base(match, made[place])
 
     def _other_recipe(self, result: Any) -> Recipe:
         if type(result) is Masked:
@@ -181,26 +217,48 @@ class Compiler:
             index = len(self.returned) - 1
             return lambda match, _: match.found.returned[index]
         elif isinstance(result, np.ndarray):  # the caller may write to it
-            fixed = result.copy()
-            return lambda *_: fixed.copy()
+            fixed = self._always(result.copy())
+            return lambda match, made: fixed(match, made).copy()
         else:
-            if not (is_plain(result) or is_compared_by_value(result) or callable(result)):
+            if not (isinstance(result, Size) or is_plain(result) or is_compared_by_value(result) or callable(result)):
                 self._record.give_up()  # each caller gets an object of its own
-            return _always(result)
+            return self._always(result)
         return lambda match, _: match.values[number]
+
+    def _always(self, value: Any) -> Recipe:
+        if isinstance(value, Size):
+            number = self._tracer.fixed(value)
+            return lambda match, _: match.values[number]
+        is_of_numbers = isinstance(value, np.ndarray) and not value.dtype.hasobject
+        if self._tracer.sizes and not (is_plain(value) or is_of_numbers or isinstance(value, type)):  # it may hide some
+            self._tracer.sizes.pin_all()
+        return lambda *_: value
+
+    def _view_recipe(self, result: Array, base: Array | None) -> Callable[[Match, Array], Array]:
+        """How to get `result` from what a call has in the place of `base`, which is all of its memory."""
+        if result is base:
+            return lambda _, x: x
+        alias = views.alias_of(result)
+        chosen, is_writable, part = self._tracer.for_each_call(alias.layout), alias.is_writable, alias.part
+        order = alias.family.order if base is None or _memory(base) is alias.family else None
+
+        def view(match: Match, x: Array) -> Array:
+            memory = as_memory(x if part is None else getattr(x, part), order)
+            return view_of(memory, chosen(match.values), is_writable=is_writable)
+
+        return view
 
     def _base_recipe(self, result: Array, place: int | None) -> Callable[[list[Any], list[Node]], Array]:
         """`place` is that of its node among the plan's outputs."""
-        node, shape, is_scalar = stored(result.node), result.shape, result.is_scalar
-        strides = result.element_strides
+        node, is_scalar, dtype = stored(result.node), result.is_scalar, result.dtype
+        placed = self._tracer.for_each_call((result.shape, result.element_strides))
         number = self._own(node.attr) if place is None and type(node.attr) is Unknown else None
-        fixed = node if place is None and number is None else None
-        if not node.size:
-            fixed = Node(ops.INPUT, (), shape, node.dtype)
+        fixed = node if place is None and number is None and node.size else None
 
         def make(values: list[Any], outputs: list[Node]) -> Array:
+            shape, strides = placed(values)
             source = outputs[place] if place is not None else values[number].node if number is not None else fixed
-            assert source is not None
+            source = source or Node(ops.INPUT, (), shape, dtype)
             settle(array := wrap(source if source.shape == shape else graph.reshape(source, shape)))
             array.is_scalar, array.element_strides = is_scalar, strides
             return array
@@ -208,26 +266,12 @@ class Compiler:
         return make
 
 
-def _always(value: Any) -> Recipe:
-    return lambda *_: value
+def _replay_of(key: Key) -> Replay:
+    return Replay(Trace(key, [], [], []))
 
 
 def _memory(x: Array) -> object:
     return x if x.alias is None else x.alias.family
-
-
-def _view_recipe(result: Array, base: Array | None) -> Callable[[Array], Array]:
-    """How to get `result` from what a call has in the place of `base`, which is all of its memory."""
-    if result is base:
-        return lambda x: x
-    alias = views.alias_of(result)
-    chosen, is_writable, part = alias.layout, alias.is_writable, alias.part
-    order = alias.family.order if base is None or _memory(base) is alias.family else None
-
-    def view(x: Array) -> Array:
-        return view_of(as_memory(x if part is None else getattr(x, part), order), chosen, is_writable=is_writable)
-
-    return view
 
 
 def _is_scalar(node: Node) -> bool:

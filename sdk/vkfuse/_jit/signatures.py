@@ -13,11 +13,12 @@ from vkfuse._core.trees import leaves_of
 from vkfuse._jit.captures import signature_of
 from vkfuse._jit.reads.hazards import hosts_generators
 from vkfuse.random import Generator
-from vkfuse_plan.dtypes import kind_of
+from vkfuse_plan.dtypes import NAMES, kind_of
 from vkfuse_plan.errors import TracingError
 
 ESCAPED = "jit: this value was made while another call was traced: return it from there, and do not store it outside"
 IN_SIGNATURE = frozenset({Array, float, int, bool, str, type(None), Generator})
+INTEGERS = frozenset({int, *(dtype.type for dtype in NAMES if kind_of(dtype) in "iu")})
 
 
 def is_searched(returned: Collection[type], instance: Any) -> bool:

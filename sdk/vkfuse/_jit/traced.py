@@ -2,25 +2,30 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from vkfuse._array import Array, wrap
 from vkfuse._core import history, runs, tape
+from vkfuse._core.sizes import Abandoned, NumPySize
 from vkfuse._core.tracing import Tracer
 from vkfuse._core.trees import Dataclasses, Outline, flatten, leaves_of, unflatten
 from vkfuse._jit.captures import Captures, signature_of, stand_in_for
-from vkfuse._jit.programs import Compiler, Match
+from vkfuse._jit.programs import Compiler, Description, Match
 from vkfuse._jit.reads.places import Found, Guard, Place
 from vkfuse._jit.reads.record import Record
-from vkfuse._jit.reads.watch import Watch
-from vkfuse._jit.signatures import IN_SIGNATURE, is_also_captured, refuse_overlap
+from vkfuse._jit.reads.watch import Instruction, Watch
+from vkfuse._jit.signatures import IN_SIGNATURE, INTEGERS, is_also_captured, refuse_overlap
+from vkfuse._jit.variables import Variables
 from vkfuse._traced_numbers import LiveFloat
 from vkfuse.random import Generator
 from vkfuse_plan import graph
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node
+from vkfuse_plan.size_classes import Case
 
+# A trace holds two copies of the NumPy arrays that it captured. With more than this, it gives way to the next.
+_MAX_STALE_NBYTES = 1 << 20
 _CHANGED = "jit: the function changed a list or dict, or a dataclass, that it was given: return a new one instead"
 _REPLACED = (
     "jit: the function replaces an array that it captured with a new one, which only the first call would do: pass "
@@ -38,6 +43,15 @@ class Call(NamedTuple):
     dataclasses: Dataclasses
 
 
+class Witness(NamedTuple):
+    """What an ordinary trace has shown of a function that can safely be stopped halfway, and run again."""
+
+    guard: Guard
+    description: Description
+    effects: set[Instruction]
+    converted: set[int]
+
+
 def _stand_in(tracer: Tracer, number: int, leaf: Any) -> Any:
     if type(leaf) is float:
         return LiveFloat(tracer, number)
@@ -45,6 +59,14 @@ def _stand_in(tracer: Tracer, number: int, leaf: Any) -> Any:
         tracer.generators[generator := Generator(0)] = number
         return generator
     return stand_in_for(tracer, number, leaf) if type(leaf) is Array else leaf
+
+
+def _with_symbols(stand_in: Any, numbers: list[Any]) -> Any:
+    if type(stand_in) is not Array:
+        return numbers[0] if type(stand_in) is int else NumPySize(numbers[0], stand_in.dtype)
+    stand_in.node.shape, strides = tuple(numbers[: stand_in.ndim]), tuple(numbers[stand_in.ndim :])
+    stand_in.element_strides = strides or None
+    return stand_in
 
 
 def _keys_in(outline: Outline) -> tuple[Any, ...]:
@@ -59,7 +81,7 @@ def _introduce(watch: Watch, call: Call, stand_ins: list[Any], direct: Sequence[
     for number, (leaf, stand_in) in enumerate(zip(call.given, stand_ins, strict=True)):
         if stand_in is not leaf:
             watch.stand_ins.add(stand_in, record.original(leaf, f"roots[1][{number}]"))
-        elif type(leaf) not in IN_SIGNATURE:
+        elif type(leaf) not in IN_SIGNATURE | INTEGERS:
             record.argument(leaf, f"roots[1][{number}]")
             if not any(leaf is each for each in direct):
                 record.use(record.opened(leaf))
@@ -79,13 +101,40 @@ class Traced:
         self._pinned: list[tuple[int, Callable[[], Node | None]]] = []
         self._written: list[int] = []
         self._fallible_count = 0
-        self.host_nbytes = 0
+        self.is_light = True
         # The classes of those in which it has returned arrays.
         self.dataclasses: set[type] = set()
+        self.witness: Witness | None = None
+        self._symbols: dict[int, list[Any]] = {}
+        self.has_variable_int = False
 
-    def record(self, call: Call) -> Match:
+    def record_on_symbols(
+        self, call: Call, variables: Variables, effects: Collection[Instruction]
+    ) -> tuple[Match | None, set[int]]:
+        """The match for this call. Without one, the variables that are to blame."""
+        sizes = self._tracer.use_symbols(variables.of_leaves(call.leaves), variables.of_leaves)
+        self._symbols = variables.by_leaf(sizes.variables)
+        self.has_variable_int = any(type(call.leaves[number]) is not Array for number in self._symbols)
+        try:
+            match = self.record(call, effects)
+        except Abandoned:
+            return None, sizes.pinned
+        except Exception:  # noqa: BLE001 - an ordinary trace follows, and raises it if it is the function's own
+            match = None
+        if match is not None and self.guard is not None and not self._is_misled:
+            return match, set()
+        return None, sizes.pinned or set(range(len(sizes.variables)))
+
+    def serves(self, variables: Case) -> bool:
+        return self._tracer.bound(variables) is not None
+
+    def agrees_with(self, witness: Witness, variables: Case) -> bool:
+        found = self._describe(*variables)
+        return found is not None and found[0].comparable() == witness.description.comparable()
+
+    def record(self, call: Call, effects: Collection[Instruction] = ()) -> Match:
         """Traces the function, which is all that happens to the arguments. Returns the match for this very call."""
-        watch, captures = Watch(), Captures(self._tracer)
+        watch, captures = Watch(self._tracer.sizes, effects), Captures(self._tracer)
         try:
             return self._record(call, watch, captures)
         finally:
@@ -96,6 +145,8 @@ class Traced:
     def _record(self, call: Call, watch: Watch, captures: Captures) -> Match:
         record = watch.record
         stand_ins = [_stand_in(self._tracer, number, leaf) for number, leaf in enumerate(call.leaves)]
+        for number, numbers in self._symbols.items():
+            stand_ins[number] = _with_symbols(stand_ins[number], numbers)
         before = {number: each.node for number, each in enumerate(stand_ins) if type(each) is Array}
         args, kwargs = arguments = unflatten(call.outline, iter(stand_ins))
         _introduce(watch, call, stand_ins, [*args, *kwargs.values()])
@@ -112,6 +163,10 @@ class Traced:
             self._is_misled, guard = True, record.guard([], [])
             self.guard = guard if record.is_repeatable() and guard(call) else None
             return Match([], Found([], [], []))
+        if (sizes := self._tracer.sizes) is not None:
+            sizes.is_running = False
+            if sizes.pinned:
+                raise Abandoned
         after: list[Any] = []
         if flatten(arguments, after, call.dataclasses) != call.outline or any(map(operator.is_not, after, stand_ins)):
             raise TracingError(_CHANGED)
@@ -120,8 +175,18 @@ class Traced:
         live = {number: stand_ins[number] for number in before} | captures.stand_ins
         compiler = Compiler(self._tracer, record, live, results)
         self._fallible_count = len(fallible := list(map(wrap, self._tracer.fallible)))
-        self._program = compiler.program([*(live[number] for number in self._written), *fallible])
-        return self._first_match(call, record, captures, compiler.returned)
+        written = [*(live[number] for number in self._written), *fallible]
+        description = compiler.description(written, (self._outline, tuple(self._written)))
+        self._program = compiler.program(written)
+        if sizes is not None:
+            if sizes.pinned:
+                raise Abandoned
+            self._tracer.conclude()
+            self._describe = sizes.compile([description])
+        match = self._first_match(call, record, captures, compiler.returned)
+        if sizes is None and self.guard is not None and self.is_light and record.may_be_cut_short():
+            self.witness = Witness(self.guard, description, watch.effects, record.converted)
+        return match
 
     def _is_new(self, record: Record, instance: Any) -> bool:
         if record.place_of(instance) is not None:
@@ -141,7 +206,7 @@ class Traced:
         if history.unknown(graph.toposort(replaced)):
             raise TracingError(_REPLACED)
         if now is not None and not replaced and record.is_repeatable():
-            self.guard, self.host_nbytes = guard, sum(each.nbytes for each in now.on_host)
+            self.guard, self.is_light = guard, sum(each.nbytes for each in now.on_host) <= _MAX_STALE_NBYTES
         values = self._tracer.begin(call.leaves, found.arrays)
         assert values is not None
         return Match(values, found)

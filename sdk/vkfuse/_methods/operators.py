@@ -11,6 +11,7 @@ from vkfuse._array import Array, Like
 from vkfuse._conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core import callers
 from vkfuse._core.runs import read
+from vkfuse._core.sizes import NumPySize, Size
 from vkfuse._core.to_host.foreign import has_own_ufuncs, is_pandas
 from vkfuse._core.tracing import tracing
 from vkfuse._functions import namespace as xp
@@ -32,7 +33,9 @@ _COMPARISONS: dict[str, Function] = {
 _UNARY: dict[str, Function] = {"neg": xp.negative, "pos": xp.positive, "abs": xp.abs, "invert": xp.bitwise_invert}
 _ONLY_FOR_ARRAYS = "lshift", "rshift", "matmul"
 
-_USUAL_OPERANDS = frozenset({bool, int, float, complex, np.ndarray, list, tuple, *(each.type for each in dtypes.NAMES)})
+_USUAL_OPERANDS = frozenset(
+    {bool, int, float, complex, np.ndarray, list, tuple, Size, NumPySize, *(each.type for each in dtypes.NAMES)}
+)
 _ARRAY_PROTOCOLS = "__array__", "__array_interface__", "__array_struct__", "__dlpack__"
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 

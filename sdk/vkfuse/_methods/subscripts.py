@@ -11,6 +11,7 @@ from vkfuse._array import Array, Like, extend_array, fitted, view_of, wrap
 from vkfuse._conversion import storable
 from vkfuse._core import callers, row_swaps, views
 from vkfuse._core.basic_indexing import select, select_row
+from vkfuse._core.sizes import INTS, NumPySize, Size
 from vkfuse._core.tracing import tracing
 from vkfuse._functions import selection
 from vkfuse._functions.live_slices import has_live_bound
@@ -18,7 +19,7 @@ from vkfuse_plan import graph
 from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node
 
-_BASIC_INDICES = frozenset({int, slice, EllipsisType, NoneType, np.intp})
+_BASIC_INDICES = frozenset({int, slice, EllipsisType, NoneType, np.intp, Size, NumPySize})
 
 
 def _is_basic(indices: tuple[Any, ...]) -> bool:
@@ -64,7 +65,7 @@ class Subscripts(Array):
             born = wrap(values, self, source).born
             views.write(self, region, lambda base, target: graph.assign(base, target, values), born)
 
-        is_own_row = type(key) is int and views.memory_of(source) is views.memory_of(self)
+        is_own_row = type(key) in INTS and views.memory_of(source) is views.memory_of(self)
         if is_own_row and not callers.is_assignment(sys._getframe(1)):
             return row_swaps.assign(self, region, source, node, write)
         write(node)

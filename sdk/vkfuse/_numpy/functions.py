@@ -120,6 +120,8 @@ def call_function(function: Function, args: tuple[Any, ...], kwargs: dict[str, A
         except (NotImplementedError, NotNumbers):
             pass
     name = _name(function)
+    if name in ("shape", "ndim", "size") and len(args) == 1 and not kwargs:  # under jit, these may be symbols
+        return getattr(args[0], name)
     if name in _INQUIRIES:
         return function(*map(_without_values, args), **{key: _without_values(each) for key, each in kwargs.items()})
     lacking = f"numpy.{name}" if ours is None else f"numpy.{name} with these arguments"

@@ -24,6 +24,10 @@ def _shared_out(x: Node, heads: int) -> Node:
     return graph.reshape(repeated, (*batch, heads, length, width))
 
 
+def _shapes(q: Node, k: Node, v: Node) -> str:
+    return f"query {q.shape}, key {k.shape} and value {v.shape}"
+
+
 def _masked(scores: Node, mask: Node) -> Node:
     if layout.broadcast_shapes(mask.shape, scores.shape) != scores.shape:
         raise ValueError(f"{_NAME}: attn_mask {mask.shape} does not broadcast to the scores, {scores.shape}")
@@ -41,14 +45,13 @@ def scaled_dot_product_attention(
     """`softmax(query @ key.mT * scale + mask) @ value`. A query that may see no key gives zeros."""
     given = Operands(_NAME, query, key=key, value=value)
     q, k, v = given.x, given.needed("key", given.working), given.needed("value", given.working)
-    shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"
     if min(len(q.shape), len(k.shape), len(v.shape)) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-        raise ValueError(f"{_NAME}: {shapes} must be (..., L, E), (..., S, E) and (..., S, V)")
+        raise ValueError(f"{_NAME}: {_shapes(q, k, v)} must be (..., L, E), (..., S, E) and (..., S, V)")
     if enable_gqa and len(q.shape) > 2:
         k, v = _shared_out(k, q.shape[-3]), _shared_out(v, q.shape[-3])
     batch = layout.broadcast_shapes(q.shape[:-2], k.shape[:-2])
     if batch is None or layout.broadcast_shapes(batch, v.shape[:-2]) is None:
-        raise ValueError(f"{_NAME}: the leading axes of {shapes} could not be broadcast together")
+        raise ValueError(f"{_NAME}: the leading axes of {_shapes(q, k, v)} could not be broadcast together")
     factor = given.number("scale", max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
     scores = apply("multiply", graph.matmul(q, graph.transpose(k)), factor)
     mask = None if attn_mask is None else asarray(attn_mask)

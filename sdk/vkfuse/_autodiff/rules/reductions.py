@@ -6,6 +6,7 @@ from collections.abc import Callable
 from vkfuse._autodiff.rules.moves import addresses_along
 from vkfuse._autodiff.rules.parts import Part, Scattered
 from vkfuse._autodiff.rules.steps import Step
+from vkfuse._core.sizes import float_of
 from vkfuse_plan import graph, layout
 from vkfuse_plan.attributes import Reduction, Scan
 from vkfuse_plan.expressions import indexed
@@ -20,12 +21,12 @@ def _count(x: Term, axes: Axes) -> int:
 
 
 def _mean(grad: Term, out: Term, x: Term, axes: Axes, ddof: float) -> Term:
-    return grad * (1 / _count(x, axes))
+    return grad * float_of(lambda count: 1 / count, _count(x, axes))
 
 
 def _var(grad: Term, out: Term, x: Term, axes: Axes, ddof: float) -> Term:
-    freedom = _count(x, axes) - ddof
-    return grad * (2 / freedom if freedom > 0 else math.inf) * centred(x, axes)
+    factor = float_of(lambda count: 2 / (count - ddof) if count > ddof else math.inf, _count(x, axes))
+    return grad * factor * centred(x, axes)
 
 
 def _nanvar(grad: Term, out: Term, x: Term, axes: Axes, ddof: float) -> Term:

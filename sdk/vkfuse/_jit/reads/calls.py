@@ -6,6 +6,7 @@ import importlib
 import inspect
 import itertools
 import logging
+import math
 import operator
 import re
 import sys
@@ -18,6 +19,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vkfuse._array import Array
+from vkfuse._core.sizes import Size
 from vkfuse._jit.reads import attributes, hazards, objects
 from vkfuse._jit.reads.attributes import UNKNOWN
 from vkfuse._jit.reads.modules import FOLLOWED, Role, role_of, role_of_class
@@ -61,10 +64,13 @@ _PURE = frozenset(map(id, (
     zip, enumerate, reversed, range, iter, next, any, all, callable, issubclass, slice, min, max, sorted, map, filter,
     functools.partial, functools.reduce, itertools.chain, itertools.pairwise, itertools.product, itertools.zip_longest,
 )))  # fmt: skip
+# The usual ones of those that would pin a symbol.
+_CONVERTING = frozenset(map(id, (range, int, float, str, repr, format, print, hash, math.sqrt, math.log)))
 # More are bundled into one, or a long loop would take quadratic time.
 _MAX_SOURCES = 32
 _GETTERS = operator.attrgetter, operator.methodcaller
 _GROWING = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "clear"})
+_READING = frozenset({"items", "keys", "values", "copy", "count", "index", "get"})
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LOG_LEVELS = "isEnabledFor", "getEffectiveLevel"
 _FIELD_ATTRIBUTE = re.compile(r"\{[^{}:]*\.")
@@ -143,6 +149,7 @@ class Calls:
         if not is_raw and (step := self._by_method(owner, "__setattr__", name, new)):
             return step
         if owner.value is UNKNOWN or type(name.value) is not str:
+            self.record.change_unseen()
             self.record.use(self.consumed([owner], deeply=True))
             return self.used([name, new])
         if (setter := attributes.setter(owner.value, name.value)) is not None:
@@ -252,6 +259,8 @@ class Calls:
         self.record.use(callee.sources)
         if function is np.isscalar and args:
             return Step(Value(UNKNOWN, args[0].sources | self.stand_ins.asked_type(args[0].value, _is_scalar_type)))
+        if role is Role.EXTERNAL:
+            self.record.change_unseen()
         if role not in FOLLOWED:
             return self.used(operands, deeply=role is not Role.VKFUSE)
         if self.record.place_of(function) is None and not self.record.is_made(code):
@@ -268,6 +277,10 @@ class Calls:
 
     def _call_builtin(self, callee: Value, args: list[Value], operands: list[Value], frame: FrameType | None) -> Step:
         function, record, values = callee.value, self.record, [each.value for each in operands]
+        if id(function) in _CONVERTING:
+            record.converted.update(_integers_in(tuple(values)))
+        elif function is len and values and type(values[0]) is Array:
+            record.converted.update(_integers_in(values[0].shape[:1]))
         if hazards.only_writes(function, values):
             buffers = [each for each in (_receiver(function), *values) if hazards.is_in_memory(each)]
             return Step(is_quiet=True) if all(map(record.place_of, buffers)) else self.used(operands, deeply=True)
@@ -313,6 +326,8 @@ class Calls:
             return self._call_method(Value(receiver, callee.sources), function.__name__, operands)
         is_numpys = role_of_class(function if is_a(function, type) else type(function)) is Role.NUMPY
         if not is_numpys:  # a serialiser, say
+            if any(is_a(each, (list, dict, set, deque)) and record.place_of(each) for each in values):
+                record.change_unseen()
             unknown = sources_of(each for each in operands if each.value is UNKNOWN)
             self.used(map(Value, record.origins(unknown)), deeply=True)
         self.used([] if is_numpys and hasattr(function, "__qualname__") else [callee], deeply=True)
@@ -351,6 +366,9 @@ class Calls:
                 return Step(Value(UNKNOWN if value is MISSING else value, sources))
             self.record.store(owner, None, sources)
             return Step()
+        is_seen = is_a(owner, CONTAINERS) and name in _GROWING | _READING
+        if not (is_seen or is_a(owner, (np.ndarray, np.ufunc))) and self.record.place_of(owner) is not None:
+            self.record.change_unseen()
         if not is_a(owner, CONTAINERS):
             if name in ("seed", "manual_seed") and operands and operands[0].value is not None:
                 self.record.reseeded(owner)
@@ -366,7 +384,7 @@ class Calls:
                 if objects.item(owner, key.value) is MISSING and self.record.place_of(owner) is not None:
                     return Step(finish=lambda: self._filled(self._entry(receiver, key)), is_quiet=True)
                 return Step(finish=lambda: self._entry(receiver, key), is_quiet=True)
-        if name in ("items", "keys", "values", "copy", "count", "index", "get"):
+        if name in _READING:
             return self.derived([receiver, *operands])
         return self.used([receiver, *operands], deeply=any(_looks_inside(each.value) for each in operands))
 
@@ -436,7 +454,8 @@ class Calls:
             except TypeError:  # as for UNKNOWN: each type may have an answer of its own
                 return kind
 
-        return self.type_of(operand) | self.consumed([kinds]) | self.stand_ins.asked_type(operand.value, answer)
+        asked = NO_SOURCES if is_a(operand.value, Size) else self.stand_ins.asked_type(operand.value, answer)
+        return self.type_of(operand) | self.consumed([kinds]) | asked
 
 
 def _receiver(function: Any) -> Any:
@@ -449,6 +468,12 @@ def _is_constant(value: Any) -> bool:
 
 def _is_text_or_index(value: Any) -> bool:
     return all(map(_is_text_or_index, value)) if type(value) is tuple else type(value) in (str, int)
+
+
+def _integers_in(value: Any) -> list[int]:
+    if type(value) is tuple:
+        return [number for each in value for number in _integers_in(each)]
+    return [int(value)] if type(value) is int or is_a(value, np.integer) else []
 
 
 def _is_question(function: Any) -> bool:

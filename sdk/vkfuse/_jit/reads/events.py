@@ -117,6 +117,7 @@ else:
         def __init__(self, listener: Listener) -> None:
             self.listener = listener
             self.earlier = sys.gettrace()
+            self.is_cut_off = False
 
         def __call__(self, frame: FrameType, event: Any, arg: Any) -> Any:
             theirs = None
@@ -131,7 +132,9 @@ else:
             def trace(frame: FrameType, event: Any, arg: Any) -> Any:
                 nonlocal theirs
                 if event == "opcode":
+                    self.is_cut_off = True  # if this raises, Python takes the trace function away
                     self.listener.instruction(frame, frame.f_lasti)
+                    self.is_cut_off = False
                     return trace
                 if event == "exception":
                     self.listener.raised(frame)
@@ -150,7 +153,7 @@ else:
         try:
             yield
         finally:
-            if sys.gettrace() is relay:
+            if sys.gettrace() is relay or relay.is_cut_off:
                 sys.settrace(earlier)
             else:  # a debugger has been started or stopped meanwhile
                 listener.lose()

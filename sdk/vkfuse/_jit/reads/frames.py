@@ -9,13 +9,13 @@ import importlib.util
 import operator
 import sys
 from collections.abc import Callable, Mapping
-from types import CodeType, FrameType
+from types import BuiltinMethodType, CodeType, FrameType, MethodType
 from typing import Any
 
 from vkfuse._jit.reads.attributes import UNKNOWN
 from vkfuse._jit.reads.bytecode import START, Instruction, instructions
 from vkfuse._jit.reads.calls import Calls, Step, Value, is_key, sources_of
-from vkfuse._jit.reads.objects import CONTAINERS, MISSING, is_a, is_plain
+from vkfuse._jit.reads.objects import CONTAINERS, MISSING, NAMESPACES, is_a, is_plain
 from vkfuse._jit.reads.places import NO_SOURCES, Sources, unrepeatables
 
 # What stands beside a callable that takes no `self`.
@@ -36,6 +36,7 @@ class Shadow:
         self._instructions = instructions(frame.f_code)
         self.instruction = self._instructions[START]
         self._stack: list[Value] = []
+        self._operands: list[Value] = []
         self._function = call.function
         self._variables = dict(call.parameters)
         self._keyword_names: tuple[str, ...] = ()
@@ -67,7 +68,7 @@ class Shadow:
             self.record.use(result.sources)
         self._stack += [result] * (now.depth - len(self._stack))
         del self._stack[now.depth :]
-        self.instruction, self.step = now, Step()
+        self.instruction, self.step, self._operands = now, Step(), []
         self.step = _handler(now.name)(self, now) or self.step
 
     def raised(self) -> None:
@@ -84,7 +85,14 @@ class Shadow:
     def _pop(self, count: int) -> list[Value]:
         start = max(0, len(self._stack) - count)
         self._stack, popped = self._stack[:start], self._stack[start:]
-        return [_NOTHING] * (count - len(popped)) + popped
+        self._operands += (operands := [_NOTHING] * (count - len(popped)) + popped)
+        return operands
+
+    def has_settled_operands(self) -> bool:
+        """Whether all that the instruction takes is known, and was found outside or holds nothing but plain values."""
+        values = [each.value for each in self._operands if each is not _NULL]
+        values = [each.__self__ if type(each) in (BuiltinMethodType, MethodType) else each for each in values]
+        return all(is_plain(each) or is_a(each, NAMESPACES) or self.record.place_of(each) for each in values)
 
     def _other(self, now: Instruction) -> Step:
         """Right for any instruction that takes its operands off the stack and changes none of them."""

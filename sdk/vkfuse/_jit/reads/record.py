@@ -72,6 +72,10 @@ class Record:
         self.is_loose_seen_inside = False
         self._generators: dict[int, tuple[object, bytes, Location]] = {}
         self._unrepeatables: list[Unrepeatable] = []
+        # In their order: where the function has stored, or _ANYWHERE if that is not known, or None for a reading.
+        self.effects: list[Hashable] = []
+        # Integers that the function has been seen to hand to `range` and the like. This only saves tracing in vain.
+        self.converted: set[int] = set()
 
     def place_of(self, value: object) -> Place | None:
         return self._known.get(id(value))
@@ -90,7 +94,17 @@ class Record:
 
     def unrepeatable(self, refusal: str | None = None) -> Sources:
         self._unrepeatables.append(source := Unrepeatable(refusal, self._locate() if refusal else ()))
+        self.effects.append(None)
         return frozenset({source})
+
+    def change_unseen(self) -> None:
+        """Code that is not followed may change something outside."""
+        self.effects.append(_ANYWHERE)
+
+    def may_be_cut_short(self) -> bool:
+        """Whether nothing that the function does outside has to be undone by a later step, as a push is by a pop."""
+        stores = list(filter(None, self.effects))
+        return _ANYWHERE not in stores and len(set(stores)) == len(stores)
 
     def give_up(self) -> None:
         """No guard will do: the function has to be traced again for its next call."""
@@ -198,6 +212,7 @@ class Record:
     def store(self, holder: object, key: Hashable, sources: Sources) -> None:
         """What is read there from now on does not come from outside, but from `sources`."""
         self._kept.append(holder)
+        self.effects.append((id(holder), key))
         stored = self._stored.setdefault(id(holder), {})
         stored[key] = sources if key is not _ANYWHERE else frozenset({Source([*sources, *stored.get(key, ())])})
         self._link(self._stored_in.setdefault(id(holder), Source()), sources)

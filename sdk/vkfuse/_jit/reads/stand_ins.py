@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from vkfuse._core.sizes import Size
+from vkfuse._jit.reads.attributes import UNKNOWN
 from vkfuse._jit.reads.places import NO_SOURCES, Place, Source, Sources
 from vkfuse._jit.reads.record import Record
 from vkfuse._traced_numbers import LiveNumber
@@ -11,8 +13,8 @@ from vkfuse._traced_numbers import LiveNumber
 class StandIns:
     """If `misled` is used, the function has taken a path that it would not take without `jit`."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, record: Record, *, has_symbols: bool) -> None:
+        self._record, self._has_symbols = record, has_symbols
         self._originals: dict[int, Place] = {}
         self.misled = Source()
 
@@ -25,8 +27,10 @@ class StandIns:
             found: Sources = frozenset({self._record.read(kind, "type({0})", original)})
         elif issubclass(type(value), LiveNumber):
             kind, found = type(value.sample), NO_SOURCES
-        else:
-            return NO_SOURCES
+        elif issubclass(type(value), Size):
+            kind, found = value.__class__, NO_SOURCES
+        else:  # what is not known may be a symbol
+            return frozenset({self.misled}) if self._has_symbols and value is UNKNOWN and question is id else NO_SOURCES
         return found if question(kind) == question(type(value)) else found | {self.misled}
 
     def asked_identity(self, a: Any, b: Any) -> Sources:

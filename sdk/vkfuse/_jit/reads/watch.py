@@ -3,10 +3,11 @@
 import gc
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from types import CodeType, FrameType, FunctionType, TracebackType
-from typing import Any
+from typing import Any, TypeAlias
 
+from vkfuse._core.sizes import Abandoned, Sizes
 from vkfuse._core.tracing import answer_listener
 from vkfuse._jit.reads import events
 from vkfuse._jit.reads.calls import Calls, Step, Value
@@ -19,11 +20,18 @@ from vkfuse._jit.reads.stand_ins import StandIns
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.fusion.planner import collector_paused
 
+# The id of its code, and its offset.
+Instruction: TypeAlias = tuple[int, int]
+
 
 class Watch:
-    def __init__(self) -> None:
+    """With `sizes`, the function is stopped before an effect that is not among `allowed` or may keep a symbol."""
+
+    def __init__(self, sizes: Sizes | None, allowed: Collection[Instruction]) -> None:
+        self._sizes, self._allowed = sizes, allowed
+        self.effects: set[Instruction] = set()
         self.record = Record(self._locate)
-        self.stand_ins = StandIns(self.record)
+        self.stand_ins = StandIns(self.record, has_symbols=sizes is not None)
         self._calls = Calls(self.record, self.stand_ins)
         self._shadows: dict[FrameType, Shadow] = {}
         self._running: list[Shadow] = []
@@ -139,7 +147,20 @@ class Watch:
 
     def instruction(self, frame: FrameType, offset: int) -> None:
         if (shadow := self._shadows.get(frame)) is not None:
+            count = len(self.record.effects)
             self._safely(shadow.advance, offset)
+            if len(self.record.effects) > count:
+                self._before_effect(shadow, (id(frame.f_code), offset), self.record.effects[count:])
+
+    def _before_effect(self, shadow: Shadow, instruction: Instruction, effects: list[Hashable]) -> None:
+        self.effects.add(instruction)
+        if self._sizes is None:
+            return
+        if instruction not in self._allowed:
+            raise Abandoned
+        if any(effects) and not shadow.has_settled_operands():
+            self._sizes.pin_all()
+            raise Abandoned
 
     def raised(self, frame: FrameType) -> None:
         if (shadow := self._shadows.get(frame)) is not None:
