@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 
+from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.gpu.compiling.compiler import Kernel, Shader
 from vkfuse_providers.gpu.compiling.pipelines import Pipelines
 from vkfuse_providers.gpu.compiling.warmup import DryRun
@@ -53,5 +54,8 @@ def main(fd: int, temporary_folder: str) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        _run(requests.get())
+        try:
+            _run(requests.get())
+        except OutOfMemory:  # the daemon does without a helper
+            os._exit(1)
         channel.send(None)
