@@ -13,10 +13,11 @@ from vkfuse_plan import ops
 
 # Every task's result is searched, on the event loop too, and some are long lists of records or refer to themselves.
 _MAX_ITEMS = 10_000
+_NO_DATACLASSES = trees.Dataclasses(opens=lambda _: False)
 
 
 def _is_container(value: Any) -> bool:
-    """As for `_core/trees.py`, which has to rebuild it."""
+    """One that `_core/trees.py` can rebuild."""
     return type(value) in (list, tuple, dict, OrderedDict) or (isinstance(value, tuple) and hasattr(value, "_fields"))
 
 
@@ -33,7 +34,7 @@ def converted(convert: Callable[[Any], object], value: object, kind: type = Arra
     """`value` with its leaves of this kind converted. The very same object if it has none."""
     if not leaves_of(value, kind):
         return value
-    outline = trees.flatten(value, leaves := list[Any]())
+    outline = trees.flatten(value, leaves := list[Any](), _NO_DATACLASSES)
     return trees.unflatten(outline, (convert(each) if isinstance(each, kind) else each for each in leaves))
 
 
