@@ -54,7 +54,7 @@ def _run_between_guards(source, fill):
             for awaited in task([buffers[i] for i in call.inputs], [buffers[i] for i in call.outputs], scalars):
                 if isinstance(awaited, Future):
                     awaited.result()
-        except (ValueError, IndexError, ArithmeticError) as error:
+        except tuple(kind for kind, _ in ops.FAULTS.values()) as error:
             if is_about_data(call.group, type(error).__name__, str(error)):
                 return None
             raise
