@@ -4,6 +4,7 @@ The first case is not worth a class. For each later one that no class takes, the
 much variety as the cases so far have shown.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
@@ -52,9 +53,10 @@ class Trial(Generic[T]):
     def __exit__(self, *_: object) -> None:
         self._formulas.close()
 
-    def conclude(self, result: T) -> T:
+    def conclude(self, result: T, max_characters: float = math.inf) -> T:
         """The same result in plain integers. It has to be a tuple or a struct that is not empty."""
-        self._add(made := _Class(self._formulas.compile([result]), self._places, self._fixed, self._spread))
+        evaluate = self._formulas.compile([result], max_characters)
+        self._add(made := _Class(evaluate, self._places, self._fixed, self._spread))
         found: T = made.result(self._case)
         return found
 

@@ -11,6 +11,7 @@ one would be in all those cases. The code must not conclude from a missing key t
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
@@ -94,7 +95,7 @@ class Formulas:
     def require(self, condition: str) -> None:
         self._lines[f"if not ({condition}): return None"] = None
 
-    def compile(self, results: Iterable[Any]) -> Evaluate:
+    def compile(self, results: Iterable[Any], max_characters: float = math.inf) -> Evaluate:
         """A result may have symbols anywhere inside tuples and structs. The text has only our names and integers."""
         names: dict[str, Any] = {"__name__": __name__, "__builtins__": {"max": max}}
         names |= {name: value for (_, value), name in self._given.items()}
@@ -119,6 +120,8 @@ class Formulas:
 
         whole = varying(results := tuple(results)) or constant(results)
         body = [*self._lines, *(f"{name} = {text}" for text, name in built.items()), f"return {whole}"]
+        if sum(map(len, body)) > max_characters:
+            raise ValueError(f"the formulas take more than {max_characters} characters")
         exec(f"def evaluate({', '.join(self._variables)}):\n " + "\n ".join(body), names)
         evaluate: Evaluate = names["evaluate"]
         return evaluate

@@ -11,9 +11,11 @@ from support.plans import lazy, plan_of
 
 import vkfuse as vf
 from vkfuse_daemon.plans.checking import SizeChecks, check
+from vkfuse_plan import plan
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.fusion.plan_cache import PlanCache
 from vkfuse_plan.fusion.planner import trace
+from vkfuse_plan.symbols import Formulas
 from vkfuse_plan.templates import Template
 from vkfuse_plan.wire import messages
 
@@ -160,3 +162,28 @@ def test_a_bad_offset_gets_the_validators_error_and_writes_nothing(provider, emp
             else:
                 assert failure[0] == "ProtocolError" and (offset < 0 or "outside an array of 8" in failure[1])
                 assert peer.ask(["read", 0, 0, 32])[0] == old.tobytes()
+
+
+def many_shapes():
+    def traced(n):
+        sums = [lazy(n + i, n + 2 * i + 1, n + 3 * i + 2).transpose(2, 0, 1).sum(1) for i in range(150)]
+        return trace([each.node for each in sums])
+
+    cache = PlanCache()
+    _, *found = [cache.plan(traced(n)) for n in range(3, 7)]
+    return found[0].template, [each.sizes for each in found]
+
+
+def many_loads():
+    n, loads = Formulas().variable((2, 3)), (plan.Load("float32", 0, 0, (1, *[0] * 31)),) * 100
+    group, slot = plan.ElementwiseGroup((n, *[1] * 31), plan.Expression(loads, (0,))), plan.Slot("float32", n)
+    template, _ = Template.of(plan.Plan(plan.PLAN_VERSION, (slot, slot), 1, (), (plan.Call(group, (0,), (1,), ()),)))
+    return template, [(2,), (3,), (4,)]
+
+
+@pytest.mark.parametrize("make", [many_shapes, many_loads])
+def test_a_plan_whose_class_would_hold_up_other_clients_is_checked_anew(make):
+    (template, cases), checks = make(), SizeChecks()
+    for sizes in cases:
+        assert finished(checks.check(template, sizes)).plan == messages.decode_plan(template.filled(sizes))
+    assert checks.classes.get(template).find(cases[-1]) is None

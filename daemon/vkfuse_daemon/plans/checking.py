@@ -22,8 +22,9 @@ from vkfuse_plan.wire import messages
 from vkfuse_plan.wire.validate import validating
 
 _MAX_TEMPLATES, _MAX_CLASSES_NBYTES = 1024, 64 << 20
-# Compiling a class's formulas cannot be paused. A larger plan is checked anew for all its sizes.
-_MAX_CLASS_NBYTES, _MAX_CLASS_GAPS = 256 << 10, 2048
+# Putting symbols into a plan, checking one group on them and compiling the formulas cannot be paused. A plan that
+# passes one of these limits is checked anew for all its sizes.
+_MAX_CLASS_NBYTES, _MAX_CLASS_GAPS, _MAX_GROUP_STRIDES, _MAX_CLASS_CHARACTERS = 256 << 10, 2048, 2048, 128 << 10
 _SIZE_FIELDS = {
     "shape",
     "size",
@@ -127,6 +128,11 @@ class SizeChecks:
 
     @staticmethod
     def _learn(trial: Trial[Checked], template: Template, source: Plan) -> Work[None]:
+        for call in source.calls:
+            if sum(len(shape) for _, shape in call.group.leaves()) > _MAX_GROUP_STRIDES:
+                return
+            yield None
         # Gaps may lie where no size does. Such a plan gets no class, and is checked anew each time.
         with trial, contextlib.suppress(ProtocolError, ValueError, TypeError, LookupError):
-            trial.conclude((yield from check(_on_symbols(template, source, trial.numbers))))
+            general = _on_symbols(template, source, trial.numbers)
+            trial.conclude((yield from check(general)), _MAX_CLASS_CHARACTERS)
