@@ -18,8 +18,8 @@ from vkfuse_plan.wire import messages
 
 # Nothing but this node refers to its attribute.
 _ALONE = Node(ops.INPUT, (), (), dtypes.BOOL, Source())
-# So many of the latest small results are looked at, besides those that a graph of its size could have made.
-_FURTHER_RESULTS = 256
+# So many small results from before the first write are looked at, besides those made since.
+_EARLIER_RESULTS = 256
 
 
 def donate(run: messages.Run, planned: Planned, inputs: list[Node]) -> None:
@@ -37,12 +37,12 @@ def donate(run: messages.Run, planned: Planned, inputs: list[Node]) -> None:
 
 def old_readers(traced: Trace, lease: Lease) -> list[Node]:
     """Small lazy results to evaluate together with a large write, since they would keep its array's old value."""
-    if not [node for node in traced.nodes if node.op in graph.WRITES and node.nbytes >= LARGE_NBYTES]:
+    if not (serials := [x.serial for x in traced.nodes if x.op in graph.WRITES and x.nbytes >= LARGE_NBYTES]):
         return []
     held = small_results.held_outside(traced)
     sizes = {x: x.nbytes for x in map(graph.written, traced.nodes) if x is not None and x.nbytes >= LARGE_NBYTES}
     inside = set(traced.nodes)
-    outside = [node for node in small_results.latest(len(inside) + _FURTHER_RESULTS) if node not in inside]
+    outside = [node for node in small_results.since(min(serials), _EARLIER_RESULTS) if node not in inside]
     found = [x for x in outside if any(4 * x.nbytes <= sizes.get(graph.peel(arg)[0], 0) for arg in x.args)]
     unavailable = small_results.unavailable(graph.toposort(found), lease)
     for node in traced.nodes:  # each with the largest old value that it keeps

@@ -32,10 +32,17 @@ def summary(node: Node) -> Node:
     return node
 
 
-def latest(count: int) -> list[Node]:
-    """Those that are still lazy among the latest summaries."""
-    alive = filter(None, map(operator.call, list(itertools.islice(reversed(_listed), count))))
-    return [node for node in alive if node.args][::-1]
+def _latest(count: int) -> list[Node]:
+    """The latest summaries, newest first."""
+    return list(filter(None, map(operator.call, list(itertools.islice(reversed(_listed), count)))))
+
+
+def since(serial: int, earlier_count: int) -> list[Node]:
+    """Those that are still lazy among the summaries made after a node, and at least so many before it."""
+    count = 2 * earlier_count
+    while len(found := _latest(count)) == count and found[-earlier_count].serial > serial and count < _MAX_EXAMINED:
+        count *= 2
+    return [node for node in reversed(found) if node.args]
 
 
 def _reference_counts(nodes: list[Node]) -> list[int]:
@@ -83,7 +90,7 @@ def _exits_of(
 
 def exits(lease: Lease) -> dict[Node, list[Node]]:
     """For each resident array that only small results need, the nodes to evaluate so that it goes."""
-    counts = _reference_counts(nodes := graph.toposort(latest(_MAX_EXAMINED)))
+    counts = _reference_counts(nodes := graph.toposort([x for x in reversed(_latest(_MAX_EXAMINED)) if x.args]))
     readers, unusable = defaultdict[Node, list[Node]](list), unavailable(nodes, lease)
     for node in nodes:
         for arg in node.args:

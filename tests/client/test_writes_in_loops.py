@@ -1,0 +1,27 @@
+"""Loops that read a large array between their writes neither copy it nor keep its old values."""
+
+import numpy as np
+import pytest
+from support.oracle import equal
+
+import vkfuse as vf
+
+
+def _run(xp, body, count):
+    scope = {"np": np, "a": xp.asarray(np.arange(520 * 256, dtype="int32").reshape(520, 256) % 7), "log": []}
+    exec(f"change = a[0, 0]\nfor i in np.arange({count}) % 520:\n i = int(i); {body}", scope)
+    return [np.asarray(x) for x in (scope["change"], scope["a"], *scope["log"][::97])]
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [
+        ("a[i] = a[i - 1] + 1; log.append(a[i].max())", 1200),
+        ("new = (a[i - 1] + a[i]) // 3; change = np.maximum(change, abs(new - a[i]).max()); a[i] = new", 500),
+    ],
+)
+def test_a_loop_copies_nothing(provider, body, count):
+    before = vf.stats()["write_copies"]
+    assert all(map(equal, _run(vf, body, count), _run(np, body, count)))
+    assert vf.stats()["write_copies"] == before
