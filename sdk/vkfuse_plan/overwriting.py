@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from vkfuse_plan import layout, plan
 from vkfuse_plan.plan import Call, Load, Slot
 
-# For a smaller array, an elementwise group saves too little memory to be worth a kernel of its own.
-_MIN_ELEMENTWISE_NBYTES = 512 << 10
+# Writing over a smaller array saves too little to be worth a kernel of its own, or a further group.
+LARGE_NBYTES = 512 << 10
 
 
 def _is_whole(load: Load, shape: layout.Shape, slot: Slot) -> bool:
@@ -29,7 +29,7 @@ def overwritable(call: Call, slots: Sequence[Slot]) -> list[int]:
         found = {
             operand
             for operand, slot in enumerate(map(slots.__getitem__, call.inputs))
-            if slot.nbytes >= _MIN_ELEMENTWISE_NBYTES and slot.dtype in dtypes
+            if slot.nbytes >= LARGE_NBYTES and slot.dtype in dtypes
         }
         for index, step in enumerate(group.body.steps if found else ()):
             if isinstance(step, plan.Lookup):

@@ -16,12 +16,14 @@ from vkfuse_plan import dtypes, layout, ops
 from vkfuse_plan.attributes import Reduction
 from vkfuse_plan.expressions.refs import TABLE, Ref
 from vkfuse_plan.fusion.units import GENERATED, Unit
+from vkfuse_plan.fusion.writes import LargeWrites, Sides
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
 
 MAX_REDUCTIONS = 8
 _WIDE = frozenset({dtypes.FLOAT64, dtypes.COMPLEX64, dtypes.COMPLEX128})
+_NO_SIDES = Sides()
 _RANK = operator.attrgetter("rank")
 
 
@@ -43,6 +45,7 @@ class Cluster:
     is_read: bool = False
     # Whether it has been joined with others along its rows. See rows.py.
     is_rowwise: bool = False
+    sides: Sides = _NO_SIDES
 
 
 def refit(seen_as: Layout, shape: Shape) -> Layout | None:
@@ -75,6 +78,7 @@ class _Merger:
         self.clusters: list[Cluster] = []
         self.home: dict[Node, Cluster] = {}
         self.siblings: dict[Hashable, Cluster] = {}
+        self.writes = LargeWrites([unit.node for unit in units])
         self.ranks = itertools.count()
         self.check_numbers: dict[Hashable, int] = {}
         self.readers = Counter([node for unit in units for node in {ref.node for ref in unit.loads}] + [*roots])
@@ -114,22 +118,24 @@ class _Merger:
         return self.check_numbers.setdefault(key, len(self.check_numbers) + 1)
 
     def choose(
-        self, unit: Unit, needs: dict[Cluster, list[Ref]], keys: list[Hashable], wide: bool, checks: int
+        self, unit: Unit, needs: dict[Cluster, list[Ref]], keys: list[Hashable], wide: bool, checks: int, sides: Sides
     ) -> Cluster | None:
         producers = sorted(needs, key=_RANK, reverse=True)
         latest = producers[0].rank if producers else -1
         siblings = [self.siblings[key] for key in keys if key in self.siblings]
         for cluster in dict.fromkeys(producers + siblings if unit.is_elementwise else siblings):
             can_follow = cluster.rank >= latest or not cluster.is_read
-            is_alike = cluster.checks == checks and (cluster.wide or not wide)
+            is_alike = cluster.checks == checks and (cluster.wide or not wide) and cluster.sides.suit(sides)
             if can_follow and is_alike and self.fits(unit, cluster, needs.get(cluster, ())):
                 return cluster
         return None
 
     def place(self, unit: Unit, *, fused: bool) -> None:
         needs, keys, wide = self.producers(unit), _sibling_keys(unit), _is_wide(unit)
-        checks = self.checks(unit, needs)
-        cluster = self.choose(unit, needs, keys, wide, checks) if fused else None
+        checks, sides = self.checks(unit, needs), _NO_SIDES
+        if self.writes.bits:
+            sides = self.writes.sides(unit.node, [ref.node for ref in unit.loads], [each.sides for each in needs])
+        cluster = self.choose(unit, needs, keys, wide, checks, sides) if fused else None
         if cluster is None:
             cluster = Cluster(_result_shape(unit), wide, checks)
             self.clusters.append(cluster)
@@ -144,6 +150,8 @@ class _Merger:
                 del cluster.stores[node]
         cluster.loads.update(unit.loads)
         cluster.loads.difference_update(inside)
+        if self.writes.bits:
+            cluster.sides = cluster.sides.joined(sides)
         cluster.units.append(unit)
         cluster.stores[unit.node] = None
         cluster.cost += max(unit.cost, ops.LIGHT)

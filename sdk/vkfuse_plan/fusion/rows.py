@@ -81,6 +81,8 @@ class _Joiner:
         cost, reductions = cluster.cost + producer.cost, cluster.reductions + producer.reductions
         if rows is None or cluster.wide != producer.wide or cost > MAX_GROUP_COST or reductions > MAX_REDUCTIONS:
             return False
+        if not cluster.sides.suit(producer.sides):
+            return False
         reads, earlier = self.reads[cluster], self.reads[producer]
         read = [node for node in reads if node in producer.stores]
         inside = {ref for node in read for ref in reads[node]}
@@ -103,6 +105,7 @@ class _Joiner:
         self.rows[cluster], cluster.is_rowwise = rows, True
         cluster.units, cluster.stores = producer.units + cluster.units, dict.fromkeys(kept) | cluster.stores
         cluster.loads, cluster.cost, cluster.reductions = loads, cost, reductions
+        cluster.sides = cluster.sides.joined(producer.sides)
         return True
 
 

@@ -2,11 +2,42 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from vkfuse_plan import graph, ops, overwriting
 from vkfuse_plan.graph import Node
 from vkfuse_plan.plan import Call, Slot
+
+
+class Sides(NamedTuple):
+    """The large writes that some work should run before, and those that it has to run after, with a bit for each."""
+
+    before: int = 0
+    after: int = 0
+
+    def joined(self, other: "Sides") -> "Sides":
+        return Sides(self.before | other.before, self.after | other.after)
+
+    def suit(self, other: "Sides") -> bool:
+        """Whether one group can do the work of both without making a write copy its array."""
+        return not (self.before & other.after or self.after & other.before)
+
+
+class LargeWrites:
+    """The writes among some nodes for which a copy costs more than a further group."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        writes = [node for node in nodes if node.op in graph.WRITES and node.nbytes >= overwriting.LARGE_NBYTES]
+        self.bits = {base: 1 << n for n, base in enumerate(map(graph.written, writes)) if base is not None}
+
+    def sides(self, node: Node, loads: Iterable[Node], producers: Iterable[Sides]) -> Sides:
+        before, after = 0, 0 if (base := graph.written(node)) is None else self.bits.get(base, 0)
+        for each in loads:
+            before |= self.bits.get(each, 0)
+        for producer in producers:
+            after |= producer.after
+        return Sides(before & ~after, after)
 
 
 def reads_to_store(roots: Sequence[Node]) -> list[Node]:
