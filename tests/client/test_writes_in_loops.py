@@ -18,6 +18,8 @@ def _run(xp, body, count):
     ("body", "count"),
     [
         ("a[i] = a[i - 1] + 1; log.append(a[i].max())", 1200),
+        ("a[i] = a[i - 1] + 1; log.append((a * a).max())", 20),
+        ("log.append(abs(a[1:] - a[:-1]).max()); a[i] = i", 20),
         ("new = (a[i - 1] + a[i]) // 3; change = np.maximum(change, abs(new - a[i]).max()); a[i] = new", 500),
         ("old = a[i] * 2; a[i] = a[i - 1] // 2; change = change + abs(old - a[i]).max()", 20),
         ("old = a[i] * 2; a[i] = a[i - 1] // 2; change = int(abs(old - a[i]).max())", 20),

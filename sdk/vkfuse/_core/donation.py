@@ -6,6 +6,7 @@ wrong count costs at most a copy or a wrong line in `explain`.
 
 import sys
 import weakref
+from collections.abc import Mapping
 
 from vkfuse._client.lease import Lease
 from vkfuse._core import small_results
@@ -20,6 +21,8 @@ from vkfuse_plan.wire import messages
 _ALONE = Node(ops.INPUT, (), (), dtypes.BOOL, Source())
 # So many small results from before the first write are looked at, besides those made since.
 _EARLIER_RESULTS = 256
+# So many large elementwise steps are searched between a small result and the array that it reads.
+_MAX_STEPS = 32
 
 
 def donate(run: messages.Run, planned: Planned, inputs: list[Node]) -> None:
@@ -35,23 +38,37 @@ def donate(run: messages.Run, planned: Planned, inputs: list[Node]) -> None:
             run.donated.append(place)
 
 
+def _keeps(result: Node, sizes: Mapping[Node, int]) -> bool:
+    """Whether it reads one of these far larger arrays, directly or through an expression as in `(x * x).sum()`."""
+    steps, least_nbytes = [result], 4 * result.nbytes
+    for step in steps:
+        for arg in step.args:
+            if least_nbytes <= sizes.get(base := graph.peel(arg)[0], 0):
+                return True
+            if base.op in ops.COSTS and 4 * base.nbytes >= LARGE_NBYTES and len(steps) <= _MAX_STEPS:
+                steps.append(base)
+    return False
+
+
 def old_readers(traced: Trace, lease: Lease) -> list[Node]:
     """Small lazy results to evaluate together with a large write, since they would keep its array's old value."""
     if not (serials := [x.serial for x in traced.nodes if x.op in graph.WRITES and x.nbytes >= LARGE_NBYTES]):
         return []
     held = small_results.held_outside(traced)
     sizes = {x: x.nbytes for x in map(graph.written, traced.nodes) if x is not None and x.nbytes >= LARGE_NBYTES}
-    inside = set(traced.nodes)
-    outside = [node for node in small_results.since(min(serials), _EARLIER_RESULTS) if node not in inside]
-    found = [x for x in outside if any(4 * x.nbytes <= sizes.get(graph.peel(arg)[0], 0) for arg in x.args)]
-    unavailable = small_results.unavailable(graph.toposort(found), lease)
+    found, keepers = list[Node](), dict(sizes)
     for node in traced.nodes:  # each with the largest old value that it keeps
-        if node.op not in graph.WRITES and (kept := max([sizes.get(arg, 0) for arg in node.args], default=0)):
+        if node.op not in graph.WRITES and (kept := max([keepers.get(arg, 0) for arg in node.args], default=0)):
             if node in held and 4 * node.nbytes <= kept:
                 found.append(node)
             else:
-                sizes.setdefault(node, kept)
-    return [node for node in found if node not in unavailable and node.size]
+                keepers.setdefault(node, kept)
+    if not held.isdisjoint(keepers):
+        inside, recent = set(traced.nodes), small_results.since(min(serials), _EARLIER_RESULTS)
+        outside = [node for node in recent if node not in inside and _keeps(node, sizes)]
+        unavailable = small_results.unavailable(graph.toposort(outside), lease)
+        found[:0] = [node for node in outside if node not in unavailable]
+    return [node for node in found if node.size]
 
 
 def foresee(traced: Trace, planned: Planned) -> tuple[list[int], list[int]]:
