@@ -431,6 +431,8 @@ class Calls:
             value = args[0].value
             sources = self.type_of(args[0]) | self.stand_ins.asked_type(value, id)
             return Step(Value(UNKNOWN if value is UNKNOWN else type(value), sources))
+        if (function is operator.is_ or function is operator.is_not) and count == 2:
+            return self.identity_test(*args)
         if function is isinstance and count == 2:
             sources, kinds = self.instance_test(*args), args[1].value
             if self.record.place_of(args[0].value) and is_a(kinds, abc.ABCMeta):  # a protocol asks for attributes
@@ -446,6 +448,11 @@ class Calls:
         if (place := self.record.place_of(operand.value)) is None:
             return operand.sources
         return self.passed(operand) | {self.record.read(type(operand.value), "type({0})", place)}
+
+    def identity_test(self, a: Value, b: Value) -> Step:
+        if a.value is None or b.value is None:
+            return Step(Value(UNKNOWN, self.type_of(a) | self.type_of(b)))
+        return Step(Value(UNKNOWN, a.sources | b.sources | self.stand_ins.asked_identity(a.value, b.value)))
 
     def instance_test(self, operand: Value, kinds: Value) -> Sources:
         def answer(kind: type) -> object:

@@ -235,10 +235,7 @@ class Shadow:
         return self.calls.derived(operands)
 
     def _is(self, now: Instruction) -> Step:
-        a, b = self._pop(2)
-        if a.value is None or b.value is None:
-            return Step(Value(UNKNOWN, self.calls.type_of(a) | self.calls.type_of(b)))
-        return Step(Value(UNKNOWN, a.sources | b.sources | self.calls.stand_ins.asked_identity(a.value, b.value)))
+        return self.calls.identity_test(*self._pop(2))
 
     def _contains(self, now: Instruction) -> Step:
         key, owner = operands = self._pop(2)

@@ -34,8 +34,16 @@ class StandIns:
         return found if question(kind) == question(type(value)) else found | {self.misled}
 
     def asked_identity(self, a: Any, b: Any) -> Sources:
+        if self._has_symbols and _may_be_same_int(a, b):
+            return frozenset({self.misled})  # small ints are identical if they are equal
         first, second = (self._originals.get(id(each)) or self._record.place_of(each) for each in (a, b))
         if first is None or second is None:
             return NO_SOURCES
         found = frozenset({self._record.read(is_same := first.value is second.value, "{0} is {1}", first, second)})
         return found if is_same == (a is b) else found | {self.misled}
+
+
+def _may_be_same_int(*values: Any) -> bool:
+    """Whether one may be a symbol, and the other the int that it stands for."""
+    others = [each for each in values if each is not UNKNOWN and not issubclass(type(each), Size)]
+    return len(others) < len(values) and all(type(each) is int for each in others)
