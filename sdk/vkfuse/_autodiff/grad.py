@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from vkfuse._core.history import MAX_NODES, Clock
 from vkfuse._core.runs import lighten
 from vkfuse._core.small_results import summary
 from vkfuse._core.tape import Tape, held, recording, without_identities
-from vkfuse._core.trees import Dataclasses, flatten, leaves_of, unflatten
+from vkfuse._core.trees import Dataclasses, flatten, leaves_of, reachable, unflatten
 from vkfuse_plan import graph
 from vkfuse_plan.dtypes import kind_of
 from vkfuse_plan.graph import Node
@@ -22,8 +22,8 @@ from vkfuse_plan.graph import Node
 T = TypeVar("T")
 
 
-def _arrays_in(tree: Any) -> list[Array]:
-    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Array)]
+def _arrays_among(leaves: Iterable[Any]) -> list[Array]:
+    return [leaf for leaf in leaves if isinstance(leaf, Array)]
 
 
 def _positions(argnums: Sequence[int], count: int) -> list[int]:
@@ -40,7 +40,7 @@ def is_numeric(leaf: object) -> bool:
 
 
 def _is_setting(attribute: object) -> bool:
-    return not any(is_numeric(leaf) and not isinstance(leaf, int | np.integer) for leaf in leaves_of(attribute))
+    return not any(is_numeric(leaf) and not isinstance(leaf, int | np.integer) for leaf in reachable(attribute))
 
 
 # A dataclass of parameters may also hold what has no gradient, such as a name or a number of heads.
@@ -85,7 +85,7 @@ def _differentiate(
     leaves: list[Any] = []
     outline = flatten(tuple(args[each] for each in positions), leaves, PARAMETERS)
     given = [_differentiable(leaf) for leaf in leaves if leaf is not None]
-    older = [each.node for each in (*given, *_arrays_in((args, kwargs)))]
+    older = [each.node for each in (*given, *_arrays_among(leaves_of((args, kwargs))))]
 
     def in_trees(arrays: list[Array]) -> Any:
         remaining = iter(arrays)
@@ -98,7 +98,7 @@ def _differentiate(
         value, aux = _value_and_aux(function(*args, **kwargs), has_aux)
         path = Path(tape, value.node)
     del tape  # with all that only it holds, which the backward pass would otherwise keep resident
-    outputs = [value, *_arrays_in(aux)]
+    outputs = [value, *_arrays_among(reachable(aux))]
     replaced = without_identities([*path.nodes(), *(each.node for each in outputs)], older)
     for each in outputs:
         each.node = replaced.get(each.node, each.node)

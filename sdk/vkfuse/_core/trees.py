@@ -16,7 +16,7 @@ class Dataclasses(NamedTuple):
     keeps: Callable[[Any], bool] = lambda _: False
 
 
-_ALL = Dataclasses()
+_NONE = Dataclasses(opens=lambda _: False)
 
 
 class _Kept:
@@ -42,8 +42,8 @@ def attributes_of(instance: Any) -> dict[str, Any]:
     }
 
 
-def flatten(tree: Any, leaves: list[Any], dataclasses: Dataclasses = _ALL) -> Outline:
-    """The leaves are appended to `leaves`."""
+def flatten(tree: Any, leaves: list[Any], dataclasses: Dataclasses = _NONE) -> Outline:
+    """The leaves are appended to `leaves`. A dataclass is one, unless `dataclasses` opens it."""
     kind: type = type(tree)
     if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return kind, None, tuple([flatten(item, leaves, dataclasses) for item in tree])
@@ -83,6 +83,27 @@ def unflatten(outline: Outline, leaves: Iterator[Any]) -> Any:
 def leaves_of(tree: Any) -> list[Any]:
     flatten(tree, leaves := list[Any]())
     return leaves
+
+
+def _parts_of(value: Any) -> Any:
+    """None for a leaf."""
+    kind: type = type(value)
+    if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return value
+    if kind is dict or kind is OrderedDict:
+        return value.values()
+    return attributes_of(value).values() if is_dataclass(kind) else None
+
+
+def reachable(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
+    """The leaves, in no order, also of dataclasses, which may be linked in long chains and in cycles."""
+    seen, waiting = set[int](), [root]
+    while waiting:
+        if not enters(value := waiting.pop()) or (parts := _parts_of(value)) is None:
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            waiting += parts
 
 
 def mapped_in_sequences(convert: Callable[[Any], Any], value: Any) -> Any:

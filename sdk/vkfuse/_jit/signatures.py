@@ -9,7 +9,7 @@ import numpy as np
 from vkfuse._array import Array, scalar
 from vkfuse._conversion import asarray
 from vkfuse._core import views
-from vkfuse._core.trees import leaves_of
+from vkfuse._core.trees import reachable
 from vkfuse._jit.captures import signature_of
 from vkfuse._jit.reads.hazards import hosts_generators
 from vkfuse.random import Generator
@@ -21,15 +21,20 @@ IN_SIGNATURE = frozenset({Array, float, int, bool, str, type(None), Generator})
 INTEGERS = frozenset({int, *(dtype.type for dtype in NAMES if kind_of(dtype) in "iu")})
 
 
+def _is_hashed_by_value(value: object) -> bool:
+    method: object = type(value).__hash__
+    return method is not None and method is not object.__hash__
+
+
 def is_searched(returned: Collection[type], instance: Any) -> bool:
     """Whether a dataclass among the arguments is a container. Otherwise it is an object, whose floats are not live.
 
     One that is hashed by its identity is a container once the function has `returned` arrays in a new one.
     """
-    method: object = type(instance).__hash__
-    if method is None or method is object.__hash__:
-        return method is None or type(instance) in returned
-    if any(isinstance(each, Array) and each.is_scalar for each in leaves_of(instance)):  # hashing would read it
+    if not _is_hashed_by_value(instance):
+        return not isinstance(instance, Hashable) or type(instance) in returned
+    hashed = reachable(instance, _is_hashed_by_value)
+    if any(isinstance(each, Array) and each.is_scalar for each in hashed):  # hashing would read it
         return True
     try:
         hash(instance)

@@ -9,7 +9,7 @@ from vkfuse._array import Array, wrap
 from vkfuse._core import history, runs, tape
 from vkfuse._core.sizes import Abandoned, NumPySize
 from vkfuse._core.tracing import Tracer
-from vkfuse._core.trees import Dataclasses, Outline, flatten, leaves_of, unflatten
+from vkfuse._core.trees import Dataclasses, Outline, flatten, reachable, unflatten
 from vkfuse._jit.captures import Captures, signature_of, stand_in_for
 from vkfuse._jit.programs import Compiler, Description, Match
 from vkfuse._jit.reads.places import Found, Guard, Place
@@ -191,7 +191,7 @@ class Traced:
     def _is_new(self, record: Record, instance: Any) -> bool:
         if record.place_of(instance) is not None:
             return False
-        if any(type(each) is Array for each in leaves_of(instance)):
+        if any(type(each) is Array for each in reachable(instance)):
             self.dataclasses.add(type(instance))
         return True
 

@@ -13,7 +13,6 @@ from vkfuse_plan import ops
 
 # Every task's result is searched, on the event loop too, and some are long lists of records or refer to themselves.
 _MAX_ITEMS = 10_000
-_NO_DATACLASSES = trees.Dataclasses(opens=lambda _: False)
 
 
 def _is_container(value: Any) -> bool:
@@ -34,7 +33,7 @@ def converted(convert: Callable[[Any], object], value: object, kind: type = Arra
     """`value` with its leaves of this kind converted. The very same object if it has none."""
     if not leaves_of(value, kind):
         return value
-    outline = trees.flatten(value, leaves := list[Any](), _NO_DATACLASSES)
+    outline = trees.flatten(value, leaves := list[Any]())
     return trees.unflatten(outline, (convert(each) if isinstance(each, kind) else each for each in leaves))
 
 

@@ -8,7 +8,7 @@ import pytest
 from support.oracle import assert_same
 
 import vkfuse as vf
-from vkfuse._core.trees import flatten
+from vkfuse._core.trees import Dataclasses, flatten
 
 VALUES = np.arange(12).reshape(3, 4) / 7
 Pair = collections.namedtuple("Pair", "first second")
@@ -26,7 +26,7 @@ def counting(function):
 
 def assert_same_trees(actual, expected):
     leaves, wanted = [], []
-    assert flatten(actual, leaves) == flatten(expected, wanted)
+    assert flatten(actual, leaves, Dataclasses()) == flatten(expected, wanted, Dataclasses())
     for leaf, each in zip(leaves, wanted, strict=True):
         assert type(leaf) is type(each)
         assert_same(leaf, each)

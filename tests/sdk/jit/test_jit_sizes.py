@@ -16,7 +16,7 @@ import pytest
 
 import vkfuse as vf
 from vkfuse import nn
-from vkfuse._core.trees import flatten
+from vkfuse._core.trees import Dataclasses, flatten
 from vkfuse._jit.captures import signature_of
 
 on_cpu = pytest.mark.providers("cpu")
@@ -83,7 +83,7 @@ def outcome(function, *given):
     """All that a caller can tell of the results and the arguments, or the class of the error."""
     try:
         with np.errstate(all="ignore"):
-            outline = flatten((function(*given), given), leaves := [])
+            outline = flatten((function(*given), given), leaves := [], Dataclasses())
         leaves = [each() if isinstance(each, types.FunctionType) else each for each in leaves]
         values = [each.numpy() for each in leaves if type(each) is vf.Array]
     except (ValueError, IndexError, OverflowError, ZeroDivisionError) as error:
