@@ -62,6 +62,8 @@ class Masked(Array):
         return self.apply(ufunc, *inputs)
 
     def astype(self, *args: Any, **options: Any) -> Array:
+        if self.rows.astype(*args, **options) is self.rows:
+            return self
         return self.apply(lambda rows: rows.astype(*args, **options), self)
 
 

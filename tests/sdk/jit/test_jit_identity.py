@@ -1,4 +1,4 @@
-"""`is` gives under `jit` what it gives for the ints that symbols stand for."""
+"""Under `jit`, what stands for an int or an array is the same object where the real one would be."""
 
 import operator
 
@@ -27,3 +27,14 @@ def test_equal_small_ints_are_identical(provider, test):
     jitted = vf.jit(plain)
     for length, n in [(8, 2), (9, 3), (6, 4), (5, 5), (4, 7)]:
         assert jitted(vf.ones(length), n).tolist() == plain(vf.ones(length), n).tolist()
+
+
+def test_what_a_mask_picks_is_not_copied_if_astype_need_not(provider):
+    def plain(x):
+        picked = x[x > 1]
+        same = picked.astype(x.dtype, copy=False)
+        picked += 1
+        x[x > 1] = same
+        return x
+
+    assert vf.jit(plain)(vf.arange(4)).tolist() == plain(vf.arange(4)).tolist() == [0, 1, 3, 4]
