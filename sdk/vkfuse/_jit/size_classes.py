@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from vkfuse._jit.programs import Match
+from vkfuse._jit.reads.watch import Instruction, Trail
 from vkfuse._jit.signatures import INTEGERS
 from vkfuse._jit.traced import Call, Traced, Witness
 from vkfuse._jit.variables import Variables
@@ -59,6 +60,8 @@ class Family:
         self._cases: list[Case] = []
         # Where in a case the numbers are that the function needs as plain integers.
         self._pinned: set[int] = set()
+        # What any witness has run, so that calls may take turns at two branches.
+        self._instructions: set[Instruction] = set()
         self._misses = 0
 
     def find(self, call: Call, numbers: Sequence[Case]) -> tuple[Traced, Match] | None:
@@ -75,8 +78,8 @@ class Family:
             return self._trace_plainly(call, case)
         cases = [case, *witnesses, *self._cases]
         made = _Class(Traced(call), variables := Variables.among(cases, self._pinned, self._spots))
-        effects = {instruction for each in witnesses.values() for instruction in each.effects}
-        match, pinned = made.traced.record_on_symbols(call, variables, effects)
+        effects = {instruction for each in witnesses.values() for instruction in each.trail.effects}
+        match, pinned = made.traced.record_on_symbols(call, variables, Trail(self._instructions, effects))
         if match is not None and any(itertools.starmap(made.agrees_with, witnesses.items())):
             found = made.traced, match
         else:
@@ -102,5 +105,6 @@ class Family:
     def _trace_plainly(self, call: Call, case: Case) -> tuple[Traced, Match]:
         match = (traced := Traced(call)).record(call)
         if traced.witness is not None:
+            self._instructions |= traced.witness.trail.instructions
             self._witnesses = dict([*self._witnesses.items(), (case, traced.witness)][-_MAX_WITNESSES:])
         return traced, match

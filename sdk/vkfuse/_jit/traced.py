@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from vkfuse._array import Array, wrap
@@ -14,7 +14,7 @@ from vkfuse._jit.captures import Captures, signature_of, stand_in_for
 from vkfuse._jit.programs import Compiler, Description, Match
 from vkfuse._jit.reads.places import Found, Guard, Place
 from vkfuse._jit.reads.record import Record
-from vkfuse._jit.reads.watch import Instruction, Watch
+from vkfuse._jit.reads.watch import Trail, Watch
 from vkfuse._jit.signatures import IN_SIGNATURE, INTEGERS, is_also_captured, refuse_overlap
 from vkfuse._jit.variables import Variables
 from vkfuse._traced_numbers import LiveFloat
@@ -48,7 +48,7 @@ class Witness(NamedTuple):
 
     guard: Guard
     description: Description
-    effects: set[Instruction]
+    trail: Trail
     converted: set[int]
 
 
@@ -108,15 +108,13 @@ class Traced:
         self._symbols: dict[int, list[Any]] = {}
         self.has_variable_int = False
 
-    def record_on_symbols(
-        self, call: Call, variables: Variables, effects: Collection[Instruction]
-    ) -> tuple[Match | None, set[int]]:
+    def record_on_symbols(self, call: Call, variables: Variables, allowed: Trail) -> tuple[Match | None, set[int]]:
         """The match for this call. Without one, the variables that are to blame."""
         sizes = self._tracer.use_symbols(variables.of_leaves(call.leaves), variables.of_leaves)
         self._symbols = variables.by_leaf(sizes.variables)
         self.has_variable_int = any(type(call.leaves[number]) is not Array for number in self._symbols)
         try:
-            match = self.record(call, effects)
+            match = self.record(call, allowed)
         except Abandoned:
             return None, sizes.pinned
         except Exception:  # noqa: BLE001 - an ordinary trace follows, and raises it if it is the function's own
@@ -132,9 +130,9 @@ class Traced:
         found = self._describe(*variables)
         return found is not None and found[0].comparable() == witness.description.comparable()
 
-    def record(self, call: Call, effects: Collection[Instruction] = ()) -> Match:
+    def record(self, call: Call, allowed: Trail | None = None) -> Match:
         """Traces the function, which is all that happens to the arguments. Returns the match for this very call."""
-        watch, captures = Watch(self._tracer.sizes, effects), Captures(self._tracer)
+        watch, captures = Watch(self._tracer.sizes, allowed or Trail(set(), set())), Captures(self._tracer)
         try:
             return self._record(call, watch, captures)
         finally:
@@ -185,7 +183,7 @@ class Traced:
             self._describe = sizes.compile([description])
         match = self._first_match(call, record, captures, compiler.returned)
         if sizes is None and self.guard is not None and self.is_light and record.may_be_cut_short():
-            self.witness = Witness(self.guard, description, watch.effects, record.converted)
+            self.witness = Witness(self.guard, description, watch.trail, record.converted)
         return match
 
     def _is_new(self, record: Record, instance: Any) -> bool:

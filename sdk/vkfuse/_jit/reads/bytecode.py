@@ -32,6 +32,8 @@ class Instruction(NamedTuple):
     successors: frozenset[int]
     # Whether nothing becomes of its result, so that all that matters is whether it raises.
     is_dropped: bool = False
+    # Where the part of a `try` or `with` block begins that it is in.
+    block: int | None = None
 
 
 def _effect(each: dis.Instruction, jump: bool) -> int:
@@ -69,9 +71,9 @@ def _decode(code: CodeType) -> dict[int, Instruction]:
             waiting.append((index_of[each.argval], depth + _effect(each, jump=True)))
         successors = frozenset().union(*[_first_reported(listed, start) for start in starts])
         is_dropped = any(map(_drops, listed[index + 1 : index + 2]))
-        found[each.offset] = Instruction(
-            each.opname, each.arg or 0, each.argval, each.argrepr, depth, effect, each.offset, successors, is_dropped
-        )
+        block = next((entry.start for entry in handlers if entry.start <= each.offset < entry.end), None)
+        spelling = each.opname, each.arg or 0, each.argval, each.argrepr
+        found[each.offset] = Instruction(*spelling, depth, effect, each.offset, successors, is_dropped, block)
         if not each.opname.startswith(_ENDS):
             waiting.append((index + 1, depth + effect))
     for each, following in zip(listed[-2::-1], listed[:0:-1], strict=True):

@@ -3,9 +3,9 @@
 import gc
 import inspect
 import sys
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import CodeType, FrameType, FunctionType, TracebackType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from vkfuse._core.sizes import Abandoned, Sizes
 from vkfuse._core.tracing import answer_listener
@@ -22,14 +22,26 @@ from vkfuse_plan.fusion.planner import collector_paused
 
 # The id of its code, and its offset.
 Instruction: TypeAlias = tuple[int, int]
+_LOADS = "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"
+
+
+class Trail(NamedTuple):
+    """The instructions that have run, and those of them that had an effect."""
+
+    instructions: set[Instruction]
+    effects: set[Instruction]
 
 
 class Watch:
-    """With `sizes`, the function is stopped before an effect that is not among `allowed` or may keep a symbol."""
+    """With `sizes`, the function is stopped where it leaves `allowed`, and before an effect that may keep a symbol.
 
-    def __init__(self, sizes: Sizes | None, allowed: Collection[Instruction]) -> None:
+    Not all effects are seen, such as a write to a NumPy array, so code that is new must not run on symbols at all.
+    """
+
+    def __init__(self, sizes: Sizes | None, allowed: Trail) -> None:
         self._sizes, self._allowed = sizes, allowed
-        self.effects: set[Instruction] = set()
+        self._handled = sys.exception()
+        self.trail = Trail(set(), set())
         self.record = Record(self._locate)
         self.stand_ins = StandIns(self.record, has_symbols=sizes is not None)
         self._calls = Calls(self.record, self.stand_ins)
@@ -149,14 +161,25 @@ class Watch:
         if (shadow := self._shadows.get(frame)) is not None:
             count = len(self.record.effects)
             self._safely(shadow.advance, offset)
+            self.trail.instructions.add(instruction := (id(frame.f_code), offset))
+            if self._sizes is not None and instruction not in self._allowed.instructions and self._may_stop(shadow):
+                raise Abandoned
             if len(self.record.effects) > count:
-                self._before_effect(shadow, (id(frame.f_code), offset), self.record.effects[count:])
+                self._before_effect(shadow, instruction, self.record.effects[count:])
+
+    def _may_stop(self, shadow: Shadow) -> bool:
+        """Only where that skips no clean-up, such as a pending `__exit__`, and starts none that is new."""
+        now = shadow.instruction
+        if sys.exception() is not self._handled or not (now.depth == 0 or now.name.startswith(_LOADS)):
+            return False
+        blocks = [(id(each.frame.f_code), each.instruction.block) for each in self._running]
+        return all(block[1] is None or block in self._allowed.instructions for block in blocks)
 
     def _before_effect(self, shadow: Shadow, instruction: Instruction, effects: list[Hashable]) -> None:
-        self.effects.add(instruction)
+        self.trail.effects.add(instruction)
         if self._sizes is None:
             return
-        if instruction not in self._allowed:
+        if instruction not in self._allowed.effects:
             raise Abandoned
         if any(effects) and not shadow.has_settled_operands():
             self._sizes.pin_all()
