@@ -65,6 +65,15 @@ def test_a_class_has_the_plan_that_each_size_would_have_had(name, fused):
     assert not fused or len({each.template for each in found}) <= 5
 
 
+def test_rows_whose_lengths_are_equal_by_chance_are_joined_as_equal_ones_are():
+    cache = PlanCache()
+    for first, second in ((3, 4), (6, 6), (5, 7), (8, 8), (8, 9)):
+        x, y = lazy(10, first), lazy(10, second)
+        result = (y * vf.exp(x - x.max(1, keepdims=True)).sum(1, keepdims=True)).sum(1)
+        planned = cache.plan(trace([result.node]))
+        assert planned.plan == plan_of(result) and len(planned.plan.calls) == 1 + (first != second)
+
+
 def finished(work):
     try:
         while True:

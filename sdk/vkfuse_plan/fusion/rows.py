@@ -28,7 +28,10 @@ class Rows(NamedTuple):
 
     def frame(self, size: int) -> Layout | None:
         """Where each index finds its element of an array that has one for each index, or one for each row."""
-        return _frames(self).get(size)
+        for count, frame in _frames(self):
+            if count == size:  # not a dict, which would miss a symbol that is equal only for these sizes
+                return frame
+        return None
 
     def refit(self, seen_as: Layout) -> Layout | None:
         """The same map from the whole shape, if it is one from either kind of array."""
@@ -45,9 +48,9 @@ class Rows(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _frames(rows: Rows) -> dict[int, Layout]:
+def _frames(rows: Rows) -> list[tuple[int, Layout]]:
     kept = layout.kept(rows.shape, rows.axes, keepdims=True)
-    return {math.prod(each): layout.broadcast(layout.dense(each), rows.shape) for each in (kept, rows.shape)}
+    return [(math.prod(each), layout.broadcast(layout.dense(each), rows.shape)) for each in (rows.shape, kept)]
 
 
 def rows_of(cluster: Cluster) -> Rows | None:
