@@ -17,6 +17,8 @@ BRANCHES = [
     "try:\n   x = x * held.step * queue.pop()\n  finally: held.step += 1",
     "try:\n   queue.append(7); x = x * queue[-1]\n  finally: queue.pop()",
     "try:\n   x = x * queue.pop()\n  except: pass\n  x = x * queue.pop()",
+    "try: counts[0] += 1; x = x * counts[0]\n  finally: held.step += 1",
+    "try: np.add(counts, 1, out=counts); x = x * counts[0]\n  except: pass",
     "for _ in 'a':\n   try:\n    x = x * held.step\n   finally: held.step += 1",
 ]
 

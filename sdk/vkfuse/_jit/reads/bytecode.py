@@ -1,6 +1,7 @@
 """A function's instructions, each with the depth of Python's stack before it."""
 
 import dis
+import itertools
 import sys
 import weakref
 from types import CodeType
@@ -81,6 +82,19 @@ def _decode(code: CodeType) -> dict[int, Instruction]:
             found[each.offset] = found[following.offset]
     found[START] = Instruction("NOP", 0, None, "", 0, 0, START, _first_reported(listed, 0))
     return found
+
+
+def usual_blocks(code: CodeType) -> set[int]:
+    """The `block`s that can be reached without an exception."""
+    decoded, seen, waiting = instructions(code), {0}, [0]
+    following = dict(itertools.pairwise(each.offset for each in dis.get_instructions(code)))
+    while waiting:
+        now = decoded[waiting.pop()]
+        targets = [now.value] if dis.opmap[now.name] in _JUMPS else []
+        targets += [] if now.name.startswith(_ENDS) else [following.get(now.offset)]
+        waiting += (fresh := {each for each in targets if each in decoded} - seen)
+        seen |= fresh
+    return {block for offset in seen if (block := decoded[offset].block) is not None}
 
 
 _decoded: weakref.WeakKeyDictionary[CodeType, dict[int, Instruction]] = weakref.WeakKeyDictionary()

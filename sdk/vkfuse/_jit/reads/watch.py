@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from vkfuse._core.sizes import Abandoned, Sizes
 from vkfuse._core.tracing import answer_listener
 from vkfuse._jit.reads import events
+from vkfuse._jit.reads.bytecode import instructions, usual_blocks
 from vkfuse._jit.reads.calls import Calls, Step, Value
 from vkfuse._jit.reads.frames import Shadow
 from vkfuse._jit.reads.modules import FOLLOWED, Role, role_of
@@ -40,6 +41,7 @@ class Watch:
 
     def __init__(self, sizes: Sizes | None, allowed: Trail) -> None:
         self._sizes, self._allowed = sizes, allowed
+        self._new_blocks: dict[int, bool] = {}
         self._handled = sys.exception()
         self.trail = Trail(set(), set())
         self.record = Record(self._locate)
@@ -162,10 +164,19 @@ class Watch:
             count = len(self.record.effects)
             self._safely(shadow.advance, offset)
             self.trail.instructions.add(instruction := (id(frame.f_code), offset))
-            if self._sizes is not None and instruction not in self._allowed.instructions and self._may_stop(shadow):
-                raise Abandoned
+            if self._sizes is not None:
+                is_new = instruction not in self._allowed.instructions or self._has_new_block(frame.f_code)
+                if is_new and self._may_stop(shadow):
+                    raise Abandoned
             if len(self.record.effects) > count:
                 self._before_effect(shadow, instruction, self.record.effects[count:])
+
+    def _has_new_block(self, code: CodeType) -> bool:
+        """Inside a `try` that no trace has entered it would be too late to stop, so such code is not begun."""
+        if id(code) not in self._new_blocks:
+            run = {x.block for x in instructions(code).values() if (id(code), x.offset) in self._allowed.instructions}
+            self._new_blocks[id(code)] = not usual_blocks(code) <= run
+        return self._new_blocks[id(code)]
 
     def _may_stop(self, shadow: Shadow) -> bool:
         """Only where that skips no clean-up, such as a pending `__exit__`, and starts none that is new."""
