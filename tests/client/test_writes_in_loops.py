@@ -5,6 +5,7 @@ import pytest
 from support.oracle import equal
 
 import vkfuse as vf
+from vkfuse_plan.graph import toposort
 
 
 def _run(xp, body, count):
@@ -30,3 +31,17 @@ def test_a_loop_copies_nothing(provider, body, count):
     before = vf.stats()["write_copies"]
     assert all(map(equal, _run(vf, body, count), _run(np, body, count)))
     assert vf.stats()["write_copies"] == before
+
+
+@pytest.mark.parametrize("size", [100_000, 200_000])
+def test_a_read_that_ends_a_long_loop_can_be_tried_again(start_daemon, size):
+    start_daemon("cpu", client_memory_limit="4MiB")
+    x = vf.asarray(np.zeros(size, "float32"))
+    for _ in range(4600):
+        x = x + 1
+    held = [node for node in toposort([x.node]) if node.op == "input"]  # so that no block writes over it
+    hog = vf.asarray(np.zeros((1 << 20) - size - 1000, "float32"))
+    with pytest.raises(vf.OutOfMemory):
+        x.numpy()
+    del hog, held
+    assert equal(x, np.full(size, 4600))

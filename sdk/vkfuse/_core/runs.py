@@ -192,13 +192,22 @@ def _queue_run(connection: Connection, nodes: Sequence[Node]) -> _Queued | None:
     return queued
 
 
+def _check_memory(nodes: Sequence[Node], connection: Connection) -> None:
+    """Waits for evaluated nodes, and raises only if memory ran out for one."""
+    for node in nodes:
+        try:
+            connection.ask(messages.Read(id_of(stored(node)), 0, 1))
+        except OutOfMemory:
+            raise
+        except (Error, ValueError, TypeError, ArithmeticError, LookupError):  # the same would happen again
+            pass
+
+
 def _has_failed(connection: Connection, node: Node) -> bool:
     try:
-        connection.ask(messages.Read(id_of(node), 0, 1))
+        _check_memory([node], connection)
     except OutOfMemory:
         return True
-    except (Error, ValueError, TypeError, ArithmeticError, LookupError):  # the same would happen again
-        pass
     return False
 
 
@@ -229,16 +238,15 @@ def _run_blocks(cuts: list[list[Node]]) -> None:
         connection.post()
 
 
-def _finish_loop(nodes: Sequence[Node]) -> None:
-    """Runs the whole blocks that a loop has left, so that a new number of rounds needs only a short new plan."""
-    if cuts := history.blocks(graph.toposort(nodes), may_begin=False):
-        _run_blocks(cuts)
+def _last_blocks(nodes: Sequence[Node]) -> list[list[Node]]:
+    """The whole blocks that a loop has left. After them, a new number of rounds needs only a short new plan."""
+    return history.blocks(graph.toposort(nodes), may_begin=False)
 
 
 def evaluate(nodes: Sequence[Node]) -> None:
     with session.lock:
-        if history.carried:
-            _finish_loop(nodes)
+        if history.carried and (cuts := _last_blocks(nodes)):
+            _run_blocks(cuts)
         for node in nodes:
             if 0 in node.shape:
                 node.become(ops.INPUT, (), None)
@@ -282,15 +290,23 @@ def replay(
         return made
 
 
-def use(nodes: Sequence[Node], then: Callable[[Connection], T]) -> T:
-    """Call `then` when the bytes of `nodes` are resident. They are evaluated if need be."""
+def _run_and_wait(block: Sequence[Node]) -> None:
+    use(block, functools.partial(_check_memory, block), parts=[])
+
+
+def use(nodes: Sequence[Node], then: Callable[[Connection], T], parts: list[Sequence[Node]] | None = None) -> T:
+    """Call `then` when the bytes of `nodes` are resident. They are evaluated if need be, `parts` first."""
     with session.lock:
-        if history.carried:
-            _finish_loop(nodes)
+        if parts is None and history.carried:
+            parts = [*_last_blocks(nodes)]
+            # What it takes to undo a block would keep the next from writing in place, so large ones are waited for.
+            while any(node.nbytes >= LARGE_NBYTES for part in parts for node in part):
+                _run_and_wait(parts.pop(0))
         connection, undos = session.ready(), []
         while len(nodes) > _ROOTS_OF_PLAN:
-            undos.append(_queue_run(connection, nodes[:_ROOTS_OF_PLAN]))
-            nodes = nodes[_ROOTS_OF_PLAN:]
+            parts, nodes = [*(parts or ()), nodes[:_ROOTS_OF_PLAN]], nodes[_ROOTS_OF_PLAN:]
+        while parts:
+            undos.append(_queue_run(connection, parts.pop(0)))
             if connection.outbox:
                 connection.post()
         if len(nodes) != 1 or nodes[0].op != ops.INPUT:
