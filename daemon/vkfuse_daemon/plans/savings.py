@@ -43,13 +43,17 @@ def saved_nbytes(group: Group) -> int:
     return sum(sum(_intermediates(x, shapes[id(x.steps[0])], is_stored=x is stored)) for x in expressions)
 
 
+def _a(kind: str) -> str:
+    return f"an {kind}" if kind[0] in "aeio" else f"a {kind}"
+
+
 def _reason(writer: str, readers: list[str]) -> str:
     if writer != "elementwise":
-        return f"a {writer} group has to finish before its result is read"
+        return f"{_a(writer)} group has to finish before its result is read"
     if len(readers) > 1:
         return "an elementwise result is read by several groups"
     if readers[0] not in ("elementwise", "reduction"):
-        return f"a {readers[0]} group reads its operands from memory"
+        return f"{_a(readers[0])} group reads its operands from memory"
     return "an elementwise chain was cut: it was asked for, too long, broadcast or reshaped, or fusion was off"
 
 
