@@ -42,15 +42,17 @@ def _times(
     met = range(_SPACING, tokens.shape[1] + 1, _SPACING)
     for length in met:
         prepare(tokens[:, :length])()
-    firsts, warms = [], []
+    firsts, warms, answers = [], [], {}
     for length in [each + 3 for each in met[:-1]]:
         call, times = prepare(tokens[:, :length]), []
         for _ in range(1 + bench.timer.rounds):
             start = time.perf_counter()
-            answer = call()
+            answers[length] = call()
             times.append(time.perf_counter() - start)
         firsts.append(times[0])
         warms.append(statistics.median(times[1:]))
+    # Afterwards, since BLAS's threads go on spinning after a check and would slow only the next first call.
+    for length, answer in answers.items():
         _oracle(weights, tokens[:, :length]).check(answer, slack=slack)
     return _Times(statistics.median(firsts), statistics.median(warms))
 
