@@ -6,7 +6,7 @@ much variety as the cases so far have shown.
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from vkfuse_plan.symbols import Evaluate, Formulas, Symbol
@@ -21,31 +21,59 @@ _MAX_CASES = 6
 _PATIENCE = 8
 
 
+def is_hopeless(misses: int, patience: int) -> bool:
+    """Once patience has run out, symbols are tried only when the misses in a row have doubled."""
+    return misses > patience and misses.bit_count() > 1
+
+
+class Variety(NamedTuple):
+    """The numbers that differ among some cases. Those that have always been equal are one variable."""
+
+    example: Case
+    # For each spot in a case its variable, if it has one, and for each variable its first spot.
+    numbers: Sequence[int | None]
+    places: Sequence[int]
+    # From the variables' values and the example, the case.
+    spread: Callable[[tuple[Any, ...]], Case]
+
+    @classmethod
+    def among(cls, cases: Sequence[Case], pinned: Collection[int] = ()) -> Self:
+        """The first of `cases` is the example. The spots in `pinned` get no variable."""
+        found: dict[Case, int] = {}
+        numbers = [
+            None if spot in pinned or len(set(column)) == 1 else found.setdefault(column, len(found))
+            for spot, column in enumerate(zip(*cases, strict=True))
+        ]
+        indices = [len(found) + spot if number is None else number for spot, number in enumerate(numbers)]
+        spread = operator.itemgetter(*indices) if len(indices) > 1 else operator.itemgetter(slice(1))
+        first_at = {number: spot for spot, number in reversed(list(enumerate(numbers)))}
+        return cls(cases[0], numbers, [first_at[number] for number in range(len(found))], spread)
+
+    def with_values(self, values: Iterable[Any]) -> Case:
+        return self.spread((*values, *self.example))
+
+    def values_in(self, case: Case) -> Case | None:
+        """None if the case differs from the example in more than the variables."""
+        values = tuple(map(case.__getitem__, self.places))
+        return values if self.spread(values + self.example) == case else None
+
+
 class _Class(NamedTuple):
     evaluate: Evaluate
-    # Where each variable first stands in a case, the fixed numbers, and how to get the whole case from both.
-    places: list[int]
-    fixed: list[int]
-    spread: Callable[[list[Any]], Case]
+    variety: Variety
 
     def result(self, case: Case) -> Any:
-        values = list(map(case.__getitem__, self.places))
-        return self.spread(values + self.fixed) == case and (results := self.evaluate(*values)) and results[0]
+        values = self.variety.values_in(case)
+        return values is not None and (results := self.evaluate(*values)) and results[0]
 
 
 class Trial(Generic[T]):
     """Inside `with`, run the function on `numbers` and hand its result to `conclude`."""
 
     def __init__(self, cases: Sequence[Case], kind: type[Symbol], add: Callable[[_Class], None]) -> None:
-        self._formulas, self._case, self._add = Formulas(kind), cases[0], add
-        columns = list(zip(*cases, strict=True))
-        first_at = {column: place for place, column in reversed(list(enumerate(columns)))}
-        varying = [column for column in first_at if len(set(column)) > 1]
-        fixed = [column for column in first_at if len(set(column)) == 1]
-        indices = list(map({column: index for index, column in enumerate(varying + fixed)}.__getitem__, columns))
-        self._places, self._fixed = [first_at[each] for each in varying], [column[0] for column in fixed]
-        self._spread = operator.itemgetter(*indices) if len(indices) > 1 else tuple
-        self.numbers: Case = self._spread([*map(self._formulas.variable, varying), *self._fixed])
+        self._formulas, self._variety, self._add = Formulas(kind), Variety.among(cases), add
+        columns = ([case[place] for case in cases] for place in self._variety.places)
+        self.numbers = self._variety.with_values(map(self._formulas.variable, columns))
 
     def __enter__(self) -> Self:
         return self
@@ -56,8 +84,8 @@ class Trial(Generic[T]):
     def conclude(self, result: T, max_characters: float = math.inf) -> T:
         """The same result in plain integers. It has to be a tuple or a struct that is not empty."""
         evaluate = self._formulas.compile([result], max_characters)
-        self._add(made := _Class(evaluate, self._places, self._fixed, self._spread))
-        found: T = made.result(self._case)
+        self._add(made := _Class(evaluate, self._variety))
+        found: T = made.result(self._variety.example)
         return found
 
 
@@ -87,8 +115,7 @@ class SizeClasses(Generic[T]):
             return None
         self._cases = [others[0], *others[1:][2 - _MAX_CASES :], case]
         self._misses += 1
-        is_hopeless = self._misses > _PATIENCE and self._misses.bit_count() > 1
-        return None if is_hopeless else Trial([case, *others], self._kind, self._add)
+        return None if is_hopeless(self._misses, _PATIENCE) else Trial([case, *others], self._kind, self._add)
 
     def _add(self, made: _Class) -> None:
         self._classes = [made, *self._classes[: self._max_count - 1]]

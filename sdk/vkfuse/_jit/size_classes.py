@@ -16,7 +16,7 @@ from vkfuse._jit.reads.watch import Instruction, Trail
 from vkfuse._jit.signatures import INTEGERS
 from vkfuse._jit.traced import Call, Traced, Witness
 from vkfuse._jit.variables import Variables
-from vkfuse_plan.size_classes import MAX_CLASSES, Case
+from vkfuse_plan.size_classes import MAX_CLASSES, Case, Variety, is_hopeless
 
 _MAX_WITNESSES = 4
 # After so many traces on symbols in a row that served no other call, it is seldom tried.
@@ -45,7 +45,8 @@ class _Class(NamedTuple):
     variables: Variables
 
     def agrees_with(self, case: Case, witness: Witness) -> bool:
-        return (values := self.variables.of(case)) is not None and self.traced.agrees_with(witness, values)
+        values = self.variables.variety.values_in(case)
+        return values is not None and self.traced.agrees_with(witness, values)
 
 
 class Family:
@@ -67,7 +68,8 @@ class Family:
     def find(self, call: Call, numbers: Sequence[Case]) -> tuple[Traced, Match] | None:
         case = tuple(itertools.chain.from_iterable(numbers))
         for traced, variables in self._classes:
-            if (values := variables.of(case)) and traced.serves(values) and (match := traced.match(call)):
+            values = variables.variety.values_in(case)
+            if values and traced.serves(values) and (match := traced.match(call)):
                 self._misses = 0
                 return traced, match
         return None
@@ -77,7 +79,7 @@ class Family:
         if not (witnesses := self._take_witnesses(call, case)):
             return self._trace_plainly(call, case)
         cases = [case, *witnesses, *self._cases]
-        made = _Class(Traced(call), variables := Variables.among(cases, self._pinned, self._spots))
+        made = _Class(Traced(call), variables := Variables(Variety.among(cases, self._pinned), self._spots))
         effects = {instruction for each in witnesses.values() for instruction in each.trail.effects}
         match, pinned = made.traced.record_on_symbols(call, variables, Trail(self._instructions, effects))
         if match is not None and any(itertools.starmap(made.agrees_with, witnesses.items())):
@@ -85,7 +87,7 @@ class Family:
         else:
             found = plain, _ = self._trace_plainly(call, case)  # if this raises, the symbols were not to blame
             if match is None or plain.witness is None or not made.agrees_with(case, plain.witness):
-                self._pinned |= variables.spots_of(pinned if match is None else range(len(variables.places)))
+                self._pinned |= variables.spots_of(pinned if match is None else range(len(variables.variety.places)))
                 return found
             self._witnesses.pop(case, None)
         self._classes, self._cases = [made, *self._classes[: MAX_CLASSES - 1]], cases[:MAX_CLASSES]
@@ -100,7 +102,7 @@ class Family:
             if differing and is_followed and witness.guard(call) is not None:
                 found[other] = self._witnesses.pop(other, witness)
         self._misses += bool(found)
-        return {} if self._misses > _PATIENCE and self._misses.bit_count() > 1 else found
+        return {} if is_hopeless(self._misses, _PATIENCE) else found
 
     def _trace_plainly(self, call: Call, case: Case) -> tuple[Traced, Match]:
         match = (traced := Traced(call)).record(call)
