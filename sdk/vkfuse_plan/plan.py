@@ -27,6 +27,10 @@ Order = Literal["ascending", "descending", "largest"]
 # `set`: the last of the values for one address wins. `unique`: the same, with a promise that no address repeats.
 Combine = Literal["set", "unique", "add"]
 Norm = Literal["backward", "ortho", "forward"]
+# The fields of records that hold an offset or a size, or a tuple of them.
+SIZE_FIELDS = frozenset({
+    "offset", "strides", "shape", "size", "batch", "m", "k", "n", "rows", "columns", "region", "updates", "keep",
+})  # fmt: skip
 
 
 class Record(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):

@@ -2,7 +2,7 @@
 
 from vkfuse_daemon.execution import donations
 from vkfuse_daemon.memory.transfers import complete
-from vkfuse_daemon.plans.checking import Checked, SizeChecks, check
+from vkfuse_daemon.plans.checking import Checked, SizeChecks
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.state.client import Client
@@ -26,7 +26,7 @@ class Definitions:
         self._providers = providers
         self._defined = Recent[tuple[bytes, Gaps], ValidPlan | Template](_MAX_CACHED_PLANS, _MAX_CACHED_NBYTES)
         self._filled = Recent[tuple[Template, tuple[int, ...]], ValidPlan](_MAX_FILLED_PLANS, _MAX_CACHED_NBYTES)
-        self._size_checks = SizeChecks()
+        self._size_checks = SizeChecks(counts_work=bool(providers.small_work))
         self._counters = counters
 
     def __len__(self) -> int:
@@ -59,7 +59,8 @@ class Definitions:
                 if command.gaps:
                     known = Template(*key)
                 else:
-                    known = yield from self._prepared(client, check(messages.decode_plan(command.plan)))
+                    checking = self._size_checks.check_plan(messages.decode_plan(command.plan))
+                    known = yield from self._prepared(client, checking)
                 self._defined.put(key, known, nbytes)
                 self._counters.plans_placed += 1
             client.plans[command.plan_id], client.plan_nbytes[command.plan_id] = known, nbytes
@@ -67,11 +68,15 @@ class Definitions:
             client.plans[command.plan_id] = Failure.of(error)  # for the runs that are already on their way
             raise
 
-    def filled(self, client: Client, template: Template, sizes: tuple[int, ...]) -> Work[ValidPlan | Failure]:
-        """The plan with these numbers in its gaps. It is checked like any other, so nothing rests on the client."""
-        if (valid := self._filled.get(key := (template, sizes))) is None:
+    def find(self, client: Client, command: messages.Run | messages.Explain) -> Work[ValidPlan | Failure]:
+        """With the command's sizes in its gaps, a plan is checked like any other, so nothing rests on the client."""
+        if (template := client.plans.get(command.plan_id)) is None:
+            raise ProtocolError(f"no plan has id {command.plan_id}")
+        if not isinstance(template, Template):
+            return template
+        if (valid := self._filled.get(key := (template, command.sizes))) is None:
             try:
-                valid = yield from self._prepared(client, self._size_checks.check(template, sizes))
+                valid = yield from self._prepared(client, self._size_checks.check(template, command.sizes))
             except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
                 return Failure.of(error)
             self._filled.put(key, valid, template.nbytes)
@@ -84,11 +89,7 @@ class Definitions:
         return ()
 
     def explain(self, client: Client, command: messages.Explain) -> Steps:
-        valid = client.plans.get(command.plan_id)
-        if valid is None:
-            raise ProtocolError(f"no plan has id {command.plan_id}")
-        if isinstance(valid, Template):
-            valid = yield from self.filled(client, valid, command.sizes)
+        valid = yield from self.find(client, command)
         if isinstance(valid, Failure):
             raise valid.exception()
         inputs = [complete(client, array_id) for array_id in command.inputs]

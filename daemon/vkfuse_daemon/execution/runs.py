@@ -21,7 +21,6 @@ from vkfuse_daemon.state.counters import Counters
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.plan import Slot
-from vkfuse_plan.templates import Template
 from vkfuse_plan.wire import messages
 from vkfuse_plan.wire.messages import Failure
 from vkfuse_providers.spec import Steps, Verdict
@@ -30,7 +29,6 @@ log = logging.getLogger("vkfuse")
 
 # A group this large that falls to the CPU is worth a warning.
 _WARN_NBYTES = 4 << 20
-_NONE: dict[Resident, Resident] = {}
 _OVERWRITTEN = Failure(
     "ArrayLost", "this array was written in place, and memory ran out before the rest of that computation had finished"
 )
@@ -86,12 +84,8 @@ class Runs:
 
     def run(self, client: Client, command: messages.Run) -> Steps:
         """A group that fails passes its failure on to what depends on it. The rest of the plan still runs."""
-        valid, kept = client.plans.get(command.plan_id), dict(command.outputs)
+        valid, kept = (yield from self._definitions.find(client, command)), dict(command.outputs)
         residency, counters, free = self._residency, self._counters, self._eviction.free
-        if valid is None:
-            raise ProtocolError(f"no plan has id {command.plan_id}")
-        if isinstance(valid, Template):
-            valid = yield from self._definitions.filled(client, valid, command.sizes)
         if isinstance(valid, Failure):
             self._fail(client, kept, valid)
             return
@@ -199,7 +193,7 @@ class Runs:
     ) -> Work[None]:
         provider, name, residency = stage.provider, stage.provider.name, self._residency
         is_on_device = provider is not self._host
-        taken = {outputs[output]: inputs[operand] for output, operand in stage.in_place} if stage.in_place else _NONE
+        taken = {outputs[output]: inputs[operand] for output, operand in stage.in_place} if stage.in_place else {}
         residency.pin(client.account, name, inputs + outputs)
         try:
             sources, targets = [], []

@@ -1,6 +1,7 @@
 """Checking a plan and counting its figures: once, or once for each class of the sizes that runs bring."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from vkfuse_daemon.plugins.calibration import work_of
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan.errors import ProtocolError
 from vkfuse_plan.limits import MAX_ELEMENTS
-from vkfuse_plan.plan import Call, Group, Plan
+from vkfuse_plan.plan import SIZE_FIELDS, Call, Group, Plan
 from vkfuse_plan.recent import Recent
 from vkfuse_plan.size_classes import MAX_CLASSES, SizeClasses, Trial
 from vkfuse_plan.symbols import Symbol, example
@@ -25,21 +26,6 @@ _MAX_TEMPLATES, _MAX_CLASSES_NBYTES = 1024, 64 << 20
 # Putting symbols into a plan, checking one group on them and compiling the formulas cannot be paused. A plan that
 # passes one of these limits is checked anew for all its sizes.
 _MAX_CLASS_NBYTES, _MAX_CLASS_GAPS, _MAX_GROUP_STRIDES, _MAX_CLASS_CHARACTERS = 256 << 10, 2048, 2048, 128 << 10
-_SIZE_FIELDS = {
-    "shape",
-    "size",
-    "offset",
-    "strides",
-    "region",
-    "updates",
-    "batch",
-    "m",
-    "k",
-    "n",
-    "keep",
-    "rows",
-    "columns",
-}
 
 
 class Checked(NamedTuple):
@@ -51,7 +37,8 @@ class Checked(NamedTuple):
     breaks: tuple[tuple[str, int], ...]
 
 
-def check(source: Plan) -> Work[Checked]:
+def check(source: Plan, *, counts_work: bool = True) -> Work[Checked]:
+    """Counting the work lowers each composite once more, and only `auto` has a use for it."""
     groups, counts, calls = dict[tuple[Group, str], Group](), Counter[int](), list[Call]()
     for call in source.calls:
         # Options that compare equal, as 1 and 1.0 do, need not mean the same.
@@ -63,7 +50,7 @@ def check(source: Plan) -> Work[Checked]:
     work = saved_nbytes = 0
     for group in groups.values():
         saved_nbytes += counts[id(group)] * savings.saved_nbytes(group)
-        work += counts[id(group)] * work_of(group)
+        work += counts[id(group)] * work_of(group) if counts_work else 0
         yield None
     return Checked(source, work, saved_nbytes, tuple(savings.breaks(source)))
 
@@ -86,7 +73,7 @@ def _with_symbols(part: Any, marked: Any, field: str = "") -> Any:
         # The decoder has held the example to each field's bounds. These are all that fields have.
         least = -MAX_ELEMENTS if example(marked) < 0 else min(example(marked), 1)
         if (
-            field not in _SIZE_FIELDS
+            field not in SIZE_FIELDS
             or type(part) is not int
             or part != example(marked)
             or not least <= marked <= MAX_ELEMENTS
@@ -111,14 +98,15 @@ def _on_symbols(template: Template, source: Plan, sizes: Sequence[Any]) -> Plan:
 class SizeChecks:
     """The validator runs on symbols, and its comparisons become the conditions that each run's sizes have to meet."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, counts_work: bool = True) -> None:
+        self.check_plan = functools.partial(check, counts_work=counts_work)
         self.classes = Recent[Template, SizeClasses[Checked]](_MAX_TEMPLATES, _MAX_CLASSES_NBYTES)
 
     def check(self, template: Template, sizes: tuple[int, ...]) -> Work[Checked]:
         classes = self.classes.get(template) if len(sizes) == template.size_count else None
         if classes is not None and (found := classes.find(sizes)) is not None:
             return found
-        checked = yield from check(messages.decode_plan(template.filled(sizes)))
+        checked = yield from self.check_plan(messages.decode_plan(template.filled(sizes)))
         if classes is None:
             if template.nbytes <= _MAX_CLASS_NBYTES and len(template.gaps) <= _MAX_CLASS_GAPS:
                 self.classes.put(template, SizeClasses(sizes, _Size), MAX_CLASSES * template.nbytes)
@@ -126,8 +114,7 @@ class SizeChecks:
             yield from self._learn(trial, template, checked.plan)
         return checked
 
-    @staticmethod
-    def _learn(trial: Trial[Checked], template: Template, source: Plan) -> Work[None]:
+    def _learn(self, trial: Trial[Checked], template: Template, source: Plan) -> Work[None]:
         for call in source.calls:
             if sum(len(shape) for _, shape in call.group.leaves()) > _MAX_GROUP_STRIDES:
                 return
@@ -135,4 +122,4 @@ class SizeChecks:
         # Gaps may lie where no size does. Such a plan gets no class, and is checked anew each time.
         with trial, contextlib.suppress(ProtocolError, ValueError, TypeError, LookupError):
             general = _on_symbols(template, source, trial.numbers)
-            trial.conclude((yield from check(general)), _MAX_CLASS_CHARACTERS)
+            trial.conclude((yield from self.check_plan(general)), _MAX_CLASS_CHARACTERS)

@@ -38,7 +38,7 @@ class Placed:
         self._tasks: dict[tuple[str, int], tuple[plan.Group, Prepared]] = {}
         self._lowered = functools.cache(lowering.lower)
         self._check_slot = functools.cache(functools.partial(check_slot, self._first))
-        self._tasks_in_place: dict[tuple[str, plan.Group, InPlace], Task[Any]] = {}
+        self._tasks_in_place: dict[tuple[str, int, InPlace], Task[Any]] = {}
         self._schedules = Recent[tuple[tuple[int, str], ...], Schedule](_MAX_SCHEDULES)
 
     def prepare(self) -> Steps:
@@ -85,7 +85,7 @@ class Placed:
     def _in_place(self, stage: Stage, pairs: InPlace) -> Stage:
         if stage.plugin is not None:
             raise Declined(f"the code of plugin {stage.plugin} makes a new array")
-        if (task := self._tasks_in_place.get(key := (stage.provider.name, stage.call.group, pairs))) is None:
+        if (task := self._tasks_in_place.get(key := (stage.provider.name, id(stage.call.group), pairs))) is None:
             task = self._tasks_in_place[key] = stage.provider.in_place(stage.call.group, pairs)
         return self._checked(dataclasses.replace(stage, own_task=task, task=task, in_place=pairs))
 

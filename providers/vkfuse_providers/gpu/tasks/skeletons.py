@@ -7,8 +7,6 @@ import msgspec
 
 from vkfuse_plan import plan
 
-# The fields that hold an offset or a size, or a tuple of them. Any other is part of the skeleton.
-_SIZED = {"offset", "strides", "shape", "size", "batch", "m", "k", "n", "rows", "columns", "region", "updates", "keep"}
 _UNSIZED = {
     plan.Apply,
     plan.Scalar,
@@ -38,7 +36,7 @@ def _split(parts: Iterable[Any], bones: list[Any], numbers: list[int], loads: li
         else:
             bones.append(kind.__name__)
             for name in part.__struct_fields__:
-                if name not in _SIZED:
+                if name not in plan.SIZE_FIELDS:
                     _split((getattr(part, name),), bones, numbers, loads)
                 elif type(value := getattr(part, name)) is tuple:
                     bones.append(len(value))
@@ -65,4 +63,6 @@ def with_numbers(part: Any, numbers: Iterator[Any], *, is_sized: bool = False) -
     if is_sized or type(part) in _UNSIZED:
         return next(numbers) if is_sized else part
     fields = part.__struct_fields__
-    return type(part)(*[with_numbers(getattr(part, name), numbers, is_sized=name in _SIZED) for name in fields])
+    return type(part)(
+        *[with_numbers(getattr(part, name), numbers, is_sized=name in plan.SIZE_FIELDS) for name in fields]
+    )
