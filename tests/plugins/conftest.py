@@ -2,10 +2,11 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from support.daemons import ROOT, vkfuse
+from support.daemons import ROOT, vkfuse, with_plugins
 
 
 @pytest.fixture(scope="session")
@@ -31,3 +32,11 @@ def packages(_isolated, tmp_path_factory):
 def installed(packages):
     """Variables under which those packages are there."""
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(packages / "site"), os.environ.get("PYTHONPATH")]))}
+
+
+@pytest.fixture(scope="module")
+def daemon(start_module_daemon, tmp_path_factory):
+    names = {"operations": "planted:operations", "sorter": "planted:sorter"}
+    return start_module_daemon(
+        further_variables=with_plugins(tmp_path_factory.mktemp("site"), Path(__file__).parent, **names)
+    )

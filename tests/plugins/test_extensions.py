@@ -1,25 +1,14 @@
 """Replaced entry points and added operations, on a daemon whose plugins misbehave on demand."""
 
-from pathlib import Path
-
 import numpy as np
 import planted
 import pytest
-from support.daemons import with_plugins
 from support.oracle import assert_same, whole
 
 import vkfuse as vf
 
 X = whole(2, 3)
 misbehave = vf.Operation("misbehave", planted.same_type)
-
-
-@pytest.fixture(scope="module")
-def daemon(start_module_daemon, tmp_path_factory):
-    names = {"operations": "planted:operations", "sorter": "planted:sorter"}
-    return start_module_daemon(
-        further_variables=with_plugins(tmp_path_factory.mktemp("site"), Path(__file__).parent, **names)
-    )
 
 
 def test_explain_shows_whose_code_runs(daemon):

@@ -1,21 +1,10 @@
 """Plugins see plain numbers and are asked about each size, though one plan serves many."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
-from support.daemons import with_plugins
 from support.oracle import assert_same, whole
 
 import vkfuse as vf
-
-
-@pytest.fixture(scope="module")
-def daemon(start_module_daemon, tmp_path_factory):
-    names = {"operations": "planted:operations", "sorter": "planted:sorter"}
-    return start_module_daemon(
-        further_variables=with_plugins(tmp_path_factory.mktemp("site"), Path(__file__).parent, **names)
-    )
 
 
 def test_a_replacement_declines_one_size_of_a_class(daemon):
