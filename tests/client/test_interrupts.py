@@ -1,5 +1,6 @@
 """Ctrl-C or another signal may strike anywhere in the client, and leaves it usable."""
 
+import contextlib
 import gc
 import itertools
 import linecache
@@ -20,10 +21,10 @@ CLIENT = "vkfuse_plan.recent", "vkfuse._client", "vkfuse._core.runs", "vkfuse._c
 
 def interrupted(call, at_line):
     """Runs `call` with a KeyboardInterrupt before that line of the client. Returns whether it came that far."""
-    lines = itertools.count()
+    lines, struck = itertools.count(), []
 
     def trace(frame, event, _):
-        # An interrupt in a destructor is swallowed by Python, and none comes as a block is entered or left.
+        # None comes as a block is entered or left.
         name, code = frame.f_globals["__name__"], frame.f_code
         if not name.startswith(CLIENT) or code.co_name in ("__del__", "__init__"):
             return None
@@ -34,17 +35,38 @@ def interrupted(call, at_line):
             and not text.startswith(("with ", "try:"))
             and next(lines) == at_line
         ):
+            struck.append(True)
             raise KeyboardInterrupt
         return trace
 
+    def forget(unraisable):
+        """Python forgets an interrupt of a weak reference's callback. pytest would keep its frames and their arrays."""
+        if unraisable.exc_type is not KeyboardInterrupt:
+            report(unraisable)
+
+    report, sys.unraisablehook = sys.unraisablehook, forget
     sys.settrace(trace)
     try:
-        call()
-    except KeyboardInterrupt:
-        return True
+        with contextlib.suppress(KeyboardInterrupt):
+            call()
     finally:
         sys.settrace(None)
-    return False
+        sys.unraisablehook = report
+    return bool(struck)
+
+
+def test_an_interrupt_as_a_large_array_is_dropped_loses_no_later_release(start_daemon):
+    daemon = start_daemon()
+    for line in itertools.count():
+        held = [vf.asarray(np.zeros(runs.LARGE_NBYTES, np.uint8)) for _ in range(2)]
+        vf.sync()
+        was_interrupted = interrupted(held.pop, line)
+        held.clear()
+        # Asking for the status is no call of this client, which would send the releases itself.
+        wait_until(lambda: not daemon.status()["arrays"], "the background thread has released both")
+        if not was_interrupted:
+            break
+    assert line > 2
 
 
 @pytest.mark.parametrize("size", [100, 100_000])

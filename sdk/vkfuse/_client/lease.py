@@ -33,14 +33,13 @@ class Lease:
         self.ids = itertools.count()
         self.live_count = 0
         self.dropped: list[int] = []
+        # Not empty while the background thread has work coming.
         self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.is_awake = False
         # What the background thread is to do besides giving names back.
         self.chore: Callable[[], None] | None = None
 
     def rouse(self) -> None:
-        if not self.is_awake:
-            self.is_awake = True
+        if self.wake.empty():
             self.wake.put(None)
 
 
@@ -68,8 +67,8 @@ class Handle(Source):
             return
         lease.live_count -= 1
         lease.dropped.append(self.id)
-        if not lease.is_awake:
-            lease.rouse()
+        if lease.wake.empty():
+            lease.wake.put(None)
 
 
 def handle_of(resident: Node) -> Handle:

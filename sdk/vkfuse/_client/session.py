@@ -118,7 +118,7 @@ class Session:
                 connection.post()
 
     def _start_releasing(self) -> None:
-        self.lease.wake, self.lease.is_awake = queue.SimpleQueue(), False
+        self.lease.wake = queue.SimpleQueue()
         threading.Thread(target=self._release_when_idle, args=(self.lease,), name="vkfuse", daemon=True).start()
 
     def _release_when_idle(self, lease: Lease) -> None:
@@ -126,7 +126,8 @@ class Session:
         while lease is self.lease:
             lease.wake.get()
             time.sleep(_RELEASE_DELAY_S)
-            lease.is_awake = False
+            while not lease.wake.empty():
+                lease.wake.get()
             with self.lock, contextlib.suppress(Error):
                 if lease is self.lease and (chore := lease.chore) is not None and time.monotonic() >= next_look:
                     lease.chore = None
