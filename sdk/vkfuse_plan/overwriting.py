@@ -1,6 +1,7 @@
 """Which inputs of a plan's groups may give their memory to an output, so that a write costs what it writes."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from vkfuse_plan import layout, plan
@@ -22,24 +23,36 @@ def written(call: Call, slots: Sequence[Slot]) -> int | None:
     return None
 
 
-def overwritable(call: Call, slots: Sequence[Slot]) -> list[int]:
-    """The operands of which the group reads no element that it may have written by then."""
-    if isinstance(group := call.group, plan.ElementwiseGroup):
-        dtypes = group.body.dtypes
-        found = {
-            operand
-            for operand, slot in enumerate(map(slots.__getitem__, call.inputs))
-            if slot.nbytes >= LARGE_NBYTES and slot.dtype in dtypes
-        }
-        for index, step in enumerate(group.body.steps if found else ()):
-            if isinstance(step, plan.Lookup):
-                found.discard(step.table.operand)
-            elif isinstance(step, Load) and (
-                index in group.body.outputs or not _is_whole(step, group.shape, slots[call.inputs[step.operand]])
-            ):
-                found.discard(step.operand)
-        return [operand for operand in sorted(found) if call.inputs.count(call.inputs[operand]) == 1]
-    if (slot := written(call, slots)) is None:
+def _read_in_step(
+    last: plan.Expression, shape: layout.Shape, call: Call, slots: Sequence[Slot], slot_count: float
+) -> list[int]:
+    """The large operands that only `last` reads, and only at the index of the result that it is computing."""
+    in_step = [
+        step.operand
+        for index, step in enumerate(last.steps)
+        if isinstance(step, Load)
+        and (slot := call.inputs[step.operand]) < slot_count
+        and slots[slot].nbytes >= LARGE_NBYTES
+        and step.dtype in last.dtypes
+        and index not in last.outputs
+        and _is_whole(step, shape, slots[slot])
+    ]
+    if not in_step:
+        return []
+    reads = Counter(call.inputs[step.operand] for step, _ in call.group.leaves() if isinstance(step, Load))
+    return [each for each in sorted(set(in_step)) if in_step.count(each) == reads[call.inputs[each]]]
+
+
+def overwritable(call: Call, slots: Sequence[Slot], slot_count: float = math.inf) -> list[int]:
+    """The operands in the first `slot_count` slots of which the group reads no element that it may have written."""
+    match group := call.group:
+        case plan.ElementwiseGroup():
+            return _read_in_step(group.body, group.shape, call, slots, slot_count)
+        case plan.MatmulGroup() | plan.ConvolutionGroup():
+            return _read_in_step(group.epilogue, group.shape, call, slots, slot_count)
+        case plan.ReductionGroup():
+            return _read_in_step(group.epilogue, group.kept, call, slots, slot_count)
+    if (slot := written(call, slots)) is None or slot >= slot_count:
         return []
     reads = [step.operand for step, _ in group.leaves() if isinstance(step, Load) and call.inputs[step.operand] == slot]
     return reads if len(reads) == 1 else []

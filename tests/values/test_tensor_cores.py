@@ -68,6 +68,17 @@ def test_layouts_edges_stacks_and_epilogues(method):
         assert_same(read_by(method, vf.maximum(lazy + bias, 0) * gain), np.maximum(exact + bias, 0) * gain)
 
 
+def test_an_epilogue_writes_over_an_array_that_is_given_up(method):
+    """Each element must be stored once. In `halves`, the row with NaN leaves its tiles to a second dispatch."""
+    dtype = np.float32 if method == "halves" else np.float16
+    a, b, old = (whole(*shape, dtype=dtype) // 3 for shape in ((520, 24), (24, 536), (520, 536)))
+    a[300, 0] = np.nan
+    operands, before = (vf.asarray(a), vf.asarray(b)), vf.stats()["writes_in_place"]
+    new = vf.asarray(old) - vf.matmul(*operands)
+    assert_same(read_by(method, new), (old - wide(a) @ wide(b)).astype(dtype))
+    assert vf.stats()["writes_in_place"] - before == (method != "tensor2")
+
+
 @only("tensor", "tensor2", "packed")
 def test_float16_is_summed_in_float32_and_keeps_its_special_values(method):
     a, b = normal(40, 4096).astype(np.float16), normal(4096, 48).astype(np.float16)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vkfuse_plan import overwriting, plan
+from vkfuse_plan import overwriting
 from vkfuse_plan.plan import Call, Slot
 from vkfuse_providers.spec import Declined, InPlace, Provider, Task
 
@@ -92,12 +92,12 @@ class Schedules:
     def make(self, held: dict[int, str]) -> Schedule:
         """`held` says why some of the deciding slots must stay as they are."""
         stages, overwritten, first = list[Stage](), [], None
-        # Elementwise groups write over the memory that a client has given up. Their temporaries come from a pool.
+        # Other groups than writes take over only memory that a client has given up. Temporaries come from a pool.
         given_up = set(range(self._input_count))
         for stage, operands, written in zip(self._stages, self._operands, self._written, strict=True):
             call, reason = stage.call, _READ_LATER
             free = [each for each in operands if call.inputs[each] not in held]
-            if isinstance(call.group, plan.ElementwiseGroup):
+            if written is None:
                 free = [each for each in free if call.inputs[each] in given_up]
             elif operands and not free:
                 reason = held[call.inputs[operands[0]]]

@@ -93,7 +93,8 @@ class CpuProvider(Provider[Bytes]):
 
     def in_place(self, group: plan.Group, pairs: InPlace) -> Task[Bytes]:
         build = functools.partial(self.builder.task, group, pairs=pairs)
-        return self._tuner.task_in_place(group, build) if isinstance(group, plan.ElementwiseGroup) else build(Choices())
+        is_write = isinstance(group, plan.AssignGroup | plan.ScatterGroup)
+        return build(Choices()) if is_write else self._tuner.task_in_place(group, build)
 
     def in_worker(self, group: plan.Group, prepare: Preparer) -> Task[Bytes]:
         return Started(self._running.in_worker(group, prepare), Choices())

@@ -124,15 +124,15 @@ class Builder:
             case plan.ElementwiseGroup():
                 return _elementwise(group, threads(), block_size(), pairs)
             case plan.ReductionGroup():
-                return Reduction(group, threads(), block_size())
+                return Reduction(group, threads(), block_size(), pairs)
             case plan.RowwiseGroup():
                 return Rowwise(group, threads(), block_size())
             case plan.ScanGroup():
                 return Scan(group, threads(), block_size())
             case plan.MatmulGroup():
-                return products.Matmul(group, threads())
+                return products.Matmul(group, threads(), pairs)
             case plan.ConvolutionGroup():
-                return Convolution(group, threads())
+                return Convolution(group, threads(), pairs)
             case plan.CovarianceGroup():
                 return functools.partial(covariance, group, threads())
             case plan.SortGroup():

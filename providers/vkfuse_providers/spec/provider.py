@@ -256,10 +256,10 @@ class Provider(ABC, Generic[Buffer]):
         raise Declined(f"{self.name} has no code for the operation {group.name}, so its plugin's NumPy code runs")
 
     def in_place(self, group: plan.Group, pairs: InPlace) -> Task[Buffer]:
-        """A task for an elementwise, assign or scatter group that this provider has taken, with fewer buffers.
+        """A task for a group that this provider has taken, with fewer buffers.
 
-        Each of those inputs is the base of the write, or else is read only at the index that is being computed. The
-        task may raise OutOfMemory only before it has written.
+        Each of those inputs is the base of an assignment or a scatter. Or else only an elementwise body or an epilogue
+        reads it, at the index that is being computed. The task may raise OutOfMemory only before it has written.
         """
         raise Declined(f"{self.name} does not write in place")
 

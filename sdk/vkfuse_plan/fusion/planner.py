@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from vkfuse_plan import graph, ops, overwriting, symbols
+from vkfuse_plan import graph, ops, symbols
 from vkfuse_plan.attributes import Input, Output, Scalar
 from vkfuse_plan.composites import Use
 from vkfuse_plan.dtypes import NAMES, DTypeName
@@ -19,7 +19,7 @@ from vkfuse_plan.fusion.concats import flatten_concats
 from vkfuse_plan.fusion.fuse import write_calls
 from vkfuse_plan.fusion.patterns import find_patterns
 from vkfuse_plan.fusion.skeletons import Row
-from vkfuse_plan.fusion.writes import reads_first, reads_to_store
+from vkfuse_plan.fusion.writes import reads_first, reads_to_store, replaced_inputs
 from vkfuse_plan.graph import Node
 from vkfuse_plan.limits import MAX_ELEMENTS, MAX_PLAN_NBYTES, MAX_PLAN_NODES
 from vkfuse_plan.plan import PLAN_VERSION, Plan, Slot
@@ -158,14 +158,13 @@ def make_plan(traced: Trace) -> Planned:
     if has_writes := not present.isdisjoint(graph.WRITES):
         roots += reads_to_store(roots)
     calls, slots, slot_of = write_calls(roots, len(inputs), fused=fused)
-    if has_writes:
-        calls = reads_first(calls, [*inputs, *slots])
-    plan = Plan(PLAN_VERSION, (*inputs, *slots), len(inputs), tuple(scalars), tuple(calls))
+    replaced = replaced_inputs(calls, slots := [*inputs, *slots], len(inputs))
+    if (overwritable := tuple(sorted({slot for each in replaced for slot in each}))) or has_writes:
+        calls = reads_first(calls, slots, replaced)
+    plan = Plan(PLAN_VERSION, tuple(slots), len(inputs), tuple(scalars), tuple(calls))
     template, sizes = Template.of(plan)
     if template.nbytes > MAX_PLAN_NBYTES:
         raise LimitExceeded(f"a plan of {len(rows)} nodes passes {MAX_PLAN_NBYTES} bytes: evaluate it in parts")
     stored = [(number, slot_of[node]) for number, node in enumerate(nodes) if node in slot_of]
-    written = {call.inputs[each] for call in calls for each in overwriting.overwritable(call, plan.slots)}
-    overwritable = tuple(sorted(slot for slot in written if slot < len(inputs)))
     largest_nbytes = symbols.largest({slot.nbytes: None for slot in plan.slots})
     return Planned(template, tuple(reversed(stored)), overwritable, tuple(conditions), largest_nbytes, tuple(sizes))

@@ -65,26 +65,37 @@ def reads_to_store(roots: Sequence[Node]) -> list[Node]:
     return found
 
 
-def reads_first(calls: Sequence[Call], slots: Sequence[Slot]) -> list[Call]:
-    """The same calls. A write waits for the other readers of its array, unless nothing else can run."""
+def replaced_inputs(calls: Sequence[Call], slots: Sequence[Slot], input_count: int) -> list[list[int]]:
+    """For each call, the inputs of the plan whose memory it could take over."""
+    return [[call.inputs[each] for each in overwriting.overwritable(call, slots, input_count)] for call in calls]
+
+
+def reads_first(calls: Sequence[Call], slots: Sequence[Slot], replaced: Sequence[Sequence[int]]) -> list[Call]:
+    """The same calls. A write waits for the other readers of its array, unless nothing else can run.
+
+    So does a call that may replace inputs and that no other call needs, such as the update of a parameter.
+    """
     readers, made = defaultdict[int, set[int]](set), {slot for call in calls for slot in call.outputs}
     for number, call in enumerate(calls):
         for slot in call.inputs:
             readers[slot].add(number)
-    bases = [overwriting.written(call, slots) for call in calls]
+    bases = [each if readers.keys().isdisjoint(x.outputs) else () for x, each in zip(calls, replaced, strict=True)]
+    for number, call in enumerate(calls):
+        if (base := overwriting.written(call, slots)) is not None:
+            bases[number] = [base]
     missing = [len(made.intersection(call.inputs)) for call in calls]
     ready = [number for number, count in enumerate(missing) if not count]
     waiting, ordered = dict[int, None](), list[Call]()
     while ready or waiting:
         if not ready:
             del waiting[number := next(iter(waiting))]
-        elif (base := bases[number := heapq.heappop(ready)]) is not None and len(readers[base]) > 1:
+        elif (own := bases[number := heapq.heappop(ready)]) and any(len(readers[base]) > 1 for base in own):
             waiting[number] = None
             continue
         ordered.append(call := calls[number])
         for slot in set(call.inputs):
             readers[slot].remove(number)
-            if len(readers[slot]) == 1 and (last := min(readers[slot])) in waiting and bases[last] == slot:
+            if len(readers[slot]) == 1 and (last := min(readers[slot])) in waiting and slot in bases[last]:
                 del waiting[last]
                 heapq.heappush(ready, last)
         for reader in [each for slot in call.outputs for each in readers[slot]]:

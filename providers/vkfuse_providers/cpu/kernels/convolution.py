@@ -8,6 +8,7 @@ from vkfuse_plan import dtypes, plan
 from vkfuse_providers.cpu.blocks import Block, Threads, block_shape, blocks, cuts, registers, shape_of
 from vkfuse_providers.cpu.expression import Bound, Program, Values
 from vkfuse_providers.cpu.kernels.products import finish, multiply
+from vkfuse_providers.spec import InPlace
 
 # With fewer columns than this, BLAS spends its time packing the filters.
 _MIN_COLUMNS = 256
@@ -52,10 +53,11 @@ class _Patches:
 
 
 class Convolution:
-    def __init__(self, group: plan.ConvolutionGroup, threads: Threads) -> None:
+    def __init__(self, group: plan.ConvolutionGroup, threads: Threads, pairs: InPlace = ()) -> None:
         self._group = group
         self._threads = threads
         self._epilogue = Program(group.epilogue, group.shape)
+        self._epilogue.spare(pairs)
         batch, groups, filters, height, width = group.shape
         taps = math.prod(group.w.shape[3:])
         columns = max(min(_MIN_COLUMNS, _PANEL_SIZE // taps), _PANEL_SIZE // max(group.k, filters))

@@ -12,6 +12,7 @@ from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape,
 from vkfuse_providers.cpu.expression import Bound, Evaluator, Program, Values
 from vkfuse_providers.cpu.kernels.reductions import widest
 from vkfuse_providers.cpu.turns import checkpoint
+from vkfuse_providers.spec import InPlace
 
 # BLAS sums the inner axis of a large product in short blocks, but that of a thin one from end to end, where single
 # precision drifts. Past these lengths, partial products are added up in double precision.
@@ -132,10 +133,11 @@ def scratch_nbytes(group: plan.MatmulGroup, thread_count: int) -> int:
 
 
 class Matmul:
-    def __init__(self, group: plan.MatmulGroup, threads: Threads) -> None:
+    def __init__(self, group: plan.MatmulGroup, threads: Threads, pairs: InPlace = ()) -> None:
         self._group = group
         self._threads = threads
         self._epilogue = Program(group.epilogue, group.shape)
+        self._epilogue.spare(pairs)
         self._is_bare = _is_bare(group)
         self._is_symmetric = _is_symmetric(group)
         self._lengths = _panel_shape(group, threads.count)

@@ -13,6 +13,7 @@ from vkfuse_plan.dtypes import COMPLEX128, DTYPES, FLOAT64, DType, kind_of
 from vkfuse_providers.cpu.blocks import Block, Threads, block_shape, blocks, registers, shape_of
 from vkfuse_providers.cpu.expression import Bound, Program, Values
 from vkfuse_providers.cpu.turns import checkpoint
+from vkfuse_providers.spec import InPlace
 
 Axes = tuple[int, ...]
 # Down a leading axis, a block takes at least this many rows, so that its partial result is small beside it.
@@ -151,11 +152,12 @@ def _block_lengths(group: plan.ReductionGroup, size: int) -> layout.Shape:
 
 
 class Reduction:
-    def __init__(self, group: plan.ReductionGroup, threads: Threads, block_size: int) -> None:
+    def __init__(self, group: plan.ReductionGroup, threads: Threads, block_size: int, pairs: InPlace = ()) -> None:
         self._group = group
         self._threads = threads
         self._body = Program(group.body, group.shape)
         self._epilogue = Program(group.epilogue, group.kept)
+        self._epilogue.spare(pairs)
         self._lengths = _block_lengths(group, block_size)
         self._result_dtypes = group.result_dtypes
         # Reductions of one value that accumulate alike share the work.

@@ -12,6 +12,7 @@ from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import FAR, Access, Mode, as_words
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.shader import REALS, Source, dense_targets, loads_of
+from vkfuse_providers.spec import Declined
 
 # A product with no more rows or columns than this is bound by memory, and a tile would be mostly padding.
 THIN = 4
@@ -89,6 +90,8 @@ def pair(source: Source, first: int, second: int) -> str:
 
 
 def _whole_tile_defines(source: Source, product: Product, output: int) -> dict[str, str]:
+    if (output, product.epilogue.dtypes[0]) in loads_of(product.epilogue):
+        raise Declined("tensor2 stores its tiles through a binding that nothing else may read")
     slots = {"A": product.a.operand, "B": product.b.operand, "OUT": output}
     defines = {f"BINDING_{name}": source.name(slot) for name, slot in slots.items()}
     if product.epilogue.dtypes[0] == "float16":
