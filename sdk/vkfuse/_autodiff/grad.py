@@ -91,7 +91,8 @@ def _differentiate(
         remaining = iter(arrays)
         return unflatten(outline, (None if leaf is None else next(remaining) for leaf in leaves))
 
-    variables = in_trees([copy_of(x, Array(tape.variable(x.node), x.born)) for x in given])
+    sources = {tape.variable(x.node): x.node for x in given}
+    variables = in_trees([copy_of(x, Array(node, x.born)) for x, node in zip(given, sources, strict=True)])
     for position, variable in zip(positions, variables, strict=True):
         args[position] = variable
     with recording(tape):
@@ -99,7 +100,7 @@ def _differentiate(
         path = Path(tape, value.node)
     del tape  # with all that only it holds, which the backward pass would otherwise keep resident
     outputs = [value, *_arrays_among(reachable(aux))]
-    replaced = without_identities([*path.nodes(), *(each.node for each in outputs)], older)
+    replaced = without_identities([*path.nodes(), *(each.node for each in outputs)], older, sources)
     for each in outputs:
         each.node = replaced.get(each.node, each.node)
     found, born = path.gradients(replaced), value.born

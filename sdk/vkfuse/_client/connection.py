@@ -234,6 +234,14 @@ class Connection:
             self.post(wants_reply=True)
         self._receive()
 
+    def release(self, ids: list[int]) -> None:
+        """A run that has not left yet, and that nothing follows, may write over those of them that it reads."""
+        for last in self.outbox[-1:]:
+            if type(last) is messages.Run:
+                gone = set(ids)
+                last.donated.extend([place for place, each in enumerate(last.inputs) if each in gone])
+        self.outbox.append(messages.Release(ids))
+
     def share(self, segment: Segment, lease: Lease) -> int:
         """The daemon's name for a segment, which it is given if it has none yet."""
         if (handle := segment.handle) is not None and handle.lease is lease and self._shared.get(handle.id):

@@ -35,6 +35,8 @@ class Lease:
         self.dropped: list[int] = []
         # Not empty while the background thread has work coming.
         self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # Not empty while it is to cut its usual pause short.
+        self.haste: queue.SimpleQueue[None] = queue.SimpleQueue()
         # What the background thread is to do besides giving names back.
         self.chore: Callable[[], None] | None = None
 
@@ -42,12 +44,17 @@ class Lease:
         if self.wake.empty():
             self.wake.put(None)
 
+    def hasten(self) -> None:
+        if self.haste.empty():
+            self.haste.put(None)
+        self.rouse()
+
 
 @final
 class Handle(Source):
     """One array or segment in the daemon, released when the last reference to it goes."""
 
-    __slots__ = ("id", "lease", "origins", "owner", "values")
+    __slots__ = ("id", "lease", "origins", "owner", "values", "was_waited_for")
 
     def __init__(self, lease: Lease) -> None:
         self.id = next(lease.ids)
@@ -58,6 +65,8 @@ class Handle(Source):
         self.origins: tuple[Origin, ...] = ()
         # The values of an array that came from another machine, which are uploaded when a plan first needs them.
         self.values: Any = None
+        # Whether a run has been held back in case this was about to be dropped.
+        self.was_waited_for = False
         lease.live_count += 1
 
     def __del__(self) -> None:

@@ -50,6 +50,8 @@ class Session:
         self.lease = Lease()
         self.memory_limit: int | None = None
         self._was_lost = False
+        # When a run that is held back has to leave, or 0.
+        self._held_until = 0.0
         # The connection of the child that is being forked.
         self._child_connection: Connection | None = None
         # Why that child has none, if it should have had one.
@@ -86,6 +88,8 @@ class Session:
                 self._start_releasing()
         if self.lease.dropped:
             self._queue_releases(self._connection)
+        if self._held_until:
+            self._send_outbox(self._connection)
         return self._connection
 
     def current_lease(self) -> Lease:
@@ -103,6 +107,16 @@ class Session:
         if self._connection is not None and self._connection.outbox:
             self.ready().post()
 
+    def hold_back(self, seconds: float) -> None:
+        """Leaves the outbox to the next call, or after `seconds` to the background thread. The caller has the lock."""
+        self._held_until = time.monotonic() + seconds
+        self.lease.hasten()
+
+    def _send_outbox(self, connection: Connection) -> None:
+        self._held_until = 0.0
+        if connection.outbox:
+            connection.post()
+
     def when_idle(self, chore: Callable[[], None]) -> None:
         """Has the background thread call `chore` soon, with the lock. A destructor may call this."""
         self.lease.chore = chore
@@ -112,39 +126,48 @@ class Session:
         dropped = self.lease.dropped
         while dropped:
             ids = dropped[:_MAX_RELEASES]
-            connection.outbox.append(messages.Release(ids))
+            connection.release(ids)
             reentry.remove_first(dropped, ids)
             if len(ids) == _MAX_RELEASES:
                 connection.post()
 
     def _start_releasing(self) -> None:
-        self.lease.wake = queue.SimpleQueue()
+        self.lease.wake, self.lease.haste = queue.SimpleQueue(), queue.SimpleQueue()
         threading.Thread(target=self._release_when_idle, args=(self.lease,), name="vkfuse", daemon=True).start()
+
+    def _pause(self, lease: Lease) -> None:
+        """Until a run that is held back is due, or else long enough for more releases to gather."""
+        lease.wake.get()
+        end = time.monotonic() + _RELEASE_DELAY_S
+        while (left := min(self._held_until or end, end) - time.monotonic()) > 0:
+            if self._held_until:
+                time.sleep(left)
+            else:
+                with contextlib.suppress(queue.Empty):
+                    lease.haste.get(timeout=left)
+        while not lease.wake.empty():
+            lease.wake.get()
 
     def _release_when_idle(self, lease: Lease) -> None:
         next_look = 0.0
         while lease is self.lease:
-            lease.wake.get()
-            time.sleep(_RELEASE_DELAY_S)
-            while not lease.wake.empty():
-                lease.wake.get()
+            self._pause(lease)
             with self.lock, contextlib.suppress(Error):
                 if lease is self.lease and (chore := lease.chore) is not None and time.monotonic() >= next_look:
                     lease.chore = None
                     chore()  # it may find that the daemon has gone
                     next_look = time.monotonic() + _CHORE_PERIOD_S
-                if lease.chore is not None:
+                if (is_held := time.monotonic() < self._held_until) or lease.chore is not None:
                     lease.rouse()
-                if lease is self.lease and self._connection is not None:
+                if lease is self.lease and self._connection is not None and not is_held:
                     self._queue_releases(self._connection)
-                    if self._connection.outbox:
-                        self._connection.post()
+                    self._send_outbox(self._connection)
 
     def close(self) -> None:
         """Leave the daemon. Arrays that were in it are lost, and the next call connects again."""
         with self.lock:
             connection, lease = self._connection, self.lease
-            self._connection, self.lease = None, Lease()
+            self._connection, self.lease, self._held_until = None, Lease(), 0.0
             lease.wake.put(None)
             if connection is not None:
                 connection.close()

@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Mapping
 
-from vkfuse._client.lease import Lease
+from vkfuse._client.lease import Handle, Lease
 from vkfuse._core import small_results
 from vkfuse._core.small_results import LARGE_NBYTES
 from vkfuse_plan import dtypes, graph, ops
@@ -23,6 +23,10 @@ _ALONE = Node(ops.INPUT, (), (), dtypes.BOOL, Source())
 _EARLIER_RESULTS = 256
 # So many large elementwise steps are searched between a small result and the array that it reads.
 _MAX_STEPS = 32
+# A run waits for its caller to drop arrays only if they have this many bytes, since that wakes a thread.
+_WORTH_WAITING_NBYTES = 4 << 20
+# The time that Python gets to return results and bind them to their names: for a call, and for each array.
+_RETURN_S, _REBINDING_S = 1e-3, 5e-6
 
 
 def donate(run: messages.Run, planned: Planned, inputs: list[Node]) -> None:
@@ -36,6 +40,19 @@ def donate(run: messages.Run, planned: Planned, inputs: list[Node]) -> None:
             inputs[place] = held
         elif sys.getrefcount(twin.attr) == sys.getrefcount(_ALONE.attr):
             run.donated.append(place)
+
+
+def patience_s(run: messages.Run, planned: Planned, inputs: list[Node]) -> float:
+    """How long to hold `run` back, in case its results are about to replace its inputs, as in `x = step(x)`.
+
+    An array that has outlived one such wait is likely to stay.
+    """
+    nbytes, donated = 0, set(run.donated)
+    for place in planned.overwritable:
+        if place not in donated and type(handle := inputs[place].attr) is Handle and not handle.was_waited_for:
+            handle.was_waited_for = True
+            nbytes += inputs[place].nbytes
+    return _RETURN_S + _REBINDING_S * len(run.outputs) if nbytes >= _WORTH_WAITING_NBYTES else 0.0
 
 
 def _keeps(result: Node, sizes: Mapping[Node, int]) -> bool:

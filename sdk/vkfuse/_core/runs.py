@@ -152,6 +152,7 @@ class _Queued(NamedTuple):
     run: messages.Run
     traced: Trace
     evaluated: dict[int, Node]
+    planned: Planned
 
 
 def _queue_run(connection: Connection, nodes: Sequence[Node]) -> _Queued | None:
@@ -182,7 +183,7 @@ def _queue_run(connection: Connection, nodes: Sequence[Node]) -> _Queued | None:
                     tape.keep(node)
                 node.become(ops.INPUT, (), handles[slot])
                 evaluated[number] = node
-        return _Queued(run, traced, evaluated)
+        return _Queued(run, traced, evaluated, planned)
 
     queued = undisturbed(connection, queue, _restore)
     if planned.overwritable:
@@ -213,7 +214,7 @@ def _has_failed(connection: Connection, node: Node) -> bool:
 
 def _restore(queued: _Queued, spared: Collection[int] = ()) -> None:
     """Give a run's results back the graphs that they dropped, but for those with the numbers in `spared`."""
-    _, traced, evaluated = queued
+    traced, evaluated = queued.traced, queued.evaluated
     nodes: list[Node] = []
     inputs, scalars = iter(traced.inputs), iter(traced.scalars)
     for number, (op, args, shape, dtype, attr) in enumerate(traced.key[0]):
@@ -243,19 +244,27 @@ def _last_blocks(nodes: Sequence[Node]) -> list[list[Node]]:
     return history.blocks(graph.toposort(nodes), may_begin=False)
 
 
-def evaluate(nodes: Sequence[Node]) -> None:
+def _send(connection: Connection, run: messages.Run, planned: Planned, inputs: list[Node]) -> None:
+    if planned.overwritable and (seconds := donation.patience_s(run, planned, inputs)):
+        session.hold_back(seconds)
+    else:
+        connection.post()
+
+
+def evaluate(nodes: Sequence[Node], *, may_replace: bool = False) -> None:
+    """`may_replace` says that the user gets control next, and may drop the arrays that `nodes` were made from."""
     with session.lock:
         if history.carried and (cuts := _last_blocks(nodes)):
             _run_blocks(cuts)
         for node in nodes:
             if 0 in node.shape:
                 node.become(ops.INPUT, (), None)
-        if roots := _roots(nodes):
-            connection = session.ready()
-            _queue_run(connection, roots)
-            connection.post()
-        else:
+        if not (roots := _roots(nodes)):
             session.send_waiting()
+        elif (queued := _queue_run(connection := session.ready(), roots)) and may_replace:
+            _send(connection, queued.run, queued.planned, queued.traced.inputs)
+        else:
+            connection.post()
 
 
 def replay(
@@ -272,7 +281,8 @@ def replay(
     with session.lock:
         connection = session.ready()
         _queue_run(connection, inputs)
-        ids, planned = [id_of(stored(node)) for node in inputs], replay.planned
+        inputs[:] = map(stored, inputs)
+        ids, planned = list(map(id_of, inputs)), replay.planned
         if planned is None or not planned.suits(scalars):
             planned = _planner.plan(replay.traced._replace(scalars=scalars))
             replay.slots, replay.planned = list(map(dict(planned.stored).__getitem__, roots)), planned
@@ -284,9 +294,8 @@ def replay(
         connection.outbox.append(run)
         if take is not None:
             take(made)
-            inputs[:] = map(stored, inputs)
             donation.donate(run, planned, inputs)
-        connection.post()
+        _send(connection, run, planned, inputs)
         return made
 
 

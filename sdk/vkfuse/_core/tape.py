@@ -5,7 +5,7 @@ global, since any thread may evaluate a node or work for a function that is bein
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
@@ -146,12 +146,15 @@ def _is_needed(identity: Node, source: Node) -> bool:
     return type(source) is _Identity or is_followed(identity) or is_followed(source)
 
 
-def without_identities(roots: Iterable[Node], older: Iterable[Node]) -> dict[Node, Node]:
+def without_identities(roots: Iterable[Node], older: Iterable[Node], sources: Mapping[Node, Node]) -> dict[Node, Node]:
     """Rewires the graph between `roots` and `older` past the identities that no open tape needs.
 
-    Left in, each would be a copy in front of a product, and would hide a pattern. Returns what stands for which node.
+    Left in, each would be a copy in front of a product, and would hide a pattern. `sources` has the node that each
+    variable was made from: a second name for an array would keep a plan from writing over it. Returns what stands for
+    which node.
     """
-    replaced: dict[Node, Node] = {}
+    names = [(name, node) for name, node in sources.items() if type(name.attr) is Handle and name.attr is node.attr]
+    replaced = {name: node for name, node in names if not (tapes and _is_needed(name, node))}
     seen = set(older)
     stack = [(root, False) for root in roots]
     while stack:

@@ -31,7 +31,7 @@ def eval(*arrays: Array) -> None:
     nodes = _nodes("eval", arrays)
     if tracing.get() is not None:  # the traced function becomes one plan
         return
-    runs.evaluate(nodes)
+    runs.evaluate(nodes, may_replace=True)
     for each in arrays:
         settle(each)
 
