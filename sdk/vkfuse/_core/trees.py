@@ -85,14 +85,17 @@ def leaves_of(tree: Any) -> list[Any]:
     return leaves
 
 
-def _parts_of(value: Any) -> Any:
-    """None for a leaf."""
+def items_of(value: Any) -> Any:
+    """Those of a list, tuple or dict that `flatten` opens. None for anything else."""
     kind: type = type(value)
     if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return value
-    if kind is dict or kind is OrderedDict:
-        return value.values()
-    return attributes_of(value).values() if is_dataclass(kind) else None
+    return value.values() if kind is dict or kind is OrderedDict else None
+
+
+def _parts_of(value: Any) -> Any:
+    kind: type = type(value)
+    return attributes_of(value).values() if is_dataclass(kind) else items_of(value)
 
 
 def reachable(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:

@@ -1,6 +1,5 @@
 """The arrays in a task's result, and the tickets that stand for them between workers of one daemon."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,17 +14,12 @@ from vkfuse_plan import ops
 _MAX_ITEMS = 10_000
 
 
-def _is_container(value: Any) -> bool:
-    """One that `_core/trees.py` can rebuild."""
-    return type(value) in (list, tuple, dict, OrderedDict) or (isinstance(value, tuple) and hasattr(value, "_fields"))
-
-
 def leaves_of(value: object, kind: type = Array) -> list[Any]:
     """Those of this kind that `value` is, or holds in lists, tuples and dicts."""
     items: list[Any] = [value]
     for each in items:
-        if _is_container(each) and len(items) + len(each) <= _MAX_ITEMS:
-            items += each.values() if isinstance(each, dict) else each
+        if (parts := trees.items_of(each)) is not None and len(items) + len(parts) <= _MAX_ITEMS:
+            items += parts
     return [each for each in items if isinstance(each, kind)]
 
 
