@@ -92,6 +92,24 @@ def test_an_interrupt_at_each_line_of_an_upload_a_run_and_a_read(start_daemon, m
     wait_until(lambda: vf.stats()["arrays"] == 1, "all but one array are released")
 
 
+def test_an_interrupt_at_each_line_of_a_step_that_replaces_its_argument(start_daemon):
+    start_daemon()
+    step, state = vf.jit(lambda x: x + 1), [vf.asarray(np.zeros(1 << 20, np.int32))]
+
+    def two_steps():
+        for _ in range(2):
+            state[:] = step(state[0]), *state[1:], None
+
+    two_steps()
+    for line in itertools.count():
+        was_interrupted = interrupted(two_steps, line)
+        assert (state[0].numpy() == len(state) - 1).all(), line
+        if not was_interrupted:
+            break
+    assert line > 50 and vf.stats()["writes_in_place"]
+    wait_until(lambda: vf.stats()["arrays"] == 1, "all but one array are released")
+
+
 def with_handler(call, handler, at):
     """Runs `call`, and `handler` at one place in the client where a signal's may. Returns whether it came there."""
     places, handled = itertools.count(), []
