@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from vkfuse._core import memory_order, views
+from vkfuse._core.ageing import attend
 from vkfuse._core.device import DEVICE, check_device
 from vkfuse._core.history import AGEING, Clock
-from vkfuse._core.runs import attend
 from vkfuse._core.small_results import SHRINKING, summary
 from vkfuse._core.to_host.exports import Exports
 from vkfuse_plan import dtypes, graph

@@ -10,9 +10,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from vkfuse._array import Array, Like, copy_of, mutable, wrap
 from vkfuse._core import memory_order
+from vkfuse._core.ageing import sweep
 from vkfuse._core.basic_indexing import as_shape
 from vkfuse._core.device import DLPACK_HOST, check_device
-from vkfuse._core.runs import settle, sweep, upload
+from vkfuse._core.runs import settle, upload
 from vkfuse._core.sizes import Size
 from vkfuse._core.to_host import dlpack
 from vkfuse._core.to_host.foreign import has_units

@@ -10,8 +10,8 @@ import numpy as np
 from vkfuse._array import Array, copy_of, wrap
 from vkfuse._autodiff.rules.backward import Path
 from vkfuse._conversion import asarray
+from vkfuse._core.ageing import lighten
 from vkfuse._core.history import MAX_NODES, Clock
-from vkfuse._core.runs import lighten
 from vkfuse._core.small_results import summary
 from vkfuse._core.tape import Tape, held, recording, without_identities
 from vkfuse._core.trees import Dataclasses, flatten, leaves_of, reachable, unflatten

@@ -1,4 +1,4 @@
-"""The one rule for what is evaluated although nobody asked for it. This module decides, and `_core/runs.py` evaluates.
+"""The one rule for what is evaluated although nobody asked for it. This module decides, and `ageing.py` evaluates.
 
 A lazy array has a history: the operations behind it, and the inputs that the user has dropped and only it keeps
 resident. New history may grow until it `_is_heavy`. History that a plan has already been through has no such allowance:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import weakref
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +17,7 @@ from vkfuse._client.reentry import undisturbed
 from vkfuse._client.session import session
 from vkfuse._core import donation, history, tape, views
 from vkfuse._core.array_base import ArrayBase
-from vkfuse._core.history import MAX_NODES, Clock
+from vkfuse._core.history import Clock
 from vkfuse._core.small_results import LARGE_NBYTES
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph, layout, ops
@@ -38,9 +37,6 @@ T = TypeVar("T")
 
 fusion_switch: ContextVar[bool | None] = ContextVar("fusion", default=None)
 _planner = PlanCache()
-
-# The lazy arrays that were last used while they were ageing.
-_ageing = deque[weakref.ref[ArrayBase]](maxlen=MAX_NODES - history.AGEING)
 
 
 class Replay:
@@ -229,7 +225,7 @@ def _restore(queued: _Queued, spared: Collection[int] = ()) -> None:
         nodes.append(node)
 
 
-def _run_blocks(cuts: list[list[Node]]) -> None:
+def run_blocks(cuts: list[list[Node]]) -> None:
     """The list is used up as they go, so that each block may write over what the one before it made."""
     with session.lock:
         connection = session.ready()
@@ -255,7 +251,7 @@ def evaluate(nodes: Sequence[Node], *, may_replace: bool = False) -> None:
     """`may_replace` says that the user gets control next, and may drop the arrays that `nodes` were made from."""
     with session.lock:
         if history.carried and (cuts := _last_blocks(nodes)):
-            _run_blocks(cuts)
+            run_blocks(cuts)
         for node in nodes:
             if 0 in node.shape:
                 node.become(ops.INPUT, (), None)
@@ -362,45 +358,8 @@ def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node], bool]:
         return answer, graph.toposort(roots), planned.is_for_new_size
 
 
-def lighten(*roots: Node) -> int:
-    """Evaluates the history of `roots` if it is heavy. Returns when their graph counts as having begun."""
-    if all(root.op == ops.INPUT for root in roots):
-        return Clock.now
-    beside = [array for each in list(_ageing) if (array := each()) is not None]
-    _ageing.clear()
-    nodes = graph.toposort([*roots, *map(views.whole_graph, beside)])
-    cuts = history.blocks(nodes, may_begin=True)
-    heavy, age = ((), history.LOOP_AGE) if cuts else history.weigh(roots, nodes[: 1 + max(map(nodes.index, roots))])
-    del nodes  # what is still held here would be stored, and could not be written over
-    if cuts:
-        _run_blocks(cuts)
-        for array in beside:
-            array.born = Clock.now - age
-    elif heavy:
-        evaluate(heavy)
-    return Clock.now - age
-
-
-def attend(array: ArrayBase) -> None:
-    """For an array that is used while it is ageing."""
-    if Clock.now - array.born > MAX_NODES:
-        array.born = lighten(views.whole_graph(array))
-        settle(array)
-    elif array.node.args:
-        _ageing.append(weakref.ref(array))
-
-
-def sweep() -> None:
-    """Before a new array, now and then: frees the dropped inputs of all graphs, without waiting."""
-    if Clock.now - Clock.swept_at >= MAX_NODES and tracing.get() is None:
-        Clock.swept_at = Clock.now
-        with session.lock:
-            if small := history.last_readers():
-                evaluate(small)
-
-
 def free_inputs() -> None:
-    """The same, once an array that a plan has been through is dropped."""
+    """Once an array that a plan has been through is dropped, evaluates the small results that alone keep it."""
     with session.lock:
         if tape.tapes or tracing.get() is not None:  # their graphs are still being worked on
             _free_inputs_soon()

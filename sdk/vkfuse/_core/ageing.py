@@ -1,0 +1,53 @@
+"""Evaluating the history of arrays that have grown old, by the rule in `history.py`."""
+
+import weakref
+from collections import deque
+
+from vkfuse._client.session import session
+from vkfuse._core import history, views
+from vkfuse._core.array_base import ArrayBase
+from vkfuse._core.history import MAX_NODES, Clock
+from vkfuse._core.runs import evaluate, run_blocks, settle
+from vkfuse._core.tracing import tracing
+from vkfuse_plan import graph, ops
+from vkfuse_plan.graph import Node
+
+# The lazy arrays that were last used while they were ageing.
+_ageing = deque[weakref.ref[ArrayBase]](maxlen=MAX_NODES - history.AGEING)
+
+
+def lighten(*roots: Node) -> int:
+    """Evaluates the history of `roots` if it is heavy. Returns when their graph counts as having begun."""
+    if all(root.op == ops.INPUT for root in roots):
+        return Clock.now
+    beside = [array for each in list(_ageing) if (array := each()) is not None]
+    _ageing.clear()
+    nodes = graph.toposort([*roots, *map(views.whole_graph, beside)])
+    cuts = history.blocks(nodes, may_begin=True)
+    heavy, age = ((), history.LOOP_AGE) if cuts else history.weigh(roots, nodes[: 1 + max(map(nodes.index, roots))])
+    del nodes  # what is still held here would be stored, and could not be written over
+    if cuts:
+        run_blocks(cuts)
+        for array in beside:
+            array.born = Clock.now - age
+    elif heavy:
+        evaluate(heavy)
+    return Clock.now - age
+
+
+def attend(array: ArrayBase) -> None:
+    """For an array that is used while it is ageing."""
+    if Clock.now - array.born > MAX_NODES:
+        array.born = lighten(views.whole_graph(array))
+        settle(array)
+    elif array.node.args:
+        _ageing.append(weakref.ref(array))
+
+
+def sweep() -> None:
+    """Before a new array, now and then: frees the dropped inputs of all graphs, without waiting."""
+    if Clock.now - Clock.swept_at >= MAX_NODES and tracing.get() is None:
+        Clock.swept_at = Clock.now
+        with session.lock:
+            if small := history.last_readers():
+                evaluate(small)
