@@ -10,6 +10,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from vkfuse._client.session import session
+from vkfuse._core import history, runs
+from vkfuse._numpy import host
+from vkfuse_plan.fusion.plan_cache import PlanCache
 
 pytest.register_assert_rewrite("support")
 from support import effort, turns  # noqa: E402
@@ -166,6 +169,16 @@ def pytest_collection_modifyitems(items):
     meant = list(filter(is_meant, items))
     spared = () if effort.is_thorough else turns.left_out(meant)
     items[:] = _file_by_file(item for item in meant if item not in spared)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _unaffected_by_other_files():
+    """Which files share a worker differs from run to run. They must not decide this one's plans or warnings."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runs, "_planner", PlanCache())
+        patch.setattr(history.Clock, "swept_at", history.Clock.now)
+        patch.setattr(host, "_warned", set())
+        yield
 
 
 @pytest.fixture(autouse=True)
