@@ -1,6 +1,7 @@
 """A composite from outside the source gets everything from its definition. Plugins' operations share its outputs."""
 
 import dataclasses
+import gc
 import os
 import re
 from pathlib import Path
@@ -82,7 +83,7 @@ def test_outputs_that_are_read_apart_share_one_run(served, first):
 
 
 def test_an_output_that_nobody_holds_is_freed(served):
-    vf.sync()
+    gc.collect()  # earlier tests' arrays
     before, length = vf.stats()["arrays"], unit(vf.asarray(normal(4000, 9)) + 1)[1]
     vf.eval(length)
     vf.sync()

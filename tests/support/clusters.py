@@ -17,7 +17,12 @@ from support.daemons import process_state, wait_until
 @contextlib.contextmanager
 def local_cluster(worker_count):
     """Workers are forks of one process that has imported Dask, which takes seconds. A nanny changes our environment."""
-    with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}), mock.patch.dict(os.environ):
+    config = {
+        "distributed.worker.multiprocessing-method": "forkserver",
+        # It would drop copies of chunks every two seconds, and the tests count how often a chunk travels.
+        "distributed.scheduler.active-memory-manager.start": False,
+    }
+    with dask.config.set(config), mock.patch.dict(os.environ):
         get_mp_context()
         multiprocessing.set_forkserver_preload(["vkfuse.dask", "pytest"])
         options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 2, "memory_limit": "2GiB"}

@@ -284,6 +284,7 @@ def test_what_no_gradient_can_reach_is_freed_inside():
         assert counts[-1] == counts[2]
         return (guess * x).sum()
 
+    gc.collect()  # earlier tests' arrays
     assert_within(vf.grad(f)(X), 2 * X, 1e-2)
 
 

@@ -15,6 +15,7 @@ from support.daemons import PATIENCE_S, run_python, wait_until
 from support.oracle import equal
 
 import vkfuse as vf
+from vkfuse._client.session import session
 from vkfuse_plan.limits import CHUNK_NBYTES
 
 VALUES = np.arange(600, dtype=np.float32).reshape(20, 30)
@@ -132,13 +133,15 @@ def test_an_array_that_occurs_twice_is_kept_once_and_written_to_apart(daemon, fi
 
 def test_thousands_of_arrays_take_few_requests_and_two_files(daemon, files):
     x = vf.asarray(np.arange(2000))
-    before = vf.stats()["requests"]
-    vf.publish("m", {f"layer {n}": np.full(3, n) if n % 2 else x[n] + np.int64(0) for n in range(2000)}, persist=True)
-    assert vf.stats()["requests"] - before < 50 and len(files()) == 2
-    restart(daemon)
-    before = vf.stats()["requests"]
-    found = vf.lookup("m")
-    assert vf.stats()["requests"] - before == 3
+    with session.lock:  # or the background thread would add requests of its own
+        before = vf.stats()["requests"]
+        tree = {f"layer {n}": np.full(3, n) if n % 2 else x[n] + np.int64(0) for n in range(2000)}
+        vf.publish("m", tree, persist=True)
+        assert vf.stats()["requests"] - before < 50 and len(files()) == 2
+        restart(daemon)
+        before = vf.stats()["requests"]
+        found = vf.lookup("m")
+        assert vf.stats()["requests"] - before == 3
     assert [each.numpy().max() for each in found.values()] == list(range(2000))
 
 

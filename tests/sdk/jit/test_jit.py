@@ -1,6 +1,7 @@
 """A jitted function gives what the plain one does."""
 
 import collections
+import gc
 import math
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from support.oracle import assert_same
 
 import vkfuse as vf
+from vkfuse._client.session import session
 from vkfuse._core.trees import Dataclasses, flatten
 
 VALUES = np.arange(12).reshape(3, 4) / 7
@@ -43,9 +45,10 @@ def test_a_step_over_nested_parameters_is_traced_once_and_sent_as_one_message(pr
     batch, ours = Pair(data, data[:, :2]), {"w": [vf.ones((4, 2))], "b": vf.zeros(2)}
     theirs = ours
     for turn in range(4):
-        before = vf.stats()
-        ours, loss = jitted(ours, batch, rate=0.01 / (1 + turn))
-        after = vf.stats()
+        with session.lock:  # or the background thread might add a request of its own
+            before = vf.stats()
+            ours, loss = jitted(ours, batch, rate=0.01 / (1 + turn))
+            after = vf.stats()
         theirs, expected = step(theirs, batch, rate=0.01 / (1 + turn))
         np.testing.assert_allclose(ours["w"][0].numpy(), theirs["w"][0].numpy(), rtol=1e-5)
         assert float(loss) == pytest.approx(float(expected), rel=1e-5)
@@ -248,6 +251,7 @@ def test_what_needs_only_captured_arrays_is_computed_again_only_when_they_change
     held["scale"] = vf.asarray([9.0], vf.float64)
     assert groups_of_a_call() > 1 == groups_of_a_call()
     assert counted.traces == 1
+    gc.collect()  # earlier tests' arrays
     before = vf.stats()["arrays"]
     held.clear()
     assert vf.stats()["arrays"] == before - 4  # the two, and the two that were made of them
