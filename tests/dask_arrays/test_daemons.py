@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.daemons import ROOT, only_lavapipe, run_python
+from support.daemons import ROOT, only_lavapipe, run_python, supervisor_frozen
 
 from vkfuse.dask import Daemons, _placement
 from vkfuse_settings import Settings
@@ -69,8 +69,9 @@ def test_a_unit_keeps_its_own_state_directory(start_daemon, tmp_path):
 
 def test_workers_know_their_daemon_after_a_logout(start_daemon, tmp_path):
     settings = Settings(runtime_dir=start_daemon("cpu", runtime_dir=tmp_path / "user" / "run").runtime_dir)
-    shutil.rmtree(tmp_path / "user")
-    (tmp_path / "user").touch()  # so that the folder cannot be made again
+    with supervisor_frozen(settings.runtime_dir):
+        shutil.rmtree(tmp_path / "user")
+        (tmp_path / "user").touch()  # so that the folder cannot be made again
     assert _placement.is_listening(settings)
     assert _placement.identity(settings) != _placement.identity(Settings(runtime_dir=tmp_path / "user" / "other"))
 

@@ -17,6 +17,7 @@ from vkfuse._client.session import session
 from vkfuse_plan.errors import DaemonLost
 from vkfuse_plan.wire import greetings
 from vkfuse_settings import RuntimeDir
+from vkfuse_settings.runtime import _dial_spare
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 COMMAND = [sys.executable, "-m", "vkfuse_daemon"]
@@ -73,6 +74,18 @@ def process_state(pid):
 def freeze(pid):
     os.kill(pid, signal.SIGSTOP)
     wait_until(lambda: process_state(pid) == "T", "the process has stopped")
+
+
+@contextlib.contextmanager
+def supervisor_frozen(runtime_dir):
+    """For deleting its files, which it might otherwise put back halfway. By then it listens at its spare address."""
+    with wait_until(lambda: _dial_spare(Path(runtime_dir)), "the supervisor listens") as link:
+        pid = greet(link, greetings.Status()).stats["supervisor_pid"]
+    freeze(pid)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def variables(settings):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support.daemons import PATIENCE_S, autostarting, run_python, status_in, vkfuse, wait_until
+from support.daemons import PATIENCE_S, ROOT, autostarting, run_python, status_in, supervisor_frozen, vkfuse, wait_until
 
 import vkfuse as vf
 from vkfuse_settings.runtime import spare_address
@@ -18,8 +18,9 @@ _LOOKUP = "import vkfuse as vf; print(vf.stats()['pid'], vf.lookup('w').tolist()
 
 
 def delete(folder, pattern):
-    for path in folder.glob(pattern):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    with supervisor_frozen(folder / "user" / "run"):
+        for path in folder.glob(pattern):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def test_clients_and_commands_find_the_daemon_at_once(tmp_path):
@@ -41,7 +42,8 @@ def test_the_files_come_back_unasked_and_serve_a_restart(start_daemon):
     x = vf.arange(3)
     vf.eval(x)
     for _ in range(2):
-        shutil.rmtree(daemon.runtime_dir)
+        with supervisor_frozen(daemon.runtime_dir):
+            shutil.rmtree(daemon.runtime_dir)
         wait_until(lambda: len(list(daemon.runtime_dir.glob("*.sock"))) == 2, "the sockets are back")
         with socket.socket(socket.AF_UNIX) as wire:
             wire.connect(str(daemon.runtime_dir / "requests.sock"))
@@ -54,6 +56,7 @@ def test_the_files_come_back_unasked_and_serve_a_restart(start_daemon):
 
 _FORKS = """
 import os, shutil, sys, vkfuse as vf
+from support.daemons import supervisor_frozen
 def child():
     read, write = os.pipe()
     if not (pid := os.fork()):
@@ -64,8 +67,9 @@ def child():
 x = vf.arange(4)
 vf.eval(x)
 early = child()
-shutil.rmtree(sys.argv[1])
-open(sys.argv[1], "w").close()
+with supervisor_frozen(os.environ["VKFUSE_RUNTIME_DIR"]):
+    shutil.rmtree(sys.argv[1])
+    open(sys.argv[1], "w").close()
 early()
 child()()
 """
@@ -75,7 +79,7 @@ def test_after_a_logout_the_folder_cannot_be_made_until_the_next_login(tmp_path)
     """A file in the place of the parent folder stands for /run/user, to which only root may write."""
     with autostarting(home := tmp_path / "user") as environment:
         pid = run_python(_PUBLISH, environment)
-        assert run_python(_FORKS, environment, home).split() == ["6", "6"]
+        assert run_python(_FORKS, environment, home, cwd=ROOT / "tests").split() == ["6", "6"]
         assert run_python(_LOOKUP, environment) == f"{pid} [0, 1, 2, 3]"
         assert vkfuse("status", **environment).returncode == 0
         home.unlink()
