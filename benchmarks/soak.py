@@ -119,6 +119,9 @@ def _round(seconds: float, client_count: int, rng: random.Random) -> tuple[int, 
             clients[place] = _start_client(rng.getrandbits(32), counts, place)
             if number % _KILLS_PER_CLEAN_UP == 1:
                 shutil.rmtree(load_settings().runtime_dir, ignore_errors=True)  # the daemon may be putting it back
+        deadline = time.monotonic() + _SETTLE_S  # on a busy machine, a short round may be over before its first job
+        while not sum(counts) and time.monotonic() < deadline and all(client.is_alive() for client in clients):
+            time.sleep(0.05)
         for client in clients:
             _kill(client)
     finally:

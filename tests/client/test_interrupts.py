@@ -170,9 +170,17 @@ save()
 assert np.array_equal((vf.asarray(values) + 1).numpy(), values + 1) and all(handled) and len(handled) > 1
 
 pid = vf.stats()["pid"]
-signal.setitimer(signal.ITIMER_REAL, 0)
+
+def kill_while_waiting(_, frame):
+    if frame.f_code.co_name == "_receive":
+        os.kill(pid, signal.SIGKILL)
+        signal.signal(signal.SIGALRM, lambda *_: None)
+
+signal.signal(signal.SIGALRM, lambda *_: None)
 os.kill(pid, signal.SIGSTOP)
-signal.signal(signal.SIGALRM, lambda *_: (os.kill(pid, signal.SIGKILL), signal.signal(signal.SIGALRM, lambda *_: None)))
+while open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()[0] != "T":
+    time.sleep(0.01)
+signal.signal(signal.SIGALRM, kill_while_waiting)
 signal.setitimer(signal.ITIMER_REAL, 0.2, 0.01)
 try:
     small.numpy()

@@ -80,7 +80,7 @@ def test_a_forked_child_is_listed_under_its_own_id_and_its_long_group_is_timed_e
     def rows():
         return {row["pid"]: row for row in vf.report().clients}
 
-    with child(lambda: vf.eval(vf.linalg.svdvals(x))) as (pid, _):
+    with child(lambda: vf.eval(vf.linalg.svdvals(vf.broadcast_to(x, (1 << 10, *x.shape))))) as (pid, _):
         wait_until(lambda: rows().keys() == {os.getpid(), pid}, "each has its own id")
         seen = wait_until(lambda: (row := rows()[pid])["active_s"] > 0.03 and row, "its time counts")
     assert seen["plans_run"] == 0

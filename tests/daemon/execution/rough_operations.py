@@ -18,7 +18,7 @@ def _shape(x, **_):
     return x.shape, x.dtype
 
 
-def _compute(x, *, does, mib=0, until=None):
+def _compute(x, *, does, mib=0, until=None, begun=None):
     match does:
         case "segfault":
             ctypes.string_at(0)
@@ -27,6 +27,8 @@ def _compute(x, *, does, mib=0, until=None):
         case "hold the gil":
             ctypes.PyDLL(None).sleep(1000)
         case "take memory":
+            if begun is not None:
+                Path(begun).touch()
             taken = [np.ones(1 << 20, np.uint8) for _ in range(mib)]
             time.sleep(0.1)
             while until is not None and not Path(until).exists():

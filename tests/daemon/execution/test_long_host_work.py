@@ -154,11 +154,11 @@ def test_scratch_that_cannot_fit_is_refused_and_a_stack_is_taken_in_parts(start)
     assert memory_mib(daemon.pid, "VmHWM") - before_mib < 96 - 16 and vf.stats()["scratch_bytes"] == 0
 
 
-def test_a_worker_that_outgrows_the_limit_is_ended(start):
+def test_a_worker_that_outgrows_the_limit_is_ended(start, tmp_path):
     start(host_memory_limit="64MiB")
     assert int(rough(vf.asarray(1), does="take memory", mib=30)) == 31
     with pytest.raises(vf.OutOfMemory, match="host_memory_limit"):
-        rough(vf.asarray(1), does="take memory", mib=300).numpy()
+        rough(vf.asarray(1), does="take memory", mib=300, until=str(tmp_path / "never")).numpy()
     assert vf.stats()["scratch_bytes"] == 0
 
 
@@ -167,8 +167,9 @@ def test_work_waits_for_the_scratch_of_others_and_does_not_fail(start, client, t
     first = client(daemon, f"rough(x[0, 0], does='take memory', mib=100, until={str(signal_file)!r})")
     wait_until(lambda: vf.stats()["scratch_bytes"] >= 100 << 20, "the first has its memory")
     (worker,) = workers_of(daemon)
-    grower = client(daemon, "rough(x[0, 0], does='take memory', mib=90)")
-    wait_until(lambda: len(workers_of(daemon)) == 2, "the second has started")
+    files = f"begun={str(begun := tmp_path / 'begun')!r}, until={str(signal_file)!r}"
+    grower = client(daemon, f"rough(x[0, 0], does='take memory', mib=90, {files})")
+    wait_until(begun.exists, "the second has started")
     wait_until(lambda: workers_of(daemon) == [worker], "it has been put back")
     assert float((vf.ones(1 << 20) * 2).sum()) == 2 << 20 and grower.poll() is None
     signal_file.touch()

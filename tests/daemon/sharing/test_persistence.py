@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.daemons import wait_until
 from support.oracle import equal
 
 import vkfuse as vf
@@ -185,13 +184,3 @@ def test_the_first_format_stays_readable(start_daemon, tmp_path):
     shutil.copytree(Path(__file__).with_name("arrays-v1"), tmp_path / f"arrays-v1/{os.geteuid()}")
     start_daemon(state_dir=tmp_path)
     assert_same(vf.lookup("weights/é"), np.float16([[1, 2, 3], [4, 5, 6]]))
-
-
-def test_a_daemon_stays_while_anything_is_published(start_daemon):
-    daemon = start_daemon(idle_timeout_s=0.5)
-    vf.publish("m", VALUES)
-    daemon.use()
-    time.sleep(1)
-    vf.unpublish("m")
-    daemon.use()
-    wait_until(lambda: not daemon.is_running, "it has left")

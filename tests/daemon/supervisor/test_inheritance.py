@@ -39,6 +39,10 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR2])
 os.umask(0)
 """
 _PID = "import vkfuse as vf; print(vf.stats()['pid'])"
+_TELL_ALARM = """
+import atexit, os, pathlib, signal
+atexit.register(lambda: pathlib.Path(__file__).with_name(f"alarm {os.getpid()}").write_text(str(signal.alarm(0))))
+"""
 _TMPDIR_OF_WORKERS = """
 import pathlib, vkfuse as vf
 vf.linalg.svdvals(vf.eye(600)).numpy()
@@ -90,13 +94,15 @@ def test_a_daemon_that_a_confined_worker_starts_has_the_whole_machine(tmp_path):
 def test_serve_sheds_accidents_and_keeps_the_scheduling_that_it_was_given(tmp_path):
     (tmp_path / "here").mkdir()
     script = f"""{_CONFINE}
-signal.alarm(2)
+signal.alarm(1000)
 os.close(0), os.close(1)
 os.execv(sys.executable, sys.argv[1:])
 """
     command = [sys.executable, "-c", script, *COMMAND, "serve", "--provider=cpu", "--runtime-dir=../run"]
     read, write = os.pipe()
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(tmp_path / "here")}
+    (tmp_path / "sitecustomize.py").write_text(_TELL_ALARM)
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "TMPDIR": str(tmp_path / "here"), "PYTHONPATH": paths}
     with subprocess.Popen(command, env=environment, cwd=tmp_path / "here", pass_fds=[write]) as daemon:
         try:
             os.close(write)
@@ -109,13 +115,12 @@ os.execv(sys.executable, sys.argv[1:])
             assert run_python(_TMPDIR_OF_WORKERS, client) == "{False}"
             assert len(os.sched_getaffinity(status["pid"])) == 1
             assert status["limits"].items() >= {("scheduling policy", "batch"), ("OMP_NUM_THREADS", "1")}
-            with pytest.raises(subprocess.TimeoutExpired):
-                daemon.wait(2)
             os.kill(status["pid"], signal.SIGKILL)
             wait_until(lambda: (now := status_in(tmp_path / "run")) and now["restarts"], "it has restarted")
         finally:
             daemon.terminate()
         assert daemon.wait(PATIENCE_S) == 0
+    assert (tmp_path / f"alarm {daemon.pid}").read_text() == "0"
 
 
 def test_kernels_compile_after_the_starters_folders_have_gone(tmp_path):

@@ -14,6 +14,7 @@ from support.daemons import COMMAND, PATIENCE_S, freeze, process_state, run_pyth
 from support.peer import HELLO, Peer
 
 import vkfuse as vf
+from vkfuse._client.session import session
 from vkfuse_plan.limits import HANDSHAKE_S
 from vkfuse_settings import RuntimeDir
 
@@ -22,20 +23,20 @@ def spelling(fault):
     return vf.asarray(np.frombuffer(fault.ljust(16).encode(), np.uint8))
 
 
-def test_after_each_kind_of_fault_the_waiting_call_raises_and_the_next_is_served(start_fragile):
-    daemon = start_fragile(silence_timeout_s=2)
-    faults = {
-        "segfault": ["crashed with signal 11", "fragile_provider.py"],
-        "lose device": ["ended: the card fell out"],
-        "hold gil": ["was killed: it was silent for 2 s"],
-        "hang device": ["was killed: it was silent for 2 s"],
-    }
+CRASHES = {"segfault": ["crashed with signal 11", "fragile_provider.py"], "lose device": ["ended: the card fell out"]}
+HANGS = {fault: ["was killed: it was silent for 2 s"] for fault in ("hold gil", "hang device")}
+
+
+@pytest.mark.parametrize(("faults", "silence_s"), [(CRASHES, 3600), (HANGS, 2)], ids=["crashes", "hangs"])
+def test_after_each_kind_of_fault_the_waiting_call_raises_and_the_next_is_served(start_fragile, faults, silence_s):
+    """A crash is noticed without the watchdog."""
+    daemon = start_fragile(silence_timeout_s=silence_s)
     pids = [daemon.pid]
     for fault, words in faults.items():
-        old, began = spelling(fault), time.monotonic()
-        with pytest.raises(vf.DaemonLost):
-            vf.sync()
-        assert time.monotonic() - began < 2 or "silent" in words[0]
+        with session.lock:  # or the background thread might send the fault before the call waits
+            old = spelling(fault)
+            with pytest.raises(vf.DaemonLost):
+                vf.sync()
         assert (vf.ones(2) * 3).tolist() == [3, 3]
         with pytest.raises(vf.ArrayLost):
             old.numpy()
@@ -44,7 +45,7 @@ def test_after_each_kind_of_fault_the_waiting_call_raises_and_the_next_is_served
         assert all(each in said for each in words), said
         pids.append(vf.stats()["pid"])
     status = daemon.status()
-    assert (status["restarts"], status["supervisor_pid"], len(set(pids))) == (4, daemon.process.pid, 5)
+    assert (status["restarts"], status["supervisor_pid"], len(set(pids))) == (2, daemon.process.pid, 3)
 
 
 def test_a_provider_that_raises_fails_only_that_request(start_fragile):

@@ -7,12 +7,15 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from support.daemons import COMMAND, PATIENCE_S, ROOT, status_in, vkfuse, wait_until
 
 import vkfuse as vf
+from vkfuse._client.session import session
 from vkfuse_daemon.commands import service
 from vkfuse_plan.errors import Error
 
@@ -125,8 +128,11 @@ def test_activation_readiness_the_watchdog_and_a_restart(folder):
         manager.settimeout(PATIENCE_S)
         told = {"NOTIFY_SOCKET": f"@vkfuse-test-{os.getpid()}", "WATCHDOG_USEC": "900000"}
         with activated(folder / "link.sock", "--seqpacket", **told) as daemon:
-            assert vf.ones(3).sum().item() == 3
-            assert hear("READY=1").startswith("READY=1\nSTATUS=serving cpu on")
+            # Only ten messages can wait, so during a slow start the watchdog's would crowd out the next.
+            with ThreadPoolExecutor(1) as pool:
+                first_call = pool.submit(lambda: vf.ones(3).sum().item())
+                assert hear("READY=1").startswith("READY=1\nSTATUS=serving cpu on")
+            assert first_call.result() == 3
             hear("WATCHDOG=1")
             os.kill(vf.stats()["pid"], signal.SIGKILL)
             assert "crashed with signal 9" in hear("STATUS=restarting")
@@ -164,3 +170,15 @@ def test_the_activated_socket_outlasts_a_deleted_lock_and_the_daemon(folder):
         daemon.terminate()
         assert daemon.wait(PATIENCE_S) == 0
     assert link.samefile(folder / "same")
+
+
+def test_a_daemon_stays_while_anything_is_published(folder, monkeypatch):
+    """Its first client is waiting when it starts, and so cannot miss the idle timeout."""
+    monkeypatch.setenv("VKFUSE_STATE_DIR", str(folder / "state"))
+    with activated(folder / "link.sock", "--seqpacket", VKFUSE_IDLE_TIMEOUT_S="0.5") as daemon:
+        vf.publish("m", vf.ones(3))
+        session.close()
+        time.sleep(1)
+        vf.unpublish("m")
+        session.close()
+        assert daemon.wait(PATIENCE_S) == 0
