@@ -82,6 +82,8 @@ class Residency:
         self._on_device: OrderedDict[Resident, None] = OrderedDict()
         self._pins: dict[Account, tuple[str, Sequence[Resident]]] = {}
         self._unpinned: Latch | None = None
+        # For each run that has been promised its room, its arrays as they come and go. All their copies stay.
+        self.promised: dict[Account, Collection[Resident]] = {}
         self.arrays = 0
         self.resident_nbytes = 0
 
@@ -209,7 +211,8 @@ class Residency:
             unpinned.open()
 
     def pinned(self, provider: str) -> set[Resident]:
-        return {array for name, arrays in self._pins.values() if name == provider for array in arrays}
+        pins = [arrays for name, arrays in self._pins.values() if name == provider]
+        return set[Resident]().union(*pins, *self.promised.values())
 
     def idle(self, provider: str) -> Iterator[Resident]:
         """The arrays on the device whose copy on `provider` could go, least recently used first."""
@@ -217,8 +220,8 @@ class Residency:
         return (x for x in self._on_device if provider in x.copies and x.moving is None and x not in pinned)
 
     def next_idle(self) -> Latch | None:
-        """Opens when more of the device's arrays may be idle. None if all are."""
-        if self.pinned(self._device):
+        """Opens when more of the device's arrays may be idle. None if all are, but for those of promised runs."""
+        if any(name == self._device and arrays for name, arrays in self._pins.values()):
             self._unpinned = self._unpinned or Latch()
             return self._unpinned
         return next((array.moving for array in self._on_device if array.moving is not None), None)

@@ -94,5 +94,5 @@ class Definitions:
             raise valid.exception()
         inputs = [complete(client, array_id) for array_id in command.inputs]
         placed = yield from valid.place(on_host := valid.stays_on_host(inputs))
-        schedule = donations.choose(placed, inputs, command.donated, command.kept)
+        schedule = donations.foresee(placed, inputs, command.donated, command.kept)
         client.answer = placed.explain(schedule, valid.reason(on_host))

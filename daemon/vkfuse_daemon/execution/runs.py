@@ -3,16 +3,17 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vkfuse_daemon.execution import donations
 from vkfuse_daemon.execution.definitions import Definitions
 from vkfuse_daemon.memory.eviction import Eviction
+from vkfuse_daemon.memory.promises import Room
 from vkfuse_daemon.memory.transfers import complete
 from vkfuse_daemon.memory.verdicts import first_failure, inherited
 from vkfuse_daemon.plans.placement import Placed
-from vkfuse_daemon.plans.stages import NO_ROOM, Stage
+from vkfuse_daemon.plans.stages import NO_ROOM, Schedule, Stage
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.residency import Residency, Resident
@@ -29,9 +30,7 @@ log = logging.getLogger("vkfuse")
 
 # A group this large that falls to the CPU is worth a warning.
 _WARN_NBYTES = 4 << 20
-_OVERWRITTEN = Failure(
-    "ArrayLost", "this array was written in place, and memory ran out before the rest of that computation had finished"
-)
+_OVERWRITTEN = Failure("ArrayLost", "this array was given up to a computation that has written over it")
 
 
 def failure_of(error: Exception) -> Failure:
@@ -40,6 +39,18 @@ def failure_of(error: Exception) -> Failure:
     if failure.kind == "Error":
         log.error("a request failed", exc_info=error)
     return failure
+
+
+@dataclasses.dataclass(slots=True)
+class _Run:
+    client: Client
+    placed: Placed
+    # Its arrays, by slot.
+    values: dict[int, Resident]
+    kept: dict[int, int]
+    scalars: list[bytes]
+    # After OutOfMemory the client may send it again, so it writes over nothing more.
+    may_be_repeated: bool = False
 
 
 class Runs:
@@ -110,24 +121,19 @@ class Runs:
         for index in schedule.overwritten:
             inputs[index].is_claimed = True
         try:
-            may_be_repeated = False
-            for stage in schedule.stages:
-                if may_be_repeated and stage.in_place:
-                    yield from placed.compile([stage := placed.stages[stage.number]])
-                    stage = dataclasses.replace(stage, copies_because=NO_ROOM)
-                failure = yield from self._run_stage(client, placed, stage, values, command.scalars)
-                if failure is not None and failure.kind == "OutOfMemory":
-                    may_be_repeated = True
-                for index in stage.expires:
-                    if index not in kept:
-                        free(residency.vacate(values.pop(index)))
-                if stage is not schedule.stages[-1]:
-                    yield None
-        except BaseException:
+            run = _Run(client, placed, values, kept, command.scalars)
+            if schedule.committed:
+                yield from self._run_writes(run, schedule, inputs, command.donated)
+            else:
+                yield from self._run_stages(run, schedule.stages)
+        except BaseException as error:
             for index, array in values.items():
                 if index >= placed.source.input_count:
                     free(residency.vacate(array))
-            raise
+            if not isinstance(error, Exception):
+                raise
+            self._fail(client, kept, failure_of(error))
+            return
         finally:
             for index in schedule.overwritten:
                 inputs[index].is_claimed = False
@@ -140,6 +146,38 @@ class Runs:
         counters.fusion_saved_bytes += valid.saved_nbytes
         for reason, nbytes in valid.breaks:
             counters.fusion_breaks[reason] += nbytes
+
+    def _run_writes(self, run: _Run, schedule: Schedule, inputs: list[Resident], donated: list[int]) -> Work[None]:
+        """A run with stages after a write over an input makes that write only once it is sure of their memory."""
+        first = len(schedule.stages) - 1 - len(schedule.committed)
+        yield from self._run_stages(run, schedule.stages[:first])
+        if not run.may_be_repeated:
+            room = Room(self._eviction, self._host, run.client, run.values)
+            try:
+                yield from room.take(donations.needs(schedule, run.placed, run.kept))
+            except MemoryError:
+                schedule = donations.choose(run.placed, inputs, donated, run.kept, has_room=False)
+            else:
+                return (yield from room.use(self._run_stages(run, schedule.stages[first:])))
+            if not schedule.is_compiled:
+                yield from run.placed.compile(schedule.stages)
+                schedule.is_compiled = True
+        yield from self._run_stages(run, schedule.stages[first:])
+
+    def _run_stages(self, run: _Run, stages: Sequence[Stage]) -> Work[None]:
+        placed, values = run.placed, run.values
+        for stage in stages:
+            if run.may_be_repeated and stage.in_place:
+                yield from placed.compile([stage := placed.stages[stage.number]])
+                stage = dataclasses.replace(stage, copies_because=NO_ROOM)
+            failure = yield from self._run_stage(run.client, placed, stage, values, run.scalars)
+            if failure is not None and failure.kind == "OutOfMemory":
+                run.may_be_repeated = True
+            for index in stage.expires:
+                if index not in run.kept:
+                    self._eviction.free(self._residency.vacate(values.pop(index)))
+            if stage is not stages[-1]:
+                yield None
 
     def _run_stage(
         self, client: Client, placed: Placed, stage: Stage, values: dict[int, Resident], scalars: list[bytes]
@@ -249,7 +287,7 @@ class Runs:
         if stage.provider is not self._host:
 
             def attempt() -> Work[None]:
-                return self._attempt(client, stage, inputs, outputs, scalars, eviction.end_exclusive_use)
+                return self._attempt(client, stage, inputs, outputs, scalars, lambda: eviction.note_room(client))
 
             missing_nbytes = sum(array.nbytes for array in (*inputs, *outputs) if name not in array.copies)
             with contextlib.suppress(OutOfMemory):

@@ -22,6 +22,10 @@ class Eviction:
         self._gates = Gates()
         # Set while a client that keeps losing its room to others has the device to itself. Nobody else may pin there.
         self.exclusive_use: Latch | None = None
+        # Each opens when that client's promise ends.
+        self._promised: dict[Client, Latch] = {}
+        # The clients that promises keep from the device. Each opens when that one has had its try.
+        self._kept_out: dict[Client, Latch] = {}
 
     def free(self, freed: Iterable[Free]) -> None:
         for name, buffer in freed:
@@ -35,6 +39,32 @@ class Eviction:
         if self.exclusive_use is not None:
             exclusive_use, self.exclusive_use = self.exclusive_use, None
             exclusive_use.open()
+
+    def note_room(self, client: Client) -> None:
+        """Its attempt has its memory, and others need not wait until that has run."""
+        self.end_exclusive_use()
+        self._let_in(client)
+
+    def _let_in(self, client: Client) -> None:
+        if (latch := self._kept_out.pop(client, None)) is not None:
+            latch.open()
+
+    @property
+    def is_contested(self) -> bool:
+        return bool(self._kept_out) or self.exclusive_use is not None
+
+    def let_others_in(self) -> Work[None]:
+        """Before a large promise, or runs in a row would keep them out for ever."""
+        yield from list(self._kept_out.values())
+        yield from self.wait_for_device()
+
+    def begin_promise(self, client: Client, arrays: Collection[Resident]) -> None:
+        """Until it ends, these are not spilled, and whoever finds no other room on the device waits."""
+        self._residency.promised[client.account], self._promised[client] = arrays, Latch()
+
+    def end_promise(self, client: Client) -> None:
+        del self._residency.promised[client.account]
+        self._promised.pop(client).open()
 
     def bring(self, client: Client, array: Resident, target: Provider[Any]) -> Work[None]:
         """Give `array` a copy on `target`, beside the one it has."""
@@ -126,9 +156,23 @@ class Eviction:
     ) -> Work[T]:
         """Spill until `attempt`, which wants about `nbytes` more of the device, stops raising OutOfMemory.
 
-        It raises only once it has failed with all else out of its way. It may end its exclusive use once it has room.
+        It raises only once it has failed with all else out of its way. It may call `note_room` once it has room.
         """
-        return self._gates.through(None, self._make_for(client, attempt, max(nbytes, 1), set(own)))
+
+        def spilling() -> Work[T]:
+            return self._gates.through(None, self._make_for(client, attempt, max(nbytes, 1), set(own)))
+
+        try:
+            return (yield from spilling())
+        except OutOfMemory:
+            if client in self._promised or not self._promised:  # a promised run waits for no other
+                raise
+        self._kept_out[client] = Latch()
+        try:
+            yield from list(self._promised.values())
+            return (yield from spilling())
+        finally:
+            self._let_in(client)
 
     def _make_for(
         self, client: Client, attempt: Callable[[], Work[T]], nbytes: int, spared: Collection[Resident]

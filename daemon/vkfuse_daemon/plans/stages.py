@@ -1,8 +1,7 @@
 """A placed group, and the stages of one run: which of them write over their inputs depends on who else holds those."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,27 +46,8 @@ class Schedule:
     # The stages after the first such write, which must not fail for want of memory.
     committed: list[Stage]
     is_compiled: bool = False
-    # `peak_nbytes` of those, for the slots that the latest run kept.
-    peak: tuple[Collection[int], dict[Provider[Any], int]] | None = None
-
-
-def peak_nbytes(stages: Sequence[Stage], slots: Sequence[Slot], kept: Collection[int]) -> dict[Provider[Any], int]:
-    """The most that these stages add to each provider's memory."""
-    live, most, homes = Counter[Provider[Any]](), Counter[Provider[Any]](), dict[int, Provider[Any]]()
-    for stage in stages:
-        call, provider, taken = stage.call, stage.provider, dict(stage.in_place)
-        for place, slot in enumerate(call.outputs):
-            if place not in taken:
-                homes[slot] = provider
-                live[provider] += slots[slot].nbytes
-            elif call.inputs[taken[place]] in homes:
-                homes[slot] = homes.pop(call.inputs[taken[place]])
-        passing = getattr(stage.own_task, "scratch_nbytes", 0) + (stage.nbytes if stage.fallback else 0)
-        most[provider] = max(most[provider], live[provider] + passing)
-        for slot in stage.expires:
-            if slot in homes and slot not in kept:
-                live[homes.pop(slot)] -= slots[slot].nbytes
-    return dict(+most)
+    # What `execution/donations.py` has worked out of their memory.
+    needs: Any = None
 
 
 class Schedules:

@@ -4,7 +4,7 @@ import functools
 import os
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from vkfuse_providers.cpu.blocks import Threads
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
 from vkfuse_providers.cpu.running.placement import Place, Running
 from vkfuse_providers.cpu.tasks import Builder, Started
-from vkfuse_providers.spec import HostBytes, InPlace, Preparer, Provider, Steps, Task
+from vkfuse_providers.spec import Change, HostBytes, InPlace, Preparer, Promiser, Provider, Steps, Task
 from vkfuse_providers.tuning import Choices, Timed, Tuner
 from vkfuse_settings import Settings
 
@@ -97,7 +97,11 @@ class CpuProvider(Provider[Bytes]):
         return build(Choices()) if is_write else self._tuner.task_in_place(group, build)
 
     def in_worker(self, group: plan.Group, prepare: Preparer) -> Task[Bytes]:
-        return Started(self._running.in_worker(group, prepare), Choices())
+        start, _ = self._running.in_worker(group, prepare)
+        return Started(start, Choices(), None)  # only running a plugin's code tells what it takes
+
+    def promiser(self, changes: Sequence[Change]) -> Promiser:
+        return self._running.promiser(changes)
 
     def wait_for_room(self, nbytes: int) -> Steps:
         return self._running.wait_for_room(nbytes)
@@ -110,7 +114,7 @@ class CpuProvider(Provider[Bytes]):
         return {
             "pooled_bytes": self._memory.spare_nbytes,
             "host_bytes": self._memory.live_nbytes,
-            "scratch_bytes": self._memory.scratch_nbytes,
+            "scratch_bytes": self._memory.busy_nbytes,
             "workers": self._running.workers.count,
             "groups_profiled": self._tuner.profiled_count,
         }

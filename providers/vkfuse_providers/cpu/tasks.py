@@ -32,7 +32,7 @@ class Started:
 
     start: Start
     choices: Choices
-    scratch_nbytes: int = 0
+    scratch: Sequence[int] | None
 
     def __call__(self, inputs: Sequence[Bytes], outputs: Sequence[Bytes], scalars: Sequence[bytes], /) -> Steps:
         running = self.start(Bound(inputs, outputs, scalars))
@@ -45,8 +45,13 @@ class _Staged:
 
     memory: HostMemory
     lowered: lowering.Lowered
-    tasks: list[Task[Bytes]]
+    tasks: list["Started | _Staged"]
     choices: Choices
+
+    @property
+    def scratch(self) -> Sequence[int]:
+        most_nbytes = max([sum(task.scratch or ()) for task in self.tasks], default=0)
+        return [*(slot.nbytes for slot in self.lowered.temporaries), most_nbytes]
 
     def __call__(self, inputs: Sequence[Bytes], outputs: Sequence[Bytes], scalars: Sequence[bytes], /) -> Steps:
         buffers = [*inputs, *outputs]
@@ -96,7 +101,7 @@ class Builder:
     threads: Threads
     place: Place
 
-    def task(self, group: plan.Group, choices: Choices, pairs: InPlace = ()) -> Task[Bytes]:
+    def task(self, group: plan.Group, choices: Choices, pairs: InPlace = ()) -> Started | _Staged:
         if (lowered := _lowered(group, choices)) is not None:
             return _Staged(self.memory, lowered, [self.task(call.group, choices) for call in lowered.calls], choices)
         cost, threads = cost_of(group, self.threads.count, in_place=bool(pairs)), self.threads
@@ -107,8 +112,8 @@ class Builder:
             threads = threads.at_most(min(cost.parts, fitting))
             cost = cost._replace(scratch_nbytes=threads.count * cost.scratch_nbytes)
         compute = self._compute(group, choices, threads, pairs)
-        start = self.place(group, compute, cost, functools.partial(_in_worker, choices))
-        return Started(start, choices, cost.scratch_nbytes)
+        start, scratch_nbytes = self.place(group, compute, cost, functools.partial(_in_worker, choices))
+        return Started(start, choices, (scratch_nbytes,))
 
     def _compute(self, group: plan.Group, choices: Choices, most: Threads, pairs: InPlace) -> Compute:
         def threads() -> Threads:

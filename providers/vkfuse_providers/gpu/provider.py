@@ -27,10 +27,12 @@ from vkfuse_providers.gpu.tasks.cookbook import Cookbook
 from vkfuse_providers.gpu.tasks.recipe import recipe_of
 from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.spec import (
+    Change,
     HostBytes,
     InPlace,
     Latch,
     Ledger,
+    Promiser,
     Provider,
     SharedMemory,
     Steps,
@@ -138,6 +140,9 @@ class GpuProvider(Provider[Pages]):
 
     def free(self, buffer: Pages) -> None:
         self._memory.free(buffer)
+
+    def promiser(self, changes: Sequence[Change]) -> Promiser:
+        return self._memory.promiser(changes)
 
     def _transfer(self, move: _Move, pages: Pages, start: int, host: HostBytes) -> Steps:
         data, segment, offset = host

@@ -3,6 +3,7 @@
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.errors import PluginError
 from vkfuse_providers.spec.hooks import API_VERSION, Example, OperationInfo, ProviderInfo, Replacement, hookimpl
+from vkfuse_providers.spec.promises import Change, Promise, Promiser
 from vkfuse_providers.spec.provider import (
     ENTRY_POINTS,
     HOST,
@@ -21,7 +22,8 @@ from vkfuse_providers.spec.provider import (
 from vkfuse_providers.spec.steps import Awaited, Latch, Steps, Stoppable, Verdict
 
 __all__ = [
-    "API_VERSION", "ENTRY_POINTS", "HOST", "ArrayType", "Awaited", "Declined", "DeviceLost", "Example", "HostBytes",
-    "InPlace", "Latch", "Ledger", "OperationInfo", "PluginError", "Preparer", "Provider", "ProviderInfo", "Replacement",
-    "SharedMemory", "Steps", "Stoppable", "Task", "Timing", "Unavailable", "Verdict", "hookimpl",
+    "API_VERSION", "ENTRY_POINTS", "HOST", "ArrayType", "Awaited", "Change", "Declined", "DeviceLost", "Example",
+    "HostBytes", "InPlace", "Latch", "Ledger", "OperationInfo", "PluginError", "Preparer", "Promise", "Promiser",
+    "Provider", "ProviderInfo", "Replacement", "SharedMemory", "Steps", "Stoppable", "Task", "Timing", "Unavailable",
+    "Verdict", "hookimpl",
 ]  # fmt: skip

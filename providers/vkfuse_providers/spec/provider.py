@@ -14,6 +14,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast,
 from vkfuse_plan import plan
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.dtypes import EXTRA, ROWS
+from vkfuse_plan.errors import OutOfMemory
+from vkfuse_providers.spec.promises import Change, Promiser
 from vkfuse_providers.spec.steps import Awaited, Steps
 
 # The provider that is always loaded, and takes what the main one declines.
@@ -66,7 +68,11 @@ class Timing(NamedTuple):
 
 
 class Task(Protocol[Buffer_contra]):
-    """A prepared group. It may be run many times, and by several clients at once."""
+    """A prepared group. It may be run many times, and by several clients at once.
+
+    Its attribute `scratch`, if it has one, lists the bytes of each buffer that it needs while it runs. Without that,
+    the writes that come before it in a plan copy their arrays.
+    """
 
     def __call__(
         self, inputs: Sequence[Buffer_contra], outputs: Sequence[Buffer_contra], scalars: Sequence[bytes], /
@@ -263,6 +269,10 @@ class Provider(ABC, Generic[Buffer]):
         """
         raise Declined(f"{self.name} does not write in place")
 
+    def promiser(self, changes: Sequence[Change]) -> Promiser:
+        """Sets memory aside, each time that it is called, for a run that will allocate and free in this order."""
+        raise OutOfMemory(f"{self.name} cannot set memory aside")
+
     def _lacks(self, group: plan.Group) -> Declined:
         return Declined(f"{self.name} does not implement {group.kind}")
 
@@ -312,6 +322,7 @@ class _Check(Generic[Buffer]):
 
     provider: Provider[Buffer]
     group: plan.CheckGroup
+    scratch = ()
 
     def _read(self, inputs: Sequence[Buffer], load: plan.Load) -> Generator[Awaited | None, None, bytes]:
         width = ROWS[load.dtype].itemsize

@@ -125,6 +125,10 @@ class _Untimed(Generic[Buffer]):
         self._chosen: Task[Buffer] | None = None
         self.choices: object = "to be timed"
 
+    @property
+    def scratch(self) -> Sequence[int] | None:
+        return getattr(self._chosen, "scratch", None)
+
     def __call__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], scalars: Sequence[bytes], /) -> Steps:
         if self._chosen is None:
             choices = Choices((yield from self._tuner.profile(self._key, self._build, inputs, outputs, scalars)))

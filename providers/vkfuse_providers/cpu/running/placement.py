@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,13 +20,14 @@ from vkfuse_providers.cpu.running.packing import Packed
 from vkfuse_providers.cpu.running.pool import Workers
 from vkfuse_providers.cpu.running.scratch import Crowded, Scratch
 from vkfuse_providers.cpu.turns import TURN_S, Turns
-from vkfuse_providers.spec import Preparer, Steps, Stoppable
+from vkfuse_providers.spec import Change, Preparer, Promiser, Steps, Stoppable
 from vkfuse_settings import Settings
 
 Compute = Callable[[Bound], None]
 # Starts a group. It returns None if the group has already run.
 Start = Callable[[Bound], Stoppable | None]
-Place = Callable[[plan.Group, Compute, Cost, Preparer], Start]
+# Gives that, and the working memory that the group cannot do without.
+Place = Callable[[plan.Group, Compute, Cost, Preparer], tuple[Start, int]]
 
 # Below this, handing a group to another thread takes longer than running it.
 _INLINE_S = 0.00013
@@ -74,8 +76,8 @@ class InWorker:
         with self._blas.limit(limits=1):
             _at_once(compute, bound)
 
-    def place(self, _group: plan.Group, compute: Compute, cost: Cost, _prepare: Preparer) -> Start:
-        return functools.partial(_at_once if cost.needs_blas_threads else self._on_one_blas_thread, compute)
+    def place(self, _group: plan.Group, compute: Compute, cost: Cost, _prepare: Preparer) -> tuple[Start, int]:
+        return functools.partial(_at_once if cost.needs_blas_threads else self._on_one_blas_thread, compute), 0
 
 
 class Running:
@@ -88,56 +90,62 @@ class Running:
         self.turns = Turns(cores)
         self.workers = Workers(settings, cores, memory.limit_nbytes)
 
-    def _on_threads(self, compute: Compute, cost: Cost, bound: Bound, work: Stoppable) -> None:
+    def _on_threads(self, compute: Compute, cost: Cost, bound: Bound, is_promised: bool, work: Stoppable) -> None:
         with (
-            self._scratch.reserved(cost.scratch_nbytes, work),
+            self._scratch.reserved(0 if is_promised else cost.scratch_nbytes, work),
             self.turns.taken_by(work, is_long=cost.seconds > TURN_S),
             registers.borrowed(),
         ):
             _at_once(compute, bound)
 
-    def _in_worker(self, job: _Job, bound: Bound, work: Stoppable) -> None:
-        nbytes, message = job.nbytes, (job.recipe, job.packed.sizes, list(bound.scalars))
+    def _in_worker(self, job: _Job, bound: Bound, is_promised: bool, work: Stoppable) -> None:
+        nbytes, message = 0 if is_promised else job.nbytes, (job.recipe, job.packed.sizes, list(bound.scalars))
         while True:
             try:
                 with self._scratch.reserved(nbytes, work) as grow_to:
                     inputs, outputs = job.packed.pieces(bound.inputs), bound.outputs
-                    return self.workers.run(
-                        work, message, inputs, outputs, grow_to, needs_all_cores=job.needs_all_cores
-                    )
+                    # To pass the limit by the error of our own estimate is better than to lose an array.
+                    takes = (lambda _: None) if is_promised else grow_to
+                    return self.workers.run(work, message, inputs, outputs, takes, needs_all_cores=job.needs_all_cores)
             except Crowded as crowded:  # it took more than was expected, so it starts again when there is more
                 nbytes = max(crowded.nbytes, min(2 * crowded.nbytes, self._scratch.room_nbytes))
 
-    def _starter(self, run: Callable[[Bound, Stoppable], None]) -> Start:
-        return lambda bound: self.turns.start(functools.partial(run, bound))
+    def _starter(self, run: Callable[[Bound, bool, Stoppable], None]) -> Start:
+        """`run` is told whether its working memory is part of a promise."""
+        return lambda bound: self.turns.start(functools.partial(run, bound, self._memory.drawing is not None))
 
-    def in_worker(self, group: plan.Group, prepare: Preparer, cost: Cost = _UNKNOWN) -> Start:
-        return self._starter(functools.partial(self._in_worker, _job(group, prepare, cost)))
+    def in_worker(self, group: plan.Group, prepare: Preparer, cost: Cost = _UNKNOWN) -> tuple[Start, int]:
+        job = _job(group, prepare, cost)
+        return self._starter(functools.partial(self._in_worker, job)), job.nbytes
 
-    def place(self, group: plan.Group, compute: Compute, cost: Cost, prepare: Preparer) -> Start:
+    def place(self, group: plan.Group, compute: Compute, cost: Cost, prepare: Preparer) -> tuple[Start, int]:
         """`prepare` is how a worker makes the same `compute`."""
         if cost.seconds <= (_MAX_GIL_S if cost.holds_gil else _INLINE_S):
-            return functools.partial(_at_once, compute)
+            return functools.partial(_at_once, compute), 0
         if cost.holds_gil or cost.needs_blas_threads or cost.step_s > _MAX_STEP_S:
             return self.in_worker(group, prepare, cost)
         on_threads = functools.partial(self._on_threads, compute, cost)
         if not is_long(cost, self._cores):
-            return self._starter(on_threads)
+            return self._starter(on_threads), cost.scratch_nbytes
         job = _job(group, prepare, cost)
         if cost.seconds / self._cores < _TIMES_THE_COPIES * _COPY_S_PER_BYTE * (job.nbytes - cost.scratch_nbytes):
-            return self._starter(on_threads)
+            return self._starter(on_threads), cost.scratch_nbytes
 
-        def wherever_it_fits(bound: Bound, work: Stoppable) -> None:
-            if 2 * job.nbytes <= self._memory.room_nbytes:
-                self._in_worker(job, bound, work)
+        def wherever_it_fits(bound: Bound, is_promised: bool, work: Stoppable) -> None:
+            if not is_promised and 2 * job.nbytes <= self._memory.room_nbytes:
+                self._in_worker(job, bound, is_promised, work)
             else:
-                on_threads(bound, work)
+                on_threads(bound, is_promised, work)
 
-        return self._starter(wherever_it_fits)
+        return self._starter(wherever_it_fits), cost.scratch_nbytes
+
+    def promiser(self, changes: Sequence[Change]) -> Promiser:
+        return functools.partial(self._scratch.promise, max(itertools.accumulate(each.nbytes for each in changes)))
 
     def wait_for_room(self, nbytes: int) -> Steps:
         """It queues as scratch does, and keeps the room from other groups until the event loop is about to take it."""
-        if self._memory.scratch_nbytes:
+        memory = self._memory
+        if (memory.busy_nbytes or memory.drawn_nbytes) and memory.drawing is None:  # no run waits for its own promise
             with contextlib.suppress(OutOfMemory), contextlib.ExitStack() as held:
                 yield self.turns.start(lambda work: held.enter_context(self._scratch.reserved(nbytes, work)))
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from vkfuse_plan.errors import OutOfMemory
-from vkfuse_providers.cpu.memory import HostMemory
+from vkfuse_providers.cpu.memory import HostMemory, HostPromise
 from vkfuse_providers.cpu.turns import NOTICE_S
 from vkfuse_providers.spec import Stoppable
 
@@ -36,7 +36,18 @@ class Scratch:
     @property
     def room_nbytes(self) -> int:
         """The most that one group could have."""
-        return self._memory.room_nbytes + self._memory.scratch_nbytes
+        return self._memory.limit_nbytes - self._memory.live_nbytes + self._memory.drawn_nbytes
+
+    def promise(self, nbytes: int) -> HostPromise:
+        """For the event loop. It does not go ahead of groups that wait, or runs in a row would keep them out."""
+        if self._queue and nbytes > _UNCOUNTED_NBYTES:
+            raise OutOfMemory("other groups are waiting for working memory")
+        return HostPromise(self._memory, nbytes, self._wake)
+
+    def _wake(self) -> None:
+        if self._queue:
+            with self._changed:
+                self._changed.notify_all()
 
     def _check(self, nbytes: int) -> None:
         if nbytes > (room_nbytes := self.room_nbytes):

@@ -1,15 +1,19 @@
 """When slabs are made and given back, and when a freed array's memory may be used again."""
 
+import contextlib
+import functools
 import mmap
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.gpu.device.features import Device
+from vkfuse_providers.gpu.runtime.arenas import Arena, arena_nbytes
 from vkfuse_providers.gpu.runtime.driver import Driver
 from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT, Block, Pages, Slabs
 from vkfuse_providers.gpu.runtime.stream import Stream
-from vkfuse_providers.spec import Ledger
+from vkfuse_providers.spec import Change, Ledger, Promiser
 
 _MIN_SLAB_NBYTES = 64 << 20
 _MAX_SLAB_NBYTES = 1 << 30
@@ -18,6 +22,37 @@ _MAX_SMALL_NBYTES = 1 << 20
 _BLOCKS_A_SLAB = 16
 _MAX_SPARE_BLOCK_NBYTES = 8 << 20
 _MAX_SPARE_NBYTES = 128 << 20
+
+
+class _Promise:
+    """Large blocks come from an arena. Small ones do only if the pool has none, since it spares them barriers."""
+
+    def __init__(self, memory: "DeviceMemory", small_nbytes: int, large_nbytes: int) -> None:
+        self._memory = memory
+        large = memory.allocate(large_nbytes) if large_nbytes else ()
+        try:
+            self._small = memory.allocate(small_nbytes) if small_nbytes else ()
+        except OutOfMemory:
+            memory.free(large)
+            raise
+        self._arenas = {False: Arena(large)} if large else {}
+
+    def draw(self, is_drawing: bool, /) -> None:
+        self._memory.drawing = self if is_drawing else None
+
+    def take(self, nbytes: int, *, is_small: bool) -> Block | None:
+        if is_small and self._small:
+            self._arenas[True], self._small = Arena(self._small), ()
+        return self._arenas[is_small].take(nbytes) if is_small in self._arenas else None
+
+    def take_back(self, block: Block) -> bool:
+        return bool(self._arenas) and any(arena.take_back(block) for arena in self._arenas.values())
+
+    def end(self) -> None:
+        self._memory.free(self._small)
+        for arena in self._arenas.values():
+            for block in arena.rest():
+                block.slab.pool.give_back(block)
 
 
 class DeviceMemory:
@@ -39,6 +74,8 @@ class DeviceMemory:
         # those that the next submission still uses, unrelated work needs no barrier between.
         self._spare: defaultdict[int, list[Block]] = defaultdict(list)
         self._spare_nbytes = 0
+        # That of the run whose turn it is.
+        self.drawing: _Promise | None = None
 
     @property
     def unused_nbytes(self) -> int:
@@ -56,8 +93,15 @@ class DeviceMemory:
         if self._ledger is not None:
             self._ledger.note_device(max(0, self.taken_nbytes - self._set_aside_nbytes))
 
+    def promiser(self, changes: Sequence[Change]) -> Promiser:
+        small = [each for each in changes if abs(each.nbytes) <= _MAX_SMALL_NBYTES]
+        large = [each for each in changes if abs(each.nbytes) > _MAX_SMALL_NBYTES]
+        return functools.partial(_Promise, self, *(arena_nbytes(each, self._page_nbytes) for each in (small, large)))
+
     def allocate(self, nbytes: int) -> Pages:
         nbytes += -nbytes % ALIGNMENT
+        if self.drawing is not None:
+            return self._draw(self.drawing, nbytes)
         spare = self._spare.get(nbytes)
         if spare and spare[0].used_at < self._stream.first_wave:
             self._spare_nbytes -= nbytes
@@ -71,6 +115,23 @@ class DeviceMemory:
         except OutOfMemory:
             self.free(tuple(pages))
             raise
+        return tuple(pages)
+
+    def _draw(self, promise: _Promise, nbytes: int) -> Pages:
+        is_small, self.drawing = nbytes <= _MAX_SMALL_NBYTES, None
+        pages: list[Block] = []
+        try:
+            if is_small:
+                with contextlib.suppress(OutOfMemory):
+                    return self.allocate(nbytes)
+            for start in range(0, nbytes, self._page_nbytes):
+                size = min(self._page_nbytes, nbytes - start)
+                pages.append(promise.take(size, is_small=is_small) or self._take(size, nbytes - start))
+        except OutOfMemory:
+            self.free(tuple(block for block in pages if not promise.take_back(block)))
+            raise
+        finally:
+            self.drawing = promise
         return tuple(pages)
 
     def _take(self, nbytes: int, still_needed: int) -> Block:
@@ -120,6 +181,8 @@ class DeviceMemory:
 
     def free(self, pages: Pages) -> None:
         for block in pages:
+            if self.drawing is not None and self.drawing.take_back(block):
+                continue
             if block.nbytes > _MAX_SPARE_BLOCK_NBYTES:
                 block.slab.pool.give_back(block)
                 continue

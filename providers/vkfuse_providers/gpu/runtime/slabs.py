@@ -81,6 +81,10 @@ class Slabs:
         slab = self._slabs[number]
         return Block(slab, start, nbytes, slab.freed_at, slab.freed_at)
 
+    def take_all(self) -> list[Block]:
+        """Each hole as a block."""
+        return [block for length, _, _ in self._holes.copy() if (block := self.take(length))]
+
     def give_back(self, block: Block) -> None:
         slab, start, end = block.slab, block.start, block.start + block.nbytes
         slab.freed_at = max(slab.freed_at, block.used_at)

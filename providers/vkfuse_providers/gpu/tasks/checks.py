@@ -21,6 +21,7 @@ class Check(Routine):
         self._loads = loads = tuple(load for load in (group.faulty, group.found) if load is not None)
         copies = plan.ElementwiseGroup((), plan.Expression(loads, (0, *range(len(loads)))))
         super().__init__(cookbook.recipe(copies, Choices()), stream, memory)
+        self.scratch = [*(ROWS[load.dtype].itemsize for load in loads), *self.scratch]
 
     def __call__(
         self, inputs: Sequence[Pages], outputs: Sequence[Pages], scalars: Sequence[bytes], /

@@ -16,7 +16,7 @@ class Routine:
         self._pages, self._read_count, self._bound, self._packers, self._nbytes = wiring
         self._stream = stream
         self._memory = memory
-        self.scratch_nbytes = sum(self._scratch)
+        self.scratch: Sequence[int] = self._scratch
         self._work = sum([each.work for each in self.dispatches])
         self._is_compact = stream.is_compact(max([each.groups for each in self.dispatches]), sum(self._nbytes))
         self._memories: list[Memory] = []
