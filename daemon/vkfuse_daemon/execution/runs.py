@@ -30,6 +30,8 @@ log = logging.getLogger("vkfuse")
 
 # A group this large that falls to the CPU is worth a warning.
 _WARN_NBYTES = 4 << 20
+# A pause may end a submission. If the clock alone said where, a run would seldom find its commands recorded.
+_STAGES_AT_ONCE = 64
 _OVERWRITTEN = Failure("ArrayLost", "this array was given up to a computation that has written over it")
 
 
@@ -176,7 +178,9 @@ class Runs:
             for index in stage.expires:
                 if index not in run.kept:
                     self._eviction.free(self._residency.vacate(values.pop(index)))
-            if stage is not stages[-1]:
+            if stage is not stages[-1] and (
+                (stage.number + 1) % _STAGES_AT_ONCE == 0 or not stage.provider.has_work or stage.provider.is_full
+            ):
                 yield None
 
     def _run_stage(

@@ -70,7 +70,7 @@ class GpuProvider(Provider[Pages]):
         self._compiler = compiler = Compiler(tool, device.controls, settings.cache_dir, settings.dump_shaders)
         try:
             self._driver = driver = open_driver(device, compiler, settings)
-            self._stream = Stream(driver, device.limits, is_hardware=device.is_hardware)
+            self._stream = Stream(driver, device.limits, is_hardware=device.is_hardware, cores=device.cores.count)
             self._memory = DeviceMemory(device, driver, self._stream, settings.memory_limit)
             fuses_fma, flushed = self._probe()
         except OutOfMemory as error:

@@ -104,10 +104,15 @@ class Driver(ABC):
     def close(self) -> None: ...
 
 
-def stack_launches(launches: dict[Launch, list[bytes]], parameters: list[bytes]) -> Wave:
-    """The wave of launches that are given with their parameters for each time. Those are appended to `parameters`."""
-    wave = []
+def stack_launches(launches: dict[Launch, list[bytes]], parameters: list[bytes], cores: int = 0) -> Wave:
+    """The wave of launches that are given with their parameters for each time. Those are appended to `parameters`.
+
+    A grid too small for its share of the `cores` is filled up with idle workgroups, so that other sizes have the same.
+    """
+    wave, share = [], cores >> (sum(map(len, launches.values())) - 1).bit_length()
     for launch, words in launches.items():
+        if launch.grid[0] < share:
+            launch = Launch(launch.kernel, launch.memories, (share, launch.grid[1]), launch.parameter_words)
         parameters += words
         layers = len(words)
         while layers > _MAX_LAYERS:

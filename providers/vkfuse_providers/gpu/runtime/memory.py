@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import math
 import mmap
 import os
 from collections import defaultdict
@@ -138,9 +140,11 @@ class DeviceMemory:
         own, other = self._pools if nbytes <= _MAX_SMALL_NBYTES else self._pools[::-1]
         if block := own.take(nbytes):
             return block
-        self._return_spare()
-        if block := own.take(nbytes):
-            return block
+        # A block that the next submission uses would make all new blocks of its slab wait, and change the recording.
+        for before_wave in (self._stream.first_wave, math.inf):
+            self._return_spare(before_wave)
+            if block := own.take(nbytes):
+                return block
         # Empty slabs are all too small for this block, or in the other pool. Keeping many would raise the peak.
         if self._room_nbytes() < still_needed or sum(slab.nbytes for slab in own.empty()) > _MAX_SLAB_NBYTES:
             self._release_empty(0)
@@ -192,12 +196,14 @@ class DeviceMemory:
             self._spare[block.nbytes].append(block)
             self._spare_nbytes += block.nbytes
 
-    def _return_spare(self) -> None:
-        for blocks in self._spare.values():
-            for block in blocks:
+    def _return_spare(self, before_wave: float = math.inf) -> None:
+        spare, self._spare, self._spare_nbytes = self._spare, defaultdict(list), 0
+        for block in itertools.chain.from_iterable(spare.values()):
+            if block.used_at < before_wave:
                 block.slab.pool.give_back(block)
-        self._spare.clear()
-        self._spare_nbytes = 0
+            else:
+                self._spare[block.nbytes].append(block)
+                self._spare_nbytes += block.nbytes
 
     def _release_empty(self, kept_nbytes: int) -> None:
         """Give empty slabs back to the driver, all but one in each pool of at most `kept_nbytes`."""

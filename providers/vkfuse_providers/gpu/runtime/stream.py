@@ -66,8 +66,9 @@ class _Batch:
 
 
 class Stream:
-    def __init__(self, driver: Driver, limits: Limits, *, is_hardware: bool) -> None:
+    def __init__(self, driver: Driver, limits: Limits, *, is_hardware: bool, cores: int | None) -> None:
         self._driver = driver
+        self._cores = min(cores or 0, limits.groups_per_axis)
         self.pace = Pace(is_hardware=is_hardware)
         self._spin_s = _SPIN_S if is_hardware else 0
         # A software device is busy with one workgroup for each core, and may take long over each.
@@ -221,7 +222,7 @@ class Stream:
     def submit(self) -> None:
         self.deliver_all()
         batch, parameters = self._batch, list[bytes]()
-        waves = tuple([stack_launches(wave, parameters) for wave in batch.waves if wave])
+        waves = tuple([stack_launches(wave, parameters, self._cores) for wave in batch.waves if wave])
         batch.submitted_at = time.monotonic()
         self._driver.submit(
             Submission(batch.frame, batch.uploads, waves, b"".join(parameters), batch.downloads, batch.download_nbytes)

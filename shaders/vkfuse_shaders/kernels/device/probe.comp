@@ -2,6 +2,7 @@
 layout(binding = 1) coherent buffer Result { uint result[]; };
 
 void main() {
+    if (is_spare_group()) return;
     uint first = array_start(0u) >> 2;
     float a = uintBitsToFloat(parameter(3u)), b = uintBitsToFloat(parameter(4u));
     // What rounding the product lost, or 0 on a device or compiler that splits fma in two.
