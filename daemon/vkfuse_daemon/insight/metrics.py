@@ -18,7 +18,6 @@ from vkfuse_plan.errors import Error
 _TIMEOUT_S = 10
 # Figures that only grow. Any other is a gauge.
 _COUNTERS = {*Counters().figures(), *PROVIDER_COUNTERS, "restarts"}
-_LABELS = {"groups_run": "provider", "fallbacks": "reason", "fusion_breaks": "reason"}
 
 
 def families(stats: Mapping[str, Any]) -> Iterator[Metric]:
@@ -28,8 +27,8 @@ def families(stats: Mapping[str, Any]) -> Iterator[Metric]:
         title, text = f"vkfuse_{re.sub('_u?s$', '_seconds', name)}", f"`{name}` of `vkfuse status`."
         if isinstance(value, int | float):
             yield family(title, text, value / 1e6 if name.endswith("_us") else value)
-        elif name in _LABELS:
-            labelled = family(title, text, labels=[_LABELS[name]])
+        elif name in _COUNTERS:
+            labelled = family(title, text, labels=["provider" if name == "groups_run" else "reason"])
             for label, count in value.items():
                 labelled.add_metric([label], count)
             yield labelled

@@ -14,6 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.daemons import COMMAND, PATIENCE_S, status_in, vkfuse, wait_until
 
 import vkfuse as vf
+from vkfuse_daemon.insight import metrics
+from vkfuse_daemon.state.counters import Counters
 
 
 def test_lines_for_the_journal_carry_a_priority_and_no_time(fragile_variables, tmp_path):
@@ -38,6 +40,17 @@ def scrape(port):
     connection.request("GET", "/metrics")
     families = text_string_to_metric_families(connection.getresponse().read().decode())
     return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
+
+
+def test_every_count_by_reason_or_provider_is_a_metric():
+    counters, label = Counters(), 'a "b"'
+    tables = {name: table for name, table in vars(counters).items() if isinstance(table, dict)}
+    for table in tables.values():
+        table[label] = 3
+    families = metrics.families({"provider": "", "device": "", **counters.figures()})
+    samples = [each for family in families for each in family.samples]
+    found = {each.name: each.value for each in samples if label in each.labels.values()}
+    assert found == {f"vkfuse_{name}_total": 3 for name in tables} and "write_copies" in tables
 
 
 def test_metrics_are_the_status_and_come_back_after_a_restart(start_daemon):
