@@ -166,3 +166,15 @@ def test_idle_arrays_spill_for_a_run_and_its_own_come_back(start_daemon):
     assert equal(x, host) and [int(each[-1]) for each in idle] == [0, 1, 2, 3]
     after = vf.stats()
     assert 0 < before["spilled_bytes"] < after["spilled_bytes"] and not after["write_copies"]
+
+
+def test_results_that_are_kept_do_not_each_keep_the_memory_of_their_run(start_daemon):
+    start_daemon("vulkan", disabled_features="warmup", memory_limit="256MiB")
+    x, results, taken = vf.asarray(np.eye(512, dtype="int32")), [], []
+    for _ in range(5):
+        x[0] += 1
+        results.append(2 * vf.cumsum(x.reshape(-1) + vf.arange(20, dtype="int32")[:, None], 1, "int32")[:2])
+        vf.eval(x, results[-1])
+        taken.append(vf.stats()["device_bytes"])
+    assert vf.stats()["writes_in_place"] == 5 and max(taken) < 80 * MEBIBYTE
+    assert [int(each[0, 0]) for each in results] == [4, 6, 8, 10, 12]

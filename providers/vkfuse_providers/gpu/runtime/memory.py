@@ -27,10 +27,15 @@ _MAX_SPARE_NBYTES = 128 << 20
 
 
 class _Promise:
-    """Large blocks come from an arena. Small ones do only if the pool has none, since it spares them barriers."""
+    """Large blocks come from an arena. Small ones do only if the pool has none, since it spares them barriers.
 
-    def __init__(self, memory: "DeviceMemory", small_nbytes: int, large_nbytes: int) -> None:
-        self._memory = memory
+    `lasting` says of each large allocation whether it outlives the run.
+    """
+
+    def __init__(self, memory: "DeviceMemory", small_nbytes: int, large_nbytes: int, lasting: Sequence[bool]) -> None:
+        self._memory, self.lasting = memory, iter(lasting)
+        # They are left unused, so that the arena is still cut up as it was worked out.
+        self.passed_over: list[Block] = []
         large = memory.allocate(large_nbytes) if large_nbytes else ()
         try:
             self._small = memory.allocate(small_nbytes) if small_nbytes else ()
@@ -52,6 +57,8 @@ class _Promise:
 
     def end(self) -> None:
         self._memory.free(self._small)
+        for block in self.passed_over:
+            self.take_back(block)
         for arena in self._arenas.values():
             for block in arena.rest():
                 block.slab.pool.give_back(block)
@@ -98,7 +105,10 @@ class DeviceMemory:
     def promiser(self, changes: Sequence[Change]) -> Promiser:
         small = [each for each in changes if abs(each.nbytes) <= _MAX_SMALL_NBYTES]
         large = [each for each in changes if abs(each.nbytes) > _MAX_SMALL_NBYTES]
-        return functools.partial(_Promise, self, *(arena_nbytes(each, self._page_nbytes) for each in (small, large)))
+        small_nbytes, large_nbytes = (arena_nbytes(each, self._page_nbytes) for each in (small, large))
+        freed = {each.number for each in large if each.nbytes < 0}
+        lasting = [each.number not in freed for each in large if each.nbytes > 0]
+        return functools.partial(_Promise, self, small_nbytes, large_nbytes, lasting)
 
     def allocate(self, nbytes: int) -> Pages:
         nbytes += -nbytes % ALIGNMENT
@@ -126,9 +136,14 @@ class DeviceMemory:
             if is_small:
                 with contextlib.suppress(OutOfMemory):
                     return self.allocate(nbytes)
+            is_lasting = not is_small and next(promise.lasting, False)
             for start in range(0, nbytes, self._page_nbytes):
-                size = min(self._page_nbytes, nbytes - start)
-                pages.append(promise.take(size, is_small=is_small) or self._take(size, nbytes - start))
+                block = promise.take(size := min(self._page_nbytes, nbytes - start), is_small=is_small)
+                # A result that stayed in the arena would leave too little of its slab for the next run's.
+                if block and is_lasting and (hole := self._pools[1].take(size)):
+                    promise.passed_over.append(block)
+                    block = hole
+                pages.append(block or self._take(size, nbytes - start))
         except OutOfMemory:
             self.free(tuple(block for block in pages if not promise.take_back(block)))
             raise
