@@ -84,7 +84,7 @@ class HostMemory:
 
     def check_room(self, nbytes: int) -> None:
         # Linux would grant the request, and kill the daemon when the pages are touched.
-        if self.live_nbytes + nbytes > self.limit_nbytes or (
+        if self.live_nbytes - self.drawn_nbytes + nbytes > self.limit_nbytes or (
             nbytes >= _POOLED_FROM_NBYTES and nbytes > self.room_nbytes + _BESIDE_SCRATCH_NBYTES
         ):
             raise self._refusal(nbytes)

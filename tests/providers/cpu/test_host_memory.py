@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+from vkfuse_plan.errors import OutOfMemory
+from vkfuse_providers.cpu.memory import HostMemory, HostPromise
+from vkfuse_settings import Settings
 from vkfuse_settings.cgroups import allowed_nbytes
 
 MACHINE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -23,3 +26,15 @@ def test_the_default_limit_follows_the_tightest_cgroup(tmp_path, groups, files, 
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert allowed_nbytes(tmp_path) == expected
+
+
+def test_a_run_that_takes_what_it_was_promised_leaves_room_for_small_arrays():
+    memory = HostMemory(Settings(host_memory_limit=64 << 20))
+    promise = HostPromise(memory, 60 << 20, lambda: None)
+    memory.allocate(8 << 20)
+    promise.draw(True)
+    memory.allocate(60 << 20)
+    promise.draw(False)
+    assert memory.allocate(16).size == 16
+    with pytest.raises(OutOfMemory):
+        memory.allocate(16 << 20)
