@@ -24,6 +24,8 @@ class Eviction:
         self.exclusive_use: Latch | None = None
         # Each opens when that client's promise ends.
         self._promised: dict[Client, Latch] = {}
+        # Those of them whose promises are large. No new one begins while a client is kept out.
+        self._large: set[Client] = set()
         # The clients that promises keep from the device. Each opens when that one has had its try.
         self._kept_out: dict[Client, Latch] = {}
 
@@ -58,12 +60,15 @@ class Eviction:
         yield from list(self._kept_out.values())
         yield from self.wait_for_device()
 
-    def begin_promise(self, client: Client, arrays: Collection[Resident]) -> None:
+    def begin_promise(self, client: Client, arrays: Collection[Resident], *, is_large: bool) -> None:
         """Until it ends, these are not spilled, and whoever finds no other room on the device waits."""
         self._residency.promised[client.account], self._promised[client] = arrays, Latch()
+        if is_large:
+            self._large.add(client)
 
     def end_promise(self, client: Client) -> None:
         del self._residency.promised[client.account]
+        self._large.discard(client)
         self._promised.pop(client).open()
 
     def bring(self, client: Client, array: Resident, target: Provider[Any]) -> Work[None]:
@@ -169,8 +174,13 @@ class Eviction:
                 raise
         self._kept_out[client] = Latch()
         try:
-            yield from list(self._promised.values())
-            return (yield from spilling())
+            while True:
+                yield from list(self._promised.values())
+                try:
+                    return (yield from spilling())
+                except OutOfMemory:
+                    if not self._large:  # or else a run that had waited too has been given the room
+                        raise
         finally:
             self._let_in(client)
 

@@ -79,12 +79,13 @@ class Room:
     def __init__(self, eviction: Eviction, host: Provider[Any], client: Client, values: dict[int, Resident]) -> None:
         self._eviction, self._host, self._client, self._values = eviction, host, client, values
         self._promises: list[Promise] = []
+        self._is_large = False
 
     def _arrays(self, share: Share) -> list[Resident]:
         return [array for array in map(self._values.__getitem__, share.slots) if array.failure is None]
 
     def _attempt(self, shares: Sequence[Share]) -> Work[None]:
-        self._eviction.begin_promise(self._client, self._values.values())
+        self._eviction.begin_promise(self._client, self._values.values(), is_large=self._is_large)
         try:
             for share in shares:
                 for array in self._arrays(share):
@@ -100,16 +101,24 @@ class Room:
     def take(self, shares: Sequence[Share]) -> Work[None]:
         """Brings the arrays to where they are read, and has the rest set aside. Raises OutOfMemory, with no promise."""
         eviction, client = self._eviction, self._client
-        if eviction.is_contested and any(self._nbytes(share) > _SMALL_NBYTES for share in shares):
+        host = next((share for share in shares if share.provider is self._host), None)
+        device = next((share for share in shares if share.provider is not self._host), None)
+        held_nbytes = sum([array.nbytes for array in self._values.values()])
+        self._is_large = held_nbytes + sum([share.nbytes for share in shares]) > _SMALL_NBYTES
+        if self._is_large and eviction.is_contested:
             yield from eviction.let_others_in()
-        with contextlib.suppress(OutOfMemory):
-            return (yield from self._attempt(shares))
+        while True:
+            # It does not go ahead of groups that wait, or runs in a row would keep them out.
+            has_queued = host is not None and (yield from self._host.wait_for_room(self._missing_nbytes(host)))
+            with contextlib.suppress(OutOfMemory):
+                return (yield from self._attempt(shares))
+            if device is not None or not has_queued:  # or else the next in the queue was quicker
+                break
         if any(self._nbytes(share) > share.provider.capacity_nbytes for share in shares):
             raise OutOfMemory("the rest of the plan does not fit on the device all at once")
-        for share in shares:
-            if share.provider is self._host:
-                yield from eviction.make_host_room(self._missing_nbytes(share))
-        if (device := next((share for share in shares if share.provider is not self._host), None)) is None:
+        if host is not None:
+            yield from eviction.make_host_room(self._missing_nbytes(host))
+        if device is None:
             return (yield from self._attempt(shares))
         yield from eviction.make_for(
             client, lambda: self._attempt(shares), self._missing_nbytes(device), self._values.values()

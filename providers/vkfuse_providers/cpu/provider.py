@@ -4,7 +4,7 @@ import functools
 import os
 import platform
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from vkfuse_providers.cpu.blocks import Threads
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
 from vkfuse_providers.cpu.running.placement import Place, Running
 from vkfuse_providers.cpu.tasks import Builder, Started
-from vkfuse_providers.spec import Change, HostBytes, InPlace, Preparer, Promiser, Provider, Steps, Task
+from vkfuse_providers.spec import Awaited, Change, HostBytes, InPlace, Preparer, Promiser, Provider, Steps, Task
 from vkfuse_providers.tuning import Choices, Timed, Tuner
 from vkfuse_settings import Settings
 
@@ -103,7 +103,7 @@ class CpuProvider(Provider[Bytes]):
     def promiser(self, changes: Sequence[Change]) -> Promiser:
         return self._running.promiser(changes)
 
-    def wait_for_room(self, nbytes: int) -> Steps:
+    def wait_for_room(self, nbytes: int) -> Generator[Awaited | None, None, bool]:
         return self._running.wait_for_room(nbytes)
 
     def trim(self) -> None:

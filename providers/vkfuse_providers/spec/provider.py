@@ -178,9 +178,13 @@ class Provider(ABC, Generic[Buffer]):
         """The buffer itself. Only the provider named `cpu`, which holds what is spilled, has to have this."""
         raise NotImplementedError
 
-    def wait_for_room(self, nbytes: int) -> Steps:
-        """Only `cpu` has this. The steps end once running groups are no longer what keeps that much from fitting."""
-        return ()
+    def wait_for_room(self, nbytes: int) -> Generator[Awaited | None, None, bool]:
+        """Only `cpu` has this. The steps end once running groups are no longer what keeps that much from fitting.
+
+        They return whether they have queued for the room and got it.
+        """
+        yield from ()
+        return False
 
     def in_worker(self, group: plan.Group, prepare: Preparer) -> Task[Buffer]:
         """A task that runs in another process, where `prepare` is sent by pickle. Only `cpu` has to have this."""

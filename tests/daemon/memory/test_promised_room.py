@@ -114,14 +114,14 @@ def test_a_client_that_wants_the_last_memory_waits_and_small_calls_do_not(daemon
         assert hog.communicate(timeout=PATIENCE_S)[0] == "1\n"
 
 
-def test_two_runs_that_do_not_fit_together_take_turns(daemon):
+def test_runs_that_do_not_fit_together_take_turns(daemon):
     copies = daemon.status()["write_copies"]
     with contextlib.ExitStack() as clients:
         with halted_after_its_first_write(daemon):
             before = daemon.status()["plans_received"]
-            other = clients.enter_context(client(daemon, WRITER))
-            wait_until(lambda: daemon.status()["plans_received"] > before, "it has sent its plan")
-        assert other.communicate(timeout=PATIENCE_S)[0] == "True\n"
+            others = [clients.enter_context(client(daemon, WRITER)) for _ in range(3)]
+            wait_until(lambda: daemon.status()["plans_received"] >= before + 3, "they have sent their plans")
+        assert [each.communicate(timeout=PATIENCE_S)[0] for each in others] == ["True\n"] * 3
     assert daemon.status()["write_copies"] == copies
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,9 +18,9 @@ from vkfuse_providers.cpu.memory import HostMemory
 from vkfuse_providers.cpu.running.costs import Cost
 from vkfuse_providers.cpu.running.packing import Packed
 from vkfuse_providers.cpu.running.pool import Workers
-from vkfuse_providers.cpu.running.scratch import Crowded, Scratch
+from vkfuse_providers.cpu.running.scratch import UNCOUNTED_NBYTES, Crowded, Scratch
 from vkfuse_providers.cpu.turns import TURN_S, Turns
-from vkfuse_providers.spec import Change, Preparer, Promiser, Steps, Stoppable
+from vkfuse_providers.spec import Awaited, Change, Preparer, Promiser, Stoppable
 from vkfuse_settings import Settings
 
 Compute = Callable[[Bound], None]
@@ -142,12 +142,15 @@ class Running:
     def promiser(self, changes: Sequence[Change]) -> Promiser:
         return functools.partial(self._scratch.promise, max(itertools.accumulate(each.nbytes for each in changes)))
 
-    def wait_for_room(self, nbytes: int) -> Steps:
+    def wait_for_room(self, nbytes: int) -> Generator[Awaited | None, None, bool]:
         """It queues as scratch does, and keeps the room from other groups until the event loop is about to take it."""
         memory = self._memory
-        if (memory.busy_nbytes or memory.drawn_nbytes) and memory.drawing is None:  # no run waits for its own promise
+        # No run waits for its own promise.
+        if nbytes > UNCOUNTED_NBYTES and (memory.busy_nbytes or memory.drawn_nbytes) and memory.drawing is None:
             with contextlib.suppress(OutOfMemory), contextlib.ExitStack() as held:
                 yield self.turns.start(lambda work: held.enter_context(self._scratch.reserved(nbytes, work)))
+                return True
+        return False
 
     def trim(self) -> None:
         registers.trim()

@@ -10,7 +10,7 @@ from vkfuse_providers.cpu.turns import NOTICE_S
 from vkfuse_providers.spec import Stoppable
 
 # Less than this is not counted, so that a daemon that is full can still run small groups.
-_UNCOUNTED_NBYTES = 4 << 20
+UNCOUNTED_NBYTES = 4 << 20
 # A group goes ahead of one that waits for this many times as much, unless only such groups are in that one's way.
 _OVERTAKING = 4
 
@@ -39,9 +39,7 @@ class Scratch:
         return self._memory.limit_nbytes - self._memory.live_nbytes + self._memory.drawn_nbytes
 
     def promise(self, nbytes: int) -> HostPromise:
-        """For the event loop. It does not go ahead of groups that wait, or runs in a row would keep them out."""
-        if self._queue and nbytes > _UNCOUNTED_NBYTES:
-            raise OutOfMemory("other groups are waiting for working memory")
+        """For the event loop, which has queued for the room first."""
         return HostPromise(self._memory, nbytes, self._wake)
 
     def _wake(self) -> None:
@@ -86,7 +84,7 @@ class Scratch:
 
         def grow_to(total_nbytes: int) -> None:
             nonlocal held_nbytes
-            if total_nbytes > max(held_nbytes, _UNCOUNTED_NBYTES):
+            if total_nbytes > max(held_nbytes, UNCOUNTED_NBYTES):
                 with self._changed:
                     self._check(total_nbytes)
                     if total_nbytes - held_nbytes > self._memory.room_nbytes:
@@ -94,7 +92,7 @@ class Scratch:
                     self._memory.add_scratch(total_nbytes - held_nbytes)
                     held_nbytes = total_nbytes
 
-        if nbytes > _UNCOUNTED_NBYTES:
+        if nbytes > UNCOUNTED_NBYTES:
             with self._changed:
                 self._wait_for(nbytes, work)
                 self._memory.add_scratch(held_nbytes := nbytes)
