@@ -120,6 +120,9 @@ class Room:
             yield from eviction.make_host_room(self._missing_nbytes(host))
         if device is None:
             return (yield from self._attempt(shares))
+        if host is not None and (nbytes := self._missing_nbytes(host)):
+            # If this raises, spilling would only leave the host with less.
+            self._host.promiser([Change(0, nbytes)])().end()
         yield from eviction.make_for(
             client, lambda: self._attempt(shares), self._missing_nbytes(device), self._values.values()
         )

@@ -178,3 +178,14 @@ def test_results_that_are_kept_do_not_each_keep_the_memory_of_their_run(start_da
         taken.append(vf.stats()["device_bytes"])
     assert vf.stats()["writes_in_place"] == 5 and max(taken) < 80 * MEBIBYTE
     assert [int(each[0, 0]) for each in results] == [4, 6, 8, 10, 12]
+
+
+def test_nothing_spills_for_a_run_that_lacks_room_on_the_host(start_daemon):
+    start_daemon("vulkan", disabled_features="warmup", host_memory_limit="12MiB")
+    x = vf.asarray(np.eye(1024, dtype="float32"))
+    vf.eval(_idle := vf.full(MEBIBYTE // 2, 1, "int32"))
+    x[0] += 1
+    x[1] += vf.linalg.eigvalsh(x)
+    with pytest.raises(vf.OutOfMemory):
+        x.numpy()
+    assert vf.stats()["spilled_bytes"] == 0
