@@ -143,6 +143,8 @@ class Runs:
                     free(residency.fail(client.account, command.inputs[index], _OVERWRITTEN))
         for index, array_id in kept.items():
             residency.add(client.account, array_id, values[index])
+        if not (placed.has_run or run.may_be_repeated):
+            placed.note_first_run()
         client.plans_run += 1
         counters.plans_run += 1
         counters.fusion_saved_bytes += valid.saved_nbytes

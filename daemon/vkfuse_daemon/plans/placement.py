@@ -40,6 +40,7 @@ class Placed:
         self._check_slot = functools.cache(functools.partial(check_slot, self._first))
         self._tasks_in_place: dict[tuple[str, int, InPlace], Task[Any]] = {}
         self._schedules = Recent[tuple[tuple[int, str], ...], Schedule](_MAX_SCHEDULES)
+        self.has_run = self._was_declined = False
 
     def prepare(self) -> Steps:
         for call in self.source.calls:
@@ -56,6 +57,12 @@ class Placed:
     def schedule(self, held: dict[int, str]) -> Schedule:
         key = tuple(held.items())
         return self._schedules.get(key) or self._schedules.put(key, self.schedules.make(held))
+
+    def note_first_run(self) -> None:
+        """A provider that times a group's variants declines to write in place only until the group has run."""
+        self.has_run = True
+        if self._was_declined:
+            self._schedules.trim(0)
 
     def _prepared(self, group: plan.Group, provider: Provider[Any]) -> Prepared:
         """A long loop repeats its groups."""
@@ -86,7 +93,11 @@ class Placed:
         if stage.plugin is not None:
             raise Declined(f"the code of plugin {stage.plugin} makes a new array")
         if (task := self._tasks_in_place.get(key := (stage.provider.name, id(stage.call.group), pairs))) is None:
-            task = self._tasks_in_place[key] = stage.provider.in_place(stage.call.group, pairs)
+            try:
+                task = self._tasks_in_place[key] = stage.provider.in_place(stage.call.group, pairs)
+            except Declined:
+                self._was_declined = True
+                raise
         return self._checked(dataclasses.replace(stage, own_task=task, task=task, in_place=pairs))
 
     def crowded_out(self, stage: Stage) -> Work[Stage]:

@@ -189,3 +189,15 @@ def test_a_read_that_runs_out_of_memory_can_be_tried_again(start_daemon, is_betw
         float(result)
     del hog
     assert float(result) == expected and equal(x, host)
+
+
+def test_only_the_run_that_times_its_variants_copies(start_daemon, tmp_path):
+    start_daemon("cpu", selection="profile", cache_dir=tmp_path)
+    (x, host), counts = pair(), []
+    for _ in range(3):
+        counted = Counted()
+        x *= 2
+        host *= 2
+        assert equal(x, host)
+        counts.append(counted.in_place)
+    assert counts == [0, 1, 1]
