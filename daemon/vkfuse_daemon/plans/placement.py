@@ -1,5 +1,6 @@
 """Deciding where each group of a plan runs."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -35,6 +36,8 @@ class Placed:
         self.stages: list[Stage] = []
         self._providers = providers
         self._first = providers.host if on_host else providers.main
+        self._capacity_nbytes = nbytes = self._first.capacity_nbytes
+        self._too_large = f"its arrays pass the {nbytes} bytes that the device may hold (memory_limit)"
         self._tasks: dict[tuple[str, int], tuple[plan.Group, Prepared]] = {}
         self._lowered = functools.cache(lowering.lower)
         self._check_slot = functools.cache(functools.partial(check_slot, self._first))
@@ -90,6 +93,11 @@ class Placed:
         return self._checked(Stage(call, provider, task, task, fallback, self._nbytes(call), number, plugin, notes))
 
     def _in_place(self, stage: Stage, pairs: InPlace) -> Stage:
+        saved_nbytes = sum(self.slots[stage.call.outputs[output]].nbytes for output, _ in pairs)
+        if stage.fallback is self._too_large and stage.nbytes - saved_nbytes <= self._capacity_nbytes:
+            with contextlib.suppress(Declined):
+                on_device = self._stage(stage.call, self._first, None, stage.number)
+                return self._in_place(dataclasses.replace(on_device, expires=stage.expires), pairs)
         if stage.plugin is not None:
             raise Declined(f"the code of plugin {stage.plugin} makes a new array")
         if (task := self._tasks_in_place.get(key := (stage.provider.name, id(stage.call.group), pairs))) is None:
@@ -118,10 +126,8 @@ class Placed:
         try:
             for index in (*call.inputs, *call.outputs):
                 self._check_slot(self.slots[index])
-            if self._nbytes(call) > main.capacity_nbytes:
-                raise Declined(
-                    f"its arrays pass the {main.capacity_nbytes} bytes that the device may hold (memory_limit)"
-                )
+            if self._nbytes(call) > self._capacity_nbytes:
+                raise Declined(self._too_large)
             fits = True
             self.stages.append(self._stage(call, main, None, len(self.stages)))
         except Declined as declined:
