@@ -61,6 +61,7 @@ uint update_$n(uint address, uint word, uint how, uint value) {
     if (how == ATOMIC_ADD) return atomicAdd(words_$n[at], value);
     if (how == ATOMIC_MAX) return atomicMax(words_$n[at], value);
     if (how == ATOMIC_OR) return atomicOr(words_$n[at], value);
+    if (how == ATOMIC_IF_ZERO) return atomicCompSwap(words_$n[at], 0u, value);
     return atomicExchange(words_$n[at], value);
 }
 

@@ -19,7 +19,7 @@ const uint VECTOR = 1u;  // side by side, in one aligned load
 const uint SPLAT = 2u;   // all four are the same element
 const uint FLAT = 3u;    // as VECTOR, and the flat index is the address
 
-const uint ATOMIC_ADD = 0u, ATOMIC_MAX = 1u, ATOMIC_OR = 2u, ATOMIC_EXCHANGE = 3u;
+const uint ATOMIC_ADD = 0u, ATOMIC_MAX = 1u, ATOMIC_OR = 2u, ATOMIC_EXCHANGE = 3u, ATOMIC_IF_ZERO = 4u;
 
 // The bits of four elements. Only 64-bit types use `high`.
 struct Quad { uvec4 low; uvec4 high; };

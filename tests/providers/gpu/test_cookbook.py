@@ -64,6 +64,7 @@ GRAPHS = {
     "assignments": lambda m, n, i: written(lazy(m + 9, n), np.s_[i : i + m, ::-2], lazy(m, 1)),
     "scatters": lambda m, n, i: written(lazy(m, 5), lazy(n, dtype="int32"), 1),
     "scattered sums": lambda m, n, i: added_at(lazy(m), lazy(n, dtype="int32"), lazy(n)),
+    "sparse scatters": lambda m, n, i: written(lazy(m << 16), lazy(n << i, dtype="int32"), 1),
     "concatenations": lambda m, n, i: vf.concat([lazy(m, n), lazy(m, i + 1)], axis=1),
     "thin products": lambda m, n, i: (lazy(9, n)[i] @ lazy(n, 9)[:, i], lazy(i + 1, n) @ lazy(n, m)),
     "products": lambda m, n, i: (lazy(m, n) @ lazy(n, 1000) + 1, lazy(i + 1, m, 2048) @ lazy(n, 2048).T),

@@ -14,6 +14,9 @@ from vkfuse_providers.gpu.kernels.elementwise import copy
 
 # An access to a place of its own takes about as long as this many bytes of traffic.
 _SCATTERED_WORK = 64
+# A word for each element keeps neighbours together and saves a dispatch, so only few updates to many elements hash.
+_MIN_HASHED_SIZE, _MIN_ELEMENTS_AN_UPDATE = 1 << 22, 64
+_ENTRIES_AN_UPDATE = 4
 
 
 class _Phase(IntEnum):
@@ -28,6 +31,7 @@ class _Phase(IntEnum):
     MEASURE = 6
     ADD_FIXED = 7
     SETTLE = 8
+    EMPTY_TABLE = 9
 
 
 _PHASES = {
@@ -44,8 +48,11 @@ def scatter(program: Program, group: plan.ScatterGroup, outputs: Slots) -> None:
     size, count = math.prod(group.shape), math.prod(group.updates)
     sums_floats = group.combine == "add" and dtype in REALS
     has_owners = count < size if sums_floats else group.combine == "set"
+    is_hashed = has_owners and size >= _MIN_HASHED_SIZE and size >= _MIN_ELEMENTS_AN_UPDATE * count
     slots = {"out": outputs[0]}
-    if has_owners or sums_floats:
+    if is_hashed:
+        slots["owners"] = program.new_slot(8 * _ENTRIES_AN_UPDATE * count)
+    elif has_owners or sums_floats:
         slots["owners"] = program.new_slot(4 * size if has_owners else 4)
     if sums_floats:
         slots["cells"] = program.new_slot((20 if width == 8 else 16) * min(size, count))
@@ -57,6 +64,7 @@ def scatter(program: Program, group: plan.ScatterGroup, outputs: Slots) -> None:
         "scatter.comp",
         body=source.expression("body", body, "uvec4"),
         width=width,
+        entries_an_update=_ENTRIES_AN_UPDATE,
         sums_floats=int(sums_floats),
         has_owners=int(has_owners and not sums_floats),
         has_long_addresses=str(body.dtypes[0] == "int64").lower(),
@@ -69,8 +77,9 @@ def scatter(program: Program, group: plan.ScatterGroup, outputs: Slots) -> None:
     geometry = Geometry([group.updates], source.accesses)
     constants = geometry.constants(geometry.modes(0))
     words = geometry.words([count, size])
-    for phase in _FLOAT_PHASES if sums_floats else _PHASES[group.combine]:
+    for phase in [_Phase.EMPTY_TABLE] * is_hashed + (_FLOAT_PHASES if sums_floats else _PHASES[group.combine]):
         walked, work = count, traffic(body, group.updates) + _SCATTERED_WORK * count
         if phase in (_Phase.CLEAR, _Phase.SETTLE) and not has_owners:
             walked, work = size, 32 * size
-        source.dispatch(text, (*constants, phase, has_owners), words, -(-walked // (4 * program.threads)), work)
+        groups = -(-walked // (4 * program.threads))
+        source.dispatch(text, (*constants, phase, has_owners, is_hashed), words, groups, work)

@@ -1,6 +1,6 @@
 // out[address[i]] = value[i], or += value[i], for the address and the value that the body gives at each update i.
 // Updates meet only through integer atomics whose order does not matter, so the result has the same bits every time
-// and no thread ever retries. A dispatch is one of these phases.
+// and no thread waits for another. A dispatch is one of these phases.
 const uint WRITE = 0u;           // addresses do not repeat
 const uint CLAIM = 1u;           // some update of each address becomes its owner
 const uint OUTBID = 2u;          // the last one does
@@ -12,9 +12,13 @@ const uint CLEAR = 5u;
 const uint MEASURE = 6u;
 const uint ADD_FIXED = 7u;
 const uint SETTLE = 8u;
+const uint EMPTY_TABLE = 9u;
 layout(constant_id = 7) const uint PHASE = WRITE;
 // With fewer updates than elements, an address's cell is its owner's. Otherwise CLEAR and SETTLE walk the elements.
 layout(constant_id = 8) const bool BY_OWNER = false;
+// `owners` has a word for each element, or else it is a hash table whose entries are an address plus one and its owner.
+layout(constant_id = 9) const bool IS_HASHED = false;
+const uint ENTRIES_AN_UPDATE = ${entries_an_update}u;
 const uint WIDTH = ${width}u;
 const uint LIMBS = WIDTH == 8u ? 4u : 3u;
 
@@ -24,6 +28,18 @@ const uint LIMBS = WIDTH == 8u ? 4u : 3u;
 uvec4 addresses(uint access, uvec4 place) { return access_start(access) + offsets_in(0u, access, place); }
 
 $body
+
+// The word of `owners` for an address. The phases that choose a first owner also enter the address in the table.
+uint owner_at(uint address) {
+    if (!IS_HASHED) return address;
+    uint entries = ENTRIES_AN_UPDATE * COUNT, key = address + 1u, hash = (key ^ key >> 16) * 0x9e3779b1u, entry, low;
+    umulExtended((hash ^ hash >> 15) * 0x9e3779b1u, entries, entry, low);
+    for (;; entry = entry + 1u == entries ? 0u : entry + 1u) {
+        bool enters = PHASE == CLAIM || PHASE == CLEAR;
+        uint found = enters ? update_$owners(2u * entry, 0u, ATOMIC_IF_ZERO, key) : read_$owners(2u * entry).x;
+        if (found == key || found == 0u) return 2u * entry + 1u;
+    }
+}
 
 #if $sums_floats
 const uint EXPONENT_END = WIDTH == 8u ? 0x7ffu : 0xffu;  // that of infinity and NaN
@@ -82,10 +98,11 @@ void settle(uint cell, uint address) {
 }
 
 void sum(uint update, uint address, uvec2 bits) {
-    uint number = !BY_OWNER ? address : PHASE == CLEAR ? update : read_$owners(address).x, cell = (1u + LIMBS) * number;
+    uint owner = owner_at(address);
+    uint number = !BY_OWNER ? address : PHASE == CLEAR ? update : read_$owners(owner).x, cell = (1u + LIMBS) * number;
     if (PHASE == CLEAR) {
         [[unroll]] for (uint word = 0u; word <= LIMBS; word++) write_$cells(cell + word, uvec2(0u));
-        if (BY_OWNER) update_$owners(address, 0u, ATOMIC_EXCHANGE, update);
+        if (BY_OWNER) update_$owners(owner, 0u, ATOMIC_EXCHANGE, update);
     }
     if (PHASE == MEASURE) {
         uvec2 significand;
@@ -101,9 +118,10 @@ void scatter(uint update, uint address, uvec2 bits) {
 #if $sums_floats
     sum(update, address, bits);
 #elif $has_owners
-    if (PHASE == CLAIM) update_$owners(address, 0u, ATOMIC_EXCHANGE, update);
-    if (PHASE == OUTBID && read_$owners(address).x < update) update_$owners(address, 0u, ATOMIC_MAX, update);
-    if (PHASE == WRITE_OWNED && read_$owners(address).x == update) write_$out(address, bits);
+    uint owner = owner_at(address);
+    if (PHASE == CLAIM) update_$owners(owner, 0u, ATOMIC_EXCHANGE, update);
+    if (PHASE == OUTBID && read_$owners(owner).x < update) update_$owners(owner, 0u, ATOMIC_MAX, update);
+    if (PHASE == WRITE_OWNED && read_$owners(owner).x == update) write_$out(address, bits);
 #else
     if (PHASE == WRITE) write_$out(address, bits);
     if (PHASE == ADD_INTEGER) {
@@ -119,6 +137,11 @@ void main() {
     bool walks_elements = !BY_OWNER && (PHASE == CLEAR || PHASE == SETTLE);
     uint end = walks_elements ? SIZE : COUNT;
     if (first >= end) return;
+    if (PHASE == EMPTY_TABLE) {
+        for (uint entry = ENTRIES_AN_UPDATE * first; entry < ENTRIES_AN_UPDATE * min(first + 4u, end); entry++)
+            write_$owners(2u * entry, uvec2(0u));
+        return;
+    }
     Quad no_results[1], places = Quad(first + LANES, uvec4(0u)), values = places;
     if (!walks_elements) {
         body_values found = body_evaluate(body_fetch(min(first + LANES, COUNT - 1u)), no_results);
