@@ -48,7 +48,7 @@ def valid_plans():
         graph.concat([table, square], 1), indexed.gather(table, [index]), indexed.gather(table, [index], check=False),
         indexed.scatter(table, [index], table, check=False),
         indexed.scatter(table, [index], row, add=True, check=False),
-        ordering.sort(table, 0), ordering.topk(table, 2, 1)[1], ordering.searchsorted(row, square),
+        ordering.sort(table, 0), indexed.topk(table, 2, 1)[1], ordering.searchsorted(row, square),
         vf.nn.softmax(x, 1), vf.nn.layer_norm(x, 4, x[0]) - x.argmax(1)[:, None].astype("float32"),
         vf.nn.relu(vf.nn.conv2d(x.reshape(2, 3, 4), g.reshape(3, 2, 2, 3), g[0, :3], (1, 2), 1)),
         vf.Operation("twice", lambda a, **_: a)(x.T, factor=2),

@@ -97,6 +97,17 @@ def test_the_last_write_wins(provider, dtype):
     assert_all_same(runner(provider, dtype), [(scattered, assigned(x, i, values))])
 
 
+@pytest.mark.parametrize("dtype", shared_out(kompute=["float32", "int8"], vulkan=["float64"], cpu=["float16", "bool"]))
+def test_a_few_updates_of_a_large_array_meet_only_at_equal_addresses(provider, dtype):
+    size, cases = 1 << 22, []
+    spread = np.abs(indices(size, 20_000))[indices(20_000, 60_000)] % size
+    for i in (np.array([size - 1]), spread, np.tile(np.arange(0, size, 1 << 12), 3)):
+        x, values = np.zeros(size, dtype), whole(len(i)).astype(dtype)
+        for add, expected in ((False, assigned), (True, added)):
+            cases.append((indexed.scatter(node(x), [node(i)], node(values), add=add), expected(x, i, values)))
+    assert_all_same(provider, cases)
+
+
 @on()
 def test_scatter_writes_through_a_view(provider):
     x, i, values = normal(6, 50), np.array([3, -1, 17]), normal(3, 1)

@@ -5,7 +5,7 @@ import pytest
 from support.nodes import assert_all_same, node, on, shared_out, tricky
 from support.oracle import normal, runner
 
-from vkfuse_plan.expressions import ordering
+from vkfuse_plan.expressions import indexed, ordering
 
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
 DTYPES = shared_out(
@@ -32,7 +32,7 @@ def sorts(x, axis, *, descending):
 
 def tops(x, k, axis):
     order = descending_order(x, axis, nan_first=True).take(range(k), axis)
-    return list(zip(ordering.topk(node(x), k, axis), (np.take_along_axis(x, order, axis), order), strict=True))
+    return list(zip(indexed.topk(node(x), k, axis), (np.take_along_axis(x, order, axis), order), strict=True))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

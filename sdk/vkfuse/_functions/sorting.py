@@ -73,7 +73,7 @@ def topk(x: Like, /, k: int, axis: SupportsIndex = -1) -> TopK:
     (x, axis), k = _lines("topk", x, axis), operator.index(k)
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"topk: k = {k} must be between 0 and {x.shape[axis]}, the length of axis {axis}")
-    return TopK(*(wrap(node, x) for node in ordering.topk(x.node, k, axis)))
+    return TopK(*(wrap(node, x) for node in indexed.topk(x.node, k, axis)))
 
 
 def _gives_way(number: Like, other: Like) -> bool:

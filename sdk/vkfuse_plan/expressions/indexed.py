@@ -10,9 +10,13 @@ from collections.abc import Sequence
 from vkfuse_plan import dtypes, graph, layout, ops
 from vkfuse_plan.attributes import Scatter, Sort
 from vkfuse_plan.dtypes import DType
+from vkfuse_plan.expressions import ordering
 from vkfuse_plan.graph import Node, apply
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.plan import Combine
+
+# With fewer elements than this, or than this for each update, it is quicker to widen them all than to sort the updates.
+_MIN_SPARSE_SIZE, _MIN_ELEMENTS_AN_UPDATE = 1 << 20, 64
 
 
 def address_dtype(size: int) -> DType:
@@ -23,11 +27,22 @@ def take(table: Node, address: Node) -> Node:
     return Node(ops.TAKE, (address, table), address.shape, table.dtype)
 
 
+def _add_narrow(base: Node, address: Node, values: Node) -> Node:
+    """GPUs add whole words, so the sums are taken in a wider dtype."""
+    wide = dtypes.FLOAT32 if dtypes.kind_of(base.dtype) == "f" else dtypes.INT32
+    values = graph.cast(values, wide)
+    if base.size < _MIN_SPARSE_SIZE or base.size < _MIN_ELEMENTS_AN_UPDATE * address.size:
+        return graph.cast(put(graph.cast(base, wide), address, values, "add"), base.dtype)
+    hit = ordering.sort(graph.reshape(address, (address.size,)), 0)
+    place = graph.cast(ordering.searchsorted(hit, address), address_dtype(hit.size))
+    sums = put(graph.cast(take(base, hit), wide), place, values, "add")
+    return put(base, address, graph.cast(take(sums, place), base.dtype), "set")
+
+
 def put(base: Node, address: Node, values: Node, combine: Combine) -> Node:
     """`base` with `values` at the flat addresses. One that lies outside it is passed over."""
-    if combine == "add" and base.dtype.itemsize < 4:  # GPUs add whole words
-        wide = dtypes.FLOAT32 if dtypes.kind_of(base.dtype) == "f" else dtypes.INT32
-        return graph.cast(put(graph.cast(base, wide), address, graph.cast(values, wide), combine), base.dtype)
+    if combine == "add" and base.dtype.itemsize < 4:
+        return _add_narrow(base, address, values)
     args = base.args
     if base.op == ops.CAST and args and args[0].dtype == base.dtype:  # the group makes its own copy
         base = args[0]
@@ -133,6 +148,12 @@ def take_along(x: Node, index: Node, axis: int, *, check: bool = True) -> Node:
     dtype = address_dtype(max(table.size, x.shape[axis]))
     starts = _positions(layout.strided(across, seen_as.strides, seen_as.offset), table.size, dtype)
     return take(table, apply("add", starts, _scaled(index, x.shape[axis], seen_as.strides[axis], dtype, check)))
+
+
+def topk(x: Node, k: int, axis: int) -> tuple[Node, Node]:
+    """The `k` largest along `axis`, and their indices."""
+    indices = ordering.largest(x, k, axis)
+    return take_along(x, indices, axis, check=False), indices
 
 
 def _counts(mask: Node) -> Node:

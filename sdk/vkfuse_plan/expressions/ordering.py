@@ -2,7 +2,6 @@
 
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.attributes import Sort
-from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node
 from vkfuse_plan.plan import Order
 
@@ -27,10 +26,9 @@ def argsort(x: Node, axis: int, *, descending: bool = False) -> Node:
     return _sorted(x, axis, x.shape[axis], "descending" if descending else "ascending", gives_indices=True)
 
 
-def topk(x: Node, k: int, axis: int) -> tuple[Node, Node]:
-    """The `k` largest along `axis` and their indices: descending, NaN largest, ties by lowest index."""
-    indices = _sorted(x, axis, k, "largest", gives_indices=True)
-    return indexed.take_along(x, indices, axis, check=False), indices
+def largest(x: Node, k: int, axis: int) -> Node:
+    """The indices of the `k` largest along `axis`: descending, NaN largest, ties by lowest index."""
+    return _sorted(x, axis, k, "largest", gives_indices=True)
 
 
 def searchsorted(table: Node, values: Node, *, right: bool = False) -> Node:

@@ -161,13 +161,28 @@ def test_jit_writes_to_its_arguments_in_place(provider):
     assert equal(cache, host_cache) and equal(weights, host_weights) and counted.in_place == 5
 
 
-def test_an_array_of_most_of_the_memory_can_be_written(start_daemon):
-    start_daemon("cpu", host_memory_limit="48MiB", client_memory_limit="48MiB")
+@pytest.fixture(params=["cpu", "vulkan"])
+def little_memory(request, start_daemon):
+    host = "48MiB" if request.param == "cpu" else "8MiB"
+    start_daemon(request.param, memory_limit="64MiB", host_memory_limit=host, client_memory_limit="48MiB")
+
+
+def test_an_array_of_most_of_the_memory_can_be_written(little_memory):
     x = vf.zeros((40, MEBIBYTE // 4))
     vf.eval(x)
     x[3] = 1
     x += 1
     assert float(x.sum()) == 41 * MEBIBYTE // 4
+
+
+def test_a_few_scattered_writes_need_little_memory_beside_the_array(little_memory):
+    for dtype in map(np.dtype, ("float32", "int8", "float16")):
+        vf.eval(x := vf.zeros(40 * MEBIBYTE // dtype.itemsize, dtype))
+        places = vf.asarray([5, -1, 5])
+        x[places] = vf.asarray([1, 2, 3], dtype)
+        np.add.at(x, places, 1)
+        assert x[4:7].tolist() == [0, 5, 0] and float(x[-1]) == 3
+        del x
 
 
 @pytest.mark.parametrize("is_between_writes", [False, True])
