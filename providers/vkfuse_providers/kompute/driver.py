@@ -216,6 +216,11 @@ class KomputeDriver(Driver):
         if _SERIAL.unpack_from(window, _ECHO_AT) != (self._serial,):
             raise DeviceLost("the GPU did not finish a submission: the device is lost")
 
+    def forget(self) -> None:
+        self._running.clear()
+        self._sequences.trim(0)
+        self._algorithms.trim(0)
+
     def finished(self, frame: int, *, wait: bool) -> Finished | None:
         is_done = self._queue is None or self._queue.fences[frame].take(wait=wait)
         return self._running.pop(frame)[1] if is_done else None
@@ -228,9 +233,7 @@ class KomputeDriver(Driver):
     def close(self) -> None:
         if self._queue is not None:
             self._queue.close()
-        self._running.clear()
-        self._sequences.trim(0)
-        self._algorithms.trim(0)
+        self.forget()
         self._pipelines.close()
         self._buffers.close()
         self._manager.destroy()

@@ -43,6 +43,7 @@ class _Copies:
 
     def commands(self, copies: Sequence[Copy]) -> Any:
         if copies != self.recorded:
+            self.recorded = ()  # in case that fails
             self._recorder.copies(self._commands, copies, self.window, is_upload=self._is_upload)
             self.recorded = copies
         return self._commands
@@ -135,6 +136,9 @@ class VulkanDriver(Driver):
         check(lib.vkQueueSubmit(self._context.queue, 1, self._submit_info, frame.fence.handle), "vkQueueSubmit")
         self._in_flight[number] = part
 
+    def forget(self) -> None:
+        self._recordings.trim(0)
+
     def finished(self, frame: int, *, wait: bool) -> Finished | None:
         vk, lib, device, running = self._vk, self._vk.lib, self._device, self._frames[frame]
         if not running.fence.take(wait=wait):
@@ -156,7 +160,7 @@ class VulkanDriver(Driver):
     def close(self) -> None:
         vk = self._vk
         vk.lib.vkDeviceWaitIdle(self._device)
-        self._recordings.trim(0)
+        self.forget()
         for frame in self._frames:
             frame.fence.close()
         vk.vkDestroyQueryPool(self._device, self._clock, None)

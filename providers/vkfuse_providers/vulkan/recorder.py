@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from vkfuse_providers.gpu.compiling.pipelines import Pipelines
 from vkfuse_providers.gpu.device.buffers import Buffer
-from vkfuse_providers.gpu.device.fences import check
+from vkfuse_providers.gpu.device.fences import NoMemory, check
 from vkfuse_providers.gpu.runtime.driver import Copy, Memory, Wave
 from vkfuse_providers.vulkan.context import Context
 
@@ -41,8 +41,10 @@ class Recorder:
         self._to_host = vk.ffi.new("VkMemoryBarrier*", (kind, null, writes, vk.VK_ACCESS_HOST_READ_BIT))
 
     def new_commands(self) -> Any:
-        info = self._vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
-        return self._vk.vkAllocateCommandBuffers(self._device, info)[0]
+        vk, made = self._vk, self._vk.ffi.new("VkCommandBuffer*")
+        info = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
+        check(vk.lib.vkAllocateCommandBuffers(self._device, vk.ffi.addressof(info), made), "vkAllocateCommandBuffers")
+        return made[0]
 
     def begin(self, commands: Any) -> None:
         check(self._vk.lib.vkBeginCommandBuffer(commands, self._begin), "vkBeginCommandBuffer")
@@ -88,16 +90,33 @@ class Recorder:
         return made
 
     def dispatches(self, waves: tuple[Wave, ...], first_word: int) -> Recording:
-        """Parameters start at `first_word` of the parameter buffer.
-
-        Even within a wave, each dispatch follows a barrier. Whole slabs are bound so that a recording replays for other
-        arrays, and to the validation layer two dispatches on one slab conflict.
-        """
-        vk, ffi, lib = self._vk, self._vk.ffi, self._vk.lib
+        """Parameters start at `first_word` of the parameter buffer."""
+        vk, ffi = self._vk, self._vk.ffi
         distinct = {launch.memories for wave in waves for launch, _ in wave}
         size = vk.VkDescriptorPoolSize(vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, sum(len(each) + 1 for each in distinct))
-        info = vk.VkDescriptorPoolCreateInfo(maxSets=len(distinct), pPoolSizes=[size])
-        commands, pool = self.new_commands(), vk.vkCreateDescriptorPool(self._device, info, None)
+        info, made = (
+            vk.VkDescriptorPoolCreateInfo(maxSets=len(distinct), pPoolSizes=[size]),
+            ffi.new("VkDescriptorPool*"),
+        )
+        check(
+            vk.lib.vkCreateDescriptorPool(self._device, ffi.addressof(info), ffi.NULL, made), "vkCreateDescriptorPool"
+        )
+        recording = Recording(ffi.NULL, made[0])
+        try:
+            recording = Recording(self.new_commands(), made[0])
+            self._record(*recording, waves, first_word)
+        except NoMemory:
+            self.discard(recording)
+            raise
+        return recording
+
+    def _record(self, commands: Any, pool: Any, waves: tuple[Wave, ...], first_word: int) -> None:
+        """Even within a wave, each dispatch follows a barrier.
+
+        Whole slabs are bound so that a recording replays for other arrays, and to the validation layer two dispatches
+        on one slab conflict.
+        """
+        vk, ffi, lib = self._vk, self._vk.ffi, self._vk.lib
         sets: dict[tuple[Memory, ...], Any] = {}
         pushed, compute = ffi.new("uint32_t[2]", [first_word]), vk.VK_PIPELINE_BIND_POINT_COMPUTE
         self.begin(commands)
@@ -112,7 +131,6 @@ class Recorder:
             lib.vkCmdDispatch(commands, *grid, layers)
             pushed[0] += pushed[1] * layers
         self.end(commands)
-        return Recording(commands, pool)
 
     def discard(self, recording: Recording) -> None:
         self._vk.vkFreeCommandBuffers(self._device, self._pool, 1, [recording.commands])

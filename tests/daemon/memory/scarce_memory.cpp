@@ -1,6 +1,7 @@
 // A Vulkan layer for a device whose memory other programs have: it refuses what the budget still promises.
 // The file $SCARCE_MEMORY holds how many bytes may be allocated at once, and then perhaps how many allocations may ever
-// succeed. $SCARCE_MEMORY.PID has the same two numbers so far.
+// succeed. $SCARCE_MEMORY.PID has the same two numbers so far. While a file $SCARCE_MEMORY.PID.vkSomething exists,
+// the next call of that name deletes it and fails.
 #include <unistd.h>
 #include <vulkan/vk_layer.h>
 
@@ -13,6 +14,7 @@
 
 static PFN_vkGetInstanceProcAddr next_of_instance;
 static PFN_vkGetDeviceProcAddr next_of_device;
+static VkDevice device;
 static std::mutex lock;
 static std::map<VkDeviceMemory, VkDeviceSize> sizes;
 static unsigned long long taken, granted;
@@ -28,8 +30,10 @@ static bool is_allowed(VkDeviceSize wanted) {
     return taken + wanted <= nbytes && granted < allocations;
 }
 
+static std::string own_file() { return std::string(getenv("SCARCE_MEMORY")) + "." + std::to_string(getpid()); }
+
 static void count(long long change) {
-    FILE *file = fopen((std::string(getenv("SCARCE_MEMORY")) + "." + std::to_string(getpid())).c_str(), "w");
+    FILE *file = fopen(own_file().c_str(), "w");
     fprintf(file, "%llu %llu", taken += change, granted += change > 0);
     fclose(file);
 }
@@ -49,6 +53,25 @@ static void FreeMemory(VkDevice device, VkDeviceMemory memory, const VkAllocatio
     sizes.erase(memory);
     NEXT(vkFreeMemory)(device, memory, host);
 }
+
+static bool is_refused(const char *name) { return !unlink((own_file() + "." + name).c_str()); }
+
+#define REFUSABLE(name, parameters, arguments) \
+    static VkResult name parameters { \
+        return is_refused("vk" #name) ? VK_ERROR_OUT_OF_DEVICE_MEMORY : NEXT(vk##name) arguments; \
+    }
+
+REFUSABLE(CreateDescriptorPool,
+          (VkDevice, const VkDescriptorPoolCreateInfo *info, const VkAllocationCallbacks *host, VkDescriptorPool *made),
+          (device, info, host, made))
+REFUSABLE(AllocateDescriptorSets, (VkDevice, const VkDescriptorSetAllocateInfo *info, VkDescriptorSet *made),
+          (device, info, made))
+REFUSABLE(AllocateCommandBuffers, (VkDevice, const VkCommandBufferAllocateInfo *info, VkCommandBuffer *made),
+          (device, info, made))
+REFUSABLE(BeginCommandBuffer, (VkCommandBuffer commands, const VkCommandBufferBeginInfo *info), (commands, info))
+REFUSABLE(EndCommandBuffer, (VkCommandBuffer commands), (commands))
+REFUSABLE(QueueSubmit, (VkQueue queue, uint32_t count, const VkSubmitInfo *infos, VkFence fence),
+          (queue, count, infos, fence))
 
 // Takes this layer's link off the loader's chain.
 template <class Chain> static auto take_link(const void *next, VkStructureType type) {
@@ -70,7 +93,9 @@ static VkResult CreateDevice(VkPhysicalDevice physical, const VkDeviceCreateInfo
     auto link = take_link<VkLayerDeviceCreateInfo>(info->pNext, VK_STRUCTURE_TYPE_LOADER_DEVICE_CREATE_INFO);
     next_of_device = link->pfnNextGetDeviceProcAddr;
     auto create = (PFN_vkCreateDevice)link->pfnNextGetInstanceProcAddr(nullptr, "vkCreateDevice");
-    return create(physical, info, host, made);
+    VkResult result = create(physical, info, host, made);
+    device = *made;
+    return result;
 }
 
 #define OFFER(name) if (!strcmp(wanted, "vk" #name)) return (PFN_vkVoidFunction)name
@@ -79,6 +104,12 @@ extern "C" PFN_vkVoidFunction GetDeviceProcAddr(VkDevice device, const char *wan
     OFFER(GetDeviceProcAddr);
     OFFER(AllocateMemory);
     OFFER(FreeMemory);
+    OFFER(CreateDescriptorPool);
+    OFFER(AllocateDescriptorSets);
+    OFFER(AllocateCommandBuffers);
+    OFFER(BeginCommandBuffer);
+    OFFER(EndCommandBuffer);
+    OFFER(QueueSubmit);
     return next_of_device(device, wanted);
 }
 

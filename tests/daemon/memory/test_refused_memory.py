@@ -94,6 +94,25 @@ def test_arrays_spill_and_come_back_when_the_driver_refuses(start_daemon, layer,
 
 
 @pytest.mark.parametrize("name", GPU_PROVIDERS)
+def test_a_submission_that_the_driver_has_no_memory_for_is_made_again(start_daemon, layer, tmp_path, name):
+    daemon = start_daemon(name, further_variables=layer | {"SCARCE_MEMORY": str(tmp_path / "allowed")})
+    calls = ["EndCommandBuffer", "QueueSubmit"]
+    if name == "vulkan":  # kp makes these itself, and checks no result
+        calls += ["CreateDescriptorPool", "AllocateDescriptorSets", "AllocateCommandBuffers", "BeginCommandBuffer"]
+    vf.eval(x := vf.asarray(host := values(0, 64)) + 1)
+    for count, call in enumerate(calls, 2):
+        vf.sync()
+        (refusal := tmp_path / f"allowed.{daemon.pid}.vk{call}").touch()
+        for _ in range(count):  # so that no earlier recording serves
+            x[1:3] += 1
+            host[1:3] += 1
+        vf.eval(x)
+        vf.sync()
+        assert not refusal.exists() and equal(x, host + 1)
+    assert vf.stats()["pid"] == daemon.pid
+
+
+@pytest.mark.parametrize("name", GPU_PROVIDERS)
 @pytest.mark.parametrize("nbytes", [0, 80 * MEBIBYTE])
 def test_a_device_that_is_full_from_the_start_is_named(layer, tmp_path, name, nbytes):
     allow(tmp_path / "allowed", nbytes)

@@ -1,13 +1,21 @@
-"""Raw Vulkan calls around a submission, where any failure leaves the device's state unknown."""
+"""Raw Vulkan calls around a submission, where most failures leave the device's state unknown."""
 
 from typing import Any
 
 from vkfuse_providers.spec import DeviceLost
 
 _FOREVER = (1 << 64) - 1
+# VK_ERROR_OUT_OF_HOST_MEMORY and VK_ERROR_OUT_OF_DEVICE_MEMORY.
+_NO_MEMORY = (-1, -2)
+
+
+class NoMemory(DeviceLost):
+    """The driver had none for its own objects. A submission that ends so has not begun, and can be tried again."""
 
 
 def check(result: int, call: str) -> None:
+    if result in _NO_MEMORY:
+        raise NoMemory(f"the driver had no memory for {call}")
     if result < 0:
         raise DeviceLost(f"{call} failed with VkResult {result}: the device is lost")
 

@@ -91,7 +91,12 @@ class Driver(ABC):
         """Called on a worker thread before a kernel is first launched."""
 
     @abstractmethod
-    def submit(self, submission: Submission) -> None: ...
+    def submit(self, submission: Submission) -> None:
+        """May raise NoMemory."""
+
+    @abstractmethod
+    def forget(self) -> None:
+        """Drop all recorded commands. No submission is running."""
 
     @abstractmethod
     def finished(self, frame: int, *, wait: bool) -> Finished | None:

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from vkfuse_plan.copying import copy_bytes
 from vkfuse_providers.gpu.device.features import Limits
+from vkfuse_providers.gpu.device.fences import NoMemory
 from vkfuse_providers.gpu.runtime.driver import (
     PARAMETER_NBYTES,
     WINDOW_HEADER_NBYTES,
@@ -42,6 +43,8 @@ _MAX_TIMINGS = 1 << 12
 _MAX_ADDED_NBYTES, _DRIVER_NBYTES = 36 << 10, 12 << 10
 # A short submission is watched without a pause, unless the device needs the cores. Then looks get further apart.
 _SPIN_S, _MAX_PAUSE_S = 0.001, 0.001
+# After each refusal of a submission, other programs get this long to give memory back. Giving up loses all arrays.
+_REFUSAL_PAUSES_S = (0, 0.01, 0.1, 0.5, 1, 1, 1, 1)
 
 
 class _Batch:
@@ -219,12 +222,22 @@ class Stream:
             return self._running[-1].done if self._running else None
         return self._batch.done
 
+    def _hand_over(self, submission: Submission) -> None:
+        for pause_s in _REFUSAL_PAUSES_S:
+            try:
+                return self._driver.submit(submission)
+            except NoMemory:
+                self.collect(wait=True)
+                self._driver.forget()
+                time.sleep(pause_s)
+        self._driver.submit(submission)
+
     def submit(self) -> None:
         self.deliver_all()
         batch, parameters = self._batch, list[bytes]()
         waves = tuple([stack_launches(wave, parameters, self._cores) for wave in batch.waves if wave])
         batch.submitted_at = time.monotonic()
-        self._driver.submit(
+        self._hand_over(
             Submission(batch.frame, batch.uploads, waves, b"".join(parameters), batch.downloads, batch.download_nbytes)
         )
         self.submissions += 1
