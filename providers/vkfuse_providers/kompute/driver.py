@@ -17,10 +17,10 @@ import numpy as np
 import vkfuse_shaders
 from vkfuse_plan.recent import Recent
 from vkfuse_providers.gpu.codegen.shader import prelude
+from vkfuse_providers.gpu.commands.buffers import HOST, READABLE, Buffer, Buffers
+from vkfuse_providers.gpu.commands.pipelines import Pipelines
 from vkfuse_providers.gpu.compiling.compiler import Compiler, Kernel
-from vkfuse_providers.gpu.compiling.pipelines import Pipelines
 from vkfuse_providers.gpu.device import float_controls
-from vkfuse_providers.gpu.device.buffers import HOST, READABLE, Buffer, Buffers
 from vkfuse_providers.gpu.device.features import THREADS, Device
 from vkfuse_providers.gpu.runtime.driver import (
     IDLE_SHARE,

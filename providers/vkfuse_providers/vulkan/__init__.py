@@ -9,8 +9,8 @@ VKFUSE_API_VERSION = 1
 
 
 def _open(settings: Settings, named: bool) -> Provider[Any]:
+    from vkfuse_providers.gpu.commands.driver import VulkanDriver
     from vkfuse_providers.gpu.provider import GpuProvider
-    from vkfuse_providers.vulkan.driver import VulkanDriver
 
     return GpuProvider("vulkan", settings, named, VulkanDriver)
 

@@ -8,15 +8,15 @@ import socket
 import threading
 
 from vkfuse_plan.errors import OutOfMemory
+from vkfuse_providers.gpu.commands.buffers import HOST
+from vkfuse_providers.gpu.commands.context import Context
+from vkfuse_providers.gpu.commands.pipelines import Pipelines
+from vkfuse_providers.gpu.commands.recorder import Recorder
 from vkfuse_providers.gpu.compiling.compiler import Kernel, Shader
-from vkfuse_providers.gpu.compiling.pipelines import Pipelines
 from vkfuse_providers.gpu.compiling.warmup import DryRun
-from vkfuse_providers.gpu.device.buffers import HOST
 from vkfuse_providers.gpu.device.features import Device
 from vkfuse_providers.gpu.runtime.driver import PARAMETER_NBYTES, Launch
 from vkfuse_providers.helper_process import Channel
-from vkfuse_providers.vulkan.context import Context
-from vkfuse_providers.vulkan.recorder import Recorder
 from vkfuse_settings import Settings
 
 

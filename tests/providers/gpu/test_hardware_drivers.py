@@ -6,8 +6,8 @@ import pytest
 from support.plans import lazy, plan_of
 
 from vkfuse_providers.gpu.codegen.program import Machine, Program
+from vkfuse_providers.gpu.commands.buffers import CACHED, HOST, LOCAL, READABLE, memory_types
 from vkfuse_providers.gpu.compiling.compiler import Compiler, find_glslang
-from vkfuse_providers.gpu.device.buffers import CACHED, HOST, LOCAL, READABLE, memory_types
 from vkfuse_providers.gpu.device.cores import Cores, are_matrices_slow
 from vkfuse_providers.gpu.device.features import THREADS, Limits
 from vkfuse_providers.gpu.device.float_controls import Control, allow_float16, wanted

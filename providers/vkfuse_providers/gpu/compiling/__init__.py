@@ -1,1 +1,1 @@
-"""From a shader's text to a pipeline, without holding up the event loop."""
+"""From a shader's text to a built kernel, without holding up the event loop."""

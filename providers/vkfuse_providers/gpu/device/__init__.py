@@ -1,1 +1,1 @@
-"""The Vulkan device: which one, what it can do, and its buffers and fences."""
+"""The Vulkan device: which one, what it can do, and its fences."""

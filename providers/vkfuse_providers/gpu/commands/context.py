@@ -3,8 +3,8 @@
 import ctypes
 
 from vkfuse_plan.errors import OutOfMemory
+from vkfuse_providers.gpu.commands.buffers import Buffer, Buffers
 from vkfuse_providers.gpu.device import float_controls
-from vkfuse_providers.gpu.device.buffers import Buffer, Buffers
 from vkfuse_providers.gpu.device.cores import MATRIX, MATRIX2, MATRIX_NEEDS, matrix2_features
 from vkfuse_providers.gpu.device.features import Device, Feature
 from vkfuse_providers.spec import Unavailable

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from vkfuse_plan.recent import Recent
+from vkfuse_providers.gpu.commands.buffers import HOST, LOCAL, READABLE, Buffer
+from vkfuse_providers.gpu.commands.context import Context
+from vkfuse_providers.gpu.commands.pipelines import Pipelines
+from vkfuse_providers.gpu.commands.recorder import Recorder, Recording
 from vkfuse_providers.gpu.compiling.compiler import Compiler, Kernel
-from vkfuse_providers.gpu.compiling.pipelines import Pipelines
-from vkfuse_providers.gpu.device.buffers import HOST, LOCAL, READABLE, Buffer
 from vkfuse_providers.gpu.device.features import Device
 from vkfuse_providers.gpu.device.fences import Fence, check
 from vkfuse_providers.gpu.runtime.driver import (
@@ -21,8 +23,6 @@ from vkfuse_providers.gpu.runtime.driver import (
     Wave,
     uses_any,
 )
-from vkfuse_providers.vulkan.context import Context
-from vkfuse_providers.vulkan.recorder import Recorder, Recording
 from vkfuse_settings import Settings
 
 _FRAMES = 3

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from vkfuse_providers.gpu.compiling.pipelines import Pipelines
-from vkfuse_providers.gpu.device.buffers import Buffer
+from vkfuse_providers.gpu.commands.buffers import Buffer
+from vkfuse_providers.gpu.commands.context import Context
+from vkfuse_providers.gpu.commands.pipelines import Pipelines
 from vkfuse_providers.gpu.device.fences import NoMemory, check
 from vkfuse_providers.gpu.runtime.driver import Copy, Memory, Wave
-from vkfuse_providers.vulkan.context import Context
 
 
 class Recording(NamedTuple):
