@@ -7,7 +7,7 @@ venv=$root/.venv
 say() { printf 'vkfuse: %s\n' "$*" >&2; }
 die() { say "$@"; exit 1; }
 has() { command -v "$1" >/dev/null; }
-python_can() { "$1" -c "$2" 2>/dev/null; }
+python_can() { "$1" -c "${@:2}" 2>/dev/null; }
 
 # Fails, and leaves the telling to its caller, if this user cannot install packages.
 apt_get() {
@@ -81,7 +81,12 @@ find_uv() {
     "$root/.uv/bin/python" -m pip install --quiet 'uv>=0.9'
 }
 
-has_kp() { python_can "$venv/bin/python" 'import importlib.util as u; assert u.find_spec("kp")'; }
+# Whether kp was built with today's kp_addition.cpp, whose digest it then holds.
+has_full_kp() {
+    python_can "$venv/bin/python" 'import importlib.util as u, sys; assert sys.argv[1].encode() in open(u.find_spec("kp").origin, "rb").read()' \
+        "$(addition_digest)"
+}
+addition_digest() { sha256sum <"$root/scripts/kp_addition.cpp" | cut -c -64; }
 has_header() { [[ -e /usr/include/$1 || -e /usr/local/include/$1 ]]; }
 
 has_manifest() {
@@ -94,7 +99,7 @@ has_manifest() {
 
 # These print the Debian packages that would supply what is not there.
 missing_to_build_kp() {
-    has_kp && return
+    has_full_kp && return
     has g++ || echo g++
     has make || echo make
     has glslangValidator || echo glslang-tools
@@ -131,12 +136,20 @@ look_around() {
 }
 
 # While this stays the same, installing again would change nothing.
-state() { printf '%s\n' "$root" "$EUID" "${missing[*]}" "$([[ $purpose != lint ]] && has_kp && echo kp)" "$(cksum <pyproject.toml)"; }
+state() {
+    printf '%s\n' "$root" "$EUID" "${missing[*]}" "$(cksum <pyproject.toml)"
+    [[ $purpose == lint ]] || { addition_digest; ! has_full_kp || echo kp; }
+}
 
 # --inexact leaves alone what the user has installed there, and what the other script has.
 sync_venv() {
-    env -u VIRTUAL_ENV UV_PROJECT_ENVIRONMENT="$venv" CMAKE_TOOLCHAIN_FILE="${CMAKE_TOOLCHAIN_FILE-$root/scripts/kp.cmake}" \
-        "$uv" sync --inexact --python "${python:-3.12}" "$@"
+    env -u VIRTUAL_ENV UV_PROJECT_ENVIRONMENT="$venv" "$uv" sync --inexact --python "${python:-3.12}" "$@"
+}
+
+# uv's cache cannot tell one build of kp from another.
+build_kp() {
+    say "building kp, which takes a minute"
+    CMAKE_TOOLCHAIN_FILE="${CMAKE_TOOLCHAIN_FILE-$root/scripts/kp.cmake}" sync_venv --only-group kompute --reinstall-package kp --no-cache
 }
 
 install() {
@@ -153,12 +166,11 @@ install() {
     [[ -n $python ]] || say "there is no Python 3.11 or newer here, so uv will download one"
     case $purpose in
     lint) sync_venv --group test; return ;;
-    test) sync_venv --group kompute --group test; return ;;
+    test) sync_venv --group test; has_full_kp || build_kp; return ;;
     esac
     sync_venv
-    if ! has_kp && [[ -z $(missing_to_build_kp) ]]; then
-        say "building kp, which takes a minute the first time"
-        sync_venv --group kompute || say "kp did not build: the reason is above"
+    if ! has_full_kp && [[ -z $(missing_to_build_kp) ]]; then
+        build_kp || say "kp did not build: the reason is above"
     fi
 }
 
@@ -186,10 +198,10 @@ set_up() (
         state >"$stamp"
     fi
     [[ $purpose != lint ]] || return 0
-    has_kp || say "running without kp, so the kompute provider cannot start"
+    has_full_kp || say "running without vkfuse's build of kp, so the vulkan provider serves in place of kompute"
     if ((${#missing[@]})); then
         say "to get what is missing, as root: apt-get install ${missing[*]}"
-    elif ! has_kp; then
+    elif ! has_full_kp; then
         say "to try building it again, delete $stamp"
     fi
 ) </dev/null >&2

@@ -16,7 +16,7 @@ from vkfuse_plan.fusion.plan_cache import PlanCache
 
 pytest.register_assert_rewrite("support")
 from support import effort, turns  # noqa: E402
-from support.daemons import GPU_PROVIDERS, POINTERS, PROVIDERS, Daemon, variables, wait_until  # noqa: E402
+from support.daemons import BARE_DEVICE, GPU_PROVIDERS, POINTERS, PROVIDERS, Daemon, variables, wait_until  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -97,7 +97,8 @@ def _pointing_back():
 def _shared_daemons(_new_daemon):
     """One daemon for each provider, kept for the whole run: parallel workers switch between providers often."""
     # They compile thousands of kernels for one client at a time, which `warmup` would only make take a third longer.
-    daemons = {name: _new_daemon(name, disabled_features="warmup") for name in PROVIDERS}
+    lacking = {name: ["warmup", *BARE_DEVICE * (name == "kompute")] for name in PROVIDERS}
+    daemons = {name: _new_daemon(name, disabled_features=",".join(lacking[name])) for name in PROVIDERS}
     yield daemons
     with contextlib.ExitStack() as stack:
         for daemon in daemons.values():

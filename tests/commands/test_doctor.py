@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.daemons import GPU_PROVIDERS, NO_DRIVER, PROVIDERS, only_lavapipe
+from support.daemons import GPU_PROVIDERS, NO_DRIVER, PROVIDERS, only_lavapipe, without_addition
 
 import vkfuse as vf
 from vkfuse_daemon.commands.doctor import machine
@@ -63,6 +63,13 @@ def test_what_is_merely_absent_is_advice(doctor, site):
     assert said["advice kompute"] == "not tried: it needs a Vulkan device and glslang and kp"
     assert "its card is unplugged" in said["advice absent"]
     assert "cure: vkfuse serve" in said["advice daemon"]
+
+
+def test_a_plain_kp_is_advice_with_its_cure(doctor, site):
+    without_addition(site)
+    said = doctor(**only_lavapipe())
+    assert not faults(said)
+    assert "lacks vkfuse's addition" in said["advice kompute"] and "cure: scripts/run" in said["advice kompute"]
 
 
 def test_a_driver_that_crashes_is_a_fault_and_the_checks_go_on(doctor, site):

@@ -25,6 +25,8 @@ ROOT = Path(__file__).parents[2]
 PATIENCE_S = 60
 GPU_PROVIDERS = ["kompute", "vulkan"]
 PROVIDERS = ["cpu", *GPU_PROVIDERS]
+# The `provider` fixture's kompute goes without these, so that the kernels for devices that lack them are tested too.
+BARE_DEVICE = ["float64", "int64", "float16", "host_import", "cooperative_matrix"]
 NO_DRIVER = {"VK_ICD_FILENAMES": "/nonexistent", "VK_DRIVER_FILES": "/nonexistent"}
 # For a daemon that runs few kernels on much data: there, lavapipe's optimiser pays for itself.
 OPTIMISED = {"GALLIVM_PERF": ""}
@@ -102,6 +104,12 @@ def with_plugins(folder, module_folder, **entry_points):
     return {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
+def without_addition(folder):
+    """Variables under which kp is as its makers ship it. The addition does nothing until it is called."""
+    (folder / "sitecustomize.py").write_text("import kp; del kp.vkfuse")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 def only_lavapipe():
     """Variables that hide every other Vulkan driver."""
     folders = [Path(sys.prefix, "share"), Path("/usr/local/share"), Path("/usr/share"), Path("/etc")]
@@ -127,7 +135,7 @@ def run_python(script, environment, *arguments, **options):
 class Daemon:
     """`vkfuse serve`, with its output in a file. `process` is the supervisor, and `pid` its first serving process."""
 
-    def __init__(self, folder, provider, *, validated, further_variables=(), **settings):
+    def __init__(self, folder, provider, *, validated, further_variables=(), has_plain_kp=False, **settings):
         settings = {"runtime_dir": folder / "run", "state_dir": folder / "state", "provider": provider, **settings}
         settings.setdefault("cache_dir", os.environ["VKFUSE_CACHE_DIR"])
         self.provider = provider
@@ -136,6 +144,7 @@ class Daemon:
         self.process = self.pid = None
         self._variables = variables(settings) | dict(further_variables)
         self._validated = validated and provider in GPU_PROVIDERS
+        self._has_plain_kp = has_plain_kp
         self._log_read = 0
 
     @property
@@ -149,8 +158,8 @@ class Daemon:
 
     def start(self, **options):
         environment = self.environment | ({"VK_INSTANCE_LAYERS": VALIDATION_LAYER} if self._validated else {})
-        # The synchronization checks cannot follow the barriers that kp allows. Newer layers have a variable for them.
-        if self.provider != "vulkan":
+        # The synchronization checks cannot follow the barriers of a plain kp. Newer layers have a variable for them.
+        if self.provider not in GPU_PROVIDERS or self._has_plain_kp:
             environment.pop("VK_LAYER_VALIDATE_SYNC", None)
         elif "VK_LAYER_VALIDATE_SYNC" not in environment:
             environment["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"

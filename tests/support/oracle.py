@@ -37,7 +37,7 @@ def quietly():
 
 
 def runner(provider, *dtypes):
-    """The provider that must run work on these dtypes. No GPU has complex numbers, and kp cannot enable float64."""
+    """The provider that must run work on these dtypes. No GPU has complex numbers, and see `BARE_DEVICE`."""
     lacking = {"complex64", "complex128", *(["float64"] if provider == "kompute" else [])}
     return "cpu" if any(np.dtype(dtype).name in lacking for dtype in dtypes) else provider
 

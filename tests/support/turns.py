@@ -14,7 +14,7 @@ from support.daemons import GPU_PROVIDERS, ROOT
 _FOLDERS = {"dask_arrays", "nn", "sdk", "training", "values"}
 # In those folders the sample is one case in this many, unless a `one_gpu` mark says otherwise.
 _EVERY = 3
-# kp enables no device feature, so kompute leaves the first to the CPU and has other GLSL for the second.
+# kompute stands for a bare device, which leaves the first to the CPU and has other GLSL for the second.
 _ONLY_VULKAN_HAS = re.compile("float64")
 _KERNELS_DIFFER = re.compile("int64|float16")
 _NO_GPU_HAS = re.compile("complex")

@@ -49,7 +49,7 @@ def test_first_derivatives_whose_second_is_refused(provider, source):
 
 def pytest_generate_tests(metafunc):
     if "narrow_source" in metafunc.fixturenames:
-        # bincount and a NumPy constant are float64, which kompute leaves to the CPU.
+        # bincount and a NumPy constant are float64, which a bare device leaves to the CPU.
         narrow = [source for source in calculus.REAL if not any(word in source for word in ("bincount", " V", " X"))]
         metafunc.parametrize("narrow_source", narrow if metafunc.config.getoption("--examples-times") > 1 else SAMPLE)
 

@@ -56,7 +56,7 @@ def landmarks(dtype):
 
 
 def runner(provider, *used):
-    """The provider that must run work on these dtypes. kp cannot enable float64."""
+    """The provider that must run work on these dtypes. See `BARE_DEVICE`."""
     return "cpu" if provider == "kompute" and any(dtype == "float64" for dtype in used) else provider
 
 

@@ -17,20 +17,20 @@ NEEDS = {
 PRODUCT = 1e-5
 
 
-def force(start, method, **settings):
+def force(start, method, provider="vulkan", **settings):
     """lavapipe has cooperative matrices only with subgroups of eight, and is silent while it compiles their kernels."""
     settings |= {"further_variables": {"LP_NATIVE_VECTOR_WIDTH": "256"}, "silence_timeout_s": 240}
-    daemon = start("vulkan", variants=f"product={method}", **settings)
+    daemon = start(provider, variants=f"product={method}", **settings)
     require_features(*NEEDS[method])
     if method == "halves" and "llvmpipe" in vf.stats()["device"]:  # each larger tile takes it half a minute
         daemon.stop()
-        start("vulkan", variants="product=halves,halves_tile=64x64x48", **settings)
+        start(provider, variants="product=halves,halves_tile=64x64x48", **settings)
 
 
 def read_by(method, result):
     chosen = [group.variants for group in vf.explain(result).groups if "product=" in group.variants]
     assert f"product={method}," in chosen[0], chosen
-    return read("vulkan", result)
+    return read(vf.stats()["provider"], result)
 
 
 @pytest.fixture(scope="module", params=NEEDS)
@@ -47,6 +47,13 @@ def assert_each_close(actual, a, b):
     """Element by element, which is stricter than in the norm."""
     with quietly():
         assert_within(actual, wide(a) @ wide(b), PRODUCT * (abs(wide(a)) @ abs(wide(b))))
+
+
+@pytest.mark.parametrize("method", ["tensor", "tensor2"])
+def test_kompute_reaches_them_too(start_daemon, method):
+    force(start_daemon, method, "kompute")
+    a, b = whole(72, 136, dtype=np.float16) // 3, whole(136, 40, dtype=np.float16, seed=1) // 3
+    assert_same(read_by(method, vf.asarray(a) @ b), (wide(a) @ wide(b)).astype(np.float16))
 
 
 def test_layouts_edges_stacks_and_epilogues(method):

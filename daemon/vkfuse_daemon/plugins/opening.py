@@ -68,12 +68,13 @@ def _choose(found: Installed, settings: Settings, host: Provider[Any]) -> tuple[
     if settings.provider != "auto":
         main = host if settings.provider == HOST else open_named(settings.provider, found, settings)
         return main, "named in the settings"
-    passed_over = []
+    passed_over: list[str] = []
     for name, info in found.providers.items():
         if name == HOST:
             break
         try:
-            return open_provider(info, settings, named=False), "the first provider with a GPU"
+            but = f", after these were passed over ({'; '.join(passed_over)})" if passed_over else ""
+            return open_provider(info, settings, named=False), f"the first provider with a GPU{but}"
         except Unavailable as error:
             passed_over.append(f"{name}: {error}")
     reason = f"no GPU provider could start ({'; '.join(passed_over)})"

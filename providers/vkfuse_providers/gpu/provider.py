@@ -1,4 +1,4 @@
-"""The provider that `kompute` and any other Vulkan driver share."""
+"""The provider that `kompute` and `vulkan` share."""
 
 import functools
 import struct

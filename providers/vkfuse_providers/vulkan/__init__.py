@@ -1,5 +1,6 @@
 """The `vulkan` provider: the GPU through the Vulkan API directly."""
 
+import functools
 from typing import Any
 
 from vkfuse_providers.spec import Provider, ProviderInfo, hookimpl
@@ -9,10 +10,11 @@ VKFUSE_API_VERSION = 1
 
 
 def _open(settings: Settings, named: bool) -> Provider[Any]:
-    from vkfuse_providers.gpu.commands.driver import VulkanDriver
+    from vkfuse_providers.gpu.commands.driver import RecordingDriver
     from vkfuse_providers.gpu.provider import GpuProvider
+    from vkfuse_providers.vulkan.maker import VulkanMaker
 
-    return GpuProvider("vulkan", settings, named, VulkanDriver)
+    return GpuProvider("vulkan", settings, named, functools.partial(RecordingDriver, VulkanMaker))
 
 
 @hookimpl

@@ -17,25 +17,26 @@ from vkfuse_providers.gpu.compiling.warmup import DryRun
 from vkfuse_providers.gpu.device.features import Device
 from vkfuse_providers.gpu.runtime.driver import PARAMETER_NBYTES, Launch
 from vkfuse_providers.helper_process import Channel
+from vkfuse_providers.vulkan.maker import VulkanMaker
 from vkfuse_settings import Settings
 
 
 def _run(request: DryRun) -> None:
     """On an instance of its own: only closing that waits until Mesa has written its cache."""
     device = Device(Settings(device=str(request.device)), named=True)
-    vk, context = device.vk, Context(device)
+    vk, context = device.vk, Context(device, VulkanMaker)
     kernel = Kernel(Shader("", "", request.bindings, request.is_cooperative, request.spirv), request.constants)
-    pipelines = Pipelines(device, context.device, None)
+    pipelines = Pipelines(device, context.maker, None)
     pipelines.build(kernel)
     # With parameters of zero, every workgroup is a spare one.
     zeros = context.buffers.mapped(PARAMETER_NBYTES, [HOST], is_storage=True)
     zeros.bytes[:] = bytes(PARAMETER_NBYTES)
     recorder, launch = Recorder(context, pipelines, zeros), Launch(kernel, (zeros,) * (request.bindings - 1), (1, 1), 0)
     recording = recorder.dispatches((((launch, 1),),), 0)
-    vk.vkQueueSubmit(context.queue, 1, [vk.VkSubmitInfo(pCommandBuffers=[recording.commands])], None)
+    vk.vkQueueSubmit(context.queue, 1, [vk.VkSubmitInfo(pCommandBuffers=[recording.commands.handle])], None)
     vk.vkQueueWaitIdle(context.queue)
     recorder.discard(recording)
-    for each in (recorder, pipelines, context, device):
+    for each in (pipelines, context, device):
         each.close()
 
 

@@ -1,7 +1,7 @@
 // Reading and writing the array at one binding, whose elements are $width bytes wide. Narrow elements are packed into
 // 32-bit words. Every array starts and ends on a 256-byte boundary, so an aligned load never leaves it.
 #if $is_written
-#define USE_$n coherent  // kp records no barrier that would make a dispatch's writes available to the next
+#define USE_$n coherent  // a plain kp records no barrier that would make a dispatch's writes available to the next
 #else
 #define USE_$n readonly restrict
 #endif

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support.daemons import GPU_PROVIDERS, NO_DRIVER, PROVIDERS, only_lavapipe, vkfuse
+from support.daemons import GPU_PROVIDERS, NO_DRIVER, PROVIDERS, only_lavapipe, vkfuse, without_addition
 
 
 def serve(*flags, **variables):
@@ -60,3 +60,10 @@ def test_auto_takes_the_cpu_when_no_vulkan_driver_works_and_says_why():
 
 def test_auto_takes_kompute_first_on_a_device_that_was_named():
     assert "serving kompute on llvmpipe" in serve("--device", "0", **only_lavapipe())
+
+
+def test_auto_takes_vulkan_where_kompute_would_be_slower_and_says_why(tmp_path):
+    said = serve("--device", "0", **only_lavapipe(), **without_addition(tmp_path))
+    assert "serving vulkan on llvmpipe" in said and "without vkfuse's addition to kp: scripts/run" in said
+    said = serve("--device", "0", "--disabled-features", "async_submit", **only_lavapipe())
+    assert "serving vulkan on llvmpipe" in said and "while async_submit is among the disabled_features" in said

@@ -68,6 +68,13 @@ REFUSABLE(AllocateDescriptorSets, (VkDevice, const VkDescriptorSetAllocateInfo *
           (device, info, made))
 REFUSABLE(AllocateCommandBuffers, (VkDevice, const VkCommandBufferAllocateInfo *info, VkCommandBuffer *made),
           (device, info, made))
+REFUSABLE(CreateCommandPool,
+          (VkDevice, const VkCommandPoolCreateInfo *info, const VkAllocationCallbacks *host, VkCommandPool *made),
+          (device, info, host, made))
+REFUSABLE(CreateComputePipelines,
+          (VkDevice, VkPipelineCache cache, uint32_t count, const VkComputePipelineCreateInfo *infos,
+           const VkAllocationCallbacks *host, VkPipeline *made),
+          (device, cache, count, infos, host, made))
 REFUSABLE(BeginCommandBuffer, (VkCommandBuffer commands, const VkCommandBufferBeginInfo *info), (commands, info))
 REFUSABLE(EndCommandBuffer, (VkCommandBuffer commands), (commands))
 REFUSABLE(QueueSubmit, (VkQueue queue, uint32_t count, const VkSubmitInfo *infos, VkFence fence),
@@ -107,6 +114,8 @@ extern "C" PFN_vkVoidFunction GetDeviceProcAddr(VkDevice device, const char *wan
     OFFER(CreateDescriptorPool);
     OFFER(AllocateDescriptorSets);
     OFFER(AllocateCommandBuffers);
+    OFFER(CreateCommandPool);
+    OFFER(CreateComputePipelines);
     OFFER(BeginCommandBuffer);
     OFFER(EndCommandBuffer);
     OFFER(QueueSubmit);

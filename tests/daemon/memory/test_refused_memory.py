@@ -96,13 +96,14 @@ def test_arrays_spill_and_come_back_when_the_driver_refuses(start_daemon, layer,
 @pytest.mark.parametrize("name", GPU_PROVIDERS)
 def test_a_submission_that_the_driver_has_no_memory_for_is_made_again(start_daemon, layer, tmp_path, name):
     daemon = start_daemon(name, further_variables=layer | {"SCARCE_MEMORY": str(tmp_path / "allowed")})
-    calls = ["EndCommandBuffer", "QueueSubmit"]
-    if name == "vulkan":  # kp makes these itself, and checks no result
-        calls += ["CreateDescriptorPool", "AllocateDescriptorSets", "AllocateCommandBuffers", "BeginCommandBuffer"]
+    calls = ["CreateDescriptorPool", "AllocateDescriptorSets", "AllocateCommandBuffers", "BeginCommandBuffer"]
+    calls += ["EndCommandBuffer", "QueueSubmit", *["CreateCommandPool"] * (name == "kompute")]
     vf.eval(x := vf.asarray(host := values(0, 64)) + 1)
-    for count, call in enumerate(calls, 2):
+    for count, call in enumerate([None, *calls], 1):  # the first builds the pipelines
         vf.sync()
-        (refusal := tmp_path / f"allowed.{daemon.pid}.vk{call}").touch()
+        refusal = tmp_path / f"allowed.{daemon.pid}.vk{call}"
+        if call is not None:
+            refusal.touch()
         for _ in range(count):  # so that no earlier recording serves
             x[1:3] += 1
             host[1:3] += 1
@@ -110,6 +111,21 @@ def test_a_submission_that_the_driver_has_no_memory_for_is_made_again(start_daem
         vf.sync()
         assert not refusal.exists() and equal(x, host + 1)
     assert vf.stats()["pid"] == daemon.pid
+
+
+@pytest.mark.parametrize("name", GPU_PROVIDERS)
+def test_a_pipeline_that_the_driver_has_no_memory_for_fails_only_its_read(start_daemon, layer, tmp_path, name):
+    scarce = layer | {"SCARCE_MEMORY": str(tmp_path / "allowed")}
+    daemon = start_daemon(name, disabled_features="warmup", further_variables=scarce)
+    x, steps = vf.asarray(host := values(0, 64)), {"CreateComputePipelines": np.sign}
+    if name == "kompute":  # each algorithm has a set of its own
+        steps |= {"CreateDescriptorPool": np.negative, "AllocateDescriptorSets": np.square}
+    for call, function in steps.items():
+        vf.sync()
+        (tmp_path / f"allowed.{daemon.pid}.vk{call}").touch()
+        with pytest.raises(vf.OutOfMemory, match="could not build a pipeline"):
+            (result := function(x)).numpy()
+        assert equal(result, function(host))
 
 
 @pytest.mark.parametrize("name", GPU_PROVIDERS)

@@ -6,13 +6,14 @@ import pytest
 from support.plans import lazy, plan_of
 
 from vkfuse_providers.gpu.codegen.program import Machine, Program
-from vkfuse_providers.gpu.commands.buffers import CACHED, HOST, LOCAL, READABLE, memory_types
+from vkfuse_providers.gpu.commands.buffers import CACHED, HOST, LOCAL, READABLE, memory_choices
 from vkfuse_providers.gpu.compiling.compiler import Compiler, find_glslang
 from vkfuse_providers.gpu.device.cores import Cores, are_matrices_slow
 from vkfuse_providers.gpu.device.features import THREADS, Limits
 from vkfuse_providers.gpu.device.float_controls import Control, allow_float16, wanted
 from vkfuse_providers.gpu.device.physical import AMD, INTEL, NVIDIA
 from vkfuse_providers.gpu.kernels.groups import emit
+from vkfuse_providers.vulkan.maker import memory_types
 
 ONLY_32_APART, ALL_APART = 0, 1
 # RADV on a discrete card. The first type that the host can see is write-combined.
@@ -24,7 +25,7 @@ RADV_MEMORY = [LOCAL, LOCAL, HOST, LOCAL | HOST, LOCAL | HOST, HOST | CACHED, HO
     [(RADV_MEMORY, -1, [5, 2]), (RADV_MEMORY, 0b0011111, [2]), ([LOCAL | HOST | CACHED], -1, [0]), ([LOCAL], -1, [])],
 )
 def test_downloads_go_through_cached_memory_where_there_is_any(types, allowed, tried):
-    assert memory_types(types, allowed, READABLE) == tried
+    assert memory_types(memory_choices(types, -1, READABLE), allowed) == tried
 
 
 def radv(has_packed_halves, uses_llvm):

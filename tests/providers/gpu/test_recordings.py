@@ -26,8 +26,7 @@ def test_sizes_that_leave_processors_idle_share_a_recording(gpu, start_daemon, t
         vf.sync()
         made.append(vf.stats()["recordings_made"] - before)
         assert_same(result, ~host)
-    # kp has a recording for each of two frames.
-    assert 1 <= sum(made) <= 1 + (gpu == "kompute")
+    assert sum(made) == 1
     x = vf.asarray(host := whole(20, 30))
     assert_same(vf.sort((x @ x.T).max(axis=0)).cumsum(), np.sort((host @ host.T).max(axis=0)).cumsum())
 

@@ -10,14 +10,12 @@ import vkfuse as vf
 @pytest.mark.providers(*GPU_PROVIDERS)
 def test_the_time_of_the_device_is_counted(provider):
     x, before = vf.asarray(normal(256, 256)), vf.stats()["device_busy_us"]
-    for _ in range(5):  # kp's time counts only once its pipelines are built
-        read(provider, x @ x)
+    read(provider, x @ x)
     assert vf.stats()["device_busy_us"] > before
 
 
 @pytest.mark.providers(*GPU_PROVIDERS)
 def test_status_is_answered_while_a_long_plan_runs(provider, empty_daemon):
-    assert provider == "vulkan" or "async_submit" in vf.stats()["features"]
     x = vf.asarray(normal(60_000))
     for _ in range(100):
         x = vf.sin(x[:, None] - x).max(axis=1)
@@ -31,15 +29,7 @@ def test_status_is_answered_while_a_long_plan_runs(provider, empty_daemon):
     wait_until(lambda: empty_daemon.status()["arrays"] == 0, "the departed client's plan is cancelled")
 
 
-def test_kp_can_run_the_submissions_itself(start_daemon):
-    start_daemon("kompute", disabled_features="async_submit")
-    assert "async_submit" not in vf.stats()["features"]
-    for size in (5, 300_001, 5):
-        x = normal(size)
-        assert_same(read("kompute", vf.asarray(x) * 2), x * 2)
-
-
-@pytest.mark.providers("vulkan")
+@pytest.mark.providers(*GPU_PROVIDERS)
 def test_a_call_that_is_waited_for_needs_one_recording_for_a_class_of_sizes(provider):
     counts = []
     for size in (13, 13, 14, 15):

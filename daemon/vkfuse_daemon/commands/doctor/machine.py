@@ -26,6 +26,7 @@ _TIMEOUT_S = 60
 _DEVICE_FILES = ("dri/renderD*", "nvidia[0-9]*", "nvidiactl", "nvidia-modeset")
 _DRIVER_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")
 _GROUP_MAY_USE = stat.S_IRGRP | stat.S_IWGRP
+BUILD_KP = "scripts/run  # in vkfuse's source; it builds kp"
 
 
 class Broken(Exception):
@@ -127,7 +128,7 @@ def check_glslang(*, has_gpu: bool) -> Finding:
 
 def check_glslang_age(glslang: Finding) -> Iterator[Finding]:
     if (found := re.search(r"Version: \d+:(\d+)\.(\d+)", glslang.text)) and (int(found[1]), int(found[2])) < (15, 1):
-        text = "`vulkan` needs glslang 12.3 to use tensor cores, and 15.1 for its quickest kernel on them"
+        text = "tensor cores need glslang 12.3, and the quickest kernel on them needs 15.1"
         yield Finding("advice", "tensor cores", text, "conda install -c conda-forge glslang  # first on the PATH")
 
 
@@ -135,5 +136,5 @@ def check_kp() -> Finding:
     """Whether it loads shows when `kompute` is tried."""
     if (found := importlib.util.find_spec("kp")) is None:
         text = "it is not installed. Only `kompute` needs it: `vulkan` runs the same kernels"
-        return Finding("advice", "kp", text, "scripts/run  # in vkfuse's source; it builds kp")
+        return Finding("advice", "kp", text, BUILD_KP)
     return Finding("ok", "kp", str(found.origin))

@@ -8,6 +8,7 @@ import numpy as np
 
 import vkfuse as vf
 from vkfuse_daemon.commands.doctor.findings import Finding
+from vkfuse_daemon.commands.doctor.machine import BUILD_KP
 from vkfuse_daemon.private import Crashed, private_daemon
 from vkfuse_providers.spec import Unavailable
 from vkfuse_settings import Settings
@@ -60,6 +61,9 @@ def try_provider(name: str, settings: Settings, variables: Mapping[str, str], *,
     text = f"a small plan gave NumPy's answers on {stats['device']}"
     if stats["fallbacks"]:
         return Finding("advice", name, f"{text}, but partly on the CPU: {'; '.join(stats['fallbacks'])}")
+    if name == "kompute" and "async_submit" not in (*stats["features"], *settings.disabled_features):
+        lack = "this kp lacks vkfuse's addition, and with it float64, tensor cores and quick submissions"
+        return Finding("advice", name, f"{text}, but {lack}", BUILD_KP)
     return Finding("ok", name, text)
 
 

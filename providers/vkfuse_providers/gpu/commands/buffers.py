@@ -1,11 +1,12 @@
-"""Buffers with their memory, on any logical device. Whatever the device refuses is `OutOfMemory`."""
+"""Buffers with their memory. Whatever the device refuses is `OutOfMemory`."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vkfuse_plan.errors import OutOfMemory
+from vkfuse_providers.gpu.commands.maker import BufferWish, Maker
 from vkfuse_providers.gpu.device.features import Device
 
 # VkMemoryPropertyFlags. HOST is both visible and coherent.
@@ -20,23 +21,21 @@ _HEADROOM_NBYTES = 8 << 20
 class Buffer:
     handle: Any
     memory: Any
+    destroy: Callable[[], None]
     nbytes: int
     # The host's view, if it has one. For imported memory this also keeps the mapping alive.
     bytes: memoryview
 
 
-def memory_types(types: Sequence[int], allowed: int, choices: Sequence[int]) -> list[int]:
-    """The indices to try, among types with these flags: for each choice of flags, the first that is `allowed`.
-
-    Vulkan lists memory types so that the first to fit is the plainest.
-    """
-    fitting = ([n for n, has in enumerate(types) if allowed >> n & 1 and has & flags == flags] for flags in choices)
-    return list(dict.fromkeys(each[0] for each in fitting if each))
+def memory_choices(types: Sequence[int], allowed: int, choices: Sequence[int]) -> list[int]:
+    """For each choice of flags, a bit for each `allowed` type that has them. `types` are the flags of each."""
+    return [allowed & sum(1 << n for n, has in enumerate(types) if has & flags == flags) for flags in choices]
 
 
 class Buffers:
-    def __init__(self, physical: Device, logical: Any) -> None:
-        self._vk, self._device = vk, _ = physical.vk, logical
+    def __init__(self, physical: Device, maker: Maker) -> None:
+        self._vk = vk = physical.vk
+        self._maker = maker
         memory = vk.vkGetPhysicalDeviceMemoryProperties(physical.physical)
         self._types = [memory.memoryTypes[n].propertyFlags for n in range(memory.memoryTypeCount)]
         self._buffers: set[Buffer] = set()
@@ -61,25 +60,15 @@ class Buffers:
         source: Any = None,
     ) -> Buffer:
         """`external` and `source` point to the structs that import memory."""
-        vk, ffi, lib, device = self._vk, self._vk.ffi, self._vk.lib, self._device
+        vk, null = self._vk, self._vk.ffi.NULL
         usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
-        info, handle = vk.VkBufferCreateInfo(pNext=external, size=nbytes, usage=usage), ffi.new("VkBuffer*")
-        refusal = f"the device refused {nbytes} bytes"
-        if lib.vkCreateBuffer(device, ffi.addressof(info), ffi.NULL, handle) != vk.VK_SUCCESS:
-            raise OutOfMemory(refusal)
-        needs, memory = vk.vkGetBufferMemoryRequirements(device, handle[0]), ffi.new("VkDeviceMemory*")
-        if self._has_address_space(nbytes) if source is None else needs.size <= nbytes:
-            for index in memory_types(self._types, allowed & needs.memoryTypeBits, choices):
-                wish = vk.VkMemoryAllocateInfo(
-                    pNext=source, allocationSize=max(needs.size, nbytes), memoryTypeIndex=index
-                )
-                if lib.vkAllocateMemory(device, ffi.addressof(wish), ffi.NULL, memory) == vk.VK_SUCCESS:
-                    if lib.vkBindBufferMemory(device, handle[0], memory[0], 0) == vk.VK_SUCCESS:
-                        self._buffers.add(buffer := Buffer(handle[0], memory[0], nbytes, memoryview(b"")))
-                        return buffer
-                    vk.vkFreeMemory(device, memory[0], None)
-        vk.vkDestroyBuffer(device, handle[0], None)
-        raise OutOfMemory(refusal)
+        wish = BufferWish(
+            nbytes, usage, memory_choices(self._types, allowed, choices), external or null, source or null
+        )
+        if not (source or self._has_address_space(nbytes)) or (made := self._maker.buffer(wish)) is None:
+            raise OutOfMemory(f"the device refused {nbytes} bytes")
+        self._buffers.add(buffer := Buffer(*made, nbytes, memoryview(b"")))
+        return buffer
 
     def on_device(self, nbytes: int) -> Buffer:
         """Storage, if it leaves the driver some headroom."""
@@ -97,7 +86,7 @@ class Buffers:
         vk = self._vk
         buffer = self._new(nbytes, vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT * is_storage, choices)
         try:
-            buffer.bytes = memoryview(vk.vkMapMemory(self._device, buffer.memory, 0, nbytes, 0))
+            buffer.bytes = memoryview(vk.vkMapMemory(self._maker.device, buffer.memory, 0, nbytes, 0))
         except vk.VkError:
             self.release(buffer)
             raise OutOfMemory(f"the device could not map {nbytes} bytes") from None
@@ -115,8 +104,7 @@ class Buffers:
 
     def release(self, buffer: Buffer) -> None:
         self._buffers.remove(buffer)
-        self._vk.vkDestroyBuffer(self._device, buffer.handle, None)
-        self._vk.vkFreeMemory(self._device, buffer.memory, None)
+        buffer.destroy()
 
     def close(self) -> None:
         for buffer in list(self._buffers):

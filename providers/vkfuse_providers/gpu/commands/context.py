@@ -1,13 +1,17 @@
 """The logical device."""
 
 import ctypes
+from collections.abc import Callable
+from typing import TypeAlias
 
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.gpu.commands.buffers import Buffer, Buffers
+from vkfuse_providers.gpu.commands.maker import DeviceWish, Maker
 from vkfuse_providers.gpu.device import float_controls
 from vkfuse_providers.gpu.device.cores import MATRIX, MATRIX2, MATRIX_NEEDS, matrix2_features
 from vkfuse_providers.gpu.device.features import Device, Feature
-from vkfuse_providers.spec import Unavailable
+
+OpenMaker: TypeAlias = Callable[[Device, DeviceWish], Maker]
 
 _EXTENSIONS: dict[Feature, list[str]] = {
     "float16": ["VK_KHR_shader_float16_int8"],
@@ -21,20 +25,18 @@ _EXTENSIONS: dict[Feature, list[str]] = {
 class Context:
     """A device with the features that `physical` lists, and one queue."""
 
-    def __init__(self, physical: Device) -> None:
+    def __init__(self, physical: Device, open_maker: OpenMaker) -> None:
         self.vk = vk = physical.vk
         features = physical.features
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical.physical)
         self.family = next(n for n, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
         self.timestamp_bits: int = families[self.family].timestampValidBits
-        # The binding forgets what a nested struct points to, so each stays in a variable until the call returns.
-        queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, pQueuePriorities=[1.0])
         core = vk.VkPhysicalDeviceFeatures(shaderFloat64="float64" in features, shaderInt64="int64" in features)
         needs: dict[str, tuple[str, ...]] = (
             {"ShaderFloat16Int8Features": ("shaderFloat16",)} if "float16" in features else {}
         )
         needs |= MATRIX_NEEDS if "cooperative_matrix" in features else {}
-        structs, last = [], None
+        structs, last = [], vk.ffi.NULL
         if "cooperative_matrix2" in features:
             structs.append(matrix2_features())
             last = vk.ffi.cast("void*", ctypes.addressof(structs[-1]))
@@ -43,18 +45,10 @@ class Context:
             last = vk.ffi.addressof(structs[-1])
         extensions = [name for feature in sorted(features) for name in _EXTENSIONS.get(feature, ())]
         extensions += physical.extensions & {"VK_KHR_portability_subset"}
-        info = vk.VkDeviceCreateInfo(
-            pNext=last,
-            pQueueCreateInfos=[queue],
-            ppEnabledExtensionNames=extensions,
-            pEnabledFeatures=core,
-        )
-        try:
-            self.device = vk.vkCreateDevice(physical.physical, info, None)
-        except vk.VkError as error:
-            raise Unavailable(f"{physical.name} cannot be opened: {type(error).__name__}") from None
+        self.maker = open_maker(physical, DeviceWish(self.family, extensions, vk.ffi.addressof(core), last))
+        self.device = self.maker.device
         self.queue = vk.vkGetDeviceQueue(self.device, self.family, 0)
-        self.buffers = Buffers(physical, self.device)
+        self.buffers = Buffers(physical, self.maker)
         if "host_import" in features:
             importing = physical.query("Properties", "ExternalMemoryHostPropertiesEXT")
             self._import_alignment: int = importing.minImportedHostPointerAlignment
@@ -76,4 +70,4 @@ class Context:
 
     def close(self) -> None:
         self.buffers.close()
-        self.vk.vkDestroyDevice(self.device, None)
+        self.maker.close()

@@ -1,4 +1,4 @@
-"""Submissions through the Vulkan API. None waits: the daemon looks at their fences as it goes."""
+"""Submissions of recorded commands. None waits: the daemon looks at their fences as it goes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from typing import Any
 
 from vkfuse_plan.recent import Recent
 from vkfuse_providers.gpu.commands.buffers import HOST, LOCAL, READABLE, Buffer
-from vkfuse_providers.gpu.commands.context import Context
+from vkfuse_providers.gpu.commands.context import Context, OpenMaker
+from vkfuse_providers.gpu.commands.maker import Commands
 from vkfuse_providers.gpu.commands.pipelines import Pipelines
 from vkfuse_providers.gpu.commands.recorder import Recorder, Recording
 from vkfuse_providers.gpu.compiling.compiler import Compiler, Kernel
@@ -34,10 +35,10 @@ _Dispatches = tuple[int, tuple[Wave, ...]]
 class _Copies:
     """A command buffer of copies. It is recorded again only when they change."""
 
-    def __init__(self, recorder: Recorder, window: Buffer, *, is_upload: bool) -> None:
+    def __init__(self, recorder: Recorder, commands: Any, window: Buffer, *, is_upload: bool) -> None:
         self._recorder = recorder
         self._is_upload = is_upload
-        self._commands = recorder.new_commands()
+        self._commands = commands
         self.window = window
         self.recorded: Sequence[Copy] = ()
 
@@ -59,12 +60,12 @@ class _Frame:
     closing: list[Any]
 
 
-class VulkanDriver(Driver):
-    def __init__(self, device: Device, _compiler: Compiler, settings: Settings) -> None:
-        self.features = device.features - {"async_submit"}  # which is about kp
-        self._context = context = Context(device)
+class RecordingDriver(Driver):
+    def __init__(self, open_maker: OpenMaker, device: Device, _compiler: Compiler, settings: Settings) -> None:
+        self.features = device.features
+        self._context = context = Context(device, open_maker)
         self._vk, self._device = vk, logical = context.vk, context.device
-        self._pipelines = Pipelines(device, logical, settings.cache_dir)
+        self._pipelines = Pipelines(device, context.maker, settings.cache_dir)
         self._parameters = context.buffers.mapped(_FRAMES * PARAMETER_NBYTES, [HOST | LOCAL, HOST], is_storage=True)
         self._recorder = Recorder(context, self._pipelines, self._parameters)
         self._recordings = Recent[_Dispatches, Recording](_MAX_RECORDINGS, discard=self._recorder.discard)
@@ -75,19 +76,23 @@ class VulkanDriver(Driver):
         # For each frame that is running, its part of the parameter buffer.
         self._in_flight: dict[int, int] = {}
         self._ticks = vk.ffi.new("uint64_t[2]")
+        self._lasting: list[Commands] = []
         self._frames = [self._new_frame(number, device.limits.staging_nbytes // 2) for number in range(_FRAMES)]
         self.upload_windows = [frame.uploads.window.bytes for frame in self._frames]
         self._submitted = vk.ffi.new("VkCommandBuffer[5]")
         self._submit_info = vk.ffi.new("VkSubmitInfo*", [vk.VK_STRUCTURE_TYPE_SUBMIT_INFO])
         self._submit_info.pCommandBuffers = self._submitted
 
+    def _lasting_commands(self) -> Any:
+        self._lasting.append(commands := self._context.maker.commands())
+        return commands.handle
+
     def _new_frame(self, number: int, window_nbytes: int) -> _Frame:
         vk, context, recorder = self._vk, self._context, self._recorder
-        uploads, downloads = (
-            _Copies(recorder, context.buffers.mapped(window_nbytes, READABLE, is_storage=False), is_upload=is_upload)
-            for is_upload in (True, False)
-        )
-        stamps = [recorder.new_commands() for _ in range(2 if context.timestamp_bits else 0)]
+        windows = [context.buffers.mapped(window_nbytes, READABLE, is_storage=False) for _ in range(2)]
+        uploads = _Copies(recorder, self._lasting_commands(), windows[0], is_upload=True)
+        downloads = _Copies(recorder, self._lasting_commands(), windows[1], is_upload=False)
+        stamps = [self._lasting_commands() for _ in range(2 if context.timestamp_bits else 0)]
         for query, commands in enumerate(stamps, 2 * number):
             recorder.begin(commands)
             vk.vkCmdResetQueryPool(commands, self._clock, query, 1)
@@ -127,7 +132,7 @@ class VulkanDriver(Driver):
             if (recording := self._recordings.get(key)) is None:
                 recording = self._recordings.put(key, self._recorder.dispatches(waves, start // 4))
                 self.recordings_made += 1
-            commands.append(recording.commands)
+            commands.append(recording.commands.handle)
         if downloads:
             commands.append(frame.downloads.commands(downloads))
         commands = frame.opening + commands + frame.closing
@@ -164,6 +169,7 @@ class VulkanDriver(Driver):
         for frame in self._frames:
             frame.fence.close()
         vk.vkDestroyQueryPool(self._device, self._clock, None)
-        self._recorder.close()
+        for commands in self._lasting:
+            commands.destroy()
         self._pipelines.close()
         self._context.close()

@@ -1,20 +1,22 @@
 """Command buffers. They are recorded through the binding's raw functions, which cost a tenth of its wrappers."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vkfuse_providers.gpu.commands.buffers import Buffer
 from vkfuse_providers.gpu.commands.context import Context
+from vkfuse_providers.gpu.commands.maker import Commands
 from vkfuse_providers.gpu.commands.pipelines import Pipelines
-from vkfuse_providers.gpu.device.fences import NoMemory, check
+from vkfuse_providers.gpu.device.fences import check
 from vkfuse_providers.gpu.runtime.driver import Copy, Memory, Wave
 
 
 class Recording(NamedTuple):
     """Dispatches that can be submitted again and again."""
 
-    commands: Any
+    commands: Commands
     descriptor_pool: Any
 
 
@@ -25,12 +27,10 @@ def _handle(memory: Memory) -> Any:
 
 class Recorder:
     def __init__(self, context: Context, pipelines: Pipelines, parameters: Buffer) -> None:
-        self._vk, self._device = vk, device = context.vk, context.device
+        self._vk, self._device = vk, _ = context.vk, context.device
         self._pipelines = pipelines
         self._parameters = parameters
-        flags = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT
-        info = vk.VkCommandPoolCreateInfo(flags=flags, queueFamilyIndex=context.family)
-        self._pool = vk.vkCreateCommandPool(device, info, None)
+        self._maker = context.maker
         self._begin = vk.ffi.new("VkCommandBufferBeginInfo*", [vk.VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO])
         self._region = vk.ffi.new("VkBufferCopy*")
         self._stages = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
@@ -39,12 +39,6 @@ class Recorder:
         kind, null = vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER, vk.ffi.NULL
         self._to_device = vk.ffi.new("VkMemoryBarrier*", (kind, null, writes, writes | reads))
         self._to_host = vk.ffi.new("VkMemoryBarrier*", (kind, null, writes, vk.VK_ACCESS_HOST_READ_BIT))
-
-    def new_commands(self) -> Any:
-        vk, made = self._vk, self._vk.ffi.new("VkCommandBuffer*")
-        info = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
-        check(vk.lib.vkAllocateCommandBuffers(self._device, vk.ffi.addressof(info), made), "vkAllocateCommandBuffers")
-        return made[0]
 
     def begin(self, commands: Any) -> None:
         check(self._vk.lib.vkBeginCommandBuffer(commands, self._begin), "vkBeginCommandBuffer")
@@ -101,14 +95,12 @@ class Recorder:
         check(
             vk.lib.vkCreateDescriptorPool(self._device, ffi.addressof(info), ffi.NULL, made), "vkCreateDescriptorPool"
         )
-        recording = Recording(ffi.NULL, made[0])
-        try:
-            recording = Recording(self.new_commands(), made[0])
-            self._record(*recording, waves, first_word)
-        except NoMemory:
-            self.discard(recording)
-            raise
-        return recording
+        with contextlib.ExitStack() as unless_recorded:
+            unless_recorded.callback(vk.vkDestroyDescriptorPool, self._device, made[0], None)
+            unless_recorded.callback((commands := self._maker.commands()).destroy)
+            self._record(commands.handle, made[0], waves, first_word)
+            unless_recorded.pop_all()
+        return Recording(commands, made[0])
 
     def _record(self, commands: Any, pool: Any, waves: tuple[Wave, ...], first_word: int) -> None:
         """Even within a wave, each dispatch follows a barrier.
@@ -121,20 +113,17 @@ class Recorder:
         pushed, compute = ffi.new("uint32_t[2]", [first_word]), vk.VK_PIPELINE_BIND_POINT_COMPUTE
         self.begin(commands)
         for (kernel, memories, grid, pushed[1]), layers in itertools.chain.from_iterable(waves):
-            handle, layout = self._pipelines[kernel]
+            handle, layout, set_layout, _ = self._pipelines[kernel]
             if memories not in sets:
-                sets[memories] = self._descriptor_set(pool, layout.descriptors, memories)
+                sets[memories] = self._descriptor_set(pool, set_layout, memories)
             self._barrier(commands, self._to_device, self._stages)
             lib.vkCmdBindPipeline(commands, compute, handle)
-            lib.vkCmdBindDescriptorSets(commands, compute, layout.pipeline, 0, 1, sets[memories], 0, ffi.NULL)
-            lib.vkCmdPushConstants(commands, layout.pipeline, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 8, pushed)
+            lib.vkCmdBindDescriptorSets(commands, compute, layout, 0, 1, sets[memories], 0, ffi.NULL)
+            lib.vkCmdPushConstants(commands, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 8, pushed)
             lib.vkCmdDispatch(commands, *grid, layers)
             pushed[0] += pushed[1] * layers
         self.end(commands)
 
     def discard(self, recording: Recording) -> None:
-        self._vk.vkFreeCommandBuffers(self._device, self._pool, 1, [recording.commands])
+        recording.commands.destroy()
         self._vk.vkDestroyDescriptorPool(self._device, recording.descriptor_pool, None)
-
-    def close(self) -> None:
-        self._vk.vkDestroyCommandPool(self._device, self._pool, None)

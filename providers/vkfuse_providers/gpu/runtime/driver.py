@@ -28,7 +28,7 @@ class Launch(NamedTuple):
 
 # Launches that do not depend on each other, each with how many times it is made, as layers of one grid.
 Wave: TypeAlias = tuple[tuple[Launch, int], ...]
-# In kp each number of layers is an Algorithm of its own.
+# In a plain kp each number of layers is an Algorithm of its own.
 _MAX_LAYERS = 16
 
 

@@ -1,2 +1,0 @@
-// Nothing: what kp builds its own pipelines from, before each is replaced.
-void main() {}
