@@ -149,7 +149,7 @@ sync_venv() {
 # uv's cache cannot tell one build of kp from another.
 build_kp() {
     say "building kp, which takes a minute"
-    CMAKE_TOOLCHAIN_FILE="${CMAKE_TOOLCHAIN_FILE-$root/scripts/kp.cmake}" sync_venv --only-group kompute --reinstall-package kp --no-cache
+    CMAKE_TOOLCHAIN_FILE=$root/scripts/kp.cmake sync_venv --only-group kompute --reinstall-package kp --no-cache
 }
 
 install() {
