@@ -202,6 +202,6 @@ def matmul(bench: Bench) -> Iterator[Case]:
 
 
 def matmul16(bench: Bench) -> Iterator[Case]:
-    """Only `vulkan` can reach tensor cores."""
-    if bench.provider == "vulkan":
-        yield from _products(bench, "float16", {"vulkan": 0.45}, {})
+    """Only the GPU providers can reach tensor cores."""
+    if bench.provider in (targets := gpu_targets(0.45)):
+        yield from _products(bench, "float16", targets, {})

@@ -65,6 +65,12 @@ def test_by_default_every_provider_that_starts_is_measured_against_one_timing_of
     assert all(result["share"] == pytest.approx(result["ratio"] / result["target"]) for result in targeted)
 
 
+def test_both_gpu_providers_multiply_in_float16(benchmarks):
+    done, record = benchmarks("matmul16", "--provider", "kompute", "--provider", "vulkan", "--no-peer")
+    assert done.returncode == 0, done.stdout
+    assert {result["provider"] for result in record["results"]} == {"kompute", "vulkan"}
+
+
 def test_no_case_reports_a_figure_for_a_wrong_answer(benchmarks):
     rows = pick(quick=ROWS - WITH_WORKERS, thorough=ROWS)
     done, record = benchmarks(*sorted(rows), "--provider", "skewed", "--no-peer", plugins=["skewed"])
