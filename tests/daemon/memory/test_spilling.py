@@ -62,17 +62,25 @@ def test_one_plan_whose_temporaries_pass_the_limit(daemon):
 
 
 def test_a_group_too_large_for_the_limit_runs_on_the_cpu_and_says_so(daemon):
-    y = vf.asarray(host := values(0, 9 * MEBIBYTE)) + 1
-    (group,) = vf.explain(y).groups
+    x = vf.asarray(host := values(0, 9 * MEBIBYTE))  # held, so the result needs memory of its own
+    (group,) = vf.explain(y := x + 1).groups
     assert group.provider == "cpu" and "memory_limit" in group.reason
     with pytest.warns(vf.FallbackWarning, match="memory_limit"):
         assert equal(y, host + 1)
 
 
+def test_a_group_that_fits_only_in_the_memory_of_its_dropped_input_stays_on_the_device(daemon):
+    y = vf.asarray(host := values(0, 9 * MEBIBYTE)) + 1
+    with counted() as change:
+        assert equal(y, host + 1)
+    assert change["on_cpu"] == 0
+
+
 def test_a_group_that_needs_the_whole_limit_gets_it(daemon):
     crumbs = [vf.asarray(values(seed, 5000 * seed + 1)) for seed in range(30)]
     with counted() as change:
-        assert equal(vf.asarray(host := values(0, 8 * MEBIBYTE)) + 1, host + 1)
+        held = vf.asarray(host := values(0, 8 * MEBIBYTE))
+        assert equal(held + 1, host + 1)
     assert change["on_cpu"] == 0
     assert all(equal(x, values(seed, x.size)) for seed, x in enumerate(crumbs))
 
