@@ -176,8 +176,8 @@ def pytest_collection_modifyitems(items):
 def _unaffected_by_other_files():
     """Which files share a worker differs from run to run. They must not decide this one's plans or warnings."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runs, "_planner", PlanCache())
-        patch.setattr(history.Clock, "swept_at", history.Clock.now)
+        patch.setattr(runs, "planner", PlanCache())
+        patch.setattr(history.clock, "swept_at", history.clock.now)
         patch.setattr(host, "_warned", set())
         yield
 

@@ -1,7 +1,7 @@
 """Who holds each array, where its copies are and which are in use. No I/O: what must be freed comes back as values."""
 
-from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import TypeAlias
 
 from vkfuse_plan.dtypes import ROWS
@@ -25,13 +25,16 @@ Free: TypeAlias = tuple[str, object]
 class Account:
     """A client's holds or, for published arrays, a user's. Each array counts once, however often it is held."""
 
-    __slots__ = ("arrays", "is_user", "nbytes", "tickets")
+    __slots__ = ("arrays", "bindings", "coming_nbytes", "is_user", "nbytes", "tickets")
 
     def __init__(self, *, is_user: bool = False) -> None:
         self.is_user = is_user
         self.nbytes = 0
+        # What its runs in progress will add, so that several cannot pass the limit together.
+        self.coming_nbytes = 0
         self.tickets = 0
         self.arrays: dict[ArrayId, Resident] = {}
+        self.bindings: set[Binding] = set()
 
 
 class Resident:
@@ -39,6 +42,7 @@ class Resident:
 
     __slots__ = (
         "__weakref__",
+        "bindings",
         "copies",
         "failure",
         "holds",
@@ -49,6 +53,7 @@ class Resident:
         "names",
         "nbytes",
         "slot",
+        "used_at",
         "verdicts",
     )
 
@@ -71,6 +76,41 @@ class Resident:
         self.is_gone = False
         # While a run may write over it, nobody else may come to hold it.
         self.is_claimed = False
+        self.bindings: set[Binding] | None = None
+        # When its copy on the device was made or last read, by `Residency.tick`. Its bindings may know of later reads.
+        self.used_at = 0
+
+
+class Binding:
+    """Arrays on the device that a client's runs use without looking at them. It ends when one of them changes."""
+
+    def __init__(self, account: Account, arrays: Sequence[Resident]) -> None:
+        self.account, self.arrays = account, arrays
+        self.has_ended, self.used_at = False, 0
+        account.bindings.add(self)
+        for array in arrays:
+            array.bindings = array.bindings or set()
+            array.bindings.add(self)
+
+    def end(self) -> None:
+        if not self.has_ended:
+            arrays, self.arrays, self.has_ended = self.arrays, (), True
+            self.account.bindings.remove(self)
+            for array in arrays:
+                array.used_at = max(array.used_at, self.used_at)
+                if array.bindings:
+                    array.bindings.discard(self)
+
+
+def unbind(array: Resident, account: Account | None = None) -> None:
+    """Before its copy on the device goes or is written over, or before `account` gives up an id of it."""
+    if array.bindings:
+        for binding in list(array.bindings) if account is None else array.bindings & account.bindings:
+            binding.end()
+
+
+def _last_use(array: Resident) -> int:
+    return max(array.used_at, *[each.used_at for each in array.bindings]) if array.bindings else array.used_at
 
 
 class Residency:
@@ -78,21 +118,23 @@ class Residency:
         self._device = device
         self._limit = account_limit
         self.has_limit = account_limit is not None
-        # Least recently used first.
-        self._on_device: OrderedDict[Resident, None] = OrderedDict()
-        self._pins: dict[Account, tuple[str, Sequence[Resident]]] = {}
+        self._on_device: dict[Resident, None] = {}
+        # The next time in the order of use.
+        self.tick = itertools.count(1).__next__
+        self._pins: dict[Hashable, tuple[str, Sequence[Resident]]] = {}
         self._unpinned: Latch | None = None
         # For each run that has been promised its room, its arrays as they come and go. All their copies stay.
-        self.promised: dict[Account, Collection[Resident]] = {}
+        self.promised: dict[Hashable, Collection[Resident]] = {}
         self.arrays = 0
         self.resident_nbytes = 0
 
     def check_room(self, account: Account, nbytes: int, freed_nbytes: int = 0) -> None:
         limit, grace = self._limit, _GRACE_NBYTES if nbytes <= INLINE_NBYTES else 0
-        if limit is not None and account.nbytes + nbytes - freed_nbytes > limit + grace:
+        taken_nbytes = account.nbytes + account.coming_nbytes
+        if limit is not None and taken_nbytes + nbytes - freed_nbytes > limit + grace:
             whose = "this user's published arrays" if account.is_user else "this client's arrays"
             raise OutOfMemory(
-                f"{nbytes} bytes do not fit in client_memory_limit: {whose} take {account.nbytes} of {limit}"
+                f"{nbytes} bytes do not fit in client_memory_limit: {whose} take {taken_nbytes} of {limit}"
             )
 
     def hold(self, account: Account, array: Resident) -> None:
@@ -164,8 +206,11 @@ class Residency:
 
     def release(self, account: Account, array_id: ArrayId) -> Collection[Free]:
         """An unknown id is no error: the client may have been interrupted before it sent the array."""
-        array = account.arrays.pop(array_id, None)
-        return [] if array is None else self.let_go(account, array)
+        if (array := account.arrays.pop(array_id, None)) is None:
+            return []
+        if array.bindings:
+            unbind(array, account)
+        return self.let_go(account, array)
 
     def bequeath(self, parent: Account, child: Account) -> None:
         if child.arrays:
@@ -180,11 +225,12 @@ class Residency:
     def place(self, array: Resident, provider: str, buffer: object) -> None:
         array.copies[provider] = buffer
         if provider == self._device:
-            self._on_device[array] = None
+            self._on_device[array], array.used_at = None, self.tick()
 
     def displace(self, array: Resident, provider: str) -> Free:
         if provider == self._device:
             del self._on_device[array]
+            unbind(array)
         return provider, array.copies.pop(provider)
 
     def vacate(self, array: Resident) -> Collection[Free]:
@@ -193,19 +239,21 @@ class Residency:
             array.is_gone = True
             return []
         self._on_device.pop(array, None)
+        if array.bindings:
+            unbind(array)
         freed, array.copies = array.copies.items(), {}
         return freed
 
-    def pin(self, account: Account, provider: str, arrays: Sequence[Resident]) -> None:
-        """Until `unpin`, the copies that these have or gain on `provider` stay. A client does one thing at a time."""
-        self._pins[account] = provider, arrays
+    def pin(self, lane: Hashable, provider: str, arrays: Sequence[Resident]) -> None:
+        """Until `unpin`, the copies that these have or gain on `provider` stay. A lane does one thing at a time."""
+        self._pins[lane] = provider, arrays
 
     def touch(self, array: Resident) -> None:
         """Its copy on the device has been read."""
-        self._on_device.move_to_end(array)
+        array.used_at = self.tick()
 
-    def unpin(self, account: Account) -> None:
-        del self._pins[account]
+    def unpin(self, lane: Hashable) -> None:
+        del self._pins[lane]
         if self._unpinned is not None:
             unpinned, self._unpinned = self._unpinned, None
             unpinned.open()
@@ -216,8 +264,8 @@ class Residency:
 
     def idle(self, provider: str) -> Iterator[Resident]:
         """The arrays on the device whose copy on `provider` could go, least recently used first."""
-        pinned = self.pinned(provider)
-        return (x for x in self._on_device if provider in x.copies and x.moving is None and x not in pinned)
+        pinned, arrays = self.pinned(provider), sorted(self._on_device, key=_last_use)
+        return (x for x in arrays if provider in x.copies and x.moving is None and x not in pinned)
 
     def next_idle(self) -> Latch | None:
         """Opens when more of the device's arrays may be idle. None if all are, but for those of promised runs."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from vkfuse._functions import namespace as _namespace
 from vkfuse._functions.namespace import *  # noqa: F403
 from vkfuse._array import API_VERSIONS as _API_VERSIONS, Array
-from vkfuse._client.connection import FallbackWarning
+from vkfuse._client.replies import FallbackWarning
 from vkfuse._functions.control import Explanation, eval, explain, fusion, stats, sync
 from vkfuse._autodiff.grad import grad, stop_gradient, value_and_grad
 from vkfuse._jit.jit import jit

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from vkfuse._core import memory_order, views
 from vkfuse._core.ageing import attend
 from vkfuse._core.device import DEVICE, check_device
-from vkfuse._core.history import AGEING, Clock
+from vkfuse._core.history import AGEING, clock
 from vkfuse._core.small_results import SHRINKING, summary
 from vkfuse._core.to_host.exports import Exports
 from vkfuse_plan import dtypes, graph
@@ -129,7 +129,7 @@ def extend_array(methods: type[Array]) -> None:
 
 def wrap(node: Node, *sources: object) -> Array:
     """A new array for `node`, which was built from `sources`. Any of those whose graph has grown large is evaluated."""
-    Clock.now = born = now = Clock.now + 1
+    clock.now = born = now = clock.now + 1
     for source in sources:
         if type(source) is Array:
             if now - source.born > AGEING:
@@ -140,7 +140,22 @@ def wrap(node: Node, *sources: object) -> Array:
 
 
 def wrap_in_order(node: Node, *operands: object) -> Array:
-    """`wrap` for a result that NumPy would keep in the order of its operands."""
+    """`wrap` for a result that NumPy would keep in the order of its operands.
+
+    Most operations end here, so it does not call `wrap` for operands that are young and in C order.
+    """
+    born = now = clock.now + 1
+    for each in operands:
+        if type(each) is Array:
+            if each.element_strides or now - each.born > AGEING:
+                break
+            if each.born < born:
+                born = each.born
+        elif type(each) is np.ndarray:
+            break
+    else:
+        clock.now = now
+        return Array(summary(node) if node.op in SHRINKING else node, born)
     result = wrap(node, *operands)
     for each in operands:
         if each.element_strides if type(each) is Array else type(each) is np.ndarray and not each.flags.c_contiguous:

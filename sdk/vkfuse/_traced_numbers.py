@@ -9,7 +9,7 @@ import numpy as np
 
 from vkfuse._array import Array, wrap
 from vkfuse._core.callers import is_in
-from vkfuse._core.history import Clock
+from vkfuse._core.history import clock
 from vkfuse._core.tracing import Tracer, tracing
 from vkfuse._core.trees import Outline, flatten, leaves_of, mapped_in_sequences, unflatten
 from vkfuse_plan import dtypes, graph, ops
@@ -23,7 +23,7 @@ class LiveNumber(Array):
     sample: ClassVar[float]
 
     def __init__(self, tracer: Tracer, number: int, node: Node) -> None:
-        super().__init__(node, Clock.now)
+        super().__init__(node, clock.now)
         self.tracer = self.made_in = tracer
         self.number = number
 

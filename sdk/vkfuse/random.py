@@ -7,6 +7,7 @@ whenever, wherever and however often it is computed.
 import itertools
 import math
 import operator
+import weakref
 from collections.abc import Callable, MutableSequence
 from typing import Any, SupportsIndex, TypeGuard
 
@@ -23,7 +24,7 @@ from vkfuse._functions.faults import unless
 from vkfuse._functions.reductions import scan
 from vkfuse._functions.sampling import start_of_shuffle
 from vkfuse._functions.sorting import gathered
-from vkfuse_plan import dtypes, graph
+from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import FLOAT32, FLOAT64, UINT64, DType
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.expressions import indexed, ordering
@@ -62,7 +63,7 @@ def _dtype_for(name: str, dtype: DTypeLike | None, *given: object) -> DType:
             raise TypeError(f"{name}: draws float32 or float64, not {chosen}")
         return chosen
     for x in given:
-        if _is_array(x) and (dtypes.floating(x.dtype) if isinstance(x, Array) else x.dtype) == FLOAT64:
+        if isinstance(x, _ARRAYS) and (dtypes.floating(x.dtype) if isinstance(x, Array) else x.dtype) == FLOAT64:
             return FLOAT64
     return FLOAT32
 
@@ -112,12 +113,14 @@ def _with_dtype(name: str, dtype: DTypeLike | None, holds: Callable[..., bool], 
 
 
 def _shape_for(name: str, size: ShapeLike | None, *parameters: Any) -> Shape:
-    shapes = [each.shape for each in parameters if getattr(each, "shape", ())]
-    common = np.broadcast_shapes(*shapes) if shapes else ()
+    common: Shape = ()
+    for each in parameters:
+        if own := getattr(each, "shape", ()):
+            common = np.broadcast_shapes(common, own)
     if size is None:
         return common
     shape = (size,) if type(size) is int and size >= 0 else as_shape(size)
-    if shapes and np.broadcast_shapes(common, shape) != shape:
+    if common and np.broadcast_shapes(common, shape) != shape:
         raise ValueError(f"{name}: parameters of shape {common} do not fit size {shape}")
     return shape
 
@@ -146,6 +149,7 @@ class Generator:
         self._key = key
         # One node for all draws, so that a kernel with many of them works out the round keys once.
         self._key_node = graph.constant(key, UINT64)
+        self._last_positions: weakref.ref[Node] | None = None
         self._draws = itertools.count(first_draw)
         self._children = itertools.count(first_child)
 
@@ -192,12 +196,22 @@ class Generator:
             tracer.keys[self] = tracer.scalar(tracer.step(Generator._own_key, live), UINT64)
         return tracer.keys[self], tracer.scalar(tracer.step(Generator._count_draw, live), UINT64)
 
+    def _positions(self, size: int) -> Node:
+        """Draws of one size share the node, which leaves a loop less to record and to trace."""
+        if tracing.get() is not None:  # the size may be a symbol
+            return graph.positions(size, indexed.address_dtype(size))
+        node = None if self._last_positions is None else self._last_positions()
+        if node is None or node.op != ops.POSITION or node.shape[0] != size:
+            self._last_positions = weakref.ref(node := graph.positions(size, indexed.address_dtype(size)))
+        return node
+
     def _words(self, shape: Shape) -> Node:
         size = math.prod(shape)
         if size == 0:
             return graph.full(shape, 0, dtypes.UINT32)
-        position = graph.reshape(graph.positions(size, indexed.address_dtype(size)), shape)
-        return Node("philox", (position, *self._next_draw()), shape, dtypes.UINT32)
+        position, (key, draw) = self._positions(size), self._next_draw()
+        position = position if len(shape) == 1 else graph.reshape(position, shape)
+        return Node("philox", (position, key, draw), shape, dtypes.UINT32)
 
     def _long_words(self, shape: Shape) -> Node:
         high = apply("bitwise_left_shift", graph.cast(self._words(shape), UINT64), 32)

@@ -160,6 +160,11 @@ def supported(dtype: DTypeLike) -> DType:
     return _supported(as_dtype(dtype))
 
 
+def as_bytes(scalars: Iterable[Any]) -> list[bytes]:
+    """Those of each of NumPy's scalars. `tobytes` makes an array first, and takes five times as long."""
+    return [b"".join((each,)) for each in scalars]
+
+
 def _holds_alone(number: float) -> bool:
     """A lone number has no spread, and must keep its digits before the point, unless it is as round as 2.5e12."""
     size = abs(number)

@@ -20,6 +20,7 @@ from vkfuse_plan.limits import MAX_GROUP_OPERANDS
 from vkfuse_plan.symbols import Symbol
 
 _serials = itertools.count()
+_WEAK: dict[type, type] = {float: float, int: int}
 
 
 class Node:
@@ -178,6 +179,28 @@ def apply(name: str, *operands: Operand) -> Node:
     return Node(name, args, common_shape(name, args), types[-1])
 
 
+def apply_to_one(name: str, x: Operand) -> Node:
+    """`apply`, sooner for a node that needs no cast."""
+    if type(x) is Node and (result := ops.uncast_result(name, x.dtype)) is not None:
+        return Node(name, (x,), x.shape, result)
+    return apply(name, x)
+
+
+def apply_to_two(name: str, a: Operand, b: Operand) -> Node:
+    """`apply`, sooner for nodes that need no cast, and for such a node beside a Python float or int."""
+    if type(a) is Node:
+        if type(b) is Node:
+            if (result := ops.uncast_result(name, a.dtype, b.dtype)) is not None:
+                return Node(name, (a, b), a.shape if a.shape == b.shape else common_shape(name, (a, b)), result)
+        elif (weak := _WEAK.get(type(b))) and (result := ops.uncast_result(name, a.dtype, weak)) is not None:
+            return Node(name, (a, Node(ops.CONSTANT, (), (), a.dtype, a.dtype.type(b))), a.shape, result)
+    elif type(b) is Node:
+        weak = _WEAK.get(type(a))
+        if weak and (result := ops.uncast_result(name, weak, b.dtype)) is not None:
+            return Node(name, (Node(ops.CONSTANT, (), (), b.dtype, b.dtype.type(a)), b), b.shape, result)
+    return apply(name, a, b)
+
+
 def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Node:
     dtype, numpys = dtypes.promotions(type_of(chosen), type_of(otherwise))
     if numpys is not dtype and (dtypes.follows_numpy.get() or not _may_narrow(ops.WHERE, (chosen, otherwise))):
@@ -231,8 +254,10 @@ def reduce(name: str, node: Node, axes: tuple[int, ...], *, keepdims: bool = Fal
     dtype = dtypes.INT64 if gives_index else node.dtype
     if 0 in node.shape:
         return full(shape, 0 if 0 in shape else {"sum": 0, "prod": 1}.get(name, np.nan), dtype)
-    wide = cast(node, dtypes.working(node.dtype))
-    return cast(Node(name, (wide,), shape, dtypes.working(dtype), Reduction(axes, float(ddof))), dtype)
+    reduction, wide = Reduction(axes, float(ddof)), dtypes.working(node.dtype)
+    if wide == node.dtype:
+        return Node(name, (node,), shape, dtype, reduction)
+    return cast(Node(name, (cast(node, wide),), shape, dtypes.working(dtype), reduction), dtype)
 
 
 def scan(name: str, node: Node, axis: int) -> Node:

@@ -238,5 +238,13 @@ def signatures(name: str, *types: OperandType) -> tuple[tuple[DType, ...], tuple
     return ours, None if numpys == ours else numpys
 
 
+@lru_cache(maxsize=None, typed=True)
+def uncast_result(name: str, *types: OperandType) -> DType | None:
+    """The result's dtype if the operation takes its arrays as they are, all of one dtype, and its numbers in that."""
+    (*operands, result), numpys = signatures(name, *types)
+    taken = {*operands, *(each for each in types if not isinstance(each, type))}
+    return result if numpys is None and len(taken) == 1 else None
+
+
 def signature(name: str, *types: OperandType) -> tuple[DType, ...]:
     return signatures(name, *types)[0]

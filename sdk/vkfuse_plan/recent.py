@@ -20,13 +20,13 @@ class Recent(Generic[K, V]):
         self._max_count = max_count
         self._max_weight = max_weight
         self._discard = discard
-        # The least recently used comes first.
-        self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        # The least recently used comes first. An entry has its own key, which is found again without a comparison.
+        self._entries: OrderedDict[K, tuple[V, int, K]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def _unordered(self) -> list[tuple[V, int]]:
+    def _unordered(self) -> list[tuple[V, int, K]]:
         return list(dict.values(self._entries))  # an OrderedDict's own walk hashes every key
 
     def values(self) -> list[V]:
@@ -36,7 +36,7 @@ class Recent(Generic[K, V]):
         if (entry := self._entries.get(key)) is None:
             return None
         try:  # noqa: SIM105 - `suppress` takes as long as the rest
-            self._entries.move_to_end(key)
+            self._entries.move_to_end(entry[2])
         except KeyError:  # another thread has just dropped it
             pass
         return entry[0]
@@ -44,7 +44,7 @@ class Recent(Generic[K, V]):
     def _cut_to(self, count: float, weight: float) -> None:
         total = sum(map(itemgetter(1), self._unordered())) if weight < math.inf else 0
         while self._entries and (len(self._entries) > count or total > weight):
-            value, its_weight = self._entries.popitem(last=False)[1]
+            value, its_weight, _ = self._entries.popitem(last=False)[1]
             total -= its_weight
             self._discard(value)
 
@@ -55,7 +55,7 @@ class Recent(Generic[K, V]):
         """Returns `value`. One that it replaces is not discarded."""
         if key not in self._entries:
             self.make_room(weight)
-        self._entries[key] = value, weight
+        self._entries[key] = value, weight, key
         return value
 
     def trim(self, share: float) -> None:

@@ -23,6 +23,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Gives the results for values of the variables, or None if those fail a condition.
 Evaluate: TypeAlias = Callable[..., tuple[Any, ...] | None]
 
+# A tuple with so many repeated items is spread from its distinct ones, which takes far less code.
+_MANY_REPEATS = 32
+
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "{} + {}": operator.add,
     "{} - {}": operator.sub,
@@ -106,6 +109,15 @@ class Formulas:
             names[name := f"c{id(value)}"] = value
             return name
 
+        def made_of(kind: type, arguments: list[str]) -> str:
+            if kind is not tuple:
+                return f"{constant(kind)}({', '.join(arguments)})"
+            places = {name: place for place, name in enumerate(dict.fromkeys(arguments))}
+            if len(arguments) < len(places) + _MANY_REPEATS:
+                return f"({', '.join(arguments)},)"
+            spread = operator.itemgetter(*map(places.__getitem__, arguments))
+            return f"{constant(spread)}(({', '.join(places)},))"
+
         def varying(part: Any) -> str | None:
             """The name of a part that has symbols in it."""
             if isinstance(part, Symbol):
@@ -113,9 +125,8 @@ class Formulas:
             if isinstance(part, tuple | Struct) and id(part) not in met:
                 met[id(part)], items = None, part if isinstance(part, tuple) else astuple(part)
                 if any(inner := list(map(varying, items))):
-                    maker = "" if type(part) is tuple else constant(type(part))
-                    arguments = "".join(f"{name or constant(x)}, " for name, x in zip(inner, items, strict=True))
-                    met[id(part)] = built.setdefault(f"{maker}({arguments})", f"t{len(built)}")
+                    arguments = [name or constant(x) for name, x in zip(inner, items, strict=True)]
+                    met[id(part)] = built.setdefault(made_of(type(part), arguments), f"t{len(built)}")
             return met.get(id(part))
 
         whole = varying(results := tuple(results)) or constant(results)

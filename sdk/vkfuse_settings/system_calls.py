@@ -43,3 +43,8 @@ def has_idle_io_priority() -> bool:
 def reset_memory_policy() -> int:
     """Undoes `numactl --membind`."""
     return _call(_SET_MEMPOLICY, 0, 0, 0)
+
+
+def release_freed_memory() -> int:
+    """glibc keeps what is freed in the middle of its heap until it is asked."""
+    return int(_libc.malloc_trim(ctypes.c_size_t(0))) if hasattr(_libc, "malloc_trim") else -1

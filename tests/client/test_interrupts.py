@@ -11,12 +11,17 @@ import pytest
 from support.daemons import run_python, wait_until
 
 import vkfuse as vf
-from vkfuse._client import connection
+from vkfuse._client import replies
 from vkfuse._client.session import session
+from vkfuse._client.zeromq import ZeroMq
 from vkfuse._core import runs
 from vkfuse_plan.fusion.plan_cache import PlanCache
 
-CLIENT = "vkfuse_plan.recent", "vkfuse._client", "vkfuse._core.runs", "vkfuse._core.history"
+CLIENT = (
+    "vkfuse_plan.recent",
+    "vkfuse._client",
+    *(f"vkfuse._core.{x}" for x in ("runs", "reading", "replays", "history")),
+)
 
 
 def interrupted(call, at_line):
@@ -74,7 +79,7 @@ def test_an_interrupt_at_each_line_of_an_upload_a_run_and_a_read(start_daemon, m
     start_daemon()
     large = vf.asarray(np.arange(9 << 20, dtype=np.int32))
     for line in itertools.count():
-        monkeypatch.setattr(runs, "_planner", PlanCache())  # a new plan each time
+        monkeypatch.setattr(runs, "planner", PlanCache())  # a new plan each time
         values = np.arange(size + line, dtype=np.float32)
         x = vf.asarray(values)
         y = x * 2
@@ -129,11 +134,11 @@ def with_handler(call, handler, at):
 
 
 def test_a_signal_handler_that_uses_arrays_and_returns_at_each_place_of_a_call(start_daemon, monkeypatch):
-    monkeypatch.setattr(connection, "_LIVENESS_CHECK_MS", 1)
+    monkeypatch.setattr(replies, "_LOOK_S", 0.001)
     start_daemon()
     vf.sync()
     for place in itertools.count():
-        monkeypatch.setattr(runs, "_planner", PlanCache())  # new plans
+        monkeypatch.setattr(runs, "planner", PlanCache())  # new plans
         values, seen = np.arange(5000 + place, dtype=np.int32), {}  # too large to go inline
         twice = vf.asarray(values) * 2
         y = twice + 1
@@ -195,3 +200,29 @@ def test_a_timer_neither_spoils_large_transfers_nor_hides_a_crash(start_daemon):
     assert run_python(SIGNALLED, daemon.environment) == "lost"
     wait_until(lambda: (daemon.status() or {}).get("restarts"), "it has restarted")
     daemon.read_output()
+
+
+def test_a_signal_handler_that_needs_a_plan_at_each_line_of_opening_the_socket_for_plans(start_daemon):
+    """That socket is opened for the first plan, which may be long after the first call."""
+
+    def tracer(frame, event, _):
+        if frame.f_code is not ZeroMq.open.__code__:
+            return None
+        if event == "line" and next(lines) == chosen:
+            handled.append((x * 3).tolist())
+        return tracer
+
+    daemon = start_daemon()
+    for chosen in itertools.count():
+        daemon.use()
+        x, lines, handled, before = vf.asarray([1, 2]), itertools.count(), [], sys.gettrace()
+        sys.settrace(tracer)
+        try:
+            found = (x + 1).tolist()
+        finally:
+            sys.settrace(before)
+        assert (found, (x - 1).tolist()) == ([2, 3], [0, 1])
+        if not handled:
+            break
+        assert handled == [[3, 6]], chosen
+    assert chosen > 10

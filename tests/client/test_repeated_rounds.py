@@ -40,8 +40,8 @@ ROUNDS = {
 @pytest.fixture
 def planned(monkeypatch):
     """The number of nodes in each graph that is run from now on."""
-    counts, plan = [], runs._planner.plan
-    monkeypatch.setattr(runs._planner, "plan", lambda traced: counts.append(len(traced.nodes)) or plan(traced))
+    counts, plan = [], runs.planner.plan
+    monkeypatch.setattr(runs.planner, "plan", lambda traced: counts.append(len(traced.nodes)) or plan(traced))
     return counts
 
 

@@ -38,6 +38,20 @@ class Leaky(CpuProvider):
         os.dup(0)
 
 
+class Swelling(CpuProvider):
+    """Each time that it is asked for its figures, it has taken more of the memory that SWELLING names."""
+
+    name = "swelling"
+
+    def __init__(self):
+        super().__init__()
+        self._kept = []
+
+    def counters(self):
+        self._kept.append(b"x" * (40 << 20 if os.environ["SWELLING"] == "host" else 1))
+        return {**super().counters(), "device_bytes": len(self._kept) * (os.environ["SWELLING"] == "device")}
+
+
 def _absent(_settings, _named):
     raise Unavailable("its card is unplugged")
 
@@ -67,6 +81,7 @@ class _Plugin:
 skewed = _Plugin("skewed", lambda _settings, _named: Skewed())
 idle = _Plugin("idle", lambda _settings, _named: Idle())
 leaky = _Plugin("leaky", lambda _settings, _named: Leaky())
+swelling = _Plugin("swelling", lambda _settings, _named: Swelling())
 absent = _Plugin("absent", _absent)
 crashing = _Plugin("crashing", _crash)
 doomed = _Plugin("doomed", lambda _settings, _named: Doomed())

@@ -11,14 +11,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import hostile, unit_rows
+from support.daemons import wait_until
 from support.mutations import MESSAGES, is_small, mutated, valid_plans
-from support.peer import HELLO, Peer
+from support.peer import HELLO, LINK_HELLO, Peer
 from support.plans import lazy, plan_of
 
 import vkfuse as vf
 from vkfuse_plan import graph, plan
 from vkfuse_plan.fusion.plan_cache import PlanCache
-from vkfuse_plan.fusion.planner import trace
+from vkfuse_plan.fusion.traces import trace
 from vkfuse_plan.layout import Layout
 from vkfuse_plan.wire import messages
 
@@ -60,9 +61,8 @@ def test_mutated_trees_and_bytes(times, monkeypatch):
     assert min(outcomes["refused"], outcomes["run"]) > 500
 
 
-def test_mutated_requests_in_a_daemon(start_daemon, times):
-    """An error of no stated kind is a fault of the daemon's."""
-    daemon, rng, kinds = start_daemon(host_memory_limit="1MiB"), random.Random(0), Counter()
+def requests_to_mutate():
+    """Lists of commands, and the commands that they build on."""
     requests = [tree[1] for tree in MESSAGES if isinstance(tree[0], int)]
     upload, define = requests[0][0], ["define", 0, messages.encode(plan_of(lazy(4) + 1))]
     requests += [[["run", 0, [0], [bytes(4)], [[1, 9]]], ["read", 9, 0, 4], ["explain", 0]]]
@@ -70,14 +70,44 @@ def test_mutated_requests_in_a_daemon(start_daemon, times):
     *_, planned = (cache.plan(trace([graph.assign(lazy(4).node, Layout((), (), n), vf.ones(()).node)])) for n in (1, 2))
     with_gaps = ["define", 1, planned.template.encoded, [list(each) for each in planned.template.gaps], True]
     requests += [[with_gaps, ["run", 1, [0], [bytes(4)], [[2, 9]], [n], [0]], ["read", 9, 0, 4]] for n in (1, 3)]
+    return requests, [["release", [*range(11)]], upload, define]
+
+
+def test_mutated_requests_in_a_daemon(start_daemon, times):
+    """An error of no stated kind is a fault of the daemon's."""
+    daemon, rng, kinds = start_daemon(host_memory_limit="1MiB"), random.Random(0), Counter()
+    requests, setup = requests_to_mutate()
     with contextlib.closing(Peer(daemon.runtime_dir)) as peer:
         peer.connect(peer.greet(HELLO)[0])
         for _ in range(2000 * times):
-            peer.ask(["release", [*range(11)]], upload, define)
+            peer.ask(*setup)
             _, failure = peer.ask(*(commands := mutated(rng.choice(requests), rng)))
             kinds[kind := failure and failure[0]] += 1
             assert kind != "Error", (failure, commands)
     assert min(kinds[None], kinds["ProtocolError"]) > 100
+    assert (daemon.status()["pid"], vf.ones(3).sum().item()) == (daemon.pid, 3)
+
+
+def test_mutated_requests_on_many_lanes_and_over_the_link(start_daemon, times):
+    """Each gets one reply. Then the client leaves in the middle of more, some with their serials and lanes mutated."""
+    daemon, rng, kinds = start_daemon(host_memory_limit="1MiB"), random.Random(0), Counter()
+    requests, setup = requests_to_mutate()
+    for _ in range(40 * times):
+        with contextlib.closing(Peer(daemon.runtime_dir)) as peer:
+            peer.connect(peer.greet(LINK_HELLO)[0])
+            for _ in range(50):
+                commands = mutated(rng.choice(requests), rng) if rng.random() < 0.7 else setup
+                last = peer.post(*commands, lane=rng.randrange(4), over_link=rng.random() < 0.7)
+            replies = [peer.receive() for _ in range(last)]
+            kinds.update(failure and failure[0] for _, _, failure in replies)
+            serials = [serial for serial, _, _ in replies if serial > 0]
+            assert len(set(serials)) == len(serials)
+            with contextlib.suppress(ConnectionError):
+                for serial in range(last + 1, last + 20):
+                    request = [serial, rng.choice(requests), True, False, rng.randrange(4)]
+                    peer.link.send(msgpack.packb(mutated(request, rng) if rng.random() < 0.3 else request))
+    assert (kinds["Error"], min(kinds[None], kinds["ProtocolError"]) > 100) == (0, True)
+    wait_until(lambda: not daemon.status()["clients"], "the clients have gone")
     assert (daemon.status()["pid"], vf.ones(3).sum().item()) == (daemon.pid, 3)
 
 

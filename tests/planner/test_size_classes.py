@@ -14,7 +14,7 @@ from vkfuse_daemon.plans.checking import SizeChecks, check
 from vkfuse_plan import plan
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.fusion.plan_cache import PlanCache
-from vkfuse_plan.fusion.planner import trace
+from vkfuse_plan.fusion.traces import trace
 from vkfuse_plan.symbols import Formulas
 from vkfuse_plan.templates import Template
 from vkfuse_plan.wire import messages

@@ -10,7 +10,8 @@ from support.oracle import ULP, normal, wide
 
 from vkfuse_plan import graph, ops
 from vkfuse_plan.dtypes import FLOAT32
-from vkfuse_plan.fusion.planner import make_plan, trace
+from vkfuse_plan.fusion.planner import make_plan
+from vkfuse_plan.fusion.traces import trace
 from vkfuse_providers import oracle
 from vkfuse_providers.conformance.bench import Bench, Run
 from vkfuse_providers.conformance.inputs import edges, given, values_of

@@ -138,6 +138,8 @@ class Daemon:
     def __init__(self, folder, provider, *, validated, further_variables=(), has_plain_kp=False, **settings):
         settings = {"runtime_dir": folder / "run", "state_dir": folder / "state", "provider": provider, **settings}
         settings.setdefault("cache_dir", os.environ["VKFUSE_CACHE_DIR"])
+        if validated and provider in GPU_PROVIDERS:  # to the layer, dispatches on one slab conflict without a barrier
+            settings["disabled_features"] = ",".join(filter(None, [settings.get("disabled_features"), "overlap"]))
         self.provider = provider
         self.runtime_dir = Path(settings["runtime_dir"])
         self.log = folder / "output.log"

@@ -78,9 +78,13 @@ def some_values(slot, rng):
     return rng.integers(-40, 40, slot.size).astype(slot.dtype).tobytes()
 
 
+def _decode_request(raw):
+    return messages.decode_commands(messages.decode_request(raw).commands)
+
+
 def check(raw):
     """Returns how far the bytes got: "refused", "valid" or "run"."""
-    for decode in (greetings.decode_greeting, greetings.decode_share, messages.decode_request):
+    for decode in (greetings.decode_greeting, greetings.decode_share, _decode_request):
         with contextlib.suppress(ProtocolError):
             assert messages.encode(decode(messages.encode(decoded := decode(raw)))) == messages.encode(decoded)
     try:

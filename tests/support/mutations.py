@@ -33,6 +33,8 @@ MESSAGES = [
     [5, [["publish", "a", [["array", "float32", [2, 2]]], [0], False, None], ["lookup", "a", None, [8]]], True],
     [6, [["publish", "b", _TREE, [None, 0], True, True], ["lookup", "b", 0, [8, 9]], ["published", 0]], True],
     [7, [["reclaim", "b", None, "0123456789abcdef", 1, 8], ["unpublish", "a"]], True],
+    [10, [["read", 0, 0, 4], ["release", [0]], ["forget", 0]], True, False, 3],
+    ["hello", greetings.PROTOCOL_VERSION, "auto", "auto", False, True], ["adopt"],
 ]  # fmt: skip
 
 

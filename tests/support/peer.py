@@ -14,6 +14,7 @@ from vkfuse_plan.wire import greetings
 from vkfuse_settings import RuntimeDir
 
 HELLO = msgpack.packb(["hello", greetings.PROTOCOL_VERSION, "auto"])
+LINK_HELLO = msgpack.packb(["hello", greetings.PROTOCOL_VERSION, "auto", "auto", False, True])
 
 
 class Peer:
@@ -21,6 +22,7 @@ class Peer:
         self._open = contextlib.ExitStack()
         self._runtime = self._open.enter_context(contextlib.closing(RuntimeDir(runtime_dir, group)))
         self._serial = 0
+        self._uses_link = False
 
     def memfd(self, nbytes, seals=fcntl.F_SEAL_SHRINK):
         self._open.callback(os.close, fd := os.memfd_create("segment", os.MFD_ALLOW_SEALING))
@@ -32,6 +34,7 @@ class Peer:
         """The token, and the failure if there was one."""
         self.link = self._open.enter_context(self._runtime.dial())
         self.link.settimeout(PATIENCE_S)
+        self._uses_link = raw == LINK_HELLO
         socket.send_fds(self.link, [raw], [self.memfd(nbytes, seals)])
         token, _, _, failure = msgpack.unpackb(self.link.recv(1 << 16))
         return token, failure and failure[:2]
@@ -51,15 +54,19 @@ class Peer:
         self._socket.send_multipart(frames)
         return self.receive()[1:]
 
-    def post(self, *commands):
+    def post(self, *commands, lane=0, over_link=False):
         """Asks without waiting, and returns the request's serial."""
         self._serial += 1
-        self._socket.send(msgpack.packb([self._serial, commands, True]))
+        (self.link if over_link else self._socket).send(msgpack.packb([self._serial, commands, True, False, lane]))
         return self._serial
+
+    def reply(self):
+        """All fields of the next reply."""
+        return msgpack.unpackb(self.link.recv(greetings.MAX_PACKET_NBYTES) if self._uses_link else self._socket.recv())
 
     def receive(self):
         """The next reply's serial, answer and failure."""
-        serial, answer, failure, *_ = msgpack.unpackb(self._socket.recv())
+        serial, answer, failure, *_ = self.reply()
         return serial, answer, failure and failure[:2]
 
     def ask(self, *commands):

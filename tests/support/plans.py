@@ -4,7 +4,8 @@ import numpy as np
 
 from vkfuse._array import wrap
 from vkfuse_plan import ops
-from vkfuse_plan.fusion.planner import make_plan, trace
+from vkfuse_plan.fusion.planner import make_plan
+from vkfuse_plan.fusion.traces import trace
 from vkfuse_plan.graph import Node
 from vkfuse_plan.wire.validate import validate
 

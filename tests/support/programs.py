@@ -134,11 +134,19 @@ class Program:
         self.held = self.random.sample(names, min(len(names), self.random.randint(0, 2)))
         return self
 
-    def build(self):
+    def build(self, inputs=None):
         """The lazy arrays for `outputs` and `held`."""
-        scope = {name: vf.asarray(values) for name, values in self.inputs.items()}
+        scope = {name: vf.asarray(values) for name, values in (inputs or self.inputs).items()}
         exec("\n".join(self.lines), _scope(vf), scope)
         return [scope[name] for name in self.outputs], [scope[name] for name in self.held]
+
+    def values_for(self, inputs):
+        """NumPy's, for other inputs of the same shapes and dtypes."""
+        values = dict(inputs)
+        with quietly():
+            for name, text in (line.split(" = ", 1) for line in self.lines):
+                values[name] = np.asarray(eval(text, _scope(np), values))
+        return values
 
 
 def _assigned(x, key, values):

@@ -219,8 +219,12 @@ def test_dlpack_both_ways(provider, max_version):
             return vf.asarray(values).__dlpack__(max_version=max_version)
 
     values = normal(3, 5)
-    with pytest.raises((RuntimeError, BufferError), match="dtype"):  # it does not pass for integers
-        np.from_dlpack(Exporter())
+    try:
+        in_numpy = np.from_dlpack(Exporter())
+    except (RuntimeError, BufferError) as error:  # a NumPy that lacks the dtype must not take it for integers
+        assert "dtype" in str(error)
+    else:
+        assert (in_numpy.dtype, in_numpy.tobytes()) == (BF16, values.tobytes())
     for back in (vf.from_dlpack(Exporter()), vf.asarray(Exporter()), vf.from_dlpack(values)):
         assert (back.dtype, back.tobytes()) == (BF16, values.tobytes())
 

@@ -11,7 +11,7 @@ from support.plans import plan_of
 
 import vkfuse as vf
 from vkfuse_plan import dtypes, graph
-from vkfuse_plan.fusion.planner import trace
+from vkfuse_plan.fusion.traces import trace
 from vkfuse_providers.cpu.functions import philox_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")

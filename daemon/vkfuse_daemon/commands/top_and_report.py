@@ -85,7 +85,8 @@ def _screen(before: dict[str, Any], now: dict[str, Any]) -> Group:
         head += f", {(stats['device_busy_us'] - before['stats']['device_busy_us']) / 1e6 / elapsed_s:.0%} busy"
     names = ("resident", "published", "device", "host", "pooled")
     memory = ", ".join(f"{name} {in_bytes(stats[f'{name}_bytes'])}" for name in names)
-    return Group(Text(head), Text(memory), Text(), table)
+    models = [Text(f"model {x['name']}: {in_bytes(x['bytes'])}, {x['clients']} clients") for x in now["models"]]
+    return Group(Text(head), Text(memory), *models, Text(), table)
 
 
 def top(settings: Settings, interval_s: float, *, once: bool) -> None:

@@ -7,6 +7,7 @@ from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
+from vkfuse_daemon.state.lane import Lane
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.limits import MAX_PLAN_NBYTES
@@ -37,21 +38,21 @@ class Definitions:
         self._filled.trim(share)
         self._size_checks.classes.trim(share)
 
-    def _prepared(self, client: Client, checking: Work[Checked]) -> Work[ValidPlan]:
-        mark = client.mark()
+    def _prepared(self, lane: Lane, checking: Work[Checked]) -> Work[ValidPlan]:
+        mark = lane.mark()
         valid = ValidPlan((yield from checking), self._providers)
         if not valid.is_small:
             yield from valid.place(False)
-        self._counters.timeline.add(client, "compile", mark, "plan")
+        self._counters.timeline.add(lane, "compile", mark, "plan")
         return valid
 
-    def define(self, client: Client, command: messages.Define) -> Steps:
+    def define(self, lane: Lane, command: messages.Define) -> Steps:
         self._counters.plans_received += 1
         self._counters.plans_for_new_sizes += command.is_for_new_size
-        client.plan_nbytes.pop(command.plan_id, None)
+        self.forget(lane, command)
         key, nbytes = (command.plan, command.gaps), len(command.plan) + GAP_NBYTES * len(command.gaps)
         try:
-            if sum(client.plan_nbytes.values()) + nbytes > MAX_DEFINED_NBYTES or nbytes > MAX_PLAN_NBYTES:
+            if sum(lane.client.plan_nbytes.values()) + nbytes > MAX_DEFINED_NBYTES or nbytes > MAX_PLAN_NBYTES:
                 raise LimitExceeded(
                     f"a plan may take {MAX_PLAN_NBYTES} bytes, and a client's {MAX_DEFINED_NBYTES} in all: forget some"
                 )
@@ -60,39 +61,48 @@ class Definitions:
                     known = Template(*key)
                 else:
                     checking = self._size_checks.check_plan(messages.decode_plan(command.plan))
-                    known = yield from self._prepared(client, checking)
+                    known = yield from self._prepared(lane, checking)
                 self._defined.put(key, known, nbytes)
                 self._counters.plans_placed += 1
-            client.plans[command.plan_id], client.plan_nbytes[command.plan_id] = known, nbytes
+            lane.client.plans[command.plan_id], lane.client.plan_nbytes[command.plan_id] = known, nbytes
         except Exception as error:
-            client.plans[command.plan_id] = Failure.of(error)  # for the runs that are already on their way
+            lane.client.plans[command.plan_id] = Failure.of(error)  # for the runs that are already on their way
             raise
 
-    def find(self, client: Client, command: messages.Run | messages.Explain) -> Work[ValidPlan | Failure]:
+    def find(self, lane: Lane, command: messages.Run | messages.Explain) -> Work[ValidPlan | Failure]:
         """With the command's sizes in its gaps, a plan is checked like any other, so nothing rests on the client."""
-        if (template := client.plans.get(command.plan_id)) is None:
+        if (template := lane.client.plans.get(command.plan_id)) is None:
             raise ProtocolError(f"no plan has id {command.plan_id}")
         if not isinstance(template, Template):
             return template
         if (valid := self._filled.get(key := (template, command.sizes))) is None:
             try:
-                valid = yield from self._prepared(client, self._size_checks.check(template, command.sizes))
+                valid = yield from self._prepared(lane, self._size_checks.check(template, command.sizes))
             except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
                 return Failure.of(error)
             self._filled.put(key, valid, template.nbytes)
             self._counters.sizes_checked += 1
         return valid
 
-    def forget(self, client: Client, command: messages.Forget) -> Steps:
-        client.plans.pop(command.plan_id, None)
-        client.plan_nbytes.pop(command.plan_id, None)
+    def known(self, client: Client, command: messages.Run) -> ValidPlan | None:
+        """`find`, if there is nothing left to check."""
+        found = client.plans.get(command.plan_id)
+        if isinstance(found, Template):
+            return self._filled.get((found, command.sizes))
+        return found if isinstance(found, ValidPlan) else None
+
+    def forget(self, lane: Lane, command: messages.Forget | messages.Define) -> Steps:
+        if (habit := lane.client.habits.pop(command.plan_id, None)) is not None:
+            habit.end()
+        lane.client.plans.pop(command.plan_id, None)
+        lane.client.plan_nbytes.pop(command.plan_id, None)
         return ()
 
-    def explain(self, client: Client, command: messages.Explain) -> Steps:
-        valid = yield from self.find(client, command)
+    def explain(self, lane: Lane, command: messages.Explain) -> Steps:
+        valid = yield from self.find(lane, command)
         if isinstance(valid, Failure):
             raise valid.exception()
-        inputs = [complete(client, array_id) for array_id in command.inputs]
+        inputs = [complete(lane, array_id) for array_id in command.inputs]
         placed = yield from valid.place(on_host := valid.stays_on_host(inputs))
         schedule = donations.foresee(placed, inputs, command.donated, command.kept)
-        client.answer = placed.explain(schedule, valid.reason(on_host))
+        lane.answer = placed.explain(schedule, valid.reason(on_host))

@@ -16,9 +16,9 @@ from vkfuse_daemon.plans.placement import Placed
 from vkfuse_daemon.plans.stages import NO_ROOM, Schedule, Stage
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
-from vkfuse_daemon.residency import Residency, Resident
-from vkfuse_daemon.state.client import Client
+from vkfuse_daemon.residency import Residency, Resident, unbind
 from vkfuse_daemon.state.counters import Counters
+from vkfuse_daemon.state.lane import Lane
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.plan import Slot
@@ -32,7 +32,7 @@ log = logging.getLogger("vkfuse")
 _WARN_NBYTES = 4 << 20
 # A pause may end a submission. If the clock alone said where, a run would seldom find its commands recorded.
 _STAGES_AT_ONCE = 64
-_OVERWRITTEN = Failure("ArrayLost", "this array was given up to a computation that has written over it")
+OVERWRITTEN = Failure("ArrayLost", "this array was given up to a computation that has written over it")
 
 
 def failure_of(error: Exception) -> Failure:
@@ -45,7 +45,7 @@ def failure_of(error: Exception) -> Failure:
 
 @dataclasses.dataclass(slots=True)
 class _Run:
-    client: Client
+    lane: Lane
     placed: Placed
     # Its arrays, by slot.
     values: dict[int, Resident]
@@ -70,11 +70,11 @@ class Runs:
         self._eviction = eviction
         self._counters = counters
 
-    def _bind(self, client: Client, command: messages.Run, valid: ValidPlan, kept: dict[int, int]) -> list[Resident]:
+    def _bind(self, lane: Lane, command: messages.Run, valid: ValidPlan, kept: dict[int, int]) -> list[Resident]:
         source = valid.source
         inputs, slots = [], []
         for array_id in command.inputs:
-            inputs.append(array := complete(client, array_id))
+            inputs.append(array := complete(lane, array_id))
             slots.append(array.slot)
         if slots != valid.input_slots and (
             len(inputs) != source.input_count
@@ -86,44 +86,50 @@ class Runs:
         if len(set(kept.values())) != len(command.outputs):
             raise ProtocolError("a run names an output twice")
         for slot, array_id in command.outputs:
-            self._residency.check_unused(client.account, array_id)
+            self._residency.check_unused(lane.account, array_id)
             if not source.input_count <= slot < len(source.slots):
                 raise ProtocolError(f"the plan does not write slot {slot}")
         return inputs
 
-    def _fail(self, client: Client, kept: dict[int, int], failure: Failure) -> None:
+    def _fail(self, lane: Lane, kept: dict[int, int], failure: Failure) -> None:
         for array_id in kept.values():
-            self._residency.add(client.account, array_id, Resident(Slot("bool", 1), failure))
+            self._residency.add(lane.account, array_id, Resident(Slot("bool", 1), failure))
 
-    def run(self, client: Client, command: messages.Run) -> Steps:
+    def run(self, lane: Lane, command: messages.Run, found: ValidPlan | None = None) -> Steps:
         """A group that fails passes its failure on to what depends on it. The rest of the plan still runs."""
-        valid, kept = (yield from self._definitions.find(client, command)), dict(command.outputs)
+        valid, kept = found or (yield from self._definitions.find(lane, command)), dict(command.outputs)
         residency, counters, free = self._residency, self._counters, self._eviction.free
         if isinstance(valid, Failure):
-            self._fail(client, kept, valid)
+            self._fail(lane, kept, valid)
             return
-        inputs = self._bind(client, command, valid, kept)
+        inputs = self._bind(lane, command, valid, kept)
         values, on_host = dict(enumerate(inputs)), valid.is_small and valid.stays_on_host(inputs)
+        gained_nbytes = 0
         try:
             placed = valid.placed[on_host] or (yield from valid.place(on_host))
             while True:  # who holds the inputs may change while kernels are built
                 schedule = placed.usual or donations.choose(placed, inputs, command.donated, kept)
                 if residency.has_limit and kept:
                     freed_nbytes = sum(inputs[index].nbytes for index in schedule.overwritten)
-                    residency.check_room(client.account, sum(placed.slots[x].nbytes for x in kept), freed_nbytes)
+                    residency.check_room(
+                        lane.account, nbytes := sum(placed.slots[x].nbytes for x in kept), freed_nbytes
+                    )
+                    gained_nbytes = max(0, nbytes - freed_nbytes)
                 if schedule.is_compiled:
                     break
-                mark = client.mark()
+                mark = lane.mark()
                 yield from placed.compile(schedule.stages)
                 schedule.is_compiled = True
-                counters.timeline.add(client, "compile", mark, "kernels")
+                counters.timeline.add(lane, "compile", mark, "kernels")
         except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
-            self._fail(client, kept, failure_of(error))
+            self._fail(lane, kept, failure_of(error))
             return
         for index in schedule.overwritten:
             inputs[index].is_claimed = True
+            unbind(inputs[index])
+        lane.account.coming_nbytes += gained_nbytes
         try:
-            run = _Run(client, placed, values, kept, command.scalars)
+            run = _Run(lane, placed, values, kept, command.scalars)
             if schedule.committed:
                 yield from self._run_writes(run, schedule, inputs, command.donated)
             else:
@@ -134,29 +140,26 @@ class Runs:
                     free(residency.vacate(array))
             if not isinstance(error, Exception):
                 raise
-            self._fail(client, kept, failure_of(error))
+            self._fail(lane, kept, failure_of(error))
             return
         finally:
+            lane.account.coming_nbytes -= gained_nbytes
             for index in schedule.overwritten:
                 inputs[index].is_claimed = False
                 if not inputs[index].copies and inputs[index].failure is None:
-                    free(residency.fail(client.account, command.inputs[index], _OVERWRITTEN))
+                    free(residency.fail(lane.account, command.inputs[index], OVERWRITTEN))
         for index, array_id in kept.items():
-            residency.add(client.account, array_id, values[index])
+            residency.add(lane.account, array_id, values[index])
         if not (placed.has_run or run.may_be_repeated):
             placed.note_first_run()
-        client.plans_run += 1
-        counters.plans_run += 1
-        counters.fusion_saved_bytes += valid.saved_nbytes
-        for reason, nbytes in valid.breaks:
-            counters.fusion_breaks[reason] += nbytes
+        counters.count_run(lane.client, valid)
 
     def _run_writes(self, run: _Run, schedule: Schedule, inputs: list[Resident], donated: list[int]) -> Work[None]:
         """A run with stages after a write over an input makes that write only once it is sure of their memory."""
         first = len(schedule.stages) - 1 - len(schedule.committed)
         yield from self._run_stages(run, schedule.stages[:first])
         if not run.may_be_repeated:
-            room = Room(self._eviction, self._host, run.client, run.values)
+            room = Room(self._eviction, self._host, run.lane, run.values)
             try:
                 yield from room.take(donations.needs(schedule, run.placed, run.kept))
             except MemoryError:
@@ -174,7 +177,7 @@ class Runs:
             if run.may_be_repeated and stage.in_place:
                 yield from placed.compile([stage := placed.stages[stage.number]])
                 stage = dataclasses.replace(stage, copies_because=NO_ROOM)
-            failure = yield from self._run_stage(run.client, placed, stage, values, run.scalars)
+            failure = yield from self._run_stage(run.lane, placed, stage, values, run.scalars)
             if failure is not None and failure.kind == "OutOfMemory":
                 run.may_be_repeated = True
             for index in stage.expires:
@@ -186,7 +189,7 @@ class Runs:
                 yield None
 
     def _run_stage(
-        self, client: Client, placed: Placed, stage: Stage, values: dict[int, Resident], scalars: list[bytes]
+        self, lane: Lane, placed: Placed, stage: Stage, values: dict[int, Resident], scalars: list[bytes]
     ) -> Work[Failure | None]:
         call, failure = stage.call, None
         inputs, outputs, numbers = [], [], list(map(scalars.__getitem__, call.scalars))
@@ -206,9 +209,9 @@ class Runs:
                 if self._eviction.exclusive_use is not None and stage.provider is not self._host:
                     yield from self._eviction.wait_for_device()
                 try:
-                    yield from self._attempt(client, stage, inputs, outputs, numbers)
+                    yield from self._attempt(lane, stage, inputs, outputs, numbers)
                 except OutOfMemory:
-                    stage = yield from self._find_room(client, placed, stage, inputs, outputs, numbers)
+                    stage = yield from self._find_room(lane, placed, stage, inputs, outputs, numbers)
             except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
                 failure = (yield from first_failure(verdicts)) or failure_of(error)
         if failure is not None:
@@ -221,14 +224,14 @@ class Runs:
         self._counters.groups_run[stage.provider.name] += 1
         if stage.fallback is not None:
             self._counters.fallbacks[stage.fallback] += 1
-            if stage.nbytes >= _WARN_NBYTES and stage.fallback not in client.warned:
-                client.warned.add(stage.fallback)
-                client.warnings += (f"a large {call.group.kind} group ran on the CPU: {stage.fallback}",)
+            if stage.nbytes >= _WARN_NBYTES and stage.fallback not in lane.client.warned:
+                lane.client.warned.add(stage.fallback)
+                lane.client.warnings += (f"a large {call.group.kind} group ran on the CPU: {stage.fallback}",)
         return None
 
     def _attempt(
         self,
-        client: Client,
+        lane: Lane,
         stage: Stage,
         inputs: list[Resident],
         outputs: list[Resident],
@@ -238,12 +241,12 @@ class Runs:
         provider, name, residency = stage.provider, stage.provider.name, self._residency
         is_on_device = provider is not self._host
         taken = {outputs[output]: inputs[operand] for output, operand in stage.in_place} if stage.in_place else {}
-        residency.pin(client.account, name, inputs + outputs)
+        residency.pin(lane, name, inputs + outputs)
         try:
             sources, targets = [], []
             for array in inputs:
                 if name not in array.copies:
-                    yield from self._eviction.bring(client, array, provider)
+                    yield from self._eviction.bring(lane, array, provider)
                 elif is_on_device:
                     residency.touch(array)
                 sources.append(array.copies[name])
@@ -258,11 +261,11 @@ class Runs:
             if has_room is not None:
                 has_room()
             if not is_on_device:
-                mark = client.mark()
+                mark = lane.mark()
                 try:
                     yield from stage.task(sources, targets, scalars)
                 finally:  # or the work of a client that was killed would count as overhead
-                    self._counters.timeline.add(client, "compute", mark, stage.call.group.kind)
+                    self._counters.timeline.add(lane, "compute", mark, stage.call.group.kind)
             else:  # the device times its own work
                 steps: Any = stage.task(sources, targets, scalars)
                 if type(verdict := (yield from steps)) is Verdict:
@@ -277,11 +280,11 @@ class Runs:
                 residency.place(array, *residency.displace(old, name))
                 self._eviction.free(residency.vacate(old))
         finally:
-            residency.unpin(client.account)
+            residency.unpin(lane)
 
     def _find_room(
         self,
-        client: Client,
+        lane: Lane,
         placed: Placed,
         stage: Stage,
         inputs: list[Resident],
@@ -293,15 +296,15 @@ class Runs:
         if stage.provider is not self._host:
 
             def attempt() -> Work[None]:
-                return self._attempt(client, stage, inputs, outputs, scalars, lambda: eviction.note_room(client))
+                return self._attempt(lane, stage, inputs, outputs, scalars, lambda: eviction.note_room(lane))
 
             missing_nbytes = sum(array.nbytes for array in (*inputs, *outputs) if name not in array.copies)
             with contextlib.suppress(OutOfMemory):
-                yield from eviction.make_for(client, attempt, missing_nbytes, inputs)
+                yield from eviction.make_for(lane, attempt, missing_nbytes, inputs)
                 return stage
             stage = yield from placed.crowded_out(stage)
         yield from eviction.make_host_room(
             sum(array.nbytes for array in (*inputs, *outputs) if self._host.name not in array.copies)
         )
-        yield from self._attempt(client, stage, inputs, outputs, scalars)
+        yield from self._attempt(lane, stage, inputs, outputs, scalars)
         return stage

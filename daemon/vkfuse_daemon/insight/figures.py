@@ -36,8 +36,8 @@ class Figures:
         self._active_s = self._queued_s = 0.0
 
     def retire(self, client: Client) -> None:
-        self._active_s += client.active_s
-        self._queued_s += client.queued_s
+        self._active_s += client.ended.active_s
+        self._queued_s += client.ended.queued_s
 
     def stats(self) -> dict[str, Any]:
         main, counted = self._providers.main, Counter(dict.fromkeys(_PROVIDER_GAUGES + PROVIDER_COUNTERS, 0))
@@ -57,9 +57,10 @@ class Figures:
 
     def report(self, asker: Client, *, wants_spans: bool) -> dict[str, Any]:
         stats, timeline, clients = self.stats(), self._counters.timeline, self._clients.values()
-        active_s = self._active_s + sum(client.active_s for client in clients)
+        times = [client.times() for client in clients]
+        active_s = self._active_s + sum(each.active_s for each in times)
         seconds = {
-            "queue": self._queued_s + sum(client.queued_s for client in clients),
+            "queue": self._queued_s + sum(each.queued_s for each in times),
             **{stage: spent + stats.get(f"device_{stage}_us", 0) / 1e6 for stage, spent in timeline.seconds.items()},
             "overhead": max(0.0, active_s - sum(timeline.seconds.values())),
         }
@@ -67,14 +68,14 @@ class Figures:
         rows = [
             {
                 "number": client.number,
-                "pid": client.pid,
+                "pid": client.link.pid,
                 "arrays": len(client.account.arrays),
                 "resident_bytes": client.account.nbytes,
-                "queued": len(client.requests),
+                "queued": max(len(client.requests), client.open_count - 1),
                 "plans_run": client.plans_run,
                 "uploaded_bytes": client.uploaded_nbytes,
                 "downloaded_bytes": client.downloaded_nbytes,
-                "active_s": client.active_s + now - (client.threaded_at or now),
+                "active_s": client.times(now).active_s,
             }
             for client in clients
             if asker.uid in (client.uid, 0, os.geteuid())

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.state.client import Client
+from vkfuse_daemon.state.link import Link
 from vkfuse_daemon.state.segments import Segments, map_segment
 from vkfuse_plan.errors import Error, LimitExceeded
 from vkfuse_plan.limits import MAX_CLIENTS
@@ -35,7 +36,7 @@ def _groups(link: socket.socket) -> list[int]:
 @contextlib.contextmanager
 def greeting_from(link: socket.socket, group: int | None) -> Iterator[tuple[greetings.Greeting, list[int]]]:
     """The greeting of a peer who may make it, and the descriptors that came with it, which are closed afterwards."""
-    raw, fds, _, _ = socket.recv_fds(link, greetings.MAX_GREETING_NBYTES, 1, socket.MSG_CMSG_CLOEXEC)
+    raw, fds, _, _ = socket.recv_fds(link, greetings.MAX_PACKET_NBYTES, 1, socket.MSG_CMSG_CLOEXEC)
     try:
         uid, _ = credentials(link)
         is_owner = uid == os.geteuid() or (uid == 0 and group is not None)
@@ -76,4 +77,7 @@ def admit(
     if client_count >= MAX_CLIENTS:
         raise LimitExceeded(f"the daemon serves at most {MAX_CLIENTS} clients at once")
     # ZeroMQ keeps routing ids that begin with a zero byte for itself.
-    return Client(b"c" + secrets.token_bytes(16), link, Segments(link, map_segment(fds)), *credentials(link))
+    token, (uid, pid) = b"c" + secrets.token_bytes(16), credentials(link)
+    client = Client(token, Link(link, pid, carries_requests=hello.uses_link), Segments(map_segment(fds)), uid)
+    client.last_serial = 0 if hello.uses_link else -1
+    return client

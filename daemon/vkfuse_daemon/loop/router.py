@@ -1,172 +1,178 @@
-"""The ZeroMQ socket: requests into their clients' queues, and replies out."""
+"""Requests into their clients' queues and replies out, over ZeroMQ or a client's link."""
 
+import contextlib
 import math
-import os
+import socket
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import cast
 
-import zmq
+from msgspec import Raw
 
-from vkfuse_daemon.loop.requests import UNKNOWN_SERIAL
-from vkfuse_daemon.process.control import Handover
+from vkfuse_daemon.loop.zeromq import ZeroMq
 from vkfuse_daemon.state.client import Client
+from vkfuse_daemon.state.counters import Counters
 from vkfuse_plan.errors import DaemonLost, Error, LimitExceeded, ProtocolError
-from vkfuse_plan.limits import (
-    HANDSHAKE_S,
-    MAX_MESSAGE_NBYTES,
-    MAX_QUEUED_NBYTES,
-    MAX_REQUESTS_IN_FLIGHT,
-)
+from vkfuse_plan.limits import MAX_MESSAGE_NBYTES, MAX_QUEUED_NBYTES, MAX_REQUESTS_IN_FLIGHT
 from vkfuse_plan.wire import messages
-from vkfuse_plan.wire.messages import Failure, Reply
+from vkfuse_plan.wire.greetings import MAX_PACKET_NBYTES
+from vkfuse_plan.wire.messages import Failure, Reply, Request
 
-_REQUESTS_PER_PASS = 256
+# The serial in the reply to a request that could not be decoded.
+_UNKNOWN_SERIAL = -1
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.001, 0.25
-# Plain integers: arithmetic on pyzmq's enums costs more than the calls that take them.
-_DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_POLLIN, _EVENTS, _RCVMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.RCVMORE)
+_PIECE_NBYTES = MAX_PACKET_NBYTES - 256
+_QUIETLY = int(socket.MSG_NOSIGNAL)
 
 
 @dataclass
 class _Backlog:
-    """Of a client that is not reading: the replies that found no room, and the requests that wait until they have."""
+    """The replies that found no room. If the client is paused, also the requests that wait until they have."""
 
-    requests: deque[bytes]
     replies: deque[bytes] = field(default_factory=deque)
+    requests: deque[Request[Raw]] | None = None
     has_refusal: bool = False
+
+
+def _pieces(serial: int, raw: bytes) -> list[bytes]:
+    parts = [raw[start : start + _PIECE_NBYTES] for start in range(0, len(raw), _PIECE_NBYTES)]
+    return [messages.encode(Reply(serial, part, piece=(number, len(parts)))) for number, part in enumerate(parts)]
 
 
 class Router:
     """`notice` is told of a client with new requests, and `part` of one that can no longer be reached."""
 
     def __init__(
-        self,
-        handover: Handover,
-        clients: Mapping[bytes, Client],
-        notice: Callable[[Client], object],
-        part: Callable[[Client], None],
+        self, zeromq: ZeroMq, counters: Counters, notice: Callable[[Client], object], part: Callable[[Client], None]
     ) -> None:
-        self._clients = clients
+        self._zeromq = zeromq
+        self._counters = counters
         self._notice = notice
         self._part = part
-        self._is_shared = handover.settings.group is not None
-        self._backlogs: dict[bytes, _Backlog] = {}
+        self._backlogs: dict[Client, _Backlog] = {}
+        # Requests that one way has brought before the other has brought an earlier one, by serial.
+        self._early: dict[Client, dict[int, Request[Raw]]] = {}
         self._retry_s = _FIRST_RETRY_S
         # When `retry` is due.
         self.retry_at = math.inf
         self.is_accepting = True
 
-        self.socket: zmq.Socket[bytes] = zmq.Context().socket(zmq.ROUTER)
-        self.socket.router_mandatory = 1
-        # ZeroMQ drops a connection without a word at this size, so the stated limit is lower and checked here.
-        self.socket.maxmsgsize = MAX_QUEUED_NBYTES
-        self.socket.sndhwm = MAX_REQUESTS_IN_FLIGHT
-        self.socket.handshake_ivl = 1000 * HANDSHAKE_S
-        self.socket.use_fd = os.dup(handover.requests.fileno())
-        self.socket.bind("ipc://requests")
-
     @property
     def paused_count(self) -> int:
-        return len(self._backlogs)
+        return sum(backlog.requests is not None for backlog in self._backlogs.values())
 
-    def has_request(self) -> int:
-        return cast(int, self.socket.get(_EVENTS)) & _POLLIN
-
-    def _next_from_its_user(self, token: bytes) -> tuple[Client | None, bytes]:
-        """Among several users, even a token that has leaked serves only its own."""
-        frame, client = self.socket.recv(copy=False), self._clients.get(token)
-        try:
-            address = str(frame.get("Peer-Address"))  # host:uid:gid:pid, from the kernel
-        except zmq.ZMQError:  # libzmq asks getnameinfo for the host first, and gives up where that fails, as on musl
-            return client, frame.bytes
-        return client if client is not None and address.split(":")[-3:-2] == [str(client.uid)] else None, frame.bytes
+    @property
+    def owes_replies(self) -> bool:
+        return bool(self._backlogs)
 
     def receive(self) -> None:
-        socket = self.socket
-        for _ in range(_REQUESTS_PER_PASS):
-            token = socket.recv()
-            if self._is_shared:
-                client, raw = self._next_from_its_user(token)
-            else:
-                client, raw = self._clients.get(token), socket.recv()
-            if has_more := socket.get(_RCVMORE):
-                socket.recv_multipart()
+        """Takes in what ZeroMQ has."""
+        for token, client, raw in self._zeromq.received():
             if client is None:
-                self._refuse_stranger(token)
-            elif has_more:
-                self._refuse(token, ProtocolError("a request is one frame"))
-            elif self.is_accepting:
-                self._enqueue(client, raw)
-            if not self.has_request():
-                return
+                error = DaemonLost("unknown client: this daemon has had no hello from it")
+                with contextlib.suppress(OSError):
+                    self._zeromq.send(token, messages.encode(Reply(_UNKNOWN_SERIAL, failure=Failure.of(error))))
+            elif raw is None:
+                self.refuse(client, ProtocolError("a request is one frame"))
+            else:
+                self.take(client, raw)
 
-    def _enqueue(self, client: Client, raw: bytes) -> None:
-        backlog = self._backlogs.get(client.token)
-        requests = client.requests if backlog is None else backlog.requests
-        if len(raw) > MAX_MESSAGE_NBYTES:
-            self._refuse(client.token, LimitExceeded(f"a request has at most {MAX_MESSAGE_NBYTES} bytes"))
-        elif len(requests) >= MAX_REQUESTS_IN_FLIGHT or client.queued_nbytes + len(raw) > MAX_QUEUED_NBYTES:
-            limits = f"{MAX_REQUESTS_IN_FLIGHT} requests and {MAX_QUEUED_NBYTES} bytes"
-            self._refuse(client.token, LimitExceeded(f"a client may have at most {limits} in flight"))
-        else:
-            requests.append(raw)
-            client.queued_nbytes += len(raw)
-            if backlog is None:
-                self._notice(client)
+    def take(self, client: Client, raw: bytes) -> None:
+        if not self.is_accepting:
+            return
+        try:
+            if len(raw) > MAX_MESSAGE_NBYTES:
+                raise LimitExceeded(f"a request has at most {MAX_MESSAGE_NBYTES} bytes")
+            if client.open_count >= MAX_REQUESTS_IN_FLIGHT or client.open_nbytes + len(raw) > MAX_QUEUED_NBYTES:
+                limits = f"{MAX_REQUESTS_IN_FLIGHT} requests and {MAX_QUEUED_NBYTES} bytes"
+                raise LimitExceeded(f"a client may have at most {limits} in flight")
+            request = messages.decode_request(raw)
+        except Error as error:
+            self.refuse(client, error)
+            return
+        early = self._early.get(client) if self._early else None
+        if (request.may_repeat and request.serial <= client.last_serial) or (early and request.serial in early):
+            return
+        client.open_count += 1
+        client.open_nbytes += len(request.commands)
+        if client.link.carries_requests and request.serial > client.last_serial + 1:
+            self._early.setdefault(client, {})[request.serial] = request
+            return
+        self._enqueue(client, request)
+        while early and client.last_serial + 1 in early:
+            self._enqueue(client, early.pop(client.last_serial + 1))
+            if not early:
+                del self._early[client]
+        self._notice(client)
 
-    def _refuse_stranger(self, token: bytes) -> None:
-        error = DaemonLost("unknown client: this daemon has had no hello from it")
-        self._try_send(token, messages.encode(Reply(UNKNOWN_SERIAL, failure=Failure.of(error))))
+    def _enqueue(self, client: Client, request: Request[Raw]) -> None:
+        client.last_serial = request.serial
+        if request.lane != client.last_lane:
+            client.last_lane = request.lane
+            client.has_several_lanes |= client.open_count > 1
+        backlog = self._backlogs.get(client) if self._backlogs else None
+        (client.requests if backlog is None or backlog.requests is None else backlog.requests).append(request)
+        self._counters.requests += 1
 
-    def _refuse(self, token: bytes, error: Error) -> None:
+    @staticmethod
+    def close_request(client: Client, request: Request[Raw]) -> None:
+        client.open_count -= 1
+        client.open_nbytes -= len(request.commands)
+
+    def refuse(self, client: Client, error: Error) -> None:
         """One refusal stands for all while the client is not reading, or they would pile up without end."""
-        if (backlog := self._backlogs.get(token)) is not None:
+        if (backlog := self._backlogs.get(client)) is not None:
             if backlog.has_refusal:
                 return
             backlog.has_refusal = True
-        self.send(token, Reply(UNKNOWN_SERIAL, failure=Failure.of(error)))
+        self.send(client, Reply(_UNKNOWN_SERIAL, failure=Failure.of(error)))
 
-    def _try_send(self, token: bytes, raw: bytes) -> int:
-        """Zero, or the error's number."""
+    def _has_left(self, client: Client, raw: bytes) -> bool:
+        """False if there was no room for it. A client that cannot be reached is parted with."""
         try:
-            self.socket.send(token, _MORE)
-            self.socket.send(raw, _DONTWAIT)
-        except zmq.ZMQError as error:
-            return error.errno or zmq.EHOSTUNREACH
-        return 0
+            if client.link.carries_requests:
+                client.link.socket.send(raw, _QUIETLY)
+            else:
+                self._zeromq.send(client.token, raw)
+        except BlockingIOError:
+            return False
+        except OSError:
+            self._part(client)
+        return True
 
-    def send(self, token: bytes, reply: Reply) -> None:
+    def send(self, client: Client, reply: Reply) -> None:
         raw = messages.encode(reply)
-        if token not in self._backlogs:
-            if not (error := self._try_send(token, raw)) or (client := self._clients.get(token)) is None:
-                return
-            if error != zmq.EAGAIN:
-                self._part(client)
-                return
-            self._backlogs[token] = _Backlog(client.requests.copy())
-            client.requests.clear()
+        is_long = len(raw) > MAX_PACKET_NBYTES and client.link.carries_requests
+        for packet in _pieces(reply.serial, raw) if is_long else (raw,):
+            if (self._backlogs and client in self._backlogs) or not self._has_left(client, packet):
+                self._hold_back(client, packet)
+
+    def _hold_back(self, client: Client, raw: bytes) -> None:
+        if client.link.socket.fileno() < 0:  # it has gone
+            return
+        if (backlog := self._backlogs.get(client)) is None:
+            backlog = self._backlogs[client] = _Backlog()
             self._retry_s, self.retry_at = _FIRST_RETRY_S, time.monotonic() + _FIRST_RETRY_S
-        self._backlogs[token].replies.append(raw)
+        backlog.replies.append(raw)
+        # ZeroMQ has already taken this many. A link takes only a few.
+        is_full = len(backlog.replies) > MAX_REQUESTS_IN_FLIGHT or not client.link.carries_requests
+        if is_full and backlog.requests is None:
+            backlog.requests = client.requests.copy()
+            client.requests.clear()
 
     def retry(self) -> None:
         """Resume the clients that have read again. A ROUTER cannot tell when one of its peers has room."""
-        for token, backlog in list(self._backlogs.items()):
-            client, error = self._clients[token], 0
-            while backlog.replies and not (error := self._try_send(token, backlog.replies[0])):
-                backlog.replies.popleft()
-            if not error:
-                client.requests.extend(self._backlogs.pop(token).requests)
-                self._notice(client)
-            elif error != zmq.EAGAIN:
-                self._part(client)
         self._retry_s = min(2 * self._retry_s, _LAST_RETRY_S)
+        for client, backlog in list(self._backlogs.items()):
+            while backlog.replies and self._has_left(client, backlog.replies[0]):
+                backlog.replies.popleft()
+                self._retry_s = _FIRST_RETRY_S
+            if not backlog.replies and self._backlogs.pop(client, None) is not None and backlog.requests:
+                client.requests.extend(backlog.requests)
+                self._notice(client)
         self.retry_at = time.monotonic() + self._retry_s if self._backlogs else math.inf
 
     def forget(self, client: Client) -> None:
-        self._backlogs.pop(client.token, None)
-
-    def close(self) -> None:
-        self.socket.context.destroy(linger=500)
+        self._backlogs.pop(client, None)
+        self._early.pop(client, None)

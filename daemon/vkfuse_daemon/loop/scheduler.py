@@ -1,9 +1,10 @@
-"""Clients take turns, and the work of all that are ready goes into one submission.
+"""Clients take turns, each with its next lane, and the work of all that are ready goes into one submission.
 
-A client that has filled a submission and wants more is heavy. Others go first, and their work is submitted without
+A lane that has filled a submission and wants more is heavy. Others go first, and their work is submitted without
 its own; it has the next submission. Nor may it fill one that cannot start yet, which others would have to sit out.
 """
 
+import math
 import os
 import threading
 import time
@@ -12,14 +13,18 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, TypeAlias
 
-from vkfuse_daemon.state.client import Client
+from vkfuse_daemon.loop.turns import Turns
+from vkfuse_daemon.state.lane import Lane
 from vkfuse_providers.spec import Awaited, Latch, PluginError, Provider, Stoppable
 
-# What a client's steps yield when its queue is empty.
+# What a lane's steps yield when its queue is empty.
 IDLE = "idle"
-ClientSteps: TypeAlias = Generator[Awaited | str | None, None, None]
+_OVER = "over"
+LaneSteps: TypeAlias = Generator[Awaited | str | None, None, None]
 
 _TURN_S = 0.001
+# How long after others last had to go ahead of a heavy lane the device is still told to keep submissions short.
+_CONTENTION_S = 1.0
 
 
 def _refusal(yielded: object) -> Future[Any]:
@@ -31,10 +36,10 @@ def _refusal(yielded: object) -> Future[Any]:
 
 
 class _Job:
-    """One client's place in the scheduler."""
+    """One lane's place in the scheduler."""
 
-    def __init__(self, client: Client, steps: ClientSteps, scheduler: "Scheduler") -> None:
-        self.client = client
+    def __init__(self, lane: Lane, steps: LaneSteps, scheduler: "Scheduler") -> None:
+        self.lane = lane
         self.steps = steps
         self.is_idle = True
         self.is_cancelled = self.is_drained = False
@@ -45,36 +50,40 @@ class _Job:
         self._scheduler = scheduler
 
     def stop_if_cancelled(self) -> None:
-        if self.is_cancelled and isinstance(self.future, Stoppable) and not self.client.uninterruptible.depth:
+        if self.is_cancelled and isinstance(self.future, Stoppable) and not self.lane.uninterruptible.depth:
             self.future.stop()
 
     def resume(self, _done: object) -> None:
-        self.ready_at, ready = time.monotonic(), self._scheduler.ready
-        # First in line if that is fair: it most likely has only a reply to send, and its client can then get on.
-        (ready.append if self._scheduler.is_crowded else ready.appendleft)(self)
-        if threading.get_ident() != self._scheduler.thread:
-            os.eventfd_write(self._scheduler.wakeup_fd, 1)
+        self.ready_at, scheduler = time.monotonic(), self._scheduler
+        if threading.get_ident() == scheduler.thread:
+            # First in line if that is fair: it most likely has only a reply to send, and its client can then get on.
+            scheduler.ready.add(self.lane.client, self, is_first=not scheduler.is_crowded)
+        else:
+            scheduler.woken.append(self)
+            os.eventfd_write(scheduler.wakeup_fd, 1)
 
 
 class Scheduler:
-    """`serve` gives the endless steps that work through a client's queue. `drop` follows a departed client's last."""
+    """`drop` follows a lane's last step."""
 
-    def __init__(
-        self, device: Provider[Any], serve: Callable[[Client], ClientSteps], drop: Callable[[Client], None]
-    ) -> None:
+    def __init__(self, device: Provider[Any], drop: Callable[[Lane], None]) -> None:
         self._device = device
-        self._serve = serve
         self._drop = drop
-        self._jobs: dict[Client, _Job] = {}
+        self._jobs: dict[Lane, _Job] = {}
         self._busy_count = 0
         self._threaded: set[_Job] = set()
-        self._submit_by: float | None = None
+        # Since when the device has had work that is not submitted.
+        self._work_since: float | None = None
         self._submit_after = 0.0
-        self.ready: deque[_Job] = deque()
-        self._heavy: deque[_Job] = deque()
+        self._contended_until = math.inf
+        self.ready, self._heavy = Turns[_Job](), Turns[_Job]()
+        # Those that another thread has made ready.
+        self.woken: deque[_Job] = deque()
         # Submissions since a heavy client last had a turn, and whether one has had a turn in the next.
         self._passed_over = 0
         self._has_heavy_work = False
+        # Whether work is waiting for the running submission to end.
+        self._is_held = False
         # Whether the last submission had no room for all who were ready.
         self.is_crowded = False
         self.thread = threading.get_ident()
@@ -82,115 +91,147 @@ class Scheduler:
         self.wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.is_idle = True
 
-    def notice(self, client: Client) -> _Job:
-        """The client has new requests."""
-        job = self._jobs.get(client)
-        if job is None:
-            job = self._jobs[client] = _Job(client, self._serve(client), self)
+    def add(self, lane: Lane, steps: LaneSteps) -> None:
+        self._jobs[lane] = _Job(lane, steps, self)
+
+    def notice(self, lane: Lane) -> _Job:
+        """The lane has new work."""
+        job = self._jobs[lane]
         if job.is_idle:
             job.is_idle = self.is_idle = False
             self._busy_count += 1
             job.ready_at = time.monotonic()
-            self.ready.append(job)
+            self.ready.add(lane.client, job)
         return job
 
-    def cancel(self, client: Client) -> None:
+    def cancel(self, lane: Lane) -> None:
         # A job that waits on a thread ends only after it: the thread may still be writing to the job's buffers.
-        client.requests.clear()
-        (job := self.notice(client)).is_cancelled = True
+        (job := self.notice(lane)).is_cancelled = True
         job.stop_if_cancelled()
 
     def advance(self, more_may_come: Callable[[], object]) -> float | None:
         """Give each ready client a turn, then submit unless it pays to take in more work first.
 
+        Further lanes get one only while the round is short, since no new request is heard until it ends.
         Returns how long the event loop may sleep, where None is until something happens.
         """
-        device, ready, heavy = self._device, self.ready, self._heavy
+        device, ready, heavy = self._device, self.ready, self._heavy.clients
+        while self.woken:
+            job = self.woken.popleft()
+            ready.add(job.lane.client, job, is_first=not self.is_crowded)
         sleep_s = device.collect()
+        if self._is_held and sleep_s is None and device.has_work:  # before the replies, so that the device goes on
+            sleep_s = self._submit(time.monotonic())
         if heavy and self._passed_over > 1:
             self._heavy_turns()
-        for _ in range(len(ready)):
-            if device.is_full:
+        client_count, end = len(ready.clients), 0.0
+        for taken in range(ready.count):
+            if device.is_full or (taken >= client_count and time.monotonic() > end):
                 break
-            self._turn(ready.popleft(), ready)
-            if self._submit_by is None:
-                self._submit_by = time.monotonic() + device.gather_s if device.has_work else None
-            elif time.monotonic() > self._submit_by and device.has_work and not self._threaded:
+            now = self._turn(ready.take(), ready)
+            end = end or now + _TURN_S
+            if self._work_since is None and device.has_work:
+                self._work_since = now
+            if self._is_due(now) and not (self._is_held or self._threaded) and device.has_work:
                 break
         if heavy and not device.is_backed_up and (self._passed_over or self._has_heavy_work or not device.has_work):
             self._heavy_turns()
+        self._is_held = False
         if device.has_work:
             now = time.monotonic()
-            more_is_near = ready or (heavy and self._has_heavy_work)
+            self._work_since = self._work_since or now
+            more_is_near = ready.count or (heavy and self._has_heavy_work)
             if self._threaded and now < self._submit_after:
                 sleep_s = min(self._submit_after - now, sleep_s if sleep_s is not None else 1)
-            elif device.is_full or now > (self._submit_by or 0) or not (more_is_near or more_may_come()):
-                self._passed_over = self._passed_over + 1 if heavy and not self._has_heavy_work else 0
-                self.is_crowded = device.is_full and bool(ready)
-                self._submit_by, self._has_heavy_work, sleep_s = None, False, 0
-                device.submit()
-                # A blocking submission holds the GIL, so threads that compile or compute get as long before the next.
-                self._submit_after = 2 * time.monotonic() - now
+            elif sleep_s is not None and device.gathers_while_busy and not (device.is_full or heavy):
+                self._is_held = True
+            elif device.is_full or self._is_due(now) or not (more_is_near or more_may_come()):
+                sleep_s = self._submit(now)
             else:
                 sleep_s = 0
         elif heavy and not (device.is_backed_up or device.is_full):
             sleep_s = 0
         self.is_idle = sleep_s is None and not self._busy_count
-        return 0 if ready and not device.is_full else sleep_s
+        return 0 if ready.count and not device.is_full else sleep_s
+
+    def _is_due(self, now: float) -> bool:
+        return self._work_since is not None and now > self._work_since + self._device.gather_s
+
+    def _submit(self, now: float) -> float:
+        """Returns how long the event loop may sleep."""
+        device, goes_ahead = self._device, self._heavy.count and not self._has_heavy_work
+        if goes_ahead or now > self._contended_until:
+            self._contended_until = now + _CONTENTION_S if goes_ahead else math.inf
+            device.note_contention(bool(goes_ahead))
+        self._passed_over = self._passed_over + 1 if goes_ahead else 0
+        self.is_crowded = device.is_full and bool(self.ready.count)
+        self._work_since, self._has_heavy_work, self._is_held = None, False, False
+        device.submit()
+        # A blocking submission holds the GIL, so threads that compile or compute get as long before the next.
+        self._submit_after = 2 * time.monotonic() - now
+        return 0
 
     def _heavy_turns(self) -> None:
         device, heavy = self._device, self._heavy
-        for _ in range(len(heavy)):
+        for _ in range(len(heavy.clients)):
             if device.is_full:
                 break
-            self._turn(heavy.popleft(), heavy)
+            self._turn(heavy.take(), heavy)
             self._passed_over, self._has_heavy_work = 0, True
-        if self._submit_by is None and device.has_work:
-            self._submit_by = time.monotonic() + device.gather_s
 
-    def _turn(self, job: _Job, queue: deque[_Job]) -> None:
-        client, error, now = job.client, None, time.monotonic()
+    def _turn(self, job: _Job, queue: Turns[_Job]) -> float:
+        """Returns when it ended."""
+        lane, error, now = job.lane, None, time.monotonic()
         if job.future is not None:
             error, job.future = job.future.exception(), None
             self._threaded.remove(job)
-            client.active_s += job.ready_at - job.left_at
-            client.threaded_at = None
-        client.clock_origin = now - client.active_s
-        if job.is_cancelled and not client.uninterruptible.depth:
+            lane.active_s += job.ready_at - job.left_at
+            lane.threaded_at = None
+        lane.clock_origin = now - lane.active_s
+        if job.is_cancelled and not lane.uninterruptible.depth:
             self._end(job)
-            return
-        client.queued_s += now - job.ready_at
+            return now
+        lane.queued_s += now - job.ready_at
         deadline = now + _TURN_S
-        awaited = next(job.steps) if error is None else job.steps.throw(error)
-        while awaited is None and not (job.is_cancelled or self._device.is_full or time.monotonic() > deadline):
-            awaited = next(job.steps)
+        try:
+            awaited = next(job.steps) if error is None else job.steps.throw(error)
+            while awaited is None and not (job.is_cancelled or self._device.is_full or time.monotonic() > deadline):
+                awaited = next(job.steps)
+        except StopIteration:
+            awaited = _OVER
         job.left_at = job.ready_at = now = time.monotonic()
-        client.active_s = now - client.clock_origin
+        lane.active_s = now - lane.clock_origin
         if awaited is None:
-            (self._heavy if self._device.is_full else queue).append(job)
+            (self._heavy if self._device.is_full else queue).add(lane.client, job)
         elif isinstance(awaited, Latch):
             awaited.add_done_callback(job.resume)
-        elif awaited is not IDLE:
-            job.future, client.threaded_at = awaited if isinstance(awaited, Future) else _refusal(awaited), now
+        elif awaited is _OVER and not job.is_cancelled:
+            self._remove(job)
+        elif awaited is not IDLE and awaited is not _OVER:
+            job.future, lane.threaded_at = awaited if isinstance(awaited, Future) else _refusal(awaited), now
             self._threaded.add(job)
             job.future.add_done_callback(job.resume)
             job.stop_if_cancelled()
         elif job.is_cancelled:
-            self.ready.append(job)
+            self.ready.add(lane.client, job)
         else:
             job.is_idle = True
             self._busy_count -= 1
+        return now
 
     def _end(self, job: _Job) -> None:
         if not job.is_drained and (running := self._device.finish()) is not None:
             # A download to the departed client must not find its memory already in use by another.
             job.is_drained = True
             running.add_done_callback(job.resume)
-            return
-        del self._jobs[job.client]
+        else:
+            self._remove(job)
+
+    def _remove(self, job: _Job) -> None:
+        del self._jobs[job.lane]
         self._busy_count -= 1
         job.steps.close()
-        self._drop(job.client)
+        self._drop(job.lane)
         # A finished future may keep the job, but must not keep the client's memory mapped. In Python 3.12, even a
         # closed generator can hold on to its variables.
-        del job.client, job.steps
+        del job.lane, job.steps

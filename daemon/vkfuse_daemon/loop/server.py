@@ -5,23 +5,23 @@ import functools
 import logging
 import math
 import os
-import select
 import socket
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any
 
-import zmq
-
 from vkfuse_daemon.loop import handshake
+from vkfuse_daemon.loop.conversation import Conversation
+from vkfuse_daemon.loop.poller import Poller
 from vkfuse_daemon.loop.requests import Requests
 from vkfuse_daemon.loop.router import Router
 from vkfuse_daemon.loop.scheduler import Scheduler
+from vkfuse_daemon.loop.zeromq import ZeroMq
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.process import confinement, logs, upgrades
 from vkfuse_daemon.process.control import CODE, DRAIN_S, LINK, LISTENER, LOG, PING, PONG, STOPPING, Handover
 from vkfuse_daemon.state.client import Client
+from vkfuse_daemon.state.lane import Lane
 from vkfuse_plan.errors import DaemonLost, Error, ProtocolError
 from vkfuse_plan.limits import HANDSHAKE_S, MAX_CLIENTS
 from vkfuse_plan.wire import greetings, messages
@@ -30,11 +30,10 @@ from vkfuse_plan.wire.messages import Failure
 
 log = logging.getLogger("vkfuse")
 
-# Waking on a core that has gone cold costs more than a small job, so with cores to spare the loop stays awake a while.
+# With cores to spare, the loop stays awake this long.
 _SPIN_S = 0.002
 # Looking for an upgrade takes a millisecond, which a pool of forking clients should not each pay.
 _UPGRADE_CHECK_S = 1
-_POLLIN = int(zmq.POLLIN)
 
 
 class Server:
@@ -43,21 +42,22 @@ class Server:
         self._providers = providers
         self._settings = handover.settings
         self._clients: dict[bytes, Client] = {}
-        self._router = Router(handover, self._clients, lambda client: self._scheduler.notice(client), self._part)
-        self._requests = Requests(providers, self._settings, self._clients, self._router.send)
-        self._scheduler: Scheduler = Scheduler(providers.main, self._requests.serve, self._requests.drop)
+        self._conversations: dict[Client, Conversation] = {}
+        self._requests = Requests(providers, self._settings, self._clients)
+        self._zeromq = ZeroMq(handover, self._clients)
+        self._router = Router(self._zeromq, self._requests.counters, self._notice, self._part)
+        self._scheduler = Scheduler(providers.main, self._drop)
         self._started_at = time.monotonic()
         self._stop_by = math.inf
         self._is_outdated, self._looked_at = False, -math.inf
         # Links that have yet to greet, oldest first, and when each must have.
         self._strangers: dict[socket.socket, float] = {}
 
-        # All but ZeroMQ's socket hide behind one epoll descriptor, so a pass costs the same with any number of clients.
-        self._epoll = select.epoll()
-        self._handlers: dict[int, Callable[[], object]] = {}
+        self._poller = Poller()
+        self._watch = self._poller.watch
+        self._watch(self._zeromq.fd, self._router.receive)
         self._watch(handover.channel.fileno(), self._hear_supervisor)
         self._watch(self._scheduler.wakeup_fd, lambda: os.eventfd_read(self._scheduler.wakeup_fd))
-        self._polled: list[tuple[Any, int]] = [(self._router.socket, _POLLIN), (self._epoll.fileno(), _POLLIN)]
 
         if self._settings.metrics_port is not None:
             from vkfuse_daemon.insight.metrics import Metrics
@@ -72,13 +72,8 @@ class Server:
         listener.listen(MAX_CLIENTS)
         self._watch(listener.fileno(), self._accept)
 
-    def _watch(self, fd: int, handler: Callable[[], object]) -> None:
-        self._handlers[fd] = handler
-        self._epoll.register(fd, select.EPOLLIN)
-
     def _unwatch(self, link: socket.socket) -> None:
-        del self._handlers[link.fileno()]
-        self._epoll.unregister(link)
+        self._poller.unwatch(link.fileno())
 
     def stop(self) -> None:
         """Finish the work that was accepted, for a bounded time, and end `run`. Safe in a signal handler."""
@@ -90,19 +85,23 @@ class Server:
     def run(self) -> bool:
         """Returns whether all work was finished."""
         scheduler, router = self._scheduler, self._router
-        while router.is_accepting or not (scheduler.is_idle or time.monotonic() > self._stop_by):
-            sleep_s = scheduler.advance(router.has_request)
-            if not scheduler.is_idle:
+        while router.is_accepting or self._is_draining():
+            sleep_s = scheduler.advance(self._poller.has_events)
+            if not scheduler.is_idle or (not router.is_accepting and router.owes_replies):
                 self._poll(math.inf if sleep_s is None else sleep_s)
             elif not self._wait_for_work():
                 log.info("no clients for %g s", self._settings.idle_timeout_s)
                 self.stop()
         return scheduler.is_idle
 
+    def _is_draining(self) -> bool:
+        """A link takes only a few replies at a time, so some may be left when the work is done."""
+        return (self._router.owes_replies or not self._scheduler.is_idle) and time.monotonic() <= self._stop_by
+
     def _wait_for_work(self) -> bool:
         """Returns False once the daemon has been without clients for its idle timeout."""
         scheduler, idle_since = self._scheduler, time.monotonic()
-        while scheduler.is_idle and self._requests.has_spare_cores and time.monotonic() - idle_since < _SPIN_S:
+        while scheduler.is_idle and self._requests.spinning.suits_daemon and time.monotonic() - idle_since < _SPIN_S:
             os.sched_yield()
             self._poll(0)
         while scheduler.is_idle and self._router.is_accepting:
@@ -124,16 +123,10 @@ class Server:
             timeout_s = max(0, min(timeout_s, self._expire_strangers(now) - now, due_at - now))
             if now >= self._router.retry_at:
                 self._router.retry()
-        events = zmq.zmq_poll(self._polled, int(1000 * min(timeout_s, 3600)) if timeout_s else 0)
-        for source, _ in events:
-            if source is self._router.socket:
-                self._router.receive()
-            else:
-                for fd, _ in self._epoll.poll(0):
-                    if fd in self._handlers:
-                        self._handlers[fd]()
-        if 0 < timeout_s < 0.001 and not events:  # ZeroMQ counts whole milliseconds
-            time.sleep(timeout_s)
+        if self._zeromq.may_have_more:
+            self._router.receive()
+            timeout_s = 0
+        self._poller.poll(min(timeout_s, 3600))
 
     def _hear_supervisor(self) -> None:
         try:
@@ -221,8 +214,12 @@ class Server:
                 return None
             client = handshake.admit(link, greeting, fds, self._providers, self._settings, len(self._clients))
             self._clients[client.token] = client
-            client.segments.adopted = functools.partial(setattr, weakref.proxy(client), "pid")
-            self._watch(link.fileno(), lambda: self._hear(client))
+            self._requests.spinning.count(len(self._clients))
+            self._conversations[client] = Conversation(client, self._requests, self._scheduler, self._router)
+            client.segments.receive = functools.partial(
+                self._hear, client, functools.partial(self._router.take, client)
+            )
+            self._watch(link.fileno(), client.segments.receive)
             told = {"settings": self._handover.told_settings, "outdated": is_outdated}
             return Welcome(client.token, self._requests.memory_limit, told)
         if isinstance(greeting, greetings.Stop):
@@ -251,21 +248,34 @@ class Server:
             "limits": confinement.limits(),
         }
 
-    def _hear(self, client: Client) -> None:
+    def _hear(self, client: Client, take: Callable[[bytes], None]) -> bool:
+        """Whether its link had a message."""
         try:
-            client.segments.receive()
+            return client.link.receive(client.segments, take)
         except (ProtocolError, OSError):
             self._part(client)
+            return False
+
+    def _notice(self, client: Client) -> None:
+        self._conversations[client].notice()
 
     def _part(self, client: Client) -> None:
-        del self._clients[client.token]
-        self._router.forget(client)
-        self._unwatch(client.link)
-        client.link.close()
-        self._scheduler.cancel(client)
+        if (conversation := self._conversations.pop(client, None)) is not None:
+            del self._clients[client.token]
+            self._requests.spinning.count(len(self._clients))
+            self._router.forget(client)
+            self._unwatch(client.link.socket)
+            client.link.socket.close()
+            client.segments.receive = bool
+            conversation.cancel()
+
+    def _drop(self, lane: Lane) -> None:
+        lane.end()
+        if not lane.client.lanes:
+            self._requests.drop(lane.client)
 
     def close(self) -> None:
         self._requests.close()
-        self._router.close()
-        for link in (*self._strangers, *(client.link for client in self._clients.values())):
+        self._zeromq.close()
+        for link in (*self._strangers, *(client.link.socket for client in self._clients.values())):
             link.close()

@@ -6,8 +6,8 @@ from typing import Any
 
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.residency import Free, Residency, Resident
-from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
+from vkfuse_daemon.state.lane import Lane
 from vkfuse_daemon.waiting import Gates, T, Work, side_by_side
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.spec import HostBytes, Latch, Provider
@@ -23,11 +23,11 @@ class Eviction:
         # Set while a client that keeps losing its room to others has the device to itself. Nobody else may pin there.
         self.exclusive_use: Latch | None = None
         # Each opens when that client's promise ends.
-        self._promised: dict[Client, Latch] = {}
+        self._promised: dict[Lane, Latch] = {}
         # Those of them whose promises are large. No new one begins while a client is kept out.
-        self._large: set[Client] = set()
+        self._large: set[Lane] = set()
         # The clients that promises keep from the device. Each opens when that one has had its try.
-        self._kept_out: dict[Client, Latch] = {}
+        self._kept_out: dict[Lane, Latch] = {}
 
     def free(self, freed: Iterable[Free]) -> None:
         for name, buffer in freed:
@@ -42,13 +42,13 @@ class Eviction:
             exclusive_use, self.exclusive_use = self.exclusive_use, None
             exclusive_use.open()
 
-    def note_room(self, client: Client) -> None:
+    def note_room(self, lane: Lane) -> None:
         """Its attempt has its memory, and others need not wait until that has run."""
         self.end_exclusive_use()
-        self._let_in(client)
+        self._let_in(lane)
 
-    def _let_in(self, client: Client) -> None:
-        if (latch := self._kept_out.pop(client, None)) is not None:
+    def _let_in(self, lane: Lane) -> None:
+        if (latch := self._kept_out.pop(lane, None)) is not None:
             latch.open()
 
     @property
@@ -60,27 +60,27 @@ class Eviction:
         yield from list(self._kept_out.values())
         yield from self.wait_for_device()
 
-    def begin_promise(self, client: Client, arrays: Collection[Resident], *, is_large: bool) -> None:
+    def begin_promise(self, lane: Lane, arrays: Collection[Resident], *, is_large: bool) -> None:
         """Until it ends, these are not spilled, and whoever finds no other room on the device waits."""
-        self._residency.promised[client.account], self._promised[client] = arrays, Latch()
+        self._residency.promised[lane], self._promised[lane] = arrays, Latch()
         if is_large:
-            self._large.add(client)
+            self._large.add(lane)
 
-    def end_promise(self, client: Client) -> None:
-        del self._residency.promised[client.account]
-        self._large.discard(client)
-        self._promised.pop(client).open()
+    def end_promise(self, lane: Lane) -> None:
+        del self._residency.promised[lane]
+        self._large.discard(lane)
+        self._promised.pop(lane).open()
 
-    def bring(self, client: Client, array: Resident, target: Provider[Any]) -> Work[None]:
+    def bring(self, lane: Lane, array: Resident, target: Provider[Any]) -> Work[None]:
         """Give `array` a copy on `target`, beside the one it has."""
         while array.moving is not None:
             yield array.moving
         if target.name not in array.copies:
             buffer, array.moving = target.allocate(array.nbytes), Latch()
-            mark = client.mark()
-            with client.uninterruptible:
+            mark = lane.mark()
+            with lane.uninterruptible:
                 yield from self._move(array, target, buffer)
-            self._counters.timeline.add(client, "migrate", mark, f"to {target.name}")
+            self._counters.timeline.add(lane, "migrate", mark, f"to {target.name}")
 
     def _move(self, array: Resident, target: Provider[Any], buffer: object) -> Work[None]:
         """`array.moving` is set. These steps must run to their end: the device may yet write to `buffer`."""
@@ -117,16 +117,16 @@ class Eviction:
             self._device.trim()
         yield from self._host.wait_for_room(nbytes)
 
-    def _spill(self, client: Client, wanted_nbytes: int, spared: Collection[Resident]) -> Work[bool]:
+    def _spill(self, lane: Lane, wanted_nbytes: int, spared: Collection[Resident]) -> Work[bool]:
         """Take idle arrays off the device. Returns False if, as it returns, none is left that could go."""
         residency, device = self._residency, self._device.name
         while wanted_nbytes > 0:
             victims, saving, is_host_full = self._choose(wanted_nbytes, spared)
             if saving:
-                mark = client.mark()
-                with client.uninterruptible:
+                mark = lane.mark()
+                with lane.uninterruptible:
                     yield from side_by_side(saving)
-                self._counters.timeline.add(client, "migrate", mark, "spill")
+                self._counters.timeline.add(lane, "migrate", mark, "spill")
             pinned = residency.pinned(device)
             gone = [array for array in victims if len(array.copies) == 2 and array not in pinned]
             self.free([residency.displace(array, device) for array in gone])
@@ -157,7 +157,7 @@ class Eviction:
         return victims, saving, is_host_full
 
     def make_for(
-        self, client: Client, attempt: Callable[[], Work[T]], nbytes: int, own: Collection[Resident] = ()
+        self, lane: Lane, attempt: Callable[[], Work[T]], nbytes: int, own: Collection[Resident] = ()
     ) -> Work[T]:
         """Spill until `attempt`, which wants about `nbytes` more of the device, stops raising OutOfMemory.
 
@@ -165,14 +165,14 @@ class Eviction:
         """
 
         def spilling() -> Work[T]:
-            return self._gates.through(None, self._make_for(client, attempt, max(nbytes, 1), set(own)))
+            return self._gates.through(None, self._make_for(lane, attempt, max(nbytes, 1), set(own)))
 
         try:
             return (yield from spilling())
         except OutOfMemory:
-            if client in self._promised or not self._promised:  # a promised run waits for no other
+            if lane in self._promised or not self._promised:  # a promised run waits for no other
                 raise
-        self._kept_out[client] = Latch()
+        self._kept_out[lane] = Latch()
         try:
             while True:
                 yield from list(self._promised.values())
@@ -182,15 +182,15 @@ class Eviction:
                     if not self._large:  # or else a run that had waited too has been given the room
                         raise
         finally:
-            self._let_in(client)
+            self._let_in(lane)
 
     def _make_for(
-        self, client: Client, attempt: Callable[[], Work[T]], nbytes: int, spared: Collection[Resident]
+        self, lane: Lane, attempt: Callable[[], Work[T]], nbytes: int, spared: Collection[Resident]
     ) -> Work[T]:
         try:
             for failures in itertools.count():
                 # Freed memory may lie in scattered holes, and a task's scratch is not known here.
-                has_more = yield from self._spill(client, nbytes << max(0, failures - 1), spared)
+                has_more = yield from self._spill(lane, nbytes << max(0, failures - 1), spared)
                 is_alone = not has_more and self._residency.next_idle() is None
                 if is_alone and not spared:
                     self._device.trim()  # pooled memory of the wrong sizes

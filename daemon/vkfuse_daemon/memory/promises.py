@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from vkfuse_daemon.memory.eviction import Eviction
 from vkfuse_daemon.plans.stages import Stage
 from vkfuse_daemon.residency import Resident
-from vkfuse_daemon.state.client import Client
+from vkfuse_daemon.state.lane import Lane
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_plan.plan import Slot
@@ -76,8 +76,8 @@ def shares_of(stages: Sequence[Stage], slots: Sequence[Slot], kept: Collection[i
 class Room:
     """The promises for one run. `values` are its arrays by slot, as they come and go."""
 
-    def __init__(self, eviction: Eviction, host: Provider[Any], client: Client, values: dict[int, Resident]) -> None:
-        self._eviction, self._host, self._client, self._values = eviction, host, client, values
+    def __init__(self, eviction: Eviction, host: Provider[Any], lane: Lane, values: dict[int, Resident]) -> None:
+        self._eviction, self._host, self._lane, self._values = eviction, host, lane, values
         self._promises: list[Promise] = []
         self._is_large = False
 
@@ -85,12 +85,12 @@ class Room:
         return [array for array in map(self._values.__getitem__, share.slots) if array.failure is None]
 
     def _attempt(self, shares: Sequence[Share]) -> Work[None]:
-        self._eviction.begin_promise(self._client, self._values.values(), is_large=self._is_large)
+        self._eviction.begin_promise(self._lane, self._values.values(), is_large=self._is_large)
         try:
             for share in shares:
                 for array in self._arrays(share):
                     if share.provider.name not in array.copies:
-                        yield from self._eviction.bring(self._client, array, share.provider)
+                        yield from self._eviction.bring(self._lane, array, share.provider)
             for share in shares:
                 if share.promiser is not None:
                     self._promises.append(share.promiser())
@@ -100,7 +100,7 @@ class Room:
 
     def take(self, shares: Sequence[Share]) -> Work[None]:
         """Brings the arrays to where they are read, and has the rest set aside. Raises OutOfMemory, with no promise."""
-        eviction, client = self._eviction, self._client
+        eviction, lane = self._eviction, self._lane
         host = next((share for share in shares if share.provider is self._host), None)
         device = next((share for share in shares if share.provider is not self._host), None)
         held_nbytes = sum([array.nbytes for array in self._values.values()])
@@ -124,7 +124,7 @@ class Room:
             # If this raises, spilling would only leave the host with less.
             self._host.promiser([Change(0, nbytes)])().end()
         yield from eviction.make_for(
-            client, lambda: self._attempt(shares), self._missing_nbytes(device), self._values.values()
+            lane, lambda: self._attempt(shares), self._missing_nbytes(device), self._values.values()
         )
 
     def _nbytes(self, share: Share) -> int:
@@ -143,7 +143,7 @@ class Room:
     def end(self) -> None:
         while self._promises:
             self._promises.pop().end()
-        self._eviction.end_promise(self._client)
+        self._eviction.end_promise(self._lane)
 
 
 def _drawing_on(promises: Sequence[Promise], work: Work[None]) -> Work[None]:

@@ -11,6 +11,7 @@ from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.residency import Residency, Resident
 from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
+from vkfuse_daemon.state.lane import Lane
 from vkfuse_daemon.waiting import Work, side_by_side
 from vkfuse_plan.errors import OutOfMemory, ProtocolError
 from vkfuse_plan.plan import Slot
@@ -23,8 +24,8 @@ from vkfuse_providers.spec.provider import check_slot
 _FEWEST_STEPS = 4
 
 
-def complete(client: Client, array_id: int) -> Resident:
-    array = client.account.arrays.get(array_id) or Residency.get(client.account, array_id)
+def complete(lane: Lane, array_id: int) -> Resident:
+    array = lane.account.arrays.get(array_id) or Residency.get(lane.account, array_id)
     if array.missing_nbytes:
         raise ProtocolError(f"array {array_id} is not fully uploaded")
     return array
@@ -53,7 +54,7 @@ class Transfers:
         yield from ()
         return provider
 
-    def _house(self, client: Client, array: Resident) -> Work[Provider[Any]]:
+    def _house(self, lane: Lane, array: Resident) -> Work[Provider[Any]]:
         """Memory for a new array that found none at once. It waits on the host rather than push others there."""
         main, host, eviction = self._providers.main, self._providers.host, self._eviction
         try:
@@ -65,10 +66,10 @@ class Transfers:
             if main is not host and array.nbytes <= main.capacity_nbytes:
                 with contextlib.suppress(OutOfMemory, Declined):
                     check_slot(main, array.slot)
-                    return (yield from eviction.make_for(client, lambda: self._allocate(array, main), array.nbytes))
+                    return (yield from eviction.make_for(lane, lambda: self._allocate(array, main), array.nbytes))
             raise error from None
 
-    def write(self, client: Client, array: Resident, start: int, data: HostBytes) -> Work[None]:
+    def write(self, lane: Lane, array: Resident, start: int, data: HostBytes) -> Work[None]:
         """The next part of a new array."""
         residency, eviction, main, host = self._residency, self._eviction, self._providers.main, self._providers.host
         while eviction.exclusive_use is not None or array.moving is not None:
@@ -78,35 +79,35 @@ class Transfers:
             try:
                 residency.place(array, provider.name, provider.allocate(array.nbytes))
             except OutOfMemory:
-                provider = yield from self._house(client, array)
+                provider = yield from self._house(lane, array)
         else:
             if len(array.copies) == 2:  # it was about to be spilled
                 eviction.free([residency.displace(array, main.name)])
             provider = host if host.name in array.copies else main
-        mark = client.mark()
-        residency.pin(client.account, provider.name, (array,))
+        mark = lane.mark()
+        residency.pin(lane, provider.name, (array,))
         try:
             yield from provider.upload(array.copies[provider.name], start, data)
         finally:
-            residency.unpin(client.account)
-        self._time(client, "upload", mark)
+            residency.unpin(lane)
+        self._time(lane, "upload", mark)
         if data.segment is not None:
-            client.uploading = provider.keeps_reading(data.segment) or client.uploading
+            lane.client.uploading = provider.keeps_reading(data.segment) or lane.client.uploading
 
-    def fetch(self, client: Client, array: Resident, start: int, out: HostBytes) -> Work[None]:
+    def fetch(self, lane: Lane, array: Resident, start: int, out: HostBytes) -> Work[None]:
         residency, host = self._residency, self._providers.host
         while self._eviction.exclusive_use is not None and host.name not in array.copies:
             yield self._eviction.exclusive_use
         provider = host if host.name in array.copies else self._providers.main
-        mark = client.mark()
-        residency.pin(client.account, provider.name, (array,))
+        mark = lane.mark()
+        residency.pin(lane, provider.name, (array,))
         try:
             yield from provider.download(array.copies[provider.name], start, out)
         finally:
-            residency.unpin(client.account)
-        self._time(client, "download", mark)
+            residency.unpin(lane)
+        self._time(lane, "download", mark)
 
-    def fetch_all(self, client: Client, parts: Sequence[tuple[Resident, int, HostBytes]]) -> Work[None]:
+    def fetch_all(self, lane: Lane, parts: Sequence[tuple[Resident, int, HostBytes]]) -> Work[None]:
         """`fetch` for many. Those on the device share submissions."""
         main, host = self._providers.main, self._providers.host
 
@@ -116,19 +117,19 @@ class Transfers:
         yield from self._eviction.wait_for_device()
         on_host = [part for part in parts if host.name in part[0].copies]
         if on_device := [part for part in parts if host.name not in part[0].copies]:
-            mark = client.mark()
-            self._residency.pin(client.account, main.name, [array for array, _, _ in on_device])
+            mark = lane.mark()
+            self._residency.pin(lane, main.name, [array for array, _, _ in on_device])
             try:
                 yield from side_by_side(download(*part) for part in on_device)
             finally:
-                self._residency.unpin(client.account)
-            self._time(client, "download", mark)
+                self._residency.unpin(lane)
+            self._time(lane, "download", mark)
         for part in on_host:
-            yield from self.fetch(client, *part)
+            yield from self.fetch(lane, *part)
             yield None
 
-    def upload(self, client: Client, command: messages.Upload) -> Steps:
-        data, start, account, residency = command.data, command.start, client.account, self._residency
+    def upload(self, lane: Lane, command: messages.Upload) -> Steps:
+        data, start, account, residency = command.data, command.start, lane.account, self._residency
         nbytes = data.nbytes if isinstance(data, Span) else len(data)
         if start == 0:
             array = Resident(command.slot)
@@ -137,7 +138,7 @@ class Transfers:
             array = residency.get(account, command.array)
         if (start and start != array.slot.nbytes - array.missing_nbytes) or nbytes > array.missing_nbytes:
             raise ProtocolError(f"{nbytes} bytes at {start} do not continue array {command.array}")
-        host = client.segments.bytes_at(data) if isinstance(data, Span) else HostBytes(memoryview(data))
+        host = lane.client.segments.bytes_at(data) if isinstance(data, Span) else HostBytes(memoryview(data))
         if start == 0:
             try:
                 if residency.has_limit:
@@ -148,35 +149,35 @@ class Transfers:
         array.missing_nbytes -= nbytes
         if array.failure is None:
             try:
-                yield from self.write(client, array, start, host)
+                yield from self.write(lane, array, start, host)
             except Exception as error:  # noqa: BLE001 - the read that needs the array raises it
                 self._eviction.free(residency.fail(account, command.array, Failure.of(error)))
             else:
                 self._counters.uploaded_bytes += nbytes
-                client.uploaded_nbytes += nbytes
+                lane.client.uploaded_nbytes += nbytes
 
-    def read(self, client: Client, command: messages.Read) -> Steps:
-        array, into, start = complete(client, command.array), command.into, command.start
-        # A client's memory gets no values that may be wrong. A reply's can share a submission with their checks.
-        if array.failure is not None or (array.verdicts and isinstance(into, Span)):
+    def read(self, lane: Lane, command: messages.Read) -> Steps:
+        array, into, start = complete(lane, command.array), command.into, command.start
+        # A user's own array gets no values that may be wrong. Other reads share a submission with their checks.
+        if array.failure is not None or (array.verdicts and not isinstance(into, int) and into.segment is not None):
             yield from require_sound(array)
-        out = client.segments.bytes_at(into) if isinstance(into, Span) else HostBytes(memoryview(bytearray(into)))
+        out = HostBytes(memoryview(bytearray(into))) if isinstance(into, int) else lane.client.segments.bytes_at(into)
         nbytes = len(out.bytes)
         if start + nbytes > array.nbytes:
             raise ProtocolError(f"{nbytes} bytes at {start} lie outside an array of {array.nbytes}")
-        yield from self.fetch(client, array, start, out)
+        yield from self.fetch(lane, array, start, out)
         if array.verdicts:
             yield from require_sound(array)
         self._counters.downloaded_bytes += nbytes
-        client.downloaded_nbytes += nbytes
+        lane.client.downloaded_nbytes += nbytes
         if out.segment is None:
-            client.answer = bytes(out.bytes)
+            lane.answer = bytes(out.bytes)
 
-    def release(self, client: Client, command: messages.Release) -> Steps:
+    def release(self, lane: Lane, command: messages.Release) -> Steps:
         for each in command.arrays:
-            if freed := self._residency.release(client.account, each):
+            if freed := self._residency.release(lane.account, each):
                 self._eviction.free(freed)
-            elif (segment := client.segments.release(each)) is not None:
+            elif (segment := lane.client.segments.release(each)) is not None:
                 self._forget(segment)
         return ()
 

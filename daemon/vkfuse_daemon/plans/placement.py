@@ -33,6 +33,7 @@ class Placed:
     def __init__(self, source: Plan, providers: Providers, *, on_host: bool) -> None:
         self.source = source
         self.slots: list[Slot] = list(source.slots)
+        self._slot_nbytes = [slot.nbytes for slot in self.slots]
         self.stages: list[Stage] = []
         self._providers = providers
         self._first = providers.host if on_host else providers.main
@@ -40,7 +41,8 @@ class Placed:
         self._too_large = f"its arrays pass the {nbytes} bytes that the device may hold (memory_limit)"
         self._tasks: dict[tuple[str, int], tuple[plan.Group, Prepared]] = {}
         self._lowered = functools.cache(lowering.lower)
-        self._check_slot = functools.cache(functools.partial(check_slot, self._first))
+        # The slots that the first provider has said that it can hold.
+        self._fitting: set[Slot] = set()
         self._tasks_in_place: dict[tuple[str, int, InPlace], Task[Any]] = {}
         self._schedules = Recent[tuple[tuple[int, str], ...], Schedule](_MAX_SCHEDULES)
         self.has_run = self._was_declined = False
@@ -74,7 +76,7 @@ class Placed:
         return found[1]
 
     def _nbytes(self, call: Call) -> int:
-        return sum([self.slots[index].nbytes for index in {*call.inputs, *call.outputs}])
+        return sum(map(self._slot_nbytes.__getitem__, {*call.inputs, *call.outputs}))
 
     def _checked(self, stage: Stage) -> Stage:
         """Under `--verify`, with a task that compares its results."""
@@ -125,7 +127,9 @@ class Placed:
         fits = False
         try:
             for index in (*call.inputs, *call.outputs):
-                self._check_slot(self.slots[index])
+                if (slot := self.slots[index]) not in self._fitting:
+                    check_slot(main, slot)
+                    self._fitting.add(slot)
             if self._nbytes(call) > self._capacity_nbytes:
                 raise Declined(self._too_large)
             fits = True
@@ -137,6 +141,7 @@ class Placed:
             lowered = self._lowered(call.group)
             numbers = [*call.inputs, *call.outputs, *range(len(self.slots), len(self.slots) + len(lowered.temporaries))]
             self.slots += lowered.temporaries
+            self._slot_nbytes += [slot.nbytes for slot in lowered.temporaries]
             for each in lowered.calls:
                 self._place(lowering.renumber(each, numbers, call.scalars))
 

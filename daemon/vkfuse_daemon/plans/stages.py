@@ -48,6 +48,8 @@ class Schedule:
     is_compiled: bool = False
     # What `execution/donations.py` has worked out of their memory.
     needs: Any = None
+    # And what `execution/joining.py` has made of them, by the slots that are kept.
+    joined: dict[tuple[int, ...], Any] = dataclasses.field(default_factory=dict)
 
 
 class Schedules:
@@ -75,6 +77,9 @@ class Schedules:
         # Other groups than writes take over only memory that a client has given up. Temporaries come from a pool.
         given_up = set(range(self._input_count))
         for stage, operands, written in zip(self._stages, self._operands, self._written, strict=True):
+            if written is None and not operands:
+                stages.append(stage)
+                continue
             call, reason = stage.call, _READ_LATER
             free = [each for each in operands if call.inputs[each] not in held]
             if written is None:

@@ -16,7 +16,8 @@ import msgspec
 from vkfuse_plan import graph, ops, plan
 from vkfuse_plan.dtypes import FLOAT32
 from vkfuse_plan.fusion import lowering
-from vkfuse_plan.fusion.planner import make_plan, trace
+from vkfuse_plan.fusion.planner import make_plan
+from vkfuse_plan.fusion.traces import trace
 from vkfuse_providers.spec import HostBytes, Provider, Steps
 
 log = logging.getLogger("vkfuse")

@@ -1,6 +1,7 @@
 """Published arrays and trees of them. Each user has names of their own, and others see only the public ones."""
 
 import logging
+import time
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,21 +9,22 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vkfuse_daemon.memory.eviction import Eviction
 from vkfuse_daemon.memory.transfers import Transfers, complete
 from vkfuse_daemon.memory.verdicts import require_sound
 from vkfuse_daemon.residency import Account, Residency, Resident
+from vkfuse_daemon.sharing.lapses import Lapses, holders
 from vkfuse_daemon.sharing.store import Draft, Key, Record, Store
-from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
+from vkfuse_daemon.state.lane import Lane
 from vkfuse_daemon.waiting import Gates, T, Work
 from vkfuse_plan.errors import ArrayDamaged, LimitExceeded, NotPublished, ProtocolError, StorageError
 from vkfuse_plan.limits import CHUNK_NBYTES
 from vkfuse_plan.wire import messages
-from vkfuse_plan.wire.messages import MAX_NAMES, Named
-from vkfuse_plan.wire.trees import check_tree, leaves_of
+from vkfuse_plan.wire.messages import MAX_NAMES, MODEL_PREFIX, Named
+from vkfuse_plan.wire.trees import Branch, check_tree, leaves_of
 from vkfuse_providers.spec import HostBytes, Steps
 
 log = logging.getLogger("vkfuse")
@@ -78,8 +80,15 @@ def _chunks(arrays: Sequence[Resident]) -> Iterator[tuple[memoryview, list[tuple
 
 class Names:
     def __init__(
-        self, state_dir: Path, transfers: Transfers, residency: Residency, eviction: Eviction, counters: Counters
+        self,
+        state_dir: Path,
+        transfers: Transfers,
+        residency: Residency,
+        eviction: Eviction,
+        counters: Counters,
+        lapses: Lapses,
     ) -> None:
+        self._lapses = lapses
         self._store = Store(state_dir)
         self._transfers = transfers
         self._residency = residency
@@ -123,10 +132,13 @@ class Names:
     def _set(self, key: Key, entry: _Entry | None) -> None:
         old = self._entries.pop(key, None)
         self._damaged.pop(key, None)
+        self._lapses.forget(key)
         self._counts[key.uid] += (entry is not None) - (old is not None)
         if entry is not None:
             self._entries[key] = entry
             self._hold(key.uid, entry.arrays)
+            if entry.record.name.startswith(MODEL_PREFIX) and not entry.record.version:
+                self._lapses.arrays[key] = entry.arrays
         if old is not None:
             self._let_go(key.uid, old.arrays)
 
@@ -140,7 +152,28 @@ class Names:
 
     @property
     def keeps_anything(self) -> bool:
-        return bool(self._entries)
+        """A model's weights can be loaded again."""
+        return len(self._entries) > len(self._lapses.arrays)
+
+    def expire(self, now: float) -> float:
+        """Drops the weights of models that are no longer used. Returns when to look again."""
+        for key in self._lapses.lapsed(now):
+            self._set(key, None)
+        return self._lapses.next_look
+
+    def models(self, uid: int) -> list[dict[str, Any]]:
+        """A model's tree is a dict, whose one key is the name of its file."""
+        return [
+            {
+                "name": str(top.keys[0])
+                if isinstance(top := self._entries[key].record.tree[0], Branch) and top.keys
+                else "",
+                "bytes": sum(each.nbytes for each in arrays),
+                "clients": len(holders(arrays)),
+            }
+            for key, arrays in self._lapses.arrays.items()
+            if key.uid == uid
+        ]
 
     def figures(self) -> dict[str, int]:
         return {
@@ -149,12 +182,12 @@ class Names:
             "damaged": len(self._damaged),
         }
 
-    def _on_disk(self, client: Client, label: str, call: Callable[[], T]) -> Work[T]:
-        mark = client.mark()
+    def _on_disk(self, lane: Lane, label: str, call: Callable[[], T]) -> Work[T]:
+        mark = lane.mark()
         try:
             yield (running := self._disk.submit(call))
         finally:
-            self._timeline.add(client, "store", mark, label)
+            self._timeline.add(lane, "store", mark, label)
         return running.result()
 
     def _check_limits(self, key: Key, arrays: Sequence[Resident]) -> None:
@@ -166,109 +199,111 @@ class Names:
             freed_nbytes = sum(each.nbytes for each in replaced if each.holds[account] == 1)
             self._residency.check_room(account, added_nbytes, freed_nbytes)
 
-    def publish(self, client: Client, command: messages.Publish) -> Steps:
-        key = Key.of(client.uid, messages.checked_name(command.name))
+    def publish(self, lane: Lane, command: messages.Publish) -> Steps:
+        key = Key.of(lane.client.uid, messages.checked_name(command.name))
         check_tree(command.tree)
-        leaves = [None if each is None else complete(client, each) for each in command.arrays]
+        self.expire(time.monotonic())  # a daemon that is never idle would pile models up
+        leaves = [None if each is None else complete(lane, each) for each in command.arrays]
         for array in _distinct(leaves):
             yield from require_sound(array)
         if [each and each.slot for each in leaves] != [each.slot for each in leaves_of(command.tree)]:
             raise ProtocolError("the published arrays do not have the given shapes and dtypes")
-        yield from self._gates.through(key, self._publish(client, key, command, leaves))
+        yield from self._gates.through(key, self._publish(lane, key, command, leaves))
 
-    def _publish(self, client: Client, key: Key, command: messages.Publish, leaves: Leaves) -> Work[None]:
+    def _publish(self, lane: Lane, key: Key, command: messages.Publish, leaves: Leaves) -> Work[None]:
         self._check_limits(key, arrays := _distinct(leaves))
         persist = self._is_on_disk(key) if command.persist is None else command.persist
         is_public = self._is_public(key) if command.is_public is None else command.is_public
         record = Record(command.name, is_public, command.tree, _offsets(leaves))
         self._hold(key.uid, arrays)  # counted from now on, so that slow writes cannot pass the limit together
         try:
-            with client.uninterruptible:
+            with lane.uninterruptible:
                 if persist:
-                    record = yield from self._write(client, key, record, arrays)
+                    record = yield from self._write(lane, key, record, arrays)
                 else:
-                    yield from self._remove(client, key)
-                yield from self._replace(client, key, _Entry(record, leaves))
+                    yield from self._remove(lane, key)
+                yield from self._replace(lane, key, _Entry(record, leaves))
         except OSError as error:
             raise StorageError(error.errno, f"{record.name!r} keeps its old value: {error}") from None
         finally:
             self._let_go(key.uid, arrays)
-        client.answer = messages.encode(Named(key.uid, record.version))
+        lane.answer = messages.encode(Named(key.uid, record.version))
 
-    def _write(self, client: Client, key: Key, record: Record, arrays: Sequence[Resident]) -> Work[Record]:
+    def _write(self, lane: Lane, key: Key, record: Record, arrays: Sequence[Resident]) -> Work[Record]:
         draft = Draft(self._store, key, record)
         try:
-            yield from self._on_disk(client, "begin", draft.begin)
+            yield from self._on_disk(lane, "begin", draft.begin)
             for chunk, parts in _chunks(arrays):
-                yield from self._transfers.fetch_all(client, parts)
-                yield from self._on_disk(client, "write", partial(draft.write, chunk))
-            record = yield from self._on_disk(client, "commit", draft.commit)
+                yield from self._transfers.fetch_all(lane, parts)
+                yield from self._on_disk(lane, "write", partial(draft.write, chunk))
+            record = yield from self._on_disk(lane, "commit", draft.commit)
         except Exception:
-            yield from self._on_disk(client, "undo", draft.close)
+            yield from self._on_disk(lane, "undo", draft.close)
             raise
         draft.close()
         return record
 
-    def _remove(self, client: Client, key: Key) -> Work[None]:
+    def _remove(self, lane: Lane, key: Key) -> Work[None]:
         if self._is_on_disk(key):
-            yield from self._on_disk(client, "remove", partial(self._store.remove, key))
+            yield from self._on_disk(lane, "remove", partial(self._store.remove, key))
 
-    def _replace(self, client: Client, key: Key, entry: _Entry | None) -> Work[None]:
+    def _replace(self, lane: Lane, key: Key, entry: _Entry | None) -> Work[None]:
         was_damaged = key in self._damaged
         self._set(key, entry)
         if was_damaged:  # its record may not have said which values were its own
-            yield from self._on_disk(client, "sweep", partial(self._store.sweep, f"{key.uid}/{key.digest}"))
+            yield from self._on_disk(lane, "sweep", partial(self._store.sweep, f"{key.uid}/{key.digest}"))
 
-    def unpublish(self, client: Client, command: messages.Unpublish) -> Steps:
-        key = Key.of(client.uid, messages.checked_name(command.name))
-        return self._gates.through(key, self._unpublish(client, key, command.name))
+    def unpublish(self, lane: Lane, command: messages.Unpublish) -> Steps:
+        key = Key.of(lane.client.uid, messages.checked_name(command.name))
+        return self._gates.through(key, self._unpublish(lane, key, command.name))
 
-    def _unpublish(self, client: Client, key: Key, name: str) -> Work[None]:
+    def _unpublish(self, lane: Lane, key: Key, name: str) -> Work[None]:
         if key not in self._entries and key not in self._damaged:
             raise NotPublished(name)
         try:
-            with client.uninterruptible:
-                yield from self._remove(client, key)
-                yield from self._replace(client, key, None)
+            with lane.uninterruptible:
+                yield from self._remove(lane, key)
+                yield from self._replace(lane, key, None)
         except OSError as error:
             raise StorageError(error.errno, f"{name!r} stays published: {error}") from None
 
-    def _loaded(self, client: Client, name: str, owner: int | None) -> Work[tuple[int, Record, Leaves]]:
+    def _loaded(self, lane: Lane, name: str, owner: int | None) -> Work[tuple[int, Record, Leaves]]:
         """The owner of a name that the client may see, and what it has now."""
-        key = Key.of(client.uid if owner is None else owner, messages.checked_name(name))
-        while key.uid == client.uid or self._is_public(key):
+        key = Key.of(lane.client.uid if owner is None else owner, messages.checked_name(name))
+        while key.uid == lane.client.uid or self._is_public(key):
             if key in self._damaged:
                 raise ArrayDamaged(f"the stored array {name!r} is damaged: {self._damaged[key].reason}")
             if (entry := self._entries.get(key)) is None:
                 break
             if entry.leaves is not None:
+                self._lapses.note_use(key)
                 return key.uid, entry.record, entry.leaves
-            yield from self._gates.through(key, self._load(client, key, entry))
+            yield from self._gates.through(key, self._load(lane, key, entry))
         raise NotPublished(name)
 
-    def lookup(self, client: Client, command: messages.Lookup) -> Steps:
-        owner, record, leaves = yield from self._loaded(client, command.name, command.owner)
+    def lookup(self, lane: Lane, command: messages.Lookup) -> Steps:
+        owner, record, leaves = yield from self._loaded(lane, command.name, command.owner)
         if len(command.arrays) >= len(leaves):
             for array_id, array in zip(command.arrays, leaves, strict=False):
                 if array is not None:
-                    self._residency.add(client.account, array_id, array)
-        client.answer = messages.encode(Named(owner, record.version, record.tree))
+                    self._residency.add(lane.account, array_id, array)
+        lane.answer = messages.encode(Named(owner, record.version, record.tree))
 
-    def reclaim(self, client: Client, command: messages.Reclaim) -> Steps:
-        _, record, leaves = yield from self._loaded(client, command.name, command.owner)
+    def reclaim(self, lane: Lane, command: messages.Reclaim) -> Steps:
+        _, record, leaves = yield from self._loaded(lane, command.name, command.owner)
         if record.version != command.version or command.leaf >= len(leaves) or (array := leaves[command.leaf]) is None:
             raise NotPublished(command.name)
-        self._residency.add(client.account, command.array, array)
-        client.answer = {"dtype": array.slot.dtype, "size": array.slot.size}
+        self._residency.add(lane.account, command.array, array)
+        lane.answer = {"dtype": array.slot.dtype, "size": array.slot.size}
 
-    def _load(self, client: Client, key: Key, entry: _Entry) -> Work[None]:
+    def _load(self, lane: Lane, key: Key, entry: _Entry) -> Work[None]:
         if self._entries.get(key) is not entry:
             return
         try:
-            with client.uninterruptible:
+            with lane.uninterruptible:
                 # Another daemon with the same state directory may have replaced or removed it.
-                record = yield from self._on_disk(client, "record", partial(self._store.record, key))
-                self._set(key, _Entry(record, (yield from self._read(client, key, record))))
+                record = yield from self._on_disk(lane, "record", partial(self._store.record, key))
+                self._set(key, _Entry(record, (yield from self._read(lane, key, record))))
         except FileNotFoundError:
             self._set(key, None)
         except ArrayDamaged as error:
@@ -276,7 +311,7 @@ class Names:
         except OSError as error:
             raise StorageError(error.errno, f"{entry.record.name!r} cannot be read: {error}") from None
 
-    def _read(self, client: Client, key: Key, record: Record) -> Work[Leaves]:
+    def _read(self, lane: Lane, key: Key, record: Record) -> Work[Leaves]:
         slots = [each.slot for each in leaves_of(record.tree)]
         at_offset: dict[int, Resident] = {}
         leaves = [
@@ -284,7 +319,7 @@ class Names:
             for offset, slot in zip(record.offsets, slots, strict=True)
         ]
         arrays, crc32 = _distinct(leaves), 0
-        file = yield from self._on_disk(client, "open", partial(self._store.open, key, record))
+        file = yield from self._on_disk(lane, "open", partial(self._store.open, key, record))
 
         def read(chunk: memoryview) -> None:
             nonlocal crc32
@@ -294,9 +329,9 @@ class Names:
         try:
             with file:
                 for chunk, parts in _chunks(arrays):
-                    yield from self._on_disk(client, "read", partial(read, chunk))
+                    yield from self._on_disk(lane, "read", partial(read, chunk))
                     for part in parts:
-                        yield from self._transfers.write(client, *part)
+                        yield from self._transfers.write(lane, *part)
                         yield None
             if crc32 != record.crc32:
                 raise ArrayDamaged(f"{self._store.data_path(key, record.version)}: its checksum does not match")
@@ -306,10 +341,12 @@ class Names:
             raise
         return leaves
 
-    def published(self, client: Client, command: messages.Published) -> Steps:
-        owner = client.uid if command.owner is None else command.owner
-        records = (entry.record for key, entry in self._entries.items() if key.uid == owner)
-        client.answer = {"names": sorted(each.name for each in records if each.is_public or owner == client.uid)}
+    def published(self, lane: Lane, command: messages.Published) -> Steps:
+        owner = lane.client.uid if command.owner is None else command.owner
+        records = (
+            entry.record for key, entry in self._entries.items() if key.uid == owner and key not in self._lapses.arrays
+        )
+        lane.answer = {"names": sorted(each.name for each in records if each.is_public or owner == lane.client.uid)}
         return ()
 
     def close(self) -> None:

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from vkfuse_daemon.plans.valid_plan import ValidPlan
+from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.timeline import Timeline
 
 
@@ -24,6 +26,8 @@ class Counters:
     # Runs that brought a plan offsets or sizes which it had not been checked with lately.
     sizes_checked: int = 0
     plans_run: int = 0
+    # Of those, the ones that were handed to the provider in one call.
+    plans_replayed: int = 0
     fusion_saved_bytes: int = 0
     groups_run: Counter[str] = field(default_factory=Counter)
     # Groups that fell to the CPU, by reason.
@@ -34,6 +38,13 @@ class Counters:
     writes_in_place: int = 0
     write_copies: Counter[str] = field(default_factory=Counter)
     timeline: Timeline = field(default_factory=Timeline)
+
+    def count_run(self, client: Client, valid: ValidPlan) -> None:
+        client.plans_run += 1
+        self.plans_run += 1
+        self.fusion_saved_bytes += valid.saved_nbytes
+        for reason, nbytes in valid.breaks:
+            self.fusion_breaks[reason] += nbytes
 
     def figures(self) -> dict[str, int | dict[str, int]]:
         counted = {name: value for name, value in vars(self).items() if value is not self.timeline}

@@ -2,17 +2,13 @@
 
 import fcntl
 import mmap
-import os
 import resource
-import socket
 from collections.abc import Callable
 
 from vkfuse_plan.errors import Error, LimitExceeded, ProtocolError
 from vkfuse_plan.limits import MAX_SEGMENTS
-from vkfuse_plan.wire import greetings
 from vkfuse_plan.wire.messages import Failure, Span
 from vkfuse_providers.spec import HostBytes, SharedMemory
-from vkfuse_settings.runtime import credentials
 
 # Some builds of Python, such as conda-forge's, do not have these in fcntl.
 _F_GET_SEALS, _F_SEAL_SHRINK = 1034, 2
@@ -31,47 +27,24 @@ def map_segment(fds: list[int]) -> SharedMemory:
     raise ProtocolError("a segment must be a writable memfd that is not empty and is sealed against shrinking")
 
 
-def _maker_of(fds: list[int]) -> int:
-    if not fds:
-        raise ProtocolError("an adopt comes with a socket")
-    with socket.socket(fileno=fds[0]) as proof:
-        fds.clear()
-        return credentials(proof)[1]
-
-
 class Segments:
     """The segment that came with the Hello, and those that the client shares later on its link."""
 
-    def __init__(self, link: socket.socket, first: SharedMemory) -> None:
-        self._link = link
-        # Is told the id of the process that has taken the link over from its parent.
-        self.adopted: Callable[[int], None] = lambda _: None
+    def __init__(self, first: SharedMemory) -> None:
+        # Takes in one message from the link, and says whether there was one.
+        self.receive: Callable[[], bool] = bool
         self._by_id: dict[int | None, SharedMemory | Failure] = {None: first}
 
-    def receive(self) -> bool:
-        """Take in one message, if one waits. Raises OSError or ProtocolError for the link's end or anything else."""
+    def add(self, segment_id: int, fds: list[int]) -> None:
+        if segment_id in self._by_id or len(self._by_id) > MAX_SEGMENTS:
+            raise ProtocolError(f"a client shares at most {MAX_SEGMENTS} segments, each under an id of its own")
         try:
-            raw, fds, _, _ = socket.recv_fds(self._link, greetings.MAX_GREETING_NBYTES, 1, socket.MSG_CMSG_CLOEXEC)
-        except BlockingIOError:
-            return False
-        try:
-            if isinstance(message := greetings.decode_share(raw), greetings.Adopt):
-                self.adopted(_maker_of(fds))
-                return True
-            segment_id = message.segment
-            if segment_id in self._by_id or len(self._by_id) > MAX_SEGMENTS:
-                raise ProtocolError(f"a client shares at most {MAX_SEGMENTS} segments, each under an id of its own")
-            try:
-                self._by_id[segment_id] = map_segment(fds)
-            except Error as error:
-                self._by_id[segment_id] = Failure.of(error)  # for the transfer that names it
-        finally:
-            for fd in fds:
-                os.close(fd)
-        return True
+            self._by_id[segment_id] = map_segment(fds)
+        except Error as error:
+            self._by_id[segment_id] = Failure.of(error)  # for the transfer that names it
 
     def bytes_at(self, span: Span) -> HostBytes:
-        # A Share is sent before the request that needs it, but on another socket.
+        # A Share is sent before the request that needs it, but perhaps on another socket.
         while span.segment not in self._by_id and self.receive():
             pass
         segment = self._by_id.get(span.segment)

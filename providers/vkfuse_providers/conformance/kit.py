@@ -18,7 +18,8 @@ from vkfuse_plan.composites import plugin_use
 from vkfuse_plan.describe import describe
 from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.fusion import lowering
-from vkfuse_plan.fusion.planner import make_plan, trace
+from vkfuse_plan.fusion.planner import make_plan
+from vkfuse_plan.fusion.traces import trace
 from vkfuse_providers import oracle
 from vkfuse_providers.conformance import transfers
 from vkfuse_providers.conformance.bench import Bench, Fault, Run

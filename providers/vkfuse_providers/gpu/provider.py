@@ -19,11 +19,13 @@ from vkfuse_providers.gpu.kernels.composites import KERNELS
 from vkfuse_providers.gpu.runtime.driver import IDLE_SHARE, Driver, Launch, Memory
 from vkfuse_providers.gpu.runtime.imports import Imports
 from vkfuse_providers.gpu.runtime.memory import DeviceMemory
+from vkfuse_providers.gpu.runtime.pace import CONTENDED_SLICE_S, SLICE_S
 from vkfuse_providers.gpu.runtime.slabs import Block, Pages
 from vkfuse_providers.gpu.runtime.stopwatch import device_seconds
 from vkfuse_providers.gpu.runtime.stream import Stream
 from vkfuse_providers.gpu.tasks.checks import Check
 from vkfuse_providers.gpu.tasks.cookbook import Cookbook
+from vkfuse_providers.gpu.tasks.joiner import GpuJoiner
 from vkfuse_providers.gpu.tasks.recipe import recipe_of
 from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.spec import (
@@ -51,6 +53,7 @@ _KEEPING: dict[DTypeName, Feature] = {"float32": "subnormals", "float64": "subno
 
 class GpuProvider(Provider[Pages]):
     extra_dtypes = ("bfloat16",)
+    gathers_while_busy = True
 
     def __init__(
         self, name: str, settings: Settings, named: bool, open_driver: Callable[[Device, Compiler, Settings], Driver]
@@ -70,7 +73,7 @@ class GpuProvider(Provider[Pages]):
         self._compiler = compiler = Compiler(tool, device.controls, settings.cache_dir, settings.dump_shaders)
         try:
             self._driver = driver = open_driver(device, compiler, settings)
-            self._stream = Stream(driver, device.limits, is_hardware=device.is_hardware, cores=device.cores.count)
+            self._stream = Stream(driver, device.limits, is_hardware=device.is_hardware)
             self._memory = DeviceMemory(device, driver, self._stream, settings.memory_limit)
             fuses_fma, flushed = self._probe()
         except OutOfMemory as error:
@@ -88,7 +91,7 @@ class GpuProvider(Provider[Pages]):
         identity = f"{device.name} {device.properties.driverVersion} {sorted(features)} {device.limits} {threads}"
         self._tuner = Tuner(settings, identity, self.compile, functools.partial(device_seconds, self._stream))
         self.features = sorted(features)
-        self.gather_s = driver.gather_s
+        self.joiner = GpuJoiner(self._stream, self._memory)
         self.capacity_nbytes = self._memory.capacity_nbytes
 
     def _probe(self) -> tuple[bool, frozenset[DTypeName]]:
@@ -101,11 +104,9 @@ class GpuProvider(Provider[Pages]):
         for compiling in self._compiler.start([probe], lambda kernel, _: self._driver.build(kernel)):
             compiling.result()
         (block,), result = self.allocate(16), memoryview(bytearray(16))
-        launch, parameters = (
-            Launch(probe, (block.slab.memory,), (1, 1), 5),
-            struct.pack("<3IfI", 0, 1, block.start, 1 + 2**-12, 1),
-        )
-        self._stream.add([launch], [parameters], [], [block], 1)
+        parameters = struct.pack("<3IfI", 0, 1, block.start, 1 + 2**-12, 1)
+        chain = self._stream.chain([Launch(probe, (block.slab.memory,), 5)], [1])
+        self._stream.add(chain, self._stream.grids([1]), parameters, [], [block], 1)
         self._stream.download(block, block, 0, result, None, 0)
         self._stream.drain()
         self._stream.deliver(block)
@@ -118,12 +119,19 @@ class GpuProvider(Provider[Pages]):
         return self._stream.can_submit
 
     @property
+    def gather_s(self) -> float:  # type: ignore[override]
+        return 0 if self._stream.gathered_s >= self._driver.enough_s else self._driver.gather_s
+
+    @property
     def is_full(self) -> bool:
         return self._stream.is_full
 
     @property
     def is_backed_up(self) -> bool:
         return self._stream.is_backed_up
+
+    def note_contention(self, is_contended: bool) -> None:
+        self._stream.slice_s = CONTENDED_SLICE_S if is_contended and self._device.is_hardware else SLICE_S
 
     def is_device(self, wanted: str) -> bool:
         return int(wanted[:9]) == self._device.index if wanted.isdecimal() else super().is_device(wanted)
@@ -146,12 +154,11 @@ class GpuProvider(Provider[Pages]):
 
     def _transfer(self, move: _Move, pages: Pages, start: int, host: HostBytes) -> Steps:
         data, segment, offset = host
-        imported = None
-        if segment is not None and self._imports.is_possible:
-            if (importing := self._imports.extend(segment, offset + len(data))) is not None:
-                yield from importing
-            imported = self._imports[segment]
+        end, imports = offset + len(data), self._imports
+        if segment is not None and imports.is_possible and (importing := imports.extend(segment, end)) is not None:
+            yield from importing
         while True:
+            imported = segment and imports.covering(segment, end)
             page, within = divmod(start, self._page_nbytes)
             nbytes = move(pages[page], within, data[: self._page_nbytes - within], imported, offset)
             if nbytes == len(data):
@@ -164,12 +171,16 @@ class GpuProvider(Provider[Pages]):
 
     def download(self, buffer: Pages, start: int, out: HostBytes) -> Steps:
         stream, owner = self._stream, object()
-        yield from self._transfer(functools.partial(stream.download, owner), buffer, start, out)
+        # An answer that travels in a reply needs no segment, and nearly always goes at once.
+        if out.segment is None and len(buffer) == 1 and stream.can_download(len(out.bytes)):
+            stream.download(owner, buffer[0], start, out.bytes, None, 0)
+        else:
+            yield from self._transfer(functools.partial(stream.download, owner), buffer, start, out)
         yield stream.when_done()
         stream.deliver(owner)
 
     def keeps_reading(self, segment: SharedMemory) -> Latch | None:
-        return None if not self._imports.is_possible or self._imports[segment] is None else self._stream.when_done()
+        return self._stream.when_done() if self._imports.may_be_read(segment) else None
 
     def forget(self, segment: SharedMemory) -> None:
         self._imports.forget(segment)

@@ -15,6 +15,7 @@ from vkfuse_plan import plan
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.dtypes import EXTRA, ROWS
 from vkfuse_plan.errors import OutOfMemory
+from vkfuse_providers.spec.joining import Joiner
 from vkfuse_providers.spec.promises import Change, Promiser
 from vkfuse_providers.spec.steps import Awaited, Steps
 
@@ -106,6 +107,10 @@ class Provider(ABC, Generic[Buffer]):
     extra_dtypes: Collection[str] = ()
     # How long work that is held back may wait for more to join it.
     gather_s = 0.0
+    # Whether work that does not fill a submission is held back while the last one runs, so that more can join it.
+    gathers_while_busy = False
+    # With one, a plan that has run before is handed over in one call.
+    joiner: Joiner | None = None
     # The most that its buffers could ever take together.
     capacity_nbytes = sys.maxsize
     # Only `cpu` has one.
@@ -144,6 +149,9 @@ class Provider(ABC, Generic[Buffer]):
     def is_backed_up(self) -> bool:
         """Whether work that is handed over now has to wait for running work before it can be submitted."""
         return False
+
+    def note_contention(self, is_contended: bool) -> None:
+        """Whether small calls have lately had to wait for a heavy client, so that shorter submissions would pay."""
 
     def is_device(self, wanted: str) -> bool:
         """Whether a value of the setting `device`, in lower case, could mean this provider's device."""

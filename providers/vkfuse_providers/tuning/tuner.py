@@ -122,17 +122,22 @@ class _Untimed(Generic[Buffer]):
 
     def __init__(self, tuner: Tuner[Buffer], key: str, build: _Build[Buffer]) -> None:
         self._tuner, self._key, self._build = tuner, key, build
-        self._chosen: Task[Buffer] | None = None
+        self.chosen: Task[Buffer] | None = None
         self.choices: object = "to be timed"
 
     @property
     def scratch(self) -> Sequence[int] | None:
-        return getattr(self._chosen, "scratch", None)
+        return getattr(self.chosen, "scratch", None)
 
     def __call__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], scalars: Sequence[bytes], /) -> Steps:
-        if self._chosen is None:
+        if self.chosen is None:
             choices = Choices((yield from self._tuner.profile(self._key, self._build, inputs, outputs, scalars)))
             task = self._build(choices)
             yield from self._tuner.compile([task])
-            self._chosen, self.choices = task, choices
-        yield from self._chosen(inputs, outputs, scalars)
+            self.chosen, self.choices = task, choices
+        yield from self.chosen(inputs, outputs, scalars)
+
+
+def settled(task: Task[Buffer]) -> Task[Buffer]:
+    """The task that has won, if this one has timed its variants. Otherwise itself."""
+    return task.chosen if isinstance(task, _Untimed) and task.chosen is not None else task

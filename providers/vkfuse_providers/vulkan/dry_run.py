@@ -11,14 +11,17 @@ from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.gpu.commands.buffers import HOST
 from vkfuse_providers.gpu.commands.context import Context
 from vkfuse_providers.gpu.commands.pipelines import Pipelines
-from vkfuse_providers.gpu.commands.recorder import Recorder
+from vkfuse_providers.gpu.commands.recorder import Place, Recorder
 from vkfuse_providers.gpu.compiling.compiler import Kernel, Shader
 from vkfuse_providers.gpu.compiling.warmup import DryRun
 from vkfuse_providers.gpu.device.features import Device
-from vkfuse_providers.gpu.runtime.driver import PARAMETER_NBYTES, Launch
+from vkfuse_providers.gpu.runtime.driver import GRID, Chain, Launch
 from vkfuse_providers.helper_process import Channel
 from vkfuse_providers.vulkan.maker import VulkanMaker
 from vkfuse_settings import Settings
+
+# More than any dispatch has in parameters.
+_ZEROS_NBYTES = 128 << 10
 
 
 def _run(request: DryRun) -> None:
@@ -29,10 +32,11 @@ def _run(request: DryRun) -> None:
     pipelines = Pipelines(device, context.maker, None)
     pipelines.build(kernel)
     # With parameters of zero, every workgroup is a spare one.
-    zeros = context.buffers.mapped(PARAMETER_NBYTES, [HOST], is_storage=True)
-    zeros.bytes[:] = bytes(PARAMETER_NBYTES)
-    recorder, launch = Recorder(context, pipelines, zeros), Launch(kernel, (zeros,) * (request.bindings - 1), (1, 1), 0)
-    recording = recorder.dispatches((((launch, 1),),), 0)
+    zeros = context.buffers.mapped(_ZEROS_NBYTES + GRID.size, [HOST], is_storage=True)
+    zeros.bytes[:] = bytes(_ZEROS_NBYTES) + GRID.pack(1, 1, 1)
+    recorder = Recorder(context, pipelines, zeros, overlaps=False)
+    chain = Chain([Launch(kernel, (zeros,) * (request.bindings - 1), 0)])
+    recording = recorder.dispatches([{chain: Place(0, _ZEROS_NBYTES, 1)}])
     vk.vkQueueSubmit(context.queue, 1, [vk.VkSubmitInfo(pCommandBuffers=[recording.commands.handle])], None)
     vk.vkQueueWaitIdle(context.queue)
     recorder.discard(recording)

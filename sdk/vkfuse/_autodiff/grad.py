@@ -11,7 +11,7 @@ from vkfuse._array import Array, copy_of, wrap
 from vkfuse._autodiff.rules.backward import Path
 from vkfuse._conversion import asarray
 from vkfuse._core.ageing import lighten
-from vkfuse._core.history import MAX_NODES, Clock
+from vkfuse._core.history import MAX_NODES, clock
 from vkfuse._core.small_results import summary
 from vkfuse._core.tape import Tape, held, recording, without_identities
 from vkfuse._core.trees import Dataclasses, flatten, leaves_of, reachable, unflatten
@@ -104,7 +104,7 @@ def _differentiate(
     for each in outputs:
         each.node = replaced.get(each.node, each.node)
     found, born = path.gradients(replaced), value.born
-    if Clock.now - born > MAX_NODES // 2:  # once for all, or the first use of each would measure the graph again
+    if clock.now - born > MAX_NODES // 2:  # once for all, or the first use of each would measure the graph again
         born = lighten(*filter(None, found))
     return value, aux, in_trees([_gradient_of(x, node, born) for x, node in zip(given, found, strict=True)])
 

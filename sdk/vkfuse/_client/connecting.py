@@ -6,9 +6,10 @@ import time
 import warnings
 from collections.abc import Mapping
 
-from vkfuse._client.connection import Connection, level_of_user
+from vkfuse._client.connection import Connection
 from vkfuse._client.descriptors import require_descriptors
 from vkfuse._client.greeting import POLL_S, ask_daemon
+from vkfuse._client.replies import level_of_user
 from vkfuse_plan.errors import DaemonLost, Error
 from vkfuse_plan.wire.greetings import PROTOCOL_VERSION, other_version, protocol_of
 from vkfuse_settings import Settings, agreement
@@ -65,7 +66,11 @@ def _check(connection: Connection, settings: Settings, named: Mapping[str, Named
 
 
 def reach_daemon(
-    settings: Settings, named: Mapping[str, Named] | None = None, restart_by: float | None = None
+    settings: Settings,
+    named: Mapping[str, Named] | None = None,
+    restart_by: float | None = None,
+    *,
+    is_reconnecting: bool = False,
 ) -> Connection:
     """Without `named`, a daemon with any settings will do. `restart_by` is for a daemon that was lost."""
     require_descriptors(_DESCRIPTORS)
@@ -82,7 +87,7 @@ def reach_daemon(
             time.sleep(_RETRY_S)
     try:
         if named is not None:
-            _check(connection, settings, named, is_reconnecting=restart_by is not None)
+            _check(connection, settings, named, is_reconnecting=is_reconnecting)
     except BaseException:
         connection.close()
         raise

@@ -30,9 +30,9 @@ def greet(
         link.settimeout(max(min(_GREETING_TIMEOUT_S, by - time.monotonic()), _LEAST_GREETING_S))
         socket.send_fds(link, [messages.encode(greeting)], fds)
         if received is None:
-            answer = link.recv(greetings.MAX_GREETING_NBYTES)
+            answer = link.recv(greetings.MAX_PACKET_NBYTES)
         else:
-            answer, received[:], _, _ = socket.recv_fds(link, greetings.MAX_GREETING_NBYTES, 1)
+            answer, received[:], _, _ = socket.recv_fds(link, greetings.MAX_PACKET_NBYTES, 1)
             for fd in received:
                 os.set_inheritable(fd, False)
     except OSError as error:

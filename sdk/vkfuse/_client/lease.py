@@ -54,7 +54,7 @@ class Lease:
 class Handle(Source):
     """One array or segment in the daemon, released when the last reference to it goes."""
 
-    __slots__ = ("id", "lease", "origins", "owner", "values", "was_waited_for")
+    __slots__ = ("abandoned", "id", "lease", "origins", "owner", "values", "was_waited_for")
 
     def __init__(self, lease: Lease) -> None:
         self.id = next(lease.ids)
@@ -67,6 +67,8 @@ class Handle(Source):
         self.values: Any = None
         # Whether a run has been held back in case this was about to be dropped.
         self.was_waited_for = False
+        # What a read that timed out or was cancelled has left for the next.
+        self.abandoned: Any = None
         lease.live_count += 1
 
     def __del__(self) -> None:

@@ -2,14 +2,14 @@
 
 Such code may raise, or use arrays and return. The session's lock does not keep it out, since it runs in the thread that
 has the lock, and it cannot be put off. Python starts it after any call and at any jump back, but never between plain
-stores. So each piece of the client's work takes one of four ways:
+stores. So each piece of the client's work takes one of three ways:
 
-- A change of state that is one run of plain stores needs nothing more. `Connection` and `Plans` are written so.
+- A change of state that is one run of plain stores needs nothing more. `Connection`, `Plans`, `Ring` and `Replies`
+  are written so.
 - A longer step that sends nothing goes through `undisturbed`, which repeats it.
-- While `transferring` is held, a further transfer goes through memory of its own.
 - While `connecting` is held, a further call is refused.
 
-The two are locks only because `with` takes and frees a lock without a gap for Ctrl-C.
+That is a lock only because `with` takes and frees a lock without a gap for Ctrl-C.
 """
 
 import threading
@@ -20,7 +20,6 @@ from vkfuse_plan.errors import Error
 
 T = TypeVar("T")
 
-transferring = threading.Lock()
 connecting = threading.Lock()
 
 

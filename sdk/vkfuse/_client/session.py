@@ -11,11 +11,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from vkfuse._client import reentry
+from vkfuse._client import lanes, reentry
 from vkfuse._client.connecting import RESTART_TIMEOUT_S, reach_daemon
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Lease
-from vkfuse_plan.errors import Error
+from vkfuse._client.waiting import Waits
+from vkfuse_plan.errors import DaemonLost, Error
 from vkfuse_plan.wire import messages
 from vkfuse_plan.wire.messages import Answer, Command
 from vkfuse_settings import Settings
@@ -50,6 +51,8 @@ class Session:
         self.lease = Lease()
         self.memory_limit: int | None = None
         self._was_lost = False
+        # Calls before then do not wait for a restart, since one has just done so in vain.
+        self._impatient_until = 0.0
         # When a run that is held back has to leave, or 0.
         self._held_until = 0.0
         # The connection of the child that is being forked.
@@ -74,23 +77,38 @@ class Session:
             self.close()
             self._was_lost = True
 
+    def _connect(self) -> None:
+        with reentry.connecting:
+            self.settings, now = with_defaults(named := named_settings()), time.monotonic()
+            is_patient = self._was_lost and now >= self._impatient_until
+            restart_by = now + RESTART_TIMEOUT_S if is_patient else None
+            try:
+                self._connection = reach_daemon(self.settings, named, restart_by, is_reconnecting=self._was_lost)
+            except DaemonLost:
+                if is_patient:  # or hundreds of threads and tasks would each have that wait, one after another
+                    self._impatient_until = time.monotonic() + RESTART_TIMEOUT_S
+                raise
+            self._was_lost, self._impatient_until = False, 0.0
+            self.memory_limit = self._connection.memory_limit
+            self._start_releasing()
+
     def ready(self) -> Connection:
-        """The live connection, with pending releases in its outbox. The caller holds the lock."""
+        """The live connection, in the caller's lane, with pending releases in its outbox. The caller has the lock."""
         self._notice_loss()
         reentry.refuse_while_connecting()
         if self._connection is None:
-            with reentry.connecting:
-                self.settings = with_defaults(named := named_settings())
-                restart_by = time.monotonic() + RESTART_TIMEOUT_S if self._was_lost else None
-                self._connection = reach_daemon(self.settings, named, restart_by)
-                self._was_lost = False
-                self.memory_limit = self._connection.memory_limit
-                self._start_releasing()
+            self._connect()
+            assert self._connection is not None
+        connection, lane = self._connection, lanes.current()
+        if not connection.outbox:
+            connection.lane = lane
         if self.lease.dropped:
-            self._queue_releases(self._connection)
+            self._queue_releases(connection)
         if self._held_until:
-            self._send_outbox(self._connection)
-        return self._connection
+            self._send_outbox(connection)
+        if connection.lane is not lane:
+            connection.enter(lane)
+        return connection
 
     def current_lease(self) -> Lease:
         """That of the daemon which runs now. It does not connect."""
@@ -100,12 +118,35 @@ class Session:
 
     def ask(self, command: Command) -> Answer:
         with self.lock:
-            return self.ready().ask(command)
+            expected = self.ready().request(command)
+        return expected.answer()
+
+    def syncing(self) -> Waits[None]:
+        """Until all that has been submitted has run. A wait that has timed out is taken up again, not repeated."""
+        with self.lock:
+            expected = self.ready().last_sync
+        yield from expected or ()
+        with self.lock:
+            connection = self.ready()
+            if (
+                expected is None
+                or expected is not connection.last_sync
+                or expected.serial < connection.serial
+                or connection.outbox
+            ):
+                expected = connection.last_sync = connection.request(messages.Sync())
+        yield from expected
+        connection.last_sync = None
 
     def send_waiting(self) -> None:
         """The caller holds the lock."""
         if self._connection is not None and self._connection.outbox:
             self.ready().post()
+
+    def keep_pace(self) -> None:
+        """`Connection.keep_pace`, if there is one."""
+        if (connection := self._connection) is not None:
+            connection.keep_pace()
 
     def hold_back(self, seconds: float) -> None:
         """Leaves the outbox to the next call, or after `seconds` to the background thread. The caller has the lock."""
@@ -118,7 +159,7 @@ class Session:
             connection.post()
 
     def when_idle(self, chore: Callable[[], None]) -> None:
-        """Has the background thread call `chore` soon, with the lock. A destructor may call this."""
+        """Has the background thread call `chore` soon. A destructor may call this."""
         self.lease.chore = chore
         self.lease.rouse()
 
@@ -152,14 +193,17 @@ class Session:
         next_look = 0.0
         while lease is self.lease:
             self._pause(lease)
-            with self.lock, contextlib.suppress(Error):
-                if lease is self.lease and (chore := lease.chore) is not None and time.monotonic() >= next_look:
-                    lease.chore = None
+            if lease is self.lease and (chore := lease.chore) is not None and time.monotonic() >= next_look:
+                lease.chore = None
+                with contextlib.suppress(Error):
                     chore()  # it may find that the daemon has gone
-                    next_look = time.monotonic() + _CHORE_PERIOD_S
+                next_look = time.monotonic() + _CHORE_PERIOD_S
+            with self.lock, contextlib.suppress(Error):
                 if (is_held := time.monotonic() < self._held_until) or lease.chore is not None:
                     lease.rouse()
                 if lease is self.lease and self._connection is not None and not is_held:
+                    if not self._connection.outbox:
+                        self._connection.lane = lanes.current()
                     self._queue_releases(self._connection)
                     self._send_outbox(self._connection)
 
@@ -192,7 +236,7 @@ class Session:
 
     def _close_child_connection(self) -> None:
         if self._child_connection is not None:
-            self._child_connection.close()
+            self._child_connection.close(is_shared=True)
             self._child_connection = None
 
     def _in_parent(self) -> None:

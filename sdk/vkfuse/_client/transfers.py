@@ -1,113 +1,211 @@
-"""An array's bytes to the daemon and back: inline, through the ring, or straight from where they lie."""
+"""An array's bytes to the daemon and back: inline, through the ring, or straight from where they lie.
 
-from collections.abc import Iterator
+These take the session's lock only to send, so copying and waiting hold up no other thread.
+"""
+
+# Or those of inner functions would be worked out at each call.
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vkfuse._client import reentry
+from vkfuse._client import lanes
 from vkfuse._client.connection import Connection
-from vkfuse._client.lease import Lease
+from vkfuse._client.lease import Handle
+from vkfuse._client.replies import GONE, Expected
+from vkfuse._client.ring import Room
 from vkfuse._client.segment import Segment, address_of
+from vkfuse._client.session import session
+from vkfuse._client.waiting import Waits, pauses
 from vkfuse_plan.copying import copy_bytes
 from vkfuse_plan.dtypes import NAMES
-from vkfuse_plan.errors import DaemonLost
-from vkfuse_plan.limits import CHUNK_NBYTES, INLINE_NBYTES, MAX_SPAN_NBYTES
+from vkfuse_plan.limits import CHUNK_NBYTES, INLINE_NBYTES, MAX_SEGMENTS, MAX_SPAN_NBYTES
 from vkfuse_plan.plan import Slot
-from vkfuse_plan.wire.messages import Read, Span, Sync, Upload
+from vkfuse_plan.wire.messages import Command, Read, Span, Upload
 
 # A smaller upload waits to travel with the run that needs it.
 _POST_UPLOAD_NBYTES = 1 << 20
+# Other lanes may keep their room in the ring for as long as their work takes. After this, a transfer goes round it.
+_PATIENCE_S = 0.05
+_MAX_UNTRIED = MAX_SEGMENTS // 8
 
 
-def _bytes_of(array: NDArray[Any]) -> memoryview:
+def bytes_of(array: NDArray[Any]) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def _in_place(connection: Connection, lease: Lease, array: NDArray[Any]) -> Iterator[tuple[int, Span]] | None:
-    """For an array from `host_empty`: each part's start, and the span that it is."""
+def _segment_of(array: NDArray[Any]) -> Segment | None:
+    """For an array from `host_empty`."""
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
-    if not isinstance(base, Segment):
-        return None
-    segment_id, nbytes = connection.share(base, lease), array.nbytes
-    offset = address_of(array) - address_of(np.frombuffer(base, np.uint8))
-    starts = range(0, nbytes, MAX_SPAN_NBYTES)
-    return ((start, Span(offset + start, min(MAX_SPAN_NBYTES, nbytes - start), segment_id)) for start in starts)
+    return base if isinstance(base, Segment) else None
 
 
 def _spare(nbytes: int) -> NDArray[np.uint8]:
     return np.ndarray(nbytes, np.uint8, Segment.create(nbytes))
 
 
-def _reserve(connection: Connection, nbytes: int) -> Span:
-    """Room in the ring for a command of the next request."""
-    while (span := connection.ring.take(nbytes, connection.serial + 1, connection.settled)) is None:
-        connection.advance(connection.ring.oldest_serial)
-    return span
+def _before_sharing(connection: Connection, *trial: Command) -> Waits[None]:
+    """Only a few transfers may name a segment at once, and those that wait for long work must not be all of them.
+
+    So beside several others, one first waits for `trial`, which needs no segment, in its own lane.
+    """
+    with session.lock:
+        if connection.may_share and len(connection.sharing) < _MAX_UNTRIED:
+            return
+        connection.enter(lanes.current())
+        expected = connection.request(*trial)
+    yield from expected
 
 
-def upload(connection: Connection, lease: Lease, array_id: int, values: NDArray[Any]) -> None:
-    """`values` is C-contiguous, and may be changed once this returns."""
-    slot, raw, ring = Slot(NAMES[values.dtype], values.size), _bytes_of(values), connection.ring
-    if len(raw) <= INLINE_NBYTES:
-        connection.outbox.append(Upload(array_id, slot, 0, raw.tobytes()))
-    elif (parts := _in_place(connection, lease, values)) is not None:
-        connection.ask(*(Upload(array_id, slot, start, span) for start, span in parts))
-    elif reentry.transferring.locked():
-        copy_bytes((spare := _spare(len(raw))).data, raw)
-        upload(connection, lease, array_id, spare.view(values.dtype))
-    else:
-        with reentry.transferring:
-            for start in range(0, len(raw), CHUNK_NBYTES):
-                part = raw[start : start + CHUNK_NBYTES]
-                span = _reserve(connection, len(part))
-                copy_bytes(ring[span], part)
-                connection.outbox.append(Upload(array_id, slot, start, span))
-                ring.keep_until(connection.serial + 1)
-                if len(raw) >= _POST_UPLOAD_NBYTES:
-                    connection.post(wants_reply=True)
+def _through_segment(
+    connection: Connection, handle: Handle, array: NDArray[Any], first: int, command: Callable[[int, Span], Command]
+) -> Waits[None]:
+    """`array` lies in a segment, and is the part from byte `first` on."""
+    segment, nbytes = _segment_of(array), array.nbytes
+    assert segment is not None
+    offset, starts = address_of(array) - address_of(np.frombuffer(segment, np.uint8)), range(0, nbytes, MAX_SPAN_NBYTES)
+    for pause_s in pauses():
+        with session.lock:
+            if not connection.is_alive:
+                raise GONE.exception()
+            if connection.may_share:
+                session.ready()  # which releases the segments that have had to make way
+                segment_id = connection.share(segment, handle.lease)
+                spans = [Span(offset + at, min(MAX_SPAN_NBYTES, nbytes - at), segment_id) for at in starts]
+                expected = connection.request(*map(command, [first + at for at in starts], spans))
+                connection.sharing.append(expected)
+                break
+        yield pause_s
+    yield from expected
 
 
-def download(connection: Connection, lease: Lease, array_id: int, out: NDArray[Any]) -> None:
-    """`out` is C-contiguous."""
-    raw = _bytes_of(out)
-    if len(raw) <= INLINE_NBYTES:
-        answer = connection.ask(Read(array_id, 0, len(raw)))
-        assert isinstance(answer, bytes)
-        raw[:] = answer
-    elif (parts := _in_place(connection, lease, out)) is not None:
-        try:
-            connection.ask(*(Read(array_id, start, span) for start, span in parts))
-        except DaemonLost:
-            raise
-        except BaseException:
-            connection.ask(Sync())  # or the daemon would write to `out` after the caller has it back
-            raise
-    elif reentry.transferring.locked():
-        download(connection, lease, array_id, spare := _spare(len(raw)))
-        copy_bytes(raw, spare.data)
-    else:
-        with reentry.transferring:
-            _download_through_ring(connection, array_id, raw)
+def _in_place(
+    connection: Connection, handle: Handle, array: NDArray[Any], command: Callable[[int, Span], Command]
+) -> Waits[None]:
+    """For the caller's own array, which the daemon must have finished with however this ends."""
+    lane = lanes.current()
+    try:
+        yield from _through_segment(connection, handle, array, 0, command)
+    except BaseException:
+        _outwait(connection, lane)
+        raise
 
 
-def _download_through_ring(connection: Connection, array_id: int, raw: memoryview) -> None:
-    # The daemon fills one half of the ring while the other is copied out. Nothing else may be in it.
-    ring = connection.ring
-    while len(raw) > CHUNK_NBYTES and not ring.is_empty(connection.settled):
-        connection.advance(ring.oldest_serial)
-    asked: list[tuple[int, int, Span]] = []
+def _outwait(connection: Connection, lane: lanes.Lane) -> None:
+    with session.lock:
+        if not connection.is_alive:
+            return
+        connection.enter(lane)
+        expected = connection.request()
+    expected.replies.wait(expected)
+
+
+def _room(connection: Connection, nbytes: int) -> Waits[Room | None]:
+    lane, began, waits = lanes.current(), math.inf, pauses()
+    while (room := connection.ring.take(nbytes, lane)) is None:
+        own, expected, now = connection.ring.oldest(lane), None, time.monotonic()
+        # A ring that has long been stuck is not waited for again by each transfer, once the daemon has been asked.
+        is_stuck = began < now and now > min(began, connection.ring.last_taken_at) + _PATIENCE_S
+        began = min(began, now)
+        with session.lock:
+            if not connection.is_alive or (own is None and is_stuck):
+                return None
+            connection.enter(lane)
+            if own is None:
+                connection.probe()
+            else:
+                expected = own.receipt if own.receipt and own.receipt.reply is None else connection.request()
+        yield expected or next(waits)
+        if own is None:
+            connection.replies.take_in_all()
+    return room
+
+
+def upload_inline(connection: Connection, handle: Handle, values: NDArray[Any]) -> None:
+    """The caller has the lock."""
+    connection.outbox.append(Upload(handle.id, Slot(NAMES[values.dtype], values.size), 0, values.tobytes()))
+
+
+def upload(connection: Connection, handle: Handle, values: NDArray[Any]) -> Waits[None]:
+    """`values` is C-contiguous, and may be changed afterwards."""
+    slot, raw = Slot(NAMES[values.dtype], values.size), bytes_of(values)
+
+    def command(start: int, span: Span) -> Upload:
+        return Upload(handle.id, slot, start, span)
+
+    if _segment_of(values) is not None:
+        yield from _before_sharing(connection)
+        return (yield from _in_place(connection, handle, values, command))
     for start in range(0, len(raw), CHUNK_NBYTES):
-        nbytes = min(CHUNK_NBYTES, len(raw) - start)
-        # A part that has arrived is not yet free: it has to be copied out.
-        span = ring.take(nbytes, connection.serial + 1, asked[0][0] - 1) if asked else _reserve(connection, nbytes)
-        assert span is not None
-        ring.keep_until(serial := connection.post(Read(array_id, start, span), wants_reply=True))
-        asked.append((serial, start, span))
-        while asked and (len(asked) == 2 or start + CHUNK_NBYTES >= len(raw)):
-            serial, first, span = asked.pop(0)
-            connection.wait(serial)
-            copy_bytes(raw[first : first + span.nbytes], ring[span])
+        part = raw[start : start + CHUNK_NBYTES]
+        if (room := (yield from _room(connection, len(part)))) is None:
+            yield from _before_sharing(connection)
+            copy_bytes((spare := _spare(len(part))).data, part)
+            yield from _through_segment(connection, handle, spare, start, command)
+            continue
+        try:
+            copy_bytes(room.bytes, part)
+            commands = (command(start, room.span),)
+            with session.lock:
+                connection.enter(lanes.current())
+                if len(raw) >= _POST_UPLOAD_NBYTES:
+                    room.place.receipt = connection.request(*commands, place=room.place)
+                else:
+                    room.place.departure = connection.departure
+                    connection.outbox += commands
+        finally:
+            room.leave()
+    return None
+
+
+def fill(out: NDArray[Any], answer: object) -> None:
+    """`answer` is that of a read of at most INLINE_NBYTES."""
+    assert isinstance(answer, bytes)
+    bytes_of(out)[:] = answer
+
+
+def download(connection: Connection, handle: Handle, out: NDArray[Any]) -> Waits[None]:
+    """`out` is C-contiguous, and has more than INLINE_NBYTES. The daemon fills one part while another is copied out."""
+    raw = bytes_of(out)
+    asked: deque[tuple[int, Room, Expected]] = deque()
+    assert len(raw) > INLINE_NBYTES
+
+    def command(start: int, span: Span) -> Read:
+        return Read(handle.id, start, span)
+
+    def collect() -> Waits[None]:
+        start, room, expected = asked[0]
+        yield from expected
+        copy_bytes(raw[start : start + len(room.bytes)], room.bytes)
+        asked.popleft()[1].leave()
+
+    if _segment_of(out) is not None:
+        yield from _before_sharing(connection, Read(handle.id, 0, 1))
+        return (yield from _in_place(connection, handle, out, command))
+    try:
+        for start in range(0, len(raw), CHUNK_NBYTES):
+            nbytes = min(CHUNK_NBYTES, len(raw) - start)
+            while (room := connection.ring.take(nbytes, lanes.current())) is None and asked:
+                yield from collect()
+            if (room := room or (yield from _room(connection, nbytes))) is None:
+                yield from _before_sharing(connection, Read(handle.id, 0, 1))
+                yield from _through_segment(connection, handle, spare := _spare(nbytes), start, command)
+                copy_bytes(raw[start : start + nbytes], spare.data)
+                continue
+            with session.lock:
+                connection.enter(lanes.current())
+                asked.append((start, room, connection.request(command(start, room.span), place=room.place)))
+        while asked:
+            yield from collect()
+    finally:
+        for _, room, _ in asked:
+            room.leave()
+    return None

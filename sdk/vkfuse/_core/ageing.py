@@ -6,8 +6,8 @@ from collections import deque
 from vkfuse._client.session import session
 from vkfuse._core import history, views
 from vkfuse._core.array_base import ArrayBase
-from vkfuse._core.history import MAX_NODES, Clock
-from vkfuse._core.runs import evaluate, run_blocks, settle
+from vkfuse._core.history import MAX_NODES, clock
+from vkfuse._core.runs import evaluate, run_blocks, settle, submit
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph, ops
 from vkfuse_plan.graph import Node
@@ -19,7 +19,7 @@ _ageing = deque[weakref.ref[ArrayBase]](maxlen=MAX_NODES - history.AGEING)
 def lighten(*roots: Node) -> int:
     """Evaluates the history of `roots` if it is heavy. Returns when their graph counts as having begun."""
     if all(root.op == ops.INPUT for root in roots):
-        return Clock.now
+        return clock.now
     beside = [array for each in list(_ageing) if (array := each()) is not None]
     _ageing.clear()
     nodes = graph.toposort([*roots, *map(views.whole_graph, beside)])
@@ -29,15 +29,15 @@ def lighten(*roots: Node) -> int:
     if cuts:
         run_blocks(cuts)
         for array in beside:
-            array.born = Clock.now - age
+            array.born = clock.now - age
     elif heavy:
         evaluate(heavy)
-    return Clock.now - age
+    return clock.now - age
 
 
 def attend(array: ArrayBase) -> None:
     """For an array that is used while it is ageing."""
-    if Clock.now - array.born > MAX_NODES:
+    if clock.now - array.born > MAX_NODES:
         array.born = lighten(views.whole_graph(array))
         settle(array)
     elif array.node.args:
@@ -46,8 +46,9 @@ def attend(array: ArrayBase) -> None:
 
 def sweep() -> None:
     """Before a new array, now and then: frees the dropped inputs of all graphs, without waiting."""
-    if Clock.now - Clock.swept_at >= MAX_NODES and tracing.get() is None:
-        Clock.swept_at = Clock.now
+    if clock.now - clock.swept_at >= MAX_NODES and tracing.get() is None:
+        clock.swept_at = clock.now
         with session.lock:
             if small := history.last_readers():
-                evaluate(small)
+                submit(small)
+        session.keep_pace()

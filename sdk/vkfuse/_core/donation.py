@@ -13,7 +13,8 @@ from vkfuse._core import small_results
 from vkfuse._core.small_results import LARGE_NBYTES
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.attributes import Source
-from vkfuse_plan.fusion.planner import Planned, Trace
+from vkfuse_plan.fusion.planner import Planned
+from vkfuse_plan.fusion.traces import OP, Trace
 from vkfuse_plan.graph import Node
 from vkfuse_plan.wire import messages
 
@@ -69,6 +70,8 @@ def _keeps(result: Node, sizes: Mapping[Node, int]) -> bool:
 
 def old_readers(traced: Trace, lease: Lease) -> list[Node]:
     """Small lazy results to evaluate together with a large write, since they would keep its array's old value."""
+    if graph.WRITES.isdisjoint(traced.key[0].column(OP)):
+        return []
     if not (serials := [x.serial for x in traced.nodes if x.op in graph.WRITES and x.nbytes >= LARGE_NBYTES]):
         return []
     held = small_results.held_outside(traced)

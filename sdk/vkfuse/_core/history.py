@@ -13,13 +13,14 @@ A heavy graph in which a loop's rounds repeat is evaluated in equal blocks, and 
 import operator
 import weakref
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from vkfuse._client.lease import Handle, handle_of
 from vkfuse._client.session import session
 from vkfuse._core import rounds, small_results
 from vkfuse._core.small_results import LARGE_NBYTES
 from vkfuse_plan import graph, ops
-from vkfuse_plan.fusion.planner import Trace
+from vkfuse_plan.fusion.traces import Trace
 from vkfuse_plan.graph import Node, Unknown
 
 MAX_NODES = 4096
@@ -41,10 +42,14 @@ _used: set[weakref.ref[Node]] = set()
 carried: set[weakref.ref[Node]] = set()
 
 
-class Clock:
-    now = 0
+@dataclass(slots=True)
+class _Clock:
+    now: int = 0
     # When all dropped inputs were last weighed together.
-    swept_at = 0
+    swept_at: int = 0
+
+
+clock = _Clock()
 
 
 def ticks(nbytes: int) -> int:
@@ -123,6 +128,14 @@ def last_readers() -> list[Node]:
     return list(dict.fromkeys(each for node in dropped for each in exits[node]))
 
 
+def is_new(nodes: Sequence[Node]) -> bool:
+    """Whether no plan has computed any of the lazy nodes. Then none of them is overdue or a checkpoint."""
+    for node in nodes:  # noqa: SIM110 - a generator takes twice as long
+        if node.layers and node.args:
+            return False
+    return True
+
+
 def overdue(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     """The lazy nodes of a sorted graph that a plan should store, because history is piling up behind them.
 
@@ -158,6 +171,11 @@ def checkpoints(traced: Trace) -> list[Node]:
 
 def mark(nodes: Sequence[Node]) -> None:
     """Note that a plan computes a sorted graph: its new nodes lie one layer above those that earlier plans computed."""
+    if is_new(nodes):
+        for node in nodes:
+            if node.args:
+                node.layers = 1
+        return
     fresh = set()
     for node in nodes:
         if node.args and not node.layers:

@@ -1,33 +1,39 @@
-"""From nodes to arrays in the daemon and back: uploading, evaluating and reading."""
+"""From nodes to arrays in the daemon: uploading, evaluating, and undoing what has run out of memory."""
+
+# Or those of inner functions would be worked out at each call.
+from __future__ import annotations
 
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse._client import origins, transfers
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Handle, Origin, handle_of
 from vkfuse._client.reentry import undisturbed
+from vkfuse._client.replies import Expected
 from vkfuse._client.session import session
+from vkfuse._client.waiting import Waits, finish, pauses
 from vkfuse._core import donation, history, tape, views
 from vkfuse._core.array_base import ArrayBase
-from vkfuse._core.history import Clock
+from vkfuse._core.history import clock
 from vkfuse._core.small_results import LARGE_NBYTES
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph, layout, ops
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import DTYPES, as_bytes
 from vkfuse_plan.errors import ArrayDamaged, ArrayLost, Error, NotPublished, OutOfMemory, TracingError
 from vkfuse_plan.fusion.plan_cache import PlanCache
-from vkfuse_plan.fusion.planner import Planned, Trace, trace
+from vkfuse_plan.fusion.planner import Planned
+from vkfuse_plan.fusion.traces import Trace, trace
 from vkfuse_plan.graph import Node, Unknown
+from vkfuse_plan.limits import INLINE_NBYTES
 from vkfuse_plan.wire import messages
-from vkfuse_plan.wire.messages import Placement
+from vkfuse_plan.wire.messages import Answer, Command, Placement, Read
 
 _POST_COMMANDS = 64
 # So that the thousands of lazy arrays in a tree do not pass the limits of one plan.
@@ -36,16 +42,9 @@ _ROOTS_OF_PLAN = 256
 T = TypeVar("T")
 
 fusion_switch: ContextVar[bool | None] = ContextVar("fusion", default=None)
-_planner = PlanCache()
-
-
-class Replay:
-    """A traced graph that is run many times, with its latest plan and the slot of each root there."""
-
-    def __init__(self, traced: Trace) -> None:
-        self.traced = traced
-        self.planned: Planned | None = None
-        self.slots: Sequence[int] = ()
+planner = PlanCache()
+# The reads that `free_inputs` is waiting for, with the runs that they follow.
+_freeing: dict[Expected, list[Queued]] = {}
 
 
 def stored(node: Node) -> Node:
@@ -63,9 +62,13 @@ def upload(values: NDArray[Any]) -> Node:
     with session.lock:
         connection = session.ready()
         node.attr = handle = Handle(session.lease)
-        transfers.upload(connection, session.lease, handle.id, values)
         if len(connection.outbox) >= _POST_COMMANDS:
             connection.post()
+        if is_inline := values.nbytes <= INLINE_NBYTES:
+            transfers.upload_inline(connection, handle, values)
+    if not is_inline:
+        finish(transfers.upload(connection, handle, values))
+    connection.keep_pace()
     return node
 
 
@@ -75,7 +78,7 @@ def settle(array: ArrayBase) -> None:
     if node.op == ops.INPUT and type(handle := node.attr) is Handle and handle.owner is None:
         nbytes = node.nbytes
         handle.owner = weakref.ref(array, _free_inputs_soon if nbytes >= LARGE_NBYTES else None)
-        array.born = Clock.now = Clock.now + history.ticks(nbytes)
+        array.born = clock.now = clock.now + history.ticks(nbytes)
         if array.alias is not None:
             views.leave_if_alone(array)
 
@@ -118,7 +121,7 @@ def _reclaim(origin: Origin) -> Handle:
     answer = connection.ask(messages.Reclaim(origin.name, origin.owner, origin.version, origin.leaf, handle.id))
     assert isinstance(answer, dict)
     leaf = Node(ops.INPUT, (), (answer["size"],), DTYPES[answer["dtype"]], handle)
-    _queue_run(connection, [view := origins.retraced(leaf, origin.steps)])
+    queue_run(connection, [view := origins.retraced(leaf, origin.steps)])
     return handle_of(stored(view))
 
 
@@ -128,7 +131,7 @@ def is_fused() -> bool:
 
 
 def _roots(nodes: Sequence[Node]) -> list[Node]:
-    return [root for root in map(stored, nodes) if root.op != ops.INPUT and 0 not in root.shape]
+    return [root for node in nodes if (root := stored(node)).op != ops.INPUT and 0 not in root.shape]
 
 
 def _trace(nodes: Sequence[Node]) -> Trace | None:
@@ -137,31 +140,31 @@ def _trace(nodes: Sequence[Node]) -> Trace | None:
     traced = trace(roots, fused=is_fused())
     if (tracer := tracing.get()) is not None and tracer.sizes is not None:
         tracer.sizes.before_run(traced.key)
-    overdue = history.checkpoints(traced)
-    overdue += [*donation.old_readers(traced, session.lease), *history.overdue(traced.nodes, traced.inputs)]
+    overdue = donation.old_readers(traced, session.lease)
+    if not history.is_new(traced.nodes):
+        overdue = [*history.checkpoints(traced), *overdue, *history.overdue(traced.nodes, traced.inputs)]
     return trace([*overdue, *roots], fused=is_fused()) if overdue else traced
 
 
-class _Queued(NamedTuple):
+class Queued(NamedTuple):
     """A run, its trace without the nodes, and the nodes that now stand for its results, by number."""
 
     run: messages.Run
     traced: Trace
-    evaluated: dict[int, Node]
+    evaluated: Mapping[int, Node]
     planned: Planned
 
 
-def _queue_run(connection: Connection, nodes: Sequence[Node]) -> _Queued | None:
+def queue_run(connection: Connection, nodes: Sequence[Node]) -> Queued | None:
     if (traced := undisturbed(connection, functools.partial(_trace, nodes))) is None:
         return None
-    planned = _planner.plan(traced)
-    inputs = [id_of(node) for node in traced.inputs]
-    scalars = [scalar.tobytes() for scalar in traced.scalars]
+    planned = planner.plan(traced)
+    inputs, scalars = list(map(id_of, traced.inputs)), as_bytes(traced.scalars)
     written = [(number, weakref.ref(traced.nodes[number]), slot) for number, slot in planned.stored]
     history.mark(traced.nodes)
     traced.nodes.clear()
 
-    def queue() -> _Queued:
+    def queue() -> Queued:
         """Each evaluated node drops its graph. Whatever is still there when its turn comes is wanted by someone."""
         outputs: list[tuple[int, int]] = []
         run = messages.Run(connection.plan_id(planned), inputs, scalars, outputs, planned.sizes)
@@ -179,7 +182,7 @@ def _queue_run(connection: Connection, nodes: Sequence[Node]) -> _Queued | None:
                     tape.keep(node)
                 node.become(ops.INPUT, (), handles[slot])
                 evaluated[number] = node
-        return _Queued(run, traced, evaluated, planned)
+        return Queued(run, traced, evaluated, planned)
 
     queued = undisturbed(connection, queue, _restore)
     if planned.overwritable:
@@ -189,28 +192,15 @@ def _queue_run(connection: Connection, nodes: Sequence[Node]) -> _Queued | None:
     return queued
 
 
-def _check_memory(nodes: Sequence[Node], connection: Connection) -> None:
-    """Waits for evaluated nodes, and raises only if memory ran out for one."""
-    for node in nodes:
-        try:
-            connection.ask(messages.Read(id_of(stored(node)), 0, 1))
-        except OutOfMemory:
-            raise
-        except (Error, ValueError, TypeError, ArithmeticError, LookupError):  # the same would happen again
-            pass
-
-
 def _has_failed(connection: Connection, node: Node) -> bool:
-    try:
-        _check_memory([node], connection)
-    except OutOfMemory:
-        return True
-    return False
+    """For want of memory. Any other failure would happen again."""
+    failure = connection.replies.failure_of(connection.request(Read(id_of(stored(node)), 0, 1)))
+    return failure is not None and failure.kind == "OutOfMemory"
 
 
-def _restore(queued: _Queued, spared: Collection[int] = ()) -> None:
+def _restore(queued: Queued, spared: Collection[int] = ()) -> None:
     """Give a run's results back the graphs that they dropped, but for those with the numbers in `spared`."""
-    traced, evaluated = queued.traced, queued.evaluated
+    traced, evaluated = queued.traced, dict(queued.evaluated)
     nodes: list[Node] = []
     inputs, scalars = iter(traced.inputs), iter(traced.scalars)
     for number, (op, args, shape, dtype, attr) in enumerate(traced.key[0]):
@@ -225,14 +215,19 @@ def _restore(queued: _Queued, spared: Collection[int] = ()) -> None:
         nodes.append(node)
 
 
+def _send_blocks(cuts: list[list[Node]]) -> None:
+    connection = session.ready()
+    while cuts:
+        queue_run(connection, cuts.pop(0))
+        connection = session.ready()  # which releases what that block has read
+    connection.post()
+
+
 def run_blocks(cuts: list[list[Node]]) -> None:
     """The list is used up as they go, so that each block may write over what the one before it made."""
     with session.lock:
-        connection = session.ready()
-        while cuts:
-            _queue_run(connection, cuts.pop(0))
-            connection = session.ready()  # which releases what that block has read
-        connection.post()
+        _send_blocks(cuts)
+    session.keep_pace()
 
 
 def _last_blocks(nodes: Sequence[Node]) -> list[list[Node]]:
@@ -240,107 +235,127 @@ def _last_blocks(nodes: Sequence[Node]) -> list[list[Node]]:
     return history.blocks(graph.toposort(nodes), may_begin=False)
 
 
-def _send(connection: Connection, run: messages.Run, planned: Planned, inputs: list[Node]) -> None:
-    if planned.overwritable and (seconds := donation.patience_s(run, planned, inputs)):
+def hold_back(run: messages.Run, planned: Planned, inputs: list[Node]) -> bool:
+    """Whether `run` is left in the outbox, in case its caller is about to drop the arrays that it could write over."""
+    if seconds := planned.overwritable and donation.patience_s(run, planned, inputs):
         session.hold_back(seconds)
-    else:
+    return bool(seconds)
+
+
+def submit(nodes: Sequence[Node], *, may_replace: bool = False) -> None:
+    """`evaluate` for a caller that has the lock, and so must not wait for the daemon to catch up."""
+    if history.carried and (cuts := _last_blocks(nodes)):
+        _send_blocks(cuts)
+    for node in nodes:
+        if 0 in node.shape:
+            node.become(ops.INPUT, (), None)
+    if not (roots := _roots(nodes)):
+        session.send_waiting()
+        return
+    queued = queue_run(connection := session.ready(), roots)
+    if not (queued and may_replace and hold_back(queued.run, queued.planned, queued.traced.inputs)):
         connection.post()
 
 
 def evaluate(nodes: Sequence[Node], *, may_replace: bool = False) -> None:
     """`may_replace` says that the user gets control next, and may drop the arrays that `nodes` were made from."""
     with session.lock:
-        if history.carried and (cuts := _last_blocks(nodes)):
-            run_blocks(cuts)
-        for node in nodes:
-            if 0 in node.shape:
-                node.become(ops.INPUT, (), None)
-        if not (roots := _roots(nodes)):
-            session.send_waiting()
-        elif (queued := _queue_run(connection := session.ready(), roots)) and may_replace:
-            _send(connection, queued.run, queued.planned, queued.traced.inputs)
-        else:
+        submit(nodes, may_replace=may_replace)
+    session.keep_pace()
+
+
+def _queue_parts(connection: Connection, nodes: Sequence[Node], parts: list[Sequence[Node]]) -> list[Queued]:
+    undos = []
+    while len(nodes) > _ROOTS_OF_PLAN:
+        parts, nodes = [*parts, nodes[:_ROOTS_OF_PLAN]], nodes[_ROOTS_OF_PLAN:]
+    while parts:
+        undos.append(queue_run(connection, parts.pop(0)))
+        if connection.outbox:
             connection.post()
+    if len(nodes) != 1 or nodes[0].op != ops.INPUT:
+        undos.append(queue_run(connection, nodes))
+    return list(filter(None, undos))
 
 
-def replay(
-    replay: Replay,
-    inputs: list[Node],
-    scalars: list[np.generic],
-    take: Callable[[list[Node]], None] | None = None,
-) -> list[Node]:
-    """The resident roots of a traced graph, for these arrays and scalars.
+def _undo(undos: list[Queued]) -> None:
+    """After OutOfMemory, so that the call can be tried again when there is room."""
+    with session.lock:
+        while undos:
+            undo, connection = undos.pop(), session.ready()
+            # What has succeeded may have been written over its inputs.
+            done = {n: x for n, x in undo.evaluated.items() if undo.run.donated and not _has_failed(connection, x)}
+            _restore(undo, done)
 
-    `take` gets them before the run is sent. The inputs that it lets go of are donated, unless another list has them.
+
+def _one_byte_of_each(nodes: Iterable[Node]) -> list[Read]:
+    return [Read(id_of(stored(node)), 0, 1) for node in nodes]
+
+
+def _large_blocks(nodes: Sequence[Node]) -> Waits[list[Sequence[Node]]]:
+    """What it takes to undo a block would keep the next from writing in place, so large ones are waited for.
+
+    Returns the blocks that are left.
     """
-    rows, roots, _ = replay.traced.key
     with session.lock:
-        connection = session.ready()
-        _queue_run(connection, inputs)
-        inputs[:] = map(stored, inputs)
-        ids, planned = list(map(id_of, inputs)), replay.planned
-        if planned is None or not planned.suits(scalars):
-            planned = _planner.plan(replay.traced._replace(scalars=scalars))
-            replay.slots, replay.planned = list(map(dict(planned.stored).__getitem__, roots)), planned
-        handles = {slot: Handle(session.lease) for slot in replay.slots}
-        outputs = [(slot, handle.id) for slot, handle in handles.items()]
-        numbers = [scalar.tobytes() for scalar in scalars]
-        run = messages.Run(connection.plan_id(planned), ids, numbers, outputs, planned.sizes)
-        made = [Node(ops.INPUT, (), *rows[x][2:4], handles[slot]) for x, slot in zip(roots, replay.slots, strict=True)]
-        connection.outbox.append(run)
-        if take is not None:
-            take(made)
-            donation.donate(run, planned, inputs)
-        _send(connection, run, planned, inputs)
-        return made
+        parts: list[Sequence[Node]] = [*_last_blocks(nodes)]
+    while any(node.nbytes >= LARGE_NBYTES for part in parts for node in part):
+        yield from _checking_memory(parts.pop(0))
+    return parts
 
 
-def _run_and_wait(block: Sequence[Node]) -> None:
-    use(block, functools.partial(_check_memory, block), parts=[])
+def _checking_memory(block: Sequence[Node]) -> Waits[None]:
+    def check(connection: Connection) -> Waits[None]:
+        asked = [connection.request(each) for each in _one_byte_of_each(block)]
+        return outcome(asked)
+
+    def outcome(asked: list[Expected]) -> Waits[None]:
+        for expected in asked:
+            try:
+                yield from expected
+            except OutOfMemory:
+                raise
+            except (Error, ValueError, TypeError, ArithmeticError, LookupError):  # the same would happen again
+                pass
+
+    return using(block, check, parts=[])
 
 
-def use(nodes: Sequence[Node], then: Callable[[Connection], T], parts: list[Sequence[Node]] | None = None) -> T:
-    """Call `then` when the bytes of `nodes` are resident. They are evaluated if need be, `parts` first."""
-    with session.lock:
-        if parts is None and history.carried:
-            parts = [*_last_blocks(nodes)]
-            # What it takes to undo a block would keep the next from writing in place, so large ones are waited for.
-            while any(node.nbytes >= LARGE_NBYTES for part in parts for node in part):
-                _run_and_wait(parts.pop(0))
-        connection, undos = session.ready(), []
-        while len(nodes) > _ROOTS_OF_PLAN:
-            parts, nodes = [*(parts or ()), nodes[:_ROOTS_OF_PLAN]], nodes[_ROOTS_OF_PLAN:]
-        while parts:
-            undos.append(_queue_run(connection, parts.pop(0)))
-            if connection.outbox:
-                connection.post()
-        if len(nodes) != 1 or nodes[0].op != ops.INPUT:
-            undos.append(_queue_run(connection, nodes))
-        try:
-            return then(connection)
-        except OutOfMemory:
-            for undo in filter(None, reversed(undos)):  # so that the call can be tried again when there is room
-                # What has succeeded may have been written over its inputs.
-                done = [n for n, x in undo.evaluated.items() if undo.run.donated and not _has_failed(connection, x)]
-                _restore(undo, set(done))
-            raise
+def using(
+    nodes: Sequence[Node],
+    then: Callable[[Connection], Expected | Waits[Any]],
+    parts: list[Sequence[Node]] | None = None,
+    undos: list[Queued] | None = None,
+) -> Waits[Any]:
+    """Evaluates `nodes` if need be, `parts` first, and calls `then` with the lock. Gives what that waits for.
+
+    `undos` gains the runs that are taken back if memory runs out.
+    """
+    if parts is None and history.carried:
+        parts = yield from _large_blocks(nodes)
+    undos, waits = [] if undos is None else undos, None
+    while True:
+        with session.lock:
+            if not (connection := session.ready()).is_crowded():
+                undos += _queue_parts(connection, nodes, parts or [])
+                rest = then(connection)
+                break
+        yield next(waits := waits or pauses())
+    try:
+        return (yield from rest)
+    except OutOfMemory:
+        _undo(undos)
+        raise
 
 
-def read(array: ArrayBase, out: NDArray[Any] | None = None) -> NDArray[Any]:
-    """The values, in a C-contiguous array of their size and dtype. It does not ask whether a gradient is lost."""
-    node = array.node
-    out = np.empty(node.shape, node.dtype) if out is None else out
-    if type(handle := (node := stored(node)).attr) is Handle and handle.values is not None:
-        out[...] = handle.values.reshape(out.shape)
-    elif out.size:
-        use([node], lambda connection: transfers.download(connection, session.lease, id_of(node), out))
-    settle(array)
-    return out
+def use(nodes: Sequence[Node], command: Callable[[], Command]) -> Answer:
+    """The answer to a command that needs the bytes of `nodes`."""
+    answer: Answer = finish(using(nodes, lambda connection: connection.request(command())))
+    return answer
 
 
 def wait(nodes: Sequence[Node]) -> None:
     """Evaluate nodes that have elements, and raise what reading them would, but read one byte of each."""
-    use(nodes, lambda connection: connection.ask(*[messages.Read(id_of(stored(x)), 0, 1) for x in nodes]))
+    finish(using(nodes, lambda connection: connection.request(*_one_byte_of_each(nodes))))
 
 
 def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node], bool]:
@@ -350,12 +365,14 @@ def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node], bool]:
             return [], [], False
         connection, traced = session.ready(), _trace(roots)
         assert traced is not None
-        planned = _planner.plan(traced)
+        planned = planner.plan(traced)
         inputs = [id_of(node) for node in traced.inputs if type(node.attr) is Handle]
         foreseen = donation.foresee(traced, planned) if len(inputs) == len(traced.inputs) else ()
-        answer = connection.ask(messages.Explain(connection.plan_id(planned), inputs, planned.sizes, *foreseen))
-        assert isinstance(answer, list)
-        return answer, graph.toposort(roots), planned.is_for_new_size
+        expected = connection.request(messages.Explain(connection.plan_id(planned), inputs, planned.sizes, *foreseen))
+        ordered = graph.toposort(roots)
+    answer = expected.answer()
+    assert isinstance(answer, list)
+    return answer, ordered, planned.is_for_new_size
 
 
 def free_inputs() -> None:
@@ -365,8 +382,21 @@ def free_inputs() -> None:
             _free_inputs_soon()
         elif history.has_used_and_dropped() and (small := history.last_readers()):
             with contextlib.suppress(Exception):  # a failure is for whoever reads that result
-                evaluate([each for each in small if not each.size])
-                wait([each for each in small if each.size])
+                submit([each for each in small if not each.size])
+                _begin_freeing([each for each in small if each.size])
+        small = []
+    for expected, undos in list(_freeing.items()):  # another thread's too, since the caller may count on it
+        if (failure := expected.replies.failure_of(expected)) is not None and failure.kind == "OutOfMemory":
+            with contextlib.suppress(Exception):
+                _undo(undos)
+        undos.clear()
+        _freeing.pop(expected, None)
+
+
+def _begin_freeing(small: list[Node]) -> None:
+    parts = finish(_large_blocks(small)) if history.carried else []
+    undos = _queue_parts(connection := session.ready(), small, parts)
+    _freeing[connection.request(*_one_byte_of_each(small))] = undos
 
 
 def _free_inputs_soon(_dropped: object = None) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from vkfuse._client.lease import Handle, Lease
 from vkfuse_plan import dtypes, graph, ops
-from vkfuse_plan.fusion.planner import Trace
+from vkfuse_plan.fusion.traces import Trace
 from vkfuse_plan.graph import Node, Unknown
 
 # Besides reductions and products, whose makers list them.

@@ -42,17 +42,32 @@ def attributes_of(instance: Any) -> dict[str, Any]:
     }
 
 
+@functools.lru_cache(maxsize=256)
+def _is_always_leaf(kind: type) -> bool:
+    return not (is_dataclass(kind) or issubclass(kind, tuple | list | dict))
+
+
 def flatten(tree: Any, leaves: list[Any], dataclasses: Dataclasses = _NONE) -> Outline:
     """The leaves are appended to `leaves`. A dataclass is one, unless `dataclasses` opens it."""
     kind: type = type(tree)
     if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
-        return kind, None, tuple([flatten(item, leaves, dataclasses) for item in tree])
-    if kind is dict or kind is OrderedDict:
-        return kind, tuple(tree), tuple([flatten(item, leaves, dataclasses) for item in tree.values()])
-    if is_dataclass(kind) and dataclasses.opens(tree):
+        keys, items = None, tree
+    elif kind is dict or kind is OrderedDict:
+        keys, items = tuple(tree), tree.values()
+    elif is_dataclass(kind) and dataclasses.opens(tree):
         return _flatten_dataclass(tree, leaves, dataclasses)
-    leaves.append(tree)
-    return None
+    else:
+        leaves.append(tree)
+        return None
+    outlines: list[Outline] = []
+    for item in items:
+        item_kind: type = type(item)
+        if _is_always_leaf(item_kind):
+            leaves.append(item)
+            outlines.append(None)
+        else:
+            outlines.append(flatten(item, leaves, dataclasses))
+    return kind, keys, tuple(outlines)
 
 
 def _flatten_dataclass(instance: Any, leaves: list[Any], dataclasses: Dataclasses) -> Outline:

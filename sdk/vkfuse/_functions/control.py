@@ -7,6 +7,7 @@ from typing import Any
 
 from vkfuse._array import Array
 from vkfuse._client.session import session
+from vkfuse._client.waiting import checked_timeout, finish
 from vkfuse._core import runs
 from vkfuse._core.runs import fusion_switch, settle
 from vkfuse._core.tracing import tracing
@@ -36,9 +37,9 @@ def eval(*arrays: Array) -> None:
         settle(each)
 
 
-def sync() -> None:
-    """Wait until all that this process has submitted has run."""
-    session.ask(messages.Sync())
+def sync(*, timeout_s: float | None = None) -> None:
+    """Wait until all that this process has submitted has run, or raise TimeoutError after `timeout_s`."""
+    finish(session.syncing(), checked_timeout("sync", timeout_s))
 
 
 def stats() -> dict[str, Any]:

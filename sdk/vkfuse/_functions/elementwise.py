@@ -14,7 +14,7 @@ from vkfuse._core import memory_order, views
 from vkfuse._core.sizes import Size
 from vkfuse._functions.shapes import broadcast_to
 from vkfuse_plan import dtypes, graph, layout, ops
-from vkfuse_plan.graph import Node, Operand, apply
+from vkfuse_plan.graph import Node, Operand, apply, apply_to_one, apply_to_two
 
 Unary = Callable[[Like], Array]
 Binary = Callable[[Like, Like], Array]
@@ -29,11 +29,16 @@ def _named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
 
 
 def _unary(name: str) -> Unary:
-    return _named(lambda x: wrap_in_order(apply(name, as_operand(x)), x), name)
+    return _named(lambda x: wrap_in_order(apply_to_one(name, as_operand(x)), x), name)
 
 
 def _binary(name: str) -> Binary:
-    return _named(lambda x1, x2: wrap_in_order(apply(name, as_operand(x1, x2), as_operand(x2, x1)), x1, x2), name)
+    def function(x1: Like, x2: Like) -> Array:
+        first = x1.node if type(x1) is Array else as_operand(x1, x2)
+        second = x2.node if type(x2) is Array else as_operand(x2, x1)
+        return wrap_in_order(apply_to_two(name, first, second), x1, x2)
+
+    return _named(function, name)
 
 
 def _threshold(number: Operand, array: Operand) -> Operand:
@@ -54,7 +59,7 @@ def _comparison(name: str) -> Binary:
         first, second = as_operand(x1, x2), as_operand(x2, x1)
         operands = _threshold(first, second), _threshold(second, first)
         try:
-            return wrap_in_order(apply(name, *operands), x1, x2)
+            return wrap_in_order(apply_to_two(name, *operands), x1, x2)
         except OverflowError:
             # A Python integer outside the array's range compares the same way with every element.
             stand_ins = [np.zeros((), each.dtype) if isinstance(each, Node) else each for each in operands]

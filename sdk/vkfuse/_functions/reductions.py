@@ -25,7 +25,7 @@ _SUMMED_AS = {"b": dtypes.INT64, "i": dtypes.INT64, "u": dtypes.UINT64}
 
 def reduced_axes(name: str, axis: Axis, x: Array) -> tuple[int, ...]:
     if axis is None:
-        return tuple(range(x.ndim))
+        return tuple(range(len(x.node.shape)))
     if type(axis) is int and -x.ndim <= axis < x.ndim:
         return (axis % x.ndim,)
     if x.ndim == 0 and not np.iterable(axis) and operator.index(axis) in (0, -1):
@@ -35,7 +35,8 @@ def reduced_axes(name: str, axis: Axis, x: Array) -> tuple[int, ...]:
 
 def _reduce(op: str, x: Array, axis: Axis, keepdims: bool, ddof: float = 0) -> Array:
     axes = reduced_axes(op, axis, x)
-    return reduced(wrap(summary(graph.reduce(op, x.node, axes, keepdims=keepdims, ddof=ddof)), x), x, axes)
+    result = wrap(summary(graph.reduce(op, x.node, axes, keepdims=keepdims, ddof=ddof)), x)
+    return result if x.element_strides is None else reduced(result, x, axes)
 
 
 def _floating(x: Like, dtype: DTypeLike | None) -> Array:

@@ -8,7 +8,7 @@ import contextlib
 import operator
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vkfuse._array import Array, view_of, wrap
@@ -26,6 +26,17 @@ _SLOTS = {name: vars(ArrayBase)[name] for name in ("node", "alias")}
 _own_node = _SLOTS["node"].__get__
 _lock = threading.RLock()
 _open: dict[Tracer | None, "Captures"] = {}
+
+
+def have_signatures(arrays: Sequence[Array], signatures: Sequence[tuple[Any, ...]]) -> bool:
+    """Comparing field by field is quicker than making their signatures."""
+    for array, (shape, dtype, is_scalar, strides) in zip(arrays, signatures, strict=True):
+        node = array.node
+        if node.shape != shape or (node.dtype is not dtype and node.dtype != dtype):
+            return False
+        if array.is_scalar is not is_scalar or array.element_strides != strides:
+            return False
+    return True
 
 
 def stand_in_for(tracer: Tracer, number: int, original: Array) -> Array:

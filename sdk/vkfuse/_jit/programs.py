@@ -1,16 +1,20 @@
 """The results of a traced function as one plan, and the recipes that make each later call's results from it."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from msgspec import Struct
 
 from vkfuse._array import Array, mutable, view_of, wrap
-from vkfuse._core import runs, views
+from vkfuse._client.read_ahead import Habit
+from vkfuse._core import replays, runs, views
 from vkfuse._core.array_base import Source
-from vkfuse._core.runs import Replay, settle, stored
+from vkfuse._core.replays import Replay
+from vkfuse._core.runs import settle, stored
 from vkfuse._core.sizes import Size, as_index, sizes_in
 from vkfuse._core.tracing import Tracer
 from vkfuse._core.trees import flatten, leaves_of, unflatten
@@ -25,11 +29,11 @@ from vkfuse._traced_numbers import LiveNumber
 from vkfuse.random import Generator
 from vkfuse_plan import graph, ops
 from vkfuse_plan.errors import TracingError
-from vkfuse_plan.fusion.planner import Key, Trace, trace
+from vkfuse_plan.fusion.traces import Key, Rows, Trace, trace
 from vkfuse_plan.graph import Node, Unknown
 
 
-class Match(NamedTuple):
+class Match(Struct):
     """What a trace needs to replay a call."""
 
     values: list[Any]
@@ -42,16 +46,20 @@ Recipe: TypeAlias = Callable[[Match, list[Array]], Any]
 
 class _Plan(NamedTuple):
     replay: Callable[[Sequence[Any]], Replay]
-    # For each of the plan's arrays and scalars: the number of a call's value, or what it always is.
+    # For each of the plan's arrays: the number of a call's value, or what it always is.
     inputs: list[int | Node]
-    scalars: list[tuple[Any, int | None]]
+    # Its scalars, with gaps for the live ones. Each of those has its place, its type and the number of a call's value.
+    fixed_scalars: list[Any]
+    live_scalars: list[tuple[int, Callable[[Any], np.generic], int]]
 
     def run(self, values: Sequence[Any], take: Callable[[list[Node]], None] | None = None) -> list[Node]:
         if not (replay := self.replay(values)).traced.key[1]:
             return []
-        inputs = [values[each].node if type(each) is int else each for each in self.inputs]
-        scalars = [each if number is None else each(values[number]) for each, number in self.scalars]
-        return runs.replay(replay, cast(list[Node], inputs), scalars, take)
+        inputs: list[Any] = [values[each].node if type(each) is int else each for each in self.inputs]
+        scalars = self.fixed_scalars.copy()
+        for place, kind, number in self.live_scalars:
+            scalars[place] = kind(values[number])
+        return replays.replay(replay, inputs, scalars, take)
 
 
 class Program(NamedTuple):
@@ -65,15 +73,17 @@ class Program(NamedTuple):
 
         `write` gets them first, and the plan may overwrite the old values that it replaces.
         """
+        if write is None:
+            outputs = self.plan.run(values)
+            return [make(values, outputs) for make in self.bases]
         made: list[Array] = []
 
         def take(outputs: list[Node]) -> None:
             made.extend([make(values, outputs) for make in self.bases])
-            if write is not None:
-                write(made)
+            write(made)
 
-        if not (outputs := self.plan.run(values, write and take)) or write is None:
-            take(outputs)
+        if not self.plan.run(values, take):
+            take([])
         return made
 
 
@@ -111,7 +121,8 @@ class Compiler:
             set() if self._tracer.sizes is None else {x for x in graph.toposort(nodes) if sizes_in((x.shape, x.attr))}
         )
         hoisting.evaluate_fixed(nodes, sized)
-        with hoisting.as_inputs(self._tracer, self._derive(hoisting.of_captured_alone(nodes, sized))):
+        derived = [x for x in hoisting.of_captured_alone(nodes, sized) if x.nbytes <= self._tracer.max_derived_nbytes]
+        with hoisting.as_inputs(self._tracer, self._derive(derived)):
             roots = [x for x in dict.fromkeys(map(stored, nodes)) if x.size and (x.op != ops.INPUT or _is_scalar(x))]
             places = {root: place for place, root in enumerate(roots)}
             bases = [self._base_recipe(each, places.get(stored(each.node))) for each in self._bases]
@@ -154,7 +165,9 @@ class Compiler:
 
     def _plan(self, roots: list[Node]) -> _Plan:
         key, inputs, scalars = self._split(roots)
-        return _Plan(self._tracer.for_each_call(key, _replay_of), inputs, scalars)
+        fixed = [each if number is None else None for each, number in scalars]
+        live = [(place, each, number) for place, (each, number) in enumerate(scalars) if number is not None]
+        return _Plan(self._tracer.for_each_call(key, functools.partial(_replay_of, Habit())), inputs, fixed, live)
 
     def description(self, written: list[Array], besides: object) -> Description:
         """Before `program`, which evaluates some of the graph."""
@@ -180,11 +193,11 @@ class Compiler:
             if node.op == ops.CONSTANT:
                 scalars.append((node.attr, None))
             elif type(node.attr) is Unknown and _is_scalar(node):
-                fixed_rows[index] = (ops.CONSTANT, *rows[index][1:])
+                fixed_rows[index] = (ops.CONSTANT, *fixed_rows[index][1:])
                 scalars.append((node.dtype.type, self._own(node.attr)))
             elif node.op == ops.INPUT:
                 inputs.append(self._own(node.attr) if type(node.attr) is Unknown else node)
-        return (tuple(fixed_rows), numbers, fused), inputs, scalars
+        return (Rows.of(fixed_rows), numbers, fused), inputs, scalars
 
     def _recipe(self, result: Any) -> Recipe:
         if type(result) is not Array:
@@ -202,7 +215,9 @@ class Compiler:
         if (number := self._live_at.get(memory := id(_memory(result)))) is not None:
             from_live = self._view_recipe(result, self._live[number])
             return lambda match, _: from_live(match, match.values[number])
-        from_base = self._view_recipe(result, self._bases[place := self._base_at[memory]])
+        if result is (base := self._bases[place := self._base_at[memory]]):
+            return lambda _, made: made[place]
+        from_base = self._view_recipe(result, base)
         return lambda match, made: from_base(match, made[place])
 
     def _other_recipe(self, result: Any) -> Recipe:
@@ -266,8 +281,8 @@ class Compiler:
         return make
 
 
-def _replay_of(key: Key) -> Replay:
-    return Replay(Trace(key, [], [], []))
+def _replay_of(habit: Habit, key: Key) -> Replay:
+    return Replay(Trace(key, [], [], []), habit)
 
 
 def _memory(x: Array) -> object:

@@ -10,7 +10,7 @@ from vkfuse._core import history, runs, tape
 from vkfuse._core.sizes import Abandoned, NumPySize
 from vkfuse._core.tracing import Tracer
 from vkfuse._core.trees import Dataclasses, Outline, flatten, reachable, unflatten
-from vkfuse._jit.captures import Captures, signature_of, stand_in_for
+from vkfuse._jit.captures import Captures, have_signatures, signature_of, stand_in_for
 from vkfuse._jit.programs import Compiler, Description, Match
 from vkfuse._jit.reads.places import Found, Guard, Place
 from vkfuse._jit.reads.record import Record
@@ -214,7 +214,7 @@ class Traced:
         assert self.guard is not None
         if (found := self.guard(call)) is None:
             return None
-        if found.arrays and list(map(signature_of, found.arrays)) != self._signatures:
+        if found.arrays and not have_signatures(found.arrays, self._signatures):
             return None
         if (values := self._tracer.begin(call.leaves, found.arrays)) is None:
             return None
@@ -241,8 +241,7 @@ class Traced:
     def replay(self, call: Call, match: Match) -> Any:
         self._tracer.complete(match.values)
         # Arguments keep their old values if the function may have to run again, and NumPy's have to wait for theirs.
-        is_early = bool(self._written) and not self._fallible_count
-        is_early = is_early and all(call.given[number] is call.leaves[number] for number in self._written)
+        is_early = bool(self._written) and not self._fallible_count and self._writes_only_to_ours(call)
         made = self._program.run(match.values, functools.partial(self._write, call) if is_early else None)
         if self._fallible_count:
             try:
@@ -251,7 +250,10 @@ class Traced:
                 return self._after_failure(call, error)
         if self._written and not is_early:
             self._write(call, made)
-        return unflatten(self._outline, (make(match, made) for make in self._program.results))
+        return unflatten(self._outline, iter([make(match, made) for make in self._program.results]))
+
+    def _writes_only_to_ours(self, call: Call) -> bool:
+        return all(call.given[number] is call.leaves[number] for number in self._written)
 
     def _write(self, call: Call, made: list[Array]) -> None:
         for number, array in zip(self._written, made, strict=False):

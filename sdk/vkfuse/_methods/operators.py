@@ -10,7 +10,7 @@ import numpy as np
 from vkfuse._array import Array, Like
 from vkfuse._conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core import callers
-from vkfuse._core.runs import read
+from vkfuse._core.reading import read
 from vkfuse._core.sizes import NumPySize, Size
 from vkfuse._core.to_host.foreign import has_own_ufuncs, is_pandas
 from vkfuse._core.tracing import tracing
@@ -122,11 +122,12 @@ def _in_place(function: Function) -> Function:
         result = function(self, other)
         if self.is_scalar:
             return result
-        if result.shape != self.shape:
-            raise ValueError(f"{name}: a result of shape {result.shape} does not fit in place into {self.shape}")
-        if result.dtype != self.dtype and not np.can_cast(result.dtype, self.dtype, "same_kind"):
-            raise TypeError(f"{name}: cannot cast the result from {result.dtype} to {self.dtype} in place")
-        if self.alias is None and result.dtype == self.dtype and tracing.get() is None:  # no view has to follow
+        shape, dtype = self.node.shape, self.node.dtype
+        if result.node.shape != shape:
+            raise ValueError(f"{name}: a result of shape {result.shape} does not fit in place into {shape}")
+        if (needs_cast := result.node.dtype != dtype) and not np.can_cast(result.dtype, dtype, "same_kind"):
+            raise TypeError(f"{name}: cannot cast the result from {result.dtype} to {dtype} in place")
+        if self.alias is None and not needs_cast and tracing.get() is None:  # no view has to follow
             self.node, self.born = result.node, result.born
         else:
             self[...] = result

@@ -9,10 +9,10 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from vkfuse._array import Array, scalar, view_of
-from vkfuse._client.connection import FallbackWarning, level_of_user
+from vkfuse._client.replies import FallbackWarning, level_of_user
 from vkfuse._conversion import asarray, in_usual_dtype, refuse_masked
 from vkfuse._core import memory_order, views
-from vkfuse._core.runs import read
+from vkfuse._core.reading import read
 from vkfuse._core.to_host import host_reads
 from vkfuse._core.trees import leaves_of, mapped_in_sequences
 from vkfuse._functions.creation import full

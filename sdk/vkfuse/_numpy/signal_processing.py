@@ -16,7 +16,7 @@ from vkfuse._array import Array, Like, view_of, wrap
 from vkfuse._conversion import as_array, asarray, in_usual_dtype, promoted
 from vkfuse._core.basic_indexing import Axis, ShapeLike, along, as_axes, as_shape
 from vkfuse._core.memory_order import arranged
-from vkfuse._core.runs import read
+from vkfuse._core.reading import read
 from vkfuse._core.to_host.host_reads import computed_by
 from vkfuse._functions import namespace as xp
 from vkfuse._functions.reductions import without_nan

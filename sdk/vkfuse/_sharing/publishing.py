@@ -9,7 +9,6 @@ from typing import Any, SupportsIndex, TypeVar
 
 from vkfuse._array import Array, scalar, wrap
 from vkfuse._client import origins
-from vkfuse._client.connection import Connection
 from vkfuse._client.lease import Handle, Lease, Origin, handle_of
 from vkfuse._client.session import session
 from vkfuse._conversion import asarray
@@ -81,28 +80,32 @@ def _send(name: str, tree: Tree, leaves: Sequence[Node], *, persist: bool | None
     for node in leaves:
         refuse_read(node, "publishing")
 
-    def send(connection: Connection) -> bool:
-        ids = [id_of(stored(node)) if node.size else None for node in leaves]
-        named = _named(connection.ask(messages.Publish(name, tree, ids, persist, is_public)))
-        for number, node in enumerate(leaves):
-            if named.version and node.size:
-                origins.note(handle_of(stored(node)), Origin(named.owner, name, named.version, number))
-        return bool(named.version)
+    handles: list[Handle | None] = []
 
-    return use(leaves, send)
+    def command() -> messages.Publish:
+        ids = [id_of(stored(node)) if node.size else None for node in leaves]
+        handles.extend([handle_of(stored(node)) if node.size else None for node in leaves])
+        return messages.Publish(name, tree, ids, persist, is_public)
+
+    named = _named(use(leaves, command))
+    for number, handle in enumerate(handles):
+        if named.version and handle is not None:
+            origins.note(handle, Origin(named.owner, name, named.version, number))
+    return bool(named.version)
 
 
 def _fetch(name: str, owner: int | None) -> tuple[Tree, list[Node]]:
     """The handles are made first, so that Ctrl-C leaves no array without one. A tree takes a second request."""
     count = 1
-    with session.lock:
-        while True:
+    while True:
+        with session.lock:
             connection = session.ready()
             handles = [Handle(session.lease) for _ in range(count)]
-            named = _named(connection.ask(messages.Lookup(name, owner, [each.id for each in handles])))
-            assert named.tree is not None
-            if (count := len(leaves := leaves_of(named.tree))) <= len(handles):
-                break
+            expected = connection.request(messages.Lookup(name, owner, [each.id for each in handles]))
+        named = _named(expected.answer())
+        assert named.tree is not None
+        if (count := len(leaves := leaves_of(named.tree))) <= len(handles):
+            break
     nodes = []
     for number, (leaf, handle) in enumerate(zip(leaves, handles, strict=False)):
         if named.version:
@@ -176,7 +179,7 @@ def published(*, owner: str | int | None = None) -> list[str]:
 
 def _lend(node: Node) -> bytes:
     refuse_read(node, "passing to another process")
-    ticket = use([node], lambda connection: connection.ask(messages.Lend(id_of(stored(node)))))
+    ticket = use([node], lambda: messages.Lend(id_of(stored(node))))
     assert isinstance(ticket, bytes)
     return ticket
 
@@ -189,10 +192,10 @@ def _take_over(ticket: bytes, shape: Shape, dtype: DType, known_origins: tuple[O
             connection = session.ready()
             node.attr = handle = Handle(session.lease)
             command = messages.Redeem(ticket, handle.id, Slot(NAMES[dtype], node.size))
-            if not known_origins:
-                connection.post(command)
-            elif connection.ask(command) == {"is_lost": True}:  # as after a restart while it was on its way
-                node.attr = Handle(Lease("is not in this daemon, and its name no longer has that value"))
+            expected = connection.post(command, wants_reply=bool(known_origins))
+        connection.keep_pace()
+        if known_origins and expected and expected.answer() == {"is_lost": True}:  # as after a restart on its way
+            node.attr = Handle(Lease("is not in this daemon, and its name no longer has that value"))
     except Exception as error:  # noqa: BLE001
         node.attr = Handle(Lease(f"could not be taken over from another process: {error!r}"))
     handle_of(node).origins = known_origins

@@ -93,7 +93,6 @@ def signature(name: str, operands: Sequence[tuple[Shape, DType]], n: int = 1) ->
         raise TypeError(f"{name}: takes {len(routine.operands)} of one dtype among {taken}, not {given}")
     lengths = {"n": n, "h": n // 2 + 1} if routine.is_fft else {}
     stack: Shape | None = ()
-    shown = " and ".join(str(shape) for shape, _ in operands)
     for (shape, _), letters in zip(operands, routine.operands, strict=True):
         if len(shape) < len(letters):
             raise LinAlgError(f"{name}: an array of shape {shape} must have at least {len(letters)} dimensions")
@@ -103,6 +102,7 @@ def signature(name: str, operands: Sequence[tuple[Shape, DType]], n: int = 1) ->
         fits = all(lengths.setdefault(letter, length) == length for letter, length in pairs)
         stack = layout.broadcast_shapes(stack, shape[: -len(letters)]) if fits and stack is not None else None
     if stack is None:
+        shown = " and ".join(str(shape) for shape, _ in operands)
         raise ValueError(f"{name}: shapes {shown} do not fit each other")
     lengths["k"] = min(lengths.get("m", 0), lengths["n"])
     if routine.is_complex:

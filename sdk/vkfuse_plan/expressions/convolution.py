@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.attributes import Convolution
+from vkfuse_plan.expressions.terms import Term
 from vkfuse_plan.graph import Node
 from vkfuse_plan.plan import Window
 
@@ -35,8 +36,35 @@ def transposed(y: Node, w: Node, windows: Sequence[Window], size: Sequence[int])
     return convolve(y, _swapped(_flipped(w), 0, 2, 1), back, size)
 
 
-def gradients(grad: Node, x: Node, w: Node, windows: Sequence[Window]) -> tuple[Node, Node]:
-    # For the weights, the batch is what is summed over, and taps and outputs change places.
+def spread(y: Node, w: Node, windows: Sequence[Window], size: Sequence[int]) -> Node:
+    """The same as `transposed`. If the strides divide the taps, each place within one is a channel with its own taps.
+
+    As a convolution of `y` spaced out by the strides, all but one term in every stride by stride would be zero.
+    """
+    (down, along), (groups, filters, depth, *taps), batch, (height, width) = windows, w.shape, y.shape[0], size
+    has_phases = any(each.stride > 1 for each in windows) and all(
+        each.dilation == each.spacing == 1 and each.padding >= 0 and count % each.stride == 0
+        for each, count in zip(windows, taps, strict=True)
+    )
+    if not has_phases:
+        return transposed(y, w, windows, size)
+    own_taps = taps[0] // down.stride, taps[1] // along.stride
+    apart = layout.dense((groups, filters, depth, own_taps[0], down.stride, own_taps[1], along.stride))
+    by_phase = graph.view(w, layout.permuted(apart, (0, 1, 2, 4, 6, 3, 5)))
+    rows, columns = -(-(height + down.padding) // down.stride), -(-(width + along.padding) // along.stride)
+    phases = transposed(
+        y,
+        graph.reshape(by_phase, (groups, filters, depth * down.stride * along.stride, *own_taps)),
+        [Window(1, 0, 1)] * 2,
+        (rows, columns),
+    )
+    planes = layout.dense((batch * groups * depth, down.stride, along.stride, rows, columns))
+    woven = graph.view(phases, layout.permuted(planes, (0, 3, 1, 4, 2)))
+    padded = Term(woven).reshape(batch, groups, depth, rows * down.stride, columns * along.stride)
+    return padded.part(3, down.padding, down.padding + height).part(4, along.padding, along.padding + width).node
+
+
+def weight_gradient(grad: Node, x: Node, w: Node, windows: Sequence[Window]) -> Node:
+    """The batch is what is summed over, and taps and outputs change places."""
     across = [Window(each.dilation, each.padding, each.stride, each.spacing) for each in windows]
-    of_weights = convolve(_swapped(x, 2, 1, 0), _swapped(grad, 1, 2, 0), across, w.shape[3:])
-    return transposed(grad, w, windows, x.shape[3:]), _swapped(of_weights, 1, 2, 0)
+    return _swapped(convolve(_swapped(x, 2, 1, 0), _swapped(grad, 1, 2, 0), across, w.shape[3:]), 1, 2, 0)

@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 
 from vkfuse_plan.fusion import skeletons
-from vkfuse_plan.fusion.planner import Key, Planned, Trace, make_plan
+from vkfuse_plan.fusion.planner import Planned, make_plan
+from vkfuse_plan.fusion.traces import Key, Trace
 from vkfuse_plan.limits import MAX_PLANS
 from vkfuse_plan.recent import Recent
 from vkfuse_plan.size_classes import SizeClasses

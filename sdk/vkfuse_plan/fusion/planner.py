@@ -18,40 +18,12 @@ from vkfuse_plan.errors import LimitExceeded
 from vkfuse_plan.fusion.concats import flatten_concats
 from vkfuse_plan.fusion.fuse import write_calls
 from vkfuse_plan.fusion.patterns import find_patterns
-from vkfuse_plan.fusion.skeletons import Row
+from vkfuse_plan.fusion.traces import OP, Key, Trace
 from vkfuse_plan.fusion.writes import reads_first, reads_to_store, replaced_inputs
 from vkfuse_plan.graph import Node
 from vkfuse_plan.limits import MAX_ELEMENTS, MAX_PLAN_NBYTES, MAX_PLAN_NODES
 from vkfuse_plan.plan import PLAN_VERSION, Plan, Slot
 from vkfuse_plan.templates import Template
-
-Key = tuple[tuple[Row, ...], tuple[int, ...], bool]
-
-
-class Trace(NamedTuple):
-    """A graph, split into its structure and what is bound for each run."""
-
-    key: Key
-    nodes: list[Node]
-    inputs: list[Node]
-    scalars: list[np.generic]
-
-
-def trace(roots: Sequence[Node], *, fused: bool = True) -> Trace:
-    nodes = graph.toposort(roots)
-    number = {node: index for index, node in enumerate(nodes)}.__getitem__
-    rows: list[Row] = []
-    inputs, scalars = [], []
-    for node in nodes:
-        if (op := node.op) == ops.INPUT:
-            inputs.append(node)
-            rows.append((op, (), node.shape, node.dtype, None))
-        elif op == ops.CONSTANT and isinstance(node.attr, np.generic):
-            scalars.append(node.attr)
-            rows.append((op, (), node.shape, node.dtype, None))
-        else:
-            rows.append((op, tuple(map(number, node.args)), node.shape, node.dtype, node.attr))
-    return Trace((tuple(rows), tuple(map(number, roots)), fused), nodes, inputs, scalars)
 
 
 class Planned(NamedTuple):
@@ -75,7 +47,7 @@ class Planned(NamedTuple):
         return msgspec.msgpack.decode(self.template.filled(self.sizes), type=Plan)
 
     def suits(self, scalars: Sequence[np.generic]) -> bool:
-        return all(_equals(scalars[index], value) == equal for index, value, equal in self.conditions)
+        return not self.conditions or all(_equals(scalars[at], value) == equal for at, value, equal in self.conditions)
 
 
 def _equals(scalar: np.generic, value: float) -> bool:
@@ -150,7 +122,7 @@ def make_plan(traced: Trace) -> Planned:
         conditions.append((node.attr.number, value, equal))
         return equal
 
-    present = {row[0] for row in rows}
+    present = set(rows.column(OP))
     if fused and (ops.MATMUL in present or not present.isdisjoint(ops.REDUCERS)):
         find_patterns(roots, equals)
     if fused and ops.CONCAT in present:

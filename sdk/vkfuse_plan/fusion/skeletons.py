@@ -2,18 +2,15 @@
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from vkfuse_plan.attributes import Assign, Attribute, Check
+from vkfuse_plan.attributes import Assign, Check
 from vkfuse_plan.composites import Use
 from vkfuse_plan.custom import ArrayType
-from vkfuse_plan.dtypes import DType
-from vkfuse_plan.layout import Layout, Shape
-
-# A node without its values: op, the numbers of its arguments, shape, dtype, attr.
-Row: TypeAlias = tuple[str, tuple[int, ...], Shape, DType, Attribute]
+from vkfuse_plan.fusion.traces import ATTR, DTYPE, FIRST, OP, SECOND, SHAPE, Rows
+from vkfuse_plan.layout import Layout
 
 
 class Split(NamedTuple):
@@ -21,37 +18,34 @@ class Split(NamedTuple):
     numbers: tuple[int, ...]
 
 
-def split(rows: Sequence[Row]) -> Split:
+def split(rows: Rows) -> Split:
     """A length of one belongs to the skeleton, since so much turns on it."""
-    bones: list[Hashable] = []
-    lengths: list[int] = []
-    others: list[int] = []
-    for op, args, shape, dtype, attr in rows:
-        lengths += shape
-        bone: Hashable = attr
+    shapes, bones, others = rows.column(SHAPE), list(rows.column(ATTR)), list[int]()
+    for number, attr in enumerate(bones):
         if attr is None:
             pass
         elif type(attr) is Layout or type(attr) is Assign:
             others += attr.strides
             others.append(attr.offset)
-            bone = len(attr.strides)
+            bones[number] = len(attr.strides)
         elif type(attr) is Check:
             others.append(attr.size)
-            bone = attr.fault
+            bones[number] = attr.fault
         elif type(attr) is Use:
             others += [n for each in attr.types for n in each.shape]
-            bone = replace(attr, types=()), *[(len(each.shape), each.dtype) for each in attr.types]
-        bones += op, args, len(shape), dtype, bone
-    return Split((tuple(bones), bytes(map((1).__eq__, lengths))), tuple(lengths + others))
+            bones[number] = replace(attr, types=()), *[(len(each.shape), each.dtype) for each in attr.types]
+    lengths = tuple(itertools.chain.from_iterable(shapes))
+    columns = *map(rows.column, (OP, FIRST, SECOND, DTYPE)), tuple(map(len, shapes)), tuple(bones)
+    return Split((columns, bytes([n == 1 for n in lengths])), (*lengths, *others))
 
 
-def with_numbers(rows: Sequence[Row], numbers: Sequence[Any]) -> tuple[Row, ...]:
+def with_numbers(rows: Rows, numbers: Sequence[Any]) -> Rows:
     """The rows that have the skeleton of these, and `numbers`."""
 
     def take(source: Iterator[Any], like: Sequence[int]) -> tuple[Any, ...]:
         return tuple(itertools.islice(source, len(like)))
 
-    lengths, others, found = iter(numbers), iter(numbers[sum(len(row[2]) for row in rows) :]), []
+    lengths, others, found = iter(numbers), iter(numbers[sum(map(len, rows.column(SHAPE))) :]), []
     for op, args, old_shape, dtype, attr in rows:
         shape, new = take(lengths, old_shape), attr
         if type(attr) is Layout:
@@ -63,4 +57,4 @@ def with_numbers(rows: Sequence[Row], numbers: Sequence[Any]) -> tuple[Row, ...]
         elif type(attr) is Use:
             new = replace(attr, types=tuple([ArrayType(take(others, x.shape), x.dtype) for x in attr.types]))
         found.append((op, args, shape, dtype, new))
-    return tuple(found)
+    return Rows.of(found)

@@ -13,8 +13,9 @@ from vkfuse_plan.errors import Error
 from vkfuse_plan.plan import Record
 from vkfuse_plan.wire.messages import ArrayId, Decoder, Failure
 
-PROTOCOL_VERSION = 2
-MAX_GREETING_NBYTES = 1 << 16
+PROTOCOL_VERSION = 3
+# For any one message on the link.
+MAX_PACKET_NBYTES = 1 << 16
 
 
 class Hello(Record, frozen=True, tag="hello"):
@@ -25,6 +26,8 @@ class Hello(Record, frozen=True, tag="hello"):
     device: str = "auto"
     # The client would start a daemon if this one left.
     would_start: bool = False
+    # The client may send requests over the link too, numbers them from 1 without a gap, and gets all replies there.
+    uses_link: bool = False
 
 
 class _AnyGreeting(msgspec.Struct, array_like=True):

@@ -13,6 +13,8 @@ from vkfuse_plan.templates import Gaps
 from vkfuse_plan.wire.trees import MAX_TREE_ITEMS, Tree
 
 MAX_NAME_NBYTES = 1024
+# A name that begins so has a model's weights. It lapses when no client holds them, and `published` leaves it out.
+MODEL_PREFIX = "vkfuse.onnx:"
 # For one user.
 MAX_NAMES = 1 << 16
 # For one client.
@@ -59,7 +61,7 @@ class Failure(Record, frozen=True):
         return kind(self.message) if self.errno is None else kind(self.errno, self.message)
 
 
-# Over ZeroMQ: requests, each a list of commands that run in order.
+# Requests, each a list of commands that run in order.
 
 
 class Span(Record, frozen=True):
@@ -231,12 +233,21 @@ Command: TypeAlias = (
 )  # fmt: skip
 
 
-class Request(Record, frozen=True):
+T = TypeVar("T")
+
+
+class Request(Record, Generic[T], frozen=True):
+    """`commands` is a list of them. The daemon leaves it encoded until the request's turn.
+
+    Those of one `lane` run in order. They may overtake another lane's, if they have no id in common.
+    """
+
     serial: Index
-    commands: list[Command]
+    commands: T
     wants_reply: bool
     # An interrupted client cannot tell whether it left. It is dropped unless its serial is above the last one's.
     may_repeat: bool = False
+    lane: Index = 0
 
 
 class Placement(Record, frozen=True):
@@ -254,27 +265,30 @@ Answer: TypeAlias = bytes | dict[str, Any] | list[Placement] | None
 
 
 class Reply(Record, frozen=True):
-    """Says that every request up to `serial` has been taken in. `answer` is that of the request's last command."""
+    """Says that all requests up to `serial` are done, but for those in `unfinished`.
+
+    `answer` is that of the request's last command. A reply too long for the link comes as several that each have a
+    `piece`, its number and their count. Their answers, joined, are its encoding.
+    """
 
     serial: int
     answer: Answer = None
     failure: Failure | None = None
     warnings: tuple[str, ...] = ()
     has_spare_cores: bool = False
-
-
-T = TypeVar("T")
+    unfinished: tuple[int, ...] = ()
+    piece: tuple[int, int] | None = None
 
 
 class Decoder(Generic[T]):
-    """Decodes untrusted bytes into checked records."""
+    """Decodes untrusted bytes into checked records. Without `skims`, they must hold no list or have been skimmed."""
 
-    def __init__(self, kind: Any, what: str) -> None:
-        self._skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
+    def __init__(self, kind: Any, what: str, *, skims: bool = True) -> None:
+        self._skim = msgspec.msgpack.Decoder(msgspec.Raw).decode if skims else len
         self._decode = msgspec.msgpack.Decoder(kind).decode
         self._what = what
 
-    def __call__(self, raw: bytes) -> T:
+    def __call__(self, raw: bytes | msgspec.Raw) -> T:
         try:
             # Skimming allocates nothing, and refuses a header that claims more items than follow it.
             self._skim(raw)
@@ -285,7 +299,8 @@ class Decoder(Generic[T]):
 
 
 encode = msgspec.msgpack.Encoder().encode
-decode_request = Decoder[Request](Request, "request")
-decode_reply = Decoder[Reply](Reply, "reply")
+decode_request = Decoder[Request[msgspec.Raw]](Request[msgspec.Raw], "request", skims=False)
+decode_commands = Decoder[list[Command]](list[Command], "request", skims=False)
+decode_reply = msgspec.msgpack.Decoder(Reply).decode
 decode_named = Decoder[Named](Named, "answer")
 decode_plan = Decoder[Plan](Plan, "plan")

@@ -1,17 +1,19 @@
 """Taking turns, on a pretend device that holds ten units of work a submission and finishes one when it is told to."""
 
 import itertools
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from vkfuse_daemon.loop.scheduler import IDLE, Scheduler
 from vkfuse_daemon.state.client import Client
+from vkfuse_daemon.state.lane import Lane
 from vkfuse_providers.spec import Latch
 
 
 class Device:
-    gather_s = 60
+    gather_s, gathers_while_busy, is_contended = 60, False, False
 
     def __init__(self, in_flight):
         self.in_flight, self.running, self.finished = in_flight, [], []
@@ -20,6 +22,9 @@ class Device:
     is_backed_up = property(lambda self: len(self.running) >= self.in_flight)
     has_work = property(lambda self: bool(self.batch.work) and not self.is_backed_up)
     is_full = property(lambda self: len(self.batch.work) >= 10)
+
+    def note_contention(self, is_contended):
+        self.is_contended = is_contended
 
     def submit(self):
         self.running.append(self.batch)
@@ -38,31 +43,31 @@ class Device:
 
 class Bench:
     def __init__(self, in_flight):
-        self.device, self.steps, self.dropped = Device(in_flight), {}, []
-        self.scheduler = Scheduler(self.device, self.steps.pop, self.dropped.append)
+        self.device, self.dropped = Device(in_flight), []
+        self.scheduler = Scheduler(self.device, self.dropped.append)
 
-    def start(self, steps):
-        client = Client(b"", None, None, 0, 0)
-        self.steps[client] = steps(client)
-        self.scheduler.notice(client)
-        return client
+    def start(self, steps, client=None):
+        lane = Lane(client or Client(b"", None, None, 0))
+        self.scheduler.add(lane, steps(lane))
+        self.scheduler.notice(lane)
+        return lane
 
-    def heavy(self, name):
+    def heavy(self, name, client=None):
         def steps(_):
             while True:
                 self.device.batch.work += [name] * 5
                 yield None
 
-        return self.start(steps)
+        return self.start(steps, client)
 
-    def light(self, name, units=1, calls=1):
+    def light(self, name, units=1, calls=1, client=None):
         def steps(_):
             for _ in range(calls):
                 self.device.batch.work += [name] * units
                 yield self.device.batch.done
             yield IDLE
 
-        return self.start(steps)
+        return self.start(steps, client)
 
     def run(self, submissions):
         """Who had work in each of the next submissions to finish."""
@@ -97,6 +102,42 @@ def test_small_calls_that_never_cease_do_not_starve_a_heavy_client(in_flight, un
     finished = bench.run(60)
     assert all(any("heavy" in each for each in finished[at : at + 4]) for at in range(56))
     assert set(range(5)) <= set(itertools.chain(*finished))
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize("units", [3, 10])
+def test_a_small_call_does_not_wait_for_every_lane_of_a_busy_client(in_flight, units):
+    bench, busy = Bench(in_flight), Client(b"", None, None, 0)
+    for name in range(300):
+        bench.light(name, units, calls=100, client=busy)
+    bench.run(3)
+    bench.light("small")
+    assert "small" in set(itertools.chain(*bench.run(in_flight + 3)))
+
+
+def test_heavy_clients_get_equal_shares_however_many_lanes_they_have():
+    bench, busy = Bench(1), Client(b"", None, None, 0)
+    for name in range(20):
+        bench.heavy(name, busy)
+    bench.heavy("lone")
+    bench.run(100)
+    finished = bench.run(100)
+    assert sum("lone" in each for each in finished) >= 45
+    assert set(range(20)) <= set(itertools.chain(*finished))
+
+
+def test_new_requests_are_heard_between_the_turns_of_one_clients_lanes():
+    bench, busy, done = Bench(1), Client(b"", None, None, 0), []
+
+    def steps(lane):
+        time.sleep(0.002)
+        done.append(lane)
+        yield IDLE
+
+    for _ in range(20):
+        bench.start(steps, busy)
+    assert bench.scheduler.advance(lambda: False) == 0
+    assert len(done) <= 2
 
 
 def test_a_departed_client_is_ended_only_once_it_may_be_interrupted():

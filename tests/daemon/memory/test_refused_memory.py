@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support.daemons import GPU_PROVIDERS, vkfuse
 from support.oracle import equal
+from support.replays import replayed, start_audited
 
 import vkfuse as vf
 
@@ -64,6 +65,22 @@ def test_the_driver_may_begin_to_refuse_at_any_allocation(start_daemon, layer, t
         arrays.append(vf.asarray(host) + more)
         assert equal(arrays[-1], host + more)
     assert equal(kept + 1, values(0, 64) + 2) and vf.stats()["pid"] == daemon.pid
+
+
+def test_a_replay_does_with_the_workspace_that_it_can_get(start_daemon, layer, tmp_path):
+    allowed = tmp_path / "allowed"
+    start_audited(start_daemon, tmp_path, "vulkan", layer | {"SCARCE_MEMORY": str(allowed)}, memory_limit="16MiB")
+    x = vf.asarray(host := values(0, 1024))
+
+    def run():
+        with vf.fusion(False):
+            assert equal(-abs(x), -host)
+
+    run()
+    allow(allowed, 0)  # its one slab is smaller than the usual workspace and that array
+    with replayed():
+        run()
+        run()
 
 
 @pytest.mark.parametrize("name", GPU_PROVIDERS)

@@ -1,22 +1,19 @@
 """Work at a new size replays recorded commands, whenever it comes and whatever memory earlier sizes have left."""
 
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.daemons import GPU_PROVIDERS, with_plugins
+from support.daemons import GPU_PROVIDERS
 from support.oracle import assert_same, whole
 
 import vkfuse as vf
-from vkfuse_providers.gpu.runtime.driver import Launch, stack_launches
 from vkfuse_providers.gpu.runtime.memory import DeviceMemory
 
 
 @pytest.mark.parametrize("gpu", GPU_PROVIDERS)
-def test_sizes_that_leave_processors_idle_share_a_recording(gpu, start_daemon, tmp_path):
-    installed = with_plugins(tmp_path, Path(__file__).parent, counted="counted_cores")
-    start_daemon("counted", further_variables=installed | {"COUNTED_CORES_OF": gpu})
+def test_small_sizes_share_a_recording(gpu, start_daemon):
+    start_daemon(gpu)
     made = []
     for size in (1000, 2000, 3000, 5000, 7000):
         x = vf.asarray(host := np.arange(size).astype(np.int8))
@@ -29,16 +26,6 @@ def test_sizes_that_leave_processors_idle_share_a_recording(gpu, start_daemon, t
     assert sum(made) == 1
     x = vf.asarray(host := whole(20, 30))
     assert_same(vf.sort((x @ x.T).max(axis=0)).cumsum(), np.sort((host @ host.T).max(axis=0)).cumsum())
-
-
-@pytest.mark.parametrize(
-    ("given", "grids"),
-    [([(3, 1)], [132]), ([(3, 3)], [33]), ([(3, 1), (160, 1)], [66, 160]), ([(3, 16), (5, 16), (1, 1)], [3, 5, 2])],
-)
-def test_idle_workgroups_take_only_a_launchs_share_of_the_processors(given, grids):
-    launches = {Launch(None, (), (groups, 1), 2): [b""] * layers for groups, layers in given}
-    assert [launch.grid for launch, _ in stack_launches(launches, [], 132)] == [(each, 1) for each in grids]
-    assert [launch for launch, _ in stack_launches(launches, [])] == list(launches)
 
 
 @pytest.mark.providers(*GPU_PROVIDERS)

@@ -8,7 +8,8 @@ import vkfuse as vf
 
 
 def test_the_package_shows_only_what_it_exports():
-    assert {name for name in vars(vf) if not name.startswith("_")} - {"dask"} <= set(vf.__all__)
+    extras = {"dask", "onnx"}  # subpackages that are there once something has imported them
+    assert {name for name in vars(vf) if not name.startswith("_")} - extras <= set(vf.__all__)
 
 
 @pytest.mark.parametrize("name", ["astype", "conjugate", "item", "sum", "__getitem__", "__array_function__"])

@@ -44,7 +44,7 @@ FOLLOWED = [
     "x * isinstance(n, numbers.Integral) + isinstance(p, np.integer) - isinstance(p, int)", "x * (k or 5)",
     "x * math.prod(np.shape(x))", "x + vf.random.default_rng([1, abs(k)]).random(x.shape)",
     "vf.asarray(p), put(z, 0, p)", "vf.topk(x, 2), vf.linalg.norm(x), vf.image_normalize(x), nn.mse_loss(x, y)",
-    "nn.conv2d(x[None, None], table[None, None, :2, :2])",
+    "nn.conv2d(x[None, None], table[None, None, :2, :2])", "vf.fft.rfft(w), vf.linalg.det(w.reshape(n, 2, 2))",
     "nn.layer_norm(w, 4), nn.softmax(x, -1), nn.gelu(x), nn.linear(w, table), nn.embedding(i, table)",
     "nn.scaled_dot_product_attention(w, table[:m], table[:m], x > 0)", "nn.cross_entropy(w, i)",
     "nn.scaled_dot_product_attention(w[None], w[None], x[None], is_causal=True)",

@@ -84,7 +84,8 @@ class Buffers:
     def mapped(self, nbytes: int, choices: Sequence[int], *, is_storage: bool) -> Buffer:
         """With the first of `choices` of flags that can be had."""
         vk = self._vk
-        buffer = self._new(nbytes, vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT * is_storage, choices)
+        usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT
+        buffer = self._new(nbytes, usage * is_storage, choices)
         try:
             buffer.bytes = memoryview(vk.vkMapMemory(self._maker.device, buffer.memory, 0, nbytes, 0))
         except vk.VkError:

@@ -4,32 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vkfuse_plan.recent import Recent
 from vkfuse_providers.gpu.commands.buffers import HOST, LOCAL, READABLE, Buffer
 from vkfuse_providers.gpu.commands.context import Context, OpenMaker
 from vkfuse_providers.gpu.commands.maker import Commands
 from vkfuse_providers.gpu.commands.pipelines import Pipelines
-from vkfuse_providers.gpu.commands.recorder import Recorder, Recording
+from vkfuse_providers.gpu.commands.recorder import Recorder
+from vkfuse_providers.gpu.commands.recordings import PART_NBYTES, SUBMISSION_NBYTES, Recordings
 from vkfuse_providers.gpu.compiling.compiler import Compiler, Kernel
 from vkfuse_providers.gpu.device.features import Device
 from vkfuse_providers.gpu.device.fences import Fence, check
 from vkfuse_providers.gpu.runtime.driver import (
-    IDLE_SHARE,
-    PARAMETER_NBYTES,
     Copy,
     Driver,
     Finished,
     Memory,
     Submission,
-    Wave,
-    uses_any,
 )
 from vkfuse_settings import Settings
 
 _FRAMES = 3
-_MAX_RECORDINGS = 512
-# A part of the parameter buffer, and what is to run with it.
-_Dispatches = tuple[int, tuple[Wave, ...]]
 
 
 class _Copies:
@@ -58,17 +51,20 @@ class _Frame:
     # Command buffers that write the timestamps before and after a submission, if the queue has a clock.
     opening: list[Any]
     closing: list[Any]
+    is_timed: bool = False
 
 
 class RecordingDriver(Driver):
+    parameter_nbytes = SUBMISSION_NBYTES
+
     def __init__(self, open_maker: OpenMaker, device: Device, _compiler: Compiler, settings: Settings) -> None:
         self.features = device.features
         self._context = context = Context(device, open_maker)
         self._vk, self._device = vk, logical = context.vk, context.device
         self._pipelines = Pipelines(device, context.maker, settings.cache_dir)
-        self._parameters = context.buffers.mapped(_FRAMES * PARAMETER_NBYTES, [HOST | LOCAL, HOST], is_storage=True)
-        self._recorder = Recorder(context, self._pipelines, self._parameters)
-        self._recordings = Recent[_Dispatches, Recording](_MAX_RECORDINGS, discard=self._recorder.discard)
+        self._parameters = context.buffers.mapped(_FRAMES * PART_NBYTES, [HOST | LOCAL, HOST], is_storage=True)
+        self._recorder = Recorder(context, self._pipelines, self._parameters, overlaps="overlap" in self.features)
+        self._recordings = Recordings(self._recorder, self._parameters.bytes)
         clock = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2 * _FRAMES)
         self._clock = vk.vkCreateQueryPool(logical, clock, None)
         self._tick_s = device.properties.limits.timestampPeriod * 1e-9
@@ -107,8 +103,7 @@ class RecordingDriver(Driver):
         return self._context.import_host(memory)
 
     def release(self, memories: Sequence[Memory]) -> None:
-        gone = set(memories)
-        self._recordings.drop(lambda key: uses_any(key[1], gone))
+        self._recordings.drop_those_with(set(memories))
         for frame in self._frames:
             frame.uploads.recorded = frame.downloads.recorded = ()
         for memory in memories:
@@ -120,22 +115,20 @@ class RecordingDriver(Driver):
         self.pipelines_built = self._pipelines.built
 
     def submit(self, submission: Submission) -> None:
-        number, uploads, waves, parameters, downloads, _ = submission
+        number, uploads, waves, downloads = submission.frame, submission.uploads, submission.waves, submission.downloads
         frame, lib = self._frames[number], self._vk.lib
         commands = [frame.uploads.commands(uploads)] if uploads else []
         # Frames take turns, but work that waits for each result always gets the first part, and needs one recording.
         taken = self._in_flight.values()
         part = 0 if 0 not in taken else 1 if 1 not in taken else 2
         if waves:
-            start, key = part * PARAMETER_NBYTES, (part, waves)
-            self._parameters.bytes[start : start + len(parameters)] = parameters
-            if (recording := self._recordings.get(key)) is None:
-                recording = self._recordings.put(key, self._recorder.dispatches(waves, start // 4))
-                self.recordings_made += 1
-            commands.append(recording.commands.handle)
+            commands.append(self._recordings.filled(waves, part).commands.handle)
+            self.recordings_made = self._recordings.made
         if downloads:
             commands.append(frame.downloads.commands(downloads))
-        commands = frame.opening + commands + frame.closing
+        frame.is_timed = submission.is_timed and bool(frame.opening)
+        if frame.is_timed:
+            commands = frame.opening + commands + frame.closing
         self._submitted[0 : len(commands)] = commands
         self._submit_info.commandBufferCount = len(commands)
         check(lib.vkQueueSubmit(self._context.queue, 1, self._submit_info, frame.fence.handle), "vkQueueSubmit")
@@ -151,7 +144,7 @@ class RecordingDriver(Driver):
         ticks, elapsed_s = self._ticks, None
         del self._in_flight[frame]
         # Asked for a timestamp, lavapipe waits for the later submissions too, and the event loop with it.
-        is_timed = running.opening and (self._is_hardware or not self._in_flight)
+        is_timed = running.is_timed and (self._is_hardware or not self._in_flight)
         if is_timed and not lib.vkGetQueryPoolResults(
             device, self._clock, 2 * frame, 2, 16, ticks, 8, vk.VK_QUERY_RESULT_64_BIT
         ):
@@ -159,7 +152,7 @@ class RecordingDriver(Driver):
         return Finished(running.downloads.window.bytes, elapsed_s)
 
     def rest(self) -> None:
-        self._recordings.trim(IDLE_SHARE)
+        self._recordings.trim()
         self._pipelines.save()
 
     def close(self) -> None:

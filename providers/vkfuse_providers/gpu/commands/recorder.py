@@ -1,16 +1,26 @@
 """Command buffers. They are recorded through the binding's raw functions, which cost a tenth of its wrappers."""
 
+import array
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vkfuse_providers.gpu.commands.buffers import Buffer
 from vkfuse_providers.gpu.commands.context import Context
 from vkfuse_providers.gpu.commands.maker import Commands
 from vkfuse_providers.gpu.commands.pipelines import Pipelines
+from vkfuse_providers.gpu.compiling.compiler import Kernel
 from vkfuse_providers.gpu.device.fences import check
-from vkfuse_providers.gpu.runtime.driver import Copy, Memory, Wave
+from vkfuse_providers.gpu.runtime.driver import GRID, Chain, Copy, Memory
+
+
+class Place(NamedTuple):
+    """Where a chain's parameters and its grids lie in the parameter buffer, and for how many runs there is room."""
+
+    parameters_at: int
+    grids_at: int
+    run_count: int
 
 
 class Recording(NamedTuple):
@@ -25,14 +35,23 @@ def _handle(memory: Memory) -> Any:
     return memory.handle
 
 
+def _placed(chain: Chain, place: Place) -> Iterator[tuple[Kernel, tuple[Memory, ...], int, int, int]]:
+    """Each launch with its first word, the words from one layer to the next, and its grid."""
+    word = place.parameters_at // 4
+    for number, (kernel, memories, word_count) in enumerate(chain.launches):
+        yield kernel, memories, word, chain.parameter_nbytes // 4, place.grids_at + GRID.size * number
+        word += word_count
+
+
 class Recorder:
-    def __init__(self, context: Context, pipelines: Pipelines, parameters: Buffer) -> None:
+    def __init__(self, context: Context, pipelines: Pipelines, parameters: Buffer, *, overlaps: bool) -> None:
+        self._overlaps = overlaps
         self._vk, self._device = vk, _ = context.vk, context.device
         self._pipelines = pipelines
         self._parameters = parameters
         self._maker = context.maker
         self._begin = vk.ffi.new("VkCommandBufferBeginInfo*", [vk.VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO])
-        self._region = vk.ffi.new("VkBufferCopy*")
+        self._regions_type = vk.ffi.typeof("VkBufferCopy[]")
         self._stages = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
         writes = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
         reads = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
@@ -52,16 +71,18 @@ class Recorder:
 
     def copies(self, commands: Any, copies: Sequence[Copy], window: Buffer, *, is_upload: bool) -> None:
         """Copies that follow all earlier work. Downloads are then made visible to the host."""
-        region, copy_buffer = self._region, self._vk.lib.vkCmdCopyBuffer
+        regions: dict[tuple[Any, Any], list[int]] = {}
+        for each in copies:
+            if is_upload:
+                ends, region = (each.host or window, each.device), (each.host_start, each.device_start, each.nbytes)
+            else:
+                ends, region = (each.device, each.host or window), (each.device_start, each.host_start, each.nbytes)
+            regions.setdefault(ends, []).extend(region)
         self.begin(commands)
         self._barrier(commands, self._to_device, self._stages)
-        for host, host_start, device, device_start, region.size in copies:
-            if is_upload:
-                region.srcOffset, region.dstOffset = host_start, device_start
-                copy_buffer(commands, _handle(host or window), _handle(device), 1, region)
-            else:
-                region.srcOffset, region.dstOffset = device_start, host_start
-                copy_buffer(commands, _handle(device), _handle(host or window), 1, region)
+        for (source, target), numbers in regions.items():
+            listed = self._vk.ffi.from_buffer(self._regions_type, array.array("Q", numbers))
+            self._vk.lib.vkCmdCopyBuffer(commands, source.handle, target.handle, len(listed), listed)
         if not is_upload:
             self._barrier(commands, self._to_host, self._vk.VK_PIPELINE_STAGE_HOST_BIT)
         self.end(commands)
@@ -83,10 +104,9 @@ class Recorder:
         lib.vkUpdateDescriptorSets(self._device, 1, write, 0, ffi.NULL)
         return made
 
-    def dispatches(self, waves: tuple[Wave, ...], first_word: int) -> Recording:
-        """Parameters start at `first_word` of the parameter buffer."""
+    def dispatches(self, waves: Sequence[Mapping[Chain, Place]]) -> Recording:
         vk, ffi = self._vk, self._vk.ffi
-        distinct = {launch.memories for wave in waves for launch, _ in wave}
+        distinct = {launch.memories for wave in waves for chain in wave for launch in chain.launches}
         size = vk.VkDescriptorPoolSize(vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, sum(len(each) + 1 for each in distinct))
         info, made = (
             vk.VkDescriptorPoolCreateInfo(maxSets=len(distinct), pPoolSizes=[size]),
@@ -98,30 +118,29 @@ class Recorder:
         with contextlib.ExitStack() as unless_recorded:
             unless_recorded.callback(vk.vkDestroyDescriptorPool, self._device, made[0], None)
             unless_recorded.callback((commands := self._maker.commands()).destroy)
-            self._record(commands.handle, made[0], waves, first_word)
+            self._record(commands.handle, made[0], waves)
             unless_recorded.pop_all()
         return Recording(commands, made[0])
 
-    def _record(self, commands: Any, pool: Any, waves: tuple[Wave, ...], first_word: int) -> None:
-        """Even within a wave, each dispatch follows a barrier.
-
-        Whole slabs are bound so that a recording replays for other arrays, and to the validation layer two dispatches
-        on one slab conflict.
-        """
+    def _record(self, commands: Any, pool: Any, waves: Sequence[Mapping[Chain, Place]]) -> None:
+        """The chains of a wave go in step, so that their dispatches share barriers and run side by side."""
         vk, ffi, lib = self._vk, self._vk.ffi, self._vk.lib
         sets: dict[tuple[Memory, ...], Any] = {}
-        pushed, compute = ffi.new("uint32_t[2]", [first_word]), vk.VK_PIPELINE_BIND_POINT_COMPUTE
+        pushed, compute = ffi.new("uint32_t[2]"), vk.VK_PIPELINE_BIND_POINT_COMPUTE
         self.begin(commands)
-        for (kernel, memories, grid, pushed[1]), layers in itertools.chain.from_iterable(waves):
-            handle, layout, set_layout, _ = self._pipelines[kernel]
-            if memories not in sets:
-                sets[memories] = self._descriptor_set(pool, set_layout, memories)
-            self._barrier(commands, self._to_device, self._stages)
-            lib.vkCmdBindPipeline(commands, compute, handle)
-            lib.vkCmdBindDescriptorSets(commands, compute, layout, 0, 1, sets[memories], 0, ffi.NULL)
-            lib.vkCmdPushConstants(commands, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 8, pushed)
-            lib.vkCmdDispatch(commands, *grid, layers)
-            pushed[0] += pushed[1] * layers
+        for step in (
+            step for wave in waves for step in itertools.zip_longest(*itertools.starmap(_placed, wave.items()))
+        ):
+            for number, (kernel, memories, pushed[0], pushed[1], grid_at) in enumerate(filter(None, step)):
+                handle, layout, set_layout, _ = self._pipelines[kernel]
+                if memories not in sets:
+                    sets[memories] = self._descriptor_set(pool, set_layout, memories)
+                if not (number and self._overlaps):
+                    self._barrier(commands, self._to_device, self._stages)
+                lib.vkCmdBindPipeline(commands, compute, handle)
+                lib.vkCmdBindDescriptorSets(commands, compute, layout, 0, 1, sets[memories], 0, ffi.NULL)
+                lib.vkCmdPushConstants(commands, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 8, pushed)
+                lib.vkCmdDispatchIndirect(commands, self._parameters.handle, grid_at)
         self.end(commands)
 
     def discard(self, recording: Recording) -> None:

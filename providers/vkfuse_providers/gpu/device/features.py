@@ -30,6 +30,7 @@ Feature = Literal[
     "cooperative_matrix",
     "cooperative_matrix2",
     "async_submit",
+    "overlap",
     "warmup",
 ]
 
@@ -120,6 +121,8 @@ class Device(Physical):
             "cooperative_matrix2": self.cores.matrix2_threads,
             "subnormals": True,  # unless the provider's first kernel finds them flushed
             "async_submit": True,
+            # Dispatches that do not depend on each other go without a barrier between them.
+            "overlap": self.is_hardware,
             "warmup": self.properties.vendorID == MESA and not self.is_hardware,
         }
         return [feature for feature, has in present.items() if has]

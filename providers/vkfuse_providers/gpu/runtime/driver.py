@@ -1,13 +1,19 @@
 """The little that a GPU provider must do for itself. Everything above it is shared."""
 
+import functools
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence, Set
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from msgspec import Struct
 
 from vkfuse_providers.gpu.compiling.compiler import Kernel
 from vkfuse_providers.gpu.device.features import Feature
 
-PARAMETER_NBYTES = 128 << 10
+# How a dispatch's three lengths are packed.
+GRID = struct.Struct("<3I")
 # A driver may use this much at the start of each window for itself.
 WINDOW_HEADER_NBYTES = 256
 # An idle driver keeps this share of its caches.
@@ -18,21 +24,51 @@ Memory: TypeAlias = Hashable
 
 
 class Launch(NamedTuple):
-    """A dispatch without its parameters. `memories` are bound from binding 1 on, after the parameter buffer."""
+    """A dispatch without its grid and parameters. `memories` are bound after the parameter buffer."""
 
     kernel: Kernel
     memories: tuple[Memory, ...]
-    grid: tuple[int, int]
     parameter_words: int
 
 
-# Launches that do not depend on each other, each with how many times it is made, as layers of one grid.
-Wave: TypeAlias = tuple[tuple[Launch, int], ...]
-# In a plain kp each number of layers is an Algorithm of its own.
-_MAX_LAYERS = 16
+class Chain:
+    """Launches that each follow the one before. There is one object for equal chains, so comparing costs nothing."""
+
+    __slots__ = ("__weakref__", "launches", "memories", "parameter_nbytes")
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.launches = launches
+        self.memories = frozenset().union(*[each.memories for each in launches])
+        self.parameter_nbytes = 4 * sum([each.parameter_words for each in launches])
 
 
-class Copy(NamedTuple):
+class Layers(Struct):
+    """The runs of a chain that share its dispatches, each as one layer of their grids."""
+
+    # For each run, those of all its launches in order.
+    parameters: list[bytes]
+    # Their grids, without repeats: three 32-bit lengths for each launch. A workgroup that its run lacks does nothing.
+    grids: list[bytes]
+
+    def grid(self) -> bytes:
+        """The one that covers all runs."""
+        if len(self.parameters) == 1:
+            return self.grids[0]
+        return _covering(len(self.parameters), *self.grids)
+
+
+@functools.lru_cache(256)
+def _covering(layers: int, *grids: bytes) -> bytes:
+    lengths = np.frombuffer(b"".join(grids), np.uint32).reshape(len(grids), -1).max(axis=0)
+    lengths[2::3] = layers
+    return bytes(lengths)
+
+
+# Chains that do not depend on each other.
+Wave: TypeAlias = dict[Chain, Layers]
+
+
+class Copy(Struct, gc=False):
     """Bytes between a slab and the host: imported memory, or the frame's own window if `host` is None."""
 
     host: Memory | None
@@ -42,19 +78,18 @@ class Copy(NamedTuple):
     nbytes: int
 
 
-class Submission(NamedTuple):
+class Submission(Struct):
     """Uploads, then each wave in turn, then downloads, all after everything that was submitted before."""
 
     frame: int
     uploads: Sequence[Copy]
-    waves: tuple[Wave, ...]
-    # Those of each launch, in order.
-    parameters: bytes
+    waves: Sequence[Wave]
     downloads: Sequence[Copy]
     download_window_nbytes: int
+    is_timed: bool
 
 
-class Finished(NamedTuple):
+class Finished(Struct):
     download_window: memoryview
     # How long the device took, if it can tell.
     elapsed_s: float | None
@@ -66,13 +101,16 @@ class Driver(ABC):
     """A frame holds the host's side of one submission. One is being filled while the others may be running."""
 
     features: frozenset[Feature]
+    # The most that a submission's dispatches may have in parameters.
+    parameter_nbytes: int
     # One for each of three frames, of equal length. Download windows are as long.
     upload_windows: Sequence[memoryview]
     pipelines_built = 0
     # Submissions that could not replay an earlier one's commands.
     recordings_made = 0
-    # How long it pays to wait for more work: a few jobs share a submission's cost, yet the GPU and the clients overlap.
-    gather_s = 0.0001
+    # How long it pays to wait for more work, so that jobs share a submission's cost. Once they would keep the device
+    # busy for the second time, it is better that it starts, and that it, the daemon and the clients overlap.
+    gather_s, enough_s = 0.0005, 0.00003
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory:
@@ -109,33 +147,6 @@ class Driver(ABC):
     def close(self) -> None: ...
 
 
-def stack_launches(launches: dict[Launch, list[bytes]], parameters: list[bytes], cores: int = 0) -> Wave:
-    """The wave of launches that are given with their parameters for each time. Those are appended to `parameters`.
-
-    A grid too small for its share of the `cores` is filled up with idle workgroups, so that other sizes have the same.
-    """
-    wave, share = [], cores >> (sum(map(len, launches.values())) - 1).bit_length()
-    for launch, words in launches.items():
-        if launch.grid[0] < share:
-            launch = Launch(launch.kernel, launch.memories, (share, launch.grid[1]), launch.parameter_words)
-        parameters += words
-        layers = len(words)
-        while layers > _MAX_LAYERS:
-            wave.append((launch, _MAX_LAYERS))
-            layers -= _MAX_LAYERS
-        wave.append((launch, layers))
-    return tuple(wave)
-
-
-def uses_any(waves: Sequence[Wave], memories: Set[Memory]) -> bool:
-    return any(not memories.isdisjoint(launch.memories) for wave in waves for launch, _ in wave)
-
-
-def grid_for(groups: int, limit: int) -> tuple[int, int]:
-    """At least `groups`, rounded up so that few grids come up and recorded work replays."""
+def grid_for(groups: int, limit: int) -> tuple[int, int, int]:
     rows = -(-groups // limit)
-    if rows > 1:
-        rows = min(limit, 1 << (rows - 1).bit_length())
-    columns = -(-groups // rows)
-    step = 1 << max(0, columns.bit_length() - 3)
-    return min(limit, -(-columns // step) * step), rows
+    return -(-groups // rows), rows, 1

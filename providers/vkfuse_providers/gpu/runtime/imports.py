@@ -18,28 +18,42 @@ class Imports:
         self.is_possible = "host_import" in driver.features
         # The import, and how much of the segment it covers. None where the driver refused.
         self._imported: dict[SharedMemory, tuple[Memory | None, int]] = {}
+        self._growing: set[SharedMemory] = set()
         self._pool = ThreadPoolExecutor(1, "vkfuse-import")
 
     def __getitem__(self, segment: SharedMemory) -> Memory | None:
-        """None if the segment's bytes have to be staged."""
         return self._imported.get(segment, _NOTHING)[0]
 
+    def covering(self, segment: SharedMemory, end: int) -> Memory | None:
+        """None if the bytes up to `end` have to be staged."""
+        memory, nbytes = self._imported.get(segment, _NOTHING)
+        return memory if end <= nbytes else None
+
+    def may_be_read(self, segment: SharedMemory) -> bool:
+        """Whether work that has been handed over may have the device use the segment itself."""
+        return segment in self._growing or self[segment] is not None
+
     def extend(self, segment: SharedMemory, end: int) -> Steps | None:
-        """The steps that import the segment at least up to byte `end`. None if there is nothing to do."""
-        if end <= self._imported.get(segment, _NOTHING)[1]:
+        """The steps that import the segment at least up to byte `end`. None if there is nothing to do.
+
+        While they run, the client's other transfers are staged.
+        """
+        if end <= self._imported.get(segment, _NOTHING)[1] or segment in self._growing:
             return None
         return self._import(segment, min(len(segment.bytes), max(_MIN_NBYTES, 2 << (end - 1).bit_length())))
 
     def _import(self, segment: SharedMemory, nbytes: int) -> Steps:
-        if self[segment] is not None:
-            # A driver may refuse pages that are imported already, so the old import goes first.
-            yield self._stream.when_done()
-            self._driver.release([self._imported.pop(segment)[0]])
-
         def run() -> None:
             self._imported[segment] = self._driver.import_host(segment.bytes[:nbytes]), nbytes
 
-        yield self._pool.submit(run)
+        self._growing.add(segment)
+        try:
+            if self[segment] is not None:  # a driver may refuse pages that are imported already
+                self.forget(segment)
+                yield self._stream.when_done()
+            yield self._pool.submit(run)
+        finally:
+            self._growing.remove(segment)
 
     def forget(self, segment: SharedMemory) -> None:
         memory, _ = self._imported.pop(segment, _NOTHING)

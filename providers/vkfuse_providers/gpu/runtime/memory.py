@@ -13,7 +13,7 @@ from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.gpu.device.features import Device
 from vkfuse_providers.gpu.runtime.arenas import Arena, arena_nbytes
 from vkfuse_providers.gpu.runtime.driver import Driver
-from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT, Block, Pages, Slabs
+from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT, Block, Pages, Slabs, aligned
 from vkfuse_providers.gpu.runtime.stream import Stream
 from vkfuse_providers.spec import Change, Ledger, Promiser
 
@@ -24,6 +24,8 @@ _MAX_SMALL_NBYTES = 1 << 20
 _BLOCKS_A_SLAB = 16
 _MAX_SPARE_BLOCK_NBYTES = 8 << 20
 _MAX_SPARE_NBYTES = 128 << 20
+# The workspace grows to the first for one run, and to the second so that runs can go side by side.
+_MAX_WORKSPACE_NBYTES, _MAX_SHARED_WORKSPACE_NBYTES = 256 << 20, 128 << 20
 
 
 class _Promise:
@@ -85,10 +87,14 @@ class DeviceMemory:
         self._spare_nbytes = 0
         # That of the run whose turn it is.
         self.drawing: _Promise | None = None
+        # For the temporaries of joined runs, which live within one wave. So each wave has all of it.
+        self._workspace: Block | None = None
+        self.max_workspace_nbytes = min(_MAX_WORKSPACE_NBYTES, self._page_nbytes, self.capacity_nbytes // 16)
 
     @property
     def unused_nbytes(self) -> int:
-        return sum(pool.free_nbytes for pool in self._pools) + self._spare_nbytes
+        workspace_nbytes = 0 if self._workspace is None else self._workspace.nbytes
+        return sum(pool.free_nbytes for pool in self._pools) + self._spare_nbytes + workspace_nbytes
 
     @property
     def taken_nbytes(self) -> int:
@@ -114,10 +120,12 @@ class DeviceMemory:
         nbytes += -nbytes % ALIGNMENT
         if self.drawing is not None:
             return self._draw(self.drawing, nbytes)
-        spare = self._spare.get(nbytes)
-        if spare and spare[0].used_at < self._stream.first_wave:
-            self._spare_nbytes -= nbytes
-            return (spare.pop(0),)
+        if spare := self._spare.get(nbytes):
+            # The newest, if it can, so that a client's calls repeat their copies too.
+            for end in (-1, 0):
+                if spare[end].used_at < self._stream.first_wave:
+                    self._spare_nbytes -= nbytes
+                    return (spare.pop(end),)
         if nbytes <= self._page_nbytes:
             return (self._take(nbytes, nbytes),)
         pages: list[Block] = []
@@ -128,6 +136,39 @@ class DeviceMemory:
             self.free(tuple(pages))
             raise
         return tuple(pages)
+
+    def workspace(self, nbytes: int, wave: int) -> tuple[Block, int, int]:
+        """Room in the first wave, from `wave` on, that has some: the workspace, the offset into it, and that wave."""
+        block, stream = self._workspace, self._stream
+        end = stream.workspace_nbytes.get(wave, 0) + nbytes
+        if block is None or end > block.nbytes:
+            block = self._grow_workspace(nbytes, end)
+        # Growing may have submitted all that was waiting.
+        wave, used = max(wave, stream.first_wave, block.written_at + 1), stream.workspace_nbytes
+        while (start := used.get(wave, 0)) + nbytes > block.nbytes:
+            wave += 1
+        used[wave], block.used_at = start + nbytes, max(block.used_at, wave)
+        return block, start, wave
+
+    def _grow_workspace(self, least_nbytes: int, wanted_nbytes: int) -> Block:
+        most = max(least_nbytes, min(_MAX_SHARED_WORKSPACE_NBYTES, self.max_workspace_nbytes))
+        nbytes = aligned(min(max(2 * wanted_nbytes, _MAX_SMALL_NBYTES), most))
+        if self._workspace is None or nbytes > self._workspace.nbytes:
+            self._drop_workspace()
+            try:
+                block = self._take(nbytes, nbytes)
+            except OutOfMemory:
+                block = self._take(least_nbytes, least_nbytes)
+            self._workspace = block
+            block.written_at = block.used_at  # by its last owner
+        return self._workspace
+
+    def _drop_workspace(self) -> bool:
+        """Returns whether there was one."""
+        block, self._workspace = self._workspace, None
+        if block is not None:
+            block.slab.pool.give_back(block)
+        return block is not None
 
     def _draw(self, promise: _Promise, nbytes: int) -> Pages:
         is_small, self.drawing = nbytes <= _MAX_SMALL_NBYTES, None
@@ -178,6 +219,8 @@ class DeviceMemory:
                     size = max(nbytes, size // 4 // ALIGNMENT * ALIGNMENT)
         if block := own.take(nbytes) or other.take(nbytes):
             return block
+        if self._drop_workspace():
+            return self._take(nbytes, still_needed)
         used = self.taken_nbytes - self.unused_nbytes
         left = f"room for {room}" if room < still_needed else "and the driver refuses more"
         raise OutOfMemory(f"{still_needed} bytes do not fit on {self._device.name}: {used} in use, {left}")
@@ -233,4 +276,5 @@ class DeviceMemory:
                 self._report()
 
     def shrink(self) -> None:
+        self._drop_workspace()
         self._release_empty(min(_MIN_SLAB_NBYTES, self.capacity_nbytes // 32))

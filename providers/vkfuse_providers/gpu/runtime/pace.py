@@ -3,6 +3,8 @@
 from collections import deque
 
 SLICE_S = 0.010
+# While small calls have to sit out another client's submissions. Cutting dispatches finer costs a few percent.
+CONTENDED_SLICE_S = 0.004
 
 # First guesses, in bytes a second. Low, so that no early submission runs long.
 _HARDWARE_SPEED, _SOFTWARE_SPEED = 1e11, 1e9

@@ -1,7 +1,7 @@
 """Gathers dispatches and transfers from all clients into submissions of about ten milliseconds.
 
-Each dispatch joins the earliest wave that follows all it depends on, so unrelated work shares its barriers, and equal
-launches in one wave, such as those of workers that run the same plan, become one dispatch.
+Each chain of dispatches joins the earliest wave that follows all it depends on, so unrelated work shares its barriers,
+and equal chains in one wave, such as those of workers that run the same plan, share their dispatches.
 """
 
 import functools
@@ -9,6 +9,7 @@ import math
 import os
 import struct
 import time
+import weakref
 from collections import deque
 from collections.abc import Sequence
 
@@ -16,16 +17,18 @@ from vkfuse_plan.copying import copy_bytes
 from vkfuse_providers.gpu.device.features import Limits
 from vkfuse_providers.gpu.device.fences import NoMemory
 from vkfuse_providers.gpu.runtime.driver import (
-    PARAMETER_NBYTES,
+    GRID,
     WINDOW_HEADER_NBYTES,
+    Chain,
     Copy,
     Driver,
     Finished,
     Launch,
+    Layers,
     Memory,
     Submission,
+    Wave,
     grid_for,
-    stack_launches,
 )
 from vkfuse_providers.gpu.runtime.pace import SLICE_S, Pace
 from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT, Block, aligned
@@ -38,9 +41,13 @@ _LAUNCH_S = 4e-6
 _BUS_S_PER_BYTE = 1 / 25e9
 _MIN_PIECE = 16
 _MAX_COPIES = 256
+# Timestamps take a GPU 8 µs. So of the submissions that should take less than this, only one in so many has them.
+_TINY_S, _TIMED_EVERY = 20e-6, 8
 _MAX_TIMINGS = 1 << 12
-# The largest dispatch's parameters fit in the first, and those that a driver adds for its copies in the second.
-_MAX_ADDED_NBYTES, _DRIVER_NBYTES = 36 << 10, 12 << 10
+# A further layer of a dispatch, or a further copy, costs this share of the first.
+_LAYER_SHARE = 1 / 8
+# Grids share a dispatch if they are within a factor of two, or have no more workgroups than this.
+_FEW_GROUPS = 256
 # A short submission is watched without a pause, unless the device needs the cores. Then looks get further apart.
 _SPIN_S, _MAX_PAUSE_S = 0.001, 0.001
 # After each refusal of a submission, other programs get this long to give memory back. Giving up loses all arrays.
@@ -49,15 +56,16 @@ _REFUSAL_PAUSES_S = (0, 0.01, 0.1, 0.5, 1, 1, 1, 1)
 
 class _Batch:
     __slots__ = (
-        "deliveries", "done", "download_nbytes", "downloads", "fixed_s", "frame", "parameter_nbytes", "submitted_at",
-        "upload_nbytes", "uploads", "waves", "work",
+        "deliveries", "done", "download_nbytes", "downloads", "fixed_s", "frame", "is_timed", "is_tiny",
+        "parameter_nbytes", "submitted_at", "upload_nbytes", "uploads", "waves", "work", "workspace_nbytes",
     )  # fmt: skip
 
     def __init__(self, frame: int) -> None:
         self.frame = frame
         self.uploads: list[Copy] = []
-        # The parameters of each time that a launch is made.
-        self.waves: list[dict[Launch, list[bytes]]] = []
+        self.waves: list[Wave] = []
+        # How much of the workspace each of them uses.
+        self.workspace_nbytes: dict[int, int] = {}
         self.downloads: list[Copy] = []
         # Where each staged download lies in the window, where it goes, and whose it is.
         self.deliveries: list[tuple[int, memoryview, object]] = []
@@ -65,19 +73,25 @@ class _Batch:
         self.upload_nbytes = self.download_nbytes = WINDOW_HEADER_NBYTES
         # Work is counted in bytes of device memory traffic. What does not scale with the device is counted in seconds.
         self.work = self.fixed_s = self.submitted_at = 0.0
+        self.is_tiny = self.is_timed = False
         self.done = Latch()
 
 
 class Stream:
-    def __init__(self, driver: Driver, limits: Limits, *, is_hardware: bool, cores: int | None) -> None:
+    def __init__(self, driver: Driver, limits: Limits, *, is_hardware: bool) -> None:
         self._driver = driver
-        self._cores = min(cores or 0, limits.groups_per_axis)
+        self.slice_s = SLICE_S
+        self._tiny_s, self._last_tiny_s = _TINY_S if is_hardware else 0, 0.0
+        # The largest chain's parameters fit in a submission that is not full.
+        self._max_added_nbytes = driver.parameter_nbytes // 3
+        self._full_nbytes = driver.parameter_nbytes - self._max_added_nbytes
+        self._chains = weakref.WeakValueDictionary[object, Chain]()
         self.pace = Pace(is_hardware=is_hardware)
         self._spin_s = _SPIN_S if is_hardware else 0
         # A software device is busy with one workgroup for each core, and may take long over each.
         self._min_piece = _MIN_PIECE if is_hardware else min(_MIN_PIECE, len(os.sched_getaffinity(0)))
-        self._max_groups = limits.groups_per_axis**2
-        self.grid = functools.lru_cache(4096)(functools.partial(grid_for, limit=limits.groups_per_axis))
+        self.max_groups = limits.groups_per_axis**2
+        self._grid = functools.lru_cache(4096)(lambda groups: GRID.pack(*grid_for(groups, limits.groups_per_axis)))
         self._window_nbytes = len(driver.upload_windows[0]) // ALIGNMENT * ALIGNMENT
         self._max_running = len(driver.upload_windows) - 1
         self._batch = _Batch(0)
@@ -100,49 +114,92 @@ class Stream:
     def is_backed_up(self) -> bool:
         return len(self._running) >= self._max_running
 
-    def is_compact(self, groups: int, parameter_nbytes: int) -> bool:
-        """Whether dispatches of at most `groups` workgroups, with that many bytes in all, can be added at once."""
-        return groups <= self._max_groups and parameter_nbytes <= _MAX_ADDED_NBYTES
+    @property
+    def gathered_s(self) -> float:
+        return self._batch.fixed_s + self._batch.work / self.pace.work_per_s
 
-    def has_room_for(self, work: float) -> bool:
-        batch = self._batch
-        return not self.is_full and batch.fixed_s + (batch.work + work) / self.pace.work_per_s <= 1.5 * SLICE_S
+    def is_compact(self, launch_count: int, parameter_nbytes: int) -> bool:
+        """Whether that many dispatches, with that many bytes in all, can be added at once."""
+        return parameter_nbytes + GRID.size * launch_count <= self._max_added_nbytes
 
-    def add(
-        self,
-        launches: Sequence[Launch],
-        parameters: Sequence[bytes],
-        reads: Sequence[Block],
-        writes: Sequence[Block],
-        work: float,
-    ) -> None:
-        """Launches that each follow the one before."""
-        batch, wave = self._batch, self.first_wave
+    def chain(self, launches: Sequence[Launch], groups: Sequence[int]) -> Chain:
+        """For dispatches with these numbers of workgroups."""
+        key = *launches, *[max(count - 1, _FEW_GROUPS - 1).bit_length() for count in groups]
+        if (chain := self._chains.get(key)) is None:
+            chain = self._chains[key] = Chain(launches)
+        return chain
+
+    def grids(self, groups: Sequence[int]) -> bytes:
+        return b"".join(map(self._grid, groups))
+
+    def has_room_for(self, work: float, launch_count: int = 0) -> bool:
+        return not self.is_full and self.gathered_s + self.time_s(work, launch_count) <= 1.5 * self.slice_s
+
+    def time_s(self, work: float, launch_count: int) -> float:
+        return _LAUNCH_S * launch_count + work / self.pace.work_per_s
+
+    def could_hold(self, work: float, launch_count: int) -> bool:
+        """Whether an empty submission would have room."""
+        return self.time_s(work, launch_count) <= 1.5 * self.slice_s
+
+    def make_room(self, work: float, launch_count: int = 0) -> Steps:
+        """Waits for the next submission if this one has none. Only once: others may have begun every submission."""
+        if not (self.is_empty or self.has_room_for(work, launch_count)):
+            self.is_full = True
+            yield None
+
+    def can_download(self, nbytes: int) -> bool:
+        return not self.is_full and self._batch.download_nbytes + nbytes <= self._window_nbytes
+
+    def wave_after(self, reads: Sequence[Block], writes: Sequence[Block], wave: int = 0) -> int:
+        """The first, from `wave` on, that may read and write these."""
+        wave = max(wave, self.first_wave)
         for block in reads:
             if block.written_at >= wave:
                 wave = block.written_at + 1
         for block in writes:
             if block.used_at >= wave:
                 wave = block.used_at + 1
-        index, last, waves = wave - self.first_wave, wave + len(launches) - 1, batch.waves
-        while len(waves) < index + len(launches):
+        return wave
+
+    @property
+    def workspace_nbytes(self) -> dict[int, int]:
+        """For the waves that have not been submitted."""
+        return self._batch.workspace_nbytes
+
+    def add(
+        self,
+        chain: Chain,
+        grids: bytes,
+        parameters: bytes,
+        reads: Sequence[Block],
+        writes: Sequence[Block],
+        work: float,
+        wave: int = 0,
+    ) -> None:
+        """`wave` is one from `wave_after`, if the caller has needed it."""
+        batch, wave = self._batch, wave or self.wave_after(reads, writes)
+        index, waves = wave - self.first_wave, batch.waves
+        while len(waves) <= index:
             waves.append({})
-        for launch, words in zip(launches, parameters):  # noqa: B905
-            waves[index].setdefault(launch, []).append(words)
-            batch.parameter_nbytes += len(words)
-            index += 1
+        if (layers := waves[index].get(chain)) is None:
+            waves[index][chain] = Layers([parameters], [grids])
+            batch.fixed_s += _LAUNCH_S * len(chain.launches)
+        else:
+            layers.parameters.append(parameters)
+            if grids not in layers.grids:
+                layers.grids.append(grids)
+            batch.fixed_s += _LAYER_SHARE * _LAUNCH_S * len(chain.launches)
         for block in reads:
-            if block.used_at < last:
-                block.used_at = last
+            if block.used_at < wave:
+                block.used_at = wave
         for block in writes:
-            block.written_at = block.used_at = last
+            block.written_at = block.used_at = wave
+        batch.parameter_nbytes += len(parameters) + len(grids)
         batch.work += work
-        batch.fixed_s += _LAUNCH_S * len(launches)
         self.is_empty = False
-        self.is_full = (
-            batch.fixed_s + batch.work / self.pace.work_per_s >= SLICE_S
-            or batch.parameter_nbytes > PARAMETER_NBYTES - _MAX_ADDED_NBYTES - _DRIVER_NBYTES
-        )
+        if self.gathered_s >= self.slice_s or batch.parameter_nbytes > self._full_nbytes:
+            self.is_full = True
 
     def add_in_pieces(
         self, launch: Launch, words: bytes, reads: Sequence[Block], writes: Sequence[Block], groups: int, work: float
@@ -150,23 +207,22 @@ class Stream:
         """A dispatch that would take longer than a submission should is cut into runs of workgroups."""
         first = 0
         while first < groups:
-            piece = min(groups - first, self._max_groups)
-            if (fitting := groups * SLICE_S * self.pace.work_per_s / work) < piece / 1.5:
+            piece = min(groups - first, self.max_groups)
+            if (fitting := groups * self.slice_s * self.pace.work_per_s / work) < piece / 1.5:
                 piece = min(piece, max(self._min_piece, 1 << round(math.log2(max(fitting, 1)))))
-            if not (self.is_empty or self.has_room_for(work * piece / groups)):
-                # Only once: others may have begun every submission.
-                self.is_full = True
-                yield None
+            yield from self.make_room(work * piece / groups)
             parameters = GROUP_RANGE.pack(first, first + piece) + words[GROUP_RANGE.size :]
-            self.add([launch._replace(grid=self.grid(piece))], [parameters], reads, writes, work * piece / groups)
+            self.add(self.chain([launch], [piece]), self._grid(piece), parameters, reads, writes, work * piece / groups)
             first += piece
 
     def _add_copy(self, copies: list[Copy], copy: Copy, window_nbytes: int) -> None:
         batch = self._batch
         copies.append(copy)
-        batch.fixed_s += _LAUNCH_S + copy.nbytes * _BUS_S_PER_BYTE
+        batch.fixed_s += _LAUNCH_S * (_LAYER_SHARE if len(copies) > 1 else 1) + copy.nbytes * _BUS_S_PER_BYTE
         self.is_empty = False
-        self.is_full = batch.fixed_s >= SLICE_S or len(copies) == _MAX_COPIES or window_nbytes >= self._window_nbytes
+        self.is_full = (
+            batch.fixed_s >= self.slice_s or len(copies) >= _MAX_COPIES or window_nbytes >= self._window_nbytes
+        )
 
     def upload(self, block: Block, start: int, data: memoryview, host: Memory | None, host_start: int) -> int:
         """Returns how many bytes were taken. With `host`, they stay where they are, at `host_start` of that memory."""
@@ -232,13 +288,16 @@ class Stream:
                 time.sleep(pause_s)
         self._driver.submit(submission)
 
-    def submit(self) -> None:
-        self.deliver_all()
-        batch, parameters = self._batch, list[bytes]()
-        waves = tuple([stack_launches(wave, parameters, self._cores) for wave in batch.waves if wave])
+    def submit(self, *, must_be_timed: bool = False) -> None:
+        if self._undelivered:
+            self.deliver_all()
+        batch = self._batch
+        batch.is_tiny = self.gathered_s < self._tiny_s
+        batch.is_timed = must_be_timed or not (batch.is_tiny and self._last_tiny_s and self.submissions % _TIMED_EVERY)
+        waves = list(filter(None, batch.waves))
         batch.submitted_at = time.monotonic()
         self._hand_over(
-            Submission(batch.frame, batch.uploads, waves, b"".join(parameters), batch.downloads, batch.download_nbytes)
+            Submission(batch.frame, batch.uploads, waves, batch.downloads, batch.download_nbytes, batch.is_timed)
         )
         self.submissions += 1
         self.first_wave += len(batch.waves) + 1
@@ -266,13 +325,17 @@ class Stream:
     def drain(self) -> None:
         self.collect(wait=True)
         if not self.is_empty:
-            self.submit()
+            self.submit(must_be_timed=True)
             self.collect(wait=True)
 
     def _time(self, batch: _Batch, finished: Finished) -> None:
         """A submission is timed whole, so transfers that share one with kernels count as compute."""
         began = max(batch.submitted_at, self.timings[-1].ended if self.timings else 0.0)
         elapsed_s = max(0.0, time.monotonic() - began) if finished.elapsed_s is None else finished.elapsed_s
+        if not batch.is_timed:
+            elapsed_s = min(elapsed_s, self._last_tiny_s)
+        elif batch.is_tiny:
+            self._last_tiny_s = elapsed_s
         stage = "compute" if batch.waves else "download" if batch.downloads else "upload"
         stage = "compile" if finished.includes_builds else stage
         self.seconds[stage] += elapsed_s

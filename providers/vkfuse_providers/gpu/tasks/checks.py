@@ -17,23 +17,24 @@ class Check(Routine):
     """Downloads close a submission, when the operands may be gone. So it first copies them to records of its own."""
 
     def __init__(self, group: plan.CheckGroup, cookbook: Cookbook, stream: Stream, memory: DeviceMemory) -> None:
-        self._group = group
-        self._loads = loads = tuple(load for load in (group.faulty, group.found) if load is not None)
+        self.group = group
+        loads = tuple(load for load in (group.faulty, group.found) if load is not None)
         copies = plan.ElementwiseGroup((), plan.Expression(loads, (0, *range(len(loads)))))
         super().__init__(cookbook.recipe(copies, Choices()), stream, memory)
-        self.scratch = [*(ROWS[load.dtype].itemsize for load in loads), *self.scratch]
+        self.record_nbytes = [ROWS[load.dtype].itemsize for load in loads]
+        self.scratch = [*self.record_nbytes, *self.scratch]
 
     def __call__(
         self, inputs: Sequence[Pages], outputs: Sequence[Pages], scalars: Sequence[bytes], /
     ) -> Generator[Awaited | None, None, Verdict]:
         stream, verdict, records = self._stream, Verdict(), list[Pages]()
-        values = [memoryview(bytearray(ROWS[load.dtype].itemsize)) for load in self._loads]
+        values = [memoryview(bytearray(nbytes)) for nbytes in self.record_nbytes]
 
         def conclude(_: object = None) -> None:
             stream.deliver(verdict)
             for record in records:
                 self._memory.free(record)
-            verdict.error = self._group.error(*map(bytes, values))
+            verdict.error = self.group.error(*map(bytes, values))
             verdict.open()
 
         try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vkfuse_providers.gpu.runtime.driver import Launch, Memory
+from vkfuse_providers.gpu.runtime.driver import Chain, Launch, Memory
 from vkfuse_providers.gpu.runtime.memory import DeviceMemory
 from vkfuse_providers.gpu.runtime.slabs import Block, Pages
 from vkfuse_providers.gpu.runtime.stream import Stream
@@ -12,15 +12,17 @@ from vkfuse_providers.spec import Steps
 
 class Routine:
     def __init__(self, recipe: Recipe, stream: Stream, memory: DeviceMemory) -> None:
+        self.recipe = recipe
         self.dispatches, self.choices, self._scratch, self._starts, self._fixed, wiring = recipe
         self._pages, self._read_count, self._bound, self._packers, self._nbytes = wiring
         self._stream = stream
         self._memory = memory
         self.scratch: Sequence[int] = self._scratch
         self._work = sum([each.work for each in self.dispatches])
-        self._is_compact = stream.is_compact(max([each.groups for each in self.dispatches]), sum(self._nbytes))
+        self._groups = [each.groups for each in self.dispatches]
+        is_whole = max(self._groups) <= stream.max_groups and stream.is_compact(len(self._groups), sum(self._nbytes))
+        self._grids = stream.grids(self._groups) if is_whole else None
         self._memories: list[Memory] = []
-        self._launches: list[Launch] = []
 
     def __call__(self, inputs: Sequence[Pages], outputs: Sequence[Pages], scalars: Sequence[bytes], /) -> Steps:
         stream, memory = self._stream, self._memory
@@ -32,22 +34,23 @@ class Routine:
             blocks = [arrays[array][page] for array, page in self._pages]
             values = [*[blocks[index].start + offset for index, offset in self._starts], *self._fixed, *scalars]
             parameters = [pack(*pick(values)) for pack, pick in self._packers]
-            reads, writes, launches = blocks[: self._read_count], blocks[self._read_count :], self._bind(blocks)
-            if self._is_compact and stream.has_room_for(self._work):
-                stream.add(launches, parameters, reads, writes, self._work)
+            reads, writes, chain = blocks[: self._read_count], blocks[self._read_count :], self._bind(blocks)
+            if self._grids is not None and stream.has_room_for(self._work):
+                stream.add(chain, self._grids, b"".join(parameters), reads, writes, self._work)
                 return
-            for launch, words, each in zip(launches, parameters, self.dispatches, strict=True):
+            for launch, words, each in zip(chain.launches, parameters, self.dispatches, strict=True):
                 yield from stream.add_in_pieces(launch, words, reads, writes, each.groups, each.work)
         finally:
             for pages in scratch:
                 memory.free(pages)
 
-    def _bind(self, blocks: list[Block]) -> list[Launch]:
+    def _bind(self, blocks: list[Block]) -> Chain:
         memories = [block.slab.memory for block in blocks]
         if memories != self._memories:
             self._memories = memories
-            self._launches = [
-                Launch(each.kernel, tuple([memories[i] for i in row]), self._stream.grid(each.groups), nbytes // 4)
+            launches = [
+                Launch(each.kernel, tuple([memories[i] for i in row]), nbytes // 4)
                 for each, row, nbytes in zip(self.dispatches, self._bound, self._nbytes, strict=True)
             ]
-        return self._launches
+            self._chain = self._stream.chain(launches, self._groups)
+        return self._chain

@@ -6,7 +6,7 @@ from vkfuse._autodiff.rules import composites, elementwise, moves, products, red
 from vkfuse._autodiff.rules.parts import Total
 from vkfuse._autodiff.rules.steps import Step, StepRule
 from vkfuse._core import history, runs
-from vkfuse._core.history import MAX_NODES, Clock
+from vkfuse._core.history import MAX_NODES, clock
 from vkfuse._core.rounds import BLOCK_LENGTH
 from vkfuse._core.tape import OWN_RULE, Origin, Rule, Tape, walk
 from vkfuse._core.tracing import tracing
@@ -73,7 +73,7 @@ class Path:
         steps, totals = self._steps, {self._result: Total(self._result)}
         totals[self._result].add(graph.constant(1, self._result.dtype))
         may_flush, count = tracing.get() is None, 0
-        Clock.now += _NODES_PER_STEP * len(steps)
+        clock.now += _NODES_PER_STEP * len(steps)
         while steps:
             op, out, args, attr, wanted = step = steps.pop()
             if (total := totals.pop(out, None)) is None:

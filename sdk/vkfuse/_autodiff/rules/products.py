@@ -1,15 +1,12 @@
 """Rules of the matrix product and the convolution."""
 
 import math
-from collections.abc import Sequence
 
 from vkfuse._autodiff.rules.steps import Step
 from vkfuse_plan import graph, layout
 from vkfuse_plan.attributes import Convolution
 from vkfuse_plan.expressions import convolution
-from vkfuse_plan.expressions.terms import Term
 from vkfuse_plan.graph import Node
-from vkfuse_plan.plan import Window
 
 
 def unstacked(x: Node) -> Node:
@@ -54,35 +51,7 @@ def matmul(grad: Node, step: Step[None]) -> list[Node | None]:
     ]
 
 
-def _spread_by_phase(grad: Node, x: Node, w: Node, windows: Sequence[Window]) -> Node:
-    """The gradient of `x`, if the strides divide the taps. Each place within a stride is a channel with its own taps.
-
-    As a convolution of `grad` spaced out by the strides, all but one term in every stride by stride would be zero.
-    """
-    (down, along), (groups, filters, depth, *taps) = windows, w.shape
-    batch, _, _, height, width = x.shape
-    own_taps = taps[0] // down.stride, taps[1] // along.stride
-    apart = layout.dense((groups, filters, depth, own_taps[0], down.stride, own_taps[1], along.stride))
-    by_phase = graph.view(w, layout.permuted(apart, (0, 1, 2, 4, 6, 3, 5)))
-    rows, columns = -(-(height + down.padding) // down.stride), -(-(width + along.padding) // along.stride)
-    phases = convolution.transposed(
-        grad,
-        graph.reshape(by_phase, (groups, filters, depth * down.stride * along.stride, *own_taps)),
-        [Window(1, 0, 1)] * 2,
-        (rows, columns),
-    )
-    planes = layout.dense((batch * groups * depth, down.stride, along.stride, rows, columns))
-    woven = graph.view(phases, layout.permuted(planes, (0, 3, 1, 4, 2)))
-    padded = Term(woven).reshape(batch, groups, depth, rows * down.stride, columns * along.stride)
-    return padded.part(3, down.padding, down.padding + height).part(4, along.padding, along.padding + width).node
-
-
 def convolved(grad: Node, step: Step[Convolution]) -> tuple[Node, Node]:
     (x, w), windows = step.args, step.attr.windows
     grad = graph.cast(grad, x.dtype)
-    by_x, by_w = convolution.gradients(grad, x, w, windows)
-    has_phases = any(each.stride > 1 for each in windows) and all(
-        each.dilation == each.spacing == 1 and each.padding >= 0 and taps % each.stride == 0
-        for each, taps in zip(windows, w.shape[3:], strict=True)
-    )
-    return _spread_by_phase(grad, x, w, windows) if has_phases else by_x, by_w
+    return convolution.spread(grad, w, windows, x.shape[3:]), convolution.weight_gradient(grad, x, w, windows)

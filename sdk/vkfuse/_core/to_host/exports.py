@@ -3,15 +3,17 @@
 import math
 import operator
 import sys
+from collections.abc import Coroutine
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from vkfuse._client.waiting import checked_timeout
 from vkfuse._core import callers, memory_order
 from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.device import DLPACK_HOST
-from vkfuse._core.runs import read
+from vkfuse._core.reading import read, read_async
 from vkfuse._core.tape import tapes
 from vkfuse._core.to_host import dlpack, foreign, printing
 from vkfuse._core.to_host.host_reads import refuse_read
@@ -21,14 +23,25 @@ from vkfuse_plan.dtypes import kind_of
 class Exports(ArrayBase):
     __slots__ = ()
 
-    def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
-        """Wait for the values and copy them into a new NumPy array, or into `out`."""
+    def _check_read(self, out: NDArray[Any] | None) -> None:
         refuse_read(self.node, "a copy on the host, as by np.asarray(x) or x.numpy(),")
-        if out is None:
-            return read(self)
-        if (out.shape, out.dtype) != (self.shape, self.dtype) or not (out.flags.c_contiguous and out.flags.writeable):
+        if out is not None and not (
+            (out.shape, out.dtype) == (self.shape, self.dtype) and out.flags.c_contiguous and out.flags.writeable
+        ):
             raise ValueError(f"numpy: out must be a writable, C-contiguous {self.dtype} array of shape {self.shape}")
-        return read(self, out)
+
+    def numpy(self, out: NDArray[Any] | None = None, *, timeout_s: float | None = None) -> NDArray[Any]:
+        """Wait for the values and copy them into a new NumPy array, or into `out`.
+
+        Raises TimeoutError if they have not been computed within `timeout_s`. The work goes on, for a later call.
+        """
+        self._check_read(out)
+        return read(self, out, checked_timeout("numpy", timeout_s))
+
+    def numpy_async(self, out: NDArray[Any] | None = None) -> Coroutine[Any, Any, NDArray[Any]]:
+        """`numpy` for asyncio. If it is cancelled the work goes on, for a later call."""
+        self._check_read(out)
+        return read_async(self, out)
 
     # pandas takes masks, keys and columns only from arrays that it knows. This is how it knows a wrapper of NumPy's.
     _typ = "npy_extension"

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse._core.array_base import ArrayBase
-from vkfuse._core.runs import read
+from vkfuse._core.reading import read
 from vkfuse_plan import graph, layout
 
 _PREFIX = "Array("

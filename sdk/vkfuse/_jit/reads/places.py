@@ -3,7 +3,10 @@
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from vkfuse._jit.reads import objects
 
@@ -72,7 +75,7 @@ def identity_test(value: object) -> Code:
         return "{v} is {0}", value
 
 
-class Found(NamedTuple):
+class Found(Struct):
     """What is now in the places of captured arrays, of NumPy's arrays, and of objects that the function returns."""
 
     arrays: list[Any]
@@ -113,7 +116,7 @@ def compile_guard(places: Sequence[Place], found: Found) -> Guard:
             if code is not None
         ]
         lines += [f"{names[place]} = {read}", *(f"if not ({test}): return None" for test in tests)]
-    lines.append(f"return Found({', '.join('[' + ', '.join(map(name_of, each)) + ']' for each in found)})")
+    lines.append(f"return Found({', '.join('[' + ', '.join(map(name_of, each)) + ']' for each in astuple(found))})")
     # What raises now, as a deleted attribute does, did not when the function was traced.
     source = "def guard(roots):\n try:\n  " + "\n  ".join(lines) + "\n except Exception:\n  return None"
     exec(compile(source, "<vkfuse guard>", "exec"), namespace)

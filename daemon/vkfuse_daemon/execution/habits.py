@@ -1,0 +1,78 @@
+"""Which inputs of a plan a client brings every time, such as a model's weights. Replays do not look at those."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from vkfuse_daemon.residency import Account, Binding, Resident
+from vkfuse_plan.wire.messages import Run
+from vkfuse_providers.spec.joining import Joiner
+
+# With more changing inputs than this, it is looked at again now and then whether they still change.
+_FEW_INPUTS, _LOOK_AGAIN_AFTER = 4, 64
+
+
+class Split(Binding):
+    """A plan's inputs as the lasting ones, by place, and the places of those that change."""
+
+    def __init__(self, account: Account, held: dict[int, Resident], count: int, joiner: Joiner, device: str) -> None:
+        super().__init__(account, list(held.values()))
+        self.held, self.changing = held, [place for place in range(count) if place not in held]
+        self.lasting = joiner.hold({place: array.copies[device] for place, array in held.items()})
+        # What `replays.py` has worked out for runs on these.
+        self.ready: dict[object, Any] = {}
+
+    def end(self) -> None:
+        if not self.has_ended:
+            super().end()
+            self.lasting.close()
+            self.ready.clear()
+
+
+def _is_plain(array: Resident, device: str) -> bool:
+    """Whether it is on the device, and known to be sound."""
+    return (
+        device in array.copies
+        and not (array.missing_nbytes or array.is_claimed)
+        and all(verdict.done() and verdict.error is None for verdict in array.verdicts)
+    )
+
+
+class Habit:
+    """One client's runs of one plan. An input is lasting if the run before had it too."""
+
+    def __init__(self, account: Account, ids: list[int], joiner: Joiner, device: str) -> None:
+        self._account, self._joiner, self._device = account, joiner, device
+        self.last_ids, self._runs_left = ids, 0
+        self._split: Split | None = None
+        self._pick: Callable[[list[int]], object] = len
+        self._lasting_ids: object = None
+
+    def follow(self, command: Run) -> Split:
+        """The split for the next run, which has as many inputs as the last."""
+        ids, split = command.inputs, self._split
+        if split is None or split.has_ended or not self._runs_left or self._pick(ids) != self._lasting_ids:
+            split = self._split_again(command)
+        self.last_ids = ids
+        self._runs_left -= 1
+        return split
+
+    def _split_again(self, command: Run) -> Split:
+        ids, arrays, split, donated = command.inputs, self._account.arrays, self._split, set(command.donated)
+        # A client may give a new array the id of the last.
+        before, held = {} if split is None else split.held, {}
+        for place, (each, last) in enumerate(zip(ids, self.last_ids, strict=True)):
+            array = arrays.get(each) if each == last and place not in donated else None
+            if array is not None and before.get(place, array) is array and _is_plain(array, self._device):
+                held[place] = array
+        if split is None or split.has_ended or held != split.held:
+            self.end()
+            split = self._split = Split(self._account, held, len(ids), self._joiner, self._device)
+        self._pick = operator.itemgetter(*held) if held else len
+        self._lasting_ids = self._pick(ids)
+        self._runs_left = _LOOK_AGAIN_AFTER if len(split.changing) > _FEW_INPUTS else -1
+        return split
+
+    def end(self) -> None:
+        if self._split is not None:
+            self._split.end()

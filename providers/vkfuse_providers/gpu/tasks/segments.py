@@ -1,0 +1,93 @@
+"""A joined plan's dispatches as one chain, or as a few where they would take longer than a submission should."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vkfuse_plan.recent import Recent
+from vkfuse_providers.gpu.compiling.compiler import Kernel
+from vkfuse_providers.gpu.runtime.driver import Chain, Launch, Memory
+from vkfuse_providers.gpu.runtime.stream import Stream
+from vkfuse_providers.spec import Declined
+
+_MAX_SETS_OF_SLABS, _MAX_CUTS = 8, 4
+# A cut is kept while the estimate of the device's speed stays within this factor, so that its recordings are too.
+_STEADY = 1.4
+# In slices. A segment that is a little longer than one fills its submission.
+_SEGMENT_SLICES = 1.25
+
+
+class Link(NamedTuple):
+    """A dispatch on numbered buffers."""
+
+    kernel: Kernel
+    buffers: list[int]
+    parameter_nbytes: int
+    groups: int
+    work: float
+
+
+class Segment(NamedTuple):
+    links: Sequence[Link]
+    # Its share of a run's.
+    parameters: slice
+    grids: bytes
+    work: float
+
+
+class Cut:
+    """Segments, which end before the links with these numbers."""
+
+    def __init__(self, links: Sequence[Link], ends: Sequence[int], stream: Stream) -> None:
+        starts = [0, *itertools.accumulate([each.parameter_nbytes for each in links])]
+        self.segments: list[Segment] = []
+        for first, end in itertools.pairwise([0, *ends]):
+            own = links[first:end]
+            grids, work = stream.grids([each.groups for each in own]), sum([each.work for each in own])
+            self.segments.append(Segment(own, slice(starts[first], starts[end]), grids, work))
+        self._stream = stream
+        self._chains = Recent[tuple[Memory, ...], list[Chain]](_MAX_SETS_OF_SLABS)
+
+    def chains(self, memories: tuple[Memory, ...]) -> list[Chain]:
+        """One for each segment, for buffers that lie in these slabs."""
+
+        def chain(links: Sequence[Link]) -> Chain:
+            launches = [
+                Launch(x.kernel, tuple([memories[each] for each in x.buffers]), x.parameter_nbytes // 4) for x in links
+            ]
+            return self._stream.chain(launches, [each.groups for each in links])
+
+        return self._chains.get(memories) or self._chains.put(memories, [chain(x.links) for x in self.segments])
+
+
+class Cuts:
+    def __init__(self, links: Sequence[Link], stream: Stream) -> None:
+        self._links, self._stream = links, stream
+        if max([each.groups for each in links]) > stream.max_groups:
+            raise Declined("a dispatch has too many workgroups for one grid")
+        self.work, self.launch_count = sum([each.work for each in links]), len(links)
+        self._most_work = max([each.work for each in links])
+        is_compact = stream.is_compact(len(links), sum([each.parameter_nbytes for each in links]))
+        self.whole = Cut(links, [len(links)], stream) if is_compact else None
+        self._cuts = Recent[tuple[float, int], Cut](_MAX_CUTS)
+
+    def current(self) -> Cut:
+        """For the device's speed as it is estimated now."""
+        stream = self._stream
+        if self.whole is not None and stream.could_hold(self.work, self.launch_count):
+            return self.whole
+        if not stream.could_hold(self._most_work, 1):
+            raise Declined("a single dispatch takes longer than a submission should")
+        key = stream.slice_s, round(math.log(stream.pace.work_per_s, _STEADY))
+        return self._cuts.get(key) or self._cuts.put(key, Cut(self._links, self._ends(), stream))
+
+    def _ends(self) -> list[int]:
+        stream, ends, limit_s = self._stream, [], _SEGMENT_SLICES * self._stream.slice_s
+        count, nbytes, work = 0, 0, 0.0
+        for number, link in enumerate(self._links):
+            count, nbytes, work = count + 1, nbytes + link.parameter_nbytes, work + link.work
+            if count > 1 and (stream.time_s(work, count) > limit_s or not stream.is_compact(count, nbytes)):
+                ends.append(number)
+                count, nbytes, work = 1, link.parameter_nbytes, link.work
+        return [*ends, len(self._links)]
