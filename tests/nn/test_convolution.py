@@ -111,3 +111,11 @@ def test_a_strided_windows_gradient_costs_no_more_than_the_windows_over_each_ele
     for seed in range(3):  # the layer is linear, and the gradient is its transpose
         other = whole(*x.shape, seed=seed)
         assert (wide(gradient.numpy()) * other).sum() == (layer(layers, wide(other)) * weights).sum()
+
+
+def test_the_groups_of_one_axis_and_of_transposes(provider):
+    x, bias = whole(2, 4, 9), whole(4)
+    assert kinds(nn.relu(nn.conv1d(x, whole(4, 4, 3), bias))) == ["convolution"]
+    assert kinds(nn.relu(nn.conv_transpose1d(x, whole(4, 4, 3), bias, 2))) == ["convolution"]
+    phased = nn.conv_transpose1d(x, vf.asarray(whole(4, 4, 8)), bias, 4, 2)
+    assert kinds(nn.relu(phased)) == ["elementwise", "convolution", "elementwise", "elementwise"]

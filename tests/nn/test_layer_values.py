@@ -86,3 +86,9 @@ def test_values_in_float16_and_without_fusion(provider, text):
 def test_every_function_has_a_case_on_every_provider(name):
     through = {"log_softmax": "cross_entropy"}.get(name, name)
     assert any(f"{through}(" in text for text in ON_EVERY_PROVIDER)
+
+
+def test_the_logarithm_of_a_nearly_certain_class_keeps_its_digits(provider):
+    logits = np.float32([[0, -20, -30], [5, 5, -40], [-np.inf, 1, -25]])
+    expected = [-np.exp(-20.0) - np.exp(-30.0), -np.log(2), -np.exp(-26.0)]
+    np.testing.assert_allclose(read(provider, nn.log_softmax(logits, 1).max(axis=1)), expected, rtol=1e-6)

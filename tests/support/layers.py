@@ -1,15 +1,12 @@
 """The functions of `vf.nn` in plain NumPy, written from their definitions, for float64."""
 
 import math
+from functools import partial
 
 import numpy as np
 from scipy import special
 
 tanh, sigmoid = np.tanh, special.expit
-
-
-def _pair(value):
-    return np.broadcast_to(value, 2).tolist()
 
 
 def relu(x):
@@ -67,56 +64,91 @@ def batch_norm(x, mean, var, weight=1, bias=0, training=False, eps=1e-5):
     return y * _by_channel(weight, x) + _by_channel(bias, x)
 
 
+def _each(rank, *values):
+    return [np.broadcast_to(value, rank).tolist() for value in values]
+
+
+def _last(rank):
+    return tuple(range(-rank, 0))
+
+
 def _windows(x, kernel, stride, paddings, dilation, fill):
-    """Shape (..., rows, columns, taps down, taps along)."""
-    padded = np.pad(x, [(0, 0)] * (x.ndim - 2) + paddings, constant_values=fill)
+    """Shape (..., *outputs, *taps)."""
+    padded = np.pad(x, [(0, 0)] * (x.ndim - len(kernel)) + paddings, constant_values=fill)
     spans = [(n - 1) * gap + 1 for n, gap in zip(kernel, dilation, strict=True)]
-    every = np.lib.stride_tricks.sliding_window_view(padded, spans, (-2, -1))
-    return every[..., :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+    every = np.lib.stride_tricks.sliding_window_view(padded, spans, _last(len(kernel)))
+    return every[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]
 
 
-def conv2d(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
+def _conv(rank, x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
     if padding == "same":
         totals = (np.array(weight.shape[2:]) - 1) * dilation
         paddings = [(total // 2, total - total // 2) for total in totals]
     else:
-        paddings = [(n, n) for n in _pair(padding)]
-    windows = _windows(x, weight.shape[2:], _pair(stride), paddings, _pair(dilation), 0)
-    parts = zip(np.split(windows, groups, -5), np.split(weight, groups), strict=True)
-    y = np.concatenate([np.einsum("...cyxij,ocij->...oyx", *each, optimize=True) for each in parts], -3)
-    return y if bias is None else y + bias[:, None, None]
+        paddings = [(n, n) for n in _each(rank, padding)[0]]
+    stride, dilation = _each(rank, stride, dilation)
+    windows = _windows(x, weight.shape[2:], stride, paddings, dilation, 0)
+    parts = zip(np.split(windows, groups, -2 * rank - 1), np.split(weight, groups), strict=True)
+    formula = "...c{0}{1},oc{1}->...o{0}".format("zyx"[:rank], "ijk"[:rank])
+    y = np.concatenate([np.einsum(formula, *each, optimize=True) for each in parts], -rank - 1)
+    return y if bias is None else y + bias.reshape(-1, *[1] * rank)
 
 
-def _pooled(x, kernel, stride, padding, dilation, ceil_mode, fill, beyond):
+def _conv_transpose(rank, x, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1):
+    stride, padding, extra, dilation = map(np.array, _each(rank, stride, padding, output_padding, dilation))
+    reach = (np.array(x.shape[-rank:]) - 1) * stride + 1
+    size = reach + (np.array(weight.shape[2:]) - 1) * dilation + extra
+    y = np.zeros((*x.shape[: -rank - 1], weight.shape[1] * groups, *size))
+    formula = "...c{0},co->...o{0}".format("zyx"[:rank])
+    for tap in np.ndindex(weight.shape[2:]):
+        parts = zip(np.split(x, groups, -rank - 1), np.split(weight[(..., *tap)], groups), strict=True)
+        under = map(slice, tap * dilation, tap * dilation + reach, stride)
+        y[(..., *under)] += np.concatenate([np.einsum(formula, *each) for each in parts], -rank - 1)
+    y = y[(..., *map(slice, padding, size - padding))]
+    return y if bias is None else y + bias.reshape(-1, *[1] * rank)
+
+
+def _pooled(rank, x, kernel, stride, padding, dilation, ceil_mode, fill, beyond):
     """`beyond` fills what `ceil_mode` lets a last window cover past the padding."""
-    kernel, stride, padding, dilation = map(_pair, (kernel, stride or kernel, padding, dilation))
+    kernel, stride, padding, dilation = _each(rank, kernel, stride or kernel, padding, dilation)
     extra = []
-    for n, taps, step, pad, gap in zip(x.shape[-2:], kernel, stride, padding, dilation, strict=True):
+    for n, taps, step, pad, gap in zip(x.shape[-rank:], kernel, stride, padding, dilation, strict=True):
         room = n + 2 * pad - (taps - 1) * gap - 1
         has_another = ceil_mode and room % step and math.ceil(room / step) * step < n + pad
         extra.append((0, -room % step if has_another else 0))
-    padded = np.pad(x, [(0, 0)] * (x.ndim - 2) + [(n, n) for n in padding], constant_values=fill)
+    padded = np.pad(x, [(0, 0)] * (x.ndim - rank) + [(n, n) for n in padding], constant_values=fill)
     return _windows(padded, kernel, stride, extra, dilation, beyond)
 
 
-def max_pool2d(x, kernel, stride=None, padding=0, dilation=1, ceil_mode=False):
-    return _pooled(x, kernel, stride, padding, dilation, ceil_mode, -np.inf, -np.inf).max((-2, -1))
+def _max_pool(rank, x, kernel, stride=None, padding=0, dilation=1, ceil_mode=False):
+    return _pooled(rank, x, kernel, stride, padding, dilation, ceil_mode, -np.inf, -np.inf).max(_last(rank))
 
 
-def avg_pool2d(x, kernel, stride=None, padding=0, ceil_mode=False, count_include_pad=True, divisor_override=None):
+def _avg_pool(rank, x, kernel, stride=None, padding=0, ceil_mode=False, count_include_pad=True, divisor_override=None):
     sums, counts = (
-        _pooled(each, kernel, stride, padding, 1, ceil_mode, fill, 0).sum((-2, -1))
+        _pooled(rank, each, kernel, stride, padding, 1, ceil_mode, fill, 0).sum(_last(rank))
         for each, fill in ((x, 0), (np.ones_like(x), count_include_pad))
     )
     return sums / (divisor_override or counts)
 
 
-def adaptive_avg_pool2d(x, size):
-    for axis, count in zip((-2, -1), size if isinstance(size, tuple) else (size, size), strict=True):
+def _adaptive_avg_pool(rank, x, size):
+    for axis, count in zip(_last(rank), size if isinstance(size, tuple) else (size,) * rank, strict=True):
         n, count = x.shape[axis], count or x.shape[axis]
         stretches = (range(i * n // count, math.ceil((i + 1) * n / count)) for i in range(count))
         x = np.stack([x.take(each, axis).mean(axis) for each in stretches], axis)
     return x
+
+
+def _of_each_rank(function):
+    return [partial(function, rank) for rank in (1, 2, 3)]
+
+
+conv1d, conv2d, conv3d = _of_each_rank(_conv)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = _of_each_rank(_conv_transpose)
+max_pool1d, max_pool2d, max_pool3d = _of_each_rank(_max_pool)
+avg_pool1d, avg_pool2d, avg_pool3d = _of_each_rank(_avg_pool)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _of_each_rank(_adaptive_avg_pool)
 
 
 def interpolate(x, size=None, scale_factor=None, mode="nearest", align_corners=None):

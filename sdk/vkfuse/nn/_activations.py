@@ -79,7 +79,11 @@ def log_chances(x: Node, axes: tuple[int, ...]) -> Node:
     def gradient(g: Node, out: Node, _: Node) -> list[Node]:
         return [apply("subtract", g, apply("multiply", apply("exp", out), _total(g, axes)))]
 
-    return with_gradient(apply("subtract", shifted, apply("log", _total(apply("exp", shifted), axes))), [x], gradient)
+    # The largest term is 1. Added to that, the rest would be rounded away, and with them a sure class's logarithm.
+    is_largest = apply("equal", shifted, 0)
+    ties = apply("subtract", _total(graph.cast(is_largest, x.dtype), axes), 1)
+    rest = apply("add", _total(graph.where(is_largest, 0, apply("exp", shifted)), axes), ties)
+    return with_gradient(apply("subtract", shifted, apply("log1p", rest)), [x], gradient)
 
 
 def _along(

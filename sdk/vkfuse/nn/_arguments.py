@@ -17,6 +17,9 @@ from vkfuse_plan.layout import Shape
 
 Lengths: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
+# What the axes after the channels are called, by their number.
+AXES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+
 
 class Operands:
     """A layer's input and parameters. The result has their common floating dtype, and is computed in `working`."""
@@ -92,10 +95,10 @@ def lengths(name: str, key: str, value: Lengths, least: int = 1, count: int = 2)
     return found * (count // len(found))
 
 
-def image_size(name: str, shape: Shape) -> Shape:
-    if len(shape) not in (3, 4):
-        raise ValueError(f"{name}: input {shape} must be (batch, channels, height, width), with or without the batch")
-    return shape[-2:]
+def image_size(name: str, shape: Shape, rank: int) -> Shape:
+    if len(shape) not in (rank + 1, rank + 2):
+        raise ValueError(f"{name}: input {shape} must be (batch, channels, {AXES[rank]}), with or without the batch")
+    return shape[-rank:]
 
 
 def checked_indices(name: str, indices: Like, n: int, ignored: int | None = None) -> tuple[Array, Node | None]:
