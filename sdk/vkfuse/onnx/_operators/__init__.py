@@ -1,0 +1,1 @@
+"""ONNX's operators, as functions in vkfuse's own operations."""

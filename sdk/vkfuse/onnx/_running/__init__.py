@@ -1,0 +1,1 @@
+"""Runs a graph of steps: one by one, or as jitted stages."""

@@ -1,0 +1,159 @@
+"""ONNX Runtime's `InferenceSession`."""
+
+import contextlib
+import copy
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import vkfuse as vf
+from vkfuse._core.tracing import tracing
+from vkfuse.onnx._errors import InvalidArgument, InvalidModel
+from vkfuse.onnx._loading.files import name_of
+from vkfuse.onnx._metadata import ModelMetadata, NodeArg
+from vkfuse.onnx._model import Model
+from vkfuse.onnx._operators.declared import Declared
+from vkfuse.onnx._operators.host import Host, Value, on_device
+from vkfuse_settings.system_calls import release_freed_memory
+
+PROVIDER = "VkfuseExecutionProvider"
+
+
+def _opened(source: Path | bytes, digest: str | None = None) -> Callable[[], Model]:
+    """The model is kept in a closure, where `jit` does not compare all of it at each call of a user's function."""
+    token = tracing.set(None)
+    try:
+        model = Model(source)
+    finally:
+        tracing.reset(token)
+    release_freed_memory()  # the parsed file
+    if digest not in (None, model.digest):
+        raise InvalidModel(f"{name_of(source)} has changed since this session was opened: open a new one")
+    return lambda: model
+
+
+def _read(value: Value) -> Any:
+    if isinstance(value, list):
+        return list(map(_read, value))
+    if isinstance(value, Host):
+        return value.values.copy()
+    return None if value is None else value.numpy()
+
+
+def _own(value: Any) -> Any:
+    """The caller may write to it, and an output may be a weight or an input."""
+    return list(map(_own, value)) if isinstance(value, list) else None if value is None else value.copy()
+
+
+def _node_arg(name: str, declared: Declared) -> NodeArg:
+    return NodeArg(name, declared.text, [] if declared.is_sequence else list(declared.shape or ()))
+
+
+class InferenceSession:
+    """An ONNX model, from a path or from bytes. ONNX Runtime's options and providers are accepted, and not used."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if isinstance(path_or_bytes, bytes | bytearray | memoryview):
+            self._source: Path | bytes = bytes(path_or_bytes)
+        elif isinstance(path_or_bytes, str | os.PathLike):
+            self._source = Path(path_or_bytes).absolute()
+        else:
+            raise TypeError(
+                f"InferenceSession takes a path or bytes, not {type(path_or_bytes).__name__}: for a ModelProto, pass "
+                "model.SerializeToString()"
+            )
+        self._options = sess_options
+        self._model = _opened(self._source)
+
+    def __getstate__(self) -> tuple[Path | bytes, str]:
+        return self._source, self._model().digest
+
+    def __setstate__(self, state: tuple[Path | bytes, str]) -> None:
+        self._source, self._options, self._model = state[0], None, _opened(*state)
+
+    def _ready(self) -> Model:
+        if (model := self._model()).has_lost_weights:
+            self._model = _opened(self._source, model.digest)
+        return self._model()
+
+    def _chosen(self, output_names: Sequence[str] | None) -> Sequence[int]:
+        names = [name for name, _ in self._model().outputs]
+        if unknown := [each for each in output_names or () if each not in names]:
+            raise InvalidArgument(f"the model has no output {unknown[0]!r}: its outputs are {names}")
+        return list(map(names.index, output_names)) if output_names else range(len(names))
+
+    def _run(self, chosen: Sequence[int], feed: Mapping[str, Any]) -> list[Any]:
+        outputs = self._ready().submit(feed)
+        return [_read(outputs[each]) for each in chosen]
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """The outputs with these names, or all, as NumPy's arrays. A sequence is a list, and an empty optional None."""
+        chosen = self._chosen(output_names)
+        # A request changes nothing, so one that meets a restart of the daemon can be sent again.
+        with contextlib.suppress(vf.DaemonLost, vf.ArrayLost):
+            return self._run(chosen, input_feed)
+        return self._run(chosen, input_feed)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Returns at once. Another thread calls `callback(outputs, user_data, error)`, where `error` is text or ""."""
+        feed = {
+            name: _own(x) if hasattr(x, "__array__") and hasattr(x, "copy") else x for name, x in input_feed.items()
+        }
+
+        def run() -> None:
+            try:
+                outputs, message = self.run(output_names, feed), ""
+            except Exception as error:  # noqa: BLE001 - the callback is told
+                outputs, message = [], f"{type(error).__name__}: {error}"
+            callback(outputs, user_data, message)
+
+        threading.Thread(target=run, name="vkfuse-onnx").start()
+
+    def __call__(self, /, **inputs: Any) -> dict[str, Any]:
+        """The outputs by name, as lazy arrays. It waits only where the model needs a value to go on."""
+        model = self._ready()
+        return {name: _own(on_device(x)) for (name, _), x in zip(model.outputs, model.record(inputs), strict=True)}
+
+    def get_inputs(self) -> list[NodeArg]:
+        model = self._model()
+        return [_node_arg(name, each) for name, each in model.inputs.items() if name not in model.defaults]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        model = self._model()
+        return [_node_arg(name, each) for name, each in model.inputs.items() if name in model.defaults]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [_node_arg(*each) for each in self._model().outputs]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return copy.deepcopy(self._model().metadata)
+
+    def get_session_options(self) -> Any:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        return [PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {PROVIDER: {}}
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """Accepted like the constructor's: the daemon's settings choose the device."""
