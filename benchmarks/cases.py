@@ -1,10 +1,11 @@
 """What a row is made of: cases, each with vkfuse's measurement, its peers' and the targets."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 import vkfuse as vf
 from benchmarks.hardware import Amounts
@@ -15,6 +16,7 @@ from benchmarks.timing import Timer
 Targets: TypeAlias = Mapping[str, float]
 # Seconds, bytes, a ratio, a percentage and a count.
 Unit: TypeAlias = Literal["s", "B", "x", "%", ""]
+Measured = TypeVar("Measured")
 
 # A peer is not held to vkfuse's tolerances: its check only shows that it did the same work.
 PEER_SLACK = 100
@@ -23,6 +25,11 @@ _KOMPUTE_SHARE = 0.9
 
 def gpu_targets(vulkan: float, kompute: float | None = None) -> Targets:
     return {"vulkan": vulkan, "kompute": _KOMPUTE_SHARE * vulkan if kompute is None else kompute}
+
+
+def gpu_limits(vulkan: float) -> Targets:
+    """For a time, of which kompute may take as much more as its speed may be less."""
+    return gpu_targets(vulkan, kompute=vulkan / _KOMPUTE_SHARE)
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,24 @@ class Case:
 
 class NotMeasured(Exception):
     """The figure would not be that of the work or the provider that it is labelled with."""
+
+
+def once(measure: Callable[[], Measured]) -> Callable[[], Measured]:
+    """For a measurement that several cases read. If it fails, they all do, and it is not tried again."""
+
+    @functools.cache
+    def outcome() -> Measured | Exception:
+        try:
+            return measure()
+        except Exception as error:  # noqa: BLE001 - each case raises it
+            return error
+
+    def recall() -> Measured:
+        if isinstance(found := outcome(), Exception):
+            raise found
+        return found
+
+    return recall
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 import vkfuse as vf
 from benchmarks import formulas, oracles
-from benchmarks.cases import Bench, Case, NotMeasured, gpu_targets, on_provider
+from benchmarks.cases import Bench, Case, NotMeasured, gpu_limits, on_provider
 from benchmarks.data import uniform
 
 _QUEUED_S = 2.0
@@ -69,7 +69,7 @@ def fairness(bench: Bench) -> Iterator[Case]:
             hog.join()
         return float(np.percentile(times, 99))
 
-    limits = gpu_targets(0.05, kompute=0.05)
+    limits = gpu_limits(0.015)
     for name, prepare in ((f"products of {length}", _products), (f"chains of {4 * length**2} values", _chains)):
         measure = on_provider()(functools.partial(percentile, prepare))
         yield Case(f"p99 of small calls beside {name}", measure, [], limits=limits)

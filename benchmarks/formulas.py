@@ -5,6 +5,10 @@ from typing import Any
 EPS, GAIN, BIAS, GAMMA = 1e-6, 1.0123, -0.02, 1.8
 
 
+def small_call(x: Any) -> Any:
+    return (x + 1).sum()
+
+
 def chain(xp: Any, x: Any) -> Any:
     a = xp.sin(x) * xp.exp(-x / 10)
     b = a * xp.cos(x / 4) + 0.25 * a * a

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import vkfuse as vf
-from benchmarks import crowd, formulas, oracles
+from benchmarks import formulas, oracles, small_calls
 from benchmarks.cases import Bench, Case, on_provider
 from benchmarks.data import Values, uniform
 from benchmarks.oracles import Oracle
 from vkfuse_daemon.private import private_daemon
 from vkfuse_plan import dtypes, graph, ops
-from vkfuse_plan.fusion.planner import make_plan, trace
+from vkfuse_plan.fusion.planner import make_plan
+from vkfuse_plan.fusion.traces import trace
 from vkfuse_plan.graph import Node
 from vkfuse_plan.wire.validate import validate
 
@@ -120,7 +121,7 @@ def growth(bench: Bench) -> Iterator[Case]:
     yield Case("peak memory over that of inputs and outputs", peak, [], {bench.provider: _MAX_PEAK_TIMES}, unit="x")
 
     clients = max(1, round(3 * min(1, bench.scale)))
-    yield times("clients' one job each", clients, lambda count: count * crowd.load(bench.timer, count).seconds)
+    yield times("clients' one job each", clients, lambda count: count * small_calls.load(bench.timer, count).seconds)
 
     nodes = bench.length(1000)
     yield times("operations", nodes, functools.partial(_seconds_of_operations, bench))

@@ -6,19 +6,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import vkfuse as vf
-from benchmarks import networks
+from benchmarks import networks, oracles
 from benchmarks.cases import PEER_SLACK, Bench, Case, Rival, gpu_targets, on_provider
 from benchmarks.data import Values, uniform
-from benchmarks.oracles import PRODUCT_RTOL, Oracle
 from benchmarks.peers import Peer
 
 _LONGEST = 128
 _SPACING = 8
-# The products that lie one after another. Their errors are independent, so they add as squares.
-_DEPTH = 6 * networks.ENCODER_LAYERS
 _MAX_FURTHER_S = 3e-3
 # A difference of two times may come out as nothing, or less.
 _LEAST_S = 1e-6
@@ -27,11 +22,6 @@ _LEAST_S = 1e-6
 class _Times(NamedTuple):
     first_s: float
     warm_s: float
-
-
-def _oracle(weights: Mapping[str, Values], tokens: Values) -> Oracle:
-    expected = networks.encoder(networks.NumpyLayers, weights, tokens.astype(np.float64))
-    return Oracle(tokens.shape, ..., expected, _DEPTH**0.5 * PRODUCT_RTOL * np.linalg.norm(expected), in_norm=True)
 
 
 def _times(
@@ -53,7 +43,7 @@ def _times(
         warms.append(statistics.median(times[1:]))
     # Afterwards, since BLAS's threads go on spinning after a check and would slow only the next first call.
     for length, answer in answers.items():
-        _oracle(weights, tokens[:, :length]).check(answer, slack=slack)
+        oracles.encoder(weights, tokens[:, :length]).check(answer, slack=slack)
     return _Times(statistics.median(firsts), statistics.median(warms))
 
 

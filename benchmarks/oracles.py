@@ -1,12 +1,12 @@
 """What each row should answer: float64 NumPy on a sample, and the error that float32 is allowed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from benchmarks import formulas
+from benchmarks import formulas, networks
 from benchmarks.data import Values, in_threads, sample
 
 ULP = 2.0**-23
@@ -18,6 +18,7 @@ _POW_ULP = 16
 _CHAIN_ULP = 40
 _ELEMENTS = 1 << 16
 _LINES = 48
+_PRODUCTS_A_LAYER = 6
 
 
 class WrongAnswer(Exception):
@@ -62,6 +63,16 @@ def additions(x: Values, count: int) -> Oracle:
     """`count` times `+ 1` on values that are not negative."""
     expected = x.astype(np.float64) + count
     return Oracle(x.shape, ..., expected, count * ULP / 2 * expected)
+
+
+def products_in_series(expected: Values, depth: int) -> Oracle:
+    """`depth` products lie one after another. Their errors are independent, so they add as squares."""
+    return Oracle(expected.shape, ..., expected, depth**0.5 * PRODUCT_RTOL * np.linalg.norm(expected), in_norm=True)
+
+
+def encoder(weights: Mapping[str, Values], tokens: Values) -> Oracle:
+    expected = networks.encoder(networks.NumpyLayers, weights, tokens.astype(np.float64))
+    return products_in_series(expected, _PRODUCTS_A_LAYER * networks.ENCODER_LAYERS)
 
 
 def _by_rows(function: Callable[[slice], Values], rows: int) -> Values:

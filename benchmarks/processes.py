@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import oracles
+from benchmarks import oracles, usage
 from benchmarks.cases import PEER_SLACK, Bench, Case, NotMeasured, Rival, gpu_targets, on_provider
 from benchmarks.data import Values, uniform
 from benchmarks.oracles import Oracle
@@ -107,7 +107,7 @@ def workers(bench: Bench) -> Iterator[Case]:
         Rival(
             f"{WORKERS} {peer.name} processes",
             functools.partial(seconds_a_job, peer),
-            gpu_targets(1.5, kompute=0.8) if peer.name == "torch" else {},
+            gpu_targets(3) if peer.name == "torch" else {},
         )
         for peer in bench.peers[:1]
     ]
@@ -125,7 +125,7 @@ def worker_cost(bench: Bench) -> Iterator[Case]:
             seconds = worker.age_s()
             if peer is None and (driver := _DRIVERS.search(worker.proc("maps"))):
                 raise NotMeasured(f"a client has mapped {driver[0]}, so it may hold GPU memory of its own")
-            return seconds, 1024 * int(worker.proc("status").partition("VmRSS:")[2].split()[0])
+            return seconds, usage.resident_nbytes(worker.pid)
 
     @functools.cache
     def costs(peer: Peer | None) -> list[float]:

@@ -5,21 +5,21 @@ import functools
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import vkfuse as vf
-from benchmarks import networks
+from benchmarks import networks, oracles
 from benchmarks.cases import PEER_SLACK, Bench, Case, NotMeasured, Rival, gpu_targets, on_provider
 from benchmarks.data import Values, sample, uniform
-from benchmarks.oracles import PRODUCT_RTOL, Oracle
+from benchmarks.oracles import Oracle
 from benchmarks.peers import Peer
 from benchmarks.processes import WORKERS, start_worker
 from benchmarks.worker import WIDTH_VARIABLE
 from vkfuse_daemon.private import private_daemon
 
-# The products that lie one after another. Their errors are independent, so they add as squares.
 _DEPTH = 18
 # An idle daemon gives its pools back within this time.
 _SETTLE_S = 5.5
@@ -28,8 +28,7 @@ _SETTLE_S = 5.5
 def _oracle(weights: Mapping[str, Values], images: Values) -> Oracle:
     index = sample(len(images), 1)
     expected = networks.resnet(networks.NumpyLayers, weights, images[index].astype(np.float64))
-    bound = _DEPTH**0.5 * PRODUCT_RTOL * np.linalg.norm(expected)
-    return Oracle((len(images), networks.CLASSES), index, expected, bound, in_norm=True)
+    return replace(oracles.products_in_series(expected, _DEPTH), shape=(len(images), networks.CLASSES), index=index)
 
 
 def _time_ours(bench: Bench, weights: Mapping[str, Values], images: Values, oracle: Oracle) -> float:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import vkfuse as vf
-from benchmarks import oracles
-from benchmarks.cases import Bench, Case, Rival, Targets, gpu_targets, on_provider
+from benchmarks import formulas, oracles
+from benchmarks.cases import Bench, Case, Rival, Targets, gpu_limits, gpu_targets, on_provider
 from benchmarks.data import Values, uniform
 from benchmarks.peers import Peer
 
@@ -28,7 +28,7 @@ class _Memory:
 
 _MEMORIES = [
     _Memory("an ordinary array", np.empty, False, gpu_targets(1.0)),
-    _Memory("host_empty", vf.host_empty, True, {"vulkan": 0.8}),
+    _Memory("host_empty", vf.host_empty, True, gpu_targets(0.9)),
 ]
 
 
@@ -72,9 +72,9 @@ def latency(bench: Bench) -> Iterator[Case]:
     x = uniform((1024,))
     total = oracles.total(None, x[None] + 1)
 
-    def round_trip(array: Any) -> float:
-        total.check(np.array(float((array + 1).sum()), np.float32))
-        return bench.timer.seconds(lambda: float((array + 1).sum()))
+    def round_trip(array: Any, function: Callable[[Any], Any] = formulas.small_call) -> float:
+        total.check(np.array(float(function(array)), np.float32))
+        return bench.timer.seconds(lambda: float(function(array)))
 
     def build(array: Any) -> Any:
         for _ in range(_LAZY_OPERATIONS):
@@ -88,11 +88,13 @@ def latency(bench: Bench) -> Iterator[Case]:
     def rivals(measure: Callable[[Peer], float]) -> list[Rival]:
         return [Rival(peer.name, functools.partial(measure, peer)) for peer in bench.peers[:1]]
 
+    eager = rivals(lambda peer: round_trip(peer.put(x)))
+    yield Case("float((x + 1).sum())", on_provider()(lambda: round_trip(vf.asarray(x))), eager, gpu_limits(170e-6))
     yield Case(
-        "float((x + 1).sum())",
-        on_provider()(lambda: round_trip(vf.asarray(x))),
-        rivals(lambda peer: round_trip(peer.put(x))),
-        limits=gpu_targets(300e-6, kompute=1000e-6),
+        "float((x + 1).sum()), jit",
+        on_provider()(lambda: round_trip(vf.asarray(x), vf.jit(formulas.small_call))),
+        eager,
+        gpu_limits(110e-6),
     )
     yield Case(
         "recording one more lazy operation",

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from benchmarks import processes, report, resident, round_trips
 from benchmarks.cases import Bench, Case, NotMeasured
+from benchmarks.encoder import encoder
 from benchmarks.fairness import fairness
 from benchmarks.growth import growth
 from benchmarks.jit_calls import jit_calls
@@ -16,6 +17,7 @@ from benchmarks.monte_carlo import monte_carlo
 from benchmarks.oracles import WrongAnswer
 from benchmarks.overhead import overhead
 from benchmarks.record import Result
+from benchmarks.replay import replay
 from benchmarks.resnet import resnet
 from benchmarks.training import training
 from benchmarks.writes import writes
@@ -39,6 +41,8 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "resnet": resnet,
     "writes": writes,
     "lengths": lengths,
+    "encoder": encoder,
+    "replay": replay,
     "overhead": overhead,
     "growth": growth,
 }

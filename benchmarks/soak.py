@@ -8,7 +8,6 @@ import itertools
 import multiprocessing
 import os
 import random
-import re
 import shutil
 import signal
 import sys
@@ -23,6 +22,7 @@ import numpy as np
 import typer
 
 import vkfuse as vf
+from benchmarks import usage
 from benchmarks.oracles import WrongAnswer
 from benchmarks.soak_jobs import JOBS, SHAPES, TABLE_NAME, Values, endless_decomposition, table
 from vkfuse._client.session import session
@@ -33,8 +33,6 @@ from vkfuse_settings import load_settings
 _KILL_EVERY_S = 1.0
 _KILLS_PER_CLEAN_UP = 3
 _SETTLE_S = 30
-# Pools and the allocator's free lists move by about this much from one round to the next.
-_MEMORY_SLACK_MIB = 64
 
 _FORK = multiprocessing.get_context("fork")
 
@@ -90,11 +88,11 @@ def _level() -> Level:
     def measure() -> Level | None:
         stats = vf.stats()
         process = Path(f"/proc/{stats['pid']}")
-        (memory_kib,) = re.findall(r"RssAnon:\s*(\d+)", (process / "status").read_text())
+        memory_mib = usage.resident_nbytes(stats["pid"], "RssAnon") >> 20
         descriptors, segments = len(os.listdir(process / "fd")), (process / "maps").read_text().count("memfd:vkfuse")
         held = stats["arrays"], stats["resident_bytes"], stats["scratch_bytes"]
         # Each worker process has a socket, and they come and go.
-        level = Level(stats["pid"], *held, descriptors - stats["workers"], segments, int(memory_kib) >> 10)
+        level = Level(stats["pid"], *held, descriptors - stats["workers"], segments, memory_mib)
         return level if stats["clients"] == 1 else None
 
     deadline, before = time.monotonic() + _SETTLE_S, None
@@ -156,7 +154,7 @@ def _soak(seconds: float, rounds: int, client_count: int, seed: int) -> None:
     moved = [name for name in Level._fields if name != "memory_mib" and getattr(first, name) != getattr(last, name)]
     if any(level.scratch_bytes for level in levels):
         raise Failed("work went on after its client was killed")
-    if moved := moved + ["memory_mib"] * (last.memory_mib > first.memory_mib + _MEMORY_SLACK_MIB):
+    if moved := moved + ["memory_mib"] * (last.memory_mib > first.memory_mib + usage.MEMORY_SLACK_MIB):
         raise Failed(f"the daemon did not end level in {', '.join(moved)}")
     print(f"{jobs} jobs were right, {kills} clients were killed, and the daemon ended level.")
 

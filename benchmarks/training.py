@@ -74,6 +74,9 @@ def _time_ours(bench: Bench, layers: Layers, batch: Sequence[Values], oracles: S
             loss, params, state = step(params, state, x, labels)
             steps += 1
 
+        for _ in range(2):  # the steps that write in place have kernels of their own
+            train()
+        vf.sync()
         seconds = bench.timer.seconds(train, vf.sync)
         if (ran := vf.stats()["plans_run"] - before) != steps:
             raise NotMeasured(f"the daemon ran {ran} plans for {steps} steps")

@@ -24,6 +24,8 @@ ROWS = {
     "resnet",
     "writes",
     "lengths",
+    "encoder",
+    "replay",
     "overhead",
     "growth",
 }
@@ -69,6 +71,19 @@ def test_both_gpu_providers_multiply_in_float16(benchmarks):
     done, record = benchmarks("matmul16", "--provider", "kompute", "--provider", "vulkan", "--no-peer")
     assert done.returncode == 0, done.stdout
     assert {result["provider"] for result in record["results"]} == {"kompute", "vulkan"}
+
+
+def test_a_gpu_provider_is_held_to_the_targets_for_calls_and_tells_of_its_submissions(benchmarks):
+    done, record = benchmarks("latency", "encoder", "replay", "--provider", "vulkan", "--no-peer")
+    assert done.returncode == 0, done.stdout
+    results = {result["case"]: result for result in record["results"]}
+    assert results["float((x + 1).sum()), jit"]["limit"] < results["float((x + 1).sum())"]["limit"]
+    for processes in (2, 4):
+        assert 0 <= results[f"{processes} processes, submissions that needed a new recording"]["ours"] <= 100
+        assert 0 < results[f"{processes} processes, requests a submission"]["ours"] <= processes
+    one, hundred, multiple = (result for result in record["results"] if result["row"] == "replay")
+    assert multiple["ours"] == pytest.approx(hundred["ours"] / one["ours"])
+    assert multiple["share"] == pytest.approx(2 / multiple["ours"])
 
 
 def test_no_case_reports_a_figure_for_a_wrong_answer(benchmarks):
