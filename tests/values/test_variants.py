@@ -7,6 +7,7 @@ from support.oracle import assert_same, assert_ulps, read, whole, wide
 
 import vkfuse as vf
 from vkfuse_providers.tuning import FAMILIES
+from vkfuse_providers.tuning.speeds import UNMEASURED
 
 
 def variants(result):
@@ -47,6 +48,18 @@ def test_forced_tiles_and_splits(start_daemon, tile):
     start_daemon("vulkan", variants=f"product=tiles,tile={tile},split_k=3")
     a, b = whole(1153, 100), whole(100, 131)
     check(vf.asarray(a) @ b - 1, a @ b - 1, f"tile={tile}", "split_k=3")
+
+
+@pytest.mark.parametrize(
+    "tile",
+    [each for each in UNMEASURED.tiles["tiles"] if each.teams > 1 and each.name != "32x32x128"],
+    ids=lambda x: x.name,
+)
+def test_tiles_whose_threads_share_out_the_terms(start_daemon, tile):
+    start_daemon("vulkan", variants=f"product=tiles,tile={tile.name},split_k=1")
+    a, b = whole(37, 420), whole(420, 68)
+    check(vf.asarray(a) @ b - 1, a @ b - 1, f"tile={tile.name}")
+    check(vf.asarray(b).T[:, 1:] @ vf.asarray(a).T[1:], b.T[:, 1:] @ a.T[1:], f"tile={tile.name}")
 
 
 def test_a_profile_is_made_once_for_a_class_of_shapes_and_kept(start_daemon, tmp_path):

@@ -21,6 +21,11 @@ class Tile(NamedTuple):
     def name(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
 
+    @property
+    def teams(self) -> int:
+        """A thread sums at least 4 by 4 elements. Those that the tile then has to spare share out its terms."""
+        return max(1, 16 * self.threads // (self.m * self.n))
+
     def part(self, count: int) -> tuple[int, int]:
         """One of `count` equal parts, as square as can be."""
         m, n = self.m, self.n
@@ -64,6 +69,11 @@ _H100_AND_H200 = Speeds(
             Tile(32, 128, 16, 128, 0.55),
             Tile(32, 32, 16, 64, 0.45),
             Tile(32, 32, 8, 64, 0.35),
+            Tile(32, 32, 64, 256, 0.5),
+            Tile(16, 32, 128, 256, 0.4),
+            Tile(32, 32, 128, 256, 0.3),
+            Tile(32, 64, 64, 256, 0.3),
+            Tile(16, 32, 64, 128, 0.2),
         ],
         "tensor": [
             Tile(128, 128, 32, 128, 6.4),

@@ -1,9 +1,14 @@
 // out[s, i, j] = epilogue(sum over k of a[s, i, k] * b[s, j, k]). Each thread keeps its part of a tile in registers.
 //
+// A small, deep tile has several teams of threads, which share out the terms of each slice and add up at the end. So a
+// product with few outputs fills the device in one dispatch.
+//
 // With SCALED, only the tiles that packed.comp has left are computed.
 layout(constant_id = 13) const uint THREAD_M = 4u;
 layout(constant_id = 14) const uint THREAD_N = 4u;
 
+// Threads that ran further along k would store to the same banks.
+#define RUN_K min(TILE_K, 16u)
 $product
 
 // One spare quad a row spreads the transposing stores over the banks.
@@ -11,12 +16,13 @@ const uint PITCH_A = TILE_M / 4u + 1u, PITCH_B = TILE_N / 4u + 1u;
 const uint SLICE = TILE_K * (PITCH_A + PITCH_B);
 const uint SUMS = THREAD_M * THREAD_N / 4u;
 const uint DOWN = TILE_M / THREAD_M, ALONG = TILE_N / THREAD_N;
+const uint MEMBERS = DOWN * ALONG, TEAMS = THREADS / MEMBERS;
 
 shared real4 slices[BUFFERS * SLICE];
 
 real4 sums[SUMS], totals[SUMS];
 // The thread's place among those of the tile.
-uint x, y;
+uint team, x, y;
 
 #ifdef FLUSHES
 // A bit for each operand: whether it holds tiny numbers, whose products may underflow.
@@ -47,7 +53,8 @@ void store(uint which, uint operand, uvec2 at, real4 values, Quad bits) {
 }
 
 void multiply(uint which) {
-    [[unroll]] for (uint step = 0u; step < TILE_K; step++) {
+    [[unroll]] for (uint own_step = 0u; own_step < TILE_K / TEAMS; own_step++) {
+        uint step = team * (TILE_K / TEAMS) + own_step;
         real4 a[THREAD_M / 4u], b[THREAD_N / 4u];
         [[unroll]] for (uint i = 0u; i < THREAD_M / 4u; i++) a[i] = slices[which * SLICE + step * PITCH_A + y + i * DOWN];
         [[unroll]] for (uint j = 0u; j < THREAD_N / 4u; j++)
@@ -97,6 +104,17 @@ void walk_with_tiny(Job job) {
 }
 #endif
 
+uint cell_of(uint of_team, uint index) { return (of_team * SUMS + index) * MEMBERS + gl_LocalInvocationID.x % MEMBERS; }
+
+real4 of_all_teams(uint index) {
+    real4 total = slices[cell_of(0u, index)];
+    [[unroll]] for (uint other = 1u; other < TEAMS; other++) {
+        real4 part = slices[cell_of(other, index)];
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++) total[lane] = OF_REAL(add)(total[lane], part[lane]);
+    }
+    return total;
+}
+
 void main() {
     if (is_spare_group()) return;
     Job job = own_job();
@@ -104,21 +122,30 @@ void main() {
     if (is_scaled(job)) return;
 #endif
     // Thirty-two neighbouring threads form a block of 4 by 8, which reads few distinct words of shared memory.
-    uint thread = gl_LocalInvocationID.x, block = thread / 32u;
+    uint thread = gl_LocalInvocationID.x % MEMBERS, block = thread / 32u;
+    team = TEAMS == 1u ? 0u : gl_LocalInvocationID.x / MEMBERS;
     x = thread % 8u + 8u * (block % (ALONG / 8u));
     y = thread / 8u % 4u + 4u * (block / (ALONG / 8u));
 
 #ifdef FLUSHES
     walk_with_tiny(job);
-    [[dont_unroll]]  // the stand-ins for flushing arithmetic are too long to repeat
 #else
     clear();
     walk(job, SUMS <= 4u);
+#endif
+    if (TEAMS > 1u) {
+        [[unroll]] for (uint index = 0u; index < SUMS; index++) slices[cell_of(team, index)] = totals[index];
+        barrier();
+    }
+#ifdef FLUSHES
+    [[dont_unroll]]  // the stand-ins for flushing arithmetic are too long to repeat
+#else
     [[unroll]]
 #endif
-    for (uint index = 0u; index < SUMS; index++) {
-        uint i = index / (THREAD_N / 4u), j = index % (THREAD_N / 4u);
+    for (uint first = 0u; first < SUMS; first += TEAMS) {
+        uint index = first + team, i = index / (THREAD_N / 4u), j = index % (THREAD_N / 4u);
         uint row = job.origin.x + 4u * (y + i / 4u * DOWN) + i % 4u, column = job.origin.y + 4u * (x + j * ALONG);
-        if (row < M && column < N) finish(Place(job.stack, row, min(column + LANES, N - 1u)), totals[index], N - column);
+        Place place = Place(job.stack, row, min(column + LANES, N - 1u));
+        if (index < SUMS && row < M && column < N) finish(place, TEAMS == 1u ? totals[first] : of_all_teams(index), N - column);
     }
 }

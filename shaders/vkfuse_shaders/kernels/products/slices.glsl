@@ -6,6 +6,10 @@
 // With CONVOLUTION, b is the matrix of windows.glsl.
 const uint QUADS_A = TILE_M * TILE_K / 4u / THREADS, QUADS_B = TILE_N * TILE_K / 4u / THREADS;
 const uint QUADS = QUADS_A + QUADS_B;
+// How far neighbouring threads run along k, where that is the contiguous axis.
+#ifndef RUN_K
+#define RUN_K TILE_K
+#endif
 
 // The kernel's own part. `at` is the (outer, k) of the first lane.
 void store(uint which, uint operand, uvec2 at, real4 values, Quad bits);
@@ -20,7 +24,9 @@ uvec2 corner(uint quad) {
     uint operand = operand_of(quad), index = gl_LocalInvocationID.x + THREADS * (operand == A ? quad : quad - QUADS_A);
     uvec2 size = lanes_along_k(operand) ? uvec2(1u, 4u) : uvec2(4u, 1u);
     uvec2 count = uvec2(operand == A ? TILE_M : TILE_N, TILE_K) / size;
-    return size * (k_is_contiguous(operand) ? uvec2(index / count.y, index % count.y) : uvec2(index % count.x, index / count.x));
+    if (!k_is_contiguous(operand)) return size * uvec2(index % count.x, index / count.x);
+    uint run = RUN_K / size.y, line = index / run;
+    return size * (run == count.y ? uvec2(line, index % run) : uvec2(line % count.x, index % run + line / count.x * run));
 }
 
 uvec4 outer_starts[QUADS];

@@ -166,7 +166,8 @@ def _time(problem: _Problem, method: str, tile: Tile, chunk: int) -> tuple[float
     groups = -(-count // passes) * _tile_counts(problem, tile)[0]
     # Workgroups do not spread quite evenly, so a last round that is just full often spills into another.
     rounds = max(groups / speeds.cores, 1) if cores is None else -(-(groups + 1) // cores) + 0.15
-    time = passes * max(rounds * tile.m * tile.n, speeds.area_to_fill) * (chunk / tile.speed + speeds.ends_terms)
+    area, terms = rounds * tile.m * tile.n * tile.teams, chunk / tile.teams
+    time = passes * max(area, speeds.area_to_fill) * (terms / tile.speed + speeds.ends_terms)
     return time + dispatches * speeds.dispatch_terms, nbytes
 
 

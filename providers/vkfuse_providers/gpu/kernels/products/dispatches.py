@@ -37,7 +37,7 @@ def _own_constants(program: Program, kernel: str, method: str, tile: Tile, produ
         usual = "single" if method == "tensor" and 2 * nbytes > program.speeds.max_doubled_nbytes else possible[-1]
         buffers += program.choices.pick("buffers", usual, possible) == "double"
     if method == "tiles":
-        return buffers, FOLD // tile.k, *tile.part(tile.threads)
+        return buffers, FOLD // tile.k, *tile.part(tile.threads // tile.teams)
     assert cores.matrix_shape is not None
     cells = (
         max(buffers * nbytes * (kernel != "packed.comp"), staging_nbytes(tile, cores) * (kernel != "pack.comp")) // 8

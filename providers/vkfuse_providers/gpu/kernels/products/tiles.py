@@ -60,8 +60,9 @@ def _fits(program: Program, method: str, tile: Tile, product: Product) -> bool:
     if method == "tensor2":
         return tile.threads in cores.matrix2_threads
     if method == "tiles":
-        sum_nbytes = ROWS[product.dtype].itemsize * math.prod(tile.part(tile.threads))
-        return 2 * slice_nbytes(method, tile, product) <= room and sum_nbytes <= _MAX_SUM_NBYTES
+        sum_nbytes = ROWS[product.dtype].itemsize * math.prod(tile.part(tile.threads // tile.teams))
+        buffers = 2 if tile.teams == 1 else 1
+        return buffers * slice_nbytes(method, tile, product) <= room and sum_nbytes <= _MAX_SUM_NBYTES
     assert cores.matrix_shape is not None
     part_m, part_n = tile.part(tile.threads // cores.subgroup_size)
     if part_m < cores.matrix_shape[0] or part_n < cores.matrix_shape[1] or staging_nbytes(tile, cores) > room:
