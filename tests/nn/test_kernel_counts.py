@@ -18,7 +18,8 @@ E, R, M, W, C = "elementwise", "reduction", "matmul_epilogue", "rowwise", "convo
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
     compiler = Compiler(find_glslang(), frozenset(), tmp_path_factory.mktemp("kernels"))
-    yield Machine(compiler, Limits(1 << 31, 32, 65535, 48 << 10, 1 << 25), frozenset(), True, Cores(), THREADS)
+    limits = Limits(1 << 31, 32, 65535, 48 << 10, 1 << 25)
+    yield Machine(compiler, limits, frozenset({"float_controls"}), True, Cores(), THREADS)
     compiler.close()
 
 
@@ -49,7 +50,8 @@ def scope():
         ("avg_pool2d(relu(images), 2)", [E]),
         ("adaptive_avg_pool2d(images, 1)", [R]),
         ("interpolate(images, scale_factor=2)", [E]),
-        ("scaled_dot_product_attention(q, q, q, is_causal=True)", [M, W, M]),
+        ("scaled_dot_product_attention(q, q, q)", ["attention"]),
+        ("scaled_dot_product_attention(q, q, q, is_causal=True)", [E, "attention"]),
         ("vf.grad(lambda x: (softmax(x, -1) * b).sum())(x)", [W]),
         ("vf.grad(lambda x: (layer_norm(x, 768, b, b) * b).sum())(x)", [W]),
     ],

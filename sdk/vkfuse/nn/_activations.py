@@ -12,6 +12,7 @@ from vkfuse._core.tape import with_gradient
 from vkfuse.nn._arguments import Operands, delivered
 from vkfuse_plan import graph
 from vkfuse_plan.dtypes import kind_of
+from vkfuse_plan.expressions.softmax import softmax_of
 from vkfuse_plan.graph import Node, apply
 
 
@@ -60,17 +61,11 @@ def _total(x: Node, axes: tuple[int, ...]) -> Node:
 
 def normalized_exponentials(x: Node, axes: tuple[int, ...], *, is_masked: bool = False) -> Node:
     """Softmax. If `is_masked`, a row of nothing but -inf gives zeros and not NaN."""
-    largest = graph.reduce("max", x, axes, keepdims=True)
-    if is_masked:
-        largest = graph.where(apply("equal", largest, -math.inf), 0, largest)
-    powers = apply("exp", apply("subtract", x, largest))
-    # The largest term is 1, so only a masked row sums to less.
-    total = apply("maximum", _total(powers, axes), 1) if is_masked else _total(powers, axes)
 
     def gradient(g: Node, out: Node, _: Node) -> list[Node]:
         return [apply("multiply", out, apply("subtract", g, _total(apply("multiply", g, out), axes)))]
 
-    return with_gradient(apply("multiply", powers, apply("reciprocal", total)), [x], gradient)
+    return with_gradient(softmax_of(x, axes, is_masked=is_masked), [x], gradient)
 
 
 def log_chances(x: Node, axes: tuple[int, ...]) -> Node:

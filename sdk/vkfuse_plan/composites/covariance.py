@@ -10,7 +10,7 @@ from vkfuse_plan import dtypes, graph, ops, plan
 from vkfuse_plan.composites import Composite, Example, Gradients, Normal, Recogniser, check_floats
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DType
-from vkfuse_plan.expressions import idioms
+from vkfuse_plan.expressions import idioms, refs
 from vkfuse_plan.expressions.terms import Term, call, where
 from vkfuse_plan.graph import Node, Operand, apply, reduce
 from vkfuse_plan.plan import NanPolicy
@@ -173,9 +173,9 @@ def _scaled_products(node: Node, context: idioms.Context) -> Iterator[tuple[Node
     """Each way to read `node` as `a @ b` scaled by a number, which may stand on the product or on either side."""
     if node.op == ops.MATMUL:
         a, b = node.args
-        yield from ((plain, b, scale) for plain, scale in idioms.scalings(a))
-        yield from ((a, plain, scale) for plain, scale in idioms.scalings(b))
-    for product, scale in idioms.scalings(node):
+        yield from ((plain, b, scale) for plain, scale in idioms.scalings(refs.ref_to(a)))
+        yield from ((a, plain, scale) for plain, scale in idioms.scalings(refs.ref_to(b)))
+    for product, scale in idioms.scalings(refs.ref_to(node)):
         if context.sole(product, ops.MATMUL):
             yield product.args[0], product.args[1], scale
 

@@ -59,7 +59,7 @@ def under(ref: Ref | None, op: str) -> tuple[Ref, ...]:
     return (refs.operands(ref) or ()) if ref is not None and ref.node.op == op else ()
 
 
-def _either_way(ref: Ref | None, op: str) -> Iterator[tuple[Ref, Ref]]:
+def either_way(ref: Ref | None, op: str) -> Iterator[tuple[Ref, Ref]]:
     if operands := under(ref, op):
         yield operands[0], operands[1]
         yield operands[1], operands[0]
@@ -70,7 +70,7 @@ def is_whole(ref: Ref) -> bool:
     return ref.layout == layout.dense(ref.node.shape)
 
 
-def _number(ref: Ref) -> Node | None:
+def number_in(ref: Ref) -> Node | None:
     """`ref` as a 0-d node, if it is the same at every index."""
     return None if any(ref.layout.strides) else graph.view(ref.node, layout.Layout((), (), ref.layout.offset))
 
@@ -113,29 +113,39 @@ def is_transpose(a: Node, b: Node) -> bool:
 def beside_number(ref: Ref, op: str) -> Iterator[tuple[Ref, Node | None]]:
     """`ref` alone, then each way to read it as a term and a number that the commutative `op` combines."""
     yield ref, None
-    for term, other in _either_way(ref, op):
-        if (number := _number(other)) is not None:
+    for term, other in either_way(ref, op):
+        if (number := number_in(other)) is not None:
             yield term, number
 
 
-def scalings(node: Node) -> Iterator[tuple[Node, Scale]]:
-    """Each way to read `node` as an array times a number, or over one."""
-    ref = refs.ref_to(node)
+def scalings(ref: Ref) -> Iterator[tuple[Node, Scale]]:
+    """Each way to read `ref` as an array times a number, or over one."""
     for term, number in beside_number(ref, "multiply"):
         if number is not None:
             yield graph.view(*term), Scale(number, divides=False)
-    if (quotient := under(ref, "divide")) and (number := _number(quotient[1])) is not None:
+    if (quotient := under(ref, "divide")) and (number := number_in(quotient[1])) is not None:
         yield graph.view(*quotient[0]), Scale(number, divides=True)
+
+
+def quotients(ref: Ref, equals: Equals) -> Iterator[tuple[Ref, Ref]]:
+    """Each way to read `ref` as `top / bottom`."""
+    if quotient := under(ref, "divide"):
+        yield quotient[0], quotient[1]
+    for top, factor in either_way(ref, "multiply"):
+        if inverse := under(factor, "reciprocal"):
+            yield top, inverse[0]
+        elif (inverse := under(factor, "divide")) and equals(inverse[0].node, 1):
+            yield top, inverse[1]
 
 
 def _root_quotients(ref: Ref, equals: Equals) -> Iterator[tuple[Ref, Ref, list[Node | None]]]:
     """Each way to read `ref` as `top / sqrt(bottom)` times the numbers that stand with the root."""
     if (quotient := under(ref, "divide")) and (root := under(quotient[1], "sqrt")):
         yield quotient[0], root[0], []
-    for top, scaled in _either_way(ref, "multiply"):
+    for top, scaled in either_way(ref, "multiply"):
         for factor, gain in beside_number(scaled, "multiply"):
             if (quotient := under(factor, "divide")) and (root := under(quotient[1], "sqrt")):
-                if (numerator := _number(quotient[0])) is not None:
+                if (numerator := number_in(quotient[0])) is not None:
                     yield top, root[0], [gain] if equals(numerator, 1) else [gain, numerator]
             elif (power := under(factor, "pow")) and equals(power[1].node, -0.5):
                 yield top, power[0], [gain]

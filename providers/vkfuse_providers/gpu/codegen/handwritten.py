@@ -53,7 +53,7 @@ def _as_step(name: str, number: Given) -> plan.Number:
     return number
 
 
-def _number(source: Source, number: plan.Number) -> tuple[str, str]:
+def typed_number(source: Source, number: plan.Number) -> tuple[str, str]:
     """Its type and its value."""
     if isinstance(number, plan.Load):
         return operations.TYPES[number.dtype], _read(source, number, _word(source, number.offset))
@@ -85,7 +85,7 @@ def add_glsl(
     for name, (slot, dtype) in zip(writes, outputs, strict=True):
         store = f"write_{source.name(slot)}(index, {operations.to_bits(dtype, 'value')});"
         lines.append(f"void write_{name}(uint index, {operations.TYPES[dtype]} value) {{ {store} }}")
-    typed = {name: _number(source, step) for name, step in steps.items()}
+    typed = {name: typed_number(source, step) for name, step in steps.items()}
     lines += [f"{kind} {name};" for name, (kind, _) in typed.items()]
     setting = " ".join(f"{name} = {value};" for name, (_, value) in typed.items())
     # With `#line`, glslang's errors count the lines of `glsl`.

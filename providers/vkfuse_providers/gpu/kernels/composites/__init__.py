@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
-from vkfuse_providers.gpu.kernels.composites import covariance
+from vkfuse_providers.gpu.kernels.composites import attention, covariance
 
 
 class CompositeKernel(Protocol):
@@ -15,4 +15,4 @@ class CompositeKernel(Protocol):
 
 
 # By the name of a composite or a routine.
-KERNELS: dict[str, CompositeKernel] = {"covariance": covariance}
+KERNELS: dict[str, CompositeKernel] = {"attention": attention, "covariance": covariance}

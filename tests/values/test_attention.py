@@ -1,0 +1,143 @@
+"""Attention is one group however it is spelt, and gives what its steps would."""
+
+import types
+
+import numpy as np
+import pytest
+from support.oracle import assert_within, kinds, normal, quietly, read, wide
+
+import vkfuse as vf
+from vkfuse import nn
+
+LEAST = np.finfo(np.float32).min
+NUMPY = types.SimpleNamespace(exp=np.exp, where=np.where, isnan=np.isnan, tanh=np.tanh)
+
+
+def softmax(xp, x, axis=-1):
+    powers = xp.exp(x - x.max(axis=axis, keepdims=True))
+    return powers / powers.sum(axis=axis, keepdims=True)
+
+
+def cleaned(xp, weights):
+    return xp.where(xp.isnan(weights), 0.0, weights)
+
+
+# Each gives the weights, from queries, keys, a bias and a mask of bools.
+SPELLINGS = {
+    "bare": lambda xp, q, k, bias, seen: softmax(xp, q @ k.mT),
+    "BERT": lambda xp, q, k, bias, seen: softmax(xp, q @ k.mT / 3.0 + bias),
+    "exported": lambda xp, q, k, bias, seen: cleaned(xp, softmax(xp, bias + (q * 0.5) @ (0.25 * k.mT))),
+    "GPT-2": lambda xp, q, k, bias, seen: softmax(xp, xp.where(seen, q @ k.mT * 0.25, float(LEAST)) + bias),
+    "masked_fill": lambda xp, q, k, bias, seen: softmax(xp, xp.where(seen, -np.inf, q @ k.mT + bias)),
+}
+
+
+def check(provider, weigh, q, k, v, bias, seen, finish=lambda x: x):
+    """A score's error is a share of its terms, and the weights have that much of their own."""
+    lazy = [vf.asarray(x) for x in (q, k, bias, seen)]
+    result = finish(weigh(vf, *lazy) @ vf.asarray(v))
+    found = kinds(result)
+    with quietly():
+        weights = weigh(NUMPY, wide(q), wide(k), wide(bias), seen)
+        terms = np.nan_to_num(abs(wide(q)) @ abs(wide(k)).mT, posinf=0).max(axis=-1, keepdims=True)
+        bound = (2e-6 + 4e-7 * terms) * (np.nan_to_num(weights) @ np.nan_to_num(abs(wide(v)), posinf=0)) + 1e-44
+        assert_within(read(provider, result), finish(weights @ wide(v)), finish(bound))
+    return found
+
+
+def operands(*batch, length=37, count=70, width=12, columns=9):
+    q, k, v = normal(*batch, length, width), normal(*batch, count, width, seed=1), normal(*batch, count, columns)
+    return q, k, v, normal(count), normal(length, count) > -0.5
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_spelling(provider, spelling):
+    found = check(provider, SPELLINGS[spelling], *operands(2, 3))
+    assert found == ["elementwise"] * (spelling == "masked_fill") + ["attention"]
+
+
+@pytest.mark.parametrize(
+    ("length", "count", "width", "columns"), [(1, 200, 64, 64), (33, 64, 32, 32), (5, 129, 130, 131), (2, 3, 3, 2)]
+)
+def test_sizes_around_the_blocks(provider, length, count, width, columns):
+    given = operands(2, length=length, count=count, width=width, columns=columns)
+    assert check(provider, SPELLINGS["BERT"], *given) == ["attention"]
+
+
+@pytest.mark.parametrize(("length", "count", "width"), [(1, 1, 1), (1, 300, 8), (3, 5, 300)])
+def test_sizes_that_the_kernel_leaves(provider, length, count, width):
+    check(provider, SPELLINGS["BERT"], *operands(length=length, count=count, width=width))
+
+
+def test_heads_are_split_and_joined_without_a_copy(provider):
+    def heads(x):
+        return x.reshape(2, 21, 3, 8).swapaxes(1, 2)
+
+    def layer(xp, x):
+        q, k, v = (heads(x[..., start : start + 24]) for start in (0, 24, 48))
+        return (softmax(xp, q @ k.mT * 0.25) @ v).swapaxes(1, 2).reshape(2, 21, 24)
+
+    result = layer(vf, vf.asarray(x := normal(2, 21, 72))) @ vf.asarray(np.eye(24, dtype=np.float32))
+    assert kinds(result) == ["attention", "matmul_epilogue"]
+    assert_within(read(provider, result), layer(NUMPY, wide(x)), 1e-5)
+
+
+@pytest.mark.both_gpus
+@pytest.mark.parametrize("spelling", ["BERT", "exported"])
+def test_numbers_at_the_edges(provider, spelling):
+    q, k, v, _, seen = operands(8)
+    bias = np.zeros((8, 37, 70), np.float32)
+    bias[0, 0], bias[0, 1, :64], bias[0, 2, 64:], bias[0, 3, 1:] = -np.inf, -np.inf, -np.inf, LEAST
+    bias[1, 0, 3], bias[1, 1, 66], bias[1, 2, 5], bias[1, 3, 69] = np.nan, np.nan, np.inf, np.inf
+    bias[2, :, 65], bias[2, ::2, 2] = 1e4, 2e4
+    v[3, 69, 0], v[3, 1, 1], v[3, 2, 2], bias[3, 0], bias[3, 1, 69] = np.inf, np.nan, -np.inf, -np.inf, -np.inf
+    v[4], v[5] = 3e38, v[5] * 1e-36
+    q[6, 4, 0], q[7] = np.nan, q[7] * 300
+    assert check(provider, SPELLINGS[spelling], q, k, v, bias, seen) == ["attention"]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_query_that_sees_no_key_gives_zeros(provider, dtype):
+    q, k, v, _, seen = (x.astype(dtype) if x.dtype != bool else x for x in operands(2))
+    seen[3] = False
+    result = nn.scaled_dot_product_attention(*map(vf.asarray, (q, k, v, seen)), is_causal=True)
+    assert "attention" in kinds(result)
+    with quietly():
+        scores = np.where(seen & np.tri(37, 70, dtype=bool), wide(q) @ wide(k).mT * 12**-0.5, -np.inf)
+        expected = cleaned(NUMPY, softmax(NUMPY, scores)) @ wide(v)
+    assert_within(read(provider, result), expected, 1e-5 + np.finfo(dtype).eps * abs(expected), dtype)
+
+
+NEAR_MISSES = {
+    "another axis": lambda xp, q, k, bias, seen: softmax(xp, q @ k.mT, axis=-2),
+    "capped scores": lambda xp, q, k, bias, seen: softmax(xp, xp.tanh(q @ k.mT)),
+    "two fills": lambda xp, q, k, bias, seen: softmax(xp, xp.where(seen, xp.where(bias > 0, q @ k.mT, 1.0), 2.0)),
+    "NaN as ones": lambda xp, q, k, bias, seen: xp.where(xp.isnan(w := softmax(xp, q @ k.mT)), 1.0, w),
+    "transposed scores": lambda xp, q, k, bias, seen: softmax(xp, (k @ q.mT).mT),
+    "transposed weights": lambda xp, q, k, bias, seen: softmax(xp, q @ k.mT).mT,
+}
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("miss", NEAR_MISSES)
+def test_a_near_miss_gives_its_own_value(provider, miss):
+    assert "attention" not in check(provider, NEAR_MISSES[miss], *operands(2, length=20, count=20))
+
+
+@pytest.mark.providers("cpu")
+def test_weights_that_are_wanted_too_are_computed_once(provider):
+    q, k, v = map(vf.asarray, operands()[:3])
+    weights = softmax(vf, q @ k.mT)
+    assert kinds(weights, weights @ v) == ["matmul_epilogue", "rowwise", "matmul_epilogue"]
+
+
+@pytest.mark.providers("cpu")
+def test_a_plan_is_not_reused_for_another_number(provider):
+    q, k, v, bias, seen = operands()
+    bias[:] = -np.inf
+    for stand_in in 0.0, 2.0, 0.0:
+
+        def weigh(xp, q, k, bias, seen, stand_in=stand_in):
+            return xp.where(xp.isnan(weights := softmax(xp, q @ k.mT + bias)), stand_in, weights)
+
+        assert ("attention" in check(provider, weigh, q, k, v, bias, seen)) == (stand_in == 0)
