@@ -92,18 +92,30 @@ def test_dropout_in_training_draws_anew_at_each_run():
 
 
 @pytest.mark.parametrize(
+    ("name", "opset", "given", "message"),
+    [
+        ("Conv", 11, node(normal(1, 1, 2, 2, 2, 2), normal(1, 1, 1, 1, 1, 1)), "4 spatial axes"),
+        ("Resize", 19, node(np.ones(3, "u1"), None, np.float32([2]), mode="linear"), "of uint8"),
+        ("BatchNormalization", 9, node(normal(2, 1), *[normal(1)] * 4, outputs=5), "from opset 14"),
+        ("RoiAlign", 16, node(normal(1, 1, 4, 4), normal(1, 4), np.array([0]), mode="max"), "max"),
+        ("RNN", 14, node(*[normal(1, 1, 1)] * 3, hidden_size=1, activations=["Mish"]), "Mish"),
+        (MICROSOFT + "Attention", 1, node(normal(1, 2, 3), normal(3, 6), num_heads=1, do_rotary=1), "rot"),
+        ("Upsample", 9, node(np.ones(3, "u1"), np.float32([2]), mode="linear"), "of uint8"),
+        (MICROSOFT + "MultiHeadAttention", 1, node(*[normal(1, 2, 3)] * 3, num_heads=1, outputs=4), "output_count=4"),
+    ],
+)  # fmt: skip
+def test_refusals_on_opening(name, opset, given, message):
+    with pytest.raises(Unsupported, match=message):
+        InferenceSession(model_of(name, opset, given, given))
+
+
+@pytest.mark.parametrize(
     ("name", "opset", "given", "kind", "message"),
     [
         ("Dropout", 13, node(normal(3), np.float32(0.5), np.True_, seed=1), Unsupported, "seed"),
-        ("Conv", 11, node(normal(1, 1, 2, 2, 2, 2), normal(1, 1, 1, 1, 1, 1)), Unsupported, "4 spatial axes"),
-        ("Resize", 19, node(np.ones(3, "u1"), None, np.float32([2]), mode="linear"), Unsupported, "of uint8"),
-        ("BatchNormalization", 9, node(normal(2, 1), *[normal(1)] * 4, outputs=5), Unsupported, "from opset 14"),
-        ("RoiAlign", 16, node(normal(1, 1, 4, 4), normal(1, 4), np.array([0]), mode="max"), Unsupported, "max"),
         ("AveragePool", 19, node(
             normal(1, 1, 8), kernel_shape=[3], strides=[2], dilations=[2], ceil_mode=1, count_include_pad=1
         ), Unsupported, "ambiguous"),
-        ("RNN", 14, node(*[normal(1, 1, 1)] * 3, hidden_size=1, activations=["Mish"]), Unsupported, "Mish"),
-        (MICROSOFT + "Attention", 1, node(normal(1, 2, 3), normal(3, 6), num_heads=1, do_rotary=1), Unsupported, "rot"),
         ("Conv", 11, node(normal(1, 3, 4), normal(2, 2, 1)), ValueError, "takes 2 channels, not 3"),
         ("DequantizeLinear", 13, node(np.ones((2, 3), "u1"), normal(2)), ValueError, r"must be \(3,\)"),
         ("SoftmaxCrossEntropyLoss", 13, node(normal(1, 3), np.array([3])), IndexError, "3 is out of bounds"),

@@ -7,7 +7,7 @@ from typing import Any
 import vkfuse as vf
 from vkfuse._client.lease import handle_of
 from vkfuse._client.session import session
-from vkfuse.onnx._loading import files, resident, simplifying, tensors
+from vkfuse.onnx._loading import files, projections, resident, simplifying, tensors
 from vkfuse.onnx._loading.importer import Importer
 from vkfuse.onnx._metadata import metadata_of
 from vkfuse.onnx._operators.declared import declared_of
@@ -26,6 +26,7 @@ class Model:
         importer = Importer(proto, weights)
         graph, described = importer.main_graph()
         graph = simplifying.folded(simplifying.in_order(graph), importer.small)
+        graph = projections.merged(graph, {x: weights[n] for x, n in importer.large.items()}, importer.new_slots)
         once, self._graph = simplifying.split_off_constants(
             graph, importer.small, importer.large, importer.defaults.values()
         )

@@ -16,6 +16,7 @@ from vkfuse.onnx._loading.functions import Opsets, domain_of, opsets_of
 from vkfuse.onnx._loading.tensors import Weight
 from vkfuse.onnx._operators.declared import declared_of, unsupported_in
 from vkfuse.onnx._operators.host import MAX_HOST_SIZE, Host
+from vkfuse.onnx._operators.limits import check_limit
 from vkfuse.onnx._operators.shape_arithmetic import RULES
 from vkfuse.onnx._operators.signatures import signature_of
 from vkfuse.onnx._operators.table import OPERATORS
@@ -62,7 +63,7 @@ class Importer:
     def __init__(self, model: onnx.ModelProto, weights: list[Weight]) -> None:
         self._model, self._weights = model, weights
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-        self._slots, self._node_count = itertools.count(), 0
+        self.new_slots, self._node_count = itertools.count(), 0
         # The nodes, by what is not supported.
         self._refused: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self.small: dict[Slot, Host] = {}
@@ -97,7 +98,7 @@ class Importer:
         described = (*proto.input, *proto.value_info, *proto.output)
         types = {x.name: onnx.helper.make_tensor_type_proto(x.data_type, x.dims) for x in proto.initializer}
         types |= {each.name: each.type for each in described if each.type.WhichOneof("value")}
-        inputs = [next(self._slots) for _ in proto.input] if inputs is None else inputs
+        inputs = [next(self.new_slots) for _ in proto.input] if inputs is None else inputs
         slots = {each.name: slot for each, slot in zip(proto.input, inputs, strict=True)}
         for name, slot in self._initializers(proto):
             if slots.setdefault(name, slot) != slot and not outer.depth:
@@ -105,7 +106,7 @@ class Importer:
         for name in (name for node in proto.node for name in node.output if name):
             if name in slots:
                 raise InvalidModel(f"the model defines the value {name!r} twice")
-            slots[name] = next(self._slots)
+            slots[name] = next(self.new_slots)
         scope = outer._replace(
             slots=outer.slots.new_child(slots), types=outer.types.new_child(types), depth=outer.depth + 1
         )
@@ -115,7 +116,7 @@ class Importer:
 
     def _initializers(self, proto: onnx.GraphProto) -> Iterator[tuple[str, Slot]]:
         for tensor in proto.initializer:
-            yield tensor.name, (slot := next(self._slots))
+            yield tensor.name, (slot := next(self.new_slots))
             if kind := unsupported_in(onnx.helper.make_tensor_type_proto(tensor.data_type, None)):
                 self._refused[f"initializers of {kind}"][repr(tensor.name)] = None
             else:
@@ -180,7 +181,10 @@ class Importer:
             self._constant(given, outputs)
             return ()
         if versions := [each for each in OPERATORS.get(operator, ()) if each <= opset]:
-            return [self._step(OPERATORS[operator][max(versions)], scope, operator, label, given, inputs, outputs)]
+            step = self._step(OPERATORS[operator][max(versions)], scope, operator, label, given, inputs, outputs)
+            types = [scope.types.get(name, onnx.TypeProto()) for name in node.input]
+            check_limit(step.function, list(map(declared_of, types)), step.attributes)
+            return [step]
         if (function := functions.from_schema(node, opset, list(map(scope.types.get, node.input)))) is None:
             raise Unsupported(f"at opset {opset}")
         return self._expanded(function, node, scope, label, inputs, outputs)

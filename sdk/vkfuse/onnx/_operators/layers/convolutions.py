@@ -7,6 +7,7 @@ from vkfuse._array import Array, wrap
 from vkfuse.nn._arguments import AXES, Operands
 from vkfuse.nn._convolutions import convolved, spread
 from vkfuse.onnx._operators.layers.windows import AutoPad, Ints, for_each, padding_before, sweeps_of
+from vkfuse.onnx._operators.limits import Typed, limited
 from vkfuse.onnx._operators.values import Known, Operators, Unsupported, integers
 from vkfuse_plan import graph
 from vkfuse_plan.expressions import indexed
@@ -16,11 +17,15 @@ from vkfuse_plan.plan import Window
 def _taps(name: str, x: Array, w: Array, kernel_shape: Ints) -> Ints:
     if x.ndim != w.ndim or x.ndim < 3 or 0 in w.shape[2:] or (kernel_shape and kernel_shape != w.shape[2:]):
         raise ValueError(f"{name}: weights {w.shape} do not fit input {x.shape} and kernel_shape {kernel_shape}")
-    if x.ndim - 2 not in AXES:
-        raise Unsupported(f"{name}: {x.ndim - 2} spatial axes are not supported, only one to three")
     return w.shape[2:]
 
 
+def few_axes(x: Typed, *_: object, kernel_shape: Ints = (), **__: object) -> None:
+    if (count := max(len(x.shape or ()) - 2, len(kernel_shape))) > max(AXES):
+        raise Unsupported(f"over {count} spatial axes, and not one to three")
+
+
+@limited(few_axes)
 def conv(
     x: Array, w: Array, bias: Array | None = None, *, auto_pad: AutoPad = "NOTSET", dilations: Ints = (),
     group: int = 1, kernel_shape: Ints = (), pads: Ints = (), strides: Ints = (),
@@ -30,6 +35,7 @@ def conv(
     return convolved(Operands("Conv", x, weight=w, bias=bias), group, windows, [each.outputs for each in sweeps])
 
 
+@limited(few_axes)
 def conv_transpose(
     x: Array, w: Array, bias: Array | None = None, *, auto_pad: AutoPad = "NOTSET", dilations: Ints = (),
     group: int = 1, kernel_shape: Ints = (), output_padding: Ints = (), output_shape: Ints = (), pads: Ints = (),

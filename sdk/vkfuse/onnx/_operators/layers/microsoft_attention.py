@@ -93,11 +93,9 @@ def multi_head_attention(
     query: Array, key: Array | None = None, value: Array | None = None, bias: Array | None = None,
     key_padding_mask: Array | None = None, attention_bias: Array | None = None, past_key: Array | None = None,
     past_value: Array | None = None, *, num_heads: int, mask_filter_value: float = -10000.0, scale: float = 0.0,
-    unidirectional: int = 0, output_count: int = 1,
+    unidirectional: int = 0, output_count: Literal[1, 2, 3] = 1,
 ) -> tuple[Array, ...]:  # fmt: skip
     """Packed inputs are (batch, length, heads, 2 or 3, width). Keys that have their heads have their bias too."""
-    if output_count > 3:
-        raise Unsupported("MultiHeadAttention: the output qk is not supported")
     if key is None:
         q, k, v = (vf.swapaxes(query[:, :, :, part], 1, 2) for part in range(3))
     elif value is None:

@@ -9,6 +9,7 @@ from vkfuse._array import Array, wrap
 from vkfuse._core.basic_indexing import as_axis
 from vkfuse.nn._windows import Sweep, window_sums
 from vkfuse.onnx._operators.layers.precision import cast, rounded_once, widened
+from vkfuse.onnx._operators.limits import limited
 from vkfuse.onnx._operators.values import Operators, Unsupported
 from vkfuse_plan import dtypes
 
@@ -24,12 +25,16 @@ def _standardized(x: Array, scale: Array, bias: Array, mean: Array, var: Array, 
     return (x - mean) * (scale / vf.sqrt(var + epsilon)) + bias
 
 
+def _no_training(*_: object, output_count: int = 1, **__: object) -> None:
+    if output_count > 1:
+        raise Unsupported("in training, with more than one output, which is supported from opset 14")
+
+
+@limited(_no_training)
 def batch_normalization_7(
     x: Array, scale: Array, bias: Array, mean: Array, var: Array, *, epsilon: float = 1e-5, momentum: float = 0.9,
     spatial: int = 1, output_count: int = 1,
 ) -> Array:  # fmt: skip
-    if output_count > 1:
-        raise Unsupported("BatchNormalization: training, with more than one output, is supported from opset 14")
     return _standardized(x, scale, bias, mean, var, epsilon)
 
 

@@ -6,6 +6,7 @@ import vkfuse as vf
 from vkfuse import nn
 from vkfuse._array import Array
 from vkfuse.onnx._operators.layers.precision import cast, widened
+from vkfuse.onnx._operators.limits import Typed, limited
 from vkfuse.onnx._operators.values import Operators, Unsupported
 
 
@@ -47,13 +48,18 @@ def matmul_nbits(
     return nn.linear(a, cast(weights, a.dtype), bias)
 
 
+def _blocks_in_rows(table: Typed, *_: object, quantize_axis: int = 1, **__: object) -> None:
+    is_along_rows = table.shape is None or (len(table.shape) > 1 and quantize_axis in (-1, len(table.shape) - 1))
+    if not is_along_rows or (table.dtype is not None and table.dtype != vf.uint8):
+        raise Unsupported("of anything but a table of uint8 with blocks along its last axis")
+
+
+@limited(_blocks_in_rows)
 def gather_block_quantized(
     table: Array, indices: Array, scales: Array, zero_points: Array | None = None, *, bits: Literal[2, 4, 8] = 4,
     block_size: int = 128, gather_axis: Literal[0] = 0, quantize_axis: int = 1,
 ) -> Array:  # fmt: skip
     """Only the rows that are asked for are unpacked. An index that is out of range gives zeros."""
-    if table.dtype != vf.uint8 or table.ndim < 2 or quantize_axis not in (-1, table.ndim - 1):
-        raise Unsupported("GatherBlockQuantized: only a table of uint8 with blocks along its last axis is supported")
     n, width = table.shape[0], table.shape[-1] * 8 // bits
     if block_size < 1 or scales.shape != (*table.shape[:-1], -(-width // block_size)):
         raise ValueError(f"GatherBlockQuantized: scales {scales.shape} do not fit blocks of {block_size} in {width}")

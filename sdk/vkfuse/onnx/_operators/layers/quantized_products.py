@@ -11,11 +11,12 @@ from typing import Any
 
 import vkfuse as vf
 from vkfuse._array import Array
-from vkfuse.onnx._operators.layers.convolutions import conv
+from vkfuse.onnx._operators.layers.convolutions import conv, few_axes
 from vkfuse.onnx._operators.layers.precision import widened
 from vkfuse.onnx._operators.layers.products import matmul
 from vkfuse.onnx._operators.layers.quantizing import beside, centred, saturated
 from vkfuse.onnx._operators.layers.windows import AutoPad, Ints
+from vkfuse.onnx._operators.limits import limited
 from vkfuse.onnx._operators.values import Operators, Unsupported
 
 _EXACT = 1 << 24
@@ -97,6 +98,7 @@ def _exact_conv(x: Array, w: Array, largest_weight: int, group: int, **window: A
     return functools.reduce(operator.add, parts)
 
 
+@limited(few_axes)
 def conv_integer(
     x: Array, w: Array, x_zero_point: Array | None = None, w_zero_point: Array | None = None, *,
     auto_pad: AutoPad = "NOTSET", dilations: Ints = (), group: int = 1, kernel_shape: Ints = (), pads: Ints = (),
@@ -114,6 +116,7 @@ def conv_integer(
     return under(weights // _DIGIT, _DIGIT) * _DIGIT + under(weights % _DIGIT, _DIGIT)
 
 
+@limited(few_axes)
 def qlinear_conv(
     x: Array, x_scale: Array, x_zero_point: Array, w: Array, w_scale: Array, w_zero_point: Array, y_scale: Array,
     y_zero_point: Array, bias: Array | None = None, *, auto_pad: AutoPad = "NOTSET", dilations: Ints = (),

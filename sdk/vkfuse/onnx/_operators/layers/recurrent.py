@@ -9,6 +9,7 @@ from vkfuse import nn
 from vkfuse._array import Array
 from vkfuse.onnx._operators.layers import activations as functions
 from vkfuse.onnx._operators.layers.precision import cast, widened
+from vkfuse.onnx._operators.limits import limited
 from vkfuse.onnx._operators.values import Operators, Unsupported
 
 _Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
@@ -41,6 +42,11 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
 }
 
 
+def _known_activations(*_: object, activations: Sequence[str] = (), **__: object) -> None:
+    if unknown := [name for name in activations if name.lower() not in _ACTIVATIONS]:
+        raise Unsupported(f"with the activation {unknown[0]!r}")
+
+
 def _activations(
     names: Sequence[str], defaults: Sequence[str], directions: int, alphas: Sequence[float], betas: Sequence[float]
 ) -> list[list[_Activation]]:
@@ -48,8 +54,6 @@ def _activations(
     supplies: dict[str, Iterator[float]] = {"alpha": iter(alphas), "beta": iter(betas)}
     count, found = len(defaults), list[_Activation]()
     for name in names or [*defaults] * directions:
-        if name.lower() not in _ACTIVATIONS:
-            raise Unsupported(f"the activation {name!r} of a recurrent layer is not supported")
         function, keys = _ACTIVATIONS[name.lower()]
         given = {key: value for key in keys if (value := next(supplies[key], None)) is not None}
         found.append(functools.partial(function, **given))
@@ -107,6 +111,7 @@ def _both_biases(bias: Array | None) -> Array | None:
     return None if bias is None else widened(bias[:, : bias.shape[1] // 2]) + bias[:, bias.shape[1] // 2 :]
 
 
+@limited(_known_activations)
 def rnn(
     x: Array, w: Array, r: Array, bias: Array | None = None, lengths: Array | None = None,
     initial_h: Array | None = None, *, activation_alpha: tuple[float, ...] = (),
@@ -122,6 +127,7 @@ def rnn(
     return _recurrence(step_for, x, w, r, _both_biases(bias), lengths, [initial_h], direction, layout)[:output_count]
 
 
+@limited(_known_activations)
 def gru(
     x: Array, w: Array, r: Array, bias: Array | None = None, lengths: Array | None = None,
     initial_h: Array | None = None, *, activation_alpha: tuple[float, ...] = (),
@@ -150,6 +156,7 @@ def gru(
     return _recurrence(step_for, x, w, r, input_bias, lengths, [initial_h], direction, layout)[:output_count]
 
 
+@limited(_known_activations)
 def lstm(
     x: Array, w: Array, r: Array, bias: Array | None = None, lengths: Array | None = None,
     initial_h: Array | None = None, initial_c: Array | None = None, peepholes: Array | None = None, *,

@@ -9,6 +9,7 @@ import vkfuse as vf
 from vkfuse._array import Array
 from vkfuse.onnx._operators.layers.precision import rounded_once, widened
 from vkfuse.onnx._operators.layers.sampling import Tap, linear_taps, weighted_terms
+from vkfuse.onnx._operators.limits import limited
 from vkfuse.onnx._operators.values import Operators, Unsupported
 
 # Adaptive samples lie more than half an element apart, so no more than these lie within one element of any element.
@@ -50,6 +51,12 @@ def _image_numbers(x: Array, batch_indices: Array) -> Array:
     return vf.take(vf.arange(x.shape[0]), batch_indices)
 
 
+def _roi_limit(*_: object, mode: str = "avg", sampling_ratio: int = 0, **__: object) -> None:
+    if mode == "max" and sampling_ratio <= 0:
+        raise Unsupported("with mode='max' and no sampling_ratio")
+
+
+@limited(_roi_limit)
 @rounded_once
 def roi_align(
     x: Array, rois: Array, batch_indices: Array, *,
@@ -76,8 +83,6 @@ def roi_align(
         if mode == "max":  # of the weighted corners, and not of the samples, as ONNX's own tests have it
             return vf.max(functools.reduce(vf.maximum, terms), axis=(4, 5))
         return vf.mean(functools.reduce(operator.add, terms), axis=(4, 5))
-    if mode == "max":
-        raise Unsupported("RoiAlign: the mode 'max' is supported only with a sampling_ratio")
     # Two products with each bin's shares, so that no shape depends on the regions' sizes.
     is_own = (images[:, None] == vf.arange(batch)).reshape(count, 1, batch, 1)
     shares = vf.where(is_own, down.adaptive_shares()[:, :, None], 0).reshape(count * output_height, batch * height)

@@ -13,6 +13,7 @@ import vkfuse as vf
 from vkfuse._array import Array, wrap
 from vkfuse._core.basic_indexing import as_axes
 from vkfuse.onnx._operators.layers.precision import cast, widened
+from vkfuse.onnx._operators.limits import Typed, limited
 from vkfuse.onnx._operators.values import Known, Operators, Unsupported, integers
 from vkfuse_plan import dtypes
 from vkfuse_plan.expressions import indexed
@@ -133,6 +134,12 @@ def _repeated(x: Array, resized: Sequence[_Axis]) -> Array:
     return spread.reshape([n * counts.get(axis, 1) for axis, n in enumerate(x.shape)])
 
 
+def _interpolates_floats(x: Typed, *_: object, mode: str = "nearest", **__: object) -> None:
+    if mode != "nearest" and x.dtype is not None and dtypes.kind_of(x.dtype) != "f":
+        raise Unsupported(f"with {mode} interpolation of {x.dtype}, whose rounding ONNX leaves open")
+
+
+@limited(_interpolates_floats)
 def resize(
     x: Array, roi: Known | None = None, scales: Known | None = None, sizes: Known | None = None, *,
     antialias: int = 0, axes: tuple[int, ...] = (), coordinate_transformation_mode: _Coordinates = "half_pixel",
@@ -156,8 +163,6 @@ def resize(
     resized = [each for each in resized if each.scale != 1 or regions[each.axis] != (0, 1)]
     if mode == "nearest" and (coordinates, nearest_mode) in _REPEATING and all(each.scale % 1 == 0 for each in resized):
         return _repeated(x, resized)
-    if mode != "nearest" and dtypes.kind_of(x.dtype) != "f":
-        raise Unsupported(f"Resize: {mode} interpolation of {x.dtype} is not supported: ONNX leaves its rounding open")
     y, outside = x if mode == "nearest" else widened(x), []
     # Shrinking comes first, so that the later steps have the least to do.
     for along in sorted(resized, key=lambda each: (each.scale, -each.axis)):
@@ -176,6 +181,7 @@ def resize(
     return cast(y, x.dtype)
 
 
+@limited(_interpolates_floats)
 def resize_10(x: Array, scales: Known, *, mode: Literal["nearest", "linear"] = "nearest") -> Array:
     """The nearest element is the one before when enlarging, and the one after when shrinking."""
     resized = functools.partial(resize, coordinate_transformation_mode="asymmetric", mode=mode)
@@ -186,6 +192,7 @@ def resize_10(x: Array, scales: Known, *, mode: Literal["nearest", "linear"] = "
     return resized(x, None, np.maximum(scales, 1), nearest_mode="floor")
 
 
+@limited(_interpolates_floats)
 def upsample_7(x: Array, *, scales: tuple[float, ...], mode: Literal["nearest", "linear"] = "nearest") -> Array:
     return resize_10(x, np.array(scales), mode=mode)
 
