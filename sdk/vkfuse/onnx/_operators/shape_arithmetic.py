@@ -53,6 +53,10 @@ def mod(a: Host, b: Host, *, fmod: Literal[0] = 0) -> Host | None:
     return _elementwise(lambda a, b: a % b if (b != 0).all() else None, "iu")(a, b)
 
 
+def power(base: Host, exponent: Host) -> Host | None:
+    return _elementwise(np.power, "f")(base, exponent) if base.dtype == exponent.dtype else None
+
+
 def cast(x: Host, *, to: int, saturate: int = 1) -> Host | None:
     if not _is_exact(dtype := dtype_of(to)):
         return None
@@ -188,6 +192,7 @@ RULES: dict[str, Rule] = {
     "Neg": _elementwise(np.negative),
     "Not": _elementwise(np.logical_not, "b"),
     "Or": _elementwise(np.logical_or, "b"),
+    "Pow": power,
     "Range": range_,
     "ReduceProd": reduce_prod,
     "Reshape": reshape,
