@@ -1,7 +1,5 @@
 """The elementwise operations that are no NumPy ufuncs. Each writes into `out`, which its operands broadcast to."""
 
-import functools
-import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -11,12 +9,11 @@ from numpy.typing import NDArray
 from vkfuse_plan import ops
 from vkfuse_plan.dtypes import BOOL, INT64, UINT64, kind_of
 from vkfuse_providers.cpu.blocks import registers
+from vkfuse_providers.cpu.erf import erf
 
 Values: TypeAlias = NDArray[Any]
 
 _MIN_MASKED_SIZE = 1 << 12
-# erf is within half a place of 1 from here on. Below, it is a Taylor series about the nearest of these knots.
-_ERF_END, _ERF_KNOTS_PER_UNIT = 6, 128
 _FAR_ANGLE = 2.0**26
 _PHILOX_MULTIPLIERS = np.array([[0xCD9E8D57], [0xD2511F53]], UINT64)
 _PHILOX_KEY_STEPS = np.arange(10, dtype=UINT64)[:, None, None] * np.array([[0x9E3779B9], [0xBB67AE85]], UINT64)
@@ -49,30 +46,6 @@ def _where(condition: Values, chosen: Values, otherwise: Values, out: Values) ->
 
 def _complex(real: Values, imag: Values, out: Values) -> None:
     out.real[...], out.imag[...] = real, imag
-
-
-@functools.cache
-def _erf_series() -> list[Values]:
-    """Each Taylor coefficient at every knot. Derivative n + 1 of erf is (-1)^n H_n(x) 2 exp(-x^2) / sqrt(pi)."""
-    knots = np.arange(_ERF_END * _ERF_KNOTS_PER_UNIT + 1) / _ERF_KNOTS_PER_UNIT
-    series = [np.array([math.erf(knot) for knot in knots])]
-    before, derivative = np.zeros_like(knots), 2 / math.sqrt(math.pi) * np.exp(-knots * knots)
-    for n in range(7):
-        series.append(derivative / math.factorial(n + 1))
-        before, derivative = derivative, -2 * (knots * derivative + n * before)
-    return series
-
-
-def _erf(x: Values, out: Values) -> None:
-    size = np.minimum(np.abs(x, dtype=np.float64), _ERF_END)
-    nearest = np.rint(size * _ERF_KNOTS_PER_UNIT)
-    step, knot = size - nearest / _ERF_KNOTS_PER_UNIT, nearest.astype(np.intp)
-    *lower, highest = _erf_series()[: None if x.dtype == np.float64 else 5]
-    total = highest.take(knot, mode="clip")
-    for coefficients in reversed(lower):
-        total *= step
-        total += coefficients.take(knot, mode="clip")
-    np.copysign(total, x, out=out)
 
 
 def philox_blocks(number: Values, key: Values, draw: Values) -> Values:
@@ -203,7 +176,7 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "minimum": _spreading(np.minimum),
     "pow": _pow,
     "logaddexp": _logaddexp,
-    "erf": _erf,
+    "erf": erf,
     "real": lambda z, out: np.copyto(out, z.real),
     "imag": lambda z, out: np.copyto(out, z.imag),
     "complex": _complex,
