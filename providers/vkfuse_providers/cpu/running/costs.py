@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vkfuse_plan import plan
 from vkfuse_plan.composites import routines
 from vkfuse_plan.dtypes import DTYPES, DTypeName, kind_of
-from vkfuse_providers.cpu.kernels import convolution, covariance, host, products, sorting, writes
+from vkfuse_providers.cpu.kernels import covariance, host, products, sorting, writes
 from vkfuse_providers.cpu.kernels.reductions import widest
 
 # On one core: a step of an expression for one element, and a multiplication in a product of float32 matrices.
@@ -64,7 +64,7 @@ def cost_of(group: plan.Group, cores: int, *, in_place: bool = False) -> Cost:
             return Cost(seconds, products.scratch_nbytes(group, worth(seconds)), parts=worth(seconds))
         case plan.ConvolutionGroup():
             seconds += _STEP_S * math.prod(group.shape) * group.k / min(group.shape[2], 16)
-            return Cost(seconds, convolution.scratch_nbytes(group), parts=worth(seconds))
+            return Cost(seconds, parts=worth(seconds))
         case plan.CovarianceGroup(rows=rows, columns=columns):
             seconds = 4 * seconds + columns**2 * (rows * _multiplication_s(group.dtype) / 2 + 10 * _STEP_S)
             is_narrow = covariance.is_narrow(group)
