@@ -107,6 +107,9 @@ class Threads:
 
     def _round(self, function: Callable[[T], R], batch: Sequence[T]) -> list[R]:
         """Each thread takes the next item when it is free, so one that starts late or loses its core holds up none."""
+        if len(batch) == 1:
+            checkpoint()
+            return [function(batch[0])]
         results: dict[int, R] = {}
         waiting = deque(enumerate(batch))
 

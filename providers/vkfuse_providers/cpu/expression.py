@@ -19,6 +19,8 @@ Values: TypeAlias = NDArray[Any]
 # A result, from its number and its terms.
 Reducer: TypeAlias = Callable[[int, Values], Values]
 
+_FIRST = slice(1)
+
 
 class Bound(NamedTuple):
     """What one run of a group works on."""
@@ -59,7 +61,6 @@ class Program:
     ) -> None:
         self.expression = expression
         self.shape = shape
-        self.is_given_results = not terms
         steps = expression.steps
         last_use = {arg: index for index, step in enumerate(steps) if isinstance(step, plan.Apply) for arg in step.args}
         last_use |= dict.fromkeys([*expression.outputs, *terms], len(steps))
@@ -90,6 +91,13 @@ class Program:
                 self.applies.append((index, None, (term,), DTYPES[step.dtype], step.index))
             else:
                 self.varies.append((isinstance(step, plan.Result),) * len(shape))
+        # The leaves, sorted here since a small group takes less time to run than to look through.
+        self.numbers = [(i, step) for i, step in enumerate(steps) if isinstance(step, plan.Scalar | plan.Constant)]
+        self.lookups = [(i, step) for i, step in enumerate(steps) if isinstance(step, plan.Lookup)]
+        self.loads = [(i, step) for i, step in enumerate(steps) if isinstance(step, plan.Load)]
+        self.positions = [(i, step) for i, step in enumerate(steps) if isinstance(step, plan.Position)]
+        self.given = [(i, step.index) for i, step in enumerate(steps) if isinstance(step, plan.Result) and not terms]
+        self.dtypes = expression.dtypes
         # The outputs that are computed straight into their arrays. One that is the same along an axis is smaller than
         # its array, and so may be the steps that use it.
         self.in_place = {
@@ -102,7 +110,7 @@ class Program:
         """An output that has an input's memory is computed there only by the last ufunc to read that input."""
         steps = self.expression.steps
         for output, operand in pairs:
-            loads = {index for index, x in enumerate(steps) if isinstance(x, plan.Load) and x.operand == operand}
+            loads = {index for index, load in self.loads if load.operand == operand}
             last = max((index for index, _, args, _, _ in self.applies if not loads.isdisjoint(args)), default=0)
             step = steps[index := self.expression.outputs[output]]
             if index < last or not (isinstance(step, plan.Apply) and isinstance(FUNCTIONS[step.op], np.ufunc)):
@@ -117,19 +125,14 @@ class Evaluator:
         self._program = program
         self._bound = bound
         self._numbers: list[Any] = [None] * len(program.expression.steps)
-        self._per_block: list[tuple[int, plan.Step, Any]] = []
+        self._loads = [(index, bound.array(step, program.shape)) for index, step in program.loads]
         self._outputs: list[Values] = []
         # By thread and by a block's lengths: each step's register. Making them costs as much as a light step.
         self._registers: dict[tuple[int, Shape], dict[int, Values]] = {}
-        is_given_results = program.is_given_results
-        for index, step in enumerate(program.expression.steps):
-            if isinstance(step, plan.Scalar | plan.Constant):
-                self._numbers[index] = bound.array(step)
-            elif isinstance(step, plan.Lookup):
-                self._numbers[index] = bound.array(step.table, (step.size,))
-            elif isinstance(step, plan.Load | plan.Position) or (isinstance(step, plan.Result) and is_given_results):
-                whole = bound.array(step, program.shape) if isinstance(step, plan.Load) else None
-                self._per_block.append((index, step, whole))
+        for index, number in program.numbers:
+            self._numbers[index] = bound.array(number)
+        for index, lookup in program.lookups:
+            self._numbers[index] = bound.array(lookup.table, (lookup.size,))
 
     def __call__(
         self,
@@ -142,12 +145,13 @@ class Evaluator:
         varies, lengths = self._program.varies, shape_of(block)
         values = list(self._numbers)
         outs = self._registers.setdefault((threading.get_ident(), lengths), {})
-        for index, step, whole in self._per_block:
-            if whole is not None:
-                parts = [part if along else slice(1) for part, along in zip(block, varies[index], strict=True)]
-                values[index] = whole[(*parts, ...)]
-            else:
-                values[index] = results[step.index] if isinstance(step, plan.Result) else _positions(step, block)  # type: ignore[arg-type]
+        for index, whole in self._loads:
+            parts = [part if along else _FIRST for part, along in zip(block, varies[index], strict=True)]
+            values[index] = whole[(*parts, ...)]
+        for index, step in self._program.positions:
+            values[index] = _positions(step, block)
+        for index, number in self._program.given:
+            values[index] = results[number]
         for index, function, args, dtype, register in self._program.applies:
             if function is None and reduce is not None:
                 values[index] = reduce(register, values[args[0]])
@@ -161,9 +165,9 @@ class Evaluator:
 
     def store(self, block: Block, results: Sequence[Values] = ()) -> None:
         """Write the outputs on `block` to the group's output arrays."""
-        expression, shape = self._program.expression, self._program.shape
+        dtypes, shape = self._program.dtypes, self._program.shape
         if not self._outputs:
-            self._outputs = [self._bound.output(i, dtype, shape) for i, dtype in enumerate(expression.dtypes)]
+            self._outputs = [self._bound.output(i, dtype, shape) for i, dtype in enumerate(dtypes)]
         key: Any = (*block, ...)
         targets = [output[key] for output in self._outputs]
         for target, value in zip(targets, self.aimed(block, targets, results), strict=True):

@@ -69,7 +69,10 @@ class _Staged:
 def _usual_block_size(group: plan.Group, thread_count: int) -> int:
     """Python's part of a block holds the GIL, so a long group takes larger ones, as long as each thread has several."""
     size = max(math.prod(shape) for _, shape in group.leaves())
-    return 2 * BLOCK_SIZE if size >= 8 * thread_count * BLOCK_SIZE else BLOCK_SIZE
+    # Reducing a block takes many small calls besides those on its elements.
+    is_reduced = isinstance(group, plan.ReductionGroup | plan.RowwiseGroup)
+    factors, blocks_each = ((4, 2), 2) if is_reduced else ((2,), 4)
+    return BLOCK_SIZE * next((n for n in factors if size >= n * blocks_each * thread_count * BLOCK_SIZE), 1)
 
 
 def _elementwise(group: plan.ElementwiseGroup, threads: Threads, block_size: int, pairs: InPlace) -> Compute:

@@ -1,38 +1,17 @@
 """The `cpu` provider cuts work for any number of threads, and this machine may have few."""
 
-import os
 import threading
 import time
 
 import numpy as np
 import pytest
 from support.daemons import PATIENCE_S, wait_until
-from support.plans import lazy, plan_of
 
 import vkfuse as vf
 from vkfuse_providers.cpu.memory import HostMemory
-from vkfuse_providers.cpu.provider import CpuProvider
 from vkfuse_providers.cpu.running.scratch import Scratch
 from vkfuse_providers.cpu.turns import TURN_S, Turns, checkpoint
 from vkfuse_settings import Settings
-
-
-@pytest.fixture(params=[1, 3, 12])
-def run(request, monkeypatch):
-    """The flat result of a function of one array that makes one group."""
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(request.param))
-    provider = CpuProvider()
-
-    def run(function, x):
-        plan = plan_of(function(lazy(*x.shape, dtype=x.dtype)))
-        (call,), (slot,) = plan.calls, plan.slots[1:]
-        out = np.full(slot.nbytes, 0xFF, np.uint8)
-        for waiting in provider.prepare(call.group)([x.reshape(-1).view(np.uint8)], [out], []):
-            waiting.result()
-        return out.view(slot.dtype)
-
-    yield run
-    provider.close()
 
 
 def whole(shape, dtype):
@@ -46,6 +25,7 @@ def test_products(run, dtype):
         ((301, 333), lambda x: x.T @ x),
         ((301, 333), lambda x: x @ x.T + x[:, 1:302]),
         ((301, 333), lambda x: x[:-1] @ x[1:].T),
+        ((23, 777), lambda x: x @ x[::-1].T),
         ((5, 3, 70, 70), lambda x: x @ x[::-1]),
         ((40_001, 9), lambda x: x.T @ x[::-1]),
         ((1, 1_500_001), lambda x: x @ x[:, ::-1].T),

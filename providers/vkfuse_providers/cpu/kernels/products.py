@@ -1,5 +1,6 @@
 """Matrix products. BLAS has one thread here, so the result is cut into panels, each a thread's with its epilogue."""
 
+import functools
 import math
 from collections.abc import Iterable
 
@@ -10,6 +11,7 @@ from vkfuse_plan.dtypes import DType
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, cuts, shape_of
 from vkfuse_providers.cpu.expression import Bound, Evaluator, Program, Values
+from vkfuse_providers.cpu.functions import FUNCTIONS
 from vkfuse_providers.cpu.kernels.reductions import widest
 from vkfuse_providers.cpu.turns import checkpoint
 from vkfuse_providers.spec import InPlace
@@ -20,6 +22,10 @@ _THIN = 32
 _THIN_DEPTH = 256
 _DEPTH = 1 << 14
 _MAX_STACKED = 4096
+# So few partial products are added up in their own precision, at no cost in accuracy that counts.
+_FEW_PARTS = 16
+# An epilogue has few operands, and each call on a block hands over the GIL.
+_EPILOGUE_SIZE = 2 * BLOCK_SIZE
 _PANEL_SIZE = 1 << 21
 # A shorter side is not cut for the sake of more threads. They share the inner axis of a panel that is this small.
 _MIN_CUT_SIDE = 128
@@ -31,6 +37,7 @@ _BLAS_STEP, _INTEGER_STEP = 1 << 36, 1 << 27
 FEW_RESULTS, _FEW_RESULTS_STEP = 500, 1 << 20
 
 
+@functools.lru_cache(256)
 def _depths(dtype: DType, shape: Shape, k: int) -> tuple[int, int]:
     """How much of the inner axis one partial product takes, and one call."""
     size = math.prod(shape)
@@ -45,16 +52,17 @@ def _depths(dtype: DType, shape: Shape, k: int) -> tuple[int, int]:
 
 
 def multiply(a: Values, b: Values, out: Values, threads: Threads) -> None:
-    k, wide = a.shape[-1], widest(a.dtype)
+    k, is_narrow = a.shape[-1], dtypes.is_narrow(a.dtype)
     depth, call_depth = _depths(a.dtype, out.shape, k)
     checkpoint()
-    if k <= depth and not dtypes.is_narrow(a.dtype):
+    if k <= depth and not is_narrow:
         np.matmul(a, b, out=out)
         return
+    wide = widest(a.dtype) if is_narrow or k > _FEW_PARTS * depth else a.dtype
 
     def product(part: slice) -> Values:
         left, right = a[..., part], b[..., part, :]
-        if dtypes.is_narrow(a.dtype):
+        if is_narrow:
             left, right = left.astype(wide), right.astype(wide)
         if left.shape[-1] > depth:
             left = left.reshape(*a.shape[:-1], -1, depth).swapaxes(-2, -3)
@@ -75,12 +83,15 @@ def multiply(a: Values, b: Values, out: Values, threads: Threads) -> None:
 
 def finish(epilogue: Evaluator, panel: Block, product: Values, threads: Threads) -> None:
     """Run the epilogue on the part of the product that `panel` names."""
+    if product.size <= _EPILOGUE_SIZE:
+        epilogue.store(panel, [product])
+        return
 
     def store(block: Block) -> None:
         shifted = (slice(p.start + s.start, p.start + s.stop) for p, s in zip(panel, block, strict=True))
         epilogue.store(tuple(shifted), [product[block]])
 
-    threads.each(store, blocks(product.shape, block_shape(product.shape)))
+    threads.each(store, blocks(product.shape, block_shape(product.shape, size=_EPILOGUE_SIZE)))
 
 
 def _is_symmetric(group: plan.MatmulGroup) -> bool:
@@ -114,6 +125,17 @@ def _is_bare(group: plan.MatmulGroup) -> bool:
     return len(steps) == len(group.epilogue.outputs) == 1 and isinstance(steps[0], plan.Result)
 
 
+def _is_made_in_output(group: plan.MatmulGroup) -> bool:
+    """Whether the product can lie in the output until the epilogue replaces it, which saves a trip through memory."""
+    steps, (last, *others) = group.epilogue.steps, group.epilogue.outputs
+    if others or _is_symmetric(group) or steps[last].dtype != group.epilogue.product_dtype(group.a.dtype):
+        return _is_bare(group)
+    # Only a ufunc may write over what it reads.
+    return not isinstance(step := steps[last], plan.Apply) or (
+        isinstance(FUNCTIONS[step.op], np.ufunc) or not any(isinstance(steps[arg], plan.Result) for arg in step.args)
+    )
+
+
 def scratch_nbytes(group: plan.MatmulGroup, thread_count: int) -> int:
     """For each thread."""
     dtype, panel = dtypes.DTYPES[group.a.dtype], _panel_shape(group, thread_count)
@@ -138,7 +160,9 @@ class Matmul:
         self._threads = threads
         self._epilogue = Program(group.epilogue, group.shape)
         self._epilogue.spare(pairs)
+        self._dtype = group.epilogue.product_dtype(group.a.dtype)
         self._is_bare = _is_bare(group)
+        self._is_made_in_output = not pairs and _is_made_in_output(group)
         self._is_symmetric = _is_symmetric(group)
         self._lengths = _panel_shape(group, threads.count)
         self._within = threads.left_for_each(group.shape, self._lengths)
@@ -153,8 +177,7 @@ class Matmul:
         )
 
     def __call__(self, bound: Bound) -> None:
-        group = self._group
-        dtype = group.epilogue.product_dtype(group.a.dtype)
+        group, dtype = self._group, self._dtype
         a = bound.array(group.a, (*group.batch, group.m, group.k))
         b = bound.array(group.b, (*group.batch, group.k, group.n))
         epilogue = self._epilogue.bind(bound)
@@ -162,7 +185,7 @@ class Matmul:
         def run(panel: Block) -> None:
             product = (
                 bound.output(0, dtype, group.shape)[panel]
-                if self._is_bare
+                if self._is_made_in_output
                 else np.empty(shape_of(panel), dtypes.DTYPES[dtype])
             )
             multiply(a[panel[:-1]], b[(*panel[:-2], slice(None), panel[-1])], product, self._within)

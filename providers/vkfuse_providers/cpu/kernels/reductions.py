@@ -10,7 +10,7 @@ import numpy as np
 
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import COMPLEX128, DTYPES, FLOAT64, DType, kind_of
-from vkfuse_providers.cpu.blocks import Block, Threads, block_shape, blocks, registers, shape_of
+from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Block, Threads, block_shape, blocks, registers, shape_of
 from vkfuse_providers.cpu.expression import Bound, Program, Values
 from vkfuse_providers.cpu.turns import checkpoint
 from vkfuse_providers.spec import InPlace
@@ -18,9 +18,14 @@ from vkfuse_providers.spec import InPlace
 Axes = tuple[int, ...]
 # Down a leading axis, a block takes at least this many rows, so that its partial result is small beside it.
 _MIN_ROWS = 32
-# Dot products pay from these sizes on. Rows are cut into many short ones, for which BLAS wakes no
-# threads of its own and NumPy lets go of the GIL.
-_MIN_DOTTED_SIZE, _MIN_DOT_LENGTH, _MAX_DOT_LENGTH = 1 << 14, 16, 256
+# A smaller block is not worth reshaping into rows.
+_MIN_ROWS_SIZE = 1 << 12
+# Dot products pay from this length on. Long rows are cut into short ones, so that float64 does not drift.
+_MIN_DOT_LENGTH, _MAX_DOT_LENGTH = 16, 512
+# Squares about zero give a variance if they are at most this many times those about the mean. That costs a third of
+# float64's digits, and leaves more than a narrower float has.
+_MAX_CANCELLATION = 1e5
+_ONES = np.ones(BLOCK_SIZE)
 
 
 class Accumulator(NamedTuple):
@@ -45,35 +50,78 @@ def widest(dtype: DType) -> DType:
     return {"f": FLOAT64, "c": COMPLEX128}.get(kind_of(dtype), dtype)
 
 
-def _total(ufunc: np.ufunc) -> Accumulator:
-    return Accumulator(lambda x, axes: ufunc.reduce(x, axes, widest(x.dtype), keepdims=True), ufunc)
+def _row_length(x: Values, axes: Axes) -> int:
+    """The terms of each result if `axes` are the last and `x` is large enough to be taken as rows; otherwise 0."""
+    if x.size < _MIN_ROWS_SIZE or not axes:
+        return 0
+    length = math.prod([x.shape[axis] for axis in axes])
+    return length if math.prod(x.shape[min(axes) :]) == length else 0
+
+
+def _kept(x: Values, axes: Axes) -> list[int]:
+    return [1 if axis in axes else n for axis, n in enumerate(x.shape)]
+
+
+def _widened(x: Values) -> Values:
+    wide = registers.get(-1, x.shape, FLOAT64)
+    wide[...] = x
+    return wide
+
+
+def _is_widened(x: Values) -> bool:
+    """Whether float64 has so many more digits that the order of its sums does not matter."""
+    return x.itemsize < FLOAT64.itemsize and kind_of(x.dtype) == "f"
+
+
+def _sum_of_widened(wide: Values, axes: Axes) -> Values:
+    """BLAS adds up rows two to four times as fast as NumPy, which starts a pairwise sum for each."""
+    if 1 < (length := _row_length(wide, axes)) <= BLOCK_SIZE:
+        total: Values = wide.reshape(-1, length).dot(_ONES[:length])
+        return total.reshape(_kept(wide, axes))
+    total = np.add.reduce(wide, axes, keepdims=True)
+    return total
+
+
+def _sum(x: Values, axes: Axes) -> Values:
+    if _is_widened(x) and 1 < _row_length(x, axes) <= BLOCK_SIZE:
+        return _sum_of_widened(_widened(x), axes)
+    total: Values = np.add.reduce(x, axes, widest(x.dtype), keepdims=True)
+    return total
 
 
 def _sum_of_squares(x: Values, axes: Axes) -> Values:
-    """Without storing the squares, where the axes allow. `x` is contiguous, and may be overwritten."""
-    kept = layout.kept(x.shape, axes, keepdims=True)
-    count, length = math.prod(kept), math.prod(x.shape[axis] for axis in axes)
-    if x.size >= _MIN_DOTTED_SIZE and length >= _MIN_DOT_LENGTH and math.prod(x.shape[min(axes) :]) == length:
-        rows, whole = x.reshape(count, length), length - length % _MAX_DOT_LENGTH
-        runs, rest = rows[:, :whole].reshape(count, -1, _MAX_DOT_LENGTH), rows[:, whole:]
-        total: Values = np.add.reduce(np.vecdot(runs, runs), 1) + np.vecdot(rest, rest)
-        return total.reshape(kept)
-    squares: Values = np.add.reduce(np.square(x, out=x), axes, keepdims=True)
-    return squares
+    """Without storing the squares, where the axes allow. `x` is contiguous, and is overwritten where they do not."""
+    if (length := _row_length(x, axes)) < _MIN_DOT_LENGTH:
+        squares: Values = np.add.reduce(np.square(x, out=x), axes, keepdims=True)
+        return squares
+    rows, whole = x.reshape(-1, length), length - length % _MAX_DOT_LENGTH
+    total: Values = np.vecdot(rest := rows[:, whole:], rest)
+    if whole:
+        runs = rows[:, :whole].reshape(len(rows), -1, _MAX_DOT_LENGTH)
+        total += np.add.reduce(np.vecdot(runs, runs), 1)
+    return total.reshape(_kept(x, axes))
 
 
-def _moments(x: Values, axes: Axes, *, skip_nan: bool = False) -> Moments:
-    wide = registers.get(-1, x.shape, FLOAT64)
-    wide[...] = x
-    count: Any = math.prod(x.shape[axis] for axis in axes)
-    if skip_nan:
-        missing = np.isnan(x)
-        count = count - np.add.reduce(missing, axes, keepdims=True)
-        wide[missing] = 0
+def _moments(x: Values, axes: Axes) -> Moments:
+    wide, count = _widened(x), math.prod([x.shape[axis] for axis in axes])
+    total = _sum_of_widened(wide, axes) if _is_widened(x) else np.add.reduce(wide, axes, keepdims=True)
+    mean = total / count
+    if _is_widened(x) and _row_length(x, axes) >= _MIN_DOT_LENGTH:
+        about_zero = _sum_of_squares(wide, axes)
+        squares = about_zero - total * mean
+        if (about_zero <= _MAX_CANCELLATION * squares).all():
+            return Moments(count, mean, squares)
+    wide -= mean
+    return Moments(count, mean, _sum_of_squares(wide, axes))
+
+
+def _nan_moments(x: Values, axes: Axes) -> Moments:
+    wide, missing = _widened(x), np.isnan(x)
+    count = math.prod(x.shape[axis] for axis in axes) - np.add.reduce(missing, axes, keepdims=True)
+    wide[missing] = 0
     mean = np.add.reduce(wide, axes, keepdims=True) / np.maximum(count, 1)
     wide -= mean
-    if skip_nan:
-        wide[missing] = 0
+    wide[missing] = 0
     return Moments(count, mean, _sum_of_squares(wide, axes))
 
 
@@ -84,7 +132,12 @@ def _merge_moments(a: Moments, b: Moments) -> Moments:
 
 
 def _extreme(ufunc: np.ufunc) -> Accumulator:
-    return Accumulator(lambda x, axes: ufunc.reduce(x, axes, keepdims=True), ufunc)
+    def of(x: Values, axes: Axes) -> Any:
+        if x.flags.c_contiguous and (length := _row_length(x, axes)) > 1:  # `reduceat` takes half as long over a row
+            return ufunc.reduceat(x.reshape(-1), np.arange(0, x.size, length)).reshape(_kept(x, axes))
+        return ufunc.reduce(x, axes, keepdims=True)
+
+    return Accumulator(of, ufunc)
 
 
 def _first(find: Callable[..., Values]) -> Accumulator:
@@ -112,14 +165,15 @@ def _first(find: Callable[..., Values]) -> Accumulator:
     return Accumulator(of, merge, locate)
 
 
-_SUM = _total(np.add)
+_SUM = Accumulator(_sum, np.add)
+_PRODUCT = Accumulator(lambda x, axes: np.multiply.reduce(x, axes, widest(x.dtype), keepdims=True), np.multiply)
 _MOMENTS = Accumulator(_moments, _merge_moments)
-_NAN_MOMENTS = Accumulator(functools.partial(_moments, skip_nan=True), _merge_moments)
+_NAN_MOMENTS = Accumulator(_nan_moments, _merge_moments)
 
 # How each reduction accumulates, and its result from the summary, the count of elements, ddof and the dtype.
 REDUCERS: dict[str, tuple[Accumulator, Callable[[Any, int, float, DType], Any]]] = {
     "sum": (_SUM, lambda total, *_: total),
-    "prod": (_total(np.multiply), lambda product, *_: product),
+    "prod": (_PRODUCT, lambda product, *_: product),
     "mean": (_SUM, lambda total, n, *_: total / n),
     "var": (_MOMENTS, lambda m, n, ddof, _: m.squares / np.float64(max(n - ddof, 0))),
     "nanvar": (
