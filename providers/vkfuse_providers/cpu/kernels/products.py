@@ -51,7 +51,25 @@ def _depths(dtype: DType, shape: Shape, k: int) -> tuple[int, int]:
     return depth, depth * max(1, min(BLOCK_SIZE // size, most // depth, _MAX_STACKED))
 
 
+def _rows_go_on(stack: Values) -> bool:
+    """Whether each matrix starts where a further row of the one before it would."""
+    rows: int = stack.shape[-2]
+    return rows == 1 or stack.strides[-3] == rows * stack.strides[-2]
+
+
+def _unstacked(a: Values, b: Values, out: Values) -> tuple[Values, Values, Values]:
+    """Matrices that share their right operand as one taller matrix, so that BLAS packs that operand once."""
+    while a.ndim > 2 and (b.shape[-3] == 1 or not b.strides[-3]):
+        suits_blas = a.strides[-1] == a.itemsize and a.strides[-3] >= a.shape[-1] * a.itemsize
+        if not (a.shape[-3] == 1 or (suits_blas and _rows_go_on(a) and _rows_go_on(out))):
+            break
+        a, out = (each.reshape(*each.shape[:-3], -1, each.shape[-1]) for each in (a, out))
+        b = b[..., 0, :, :]
+    return a, b, out
+
+
 def multiply(a: Values, b: Values, out: Values, threads: Threads) -> None:
+    a, b, out = _unstacked(a, b, out)
     k, is_narrow = a.shape[-1], dtypes.is_narrow(a.dtype)
     depth, call_depth = _depths(a.dtype, out.shape, k)
     checkpoint()
@@ -111,6 +129,9 @@ def _panel_shape(group: plan.MatmulGroup, thread_count: int) -> Shape:
     while (is_large := math.prod(lengths) > _PANEL_SIZE) or thread_count > 1:
         factor = next((n for n in range(2, thread_count + 1) if thread_count % n == 0), 2)
         axis = next((axis for axis, n in enumerate(lengths[:-2]) if n > 1), -2 if lengths[-2] >= lengths[-1] else -1)
+        # Matrices that share their right operand count as one.
+        if not any(group.b.strides[axis:-2]) and lengths[-1] > max(math.prod(lengths[axis:-1]), _MIN_CUT_SIDE):
+            axis = -1
         if axis < 0 and lengths[axis] < _MIN_CUT_SIDE and not is_large:
             break
         # A stack that cannot be shared evenly leaves the threads to a later axis.
