@@ -51,6 +51,16 @@ class Formulas:
         self._calls: dict[str, Any] = {}
         self.is_closed = False
 
+    @property
+    def parameters(self) -> Sequence[str]:
+        """Those of the compiled function."""
+        return self._variables
+
+    @property
+    def lines(self) -> Iterable[str]:
+        """Its formulas and conditions so far."""
+        return self._lines
+
     def variable(self, values: Sequence[int]) -> Any:
         """The next argument of the compiled function. `values` are the example's, and then the other cases'."""
         self._variables.append(name := f"v{len(self._variables)}")

@@ -1,5 +1,6 @@
 """Shapes, control flow and functions, beside ONNX Runtime."""
 
+import os
 from types import FunctionType
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from small_models import assert_matches_runtime, model_of, normal, session_of
 
 import vkfuse as vf
+from vkfuse._sharing import code_version
 from vkfuse.onnx._running.interpreter import Interpreter
 
 pytestmark = [pytest.mark.usefixtures("provider"), pytest.mark.providers("cpu")]
@@ -46,7 +48,9 @@ shaped (float[b, n, 6] x) => (float[b, n, 6] y, int64[3] lengths, int32 half)
 
 @pytest.fixture
 def steps_run(monkeypatch):
-    """The operators whose Python has run."""
+    """The operators whose Python has run. What other tests have traced is not found."""
+    version = os.urandom(8).hex()
+    monkeypatch.setattr(code_version, "code_version", lambda *_: version)
     seen, run_step = [], Interpreter.run_step
 
     def noting(self, step, *args):

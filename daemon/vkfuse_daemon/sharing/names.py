@@ -162,17 +162,11 @@ class Names:
         return self._lapses.next_look
 
     def models(self, uid: int) -> list[dict[str, Any]]:
-        """A model's tree is a dict, whose one key is the name of its file."""
+        """A model's tree is a dict, whose one key is the name of its file. A list has only a program's constants."""
         return [
-            {
-                "name": str(top.keys[0])
-                if isinstance(top := self._entries[key].record.tree[0], Branch) and top.keys
-                else "",
-                "bytes": sum(each.nbytes for each in arrays),
-                "clients": len(holders(arrays)),
-            }
+            {"name": str(top.keys[0]), "bytes": sum(each.nbytes for each in arrays), "clients": len(holders(arrays))}
             for key, arrays in self._lapses.arrays.items()
-            if key.uid == uid
+            if key.uid == uid and isinstance(top := self._entries[key].record.tree[0], Branch) and top.keys
         ]
 
     def figures(self) -> dict[str, int]:

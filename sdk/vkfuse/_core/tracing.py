@@ -45,6 +45,11 @@ class Tracer:
     def _next_number(self) -> int:
         return self._leaf_count + len(self._early) + len(self._steps) + len(self.formulas)
 
+    @property
+    def has_steps(self) -> bool:
+        """Whether a call needs more of the host than its formulas."""
+        return bool(self._steps or self._early or self.fallible)
+
     def step(self, function: Callable[..., Any], *numbers: int) -> int:
         """The number of `function` of the values with these numbers."""
         self._steps[number := self._next_number()] = function, numbers

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from vkfuse._array import Array, wrap
 from vkfuse._core import history, runs
 from vkfuse._core.runs import settle
+from vkfuse._core.sizes import sizes_in
 from vkfuse._core.tracing import Tracer
 from vkfuse_plan import graph, ops
 from vkfuse_plan.graph import Node, Unknown
@@ -33,6 +34,11 @@ def _varying(nodes: Sequence[Node], varies: Callable[[Node], bool]) -> set[Node]
         if varies(node) or not found.isdisjoint(node.args):
             found.add(node)
     return found
+
+
+def sized(roots: Sequence[Node]) -> set[Node]:
+    """The nodes that have symbols in them."""
+    return {x for x in graph.toposort(roots) if sizes_in((x.shape, x.attr))}
 
 
 def evaluate_fixed(roots: Sequence[Node], sized: Collection[Node]) -> None:

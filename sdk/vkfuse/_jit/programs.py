@@ -15,7 +15,7 @@ from vkfuse._core import replays, runs, views
 from vkfuse._core.array_base import Source
 from vkfuse._core.replays import Replay
 from vkfuse._core.runs import settle, stored
-from vkfuse._core.sizes import Size, as_index, sizes_in
+from vkfuse._core.sizes import Size, as_index
 from vkfuse._core.tracing import Tracer
 from vkfuse._core.trees import flatten, leaves_of, unflatten
 from vkfuse._functions.live_masks import UNCOUNTED, Masked
@@ -99,6 +99,38 @@ class Description(NamedTuple):
             return self.structure, [make and kind(make(number)).tobytes() for kind, number, make in self.scalars]
 
 
+def _own(tracer: Tracer, unknown: Unknown) -> int:
+    if unknown.tracer is not tracer:
+        raise TracingError(ESCAPED)
+    return unknown.number
+
+
+def plan_roots(results: Sequence[Node]) -> list[Node]:
+    """What a plan has to compute for them."""
+    return [x for x in dict.fromkeys(map(stored, results)) if x.size and (x.op != ops.INPUT or _is_scalar(x))]
+
+
+def split(tracer: Tracer, roots: list[Node]) -> tuple[Key, list[int | Node], list[tuple[Any, int | None]]]:
+    """A graph's key, inputs and scalars. A live input is its number, and a live scalar its type and number."""
+    traced = trace(roots, fused=runs.is_fused())
+    rows, numbers, fused = traced.key
+    inputs, scalars, fixed_rows = list[int | Node](), list[tuple[Any, int | None]](), list(rows)
+    for index, node in enumerate(traced.nodes):
+        if node.op == ops.CONSTANT:
+            scalars.append((node.attr, None))
+        elif type(node.attr) is Unknown and _is_scalar(node):
+            fixed_rows[index] = (ops.CONSTANT, *fixed_rows[index][1:])
+            scalars.append((node.dtype.type, _own(tracer, node.attr)))
+        elif node.op == ops.INPUT:
+            inputs.append(_own(tracer, node.attr) if type(node.attr) is Unknown else node)
+    return (Rows.of(fixed_rows), numbers, fused), inputs, scalars
+
+
+def described_scalars(tracer: Tracer, scalars: Sequence[tuple[Any, int | None]]) -> tuple[tuple[type, Any, Any], ...]:
+    formulas = tracer.formulas
+    return tuple([(type(x), x, type(x)) if at is None else (x, *formulas.get(at, (None, None))) for x, at in scalars])
+
+
 class Compiler:
     """`live` has the stand-ins of arguments and captured arrays, by their number. The program holds none of them."""
 
@@ -117,13 +149,11 @@ class Compiler:
         self._bases += written
         self._add_bases()
         nodes = [each.node for each in self._bases]
-        sized = (
-            set() if self._tracer.sizes is None else {x for x in graph.toposort(nodes) if sizes_in((x.shape, x.attr))}
-        )
+        sized = set() if self._tracer.sizes is None else hoisting.sized(nodes)
         hoisting.evaluate_fixed(nodes, sized)
         derived = [x for x in hoisting.of_captured_alone(nodes, sized) if x.nbytes <= self._tracer.max_derived_nbytes]
         with hoisting.as_inputs(self._tracer, self._derive(derived)):
-            roots = [x for x in dict.fromkeys(map(stored, nodes)) if x.size and (x.op != ops.INPUT or _is_scalar(x))]
+            roots = plan_roots(nodes)
             places = {root: place for place, root in enumerate(roots)}
             bases = [self._base_recipe(each, places.get(stored(each.node))) for each in self._bases]
             plan = self._plan(roots)
@@ -158,13 +188,8 @@ class Compiler:
             self._base_at[memory] = len(self._bases)
             self._bases.append(mutable(wrap(views.memory_node(views.alias_of(first).family))) if others else first)
 
-    def _own(self, unknown: Unknown) -> int:
-        if unknown.tracer is not self._tracer:
-            raise TracingError(ESCAPED)
-        return unknown.number
-
     def _plan(self, roots: list[Node]) -> _Plan:
-        key, inputs, scalars = self._split(roots)
+        key, inputs, scalars = split(self._tracer, roots)
         fixed = [each if number is None else None for each, number in scalars]
         live = [(place, each, number) for place, (each, number) in enumerate(scalars) if number is not None]
         return _Plan(self._tracer.for_each_call(key, functools.partial(_replay_of, Habit())), inputs, fixed, live)
@@ -172,32 +197,17 @@ class Compiler:
     def description(self, written: list[Array], besides: object) -> Description:
         """Before `program`, which evaluates some of the graph."""
         arrays = [*written, *(each for each in self._results if type(each) is Array)]
-        key, inputs, scalars = self._split([each.node for each in arrays])
+        key, inputs, scalars = split(self._tracer, [each.node for each in arrays])
         memories = {id(_memory(each)): number for number, each in (*enumerate(arrays), *self._live.items())}
         placed = [(memories[id(_memory(x))], x.alias and x.alias[1:], x.is_scalar, x.element_strides) for x in arrays]
-        formulas = self._tracer.formulas
-        numbers = [(type(x), x, type(x)) if at is None else (x, *formulas.get(at, (None, None))) for x, at in scalars]
         others = [
             (x.__class__, as_index(x) if isinstance(x, int | np.integer) else repr(x) if is_plain(x) else None)
             for x in self._results
             if not issubclass(type(x), Array)
         ]
         sources = tuple([each if type(each) is int else None for each in inputs])
-        return Description((key, sources, tuple(placed), tuple(others), besides), tuple(numbers))
-
-    def _split(self, roots: list[Node]) -> tuple[Key, list[int | Node], list[tuple[Any, int | None]]]:
-        traced = trace(roots, fused=runs.is_fused())
-        rows, numbers, fused = traced.key
-        inputs, scalars, fixed_rows = list[int | Node](), list[tuple[Any, int | None]](), list(rows)
-        for index, node in enumerate(traced.nodes):
-            if node.op == ops.CONSTANT:
-                scalars.append((node.attr, None))
-            elif type(node.attr) is Unknown and _is_scalar(node):
-                fixed_rows[index] = (ops.CONSTANT, *fixed_rows[index][1:])
-                scalars.append((node.dtype.type, self._own(node.attr)))
-            elif node.op == ops.INPUT:
-                inputs.append(self._own(node.attr) if type(node.attr) is Unknown else node)
-        return (Rows.of(fixed_rows), numbers, fused), inputs, scalars
+        structure = key, sources, tuple(placed), tuple(others), besides
+        return Description(structure, described_scalars(self._tracer, scalars))
 
     def _recipe(self, result: Any) -> Recipe:
         if type(result) is not Array:
@@ -224,7 +234,7 @@ class Compiler:
         if type(result) is Masked:
             raise TracingError(UNCOUNTED)
         if isinstance(result, LiveNumber):
-            number = self._own(Unknown(result.tracer, result.number))
+            number = _own(self._tracer, Unknown(result.tracer, result.number))
         elif type(result) is Generator and result in self._tracer.generators:
             number = self._tracer.generators[result]
         elif (place := self._record.place_of(result)) is not None:
@@ -267,7 +277,7 @@ class Compiler:
         """`place` is that of its node among the plan's outputs."""
         node, is_scalar, dtype = stored(result.node), result.is_scalar, result.dtype
         placed = self._tracer.for_each_call((result.shape, result.element_strides))
-        number = self._own(node.attr) if place is None and type(node.attr) is Unknown else None
+        number = _own(self._tracer, node.attr) if place is None and type(node.attr) is Unknown else None
         fixed = node if place is None and number is None and node.size else None
 
         def make(values: list[Any], outputs: list[Node]) -> Array:

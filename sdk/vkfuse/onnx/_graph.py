@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from vkfuse.onnx._operators.declared import Declared
+from vkfuse.onnx._operators.host import Host
 from vkfuse.onnx._operators.signatures import Place
 
 Slot: TypeAlias = int
@@ -40,3 +41,16 @@ class Graph(NamedTuple):
     declared: tuple[Declared, ...]
     # What it reads of the graphs around it.
     captured: tuple[Slot, ...] = ()
+
+
+class Imported(NamedTuple):
+    # For each request.
+    graph: Graph
+    # From the weights in the file to those that requests need.
+    once: Graph
+    # The constants. The large ones are numbers among the weights in the file.
+    small: dict[Slot, Host]
+    large: dict[Slot, int]
+    # For the inputs that have an initializer, the slot of that.
+    defaults: dict[str, Slot]
+    needed_on_host: set[Slot]

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import onnx
-
 
 @dataclass(frozen=True)
 class NodeArg:
@@ -23,11 +21,3 @@ class ModelMetadata:
     graph_description: str
     version: int
     custom_metadata_map: dict[str, str]
-
-
-def metadata_of(model: onnx.ModelProto) -> ModelMetadata:
-    custom = {each.key: each.value for each in model.metadata_props}
-    graph = model.graph
-    return ModelMetadata(
-        model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string, model.model_version, custom
-    )

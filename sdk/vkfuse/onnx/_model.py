@@ -1,74 +1,77 @@
-"""A model that is open: its graph in this process, and its weights in the daemon."""
+"""A model that is open: its weights in the daemon, its programs in records, and its graph here once that is needed."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 import vkfuse as vf
 from vkfuse._client.lease import handle_of
 from vkfuse._client.session import session
-from vkfuse.onnx._loading import files, projections, resident, simplifying, tensors
-from vkfuse.onnx._loading.importer import Importer
-from vkfuse.onnx._metadata import metadata_of
-from vkfuse.onnx._operators.declared import declared_of
-from vkfuse.onnx._operators.host import Value
-from vkfuse.onnx._requests import check_names, fed
-from vkfuse.onnx._running.interpreter import Interpreter, Values
-from vkfuse.onnx._running.stages import Stages
+from vkfuse._core.trees import flatten, unflatten
+from vkfuse._core.untraced import untraced
+from vkfuse._sharing.records import Records
+from vkfuse.onnx._loading.opening import Opened, open_model
+from vkfuse.onnx._operators.host import Host, Value
+from vkfuse.onnx._programs.arguments import Integers
+from vkfuse.onnx._programs.functions import Function, MustCut, Shared
+from vkfuse.onnx._programs.reading import read_together
+from vkfuse.onnx._requests import arguments_of
+from vkfuse_settings.system_calls import release_freed_memory
+
+if TYPE_CHECKING:
+    from vkfuse.onnx._running.loaded import Loaded
+
+
+def _load(opened: Opened, shared: Shared) -> "Loaded":
+    # Most processes need neither `onnx` nor the operators, which are slow to import.
+    from vkfuse.onnx._loading.parsed_model import imported_again
+    from vkfuse.onnx._running.loaded import Loaded
+
+    return Loaded(opened.imported or imported_again(opened.description.skeleton), shared)
+
+
+def _on_host(value: Any) -> Any:
+    if type(value) is Integers:
+        return np.array(value.numbers, value.code).reshape(value.shape)
+    return value.values.copy() if type(value) is Host else value
 
 
 class Model:
-    """It keeps no part of the parsed file, which would keep all of it in memory."""
-
     def __init__(self, source: Path | bytes) -> None:
-        proto = files.parse(files.content_of(source), files.name_of(source))
-        weights = tensors.take_weights(proto, source)
-        importer = Importer(proto, weights)
-        graph, described = importer.main_graph()
-        graph = simplifying.folded(simplifying.in_order(graph), importer.small)
-        graph = projections.merged(graph, {x: weights[n] for x, n in importer.large.items()}, importer.new_slots)
-        once, self._graph = simplifying.split_off_constants(
-            graph, importer.small, importer.large, importer.defaults.values()
-        )
-        self.metadata = metadata_of(proto)
-        self.inputs = {each.name: declared_of(each.type) for each in described.input}
-        self.outputs = [(each.name, declared_of(each.type)) for each in described.output]
-        self.defaults = importer.defaults
-        self._slots = dict(zip(self.inputs, graph.inputs, strict=True))
-        self._required = [name for name, x in self.inputs.items() if name not in self.defaults and not x.is_optional]
-
-        def prepare(arrays: list[vf.Array]) -> list[Value]:
-            values: Values = {slot: arrays[number] for slot, number in importer.large.items()}
-            return Interpreter(importer.small, ()).run_graph(once, values)
-
-        # The slots are part of it because another version of onnx may expand a function otherwise.
-        recipe = proto.SerializeToString() + repr(once.outputs).encode()
-        label = ascii(source.name)[1:-1] if isinstance(source, Path) else "(from bytes)"
-        arrays, self.digest = resident.share(weights if once.outputs else [], prepare, recipe, label)
-        self._lease = next((handle_of(each.node).lease for each in arrays if each.size), None)
-        constants = importer.small | dict(zip(once.outputs, arrays, strict=True))
-        self._interpreter = Interpreter(constants, simplifying.needed_on_host(self._graph.steps))
-        self._stages = Stages(self._interpreter)
+        records = Records("onnx")
+        opened = open_model(source, records)
+        if opened.imported is not None:
+            release_freed_memory()  # the parsed file
+        self.digest, self.description = opened.digest, opened.description
+        self._lease = next((handle_of(each.node).lease for each in opened.weights if each.size), None)
+        shared = Shared(records, opened.digest, opened.weights)
+        self._loaded = loaded = functools.cache(lambda: untraced(_load, opened, shared))
+        declared = [each.declared.shape for each in self.description.inputs.values()]
+        self._whole: Function | None = Function(shared, "whole", lambda: loaded().whole, declared)
 
     @property
     def has_lost_weights(self) -> bool:
         return self._lease is not None and self._lease is not session.current_lease()
 
-    def _values(self, feed: Mapping[str, Any]) -> Values:
-        check_names(feed, self.inputs, self._required)
-        interpreter, values = self._interpreter, Values()
-        for name, slot in self._slots.items():
-            if name in feed or name not in self.defaults:
-                is_needed = slot in interpreter.needed_on_host
-                values[slot] = fed(name, feed.get(name), self.inputs[name], is_needed_on_host=is_needed)
-            else:
-                values[slot] = interpreter.constants[self.defaults[name]]
-        return values
-
     def record(self, feed: Mapping[str, Any]) -> list[Value]:
         """The outputs as lazy arrays."""
-        return self._interpreter.run_graph(self._graph, self._values(feed))
+        return self._loaded().record(arguments_of(feed, self.description.inputs))
 
-    def submit(self, feed: Mapping[str, Any]) -> list[Value]:
-        """The outputs, which the daemon has been asked to compute."""
-        return self._stages.run_graph(self._graph, self._values(feed))
+    def run(self, feed: Mapping[str, Any], chosen: Sequence[int]) -> list[Any]:
+        """The outputs with these numbers, on the host."""
+        arguments, call = arguments_of(feed, self.description.inputs), None
+        if (whole := self._whole) is not None and list not in map(type, arguments):
+            try:
+                call = whole.call_for(arguments)
+            except MustCut:
+                self._whole = None
+        if call is not None:
+            return list(map(_on_host, call.values(arguments, chosen)))
+        outputs = self._loaded().submit(arguments)
+        leaves: list[Any] = []
+        outline = flatten([outputs[each] for each in chosen], leaves)
+        read = iter(read_together([each for each in leaves if isinstance(each, vf.Array)]))
+        return list(unflatten(outline, (next(read) if isinstance(x, vf.Array) else _on_host(x) for x in leaves)))

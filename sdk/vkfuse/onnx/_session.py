@@ -1,6 +1,5 @@
 """ONNX Runtime's `InferenceSession`."""
 
-import contextlib
 import copy
 import os
 import threading
@@ -9,37 +8,23 @@ from pathlib import Path
 from typing import Any
 
 import vkfuse as vf
-from vkfuse._core.tracing import tracing
+from vkfuse._core.untraced import untraced
 from vkfuse.onnx._errors import InvalidArgument, InvalidModel
-from vkfuse.onnx._loading.files import name_of
+from vkfuse.onnx._loading.sources import name_of
 from vkfuse.onnx._metadata import ModelMetadata, NodeArg
 from vkfuse.onnx._model import Model
 from vkfuse.onnx._operators.declared import Declared
-from vkfuse.onnx._operators.host import Host, Value, on_device
-from vkfuse_settings.system_calls import release_freed_memory
+from vkfuse.onnx._operators.host import on_device
 
 PROVIDER = "VkfuseExecutionProvider"
 
 
 def _opened(source: Path | bytes, digest: str | None = None) -> Callable[[], Model]:
     """The model is kept in a closure, where `jit` does not compare all of it at each call of a user's function."""
-    token = tracing.set(None)
-    try:
-        model = Model(source)
-    finally:
-        tracing.reset(token)
-    release_freed_memory()  # the parsed file
+    model = untraced(Model, source)
     if digest not in (None, model.digest):
         raise InvalidModel(f"{name_of(source)} has changed since this session was opened: open a new one")
     return lambda: model
-
-
-def _read(value: Value) -> Any:
-    if isinstance(value, list):
-        return list(map(_read, value))
-    if isinstance(value, Host):
-        return value.values.copy()
-    return None if value is None else value.numpy()
 
 
 def _own(value: Any) -> Any:
@@ -86,24 +71,24 @@ class InferenceSession:
         return self._model()
 
     def _chosen(self, output_names: Sequence[str] | None) -> Sequence[int]:
-        names = [name for name, _ in self._model().outputs]
-        if unknown := [each for each in output_names or () if each not in names]:
+        outputs = self._model().description.outputs
+        if not output_names:
+            return range(len(outputs))
+        names = [name for name, _ in outputs]
+        if unknown := [each for each in output_names if each not in names]:
             raise InvalidArgument(f"the model has no output {unknown[0]!r}: its outputs are {names}")
-        return list(map(names.index, output_names)) if output_names else range(len(names))
-
-    def _run(self, chosen: Sequence[int], feed: Mapping[str, Any]) -> list[Any]:
-        outputs = self._ready().submit(feed)
-        return [_read(outputs[each]) for each in chosen]
+        return list(map(names.index, output_names))
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """The outputs with these names, or all, as NumPy's arrays. A sequence is a list, and an empty optional None."""
         chosen = self._chosen(output_names)
-        # A request changes nothing, so one that meets a restart of the daemon can be sent again.
-        with contextlib.suppress(vf.DaemonLost, vf.ArrayLost):
-            return self._run(chosen, input_feed)
-        return self._run(chosen, input_feed)
+        try:
+            return self._model().run(input_feed, chosen)
+        except (vf.DaemonLost, vf.ArrayLost):  # a request changes nothing, so it can be sent again after a restart
+            pass
+        return self._ready().run(input_feed, chosen)
 
     def run_async(
         self,
@@ -130,21 +115,22 @@ class InferenceSession:
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         """The outputs by name, as lazy arrays. It waits only where the model needs a value to go on."""
         model = self._ready()
-        return {name: _own(on_device(x)) for (name, _), x in zip(model.outputs, model.record(inputs), strict=True)}
+        outputs = zip(model.description.outputs, model.record(inputs), strict=True)
+        return {name: _own(on_device(x)) for (name, _), x in outputs}
 
     def get_inputs(self) -> list[NodeArg]:
-        model = self._model()
-        return [_node_arg(name, each) for name, each in model.inputs.items() if name not in model.defaults]
+        return [
+            _node_arg(name, x.declared) for name, x in self._model().description.inputs.items() if not x.has_default
+        ]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        model = self._model()
-        return [_node_arg(name, each) for name, each in model.inputs.items() if name in model.defaults]
+        return [_node_arg(name, x.declared) for name, x in self._model().description.inputs.items() if x.has_default]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [_node_arg(*each) for each in self._model().outputs]
+        return [_node_arg(*each) for each in self._model().description.outputs]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return copy.deepcopy(self._model().metadata)
+        return copy.deepcopy(self._model().description.metadata)
 
     def get_session_options(self) -> Any:
         return self._options

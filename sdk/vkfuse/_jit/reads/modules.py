@@ -29,7 +29,7 @@ FOLLOWED = frozenset({Role.USER, Role.LIBRARY, Role.STANDARD})
 _QUIET = (
     "vkfuse._client", "vkfuse._core.runs", "vkfuse._jit.reads", "logging", "warnings", "_py_warnings", "traceback",
     "pprint", "tqdm", "rich", "loguru", "structlog", "importlib", "_frozen_importlib", "_frozen_importlib_external",
-    "abc", "typing", "bdb", "pdb", "_pytest",
+    "abc", "typing", "bdb", "pdb", "_pytest", "vkfuse._core.untraced",
 )  # fmt: skip
 _EXTERNAL = "concurrent", "multiprocessing", "subprocess", "socket", "numpy.lib._npyio_impl"
 _ROLES = {

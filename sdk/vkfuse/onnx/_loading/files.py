@@ -1,6 +1,5 @@
-"""Reads a model's file and its external data, and says what is wrong with them."""
+"""Parses a model's file and reads its external data, and says what is wrong with them."""
 
-import os
 import stat
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from vkfuse.onnx._errors import MAX_DEPTH, MAX_FILE_NBYTES, InvalidModel
+from vkfuse.onnx._errors import MAX_DEPTH, InvalidModel
+from vkfuse.onnx._loading.sources import inside_folder
 from vkfuse_plan.errors import LimitExceeded
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -28,21 +28,6 @@ _FOREIGN = {
     (4, b"TFL3"): "a TensorFlow Lite file",
     (8, b'{"'): "a safetensors file, which has weights and no graph",
 }
-
-
-def name_of(source: Path | bytes) -> str:
-    return "the model's data" if isinstance(source, bytes) else str(source)
-
-
-def content_of(source: Path | bytes) -> bytes:
-    if (nbytes := len(source) if isinstance(source, bytes) else source.stat().st_size) > MAX_FILE_NBYTES:
-        raise LimitExceeded(
-            f"{name_of(source)} has {nbytes} bytes, and an ONNX file at most {MAX_FILE_NBYTES}: a larger model keeps "
-            "its weights in external files"
-        )
-    if isinstance(source, Path) and not source.is_file():
-        raise InvalidModel(f"{source} is {'a folder' if source.is_dir() else 'no regular file'}: name the .onnx file")
-    return source if isinstance(source, bytes) else source.read_bytes()
 
 
 def parse(content: bytes, name: str) -> onnx.ModelProto:
@@ -90,7 +75,7 @@ def extent_of(tensor: onnx.TensorProto, nbytes: int, source: Path | bytes) -> Ex
     location, what = entries.get("location", ""), f"the tensor {tensor.name!r}"
     if isinstance(source, bytes):
         raise InvalidModel(f"{what} is in the external file {location!r}, so open the model by its path, not as bytes")
-    path = _inside_folder(source, location, what)
+    path = inside_folder(source, location, what)
     try:
         status = path.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -111,12 +96,3 @@ def extent_of(tensor: onnx.TensorProto, nbytes: int, source: Path | bytes) -> Ex
             f"{source.parent / location} is cut short: it has {status.st_size} bytes, and {what} ends at {end}"
         )
     return Extent(path, int(offset), nbytes)
-
-
-def _inside_folder(model: Path, location: str, what: str) -> Path:
-    """A link may also lead to where the model's own link does, as in the cache of a model hub."""
-    if location and "\0" not in location and not os.path.isabs(location) and ".." not in Path(location).parts:
-        path = Path(os.path.realpath(model.parent / location))
-        if any(path.is_relative_to(folder) for folder in (model.parent.resolve(), model.resolve().parent)):
-            return path
-    raise InvalidModel(f"the external data of {what}, {location!r}, is outside the model's folder")

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from vkfuse.onnx._errors import MAX_DEPTH, MAX_NODES, InvalidModel
 from vkfuse.onnx._graph import ABSENT, Graph, Slot, Step
 from vkfuse.onnx._loading import functions, tensors
+from vkfuse.onnx._loading.declarations import declared_of, unsupported_in
 from vkfuse.onnx._loading.functions import Opsets, domain_of, opsets_of
 from vkfuse.onnx._loading.tensors import Weight
-from vkfuse.onnx._operators.declared import declared_of, unsupported_in
 from vkfuse.onnx._operators.host import MAX_HOST_SIZE, Host
 from vkfuse.onnx._operators.limits import check_limit
 from vkfuse.onnx._operators.shape_arithmetic import RULES

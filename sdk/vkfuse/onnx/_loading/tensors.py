@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -20,12 +21,18 @@ from vkfuse_plan.limits import MAX_ELEMENTS, MAX_RANK
 _DATA_FIELDS = "raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data", "external_data"
 
 
-class Weight(NamedTuple):
-    data: NDArray[Any] | Extent
+@dataclass(eq=False)
+class Weight:
+    """When a graph is imported again, only the weights that were read the first time have their data."""
+
+    data: NDArray[Any] | Extent | None
     dtype: DType
     shape: tuple[int, ...]
+    was_read: bool = False
 
     def read(self) -> NDArray[Any]:
+        assert self.data is not None
+        self.was_read = True
         return self.data.read().view(self.dtype).reshape(self.shape) if isinstance(self.data, Extent) else self.data
 
 
@@ -74,10 +81,24 @@ def _weight(tensor: onnx.TensorProto, source: Path | bytes) -> Weight:
     return Weight(_inline(tensor), dtype, shape)
 
 
+def _graphs(model: onnx.ModelProto, attributes: Iterable[onnx.AttributeProto]) -> list[onnx.GraphProto]:
+    return [model.graph, *(each.g for each in attributes if each.HasField("g"))]
+
+
+def external_locations(model: onnx.ModelProto) -> list[str]:
+    """All files that `take_weights` may read."""
+    graphs = _graphs(model, attributes := _attributes(model))
+    sparse = [*(x for graph in graphs for x in graph.sparse_initializer), *(x.sparse_tensor for x in attributes)]
+    found = [*(x for graph in graphs for x in graph.initializer), *(x.t for x in attributes)]
+    found += [part for each in sparse for part in (each.values, each.indices)]
+    entries = [entry for each in found if each.data_location == each.EXTERNAL for entry in each.external_data]
+    return sorted({each.value for each in entries if each.key == "location"})
+
+
 def take_weights(model: onnx.ModelProto, source: Path | bytes) -> list[Weight]:
     """Each large tensor is left with its number among the weights as its location. Sparse ones become dense."""
     weights, attributes = list[Weight](), _attributes(model)
-    graphs = [model.graph, *(each.g for each in attributes if each.HasField("g"))]
+    graphs = _graphs(model, attributes)
     for tensor in *(x for graph in graphs for x in graph.initializer), *(x.t for x in attributes if x.HasField("t")):
         if tensor.data_type in ELEMENT_TYPES:  # any other is refused along with the nodes
             _store(tensor, _weight(tensor, source), weights)

@@ -1,4 +1,4 @@
-"""Runs a graph as few jitted functions as it can.
+"""Runs a graph as few programs as it can.
 
 A graph starts as one stage. If tracing it meets a step that has to read a value, such as `NonZero`, the stage is cut
 there, and that step runs by itself from then on.
@@ -8,23 +8,15 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import vkfuse as vf
 from vkfuse._core.tracing import tracing
 from vkfuse.onnx._graph import Graph, Slot, Step
 from vkfuse.onnx._operators.control import LOOPS
-from vkfuse.onnx._operators.host import MAX_LIVE_SIZE, Host, Value, of_numbers, on_device
-from vkfuse.onnx._operators.values import integers
+from vkfuse.onnx._operators.host import Value
+from vkfuse.onnx._programs.arguments import packed, unpacked
+from vkfuse.onnx._programs.compiling import MAX_DERIVED_NBYTES
+from vkfuse.onnx._programs.functions import Function, MustCut, Shared
 from vkfuse.onnx._running.interpreter import Interpreter, Values
-
-# Or each trace in each process would keep a copy of the weights that operators unpack, such as quantised ones.
-_MAX_DERIVED_NBYTES = 16 << 10
-
-
-class _MustRunAlone(Exception):
-    def __init__(self, number: int) -> None:
-        self.number = number
 
 
 class _Stage(NamedTuple):
@@ -35,34 +27,28 @@ class _Stage(NamedTuple):
     outputs: tuple[Slot, ...]
     # The values that no later stage needs.
     spent: tuple[Slot, ...]
-    function: Callable[..., list[Any]] | None
-
-
-def _packed(value: Value) -> Any:
-    """Integers on the host pass `jit` as Python's, which it keeps live and which can still be lengths."""
-    if type(value) is not Host:
-        return value
-    if value.dtype.kind not in "biu" or value.values.size > MAX_LIVE_SIZE:
-        return on_device(value)
-    return value.dtype.char, value.shape, integers(value.values)
-
-
-def _unpacked(packed: Any) -> Any:
-    if type(packed) is not tuple:
-        return packed
-    code, shape, numbers = packed
-    return of_numbers(numbers, shape, np.dtype(code))
+    function: Callable[[list[Any]], list[Any]] | None
 
 
 def _has_loop(step: Step) -> bool:
     return step.operator in LOOPS or any(_has_loop(x) for graph in step.graphs.values() for x in graph.steps)
 
 
+def trace_steps(interpreter: Interpreter, steps: Sequence[Step], start: int, values: Values) -> None:
+    """Adds their results to `values`. `start` is the number of the first."""
+    for number, step in enumerate(steps, start):
+        if not _has_loop(step):
+            with contextlib.suppress(vf.TracingError):
+                interpreter.run_step(step, values, interpreter.run_graph)
+                continue
+        raise MustCut(number)
+
+
 class Stages:
     """Threads share it without a lock. At worst two of them cut the same stage."""
 
-    def __init__(self, interpreter: Interpreter) -> None:
-        self._interpreter = interpreter
+    def __init__(self, interpreter: Interpreter, shared: Shared) -> None:
+        self._interpreter, self._shared = interpreter, shared
         # By the id of a graph, and the number of their first step.
         self._stages: dict[tuple[int, int], _Stage] = {}
 
@@ -77,13 +63,13 @@ class Stages:
                 self._interpreter.run_step(graph.steps[start], values, self.run_graph)
             else:
                 try:
-                    results = stage.function(*[_packed(values[slot]) for slot in stage.inputs])
-                except _MustRunAlone as found:
-                    self._add(graph, found.number, found.number + 1, is_traced=False)
-                    if found.number > start:
-                        self._add(graph, start, found.number)
+                    results = stage.function([packed(values[slot]) for slot in stage.inputs])
+                except MustCut as cut:
+                    self._add(graph, cut.step, cut.step + 1, is_traced=False)
+                    if cut.step > start:
+                        self._add(graph, start, cut.step)
                     continue
-                values.update(zip(stage.outputs, map(_unpacked, results), strict=True))
+                values.update(zip(stage.outputs, map(unpacked, results), strict=True))
             for slot in stage.spent:
                 values.pop(slot, None)
             start = stage.end
@@ -97,27 +83,29 @@ class Stages:
         constants = self._interpreter.constants
         inputs = tuple(slot for slot in read if slot not in made and slot not in constants)
         outputs = tuple(slot for slot in made if slot in later and slot not in constants)
-        function = self._jitted(steps, start, inputs, outputs) if is_traced else None
+        function = self._function(steps, start, inputs, outputs) if is_traced else None
         stage = _Stage(end, inputs, outputs, tuple(slot for slot in inputs if slot not in later), function)
         self._stages[id(graph), start] = stage
         return stage
 
-    def _jitted(
+    def _function(
         self, steps: Sequence[Step], start: int, inputs: Sequence[Slot], outputs: Sequence[Slot]
-    ) -> Callable[..., list[Any]]:
+    ) -> Callable[[list[Any]], list[Any]]:
         interpreter = self._interpreter
 
         # `jit` does not look into the closures of vkfuse's own functions, so a call checks only the weights.
         def stage(*given: Any) -> list[Any]:
             if (tracer := tracing.get()) is not None:
-                tracer.max_derived_nbytes = _MAX_DERIVED_NBYTES
-            values = dict(zip(inputs, map(_unpacked, given), strict=True))
-            for number, step in enumerate(steps, start):
-                if not _has_loop(step):
-                    with contextlib.suppress(vf.TracingError):
-                        interpreter.run_step(step, values, interpreter.run_graph)
-                        continue
-                raise _MustRunAlone(number)
-            return [_packed(values[slot]) for slot in outputs]
+                tracer.max_derived_nbytes = MAX_DERIVED_NBYTES
+            trace_steps(interpreter, steps, start, values := dict(zip(inputs, map(unpacked, given), strict=True)))
+            return [packed(values[slot]) for slot in outputs]
 
-        return vf.jit(stage)
+        # A slot is made by one step of one graph.
+        name = f"{len(steps)} steps from {steps[0].outputs}"
+        programs, jitted = Function(self._shared, name, lambda: stage), vf.jit(stage)
+
+        def run(arguments: list[Any]) -> list[Any]:
+            call = None if list in map(type, arguments) else programs.call_for(arguments)
+            return jitted(*arguments) if call is None else call.submit(arguments)
+
+        return run

@@ -1,0 +1,1 @@
+"""Traced and planned functions as data, which one process makes and all of a user's processes run."""
