@@ -1,6 +1,5 @@
 """What a traced function does on the host with its arguments, as steps that each later call repeats."""
 
-import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -34,8 +33,6 @@ class Tracer:
         self.captured_memory: set[object] = set()
         # The steps of NumPy's functions that can fail, for which the plain function would have waited.
         self.fallible: list[Node] = []
-        # What is computed from captured arrays alone is kept between calls, up to this size for each array.
-        self.max_derived_nbytes = math.inf
         # In a trace on symbols. Each formula is a value, made by a function from a part that has symbols in it.
         self.sizes: Sizes | None = None
         self.formulas: dict[int, tuple[Any, Callable[[Any], Any]]] = {}

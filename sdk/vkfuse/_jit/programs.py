@@ -151,8 +151,7 @@ class Compiler:
         nodes = [each.node for each in self._bases]
         sized = set() if self._tracer.sizes is None else hoisting.sized(nodes)
         hoisting.evaluate_fixed(nodes, sized)
-        derived = [x for x in hoisting.of_captured_alone(nodes, sized) if x.nbytes <= self._tracer.max_derived_nbytes]
-        with hoisting.as_inputs(self._tracer, self._derive(derived)):
+        with hoisting.as_inputs(self._tracer, self._derive(hoisting.of_captured_alone(nodes, sized))):
             roots = plan_roots(nodes)
             places = {root: place for place, root in enumerate(roots)}
             bases = [self._base_recipe(each, places.get(stored(each.node))) for each in self._bases]

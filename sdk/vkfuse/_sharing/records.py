@@ -127,7 +127,7 @@ class Records:
     def one_at_a_time(self, task: str, name: str, max_wait_s: float) -> Iterator[None]:
         """After that wait the holder may be stuck, and work done twice is better than none. A task must not nest."""
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, NotImplementedError):
                 folder = stack.enter_context(self._folder())
                 # By two digits, so that the files stay few.
                 path = f"/proc/self/fd/{folder}/{task}-{self._file_name(name)[:2]}{_LOCK}"

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 import vkfuse as vf
 from vkfuse._client.lease import handle_of
 from vkfuse._client.session import session
@@ -15,7 +13,6 @@ from vkfuse._core.untraced import untraced
 from vkfuse._sharing.records import Records
 from vkfuse.onnx._loading.opening import Opened, open_model
 from vkfuse.onnx._operators.host import Host, Value
-from vkfuse.onnx._programs.arguments import Integers
 from vkfuse.onnx._programs.functions import Function, MustCut, Shared
 from vkfuse.onnx._programs.reading import read_together
 from vkfuse.onnx._requests import arguments_of
@@ -33,10 +30,11 @@ def _load(opened: Opened, shared: Shared) -> "Loaded":
     return Loaded(opened.imported or imported_again(opened.description.skeleton), shared)
 
 
-def _on_host(value: Any) -> Any:
-    if type(value) is Integers:
-        return np.array(value.numbers, value.code).reshape(value.shape)
-    return value.values.copy() if type(value) is Host else value
+def _on_host(outputs: list[Value]) -> list[Any]:
+    outline = flatten(outputs, leaves := list[Any]())
+    read = iter(read_together([each for each in leaves if isinstance(each, vf.Array)]))
+    found = (next(read) if isinstance(x, vf.Array) else x.values.copy() if type(x) is Host else x for x in leaves)
+    return list(unflatten(outline, found))
 
 
 class Model:
@@ -63,15 +61,12 @@ class Model:
     def run(self, feed: Mapping[str, Any], chosen: Sequence[int]) -> list[Any]:
         """The outputs with these numbers, on the host."""
         arguments, call = arguments_of(feed, self.description.inputs), None
-        if (whole := self._whole) is not None and list not in map(type, arguments):
+        if (whole := self._whole) is not None:
             try:
                 call = whole.call_for(arguments)
             except MustCut:
                 self._whole = None
         if call is not None:
-            return list(map(_on_host, call.values(arguments, chosen)))
+            return call.values(arguments, chosen)
         outputs = self._loaded().submit(arguments)
-        leaves: list[Any] = []
-        outline = flatten([outputs[each] for each in chosen], leaves)
-        read = iter(read_together([each for each in leaves if isinstance(each, vf.Array)]))
-        return list(unflatten(outline, (next(read) if isinstance(x, vf.Array) else _on_host(x) for x in leaves)))
+        return _on_host([outputs[each] for each in chosen])

@@ -1,6 +1,7 @@
 """Checks a request against the model's inputs, and turns its values into arguments."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,8 @@ def _tensor(name: str, given: Any, declared: Declared) -> vf.Array | NDArray[Any
     return found
 
 
-def _fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
+@functools.lru_cache(maxsize=1024)
+def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -> bool:
     if len(shape) != len(declared):
         return False
     return all(type(n) is not int or n == length for n, length in zip(declared, shape, strict=True))

@@ -3,37 +3,38 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 import vkfuse as vf
 from vkfuse._array import wrap
 from vkfuse._client import transfers
 from vkfuse._client.connection import Connection
-from vkfuse._client.lease import Handle, handle_of
+from vkfuse._client.lease import Handle
 from vkfuse._client.session import session
-from vkfuse._client.waiting import Waits, finish
+from vkfuse._client.waiting import finish
 from vkfuse._core import runs
-from vkfuse._core.runs import id_of, settle, stored
+from vkfuse._core.runs import settle, stored
 from vkfuse.onnx import _resident
 from vkfuse.onnx._programs.arguments import Integers
 from vkfuse.onnx._programs.program import ArrayResult, IntegersResult, Program, Result, Source
 from vkfuse.onnx._programs.reading import Wanted, handle_in_daemon, request_values
 from vkfuse_plan import graph, ops
-from vkfuse_plan.dtypes import DType, as_bytes
+from vkfuse_plan.dtypes import BOOL, DType, as_bytes
 from vkfuse_plan.fusion.planner import Planned
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.limits import INLINE_NBYTES
 from vkfuse_plan.size_classes import Case
-from vkfuse_plan.templates import Template
-from vkfuse_plan.wire import messages
+from vkfuse_plan.templates import Gaps, Template
+from vkfuse_plan.wire.messages import Run
 from vkfuse_settings import SettingsError
 
-# Makes an array result from its source, its shape and its dtype.
-_MakeArray = Callable[[Source | None, Shape, DType], Any]
+# In the place of an input that is not worth waiting for.
+_STAYS = Node(ops.INPUT, (), (), BOOL)
 
 
 def _array_results(results: Sequence[Result]) -> Iterator[ArrayResult]:
@@ -51,14 +52,14 @@ class Runnable:
         self.program, self._weights, self._constants = program, weights, constants
         self.inputs = program.plan.inputs if program.plan else []
         sources = dict.fromkeys([*self.inputs, *(x.source for x in _array_results(program.results) if x.source)])
-        self.arguments = [number for kind, number in sources if kind == "argument"]
-        self.slots = [number for kind, number in sources if kind == "output"]
+        self.argument_sources = [each for each in sources if each[0] == "argument"]
+        self.output_sources = [each for each in sources if each[0] == "output"]
         self.argument_places = [(place, x) for place, x in enumerate(self.inputs) if x[0] == "argument"]
 
     @functools.cached_property
     def template(self) -> Template:
         assert self.program.plan is not None
-        return Template(self.program.plan.encoded, self.program.plan.gaps)
+        return Template(self.program.plan.encoded, msgspec.msgpack.decode(self.program.plan.gaps, type=Gaps))
 
     def _shared_constants(self) -> list[vf.Array]:
         if not (tensors := self.program.constants):
@@ -104,20 +105,38 @@ class Runnable:
         return Call(self, registers, planned, as_bytes(scalars)) if planned.suits(scalars) else None
 
 
+class _Shaped(NamedTuple):
+    """An array result in one case."""
+
+    source: Source | None
+    shape: Shape
+    dtype: DType
+
+
+def _in_case(result: Result, registers: Sequence[int]) -> Any:
+    if isinstance(result, ArrayResult):
+        return _Shaped(result.source, tuple([registers[each] for each in result.shape]), result.dtype)
+    if isinstance(result, IntegersResult):
+        kind = bool if result.code == "?" else int
+        return Integers(result.code, result.shape, tuple([kind(registers[each]) for each in result.numbers]))
+    return None if result is None else [_in_case(each, registers) for each in result.items]
+
+
 class Call:
     """A program for one case."""
 
     def __init__(self, runnable: Runnable, registers: list[int], planned: Planned | None, scalars: list[bytes]) -> None:
-        self._runnable, self._number, self._planned, self._scalars = runnable, registers.__getitem__, planned, scalars
+        self._runnable, self._planned, self._scalars = runnable, planned, scalars
+        self._results = [_in_case(each, registers) for each in runnable.program.results]
         self._lasting = lasting = runnable.lasting
         with session.lock:
             self._lease = session.lease
-            self._ids = [id_of(stored(lasting[each].node)) if each in lasting else 0 for each in runnable.inputs]
+            self._ids = [handle_in_daemon(lasting[x].node).id if x in lasting else 0 for x in runnable.inputs]
 
     def _nodes(self, arguments: Sequence[Any]) -> dict[int, Node]:
         """Of the arguments that do not travel inside the request."""
         nodes = {}
-        for number in self._runnable.arguments:
+        for _, number in self._runnable.argument_sources:
             if type(x := arguments[number]) is not np.ndarray:
                 nodes[number] = x.node
             elif x.nbytes > INLINE_NBYTES:
@@ -125,82 +144,79 @@ class Call:
         return nodes
 
     def _queue(self, connection: Connection, arguments: Sequence[Any], nodes: dict[int, Node]) -> dict[Source, Handle]:
-        """Leaves the run at the end of the outbox."""
-        runnable, lease, handles = self._runnable, session.lease, dict[Source, Handle]()
+        """Leaves the run at the end of the outbox. The caller has the lock."""
+        runnable, lease, handles = self._runnable, session.lease, {}
         if lease is not self._lease and self._lasting:
             raise vf.ArrayLost(f"a model's weights {self._lease.loss}")
-        for number in runnable.arguments:
-            if number in nodes:
-                handles["argument", number] = handle_in_daemon(nodes[number])
+        if nodes:
+            runs.queue_run(connection, list(nodes.values()))
+        for source in runnable.argument_sources:
+            if (number := source[1]) in nodes:
+                handles[source] = handle_in_daemon(nodes[number])
             else:
-                handles["argument", number] = handle = Handle(lease)
+                handles[source] = handle = Handle(lease)
                 transfers.upload_inline(connection, handle, arguments[number])
         if (planned := self._planned) is not None:
             ids, outputs = self._ids.copy(), []
             for place, source in runnable.argument_places:
                 ids[place] = handles[source].id
-            for slot in runnable.slots:
-                handles["output", slot] = handle = Handle(lease)
-                outputs.append((slot, handle.id))
-            connection.outbox.append(
-                messages.Run(connection.plan_id(planned), ids, self._scalars, outputs, planned.sizes)
-            )
+            for source in runnable.output_sources:
+                handles[source] = handle = Handle(lease)
+                outputs.append((source[1], handle.id))
+            connection.outbox.append(Run(connection.plan_id(planned), ids, self._scalars, outputs, planned.sizes))
         return handles
 
-    def _result(self, result: Result, make_array: _MakeArray) -> Any:
-        if isinstance(result, ArrayResult):
-            return make_array(result.source, tuple(map(self._number, result.shape)), result.dtype)
-        if isinstance(result, IntegersResult):
-            numbers = map(self._number, result.numbers)
-            return Integers(result.code, result.shape, tuple(map(bool, numbers) if result.code == "?" else numbers))
-        return None if result is None else [self._result(each, make_array) for each in result.items]
+    def _on_host(self, result: Any, handles: dict[Source, Handle], wanted: list[Wanted]) -> Any:
+        """`wanted` gains what is still to be filled in."""
+        if type(result) is _Shaped:
+            source, shape, dtype = result
+            out = np.empty(shape, dtype)
+            if source is not None:
+                wanted.append((handles.get(source) or handle_in_daemon(self._lasting[source].node), out))
+            return out
+        if type(result) is Integers:
+            return np.array(result.numbers, result.code).reshape(result.shape)
+        return None if result is None else [self._on_host(each, handles, wanted) for each in result]
 
     def values(self, arguments: Sequence[Any], chosen: Sequence[int]) -> list[Any]:
         """These results on the host. The uploads, the run and the reads are one request."""
-        nodes, results, held = self._nodes(arguments), list[Any](), dict[Source, Handle]()
+        nodes, results = self._nodes(arguments), self._results
+        wanted: list[Wanted] = []
+        with session.lock:
+            handles = self._queue(connection := session.ready(), arguments, nodes)
+            found = [self._on_host(results[each], handles, wanted) for each in chosen]
+            rest = request_values(connection, wanted)
+        finish(rest)
+        return found
 
-        def send(connection: Connection) -> Waits[None]:
-            held.update(self._queue(connection, arguments, nodes))
-            wanted: list[Wanted] = []
-
-            def make_array(source: Source | None, shape: Shape, dtype: DType) -> Any:
-                out = np.empty(shape, dtype)
-                if source is not None:
-                    wanted.append((held.get(source) or handle_in_daemon(self._lasting[source].node), out))
-                return out
-
-            results.extend([self._result(self._runnable.program.results[each], make_array) for each in chosen])
-            return request_values(connection, wanted)
-
-        finish(runs.using(list(nodes.values()), send))
-        session.keep_pace()
-        return results
+    def _resident(self, result: Any, handles: dict[Source, Handle], made: dict[Source, Node]) -> Any:
+        if type(result) is not _Shaped:
+            return [self._resident(each, handles, made) for each in result] if type(result) is list else result
+        source, shape, dtype = result
+        if source is None:
+            return wrap(Node(ops.INPUT, (), shape, dtype))
+        # One node for each array, whose end tells that a later run may write over it.
+        node = made.get(source) or (self._lasting[source].node if source in self._lasting else None)
+        node = node or made.setdefault(source, Node(ops.INPUT, (), shape, dtype, handles[source]))
+        settle(array := wrap(node if node.shape == shape else graph.reshape(node, shape)))
+        return array
 
     def submit(self, arguments: Sequence[Any]) -> list[Any]:
         """All results, which the daemon has been asked to compute."""
-        nodes, made = self._nodes(arguments), dict[Source | None, Node]()
-
-        def make_array(source: Source | None, shape: Shape, dtype: DType) -> vf.Array:
-            handle = source and (handles.get(source) or handle_of(self._lasting[source].node))
-            node = made.setdefault(source, new := Node(ops.INPUT, (), shape, dtype, handle))
-            settle(array := wrap(graph.reshape(node, shape) if source and node.shape != shape else new))
-            return array
-
+        nodes = self._nodes(arguments)
         with session.lock:
-            connection = session.ready()
-            if any(stored(each).op != ops.INPUT for each in nodes.values()):
-                runs.queue_run(connection, list(nodes.values()))
-            handles = self._queue(connection, arguments, nodes)
+            handles = self._queue(connection := session.ready(), arguments, nodes)
             if not self._holds_back(connection, nodes) and connection.outbox:
                 connection.post()
         connection.keep_pace()
-        return [self._result(each, make_array) for each in self._runnable.program.results]
+        made: dict[Source, Node] = {("argument", number): node for number, node in nodes.items()}
+        return [self._resident(each, handles, made) for each in self._results]
 
     def _holds_back(self, connection: Connection, nodes: dict[int, Node]) -> bool:
         """So that a loop's body can write over the values that it replaces."""
         if (planned := self._planned) is None or not planned.overwritable:
             return False
-        run, kept = connection.outbox[-1], Node(ops.INPUT, (), (), np.dtype(bool))
-        assert isinstance(run, messages.Run)
-        inputs = [stored(nodes.get(at, kept)) if kind == "argument" else kept for kind, at in self._runnable.inputs]
+        run = connection.outbox[-1]
+        assert isinstance(run, Run)
+        inputs = [stored(nodes.get(at, _STAYS)) if kind == "argument" else _STAYS for kind, at in self._runnable.inputs]
         return runs.hold_back(run, planned, inputs)

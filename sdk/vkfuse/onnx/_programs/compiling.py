@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 import vkfuse as vf
 from vkfuse._array import wrap
 from vkfuse._core import runs
@@ -19,7 +21,7 @@ from vkfuse._jit import hoisting
 from vkfuse._jit.captures import Captures
 from vkfuse._jit.programs import Description, described_scalars, plan_roots, split
 from vkfuse.onnx._programs.arguments import ARRAYS, Argument, Integers, case_of, numbers_of
-from vkfuse.onnx._programs.formulas import FormulaWriter, NotData
+from vkfuse.onnx._programs.formulas import FormulaWriter
 from vkfuse.onnx._programs.program import ArrayResult, IntegersResult, Plan, Program, Result, SequenceResult, Source
 from vkfuse.onnx._resident import Tensor
 from vkfuse_plan import ops
@@ -30,7 +32,7 @@ from vkfuse_plan.size_classes import Case, Variety
 from vkfuse_plan.symbols import Symbol, example
 
 # Or each program would keep a copy of the weights that operators unpack, such as quantised ones.
-MAX_DERIVED_NBYTES = 16 << 10
+_MAX_DERIVED_NBYTES = 16 << 10
 _MAX_RECORDED_NBYTES = 1 << 20
 
 
@@ -79,10 +81,8 @@ class _Trace:
         with self._captures.redirecting():
             outline = flatten(function(*self._stand_ins()), leaves)
             leaves = list(map(self._captures.stand_in_if_older, leaves))
-        if self.pinned:
+        if self.pinned or any(make is not int for _, make in tracer.formulas.values()):
             raise Abandoned
-        if tracer.has_steps or any(make is not int for _, make in tracer.formulas.values()):
-            raise NotData
         self._results: list[Any] = unflatten(outline, iter(leaves))
         self._nodes = [each.node for each in leaves if type(each) is vf.Array]
         key, inputs, scalars = split(tracer, self._nodes)
@@ -97,7 +97,7 @@ class _Trace:
         """Computes what needs no argument, and makes the weights the inputs that they are."""
         sized = set() if self._variety is None else hoisting.sized(self._nodes)
         hoisting.evaluate_fixed(self._nodes, sized)
-        derived = [x for x in hoisting.of_captured_alone(self._nodes, sized) if x.nbytes <= MAX_DERIVED_NBYTES]
+        derived = [x for x in hoisting.of_captured_alone(self._nodes, sized) if x.nbytes <= _MAX_DERIVED_NBYTES]
         runs.evaluate([each.node for each in self._captures.arrays])
         for array, stand_in in zip(self._captures.arrays, self._captures.stand_ins.values(), strict=True):
             if type(stand_in.node.attr) is Unknown:
@@ -150,7 +150,7 @@ class _Trace:
 
         plan = planned and Plan(
             planned.template.encoded,
-            planned.template.gaps,
+            msgspec.msgpack.encode(planned.template.gaps),
             tuple(map(register, planned.sizes)),
             planned.overwritable,
             tuple(
@@ -183,7 +183,7 @@ def compile_program(
                 try:
                     if symbolic.record(function) == witness:
                         return symbolic.compile(), True
-                except (NotData, vf.DaemonLost, vf.ArrayLost, vf.OutOfMemory, MemoryError):
+                except (vf.DaemonLost, vf.ArrayLost, vf.OutOfMemory, MemoryError):
                     raise
                 except (Abandoned, Exception):  # noqa: BLE001 - the ordinary trace has shown that symbols are to blame
                     pass

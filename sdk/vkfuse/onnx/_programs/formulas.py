@@ -21,10 +21,6 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
 }  # fmt: skip
 
 
-class NotData(Exception):
-    """Each call has to run Python, as for a random draw."""
-
-
 class Formulas(Struct, frozen=True, array_like=True):
     """The first registers have the numbers of a case, and each step fills the next."""
 
@@ -65,7 +61,7 @@ class FormulaWriter:
                 case [ast.If(ast.UnaryOp(ast.Not(), condition), [ast.Return()])]:
                     self._step(_REQUIRE, self._expression(condition))
                 case _:
-                    raise NotData(line)
+                    raise ValueError(f"a record cannot hold the formula {line}")
 
     def _expression(self, node: ast.expr) -> Register:
         match node:
@@ -83,7 +79,7 @@ class FormulaWriter:
                 return self._step("max", self._expression(a), self._expression(b))
             case ast.Call(ast.Attribute(a, "bit_length"), []):
                 return self._step("bit_length", *[self._expression(a)] * 2)
-        raise NotData(ast.unparse(node))
+        raise ValueError(f"a record cannot hold the formula {ast.unparse(node)}")
 
     def formulas(self) -> Formulas:
         return Formulas(list(self._steps))

@@ -1,6 +1,5 @@
 """Finds the program for a call: in this process, in a record, or by tracing it and recording it for the others."""
 
-import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,21 +13,21 @@ from vkfuse._core.tracing import tracing
 from vkfuse._sharing.records import Records
 from vkfuse.onnx._programs.arguments import ARRAYS, Argument, Lengths, another_case, case_of, signature_of
 from vkfuse.onnx._programs.calls import Call, Runnable
-from vkfuse.onnx._programs.formulas import NotData
 from vkfuse.onnx._programs.program import Program
 from vkfuse_plan.recent import Recent
-from vkfuse_plan.size_classes import MAX_CLASSES, Case, Variety, is_hopeless
+from vkfuse_plan.size_classes import Case, Variety, is_hopeless
 
-_MAX_CALLS, _MAX_SIGNATURES = 512, 128
+_MAX_CALLS, _MAX_SIGNATURES, _MAX_CLASSES = 512, 128, 32
 # Each holds constants in the daemon that serve only one case.
 _MAX_SINGLE_PROGRAMS = 128
 # After so many classes in a row that served no other case, symbols are seldom tried.
 _PATIENCE = 8
+_MAX_OTHER_CASES = 8
 _MAX_WAIT_S = 30
 
 
 class MustCut(Exception):
-    """The step with this number has to read a value, so the function cannot be traced across it."""
+    """The step with this number needs Python in each call, so the function cannot be traced across it."""
 
     def __init__(self, step: int) -> None:
         self.step = step
@@ -50,7 +49,6 @@ class _Findings(Struct, frozen=True):
     pinned: frozenset[int] = frozenset()
     classes: tuple[Program, ...] = ()
     cut: int | None = None
-    is_data: bool = True
 
 
 class _Family:
@@ -67,8 +65,6 @@ class _Family:
     def find(self, case: Case) -> Call | None:
         if self.findings.cut is not None:
             raise MustCut(self.findings.cut)
-        if not self.findings.is_data:
-            raise NotData
         for example, runnable in self.classes.items():
             if (call := runnable.call_for(case)) is not None:
                 self.misses *= example == case
@@ -76,7 +72,7 @@ class _Family:
         return None
 
     def add(self, classes: dict[Case, Runnable]) -> None:
-        self.classes = dict([*(classes | self.classes | classes).items()][:MAX_CLASSES])
+        self.classes = dict([*(classes | self.classes | classes).items()][:_MAX_CLASSES])
 
     def catch_up(self) -> None:
         if (theirs := self._shared.records.read(self.name, _Findings)) is None:
@@ -86,7 +82,7 @@ class _Family:
         self.add({x.example: Runnable(x, weights) for x in theirs.classes if x.example not in self.classes})
         self._recorded = replace(theirs, classes=()), {each.example for each in theirs.classes}
         cut = theirs.cut if ours.cut is None else ours.cut
-        self.findings = _Findings(theirs.first, ours.pinned | theirs.pinned, (), cut, ours.is_data and theirs.is_data)
+        self.findings = _Findings(theirs.first, ours.pinned | theirs.pinned, (), cut)
 
     def record(self) -> None:
         self.catch_up()
@@ -112,16 +108,16 @@ class Function:
 
     def call_for(self, arguments: Sequence[Argument]) -> Call | None:
         """None if no program will do. Raises `MustCut`, and whatever the function raises for such arguments."""
-        if tape.tapes or tracing.get() is not None:  # they follow the graph
+        # Gradients and `jit` follow the graph. Each length of a sequence would need a trace, and in a loop it grows.
+        if tape.tapes or tracing.get() is not None or list in map(type, arguments):
             return None
         if self._lease is not session.lease:
             self._forget()
         kinds: list[Any] = [(x.dtype, x.shape) if isinstance(x, ARRAYS) else x for x in arguments]
         key = runs.fusion_switch.get(), *kinds
         if (call := self._calls.get(key) or self._singles.get(key)) is None:
-            with contextlib.suppress(NotData):
-                call, is_of_class = self._find(arguments)
-                (self._calls if is_of_class else self._singles).put(key, call)
+            call, is_of_class = self._find(arguments)
+            (self._calls if is_of_class else self._singles).put(key, call)
         return call
 
     def _find(self, arguments: Sequence[Argument]) -> tuple[Call, bool]:
@@ -134,7 +130,7 @@ class Function:
             return call, True
         if (found := self._recorded(family, case)) is not None:
             return found
-        others = [family.findings.first, *family.classes]
+        others = [family.findings.first, *list(family.classes)[:_MAX_OTHER_CASES]]
         others += [another_case(arguments, self._declared)] if self._declared else []
         if wants_class := bool(Variety.among([case, *others], family.findings.pinned).places):
             family.misses += 1
@@ -158,9 +154,8 @@ class Function:
         shared, pinned = self._shared, set(family.findings.pinned)
         try:
             (program, constants), is_class = compile_program(self._load(), arguments, shared.weights, others, pinned)
-        except (MustCut, NotData) as obstacle:
-            cut = obstacle.step if isinstance(obstacle, MustCut) else None
-            family.findings = replace(family.findings, cut=cut, is_data=cut is not None)
+        except MustCut as cut:
+            family.findings = replace(family.findings, cut=cut.step)
             family.record()
             raise
         runnable = Runnable(program, shared.weights, constants)

@@ -41,7 +41,8 @@ class Plan(_Data, frozen=True):
     """`Planned`, with registers for its symbols."""
 
     encoded: bytes
-    gaps: tuple[tuple[int, int], ...]
+    # Encoded too, since they take far more memory once decoded, and a process may never use this class.
+    gaps: bytes
     sizes: tuple[Register, ...]
     overwritable: tuple[int, ...]
     # A float there is the value itself.

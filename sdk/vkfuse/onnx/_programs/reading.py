@@ -29,15 +29,21 @@ def handle_in_daemon(node: Node) -> Handle:
     return handle_of(node)
 
 
+def _padded(nbytes: int) -> int:
+    return nbytes + -nbytes % TRANSFER_ALIGNMENT
+
+
 def _from_reply(expected: Expected, out: NDArray[Any]) -> Waits[None]:
     transfers.fill(out, (yield from expected))
 
 
-def _from_room(expected: Expected, room: Room, starts: Sequence[int], wanted: Sequence[Wanted]) -> Waits[None]:
+def _from_room(expected: Expected, room: Room, wanted: Sequence[Wanted]) -> Waits[None]:
     try:
         yield from expected
-        for start, (_, out) in zip(starts, wanted, strict=False):
+        start = 0
+        for _, out in wanted:
             transfers.bytes_of(out)[:] = room.bytes[start : start + out.nbytes]
+            start += _padded(out.nbytes)
     finally:
         room.leave()
 
@@ -51,15 +57,17 @@ def _one_by_one(connection: Connection, small: Sequence[Waits[None]], large: Seq
 
 def request_values(connection: Connection, wanted: Sequence[Wanted]) -> Waits[None]:
     """The caller has the lock, and waits for the rest without it."""
-    starts = [0]
+    nbytes = 0
     for _, out in wanted:
-        starts.append(starts[-1] + -(-out.nbytes // TRANSFER_ALIGNMENT) * TRANSFER_ALIGNMENT)
+        nbytes += _padded(out.nbytes)
     # A reply has the bytes of only one read.
-    needs_room = (len(wanted) > 1 or starts[-1] > INLINE_NBYTES) and starts[-1] <= CHUNK_NBYTES
-    if needs_room and (room := connection.ring.take(starts[-1], connection.lane)) is not None:
-        spans = [Span(room.span.offset + start, out.nbytes) for start, (_, out) in zip(starts, wanted, strict=False)]
-        reads = [Read(handle.id, 0, span) for (handle, _), span in zip(wanted, spans, strict=True)]
-        return _from_room(connection.request(*reads, place=room.place), room, starts, wanted)
+    needs_room = (len(wanted) > 1 or nbytes > INLINE_NBYTES) and nbytes <= CHUNK_NBYTES
+    if needs_room and (room := connection.ring.take(nbytes, connection.lane)) is not None:
+        reads, start = [], room.span.offset
+        for handle, out in wanted:
+            reads.append(Read(handle.id, 0, Span(start, out.nbytes)))
+            start += _padded(out.nbytes)
+        return _from_room(connection.request(*reads, place=room.place), room, wanted)
     small = [
         _from_reply(connection.request(Read(handle.id, 0, out.nbytes)), out)
         for handle, out in wanted

@@ -1,11 +1,11 @@
 """Runs a graph as few programs as it can.
 
-A graph starts as one stage. If tracing it meets a step that has to read a value, such as `NonZero`, the stage is cut
-there, and that step runs by itself from then on.
+A graph starts as one stage. If tracing it meets a step that needs Python in each call, because it reads a value, draws
+random numbers or loops, the stage is cut there, and that step runs by itself from then on.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import vkfuse as vf
@@ -14,7 +14,6 @@ from vkfuse.onnx._graph import Graph, Slot, Step
 from vkfuse.onnx._operators.control import LOOPS
 from vkfuse.onnx._operators.host import Value
 from vkfuse.onnx._programs.arguments import packed, unpacked
-from vkfuse.onnx._programs.compiling import MAX_DERIVED_NBYTES
 from vkfuse.onnx._programs.functions import Function, MustCut, Shared
 from vkfuse.onnx._running.interpreter import Interpreter, Values
 
@@ -27,7 +26,7 @@ class _Stage(NamedTuple):
     outputs: tuple[Slot, ...]
     # The values that no later stage needs.
     spent: tuple[Slot, ...]
-    function: Callable[[list[Any]], list[Any]] | None
+    function: Function | None
 
 
 def _has_loop(step: Step) -> bool:
@@ -36,11 +35,14 @@ def _has_loop(step: Step) -> bool:
 
 def trace_steps(interpreter: Interpreter, steps: Sequence[Step], start: int, values: Values) -> None:
     """Adds their results to `values`. `start` is the number of the first."""
+    tracer = tracing.get()
+    assert tracer is not None
     for number, step in enumerate(steps, start):
         if not _has_loop(step):
             with contextlib.suppress(vf.TracingError):
                 interpreter.run_step(step, values, interpreter.run_graph)
-                continue
+                if not tracer.has_steps:
+                    continue
         raise MustCut(number)
 
 
@@ -53,23 +55,25 @@ class Stages:
         self._stages: dict[tuple[int, int], _Stage] = {}
 
     def run_graph(self, graph: Graph, values: Values) -> list[Value]:
-        # Each length of a sequence would need a trace, and in a loop it often grows.
-        if list in map(type, values.values()):
+        if list in map(type, values.values()):  # no program takes a sequence
             return self._interpreter.run_graph(graph, values)
         start = 0
         while start < len(graph.steps):
             stage = self._stages.get((id(graph), start)) or self._add(graph, start, len(graph.steps))
-            if stage.function is None:
-                self._interpreter.run_step(graph.steps[start], values, self.run_graph)
+            arguments = [packed(values[slot]) for slot in stage.inputs] if stage.function else []
+            try:
+                call = stage.function.call_for(arguments) if stage.function else None
+            except MustCut as cut:
+                self._add(graph, cut.step, cut.step + 1, is_traced=False)
+                if cut.step > start:
+                    self._add(graph, start, cut.step)
+                continue
+            if call is None:
+                for step in graph.steps[start : stage.end]:
+                    self._interpreter.run_step(step, values, self.run_graph)
             else:
-                try:
-                    results = stage.function([packed(values[slot]) for slot in stage.inputs])
-                except MustCut as cut:
-                    self._add(graph, cut.step, cut.step + 1, is_traced=False)
-                    if cut.step > start:
-                        self._add(graph, start, cut.step)
-                    continue
-                values.update(zip(stage.outputs, map(unpacked, results), strict=True))
+                values.update(zip(stage.outputs, map(unpacked, call.submit(arguments)), strict=True))
+            del arguments  # or the run could not write over those that are spent
             for slot in stage.spent:
                 values.pop(slot, None)
             start = stage.end
@@ -88,24 +92,12 @@ class Stages:
         self._stages[id(graph), start] = stage
         return stage
 
-    def _function(
-        self, steps: Sequence[Step], start: int, inputs: Sequence[Slot], outputs: Sequence[Slot]
-    ) -> Callable[[list[Any]], list[Any]]:
+    def _function(self, steps: Sequence[Step], start: int, inputs: Sequence[Slot], outputs: Sequence[Slot]) -> Function:
         interpreter = self._interpreter
 
-        # `jit` does not look into the closures of vkfuse's own functions, so a call checks only the weights.
         def stage(*given: Any) -> list[Any]:
-            if (tracer := tracing.get()) is not None:
-                tracer.max_derived_nbytes = MAX_DERIVED_NBYTES
             trace_steps(interpreter, steps, start, values := dict(zip(inputs, map(unpacked, given), strict=True)))
             return [packed(values[slot]) for slot in outputs]
 
         # A slot is made by one step of one graph.
-        name = f"{len(steps)} steps from {steps[0].outputs}"
-        programs, jitted = Function(self._shared, name, lambda: stage), vf.jit(stage)
-
-        def run(arguments: list[Any]) -> list[Any]:
-            call = None if list in map(type, arguments) else programs.call_for(arguments)
-            return jitted(*arguments) if call is None else call.submit(arguments)
-
-        return run
+        return Function(self._shared, f"{len(steps)} steps from {steps[0].outputs}", lambda: stage)
