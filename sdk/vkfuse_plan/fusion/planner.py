@@ -108,7 +108,8 @@ def collector_paused() -> Iterator[None]:
 
 
 @collector_paused()
-def make_plan(traced: Trace) -> Planned:
+def make_plan(traced: Trace, *, finds_largest: bool = True) -> Planned:
+    """On symbols, `largest_nbytes` may narrow the class, so a caller that has no use for it can do without."""
     rows, _, fused = traced.key
     if len(rows) > MAX_PLAN_NODES:
         raise LimitExceeded(f"a plan has at most {MAX_PLAN_NODES} nodes, not {len(rows)}: evaluate it in parts")
@@ -138,5 +139,5 @@ def make_plan(traced: Trace) -> Planned:
     if template.nbytes > MAX_PLAN_NBYTES:
         raise LimitExceeded(f"a plan of {len(rows)} nodes passes {MAX_PLAN_NBYTES} bytes: evaluate it in parts")
     stored = [(number, slot_of[node]) for number, node in enumerate(nodes) if node in slot_of]
-    largest_nbytes = symbols.largest({slot.nbytes: None for slot in plan.slots})
+    largest_nbytes = symbols.largest({slot.nbytes: None for slot in plan.slots}) if finds_largest else 0
     return Planned(template, tuple(reversed(stored)), overwritable, tuple(conditions), largest_nbytes, tuple(sizes))

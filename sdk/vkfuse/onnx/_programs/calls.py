@@ -27,12 +27,14 @@ from vkfuse_plan.dtypes import BOOL, DType, as_bytes
 from vkfuse_plan.fusion.planner import Planned
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
-from vkfuse_plan.limits import INLINE_NBYTES
+from vkfuse_plan.limits import INLINE_NBYTES, MAX_MESSAGE_NBYTES
 from vkfuse_plan.size_classes import Case
 from vkfuse_plan.templates import Gaps, Template
 from vkfuse_plan.wire.messages import Run
 from vkfuse_settings import SettingsError
 
+# In one request.
+_MAX_UPLOADS = MAX_MESSAGE_NBYTES // INLINE_NBYTES // 4
 # In the place of an input that is not worth waiting for.
 _STAYS = Node(ops.INPUT, (), (), BOOL)
 
@@ -154,6 +156,8 @@ class Call:
             if (number := source[1]) in nodes:
                 handles[source] = handle_in_daemon(nodes[number])
             else:
+                if len(connection.outbox) >= _MAX_UPLOADS:
+                    connection.post()
                 handles[source] = handle = Handle(lease)
                 transfers.upload_inline(connection, handle, arguments[number])
         if (planned := self._planned) is not None:

@@ -4,6 +4,7 @@ Unlike `jit`, it need not watch what the function reads: vkfuse's own code, and 
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -129,7 +130,7 @@ class _Trace:
         key, inputs, scalars = split(tracer, roots)
         live = {place: tracer.formulas[at][0] for place, (_, at) in enumerate(scalars) if at is not None}
         values = [x(example(live[place])) if place in live else x for place, (x, _) in enumerate(scalars)]
-        make = runs.planner.plan if self._variety is None else make_plan
+        make = runs.planner.plan if self._variety is None else functools.partial(make_plan, finds_largest=False)
         planned = make(Trace(key, [], [], values)) if roots else None
         slot_of = dict(planned.stored if planned else ())
         outputs: dict[Node, Source] = {x: ("output", slot_of[row]) for x, row in zip(roots, key[1], strict=True)}
