@@ -13,7 +13,7 @@ import onnx
 import pytest
 from huggingface_hub import hf_hub_download
 from small_models import assert_close, dense_model, model_of, normal, runtime_of
-from support.daemons import PATIENCE_S
+from support.daemons import PATIENCE_S, vkfuse
 
 import vkfuse as vf
 from vkfuse._client.session import session as client
@@ -113,7 +113,7 @@ def test_a_later_worker_neither_parses_nor_traces_nor_uploads(daemon, path):
     for source in path, path.read_bytes():
         assert work_of(source, feeds := batches((5, 11), (3, 7), (6, 9))) == (0, False)
     assert daemon.status()["uploaded_bytes"] - before == 2 * nbytes_of(feeds)
-    assert len(daemon.status()["models"]) == 1
+    assert sum(line.startswith("model") for line in vkfuse("top", "--once").stdout.splitlines()) == 1
 
 
 def test_a_worker_traces_only_what_nobody_has_met_and_contributes_that(path):

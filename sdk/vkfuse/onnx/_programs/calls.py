@@ -1,7 +1,6 @@
 """Runs a program. All that depends only on the case is worked out once, so a call fills in a few ids."""
 
 import contextlib
-import functools
 import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -52,16 +51,13 @@ class Runnable:
 
     def __init__(self, program: Program, weights: Sequence[vf.Array], constants: list[vf.Array] | None = None) -> None:
         self.program, self._weights, self._constants = program, weights, constants
+        self._template: Template | None = None
+        self._lasting: dict[Source, vf.Array] | None = None
         self.inputs = program.plan.inputs if program.plan else []
         sources = dict.fromkeys([*self.inputs, *(x.source for x in _array_results(program.results) if x.source)])
         self.argument_sources = [each for each in sources if each[0] == "argument"]
         self.output_sources = [each for each in sources if each[0] == "output"]
         self.argument_places = [(place, x) for place, x in enumerate(self.inputs) if x[0] == "argument"]
-
-    @functools.cached_property
-    def template(self) -> Template:
-        assert self.program.plan is not None
-        return Template(self.program.plan.encoded, msgspec.msgpack.decode(self.program.plan.gaps, type=Gaps))
 
     def _shared_constants(self) -> list[vf.Array]:
         if not (tensors := self.program.constants):
@@ -78,12 +74,15 @@ class Runnable:
             return _resident.share(name, arrays)
         return arrays
 
-    @functools.cached_property
     def lasting(self) -> dict[Source, vf.Array]:
         """The arrays that are the same in each call."""
-        found: dict[Source, vf.Array] = {("weight", number): each for number, each in enumerate(self._weights)}
+        if self._lasting is not None:
+            return self._lasting
         self._constants = constants = self._shared_constants()
-        return found | {("constant", number): each for number, each in enumerate(constants)}
+        found: dict[Source, vf.Array] = {("weight", number): each for number, each in enumerate(self._weights)}
+        found |= {("constant", number): each for number, each in enumerate(constants)}
+        self._lasting = found
+        return found
 
     def call_for(self, case: Case) -> "Call | None":
         """None if the case is not in its class."""
@@ -96,8 +95,9 @@ class Runnable:
                 np.frombuffer(x, dtype)[0] if isinstance(x, bytes) else dtype.type(registers[x])
                 for dtype, x in plan.scalars
             ]
+        self._template = self._template or Template(plan.encoded, msgspec.msgpack.decode(plan.gaps, type=Gaps))
         planned = Planned(
-            template=self.template,
+            template=self._template,
             stored=(),
             overwritable=plan.overwritable,
             conditions=tuple((at, registers[x] if type(x) is int else x, equal) for at, x, equal in plan.conditions),
@@ -130,7 +130,7 @@ class Call:
     def __init__(self, runnable: Runnable, registers: list[int], planned: Planned | None, scalars: list[bytes]) -> None:
         self._runnable, self._planned, self._scalars = runnable, planned, scalars
         self._results = [_in_case(each, registers) for each in runnable.program.results]
-        self._lasting = lasting = runnable.lasting
+        self._lasting = lasting = runnable.lasting()
         with session.lock:
             self._lease = session.lease
             self._ids = [handle_in_daemon(lasting[x].node).id if x in lasting else 0 for x in runnable.inputs]
