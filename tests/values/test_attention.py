@@ -1,6 +1,6 @@
 """Attention is one group however it is spelt, and gives what its steps would."""
 
-import types
+import random
 
 import numpy as np
 import pytest
@@ -10,7 +10,6 @@ import vkfuse as vf
 from vkfuse import nn
 
 LEAST = np.finfo(np.float32).min
-NUMPY = types.SimpleNamespace(exp=np.exp, where=np.where, isnan=np.isnan, tanh=np.tanh)
 
 
 def softmax(xp, x, axis=-1):
@@ -38,7 +37,7 @@ def check(provider, weigh, q, k, v, bias, seen, finish=lambda x: x):
     result = finish(weigh(vf, *lazy) @ vf.asarray(v))
     found = kinds(result)
     with quietly():
-        weights = weigh(NUMPY, wide(q), wide(k), wide(bias), seen)
+        weights = weigh(np, wide(q), wide(k), wide(bias), seen)
         terms = np.nan_to_num(abs(wide(q)) @ abs(wide(k)).mT, posinf=0).max(axis=-1, keepdims=True)
         bound = (2e-6 + 4e-7 * terms) * (np.nan_to_num(weights) @ np.nan_to_num(abs(wide(v)), posinf=0)) + 1e-44
         assert_within(read(provider, result), finish(weights @ wide(v)), finish(bound))
@@ -79,7 +78,7 @@ def test_heads_are_split_and_joined_without_a_copy(provider):
 
     result = layer(vf, vf.asarray(x := normal(2, 21, 72))) @ vf.asarray(np.eye(24, dtype=np.float32))
     assert kinds(result) == ["attention", "matmul_epilogue"]
-    assert_within(read(provider, result), layer(NUMPY, wide(x)), 1e-5)
+    assert_within(read(provider, result), layer(np, wide(x)), 1e-5)
 
 
 @pytest.mark.both_gpus
@@ -104,7 +103,7 @@ def test_a_query_that_sees_no_key_gives_zeros(provider, dtype):
     assert "attention" in kinds(result)
     with quietly():
         scores = np.where(seen & np.tri(37, 70, dtype=bool), wide(q) @ wide(k).mT * 12**-0.5, -np.inf)
-        expected = cleaned(NUMPY, softmax(NUMPY, scores)) @ wide(v)
+        expected = cleaned(np, softmax(np, scores)) @ wide(v)
     assert_within(read(provider, result), expected, 1e-5 + np.finfo(dtype).eps * abs(expected), dtype)
 
 
@@ -141,3 +140,44 @@ def test_a_plan_is_not_reused_for_another_number(provider):
             return xp.where(xp.isnan(weights := softmax(xp, q @ k.mT + bias)), stand_in, weights)
 
         assert ("attention" in check(provider, weigh, q, k, v, bias, seen)) == (stand_in == 0)
+
+
+def random_attention(draw, xp, asarray):
+    """Any operand may be a number, a broadcast, a copy or another's twin, and any length may be 1."""
+    batch = [draw.choice([1, 2]) for _ in range(draw.randrange(3))]
+    length, count, width = (draw.choice([1, 3, 3, 4]) for _ in range(3))
+
+    def operand(*shape):
+        if draw.random() < 0.15:
+            return xp.full(shape, 0.5, dtype=np.float32) * draw.choice([1.0, 2.0])
+        x = asarray(normal(*[draw.choice([n, n, n, 1]) for n in shape], seed=draw.randrange(2)))
+        x = xp.broadcast_to(x, shape)
+        return draw.choice([lambda: x, x.copy, lambda: x * 0.5, lambda: x.astype(np.float16).astype(np.float32)])()
+
+    def beside_scores():
+        return draw.choice([lambda: 0.5, lambda: operand(), lambda: operand(count), lambda: operand(length, 1)])()
+
+    steps = [
+        lambda x: x + beside_scores(),
+        lambda x: beside_scores() * x,
+        lambda x: x / 2.0,
+        lambda x: x + x,
+        lambda x: xp.where(operand(*draw.choice([(), (count,)])) > 0, x, beside_scores()),
+        lambda x: xp.where(operand(length, count) > 0, beside_scores(), x),
+        lambda x: x + operand(2, *[1] * len(x.shape)),
+    ]
+    scores = operand(*batch, length, width) @ operand(*batch[draw.randrange(2) :], count, width).mT
+    for _ in range(draw.randrange(4)):
+        scores = draw.choice(steps)(scores)
+    result = softmax(xp, scores) @ operand(*draw.choice([batch, [], [2, 1, 1, 1]]), count, width)
+    return result.swapaxes(-2, -3).copy() if result.ndim > 2 and draw.random() < 0.5 else result
+
+
+@pytest.mark.providers("cpu")
+def test_random_spellings(provider):
+    recognised = 0
+    for seed in range(150):
+        result = random_attention(random.Random(seed), vf, vf.asarray)
+        recognised += "attention" in kinds(result)
+        assert_within(read(provider, result), random_attention(random.Random(seed), np, np.asarray), 2e-5)
+    assert recognised > 30

@@ -104,6 +104,7 @@ def _scores_in(ref: Ref, equals: Equals, room: int = _MAX_MASKS) -> _Scores | No
     for scores, mask, fill in _steps_down(ref) if room else ():
         if (found := _scores_in(scores, equals, room - 1)) is None:
             continue
+        mask = graph.broadcast_to(mask, found.product.shape)
         known = found.numbers.get("fill", fill)
         if fill is None or known is None or known is fill or (equals(known, -math.inf) and equals(fill, -math.inf)):
             return _Scores(found.product, (*found.masks, mask), found.numbers | ({"fill": fill} if fill else {}))
@@ -115,7 +116,7 @@ def _as_stored(node: Node) -> Node:
     while (inner := under(ref_to(node), ops.CAST)) and dtypes.working(inner[0].node.dtype) == FLOAT32:
         if node.dtype not in (FLOAT32, inner[0].node.dtype):
             break
-        node = graph.view(*inner[0])
+        node = graph.broadcast_to(graph.view(*inner[0]), node.shape)
     return node
 
 
@@ -125,7 +126,7 @@ def _operand(node: Node, name: str, numbers: dict[str, Node]) -> Node:
     for x, by in idioms.scalings(ref_to(node)) if node.dtype == FLOAT32 else ():
         if not by.divides:
             numbers[name] = by.number
-            return _as_stored(x)
+            return _as_stored(graph.broadcast_to(x, node.shape))
     return node
 
 
