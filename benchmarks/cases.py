@@ -75,6 +75,10 @@ class NotMeasured(Exception):
     """The figure would not be that of the work or the provider that it is labelled with."""
 
 
+class Skipped(Exception):
+    """A row needs a package that is not installed."""
+
+
 def once(measure: Callable[[], Measured]) -> Callable[[], Measured]:
     """For a measurement that several cases read. If it fails, they all do, and it is not tried again."""
 

@@ -14,9 +14,10 @@ import typer
 import vkfuse as vf
 from benchmarks import usage
 from benchmarks.cases import NotMeasured, on_provider
-from benchmarks.crowd import Round, allow_descriptors, gathered, p99_s
 from benchmarks.oracles import WrongAnswer
 from benchmarks.small_calls import checked_job
+from vkfuse_daemon.commands.bench.crowd import Round, allow_descriptors, gathered, percentile_s
+from vkfuse_daemon.commands.bench.memory import resident_nbytes
 from vkfuse_daemon.private import private_daemon
 from vkfuse_plan.limits import MAX_CLIENTS
 from vkfuse_providers.spec import Unavailable
@@ -38,7 +39,7 @@ class Level(NamedTuple):
 def _level() -> Level:
     stats = vf.stats()
     # This process is a client too.
-    return Level(stats["pid"], stats["clients"] - 1, usage.resident_nbytes(stats["pid"]) >> 20, stats["device_bytes"])
+    return Level(stats["pid"], stats["clients"] - 1, resident_nbytes(stats["pid"]) >> 20, stats["device_bytes"])
 
 
 def _print_row(*cells: object) -> None:
@@ -48,7 +49,7 @@ def _print_row(*cells: object) -> None:
 def _summarise(rounds: Sequence[Round], user_s: float, system_s: float) -> None:
     counts = np.sum([list(map(len, each.times)) for each in rounds], axis=0)
     calls, elapsed_s = counts.sum(), sum(each.elapsed_s for each in rounds)
-    print(f"{calls / elapsed_s:,.0f} calls a second, with a p99 of {1e3 * p99_s(rounds):.1f} ms.")
+    print(f"{calls / elapsed_s:,.0f} calls a second, with a p99 of {1e3 * percentile_s(rounds, 99):.1f} ms.")
     print(f"The slowest client made {counts.min()} calls, and the fastest {counts.max()}.")
     user_us, system_us = 1e6 * user_s / calls, 1e6 * system_s / calls
     print(

@@ -1,7 +1,7 @@
 """What each row should answer: float64 NumPy on a sample, and the error that float32 is allowed."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ _POW_ULP = 16
 _CHAIN_ULP = 40
 _ELEMENTS = 1 << 16
 _LINES = 48
-_PRODUCTS_A_LAYER = 6
+_TOKENS = 2
 
 
 class WrongAnswer(Exception):
@@ -36,10 +36,16 @@ class Oracle:
     in_norm: bool = False
     dtype: str = "float32"
 
-    def check(self, answer: Values, *, slack: float = 1) -> None:
+    def sample_of(self, answer: Values) -> Values:
         if answer.shape != self.shape or answer.dtype != self.dtype:
             raise WrongAnswer(f"got {answer.dtype} of shape {answer.shape}, not {self.dtype} of shape {self.shape}")
-        error = np.abs(answer[self.index] - self.expected)
+        return np.asarray(answer[self.index])
+
+    def check(self, answer: Values, *, slack: float = 1) -> None:
+        self.check_sample(self.sample_of(answer), slack=slack)
+
+    def check_sample(self, values: Values, *, slack: float = 1) -> None:
+        error = np.abs(values - self.expected)
         allowed = slack * self.bound + np.finfo(np.float32).tiny
         worst = np.max((np.linalg.norm(error) if self.in_norm else error) / allowed)
         if not worst <= 1:
@@ -65,14 +71,22 @@ def additions(x: Values, count: int) -> Oracle:
     return Oracle(x.shape, ..., expected, count * ULP / 2 * expected)
 
 
-def products_in_series(expected: Values, depth: int) -> Oracle:
+def products_in_series(expected: Values, depth: int, dtype: str = "float32") -> Oracle:
     """`depth` products lie one after another. Their errors are independent, so they add as squares."""
-    return Oracle(expected.shape, ..., expected, depth**0.5 * PRODUCT_RTOL * np.linalg.norm(expected), in_norm=True)
+    rtol = depth**0.5 * max(PRODUCT_RTOL, float(np.finfo(dtype).eps))
+    return Oracle(expected.shape, ..., expected, rtol * np.linalg.norm(expected), in_norm=True, dtype=dtype)
+
+
+def some_tokens(whole: Oracle) -> Oracle:
+    """For a few tokens of an encoder's answer, each of which depends on all the others."""
+    index = np.s_[:, sample(whole.shape[1], _TOKENS)]
+    share = np.linalg.norm(whole.expected[index]) / np.linalg.norm(whole.expected)
+    return replace(whole, index=index, expected=whole.expected[index], bound=share * whole.bound)
 
 
 def encoder(weights: Mapping[str, Values], tokens: Values) -> Oracle:
     expected = networks.encoder(networks.NumpyLayers, weights, tokens.astype(np.float64))
-    return products_in_series(expected, _PRODUCTS_A_LAYER * networks.ENCODER_LAYERS)
+    return products_in_series(expected, networks.PRODUCTS_A_LAYER * networks.ENCODER_LAYERS)
 
 
 def _by_rows(function: Callable[[slice], Values], rows: int) -> Values:

@@ -63,6 +63,17 @@ class Torch(Peer):
         return compiled
 
 
+class OnnxRuntime(Peer):
+    """Only the rows of models time it. `device` is the name of an execution provider."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__("onnxruntime")
+        self.device = device
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} on {self.device.removesuffix('ExecutionProvider')}"
+
+
 def why_no_cuda() -> str | None:
     if importlib.util.find_spec("torch") is None:
         return "PyTorch is not installed"

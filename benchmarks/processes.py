@@ -15,11 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import oracles, usage
+from benchmarks import oracles
 from benchmarks.cases import PEER_SLACK, Bench, Case, NotMeasured, Rival, gpu_targets, on_provider
 from benchmarks.data import Values, uniform
 from benchmarks.oracles import Oracle
 from benchmarks.peers import Peer
+from vkfuse_daemon.commands.bench.memory import resident_nbytes
 from vkfuse_daemon.private import private_daemon
 
 WORKERS = 8
@@ -45,8 +46,9 @@ class _Worker:
     def age_s(self) -> float:
         return time.perf_counter() - self._started
 
-    def proc(self, name: str) -> str:
-        return Path(f"/proc/{self._process.pid}/{name}").read_text(errors="replace")
+    def check_no_driver(self) -> None:
+        if driver := _DRIVERS.search(Path(f"/proc/{self.pid}/maps").read_text(errors="replace")):
+            raise NotMeasured(f"a client has mapped {driver[0]}, so it may hold GPU memory of its own")
 
     def work_for(self, seconds: float) -> None:
         print(seconds, file=self._process.stdin, flush=True)
@@ -123,9 +125,9 @@ def worker_cost(bench: Bench) -> Iterator[Case]:
         with start_worker("normalize", peer, x, oracle) as worker:
             worker.figure()
             seconds = worker.age_s()
-            if peer is None and (driver := _DRIVERS.search(worker.proc("maps"))):
-                raise NotMeasured(f"a client has mapped {driver[0]}, so it may hold GPU memory of its own")
-            return seconds, usage.resident_nbytes(worker.pid)
+            if peer is None:
+                worker.check_no_driver()
+            return seconds, resident_nbytes(worker.pid)
 
     @functools.cache
     def costs(peer: Peer | None) -> list[float]:

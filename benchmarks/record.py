@@ -29,12 +29,12 @@ class Result:
 
     @property
     def ratio(self) -> float | None:
-        return None if self.theirs is None else self.theirs / self.ours
+        return None if self.theirs is None or not self.ours else self.theirs / self.ours
 
     @property
     def share(self) -> float | None:
         if self.limit is not None:
-            return self.limit / self.ours
+            return self.limit / self.ours if self.ours else 1
         return None if self.ratio is None or self.target is None else self.ratio / self.target
 
 

@@ -21,7 +21,11 @@ def _figure(result: Result, cost: float) -> str:
     if result.work is None:
         return _with_prefix(cost, "s")
     amount, unit = result.work
-    rate = f"{amount / cost:,.0f} {unit}" if unit == "jobs/s" else _with_prefix(amount / cost, unit)
+    rate = (
+        f"{amount / cost:,.0f} {unit}"
+        if unit in ("jobs/s", "tokens/s", "sentences/s", "images/s")
+        else _with_prefix(amount / cost, unit)
+    )
     return f"{_with_prefix(cost, 's')} ({rate})"
 
 
@@ -48,7 +52,7 @@ def _hardware_cells(record: Record, result: Result) -> list[str]:
 
 def line(result: Result) -> str:
     row, case, _, ours, peer, theirs, ratio, target, share = _cells(result)
-    versus = f"; {peer} {theirs}: {ratio}" if peer else ""
+    versus = f"; {peer} {theirs}{ratio and ': '}{ratio}" if peer else ""
     return f"{row}, {case}: {ours}{versus}" + (f"; {share} of the target, {target}" if share else "")
 
 

@@ -2,11 +2,8 @@
 
 import contextlib
 import functools
-import re
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -14,15 +11,13 @@ import vkfuse as vf
 from benchmarks import networks, oracles
 from benchmarks.cases import PEER_SLACK, Bench, Case, NotMeasured, Rival, gpu_targets, on_provider
 from benchmarks.data import Values, sample, uniform
+from benchmarks.gauges import Gauge
 from benchmarks.oracles import Oracle
 from benchmarks.peers import Peer
 from benchmarks.processes import WORKERS, start_worker
 from benchmarks.worker import WIDTH_VARIABLE
-from vkfuse_daemon.private import private_daemon
 
 _DEPTH = 18
-# An idle daemon gives its pools back within this time.
-_SETTLE_S = 5.5
 
 
 def _oracle(weights: Mapping[str, Values], images: Values) -> Oracle:
@@ -58,22 +53,13 @@ def _time_torch(bench: Bench, peer: Peer, weights: Mapping[str, Values], images:
         return bench.timer.seconds(model, peer.wait)
 
 
-def _host_nbytes(pids: Sequence[int]) -> int:
-    """Pages that processes share count once."""
-    texts = (Path(f"/proc/{pid}/smaps").read_text(errors="replace") for pid in pids)
-    return 1024 * sum(int(kib) for text in texts for kib in re.findall(r"^Pss: +(\d+)", text, re.MULTILINE))
-
-
 def _serving_nbytes(
-    bench: Bench, peer: Peer | None, used: Callable[[Sequence[int]], int], weights: Mapping[str, Values], images: Values
+    bench: Bench, gauge: Gauge, weights: Mapping[str, Values], images: Values, peer: Peer | None
 ) -> float:
-    """How much more is `used` once the workers have worked side by side. Ours count with a daemon of their own."""
-    before, pids, oracle = used([]), [], _oracle(weights, images)
-    with contextlib.ExitStack() as stack:
+    """What the workers have added once they have worked side by side."""
+    oracle = _oracle(weights, images)
+    with gauge.watching(bench.provider if peer is None else None) as added, contextlib.ExitStack() as stack:
         if peer is None:
-            pids.append(stack.enter_context(private_daemon(bench.provider)).pid)
-            pids.append(vf.stats()["pid"])
-            stack.enter_context(on_provider())
             for name, each in weights.items():
                 vf.publish(name, each)
         variables = {WIDTH_VARIABLE: str(len(weights["stem"]))}
@@ -84,32 +70,17 @@ def _serving_nbytes(
             worker.work_for(2 * bench.timer.round_s)
         for worker in team:
             worker.figure()
-        nbytes = used([*pids, *(worker.pid for worker in team)]) - before
+        nbytes = added([worker.pid for worker in team])
         for worker in team:
             worker.dismiss()
-    if nbytes <= 0:
-        raise NotMeasured(f"the memory in use changed by {nbytes} bytes: something else uses the device")
     return nbytes
 
 
 def _memory(bench: Bench, torches: Sequence[Peer], weights: Mapping[str, Values], images: Values) -> Case:
-    """A GPU's memory in use is asked of CUDA, which counts all processes. Without it, the host's is measured."""
-    gpu = next((peer for peer in torches if peer.device.startswith("cuda")), None)
-
-    def used(pids: Sequence[int]) -> int:
-        if gpu is None:
-            return _host_nbytes(pids)
-        free, total = gpu.module.cuda.mem_get_info(gpu.device)
-        return int(total - free)
-
-    def measure(peer: Peer | None = None) -> float:
-        if gpu is not None and peer is None:
-            time.sleep(_SETTLE_S)  # or what the daemon of the other rows gives back meanwhile would be taken off
-        return _serving_nbytes(bench, peer, used, weights, images)
-
+    measure = functools.partial(_serving_nbytes, bench, gauge := Gauge(torches), weights, images)
     rivals = [Rival(f"{WORKERS} torch processes", functools.partial(measure, peer)) for peer in torches]
-    name = f"{'host' if gpu is None else 'GPU'} memory of {WORKERS} workers, batch {len(images)} each"
-    return Case(name, measure, rivals, unit="B")
+    name = f"{gauge.name} of {WORKERS} workers, batch {len(images)} each"
+    return Case(name, functools.partial(measure, None), rivals, unit="B")
 
 
 def resnet(bench: Bench) -> Iterator[Case]:

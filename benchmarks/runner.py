@@ -1,18 +1,20 @@
 """Runs rows on providers. Whatever fails is reported, and the rest goes on."""
 
 import contextlib
+import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from benchmarks import processes, report, resident, round_trips
-from benchmarks.cases import Bench, Case, NotMeasured
+from benchmarks.cases import Bench, Case, NotMeasured, Skipped
 from benchmarks.encoder import encoder
 from benchmarks.fairness import fairness
 from benchmarks.growth import growth
 from benchmarks.jit_calls import jit_calls
 from benchmarks.lengths import lengths
+from benchmarks.models import batches, embedders, generation
 from benchmarks.monte_carlo import monte_carlo
 from benchmarks.oracles import WrongAnswer
 from benchmarks.overhead import overhead
@@ -21,6 +23,7 @@ from benchmarks.replay import replay
 from benchmarks.resnet import resnet
 from benchmarks.training import training
 from benchmarks.writes import writes
+from vkfuse_daemon.commands.bench.crowd import CrowdError
 
 ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "chain": resident.chain,
@@ -45,6 +48,15 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "replay": replay,
     "overhead": overhead,
     "growth": growth,
+    "embedders": embedders.embedders,
+    "new-embedder": embedders.new_embedder,
+    "minilm": batches.minilm,
+    "minilm-f16": functools.partial(batches.minilm, dtype="float16"),
+    "bert": batches.bert,
+    "bert-f16": functools.partial(batches.bert, dtype="float16"),
+    "gpt2": generation.gpt2,
+    "resnet50": batches.resnet50,
+    "resnet50-f16": functools.partial(batches.resnet50, dtype="float16"),
 }
 
 
@@ -63,8 +75,10 @@ class Runner:
     def _reporting(self, *what: str) -> Iterator[None]:
         try:
             yield
+        except Skipped as reason:
+            print(f"Skipping {what[-1]}: {reason}", flush=True)
         except Exception as error:  # noqa: BLE001 - the other cases still run, and the exit status tells
-            if not isinstance(error, WrongAnswer | NotMeasured):
+            if not isinstance(error, WrongAnswer | NotMeasured | CrowdError):
                 traceback.print_exc(file=sys.stderr)
             self.fail(f"{', '.join(what)}: {type(error).__name__}: {error}")
 

@@ -9,10 +9,10 @@ import numpy as np
 import vkfuse as vf
 from benchmarks import formulas, oracles, usage
 from benchmarks.cases import NotMeasured, on_provider
-from benchmarks.crowd import Crowd, Job, gathered
 from benchmarks.data import uniform
 from benchmarks.oracles import WrongAnswer
 from benchmarks.timing import Timer
+from vkfuse_daemon.commands.bench.crowd import Crowd, Job, gathered
 
 
 @dataclass(frozen=True)

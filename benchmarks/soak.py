@@ -26,6 +26,7 @@ from benchmarks import usage
 from benchmarks.oracles import WrongAnswer
 from benchmarks.soak_jobs import JOBS, SHAPES, TABLE_NAME, Values, endless_decomposition, table
 from vkfuse._client.session import session
+from vkfuse_daemon.commands.bench.memory import resident_nbytes
 from vkfuse_daemon.private import private_daemon
 from vkfuse_providers.spec import Unavailable
 from vkfuse_settings import load_settings
@@ -88,7 +89,7 @@ def _level() -> Level:
     def measure() -> Level | None:
         stats = vf.stats()
         process = Path(f"/proc/{stats['pid']}")
-        memory_mib = usage.resident_nbytes(stats["pid"], "RssAnon") >> 20
+        memory_mib = resident_nbytes(stats["pid"], "RssAnon") >> 20
         descriptors, segments = len(os.listdir(process / "fd")), (process / "maps").read_text().count("memfd:vkfuse")
         held = stats["arrays"], stats["resident_bytes"], stats["scratch_bytes"]
         # Each worker process has a socket, and they come and go.

@@ -27,8 +27,3 @@ def main_thread_seconds(pid: int) -> tuple[float, float]:
     """Its user time and its system time."""
     fields, ticks_a_second = _main_thread_stat(pid), os.sysconf("SC_CLK_TCK")
     return int(fields[_USER_TICKS]) / ticks_a_second, int(fields[_SYSTEM_TICKS]) / ticks_a_second
-
-
-def resident_nbytes(pid: int, kind: str = "VmRSS") -> int:
-    status = Path(f"/proc/{pid}/status").read_text(errors="replace")
-    return 1024 * int(status.partition(f"\n{kind}:")[2].split()[0])

@@ -16,6 +16,8 @@ import numpy as np
 from benchmarks import formulas
 
 WIDTH_VARIABLE = "BENCHMARK_RESNET_WIDTH"
+# In JSON: the ONNX file's path, and the model's sizes.
+MODEL_VARIABLE = "BENCHMARK_MODEL"
 
 
 def _normalize(library: str, xp: Any, device: str, x: Any) -> Callable[[], Any]:
@@ -52,8 +54,20 @@ def _resnet(library: str, xp: Any, device: str, x: Any) -> Callable[[], Any]:
     return lambda: networks.resnet(xp.nn.functional, weights, xp.from_numpy(x).to(device)).cpu().numpy()
 
 
+def _embed(library: str, _: Any, device: str, x: Any) -> Callable[[], Any]:
+    """From token ids on the host to a vector for each."""
+    import json
+    from pathlib import Path
+
+    from benchmarks.models import architectures, runtimes
+
+    path, sizes = json.loads(os.environ[MODEL_VARIABLE])
+    model = runtimes.embedder(library, device, architectures.Bert(**sizes), Path(path))
+    return lambda: model(x)
+
+
 def main(job_name: str, library: str, device: str, path: str) -> None:
-    prepare = {"normalize": _normalize, "chain": _chain, "resnet": _resnet}[job_name]
+    prepare = {"normalize": _normalize, "chain": _chain, "resnet": _resnet, "embed": _embed}[job_name]
     job = prepare(library, importlib.import_module(library), device, np.load(path))
     start = time.perf_counter()
     result = job()

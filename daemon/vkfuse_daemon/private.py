@@ -35,7 +35,7 @@ def describe_device(device: str) -> str:
 
 
 @contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+def with_variables(variables: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -92,7 +92,7 @@ def private_daemon(provider: str, variables: Mapping[str, str] = {}) -> Iterator
             "VKFUSE_METRICS_PORT": "none",
             "VKFUSE_IDLE_TIMEOUT_S": str(_IDLE_TIMEOUT_S),
         }
-        stack.enter_context(_environment({**settings, **variables}))
+        stack.enter_context(with_variables({**settings, **variables}))
         with (log := Path(folder, "output.log")).open("wb") as output:
             command = [sys.executable, "-P", "-m", "vkfuse_daemon", "serve"]
             daemon = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)

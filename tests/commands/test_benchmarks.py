@@ -28,9 +28,18 @@ ROWS = {
     "replay",
     "overhead",
     "growth",
+    "embedders",
+    "new-embedder",
+    "minilm",
+    "minilm-f16",
+    "bert",
+    "bert-f16",
+    "gpt2",
+    "resnet50",
+    "resnet50-f16",
 }
 # These start processes.
-WITH_WORKERS = {"workers", "worker-cost", "fairness", "first-call"}
+WITH_WORKERS = {"workers", "worker-cost", "fairness", "first-call", "embedders", "new-embedder"}
 
 
 @pytest.fixture
@@ -51,6 +60,8 @@ def test_every_row_is_measured_beside_its_peers(benchmarks):
     assert len(re.findall(r"^\| .* \| cpu \|", done.stdout, re.MULTILINE)) == len(results)
     limited = {result["row"] for result in results if result["hardware_limit"]}
     assert limited == {"chain", "reduce", "image", "covariance", "matmul", "transfer"}
+    models = {result["row"] for result in results if "onnxruntime" in (result["peer"] or "")}
+    assert len(models) == 9
     chain = results[0]
     assert chain["ratio"] == pytest.approx(chain["theirs"] / chain["ours"])
 

@@ -1,0 +1,1 @@
+"""The rows that run well-known models from ONNX files, which they make from seeded random weights."""

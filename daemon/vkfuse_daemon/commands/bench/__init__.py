@@ -1,0 +1,1 @@
+"""`vkfuse bench`, and the crowd of processes that it shares with the benchmarks."""
