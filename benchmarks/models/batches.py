@@ -22,7 +22,7 @@ _WARM_UP_CALLS = 3
 
 
 class _Batch(NamedTuple):
-    count: int
+    size: int
     # A sentence's tokens, or an image's side.
     length: int
 
@@ -38,20 +38,20 @@ class _Goals:
 def _input(model: Bert | ResNet, batch: _Batch) -> Values:
     if isinstance(model, Bert):
         return setups.tokens(model, *batch)
-    return uniform((batch.count, 3, batch.length, batch.length), -2, 2)
+    return uniform((batch.size, 3, batch.length, batch.length), -2, 2)
 
 
 @functools.cache
 def _expected(model: Bert | ResNet, batch: _Batch) -> Values:
     """For the first of the batch and the last."""
     x = _input(model, batch)
-    return np.concatenate(setups.in_float64(model, [x[each, None] for each in sample(batch.count, 0)]))
+    return np.concatenate(setups.in_float64(model, [x[each, None] for each in sample(batch.size, 0)]))
 
 
 def _oracle(model: Bert | ResNet, batch: _Batch, dtype: str) -> Oracle:
     expected = _expected(model, batch)
     oracle = oracles.products_in_series(expected, model.depth, dtype)
-    return replace(oracle, shape=(batch.count, *expected.shape[1:]), index=sample(batch.count, 0))
+    return replace(oracle, shape=(batch.size, *expected.shape[1:]), index=sample(batch.size, 0))
 
 
 def _opened(peer: Peer | None, model: Bert | ResNet, dtype: str, path: Path) -> runtimes.Function:
@@ -97,9 +97,9 @@ def _cases(
             timed = functools.partial(measure, opened, batch)
             rivals = [Rival(setups.title_of(x), functools.partial(timed, x), targets(x, goals)) for x in peers]
             if isinstance(model, Bert):
-                what, work = f"{batch.count}x{batch.length} tokens", (batch.count, "sentences/s")
+                what, work = f"{batch.size}x{batch.length} tokens", (batch.size, "sentences/s")
             else:
-                what, work = f"batch {batch.count} of {batch.length}x{batch.length}", (batch.count, "images/s")
+                what, work = f"batch {batch.size} of {batch.length}x{batch.length}", (batch.size, "images/s")
             yield Case(f"{setups.label(bench, name)}, {what}, {dtype}", timed, rivals, work=work)
 
 

@@ -92,7 +92,7 @@ def _gpt2(g: Writer, model: Gpt2, weights: Weights) -> bytes:
     mask = _additive(g, g.reshape(g.input("attention_mask", ["batch_size", total], np.int64), g.length(ids, 0), -1))
     words = g.node("Gather", g.weight(weights["words"]), g.reshape(ids, -1, g.length(ids, 1)))
     x = g.node("Add", words, g.node("Gather", g.weight(weights["positions"]), positions))
-    triangle, presents = g.weight(np.tri(model.POSITIONS, dtype=bool)[None, None]), {}
+    triangle, presents = g.weight(np.tri(model.POSITIONS, dtype=bool)[None, None]), dict[str, tuple[str, Shape]]()
     for layer in range(model.layers):
         parts = linear(f"{layer}.qkv", _layer_norm(g, weights, f"{layer}.attending", x, model.EPS))
         query, *new = (

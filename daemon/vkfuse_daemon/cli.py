@@ -1,5 +1,6 @@
 """The `vkfuse` command. `serve` stays in this process as the supervisor, so each command imports what it needs."""
 
+import importlib.util
 import json
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated
 import typer
 
 from vkfuse_plan.errors import DaemonLost, Error
+from vkfuse_plan.limits import MAX_CLIENTS
 from vkfuse_settings import load_settings
 from vkfuse_settings.settings import named_settings
 
@@ -26,12 +28,13 @@ app.add_typer(providers, name="providers")
 Config = Annotated[str | None, typer.Option(metavar="PATH", help="A TOML file of settings.")]
 DeviceFlag = Annotated[str | None, typer.Option(help="auto, or a Vulkan device's index or part of its name.")]
 Group = Annotated[str | None, typer.Option(help="The group whose users share the daemon.")]
+ProviderFlag = Annotated[str | None, typer.Option(help="auto, kompute, vulkan, cpu, or an installed plugin.")]
 RuntimeDirFlag = Annotated[str | None, typer.Option(metavar="PATH", help="Where the daemon's sockets are.")]
 
 
 @app.command()
 def serve(
-    provider: Annotated[str | None, typer.Option(help="auto, kompute, vulkan, cpu, or an installed plugin.")] = None,
+    provider: ProviderFlag = None,
     device: DeviceFlag = None,
     runtime_dir: RuntimeDirFlag = None,
     state_dir: Annotated[str | None, typer.Option(metavar="PATH", help="Where lasting state is kept.")] = None,
@@ -143,6 +146,30 @@ def demo(
     from vkfuse_daemon.commands.demo import show
 
     show.demo(files or [], provider or [])
+
+
+@app.command()
+def bench(
+    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The model to serve.")],
+    workers: Annotated[int, typer.Option(min=1, max=MAX_CLIENTS - 1, help="Processes that send requests.")] = 4,
+    seconds: Annotated[float, typer.Option(min=0.01, help="How long to measure.")] = 5,
+    dim: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=N|LOW:HIGH", help="A length of the model's inputs, or its range. May be repeated."),
+    ] = None,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="FILE.npz", help="Real inputs by name. The others are made up.")
+    ] = None,
+    provider: ProviderFlag = None,
+    device: DeviceFlag = None,
+) -> None:
+    """Serve an ONNX model from several processes, and show requests a second, latency and memory."""
+    settings = load_settings({"provider": provider, "device": device})
+    if importlib.util.find_spec("onnx") is None:
+        raise Error("bench needs the package onnx: pip install 'vkfuse[onnx]'")
+    from vkfuse_daemon.commands.bench import show
+
+    show.bench(model, settings, workers=workers, seconds=seconds, dims=dim or [], inputs=inputs)
 
 
 @service.command()

@@ -62,13 +62,13 @@ def percentile_s(rounds: Sequence[Round], percent: float) -> float:
     return float(np.percentile(np.concatenate([times for each in rounds for times in each.times]), percent))
 
 
-def _client(orders: Connection, environment: dict[str, str], prepare: Callable[[int], Job], seed: int) -> None:
-    """Answers each span of time that it is sent with the moments between its jobs, of which it does at least one."""
+def _client(orders: Connection, environment: dict[str, str], seed: int) -> None:
+    """Is sent `prepare`. Answers each span of time after that with the moments between its jobs, at least one."""
     gc.freeze()  # a collection would copy every page of objects that came from the fork server
     os.environ.clear()  # the fork server's is that of the first crowd
     os.environ.update(environment)
     try:
-        job = prepare(seed)
+        job = orders.recv()(seed)
         moments: list[float] = []
         while True:
             job.check()
@@ -108,6 +108,11 @@ class Crowd:
     def pids(self) -> list[int]:
         return [process.pid for process, _ in self._clients if process.pid is not None]
 
+    def _tell(self, order: object) -> None:
+        for _, orders in self._clients:
+            with contextlib.suppress(ConnectionError):  # its missing answer will tell
+                orders.send(order)
+
     def _answer_of(self, number: int) -> NDArray[np.float64]:
         process, orders = self._clients[number]
         try:
@@ -135,17 +140,17 @@ class Crowd:
             _start_fork_server(getattr(prepare, "func", prepare).__module__)
             for seed in range(count):
                 ours, theirs = _CONTEXT.Pipe()
-                process = _CONTEXT.Process(target=_client, args=(theirs, dict(os.environ), prepare, seed))
+                process = _CONTEXT.Process(target=_client, args=(theirs, dict(os.environ), seed))
                 with theirs:
                     process.start()
                 self._clients.append((process, ours))
+        # Only now, so that a client whose start was interrupted, and which nobody knows to end, has nothing to do.
+        self._tell(prepare)
         self._answers(time.monotonic(), on_ready)
 
     def work_for(self, seconds: float) -> Round:
         begin = time.monotonic() + _NOTICE_S * len(self._clients)
-        for _, orders in self._clients:
-            with contextlib.suppress(ConnectionError):  # its missing answer will tell
-                orders.send((begin, begin + seconds))
+        self._tell((begin, begin + seconds))
         moments = self._answers(begin + seconds)
         return Round(float(max(each[-1] for each in moments)) - begin, list(map(np.diff, moments)))
 
