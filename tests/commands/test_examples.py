@@ -9,14 +9,47 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
+import onnxruntime
 import pytest
+from huggingface_hub import constants, hf_hub_download
 from PIL import Image
 from support.daemons import PATIENCE_S, ROOT, wait_until
 from support.gates import Gate
 from support.waiters import with_gates
+from tokenizers import Tokenizer
+
+
+@contextmanager
+def gunicorn(example, folder, *options, **variables):
+    """Gives the address of three workers."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        options = [*options, "--workers=3", f"--pythonpath={ROOT / 'examples'}", f"--bind=fd://{listener.fileno()}"]
+        environment = os.environ | variables | {"HOME": str(folder)}
+        command = [sys.executable, "-m", "gunicorn", *options, f"--timeout={PATIENCE_S:.0f}", f"{example}:app"]
+        with subprocess.Popen(command, env=environment, cwd=folder, pass_fds=[listener.fileno()]) as server:
+            try:
+                yield listener.getsockname()
+            finally:
+                server.terminate()
+
+
+def answer(connection):
+    with connection.getresponse() as response:
+        return response.status, json.load(response)
+
+
+def post_to(address, body):
+    with closing(http.client.HTTPConnection(*address, timeout=PATIENCE_S)) as connection:
+        connection.request("POST", "/", json.dumps(body))
+        return answer(connection)
+
+
+def restart(daemon):
+    os.kill(daemon.pid, signal.SIGKILL)
+    wait_until(lambda: (daemon.status() or {}).get("restarts"), "the daemon has restarted")
 
 
 def test_image_tiles(start_daemon, tmp_path):
@@ -39,34 +72,62 @@ def test_search_server(start_daemon, tmp_path):
     np.save(tmp_path / "vectors.npy", vectors)
     units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
-    def post(body):
-        connection = http.client.HTTPConnection(*listener.getsockname(), timeout=PATIENCE_S)
-        connection.request("POST", "/", json.dumps(body))
-        with connection.getresponse() as response:
-            return response.status, json.load(response)
-
     def check(row):
-        status, found = post({"vector": vectors[row].tolist(), "k": 5})
+        status, found = post_to(address, {"vector": vectors[row].tolist(), "k": 5})
         best = np.argsort(-(scores := units @ units[row]))[:5]
         assert (status, found.get("rows")) == (200, best.tolist()), found
         np.testing.assert_allclose(found["scores"], scores[best], atol=1e-6)
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        options = ["--preload", "--workers=3", f"--pythonpath={ROOT / 'examples'}", f"--bind=fd://{listener.fileno()}"]
-        environment = os.environ | {"EMBEDDINGS": str(tmp_path / "vectors.npy"), "HOME": str(tmp_path)}
-        command = [sys.executable, "-m", "gunicorn", *options, "search_server:app"]
-        with subprocess.Popen(command, env=environment, cwd=tmp_path, pass_fds=[listener.fileno()]) as server:
-            try:
-                with ThreadPoolExecutor(6) as pool:
-                    list(pool.map(check, range(30)))
-                assert daemon.status()["uploaded_bytes"] == (2000 + 30) * 32 * 4
-                assert post({"vector": [1, 2]}) == (400, {"error": "vector must be 32 finite numbers"})
-                os.kill(daemon.pid, signal.SIGKILL)
-                wait_until(lambda: (daemon.status() or {}).get("restarts"), "the daemon has restarted")
-                check(31)
-            finally:
-                server.terminate()
+    with gunicorn("search_server", tmp_path, "--preload", EMBEDDINGS=str(tmp_path / "vectors.npy")) as address:
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(check, range(30)))
+        assert daemon.status()["uploaded_bytes"] == (2000 + 30) * 32 * 4
+        assert post_to(address, {"vector": [1, 2]}) == (400, {"error": "vector must be 32 finite numbers"})
+        restart(daemon)
+        check(31)
     assert "crashed with signal 9" in daemon.read_output()
+
+
+def from_each_worker(address, bodies):
+    """A worker waits for its request's body. The last body is sent first, so no worker can answer two."""
+    with ExitStack() as stack:
+        waiting = []
+        for body in (json.dumps(each).encode() for each in bodies):
+            connection = stack.enter_context(closing(http.client.HTTPConnection(*address, timeout=PATIENCE_S)))
+            connection.request("POST", "/", headers={"Content-Length": str(len(body))})
+            waiting.append((connection, body))
+        return [connection.send(body) or answer(connection) for connection, body in reversed(waiting)][::-1]
+
+
+@pytest.mark.parametrize("options", [[], ["--preload"]], ids=["plain", "preload"])
+def test_embedding_server(start_daemon, tmp_path, options):
+    daemon = start_daemon()
+    model, vocabulary = (hf_hub_download("Xenova/all-MiniLM-L6-v2", x) for x in ("onnx/model.onnx", "tokenizer.json"))
+    runtime, tokenizer = onnxruntime.InferenceSession(model), Tokenizer.from_file(vocabulary)
+    tokenizer.padding = tokenizer.truncation = None
+
+    def check(*texts):
+        for text, (status, found) in zip(texts, from_each_worker(address, [{"text": x} for x in texts]), strict=True):
+            *start, end = tokenizer.compile().encode(text).ids
+            ids = np.array([[*start[:255], end]])
+            feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+            mean = runtime.run(None, feed)[0][0].mean(0)
+            assert status == 200, found
+            np.testing.assert_allclose(found["vector"], mean / np.linalg.norm(mean), atol=1e-5)
+
+    with gunicorn("embedding_server", tmp_path, *options, HF_HUB_CACHE=constants.HF_HUB_CACHE) as address:
+        check("A cat sits on the mat.", "Größe, 大小 and 🙂", "")
+        check("It rains.", "far too long " * (1 if options else 100), "The workers share the weights of one model.")
+        status = daemon.status()
+        for figure in "uploaded_bytes", "resident_bytes":
+            assert status[figure] == pytest.approx(os.path.getsize(model), rel=0.05)
+        assert status["downloaded_bytes"] == 6 * 384 * 4
+        assert post_to(address, {"text": 1}) == (400, {"error": 'the body must be {"text": "..."}'})
+        assert post_to(address, {"text": "\ud83d"})[0] == 400
+        if options:
+            restart(daemon)
+            check("The daemon", "is a new one", "now.")
+            assert "crashed with signal 9" in daemon.read_output()
 
 
 # The example as it is, but with weights that the daemon has only once the gate opens.
@@ -93,10 +154,6 @@ def test_async_server(start_daemon, tmp_path, is_held):
         connection = stack.enter_context(closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)))
         connection.request("POST", "/", json.dumps(body))
         return connection
-
-    def answer(connection):
-        with connection.getresponse() as response:
-            return response.status, json.load(response)
 
     plain, held = [ROOT / "examples" / "async_server.py", weights, "0"], ["-c", HELD_SERVER, weights, gate.folder]
     with ExitStack() as stack:
