@@ -36,7 +36,7 @@ def test_a_hard_limit_that_is_too_low_is_named():
     ("name", "variables", "said"),
     [
         ("skewed", {}, "WrongAnswer"),
-        ("doomed", {}, "client 0 got"),
+        ("doomed", {}, "got DaemonLost"),
         ("swelling", {"SWELLING": "host"}, "not end level in memory_mib\n"),
         ("swelling", {"SWELLING": "device"}, "not end level in device_bytes\n"),
     ],
