@@ -52,7 +52,7 @@ def test_forced_tiles_and_splits(start_daemon, tile):
 
 @pytest.mark.parametrize(
     "tile",
-    [each for each in UNMEASURED.tiles["tiles"] if each.teams > 1 and each.name != "32x32x128"],
+    [each for each in UNMEASURED.tiles["tiles"] if each.teams > 1],
     ids=lambda x: x.name,
 )
 def test_tiles_whose_threads_share_out_the_terms(start_daemon, tile):
