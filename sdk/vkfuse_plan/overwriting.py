@@ -43,6 +43,14 @@ def _read_in_step(
     return [each for each in sorted(set(in_step)) if in_step.count(each) == reads[call.inputs[each]]]
 
 
+def is_candidate(call: Call, slots: Sequence[Slot]) -> bool:
+    """A quick test. For a call that fails it, neither `written` nor `overwritable` finds anything."""
+    for slot in call.outputs:
+        if slots[slot].nbytes >= LARGE_NBYTES:
+            return True
+    return type(call.group) is plan.AssignGroup or type(call.group) is plan.ScatterGroup
+
+
 def overwritable(call: Call, slots: Sequence[Slot], slot_count: float = math.inf) -> list[int]:
     """The operands in the first `slot_count` slots of which the group reads no element that it may have written."""
     match group := call.group:

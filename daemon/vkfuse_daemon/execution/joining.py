@@ -1,23 +1,25 @@
 """A schedule as one task of the main provider, and what a run of that task does to the plan's arrays."""
 
+import operator
+import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from vkfuse_daemon.plans.placement import Placed
-from vkfuse_daemon.plans.stages import Schedule
+from vkfuse_daemon.plans.stages import Schedule, Stage
 from vkfuse_providers.spec import Declined, Provider
-from vkfuse_providers.spec.joining import Joiner, Part
+from vkfuse_providers.spec.joining import Flow, Joiner, Part
 
 _MAX_SETS_OF_RESULTS = 4
+_without_sizes = operator.attrgetter("call.inputs", "call.outputs", "call.scalars", "call.group.kind", "in_place")
 
 
-class JoinedSchedule:
-    """Its outer buffers are the plan's inputs, and then the results that get memory of their own."""
+class _Buffers:
+    """Which buffer each slot of a schedule is. The outer ones are the inputs, and then results with their own memory."""
 
-    def __init__(self, placed: Placed, schedule: Schedule, kept: Sequence[int], joiner: Joiner) -> None:
-        input_count, stages = placed.source.input_count, schedule.stages
+    def __init__(self, stages: Sequence[Stage], slot_count: int, input_count: int, kept: Sequence[int]) -> None:
         # For each slot: the slot whose memory it has, and as bits the inputs and then the checks that it depends on.
-        owner, depends = list(range(len(placed.slots))), [1 << slot for slot in range(input_count)]
+        owner, depends = list(range(slot_count)), [1 << slot for slot in range(input_count)]
         depends += [0] * (len(owner) - input_count)
         next_check = input_count
         for stage in stages:
@@ -36,32 +38,58 @@ class JoinedSchedule:
         def buffers(slots: Sequence[int]) -> list[int]:
             return [number[owner[slot]] for slot in slots]
 
-        parts = [Part(x.task, buffers(x.call.inputs), buffers(x.call.outputs), x.call.scalars) for x in stages]
-        self.task = joiner.join(parts, [placed.slots[slot].nbytes for slot in number], len(outer))
-        # For each result: its slot, the input whose memory it takes over or else None, and those bits.
-        self.results = [(placed.slots[x], owner[x] if owner[x] < input_count else None, depends[x]) for x in kept]
+        parts = [Part(buffers(x.call.inputs), buffers(x.call.outputs), x.call.scalars) for x in stages]
+        self.flow = Flow(parts, len(outer))
+        # For each buffer, the first slot that has it.
+        self.slots = list(number)
+        # For each result: the input whose memory it takes over or else None, and those bits.
+        self.results = [(owner[slot] if owner[slot] < input_count else None, depends[slot]) for slot in kept]
+
+
+class JoinedSchedule:
+    def __init__(
+        self, placed: Placed, schedule: Schedule, kept: Sequence[int], buffers: _Buffers, joiner: Joiner
+    ) -> None:
+        stages, nbytes = schedule.stages, list(map(placed.slot_nbytes.__getitem__, buffers.slots))
+        # Other sizes find them as long as this holds them.
+        self._buffers = buffers
+        self.task = joiner.join(buffers.flow, [stage.task for stage in stages], nbytes)
+        self.results = [(placed.slots[slot], *rest) for slot, rest in zip(kept, buffers.results, strict=True)]
         self.overwritten = schedule.overwritten
         self.overwritten_nbytes = sum(placed.slots[slot].nbytes for slot in schedule.overwritten)
-        self.new_nbytes = [placed.slots[slot].nbytes for slot in outer[input_count:]]
+        self.new_nbytes = nbytes[placed.source.input_count : buffers.flow.outer_count]
         self.kept_nbytes = sum(placed.slots[slot].nbytes for slot in kept)
         self.group_count = len(stages)
-        self.in_place_count = sum(bool(stage.in_place) for stage in stages)
+        self.in_place_count = len([stage for stage in stages if stage.in_place])
         self.copies = Counter[str]()
         for stage in stages:
             if stage.copies_because is not None:
                 self.copies[stage.copies_because] += placed.slots[stage.call.outputs[0]].nbytes
 
 
-def joined(placed: Placed, schedule: Schedule, kept: tuple[int, ...], main: Provider[object]) -> JoinedSchedule | None:
-    """None if it has to run group by group. `kept` are distinct slots that the plan writes."""
-    if kept not in schedule.joined:
-        if len(schedule.joined) >= _MAX_SETS_OF_RESULTS:
-            schedule.joined.clear()
-        schedule.joined[kept] = None
-        if main.joiner is not None and all(stage.provider is main for stage in schedule.stages):
-            try:
-                schedule.joined[kept] = JoinedSchedule(placed, schedule, kept, main.joiner)
-            except Declined:
-                return None
-    found: JoinedSchedule | None = schedule.joined[kept]
-    return found
+class Joining:
+    def __init__(self, main: Provider[object]) -> None:
+        self._main = main
+        self._buffers = weakref.WeakValueDictionary[Hashable, _Buffers]()
+
+    def joined(self, placed: Placed, schedule: Schedule, kept: tuple[int, ...]) -> JoinedSchedule | None:
+        """None if it has to run group by group. `kept` are distinct slots that the plan writes."""
+        found: JoinedSchedule | None = schedule.joined.get(kept)
+        if kept not in schedule.joined:
+            found = self._join(placed, schedule, kept)
+            if len(schedule.joined) >= _MAX_SETS_OF_RESULTS:
+                schedule.joined.clear()
+            if found is not None or placed.has_run:  # the first run may still have variants to time
+                schedule.joined[kept] = found
+        return found
+
+    def _join(self, placed: Placed, schedule: Schedule, kept: tuple[int, ...]) -> JoinedSchedule | None:
+        stages, counts, joiner = schedule.stages, (len(placed.slots), placed.source.input_count), self._main.joiner
+        if joiner is None or [stage for stage in stages if stage.provider is not self._main]:
+            return None
+        if (buffers := self._buffers.get(key := (counts, kept, *map(_without_sizes, stages)))) is None:
+            buffers = self._buffers[key] = _Buffers(stages, *counts, kept)
+        try:
+            return JoinedSchedule(placed, schedule, kept, buffers, joiner)
+        except Declined:
+            return None

@@ -4,6 +4,7 @@ Whatever is unusual about a run, be it a failure, a lack of room or a bad reques
 """
 
 import contextlib
+import functools
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from vkfuse_daemon.execution import donations
 from vkfuse_daemon.execution.definitions import Definitions
 from vkfuse_daemon.execution.habits import Habit, Split
-from vkfuse_daemon.execution.joining import JoinedSchedule, joined
+from vkfuse_daemon.execution.joining import JoinedSchedule, Joining
 from vkfuse_daemon.execution.runs import OVERWRITTEN, Runs
 from vkfuse_daemon.memory.eviction import Eviction
 from vkfuse_daemon.memory.verdicts import inherited
@@ -53,6 +54,7 @@ class Replays:
     ) -> None:
         self._main, self._name = providers.main, providers.main.name
         self._residency, self._eviction, self._counters, self._definitions = residency, eviction, counters, definitions
+        self._joining = Joining(providers.main)
         self._by_group = Runs(providers, residency, eviction, counters, definitions).run
         self.run = self._by_group if providers.main.joiner is None else self._run
 
@@ -61,8 +63,8 @@ class Replays:
         if habit is None or len(command.inputs) != len(habit.last_ids):
             self._begin_habit(lane, command)
             return self._by_group(lane, command)
-        if (found := self._match(lane, command, habit.follow(command))) is None:
-            return self._by_group(lane, command)
+        if (found := self._match(lane, command, split := habit.follow(command))) is None:
+            return self._by_group(lane, command, replay=functools.partial(self._at_new_size, lane, command, split))
         ready, inputs = found
         for array in inputs:
             if array.verdicts or self._name not in array.copies:
@@ -77,6 +79,11 @@ class Replays:
             return self._by_group(lane, command)
         self._conclude(lane, command, ready, inputs, new, (), checks)
         return ()
+
+    def _at_new_size(self, lane: Lane, command: Run, split: Split) -> Steps | None:
+        """While it was made ready, another lane may have given the id to another plan, which ends the split."""
+        found = None if split.has_ended else self._match(lane, command, split)
+        return None if found is None else self._run_in_steps(lane, command, *found)
 
     def _begin_habit(self, lane: Lane, command: Run) -> None:
         client, joiner = lane.client, self._main.joiner
@@ -115,7 +122,7 @@ class Replays:
     def _prepare(self, lane: Lane, command: Run, split: Split, key: Any) -> _Ready | None:
         """What holds for all runs with this key is remembered, be it that they cannot be replayed."""
         valid, kept, main = self._definitions.known(lane.client, command), key[1], self._main
-        if valid is None or (placed := valid.placed[False]) is None or not placed.has_run:
+        if valid is None or (placed := valid.placed[False]) is None:
             return None
         inputs = list(map(lane.account.arrays.__getitem__, command.inputs))
         if [array.slot for array in inputs] != valid.input_slots:
@@ -127,8 +134,10 @@ class Replays:
             return None
         assert main.joiner is not None
         ready, slots = None, [valid.input_slots[place] for place in split.changing]
-        if (found := joined(placed, schedule, kept, main)) is not None:
+        if (found := self._joining.joined(placed, schedule, kept)) is not None:
             ready = _Ready(valid, found, main.joiner.bind(found.task, split.lasting), split, slots)
+        elif not placed.has_run:
+            return None
         if len(split.ready) >= _MAX_READY:
             del split.ready[next(iter(split.ready))]
         split.ready[key] = ready

@@ -32,6 +32,8 @@ log = logging.getLogger("vkfuse")
 _WARN_NBYTES = 4 << 20
 # A pause may end a submission. If the clock alone said where, a run would seldom find its commands recorded.
 _STAGES_AT_ONCE = 64
+# With fewer, a run that may be the only one at its size is over sooner than its groups are joined.
+_STAGES_WORTH_JOINING = 8
 OVERWRITTEN = Failure("ArrayLost", "this array was given up to a computation that has written over it")
 
 
@@ -95,8 +97,17 @@ class Runs:
         for array_id in kept.values():
             self._residency.add(lane.account, array_id, Resident(Slot("bool", 1), failure))
 
-    def run(self, lane: Lane, command: messages.Run, found: ValidPlan | None = None) -> Steps:
-        """A group that fails passes its failure on to what depends on it. The rest of the plan still runs."""
+    def run(
+        self,
+        lane: Lane,
+        command: messages.Run,
+        found: ValidPlan | None = None,
+        replay: Callable[[], Steps | None] | None = None,
+    ) -> Steps:
+        """A group that fails passes its failure on to what depends on it. The rest of the plan still runs.
+
+        Once a long plan is ready for its first run at these sizes, `replay` may give steps that do the run instead.
+        """
         valid, kept = found or (yield from self._definitions.find(lane, command)), dict(command.outputs)
         residency, counters, free = self._residency, self._counters, self._eviction.free
         if isinstance(valid, Failure):
@@ -123,6 +134,9 @@ class Runs:
                 counters.timeline.add(lane, "compile", mark, "kernels")
         except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
             self._fail(lane, kept, failure_of(error))
+            return
+        if replay and not placed.has_run and len(schedule.stages) >= _STAGES_WORTH_JOINING and (steps := replay()):
+            yield from steps
             return
         for index in schedule.overwritten:
             inputs[index].is_claimed = True

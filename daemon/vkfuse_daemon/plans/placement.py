@@ -21,6 +21,8 @@ from vkfuse_providers.spec.provider import check_slot
 
 _CROWDED = "the device had no room for it, even with all idle arrays spilled"
 _MAX_SCHEDULES = 8
+# A call of a group that has its task already takes too little time to be worth a pause of its own.
+_CALLS_AT_ONCE = 64
 
 
 def _refuse(reason: str, *_: object) -> Steps:
@@ -33,7 +35,7 @@ class Placed:
     def __init__(self, source: Plan, providers: Providers, *, on_host: bool) -> None:
         self.source = source
         self.slots: list[Slot] = list(source.slots)
-        self._slot_nbytes = [slot.nbytes for slot in self.slots]
+        self.slot_nbytes = [slot.nbytes for slot in self.slots]
         self.stages: list[Stage] = []
         self._providers = providers
         self._first = providers.host if on_host else providers.main
@@ -41,16 +43,22 @@ class Placed:
         self._too_large = f"its arrays pass the {nbytes} bytes that the device may hold (memory_limit)"
         self._tasks: dict[tuple[str, int], tuple[plan.Group, Prepared]] = {}
         self._lowered = functools.cache(lowering.lower)
-        # The slots that the first provider has said that it can hold.
-        self._fitting: set[Slot] = set()
+        # The slots that the first provider cannot hold, with its reasons.
+        self._unfit: dict[Slot, str] = {}
         self._tasks_in_place: dict[tuple[str, int, InPlace], Task[Any]] = {}
         self._schedules = Recent[tuple[tuple[int, str], ...], Schedule](_MAX_SCHEDULES)
         self.has_run = self._was_declined = False
 
     def prepare(self) -> Steps:
-        for call in self.source.calls:
-            self._place(call)
+        distinct = list(set(self.slots))
+        for first in range(0, len(distinct), _CALLS_AT_ONCE):
+            self._check(distinct[first : first + _CALLS_AT_ONCE])
             yield None
+        for number, call in enumerate(self.source.calls, 1):
+            task_count = len(self._tasks)
+            self._place(call)
+            if len(self._tasks) > task_count or self.stages[-1].fallback or number % _CALLS_AT_ONCE == 0:
+                yield None
         last_use = {slot: stage for stage in self.stages for slot in (*stage.call.inputs, *stage.call.outputs)}
         for slot, stage in last_use.items():
             if slot >= self.source.input_count:
@@ -69,19 +77,25 @@ class Placed:
         if self._was_declined:
             self._schedules.trim(0)
 
+    def _check(self, slots: Sequence[Slot]) -> None:
+        for slot in slots:
+            try:
+                check_slot(self._first, slot)
+            except Declined as declined:
+                self._unfit[slot] = str(declined)
+
     def _prepared(self, group: plan.Group, provider: Provider[Any]) -> Prepared:
         """A long loop repeats its groups."""
         if (found := self._tasks.get(key := (provider.name, id(group)))) is None:
             found = self._tasks[key] = group, self._providers.extensions.prepare(provider, group)
         return found[1]
 
-    def _nbytes(self, call: Call) -> int:
-        return sum(map(self._slot_nbytes.__getitem__, {*call.inputs, *call.outputs}))
-
     def _checked(self, stage: Stage) -> Stage:
         """Under `--verify`, with a task that compares its results."""
+        if not self._providers.verifies:
+            return stage
         group, provider, plugin, providers = stage.call.group, stage.provider, stage.plugin, self._providers
-        if providers.verifies and (plugin or provider is not providers.host) and group.kind != "check":
+        if (plugin or provider is not providers.host) and group.kind != "check":
             from vkfuse_daemon.plans.verification import Verified
 
             runner = provider.name if plugin is None else f"{provider.name}, by plugin {plugin},"
@@ -90,15 +104,15 @@ class Placed:
             stage.task = Verified(stage.task, title, group, slots, provider, providers)
         return stage
 
-    def _stage(self, call: Call, provider: Provider[Any], fallback: str | None, number: int) -> Stage:
+    def _stage(self, call: Call, provider: Provider[Any], fallback: str | None, nbytes: int, number: int) -> Stage:
         task, plugin, notes = self._prepared(call.group, provider)
-        return self._checked(Stage(call, provider, task, task, fallback, self._nbytes(call), number, plugin, notes))
+        return self._checked(Stage(call, provider, task, task, fallback, nbytes, number, plugin, notes))
 
     def _in_place(self, stage: Stage, pairs: InPlace) -> Stage:
         saved_nbytes = sum(self.slots[stage.call.outputs[output]].nbytes for output, _ in pairs)
         if stage.fallback is self._too_large and stage.nbytes - saved_nbytes <= self._capacity_nbytes:
             with contextlib.suppress(Declined):
-                on_device = self._stage(stage.call, self._first, None, stage.number)
+                on_device = self._stage(stage.call, self._first, None, stage.nbytes, stage.number)
                 return self._in_place(dataclasses.replace(on_device, expires=stage.expires), pairs)
         if stage.plugin is not None:
             raise Declined(f"the code of plugin {stage.plugin} makes a new array")
@@ -112,7 +126,8 @@ class Placed:
 
     def crowded_out(self, stage: Stage) -> Work[Stage]:
         """`stage` on the host, ready to run."""
-        yield from self.compile([stage := self._stage(stage.call, self._providers.host, _CROWDED, stage.number)])
+        stage = self._stage(stage.call, self._providers.host, _CROWDED, stage.nbytes, stage.number)
+        yield from self.compile([stage])
         return stage
 
     def _place(self, call: Call) -> None:
@@ -124,24 +139,24 @@ class Placed:
                 refuse = functools.partial(_refuse, str(error))
                 self.stages.append(Stage(call, host, refuse, refuse, str(error), 0, len(self.stages)))
                 return
-        fits = False
+        fits, nbytes = False, sum(map(self.slot_nbytes.__getitem__, {*call.inputs, *call.outputs}))
         try:
-            for index in (*call.inputs, *call.outputs):
-                if (slot := self.slots[index]) not in self._fitting:
-                    check_slot(main, slot)
-                    self._fitting.add(slot)
-            if self._nbytes(call) > self._capacity_nbytes:
+            for index in (*call.inputs, *call.outputs) if self._unfit else ():
+                if (reason := self._unfit.get(self.slots[index])) is not None:
+                    raise Declined(reason)
+            if nbytes > self._capacity_nbytes:
                 raise Declined(self._too_large)
             fits = True
-            self.stages.append(self._stage(call, main, None, len(self.stages)))
+            self.stages.append(self._stage(call, main, None, nbytes, len(self.stages)))
         except Declined as declined:
             if not (fits and isinstance(call.group, plan.Pattern)):
-                self.stages.append(self._stage(call, host, str(declined), len(self.stages)))
+                self.stages.append(self._stage(call, host, str(declined), nbytes, len(self.stages)))
                 return
             lowered = self._lowered(call.group)
             numbers = [*call.inputs, *call.outputs, *range(len(self.slots), len(self.slots) + len(lowered.temporaries))]
             self.slots += lowered.temporaries
-            self._slot_nbytes += [slot.nbytes for slot in lowered.temporaries]
+            self.slot_nbytes += [slot.nbytes for slot in lowered.temporaries]
+            self._check(lowered.temporaries)
             for each in lowered.calls:
                 self._place(lowering.renumber(each, numbers, call.scalars))
 

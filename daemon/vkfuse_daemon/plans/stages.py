@@ -60,26 +60,26 @@ class Schedules:
     ) -> None:
         self._stages, self._slots, self._input_count, self._in_place = stages, slots, input_count, in_place
         last_reader = {slot: stage for stage in stages for slot in stage.call.inputs}
-        # For each stage, the operands that it could write over if nobody else wants them.
-        self._operands = [
-            [each for each in overwriting.overwritable(x.call, slots) if last_reader[x.call.inputs[each]] is x]
-            for x in stages
-        ]
-        self._written = [overwriting.written(stage.call, slots) for stage in stages]
+        # By the numbers of stages that write or could: the slot that each writes into, if any, and the operands that
+        # it could write over if nobody else wants them.
+        self._writes: dict[int, tuple[int | None, list[int]]] = {}
+        for stage in stages:
+            if overwriting.is_candidate(call := stage.call, slots):
+                operands = [x for x in overwriting.overwritable(call, slots) if last_reader[call.inputs[x]] is stage]
+                if (written := overwriting.written(call, slots)) is not None or operands:
+                    self._writes[stage.number] = written, operands
         # The slots whose other holders decide a run's schedule.
         self.deciding = frozenset(
-            stage.call.inputs[each] for stage, operands in zip(stages, self._operands, strict=True) for each in operands
+            stages[number].call.inputs[each] for number, (_, operands) in self._writes.items() for each in operands
         )
 
     def make(self, held: dict[int, str]) -> Schedule:
         """`held` says why some of the deciding slots must stay as they are."""
-        stages, overwritten, first = list[Stage](), [], None
+        stages, overwritten, first = self._stages.copy(), [], None
         # Other groups than writes take over only memory that a client has given up. Temporaries come from a pool.
         given_up = set(range(self._input_count))
-        for stage, operands, written in zip(self._stages, self._operands, self._written, strict=True):
-            if written is None and not operands:
-                stages.append(stage)
-                continue
+        for number, (written, operands) in self._writes.items():
+            stage = stages[number]
             call, reason = stage.call, _READ_LATER
             free = [each for each in operands if call.inputs[each] not in held]
             if written is None:
@@ -96,10 +96,10 @@ class Schedules:
                     given_up.add(call.outputs[output])
                 if slot < self._input_count:
                     overwritten.append(slot)
-                    first = len(stages) if first is None else first
+                    first = number if first is None else first
             if written is not None and not stage.in_place:
                 stage = dataclasses.replace(stage, copies_because=reason)
-            stages.append(stage)
+            stages[number] = stage
         return Schedule(stages, overwritten, [] if first is None else stages[first + 1 :])
 
     def _paired(self, call: Call, operands: list[int]) -> InPlace:

@@ -1,18 +1,29 @@
 """Running all groups of a plan in one call, whose cost does not grow with their number. It is optional."""
 
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from vkfuse_providers.spec.steps import Awaited, Verdict
 
 
 class Part(NamedTuple):
-    """One of the provider's own tasks, with the numbers of its buffers and scalars."""
+    """The numbers of one task's buffers and scalars."""
 
-    task: Any
     inputs: Sequence[int]
     outputs: Sequence[int]
     scalars: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """How a plan's tasks hand buffers on. Runs bring the first `outer_count`, and the rest are temporaries.
+
+    A plan has the same object at all its sizes, and each part is then a check either always or never.
+    """
+
+    parts: Sequence[Part]
+    outer_count: int
 
 
 class Lasting(Protocol):
@@ -42,8 +53,8 @@ class Bound(Protocol):
 
 
 class Joiner(Protocol):
-    def join(self, parts: Sequence[Part], nbytes: Sequence[int], outer_count: int) -> Any:
-        """Buffers have these sizes. Runs bring the first `outer_count`, and the rest are temporaries. May decline."""
+    def join(self, flow: Flow, tasks: Sequence[Any], nbytes: Sequence[int]) -> Any:
+        """There is one of the provider's own tasks for each part, and a size for each buffer. May decline."""
 
     def hold(self, buffers: Mapping[int, Any]) -> Lasting:
         """By their numbers."""

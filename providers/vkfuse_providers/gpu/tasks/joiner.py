@@ -2,16 +2,18 @@
 
 import functools
 import struct
-from collections.abc import Generator, Mapping, Sequence
+import weakref
+from collections.abc import Generator, Hashable, Mapping, Sequence
 
 from vkfuse_providers.gpu.runtime.driver import Chain, Memory
 from vkfuse_providers.gpu.runtime.memory import DeviceMemory
 from vkfuse_providers.gpu.runtime.slabs import Block, Pages
 from vkfuse_providers.gpu.runtime.stream import Stream
 from vkfuse_providers.gpu.tasks.joined import Joined
+from vkfuse_providers.gpu.tasks.linkage import Linkage
 from vkfuse_providers.gpu.tasks.segments import Cut
 from vkfuse_providers.spec import Awaited, Verdict
-from vkfuse_providers.spec.joining import Part
+from vkfuse_providers.spec.joining import Flow
 
 
 class _Lasting:
@@ -159,9 +161,10 @@ class _Bound:
 class GpuJoiner:
     def __init__(self, stream: Stream, memory: DeviceMemory) -> None:
         self._stream, self._memory = stream, memory
+        self._linkages = weakref.WeakValueDictionary[Hashable, Linkage]()
 
-    def join(self, parts: Sequence[Part], nbytes: Sequence[int], outer_count: int) -> Joined:
-        return Joined(parts, nbytes, outer_count, self._stream, self._memory.max_workspace_nbytes)
+    def join(self, flow: Flow, tasks: Sequence[object], nbytes: Sequence[int]) -> Joined:
+        return Joined(flow, tasks, nbytes, self._linkages, self._stream, self._memory.max_workspace_nbytes)
 
     def hold(self, buffers: Mapping[int, Pages]) -> _Lasting:
         return _Lasting(buffers)

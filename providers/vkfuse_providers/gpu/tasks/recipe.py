@@ -25,6 +25,8 @@ class Wiring(NamedTuple):
     bound: list[list[int]]
     packers: list[tuple[Callable[..., bytes], Callable[[list[Any]], tuple[Any, ...]]]]
     nbytes: list[int]
+    # Equal for recipes whose parameters have their addresses and scalars in the same places.
+    key: str = ""
 
 
 class Recipe(NamedTuple):
@@ -81,4 +83,6 @@ def recipe_of(program: Program) -> Recipe:
         picked += map(index_of, (*each.numbers, each.words))
         wiring.packers.append((form.pack, operator.itemgetter(*picked)))
         wiring.nbytes.append(form.size)
-    return Recipe(dispatches, program.choices, tuple(scratch), starts, tuple(fixed), wiring)
+    scalars = [[number if isinstance(number, int) else None for number in each.numbers] for each in dispatches]
+    key = repr((pages, bound, wiring.nbytes, scalars, program.array_count, len(scratch)))
+    return Recipe(dispatches, program.choices, tuple(scratch), starts, tuple(fixed), wiring._replace(key=key))

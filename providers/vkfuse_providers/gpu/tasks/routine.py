@@ -14,7 +14,7 @@ class Routine:
     def __init__(self, recipe: Recipe, stream: Stream, memory: DeviceMemory) -> None:
         self.recipe = recipe
         self.dispatches, self.choices, self._scratch, self._starts, self._fixed, wiring = recipe
-        self._pages, self._read_count, self._bound, self._packers, self._nbytes = wiring
+        self._pages, self._read_count, self._bound, self._packers, self._nbytes, _ = wiring
         self._stream = stream
         self._memory = memory
         self.scratch: Sequence[int] = self._scratch

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkfuse_plan.recent import Recent
-from vkfuse_providers.gpu.compiling.compiler import Kernel
+from vkfuse_providers.gpu.codegen.program import Dispatch
 from vkfuse_providers.gpu.runtime.driver import Chain, Launch, Memory
 from vkfuse_providers.gpu.runtime.stream import Stream
 from vkfuse_providers.spec import Declined
@@ -19,17 +19,15 @@ _SEGMENT_SLICES = 1.25
 
 
 class Link(NamedTuple):
-    """A dispatch on numbered buffers."""
+    """What a dispatch has at any size: the numbers of the buffers that it binds, and the room for its parameters."""
 
-    kernel: Kernel
     buffers: list[int]
     parameter_nbytes: int
-    groups: int
-    work: float
 
 
 class Segment(NamedTuple):
-    links: Sequence[Link]
+    # The numbers of its dispatches.
+    links: range
     # Its share of a run's.
     parameters: slice
     grids: bytes
@@ -37,39 +35,43 @@ class Segment(NamedTuple):
 
 
 class Cut:
-    """Segments, which end before the links with these numbers."""
+    """Segments, which end before the dispatches with these numbers."""
 
-    def __init__(self, links: Sequence[Link], ends: Sequence[int], stream: Stream) -> None:
+    def __init__(
+        self, links: Sequence[Link], dispatches: Sequence[Dispatch], ends: Sequence[int], stream: Stream
+    ) -> None:
         starts = [0, *itertools.accumulate([each.parameter_nbytes for each in links])]
         self.segments: list[Segment] = []
         for first, end in itertools.pairwise([0, *ends]):
-            own = links[first:end]
+            own = dispatches[first:end]
             grids, work = stream.grids([each.groups for each in own]), sum([each.work for each in own])
-            self.segments.append(Segment(own, slice(starts[first], starts[end]), grids, work))
-        self._stream = stream
+            self.segments.append(Segment(range(first, end), slice(starts[first], starts[end]), grids, work))
+        self._links, self._dispatches, self._stream = links, dispatches, stream
         self._chains = Recent[tuple[Memory, ...], list[Chain]](_MAX_SETS_OF_SLABS)
 
     def chains(self, memories: tuple[Memory, ...]) -> list[Chain]:
         """One for each segment, for buffers that lie in these slabs."""
 
-        def chain(links: Sequence[Link]) -> Chain:
+        def chain(numbers: range) -> Chain:
+            links, own = self._links[numbers.start : numbers.stop], self._dispatches[numbers.start : numbers.stop]
             launches = [
-                Launch(x.kernel, tuple([memories[each] for each in x.buffers]), x.parameter_nbytes // 4) for x in links
+                Launch(each.kernel, tuple(map(memories.__getitem__, buffers)), nbytes // 4)
+                for each, (buffers, nbytes) in zip(own, links, strict=True)
             ]
-            return self._stream.chain(launches, [each.groups for each in links])
+            return self._stream.chain(launches, [each.groups for each in own])
 
         return self._chains.get(memories) or self._chains.put(memories, [chain(x.links) for x in self.segments])
 
 
 class Cuts:
-    def __init__(self, links: Sequence[Link], stream: Stream) -> None:
-        self._links, self._stream = links, stream
-        if max([each.groups for each in links]) > stream.max_groups:
+    def __init__(self, links: Sequence[Link], dispatches: Sequence[Dispatch], stream: Stream) -> None:
+        self._links, self._dispatches, self._stream = links, dispatches, stream
+        if max([each.groups for each in dispatches]) > stream.max_groups:
             raise Declined("a dispatch has too many workgroups for one grid")
-        self.work, self.launch_count = sum([each.work for each in links]), len(links)
-        self._most_work = max([each.work for each in links])
+        works = [each.work for each in dispatches]
+        self.work, self._most_work, self.launch_count = sum(works), max(works), len(links)
         is_compact = stream.is_compact(len(links), sum([each.parameter_nbytes for each in links]))
-        self.whole = Cut(links, [len(links)], stream) if is_compact else None
+        self.whole = Cut(links, dispatches, [len(links)], stream) if is_compact else None
         self._cuts = Recent[tuple[float, int], Cut](_MAX_CUTS)
 
     def current(self) -> Cut:
@@ -80,14 +82,14 @@ class Cuts:
         if not stream.could_hold(self._most_work, 1):
             raise Declined("a single dispatch takes longer than a submission should")
         key = stream.slice_s, round(math.log(stream.pace.work_per_s, _STEADY))
-        return self._cuts.get(key) or self._cuts.put(key, Cut(self._links, self._ends(), stream))
+        return self._cuts.get(key) or self._cuts.put(key, Cut(self._links, self._dispatches, self._ends(), stream))
 
     def _ends(self) -> list[int]:
         stream, ends, limit_s = self._stream, [], _SEGMENT_SLICES * self._stream.slice_s
         count, nbytes, work = 0, 0, 0.0
-        for number, link in enumerate(self._links):
-            count, nbytes, work = count + 1, nbytes + link.parameter_nbytes, work + link.work
+        for number, (link, each) in enumerate(zip(self._links, self._dispatches, strict=True)):
+            count, nbytes, work = count + 1, nbytes + link.parameter_nbytes, work + each.work
             if count > 1 and (stream.time_s(work, count) > limit_s or not stream.is_compact(count, nbytes)):
                 ends.append(number)
-                count, nbytes, work = 1, link.parameter_nbytes, link.work
+                count, nbytes, work = 1, link.parameter_nbytes, each.work
         return [*ends, len(self._links)]
