@@ -10,6 +10,8 @@ from vkfuse_providers.spec.joining import Joiner
 
 # With more changing inputs than this, it is looked at again now and then whether they still change.
 _FEW_INPUTS, _LOOK_AGAIN_AFTER = 4, 64
+# For each plan of a client: how many sizes and sets of results are kept ready.
+MAX_READY = 512
 
 
 class Split(Binding):
@@ -72,6 +74,13 @@ class Habit:
         self._lasting_ids = self._pick(ids)
         self._runs_left = _LOOK_AGAIN_AFTER if len(split.changing) > _FEW_INPUTS else -1
         return split
+
+    def trim(self, share: float) -> None:
+        """What is ready keeps its plan, even after the cache of plans has dropped that."""
+        if self._split is not None:
+            ready = self._split.ready
+            for key in list(ready)[: -round(share * MAX_READY) or None]:
+                del ready[key]
 
     def end(self) -> None:
         if self._split is not None:

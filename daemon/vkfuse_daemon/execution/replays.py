@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from vkfuse_daemon.execution import donations
 from vkfuse_daemon.execution.definitions import Definitions
-from vkfuse_daemon.execution.habits import Habit, Split
+from vkfuse_daemon.execution.habits import MAX_READY, Habit, Split
 from vkfuse_daemon.execution.joining import JoinedSchedule, Joining
 from vkfuse_daemon.execution.runs import OVERWRITTEN, Runs
 from vkfuse_daemon.memory.eviction import Eviction
@@ -29,8 +29,6 @@ from vkfuse_plan.wire.messages import Run
 from vkfuse_providers.spec import Declined, Steps, Verdict
 from vkfuse_providers.spec.joining import Bound
 
-# For each plan of a client: how many sizes and sets of results are kept ready.
-_MAX_READY = 512
 _slot_of, _id_of = operator.itemgetter(0), operator.itemgetter(1)
 
 
@@ -138,7 +136,7 @@ class Replays:
             ready = _Ready(valid, found, main.joiner.bind(found.task, split.lasting), split, slots)
         elif not placed.has_run:
             return None
-        if len(split.ready) >= _MAX_READY:
+        if len(split.ready) >= MAX_READY:
             del split.ready[next(iter(split.ready))]
         split.ready[key] = ready
         return ready

@@ -134,6 +134,9 @@ class Requests:
             self._trim_at = math.inf
             self._eviction.drop_duplicates()
             self._plans.trim(_IDLE_SHARE)
+            for client in self._clients.values():
+                for habit in client.habits.values():
+                    habit.trim(_IDLE_SHARE)
             for provider in self._providers.all:
                 provider.trim()
         return min(self._trim_at, self._tickets.next_expiry, look_at) - now

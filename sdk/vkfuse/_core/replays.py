@@ -1,5 +1,6 @@
 """Running a traced graph again, on other arrays and scalars."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -11,23 +12,33 @@ from vkfuse._client.session import session
 from vkfuse._core import donation, runs
 from vkfuse._core.runs import id_of, stored
 from vkfuse_plan import ops
-from vkfuse_plan.dtypes import as_bytes
+from vkfuse_plan.dtypes import DType, as_bytes
+from vkfuse_plan.fusion import skeletons
 from vkfuse_plan.fusion.planner import Planned
-from vkfuse_plan.fusion.traces import Trace
+from vkfuse_plan.fusion.traces import Key, Trace
 from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Shape
 from vkfuse_plan.wire import messages
 
 
 class Replay:
     """A traced graph that is run many times, with its latest plan and the slot of each root there."""
 
-    def __init__(self, traced: Trace, habit: Habit) -> None:
-        self.traced, self.habit = traced, habit
+    def __init__(self, split: skeletons.Split, types: Sequence[tuple[Shape, DType]], habit: Habit) -> None:
+        self._split, self.types, self.habit = split, types, habit
         self.planned: Planned | None = None
         self.slots: Sequence[int] = ()
-        rows, roots, _ = traced.key
-        self.types = [rows[root][2:4] for root in roots]
-        self.nbytes = [math.prod(shape) * dtype.itemsize for shape, dtype in self.types]
+        self.nbytes = [math.prod(shape) * dtype.itemsize for shape, dtype in types]
+
+    @functools.cached_property
+    def _key(self) -> Key:
+        return skeletons.with_numbers(*self._split)
+
+    def plan(self, scalars: list[np.generic]) -> Planned:
+        planned = runs.planner.in_class(self._split, scalars) or runs.planner.plan(Trace(self._key, [], [], scalars))
+        slot_of = dict(planned.stored)
+        self.slots, self.planned = [slot_of[root] for root in self._split.skeleton.roots], planned
+        return planned
 
 
 def replay(
@@ -48,9 +59,7 @@ def replay(
             inputs[:] = map(stored, inputs)
             ids = list(map(id_of, inputs))
         if (planned := replay.planned) is None or not planned.suits(scalars):
-            planned = runs.planner.plan(replay.traced._replace(scalars=scalars))
-            slot_of = dict(planned.stored)
-            replay.slots, replay.planned = [slot_of[root] for root in replay.traced.key[1]], planned
+            planned = replay.plan(scalars)
         handles = {slot: Handle(lease) for slot in replay.slots}
         outputs = [(slot, handle.id) for slot, handle in handles.items()]
         run = messages.Run(connection.plan_id(planned), ids, as_bytes(scalars), outputs, planned.sizes)

@@ -12,7 +12,7 @@ from vkfuse_plan.graph import Node, Unknown, constant
 from vkfuse_plan.recent import Recent
 from vkfuse_plan.symbols import example
 
-_MAX_CASES = 128
+_MAX_CASES = 512
 
 
 class Tracer:

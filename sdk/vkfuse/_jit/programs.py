@@ -29,7 +29,8 @@ from vkfuse._traced_numbers import LiveNumber
 from vkfuse.random import Generator
 from vkfuse_plan import graph, ops
 from vkfuse_plan.errors import TracingError
-from vkfuse_plan.fusion.traces import Key, Rows, Trace, trace
+from vkfuse_plan.fusion import skeletons
+from vkfuse_plan.fusion.traces import Key, Rows, trace
 from vkfuse_plan.graph import Node, Unknown
 
 
@@ -53,7 +54,7 @@ class _Plan(NamedTuple):
     live_scalars: list[tuple[int, Callable[[Any], np.generic], int]]
 
     def run(self, values: Sequence[Any], take: Callable[[list[Node]], None] | None = None) -> list[Node]:
-        if not (replay := self.replay(values)).traced.key[1]:
+        if not (replay := self.replay(values)).types:
             return []
         inputs: list[Any] = [values[each].node if type(each) is int else each for each in self.inputs]
         scalars = self.fixed_scalars.copy()
@@ -191,7 +192,8 @@ class Compiler:
         key, inputs, scalars = split(self._tracer, roots)
         fixed = [each if number is None else None for each, number in scalars]
         live = [(place, each, number) for place, (each, number) in enumerate(scalars) if number is not None]
-        return _Plan(self._tracer.for_each_call(key, functools.partial(_replay_of, Habit())), inputs, fixed, live)
+        traced = skeletons.split(key), tuple([(root.shape, root.dtype) for root in roots])
+        return _Plan(self._tracer.for_each_call(traced, functools.partial(_replay_of, Habit())), inputs, fixed, live)
 
     def description(self, written: list[Array], besides: object) -> Description:
         """Before `program`, which evaluates some of the graph."""
@@ -290,8 +292,8 @@ class Compiler:
         return make
 
 
-def _replay_of(habit: Habit, key: Key) -> Replay:
-    return Replay(Trace(key, [], [], []), habit)
+def _replay_of(habit: Habit, traced: tuple[skeletons.Split, Any]) -> Replay:
+    return Replay(*traced, habit)
 
 
 def _memory(x: Array) -> object:

@@ -1,6 +1,8 @@
 """Finding a graph's plan among recent ones, or among those of graphs that differ only in offsets and sizes."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+
+import numpy as np
 
 from vkfuse_plan.fusion import skeletons
 from vkfuse_plan.fusion.planner import Planned, make_plan
@@ -30,15 +32,19 @@ class PlanCache:
         del variants[_MAX_VARIANTS:]
         return planned
 
+    def in_class(self, split: skeletons.Split, scalars: Sequence[np.generic]) -> Planned | None:
+        """From the formulas of a class that has been met, without a look at the graph's rows."""
+        classes = self._skeletons.get(split.family())
+        return classes and classes.find(split.numbers, lambda planned: planned.suits(scalars))
+
     def _by_skeleton(self, traced: Trace) -> Planned:
-        rows, roots, fused = traced.key
-        skeleton, numbers = skeletons.split(rows)
-        if (classes := self._skeletons.get(name := (skeleton, roots, fused))) is None:
-            classes = self._skeletons.put(name, SizeClasses(numbers), len(rows))
-        if (found := classes.find(numbers, lambda planned: planned.suits(traced.scalars))) is not None:
+        if (found := self.in_class(split := skeletons.split(traced.key), traced.scalars)) is not None:
             return found
+        skeleton, numbers = split
+        if (classes := self._skeletons.get(family := split.family())) is None:
+            classes = self._skeletons.put(family, SizeClasses(numbers), skeleton.row_count)
         if (trial := classes.trial(numbers)) is None:
             return make_plan(traced)._replace(is_for_new_size=classes.has_other_than(numbers))
         with trial:
-            planned = make_plan(traced._replace(key=(skeletons.with_numbers(rows, trial.numbers), roots, fused)))
+            planned = make_plan(traced._replace(key=skeletons.with_numbers(skeleton, trial.numbers)))
             return trial.conclude(planned)._replace(is_for_new_size=True)
