@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from vkfuse._core import memory_order, views
 from vkfuse._core.ageing import attend
 from vkfuse._core.device import DEVICE, check_device
-from vkfuse._core.history import AGEING, clock
+from vkfuse._core.history import AGEING, DUE_AGE, clock
 from vkfuse._core.small_results import SHRINKING, summary
 from vkfuse._core.to_host.exports import Exports
 from vkfuse_plan import dtypes, graph
@@ -142,13 +142,15 @@ def wrap(node: Node, *sources: object) -> Array:
 def wrap_in_order(node: Node, *operands: object) -> Array:
     """`wrap` for a result that NumPy would keep in the order of its operands.
 
-    Most operations end here, so it does not call `wrap` for operands that are young and in C order.
+    Most operations end here, so it does not call `wrap` for operands in C order whose graphs are not due.
     """
     born = now = clock.now + 1
     for each in operands:
         if type(each) is Array:
-            if each.element_strides or now - each.born > AGEING:
+            if each.element_strides or (age := now - each.born) > DUE_AGE:
                 break
+            if age > AGEING:
+                attend(each)
             if each.born < born:
                 born = each.born
         elif type(each) is np.ndarray:

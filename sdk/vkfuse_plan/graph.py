@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeAlias, final
 
 import numpy as np
+from msgspec import Struct, field
 
 from vkfuse_plan import dtypes, layout, narrowing, ops
 from vkfuse_plan.attributes import Assign, Attribute, Check, Concat, Reduction, Scan, Source
@@ -23,21 +24,23 @@ _serials = itertools.count()
 _WEAK: dict[type, type] = {float: float, int: int}
 
 
-class Node:
-    """One value: `op` applied to `args`. `attr` is whatever else the operation needs."""
+class Node(Struct, eq=False, weakref=True):
+    """One value: `op` applied to `args`. `attr` is whatever else the operation needs.
 
-    __slots__ = ("__weakref__", "args", "attr", "dtype", "layers", "op", "serial", "shape")
+    A struct is made without running Python, and the garbage collector passes over one that holds only numbers.
+    """
 
-    def __init__(self, op: str, args: tuple["Node", ...], shape: Shape, dtype: DType, attr: Attribute = None) -> None:
-        self.op = op
-        self.args = args
-        self.shape = shape
-        self.dtype = dtype
-        self.attr = attr
-        # 0 until a plan computes the node. See vkfuse/_core/history.py.
-        self.layers = 0
-        # Rises as nodes are made. See vkfuse/_core/rounds.py.
-        self.serial = next(_serials)
+    op: str
+    args: tuple["Node", ...]
+    shape: Shape
+    dtype: DType
+    attr: Attribute = None
+    # 0 until a plan computes the node. See vkfuse/_core/history.py.
+    layers: int = 0
+    # Rises as nodes are made. See vkfuse/_core/rounds.py.
+    serial: int = field(default_factory=_serials.__next__)
+
+    __repr__ = object.__repr__  # a struct's would spell out the whole graph
 
     @property
     def size(self) -> int:

@@ -15,7 +15,7 @@ _without_sizes = operator.attrgetter("call.inputs", "call.outputs", "call.scalar
 
 
 class _Buffers:
-    """Which buffer each slot of a schedule is. The outer ones are the inputs, and then results with their own memory."""
+    """Which buffer each slot of a schedule is. The outer ones are the inputs, then results with their own memory."""
 
     def __init__(self, stages: Sequence[Stage], slot_count: int, input_count: int, kept: Sequence[int]) -> None:
         # For each slot: the slot whose memory it has, and as bits the inputs and then the checks that it depends on.

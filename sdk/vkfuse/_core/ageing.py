@@ -6,14 +6,14 @@ from collections import deque
 from vkfuse._client.session import session
 from vkfuse._core import history, views
 from vkfuse._core.array_base import ArrayBase
-from vkfuse._core.history import MAX_NODES, clock
+from vkfuse._core.history import DUE_AGE, MAX_NODES, clock
 from vkfuse._core.runs import evaluate, run_blocks, settle, submit
 from vkfuse._core.tracing import tracing
-from vkfuse_plan import graph, ops
+from vkfuse_plan import ops
 from vkfuse_plan.graph import Node
 
 # The lazy arrays that were last used while they were ageing.
-_ageing = deque[weakref.ref[ArrayBase]](maxlen=MAX_NODES - history.AGEING)
+_ageing = deque[weakref.ref[ArrayBase]](maxlen=DUE_AGE - history.AGEING)
 
 
 def lighten(*roots: Node) -> int:
@@ -22,10 +22,8 @@ def lighten(*roots: Node) -> int:
         return clock.now
     beside = [array for each in list(_ageing) if (array := each()) is not None]
     _ageing.clear()
-    nodes = graph.toposort([*roots, *map(views.whole_graph, beside)])
-    cuts = history.blocks(nodes, may_begin=True)
-    heavy, age = ((), history.LOOP_AGE) if cuts else history.weigh(roots, nodes[: 1 + max(map(nodes.index, roots))])
-    del nodes  # what is still held here would be stored, and could not be written over
+    cuts = history.blocks([*roots, *map(views.whole_graph, beside)], may_begin=True)
+    heavy, age = ((), history.LOOP_AGE) if cuts else history.weigh(roots)
     if cuts:
         run_blocks(cuts)
         for array in beside:
@@ -37,7 +35,7 @@ def lighten(*roots: Node) -> int:
 
 def attend(array: ArrayBase) -> None:
     """For an array that is used while it is ageing."""
-    if clock.now - array.born > MAX_NODES:
+    if clock.now - array.born > DUE_AGE:
         array.born = lighten(views.whole_graph(array))
         settle(array)
     elif array.node.args:

@@ -1,13 +1,13 @@
 """The one rule for what is evaluated although nobody asked for it. This module decides, and `ageing.py` evaluates.
 
 A lazy array has a history: the operations behind it, and the inputs that the user has dropped and only it keeps
-resident. New history may grow until it `_is_heavy`. History that a plan has already been through has no such allowance:
-what stands on it is stored.
+resident. New history may grow until its `_weight` nears MAX_NODES. History that a plan has already been through has no
+such allowance: what stands on it is stored.
 
 Walking a graph for every operation would be quadratic. Instead a clock ticks for each operation and for the bytes of
 each new array, every array remembers when its graph began, and only one that is old enough to be heavy is weighed.
 
-A heavy graph in which a loop's rounds repeat is evaluated in equal blocks, and from then on every few blocks.
+A long graph in which a loop's rounds repeat is evaluated sooner, in equal blocks, and from then on every few blocks.
 """
 
 import operator
@@ -19,15 +19,18 @@ from vkfuse._client.lease import Handle, handle_of
 from vkfuse._client.session import session
 from vkfuse._core import rounds, small_results
 from vkfuse._core.small_results import LARGE_NBYTES
-from vkfuse_plan import graph, ops
+from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.fusion.traces import Trace
 from vkfuse_plan.graph import Node, Unknown
 
 MAX_NODES = 4096
+# A graph is looked at when it has this age: soon enough that a loop's first rounds do not fill the garbage collector's
+# oldest generation, which would have it search the whole process.
+DUE_AGE = MAX_NODES // 2
 # Arrays that are used at this age will soon be weighed. They may be the other variables of a loop.
-AGEING = MAX_NODES - 128
-# The age of a loop's variables after a cut. A graph that stays short also costs Python's garbage collector less.
-LOOP_AGE = MAX_NODES - 6 * rounds.BLOCK_LENGTH
+AGEING = DUE_AGE - 128
+# The age of a loop's variables after a cut.
+LOOP_AGE = DUE_AGE - 6 * rounds.BLOCK_LENGTH
 _MAX_DROPPED_NBYTES = 128 << 20
 # A few arrays are just the operands of one expression, whatever their size.
 _FEW_ARRAYS = 3
@@ -58,10 +61,8 @@ def ticks(nbytes: int) -> int:
     return nbytes * MAX_NODES // (_MAX_DROPPED_NBYTES if limit is None else min(_MAX_DROPPED_NBYTES, limit // 4 + 1))
 
 
-def _is_heavy(operation_count: int, dropped: Sequence[Node]) -> bool:
-    """From half the limit on, so that what is found light need not be weighed again for long."""
-    nbytes = sum(each.nbytes for each in dropped) if len(dropped) > _FEW_ARRAYS else 0
-    return operation_count + ticks(nbytes) >= MAX_NODES // 2
+def _weight(operation_count: int, dropped: Sequence[Node]) -> int:
+    return operation_count + (ticks(sum(each.nbytes for each in dropped)) if len(dropped) > _FEW_ARRAYS else 0)
 
 
 def may_store(node: Node, inputs: Iterable[Node]) -> bool:
@@ -82,33 +83,52 @@ def was_carried(node: Node) -> bool:
     return not node.args and weakref.ref(node) in carried
 
 
-def blocks(nodes: Sequence[Node], *, may_begin: bool) -> list[list[Node]]:
-    """If the graph is that of a long loop, what to evaluate, one list after the other.
+def _walk(roots: Iterable[Node]) -> tuple[list[Node], set[Node], int]:
+    """A graph's operations in no order, its inputs and the count of its constants, in half the time of sorting it."""
+    seen, inputs, constant_count = set[Node](), set[Node](), 0
+    found = [Node(ops.OUTPUT, tuple(roots), (), dtypes.BOOL)]
+    for node in found:
+        for arg in node.args:
+            if arg.args:
+                if arg not in seen:
+                    seen.add(arg)
+                    found.append(arg)
+            elif arg.op == ops.INPUT:
+                inputs.add(arg)
+            else:
+                constant_count += 1
+    return found[1:], inputs, constant_count
+
+
+def blocks(roots: Iterable[Node], *, may_begin: bool) -> list[list[Node]]:
+    """If their graph is that of a long loop, what to evaluate, one list after the other.
 
     Without `may_begin`, only a loop that has been cut before counts.
     """
-    inputs = [node for node in nodes if node.op == ops.INPUT]
-    if not (may_begin and _is_heavy(len(nodes), ())) and not any(map(was_carried, inputs)):
+    operations, inputs, constant_count = _walk(roots)
+    is_long = len(operations) + len(inputs) + constant_count >= DUE_AGE
+    if not (may_begin and is_long) and not any(map(was_carried, inputs)):
         return []
-    if small_results.unavailable(inputs, session.lease):
+    if small_results.unavailable(list(inputs), session.lease):
         return []
-    cuts = rounds.cuts(nodes)
+    cuts = rounds.cuts(operations)
     if not cuts or not may_store(max([node for cut in cuts for node in cut], key=lambda node: node.nbytes), inputs):
         return []
     carried.update([weakref.ref(node, carried.discard) for cut in cuts for node in cut])
     return cuts
 
 
-def weigh(roots: Sequence[Node], nodes: Sequence[Node]) -> tuple[Sequence[Node], int]:
-    """`roots` if they are to be evaluated, and the age that their sorted graph has from now on."""
-    if unknown(nodes):
+def weigh(roots: Sequence[Node]) -> tuple[Sequence[Node], int]:
+    """`roots` if they are to be evaluated, and the age that their graph has from now on."""
+    if unknown(nodes := graph.toposort(roots)):
         return (), 0
     inputs = {each: handle for each in nodes if type(handle := each.attr) is Handle}
     dropped = [each for each, handle in inputs.items() if handle.owner is None or handle.owner() is None]
-    if not _is_heavy(len(nodes), dropped):
-        return (), min(len(nodes) + ticks(sum(each.nbytes for each in dropped)), MAX_NODES // 2)
+    # A light graph is due again before it can pass the limit, and yet not for a quarter of that.
+    if (weight := _weight(len([each for each in nodes if each.args]), dropped)) < 3 * MAX_NODES // 4:
+        return (), max(0, weight - DUE_AGE)
     if not may_store(max(roots, key=lambda root: root.nbytes), inputs) and len(nodes) < 4 * MAX_NODES:
-        return (), MAX_NODES - len(nodes) % 61 - 8  # look again a few operations later
+        return (), DUE_AGE - len(nodes) % 61 - 8  # look again a few operations later
     return roots, 0
 
 
@@ -122,7 +142,7 @@ def storable(nodes: Iterable[Node]) -> list[Node]:
 def last_readers() -> list[Node]:
     """The small results to evaluate so that dropped inputs go: the used ones, and all if they are heavy together."""
     exits = small_results.exits(session.current_lease())
-    if not _is_heavy(0, dropped := list(exits)):
+    if _weight(0, dropped := list(exits)) < MAX_NODES // 2:
         # What is lazy over a persisted array outlasts a restart, and its name keeps that array resident anyway.
         dropped = [node for node in dropped if weakref.ref(node) in _used and not handle_of(node).origins]
     return list(dict.fromkeys(each for node in dropped for each in exits[node]))

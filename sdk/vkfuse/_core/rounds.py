@@ -9,7 +9,7 @@ import operator
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
-from vkfuse_plan import graph
+from vkfuse_plan import graph, ops
 from vkfuse_plan.graph import Node
 
 # About so many operations make a block, unless one round has more. Longer kernels take long to compile.
@@ -31,15 +31,21 @@ def _period(names: list[str]) -> int | None:
 
 
 def _repeating_part(names: list[str], period: int) -> range:
+    if names[period:] == names[:-period]:
+        return range(len(names))
     breaks = [-1, *itertools.compress(itertools.count(), map(operator.ne, names, names[period:])), len(names) - period]
     after = bisect_right(breaks, len(names) // 4)
     return range(breaks[after - 1] + 1, breaks[after] + period)
 
 
+def _base(node: Node) -> Node:
+    return graph.peel(node)[0] if node.op == ops.VIEW else node
+
+
 def _older(nodes: Iterable[Node], than: Node) -> set[Node]:
     """The lazy values that `nodes` read and that were made before another node. A view stands for its base."""
     serial = than.serial
-    found = [graph.peel(arg)[0] for node in nodes for arg in node.args if arg.serial < serial and arg.args]
+    found = [_base(arg) for node in nodes for arg in node.args if arg.serial < serial and arg.args]
     return {node for node in found if node.args}
 
 
@@ -50,15 +56,15 @@ def _narrowest_place(order: Sequence[Node], period: int, span: int, fixed: set[N
     serials, changes = [order[at].serial for at in places], [0] * (period + 1)
     for node, at in last_read.items():
         if node not in fixed and (first := bisect_right(serials, node.serial)) < (end := min(at - span + 1, period)):
-            changes[first] += (nbytes := graph.peel(node)[0].nbytes)
+            changes[first] += (nbytes := _base(node).nbytes)
             changes[end] -= nbytes
     carried = list(itertools.accumulate(changes[:-1]))
     return carried.index(min(carried))
 
 
-def cuts(nodes: Iterable[Node]) -> list[list[Node]]:
+def cuts(operations: Iterable[Node]) -> list[list[Node]]:
     """What to evaluate, one list after the other, so that only the last rounds stay lazy. Nothing, without a loop."""
-    order = sorted([node for node in nodes if node.args], key=_serial)
+    order = sorted(operations, key=_serial)
     names = [node.op for node in order]
     if (period := _period(names)) is None:
         return []

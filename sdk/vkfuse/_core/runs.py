@@ -232,7 +232,7 @@ def run_blocks(cuts: list[list[Node]]) -> None:
 
 def _last_blocks(nodes: Sequence[Node]) -> list[list[Node]]:
     """The whole blocks that a loop has left. After them, a new number of rounds needs only a short new plan."""
-    return history.blocks(graph.toposort(nodes), may_begin=False)
+    return history.blocks(nodes, may_begin=False)
 
 
 def hold_back(run: messages.Run, planned: Planned, inputs: list[Node]) -> bool:

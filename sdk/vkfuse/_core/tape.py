@@ -37,8 +37,6 @@ class Origin(NamedTuple):
 class _Identity(Node):
     """A copy that exists only to be told from its argument. `without_identities` takes it out again."""
 
-    __slots__ = ()
-
 
 class Tape:
     def __init__(self) -> None:
