@@ -33,8 +33,11 @@ SIZE_FIELDS = frozenset({
 })  # fmt: skip
 
 
-class Record(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
-    """Immutable, hashable, and checked against its annotations when it is decoded."""
+class Record(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
+    """Immutable, hashable, and checked against its annotations when it is decoded.
+
+    Records make no cycles, so the garbage collector need not search the many that a daemon keeps.
+    """
 
 
 class Slot(Record, frozen=True):

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from vkfuse_daemon.execution import donations
 from vkfuse_daemon.execution.definitions import Definitions
 from vkfuse_daemon.memory.eviction import Eviction
@@ -190,7 +192,7 @@ class Runs:
         for stage in stages:
             if run.may_be_repeated and stage.in_place:
                 yield from placed.compile([stage := placed.stages[stage.number]])
-                stage = dataclasses.replace(stage, copies_because=NO_ROOM)
+                stage = replace(stage, copies_because=NO_ROOM)
             failure = yield from self._run_stage(run.lane, placed, stage, values, run.scalars)
             if failure is not None and failure.kind == "OutOfMemory":
                 run.may_be_repeated = True

@@ -1,10 +1,11 @@
 """Deciding where each group of a plan runs."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from vkfuse_daemon.plans.stages import Schedule, Schedules, Stage
 from vkfuse_daemon.plugins.opening import Providers
@@ -84,18 +85,10 @@ class Placed:
             except Declined as declined:
                 self._unfit[slot] = str(declined)
 
-    def _prepared(self, group: plan.Group, provider: Provider[Any]) -> Prepared:
-        """A long loop repeats its groups."""
-        if (found := self._tasks.get(key := (provider.name, id(group)))) is None:
-            found = self._tasks[key] = group, self._providers.extensions.prepare(provider, group)
-        return found[1]
-
     def _checked(self, stage: Stage) -> Stage:
         """Under `--verify`, with a task that compares its results."""
-        if not self._providers.verifies:
-            return stage
         group, provider, plugin, providers = stage.call.group, stage.provider, stage.plugin, self._providers
-        if (plugin or provider is not providers.host) and group.kind != "check":
+        if providers.verifies and (plugin or provider is not providers.host) and group.kind != "check":
             from vkfuse_daemon.plans.verification import Verified
 
             runner = provider.name if plugin is None else f"{provider.name}, by plugin {plugin},"
@@ -105,15 +98,19 @@ class Placed:
         return stage
 
     def _stage(self, call: Call, provider: Provider[Any], fallback: str | None, nbytes: int, number: int) -> Stage:
-        task, plugin, notes = self._prepared(call.group, provider)
-        return self._checked(Stage(call, provider, task, task, fallback, nbytes, number, plugin, notes))
+        # Layers and loops repeat their groups.
+        if (found := self._tasks.get(key := (provider.name, id(call.group)))) is None:
+            found = self._tasks[key] = call.group, self._providers.extensions.prepare(provider, call.group)
+        task, plugin, notes = found[1]
+        stage = Stage(call, provider, task, task, fallback, nbytes, number, plugin, notes)
+        return self._checked(stage) if self._providers.verifies else stage
 
     def _in_place(self, stage: Stage, pairs: InPlace) -> Stage:
         saved_nbytes = sum(self.slots[stage.call.outputs[output]].nbytes for output, _ in pairs)
         if stage.fallback is self._too_large and stage.nbytes - saved_nbytes <= self._capacity_nbytes:
             with contextlib.suppress(Declined):
                 on_device = self._stage(stage.call, self._first, None, stage.nbytes, stage.number)
-                return self._in_place(dataclasses.replace(on_device, expires=stage.expires), pairs)
+                return self._in_place(replace(on_device, expires=stage.expires), pairs)
         if stage.plugin is not None:
             raise Declined(f"the code of plugin {stage.plugin} makes a new array")
         if (task := self._tasks_in_place.get(key := (stage.provider.name, id(stage.call.group), pairs))) is None:
@@ -122,7 +119,7 @@ class Placed:
             except Declined:
                 self._was_declined = True
                 raise
-        return self._checked(dataclasses.replace(stage, own_task=task, task=task, in_place=pairs))
+        return self._checked(replace(stage, own_task=task, task=task, in_place=pairs))
 
     def crowded_out(self, stage: Stage) -> Work[Stage]:
         """`stage` on the host, ready to run."""
@@ -132,7 +129,7 @@ class Placed:
 
     def _place(self, call: Call) -> None:
         main, host = self._first, self._providers.host
-        if isinstance(call.group, plan.CustomGroup):
+        if type(call.group) is plan.CustomGroup:
             try:
                 self._providers.extensions.check(call.group)
             except PluginError as error:  # only what depends on the group fails

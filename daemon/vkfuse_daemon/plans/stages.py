@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from vkfuse_plan import overwriting
 from vkfuse_plan.plan import Call, Slot
 from vkfuse_providers.spec import Declined, InPlace, Provider, Task
@@ -15,8 +18,9 @@ NO_ROOM = "the rest of its plan might not have fitted in memory, and a failure h
 _READ_LATER = "its plan reads much of the old value during the write or after it"
 
 
-@dataclass(slots=True, eq=False)
-class Stage:
+class Stage(Struct, eq=False, gc=False):
+    """Nothing that it holds leads back to it, and each size of a plan has many, so the garbage collector skips it."""
+
     call: Call
     provider: Provider[Any]
     # As the provider or a plugin made it, and as it is run.
@@ -98,7 +102,7 @@ class Schedules:
                     overwritten.append(slot)
                     first = number if first is None else first
             if written is not None and not stage.in_place:
-                stage = dataclasses.replace(stage, copies_because=reason)
+                stage = replace(stage, copies_because=reason)
             stages[number] = stage
         return Schedule(stages, overwritten, [] if first is None else stages[first + 1 :])
 

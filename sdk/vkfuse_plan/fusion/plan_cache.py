@@ -34,8 +34,9 @@ class PlanCache:
 
     def in_class(self, split: skeletons.Split, scalars: Sequence[np.generic]) -> Planned | None:
         """From the formulas of a class that has been met, without a look at the graph's rows."""
-        classes = self._skeletons.get(split.family())
-        return classes and classes.find(split.numbers, lambda planned: planned.suits(scalars))
+        if (classes := self._skeletons.get(split.family())) is None:
+            return None
+        return classes.find(split.numbers, lambda planned: planned.suits(scalars))
 
     def _by_skeleton(self, traced: Trace) -> Planned:
         if (found := self.in_class(split := skeletons.split(traced.key), traced.scalars)) is not None:

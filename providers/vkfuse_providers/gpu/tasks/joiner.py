@@ -15,6 +15,9 @@ from vkfuse_providers.gpu.tasks.segments import Cut
 from vkfuse_providers.spec import Awaited, Verdict
 from vkfuse_providers.spec.joining import Flow
 
+# Each client binds each size of a plan, and a form takes memory for every scalar.
+_form = functools.lru_cache(256)(struct.Struct)
+
 
 class _Lasting:
     """Its blocks learn only at the end when they were last read."""
@@ -37,7 +40,7 @@ class _Bound:
         self._sources = joined.sources(tuple(lasting.blocks))
         self._own = [number for number in range(joined.outer_count) if number not in lasting.blocks]
         self._written = [place for place, number in enumerate(self._own) if number in joined.written]
-        self._pack = struct.Struct(f"<{len(self._own) + 2}I{'8s' * joined.scalar_count}").pack
+        self._pack = _form(f"<{len(self._own) + 2}I{'8s' * joined.scalar_count}").pack
         # The cut and the slabs of the last run, and its chains.
         self._last: list[object] = []
         self._chains: list[Chain] = []
