@@ -8,10 +8,9 @@ import functools
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from vkfuse_daemon.execution.runs import failure_of
@@ -31,8 +30,7 @@ from vkfuse_providers.spec import Latch, Steps
 _MAX_DEALT_NBYTES = 16 << 20
 
 
-@dataclass(eq=False, slots=True)
-class _Open:
+class _Open(Struct, eq=False):
     """A request that has begun."""
 
     request: Request[Raw]
@@ -103,7 +101,7 @@ class Conversation:
             while requests:
                 request = requests.popleft()
                 try:
-                    current = _Open(request, iter(messages.decode_commands(request.commands)))
+                    current = _Open(request, iter(commands := messages.decode_commands(request.commands)))
                 except ProtocolError as error:
                     self._router.close_request(client, request)
                     self._router.refuse(client, error)
@@ -118,9 +116,12 @@ class Conversation:
                     for command in current.rest:
                         current.command = command
                         try:
-                            yield from handlers[type(command)](lane, command)
+                            if steps := handlers[type(command)](lane, command):
+                                lane.is_answering = command is commands[-1] and type(command) is messages.Read
+                                yield from steps
                         except Exception as error:  # noqa: BLE001 - the request boundary
                             current.failure = current.failure or failure_of(error)
+                    lane.is_answering = False
                     if lane is not self._front:
                         claim, line = self._handed_over.pop(lane)
                         self._claims.finish(claim)
@@ -130,7 +131,8 @@ class Conversation:
                     yield from self._conclude(lane, current, ())
                 if requests:
                     yield None
-            self._stop_dealing_if_done()
+            if self._is_dealing:
+                self._stop_dealing_if_done()
             yield IDLE
 
     def _conclude(self, lane: Lane, current: _Open, unfinished: tuple[int, ...]) -> Steps:

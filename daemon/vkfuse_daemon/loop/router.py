@@ -41,14 +41,11 @@ def _pieces(serial: int, raw: bytes) -> list[bytes]:
 
 
 class Router:
-    """`notice` is told of a client with new requests, and `part` of one that can no longer be reached."""
+    """`part` is told of a client that can no longer be reached."""
 
-    def __init__(
-        self, zeromq: ZeroMq, counters: Counters, notice: Callable[[Client], object], part: Callable[[Client], None]
-    ) -> None:
+    def __init__(self, zeromq: ZeroMq, counters: Counters, part: Callable[[Client], None]) -> None:
         self._zeromq = zeromq
         self._counters = counters
-        self._notice = notice
         self._part = part
         self._backlogs: dict[Client, _Backlog] = {}
         # Requests that one way has brought before the other has brought an earlier one, by serial.
@@ -104,7 +101,7 @@ class Router:
             self._enqueue(client, early.pop(client.last_serial + 1))
             if not early:
                 del self._early[client]
-        self._notice(client)
+        client.notice()
 
     def _enqueue(self, client: Client, request: Request[Raw]) -> None:
         client.last_serial = request.serial
@@ -170,7 +167,7 @@ class Router:
                 self._retry_s = _FIRST_RETRY_S
             if not backlog.replies and self._backlogs.pop(client, None) is not None and backlog.requests:
                 client.requests.extend(backlog.requests)
-                self._notice(client)
+                client.notice()
         self.retry_at = time.monotonic() + self._retry_s if self._backlogs else math.inf
 
     def forget(self, client: Client) -> None:

@@ -55,12 +55,14 @@ class _Job:
 
     def resume(self, _done: object) -> None:
         self.ready_at, scheduler = time.monotonic(), self._scheduler
-        if threading.get_ident() == scheduler.thread:
-            # First in line if that is fair: it most likely has only a reply to send, and its client can then get on.
-            scheduler.ready.add(self.lane.client, self, is_first=not scheduler.is_crowded)
-        else:
+        if threading.get_ident() != scheduler.thread:
             scheduler.woken.append(self)
             os.eventfd_write(scheduler.wakeup_fd, 1)
+        elif self.lane.is_answering and not self.lane.client.requests:
+            scheduler.answering.append(self)
+        else:
+            # First in line if that is fair: it most likely has little left to do, and its client can then get on.
+            scheduler.ready.add(self.lane.client, self, is_first=not scheduler.is_crowded)
 
 
 class Scheduler:
@@ -79,6 +81,8 @@ class Scheduler:
         self.ready, self._heavy = Turns[_Job](), Turns[_Job]()
         # Those that another thread has made ready.
         self.woken: deque[_Job] = deque()
+        # Those that have only a reply left to send. They need no room in a submission, and so do not queue.
+        self.answering: deque[_Job] = deque()
         # Submissions since a heavy client last had a turn, and whether one has had a turn in the next.
         self._passed_over = 0
         self._has_heavy_work = False
@@ -122,6 +126,8 @@ class Scheduler:
         sleep_s = device.collect()
         if self._is_held and sleep_s is None and device.has_work:  # before the replies, so that the device goes on
             sleep_s = self._submit(time.monotonic())
+        while self.answering:
+            self._turn(self.answering.popleft(), ready)
         if heavy and self._passed_over > 1:
             self._heavy_turns()
         client_count, end = len(ready.clients), 0.0
@@ -130,9 +136,9 @@ class Scheduler:
                 break
             now = self._turn(ready.take(), ready)
             end = end or now + _TURN_S
-            if self._work_since is None and device.has_work:
-                self._work_since = now
-            if self._is_due(now) and not (self._is_held or self._threaded) and device.has_work:
+            if (since := self._work_since) is None:
+                self._work_since = now if device.has_work else None
+            elif not (self._is_held or self._threaded) and now > since + device.gather_s and device.has_work:
                 break
         if heavy and not device.is_backed_up and (self._passed_over or self._has_heavy_work or not device.has_work):
             self._heavy_turns()
@@ -145,17 +151,14 @@ class Scheduler:
                 sleep_s = min(self._submit_after - now, sleep_s if sleep_s is not None else 1)
             elif sleep_s is not None and device.gathers_while_busy and not (device.is_full or heavy):
                 self._is_held = True
-            elif device.is_full or self._is_due(now) or not (more_is_near or more_may_come()):
+            elif device.is_full or now > self._work_since + device.gather_s or not (more_is_near or more_may_come()):
                 sleep_s = self._submit(now)
             else:
                 sleep_s = 0
         elif heavy and not (device.is_backed_up or device.is_full):
             sleep_s = 0
         self.is_idle = sleep_s is None and not self._busy_count
-        return 0 if ready.count and not device.is_full else sleep_s
-
-    def _is_due(self, now: float) -> bool:
-        return self._work_since is not None and now > self._work_since + self._device.gather_s
+        return 0 if self.answering or (ready.count and not device.is_full) else sleep_s
 
     def _submit(self, now: float) -> float:
         """Returns how long the event loop may sleep."""
@@ -201,7 +204,10 @@ class Scheduler:
             awaited = _OVER
         job.left_at = job.ready_at = now = time.monotonic()
         lane.active_s = now - lane.clock_origin
-        if awaited is None:
+        if awaited is IDLE and not job.is_cancelled:
+            job.is_idle = True
+            self._busy_count -= 1
+        elif awaited is None:
             (self._heavy if self._device.is_full else queue).add(lane.client, job)
         elif isinstance(awaited, Latch):
             awaited.add_done_callback(job.resume)
@@ -212,11 +218,8 @@ class Scheduler:
             self._threaded.add(job)
             job.future.add_done_callback(job.resume)
             job.stop_if_cancelled()
-        elif job.is_cancelled:
+        else:  # it has been cancelled
             self.ready.add(lane.client, job)
-        else:
-            job.is_idle = True
-            self._busy_count -= 1
         return now
 
     def _end(self, job: _Job) -> None:

@@ -1,7 +1,6 @@
 """The event loop."""
 
 import contextlib
-import functools
 import logging
 import math
 import os
@@ -45,7 +44,7 @@ class Server:
         self._conversations: dict[Client, Conversation] = {}
         self._requests = Requests(providers, self._settings, self._clients)
         self._zeromq = ZeroMq(handover, self._clients)
-        self._router = Router(self._zeromq, self._requests.counters, self._notice, self._part)
+        self._router = Router(self._zeromq, self._requests.counters, self._part)
         self._scheduler = Scheduler(providers.main, self._drop)
         self._started_at = time.monotonic()
         self._stop_by = math.inf
@@ -216,9 +215,7 @@ class Server:
             self._clients[client.token] = client
             self._requests.spinning.count(len(self._clients))
             self._conversations[client] = Conversation(client, self._requests, self._scheduler, self._router)
-            client.segments.receive = functools.partial(
-                self._hear, client, functools.partial(self._router.take, client)
-            )
+            client.notice, client.segments.receive = self._conversations[client].notice, self._hearing(client)
             self._watch(link.fileno(), client.segments.receive)
             told = {"settings": self._handover.told_settings, "outdated": is_outdated}
             return Welcome(client.token, self._requests.memory_limit, told)
@@ -248,16 +245,18 @@ class Server:
             "limits": confinement.limits(),
         }
 
-    def _hear(self, client: Client, take: Callable[[bytes], None]) -> bool:
-        """Whether its link had a message."""
-        try:
-            return client.link.receive(client.segments, take)
-        except (ProtocolError, OSError):
-            self._part(client)
-            return False
+    def _hearing(self, client: Client) -> Callable[[], bool]:
+        def hear() -> bool:
+            """Whether its link had a message."""
+            try:
+                if request := client.link.receive(client.segments):
+                    self._router.take(client, request)
+            except (ProtocolError, OSError):
+                self._part(client)
+                return False
+            return request is not None
 
-    def _notice(self, client: Client) -> None:
-        self._conversations[client].notice()
+        return hear
 
     def _part(self, client: Client) -> None:
         if (conversation := self._conversations.pop(client, None)) is not None:
@@ -266,7 +265,7 @@ class Server:
             self._router.forget(client)
             self._unwatch(client.link.socket)
             client.link.socket.close()
-            client.segments.receive = bool
+            client.notice = client.segments.receive = bool
             conversation.cancel()
 
     def _drop(self, lane: Lane) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,8 @@ class Client:
     uid: int
     # Never used again, as pids are, and no secret, as the token is.
     number: int = field(default_factory=itertools.count().__next__)
+    # Told of new requests.
+    notice: Callable[[], object] = bool
     # The requests that have not begun.
     requests: deque[Request[Raw]] = field(default_factory=deque)
     # All that have arrived and are not done.

@@ -29,6 +29,8 @@ class Lane(Times):
         self.uninterruptible = Uninterruptible()
         # For the reply to its current request.
         self.answer: Answer = None
+        # Whether it is at a read that ends its request.
+        self.is_answering = False
         # During a turn, `time.monotonic()` less this is its active time.
         self.clock_origin = 0.0
         client.lanes.add(self)

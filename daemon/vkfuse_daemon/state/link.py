@@ -3,7 +3,6 @@
 import array
 import os
 import socket
-from collections.abc import Callable
 
 from vkfuse_daemon.state.segments import Segments
 from vkfuse_plan.errors import ProtocolError
@@ -31,15 +30,17 @@ class Link:
         self.pid = pid
         self.carries_requests = carries_requests
 
-    def receive(self, segments: Segments, take_request: Callable[[bytes], object]) -> bool:
-        """Take in one message, if one waits. Raises OSError or ProtocolError for the link's end or anything else."""
+    def receive(self, segments: Segments) -> bytes | None:
+        """Takes in one message. Returns it if it is a request, no bytes for any other, and None if none waits.
+
+        Raises OSError or ProtocolError for the link's end or a message that makes no sense.
+        """
         try:
             raw, attached, flags, _ = self.socket.recvmsg(MAX_PACKET_NBYTES, _ONE_DESCRIPTOR, _CLOSE_ON_EXEC)
         except BlockingIOError:
-            return False
+            return None
         if raw and self.carries_requests and not (attached or flags & _LOST_DESCRIPTOR):
-            take_request(raw)
-            return True
+            return raw
         fds = [fd for _, kind, data in attached if kind == socket.SCM_RIGHTS for fd in array.array("i", data)]
         try:
             if isinstance(message := greetings.decode_share(raw), greetings.Adopt):
@@ -49,4 +50,4 @@ class Link:
         finally:
             for fd in fds:
                 os.close(fd)
-        return True
+        return b""

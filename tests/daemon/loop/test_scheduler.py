@@ -115,6 +115,29 @@ def test_a_small_call_does_not_wait_for_every_lane_of_a_busy_client(in_flight, u
     assert "small" in set(itertools.chain(*bench.run(in_flight + 3)))
 
 
+@pytest.mark.parametrize("has_more_requests", [False, True])
+def test_only_a_reply_goes_ahead_of_a_crowd(has_more_requests):
+    bench, order = Bench(1), []
+
+    def steps(lane):
+        bench.device.batch.work.append("reader")
+        lane.is_answering = True
+        yield bench.device.batch.done
+        order.append("reader")
+        yield IDLE
+
+    def crowding(_):
+        order.append("other")
+        bench.device.batch.work += ["other"] * 10
+        yield IDLE
+
+    bench.start(steps).client.requests.extend([None] * has_more_requests)
+    for _ in range(5):
+        bench.start(crowding)
+    bench.run(2)
+    assert ("reader" in order) != has_more_requests
+
+
 def test_heavy_clients_get_equal_shares_however_many_lanes_they_have():
     bench, busy = Bench(1), Client(b"", None, None, 0)
     for name in range(20):
