@@ -116,18 +116,26 @@ class Connection:
             self.replies.lose()
             raise GONE.exception() from None
 
-    def post(self, *own: Command, wants_reply: bool = False, place: Place | None = None) -> Expected | None:
-        """Sends the outbox and `own` as one request. `place` is the part of the ring that they name."""
-        settled, unfinished = self.replies.progress
-        if self.serial - settled + len(unfinished) > _MAX_OPEN:
-            self._make_room()
-        if len(self.lane.receipts) > _MAX_RECEIPTS:
-            self.lane.slow_down(2 * _MAX_RECEIPTS)
-            self._is_ahead = True
-        lane = self.lane
+    def post(
+        self, *own: Command, wants_reply: bool = False, place: Place | None = None, is_aside: bool = False
+    ) -> Expected | None:
+        """Sends the outbox and `own` as one request. `place` is the part of the ring that they name.
+
+        One that `is_aside` leaves the outbox alone, has a lane to itself, and does not wait for room.
+        """
+        if is_aside:
+            lane, outbox = Lane(0), []
+        else:
+            settled, unfinished = self.replies.progress
+            if self.serial - settled + len(unfinished) > _MAX_OPEN:
+                self._make_room()
+            if len(self.lane.receipts) > _MAX_RECEIPTS:
+                self.lane.slow_down(2 * _MAX_RECEIPTS)
+                self._is_ahead = True
+            lane, outbox = self.lane, self.outbox
         if (unsent := self._unsent) is not None:
             self._send(*unsent)
-        outbox, is_receipt = self.outbox, not wants_reply and lane.unanswered >= _RECEIPT_EVERY
+        is_receipt = not wants_reply and lane.unanswered >= _RECEIPT_EVERY
         while True:
             serial, waiting = self.serial + 1, outbox[:]
             commands = [*waiting, *own]
@@ -142,13 +150,9 @@ class Connection:
             self.replies.expected[serial] = expected
         if place is not None:
             place.departure = self.departure
-        outbox[:], self.serial, self._unsent, self.departure.serial, self.departure = (
-            (),
-            serial,
-            unsent,
-            serial,
-            following,
-        )
+        if not is_aside:
+            self.departure.serial, self.departure = serial, following
+        outbox[:], self.serial, self._unsent = (), serial, unsent
         lane.last_call, lane.unanswered = None, 0 if expected else lane.unanswered + 1
         if is_receipt and expected is not None:
             lane.receipts += (expected,)
@@ -178,23 +182,10 @@ class Connection:
 
     def probe(self) -> None:
         """Has the daemon say soon how far it has come, whatever the lanes are waiting for."""
-        if (unsent := self._unsent) is not None:
-            self._send(*unsent)
         if self._probe is None or self._probe.is_settled:
-            serial = self.serial + 1
-            raw, expected = (
-                messages.encode(Request(serial, [], True, True, Lane(0).number)),
-                Expected(self.replies, serial),
-            )
-            if serial > self.serial:
-                self.replies.expected[serial], self.serial, self._unsent, self._probe = (
-                    expected,
-                    serial,
-                    (raw, True),
-                    expected,
-                )
-                self._send(raw, True)
-                self._unsent = None
+            self._probe = self.post(wants_reply=True, is_aside=True)
+        elif (unsent := self._unsent) is not None:
+            self._send(*unsent)
 
     def is_crowded(self, max_open: int = CROWD, nbytes: int = 0) -> bool:
         """Whether a further request, of that size if it is long, had better wait. Asking again later may tell more."""

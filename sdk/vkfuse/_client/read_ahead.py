@@ -48,13 +48,9 @@ class Call:
         connection.lane.last_call = self
 
     def fill(self, out: NDArray[Any]) -> None:
+        """Once `expected` is settled."""
         assert self.expected is not None
-        try:
-            answer = self.expected.answer()
-        except BaseException:
-            if not self.expected.is_settled:
-                lanes.leave()
-            raise
+        answer = self.expected.answer()
         if self.room is None:
             transfers.fill(out, answer)
         else:

@@ -176,10 +176,13 @@ class Session:
         self.lease.wake, self.lease.haste = queue.SimpleQueue(), queue.SimpleQueue()
         threading.Thread(target=self._release_when_idle, args=(self.lease,), name="vkfuse", daemon=True).start()
 
-    def _pause(self, lease: Lease) -> None:
-        """Until a run that is held back is due, or else long enough for more releases to gather."""
+    def _pause(self, lease: Lease) -> int:
+        """Until a run that is held back is due, or else long enough for more releases to gather.
+
+        Returns the serial of the last request before that time.
+        """
         lease.wake.get()
-        end = time.monotonic() + _RELEASE_DELAY_S
+        end, serial = time.monotonic() + _RELEASE_DELAY_S, getattr(self._connection, "serial", 0)
         while (left := min(self._held_until or end, end) - time.monotonic()) > 0:
             if self._held_until:
                 time.sleep(left)
@@ -188,24 +191,32 @@ class Session:
                     lease.haste.get(timeout=left)
         while not lease.wake.empty():
             lease.wake.get()
+        return serial
 
     def _release_when_idle(self, lease: Lease) -> None:
         next_look = 0.0
         while lease is self.lease:
-            self._pause(lease)
+            serial = self._pause(lease)
             if lease is self.lease and (chore := lease.chore) is not None and time.monotonic() >= next_look:
                 lease.chore = None
                 with contextlib.suppress(Error):
                     chore()  # it may find that the daemon has gone
                 next_look = time.monotonic() + _CHORE_PERIOD_S
             with self.lock, contextlib.suppress(Error):
-                if (is_held := time.monotonic() < self._held_until) or lease.chore is not None:
+                if lease.chore is not None:
                     lease.rouse()
-                if lease is self.lease and self._connection is not None and not is_held:
-                    if not self._connection.outbox:
-                        self._connection.lane = lanes.current()
-                    self._queue_releases(self._connection)
-                    self._send_outbox(self._connection)
+                if lease is self.lease and (connection := self._connection) is not None:
+                    self._send_leftovers(connection, is_busy=connection.serial != serial)
+
+    def _send_leftovers(self, connection: Connection, *, is_busy: bool) -> None:
+        """A busy process sends them with its next call. A request from here would give the daemon a second lane."""
+        if time.monotonic() < self._held_until or (is_busy and not self._held_until):
+            self.lease.rouse()
+            return
+        if not connection.outbox:
+            connection.lane = lanes.current()
+        self._queue_releases(connection)
+        self._send_outbox(connection)
 
     def close(self) -> None:
         """Leave the daemon. Arrays that were in it are lost, and the next call connects again."""

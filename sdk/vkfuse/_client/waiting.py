@@ -36,23 +36,29 @@ def checked_timeout(name: str, timeout_s: float | None) -> float:
     return seconds
 
 
+def wait_for(awaited: Expected | float, timeout_s: float = math.inf, until: float | None = None) -> None:
+    """Blocks for one thing that such work yields. The timeout ends at `until`, if it has begun earlier."""
+    if until is None:
+        until = time.monotonic() + timeout_s
+    try:
+        if isinstance(awaited, float):
+            time.sleep(max(0, min(awaited, until - time.monotonic())))
+            is_late = time.monotonic() >= until
+        else:
+            awaited.replies.wait(awaited, until)
+            is_late = awaited.reply is None and not awaited.is_settled
+        if is_late:
+            raise TimeoutError(f"the daemon has not finished within {timeout_s:g} s: the work goes on")
+    except BaseException:  # also Ctrl-C, an alarm's handler or gevent's timeout
+        lanes.leave()
+        raise
+
+
 def finish(waits: Waits[T], timeout_s: float = math.inf) -> T:
     until = time.monotonic() + timeout_s
     try:
         while True:
-            awaited = next(waits)
-            try:
-                if isinstance(awaited, float):
-                    time.sleep(max(0, min(awaited, until - time.monotonic())))
-                    is_late = time.monotonic() >= until
-                else:
-                    awaited.replies.wait(awaited, until)
-                    is_late = not awaited.is_settled
-                if is_late:
-                    raise TimeoutError(f"the daemon has not finished within {timeout_s:g} s: the work goes on")
-            except BaseException:  # also Ctrl-C, an alarm's handler or gevent's timeout
-                lanes.leave()
-                raise
+            wait_for(next(waits), timeout_s, until)
     except StopIteration as stop:
         result: T = stop.value
         return result

@@ -7,7 +7,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from vkfuse._client import lanes, read_ahead, transfers
 from vkfuse._client.connection import CROWD, Connection
 from vkfuse._client.lease import Handle, handle_of
 from vkfuse._client.replies import Expected
-from vkfuse._client.waiting import Waits, finish
+from vkfuse._client.waiting import Waits, finish, wait_for
 from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.runs import Queued, id_of, settle, stored, using
 from vkfuse_plan.graph import Node
@@ -96,31 +96,42 @@ def _awaiting(node: Node, out: NDArray[Any]) -> Waits[bool]:
     return is_small
 
 
+class _OnHost(NamedTuple):
+    values: NDArray[Any]
+    expected: None = None
+
+    def fill(self, out: NDArray[Any]) -> None:
+        out[...] = self.values.reshape(out.shape)
+
+
+def _at_hand(node: Node) -> _OnHost | read_ahead.Call | None:
+    """The values that need no request, since they are in this process or their jitted call has asked for them."""
+    if type(handle := node.attr) is not Handle:
+        return None
+    return read_ahead.claim(handle) if handle.values is None else _OnHost(handle.values)
+
+
 def _patiently(node: Node, out: NDArray[Any]) -> Waits[bool]:
-    """`_awaiting`, for an array that may be empty, on the host, or already asked for by its jitted call."""
-    if type(handle := node.attr) is Handle:
-        if handle.values is not None:
-            out[...] = handle.values.reshape(out.shape)
-            return True
-        if (call := read_ahead.claim(handle)) is not None:
-            yield from call.expected or ()
-            call.fill(out)
-            return True
-    return not out.size or (yield from _awaiting(node, out))
+    """`_awaiting`, for an array that may be empty or at hand."""
+    if (source := _at_hand(node)) is None:
+        return not out.size or (yield from _awaiting(node, out))
+    yield from source.expected or ()
+    source.fill(out)
+    return True
 
 
 def read(array: ArrayBase, out: NDArray[Any] | None = None, timeout_s: float = math.inf) -> NDArray[Any]:
     """The values, in a C-contiguous array of their size and dtype. It does not ask whether a gradient is lost."""
     node = array.node
     out = np.empty(node.shape, node.dtype) if out is None else out
-    handle = source if type(source := (node := stored(node)).attr) is Handle else None
-    if timeout_s < math.inf or (handle and (handle.values is not None or handle.abandoned is not None)):
-        if not finish(_patiently(node, out), timeout_s):
-            finish(_reading(node, out))
-    elif handle and (call := read_ahead.claim(handle)) is not None:
-        call.fill(out)
+    if (source := _at_hand(node := stored(node))) is not None:
+        if source.expected is not None:
+            wait_for(source.expected, timeout_s)
+        source.fill(out)
     elif out.size:
-        finish(_reading(node, out))
+        is_patient = timeout_s < math.inf or (type(node.attr) is Handle and node.attr.abandoned is not None)
+        if not (is_patient and finish(_awaiting(node, out), timeout_s)):
+            finish(_reading(node, out))
     settle(array)
     return out
 
