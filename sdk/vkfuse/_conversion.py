@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from vkfuse._array import Array, Like, copy_of, mutable, wrap
+from vkfuse._client.lease import ARGUMENTS, Handle
 from vkfuse._core import memory_order
 from vkfuse._core.ageing import sweep
 from vkfuse._core.basic_indexing import as_shape
@@ -18,10 +19,10 @@ from vkfuse._core.sizes import Size
 from vkfuse._core.to_host import dlpack
 from vkfuse._core.to_host.foreign import has_units
 from vkfuse._traced_numbers import LiveFloat, holds_for
-from vkfuse_plan import dtypes, graph
+from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.dtypes import DType, OperandType
 from vkfuse_plan.graph import Operand, apply
-from vkfuse_plan.limits import MAX_RANK
+from vkfuse_plan.limits import INLINE_NBYTES, MAX_RANK
 
 _NUMBERS = frozenset({bool, int, float, complex, Size})
 _PYTHON_TYPES = _NUMBERS | {range}
@@ -177,6 +178,16 @@ def asarray(
 
 
 asarray.__module__ = "vkfuse"  # for pickles
+
+
+def as_argument(obj: NDArray[Any]) -> Array:
+    """`asarray` for a jitted call. A small snapshot stays in this process, and travels with the run."""
+    is_plain = type(obj) is np.ndarray and obj.dtype in dtypes.NAMES and obj.flags.c_contiguous
+    if not (is_plain and obj.ndim and 0 < obj.nbytes <= INLINE_NBYTES):
+        return asarray(obj)
+    dtype, handle = dtypes.supported(obj.dtype), Handle(ARGUMENTS)
+    handle.values = (on_host(obj) if dtype is dtypes.BOOL else obj).copy()
+    return wrap(graph.Node(ops.INPUT, (), obj.shape, dtype, handle))
 
 
 def stacked(parts: Sequence[Array], axis: int) -> Array:

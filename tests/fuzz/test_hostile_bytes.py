@@ -66,6 +66,7 @@ def requests_to_mutate():
     requests = [tree[1] for tree in MESSAGES if isinstance(tree[0], int)]
     upload, define = requests[0][0], ["define", 0, messages.encode(plan_of(lazy(4) + 1))]
     requests += [[["run", 0, [0], [bytes(4)], [[1, 9]]], ["read", 9, 0, 4], ["explain", 0]]]
+    requests += [[["run", 0, [-1], [bytes(4)], [[1, 9]], [], [0], [[["float32", 4], bytes(16)]]], ["read", 9, 0, 4]]]
     cache = PlanCache()
     *_, planned = (cache.plan(trace([graph.assign(lazy(4).node, Layout((), (), n), vf.ones(()).node)])) for n in (1, 2))
     with_gaps = ["define", 1, planned.template.encoded, [list(each) for each in planned.template.gaps], True]

@@ -66,10 +66,13 @@ class RawPlan:
         self.define = ["define", plan_id, messages.encode(planned.plan)]
 
     def run(self, inputs, outputs, donated=()):
-        """`donated` are among the ids in `inputs`. An output of None is dropped."""
-        ids = [inputs[each] for each in self._order]
+        """An input is an id or its values. `donated` are among those ids. An output of None is dropped."""
+        inputs = [inputs[each] for each in self._order]
+        given = [[[x.dtype.name, x.size], x.tobytes()] for x in inputs if isinstance(x, np.ndarray)]
+        ids = [messages.GIVEN if isinstance(x, np.ndarray) else x for x in inputs]
         kept = [[slot, each] for slot, each in zip(self._slots, outputs, strict=True) if each is not None]
-        return ["run", self._id, ids, self._scalars, kept, [], [ids.index(each) for each in donated]]
+        command = ["run", self._id, ids, self._scalars, kept, [], [ids.index(each) for each in donated]]
+        return [*command, given] if given else command
 
 
 def upload(array_id, values):

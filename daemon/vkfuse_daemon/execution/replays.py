@@ -1,13 +1,18 @@
 """Running a plan again, at a cost that grows neither with its groups nor with the inputs that it had last time too.
 
 Whatever is unusual about a run, be it a failure, a lack of room or a bad request, sends it to `runs.py` untouched.
+The small arrays that a run brings go straight to the device if it is replayed at once, and are uploaded if it is not.
 """
 
 import contextlib
+import functools
+import itertools
 import operator
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import Struct
 
 from vkfuse_daemon.execution import donations
 from vkfuse_daemon.execution.definitions import Definitions
@@ -15,6 +20,7 @@ from vkfuse_daemon.execution.habits import Habit, Split
 from vkfuse_daemon.execution.joining import JoinedSchedule, joined
 from vkfuse_daemon.execution.runs import OVERWRITTEN, Runs
 from vkfuse_daemon.memory.eviction import Eviction
+from vkfuse_daemon.memory.transfers import Transfers
 from vkfuse_daemon.memory.verdicts import inherited
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
@@ -24,22 +30,27 @@ from vkfuse_daemon.state.lane import Lane
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_plan.plan import Slot
-from vkfuse_plan.wire.messages import Run
+from vkfuse_plan.wire.messages import GIVEN, Run
 from vkfuse_providers.spec import Declined, Steps, Verdict
 from vkfuse_providers.spec.joining import Bound
 
 # For each plan of a client: how many sizes and sets of results are kept ready.
 _MAX_READY = 512
-_slot_of, _id_of = operator.itemgetter(0), operator.itemgetter(1)
+_slot_of, _id_of, _data_of = operator.itemgetter(0), operator.itemgetter(1), operator.attrgetter("data")
+# Among a run's inputs, this stands for each that it has brought. Being claimed, it is never written over.
+_BROUGHT = Resident(Slot("bool", 1))
+_BROUGHT.is_claimed = True
 
 
-class _Ready(NamedTuple):
+class _Ready(Struct, eq=False):
     valid: ValidPlan
     schedule: JoinedSchedule
     bound: Bound
     split: Split
     # Those of the changing inputs.
     slots: list[Slot]
+    # For each result, whether it depends on each of the plan's checks.
+    checked_by: list[list[int]]
 
 
 class Replays:
@@ -48,59 +59,85 @@ class Replays:
         providers: Providers,
         residency: Residency,
         eviction: Eviction,
+        transfers: Transfers,
         counters: Counters,
         definitions: Definitions,
     ) -> None:
         self._main, self._name = providers.main, providers.main.name
         self._residency, self._eviction, self._counters, self._definitions = residency, eviction, counters, definitions
         self._by_group = Runs(providers, residency, eviction, counters, definitions).run
-        self.run = self._by_group if providers.main.joiner is None else self._run
+        self._with_given = transfers.with_given
 
-    def _run(self, lane: Lane, command: Run) -> Steps:
-        habit = lane.client.habits.get(command.plan_id)
-        if habit is None or len(command.inputs) != len(habit.last_ids):
+    def run(self, lane: Lane, command: Run, split: Split | None = None) -> Steps:
+        if split is None or split.has_ended:
+            habit = lane.client.habits.get(command.plan_id)
+            split = habit.follow(command) if habit and len(command.inputs) == len(habit.last_ids) else None
+        found = split and self._match(lane, command, split)
+        if found and self._run_at_once(lane, command, *found):
+            return ()
+        if command.given:
+            return self._with_given(lane, command, functools.partial(self.run, lane, split=split))
+        if found:
+            return self._run_in_steps(lane, command, *found)
+        if split is None:
             self._begin_habit(lane, command)
-            return self._by_group(lane, command)
-        if (found := self._match(lane, command, habit.follow(command))) is None:
-            return self._by_group(lane, command)
-        ready, inputs = found
+        return self._by_group(lane, command)
+
+    def _run_at_once(self, lane: Lane, command: Run, ready: _Ready, inputs: list[Resident]) -> bool:
+        """Whether it has been handed over."""
         for array in inputs:
-            if array.verdicts or self._name not in array.copies:
-                return self._run_in_steps(lane, command, ready, inputs)
-        if not ready.bound.is_next():
-            return self._run_in_steps(lane, command, ready, inputs)
+            if array.verdicts or (self._name not in array.copies and array is not _BROUGHT):
+                return False
+        staged: Sequence[Any] = ()
         new: list[Any] = []
+        nbytes = 0
         try:
-            checks = ready.bound(self._buffers(lane, command, ready, inputs, new), command.scalars)
+            if command.given:
+                nbytes = sum(map(len, values := list(map(_data_of, command.given))))
+                if self._residency.has_limit:
+                    self._residency.check_room(lane.account, nbytes + ready.schedule.kept_nbytes)
+                staged = ready.bound.stage(values)
+            if not ready.bound.is_next():
+                return False
+            checks = ready.bound.run(self._buffers(lane, command, ready, inputs, new, iter(staged)), command.scalars)
         except (Declined, OutOfMemory):
             self._free(new)
-            return self._by_group(lane, command)
-        self._conclude(lane, command, ready, inputs, new, (), checks)
-        return ()
+            return False
+        finally:
+            if staged:
+                self._main.free(staged[0])
+        self._counters.uploaded_bytes += nbytes
+        lane.client.uploaded_nbytes += nbytes
+        self._conclude(lane, command, ready, new, checks)
+        return True
 
     def _begin_habit(self, lane: Lane, command: Run) -> None:
         client, joiner = lane.client, self._main.joiner
-        assert joiner is not None
         if (habit := client.habits.pop(command.plan_id, None)) is not None:
             habit.end()
         # What is kept of a run that makes no sense is no larger than a plan that the client has defined.
-        if len(command.inputs) < client.plan_nbytes.get(command.plan_id, 0):
+        if joiner is not None and len(command.inputs) < client.plan_nbytes.get(command.plan_id, 0):
             client.habits[command.plan_id] = Habit(lane.account, command.inputs, joiner, self._name)
 
     def _match(self, lane: Lane, command: Run, split: Split) -> tuple[_Ready, list[Resident]] | None:
         """What the run needs and its changing inputs, if nothing about it is unusual."""
         ids, outputs, arrays, inputs, slots = command.inputs, command.outputs, lane.account.arrays, [], []
+        given = command.given[::-1]
         for place in split.changing:
-            array = arrays.get(ids[place])
-            if array is None or array.missing_nbytes or array.failure is not None:
+            if (array := arrays.get(ids[place])) is not None and not array.missing_nbytes and array.failure is None:
+                inputs.append(array)
+                slots.append(array.slot)
+            elif ids[place] == GIVEN and given and len((each := given.pop()).data) == each.slot.nbytes:
+                inputs.append(_BROUGHT)
+                slots.append(each.slot)
+            else:
                 return None
-            inputs.append(array)
-            slots.append(array.slot)
         holders = _holders(command.donated, split, inputs) if command.donated else ()
-        if holders is None or self._eviction.is_contested:
+        if given or holders is None or self._eviction.is_contested:
             return None
         key = command.sizes, tuple(map(_slot_of, outputs)), holders
-        ready: _Ready | None = split.ready[key] if key in split.ready else self._prepare(lane, command, split, key)
+        if (ready := split.ready.get(key)) is None and key not in split.ready:
+            ready = self._prepare(lane, command, split, key)
         if ready is None or slots != ready.slots or list(map(len, command.scalars)) != ready.valid.scalar_nbytes:
             return None
         for _, array_id in outputs:
@@ -114,6 +151,8 @@ class Replays:
 
     def _prepare(self, lane: Lane, command: Run, split: Split, key: Any) -> _Ready | None:
         """What holds for all runs with this key is remembered, be it that they cannot be replayed."""
+        if command.given:  # it comes here again with ordinary arrays
+            return None
         valid, kept, main = self._definitions.known(lane.client, command), key[1], self._main
         if valid is None or (placed := valid.placed[False]) is None or not placed.has_run:
             return None
@@ -128,7 +167,9 @@ class Replays:
         assert main.joiner is not None
         ready, slots = None, [valid.input_slots[place] for place in split.changing]
         if (found := joined(placed, schedule, kept, main)) is not None:
-            ready = _Ready(valid, found, main.joiner.bind(found.task, split.lasting), split, slots)
+            ready = _Ready(
+                valid, found, main.joiner.bind(found.task, split.lasting), split, slots, _checks(found, inputs)
+            )
         if len(split.ready) >= _MAX_READY:
             del split.ready[next(iter(split.ready))]
         split.ready[key] = ready
@@ -160,7 +201,7 @@ class Replays:
         overwritten = [account.arrays[command.inputs[place]] for place in schedule.overwritten]
         gained_nbytes = 0
         try:
-            buffers = self._buffers(lane, command, ready, inputs, new)
+            buffers = self._buffers(lane, command, ready, inputs, new, iter(()))
             gained_nbytes = max(0, schedule.kept_nbytes - schedule.overwritten_nbytes)
             account.coming_nbytes += gained_nbytes
             for array in overwritten:
@@ -173,9 +214,16 @@ class Replays:
             account.coming_nbytes -= gained_nbytes
             for array in overwritten:
                 array.is_claimed = False
-        self._conclude(lane, command, ready, inputs, new, verdicts, checks)
+        self._conclude(lane, command, ready, new, checks)
+        if verdicts:
+            concerns = _concerns(ready.split, inputs, verdicts)
+            for (_, array_id), (_, _, depends) in zip(command.outputs, schedule.results, strict=True):
+                result = account.arrays[array_id]
+                result.verdicts = (*[verdict for verdict, bits in concerns if bits & depends], *result.verdicts)
 
-    def _buffers(self, lane: Lane, command: Run, ready: _Ready, inputs: list[Resident], new: list[Any]) -> list[Any]:
+    def _buffers(
+        self, lane: Lane, command: Run, ready: _Ready, inputs: list[Resident], new: list[Any], staged: Iterator[Any]
+    ) -> list[Any]:
         """Those that it allocates go into `new` too, even if it then raises OutOfMemory."""
         schedule, residency, name, buffers = ready.schedule, self._residency, self._name, []
         if residency.has_limit and command.outputs:
@@ -185,7 +233,7 @@ class Replays:
         now = ready.split.used_at = residency.tick()
         for array in inputs:
             array.used_at = now
-            buffers.append(array.copies[name])
+            buffers.append(next(staged) if array is _BROUGHT else array.copies[name])
         for nbytes in schedule.new_nbytes:
             new.append(self._main.allocate(nbytes))
         return buffers + new
@@ -194,28 +242,18 @@ class Replays:
         for buffer in buffers:
             self._main.free(buffer)
 
-    def _conclude(
-        self,
-        lane: Lane,
-        command: Run,
-        ready: _Ready,
-        inputs: list[Resident],
-        new: list[Any],
-        verdicts: Sequence[Verdict],
-        checks: Sequence[Verdict],
-    ) -> None:
-        """The run has been handed over. `verdicts` are the open ones of its inputs, and `checks` its own."""
+    def _conclude(self, lane: Lane, command: Run, ready: _Ready, new: list[Any], checks: Sequence[Verdict]) -> None:
+        """The run has been handed over."""
         residency, counters, account, schedule = self._residency, self._counters, lane.account, ready.schedule
         name, ids, buffers = self._name, command.inputs, iter(new)
-        concerns = _concerns(ready.split, inputs, verdicts, checks) if verdicts or checks else None
-        for (_, array_id), (slot, taken, depends) in zip(command.outputs, schedule.results):  # noqa: B905
+        for (_, array_id), (slot, taken, _), checked_by in zip(command.outputs, schedule.results, ready.checked_by):  # noqa: B905
             result = Resident(slot)
             if taken is None:
                 residency.place(result, name, next(buffers))
             else:
                 residency.place(result, *residency.displace(account.arrays[ids[taken]], name))
-            if concerns:
-                result.verdicts = tuple([verdict for verdict, bits in concerns if bits & depends])
+            if checks:
+                result.verdicts = tuple(itertools.compress(checks, checked_by))
             residency.add(account, array_id, result)
         for place in schedule.overwritten:
             self._eviction.free(residency.fail(account, ids[place], OVERWRITTEN))
@@ -239,14 +277,15 @@ def _holders(donated: Sequence[int], split: Split, inputs: list[Resident]) -> tu
     return tuple(found)
 
 
-def _concerns(
-    split: Split, inputs: Sequence[Resident], verdicts: Sequence[Verdict], checks: Sequence[Verdict]
-) -> list[tuple[Verdict, int]]:
-    """Each open verdict, with a bit for each input that it concerns, or for its own check."""
+def _checks(schedule: JoinedSchedule, inputs: Sequence[Resident]) -> list[list[int]]:
+    return [[bits >> bit & 1 for bit in range(len(inputs), bits.bit_length())] for _, _, bits in schedule.results]
+
+
+def _concerns(split: Split, inputs: Sequence[Resident], verdicts: Sequence[Verdict]) -> list[tuple[Verdict, int]]:
+    """Each open verdict, with a bit for each input that it concerns."""
     bits = dict.fromkeys(verdicts, 0)
     for place, array in zip(split.changing, inputs, strict=True):
         for verdict in array.verdicts:
             if verdict in bits:
                 bits[verdict] |= 1 << place
-    first = len(split.changing) + len(split.held)
-    return [*bits.items(), *((verdict, 1 << bit) for bit, verdict in enumerate(checks, first))]
+    return list(bits.items())

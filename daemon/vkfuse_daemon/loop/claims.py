@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
 from vkfuse_plan.wire import messages
-from vkfuse_plan.wire.messages import Command, Failure, Span
+from vkfuse_plan.wire.messages import GIVEN, Command, Failure, Span
 from vkfuse_providers.spec import Latch
 
 # The id of an array or a segment, `~plan_id`, or a published name.
@@ -18,6 +18,10 @@ def _segment(part: object) -> list[int]:
     return [part.segment] if isinstance(part, Span) and part.segment is not None else []
 
 
+def _ids(inputs: list[int]) -> list[int]:
+    return list(filter(GIVEN.__ne__, inputs)) if GIVEN in inputs else inputs
+
+
 def ids_of(command: Command) -> tuple[Sequence[Key], Sequence[Key]]:
     """The ids that a command reads, and those that it makes, changes or drops.
 
@@ -26,7 +30,8 @@ def ids_of(command: Command) -> tuple[Sequence[Key], Sequence[Key]]:
     match command:
         case messages.Run():
             donated = [command.inputs[place] for place in command.donated if place < len(command.inputs)]
-            return [~command.plan_id, *command.inputs], [*donated, *[each for _, each in command.outputs]]
+            written = [*_ids(donated), *[each for _, each in command.outputs]]
+            return [~command.plan_id, *_ids(command.inputs)], written
         case messages.Read():
             return [command.array, *_segment(command.into)], ()
         case messages.Upload():
@@ -104,8 +109,11 @@ class Claims:
                     del self._readers[key]
 
     def begin(self, claim: Claim) -> None:
-        """A run looks its plan up first of all, so the id is free for another plan however long that takes."""
-        if isinstance(claim.command, messages.Run):
+        """A run looks its plan up first of all, so the id is free for another plan however long that takes.
+
+        One that brings arrays may have to upload them first.
+        """
+        if isinstance(claim.command, messages.Run) and not claim.command.given:
             self._stop_reading(claim, [~claim.command.plan_id])
 
     def finish(self, claim: Claim) -> None:

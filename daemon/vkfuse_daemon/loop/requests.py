@@ -57,7 +57,7 @@ class Requests:
             messages.Upload: transfers.upload,
             messages.Read: transfers.read,
             messages.Release: transfers.release,
-            messages.Run: Replays(providers, residency, eviction, counters, definitions).run,
+            messages.Run: Replays(providers, residency, eviction, transfers, counters, definitions).run,
             messages.Publish: names.publish,
             messages.Lookup: names.lookup,
             messages.Reclaim: names.reclaim,

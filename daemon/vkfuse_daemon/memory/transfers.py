@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from vkfuse_daemon.memory.eviction import Eviction
 from vkfuse_daemon.memory.verdicts import require_sound
@@ -39,6 +42,8 @@ class Transfers:
         self._counters = counters
         self._home = functools.lru_cache(1024)(self._choose_home)
         self._time = counters.timeline.add
+        # No client can name these.
+        self._own_ids = itertools.count(messages.GIVEN - 1, -1)
 
     def _choose_home(self, slot: Slot) -> Provider[Any]:
         if _FEWEST_STEPS * slot.size < self._providers.small_work:
@@ -156,6 +161,22 @@ class Transfers:
                 self._counters.uploaded_bytes += nbytes
                 lane.client.uploaded_nbytes += nbytes
 
+    def with_given(self, lane: Lane, command: messages.Run, run: Callable[[messages.Run], Steps]) -> Steps:
+        """Uploads the arrays that a run has brought, has it `run` on those, and releases them."""
+        if command.inputs.count(messages.GIVEN) != len(command.given):
+            raise ProtocolError(f"a run brings {len(command.given)} arrays, and has another number of places for them")
+        ids = list(itertools.islice(self._own_ids, len(command.given)))
+        try:
+            for array_id, each in zip(ids, command.given, strict=True):
+                if len(each.data) != each.slot.nbytes:
+                    raise ProtocolError(f"a run brings {len(each.data)} bytes for an array of {each.slot.nbytes}")
+                yield from self.upload(lane, messages.Upload(array_id, each.slot, 0, each.data))
+            unused = iter(ids)
+            inputs = [next(unused) if each == messages.GIVEN else each for each in command.inputs]
+            yield from run(replace(command, inputs=inputs, given=[]))
+        finally:
+            self.release(lane, messages.Release(ids))
+
     def read(self, lane: Lane, command: messages.Read) -> Steps:
         array, into, start = complete(lane, command.array), command.into, command.start
         # A user's own array gets no values that may be wrong. Other reads share a submission with their checks.
@@ -166,15 +187,17 @@ class Transfers:
         if start + nbytes > array.nbytes:
             raise ProtocolError(f"{nbytes} bytes at {start} lie outside an array of {array.nbytes}")
         yield from self.fetch(lane, array, start, out)
-        if array.verdicts:
-            yield from require_sound(array)
+        for verdict in array.verdicts:
+            if verdict.error is not None or not verdict.done():
+                yield from require_sound(array)
         self._counters.downloaded_bytes += nbytes
         lane.client.downloaded_nbytes += nbytes
         if out.segment is None:
             lane.answer = bytes(out.bytes)
 
     def release(self, lane: Lane, command: messages.Release) -> Steps:
-        for each in command.arrays:
+        # Providers hand out first what was freed last. So the next arrays get the same memory, in the same order.
+        for each in sorted(command.arrays, reverse=True):
             if freed := self._residency.release(lane.account, each):
                 self._eviction.free(freed)
             elif (segment := lane.client.segments.release(each)) is not None:

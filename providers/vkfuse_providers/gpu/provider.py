@@ -9,6 +9,7 @@ from vkfuse_plan import plan
 from vkfuse_plan.composites.routines import ROUTINES
 from vkfuse_plan.dtypes import DTypeName
 from vkfuse_plan.errors import OutOfMemory
+from vkfuse_plan.limits import INLINE_NBYTES
 from vkfuse_providers.gpu.codegen.program import Machine, Program
 from vkfuse_providers.gpu.codegen.shader import REALS, prelude
 from vkfuse_providers.gpu.compiling.builds import Build
@@ -167,15 +168,26 @@ class GpuProvider(Provider[Pages]):
             yield None
 
     def upload(self, buffer: Pages, start: int, data: HostBytes) -> Steps:
-        return self._transfer(self._stream.upload, buffer, start, data)
+        """Imported bytes are taken all at once, or not at all."""
+        stream, (raw, segment, offset) = self._stream, data
+        imported = segment and self._imports.covering(segment, offset + len(raw))
+        if imported is not None and len(buffer) == 1 and stream.upload(buffer[0], start, raw, imported, offset):
+            return ()
+        return self._transfer(stream.upload, buffer, start, data)
 
     def download(self, buffer: Pages, start: int, out: HostBytes) -> Steps:
+        stream, (raw, segment, offset) = self._stream, out
+        if len(buffer) == 1:
+            if len(raw) <= INLINE_NBYTES and segment is None and stream.can_download(len(raw)):
+                return (stream.download_small(buffer[0], start, raw),)
+            imported = segment and self._imports.covering(segment, offset + len(raw))
+            if imported is not None and stream.download(None, buffer[0], start, raw, imported, offset):
+                return (stream.when_done(),)
+        return self._download_in_parts(buffer, start, out)
+
+    def _download_in_parts(self, buffer: Pages, start: int, out: HostBytes) -> Steps:
         stream, owner = self._stream, object()
-        # An answer that travels in a reply needs no segment, and nearly always goes at once.
-        if out.segment is None and len(buffer) == 1 and stream.can_download(len(out.bytes)):
-            stream.download(owner, buffer[0], start, out.bytes, None, 0)
-        else:
-            yield from self._transfer(functools.partial(stream.download, owner), buffer, start, out)
+        yield from self._transfer(functools.partial(stream.download, owner), buffer, start, out)
         yield stream.when_done()
         stream.deliver(owner)
 

@@ -29,10 +29,13 @@ class Bound(Protocol):
     It may raise Declined or OutOfMemory only before it has written, and then goes group by group.
     """
 
+    def stage(self, values: Sequence[bytes], /) -> Sequence[Any]:
+        """Buffers with these bytes, as inputs of the next run. Freeing the first frees all. It may decline."""
+
     def is_next(self) -> bool:
         """Whether a whole run could be handed over now."""
 
-    def __call__(self, buffers: Sequence[Any], scalars: Sequence[bytes], /) -> Sequence[Verdict]:
+    def run(self, buffers: Sequence[Any], scalars: Sequence[bytes], /) -> Sequence[Verdict]:
         """A run, right after `is_next` has said so."""
 
     def steps(

@@ -50,6 +50,10 @@ class Lease:
         self.rouse()
 
 
+# No daemon holds these: they are NumPy's small arrays as arguments of jitted calls, and travel with their runs.
+ARGUMENTS = Lease()
+
+
 @final
 class Handle(Source):
     """One array or segment in the daemon, released when the last reference to it goes."""
@@ -58,23 +62,23 @@ class Handle(Source):
 
     def __init__(self, lease: Lease) -> None:
         self.id = next(lease.ids)
-        self.lease = lease
         # The user's array, while there is one. Without it, only lazy graphs keep the data resident.
         self.owner: weakref.ref[Any] | None = None
         # Where on disk it can be found again after a restart.
         self.origins: tuple[Origin, ...] = ()
-        # The values of an array that came from another machine, which are uploaded when a plan first needs them.
+        # The values of an array that is only in this process, which are uploaded when a plan first needs them.
         self.values: Any = None
         # Whether a run has been held back in case this was about to be dropped.
         self.was_waited_for = False
         # What a read that timed out or was cancelled has left for the next.
         self.abandoned: Any = None
+        self.lease = lease
         lease.live_count += 1
 
     def __del__(self) -> None:
         # This runs at any point in any thread, so it takes no lock.
         lease: Lease | None = getattr(self, "lease", None)
-        if lease is None:  # Ctrl-C struck before __init__ had run
+        if lease is None or lease is ARGUMENTS:  # without one, Ctrl-C struck before __init__ had run
             return
         lease.live_count -= 1
         lease.dropped.append(self.id)

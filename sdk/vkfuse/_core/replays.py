@@ -1,33 +1,75 @@
 """Running a traced graph again, on other arrays and scalars."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from vkfuse._client.lease import Handle
+from vkfuse._client.connection import Connection
+from vkfuse._client.lease import ARGUMENTS, Handle
 from vkfuse._client.read_ahead import Call, Habit
 from vkfuse._client.session import session
 from vkfuse._core import donation, runs
 from vkfuse._core.runs import id_of, stored
 from vkfuse_plan import ops
-from vkfuse_plan.dtypes import as_bytes
+from vkfuse_plan.dtypes import NAMES, as_bytes
 from vkfuse_plan.fusion.planner import Planned
 from vkfuse_plan.fusion.traces import Trace
 from vkfuse_plan.graph import Node
-from vkfuse_plan.wire import messages
+from vkfuse_plan.plan import Slot
+from vkfuse_plan.wire.messages import GIVEN, Given, Run
+
+# Any further arguments are uploaded, so that a request stays short.
+_MAX_GIVEN_NBYTES = 1 << 20
+
+
+class _Prepared(NamedTuple):
+    planned: Planned
+    # That of each root.
+    slots: Sequence[int]
+    scalars: list[np.generic]
+    encoded_scalars: list[bytes]
 
 
 class Replay:
-    """A traced graph that is run many times, with its latest plan and the slot of each root there."""
+    """A traced graph that is run many times, and what its latest run was sent with."""
 
     def __init__(self, traced: Trace, habit: Habit) -> None:
         self.traced, self.habit = traced, habit
-        self.planned: Planned | None = None
-        self.slots: Sequence[int] = ()
+        self.latest: _Prepared | None = None
         rows, roots, _ = traced.key
         self.types = [rows[root][2:4] for root in roots]
         self.nbytes = [math.prod(shape) * dtype.itemsize for shape, dtype in self.types]
+
+    def prepare(self, scalars: list[np.generic]) -> _Prepared:
+        if (latest := self.latest) is not None and latest.planned.suits(scalars):
+            planned, slots = latest.planned, latest.slots
+        else:
+            planned = runs.planner.plan(self.traced._replace(scalars=scalars))
+            slots = list(map(dict(planned.stored).__getitem__, self.traced.key[1]))
+        self.latest = latest = _Prepared(planned, slots, scalars, as_bytes(scalars))
+        return latest
+
+
+def _bring(connection: Connection, inputs: list[Node], ids: list[int]) -> list[Given]:
+    """For the inputs that have no id yet. Returns those that travel with the run, and fills in the ids of the rest."""
+    given, others, place, nbytes = [], [], -1, 0
+    for _ in range(ids.count(GIVEN)):
+        handle = inputs[place := ids.index(GIVEN, place + 1)].attr
+        if type(handle) is Handle and handle.lease is ARGUMENTS and nbytes < _MAX_GIVEN_NBYTES:
+            values = handle.values
+            given.append(Given(Slot(NAMES[values.dtype], values.size), values.tobytes()))
+            nbytes += values.nbytes
+        else:
+            others.append(place)
+    if others:
+        runs.queue_run(connection, inputs)
+        inputs[:] = map(stored, inputs)
+        for place in others:
+            ids[place] = id_of(inputs[place])
+    return given
 
 
 def replay(
@@ -42,27 +84,25 @@ def replay(
     """
     with session.lock:
         connection, lease = session.ready(), session.lease
-        ids = [x.attr.id for x in inputs if type(x.attr) is Handle and x.attr.lease is lease]
-        if len(ids) < len(inputs):
-            runs.queue_run(connection, inputs)
-            inputs[:] = map(stored, inputs)
-            ids = list(map(id_of, inputs))
-        if (planned := replay.planned) is None or not planned.suits(scalars):
-            planned = runs.planner.plan(replay.traced._replace(scalars=scalars))
-            slot_of = dict(planned.stored)
-            replay.slots, replay.planned = [slot_of[root] for root in replay.traced.key[1]], planned
-        handles = {slot: Handle(lease) for slot in replay.slots}
-        outputs = [(slot, handle.id) for slot, handle in handles.items()]
-        run = messages.Run(connection.plan_id(planned), ids, as_bytes(scalars), outputs, planned.sizes)
-        made = [
-            Node(ops.INPUT, (), *each, handles[slot]) for each, slot in zip(replay.types, replay.slots, strict=True)
-        ]
+        ids = [x.attr.id if type(x.attr) is Handle and x.attr.lease is lease else GIVEN for x in inputs]
+        given = _bring(connection, inputs, ids) if GIVEN in ids else []
+        if (latest := replay.latest) is None or not all(map(operator.is_, scalars, latest.scalars)):
+            latest = replay.prepare(scalars)
+        planned, slots, _, encoded = latest
+        handles: dict[int, Handle] = {}
+        outputs, made, result_ids = [], [], []
+        for slot, (shape, dtype) in zip(slots, replay.types):  # noqa: B905
+            if (handle := handles.get(slot)) is None:
+                handles[slot] = handle = Handle(lease)
+                outputs.append((slot, handle.id))
+            made.append(Node(ops.INPUT, (), shape, dtype, handle))
+            result_ids.append(handle.id)
+        run = Run(connection.plan_id(planned), ids, encoded, outputs, planned.sizes, [], given)
         connection.outbox.append(run)
         if take is not None:
             take(made)
             donation.donate(run, planned, inputs)
-        if not runs.hold_back(run, planned, inputs):
-            call = Call(connection, lease, replay.habit, [handles[slot].id for slot in replay.slots])
-            call.send(replay.nbytes)
+        if not (planned.overwritable and runs.hold_back(run, planned, inputs)):
+            Call(connection, lease, replay.habit, result_ids).send(replay.nbytes)
     connection.keep_pace()
     return made

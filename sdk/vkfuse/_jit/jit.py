@@ -5,11 +5,13 @@ import inspect
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from vkfuse._array import Array
 from vkfuse._core import tape
 from vkfuse._core.runs import fusion_switch
 from vkfuse._core.tracing import tracing
-from vkfuse._core.trees import Dataclasses, flatten
+from vkfuse._core.trees import Dataclasses, Outline, flatten
 from vkfuse_plan.errors import ArrayLost
 from vkfuse_plan.recent import Recent
 
@@ -22,6 +24,7 @@ R = TypeVar("R")
 
 _MAX_SIGNATURES = 128
 _MAX_TRACES_OF_SIGNATURE = 8
+_ARRAYS = frozenset({Array, np.ndarray})
 
 
 class _Cache:
@@ -41,6 +44,11 @@ class _Cache:
     def add(self, key: Hashable, traced: "Traced") -> None:
         kept = [each for each in self._traces.get(key) or () if each.is_light]
         self._traces.put(key, (traced, *kept)[:_MAX_TRACES_OF_SIGNATURE])
+
+
+@functools.lru_cache(64)
+def _outline_of_arrays(count: int) -> Outline:
+    return flatten(((None,) * count, {}), [])
 
 
 def _needs_graph(leaves: list[Any]) -> bool:
@@ -74,8 +82,11 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
     def jitted(*args: P.args, **kwargs: P.kwargs) -> R:
         if tracing.get() is not None:
             return function(*args, **kwargs)
-        given: list[Any] = []
-        outline = flatten((args, kwargs), given, dataclasses)
+        given: list[Any]
+        if kwargs or not _ARRAYS.issuperset(map(type, args)):
+            outline = flatten((args, kwargs), given := [], dataclasses)
+        else:
+            outline, given = _outline_of_arrays(len(args)), list(args)
         if tape.tapes and _needs_graph(given):
             return function(*args, **kwargs)
         leaves = [leaf if type(leaf) is Array else live(leaf) for leaf in given]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vkfuse._array import Array, scalar
-from vkfuse._conversion import asarray
+from vkfuse._conversion import as_argument
 from vkfuse._core import views
 from vkfuse._core.trees import reachable
 from vkfuse._jit.captures import signature_of
@@ -46,7 +46,7 @@ def is_searched(returned: Collection[type], instance: Any) -> bool:
 def live(leaf: Any) -> Any:
     """NumPy's arrays and floats become ours. Its integers and bools stay, and belong to the signature."""
     if isinstance(leaf, np.ndarray):
-        return asarray(leaf)
+        return as_argument(leaf)
     return scalar(leaf) if isinstance(leaf, np.generic) and kind_of(leaf.dtype) in "fc" else leaf
 
 

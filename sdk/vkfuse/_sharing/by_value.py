@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse._array import Array, scalar, wrap
-from vkfuse._client.lease import Handle, Lease
+from vkfuse._client.lease import ARGUMENTS, Handle, Lease
 from vkfuse._conversion import asarray
 from vkfuse._core.memory_order import arranged, letter
 from vkfuse._core.runs import settle, stored
@@ -21,7 +21,9 @@ from vkfuse_plan.graph import Node
 
 def parked_values(x: Array) -> NDArray[Any] | None:
     handle = stored(x.node).attr
-    return None if type(handle) is not Handle or handle.values is None else handle.values.reshape(x.shape)
+    if type(handle) is not Handle or handle.lease is ARGUMENTS:
+        return None
+    return None if handle.values is None else handle.values.reshape(x.shape)
 
 
 def park(values: NDArray[Any], is_scalar: bool, order: str = "C") -> Array:

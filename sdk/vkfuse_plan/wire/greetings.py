@@ -11,7 +11,7 @@ import msgspec
 
 from vkfuse_plan.errors import Error
 from vkfuse_plan.plan import Record
-from vkfuse_plan.wire.messages import ArrayId, Decoder, Failure
+from vkfuse_plan.wire.messages import ArrayId, Decoder, Failure, decoder
 
 PROTOCOL_VERSION = 3
 # For any one message on the link.
@@ -91,7 +91,7 @@ def check_version(raw: bytes) -> None:
         raise Error(other_version(PROTOCOL_VERSION, start.version))
 
 
-_decode_start = Decoder[_AnyGreeting](_AnyGreeting, "greeting")
-decode_greeting = Decoder[Greeting](Greeting, "greeting")
-decode_share = Decoder[Share | Adopt](Share | Adopt, "share")
-decode_welcome = Decoder[Welcome](Welcome, "welcome")
+_decode_start: Decoder[_AnyGreeting] = decoder(_AnyGreeting, "greeting")
+decode_greeting: Decoder[Greeting] = decoder(Greeting, "greeting")
+decode_share: Decoder[Share | Adopt] = decoder(Share | Adopt, "share")
+decode_welcome: Decoder[Welcome] = decoder(Welcome, "welcome")

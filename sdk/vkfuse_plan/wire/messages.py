@@ -1,5 +1,6 @@
 """The requests of a client and the replies of the daemon. docs/protocol.md describes the conversation."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
 import msgspec
@@ -26,6 +27,9 @@ TICKET_NBYTES = 16
 ArrayId = Annotated[int, Meta(ge=0)]
 PlanId = Annotated[int, Meta(ge=0, lt=MAX_PLANS)]
 Start = Annotated[int, Meta(ge=0, multiple_of=TRANSFER_ALIGNMENT)]
+Inline = Annotated[bytes, Meta(min_length=1, max_length=INLINE_NBYTES)]
+# In the place of an id, for an input that comes with its run.
+GIVEN = -1
 
 _ERRORS: dict[str, type[Exception]] = {
     kind.__name__: kind
@@ -94,21 +98,30 @@ class Upload(Record, frozen=True, tag="upload"):
     array: ArrayId
     slot: Slot
     start: Start
-    data: Annotated[bytes, Meta(min_length=1, max_length=INLINE_NBYTES)] | Span
+    data: Inline | Span
+
+
+class Given(Record, frozen=True):
+    """A small array that is there for one run only."""
+
+    slot: Slot
+    data: Inline
 
 
 class Run(Record, frozen=True, tag="run"):
     """`outputs` pairs each slot that is to be kept with its new id.
 
     The client has no further use for the inputs at the places in `donated`. The run may write over those.
+    Among `inputs`, each GIVEN stands for the next of `given`.
     """
 
     plan_id: PlanId
-    inputs: list[ArrayId]
+    inputs: list[Annotated[int, Meta(ge=GIVEN)]]
     scalars: list[bytes]
     outputs: list[tuple[Index, ArrayId]]
     sizes: tuple[int, ...] = ()
     donated: list[Index] = []  # noqa: RUF012
+    given: list[Given] = []  # noqa: RUF012
 
 
 class Read(Record, frozen=True, tag="read"):
@@ -280,27 +293,26 @@ class Reply(Record, frozen=True):
     piece: tuple[int, int] | None = None
 
 
-class Decoder(Generic[T]):
+def decoder(kind: Any, what: str, *, skims: bool = True) -> Callable[[bytes | msgspec.Raw], Any]:
     """Decodes untrusted bytes into checked records. Without `skims`, they must hold no list or have been skimmed."""
+    skim, decode_as_kind = msgspec.msgpack.Decoder(msgspec.Raw).decode, msgspec.msgpack.Decoder(kind).decode
 
-    def __init__(self, kind: Any, what: str, *, skims: bool = True) -> None:
-        self._skim = msgspec.msgpack.Decoder(msgspec.Raw).decode if skims else len
-        self._decode = msgspec.msgpack.Decoder(kind).decode
-        self._what = what
-
-    def __call__(self, raw: bytes | msgspec.Raw) -> T:
+    def decode(raw: bytes | msgspec.Raw) -> Any:
         try:
-            # Skimming allocates nothing, and refuses a header that claims more items than follow it.
-            self._skim(raw)
-            decoded: T = self._decode(raw)
+            if skims:  # which allocates nothing, and refuses a header that claims more items than follow it
+                skim(raw)
+            return decode_as_kind(raw)
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-            raise errors.ProtocolError(f"malformed {self._what}: {str(error)[:200]}") from None
-        return decoded
+            raise errors.ProtocolError(f"malformed {what}: {str(error)[:200]}") from None
 
+    return decode
+
+
+Decoder: TypeAlias = Callable[[bytes | msgspec.Raw], T]
 
 encode = msgspec.msgpack.Encoder().encode
-decode_request = Decoder[Request[msgspec.Raw]](Request[msgspec.Raw], "request", skims=False)
-decode_commands = Decoder[list[Command]](list[Command], "request", skims=False)
+decode_request: Decoder[Request[msgspec.Raw]] = decoder(Request[msgspec.Raw], "request", skims=False)
+decode_commands: Decoder[list[Command]] = decoder(list[Command], "request", skims=False)
 decode_reply = msgspec.msgpack.Decoder(Reply).decode
-decode_named = Decoder[Named](Named, "answer")
-decode_plan = Decoder[Plan](Plan, "plan")
+decode_named: Decoder[Named] = decoder(Named, "answer")
+decode_plan: Decoder[Plan] = decoder(Plan, "plan")

@@ -5,6 +5,8 @@ import itertools
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from vkfuse_providers.gpu.runtime.driver import Memory
 
 ALIGNMENT = 256
@@ -20,8 +22,7 @@ class Slab:
     freed_at: int = 0
 
 
-@dataclass(eq=False, slots=True)
-class Block:
+class Block(Struct, eq=False):
     slab: Slab
     start: int
     nbytes: int

@@ -13,6 +13,8 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from vkfuse_plan.copying import copy_bytes
 from vkfuse_providers.gpu.device.features import Limits
 from vkfuse_providers.gpu.device.fences import NoMemory
@@ -44,8 +46,8 @@ _MAX_COPIES = 256
 # Timestamps take a GPU 8 µs. So of the submissions that should take less than this, only one in so many has them.
 _TINY_S, _TIMED_EVERY = 20e-6, 8
 _MAX_TIMINGS = 1 << 12
-# A further layer of a dispatch, or a further copy, costs this share of the first.
-_LAYER_SHARE = 1 / 8
+# For a further layer of a dispatch, or a further copy.
+_FURTHER_S = _LAUNCH_S / 8
 # Grids share a dispatch if they are within a factor of two, or have no more workgroups than this.
 _FEW_GROUPS = 256
 # A short submission is watched without a pause, unless the device needs the cores. Then looks get further apart.
@@ -54,27 +56,25 @@ _SPIN_S, _MAX_PAUSE_S = 0.001, 0.001
 _REFUSAL_PAUSES_S = (0, 0.01, 0.1, 0.5, 1, 1, 1, 1)
 
 
-class _Batch:
-    __slots__ = (
-        "deliveries", "done", "download_nbytes", "downloads", "fixed_s", "frame", "is_timed", "is_tiny",
-        "parameter_nbytes", "submitted_at", "upload_nbytes", "uploads", "waves", "work", "workspace_nbytes",
-    )  # fmt: skip
-
-    def __init__(self, frame: int) -> None:
-        self.frame = frame
-        self.uploads: list[Copy] = []
-        self.waves: list[Wave] = []
-        # How much of the workspace each of them uses.
-        self.workspace_nbytes: dict[int, int] = {}
-        self.downloads: list[Copy] = []
-        # Where each staged download lies in the window, where it goes, and whose it is.
-        self.deliveries: list[tuple[int, memoryview, object]] = []
-        self.parameter_nbytes = 0
-        self.upload_nbytes = self.download_nbytes = WINDOW_HEADER_NBYTES
-        # Work is counted in bytes of device memory traffic. What does not scale with the device is counted in seconds.
-        self.work = self.fixed_s = self.submitted_at = 0.0
-        self.is_tiny = self.is_timed = False
-        self.done = Latch()
+class _Batch(Struct):
+    frame: int
+    done: Latch
+    uploads: list[Copy] = []
+    waves: list[Wave] = []
+    # How much of the workspace each of them uses.
+    workspace_nbytes: dict[int, int] = {}
+    downloads: list[Copy] = []
+    # Where each staged download lies in the window, where it goes, and who will ask for it, if anyone has to.
+    deliveries: list[tuple[int, memoryview, object]] = []
+    parameter_nbytes: int = 0
+    upload_nbytes: int = WINDOW_HEADER_NBYTES
+    download_nbytes: int = WINDOW_HEADER_NBYTES
+    # Work is counted in bytes of device memory traffic. What does not scale with the device is counted in seconds.
+    work: float = 0.0
+    fixed_s: float = 0.0
+    submitted_at: float = 0.0
+    is_tiny: bool = False
+    is_timed: bool = False
 
 
 class Stream:
@@ -94,7 +94,7 @@ class Stream:
         self._grid = functools.lru_cache(4096)(lambda groups: GRID.pack(*grid_for(groups, limits.groups_per_axis)))
         self._window_nbytes = len(driver.upload_windows[0]) // ALIGNMENT * ALIGNMENT
         self._max_running = len(driver.upload_windows) - 1
-        self._batch = _Batch(0)
+        self._batch = _Batch(0, Latch())
         self._running: deque[_Batch] = deque()
         self._undelivered: dict[object, list[tuple[memoryview, memoryview]]] = {}
         self.is_empty = True
@@ -133,7 +133,8 @@ class Stream:
         return b"".join(map(self._grid, groups))
 
     def has_room_for(self, work: float, launch_count: int = 0) -> bool:
-        return not self.is_full and self.gathered_s + self.time_s(work, launch_count) <= 1.5 * self.slice_s
+        batch = self._batch
+        return not self.is_full and batch.fixed_s + self.time_s(batch.work + work, launch_count) <= 1.5 * self.slice_s
 
     def time_s(self, work: float, launch_count: int) -> float:
         return _LAUNCH_S * launch_count + work / self.pace.work_per_s
@@ -153,7 +154,8 @@ class Stream:
 
     def wave_after(self, reads: Sequence[Block], writes: Sequence[Block], wave: int = 0) -> int:
         """The first, from `wave` on, that may read and write these."""
-        wave = max(wave, self.first_wave)
+        if wave < self.first_wave:
+            wave = self.first_wave
         for block in reads:
             if block.written_at >= wave:
                 wave = block.written_at + 1
@@ -189,7 +191,7 @@ class Stream:
             layers.parameters.append(parameters)
             if grids not in layers.grids:
                 layers.grids.append(grids)
-            batch.fixed_s += _LAYER_SHARE * _LAUNCH_S * len(chain.launches)
+            batch.fixed_s += _FURTHER_S * len(chain.launches)
         for block in reads:
             if block.used_at < wave:
                 block.used_at = wave
@@ -198,7 +200,8 @@ class Stream:
         batch.parameter_nbytes += len(parameters) + len(grids)
         batch.work += work
         self.is_empty = False
-        if self.gathered_s >= self.slice_s or batch.parameter_nbytes > self._full_nbytes:
+        gathered_s = batch.fixed_s + batch.work / self.pace.work_per_s
+        if gathered_s >= self.slice_s or batch.parameter_nbytes > self._full_nbytes:
             self.is_full = True
 
     def add_in_pieces(
@@ -217,8 +220,8 @@ class Stream:
 
     def _add_copy(self, copies: list[Copy], copy: Copy, window_nbytes: int) -> None:
         batch = self._batch
+        batch.fixed_s += (_FURTHER_S if copies else _LAUNCH_S) + copy.nbytes * _BUS_S_PER_BYTE
         copies.append(copy)
-        batch.fixed_s += _LAUNCH_S * (_LAYER_SHARE if len(copies) > 1 else 1) + copy.nbytes * _BUS_S_PER_BYTE
         self.is_empty = False
         self.is_full = (
             batch.fixed_s >= self.slice_s or len(copies) >= _MAX_COPIES or window_nbytes >= self._window_nbytes
@@ -245,7 +248,7 @@ class Stream:
     def download(
         self, owner: object, block: Block, start: int, out: memoryview, host: Memory | None, host_start: int
     ) -> int:
-        """As `upload`. `out` is filled once the submission has run and `deliver(owner)` has been called.
+        """As `upload`. `out` is filled once the submission has run and, if there is an owner, it has called `deliver`.
 
         Downloads close a submission, and nothing reuses the block before then: its reader holds it.
         """
@@ -261,6 +264,14 @@ class Stream:
         copy = Copy(host, host_start, block.slab.memory, block.start + start, nbytes)
         self._add_copy(batch.downloads, copy, batch.download_nbytes)
         return nbytes
+
+    def download_small(self, block: Block, start: int, out: memoryview) -> Latch:
+        """Right after `can_download`. `out` is filled before the latch opens."""
+        batch, nbytes = self._batch, len(out)
+        batch.deliveries.append((at := batch.download_nbytes, out, None))
+        batch.download_nbytes = end = at + nbytes + -nbytes % ALIGNMENT
+        self._add_copy(batch.downloads, Copy(None, at, block.slab.memory, block.start + start, nbytes), end)
+        return batch.done
 
     def deliver(self, owner: object) -> None:
         """Each reader copies its own bytes out of the window, so the first reply need not wait for the last copy."""
@@ -305,7 +316,7 @@ class Stream:
         self.is_empty, self.is_full = True, False
         # The lowest frame that is free, so that a lightly loaded daemon replays the same recordings.
         taken = [each.frame for each in self._running]
-        self._batch = _Batch(0 if 0 not in taken else 1 if 1 not in taken else 2)
+        self._batch = _Batch(0 if 0 not in taken else 1 if 1 not in taken else 2, Latch())
 
     def collect(self, *, wait: bool = False) -> float | None:
         """Retire what has finished. Returns how soon to look again, or None if nothing is running."""
@@ -317,7 +328,10 @@ class Stream:
                 return 0 if age_s < self._spin_s else min(age_s / 128 + 1e-6, _MAX_PAUSE_S)
             self._running.popleft()
             for at, out, owner in batch.deliveries:
-                self._undelivered.setdefault(owner, []).append((out, finished.download_window[at : at + len(out)]))
+                if owner is None:
+                    out[:] = finished.download_window[at : at + len(out)]
+                else:
+                    self._undelivered.setdefault(owner, []).append((out, finished.download_window[at : at + len(out)]))
             self._time(batch, finished)
             batch.done.open()
         return None

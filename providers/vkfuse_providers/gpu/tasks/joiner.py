@@ -6,11 +6,11 @@ from collections.abc import Generator, Mapping, Sequence
 
 from vkfuse_providers.gpu.runtime.driver import Chain, Memory
 from vkfuse_providers.gpu.runtime.memory import DeviceMemory
-from vkfuse_providers.gpu.runtime.slabs import Block, Pages
+from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT, Block, Pages
 from vkfuse_providers.gpu.runtime.stream import Stream
 from vkfuse_providers.gpu.tasks.joined import Joined
 from vkfuse_providers.gpu.tasks.segments import Cut
-from vkfuse_providers.spec import Awaited, Verdict
+from vkfuse_providers.spec import Awaited, Declined, Verdict
 from vkfuse_providers.spec.joining import Part
 
 
@@ -40,6 +40,22 @@ class _Bound:
         self._last: list[object] = []
         self._chains: list[Chain] = []
 
+    def stage(self, values: Sequence[bytes], /) -> list[Pages]:
+        """They share a block and a copy. A run reads them all, so the first knows when that block was last used."""
+        starts, data = [], bytearray()
+        for each in values:
+            data += bytes(-len(data) % ALIGNMENT)
+            starts.append(len(data))
+            data += each
+        staged = [self._memory.allocate(len(data))]
+        block = staged[0][0]
+        if len(staged[0]) > 1 or self._stream.upload(block, 0, memoryview(data), None, 0) < len(data):
+            self._memory.free(staged[0])
+            raise Declined("the submission has no room for these arrays")
+        for start in starts[1:]:
+            staged.append((Block(block.slab, block.start + start, 0),))
+        return staged
+
     def is_next(self) -> bool:
         joined, stream = self._joined, self._stream
         return (
@@ -48,7 +64,7 @@ class _Bound:
             and (not joined.checks or stream.can_download(joined.records_nbytes))
         )
 
-    def __call__(self, buffers: Sequence[Pages], scalars: Sequence[bytes], /) -> Sequence[Verdict]:
+    def run(self, buffers: Sequence[Pages], scalars: Sequence[bytes], /) -> Sequence[Verdict]:
         """Its temporaries last for one wave, so they lie in the workspace that all such runs share."""
         joined, lasting, stream, cut = self._joined, self._lasting, self._stream, self._joined.cuts.whole
         assert cut is not None
@@ -65,7 +81,7 @@ class _Bound:
                 raise
         parameters = self._fill(cut, blocks, workspace, offset, records, scalars)
         if records is not None:  # first, since the chain may fill the submission
-            stream.download(records, records, 0, found := memoryview(bytearray(joined.records_nbytes)), None, 0)
+            stream.download_small(records, 0, found := memoryview(bytearray(joined.records_nbytes)))
         _, _, grids, work = cut.segments[0]
         stream.add(self._chains[0], grids, parameters, blocks, writes, work, wave)
         if wave > lasting.used_at:
@@ -79,7 +95,7 @@ class _Bound:
         if cut is joined.cuts.whole:
             yield from stream.make_room(joined.cuts.work, joined.cuts.launch_count)
             if not (self._lasting.is_closed or (joined.checks and not stream.can_download(joined.records_nbytes))):
-                return self(buffers, scalars)
+                return self.run(buffers, scalars)
         # Others' waves come between its own, so its temporaries need memory to themselves.
         workspace, records = Pages(), Pages()
         try:
@@ -89,9 +105,7 @@ class _Bound:
             if not records:
                 return ()
             found, start = memoryview(bytearray(joined.records_nbytes)), 0
-            while (start := start + stream.download(records[0], records[0], start, found[start:], None, 0)) < len(
-                found
-            ):
+            while (start := start + stream.download(None, records[0], start, found[start:], None, 0)) < len(found):
                 yield None
             verdicts, records = self._verdicts(records[0], found), ()
             return verdicts
@@ -149,10 +163,10 @@ class _Bound:
         return verdicts
 
     def _conclude(self, records: Block, found: memoryview, verdicts: Sequence[Verdict], _done: object) -> None:
-        self._stream.deliver(records)
         self._memory.free((records,))
         for verdict, (group, parts) in zip(verdicts, self._joined.checks, strict=True):
-            verdict.error = group.error(*[bytes(found[part]) for part in parts])
+            if found[parts[0].start]:
+                verdict.error = group.error(*[bytes(found[part]) for part in parts])
             verdict.open()
 
 
