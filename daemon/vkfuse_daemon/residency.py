@@ -1,7 +1,7 @@
 """Who holds each array, where its copies are and which are in use. No I/O: what must be freed comes back as values."""
 
 import itertools
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from vkfuse_plan.dtypes import ROWS
@@ -111,6 +111,20 @@ def unbind(array: Resident, account: Account | None = None) -> None:
 
 def _last_use(array: Resident) -> int:
     return max(array.used_at, *[each.used_at for each in array.bindings]) if array.bindings else array.used_at
+
+
+def claim(account: Account, overwritten: Iterable[Resident], gained_nbytes: int) -> None:
+    """For a run that takes steps: nobody else may come to hold these arrays, or use up the room for its results."""
+    account.coming_nbytes += gained_nbytes
+    for array in overwritten:
+        array.is_claimed = True
+        unbind(array)
+
+
+def unclaim(account: Account, overwritten: Iterable[Resident], gained_nbytes: int) -> None:
+    account.coming_nbytes -= gained_nbytes
+    for array in overwritten:
+        array.is_claimed = False
 
 
 class Residency:

@@ -19,7 +19,8 @@ def test_a_served_request_is_one_message_and_leaves_only_its_result(provider):
         rows, mask = np.random.default_rng(seed).integers(0, 50, 9), whole(9, seed=seed) > 0
         with session.lock:
             serial, held = session.ready().serial, session.lease.live_count
-            assert equal((result := function(rows, mask)).numpy(), host[rows] * mask[:, None])
+            result = function(rows, mask)
+            assert equal(result.numpy(), host[rows] * mask[:, None])
             assert seed < 4 or (session.ready().serial, session.lease.live_count) == (serial + 1, held + 1)
         del result
 

@@ -24,7 +24,7 @@ from vkfuse_daemon.memory.transfers import Transfers
 from vkfuse_daemon.memory.verdicts import inherited
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
-from vkfuse_daemon.residency import Residency, Resident, unbind
+from vkfuse_daemon.residency import Residency, Resident, claim, unbind, unclaim
 from vkfuse_daemon.state.counters import Counters
 from vkfuse_daemon.state.lane import Lane
 from vkfuse_daemon.waiting import Work
@@ -203,17 +203,13 @@ class Replays:
         try:
             buffers = self._buffers(lane, command, ready, inputs, new, iter(()))
             gained_nbytes = max(0, schedule.kept_nbytes - schedule.overwritten_nbytes)
-            account.coming_nbytes += gained_nbytes
-            for array in overwritten:
-                array.is_claimed = True
+            claim(account, overwritten, gained_nbytes)
             checks = yield from ready.bound.steps(buffers, command.scalars)
         except BaseException:
             self._free(new)
             raise
         finally:
-            account.coming_nbytes -= gained_nbytes
-            for array in overwritten:
-                array.is_claimed = False
+            unclaim(account, overwritten, gained_nbytes)
         self._conclude(lane, command, ready, new, checks)
         if verdicts:
             concerns = _concerns(ready.split, inputs, verdicts)

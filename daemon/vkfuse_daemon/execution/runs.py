@@ -16,7 +16,7 @@ from vkfuse_daemon.plans.placement import Placed
 from vkfuse_daemon.plans.stages import NO_ROOM, Schedule, Stage
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
-from vkfuse_daemon.residency import Residency, Resident, unbind
+from vkfuse_daemon.residency import Residency, Resident, claim, unclaim
 from vkfuse_daemon.state.counters import Counters
 from vkfuse_daemon.state.lane import Lane
 from vkfuse_daemon.waiting import Work
@@ -124,10 +124,7 @@ class Runs:
         except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
             self._fail(lane, kept, failure_of(error))
             return
-        for index in schedule.overwritten:
-            inputs[index].is_claimed = True
-            unbind(inputs[index])
-        lane.account.coming_nbytes += gained_nbytes
+        claim(lane.account, overwritten := [inputs[index] for index in schedule.overwritten], gained_nbytes)
         try:
             run = _Run(lane, placed, values, kept, command.scalars)
             if schedule.committed:
@@ -143,9 +140,8 @@ class Runs:
             self._fail(lane, kept, failure_of(error))
             return
         finally:
-            lane.account.coming_nbytes -= gained_nbytes
+            unclaim(lane.account, overwritten, gained_nbytes)
             for index in schedule.overwritten:
-                inputs[index].is_claimed = False
                 if not inputs[index].copies and inputs[index].failure is None:
                     free(residency.fail(lane.account, command.inputs[index], OVERWRITTEN))
         for index, array_id in kept.items():

@@ -196,8 +196,7 @@ class Transfers:
             lane.answer = bytes(out.bytes)
 
     def release(self, lane: Lane, command: messages.Release) -> Steps:
-        # Providers hand out first what was freed last. So the next arrays get the same memory, in the same order.
-        for each in sorted(command.arrays, reverse=True):
+        for each in command.arrays:
             if freed := self._residency.release(lane.account, each):
                 self._eviction.free(freed)
             elif (segment := lane.client.segments.release(each)) is not None:
