@@ -27,7 +27,7 @@ from vkfuse_plan.copying import copy_bytes
 from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.limits import CHUNK_NBYTES, INLINE_NBYTES, MAX_SEGMENTS, MAX_SPAN_NBYTES
 from vkfuse_plan.plan import Slot
-from vkfuse_plan.wire.messages import Command, Read, Span, Upload
+from vkfuse_plan.wire.messages import Command, Given, Read, Span, Upload
 
 # A smaller upload waits to travel with the run that needs it.
 _POST_UPLOAD_NBYTES = 1 << 20
@@ -132,6 +132,11 @@ def _room(connection: Connection, nbytes: int) -> Waits[Room | None]:
 def upload_inline(connection: Connection, handle: Handle, values: NDArray[Any]) -> None:
     """The caller has the lock."""
     connection.outbox.append(Upload(handle.id, Slot(NAMES[values.dtype], values.size), 0, values.tobytes()))
+
+
+def given(values: NDArray[Any]) -> Given:
+    """For a run that brings them itself."""
+    return Given(Slot(NAMES[values.dtype], values.size), values.tobytes())
 
 
 def upload(connection: Connection, handle: Handle, values: NDArray[Any]) -> Waits[None]:

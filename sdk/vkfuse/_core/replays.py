@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vkfuse._client import transfers
 from vkfuse._client.connection import Connection
 from vkfuse._client.lease import ARGUMENTS, Handle
 from vkfuse._client.read_ahead import Call, Habit
@@ -14,11 +15,10 @@ from vkfuse._client.session import session
 from vkfuse._core import donation, runs
 from vkfuse._core.runs import id_of, stored
 from vkfuse_plan import ops
-from vkfuse_plan.dtypes import NAMES, as_bytes
+from vkfuse_plan.dtypes import as_bytes
 from vkfuse_plan.fusion.planner import Planned
 from vkfuse_plan.fusion.traces import Trace
 from vkfuse_plan.graph import Node
-from vkfuse_plan.plan import Slot
 from vkfuse_plan.wire.messages import GIVEN, Given, Run
 
 # Any further arguments are uploaded, so that a request stays short.
@@ -59,9 +59,8 @@ def _bring(connection: Connection, inputs: list[Node], ids: list[int]) -> list[G
     for _ in range(ids.count(GIVEN)):
         handle = inputs[place := ids.index(GIVEN, place + 1)].attr
         if type(handle) is Handle and handle.lease is ARGUMENTS and nbytes < _MAX_GIVEN_NBYTES:
-            values = handle.values
-            given.append(Given(Slot(NAMES[values.dtype], values.size), values.tobytes()))
-            nbytes += values.nbytes
+            given.append(transfers.given(handle.values))
+            nbytes += handle.values.nbytes
         else:
             others.append(place)
     if others:

@@ -29,7 +29,7 @@ from vkfuse_plan.layout import Shape
 from vkfuse_plan.limits import INLINE_NBYTES, MAX_MESSAGE_NBYTES
 from vkfuse_plan.size_classes import Case
 from vkfuse_plan.templates import Gaps, Template
-from vkfuse_plan.wire.messages import Run
+from vkfuse_plan.wire.messages import GIVEN, Run
 from vkfuse_settings import SettingsError
 
 # In one request.
@@ -54,10 +54,13 @@ class Runnable:
         self._template: Template | None = None
         self._lasting: dict[Source, vf.Array] | None = None
         self.inputs = program.plan.inputs if program.plan else []
-        sources = dict.fromkeys([*self.inputs, *(x.source for x in _array_results(program.results) if x.source)])
+        returned = [x.source for x in _array_results(program.results) if x.source]
+        sources = dict.fromkeys([*self.inputs, *returned])
         self.argument_sources = [each for each in sources if each[0] == "argument"]
         self.output_sources = [each for each in sources if each[0] == "output"]
         self.argument_places = [(place, x) for place, x in enumerate(self.inputs) if x[0] == "argument"]
+        # Those that may travel with the run, and so need no id.
+        self.may_be_given = {x for _, x in self.argument_places[:_MAX_UPLOADS]}.difference(returned)
 
     def _shared_constants(self) -> list[vf.Array]:
         if not (tensors := self.program.constants):
@@ -155,19 +158,24 @@ class Call:
         for source in runnable.argument_sources:
             if (number := source[1]) in nodes:
                 handles[source] = handle_in_daemon(nodes[number])
-            else:
+            elif source not in runnable.may_be_given:
                 if len(connection.outbox) >= _MAX_UPLOADS:
                     connection.post()
                 handles[source] = handle = Handle(lease)
                 transfers.upload_inline(connection, handle, arguments[number])
         if (planned := self._planned) is not None:
-            ids, outputs = self._ids.copy(), []
+            ids, outputs, given = self._ids.copy(), [], []
             for place, source in runnable.argument_places:
-                ids[place] = handles[source].id
+                if source in handles:
+                    ids[place] = handles[source].id
+                else:
+                    ids[place] = GIVEN
+                    given.append(transfers.given(arguments[source[1]]))
             for source in runnable.output_sources:
                 handles[source] = handle = Handle(lease)
                 outputs.append((source[1], handle.id))
-            connection.outbox.append(Run(connection.plan_id(planned), ids, self._scalars, outputs, planned.sizes))
+            run = Run(connection.plan_id(planned), ids, self._scalars, outputs, planned.sizes, [], given)
+            connection.outbox.append(run)
         return handles
 
     def _on_host(self, result: Any, handles: dict[Source, Handle], wanted: list[Wanted]) -> Any:
