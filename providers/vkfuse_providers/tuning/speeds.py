@@ -45,10 +45,11 @@ class Speeds:
     # A processor needs tiles of this many elements in all to hide its latencies.
     area_to_fill: int
     # What takes as long as so many terms: a workgroup's start and end, for each element; a byte's way to or from
-    # memory; and a short dispatch.
+    # memory; a short dispatch; and the one that sums a product's chunks.
     ends_terms: int
     byte_terms: int
     dispatch_terms: int
+    summing_terms: int
     # Finding the scales of a product in halves takes as long as this many passes over the operands.
     scales_passes: int
     # With more shared memory than this, too few workgroups of tensor.comp run at once.
@@ -108,6 +109,7 @@ _H100_AND_H200 = Speeds(
     ends_terms=100,
     byte_terms=8,
     dispatch_terms=600_000,
+    summing_terms=1_000_000,
     scales_passes=3,
     max_doubled_nbytes=32 << 10,
     threads_to_fill=1 << 19,

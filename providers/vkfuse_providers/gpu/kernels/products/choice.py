@@ -157,7 +157,7 @@ def _chunk(problem: _Problem, method: str, tile: Tile, wanted: int) -> int:
 def _time(problem: _Problem, method: str, tile: Tile, chunk: int) -> tuple[float, int]:
     """An estimate for the busiest processor, in multiply-adds of the best float32 tile, and the bytes of packing."""
     speeds, cores, chunks = problem.speeds, problem.cores, -(-problem.k // chunk)
-    count, passes, dispatches, nbytes = problem.stack * chunks, 1, int(chunks > 1), 0
+    count, passes, dispatches, nbytes = problem.stack * chunks, 1, 0, 0
     if method in PACKING:
         passes, is_split = -(-count // _per_pass(problem, method, tile, chunk, count)), method == "halves"
         dispatches += 3 * passes - 1 + _HALVES_DISPATCHES * is_split
@@ -167,8 +167,8 @@ def _time(problem: _Problem, method: str, tile: Tile, chunk: int) -> tuple[float
     # Workgroups do not spread quite evenly, so a last round that is just full often spills into another.
     rounds = max(groups / speeds.cores, 1) if cores is None else -(-(groups + 1) // cores) + 0.15
     area, terms = rounds * tile.m * tile.n * tile.teams, chunk / tile.teams
-    time = passes * max(area, speeds.area_to_fill) * (terms / tile.speed + speeds.ends_terms)
-    return time + dispatches * speeds.dispatch_terms, nbytes
+    time = passes * max(area, speeds.area_to_fill / tile.teams) * (terms / tile.speed + speeds.ends_terms)
+    return time + dispatches * speeds.dispatch_terms + (chunks > 1) * speeds.summing_terms, nbytes
 
 
 @functools.lru_cache(maxsize=256)
