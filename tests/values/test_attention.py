@@ -81,6 +81,28 @@ def test_heads_are_split_and_joined_without_a_copy(provider):
     assert_within(read(provider, result), layer(np, wide(x)), 1e-5)
 
 
+ENDINGS = {
+    "joined": lambda y: y.reshape(2, 3, 5, 4).swapaxes(1, 2).reshape(10, 12),
+    "joined otherwise": lambda y: y.reshape(3, 2, 5, 4).swapaxes(1, 2).reshape(15, 8),
+    "swapped": lambda y: y.swapaxes(0, 1).reshape(5, 24),
+    "summed": lambda y: (y[1:] * 2).sum(axis=0),
+    "as it is": lambda y: y,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("softmax_shape", [(6, 5, 7), (2, 3, 5, 7)])
+def test_heads_may_be_parted_from_the_batch_only_for_the_mask(provider, ending, softmax_shape):
+    def layer(xp, q, k, v, bias):
+        scores = ((q @ k.mT).reshape(2, 3, 5, 7) + bias).reshape(softmax_shape)
+        return ENDINGS[ending](softmax(xp, scores).reshape(6, 5, 7) @ v)
+
+    given = *operands(6, length=5, count=7, columns=4)[:3], normal(2, 1, 5, 7)
+    result = layer(vf, *map(vf.asarray, given))
+    assert kinds(result)[0] == "attention" and (ending != "joined" or len(kinds(result)) == 1)
+    assert_within(read(provider, result), layer(np, *map(wide, given)), 2e-5)
+
+
 @pytest.mark.both_gpus
 @pytest.mark.parametrize("spelling", ["BERT", "exported"])
 def test_numbers_at_the_edges(provider, spelling):

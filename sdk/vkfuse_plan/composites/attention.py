@@ -82,6 +82,17 @@ class _Scores(NamedTuple):
     numbers: dict[str, Node]
 
 
+def _is_regrouped(ref: Ref) -> bool:
+    """Whether `ref` reads the matrices of its node in their order, however its leading axes count them."""
+    shape, own = ref.layout.shape, ref.node.shape
+    return shape[-2:] == own[-2:] and ref.layout == layout.dense(shape) and math.prod(shape) == ref.node.size
+
+
+def _with_heads(ref: Ref) -> Ref:
+    """Models that multiply with `bmm` part the heads from the batch only for a mask, which needs them apart."""
+    return ref_to(ref.node) if len(ref.node.shape) > len(ref.layout.shape) and _is_regrouped(ref) else ref
+
+
 def _steps_down(ref: Ref) -> Iterator[tuple[Ref, Node, Node | None]]:
     """Each way to read `ref` as scores and a mask, with its fill."""
     for scores, bias in idioms.either_way(ref, "add"):
@@ -99,12 +110,12 @@ def _scores_in(ref: Ref, equals: Equals, room: int = _MAX_MASKS) -> _Scores | No
         (ref, {}),
         *((ref_to(x), {"divisor" if by.divides else "scale": by.number}) for x, by in idioms.scalings(ref)),
     ):
-        if product.node.op == ops.MATMUL and idioms.is_whole(product):
+        if product.node.op == ops.MATMUL and _is_regrouped(product):
             return _Scores(product.node, (), numbers)
     for scores, mask, fill in _steps_down(ref) if room else ():
         if (found := _scores_in(scores, equals, room - 1)) is None:
             continue
-        mask = graph.broadcast_to(mask, found.product.shape)
+        mask = graph.broadcast_to(mask, ref.layout.shape)
         known = found.numbers.get("fill", fill)
         if fill is None or known is None or known is fill or (equals(known, -math.inf) and equals(fill, -math.inf)):
             return _Scores(found.product, (*found.masks, mask), found.numbers | ({"fill": fill} if fill else {}))
@@ -141,24 +152,27 @@ def _weights_in(ref: Ref, equals: Equals) -> tuple[Ref, Zeroed] | None:
 
 
 def _find(node: Node, context: idioms.Context) -> Node | None:
-    last, rank = node, len(node.shape)
-    if swaps_heads := node.op == ops.CAST:
-        last, seen_as = ref_to(node.args[0])
-        if not len(last.shape) == rank > 2 or last.op != ops.MATMUL:
-            return None
-        if seen_as != layout.permuted(layout.dense(last.shape), _heads_swapped(rank)):
-            return None
-    if not node.dtype == last.dtype == FLOAT32:
+    swaps_heads = node.op == ops.CAST
+    last, seen_as = ref_to(node.args[0] if swaps_heads else node)
+    if last.op != ops.MATMUL or not node.dtype == last.dtype == FLOAT32:
         return None
-    if (weights := _weights_in(ref_to(last.args[0]), context.equals)) is None:
+    if (weights := _weights_in(_with_heads(ref_to(last.args[0])), context.equals)) is None:
         return None
-    scores = _scores_in(weights[0], context.equals)
+    *batch, length, _ = (ref := _with_heads(weights[0])).layout.shape
+    if swaps_heads:
+        whole = layout.dense((*batch, length, last.shape[-1]))
+        if not batch or seen_as != layout.permuted(whole, _heads_swapped(len(whole.shape))):
+            return None
+    scores = _scores_in(ref, context.equals)
     if scores is None or not context.is_private(scores.product, node, _MAX_STEPS):
         return None
-    (query, keys), numbers = scores.product.args, scores.numbers
-    arrays = _operand(query, "query_scale", numbers), _operand(graph.transpose(keys), "key_scale", numbers)
-    options = {"zeroed": weights[1], "swaps_heads": swaps_heads}
-    return ATTENTION(*arrays, _as_stored(last.args[1]), *scores.masks, **numbers, **options)[0]
+    (queries, keys), numbers = scores.product.args, scores.numbers
+    query, key, value = (
+        each if each.shape[:-2] == tuple(batch) else graph.reshape(each, (*batch, *each.shape[-2:]))
+        for each in (queries, graph.transpose(keys), last.args[1])
+    )
+    arrays = _operand(query, "query_scale", numbers), _operand(key, "key_scale", numbers), _as_stored(value)
+    return ATTENTION(*arrays, *scores.masks, **numbers, zeroed=weights[1], swaps_heads=swaps_heads)[0]
 
 
 def _examples(normal: Normal) -> Iterator[Example]:
