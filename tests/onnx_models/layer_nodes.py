@@ -194,6 +194,23 @@ def _(d):
     return node(x, w, d.maybe(d.x(3 * group)), group=group, **window)
 
 
+@case("com.microsoft.FusedConv")
+def _(d):
+    name, parameters = d.pick(("Relu", None), ("Clip", [0.0, 1.5]), ("LeakyRelu", [0.2]), ("HardSigmoid", [0.3, 0.4]))
+    inputs = d.x(2, 2, 5, d.length), d.x(3, 2, 3, 3), d.x(3), d.maybe(d.x(2, 3, 5, d.length))
+    return node(*inputs, pads=[1] * 4, activation=name, activation_params=parameters)
+
+
+@case("com.microsoft.FusedGemm")
+def _(d):
+    name, parameters = d.pick(
+        ("Relu", {}), ("Tanh", {}), ("LeakyRelu", {"activation_alpha": 0.2}),
+        ("HardSigmoid", {"activation_alpha": 0.3, "activation_beta": 0.4}),
+        ("Selu", {"activation_alpha": 1.5, "activation_gamma": 1.2}),
+    )  # fmt: skip
+    return node(d.x(d.length, 4), d.x(3, 4), d.x(3), transB=1, alpha=d.maybe(0.5), activation=name, **parameters)
+
+
 @case("ConvTranspose", 7, 11, 22)
 def _(d):
     rank, group = d.int(1, 3), d.int(1, 2)
@@ -328,6 +345,21 @@ def _(d):
         return node(*y, *a, *b, axis=d.int(0, 3))
     taps = [3, 3] if d.name == "QLinearAveragePool" else None
     return node(*a, *(b if d.name in ("QLinearAdd", "QLinearMul") else ()), *y, kernel_shape=taps)
+
+
+@case("com.microsoft.QLinearSoftmax")
+def _(d):
+    dtype = d.pick("u1", "i1")
+    x, zero_point = d.bytes(dtype, 2, 3, d.length), np.array(np.iinfo(dtype).min, dtype)
+    y_scale = np.float32(d.pick(1 / 256, 1 / 255, 0.0071))
+    return node(x, d.positive() / 64, d.bytes(dtype), y_scale, zero_point, axis=d.int(-1, 1), opset=d.pick(11, 13))
+
+
+@case("com.microsoft.QLinearWhere")
+def _(d):
+    dtype = d.pick("u1", "i1")
+    a, b = ([d.bytes(dtype, *shape), d.positive() / 64, d.bytes(dtype)] for shape in ((3, d.length), (d.length,)))
+    return node(d.x(3, d.length) > 0, *a, *b, d.positive() / 64, d.bytes(dtype))
 
 
 @case("com.microsoft.MatMulNBits")

@@ -121,7 +121,7 @@ def hardmax(x: Array, *, axis: int = -1) -> Array:
     return vf.equal(places, vf.argmax(x, axis=axis, keepdims=True)).astype(x.dtype)
 
 
-def _over_later_axes(function: Callable[[Array], Array]) -> Callable[..., Array]:
+def over_later_axes(function: Callable[[Array], Array]) -> Callable[..., Array]:
     """Before opset 13, the axes from `axis` on count as one."""
 
     def flattened(x: Array, *, axis: int = 1) -> Array:
@@ -137,16 +137,16 @@ OPERATORS: Operators = {
     "Gelu": {20: gelu},
     "HardSigmoid": {6: hard_sigmoid},
     "HardSwish": {14: hard_swish},
-    "Hardmax": {1: _over_later_axes(hardmax), 13: hardmax},
+    "Hardmax": {1: over_later_axes(hardmax), 13: hardmax},
     "LeakyRelu": {6: leaky_relu},
-    "LogSoftmax": {1: _over_later_axes(log_softmax), 13: log_softmax},
+    "LogSoftmax": {1: over_later_axes(log_softmax), 13: log_softmax},
     "Mish": {18: mish},
     "PRelu": {7: prelu},
     "Relu": {6: relu},
     "Selu": {6: selu},
     "Shrink": {9: shrink},
     "Sigmoid": {6: sigmoid},
-    "Softmax": {1: _over_later_axes(softmax), 13: softmax},
+    "Softmax": {1: over_later_axes(softmax), 13: softmax},
     "Softplus": {1: softplus},
     "Softsign": {1: softsign},
     "Swish": {24: swish},

@@ -7,7 +7,7 @@ from typing import Literal
 import vkfuse as vf
 from vkfuse import nn
 from vkfuse._array import Array
-from vkfuse.onnx._operators.layers.activations import leaky_relu
+from vkfuse.onnx._operators.layers.activations import leaky_relu, over_later_axes, softmax
 from vkfuse.onnx._operators.layers.pooling import average_pool, global_average_pool
 from vkfuse.onnx._operators.layers.precision import cast
 from vkfuse.onnx._operators.layers.quantized_products import matmul_integer, product_scale, requantized
@@ -72,6 +72,23 @@ def qlinear_leaky_relu(
     return _quantized(leaky_relu(dequantize_linear(x, scale, zero_point), alpha=alpha), y_scale, y_zero_point, x.dtype)
 
 
+def qlinear_softmax(
+    x: Array, scale: Array, zero_point: Array | None, y_scale: Array, y_zero_point: Array, *, opset: int, axis: int = -1
+) -> Array:
+    """ONNX Runtime, which defines it, counts the weights in a whole number of steps."""
+    weigh = softmax if opset >= 13 else over_later_axes(softmax)
+    weights = weigh(dequantize_linear(x, scale, zero_point), axis=axis)
+    return saturated(weights * vf.floor(1 / y_scale.reshape(())), y_zero_point.reshape(()), x.dtype)
+
+
+def qlinear_where(
+    condition: Array, a: Array, a_scale: Array, a_zero_point: Array, b: Array, b_scale: Array, b_zero_point: Array,
+    y_scale: Array, y_zero_point: Array,
+) -> Array:  # fmt: skip
+    y = vf.where(condition, dequantize_linear(a, a_scale, a_zero_point), dequantize_linear(b, b_scale, b_zero_point))
+    return _quantized(y, y_scale, y_zero_point, a.dtype)
+
+
 def qlinear_global_average_pool(
     x: Array, scale: Array, zero_point: Array, y_scale: Array, y_zero_point: Array, *, channels_last: Literal[0] = 0
 ) -> Array:
@@ -107,4 +124,6 @@ OPERATORS: Operators = {
     "com.microsoft.QLinearLeakyRelu": {1: qlinear_leaky_relu},
     "com.microsoft.QLinearMul": {1: _of_two(operator.mul)},
     "com.microsoft.QLinearSigmoid": {1: qlinear_sigmoid},
+    "com.microsoft.QLinearSoftmax": {1: qlinear_softmax},
+    "com.microsoft.QLinearWhere": {1: qlinear_where},
 }
