@@ -43,6 +43,8 @@ def test_a_model_opens_from_a_path_or_bytes_with_onnx_runtimes_options(tmp_path)
         assert_close(session.run(["y"], {"x": x}, onnxruntime.RunOptions()), [x @ w])
         assert session.get_session_options() is options
         assert session.get_providers() == list(session.get_provider_options()) == ["VkfuseExecutionProvider"]
+        session.disable_fallback()
+        assert session._model_path == runtime_of(source)._model_path
 
 
 def test_it_describes_a_model_as_onnx_runtime_does(several):
@@ -53,6 +55,11 @@ def test_it_describes_a_model_as_onnx_runtime_does(several):
         return [[(x.name, x.type, x.shape) for x in each] for each in lists], about
 
     assert described(InferenceSession(data := several.SerializeToString())) == described(runtime_of(data))
+
+
+def test_lengths_keep_the_names_that_tensorflows_converter_gives():
+    session = session_of("g (float[unk__7, ?] x) => (float[unk__8, ?] y) { y = Relu(x) }")
+    assert [each.shape for each in session.get_inputs() + session.get_outputs()] == [["unk__7", None], ["unk__8", None]]
 
 
 def test_outputs_come_in_the_order_asked_for(several):

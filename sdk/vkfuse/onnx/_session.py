@@ -143,3 +143,14 @@ class InferenceSession:
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Accepted like the constructor's: the daemon's settings choose the device."""
+
+    def disable_fallback(self) -> None:
+        """There is no other provider to fall back on."""
+
+    def enable_fallback(self) -> None:
+        """There is no other provider to fall back on."""
+
+    @property
+    def _model_path(self) -> str | None:
+        """Libraries read it of ONNX Runtime's sessions, to find the files beside the model."""
+        return str(self._source) if isinstance(self._source, Path) else None

@@ -10,7 +10,7 @@ from vkfuse.onnx._description import Description, Input, Skeleton
 from vkfuse.onnx._errors import InvalidModel
 from vkfuse.onnx._graph import Imported
 from vkfuse.onnx._loading import files, projections, simplifying, sources, tensors
-from vkfuse.onnx._loading.declarations import declared_of, metadata_of
+from vkfuse.onnx._loading.declarations import declared_of, metadata_of, names_of_lengths
 from vkfuse.onnx._loading.importer import Importer
 from vkfuse.onnx._loading.tensors import Weight
 from vkfuse.onnx._operators.host import Value
@@ -54,7 +54,8 @@ class ParsedModel:
         self._weights, stripped = taken.copy(), proto.SerializeToString()
         self.imported, described = imported, _ = _imported(proto, self._weights)
         values = {number: Tensor.of(each.read()) for number, each in enumerate(taken) if each.was_read}
-        declared = {each.name: declared_of(each.type) for each in described.input}
+        names = names_of_lengths(proto.graph)
+        declared = {each.name: declared_of(each.type, names) for each in described.input}
         inputs = {
             name: Input(declared[name], name in imported.defaults, slot in imported.needed_on_host)
             for name, slot in zip(declared, imported.graph.inputs, strict=True)
@@ -62,7 +63,7 @@ class ParsedModel:
         self.description = Description(
             metadata_of(proto),
             inputs,
-            [(each.name, declared_of(each.type)) for each in described.output],
+            [(each.name, declared_of(each.type, names)) for each in described.output],
             Skeleton(stripped, [(each.dtype, each.shape) for each in taken], values, imported.once.outputs),
         )
 
