@@ -6,9 +6,10 @@ from types import FunctionType
 import numpy as np
 import onnx
 import pytest
-from small_models import assert_matches_runtime, model_of, normal, session_of
+from small_models import assert_close, assert_matches_runtime, model_of, normal, runtime_of, session_of
 
 import vkfuse as vf
+from vkfuse._core import runs
 from vkfuse._sharing import code_version
 from vkfuse.onnx._running.interpreter import Interpreter
 
@@ -165,6 +166,44 @@ def test_a_loop_ends_by_its_count_or_its_condition():
 def test_a_loops_body_is_not_traced_for_each_round(steps_run):
     _, each = session_of(LOOP).run(None, {"x": normal(3), "count": np.array(60), "limit": np.float32(1e9)})
     assert len(each) == 60 and steps_run.count("ReduceMax") < 8
+
+
+RECURRENT = 'y, h = LSTM<hidden_size = 3, direction = "bidirectional">(x, w, r, , ends)'
+IN_A_BRANCH = f"""all, last = If(go) <
+    then_branch = a () => (float[] y, float[] h) {{ {RECURRENT} }},
+    else_branch = b () => (float[] y, float[] h) {{ y = Identity(x)  h = Identity(x) }}>"""
+
+
+@pytest.mark.parametrize("nodes", [f"{RECURRENT}  all = Neg(y)  last = Neg(h)", IN_A_BRANCH], ids=["plain", "branch"])
+def test_a_recurrent_layer_is_not_traced_for_each_length(nodes, monkeypatch):
+    text = f"g (float[n, 2, 4] x, int32[2] ends, bool go) => (float[] all, float[] last) {{ {nodes} }}"
+    model = model_of(text, w=normal(2, 12, 4), r=normal(2, 12, 3) / 2)
+
+    def feed(n):
+        return {"x": normal(n, 2, 4), "ends": np.int32([n, n // 2]), "go": np.array(True)}
+
+    session = assert_matches_runtime(model, map(feed, (3, 53, 69, 85, 1, 9)))
+    planned, plan = [], runs.planner.plan
+    monkeypatch.setattr(runs.planner, "plan", lambda trace: planned.append(len(trace.key[0])) or plan(trace))
+    assert_close(session.run(None, feed(165)), runtime_of(model.SerializeToString()).run(None, feed(165)))
+    assert 0 < max(planned) < 1000  # written out, it has 12,000 nodes
+
+
+@pytest.mark.parametrize("coordinates", ["half_pixel", "align_corners"])
+@pytest.mark.parametrize(
+    ("mode", "target"), [("linear", "scales"), ("cubic", "scales"), ("linear", ", sizes"), ("cubic", ", sizes")]
+)
+def test_interpolation_is_not_traced_for_each_size(steps_run, mode, coordinates, target):
+    text = f"""g (float[1, 2, h, w] x, float[1, 2, a, b] like) => (float[1, 2, c, d] y) {{
+        sizes = Shape(like)
+        y = Resize<mode = "{mode}", coordinate_transformation_mode = "{coordinates}">(x, , {target})
+    }}"""
+    model = model_of(text, scales=np.float32([1, 1, 2, 0.5]))
+    feeds = [{"x": normal(1, 2, n, 4 * n), "like": normal(1, 2, 2 * n + 1, 3 * n)} for n in (5, 7, 11)]
+    session = assert_matches_runtime(model, feeds[:2])
+    steps_run.clear()
+    assert_close(session.run(None, feeds[2]), runtime_of(model.SerializeToString()).run(None, feeds[2]))
+    assert not steps_run
 
 
 def test_a_loop_builds_a_sequence():

@@ -13,6 +13,8 @@ from vkfuse._core.tracing import tracing
 from vkfuse.onnx._graph import Graph, Slot, Step
 from vkfuse.onnx._operators.control import LOOPS
 from vkfuse.onnx._operators.host import Value
+from vkfuse.onnx._operators.layers import recurrent
+from vkfuse.onnx._operators.layers.time_steps import MAX_WRITTEN_OUT
 from vkfuse.onnx._programs.arguments import packed, unpacked
 from vkfuse.onnx._programs.functions import Function, MustCut, Shared
 from vkfuse.onnx._running.interpreter import Interpreter, Values
@@ -29,18 +31,26 @@ class _Stage(NamedTuple):
     function: Function | None
 
 
-def _has_loop(step: Step) -> bool:
-    return step.operator in LOOPS or any(_has_loop(x) for graph in step.graphs.values() for x in graph.steps)
+def _is_loop(interpreter: Interpreter, step: Step, values: Values) -> bool:
+    if step.operator not in recurrent.OPERATORS:
+        return step.operator in LOOPS
+    x: Any = interpreter.get(step.inputs[:1], values)[0]
+    return len(x.shape) == 3 and x.shape[step.attributes.get("layout", 0)] > MAX_WRITTEN_OUT
 
 
 def trace_steps(interpreter: Interpreter, steps: Sequence[Step], start: int, values: Values) -> None:
     """Adds their results to `values`. `start` is the number of the first."""
     tracer = tracing.get()
     assert tracer is not None
+
+    def trace_branch(graph: Graph, given: Values) -> list[Value]:
+        trace_steps(interpreter, graph.steps, 0, given)
+        return interpreter.get(graph.outputs, given)
+
     for number, step in enumerate(steps, start):
-        if not _has_loop(step):
-            with contextlib.suppress(vf.TracingError):
-                interpreter.run_step(step, values, interpreter.run_graph)
+        if not _is_loop(interpreter, step, values):
+            with contextlib.suppress(vf.TracingError, MustCut):
+                interpreter.run_step(step, values, trace_branch)
                 if not tracer.has_steps:
                     continue
         raise MustCut(number)

@@ -1,7 +1,7 @@
-"""RNN, GRU and LSTM. The inputs of all steps take one product, and the steps are then written out one by one."""
+"""RNN, GRU and LSTM. The inputs of all steps take one product, and a cell then takes them one by one."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import vkfuse as vf
@@ -9,13 +9,11 @@ from vkfuse import nn
 from vkfuse._array import Array
 from vkfuse.onnx._operators.layers import activations as functions
 from vkfuse.onnx._operators.layers.precision import cast, widened
+from vkfuse.onnx._operators.layers.time_steps import Cell, States, Weights, through_time
 from vkfuse.onnx._operators.limits import limited
 from vkfuse.onnx._operators.values import Operators, Unsupported
 
 _Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
-_Activation: TypeAlias = Callable[[Array], Array]
-# From a step's share of the input and the states before it to those after it. The first state is the output.
-_Step: TypeAlias = Callable[..., tuple[Array, ...]]
 
 
 def _affine(x: Array, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
@@ -42,6 +40,15 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
 }
 
 
+@dataclass(frozen=True)
+class _Activation:
+    function: Callable[..., Array]
+    parameters: tuple[tuple[str, float], ...]
+
+    def __call__(self, x: Array) -> Array:
+        return self.function(x, **dict(self.parameters))
+
+
 def _known_activations(*_: object, activations: Sequence[str] = (), **__: object) -> None:
     if unknown := [name for name in activations if name.lower() not in _ACTIVATIONS]:
         raise Unsupported(f"with the activation {unknown[0]!r}")
@@ -56,7 +63,7 @@ def _activations(
     for name in names or [*defaults] * directions:
         function, keys = _ACTIVATIONS[name.lower()]
         given = {key: value for key in keys if (value := next(supplies[key], None)) is not None}
-        found.append(functools.partial(function, **given))
+        found.append(_Activation(function, tuple(given.items())))
     if len(found) < count * directions:
         raise ValueError(f"a recurrent layer takes {count} activations for each direction, not {list(names)}")
     return [found[start : start + count] for start in range(0, count * directions, count)]
@@ -66,42 +73,72 @@ def _clipped(x: Array, clip: float | None) -> Array:
     return x if clip is None else vf.clip(x, -clip, clip)
 
 
-def _one_way(
-    step: _Step, inputs: Array, states: tuple[Array, ...], lengths: Array | None, is_reversed: bool
-) -> tuple[Array, ...]:
-    """All outputs, and the last states. Past a sequence's end its outputs are zeros, and its states stay."""
-    outputs, times = [], range(inputs.shape[0])
-    for time in reversed(times) if is_reversed else times:
-        new = step(inputs[time], *states)
-        if lengths is None:
-            states = new
-            outputs.append(new[0])
-        else:
-            is_within = lengths > time
-            states = tuple(vf.where(is_within, *pair) for pair in zip(new, states, strict=True))
-            outputs.append(vf.where(is_within, new[0], 0))
-    if lengths is not None:
-        states = tuple(vf.where(lengths > 0, each, 0) for each in states)
-    if not outputs:
-        return vf.zeros((0, *states[0].shape), inputs.dtype), *states
-    return vf.stack(outputs[::-1] if is_reversed else outputs), *states
+@dataclass(frozen=True)
+class _PlainCell:
+    f: _Activation
+    clip: float | None
+
+    def __call__(self, given: Array, r: Array, h: Array) -> States:
+        return (self.f(_clipped(given + nn.linear(h, r), self.clip)),)
+
+
+@dataclass(frozen=True)
+class _GRUCell:
+    f: _Activation
+    g: _Activation
+    clip: float | None
+    resets_later: bool
+
+    def __call__(self, given: Array, r: Array, bias: Array | None, h: Array) -> States:
+        n, clip = r.shape[1], self.clip
+
+        def product(h: Array, gates: slice) -> Array:
+            return nn.linear(h, r[gates], None if bias is None else bias[gates])
+
+        own = product(h, slice(None if self.resets_later else 2 * n))
+        update, reset = (self.f(_clipped(given[:, at : at + n] + own[:, at : at + n], clip)) for at in (0, n))
+        recalled = reset * own[:, 2 * n :] if self.resets_later else product(reset * h, slice(2 * n, None))
+        return ((1 - update) * self.g(_clipped(given[:, 2 * n :] + recalled, clip)) + update * h,)
+
+
+@dataclass(frozen=True)
+class _LSTMCell:
+    f: _Activation
+    g: _Activation
+    squash: _Activation
+    clip: float | None
+    couples_gates: bool
+
+    def __call__(self, given: Array, r: Array, peepholes: Array | None, h: Array, c: Array) -> States:
+        n, clip, sums = r.shape[1], self.clip, given + nn.linear(h, r)
+
+        def gate(number: int, c: Array) -> Array:
+            """In the order input, output, forget."""
+            own = slice(number * n, (number + 1) * n)
+            return self.f(_clipped(sums[:, own] if peepholes is None else sums[:, own] + peepholes[own] * c, clip))
+
+        admit = gate(0, c)
+        c = (1 - admit if self.couples_gates else gate(2, c)) * c + admit * self.g(_clipped(sums[:, 3 * n :], clip))
+        return gate(1, c) * self.squash(c), c
 
 
 def _recurrence(
-    step_for: Callable[[int], _Step], x: Array, w: Array, r: Array, bias: Array | None, lengths: Array | None,
+    cells: Sequence[Cell], x: Array, w: Array, r: Array, others: Weights, bias: Array | None, lengths: Array | None,
     initial: Sequence[Array | None], direction: _Direction, layout: int,
 ) -> tuple[Array, ...]:  # fmt: skip
-    """`bias` is what is added to the product with the inputs."""
+    """The cells take `r` and the `others`. `bias` is what is added to the product with the inputs."""
     directions = 2 if direction == "bidirectional" else 1
     if x.ndim != 3 or r.ndim != 3 or r.shape[0] != directions or w.shape != (*r.shape[:2], x.shape[2]):
         raise ValueError(f"a {direction} recurrent layer cannot take X {x.shape}, W {w.shape} and R {r.shape}")
     steps, runs = widened(vf.swapaxes(x, 0, 1) if layout else x), []
     zeros = vf.zeros((steps.shape[1], r.shape[2]), steps.dtype)
+    ends = None if lengths is None else lengths[:, None]
     for way in range(directions):
         states = tuple(zeros if each is None else widened(each[:, way] if layout else each[way]) for each in initial)
         inputs = nn.linear(steps, w[way], None if bias is None else bias[way])
+        weights = tuple(None if each is None else widened(each[way]) for each in (r, *others))
         is_reversed = way == 1 or direction == "reverse"
-        runs.append(_one_way(step_for(way), inputs, states, None if lengths is None else lengths[:, None], is_reversed))
+        runs.append(through_time(cells[way], weights, inputs, states, ends, is_reversed=is_reversed))
     outputs, *last = ([cast(each, x.dtype) for each in part] for part in zip(*runs, strict=True))
     y = vf.stack(outputs, axis=1)
     return vf.moveaxis(y, 2, 0) if layout else y, *(vf.stack(each, axis=layout) for each in last)
@@ -119,12 +156,8 @@ def rnn(
     direction: _Direction = "forward", hidden_size: int = 0, layout: Literal[0, 1] = 0, output_count: int = 2,
 ) -> tuple[Array, ...]:  # fmt: skip
     chosen = _activations(activations, ["Tanh"], r.shape[0], activation_alpha, activation_beta)
-
-    def step_for(way: int) -> _Step:
-        (f,), weights = chosen[way], widened(r[way]).mT
-        return lambda given, h: (f(_clipped(given + h @ weights, clip)),)
-
-    return _recurrence(step_for, x, w, r, _both_biases(bias), lengths, [initial_h], direction, layout)[:output_count]
+    cells = [_PlainCell(f, clip) for (f,) in chosen]
+    return _recurrence(cells, x, w, r, (), _both_biases(bias), lengths, [initial_h], direction, layout)[:output_count]
 
 
 @limited(_known_activations)
@@ -136,24 +169,9 @@ def gru(
     output_count: int = 2,
 ) -> tuple[Array, ...]:  # fmt: skip
     chosen = _activations(activations, ["Sigmoid", "Tanh"], r.shape[0], activation_alpha, activation_beta)
-    n = r.shape[-1]
-
-    def step_for(way: int) -> _Step:
-        (f, g), weights, own_bias = chosen[way], widened(r[way]), None if bias is None else bias[way, 3 * n :]
-
-        def product(h: Array, gates: slice) -> Array:
-            return nn.linear(h, weights[gates], None if own_bias is None else own_bias[gates])
-
-        def step(given: Array, h: Array) -> tuple[Array]:
-            own = product(h, slice(None if linear_before_reset else 2 * n))
-            update, reset = (f(_clipped(given[:, at : at + n] + own[:, at : at + n], clip)) for at in (0, n))
-            recalled = reset * own[:, 2 * n :] if linear_before_reset else product(reset * h, slice(2 * n, None))
-            return ((1 - update) * g(_clipped(given[:, 2 * n :] + recalled, clip)) + update * h,)
-
-        return step
-
-    input_bias = None if bias is None else bias[:, : 3 * n]
-    return _recurrence(step_for, x, w, r, input_bias, lengths, [initial_h], direction, layout)[:output_count]
+    cells = [_GRUCell(f, g, clip, bool(linear_before_reset)) for f, g in chosen]
+    input_bias, own_bias = (None, None) if bias is None else (bias[:, : 3 * r.shape[-1]], bias[:, 3 * r.shape[-1] :])
+    return _recurrence(cells, x, w, r, (own_bias,), input_bias, lengths, [initial_h], direction, layout)[:output_count]
 
 
 @limited(_known_activations)
@@ -165,26 +183,9 @@ def lstm(
     hidden_size: int = 0, input_forget: int = 0, layout: Literal[0, 1] = 0, output_count: int = 3,
 ) -> tuple[Array, ...]:  # fmt: skip
     chosen = _activations(activations, ["Sigmoid", "Tanh", "Tanh"], r.shape[0], activation_alpha, activation_beta)
-    n = r.shape[-1]
-
-    def step_for(way: int) -> _Step:
-        (f, g, squash), weights = chosen[way], widened(r[way]).mT
-
-        def gate(sums: Array, number: int, c: Array) -> Array:
-            """In the order input, output, forget."""
-            own = slice(number * n, (number + 1) * n)
-            return f(_clipped(sums[:, own] if peepholes is None else sums[:, own] + peepholes[way, own] * c, clip))
-
-        def step(given: Array, h: Array, c: Array) -> tuple[Array, Array]:
-            sums = given + h @ weights
-            admit = gate(sums, 0, c)
-            c = (1 - admit if input_forget else gate(sums, 2, c)) * c + admit * g(_clipped(sums[:, 3 * n :], clip))
-            return gate(sums, 1, c) * squash(c), c
-
-        return step
-
-    initial = initial_h, initial_c
-    return _recurrence(step_for, x, w, r, _both_biases(bias), lengths, initial, direction, layout)[:output_count]
+    cells = [_LSTMCell(f, g, squash, clip, bool(input_forget)) for f, g, squash in chosen]
+    input_bias, initial = _both_biases(bias), (initial_h, initial_c)
+    return _recurrence(cells, x, w, r, (peepholes,), input_bias, lengths, initial, direction, layout)[:output_count]
 
 
 OPERATORS: Operators = {"GRU": {7: gru}, "LSTM": {7: lstm}, "RNN": {7: rnn}}

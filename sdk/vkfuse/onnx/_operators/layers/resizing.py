@@ -1,4 +1,7 @@
-"""Resize and Upsample. Each axis is resized by itself, through a table that depends on its lengths alone."""
+"""Resize and Upsample. Each axis is resized by itself, through a table that depends on its lengths alone.
+
+The tables of plain interpolation are computed in the daemon, so that one trace serves all sizes of image.
+"""
 
 import functools
 import math
@@ -40,35 +43,52 @@ _REPEATING = {
 }
 # More taps than this are summed by a reduction, and not one by one.
 _FEW_TAPS = 4
+# A scale with a larger denominator seldom gives a whole length.
+_FEW_PARTS = 64
 
 
 class _Axis(NamedTuple):
     axis: int
     old: int
     new: int
-    scale: float
+    # None if it is exactly `new / old`, which stays a symbol until someone asks for it.
+    given: float | None
+
+    @property
+    def scale(self) -> float:
+        return self.new / self.old if self.given is None else self.given
+
+    @property
+    def is_kept(self) -> bool:
+        return self.new == self.old if self.given is None else self.given == 1
+
+    @property
+    def is_multiplied(self) -> bool:
+        return self.new % self.old == 0 if self.given is None else self.given % 1 == 0
 
 
 def _by_scales(x: Array, axes: Sequence[int], scales: Sequence[float]) -> list[_Axis]:
     if len(scales) != len(axes) or not all(0 < each < math.inf for each in scales):
         raise ValueError(f"Resize: scales {list(scales)} must be one positive number for each of {len(axes)} axes")
 
-    def scaled(n: int, scale: float) -> int:
+    def scaled(axis: int, scale: float) -> _Axis:
+        n, (times, parts) = x.shape[axis], float(scale).as_integer_ratio()
+        if parts <= _FEW_PARTS and n * times % parts == 0:
+            return _Axis(axis, n, n * times // parts, None)
         # In float32, like the scale: 10 elements at 0.7 are 7, although that number is a little less than 0.7.
-        return n * int(scale) if scale % 1 == 0 else int(np.float32(n) * np.float32(scale))
+        return _Axis(axis, n, int(np.float32(n) * np.float32(scale)), scale)
 
-    return [_Axis(a, x.shape[a], scaled(x.shape[a], scale), scale) for a, scale in zip(axes, scales, strict=True)]
+    return list(map(scaled, axes, scales))
 
 
 def _by_sizes(x: Array, axes: Sequence[int], sizes: Sequence[int], policy: _Policy) -> list[_Axis]:
     old = [x.shape[axis] for axis in axes]
     if len(sizes) != len(axes) or any(new < 0 or (new and not n) for n, new in zip(old, sizes, strict=True)):
         raise ValueError(f"Resize: axes of lengths {old} cannot take the sizes {list(sizes)}")
-    scales = [1 if new == n else new // n if new % n == 0 else new / n for n, new in zip(old, sizes, strict=True)]
-    if policy != "stretch":
-        scales = [(min if policy == "not_larger" else max)(scales)] * len(axes)
-        sizes = [math.floor(n * scales[0] + 0.5) for n in old]
-    return list(map(_Axis, axes, old, sizes, scales))
+    if policy == "stretch":
+        return [_Axis(*each, None) for each in zip(axes, old, sizes, strict=True)]
+    scale = (min if policy == "not_larger" else max)(new / n if n else 1 for n, new in zip(old, sizes, strict=True))
+    return [_Axis(axis, n, math.floor(n * scale + 0.5), scale) for axis, n in zip(axes, old, strict=True)]
 
 
 def _places(along: _Axis, mode: _Coordinates, region: tuple[float, float], real: type[np.floating]) -> Any:
@@ -127,6 +147,29 @@ def _mixed(x: Array, axis: int, indices: _Table, weights: _Table) -> Array:
     return functools.reduce(operator.add, (_picked(x, axis, each) * shares[tap] for tap, each in enumerate(indices)))
 
 
+def _fraction(along: _Axis, mode: _Coordinates) -> tuple[int, int, int] | None:
+    """Integers with which output `at` lies at `(at * step + start) / parts`, if int32 holds that."""
+    _, old, new, given = along
+    if given is not None or mode == "tf_crop_and_resize" or (old + 1) * (new + 1) >= 1 << 30:
+        return None
+    if mode == "align_corners" or (mode == "pytorch_half_pixel" and new == 1):
+        return old - 1, 0, max(new - 1, 1)
+    return 2 * old, 0 if mode == "asymmetric" else old if mode == "tf_half_pixel_for_nn" else old - new, 2 * new
+
+
+def _interpolated(x: Array, along: _Axis, fraction: tuple[int, int, int], cubic: float | None) -> Array:
+    (axis, old, new, _), (step, start, parts) = along, fraction
+    places = (vf.arange(new, dtype=vf.int32) * step + start).reshape(*[1] * axis, new, *[1] * (x.ndim - axis - 1))
+    before, beyond = places // parts, (places % parts).astype(x.dtype) / parts
+
+    def term(offset: int) -> Array:
+        index, distance = vf.clip(before + offset, 0, old - 1), offset - beyond if offset > 0 else beyond - offset
+        picked = wrap(indexed.take_along(x.node, index.node, axis, check=False), x)
+        return picked * (1 - distance if cubic is None else cubic_weight(distance, cubic, vf.where))
+
+    return functools.reduce(operator.add, map(term, (0, 1) if cubic is None else (-1, 0, 1, 2)))
+
+
 def _repeated(x: Array, resized: Sequence[_Axis]) -> Array:
     counts = {each.axis: each.new // each.old for each in resized}
     apart = x.reshape([each for n in x.shape for each in (n, 1)])
@@ -160,18 +203,23 @@ def resize(
         if roi.size != 2 * len(axes):
             raise ValueError(f"Resize: roi {roi.tolist()} must have a start and an end for each of {len(axes)} axes")
         regions = dict(zip(axes, map(tuple, roi.reshape(2, -1).T.tolist()), strict=True))
-    resized = [each for each in resized if each.scale != 1 or regions[each.axis] != (0, 1)]
-    if mode == "nearest" and (coordinates, nearest_mode) in _REPEATING and all(each.scale % 1 == 0 for each in resized):
+    resized = [each for each in resized if not each.is_kept or regions[each.axis] != (0, 1)]
+    if mode == "nearest" and (coordinates, nearest_mode) in _REPEATING and all(each.is_multiplied for each in resized):
         return _repeated(x, resized)
     y, outside = x if mode == "nearest" else widened(x), []
+    cubic = cubic_coeff_a if mode == "cubic" else None
     # Shrinking comes first, so that the later steps have the least to do.
-    for along in sorted(resized, key=lambda each: (each.scale, -each.axis)):
+    for along in sorted(resized, key=lambda each: (each.new > each.old, -each.axis)):
+        is_plain = mode != "nearest" and not exclude_outside and not (antialias and along.new < along.old)
+        if is_plain and (fraction := _fraction(along, coordinates)):
+            y = _interpolated(y, along, fraction, cubic)
+            continue
         # Nearest places are float32, as in ONNX Runtime and PyTorch, so that the same neighbour wins a tie.
         places = _places(along, coordinates, regions[along.axis], np.float32 if mode == "nearest" else np.float64)
         if mode == "nearest":
             y = _picked(y, along.axis, _ROUNDINGS[nearest_mode](places))
         else:
-            cubic, squeeze = cubic_coeff_a if mode == "cubic" else None, min(along.scale, 1) if antialias else 1
+            squeeze = min(along.scale, 1) if antialias else 1
             y = _mixed(y, along.axis, *_taps(places, int(along.old), cubic, squeeze, bool(exclude_outside)))
         if crops:
             places = _places(along, coordinates, regions[along.axis], np.float32)
