@@ -10,6 +10,9 @@ from vkfuse.onnx._operators.layers.precision import cast, widened
 from vkfuse.onnx._operators.values import Operators, dtype_of
 from vkfuse_plan import dtypes
 
+# With so many, copies of the keys and values cost less than the scores, which one kernel then need not store.
+_MANY_QUERIES = 32
+
 
 def split_heads(x: Array, heads: int) -> Array:
     """From (batch, length, heads * width). An array that has its heads already stays."""
@@ -30,10 +33,12 @@ def after_past(past: Array | None, new: Array) -> Array:
 
 
 def shared_product(a: Array, b: Array) -> Array:
-    """`a @ b`, where heads of `a` share one of `b`. They become rows of one matrix, so `b` is not repeated."""
+    """`a @ b`, where heads of `a` share one of `b`. If short, they become rows of one matrix, and `b` is read once."""
     (batch, heads, length, width), shared = a.shape, b.shape[1]
     if heads % shared:
         raise ValueError(f"attention: {heads} heads of queries do not divide among {shared} of keys and values")
+    if heads > shared and length >= _MANY_QUERIES:
+        return vf.matmul(widened(a), widened(vf.repeat(b, heads // shared, axis=1)))
     rows = widened(a).reshape(batch, shared, heads // shared * length, width)
     return vf.matmul(rows, widened(b)).reshape(batch, heads, length, b.shape[3])
 

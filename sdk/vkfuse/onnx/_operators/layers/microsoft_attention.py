@@ -45,7 +45,7 @@ def _attended(
     if bias is not None:
         scores = scores + bias
     if mask is not None:
-        scores = vf.where(_is_seen(scores, mask), scores, scores + mask_filter_value)
+        scores = scores + vf.where(_is_seen(scores, mask), vf.zeros((), scores.dtype), mask_filter_value)
     if unidirectional and q.shape[2] > 1:
         scores = windowed(scores, past, -1, 0)
     return joined_heads(cast(shared_product(nn.softmax(scores, -1), v), q.dtype))
