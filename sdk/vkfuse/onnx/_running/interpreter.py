@@ -65,7 +65,7 @@ class Interpreter:
         try:
             results = self._results(step, values, run_graph)
         except Exception as error:
-            error.add_note(f"in the ONNX node {step.label}")
+            error.add_note(f"in the ONNX node {step.label.removeprefix('the node ')}")
             raise
         if any(slot != ABSENT for slot in step.outputs[len(results) :]):
             raise Unsupported(f"{step.label} has {len(step.outputs)} outputs, and vkfuse computes {len(results)}")
