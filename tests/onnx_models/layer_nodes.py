@@ -186,6 +186,18 @@ def _(d):
     return node(d.whole(0, 8, 2, d.length), segment_ids, *tables, d.x(8), d.x(8), mask, positions, outputs=d.int(2, 3))
 
 
+@case("com.microsoft.QEmbedLayerNormalization")
+def _(d):
+    dtype, has_segments = d.pick("u1", "i1"), d.int(0, 1)
+    mask = d.maybe((np.arange(d.length) < np.array([[3], [99]])).astype(np.int32))
+    weights = [d.bytes(dtype, *shape) for shape in ((9, 8), (20, 8), (2, 8), (8,), (8,))]
+    scales, zero_points = [d.positive() / 64 for _ in weights], [d.bytes(dtype) for _ in weights]
+    if not has_segments:
+        weights[2] = scales[2] = zero_points[2] = None
+    ids = d.whole(0, 8, 2, d.length), d.whole(0, 1, 2, d.length) if has_segments else None
+    return node(*ids, *weights, mask, *scales, *zero_points, outputs=2)
+
+
 @case("Conv", 7, 11, 22)
 def _(d):
     rank, group = d.int(1, 3), d.int(1, 2)
@@ -469,6 +481,18 @@ def _(d):
         direction=direction, clip=d.maybe(0.9), input_forget=d.int(0, 1) if is_lstm else None,
         linear_before_reset=d.int(0, 1) if d.name == "GRU" else None, outputs=d.int(1, 1 + states), **options,
     )  # fmt: skip
+
+
+@case("com.microsoft.DynamicQuantizeLSTM")
+def _(d):
+    direction = d.pick("forward", "reverse", "bidirectional")
+    ways = 1 + (direction == "bidirectional")
+    own = d.pick((ways,), (ways, 16))
+    w, r = (d.bytes("i1", ways, width, 16) // 2 for width in (2, 4))  # or ONNX Runtime's sums saturate without VNNI
+    optional = d.x(ways, 32), None, d.x(ways, 3, 4), d.x(ways, 3, 4), d.x(ways, 12)
+    steps = [each for _ in (w, r) for each in (d.positive(*own) / 128, np.zeros(own, "i1"))]
+    inputs = d.x(d.length, 3, 2), w, r, *map(d.maybe, optional), *steps
+    return node(*inputs, hidden_size=4, direction=direction, outputs=3)
 
 
 @case("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", 13)

@@ -8,6 +8,7 @@ import vkfuse as vf
 from vkfuse import nn
 from vkfuse._array import Array
 from vkfuse.onnx._operators.layers import activations as functions
+from vkfuse.onnx._operators.layers.microsoft_quantized import dynamic_quantize_matmul
 from vkfuse.onnx._operators.layers.precision import cast, widened
 from vkfuse.onnx._operators.layers.time_steps import Cell, States, Weights, through_time
 from vkfuse.onnx._operators.limits import limited
@@ -110,7 +111,10 @@ class _LSTMCell:
     couples_gates: bool
 
     def __call__(self, given: Array, r: Array, peepholes: Array | None, h: Array, c: Array) -> States:
-        n, clip, sums = r.shape[1], self.clip, given + nn.linear(h, r)
+        return self.gated(given + nn.linear(h, r), peepholes, c)
+
+    def gated(self, sums: Array, peepholes: Array | None, c: Array) -> States:
+        n, clip = c.shape[1], self.clip
 
         def gate(number: int, c: Array) -> Array:
             """In the order input, output, forget."""
@@ -122,11 +126,24 @@ class _LSTMCell:
         return gate(1, c) * self.squash(c), c
 
 
+@dataclass(frozen=True)
+class _QuantizedCell:
+    plain: _LSTMCell
+
+    def __call__(
+        self, given: Array, r: Array, peepholes: Array | None, scale: Array, zero_point: Array, h: Array, c: Array
+    ) -> States:
+        return self.plain.gated(given + dynamic_quantize_matmul(h, r.mT, scale, zero_point), peepholes, c)
+
+
 def _recurrence(
     cells: Sequence[Cell], x: Array, w: Array, r: Array, others: Weights, bias: Array | None, lengths: Array | None,
-    initial: Sequence[Array | None], direction: _Direction, layout: int,
+    initial: Sequence[Array | None], direction: _Direction, layout: int, steps_of_w: tuple[Array, Array] | None = None,
 ) -> tuple[Array, ...]:  # fmt: skip
-    """The cells take `r` and the `others`. `bias` is what is added to the product with the inputs."""
+    """The cells take `r` and the `others`. `bias` is what is added to the product with the inputs.
+
+    A quantised `w` has its scale and zero point in `steps_of_w`.
+    """
     directions = 2 if direction == "bidirectional" else 1
     if x.ndim != 3 or r.ndim != 3 or r.shape[0] != directions or w.shape != (*r.shape[:2], x.shape[2]):
         raise ValueError(f"a {direction} recurrent layer cannot take X {x.shape}, W {w.shape} and R {r.shape}")
@@ -135,7 +152,11 @@ def _recurrence(
     ends = None if lengths is None else lengths[:, None]
     for way in range(directions):
         states = tuple(zeros if each is None else widened(each[:, way] if layout else each[way]) for each in initial)
-        inputs = nn.linear(steps, w[way], None if bias is None else bias[way])
+        own_bias = None if bias is None else bias[way]
+        if steps_of_w is None:
+            inputs = nn.linear(steps, w[way], own_bias)
+        else:
+            inputs = dynamic_quantize_matmul(steps, w[way].mT, steps_of_w[0][way], steps_of_w[1][way], own_bias)
         weights = tuple(None if each is None else widened(each[way]) for each in (r, *others))
         is_reversed = way == 1 or direction == "reverse"
         runs.append(through_time(cells[way], weights, inputs, states, ends, is_reversed=is_reversed))
@@ -188,4 +209,26 @@ def lstm(
     return _recurrence(cells, x, w, r, (peepholes,), input_bias, lengths, initial, direction, layout)[:output_count]
 
 
-OPERATORS: Operators = {"GRU": {7: gru}, "LSTM": {7: lstm}, "RNN": {7: rnn}}
+@limited(_known_activations)
+def dynamic_quantize_lstm(
+    x: Array, w: Array, r: Array, bias: Array | None, lengths: Array | None, initial_h: Array | None,
+    initial_c: Array | None, peepholes: Array | None, w_scale: Array, w_zero_point: Array, r_scale: Array,
+    r_zero_point: Array, *, activation_alpha: tuple[float, ...] = (), activation_beta: tuple[float, ...] = (),
+    activations: tuple[str, ...] = (), clip: float | None = None, direction: _Direction = "forward",
+    hidden_size: int = 0, input_forget: int = 0, output_count: int = 3,
+) -> tuple[Array, ...]:  # fmt: skip
+    """Its weights are transposed. All inputs are quantised together, and each step's state by itself."""
+    chosen = _activations(activations, ["Sigmoid", "Tanh", "Tanh"], r.shape[0], activation_alpha, activation_beta)
+    cells = [_QuantizedCell(_LSTMCell(f, g, squash, clip, bool(input_forget))) for f, g, squash in chosen]
+    return _recurrence(
+        cells, x, w.mT, r.mT, (peepholes, r_scale, r_zero_point), _both_biases(bias), lengths, (initial_h, initial_c),
+        direction, 0, (w_scale, w_zero_point),
+    )[:output_count]  # fmt: skip
+
+
+OPERATORS: Operators = {
+    "GRU": {7: gru},
+    "LSTM": {7: lstm},
+    "RNN": {7: rnn},
+    "com.microsoft.DynamicQuantizeLSTM": {1: dynamic_quantize_lstm},
+}
