@@ -206,6 +206,15 @@ def test_interpolation_is_not_traced_for_each_size(steps_run, mode, coordinates,
     assert not steps_run
 
 
+@pytest.mark.providers("cpu", "vulkan")
+def test_a_silent_frame_keeps_what_its_window_leaks():
+    window = (0.5 - 0.5 * np.cos(np.arange(20, dtype=np.float32) * np.float32(np.pi / 10))).astype(np.float32)
+    text = "g (float[b, 20] x) => (float[b, 1, 11, 2] y) <int64 step = {5}> { y = STFT(x, step, window) }"
+    x = np.repeat(normal(30, 1), 20, axis=1)
+    (y,) = session_of(text, window=window).run(None, {"x": x})
+    np.testing.assert_allclose(y[:, 0] @ [1, 1j], np.fft.rfft(x.astype(np.float64) * window), rtol=1e-5, atol=1e-14)
+
+
 def test_a_loop_builds_a_sequence():
     model = model_of("""g (float[n] x, int64 count) => (seq(float[m]) parts) <int64[1] zero = {0}> {
         none = SequenceEmpty()

@@ -53,7 +53,9 @@ def stft(
     if window is not None and window.shape != (length,):
         raise ValueError(f"STFT: a window of shape {window.shape} must be as long as a frame, {length}")
     frames = gathered(widened(signal), vf.arange(0, n - length + 1, step)[:, None] + vf.arange(length), 1)
-    frames = frames if window is None else frames * window[:, None]
+    if window is not None:
+        # What a window leaks into other frequencies can round to zero in float32, and a vocoder's phase is then 0 / 0.
+        frames = frames.astype(dtypes.FLOAT64, copy=False) * window[:, None]
     return _transform("STFT", frames, None, 2, inverse=False, onesided=bool(onesided)).astype(signal.dtype, copy=False)
 
 
