@@ -85,3 +85,13 @@ def test_more_than_one_request_should_carry(provider):
         for _ in range(3):
             assert equal(function(parts), sum(parts))
     assert change["uploaded_bytes"] == 3 * len(parts) * INLINE_NBYTES
+
+
+def test_a_first_call_is_traced_with_the_settings_that_it_will_connect_with(start_daemon, monkeypatch):
+    start_daemon("cpu")
+    for fusion, group_count in (("off", 3), ("on", 1)):
+        before = vf.stats()["groups_run"].get("cpu", 0)
+        session.close()
+        monkeypatch.setenv("VKFUSE_FUSION", fusion)
+        assert equal(vf.jit(lambda x: (x * 2 + 1) * 3)(np.arange(4)), [3, 9, 15, 21])
+        assert vf.stats()["groups_run"]["cpu"] == before + group_count

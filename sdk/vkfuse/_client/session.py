@@ -20,7 +20,7 @@ from vkfuse_plan.errors import DaemonLost, Error
 from vkfuse_plan.wire import messages
 from vkfuse_plan.wire.messages import Answer, Command
 from vkfuse_settings import Settings
-from vkfuse_settings.settings import named_settings, with_defaults
+from vkfuse_settings.settings import load_settings, named_settings, with_defaults
 
 _RELEASE_DELAY_S = 0.1
 _CHORE_PERIOD_S = 0.5
@@ -46,7 +46,7 @@ class _LastLock:
 
 class Session:
     def __init__(self) -> None:
-        self.settings = Settings()
+        self._settings = Settings()
         self._connection: Connection | None = None
         self.lease = Lease()
         self.memory_limit: int | None = None
@@ -68,6 +68,11 @@ class Session:
         lock: threading.RLock = vars(self).setdefault("lock", threading.RLock())
         return lock
 
+    @property
+    def settings(self) -> Settings:
+        """Those of the connection, or those that the next would have: a function may be traced before there is one."""
+        return load_settings() if self._connection is None else self._settings
+
     def _at_exit(self) -> None:
         """The connection ends with the process: other exit handlers, queues and destructors may still need arrays."""
         self.lock = _LastLock(self.lock)
@@ -79,11 +84,11 @@ class Session:
 
     def _connect(self) -> None:
         with reentry.connecting:
-            self.settings, now = with_defaults(named := named_settings()), time.monotonic()
+            self._settings, now = with_defaults(named := named_settings()), time.monotonic()
             is_patient = self._was_lost and now >= self._impatient_until
             restart_by = now + RESTART_TIMEOUT_S if is_patient else None
             try:
-                self._connection = reach_daemon(self.settings, named, restart_by, is_reconnecting=self._was_lost)
+                self._connection = reach_daemon(self._settings, named, restart_by, is_reconnecting=self._was_lost)
             except DaemonLost:
                 if is_patient:  # or hundreds of threads and tasks would each have that wait, one after another
                     self._impatient_until = time.monotonic() + RESTART_TIMEOUT_S
@@ -236,7 +241,7 @@ class Session:
         try:
             reentry.refuse_while_connecting()
             self._queue_releases(self._connection)
-            self._child_connection = reach_daemon(dataclasses.replace(self.settings, autostart=False))
+            self._child_connection = reach_daemon(dataclasses.replace(self._settings, autostart=False))
             self._child_connection.names_refusal = self._connection.names_refusal
             self._connection.ask(messages.Bequeath(self._child_connection.token))
         except BaseException as error:

@@ -17,7 +17,6 @@ import msgspec
 from vkfuse._client.session import session
 from vkfuse._sharing import code_version
 from vkfuse_plan.dtypes import DTYPES, NAMES
-from vkfuse_settings.settings import SettingsError, load_settings
 
 T = TypeVar("T")
 
@@ -70,11 +69,7 @@ class Records:
 
     def __init__(self, *libraries: str) -> None:
         self.version = code_version.code_version(*libraries)
-        try:
-            settings = load_settings()  # the session has them only once it has connected
-        except SettingsError:
-            settings = session.settings
-        self._path = settings.cache_dir / f"records-{os.geteuid()}"
+        self._path = session.settings.cache_dir / f"records-{os.geteuid()}"
 
     def _file_name(self, name: str) -> str:
         return hashlib.sha256(f"{self.version} {name}".encode()).hexdigest()
