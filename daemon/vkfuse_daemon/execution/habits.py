@@ -10,8 +10,9 @@ from vkfuse_providers.spec.joining import Joiner
 
 # With more changing inputs than this, it is looked at again now and then whether they still change.
 _FEW_INPUTS, _LOOK_AGAIN_AFTER = 4, 64
-# For each plan of a client: how many sizes and sets of results are kept ready.
-MAX_READY = 512
+# For each plan of a client: how many sizes and sets of results are kept ready, and how many groups they may have in
+# all. Each keeps its plan at that size, even after the cache of plans has dropped it.
+MAX_READY, MAX_READY_GROUPS = 512, 1 << 18
 
 
 class Split(Binding):
@@ -23,6 +24,14 @@ class Split(Binding):
         self.lasting = joiner.hold({place: array.copies[device] for place, array in held.items()})
         # What `replays.py` has worked out for runs on these.
         self.ready: dict[object, Any] = {}
+
+    def add_ready(self, key: object, ready: object, group_count: int) -> None:
+        self.keep_latest(min(MAX_READY, MAX_READY_GROUPS // max(group_count, 1)) - 1)
+        self.ready[key] = ready
+
+    def keep_latest(self, count: int) -> None:
+        while len(self.ready) > max(count, 0):
+            del self.ready[next(iter(self.ready))]
 
     def end(self) -> None:
         if not self.has_ended:
@@ -76,11 +85,8 @@ class Habit:
         return split
 
     def trim(self, share: float) -> None:
-        """What is ready keeps its plan, even after the cache of plans has dropped that."""
         if self._split is not None:
-            ready = self._split.ready
-            for key in list(ready)[: -round(share * MAX_READY) or None]:
-                del ready[key]
+            self._split.keep_latest(round(share * MAX_READY))
 
     def end(self) -> None:
         if self._split is not None:

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from vkfuse_daemon.execution import donations
 from vkfuse_daemon.execution.definitions import Definitions
-from vkfuse_daemon.execution.habits import MAX_READY, Habit, Split
+from vkfuse_daemon.execution.habits import Habit, Split
 from vkfuse_daemon.execution.joining import JoinedSchedule, Joining
 from vkfuse_daemon.execution.runs import OVERWRITTEN, Runs
 from vkfuse_daemon.memory.eviction import Eviction
@@ -177,9 +177,7 @@ class Replays:
             )
         elif not placed.has_run:
             return None
-        if len(split.ready) >= MAX_READY:
-            del split.ready[next(iter(split.ready))]
-        split.ready[key] = ready
+        split.add_ready(key, ready, len(schedule.stages))
         return ready
 
     def _run_in_steps(self, lane: Lane, command: Run, ready: _Ready, inputs: list[Resident]) -> Work[None]:

@@ -10,7 +10,7 @@ from support.replays import counted, replayed, start_audited
 
 import vkfuse as vf
 from vkfuse._core import runs
-from vkfuse_daemon.execution.habits import MAX_READY, Habit
+from vkfuse_daemon.execution.habits import MAX_READY, MAX_READY_GROUPS, Habit
 from vkfuse_plan.fusion import skeletons
 from vkfuse_plan.wire.messages import Run
 
@@ -89,8 +89,22 @@ def test_hundreds_of_lengths_are_each_prepared_once(start_daemon, monkeypatch):
     assert len(calls) == change["sizes_checked"] == 400
 
 
-def test_a_habit_that_is_trimmed_keeps_its_latest_sizes():
-    habit = Habit(SimpleNamespace(arrays={}, bindings=set()), [], SimpleNamespace(hold=id), "device")
+@pytest.fixture
+def habit():
+    return Habit(SimpleNamespace(arrays={}, bindings=set()), [], SimpleNamespace(hold=id), "device")
+
+
+@pytest.mark.parametrize(
+    ("group_count", "kept"), [(0, MAX_READY), (512, MAX_READY), (4096, 64), (2 * MAX_READY_GROUPS, 1)]
+)
+def test_a_long_plan_is_kept_ready_at_fewer_sizes(habit, group_count, kept):
+    split = habit.follow(Run(0, [], [], []))
+    for size in range(1000):
+        split.add_ready(size, None, group_count)
+    assert list(split.ready) == list(range(1000 - kept, 1000))
+
+
+def test_a_habit_that_is_trimmed_keeps_its_latest_sizes(habit):
     habit.trim(1 / 16)
     (ready := habit.follow(Run(0, [], [], [])).ready).update(dict.fromkeys(range(MAX_READY)))
     habit.trim(1 / 16)
