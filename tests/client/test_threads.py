@@ -138,7 +138,8 @@ def test_many_threads_with_segments_of_their_own_stay_within_the_daemons_limit(g
     assert all(each.result().sum() == 5000 for each in waiters)
 
 
-def test_new_plans_overtake_until_every_plan_id_has_been_used_again(gated_daemon, gate):
+@pytest.mark.parametrize("wrap", [lambda f: f, vf.jit], ids=["uploaded", "given"])
+def test_new_plans_overtake_until_every_plan_id_has_been_used_again(gated_daemon, gate, wrap):
     def new_plans():
         x = vf.asarray(FOUR)
         for steps in itertools.islice(itertools.product([vf.negative, vf.abs, vf.sign], repeat=6), MAX_PLANS + 20):
@@ -147,7 +148,7 @@ def test_new_plans_overtake_until_every_plan_id_has_been_used_again(gated_daemon
                 y, expected = step(y), getattr(np, step.__name__)(expected)
             assert y.tolist() == expected.tolist()
 
-    waiter = Waiter(gate(FOUR).tolist)
+    waiter = Waiter(lambda: wrap(gate)(FOUR).tolist())
     wait_until(gate.is_reached, "the work has begun")
     before = gated_daemon.status()["plans_received"]
     Waiter(new_plans).result()

@@ -5,7 +5,7 @@ from vkfuse_daemon.memory.transfers import complete
 from vkfuse_daemon.plans.checking import Checked, SizeChecks
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
-from vkfuse_daemon.state.client import Client
+from vkfuse_daemon.state.client import Client, Defined
 from vkfuse_daemon.state.counters import Counters
 from vkfuse_daemon.state.lane import Lane
 from vkfuse_daemon.waiting import Work
@@ -20,6 +20,12 @@ from vkfuse_providers.spec import Steps
 _MAX_CACHED_PLANS = 1024
 _MAX_FILLED_PLANS = 4096
 _MAX_CACHED_NBYTES = 16 << 20
+
+
+def defined(client: Client, plan_id: int) -> Defined:
+    if (found := client.plans.get(plan_id)) is None:
+        raise ProtocolError(f"no plan has id {plan_id}")
+    return found
 
 
 class Definitions:
@@ -69,10 +75,15 @@ class Definitions:
             lane.client.plans[command.plan_id] = Failure.of(error)  # for the runs that are already on their way
             raise
 
-    def find(self, lane: Lane, command: messages.Run | messages.Explain) -> Work[ValidPlan | Failure]:
-        """With the command's sizes in its gaps, a plan is checked like any other, so nothing rests on the client."""
-        if (template := lane.client.plans.get(command.plan_id)) is None:
-            raise ProtocolError(f"no plan has id {command.plan_id}")
+    def find(
+        self, lane: Lane, command: messages.Run | messages.Explain, template: Defined | None = None
+    ) -> Work[ValidPlan | Failure]:
+        """With the command's sizes in its gaps, a plan is checked like any other, so nothing rests on the client.
+
+        `template` is what the id named when the command began, if it has had to wait since.
+        """
+        if template is None:
+            template = defined(lane.client, command.plan_id)
         if not isinstance(template, Template):
             return template
         if (valid := self._filled.get(key := (template, command.sizes))) is None:

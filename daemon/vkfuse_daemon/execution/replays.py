@@ -15,7 +15,7 @@ from typing import Any
 from msgspec import Struct
 
 from vkfuse_daemon.execution import donations
-from vkfuse_daemon.execution.definitions import Definitions
+from vkfuse_daemon.execution.definitions import Definitions, defined
 from vkfuse_daemon.execution.habits import Habit, Split
 from vkfuse_daemon.execution.joining import JoinedSchedule, Joining
 from vkfuse_daemon.execution.runs import OVERWRITTEN, Runs
@@ -25,6 +25,7 @@ from vkfuse_daemon.memory.verdicts import inherited
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.residency import Residency, Resident, claim, unbind, unclaim
+from vkfuse_daemon.state.client import Defined
 from vkfuse_daemon.state.counters import Counters
 from vkfuse_daemon.state.lane import Lane
 from vkfuse_daemon.waiting import Work
@@ -75,7 +76,8 @@ class Replays:
         if found and self._run_at_once(lane, command, *found):
             return ()
         if command.given:
-            return self._with_given(lane, command, functools.partial(self.run, lane, split=split))
+            plan = defined(lane.client, command.plan_id)
+            return self._with_given(lane, command, functools.partial(self._after_uploads, lane, plan, split))
         if found:
             return self._run_in_steps(lane, command, *found)
         if split is None:
@@ -110,6 +112,13 @@ class Replays:
         lane.client.uploaded_nbytes += nbytes
         self._conclude(lane, command, ready, new, checks)
         return True
+
+    def _after_uploads(self, lane: Lane, plan: Defined, split: Split | None, command: Run) -> Steps:
+        """While they waited, another lane may have given the id to another plan."""
+        if lane.client.plans.get(command.plan_id) is plan:
+            yield from self.run(lane, command, split)
+        else:
+            yield from self._by_group(lane, command, (yield from self._definitions.find(lane, command, plan)))
 
     def _at_new_size(self, lane: Lane, command: Run, split: Split) -> Steps | None:
         """While it was made ready, another lane may have given the id to another plan, which ends the split."""

@@ -103,7 +103,7 @@ class Runs:
         self,
         lane: Lane,
         command: messages.Run,
-        found: ValidPlan | None = None,
+        found: ValidPlan | Failure | None = None,
         replay: Callable[[], Steps | None] | None = None,
     ) -> Steps:
         """A group that fails passes its failure on to what depends on it. The rest of the plan still runs.

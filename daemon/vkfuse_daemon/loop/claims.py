@@ -109,11 +109,8 @@ class Claims:
                     del self._readers[key]
 
     def begin(self, claim: Claim) -> None:
-        """A run looks its plan up first of all, so the id is free for another plan however long that takes.
-
-        One that brings arrays may have to upload them first.
-        """
-        if isinstance(claim.command, messages.Run) and not claim.command.given:
+        """A run looks its plan up first of all, so the id is free for another plan however long that takes."""
+        if isinstance(claim.command, messages.Run):
             self._stop_reading(claim, [~claim.command.plan_id])
 
     def finish(self, claim: Claim) -> None:

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgspec import Raw
 
@@ -15,6 +15,9 @@ from vkfuse_daemon.state.segments import Segments
 from vkfuse_plan.templates import Template
 from vkfuse_plan.wire.messages import Failure, Request
 from vkfuse_providers.spec import Awaited
+
+# What a plan's id stands for.
+Defined: TypeAlias = ValidPlan | Template | Failure
 
 
 @dataclass(eq=False)
@@ -45,7 +48,7 @@ class Client:
     last_serial: int = -1
     last_lane: int = 0
     has_several_lanes: bool = False
-    plans: dict[int, ValidPlan | Template | Failure] = field(default_factory=dict)
+    plans: dict[int, Defined] = field(default_factory=dict)
     # What `execution/habits.py` remembers of the last runs of each.
     habits: dict[int, Any] = field(default_factory=dict)
     # The encoded size of each.

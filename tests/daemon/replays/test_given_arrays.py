@@ -132,6 +132,21 @@ def test_another_lane_may_define_the_plan_again_meanwhile(daemon, client):
     client.check(1, X @ W - Y)
 
 
+@pytest.mark.parametrize("_audited", ["vulkan"], indirect=True)
+def test_a_run_keeps_its_plan_if_the_id_is_given_away_during_its_uploads(daemon, client):
+    parts = [whole(2, seed=seed) for seed in range(600)]  # more than two submissions take
+    total = RawPlan(0, lambda *parts: sum(parts), *parts)
+    client.do(total.define)
+    with switched(daemon, "held"):
+        before = daemon.status()
+        client.post(total.run(parts, [1]), lane=1)
+        wait_until(lambda: daemon.status()["uploaded_bytes"] > before["uploaded_bytes"], "it has begun")
+        client.post(PLAN.define, lane=2)
+        wait_until(lambda: daemon.status()["requests"] == before["requests"] + 2, "both have arrived")
+    assert [client.receive()[2] for _ in range(2)] == [None, None]
+    client.check(1, sum(parts))
+
+
 def test_a_client_that_goes_in_the_middle(daemon):
     with switched(daemon, "held"), contextlib.closing(RawClient(daemon)) as client:
         before = daemon.status()["plans_run"]
