@@ -9,6 +9,7 @@ from support.replays import counted
 
 import vkfuse as vf
 from vkfuse._client.session import session
+from vkfuse._sharing.by_value import parked_values
 from vkfuse_plan.limits import INLINE_NBYTES
 
 
@@ -54,7 +55,7 @@ def test_an_argument_that_is_returned_is_a_snapshot_like_any_other(provider):
     for _ in range(3):
         same, rest, _ = function(host := np.arange(4))
         host[:] = 9
-        assert b"by_value" not in pickle.dumps(same)
+        assert parked_values(same) is None and equal(pickle.loads(pickle.dumps(same)), [0, 1, 2, 3])
         assert equal(function(same)[2], [1, 2, 3, 4]) and equal(same, [0, 1, 2, 3])
         rest += 10
         assert equal(same * 2, [0, 22, 24, 26])

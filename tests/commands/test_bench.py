@@ -111,6 +111,7 @@ def living_in(session):
 )
 def test_an_interruption_leaves_no_process(model, stage, send, number):
     command = [sys.executable, "-m", "vkfuse_daemon", "bench", model, "--provider=cpu", "--workers=2", "--seconds=4"]
+    command = ["env", "--default-signal=INT", *command]  # tests that run in a shell's background inherit SIG_IGN
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         assert any(line.startswith(stage) for line in process.stderr)
         assert len(living_in(process.pid)) > 2
