@@ -71,9 +71,9 @@ def _bring(connection: Connection, inputs: list[Node], ids: list[int]) -> list[G
         else:
             others.append(place)
     if others:
-        runs.queue_run(connection, inputs)
-        inputs[:] = map(stored, inputs)
+        runs.queue_run(connection, [inputs[place] for place in others])
         for place in others:
+            inputs[place] = stored(inputs[place])
             ids[place] = id_of(inputs[place])
     return given
 
