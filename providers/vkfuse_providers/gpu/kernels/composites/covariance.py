@@ -10,9 +10,9 @@ from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
 from vkfuse_providers.gpu.kernels.products.choice import choose_tiling, methods_for
-from vkfuse_providers.gpu.kernels.products.matmul import partial_products
 from vkfuse_providers.gpu.kernels.products.product import Centred, Product, bare
 from vkfuse_providers.gpu.kernels.products.scales import centred_scales
+from vkfuse_providers.gpu.kernels.products.tiled_product import partial_products
 
 
 def _held(slot: int, shape: Shape, dtype: DType) -> Node:

@@ -11,8 +11,8 @@ from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source
 from vkfuse_providers.gpu.kernels.elementwise import copy
 from vkfuse_providers.gpu.kernels.products.choice import methods_for
-from vkfuse_providers.gpu.kernels.products.matmul import multiply
 from vkfuse_providers.gpu.kernels.products.product import THIN, Product, pair, write_product
+from vkfuse_providers.gpu.kernels.products.tiled_product import multiply
 from vkfuse_providers.gpu.kernels.products.tiles import FOLD
 from vkfuse_providers.spec import Declined
 
