@@ -6,12 +6,12 @@ from collections.abc import Iterable
 import vkfuse_shaders
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import ROWS, working_name
-from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode
 from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source
 from vkfuse_providers.gpu.kernels.elementwise import copy
 from vkfuse_providers.gpu.kernels.products.choice import methods_for
-from vkfuse_providers.gpu.kernels.products.product import THIN, Product, pair, write_product
+from vkfuse_providers.gpu.kernels.products.depthwise import convolve_directly
+from vkfuse_providers.gpu.kernels.products.product import THIN, Product, pair
 from vkfuse_providers.gpu.kernels.products.tiled_product import multiply
 from vkfuse_providers.gpu.kernels.products.tiles import FOLD
 from vkfuse_providers.spec import Declined
@@ -19,8 +19,6 @@ from vkfuse_providers.spec import Declined
 _MAX_DIRECT_FILTERS = 16
 # Longer sums are better split among workgroups, which only the tiled kernel does.
 _MAX_DIRECT_TERMS = 16 * FOLD
-# Without tiles, each term is a load from the cache. In bytes of memory traffic:
-_WORK_PER_DIRECT_TERM = 2
 
 
 def _filters(program: Program, w: plan.Operand) -> plan.Load:
@@ -52,18 +50,6 @@ def _include_windows(group: plan.ConvolutionGroup, source: Source) -> None:
     source.include_text(vkfuse_shaders.source("windows.glsl", terms_ahead=FOLD, **holes))
 
 
-def _direct(program: Program, product: Product, outputs: Slots) -> None:
-    source, text = write_product(program, "convolve.comp", product, outputs)
-    geometry = Geometry(product.spaces, source.accesses)
-    modes = geometry.single_modes(2)
-    modes[-len(outputs) :] = [Mode.GATHER] * len(outputs)
-    stack, m, n = map(math.prod, product.spaces)
-    tiles = -(-n // (4 * program.threads))
-    words = geometry.words([m, n, product.k, tiles])
-    work = stack * m * tiles * 4 * program.threads * (product.k * _WORK_PER_DIRECT_TERM + 4)
-    source.dispatch(text, geometry.constants(modes), words, stack * m * tiles, work)
-
-
 def convolution(program: Program, group: plan.ConvolutionGroup, outputs: Slots) -> None:
     if group.k > MAX_INDEX:
         raise Declined(f"a convolution on the GPU sums at most {MAX_INDEX} terms")
@@ -82,6 +68,6 @@ def convolution(program: Program, group: plan.ConvolutionGroup, outputs: Slots) 
     if group.shape[2] <= _MAX_DIRECT_FILTERS and group.k <= _MAX_DIRECT_TERMS:
         usual, possible = "reduction" if group.shape[2] <= THIN else usual, [*possible, "reduction"]
     if (method := program.choices.pick("product", usual, possible)) == "reduction":
-        _direct(program, product, outputs)
+        convolve_directly(program, group, product, outputs)
     else:
         multiply(program, method, product, outputs)
