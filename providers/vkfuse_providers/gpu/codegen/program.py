@@ -1,8 +1,9 @@
 """A group as the GPU runs it: dispatches over numbered slots, some of them scratch."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
@@ -65,6 +66,13 @@ class Dispatch(Struct, frozen=True):
     work: float
 
 
+class Marked(NamedTuple):
+    """The numbers of the dispatches and the slots that one `Program.preparation` has added."""
+
+    dispatches: range
+    slots: range
+
+
 @dataclass
 class Program:
     """Slots are the group's inputs, then its outputs, then `scratch`, which holds sizes in bytes."""
@@ -77,6 +85,7 @@ class Program:
     choices: Choices
     scratch: list[int] = field(default_factory=list)
     dispatches: list[Dispatch] = field(default_factory=list)
+    marked: list[Marked] = field(default_factory=list)
 
     @classmethod
     def for_group(cls, machine: Machine, group: plan.Group, choices: Choices | None = None) -> "Program":
@@ -113,6 +122,17 @@ class Program:
         if dispatch.groups > MAX_INDEX:
             raise Declined(f"it needs more than {MAX_INDEX} workgroups")
         self.dispatches.append(dispatch)
+
+    @contextlib.contextmanager
+    def preparation(self) -> Iterator[None]:
+        """The dispatches added inside write only the slots made inside, which later dispatches only read.
+
+        Their results depend on nothing but what they read and their parameters, so they may be kept for later calls.
+        One inside another is part of that.
+        """
+        count, dispatch, slot = len(self.marked), len(self.dispatches), len(self.pages)
+        yield
+        self.marked[count:] = [Marked(range(dispatch, len(self.dispatches)), range(slot, len(self.pages)))]
 
 
 # Adds the dispatches that write each graph into the slot beside it.
