@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Values: TypeAlias = NDArray[Any]
 Item = TypeVar("Item")
@@ -19,15 +19,18 @@ def in_threads(function: Callable[[Item], Outcome], items: Iterable[Item]) -> li
         return list(pool.map(function, items))
 
 
-def uniform(shape: tuple[int, ...], low: float = 0, high: float = 1, *, seed: int = 0) -> Values:
-    values = np.empty(shape, np.float32)
+def uniform(
+    shape: tuple[int, ...], low: float = 0, high: float = 1, *, seed: int = 0, dtype: DTypeLike = np.float32
+) -> Values:
+    values = np.empty(shape, dtype)
     flat = values.reshape(-1)
 
     def fill(start: int) -> None:
         block = flat[start : start + _BLOCK]
-        np.random.default_rng([seed, start]).random(dtype=np.float32, out=block)
-        block *= high - low
-        block += low
+        draws = np.random.default_rng([seed, start]).random(block.size, np.float32)
+        draws *= high - low
+        draws += low
+        block[...] = draws
 
     in_threads(fill, range(0, flat.size, _BLOCK))
     return values

@@ -23,6 +23,10 @@ def chain_numexpr(numexpr: Any, x: Any) -> Any:
     return numexpr.evaluate("tanh(b) + tenth * b", names)
 
 
+def distances(xp: Any, x: Any, point: Any) -> Any:
+    return xp.sqrt(((x - point) ** 2).sum(1))
+
+
 def normalize_numpy(np: Any, x: Any) -> Any:
     centred = x - x.mean(axis=(-2, -1), keepdims=True)
     return centred / np.sqrt((centred * centred).mean(axis=(-2, -1), keepdims=True) + EPS)

@@ -119,6 +119,12 @@ def variance(axis: int | None, x: Values) -> Oracle:
     return Oracle((length,), index, expected, _VARIANCE_RTOL * expected)
 
 
+def distances(x: Values, point: Values) -> Oracle:
+    index = sample(len(x), _LINES)
+    expected = formulas.distances(np, x[index].astype(np.float64), point)
+    return Oracle(x.shape[:1], index, expected, (_SUM_RTOL / 2 + 5 * ULP) * expected)
+
+
 def image(x: Values, *, gain: float = 1, bias: float = 0, gamma: float | None = None) -> Oracle:
     """For a stack of images without negative values."""
     rows = sample(x.shape[1], _LINES)

@@ -48,9 +48,13 @@ class Torch(Peer):
         return f"{super().__str__()} on {self.module.cuda.get_device_name(self._device) if is_cuda else self.device}"
 
     def put(self, values: Values) -> Any:
+        if values.dtype.name == "bfloat16":  # PyTorch does not know NumPy's
+            return self.put(values.view(np.int16)).view(self.module.bfloat16)
         return self.module.from_numpy(values).to(self._device, copy=True)
 
     def get(self, array: Any) -> Values:
+        if array.dtype == self.module.bfloat16:
+            return np.asarray(self.get(array.float()), importlib.import_module("ml_dtypes").bfloat16)
         return np.asarray(array.cpu().numpy())
 
     def wait(self) -> None:

@@ -2,97 +2,30 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import vkfuse as vf
 from benchmarks import formulas, oracles
-from benchmarks.cases import PEER_SLACK, Bench, Case, NotMeasured, Rival, Targets, gpu_targets, on_provider
+from benchmarks.cases import Bench, Case, Rival, Targets, gpu_targets
 from benchmarks.data import Values, uniform
 from benchmarks.formulas import BIAS, GAIN, GAMMA
 from benchmarks.hardware import Amounts
 from benchmarks.oracles import Oracle
 from benchmarks.peers import Peer
-
-
-@dataclass(frozen=True)
-class _Way:
-    """`formula` takes the peer's module and then the inputs."""
-
-    name: str
-    formula: Callable[..., Any]
-    targets: Targets
-    is_compiled: bool = False
-
-
-class _Inputs:
-    """Host arrays, uploaded once for all the cases that use them."""
-
-    def __init__(self, bench: Bench, *values: Values) -> None:
-        self._bench = bench
-        self._ours = [vf.asarray(each) for each in values]
-        self._theirs = functools.cache(lambda peer: [peer.put(each) for each in values])
-
-    def _time_ours(self, formula: Callable[..., vf.Array], oracle: Oracle) -> float:
-        evaluations = 0
-
-        def evaluate() -> None:
-            nonlocal evaluations
-            evaluations += 1
-            vf.eval(formula(*self._ours))
-
-        with on_provider():
-            oracle.check(formula(*self._ours).numpy())
-            before = vf.stats()["plans_run"]
-            seconds = self._bench.timer.seconds(evaluate, vf.sync)
-            if (ran := vf.stats()["plans_run"] - before) != evaluations:
-                raise NotMeasured(f"the daemon ran {ran} plans for {evaluations} evaluations")
-            # A group that fails is raised only by a read, and would have been timed as a fast one.
-            oracle.check(formula(*self._ours).numpy())
-        return seconds
-
-    def time_peer(self, peer: Peer, way: _Way, oracle: Oracle) -> float:
-        module, formula, arrays = peer.module, way.formula, self._theirs(peer)
-
-        def work(*inputs: Any) -> Any:
-            return formula(module, *inputs)
-
-        function = peer.compile(work) if way.is_compiled else work
-        oracle.check(peer.get(function(*arrays)), slack=PEER_SLACK)
-        return self._bench.timer.seconds(lambda: function(*arrays), peer.wait)
-
-    def case(
-        self,
-        name: str,
-        ours: Callable[..., vf.Array],
-        ways: Mapping[str, _Way],
-        oracle: Oracle,
-        demands: Amounts,
-    ) -> Case:
-        """The rate that is shown is that of the arithmetic, if `demands` counts any."""
-        flop = demands.get("float32") or demands.get("float16")
-        work = (flop, "FLOP/s") if flop else (demands["memory"], "B/s")
-        chosen = [(peer, ways[peer.name]) for peer in self._bench.peers if peer.name in ways]
-        rivals = [
-            Rival(way.name, functools.partial(self.time_peer, peer, way, oracle), way.targets) for peer, way in chosen
-        ]
-        return Case(name, functools.partial(self._time_ours, ours, oracle), rivals, work=work, demands=demands)
-
-
-def _label(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape))
+from benchmarks.side_by_side import Inputs, Way, label
 
 
 def chain(bench: Bench) -> Iterator[Case]:
     x = uniform((bench.length(1 << 28 if bench.has_gpu_sizes else 1 << 24),), 0, 4 * math.pi)
     ways = {
-        "torch": _Way("torch.compile", formulas.chain, gpu_targets(1.0), is_compiled=True),
-        "numpy": _Way("NumPy", formulas.chain, {"cpu": 2.5}),
-        "numexpr": _Way("numexpr", formulas.chain_numexpr, {"cpu": 1.0}),
+        "torch": Way("torch.compile", formulas.chain, gpu_targets(1.1), is_compiled=True),
+        "numpy": Way("NumPy", formulas.chain, {"cpu": 2.5}),
+        "numexpr": Way("numexpr", formulas.chain_numexpr, {"cpu": 1.0}),
     }
     ours = functools.partial(formulas.chain, vf)
-    yield _Inputs(bench, x).case(_label(x.shape), ours, ways, oracles.chain(x), {"memory": 2 * x.nbytes})
+    yield Inputs(bench, x).case(label(x.shape), ours, ways, oracles.chain(x), {"memory": 2 * x.nbytes})
 
 
 def _copy_seconds(bench: Bench, peer: Peer, x: Values) -> float:
@@ -107,15 +40,15 @@ def _copy_seconds(bench: Bench, peer: Peer, x: Values) -> float:
 def reduce(bench: Bench) -> Iterator[Case]:
     side = bench.length(16384 if bench.has_gpu_sizes else 4096, axes=2)
     x, y = uniform((side, side)), uniform((side, side), seed=1)
-    inputs = _Inputs(bench, x, y)
+    inputs = Inputs(bench, x, y)
     copy_seconds = functools.cache(lambda peer: _copy_seconds(bench, peer, x))
 
     def case(name: str, formula: Callable[..., Any], in_torch: Callable[..., Any], oracle: Oracle, reads: int) -> Case:
         ways = {
-            "torch": _Way("torch.compile", lambda _, a, b: in_torch(a, b), gpu_targets(1.0), is_compiled=True),
-            "numpy": _Way("NumPy", lambda _, a, b: formula(a, b), {}),
+            "torch": Way("torch.compile", lambda _, a, b: in_torch(a, b), gpu_targets(1.0), is_compiled=True),
+            "numpy": Way("NumPy", lambda _, a, b: formula(a, b), {}),
         }
-        made = inputs.case(f"{name}, {_label(x.shape)}", formula, ways, oracle, {"memory": reads * x.nbytes})
+        made = inputs.case(f"{name}, {label(x.shape)}", formula, ways, oracle, {"memory": reads * x.nbytes})
         copies = [
             Rival(
                 f"{peer.name} copy bandwidth",
@@ -148,36 +81,44 @@ def reduce(bench: Bench) -> Iterator[Case]:
         yield from over(axis)
 
 
+def distances(bench: Bench) -> Iterator[Case]:
+    x = uniform((bench.length(1_000_000 if bench.has_gpu_sizes else 50_000), 300))
+    point = uniform(x.shape[1:], seed=1)
+    ways = {"torch": Way("PyTorch", formulas.distances, {}), "numpy": Way("NumPy", formulas.distances, {"cpu": 2})}
+    ours = functools.partial(formulas.distances, vf)
+    yield Inputs(bench, x, point).case(label(x.shape), ours, ways, oracles.distances(x, point), {"memory": x.nbytes})
+
+
 def image(bench: Bench) -> Iterator[Case]:
     x = uniform((16 if bench.has_gpu_sizes else 2, bench.length(2160, axes=2), bench.length(3840, axes=2)))
     ways = {
-        "torch": _Way(
+        "torch": Way(
             "torch.compile",
             lambda torch, x: torch.relu(formulas.normalize_torch(torch, x) * GAIN + BIAS) ** GAMMA,
             gpu_targets(1.1),
             is_compiled=True,
         ),
-        "numpy": _Way(
+        "numpy": Way(
             "NumPy", lambda np, x: np.maximum(formulas.normalize_numpy(np, x) * GAIN + BIAS, 0) ** GAMMA, {"cpu": 2.5}
         ),
-        "numexpr": _Way("numexpr", formulas.image_numexpr, {"cpu": 1.0}),
+        "numexpr": Way("numexpr", formulas.image_numexpr, {"cpu": 1.0}),
     }
     ours = functools.partial(vf.image_normalize, gain=GAIN, bias=BIAS, gamma=GAMMA)
     oracle = oracles.image(x, gain=GAIN, bias=BIAS, gamma=GAMMA)
     # Two reads and a write: the statistics come first.
-    yield _Inputs(bench, x).case(_label(x.shape), ours, ways, oracle, {"memory": 3 * x.nbytes})
+    yield Inputs(bench, x).case(label(x.shape), ours, ways, oracle, {"memory": 3 * x.nbytes})
 
 
 def covariance(bench: Bench) -> Iterator[Case]:
     ways = {
-        "torch": _Way("torch.cov", lambda torch, x: torch.cov(x.T), gpu_targets(1.3)),
-        "numpy": _Way("NumPy", lambda np, x: np.cov(x, rowvar=False, dtype=np.float32), {"cpu": 0.9}),
+        "torch": Way("torch.cov", lambda torch, x: torch.cov(x.T), gpu_targets(1.3)),
+        "numpy": Way("NumPy", lambda np, x: np.cov(x, rowvar=False, dtype=np.float32), {"cpu": 0.9}),
     }
     for rows, columns in [(200_000, 1024), (4_000_000, 32)] if bench.has_gpu_sizes else [(50_000, 256)]:
         x = uniform((bench.length(rows), columns))
         # One triangle, after a pass for the means.
         demands: Amounts = {"float32": x.size * (columns + 1), "memory": 2 * x.nbytes}
-        yield _Inputs(bench, x).case(_label(x.shape), vf.cov, ways, oracles.covariance(x), demands)
+        yield Inputs(bench, x).case(label(x.shape), vf.cov, ways, oracles.covariance(x), demands)
 
 
 def _products(
@@ -186,15 +127,15 @@ def _products(
     def ours(a: vf.Array, b: vf.Array, bias: vf.Array) -> vf.Array:
         return vf.maximum(a @ b + bias, 0)
 
-    ways = {"torch": _Way("PyTorch", lambda torch, a, b, bias: torch.addmm(bias, a, b).relu_(), torch_targets)}
+    ways = {"torch": Way("PyTorch", lambda torch, a, b, bias: torch.addmm(bias, a, b).relu_(), torch_targets)}
     if numpy_targets:
-        ways["numpy"] = _Way("NumPy", lambda np, a, b, bias: np.maximum(a @ b + bias, 0), numpy_targets)
-    for sizes in [(4096,) * 3, (8192,) * 3, (1000, 777, 1333)] if bench.has_gpu_sizes else [(2048,) * 3]:
+        ways["numpy"] = Way("NumPy", lambda np, a, b, bias: np.maximum(a @ b + bias, 0), numpy_targets)
+    for sizes in [(4096,) * 3, (8192,) * 3, (1000, 777, 1333)] if bench.has_gpu_sizes else [(2048,) * 3, (1300,) * 3]:
         m, k, n = (bench.length(size, axes=2) for size in sizes)
-        values = [uniform(shape, -1, 1, seed=seed).astype(dtype) for seed, shape in enumerate([(m, k), (k, n), (n,)])]
+        values = [uniform(shape, -1, 1, seed=seed, dtype=dtype) for seed, shape in enumerate([(m, k), (k, n), (n,)])]
         oracle = oracles.relu_matmul(*values)
         demands: Amounts = {dtype: 2 * m * k * n, "memory": (m * k + k * n + m * n) * values[0].itemsize}
-        yield _Inputs(bench, *values).case(_label((m, k, n)), ours, ways, oracle, demands)
+        yield Inputs(bench, *values).case(label((m, k, n)), ours, ways, oracle, demands)
 
 
 def matmul(bench: Bench) -> Iterator[Case]:

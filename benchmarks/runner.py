@@ -13,6 +13,7 @@ from benchmarks.encoder import encoder
 from benchmarks.fairness import fairness
 from benchmarks.growth import growth
 from benchmarks.jit_calls import jit_calls
+from benchmarks.kernels import attention, convolutions, linear, topk
 from benchmarks.lengths import lengths
 from benchmarks.models import batches, embedders, generation
 from benchmarks.monte_carlo import monte_carlo
@@ -28,10 +29,19 @@ from vkfuse_daemon.commands.bench.crowd import CrowdError
 ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "chain": resident.chain,
     "reduce": resident.reduce,
+    "distances": resident.distances,
     "image": resident.image,
     "covariance": resident.covariance,
     "matmul": resident.matmul,
     "matmul16": resident.matmul16,
+    "attention": attention.attention,
+    "linear": linear.linear,
+    "few-rows": linear.few_rows,
+    "quantised": linear.quantised,
+    "stacks": linear.stacks,
+    "convolution": convolutions.convolution,
+    "depthwise": convolutions.depthwise,
+    "topk": topk.topk,
     "monte-carlo": monte_carlo,
     "workers": processes.workers,
     "worker-cost": processes.worker_cost,

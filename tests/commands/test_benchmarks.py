@@ -6,9 +6,12 @@ from support.daemons import PROVIDERS
 from support.effort import pick
 
 TINY = ["--sizes", "cpu", "--scale", "0.001", "--rounds", "1", "--round-s", "0.002", "--json", "results.json"]
+KERNELS = {"attention", "linear", "few-rows", "quantised", "stacks", "convolution", "depthwise", "topk"}
 ROWS = {
+    *KERNELS,
     "chain",
     "reduce",
+    "distances",
     "image",
     "covariance",
     "matmul",
@@ -52,14 +55,15 @@ def benchmarks(run, tmp_path):
 
 
 def test_every_row_is_measured_beside_its_peers(benchmarks):
-    done, record = benchmarks("--provider", "cpu", "--memory-gb-s", "1", "--float32-tflop-s", "1", "--bus-gb-s", "1")
+    sheet = ["--memory-gb-s", "1", "--float32-tflop-s", "1", "--float16-tflop-s", "1", "--bus-gb-s", "1"]
+    done, record = benchmarks("--provider", "cpu", *sheet)
     assert (done.returncode, record["failures"]) == (0, [])
     results = record["results"]
     assert {result["row"] for result in results} == ROWS
     assert len({result["case"] for result in results if result["row"] == "reduce"}) == 9
     assert len(re.findall(r"^\| .* \| cpu \|", done.stdout, re.MULTILINE)) == len(results)
     limited = {result["row"] for result in results if result["hardware_limit"]}
-    assert limited == {"chain", "reduce", "image", "covariance", "matmul", "transfer"}
+    assert limited == {"chain", "reduce", "distances", "image", "covariance", "matmul", "transfer", *KERNELS}
     models = {result["row"] for result in results if "onnxruntime" in (result["peer"] or "")}
     assert len(models) == 9
     chain = results[0]
@@ -113,7 +117,7 @@ def test_work_that_fell_to_the_cpu_fails_and_the_rest_goes_on(benchmarks):
     absent, idle = record["failures"]
     assert "its card is unplugged" in absent
     assert "work fell from idle to the CPU" in idle
-    assert [result["row"] for result in record["results"]] == ["matmul"]
+    assert [result["row"] for result in record["results"]] == ["matmul"] * 2
 
 
 def test_an_unknown_row_lists_those_that_exist(run):

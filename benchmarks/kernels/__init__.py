@@ -1,0 +1,1 @@
+"""Single operations of the kinds that models spend their time in, each beside PyTorch's."""
