@@ -35,6 +35,7 @@ MESSAGES = [
     [7, [["reclaim", "b", None, "0123456789abcdef", 1, 8], ["unpublish", "a"]], True],
     [10, [["read", 0, 0, 4], ["release", [0]], ["forget", 0]], True, False, 3],
     ["hello", greetings.PROTOCOL_VERSION, "auto", "auto", False, True], ["adopt"],
+    [11, [["collect", [[0, [0, 16]], [1, [16, 8, 3]]]]], True],
 ]  # fmt: skip
 
 

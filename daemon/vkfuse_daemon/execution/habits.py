@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from vkfuse_daemon.memory.verdicts import is_sound
 from vkfuse_daemon.residency import Account, Binding, Resident
 from vkfuse_plan.wire.messages import Run
 from vkfuse_providers.spec.joining import Joiner
@@ -42,11 +43,7 @@ class Split(Binding):
 
 def _is_plain(array: Resident, device: str) -> bool:
     """Whether it is on the device, and known to be sound."""
-    return (
-        device in array.copies
-        and not (array.missing_nbytes or array.is_claimed)
-        and all(verdict.done() and verdict.error is None for verdict in array.verdicts)
-    )
+    return device in array.copies and not (array.missing_nbytes or array.is_claimed) and is_sound(array)
 
 
 class Habit:

@@ -21,7 +21,7 @@ from vkfuse_daemon.execution.joining import JoinedSchedule, Joining
 from vkfuse_daemon.execution.runs import OVERWRITTEN, Runs
 from vkfuse_daemon.memory.eviction import Eviction
 from vkfuse_daemon.memory.transfers import Transfers
-from vkfuse_daemon.memory.verdicts import inherited
+from vkfuse_daemon.memory.verdicts import inherited, is_sound
 from vkfuse_daemon.plans.valid_plan import ValidPlan
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.residency import Residency, Resident, claim, unbind, unclaim
@@ -88,7 +88,7 @@ class Replays:
     def _run_at_once(self, lane: Lane, command: Run, ready: _Ready, inputs: list[Resident]) -> bool:
         """Whether it has been handed over."""
         for array in inputs:
-            if array.verdicts or (self._name not in array.copies and array is not _BROUGHT):
+            if (array.verdicts and not is_sound(array)) or (self._name not in array.copies and array is not _BROUGHT):
                 return False
         staged: Sequence[Any] = ()
         new: list[Any] = []

@@ -34,6 +34,8 @@ def ids_of(command: Command) -> tuple[Sequence[Key], Sequence[Key]]:
             return [~command.plan_id, *_ids(command.inputs)], written
         case messages.Read():
             return [command.array, *_segment(command.into)], ()
+        case messages.Collect():
+            return [key for array, span in command.parts for key in (array, *_segment(span))], ()
         case messages.Upload():
             return _segment(command.data), [command.array]
         case messages.Define() | messages.Forget():

@@ -28,6 +28,7 @@ from vkfuse_providers.spec import Latch, Steps
 
 # Decoded commands take many times the room of their bytes. Past this, further requests wait as they came.
 _MAX_DEALT_NBYTES = 16 << 20
+_READS = messages.Read, messages.Collect
 
 
 class _Open(Struct, eq=False):
@@ -117,7 +118,7 @@ class Conversation:
                         current.command = command
                         try:
                             if steps := handlers[type(command)](lane, command):
-                                lane.is_answering = command is commands[-1] and type(command) is messages.Read
+                                lane.is_answering = command is commands[-1] and type(command) in _READS
                                 yield from steps
                         except Exception as error:  # noqa: BLE001 - the request boundary
                             current.failure = current.failure or failure_of(error)

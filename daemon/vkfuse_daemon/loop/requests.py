@@ -56,6 +56,7 @@ class Requests:
             messages.Explain: definitions.explain,
             messages.Upload: transfers.upload,
             messages.Read: transfers.read,
+            messages.Collect: transfers.collect,
             messages.Release: transfers.release,
             messages.Run: Replays(providers, residency, eviction, transfers, counters, definitions).run,
             messages.Publish: names.publish,

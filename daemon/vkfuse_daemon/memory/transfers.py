@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from vkfuse_daemon.memory.eviction import Eviction
-from vkfuse_daemon.memory.verdicts import require_sound
+from vkfuse_daemon.memory.verdicts import is_sound, require_sound
 from vkfuse_daemon.plugins.opening import Providers
 from vkfuse_daemon.residency import Residency, Resident
 from vkfuse_daemon.state.client import Client
@@ -187,13 +187,29 @@ class Transfers:
         if start + nbytes > array.nbytes:
             raise ProtocolError(f"{nbytes} bytes at {start} lie outside an array of {array.nbytes}")
         yield from self.fetch(lane, array, start, out)
-        for verdict in array.verdicts:
-            if verdict.error is not None or not verdict.done():
-                yield from require_sound(array)
+        if array.verdicts and not is_sound(array):
+            yield from require_sound(array)
         self._counters.downloaded_bytes += nbytes
         lane.client.downloaded_nbytes += nbytes
         if out.segment is None:
             lane.answer = bytes(out.bytes)
+
+    def collect(self, lane: Lane, command: messages.Collect) -> Steps:
+        """They share a submission, with each other and with their checks."""
+        parts, nbytes = [], 0
+        for array_id, span in command.parts:
+            if (array := complete(lane, array_id)).failure is not None:
+                raise array.failure.exception()
+            if span.nbytes > array.nbytes:
+                raise ProtocolError(f"{span.nbytes} bytes at 0 lie outside an array of {array.nbytes}")
+            parts.append((array, 0, lane.client.segments.bytes_at(span)))
+            nbytes += span.nbytes
+        yield from self.fetch(lane, *parts[0]) if len(parts) == 1 else self.fetch_all(lane, parts)
+        for array, _, _ in parts:
+            if not is_sound(array):
+                yield from require_sound(array)
+        self._counters.downloaded_bytes += nbytes
+        lane.client.downloaded_nbytes += nbytes
 
     def release(self, lane: Lane, command: messages.Release) -> Steps:
         for each in command.arrays:

@@ -27,6 +27,15 @@ def inherited(verdicts: Sequence[Verdict]) -> Work[tuple[tuple[Verdict, ...], Fa
     return still_open, (yield from first_failure([each for each in distinct if each not in still_open]))
 
 
+def is_sound(array: Resident) -> bool:
+    """Whether all its checks are known to have passed. It then forgets them."""
+    for verdict in array.verdicts:
+        if verdict.error is not None or not verdict.done():
+            return False
+    array.verdicts = ()
+    return True
+
+
 def require_sound(array: Resident) -> Work[None]:
     """Raises the array's failure, or that of a check that it depends on."""
     if (failure := array.failure or (yield from first_failure(array.verdicts))) is not None:

@@ -14,6 +14,7 @@ from vkfuse._client import lanes
 from vkfuse._client.greeting import greet
 from vkfuse._client.lanes import Lane
 from vkfuse._client.lease import Handle, Lease
+from vkfuse._client.loans import Loans
 from vkfuse._client.plans import Plans
 from vkfuse._client.replies import GONE, Expected, Replies
 from vkfuse._client.ring import Departure, Place, Ring
@@ -48,6 +49,7 @@ class Connection:
 
     def __init__(self, link: socket.socket, settings: Settings, greet_by: float = math.inf) -> None:
         self._link, self._zeromq, self.replies = link, ZeroMq(), Replies(link)
+        self.loans = Loans()
         try:
             self.ring = Ring(self.replies)
             hello = greetings.Hello(
@@ -244,6 +246,7 @@ class Connection:
         else:
             self.replies.lose()
         self._zeromq.close()
+        self.loans.close()
         self._link.close()
 
     def adopt(self) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import itertools
 import mmap
 import os
 import resource
@@ -36,6 +37,8 @@ class Segment(mmap.mmap):
     fd: int
     # Its name in the daemon, once a connection has shared it.
     handle: Handle | None = None
+    # Whether it is one of `loans.py`, whose arrays are ordinary ones to any other transfer.
+    is_lent = False
 
     @classmethod
     def create(cls, nbytes: int) -> Self:
@@ -65,11 +68,17 @@ class Segment(mmap.mmap):
                 f"host_empty: each array holds two of this process's {limit} file descriptors, and few are left: "
                 "cut small arrays from one large one, or raise the limit (ulimit -n)"
             )
-        _user_segments[id(segment)] = segment
+        segment.copy_at_forks(segment)
         return segment
+
+    def copy_at_forks(self, holder: object) -> None:
+        """For as long as `holder` lives."""
+        _user_segments[key := next(_keys)] = self
+        weakref.finalize(holder, _user_segments.pop, key, None).atexit = False
 
 
 _user_segments: weakref.WeakValueDictionary[int, Segment] = weakref.WeakValueDictionary()
+_keys = itertools.count()
 
 
 class _Copies(threading.local):

@@ -25,7 +25,7 @@ from vkfuse._client.session import session
 from vkfuse._client.waiting import Waits, pauses
 from vkfuse_plan.copying import copy_bytes
 from vkfuse_plan.dtypes import NAMES
-from vkfuse_plan.limits import CHUNK_NBYTES, INLINE_NBYTES, MAX_SEGMENTS, MAX_SPAN_NBYTES
+from vkfuse_plan.limits import CHUNK_NBYTES, MAX_SEGMENTS, MAX_SPAN_NBYTES
 from vkfuse_plan.plan import Slot
 from vkfuse_plan.wire.messages import Command, Given, Read, Span, Upload
 
@@ -45,7 +45,7 @@ def _segment_of(array: NDArray[Any]) -> Segment | None:
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
-    return base if isinstance(base, Segment) else None
+    return base if isinstance(base, Segment) and not base.is_lent else None
 
 
 def _spare(nbytes: int) -> NDArray[np.uint8]:
@@ -178,10 +178,9 @@ def fill(out: NDArray[Any], answer: object) -> None:
 
 
 def download(connection: Connection, handle: Handle, out: NDArray[Any]) -> Waits[None]:
-    """`out` is C-contiguous, and has more than INLINE_NBYTES. The daemon fills one part while another is copied out."""
+    """`out` is C-contiguous, and has elements. The daemon fills one part while another is copied out."""
     raw = bytes_of(out)
     asked: deque[tuple[int, Room, Expected]] = deque()
-    assert len(raw) > INLINE_NBYTES
 
     def command(start: int, span: Span) -> Read:
         return Read(handle.id, start, span)

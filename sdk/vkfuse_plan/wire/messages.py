@@ -22,6 +22,8 @@ MAX_NAMES = 1 << 16
 MAX_TICKETS = 1 << 20
 MAX_DEFINED_NBYTES = 32 << 20
 TICKET_NBYTES = 16
+# For one command.
+MAX_COLLECTED = 256
 
 # Array ids and plan ids are chosen by the client and mean nothing to any other.
 ArrayId = Annotated[int, Meta(ge=0)]
@@ -130,6 +132,12 @@ class Read(Record, frozen=True, tag="read"):
     array: ArrayId
     start: Start
     into: Annotated[int, Meta(ge=1, le=INLINE_NBYTES)] | Span
+
+
+class Collect(Record, frozen=True, tag="collect"):
+    """The first bytes of several arrays, each into its span. If it fails, any of them may hold anything."""
+
+    parts: Annotated[list[tuple[ArrayId, Span]], Meta(max_length=MAX_COLLECTED)]
 
 
 class Release(Record, frozen=True, tag="release"):
@@ -241,7 +249,7 @@ class Report(Record, frozen=True, tag="report"):
 
 
 Command: TypeAlias = (
-    Define | Forget | Upload | Run | Read | Release | Bequeath | Sync | Stats | Explain
+    Define | Forget | Upload | Run | Read | Collect | Release | Bequeath | Sync | Stats | Explain
     | Lend | Redeem | Publish | Lookup | Reclaim | Unpublish | Published | Report
 )  # fmt: skip
 

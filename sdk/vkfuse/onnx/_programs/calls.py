@@ -20,7 +20,7 @@ from vkfuse._core.runs import settle, stored
 from vkfuse.onnx import _resident
 from vkfuse.onnx._programs.arguments import Integers
 from vkfuse.onnx._programs.program import ArrayResult, IntegersResult, Program, Result, Source
-from vkfuse.onnx._programs.reading import Wanted, handle_in_daemon, request_values
+from vkfuse.onnx._programs.reading import Reading, handle_in_daemon
 from vkfuse_plan import graph, ops
 from vkfuse_plan.dtypes import BOOL, DType, as_bytes
 from vkfuse_plan.fusion.planner import Planned
@@ -178,26 +178,25 @@ class Call:
             connection.outbox.append(run)
         return handles
 
-    def _on_host(self, result: Any, handles: dict[Source, Handle], wanted: list[Wanted]) -> Any:
-        """`wanted` gains what is still to be filled in."""
+    def _on_host(self, result: Any, handles: dict[Source, Handle], reading: Reading) -> Any:
+        """`reading` gains what is still to be filled in."""
         if type(result) is _Shaped:
             source, shape, dtype = result
-            out = np.empty(shape, dtype)
-            if source is not None:
-                wanted.append((handles.get(source) or handle_in_daemon(self._lasting[source].node), out))
-            return out
+            if source is None:
+                return np.empty(shape, dtype)
+            return reading.add(handles.get(source) or handle_in_daemon(self._lasting[source].node), shape, dtype)
         if type(result) is Integers:
             return np.array(result.numbers, result.code).reshape(result.shape)
-        return None if result is None else [self._on_host(each, handles, wanted) for each in result]
+        return None if result is None else [self._on_host(each, handles, reading) for each in result]
 
     def values(self, arguments: Sequence[Any], chosen: Sequence[int]) -> list[Any]:
         """These results on the host. The uploads, the run and the reads are one request."""
         nodes, results = self._nodes(arguments), self._results
-        wanted: list[Wanted] = []
         with session.lock:
             handles = self._queue(connection := session.ready(), arguments, nodes)
-            found = [self._on_host(results[each], handles, wanted) for each in chosen]
-            rest = request_values(connection, wanted)
+            reading = Reading(connection)
+            found = [self._on_host(results[each], handles, reading) for each in chosen]
+            rest = reading.send()
         finish(rest)
         return found
 
