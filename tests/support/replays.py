@@ -16,9 +16,9 @@ from vkfuse_plan.wire import messages
 DRIVERS = [*GPU_PROVIDERS, "plain_kp"]
 
 
-def start_audited(start, folder, driver, further_variables=None, **settings):
+def start_audited(start, folder, driver, further_variables=None, plugins=None, **settings):
     """See `audited_stream.py`. `start` is one of the fixtures that start a daemon."""
-    variables = with_plugins(folder, Path(__file__).parent.parent, audited="support.audited_stream")
+    variables = with_plugins(folder, Path(__file__).parent.parent, audited="support.audited_stream", **plugins or {})
     variables |= {"AUDITED_STREAM": str(folder), **(further_variables or {})}
     is_plain = driver == "plain_kp"
     settings["disabled_features"] = "warmup,async_submit" if is_plain else "warmup"

@@ -27,6 +27,7 @@ from vkfuse_providers.gpu.runtime.stream import Stream
 from vkfuse_providers.gpu.tasks.checks import Check
 from vkfuse_providers.gpu.tasks.cookbook import Cookbook
 from vkfuse_providers.gpu.tasks.joiner import GpuJoiner
+from vkfuse_providers.gpu.tasks.keeping import Keeper
 from vkfuse_providers.gpu.tasks.recipe import recipe_of
 from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.spec import (
@@ -43,7 +44,7 @@ from vkfuse_providers.spec import (
     Timing,
     Unavailable,
 )
-from vkfuse_providers.tuning import Choices, Tuner
+from vkfuse_providers.tuning import Choices, Timed, Tuner
 from vkfuse_settings import Settings
 
 _Move = Callable[[Block, int, memoryview, Memory | None, int], int]
@@ -90,9 +91,10 @@ class GpuProvider(Provider[Pages]):
         )
         self._cookbook = Cookbook(self.machine)
         identity = f"{device.name} {device.properties.driverVersion} {sorted(features)} {device.limits} {threads}"
-        self._tuner = Tuner(settings, identity, self.compile, functools.partial(device_seconds, self._stream))
+        self._tuner = Tuner(settings, identity, self.compile, self._time)
         self.features = sorted(features)
-        self.joiner = GpuJoiner(self._stream, self._memory)
+        self._keeper = Keeper(self.machine, self._stream, self._memory)
+        self.joiner = GpuJoiner(self._keeper)
         self.capacity_nbytes = self._memory.capacity_nbytes
 
     def _probe(self) -> tuple[bool, frozenset[DTypeName]]:
@@ -198,10 +200,14 @@ class GpuProvider(Provider[Pages]):
         self._imports.forget(segment)
 
     def _routine(self, group: plan.Group, choices: Choices, pairs: InPlace = ()) -> Task[Pages]:
-        return Routine(self._cookbook.recipe(group, choices, pairs), self._stream, self._memory)
+        return self._keeper.routine(self._cookbook.recipe(group, choices, pairs))
 
     def task_of(self, program: Program) -> Task[Pages]:
         return Routine(recipe_of(program), self._stream, self._memory)
+
+    def _time(self, run: Callable[[], Steps]) -> Timed:
+        """Timing repeats a task on the same arrays, which would pass them all for weights."""
+        return device_seconds(self._stream, lambda: self._memory.kept.unused_in(run()))
 
     def _task(self, group: plan.Group) -> Task[Pages]:
         return self._tuner.task(group, functools.partial(self._routine, group))
@@ -256,6 +262,7 @@ class GpuProvider(Provider[Pages]):
             self._warmup.rest()
 
     def counters(self) -> dict[str, int]:
+        kept = self._memory.kept
         return {
             "kernels_compiled": self._compiler.compiled_count,
             "kernels_loaded": self._compiler.loaded_count,
@@ -266,7 +273,10 @@ class GpuProvider(Provider[Pages]):
             "device_busy_us": round(1e6 * sum(self._stream.seconds.values())),
             **{f"device_{stage}_us": round(1e6 * seconds) for stage, seconds in self._stream.seconds.items()},
             "zero_copy_bytes": self._stream.zero_copy_nbytes,
-            "pooled_bytes": self._memory.unused_nbytes,
+            "pooled_bytes": self._memory.unused_nbytes + kept.nbytes,
+            "kept_bytes": kept.nbytes,
+            "preparations_kept": kept.made_count,
+            "preparations_skipped": kept.skipped_count,
             "device_bytes": self._memory.taken_nbytes,
             "slabs_made": self._memory.slabs_made,
         }

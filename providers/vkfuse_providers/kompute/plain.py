@@ -98,7 +98,7 @@ class PlainDriver(Driver):
         self._groups_per_axis = device.limits.groups_per_axis
         self._copy_groups = min(device.limits.groups_per_axis, _MAX_COPY_GROUPS)
         # These need no device feature, or only an extension.
-        self.features = device.features & {"float_controls", "subnormals", "subgroups", "warmup"}
+        self.features = device.features & {"float_controls", "subnormals", "subgroups", "warmup", "kept_weights"}
         self._manager = kp.Manager(device.index, [], [float_controls.EXTENSION] * ("float_controls" in self.features))
         self._window_nbytes = nbytes = WINDOW_HEADER_NBYTES + aligned(device.limits.staging_nbytes // 2)
         # One window serves all frames, since a submission has run before the next is begun.

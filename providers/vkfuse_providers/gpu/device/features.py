@@ -32,6 +32,7 @@ Feature = Literal[
     "async_submit",
     "overlap",
     "warmup",
+    "kept_weights",
 ]
 
 
@@ -124,5 +125,6 @@ class Device(Physical):
             # Dispatches that do not depend on each other go without a barrier between them.
             "overlap": self.is_hardware,
             "warmup": self.properties.vendorID == MESA and not self.is_hardware,
+            "kept_weights": True,
         }
         return [feature for feature, has in present.items() if has]

@@ -13,6 +13,7 @@ from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.gpu.device.features import Device
 from vkfuse_providers.gpu.runtime.arenas import Arena, arena_nbytes
 from vkfuse_providers.gpu.runtime.driver import Driver
+from vkfuse_providers.gpu.runtime.kept import Kept
 from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT, Block, Pages, Slabs, aligned
 from vkfuse_providers.gpu.runtime.stream import Stream
 from vkfuse_providers.spec import Change, Ledger, Promiser
@@ -26,6 +27,8 @@ _MAX_SPARE_BLOCK_NBYTES = 8 << 20
 _MAX_SPARE_NBYTES = 128 << 20
 # The workspace grows to the first for one run, and to the second so that runs can go side by side.
 _MAX_WORKSPACE_NBYTES, _MAX_SHARED_WORKSPACE_NBYTES = 256 << 20, 128 << 20
+# Kept results take at most this share of the memory, and none is added unless as much stays free.
+_KEPT_SHARE = 1 / 4
 
 
 class _Promise:
@@ -90,6 +93,8 @@ class DeviceMemory:
         # For the temporaries of joined runs, which live within one wave. So each wave has all of it.
         self._workspace: Block | None = None
         self.max_workspace_nbytes = min(_MAX_WORKSPACE_NBYTES, self._page_nbytes, self.capacity_nbytes // 16)
+        self.kept = Kept(stream, self.free, int(_KEPT_SHARE * self.capacity_nbytes))
+        self._may_reclaim = True
 
     @property
     def unused_nbytes(self) -> int:
@@ -136,6 +141,31 @@ class DeviceMemory:
             self.free(tuple(pages))
             raise
         return tuple(pages)
+
+    def can_spare(self, nbytes: int) -> bool:
+        room = self._room_nbytes()
+        return room + self.unused_nbytes - nbytes >= _KEPT_SHARE * (room + self.taken_nbytes)
+
+    def allocate_if_free(self, sizes: Sequence[int]) -> list[Pages] | None:
+        """For work that can be done without. Nothing gives way to it, and no promise is drawn on."""
+        promise, self.drawing, self._may_reclaim, arrays = self.drawing, None, False, []
+        try:
+            for nbytes in sizes:
+                arrays.append(self.allocate(nbytes))
+        except OutOfMemory:
+            for pages in arrays:
+                self.free(pages)
+            return None
+        finally:
+            self.drawing, self._may_reclaim = promise, True
+        return arrays
+
+    def pass_over(self, scratch: Sequence[int]) -> None:
+        """A task does without its scratch. A promise holds only for the allocations that it was worked out for."""
+        if self.drawing is not None:
+            with contextlib.ExitStack() as stack:
+                for nbytes in scratch:
+                    stack.callback(self.free, self.allocate(nbytes))
 
     def workspace(self, nbytes: int, wave: int) -> tuple[Block, int, int]:
         """Room in the first wave, from `wave` on, that has some: the workspace, the offset into it, and that wave."""
@@ -219,7 +249,7 @@ class DeviceMemory:
                     size = max(nbytes, size // 4 // ALIGNMENT * ALIGNMENT)
         if block := own.take(nbytes) or other.take(nbytes):
             return block
-        if self._drop_workspace():
+        if self._may_reclaim and (self.kept.give_way() or self._drop_workspace()):
             return self._take(nbytes, still_needed)
         used = self.taken_nbytes - self.unused_nbytes
         left = f"room for {room}" if room < still_needed else "and the driver refuses more"
@@ -243,6 +273,8 @@ class DeviceMemory:
 
     def free(self, pages: Pages) -> None:
         for block in pages:
+            if block in self.kept.by_source:
+                self.kept.forget(block)
             if self.drawing is not None and self.drawing.take_back(block):
                 continue
             if block.nbytes > _MAX_SPARE_BLOCK_NBYTES:
@@ -276,5 +308,6 @@ class DeviceMemory:
                 self._report()
 
     def shrink(self) -> None:
+        self.kept.clear()
         self._drop_workspace()
         self._release_empty(min(_MIN_SLAB_NBYTES, self.capacity_nbytes // 32))

@@ -89,7 +89,7 @@ class Cookbook:
         except Exception:  # such as NumPy's, when a composite's definition hands it a length
             log.debug("a %s group cannot be prepared on symbols", group.kind, exc_info=True)
             return False
-        return (found.dispatches, found.scratch) == (made.dispatches, made.scratch)
+        return (found.dispatches, found.scratch, found.outline) == (made.dispatches, made.scratch, made.outline)
 
     def trim(self, share: float) -> None:
         self._recipes.trim(share)

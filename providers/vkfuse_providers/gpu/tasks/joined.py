@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Hashable, MutableMapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,22 +14,9 @@ from vkfuse_providers.gpu.tasks.linkage import RECORD_NBYTES, Linkage
 from vkfuse_providers.gpu.tasks.recipe import Recipe
 from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.gpu.tasks.segments import Cuts
-from vkfuse_providers.spec import Declined
 from vkfuse_providers.spec.joining import Flow
-from vkfuse_providers.tuning import settled
 
 _WORD = np.dtype(np.uint32)
-# Joining holds up the event loop, for about as long as it takes to run the groups one by one.
-_MAX_PARTS = 4096
-
-
-def _routines(tasks: Sequence[Any]) -> list[Routine]:
-    if len(tasks) > _MAX_PARTS:
-        raise Declined("it has too many groups")
-    routines = [each for task in tasks if isinstance(each := settled(task), Routine)]
-    if len(routines) < len(tasks):
-        raise Declined("a group is still to be timed, or is verified")
-    return routines
 
 
 def _blank_parameters(recipe: Recipe, scalars: list[bytes]) -> bytes:
@@ -45,13 +31,12 @@ class Joined:
     def __init__(
         self,
         flow: Flow,
-        tasks: Sequence[Any],
+        routines: Sequence[Routine],
         nbytes: Sequence[int],
         linkages: MutableMapping[Hashable, Linkage],
         stream: Stream,
         max_workspace_nbytes: int,
     ) -> None:
-        routines = _routines(tasks)
         if (linkage := linkages.get(key := (flow, *[each.recipe.wiring.key for each in routines]))) is None:
             linkage = linkages[key] = Linkage(flow, routines, len(nbytes))
         self._linkage, self.sources, self._positions = linkage, linkage.sources, linkage.positions

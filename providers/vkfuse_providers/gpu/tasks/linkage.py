@@ -12,7 +12,6 @@ from vkfuse_providers.gpu.tasks.checks import Check
 from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.gpu.tasks.segments import Link
 from vkfuse_providers.gpu.tasks.temporaries import Temporaries, Turnover
-from vkfuse_providers.spec import Declined
 from vkfuse_providers.spec.joining import Flow
 
 # A check's records lie this far apart in the block that comes back.
@@ -27,8 +26,6 @@ class Linkage:
     """
 
     def __init__(self, flow: Flow, routines: Sequence[Routine], buffer_count: int) -> None:
-        if any(page for each in routines for _, page in each.recipe.wiring.pages):
-            raise Declined("an array has several pages")
         parts, outer_count = flow.parts, flow.outer_count
         self.outer_count = outer_count
         self.written = {number for part in parts for number in part.outputs if number < outer_count}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vkfuse_plan.symbols import example
 from vkfuse_providers.gpu.codegen.geometry import as_words
-from vkfuse_providers.gpu.codegen.program import Dispatch, Program
+from vkfuse_providers.gpu.codegen.program import Dispatch, Marked, Program
 from vkfuse_providers.gpu.runtime.slabs import aligned
 from vkfuse_providers.tuning import Choices
 
@@ -29,6 +29,19 @@ class Wiring(NamedTuple):
     key: str = ""
 
 
+class Outline(NamedTuple):
+    """What it takes to make recipes of some of a program's dispatches."""
+
+    input_count: int
+    array_count: int
+    scratch: tuple[int, ...]
+    marked: tuple[Marked, ...]
+
+    def nbytes(self, slot: int) -> int:
+        """Of a slot of scratch."""
+        return self.scratch[slot - self.array_count]
+
+
 class Recipe(NamedTuple):
     """A run lists its starts, then `fixed`, then its scalars, and each dispatch picks its parameters from that list."""
 
@@ -39,6 +52,7 @@ class Recipe(NamedTuple):
     # Where each binding lies: one of the wiring's pages, and an offset into that.
     starts: tuple[tuple[int, int], ...]
     fixed: tuple[bytes, ...]
+    outline: Outline
     wiring: Wiring
 
 
@@ -85,4 +99,5 @@ def recipe_of(program: Program) -> Recipe:
         wiring.nbytes.append(form.size)
     scalars = [[number if isinstance(number, int) else None for number in each.numbers] for each in dispatches]
     key = repr((pages, bound, wiring.nbytes, scalars, program.array_count, len(scratch)))
-    return Recipe(dispatches, program.choices, tuple(scratch), starts, tuple(fixed), wiring._replace(key=key))
+    outline = Outline(program.input_count, program.array_count, tuple(program.scratch), tuple(program.marked))
+    return Recipe(dispatches, program.choices, tuple(scratch), starts, tuple(fixed), outline, wiring._replace(key=key))

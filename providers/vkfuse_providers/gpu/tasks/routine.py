@@ -13,7 +13,7 @@ from vkfuse_providers.spec import Steps
 class Routine:
     def __init__(self, recipe: Recipe, stream: Stream, memory: DeviceMemory) -> None:
         self.recipe = recipe
-        self.dispatches, self.choices, self._scratch, self._starts, self._fixed, wiring = recipe
+        self.dispatches, self.choices, self._scratch, self._starts, self._fixed, _, wiring = recipe
         self._pages, self._read_count, self._bound, self._packers, self._nbytes, _ = wiring
         self._stream = stream
         self._memory = memory
@@ -25,24 +25,26 @@ class Routine:
         self._memories: list[Memory] = []
 
     def __call__(self, inputs: Sequence[Pages], outputs: Sequence[Pages], scalars: Sequence[bytes], /) -> Steps:
-        stream, memory = self._stream, self._memory
-        scratch: list[Pages] = []
+        memory, scratch = self._memory, list[Pages]()
         try:
             for nbytes in self._scratch:
                 scratch.append(memory.allocate(nbytes))
-            arrays = [*inputs, *outputs, *scratch]
-            blocks = [arrays[array][page] for array, page in self._pages]
-            values = [*[blocks[index].start + offset for index, offset in self._starts], *self._fixed, *scalars]
-            parameters = [pack(*pick(values)) for pack, pick in self._packers]
-            reads, writes, chain = blocks[: self._read_count], blocks[self._read_count :], self._bind(blocks)
-            if self._grids is not None and stream.has_room_for(self._work):
-                stream.add(chain, self._grids, b"".join(parameters), reads, writes, self._work)
-                return
-            for launch, words, each in zip(chain.launches, parameters, self.dispatches, strict=True):
-                yield from stream.add_in_pieces(launch, words, reads, writes, each.groups, each.work)
+            yield from self.add([*inputs, *outputs, *scratch], scalars)
         finally:
             for pages in scratch:
                 memory.free(pages)
+
+    def add(self, arrays: Sequence[Pages], scalars: Sequence[bytes]) -> Steps:
+        """`arrays` are the inputs, the outputs and the scratch."""
+        stream, blocks = self._stream, [arrays[array][page] for array, page in self._pages]
+        values = [*[blocks[index].start + offset for index, offset in self._starts], *self._fixed, *scalars]
+        parameters = [pack(*pick(values)) for pack, pick in self._packers]
+        reads, writes, chain = blocks[: self._read_count], blocks[self._read_count :], self._bind(blocks)
+        if self._grids is not None and stream.has_room_for(self._work):
+            stream.add(chain, self._grids, b"".join(parameters), reads, writes, self._work)
+            return
+        for launch, words, each in zip(chain.launches, parameters, self.dispatches, strict=True):
+            yield from stream.add_in_pieces(launch, words, reads, writes, each.groups, each.work)
 
     def _bind(self, blocks: list[Block]) -> Chain:
         memories = [block.slab.memory for block in blocks]
