@@ -102,7 +102,6 @@ missing_to_build_kp() {
     has_full_kp && return
     has g++ || echo g++
     has make || echo make
-    has glslangValidator || echo glslang-tools
     has_header vulkan/vulkan.hpp || echo libvulkan-dev
     has_header fmt/core.h || echo libfmt-dev
     [[ -z $python ]] ||
@@ -111,7 +110,6 @@ missing_to_build_kp() {
 }
 
 missing_to_use_vulkan() {
-    has glslangValidator || echo glslang-tools
     python_can "${python:-python3}" 'import ctypes; ctypes.CDLL("libvulkan.so.1")' || echo libvulkan1
     if [[ $purpose == test ]]; then
         has_manifest 'icd.d/lvp_icd*.json' || echo mesa-vulkan-drivers
@@ -123,6 +121,7 @@ missing_to_use_vulkan() {
 
 missing_to_test() {
     [[ $purpose == test ]] || return 0
+    has glslangValidator || echo glslang-tools # the distribution's, as the oldest that users will have
     has g++ || echo g++
     has_header vulkan/vk_layer.h || echo libvulkan-dev
     has systemd-analyze && has systemd-socket-activate || echo systemd
@@ -152,6 +151,19 @@ build_kp() {
     CMAKE_TOOLCHAIN_FILE=$root/scripts/kp.cmake sync_venv --only-group kompute --reinstall-package kp --no-cache
 }
 
+# Gets one that is new enough for tensor cores, and puts it on the PATH for kp's build. After a failure, the next run
+# tries again, unless the failure was slow: a network that drops packets would hold up every command.
+get_glslang() {
+    local path began=$SECONDS gave_up=$venv/.gave-up-on-glslang
+    if [[ -f $gave_up && ! -f $venv/share/vkfuse/glslang/.ready ]]; then
+        say "the last download of glslang failed. To try again, delete $gave_up"
+    elif path=$("$venv/bin/vkfuse" install-glslang); then
+        PATH=$PATH:$(dirname "$path")
+    elif (($? == 1 && SECONDS - began > 60)); then
+        touch "$gave_up"
+    fi
+}
+
 install() {
     if [[ -z $python ]]; then
         install_python
@@ -169,20 +181,15 @@ install() {
     test) sync_venv --group test; has_full_kp || build_kp; return ;;
     esac
     sync_venv
-    if ! has_full_kp && [[ -z $(missing_to_build_kp) ]]; then
+    get_glslang
+    has glslangValidator || apt_install glslang-tools || true
+    if ! has_full_kp && has glslangValidator && [[ -z $(missing_to_build_kp) ]]; then
         build_kp || say "kp did not build: the reason is above"
     fi
 }
 
 # from_conda_forge FOLDER PACKAGE...: installs them there, unless that has been done.
-from_conda_forge() {
-    [[ ! -f $1/.ready || $(<"$1/.ready") != "$*" ]] || return 0
-    find_uv
-    say "installing ${*:2} from conda-forge in $1"
-    rm -rf "$1"
-    "$uv" run --quiet --no-project --python "$venv/bin/python" --with 'py-rattler>=0.30' "$root/scripts/fetch_conda.py" "$@"
-    echo "$*" >"$1/.ready"
-}
+from_conda_forge() { "$venv/bin/python" -m vkfuse_daemon.commands.downloads.conda conda-forge "$@"; }
 
 # In a subshell, and off the standard streams: the caller's directory, input and output are the command's.
 set_up() (
@@ -196,6 +203,8 @@ set_up() (
         install
         look_around
         state >"$stamp"
+    elif [[ $purpose == run ]]; then
+        get_glslang
     fi
     [[ $purpose != lint ]] || return 0
     has_full_kp || say "running without vkfuse's build of kp, so the vulkan provider serves in place of kompute"

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import os
+import shutil
 from collections import defaultdict
 
 import pytest
@@ -56,6 +57,8 @@ def _isolated(tmp_path_factory):
         "cache_dir": whole_run / "kernels",
         "provider": "auto",
         "autostart": "false",
+        # Not the newest on the machine: the scripts choose it by the PATH, so that an old and a new one are tested.
+        "glslang": shutil.which("glslangValidator") or "",
     }
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("VKFUSE_") and name != "VKFUSE_DEVICE"]:

@@ -48,6 +48,7 @@ def serve(
     variants: Annotated[str | None, typer.Option(help="Variants to force, as family=name,...")] = None,
     workgroup_size: Annotated[str | None, typer.Option(help="Threads in a workgroup, from 64 to 1024.")] = None,
     dump_shaders: Annotated[str | None, typer.Option(metavar="PATH", help="Write GLSL and SPIR-V here.")] = None,
+    glslang: Annotated[str | None, typer.Option(metavar="PATH", help="Use this one, and not the newest.")] = None,
     idle_timeout_s: Annotated[str | None, typer.Option(help="Exit after this many seconds without clients.")] = None,
     silence_timeout_s: Annotated[str | None, typer.Option(help="Restart after a hang of this many seconds.")] = None,
     group: Group = None,
@@ -132,6 +133,16 @@ def doctor(device: DeviceFlag = None, runtime_dir: RuntimeDirFlag = None, config
     from vkfuse_daemon.commands.doctor import examine
 
     examine.doctor({"device": device, "runtime_dir": runtime_dir, "config": config})
+
+
+@app.command()
+def install_glslang(
+    channel: Annotated[str, typer.Option(help="A conda channel's name or address, such as a mirror.")] = "conda-forge",
+) -> None:
+    """Download a glslang that is new enough for tensor cores, unless there is one, and print its path."""
+    from vkfuse_daemon.commands.downloads import glslang
+
+    glslang.install(channel)
 
 
 @app.command()

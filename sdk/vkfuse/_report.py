@@ -41,6 +41,7 @@ def _advice(stats: Mapping[str, Any], seconds: Mapping[str, float]) -> Iterator[
     def weighs(*stages: str) -> bool:
         return sum(map(seconds.__getitem__, stages)) > max(_WORTH_S, _WORTH_SHARE * sum(seconds.values()))
 
+    yield from stats.get("advice", ())
     for reason, count in stats["fallbacks"].items():
         yield f"{count} of {sum(stats['groups_run'].values())} groups fell to the CPU: {reason}"
     if stats["spilled_bytes"]:

@@ -47,6 +47,7 @@ class Settings:
     variants: Mapping[str, str] = field(default_factory=dict)
     workgroup_size: int = 256
     dump_shaders: Path | None = None
+    glslang: Path | None = None
     idle_timeout_s: float | None = None
     silence_timeout_s: float = 30.0
     group: int | None = None
@@ -74,6 +75,7 @@ _PATHS: dict[str, Callable[[object, Path], Path | None]] = {
     "state_dir": paths.path,
     "cache_dir": paths.path,
     "dump_shaders": paths.optional_path,
+    "glslang": paths.optional_path,
 }
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "provider": str.lower,

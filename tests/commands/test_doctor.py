@@ -1,10 +1,9 @@
-import os
 import re
 import shutil
 from pathlib import Path
 
 import pytest
-from support.daemons import GPU_PROVIDERS, NO_DRIVER, PROVIDERS, only_lavapipe, without_addition
+from support.daemons import GPU_PROVIDERS, NO_DRIVER, PROVIDERS, environment_in, only_lavapipe, without_addition
 
 import vkfuse as vf
 from vkfuse_daemon.commands.doctor import machine
@@ -54,11 +53,11 @@ def test_a_sound_machine_with_a_software_device_and_a_running_daemon(doctor, sta
 
 
 def test_what_is_merely_absent_is_advice(doctor, site):
-    (site / "sitecustomize.py").write_text("import sys; sys.modules['kp'] = None")
-    said = doctor(plugins=["absent"], PATH=str(site), **NO_DRIVER)
+    (site / "sitecustomize.py").write_text(f"import sys; sys.modules['kp'] = None\n{environment_in(site)}")
+    said = doctor(plugins=["absent"], PATH=str(site), XDG_DATA_HOME=str(site), VKFUSE_GLSLANG="", **NO_DRIVER)
     assert not faults(said)
     assert "cure: unset VK_DRIVER_FILES VK_ICD_FILENAMES" in said["advice driver"]
-    assert "apt-get install glslang-tools" in said["advice glslang"]
+    assert re.search("cure: vkfuse install-glslang .*apt-get install glslang-tools", said["advice glslang"])
     assert "cure: scripts/run" in said["advice kp"]
     assert said["advice kompute"] == "not tried: it needs a Vulkan device and glslang and kp"
     assert "its card is unplugged" in said["advice absent"]
@@ -112,7 +111,8 @@ def test_a_named_provider_without_a_loader_and_a_daemon_that_runs_another(doctor
 def test_settings_that_cannot_be_read_and_a_broken_glslang(doctor, site, tmp_path):
     (tmp_path / "config.toml").write_text("provder = 'cpu'")
     (site / "glslangValidator").symlink_to(shutil.which("false"))
-    said = doctor("--config", "config.toml", PATH=f"{site}:{os.environ['PATH']}", **NO_DRIVER)
+    (site / "sitecustomize.py").write_text(environment_in(site))
+    said = doctor("--config", "config.toml", PATH=str(site), XDG_DATA_HOME=str(site), **NO_DRIVER)
     assert faults(said) == {"settings", "glslang"}
     assert "did you mean provider?" in said["FAULT settings"]
     assert "failed with status 1" in said["FAULT glslang"]

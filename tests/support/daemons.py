@@ -110,6 +110,11 @@ def without_addition(folder):
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
+def environment_in(folder):
+    """A line for sitecustomize.py, under which the Python environment keeps its data, and so its glslang, in there."""
+    return f"import sysconfig; sysconfig.get_config_vars()['base'] = {str(folder)!r}"
+
+
 def only_lavapipe():
     """Variables that hide every other Vulkan driver."""
     folders = [Path(sys.prefix, "share"), Path("/usr/local/share"), Path("/usr/share"), Path("/etc")]

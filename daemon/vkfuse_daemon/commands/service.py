@@ -4,7 +4,6 @@ import grp
 import os
 import re
 import shlex
-import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from vkfuse_plan.errors import Error
-from vkfuse_settings import Settings, load_settings
+from vkfuse_settings import Settings, glslang, load_settings
 from vkfuse_settings.environment import lasting
 from vkfuse_settings.settings import named_config
 
@@ -23,8 +22,8 @@ _ACCOUNT = "vkfuse"
 _MAX_SOCKET_PATH_NBYTES = 107
 # A service starts with none of the shell's variables, and these may be how the installation finds its parts.
 _CARRIED = ("PYTHONPATH", "LD_LIBRARY_PATH", "VK_DRIVER_FILES", "VK_ICD_FILENAMES")
-# Without these, the service would read other settings and keep its arrays in another place than its clients expect.
-_CARRIED_FOR_USER = ("XDG_CONFIG_HOME", "XDG_STATE_HOME")
+# Without these, the service would look for settings, arrays and glslang in other places than its clients expect.
+_CARRIED_FOR_USER = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME")
 _SERVICE_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -41,9 +40,8 @@ def _quoted(text: str) -> str:
 def _environment(*, system: bool) -> list[str]:
     variables, names = lasting(os.environ), _CARRIED if system else _CARRIED + _CARRIED_FOR_USER
     carried = {name: variables[name] for name in names if variables.get(name)}
-    for tool in filter(None, map(shutil.which, ("glslang", "glslangValidator"))):
-        if (folder := os.path.dirname(os.path.abspath(tool))) not in _SERVICE_PATH.split(":"):
-            carried["PATH"] = f"{folder}:{_SERVICE_PATH}"
+    if (tool := glslang.find()) is not None and (folder := os.path.dirname(tool.path)) not in _SERVICE_PATH.split(":"):
+        carried["PATH"] = f"{folder}:{_SERVICE_PATH}"
     return [f"Environment={_quoted(f'{name}={value}')}" for name, value in carried.items()]
 
 
@@ -94,7 +92,8 @@ def _next_steps(group: str, *, system: bool) -> list[str]:
 
 def _closed_folder() -> Path | None:
     """A folder on the way to this installation that the service's account could not enter."""
-    paths = Path(sys.executable), Path(sys.executable).resolve(), _PACKAGE
+    paths = [Path(sys.executable), Path(sys.executable).resolve(), _PACKAGE]
+    paths += [Path(tool.path)] if (tool := glslang.find()) is not None else []
     return next((each for path in paths for each in path.parents if not each.stat().st_mode & 0o001), None)
 
 
@@ -123,4 +122,6 @@ def install(flags: Mapping[str, object], folder: Path | None, group: str | None,
         raise Error(f"{error.filename} cannot be written: {error.strerror}") from None
     print("\nTo start it with its first client:", *_next_steps(group, system=system), sep="\n  ")
     if system and (closed := _closed_folder()) is not None:
-        print(f"\nUser {_ACCOUNT} cannot enter {closed}: install Python and vkfuse where all can read, such as /opt.")
+        print(
+            f"\nUser {_ACCOUNT} cannot enter {closed}: put Python, vkfuse and glslang where all can read, as in /opt."
+        )

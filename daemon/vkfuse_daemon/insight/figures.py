@@ -48,6 +48,7 @@ class Figures:
             "provider": main.name,
             "device": main.device,
             "features": list(main.features),
+            "advice": list(main.advice()),
             "reason": self._providers.reason,
             "clients": len(self._clients),
             **self._holdings(),

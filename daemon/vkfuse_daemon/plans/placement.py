@@ -169,11 +169,17 @@ class Placed:
                 return [f"it copies the whole array, because {stage.copies_because}"]
             return ["it writes in place"] if stage.in_place else []
 
+        def advice(stage: Stage) -> list[str]:
+            """Each at the first group that it concerns."""
+            said.extend(new := [each for each in stage.provider.advice(stage.call.group) if each not in said])
+            return new
+
+        said: list[str] = []
         return [
             messages.Placement(
                 stage.call.group.kind,
                 stage.provider.name,
-                "; ".join([stage.fallback or reason, *stage.notes, *remarks(stage)]),
+                "; ".join([stage.fallback or reason, *stage.notes, *remarks(stage), *advice(stage)]),
                 describe(stage.call.group),
                 str(getattr(stage.task, "choices", "")),
             )

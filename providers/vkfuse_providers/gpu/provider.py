@@ -13,7 +13,7 @@ from vkfuse_plan.limits import INLINE_NBYTES
 from vkfuse_providers.gpu.codegen.program import Machine, Program
 from vkfuse_providers.gpu.codegen.shader import REALS, prelude
 from vkfuse_providers.gpu.compiling.builds import Build
-from vkfuse_providers.gpu.compiling.compiler import Compiler, Kernel, features_beyond, find_glslang
+from vkfuse_providers.gpu.compiling.compiler import Compiler, Kernel, features_beyond, find_glslang, too_old
 from vkfuse_providers.gpu.compiling.warmup import Warmup
 from vkfuse_providers.gpu.device.features import Device, Feature
 from vkfuse_providers.gpu.kernels.composites import KERNELS
@@ -53,6 +53,11 @@ _MAX_SPARE_NBYTES = 1 << 30
 _KEEPING: dict[DTypeName, Feature] = {"float32": "subnormals", "float64": "subnormals", "float16": "float16"}
 
 
+def _multiplies(group: plan.Group) -> bool:
+    """Whether its time may go into products of matrices."""
+    return isinstance(group, plan.MatmulGroup | plan.ConvolutionGroup | plan.CompositeGroup | plan.CovarianceGroup)
+
+
 class GpuProvider(Provider[Pages]):
     extra_dtypes = ("bfloat16",)
     gathers_while_busy = True
@@ -69,9 +74,10 @@ class GpuProvider(Provider[Pages]):
         self._device = device
         self.device = device.name
         self._page_nbytes = device.limits.page_nbytes
-        tool = find_glslang()
-        if "cooperative_matrix" in device.features:
-            device.do_without(features_beyond(tool))
+        tool, self._advice = find_glslang(settings.glslang), []
+        if "cooperative_matrix" in device.features and (lost := device.features.intersection(features_beyond(tool))):
+            device.do_without(lost)
+            self._advice.append(too_old(tool, lost, is_named=settings.glslang is not None))
         self._compiler = compiler = Compiler(tool, device.controls, settings.cache_dir, settings.dump_shaders)
         try:
             self._driver = driver = open_driver(device, compiler, settings)
@@ -138,6 +144,9 @@ class GpuProvider(Provider[Pages]):
 
     def is_device(self, wanted: str) -> bool:
         return int(wanted[:9]) == self._device.index if wanted.isdecimal() else super().is_device(wanted)
+
+    def advice(self, group: plan.Group | None = None) -> Sequence[str]:
+        return self._advice if group is None or _multiplies(group) else ()
 
     def share_memory(self, ledger: Ledger) -> None:
         if self._device.is_in_host_memory:

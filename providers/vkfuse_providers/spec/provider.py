@@ -157,6 +157,10 @@ class Provider(ABC, Generic[Buffer]):
         """Whether a value of the setting `device`, in lower case, could mean this provider's device."""
         return not wanted.isdecimal() and wanted in self.device.lower()
 
+    def advice(self, group: plan.Group | None = None) -> Sequence[str]:
+        """What keeps the device from its full speed, with the cure: for `report`, or for this group in `explain`."""
+        return ()
+
     def share_memory(self, ledger: Ledger) -> None:
         """Called once, before any client is served. A device with memory of its own does nothing."""
 

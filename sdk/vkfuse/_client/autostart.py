@@ -23,7 +23,7 @@ from vkfuse_settings.environment import AUTOSTARTED, THREAD_VARIABLES, lasting
 from vkfuse_settings.settings import AUTOSTART_IDLE_S, Named
 
 _START_TIMEOUT_S = 120
-_FOLDERS = ("runtime_dir", "state_dir", "cache_dir", "dump_shaders")
+_PATHS = ("runtime_dir", "state_dir", "cache_dir", "dump_shaders", "glslang")
 # These speak of the client's own service, allocator and debugging. Of Python's, those stay that say where files are.
 _CLIENTS_OWN = re.compile(
     r"NOTIFY_SOCKET|LISTEN_(PID|FD)\w*|WATCHDOG_(USEC|PID)|JOURNAL_STREAM|MALLOC_\w+|COVERAGE_PROCESS_\w+|COV_CORE_\w+"
@@ -72,7 +72,7 @@ def _environment(settings: Settings, named: Mapping[str, Named]) -> dict[str, st
     texts = {name: each.text for name, each in named.items()} | {
         "config": os.devnull,
         "idle_timeout_s": repr(settings.idle_timeout_s or AUTOSTART_IDLE_S),
-        **{name: str(getattr(settings, name) or "") for name in _FOLDERS},
+        **{name: str(getattr(settings, name) or "") for name in _PATHS},
     }
     return variables | {f"VKFUSE_{name.upper()}": text for name, text in texts.items()} | {AUTOSTARTED: "1"}
 

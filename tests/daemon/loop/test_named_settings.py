@@ -17,7 +17,7 @@ OTHER = {
     "state_dir": "/a", "cache_dir": "/a", "dump_shaders": "/a", "memory_limit": "none", "host_memory_limit": "1G",
     "client_memory_limit": "1G", "device_limits": "bindings=8", "disabled_features": "int64", "selection": "profile",
     "variants": "run=2", "workgroup_size": "64", "idle_timeout_s": "9", "silence_timeout_s": "9",
-    "group": str(os.getegid()), "metrics_port": "9400", "verify": "true",
+    "group": str(os.getegid()), "metrics_port": "9400", "verify": "true", "glslang": "/a",
 }  # fmt: skip
 
 

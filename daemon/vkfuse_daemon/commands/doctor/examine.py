@@ -1,5 +1,6 @@
 """The checks in order, each printed as it ends."""
 
+import contextlib
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 
@@ -7,13 +8,13 @@ from vkfuse_daemon.commands.doctor import installation, machine, trials
 from vkfuse_daemon.commands.doctor.findings import Finding
 from vkfuse_daemon.plugins import opening
 from vkfuse_plan.errors import Error
-from vkfuse_settings import Settings, SettingsError
+from vkfuse_settings import Settings, SettingsError, load_settings
 from vkfuse_settings.settings import named_settings, with_defaults
 
 _NEEDS = {"cpu": (), "kompute": ("a Vulkan device", "glslang", "kp"), "vulkan": ("a Vulkan device", "glslang")}
 
 
-def _check_machine() -> Generator[Finding, None, dict[str, bool]]:
+def _check_machine(named_glslang: Path | None) -> Generator[Finding, None, dict[str, bool]]:
     """Returns whether each of the providers' needs is met."""
     files = machine.device_files(Path("/dev"))
     try:
@@ -27,11 +28,9 @@ def _check_machine() -> Generator[Finding, None, dict[str, bool]]:
         devices = list(found.devices)
     has_gpu = any(device.is_hardware for device in devices)
     yield from machine.check_device_files(files, has_gpu=has_gpu)
-    yield (glslang := machine.check_glslang(has_gpu=has_gpu))
-    if has_gpu:
-        yield from machine.check_glslang_age(glslang)
+    yield from (glslang := list(machine.check_glslang(named_glslang, has_gpu=has_gpu)))
     yield (kp := machine.check_kp())
-    return {"a Vulkan device": bool(devices), "glslang": glslang.level == "ok", "kp": kp.level == "ok"}
+    return {"a Vulkan device": bool(devices), "glslang": glslang[0].level == "ok", "kp": kp.level == "ok"}
 
 
 def _check_provider(name: str, settings: Settings, variables: Mapping[str, str], met: Mapping[str, bool]) -> Finding:
@@ -45,7 +44,10 @@ def _check_provider(name: str, settings: Settings, variables: Mapping[str, str],
 
 
 def findings(flags: Mapping[str, object]) -> Iterator[Finding]:
-    met = yield from _check_machine()
+    named_glslang = None
+    with contextlib.suppress(SettingsError):  # it has its own finding below
+        named_glslang = load_settings(flags).glslang
+    met = yield from _check_machine(named_glslang)
     yield from installation.check_plugins()
     try:
         settings = with_defaults(named := named_settings(flags))

@@ -4,9 +4,7 @@ import contextlib
 import grp
 import importlib.util
 import os
-import re
 import shlex
-import shutil
 import stat
 import subprocess
 import sys
@@ -20,6 +18,7 @@ from vkfuse_daemon.commands.doctor import probe
 from vkfuse_daemon.commands.doctor.findings import Finding
 from vkfuse_daemon.commands.doctor.packages import as_root, install
 from vkfuse_daemon.commands.doctor.probe import Survey
+from vkfuse_settings import glslang
 from vkfuse_settings.processes import describe_ending
 
 _TIMEOUT_S = 60
@@ -114,22 +113,22 @@ def check_vulkan(found: Survey, files: Sequence[DeviceFile]) -> Iterator[Finding
         yield Finding("advice", "driver", text, driver_cure(files) if files else None)
 
 
-def check_glslang(*, has_gpu: bool) -> Finding:
-    tool = shutil.which("glslangValidator") or shutil.which("glslang")
-    if tool is None:
-        text = "it is not on the PATH, and the GPU providers compile their kernels with it"
-        return Finding("FAULT" if has_gpu else "advice", "glslang", text, install("glslang"))
+def check_glslang(named: Path | None, *, has_gpu: bool) -> Iterator[Finding]:
+    """The first says whether there is one that runs."""
+    cure = "correct or remove the setting glslang" if named else glslang.INSTALL
+    if (found := glslang.find(named)) is None:
+        text = "there is none, and the GPU providers compile their kernels with it"
+        yield Finding("FAULT" if has_gpu else "advice", "glslang", text, f"{cure}  # or {install('glslang')}")
+        return
     try:
-        version = _output([tool, "--version"]).partition("\n")[0]
+        _output([found.path, "--version"])
     except Broken as error:
-        return Finding("FAULT", "glslang", f"{tool} {error}", install("glslang"))
-    return Finding("ok", "glslang", f"{tool}, {version}")
-
-
-def check_glslang_age(glslang: Finding) -> Iterator[Finding]:
-    if (found := re.search(r"Version: \d+:(\d+)\.(\d+)", glslang.text)) and (int(found[1]), int(found[2])) < (15, 1):
-        text = "tensor cores need glslang 12.3, and the quickest kernel on them needs 15.1"
-        yield Finding("advice", "tensor cores", text, "conda install -c conda-forge glslang  # first on the PATH")
+        yield Finding("FAULT", "glslang", f"{found.path} {error}", cure)
+        return
+    yield Finding("ok", "glslang", str(found))
+    if not found.is_new_enough:
+        text = "to use a GPU's tensor cores fully, vkfuse needs glslang {}.{}".format(*glslang.WANTED)
+        yield Finding("advice", "glslang", text, cure)
 
 
 def check_kp() -> Finding:

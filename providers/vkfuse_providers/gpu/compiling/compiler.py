@@ -4,13 +4,11 @@ import functools
 import hashlib
 import logging
 import os
-import re
-import shutil
 import struct
 import subprocess
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -20,6 +18,7 @@ from vkfuse_providers.gpu.compiling.builds import Build, Builders, Wait
 from vkfuse_providers.gpu.device.features import Feature
 from vkfuse_providers.gpu.device.float_controls import Controls, asking_for
 from vkfuse_providers.spec import Steps, Unavailable
+from vkfuse_settings import glslang
 
 log = logging.getLogger("vkfuse")
 
@@ -55,24 +54,26 @@ class Kernel:
 Finish: TypeAlias = Callable[[Kernel, Build], None]
 
 
-def find_glslang() -> str:
-    tool = shutil.which("glslangValidator") or shutil.which("glslang")
-    if tool is None:
-        raise Unavailable("glslang is missing: install it (apt install glslang-tools)")
-    return tool
-
-
-def glslang_version(tool: str) -> tuple[int, int]:
-    """Zeros for one too old to say it in today's words."""
-    printed = subprocess.run([tool, "--version"], capture_output=True, text=True, timeout=_TIMEOUT_S).stdout
-    found = re.search(r"Glslang Version: \d+:(\d+)\.(\d+)", printed)
-    return (int(found[1]), int(found[2])) if found else (0, 0)
+def find_glslang(named: Path | None = None) -> str:
+    if (found := glslang.find(named)) is None:
+        raise Unavailable(f"glslang is missing: run `{glslang.INSTALL}`")
+    if found.version is None:
+        cure = "correct or remove the setting glslang" if named else f"run `{glslang.INSTALL}`"
+        raise Unavailable(f"{found.path} does not run: {cure}")
+    return found.path
 
 
 def features_beyond(tool: str) -> list[Feature]:
     """Those whose shaders this glslang is too old for."""
-    version = glslang_version(tool)
+    version = glslang.at(tool).version or (0, 0)
     return [feature for feature, least in LEAST_GLSLANG.items() if version < least]
+
+
+def too_old(tool: str, lost: Collection[Feature], *, is_named: bool) -> str:
+    """For users, what this glslang costs them and what cures that."""
+    loss = "tensor cores are off" if "cooperative_matrix" in lost else "some kernels for tensor cores are off"
+    cure = "remove the setting glslang, " * is_named + f"run `{glslang.INSTALL}`, then `vkfuse stop`"
+    return f"{loss}, because {glslang.at(tool)} is too old: {cure}"
 
 
 class Compiler:

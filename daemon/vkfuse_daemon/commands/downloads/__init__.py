@@ -1,0 +1,1 @@
+"""Installing programs from conda-forge, without root or conda."""
