@@ -44,7 +44,9 @@ def serve(
     client_memory_limit: Annotated[str | None, typer.Option(help="The most that one client's arrays may take.")] = None,
     device_limits: Annotated[str | None, typer.Option(help="Lower the device's limits, as name=size,...")] = None,
     disabled_features: Annotated[str | None, typer.Option(help="Device features to do without, as name,...")] = None,
-    selection: Annotated[str | None, typer.Option(help="How kernels' variants are chosen: auto or profile.")] = None,
+    selection: Annotated[
+        str | None, typer.Option(help="auto, estimate, idle or profile: how kernels' variants are chosen.")
+    ] = None,
     variants: Annotated[str | None, typer.Option(help="Variants to force, as family=name,...")] = None,
     workgroup_size: Annotated[str | None, typer.Option(help="Threads in a workgroup, from 64 to 1024.")] = None,
     dump_shaders: Annotated[str | None, typer.Option(metavar="PATH", help="Write GLSL and SPIR-V here.")] = None,

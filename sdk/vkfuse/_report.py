@@ -71,6 +71,15 @@ def _advice(stats: Mapping[str, Any], seconds: Mapping[str, float]) -> Iterator[
         yield f"clients waited {_in_seconds(seconds['queue'])} for their turn: more workers will not make this faster"
 
 
+def _tuning(stats: Mapping[str, Any]) -> Iterator[str]:
+    if stats["groups_profiled"]:
+        yield f"timed {stats['groups_profiled']} classes of shapes, and {stats['groups_improved']} got quicker variants"
+    if stats["groups_to_profile"]:
+        yield f"{stats['groups_to_profile']} wait for idle time and free memory"
+    if stats["device_tuning_us"]:
+        yield f"took {_in_seconds(stats['device_tuning_us'] / 1e6)} of the idle device's time"
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """The daemon's account of all its clients' work since it started. Print it, or read its fields."""
@@ -117,6 +126,7 @@ class Report:
                 *(f"copied {in_bytes(nbytes)} because {why}" for why, nbytes in stats["write_copies"].items()),
             ],
             "groups": [f"{count} on {name}" for name, count in stats["groups_run"].items()],
+            "tuning": list(_tuning(stats)),
             "advice": self.advice,
         }
         lines = [f"{stats['provider']} on {stats['device']}, up {self.uptime_s:.0f} s"]

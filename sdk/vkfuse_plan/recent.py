@@ -32,6 +32,9 @@ class Recent(Generic[K, V]):
     def values(self) -> list[V]:
         return list(map(itemgetter(0), self._unordered()))
 
+    def items(self) -> list[tuple[K, V]]:
+        return list(map(itemgetter(2, 0), self._unordered()))
+
     def get(self, key: K) -> V | None:
         if (entry := self._entries.get(key)) is None:
             return None

@@ -85,7 +85,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "client_memory_limit": values.optional(values.memory),
     "device_limits": values.limits,
     "disabled_features": values.names,
-    "selection": values.one_of("auto", "profile"),
+    "selection": values.one_of("auto", "estimate", "idle", "profile"),
     "variants": values.pairs,
     "workgroup_size": values.workgroup_size,
     "idle_timeout_s": values.optional(values.seconds),

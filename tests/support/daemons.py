@@ -145,6 +145,8 @@ class Daemon:
         settings.setdefault("cache_dir", os.environ["VKFUSE_CACHE_DIR"])
         if validated and provider in GPU_PROVIDERS:  # to the layer, dispatches on one slab conflict without a barrier
             settings["disabled_features"] = ",".join(filter(None, [settings.get("disabled_features"), "overlap"]))
+        if provider in GPU_PROVIDERS:  # or on most real GPUs, work in idle time would change figures and variants
+            settings.setdefault("selection", "estimate")
         self.provider = provider
         self.runtime_dir = Path(settings["runtime_dir"])
         self.log = folder / "output.log"

@@ -1,5 +1,7 @@
 """The plans that clients have named, and the cache of recent ones that all clients share."""
 
+import weakref
+
 from vkfuse_daemon.execution import donations
 from vkfuse_daemon.memory.transfers import complete
 from vkfuse_daemon.plans.checking import Checked, SizeChecks
@@ -35,6 +37,8 @@ class Definitions:
         self._filled = Recent[tuple[Template, tuple[int, ...]], ValidPlan](_MAX_FILLED_PLANS, _MAX_CACHED_NBYTES)
         self._size_checks = SizeChecks(counts_work=bool(providers.small_work))
         self._counters = counters
+        # With those that only a client still has.
+        self.all = weakref.WeakSet[ValidPlan]()
 
     def __len__(self) -> int:
         return len(self._defined) + len(self._filled)
@@ -46,7 +50,7 @@ class Definitions:
 
     def _prepared(self, lane: Lane, checking: Work[Checked]) -> Work[ValidPlan]:
         mark = lane.mark()
-        valid = ValidPlan((yield from checking), self._providers)
+        self.all.add(valid := ValidPlan((yield from checking), self._providers))
         if not valid.is_small:
             yield from valid.place(False)
         self._counters.timeline.add(lane, "compile", mark, "plan")

@@ -81,6 +81,12 @@ class Habit:
         self._runs_left = _LOOK_AGAIN_AFTER if len(split.changing) > _FEW_INPUTS else -1
         return split
 
+    def forget(self, valid: object) -> None:
+        """That plan has new tasks."""
+        ready = self._split.ready if self._split is not None else {}
+        for key in [key for key, each in ready.items() if each is not None and each.valid is valid]:
+            del ready[key]
+
     def trim(self, share: float) -> None:
         if self._split is not None:
             self._split.keep_latest(round(share * MAX_READY))

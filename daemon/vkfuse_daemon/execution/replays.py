@@ -186,6 +186,7 @@ class Replays:
             )
         elif not placed.has_run:
             return None
+        valid.lasting = frozenset(split.held)
         split.add_ready(key, ready, len(schedule.stages))
         return ready
 

@@ -11,11 +11,11 @@ from vkfuse_daemon.state.client import Client
 from vkfuse_daemon.state.counters import Counters
 
 # Every daemon tells these, whether or not its providers count them.
-_PROVIDER_GAUGES = ("device_bytes", "host_bytes", "pooled_bytes", "kept_bytes")
+_PROVIDER_GAUGES = ("device_bytes", "host_bytes", "pooled_bytes", "kept_bytes", "groups_to_profile")
 PROVIDER_COUNTERS = (
     "kernels_compiled", "kernels_loaded", "groups_profiled", "pipelines_built", "submissions", "recordings_made",
     "slabs_made", "zero_copy_bytes", "device_busy_us", "device_upload_us", "device_compute_us", "device_download_us",
-    "device_compile_us", "preparations_kept", "preparations_skipped",
+    "device_compile_us", "preparations_kept", "preparations_skipped", "groups_improved", "device_tuning_us",
 )  # fmt: skip
 
 

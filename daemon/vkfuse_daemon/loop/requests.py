@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from vkfuse_daemon.execution.definitions import Definitions
+from vkfuse_daemon.execution.idle_tuning import IdleTuning
 from vkfuse_daemon.execution.replays import Replays
 from vkfuse_daemon.insight.figures import Figures
 from vkfuse_daemon.loop.spinning import Spinning
@@ -50,6 +51,7 @@ class Requests:
         self._activity: tuple[int, ...] = ()
         self._trim_at = math.inf
         self._plans = definitions = Definitions(providers, counters)
+        self.tuning = IdleTuning(providers.main, definitions.all, clients)
         self.handlers: dict[type, Callable[[Lane, Any], Steps]] = {
             messages.Define: definitions.define,
             messages.Forget: definitions.forget,
@@ -131,6 +133,9 @@ class Requests:
         activity = counters.plans_run, counters.plans_received, moved_nbytes, self._residency.arrays
         if activity != self._activity:
             self._activity, self._trim_at = activity, now + _TRIM_AFTER_S
+            self.tuning.note_work(now)
+        elif self.tuning.is_under_way:
+            self._trim_at = now + _TRIM_AFTER_S
         elif now >= self._trim_at:
             self._trim_at = math.inf
             self._eviction.drop_duplicates()
@@ -140,7 +145,7 @@ class Requests:
                     habit.trim(_IDLE_SHARE)
             for provider in self._providers.all:
                 provider.trim()
-        return min(self._trim_at, self._tickets.next_expiry, look_at) - now
+        return min(self._trim_at, self._tickets.next_expiry, look_at, self.tuning.advance(now)) - now
 
     def close(self) -> None:
         self._names.close()

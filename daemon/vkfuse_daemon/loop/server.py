@@ -110,9 +110,10 @@ class Server:
             else:
                 exit_s = (self._settings.idle_timeout_s or math.inf) - (now - idle_since)
             if exit_s <= 0:
-                return False
+                break
             self._poll(min(exit_s, due_s))
-        return True
+        self._requests.tuning.abandon(time.monotonic())
+        return not (scheduler.is_idle and self._router.is_accepting)
 
     def _poll(self, timeout_s: float) -> None:
         """Take in what has arrived, or arrives within the timeout."""

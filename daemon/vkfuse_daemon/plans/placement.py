@@ -72,6 +72,16 @@ class Placed:
         key = tuple(held.items())
         return self._schedules.get(key) or self._schedules.put(key, self.schedules.make(held))
 
+    def renewed(self) -> Work["Placed"]:
+        """With the tasks that the providers would make now, and ready for whatever runs this one is ready for."""
+        new = Placed(self.source, self._providers, on_host=self._first is not self._providers.main)
+        yield from new.prepare()
+        for held, old in self._schedules.items():
+            if old.is_compiled:
+                yield from new.compile((schedule := new.schedule(dict(held))).stages)
+                schedule.is_compiled = True
+        return new
+
     def note_first_run(self) -> None:
         """A provider that times a group's variants declines to write in place only until the group has run."""
         self.has_run = True
@@ -169,6 +179,10 @@ class Placed:
                 return [f"it copies the whole array, because {stage.copies_because}"]
             return ["it writes in place"] if stage.in_place else []
 
+        def timing(stage: Stage) -> Sequence[str]:
+            trials = stage.provider.trials
+            return trials.remarks(stage.call.group, stage.own_task) if trials and stage.plugin is None else ()
+
         def advice(stage: Stage) -> list[str]:
             """Each at the first group that it concerns."""
             said.extend(new := [each for each in stage.provider.advice(stage.call.group) if each not in said])
@@ -179,7 +193,7 @@ class Placed:
             messages.Placement(
                 stage.call.group.kind,
                 stage.provider.name,
-                "; ".join([stage.fallback or reason, *stage.notes, *remarks(stage), *advice(stage)]),
+                "; ".join([stage.fallback or reason, *stage.notes, *remarks(stage), *timing(stage), *advice(stage)]),
                 describe(stage.call.group),
                 str(getattr(stage.task, "choices", "")),
             )

@@ -1,6 +1,6 @@
 """A valid plan, shared by all clients that send the same bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from vkfuse_daemon.plans.checking import Checked
 from vkfuse_daemon.plans.placement import Placed
@@ -19,6 +19,10 @@ class ValidPlan:
         self._providers = providers
         # As far as they have been needed: placed as usual, and wholly on the host.
         self.placed: list[Placed | None] = [None, None]
+        # For `idle_tuning.py`: its runs, those that the provider's trials know of, and their revision at the last look.
+        self.run_count = self.noted_count = self.revision = 0
+        # The places of the inputs that a client has lately brought to every run.
+        self.lasting: Collection[int] = ()
 
     def stays_on_host(self, inputs: Sequence[Resident]) -> bool:
         host = self._providers.host.name

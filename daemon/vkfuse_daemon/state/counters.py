@@ -40,6 +40,7 @@ class Counters:
     timeline: Timeline = field(default_factory=Timeline)
 
     def count_run(self, client: Client, valid: ValidPlan) -> None:
+        valid.run_count += 1
         client.plans_run += 1
         self.plans_run += 1
         self.fusion_saved_bytes += valid.saved_nbytes

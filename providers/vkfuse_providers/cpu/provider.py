@@ -31,7 +31,7 @@ def _processor() -> str:
         return next((line for line in lines if line.startswith(("model name", "CPU part"))), platform.machine())
 
 
-def _time(run: Callable[[], Steps]) -> Timed:
+def _time(run: Callable[[], Steps], _lasting: object) -> Timed:
     """The least time, which is the one that other clients disturbed least."""
     times: list[float] = []
     while len(times) < 2 or (len(times) < _MAX_TIMINGS and sum(times) < _TIMING_S):
@@ -116,7 +116,7 @@ class CpuProvider(Provider[Bytes]):
             "host_bytes": self._memory.live_nbytes,
             "scratch_bytes": self._memory.busy_nbytes,
             "workers": self._running.workers.count,
-            "groups_profiled": self._tuner.profiled_count,
+            **self._tuner.profiles.counters(),
         }
 
     def close(self) -> None:

@@ -1,8 +1,9 @@
 """The provider that `kompute` and `vulkan` share."""
 
+import contextlib
 import functools
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import vkfuse_shaders
 from vkfuse_plan import plan
@@ -45,17 +46,15 @@ from vkfuse_providers.spec import (
     Unavailable,
 )
 from vkfuse_providers.tuning import Choices, Timed, Tuner
+from vkfuse_providers.tuning.idle import IdleTrials
+from vkfuse_providers.tuning.speeds import UNMEASURED
+from vkfuse_providers.tuning.tuner import multiplies
 from vkfuse_settings import Settings
 
 _Move = Callable[[Block, int, memoryview, Memory | None, int], int]
 _MAX_SPARE_NBYTES = 1 << 30
 # The dtypes of probe.comp in its order, each with the feature that is lost if its subnormals are flushed.
 _KEEPING: dict[DTypeName, Feature] = {"float32": "subnormals", "float64": "subnormals", "float16": "float16"}
-
-
-def _multiplies(group: plan.Group) -> bool:
-    """Whether its time may go into products of matrices."""
-    return isinstance(group, plan.MatmulGroup | plan.ConvolutionGroup | plan.CompositeGroup | plan.CovarianceGroup)
 
 
 class GpuProvider(Provider[Pages]):
@@ -97,7 +96,11 @@ class GpuProvider(Provider[Pages]):
         )
         self._cookbook = Cookbook(self.machine)
         identity = f"{device.name} {device.properties.driverVersion} {sorted(features)} {device.limits} {threads}"
-        self._tuner = Tuner(settings, identity, self.compile, self._time)
+        # Without async_submit, building a kernel stops the daemon, and a client that came meanwhile would wait.
+        wants_trials = device.is_hardware and device.cores.speeds is UNMEASURED and "async_submit" in features
+        self._tuner = Tuner(settings, identity, self.compile, self._time, auto="idle" if wants_trials else "estimate")
+        if self._tuner.selection == "idle":
+            self.trials = IdleTrials(self, self._tuner, self._routine, spare_nbytes, self._on_trial)
         self.features = sorted(features)
         self._keeper = Keeper(self.machine, self._stream, self._memory)
         self.joiner = GpuJoiner(self._keeper)
@@ -146,7 +149,7 @@ class GpuProvider(Provider[Pages]):
         return int(wanted[:9]) == self._device.index if wanted.isdecimal() else super().is_device(wanted)
 
     def advice(self, group: plan.Group | None = None) -> Sequence[str]:
-        return self._advice if group is None or _multiplies(group) else ()
+        return self._advice if group is None or multiplies(group) else ()
 
     def share_memory(self, ledger: Ledger) -> None:
         if self._device.is_in_host_memory:
@@ -214,9 +217,14 @@ class GpuProvider(Provider[Pages]):
     def task_of(self, program: Program) -> Task[Pages]:
         return Routine(recipe_of(program), self._stream, self._memory)
 
-    def _time(self, run: Callable[[], Steps]) -> Timed:
+    def _time(self, run: Callable[[], Steps], lasting: Sequence[Pages]) -> Timed:
         """Timing repeats a task on the same arrays, which would pass them all for weights."""
-        return device_seconds(self._stream, lambda: self._memory.kept.unused_in(run()))
+        return device_seconds(self._stream, lambda: self._memory.kept.unused_in(run(), but_for=lasting))
+
+    @contextlib.contextmanager
+    def _on_trial(self, nbytes: int) -> Iterator[None]:
+        with self._memory.on_trial(nbytes), self._stream.on_trial():
+            yield
 
     def _task(self, group: plan.Group) -> Task[Pages]:
         return self._tuner.task(group, functools.partial(self._routine, group))
@@ -275,7 +283,8 @@ class GpuProvider(Provider[Pages]):
         return {
             "kernels_compiled": self._compiler.compiled_count,
             "kernels_loaded": self._compiler.loaded_count,
-            "groups_profiled": self._tuner.profiled_count,
+            **self._tuner.profiles.counters(),
+            "groups_to_profile": self.trials.due_count if self.trials else 0,
             "pipelines_built": self._driver.pipelines_built,
             "submissions": self._stream.submissions,
             "recordings_made": self._driver.recordings_made,

@@ -20,10 +20,11 @@ from vkfuse_providers.spec.provider import (
     Unavailable,
 )  # fmt: skip
 from vkfuse_providers.spec.steps import Awaited, Latch, Steps, Stoppable, Verdict
+from vkfuse_providers.spec.trials import Trials, Use
 
 __all__ = [
     "API_VERSION", "ENTRY_POINTS", "HOST", "ArrayType", "Awaited", "Change", "Declined", "DeviceLost", "Example",
     "HostBytes", "InPlace", "Latch", "Ledger", "OperationInfo", "PluginError", "Preparer", "Promise", "Promiser",
-    "Provider", "ProviderInfo", "Replacement", "SharedMemory", "Steps", "Stoppable", "Task", "Timing", "Unavailable",
-    "Verdict", "hookimpl",
+    "Provider", "ProviderInfo", "Replacement", "SharedMemory", "Steps", "Stoppable", "Task", "Timing", "Trials",
+    "Unavailable", "Use", "Verdict", "hookimpl",
 ]  # fmt: skip

@@ -18,6 +18,7 @@ from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.spec.joining import Joiner
 from vkfuse_providers.spec.promises import Change, Promiser
 from vkfuse_providers.spec.steps import Awaited, Steps
+from vkfuse_providers.spec.trials import Trials
 
 # The provider that is always loaded, and takes what the main one declines.
 HOST = "cpu"
@@ -61,7 +62,7 @@ class HostBytes(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """`stage` is upload, compute, download or compile. Times are those of `time.monotonic`."""
+    """`stage` is upload, compute, download, compile or tuning. Times are those of `time.monotonic`."""
 
     stage: str
     began: float
@@ -111,6 +112,8 @@ class Provider(ABC, Generic[Buffer]):
     gathers_while_busy = False
     # With one, a plan that has run before is handed over in one call.
     joiner: Joiner | None = None
+    # With these, it gets the daemon's idle time to look for quicker tasks.
+    trials: Trials | None = None
     # The most that its buffers could ever take together.
     capacity_nbytes = sys.maxsize
     # Only `cpu` has one.

@@ -1,4 +1,4 @@
-"""What `auto` knows of each GPU's speed, by vendor and class of device. docs/tuning.md says how to add a row."""
+"""What the estimates know of each GPU's speed, by vendor and class of device. docs/tuning.md says how to add a row."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

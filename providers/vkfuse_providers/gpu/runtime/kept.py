@@ -92,7 +92,8 @@ class Kept:
         self.by_source = defaultdict[Block, set[Result]](set)
         self._sightings = Recent[Wish, _Sighting](_MAX_SIGHTINGS)
         self._resumes_at, self._swept_at = 0, -1
-        self._is_hidden = False
+        # If not None, only what is prepared from these is found or kept.
+        self._visible: set[Block] | None = None
         self.nbytes = self.made_count = self.skipped_count = 0
 
     @property
@@ -101,7 +102,7 @@ class Kept:
 
     def find(self, wish: Wish) -> Result | float:
         """Its result, or else the time from which that is worth making."""
-        if self._is_hidden:
+        if self._visible is not None and not self._visible.issuperset(wish.sources):
             return math.inf
         versions, now = wish.versions(), self.now
         if (result := self._results.get(wish)) is not None:
@@ -181,17 +182,18 @@ class Kept:
         self._drop(list(self._results.values()))
         return True
 
-    def unused_in(self, steps: Steps) -> Steps:
-        """These steps neither find nor keep anything. Others' steps may come between them."""
+    def unused_in(self, steps: Steps, but_for: Sequence[Pages]) -> Steps:
+        """These steps find and keep only what is prepared from those arrays. Others' steps may come between them."""
+        visible = {block for pages in but_for for block in pages}
         with contextlib.closing(running := (awaited for awaited in steps)):
             while True:
-                self._is_hidden = True
+                self._visible = visible
                 try:
                     awaited = next(running)
                 except StopIteration:
                     return
                 finally:
-                    self._is_hidden = False
+                    self._visible = None
                 yield awaited
 
     def clear(self) -> None:

@@ -7,7 +7,7 @@ import math
 import mmap
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.gpu.device.features import Device
@@ -148,7 +148,7 @@ class DeviceMemory:
 
     def allocate_if_free(self, sizes: Sequence[int]) -> list[Pages] | None:
         """For work that can be done without. Nothing gives way to it, and no promise is drawn on."""
-        promise, self.drawing, self._may_reclaim, arrays = self.drawing, None, False, []
+        before, self.drawing, self._may_reclaim, arrays = (self.drawing, self._may_reclaim), None, False, []
         try:
             for nbytes in sizes:
                 arrays.append(self.allocate(nbytes))
@@ -157,8 +157,19 @@ class DeviceMemory:
                 self.free(pages)
             return None
         finally:
-            self.drawing, self._may_reclaim = promise, True
+            self.drawing, self._may_reclaim = before
         return arrays
+
+    @contextlib.contextmanager
+    def on_trial(self, nbytes: int) -> Iterator[None]:
+        """For work of about that size that nobody waits for. It leaves room for others, and nothing gives way to it."""
+        if not self.can_spare(2 * nbytes):
+            raise OutOfMemory(f"{nbytes} bytes cannot be spared")
+        self._may_reclaim = False
+        try:
+            yield
+        finally:
+            self._may_reclaim = True
 
     def pass_over(self, scratch: Sequence[int]) -> None:
         """A task does without its scratch. A promise holds only for the allocations that it was worked out for."""

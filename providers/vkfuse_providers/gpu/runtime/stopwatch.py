@@ -7,9 +7,9 @@ from vkfuse_providers.gpu.runtime.stream import Stream
 from vkfuse_providers.spec import Steps
 from vkfuse_providers.tuning import Timed
 
-# Long beside a submission's fixed cost.
-_ROUND_S = 0.005
-_MAX_REPEATS = 128
+# Long beside a submission's fixed cost, and short for a client that has to sit it out.
+_ROUND_S = 0.002
+_MAX_REPEATS = 32
 
 
 def _round(stream: Stream, run: Callable[[], Steps], repeats: int) -> Timed:

@@ -4,6 +4,7 @@ Each chain of dispatches joins the earliest wave that follows all it depends on,
 and equal chains in one wave, such as those of workers that run the same plan, share their dispatches.
 """
 
+import contextlib
 import functools
 import math
 import os
@@ -11,7 +12,8 @@ import struct
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
 
 from msgspec import Struct
 
@@ -32,7 +34,7 @@ from vkfuse_providers.gpu.runtime.driver import (
     Wave,
     grid_for,
 )
-from vkfuse_providers.gpu.runtime.pace import SLICE_S, Pace
+from vkfuse_providers.gpu.runtime.pace import CONTENDED_SLICE_S, SLICE_S, Pace
 from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT, Block, aligned
 from vkfuse_providers.spec import Latch, Steps, Timing
 
@@ -75,6 +77,7 @@ class _Batch(Struct):
     submitted_at: float = 0.0
     is_tiny: bool = False
     is_timed: bool = False
+    is_trial: bool = False
 
 
 class Stream:
@@ -100,11 +103,22 @@ class Stream:
         self.is_empty = True
         self.is_full = False
         self.submissions = 0
-        self.seconds = dict.fromkeys(("upload", "compute", "download", "compile"), 0.0)
+        self.seconds = dict.fromkeys(("upload", "compute", "download", "compile", "tuning"), 0.0)
+        self._is_on_trial = False
         self.timings: deque[Timing] = deque(maxlen=_MAX_TIMINGS)
         self.zero_copy_nbytes = 0
         # Waves are numbered across submissions. Those below this have been submitted.
         self.first_wave = 1
+
+    @contextlib.contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """Submissions are short, as a client may come. A slow variant is no reason to cut clients' work finer."""
+        before = self.pace, self.slice_s
+        self.pace, self.slice_s, self._is_on_trial = deepcopy(self.pace), CONTENDED_SLICE_S, True
+        try:
+            yield
+        finally:
+            (self.pace, self.slice_s), self._is_on_trial = before, False
 
     @property
     def can_submit(self) -> bool:
@@ -303,7 +317,7 @@ class Stream:
         if self._undelivered:
             self.deliver_all()
         batch = self._batch
-        batch.is_tiny = self.gathered_s < self._tiny_s
+        batch.is_tiny, batch.is_trial = self.gathered_s < self._tiny_s, self._is_on_trial
         batch.is_timed = must_be_timed or not (batch.is_tiny and self._last_tiny_s and self.submissions % _TIMED_EVERY)
         waves = list(filter(None, batch.waves))
         batch.submitted_at = time.monotonic()
@@ -351,8 +365,8 @@ class Stream:
         elif batch.is_tiny:
             self._last_tiny_s = elapsed_s
         stage = "compute" if batch.waves else "download" if batch.downloads else "upload"
-        stage = "compile" if finished.includes_builds else stage
+        stage = "tuning" if batch.is_trial else "compile" if finished.includes_builds else stage
         self.seconds[stage] += elapsed_s
         self.timings.append(Timing(stage, began, began + elapsed_s))
-        if not finished.includes_builds:
+        if not finished.includes_builds and batch.is_trial == self._is_on_trial:
             self.pace.learn(batch.work, batch.fixed_s, elapsed_s)
