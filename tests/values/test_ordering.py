@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.effort import pick
 from support.nodes import assert_all_same, node, on, shared_out, tricky
 from support.oracle import normal, runner
 
@@ -54,6 +55,24 @@ def test_a_long_row(provider):
     x = normal(100_001)
     cases = sorts(x, 0, descending=True) + tops(x.round(1), 10, 0) + tops(x, 5000, 0) + tops(np.sort(x), 300, 0)
     assert_all_same(provider, cases)
+
+
+@pytest.mark.parametrize("dtype", shared_out(kompute=["int64"], vulkan=pick(quick=[], thorough=["float16", "float64"])))
+def test_a_few_of_very_many_keep_the_order_of_ties(provider, dtype):
+    assert_all_same(provider, tops(tricky(dtype, 3, 350_003), 7, 1))
+
+
+@on("vulkan")
+def test_a_few_of_very_many_are_found_wherever_they_lie(provider):
+    """A GPU deals so many out into hands. Here the best lie together, at either end, or all in one hand."""
+    n, k = 131_101, 10
+    rising = np.arange(n, dtype=np.float32)
+    x = np.stack([rising, -rising, 0 * rising, np.full_like(rising, -np.inf), *normal(5, n).round(1)])
+    x[4, 5 :: -(-n // 32)], x[5, -3:], x[6, ::2] = 9, np.nan, np.nan
+    across = np.ascontiguousarray(x.T)
+    assert_all_same(
+        provider, tops(x, k, 1) + tops(x, 1100, 1) + tops(across, k, 0) + tops(x.reshape(-1)[9:].reshape(-1, 75), 1, 1)
+    )
 
 
 @on()

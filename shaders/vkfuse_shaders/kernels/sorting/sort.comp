@@ -1,12 +1,13 @@
-// One stage of a merge sort of (key, index) entries. No two entries are equal, so the order is the stable one.
+// One stage of a merge sort of entries.
 //
 // A stage cuts each row's COUNT entries into spans, and leaves the first KEPT of each span in order. Spans that fit a
 // tile go through a bitonic network in shared memory, several to a workgroup; it skips what cannot reach the first
 // KEPT. A longer span is two ordered halves, and each workgroup merges one tile of the result (a merge path).
-layout(constant_id = 7) const bool FIRST = true;  // entries come from the array
+layout(constant_id = 7) const uint ORIGIN = 0u;
 layout(constant_id = 8) const bool LAST = true;
 layout(constant_id = 9) const bool MERGES = false;
-const uint WIDTH = ${width}u;
+// Where the entries come from: the array; the earlier stage; the hands whose leaders that stage kept (leaders.comp).
+const uint FROM_ARRAY = 0u, FROM_EARLIER = 1u, FROM_HANDS = 2u;
 const uint TILE = ${tile}u;
 const uint SHARE = TILE / THREADS;
 
@@ -18,10 +19,9 @@ const uint SHARE = TILE / THREADS;
 #define COUNT_AFTER own(5u)
 #define ORDER own(6u)
 #define GIVES_INDICES own(7u)
-
-// (the key's low word, its high word, the index). Padding comes after all others.
-#define Entry uvec3
-const Entry PADDING = Entry(~0u);
+#define LENGTH $length.x
+#define HANDS $hands.x
+#define HAND_SIZE $hands.y
 
 shared uint tile[(WIDTH == 8u ? 3u : 2u) * TILE];
 
@@ -33,34 +33,19 @@ void hold(uint at, Entry entry) {
     tile[TILE + at] = entry.z;
 }
 
-bool precedes(Entry a, Entry b) { return a.y != b.y ? a.y < b.y : WIDTH == 8u && a.x != b.x ? a.x < b.x : a.z < b.z; }
-
-uvec2 element(uint row, uint index) {
-    return read_$x(access_start(0u) + offset_in(0u, 0u, row) + offset_in(1u, 0u, index));
-}
-
 Entry fetch(uint row, uint at) {
-    if (FIRST) return Entry(order_key(element(row, at), WIDTH, ORDER), at);
-    uvec2 bits = read_$earlier(row * COUNT + at);
-#if $width == 8
-    return Entry(bits, read_$earlier_indices(row * COUNT + at).x);
-#else
-    return Entry(0u, bits);
-#endif
+    if (ORIGIN == FROM_EARLIER) return earlier_entry(row * COUNT + at);
+    if (ORIGIN == FROM_HANDS) {
+        at = earlier_entry(row * (COUNT / HAND_SIZE) + at / HAND_SIZE).z % HANDS + at % HAND_SIZE * HANDS;
+        if (at >= LENGTH) return PADDING;
+    }
+    return Entry(order_key(element(row, at), WIDTH, ORDER), at);
 }
 
 void deliver(uint row, uint at, Entry entry) {
     at += row * COUNT_AFTER;
-    if (LAST) {
-        write_$result(at, GIVES_INDICES != 0u ? uvec2(entry.z, 0u) : element(row, entry.z));
-        return;
-    }
-#if $width == 8
-    write_$later(at, entry.xy);
-    write_$later_indices(at, uvec2(entry.z, 0u));
-#else
-    write_$later(at, entry.yz);
-#endif
+    if (LAST) write_result(at, GIVES_INDICES != 0u ? uvec2(entry.z, 0u) : element(row, entry.z));
+    else write_later(at, entry);
 }
 
 void order_pair(uint first, uint second) {
