@@ -77,6 +77,16 @@ def test_elementwise(gpu, dtype):
         assert_identical(formulas, read(gpu, *results), evaluate(formulas, np, x, y))
 
 
+@on("float16")
+def test_a_nan_keeps_its_sign_through_steps_that_are_not_arithmetic(gpu, dtype):
+    x, y = np.array([np.nan, -np.nan, 1, -2], dtype), np.array([3, 3, -1, 5], dtype)
+    formulas = ["-x", "xp.where(y > 0, x, x * y)", "xp.copysign(y, x) * y", "x.astype('float32')", "abs(x * y)"]
+    actuals = read(gpu, *evaluate(formulas, vf, vf.asarray(x), vf.asarray(y)))
+    for formula, actual, expected in zip(formulas, actuals, evaluate(formulas, np, x, y), strict=True):
+        assert_same(actual, expected)
+        np.testing.assert_array_equal(np.signbit(actual), np.signbit(expected), formula)
+
+
 @on("float32")
 def test_unfused(gpu, dtype):
     x, y = operands(dtype)

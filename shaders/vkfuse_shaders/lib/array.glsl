@@ -8,6 +8,10 @@
 layout(binding = $n + 1) USE_$n buffer Words_$n { uint words_$n[]; };
 layout(binding = $n + 1) USE_$n buffer Pairs_$n { uvec2 pairs_$n[]; };
 layout(binding = $n + 1) USE_$n buffer Quads_$n { uvec4 quads_$n[]; };
+#if $width == 2 && defined(HAS_FLOAT16)
+#define HAS_SHORTS_$n
+layout(binding = $n + 1) USE_$n buffer Shorts_$n { uint16_t shorts_$n[]; };
+#endif
 
 uvec2 read_$n(uint address) {
     uint at = array_start(${n}u) / ${width}u + address;
@@ -15,6 +19,8 @@ uvec2 read_$n(uint address) {
     return pairs_$n[at];
 #elif $width == 4
     return uvec2(words_$n[at], 0u);
+#elif defined(HAS_SHORTS_$n)
+    return uvec2(uint(shorts_$n[at]), 0u);
 #else
     return uvec2(bitfieldExtract(words_$n[at * ${width}u / 4u], int(at * ${width}u % 4u) * 8, 8 * $width), 0u);
 #endif
@@ -33,6 +39,11 @@ Quad read4_$n(uvec4 addresses, uint how) {
     return Quad(uvec4(first.xz, second.xz), uvec4(first.yw, second.yw));
 #elif $width == 4
     return Quad(quads_$n[at], uvec4(0u));
+#elif defined(HAS_SHORTS_$n)
+    // As float16, the halves of a word need no step to part them.
+    uvec2 words = pairs_$n[at];
+    f16vec4 halves = f16vec4(unpackFloat2x16(words.x), unpackFloat2x16(words.y));
+    return Quad(uvec4(lone_half(halves.x), lone_half(halves.y), lone_half(halves.z), lone_half(halves.w)), uvec4(0u));
 #elif $width == 2
     return Quad((pairs_$n[at].xxyy >> uvec4(0u, 16u, 0u, 16u)) & 0xffffu, uvec4(0u));
 #else
@@ -47,6 +58,8 @@ void write_$n(uint address, uvec2 bits) {
     pairs_$n[at] = bits;
 #elif $width == 4
     words_$n[at] = bits.x;
+#elif defined(HAS_SHORTS_$n)
+    shorts_$n[at] = uint16_t(bits.x);
 #else
     // Other threads own the rest of the word.
     uint word = at * ${width}u / 4u, shift = at * ${width}u % 4u * 8u, mask = ((1u << (8 * $width)) - 1u) << shift;
@@ -78,6 +91,8 @@ void write4_$n(uvec4 addresses, uint how, Quad quad, uint count) {
     quads_$n[2u * at + 1u] = uvec4(quad.low.z, quad.high.z, quad.low.w, quad.high.w);
 #elif $width == 4
     quads_$n[at] = quad.low;
+#elif defined(HAS_SHORTS_$n)
+    pairs_$n[at] = uvec2(joined_halves(quad.low.x, quad.low.y), joined_halves(quad.low.z, quad.low.w));
 #elif $width == 2
     pairs_$n[at] = (quad.low.xz & 0xffffu) | (quad.low.yw << 16);
 #else

@@ -24,19 +24,32 @@ float copysign_f32(float x, float source) {
     return uintBitsToFloat(magnitude_f32(x) | (floatBitsToUint(source) & F32_SIGN));
 }
 
+// The same for an x that is positive.
+#define signed_as_f32(x, source) uintBitsToFloat(floatBitsToUint(x) | (floatBitsToUint(source) & F32_SIGN))
+
 // x, as a number of which the compiler knows nothing. Even with float controls it drops a conversion there and back.
 #define hidden_f32(x, zero) uintBitsToFloat(floatBitsToUint(x) + zero)
 
 #ifdef HAS_FLOAT16
-// The encoding of the nearest float16, and the value of an encoding. A conversion may lose the sign of a NaN.
-uint encode_f16(float x) {
-    return (packFloat2x16(f16vec2(float16_t(x), 0.0hf)) & 0x7fffu) | ((floatBitsToUint(x) >> 16) & 0x8000u);
-}
+// These only move bits: a half into a word of its own, and the low halves of two words into one.
+#define lone_half(h) packFloat2x16(f16vec2(h, 0.0hf))
+#define joined_halves(a, b) packFloat2x16(f16vec2(unpackFloat2x16(a).x, unpackFloat2x16(b).x))
 
-float decode_f16(uint bits) { return copysign_f32(float(unpackFloat2x16(bits).x), uintBitsToFloat(bits << 16)); }
+// The encoding of the nearest float16, ties to even, and the value of an encoding. These may lose the sign of a NaN.
+#define plainly_encode_f16(x) lone_half(float16_t(x))
+#define plainly_decode_f16(bits) float(unpackFloat2x16(bits).x)
+#define HIDDEN_ONE unpackFloat2x16(0x3c00u + HIDDEN_ZERO).x
+float plainly_round_f16(float x) { precise float16_t kept = float16_t(x) * HIDDEN_ONE; return float(kept); }
 
-// The nearest float16, ties to even.
-float round_f16(float x) { return decode_f16(encode_f16(x) ^ HIDDEN_ZERO); }
+// Rounded sums and products of two that hold float16. In a chain of them, the conversions cancel.
+float add_f16(float a, float b) { precise float16_t sum = float16_t(a) + float16_t(b); return float(sum); }
+float subtract_f16(float a, float b) { precise float16_t rest = float16_t(a) - float16_t(b); return float(rest); }
+float multiply_f16(float a, float b) { precise float16_t product = float16_t(a) * float16_t(b); return float(product); }
+
+// These keep the sign.
+uint encode_f16(float x) { return (plainly_encode_f16(x) & 0x7fffu) | ((floatBitsToUint(x) >> 16) & 0x8000u); }
+float decode_f16(uint bits) { return copysign_f32(plainly_decode_f16(bits), uintBitsToFloat(bits << 16)); }
+float round_f16(float x) { return copysign_f32(plainly_round_f16(x), x); }
 #else
 // The nearest float16, ties to even: adding 2^13 times x's power of two leaves 11 bits of x. packHalf2x16 may
 // truncate instead, and may flush subnormal halves.
@@ -62,6 +75,13 @@ float decode_f16(uint bits) {
     float normal = uintBitsToFloat((magnitude << 13) + (magnitude < 0x7c00u ? 112u << 23 : 224u << 23));
     return flip_sign_f32(magnitude < 0x400u ? subnormal : normal, bits << 16);
 }
+
+#define plainly_encode_f16(x) encode_f16(round_f16(x))
+#define plainly_decode_f16 decode_f16
+#define plainly_round_f16 round_f16
+#define add_f16(a, b) round_f16(add_f32(a, b))
+#define subtract_f16(a, b) round_f16(subtract_f32(a, b))
+#define multiply_f16(a, b) round_f16(multiply_f32(a, b))
 #endif
 
 // The nearest float: the top 32 bits are converted, the last of them standing in for any below, to round only once.

@@ -13,6 +13,23 @@ const uint OWN_AT = NUMBERS_AT + 2u * ${numbers}u;
 const uint AXES_AT = OWN_AT + ${own_words}u;
 const uint ACCESSES_AT = AXES_AT + 3u * AXES;
 
+#if $held_accesses
+// A driver may fetch a parameter anew in each round of a loop and in each branch. So a kernel with registers to spare
+// reads all as it starts, and the compiler drops those that it does not use.
+const uint PARAMETERS = ACCESSES_AT + ${held_accesses}u * (AXES + 1u);
+uint held_parameters[PARAMETERS];
+
+bool hold_parameters() {
+    [[unroll]] for (uint index = 2u; index < PARAMETERS; index++) held_parameters[index] = parameter(index);
+    return true;
+}
+
+bool are_parameters_held = hold_parameters();  // before main
+uint held_parameter(uint index) { return held_parameters[index]; }
+#define parameter held_parameter
+#define array_start(binding) parameter(2u + binding)
+#endif
+
 // How an access reaches a thread's four elements.
 const uint GATHER = 0u;  // one by one
 const uint VECTOR = 1u;  // side by side, in one aligned load
@@ -72,7 +89,9 @@ uvec4 offsets_in(uint space, uint access, uvec4 indices) {
                  offset_in(space, access, indices.w));
 }
 
-// The nearest address below `size` to an int64.
+// The nearest address below `size` to an int32 or an int64.
+uint clamped(int address, uint size) { return min(uint(max(address, 0)), size - 1u); }
+
 uint clamped(uvec2 address, uint size) {
     return signbit_i64(address) ? 0u : address.y != 0u ? size - 1u : min(address.x, size - 1u);
 }

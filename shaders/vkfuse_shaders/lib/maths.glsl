@@ -2,7 +2,8 @@
 // sign of zero exact. That holds for subnormal operands and results too.
 //
 // From Vulkan this takes that + - * are correctly rounded and kept in order when `precise`, that / is within
-// 2.5 ULP for divisors from 2^-126 to 2^126, inversesqrt within 2 ULP and exp2(x) within 3 + 2|x| ULP.
+// 2.5 ULP for divisors from 2^-126 to 2^126, inversesqrt within 2 ULP and exp2(x) within 3 + 2|x| ULP,
+// or 2 ULP with HAS_CLOSE_EXP2.
 // It also takes what float controls promise, and all GPUs do at run time: rounding is to nearest, infinity and NaN
 // pass through as in IEEE 754, and < and > are false for NaN.
 // It never counts on x != x, on the negation of a comparison or on min and max with NaN, which compilers rewrite.
@@ -21,7 +22,8 @@ const float F32_LOG10_2_HIGH = 0.301025390625, F32_LOG10_2_LOW = 4.605039e-06;
 const float F32_LOG2_E = 1.442695, F32_LOG2_E_LOW = 1.925963e-08;
 
 // In haste, a function may leave a rare operand unanswered and ask for care. Its other answers have the same bits.
-bool is_in_haste = false, needs_care = false;
+// Divisors have a flag of their own: they are often the same for all elements, and so is then the flag.
+bool is_in_haste = false, needs_care = false, has_rare_divisor = false;
 
 // ---- Building blocks ----
 
@@ -38,7 +40,7 @@ float residual_f32(float a, float b, float c) {
     float b_high = uintBitsToFloat(floatBitsToUint(b) & 0xfffff000u);
     precise float a_low = a - a_high, b_low = b - b_high;
     precise float result =
-        FUSED_FMA ? fma(-a, b, c) : c - a_high * b_high - a_high * b_low - a_low * b_high - a_low * b_low;
+        FUSED_FMA ? fma(a, -b, c) : c - a_high * b_high - a_high * b_low - a_low * b_high - a_low * b_low;
     return result;
 }
 
@@ -79,15 +81,20 @@ bool ordered_f32(float a, float b) { return max(magnitude_f32(a), magnitude_f32(
 // An integer ordered as x is. A GPU that flushes subnormals in comparisons would let maximum(0, x) be negative.
 int rank_f32(float x) { return mix(floatBitsToInt(x), -int(magnitude_f32(x)), signbit_f32(x)); }
 
+// The smaller or larger, or NaN if either is. Of two zeros it is the second, as in NumPy.
+#ifdef FLUSHES_f32
 // A NaN if either is one, and otherwise a if it wins. A call to the right of || or && would become a branch.
 float winner_f32(float a, float b, bool a_wins) {
     bool a_is_nan = isnan_f32(a), b_is_nan = isnan_f32(b);
     return mix(b, a, a_is_nan || (a_wins && !b_is_nan));
 }
 
-// The smaller or larger, or NaN if either is. Of two zeros it is the second, as in NumPy.
 float minimum_f32(float a, float b) { return winner_f32(a, b, rank_f32(a) < rank_f32(b)); }
 float maximum_f32(float a, float b) { return winner_f32(a, b, rank_f32(a) > rank_f32(b)); }
+#else
+float minimum_f32(float a, float b) { return mix(b, a, isnan_f32(a) || a < b); }
+float maximum_f32(float a, float b) { return mix(b, a, isnan_f32(a) || a > b); }
+#endif
 
 // -1, +0, 1 or NaN.
 float sign_f32(float x) { return isnan_f32(x) ? x : magnitude_f32(x) == 0u ? 0.0 : copysign_f32(1.0, x); }
@@ -107,19 +114,27 @@ float trunc_f32(float x) { return copysign_f32(trunc(x), x); }
 // for |a| < 2^-102, where the error is q's: 2.5 ULP, as all GPUs have reciprocals within 1 ULP. The scale depends on
 // b alone, so that division by a scalar computes it and the reciprocal once.
 float divide_normal_f32(float a, float b) {
-    float scale = abs(b) > 8.507059e37 ? 0.25 : abs(b) < 1.0 / F32_TWO_64 ? F32_TWO_64 : 1.0;
-    if (scale != 1.0) needs_care = true;
-    if (is_in_haste) scale = 1.0;
+    bool is_huge = abs(b) > 8.507059e37, is_tiny = abs(b) < 1.0 / F32_TWO_64;
+    has_rare_divisor = has_rare_divisor || is_huge || is_tiny;
+    float scale = is_in_haste ? 1.0 : is_huge ? 0.25 : is_tiny ? F32_TWO_64 : 1.0;
     precise float top = a * scale, bottom = b * scale;
     precise float reciprocal = 1.0 / bottom;
     precise float quotient = FUSED_FMA ? top * reciprocal : top / bottom;
     float rest = residual_f32(quotient, bottom, top);
     // This fails for zeros, infinities and NaN, where the first quotient is already right.
     bool refines = abs(rest) < abs(top);
-    // Near underflow, fma may flush the result, and the residual without it is not exact.
-    float least = FUSED_FMA ? abs(quotient) : min(abs(top), min(abs(bottom), abs(quotient)));
-    refines = refines && least > (FUSED_FMA ? 2.0 * F32_LEAST_NORMAL : 1e-23);
+    // Not fma, which may flush the result.
+    if (FUSED_FMA) return refines ? rest * reciprocal + quotient : quotient;
+    // Near underflow, the residual is not exact.
+    refines = refines && min(abs(top), min(abs(bottom), abs(quotient))) > 1e-23;
     return refines ? mad_f32(rest, reciprocal, quotient) : quotient;
+}
+
+// The same for two that hold float16, which are far from the ends of the range. It is left to be rounded.
+float divide_f16(float a, float b) {
+    precise float reciprocal = 1.0 / b, quotient = a * reciprocal;
+    float rest = residual_f32(quotient, b, a);
+    return abs(rest) < abs(a) ? mad_f32(rest, reciprocal, quotient) : quotient;
 }
 
 #ifndef FLUSHES_f32
@@ -188,32 +203,31 @@ vec2 divmod_f32(float a, float b) {
 
 // ---- Exponentials ----
 
-// r = x - k ln 2 with |r| <= ln(2) / 2, for |x| < 170. `shifted` is k + F32_ROUNDER.
-float exp_reduce_f32(float x, out float shifted) {
-    shifted = mad_f32(x, F32_LOG2_E, F32_ROUNDER);
-    precise float k = shifted - F32_ROUNDER;
+// r = x - k ln 2 with |r| <= ln(2) / 2, for |x| < 170. `shifted` is k + lift + F32_ROUNDER, for an even `lift`.
+float exp_reduce_f32(float x, float lift, out float shifted) {
+    shifted = mad_f32(x, F32_LOG2_E, F32_ROUNDER + lift);
+    precise float k = shifted - (F32_ROUNDER + lift);
     return mad_f32(k, -F32_LN2_LOW, mad_f32(k, -F32_LN2_HIGH, x));
 }
 
 // (e^r - 1 - r) / r^2 for a reduced r; e^r - 1 is then within 2^-26.
 float exp_tail_f32(float r) { return horner_f32(r, 0.0013870646, 0.008366259, 0.041667435, 0.16666546, 0.49999997); }
 
-// e^r * 2^(k + offset), with that power added straight into the exponent, which takes a result that is a normal number.
-#define exp_normal_f32(r, shifted, offset) \
-    uintBitsToFloat(floatBitsToUint(horner_f32(r, exp_tail_f32(r), 1.0, 1.0)) + (floatBitsToUint(shifted) << 23) + offset)
-
-// Unless in haste, a last product overflows and underflows as the result does. Past 104 it takes 0 or x itself there.
+// A last product overflows and underflows as the result does. Past 104 it takes 0 or x itself there. Before it,
+// e^x = near_one * 2^k has k and an offset added straight into its exponent, which leaves a normal number.
 float exp_f32(float x) {
-    float shifted;
-    float r = exp_reduce_f32(x, shifted);
-    if (is_in_haste) {
-        bool vanishes = x < -104.0, is_normal = abs(x) < 87.3;
-        if (!is_normal && !vanishes) needs_care = true;
-        return mix(exp_normal_f32(r, shifted, 0u), 0.0, vanishes);
-    }
-    uint scale = x < 0.0 ? 63u << 23 : 249u << 23;
-    float scaled = exp_normal_f32(r, shifted, (127u << 23) - scale);
-    precise float result = multiply_f32(abs(x) < 104.0 ? scaled : x < 0.0 ? 0.0 : x, uintBitsToFloat(scale));
+    bool fits = x < 70.0;
+    needs_care = needs_care || !fits;
+    float held = is_in_haste ? max(x, -104.0) : x, shifted;
+    float r = exp_reduce_f32(held, 26.0, shifted);
+    float near_one = horner_f32(r, exp_tail_f32(r), 1.0, 1.0);
+#ifdef HAS_CLOSE_EXP2
+    precise float minus_k = (F32_ROUNDER + 26.0) - shifted;
+    if (FUSED_FMA) near_one = exp2(mad_f32(held, F32_LOG2_E_LOW, mad_f32(held, F32_LOG2_E, minus_k)));
+#endif
+    uint scale = is_in_haste ? 101u << 23 : x < 0.0 ? 63u << 23 : 249u << 23;
+    float scaled = uintBitsToFloat(floatBitsToUint(near_one) + (floatBitsToUint(shifted) << 23) + (101u << 23) - scale);
+    precise float result = multiply_f32(is_in_haste || abs(x) < 104.0 ? scaled : x < 0.0 ? 0.0 : x, uintBitsToFloat(scale));
     return result;
 }
 
@@ -239,7 +253,7 @@ float exp2_f32(float x) { return exp2_sum_f32(x, 0.0); }
 // 2^k (e^r - 1) + (2^k - 1), computed at half size because k reaches 128.
 float expm1_f32(float x) {
     float shifted;
-    float r = exp_reduce_f32(clamp(x, -30.0, 89.0), shifted);
+    float r = exp_reduce_f32(clamp(x, -30.0, 89.0), 0.0, shifted);
     float half_scale = intBitsToFloat((rounded_integer_f32(shifted) + 126) << 23);
     precise float result = 2.0 * mad_f32(half_scale, mad_f32(r * r, exp_tail_f32(r), r), half_scale - 0.5);
     return isnan_f32(x) || abs(x) < 1e-8 ? x : result;
@@ -248,7 +262,7 @@ float expm1_f32(float x) {
 // (e^|x| + side * e^-|x|) / 2. The half goes into the exponent, as e^|x| overflows before the result does.
 float hyperbolic_f32(float x, float side) {
     float shifted;
-    float r = exp_reduce_f32(min(abs(x), 90.0), shifted);
+    float r = exp_reduce_f32(min(abs(x), 90.0), 0.0, shifted);
     float rising = scale_f32(horner_f32(r, exp_tail_f32(r), 1.0, 1.0), rounded_integer_f32(shifted) - 1);
     precise float result = rising + divide_normal_f32(0.25 * side, rising);
     return isnan_f32(x) ? x : result;
@@ -264,14 +278,14 @@ float sinh_f32(float x) {
     return copysign_f32(abs(x) < 1.0 ? small : hyperbolic_f32(x, -1.0), x);
 }
 
-// x + x^3 P(x^2) up to 1.2, within 2^-27; then 1 - 2 / (1 + e^2|x|). From 1.2 on, the fraction is so small a
+// x + x^3 P(x^2) up to 1.2, within 2^-24; then 1 - 2 / (1 + e^2|x|). From 1.2 on, the fraction is so small a
 // part of the result that the guaranteed error of the built-in exp2 fits.
 float tanh_f32(float x) {
     float s = x * x;
-    float upper = horner_f32(s, 6.7813264e-05, -0.0006021121, 0.002644275, -0.008183479);
-    precise float small = add_f32(x, x * s * horner_f32(s, upper, 0.021569138, -0.05389245, 0.1333239, -0.33333293));
+    float upper = horner_f32(s, -0.00021359054, 0.0017420639, -0.007096681, 0.020848788);
+    precise float small = multiply_f32(x, horner_f32(s, upper, -0.05363666, 0.13328072, -0.33333045, 1.0));
     float large = mad_f32(reciprocal_of_large_f32(1.0 + exp2(abs(x) * (2.0 * F32_LOG2_E))), -2.0, 1.0);
-    return copysign_f32(abs(x) > 1.2 ? large : small, x);
+    return mix(small, signed_as_f32(large, x), abs(x) > 1.2);
 }
 
 // ---- Logarithms and powers ----
@@ -451,24 +465,27 @@ float sin_series_f32(float r) {
     return mad_f32(cube, horner_f32(s, top, -0.0001980944, 0.0083330665, -0.1666666), r);
 }
 
-// (-1)^n sin(|x| - n pi), with the sign of x.
+// (-1)^n x. A sum does it in one step.
+#define alternating_f32(x, n) uintBitsToFloat(floatBitsToUint(x) + ((n) << 31))
+
+// (-1)^n sin(x - n pi). A zero may lose its sign.
 float sin_f32(float x) {
-    float shifted = mad_f32(abs(x), 0.31830987, F32_ROUNDER);
+    float shifted = mad_f32(x, 0.31830987, F32_ROUNDER);
     precise float k = shifted - F32_ROUNDER;
-    float r = trig_reduce_f32(abs(x), k);
+    float r = trig_reduce_f32(x, k);
     uint n = floatBitsToUint(shifted);
-    [[dont_flatten]] if (goes_far_f32(abs(x))) r = trig_reduce_far_f32(abs(x), 0u, 0u, n);
-    return flip_sign_f32(sin_series_f32(r), (n << 31) + floatBitsToUint(x));
+    [[dont_flatten]] if (goes_far_f32(abs(x))) r = flip_sign_f32(trig_reduce_far_f32(abs(x), 0u, 0u, n), floatBitsToUint(x));
+    return alternating_f32(sin_series_f32(r), n);
 }
 
-// -(-1)^n sin(|x| - (n + 1/2) pi). Floats are whole from 2^23 up, so adding 2^23 - 1/2 gives n in one step.
+// (-1)^n sin((n + 1/2) pi - |x|). Floats are whole from 2^23 up, so adding 2^23 - 1/2 gives n in one step.
 float cos_f32(float x) {
     float shifted = max(mad_f32(abs(x), 0.31830987, 8388607.5), 8388608.0);
     precise float k = shifted - 8388607.5;
     float r = trig_reduce_f32(abs(x), k);
     uint n = floatBitsToUint(shifted);
     [[dont_flatten]] if (goes_far_f32(abs(x))) r = trig_reduce_far_f32(abs(x), 0u, 1u, n);
-    return flip_sign_f32(sin_series_f32(r), ~(n << 31));
+    return alternating_f32(sin_series_f32(-r), n);
 }
 
 // With r = |x| - n pi / 2: tan(r) = r + r^3 P(r^2), within 2^-25, for even n, and -1 / tan(r) for odd n.

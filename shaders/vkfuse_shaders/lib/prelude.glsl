@@ -9,6 +9,7 @@ $features
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 #endif
 #ifdef HAS_FLOAT16
+#extension GL_EXT_shader_16bit_storage : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #endif
 #ifdef HAS_COOPERATIVE_MATRIX

@@ -76,12 +76,12 @@ $real atanh_$f($real x) {
     return isnan_$f(x) || abs(x) < 1e-9 ? x : rest < 0.0 ? nan_$f() : copysign_$f(size, x);
 }
 
+#if $is_double
 // x + x P(x^2) below 1, then 1 - e^(-x^2) Q(2 / (|x| + 2) - 1 / 2) until that is 1.
 // P and Q interpolate at Chebyshev's nodes.
-$real erf_$f($real x) {
-    precise $real s = x * x;
-    $real u = divide_$f(2.0, abs(x) + 2.0) - 0.5;
-#if $is_double
+double erf_f64(double x) {
+    precise double s = x * x;
+    double u = divide_f64(2.0, abs(x) + 2.0) - 0.5;
     double p = mad_f64(s, -7.795898827002142e-10lf, 1.3720064546777686e-08lf);
     p = horner_f64(s, p, -1.6208483801871705e-07lf, 1.6447424703317362e-06lf, -1.492473690741966e-05lf);
     p = horner_f64(s, p, 0.00012055294904839707lf, -0.0008548325975389692lf, 0.0052239776071164225lf);
@@ -93,16 +93,22 @@ $real erf_$f($real x) {
     q = horner_f64(u, q, -0.22391877592811435lf, 0.05972627845587584lf, 0.6318286481268203lf);
     q = horner_f64(u, q, 0.9666327769698795lf, 0.8543716948279158lf, 0.25539567631050575lf);
     double bell = exp_f64(-s);
-#else
-    float p = horner_f32(s, 7.875875e-05, -0.00080168643, 0.0051890872);
-    p = horner_f32(s, p, -0.026854211, 0.11283594, -0.37612626, 0.12837917);
-    float q = horner_f32(u, horner_f32(u, -0.21879573, 0.05748273, 0.6317756), 0.9666561, 0.8543718, 0.25539565);
-    float shifted, r = exp_reduce_f32(-s, shifted), bell = exp_normal_f32(r, shifted, 0u);
-#endif
-    precise $real near = add_$f(x, multiply_$f(x, p));
-    $real far = abs(x) < ($is_double == 1 ? 6.0 : 4.0) ? mad_$f(-bell, q, 1.0) : $real(1.0);
-    return isnan_$f(x) ? x : copysign_$f(abs(x) < 1.0 ? near : far, x);
+    precise double near = add_f64(x, multiply_f64(x, p));
+    double far = abs(x) < 6.0 ? mad_f64(-bell, q, 1.0) : 1.0lf;
+    return isnan_f64(x) ? x : copysign_f64(abs(x) < 1.0 ? near : far, x);
 }
+#else
+// x + x P(x^2) up to 1, within 2^-24; then 1 - 2^Q(|x|), within 2^-25, where Q falls without end. The power is so
+// small a part of the result that the guaranteed error of the built-in exp2 fits.
+float erf_f32(float x) {
+    precise float s = x * x;
+    float p = horner_f32(s, horner_f32(s, -0.00056312163, 0.004917484, -0.026711227), 0.11280175, -0.37612325, 0.12837912);
+    float q = horner_f32(abs(x), -0.0016597444, 0.02132062, -0.12787306);
+    precise float near = add_f32(x, multiply_f32(x, p));
+    precise float far = 1.0 - exp2(horner_f32(abs(x), q, -0.9442264, -1.6121242, -0.0038540617));
+    return mix(near, signed_as_f32(far, x), abs(x) > 1.0);
+}
+#endif
 
 #if !$is_double
 // Numbers in two parts, the leading one in x: a + b, and a * b + c.

@@ -48,6 +48,10 @@ _REGISTERS: dict[DTypeName, _Register] = {
     "float32": _Register("float", "f32", "uintBitsToFloat({0}.x)", "uvec2(floatBitsToUint({0}), 0u)"),
     "float64": _Register("double", "f64", "packDouble2x32({0})", "unpackDouble2x32({0})"),
 }
+# For the steps that nan_signs.py finds. Its `to_bits` rounds too.
+_PLAIN_FLOAT16 = _REGISTERS["float16"]._replace(
+    from_bits="plainly_decode_f16({0}.x)", to_bits="uvec2(plainly_encode_f16({0}), 0u)", narrow="{0}"
+)
 TYPES: dict[DTypeName, str] = {dtype: register.glsl for dtype, register in _REGISTERS.items()}
 LIBRARIES = {dtype: register.library for dtype, register in _REGISTERS.items() if register.library}
 
@@ -203,6 +207,9 @@ HASTY = frozenset({"sin", "cos", "tan", "pow"})
 RANDOM = frozenset({"philox", "normal"})
 # These give a value that their operands' dtype holds already, so a narrow float needs no rounding.
 _CLOSED = frozenset({"conj", "sign", "floor", "ceil", "round", "trunc", "minimum", "maximum", "copysign"})
+# A plain float16 has these without a way through float32.
+_IN_FLOAT16 = {name: f"{name}_f16({{0}}, {{1}})" for name in ("add", "subtract", "multiply")}
+_IN_FLOAT16 |= {"square": "multiply_f16({0}, {0})"}
 
 _FROM_PAIR = {"bool": "{0} != uvec2(0u)", "i32": "int({0}.x)", "u32": "{0}.x", "i64": "{0}", "u64": "{0}"}
 _FROM_UNSIGNED = {
@@ -257,14 +264,23 @@ _NARROW_CASTS: dict[tuple[str, DTypeName], str] = {
 }
 
 
-def from_bits(dtype: DTypeName, bits: str) -> str:
-    """The element whose bytes, zero-extended, are the uvec2 `bits`."""
-    return _REGISTERS[dtype].from_bits.format(f"({bits})")
+def _register(dtype: DTypeName, is_plain: bool) -> _Register:
+    return _PLAIN_FLOAT16 if is_plain and dtype == "float16" else _REGISTERS[dtype]
 
 
-def to_bits(dtype: DTypeName, value: str) -> str:
+def is_left_unrounded(op: str) -> bool:
+    """Whether the caller of `apply` has to round a plain float16 that the operation gives."""
+    return op not in _CLOSED and op not in _IN_FLOAT16 and op not in (ops.WHERE, ops.TAKE)
+
+
+def from_bits(dtype: DTypeName, bits: str, *, is_plain: bool = False) -> str:
+    """The element whose bytes, zero-extended, are the uvec2 `bits`. If `is_plain`, a NaN may lose its sign."""
+    return _register(dtype, is_plain).from_bits.format(f"({bits})")
+
+
+def to_bits(dtype: DTypeName, value: str, *, is_plain: bool = False) -> str:
     """A uvec2 that starts with the bytes of `value`. The bits above them may be anything."""
-    return _REGISTERS[dtype].to_bits.format(f"({value})")
+    return _register(dtype, is_plain).to_bits.format(f"({value})")
 
 
 def order_flags(dtype: DTypeName, *, descends: bool = False, nan_first: bool = False) -> int:
@@ -278,12 +294,16 @@ def hidden(dtype: DTypeName, value: str, place: int = 0) -> str:
     return f"hidden_{family}({value}, {'OTHER_' * (place % 2)}HIDDEN_ZERO)" if family in ("f32", "f64") else value
 
 
-def apply(op: str, dtype: DTypeName, args: Sequence[tuple[str, DTypeName]]) -> str:
-    """`op` of the variables `args`, wrapped or rounded to `dtype`."""
+def apply(op: str, dtype: DTypeName, args: Sequence[tuple[str, DTypeName]], *, is_plain: bool = False) -> str:
+    """`op` of the variables `args`, wrapped or rounded to `dtype`. For a plain float16, see `is_left_unrounded`."""
     names = [name for name, _ in args]
-    result, first, last = _REGISTERS[dtype], _REGISTERS[args[0][1]], _REGISTERS[args[-1][1]]
+    result, first, last = _register(dtype, is_plain), _REGISTERS[args[0][1]], _REGISTERS[args[-1][1]]
     if op == ops.WHERE:
         return "({} ? {} : {})".format(*names)
+    if result is _PLAIN_FLOAT16 and op in _IN_FLOAT16:
+        return _IN_FLOAT16[op].format(*names)
+    if (op, dtype) == ("divide", "float16"):
+        return result.narrow.format("divide_f16({}, {})".format(*names))
     if op == "nextafter" and result.nextafter:
         return result.nextafter.format(*names)
     if op == ops.CAST:

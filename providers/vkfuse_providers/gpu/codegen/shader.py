@@ -15,12 +15,14 @@ from vkfuse_plan.dtypes import ROWS, DTypeName, working_name
 from vkfuse_plan.layout import Shape, Strides
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import OWN_WORDS, Access, as_words, times
+from vkfuse_providers.gpu.codegen.nan_signs import plain_steps
 from vkfuse_providers.gpu.codegen.program import Binding, Dispatch, Machine, Program
 from vkfuse_providers.gpu.device.features import Feature
 from vkfuse_providers.spec import Declined
 
 # The feature that a shader with each dtype uses, if the device has it.
-_FEATURES: dict[DTypeName, Feature] = {"float64": "float64", "int64": "int64", "uint64": "int64", "float16": "float16"}
+_FEATURES: dict[DTypeName, Feature] = {"float64": "float64", "int64": "int64", "uint64": "int64"}
+_FEATURES |= {"float16": "float16", "bfloat16": "float16"}
 # A lookup's traffic for each unit of its cost: every read may fetch a sector of its own.
 _LOOKUP_NBYTES = 4
 
@@ -125,28 +127,28 @@ class Source:
         self._numbers.append(value)
         return f"number({len(self._numbers) - 1}u)"
 
-    def _lookup(self, step: plan.Lookup, taken: DTypeName) -> str:
+    def _lookup(self, step: plan.Lookup, taken: DTypeName, is_plain: bool) -> str:
         name, arg = self._names[step.table.operand], f"v{step.args[0]}"
         size = f"{self.number(as_words(step.size, step.size // (1 << 32)))}.x"
         if step.op == ops.TAKE:
-            address = operations.apply(ops.CAST, "int64", [(arg, taken)])
-            return operations.from_bits(step.dtype, f"read_{name}(clamped({address}, {size}))")
+            address = arg if taken == "int32" else operations.apply(ops.CAST, "int64", [(arg, taken)])
+            return operations.from_bits(step.dtype, f"read_{name}(clamped({address}, {size}))", is_plain=is_plain)
         self.include("order.glsl")
         holes = {"name": name, "width": ROWS[taken].itemsize, "order": operations.order_flags(taken)}
         self.include_text(vkfuse_shaders.source("search.glsl", **holes))
         or_equal = str(step.op == ops.SEARCH_RIGHT).lower()
         return f"uvec2(search_{name}({operations.to_bits(taken, arg)}, {size}, {or_equal}), 0u)"
 
-    def _apply(self, step: plan.Apply, steps: Sequence[plan.Step]) -> str:
+    def _apply(self, step: plan.Apply, steps: Sequence[plan.Step], is_plain: bool) -> str:
         if isinstance(step, plan.Lookup):
-            return self._lookup(step, steps[step.args[0]].dtype)
+            return self._lookup(step, steps[step.args[0]].dtype, is_plain)
         if step.op in operations.SPECIAL:
             for library in ("reals.glsl", "special.glsl"):
                 self.include(library, "float64" if step.dtype == "float64" else "float32")
         args = [(f"v{arg}", steps[arg].dtype) for arg in step.args]
         if self.folds_floats:
             args = [(operations.hidden(dtype, name, place), dtype) for place, (name, dtype) in enumerate(args)]
-        return operations.apply(step.op, step.dtype, args)
+        return operations.apply(step.op, step.dtype, args, is_plain=is_plain)
 
     def expression(
         self,
@@ -169,21 +171,27 @@ class Source:
         positions: dict[int, int] = {}
         numbers: dict[int, str] = {}
 
-        def fetched(dtype: DTypeName, quad: str) -> str:
+        # A plain float16 is stored from its value before rounding, which spares a conversion there and back.
+        plain, unrounded = plain_steps(expression), set[int]()
+
+        def fetched(index: int, quad: str) -> str:
             fetch.append(f"    loads.quads[{len(fetch)}] = {quad};")
-            return operations.from_bits(dtype, f"lane_of(loads.quads[{len(fetch) - 1}], lane)")
+            bits = f"lane_of(loads.quads[{len(fetch) - 1}], lane)"
+            return operations.from_bits(expression.steps[index].dtype, bits, is_plain=index in plain)
 
         for index, step in enumerate(expression.steps):
             self._use(step.dtype)
+            is_plain, is_computed = index in plain, False
             if isinstance(step, plan.Apply):
                 if step.op in operations.RANDOM:
                     self.include("random.glsl")
                 if step.op == "philox" and step.args[0] in positions and numbers.keys() >= set(step.args[1:]):
                     access, key, draw = positions[step.args[0]], numbers[step.args[1]], numbers[step.args[2]]
                     quad = f"philox_quad(addresses({access}u, place), mode({access}u), {key}, {draw})"
-                    value = fetched(step.dtype, quad)
+                    value = fetched(index, quad)
                 else:
-                    value = self._apply(step, expression.steps)
+                    value = self._apply(step, expression.steps, is_plain)
+                    is_computed = operations.is_left_unrounded(step.op)
             elif isinstance(step, plan.Load | plan.Position):
                 access = self.access(Access(step.offset, restride(step.strides)))
                 addresses = f"addresses({access}u, place)"
@@ -193,20 +201,26 @@ class Source:
                     positions[index] = access
                     quad = f"Quad({addresses}.x + LANES, uvec4(0u))"
                     quad = f"mode({access}u) == VECTOR ? {quad} : Quad({addresses}, uvec4(0u))"
-                value = fetched(step.dtype, quad)
+                value = fetched(index, quad)
             elif isinstance(step, plan.Result):
                 held = result_dtypes[step.index]
-                value = operations.from_bits(held, f"lane_of(results[{step.index}], lane)")
-                if held != step.dtype:
+                value = operations.from_bits(held, f"lane_of(results[{step.index}], lane)", is_plain=is_plain)
+                if is_computed := held != step.dtype:
                     steps.append(f"    {operations.TYPES[held]} wide{index} = {value};")
-                    value = operations.apply(ops.CAST, step.dtype, [(f"wide{index}", held)])
+                    value = operations.apply(ops.CAST, step.dtype, [(f"wide{index}", held)], is_plain=is_plain)
             else:
                 numbers[index] = self.number(step.index if isinstance(step, plan.Scalar) else step.value)
-                value = operations.from_bits(step.dtype, numbers[index])
+                value = operations.from_bits(step.dtype, numbers[index], is_plain=is_plain)
+            if is_plain and is_computed:
+                steps.append(f"    precise float unrounded{index} = {value};")
+                unrounded.add(index)
+                value = f"plainly_round_f16(unrounded{index})"
             kind = operations.TYPES[step.dtype]
             steps.append(f"    {'precise ' * (kind in ('float', 'double'))}{kind} v{index} = {value};")
         for number, (index, dtype) in enumerate(zip(expression.outputs, expression.dtypes, strict=True)):
-            steps.append(f"    set_lane(values.quads[{number}], lane, {operations.to_bits(dtype, f'v{index}')});")
+            value = f"unrounded{index}" if index in unrounded else f"v{index}"
+            bits = operations.to_bits(dtype, value, is_plain=index in plain)
+            steps.append(f"    set_lane(values.quads[{number}], lane, {bits});")
         for number, target in enumerate(targets, len(expression.outputs) - len(targets)):
             access = self.access(Access(target.access.offset, restride(target.access.strides)))
             where = f"addresses({access}u, place), mode({access}u)"
@@ -239,19 +253,26 @@ class Source:
         *,
         threads: int | None = None,
         scratch: Sequence[int | None] = (),
+        holds_parameters: bool = False,
     ) -> None:
         """Adds a dispatch of the kernel whose own part is `text`, after the libraries and the arrays.
 
         `scratch` are slots that `text` binds itself, after the arrays. The first output stands in for any that is None.
+        If it `holds_parameters`, it reads them once as it starts and keeps them in registers.
         """
         machine, bindings = self._program.machine, self.binding_count + len(scratch)
         if bindings >= machine.limits.bindings:
             raise Declined(f"it needs {bindings + 1} bindings, and the device has {machine.limits.bindings}")
         libraries = [vkfuse_shaders.source("integers.glsl"), vkfuse_shaders.source("casts.glsl")]
+        libraries += ["#define HAS_CLOSE_EXP2"] * machine.cores.has_close_exp2
         libraries += _maths("float32", "maths.glsl", machine)
         libraries += _maths("float64", "maths64.glsl", machine) if "float64" in self.features else []
         indexing = vkfuse_shaders.source(
-            "indexing.glsl", bindings=bindings, numbers=len(self._numbers), own_words=OWN_WORDS
+            "indexing.glsl",
+            bindings=bindings,
+            numbers=len(self._numbers),
+            own_words=OWN_WORDS,
+            held_accesses=len(self.accesses) * holds_parameters,
         )
         parts = [prelude(sorted(self.features)), *libraries, indexing, *self._arrays]
         parts += [*self._included, text]

@@ -8,7 +8,7 @@ from vkfuse_plan.errors import OutOfMemory
 from vkfuse_providers.gpu.commands.buffers import Buffer, Buffers
 from vkfuse_providers.gpu.commands.maker import DeviceWish, Maker
 from vkfuse_providers.gpu.device import float_controls
-from vkfuse_providers.gpu.device.cores import MATRIX, MATRIX2, MATRIX_NEEDS, matrix2_features
+from vkfuse_providers.gpu.device.cores import FLOAT16_NEEDS, MATRIX, MATRIX2, MATRIX_NEEDS, matrix2_features
 from vkfuse_providers.gpu.device.features import Device, Feature
 
 OpenMaker: TypeAlias = Callable[[Device, DeviceWish], Maker]
@@ -32,10 +32,7 @@ class Context:
         self.family = next(n for n, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
         self.timestamp_bits: int = families[self.family].timestampValidBits
         core = vk.VkPhysicalDeviceFeatures(shaderFloat64="float64" in features, shaderInt64="int64" in features)
-        needs: dict[str, tuple[str, ...]] = (
-            {"ShaderFloat16Int8Features": ("shaderFloat16",)} if "float16" in features else {}
-        )
-        needs |= MATRIX_NEEDS if "cooperative_matrix" in features else {}
+        needs = MATRIX_NEEDS if "cooperative_matrix" in features else FLOAT16_NEEDS if "float16" in features else {}
         structs, last = [], vk.ffi.NULL
         if "cooperative_matrix2" in features:
             structs.append(matrix2_features())

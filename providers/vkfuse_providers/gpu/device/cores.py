@@ -8,14 +8,16 @@ from vkfuse_providers.gpu.device.physical import AMD, API_1_3, INTEL, MESA, NVID
 from vkfuse_providers.tuning.speeds import MEASURED, UNMEASURED, DeviceClass, Speeds, Vendor
 
 MATRIX, MATRIX2 = "VK_KHR_cooperative_matrix", "VK_NV_cooperative_matrix2"
-# The Vulkan features that kernels with cooperative matrices use, by the struct that holds them.
-MATRIX_NEEDS = {
+# The Vulkan features that kernels with float16 and with cooperative matrices use, by the struct that holds them.
+FLOAT16_NEEDS: dict[str, tuple[str, ...]] = {
+    "ShaderFloat16Int8Features": ("shaderFloat16",),
+    "16BitStorageFeatures": ("storageBuffer16BitAccess",),
+}
+MATRIX_NEEDS = FLOAT16_NEEDS | {
     "CooperativeMatrixFeaturesKHR": ("cooperativeMatrix",),
     "VulkanMemoryModelFeatures": ("vulkanMemoryModel", "vulkanMemoryModelDeviceScope"),
     "SubgroupSizeControlFeatures": ("subgroupSizeControl", "computeFullSubgroups"),
-    "ShaderFloat16Int8Features": ("shaderFloat16",),
     "Maintenance4Features": ("maintenance4",),
-    "16BitStorageFeatures": ("storageBuffer16BitAccess",),
 }
 # The binding is older than MATRIX2. These are the extension's structure types.
 _FEATURES2, _DIMENSIONS2 = 1000593000, 1000593001
@@ -54,11 +56,17 @@ class Cores:
     # Whether they are likely to be slower than plain tiles. They are then used only if forced, or timed and quicker.
     has_slow_matrices: bool = False
     speeds: Speeds = UNMEASURED
+    # Whether its maker promises exp2 within 2 ULP, where Vulkan allows too much for exp to rest on it.
+    has_close_exp2: bool = False
 
 
 def are_matrices_slow(vendor: int, least_subgroup_size: int) -> bool:
     """Intel's gain only from Xe2 on, which is the first without subgroups of 8. Before, they lose or are emulated."""
     return vendor == INTEL and least_subgroup_size < 16
+
+
+def meets(device: Physical, needs: dict[str, tuple[str, ...]]) -> bool:
+    return all(getattr(device.query("Features", part), name) for part, names in needs.items() for name in names)
 
 
 def _listed(device: Physical, function: str, make: Any) -> list[Any]:
@@ -77,7 +85,7 @@ def _matrix_shape(device: Physical) -> tuple[int, int, int] | None:
     vk = device.vk
     if MATRIX not in device.extensions or device.properties.apiVersion < API_1_3:
         return None
-    if not all(getattr(device.query("Features", part), name) for part, names in MATRIX_NEEDS.items() for name in names):
+    if not meets(device, MATRIX_NEEDS):
         return None
     stages = device.query("Properties", "SubgroupSizeControlProperties").requiredSubgroupSizeStages
     if not stages & vk.VK_SHADER_STAGE_COMPUTE_BIT:
@@ -126,11 +134,12 @@ def find_cores(device: Physical) -> Cores:
     shape = _matrix_shape(device)
     # Cards before Volta hold 64 warps too, and have no tensor cores.
     speeds = _speeds(device, is_for_data_centres=is_for_data_centres and shape is not None)
+    has_close_exp2 = device.properties.vendorID == NVIDIA
     if shape is None:
-        return Cores(count, speeds=speeds)
+        return Cores(count, speeds=speeds, has_close_exp2=has_close_exp2)
     sizes = device.query("Properties", "SubgroupSizeControlProperties")
     subgroup_size = min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize)
     is_even = len(set(shape)) == 1 and shape[0] ** 2 == 8 * subgroup_size
     is_packable = is_even and device.properties.vendorID in (NVIDIA, MESA)
     is_slow = are_matrices_slow(device.properties.vendorID, sizes.minSubgroupSize)
-    return Cores(count, subgroup_size, shape, _matrix2_threads(device), is_packable, is_slow, speeds)
+    return Cores(count, subgroup_size, shape, _matrix2_threads(device), is_packable, is_slow, speeds, has_close_exp2)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from vkfuse_providers.gpu.device import float_controls
-from vkfuse_providers.gpu.device.cores import find_cores
+from vkfuse_providers.gpu.device.cores import FLOAT16_NEEDS, find_cores, meets
 from vkfuse_providers.gpu.device.float_controls import Control, Controls
 from vkfuse_providers.gpu.device.physical import MESA, Physical
 from vkfuse_providers.spec import Unavailable
@@ -112,8 +112,7 @@ class Device(Physical):
         present: dict[Feature, object] = {
             "float64": core.shaderFloat64,
             "int64": core.shaderInt64,
-            "float16": "VK_KHR_shader_float16_int8" in self.extensions
-            and self.query("Features", "ShaderFloat16Int8Features").shaderFloat16,
+            "float16": "VK_KHR_shader_float16_int8" in self.extensions and meets(self, FLOAT16_NEEDS),
             "float_controls": self.controls >= {(Control.SignedZeroInfNanPreserve, width) for width in widths},
             "subgroups": subgroups.supportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
             and subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT,

@@ -14,7 +14,7 @@ void main() {
     result[first + 1u] = b < sum ? floatBitsToUint(sum) : 0u;
     result[first + 2u] = result[first + 3u] = 1u;
 #ifdef HAS_FLOAT16
-    float16_t narrow = float16_t(float(unpackFloat2x16(parameter(4u)).x) * a);
+    precise float16_t narrow = float16_t(float(unpackFloat2x16(parameter(4u)).x) * a) * float16_t(a);
     result[first + 3u] = packFloat2x16(f16vec2(narrow, 0.0hf));
 #endif
 #ifdef HAS_FLOAT64
