@@ -37,10 +37,18 @@ def test_the_variants_that_shapes_seldom_choose(start_daemon, threads):
     assert_ulps(read("vulkan", sines), np.sin(wide(x[0] * 1e4)))
 
 
-def test_long_runs_that_fetch_ahead(start_daemon):
-    start_daemon("vulkan", variants="run=4,buffers=double,transpose=linear")
+def test_long_runs_that_load_together(start_daemon):
+    start_daemon("vulkan", variants="run=4,loads=2,transpose=linear")
     x = whole(4099, 8191, dtype=np.int8)
-    check(vf.asarray(x).T + 1, x.T + 1, "run=4", "buffers=double", "transpose=linear")
+    check(vf.asarray(x).T + 1, x.T + 1, "run=4", "loads=2", "transpose=linear")
+
+
+def test_rows_that_load_their_weights_last(start_daemon):
+    start_daemon("vulkan", variants="run=8")
+    for length in (768, 1001):
+        x, gain = whole(19, length), whole(length)
+        lazy = vf.asarray(x)
+        check((lazy - lazy.sum(1, keepdims=True)) * gain, (x - x.sum(1, keepdims=True)) * gain, "run=8")
 
 
 @pytest.mark.parametrize("tile", ["128x64x16", "64x128x16"])

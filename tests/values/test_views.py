@@ -90,3 +90,13 @@ def test_asarray_takes_a_snapshot_and_a_read_is_a_copy(provider):
     host[:] = 2
     x.numpy()[:] = 3
     assert_same(x, np.ones_like(host))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
+@pytest.mark.parametrize(("width", "axis"), [(8, 1), (7, 1), (7, 2), (8, 0)])
+def test_views_are_concatenated_along_any_axis(provider, dtype, width, axis):
+    def joined(xp, x, y):
+        return xp.concatenate([x, y.swapaxes(0, 1), x[::-1, :, ::-1].take([0], axis), x[:, ::-1]], axis)
+
+    x, y = whole(3, 5, width, dtype=dtype), whole(5, 3, width, dtype=dtype)
+    assert_same(read(provider, joined(vf, vf.asarray(x), vf.asarray(y))), joined(np, x, y))

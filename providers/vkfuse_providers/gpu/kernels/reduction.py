@@ -124,7 +124,8 @@ def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> N
         flags = (across, spaced or earlier is not None, earlier is None, later is None, in_flight)
         own = [kept, terms, stage.chunk, stage.chunks, stage.tiles, stage.team.bit_length() - 1, terms_in_all]
         constants, groups = geometry.constants(modes) + flags, stage.tiles * stage.chunks
-        source.dispatch(text, constants, geometry.words(own), groups, work, scratch=(earlier, later))
+        words = geometry.words(own)
+        source.dispatch(text, constants, words, groups, work, scratch=(earlier, later), holds_parameters=True)
         if later is None:
             return
         terms, work, earlier = stage.chunks, 16 * state_count, later

@@ -11,8 +11,8 @@ from vkfuse_providers.gpu.codegen.shader import Source, Target, expression_cost,
 from vkfuse_providers.gpu.codegen.states import write_states
 from vkfuse_providers.gpu.kernels.reduction import SIDE_BY_SIDE, axis_order
 
-# A thread's share of a row. More would spare joins, but take registers and lengthen the shader.
-_RUN = 4
+# A thread's share of a row. More spares joins, but takes registers, and lengthens the shader and a lone row's time.
+_RUN, _CROWDED_RUN = 4, 8
 _MAX_HELD_QUADS = 16
 _MAX_HELD_COST = 64 * ops.HEAVY
 
@@ -29,12 +29,16 @@ def _levels(group: plan.RowwiseGroup) -> list[int]:
 
 
 @opaque
-def _team(rows: int, quads: int, across: bool, threads: int) -> int:
+def _team(rows: int, quads: int, longest: int, across: bool, threads: int) -> int:
     """The threads that share a row."""
-    team = power_of_two(quads / _RUN)
+    team = power_of_two(quads / longest)
     if across:
         return min(team, threads // min(SIDE_BY_SIDE, power_of_two(rows)))
     return min(max(team, min(SIDE_BY_SIDE, power_of_two(quads))), threads)
+
+
+def _can_hold(run: int, loads: int, body: plan.Expression) -> bool:
+    return run * loads <= _MAX_HELD_QUADS and run * expression_cost(body) <= _MAX_HELD_COST
 
 
 def rowwise(program: Program, group: plan.RowwiseGroup, outputs: Slots) -> None:
@@ -75,10 +79,15 @@ def rowwise(program: Program, group: plan.RowwiseGroup, outputs: Slots) -> None:
         modes[index] = Mode.GATHER if per_row else modes[index]
 
     quads = -(-length // 4)
-    team = _team(rows, quads, across, program.threads)
+    # Operands that every row shares, such as a norm's weights, need not be held.
+    own_loads = sum(any(step.strides[axis] for axis in kept_axes) for step in body.indexed)
+    is_crowded = _can_hold(_CROWDED_RUN, own_loads, body) and rows * quads >= program.speeds.threads_to_fill
+    longest = int(program.choices.pick("run", str(_CROWDED_RUN if is_crowded else _RUN), ("1", "2", "4", "8")))
+    loads_late = longest > _RUN
+    team = _team(rows, quads, longest, across, program.threads)
     run = -(-quads // team)
-    is_held = run <= _RUN and run * len(body.indexed) <= _MAX_HELD_QUADS
-    is_held &= run * expression_cost(body) <= _MAX_HELD_COST
+    is_held = run <= max(longest, _RUN) and _can_hold(run, own_loads if loads_late else len(body.indexed), body)
     words, groups = geometry.words([rows, length, team.bit_length() - 1]), -(-rows // (program.threads // team))
     work = traffic(body, shape) * (1 if is_held else 1 + len(set(levels)))
-    source.dispatch(text, (*geometry.constants(modes), across, is_spaced, run * is_held), words, groups, work)
+    constants = (*geometry.constants(modes), across, is_spaced, run * is_held, loads_late)
+    source.dispatch(text, constants, words, groups, work, holds_parameters=True)

@@ -2,7 +2,7 @@
 //
 // With PATCH_ROWS, the elements are a stack of matrices and a workgroup takes a patch of one. An operand that lies
 // transposed is then read in whole cache lines too.
-layout(constant_id = 7) const bool FETCHES_AHEAD = false;
+layout(constant_id = 7) const uint IN_FLIGHT = 1u;  // the rounds that load together, and share what they have in common
 layout(constant_id = 8) const uint PATCH_ROWS = 0u;
 
 #define COUNT own(0u)
@@ -31,12 +31,14 @@ void main() {
     if (first >= end) return;
 
     Quad no_results[1];
-    body_loads loads, ahead;
-    if (FETCHES_AHEAD) ahead = body_fetch(min(first + LANES, limit - 1u));
-    [[dont_unroll]] for (; first < end; first += advance) {
-        uvec4 place = min(first + LANES, limit - 1u);
-        if (FETCHES_AHEAD) loads = ahead; else loads = body_fetch(place);
-        if (FETCHES_AHEAD && first + advance < end) ahead = body_fetch(min(first + advance + LANES, limit - 1u));
-        body_store(place, body_evaluate(loads, no_results), limit - first);
+    [[dont_unroll]] for (; first < end; first += IN_FLIGHT * advance) {
+        body_loads loads[IN_FLIGHT];
+        [[unroll]] for (uint ahead = 0u; ahead < IN_FLIGHT; ahead++)
+            loads[ahead] = body_fetch(min(first + ahead * advance + LANES, limit - 1u));
+        [[unroll]] for (uint ahead = 0u; ahead < IN_FLIGHT; ahead++) {
+            uint at = first + ahead * advance;
+            body_values values = body_evaluate(loads[ahead], no_results);
+            if (ahead == 0u || at < end) body_store(min(at + LANES, limit - 1u), values, limit - at);
+        }
     }
 }

@@ -6,6 +6,8 @@
 layout(constant_id = 7) const bool ACROSS = false;  // neighbouring threads take neighbouring rows
 layout(constant_id = 8) const bool SPACED = false;  // a thread's lanes are a team apart, not side by side
 layout(constant_id = 9) const uint HELD = 0u;       // the quads that a thread holds, or 0
+// With many rows, registers count for more than latency, so what only the last pass needs is loaded there.
+layout(constant_id = 10) const bool LOADS_LATE = false;
 
 #define ROWS own(0u)
 #define TERMS_IN_ALL own(1u)
@@ -23,24 +25,28 @@ $states
 uint level_of(uint which) { return (${levels}u >> (4u * which)) & 15u; }
 
 uint row, first_term, gap, advance;
-bool has_row;
 Quad results[RESULTS];
 body_loads held[HELD + 1u];
 
 Place place_of(uint term) { return Place(row, lanes_from(term, gap, TERMS_IN_ALL), term == 0u); }
 
+// Side by side, a quad lies inside or outside as a whole.
 void take_in(inout States states, uint level, uint term, body_loads loads) {
     body_values values = body_evaluate(loads, results);
     [[unroll]] for (uint lane = 0u; lane < 4u; lane++) {
         States pushed = states;
         push(pushed, values, lane, term + lane * gap);
-        bool is_inside = term + lane * gap < TERMS_IN_ALL;
+        bool is_inside = !SPACED || lane == 0u || term + lane * gap < TERMS_IN_ALL;
         EACH_STATE(if (level_of(which) == level && is_inside) states.of[which] = pushed.of[which];)
     }
 }
 
 void reduce(uint level, Team team, inout States states) {
-    [[unroll]] for (uint quad = 0u; quad < HELD; quad++) take_in(states, level, first_term + quad * advance, held[quad]);
+    // Only the last quad can be missing, so the count of the terms before it is a constant.
+    [[unroll]] for (uint quad = 0u; quad < HELD; quad++) {
+        uint term = first_term + quad * advance;
+        if (quad + 1u < HELD || term < TERMS_IN_ALL) take_in(states, level, term, held[quad]);
+    }
     [[dont_unroll]] for (uint term = first_term; HELD == 0u && term < TERMS_IN_ALL; term += advance)
         take_in(states, level, term, body_fetch(place_of(term)));
     EACH_STATE(
@@ -51,15 +57,15 @@ void reduce(uint level, Team team, inout States states) {
 
 void store(uint term, body_loads loads) {
     uvec4 is_inside = uvec4(lessThan(term + gap * LANES, uvec4(TERMS_IN_ALL)));
-    if (has_row && term < TERMS_IN_ALL)
-        body_store(place_of(term), body_evaluate(loads, results), is_inside.x + is_inside.y + is_inside.z + is_inside.w);
+    uint count = SPACED ? is_inside.x + is_inside.y + is_inside.z + is_inside.w : 4u;
+    body_store(place_of(term), body_evaluate(loads, results), count);
 }
 
 void main() {
     if (is_spare_group()) return;
     Team team = team_of(TEAM_BITS, ACROSS);
     row = group_number() * (THREADS >> TEAM_BITS) + team.number;
-    has_row = row < ROWS;
+    bool has_row = row < ROWS;
     row = min(row, ROWS - 1u);
     first_term = (SPACED ? 1u : 4u) * team.member;
     gap = SPACED ? team.size : 1u;
@@ -69,7 +75,12 @@ void main() {
     States states = empty();
     conclude(states, results);
 $passes
-    [[unroll]] for (uint quad = 0u; quad < HELD; quad++) store(first_term + quad * advance, held[quad]);
+    if (!has_row) return;
+    [[unroll]] for (uint quad = 0u; quad < HELD; quad++) {
+        uint term = first_term + quad * advance;
+        if (LOADS_LATE) held[quad] = body_fetch(place_of(term));
+        if (quad + 1u < HELD || term < TERMS_IN_ALL) store(term, held[quad]);
+    }
     [[dont_unroll]] for (uint term = first_term; HELD == 0u && term < TERMS_IN_ALL; term += advance)
         store(term, body_fetch(place_of(term)));
 }

@@ -58,6 +58,8 @@ void offer(uint thread, Quad state) {
 
 Quad offered(uint thread) { return Quad(exchange[thread], WIDE ? exchange[THREADS + thread] : uvec4(0u)); }
 
+bool is_within_subgroup(Team team) { return team.subgroup_size > 1u && team.size * team.apart <= team.subgroup_size; }
+
 // Member 0 gets the result.
 Quad join(uint which, Quad state, Team team) {
     uint half_team = team.size >> 1;
@@ -73,12 +75,18 @@ Quad join(uint which, Quad state, Team team) {
         state = merge(which, state, Quad(subgroupShuffleXor(state.low, half_team * team.apart), high));
     }
 #endif
-    barrier();
+    if (!is_within_subgroup(team)) barrier();
     return state;
 }
 
 // After a join, every member gets member 0's state. The next join leaves that cell alone and ends with a barrier.
 Quad spread(Quad state, Team team) {
+#ifdef HAS_SUBGROUPS
+    if (is_within_subgroup(team)) {
+        uint first = gl_SubgroupInvocationID - team.member * team.apart;
+        return Quad(subgroupShuffle(state.low, first), WIDE ? subgroupShuffle(state.high, first) : uvec4(0u));
+    }
+#endif
     if (team.member == 0u) offer(team.thread, state);
     barrier();
     return offered(team.thread - team.member * team.apart);
