@@ -57,6 +57,28 @@ def test_random_windows_with_spaced_and_cropped_images(provider, filters):
         assert_same(read(provider, y), _by_definition(x, w, windows, size))
 
 
+@pytest.mark.both_gpus
+@pytest.mark.parametrize(
+    ("images", "filters", "options", "dtype"),
+    [
+        ((2, 11, 38, 44), (11, 1, 3, 3), {"padding": 1}, np.float16),
+        ((2, 11, 37, 45), (11, 1, 5, 2), {"padding": (2, 3), "dilation": (2, 3)}, np.float16),
+        ((3, 5, 74, 64), (10, 1, 3, 5), {"padding": (1, 2), "stride": 2}, np.float32),
+        ((2, 33, 1, 501), (33, 1, 1, 7), {"padding": (0, 3)}, np.float32),
+    ],
+)
+def test_large_depthwise_layers(provider, images, filters, options, dtype):
+    """A GPU gives each thread a patch of so many outputs."""
+    x, w, bias = whole(*images, dtype=dtype), whole(*filters, dtype=dtype), whole(filters[0], dtype=dtype)
+    x[0, 0, 0, -1], x[1, 2, -1, 0], options = np.nan, np.inf, {**options, "groups": images[1]}
+    for view in (lambda x: x, lambda x: x[:, :, ::-1, ::-1]):
+        with np.errstate(invalid="ignore"):
+            expected = layers.conv2d(wide(view(x)), wide(w), bias, **options)
+        residual = whole(*expected.shape, dtype=dtype, seed=1)
+        y = nn.conv2d(view(vf.asarray(x)), w, bias, **options) + residual
+        assert_same(read(provider, y), (expected + residual).astype(dtype))
+
+
 @pytest.mark.parametrize("filters", [2, 6])
 def test_padding_is_zero_whatever_the_images_hold(provider, filters):
     x, w = whole(1, 3, 6, 6), abs(whole(filters, 3, 3, 3)) + 1
