@@ -37,6 +37,18 @@ def test_variances_of_rows_far_from_zero(run, shape, offset):
         assert_within(run(lambda x: x.var(-1), x), variances, VARIANCE * variances)
 
 
+@pytest.mark.parametrize("shape", ROWS)
+@pytest.mark.parametrize("axis", [0, -1, None])
+def test_sums_of_squares(run, shape, axis):
+    x, point = normal(*shape), normal(shape[-1])
+    x.reshape(-1)[0] = 1 if axis is None else 3e30
+    with quietly():
+        for terms, arrays in ((lambda x, point: x - point, (x, point)), (lambda x: x[::-1], (x,))):
+            expected = wide(np.square(wide(terms(*arrays))).sum(axis).astype(np.float32)).ravel()
+            found = run(lambda *arrays: vf.square(terms(*arrays)).sum(axis), *arrays)  # noqa: B023
+            assert_within(found, expected, SUM * expected)
+
+
 def test_a_mean_that_comes_with_a_variance(run):
     def shifted(x):
         return vf.minimum(x, vf.fmax(x.mean(1, keepdims=True), x.var(1, keepdims=True)))

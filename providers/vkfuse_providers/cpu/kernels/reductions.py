@@ -166,6 +166,7 @@ def _first(find: Callable[..., Values]) -> Accumulator:
 
 
 _SUM = Accumulator(_sum, np.add)
+_SQUARES = Accumulator(lambda x, axes: _sum_of_squares(_widened(x), axes), np.add)
 _PRODUCT = Accumulator(lambda x, axes: np.multiply.reduce(x, axes, widest(x.dtype), keepdims=True), np.multiply)
 _MOMENTS = Accumulator(_moments, _merge_moments)
 _NAN_MOMENTS = Accumulator(_nan_moments, _merge_moments)
@@ -205,19 +206,29 @@ def _block_lengths(group: plan.ReductionGroup, size: int) -> layout.Shape:
     return tuple(map(max, down, across))
 
 
+def _terms(group: plan.ReductionGroup) -> tuple[plan.Expression, list[Accumulator]]:
+    """What is evaluated, and how each output accumulates. A lone sum of float32 squares spares a pass to store them."""
+    *earlier, last = group.body.steps
+    is_lone_sum = [each.op for each in group.reduces] == ["sum"] and group.body.outputs == (len(earlier),)
+    if is_lone_sum and isinstance(last, plan.Apply) and (last.op, last.dtype) == ("square", "float32"):
+        return plan.Expression(tuple(earlier), last.args), [_SQUARES]
+    return group.body, [REDUCERS[each.op][0] for each in group.reduces]
+
+
 class Reduction:
     def __init__(self, group: plan.ReductionGroup, threads: Threads, block_size: int, pairs: InPlace = ()) -> None:
         self._group = group
         self._threads = threads
-        self._body = Program(group.body, group.shape)
+        body, accumulators = _terms(group)
+        self._body = Program(body, group.shape)
         self._epilogue = Program(group.epilogue, group.kept)
         self._epilogue.spare(pairs)
         self._lengths = _block_lengths(group, block_size)
         self._result_dtypes = group.result_dtypes
         # Reductions of one value that accumulate alike share the work.
-        wanted = [(REDUCERS[each.op][0], step) for each, step in zip(group.reduces, group.body.outputs, strict=True)]
+        wanted = list(zip(accumulators, body.outputs, strict=True))
         distinct = list(dict.fromkeys(wanted))
-        self._summaries = [(accumulator, group.body.outputs.index(step)) for accumulator, step in distinct]
+        self._summaries = [(accumulator, body.outputs.index(step)) for accumulator, step in distinct]
         self._summary_of = [distinct.index(each) for each in wanted]
 
     def __call__(self, bound: Bound) -> None:
