@@ -73,6 +73,25 @@ def test_a_replayed_plan_gets_the_winner_ready_and_the_next_daemon_starts_with_i
     assert multiply(vf.asarray(A), vf.asarray(B), times=0) == winner
 
 
+def test_a_plan_that_writes_in_place_gets_the_winner_ready_too(start):
+    daemon = start()
+    a, b, total = map(vf.asarray, (whole(401, 33), whole(33, 331), np.zeros((401, 331), np.float32)))
+
+    def add():
+        total[...] += a @ b
+        vf.eval(total)
+
+    add(), add(), add(), vf.sync()
+    wait_for_profile(daemon)
+    wait_for_sleep(daemon)
+    with counted() as change:
+        add()
+    assert (change["pipelines_built"], change["writes_in_place"]) == (0, 1)
+    assert_same(total, 4 * (np.asarray(a) @ np.asarray(b)))
+    total[...] += a @ b
+    assert "chosen by timing" in str(vf.explain(total))
+
+
 def test_work_ends_a_trial_and_gets_its_memory(start, tmp_path):
     daemon = start("endless", memory_limit="16MiB")
     a, b = vf.asarray(whole(2001, 223)), vf.asarray(B)
