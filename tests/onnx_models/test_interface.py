@@ -12,6 +12,7 @@ from support.daemons import run_python
 
 import vkfuse as vf
 from vkfuse.onnx import InferenceSession, backend
+from vkfuse.onnx._running.interpreter import Interpreter
 
 pytestmark = [pytest.mark.usefixtures("provider"), pytest.mark.providers("cpu")]
 
@@ -145,6 +146,43 @@ def test_a_cache_stays_in_the_daemon_between_calls():
     for row in rows:
         vf.eval(cache := session(past=cache, x=row)["now"])
     assert vf.stats()["downloaded_bytes"] == before and np.array_equal(cache.numpy(), rows[:, 0])
+
+
+def long_session(last="now = Identity(t40)"):
+    steps = " ".join(f"t{n + 1} = Add(t{n}, x)" for n in range(40))
+    outputs = "float[m, 4] now, float[n, 4] same, float[2] fixed, int64[2] lengths"
+    body = f"t0 = Concat<axis = 0>(past, x) {steps} {last} same = Identity(past) lengths = Shape(past)"
+    return session_of(f"g (float[n, 4] past, float[1, 4] x) => ({outputs}) {{ {body} }}", fixed=normal(2))
+
+
+def test_a_long_model_is_not_recorded_in_each_call(monkeypatch):
+    session, cache, expected = long_session(), vf.zeros((0, 4)), np.zeros((0, 4), np.float32)
+    for length, row in enumerate(normal(8, 1, 4)):
+        if length == 4:
+            monkeypatch.setattr(Interpreter, "run_step", None)
+        now, *others = session(past=cache, x=row if length % 2 else vf.asarray(row / 2) * 2).values()
+        assert_close([each.numpy() for each in others], [expected, normal(2), np.array([length, 4])])
+        for each in others:
+            each[...] = 0
+        assert_close(cache.numpy(), expected)
+        cache, expected = now, np.concatenate([expected, row]) + 40 * row
+    assert_close(cache.numpy(), expected)
+
+
+def test_a_long_model_that_needs_a_value_can_be_called_again():
+    session = long_session("now = Unique<axis = 0>(t40)")
+    for length in 2, 3, 2:
+        now = session(past=vf.zeros((length, 4)), x=vf.ones((1, 4)))["now"]
+        assert now.tolist() == [[40] * 4, [41] * 4]
+
+
+def test_gradients_and_jit_pass_through_a_long_model_that_has_been_called():
+    def total(x):
+        return session(past=vf.zeros((2, 4)), x=x)["now"].sum()
+
+    session, x = long_session(), vf.ones((1, 4))
+    assert [float(each(x)) for each in (total, total, vf.jit(total))] == [4 * 121] * 3
+    assert vf.grad(total)(x).tolist() == [[121] * 4]
 
 
 def test_the_backend_runs_models_and_nodes():

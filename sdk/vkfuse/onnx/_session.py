@@ -12,9 +12,8 @@ from vkfuse._core.untraced import untraced
 from vkfuse.onnx._errors import InvalidArgument, InvalidModel
 from vkfuse.onnx._loading.sources import name_of
 from vkfuse.onnx._metadata import ModelMetadata, NodeArg
-from vkfuse.onnx._model import Model
+from vkfuse.onnx._model import Model, own
 from vkfuse.onnx._operators.declared import Declared
-from vkfuse.onnx._operators.host import on_device
 
 PROVIDER = "VkfuseExecutionProvider"
 
@@ -25,11 +24,6 @@ def _opened(source: Path | bytes, digest: str | None = None) -> Callable[[], Mod
     if digest not in (None, model.digest):
         raise InvalidModel(f"{name_of(source)} has changed since this session was opened: open a new one")
     return lambda: model
-
-
-def _own(value: Any) -> Any:
-    """The caller may write to it, and an output may be a weight or an input."""
-    return list(map(_own, value)) if isinstance(value, list) else None if value is None else value.copy()
 
 
 def _node_arg(name: str, declared: Declared) -> NodeArg:
@@ -48,26 +42,26 @@ class InferenceSession:
         **kwargs: Any,
     ) -> None:
         if isinstance(path_or_bytes, bytes | bytearray | memoryview):
-            self._source: Path | bytes = bytes(path_or_bytes)
+            source: Path | bytes = bytes(path_or_bytes)
         elif isinstance(path_or_bytes, str | os.PathLike):
-            self._source = Path(path_or_bytes).absolute()
+            source = Path(path_or_bytes).absolute()
         else:
             raise TypeError(
                 f"InferenceSession takes a path or bytes, not {type(path_or_bytes).__name__}: for a ModelProto, pass "
                 "model.SerializeToString()"
             )
         self._options = sess_options
-        self._model = _opened(self._source)
+        self._model = _opened(source)
 
     def __getstate__(self) -> tuple[Path | bytes, str]:
-        return self._source, self._model().digest
+        return self._model().source, self._model().digest
 
     def __setstate__(self, state: tuple[Path | bytes, str]) -> None:
-        self._source, self._options, self._model = state[0], None, _opened(*state)
+        self._options, self._model = None, _opened(*state)
 
     def _ready(self) -> Model:
         if (model := self._model()).has_lost_weights:
-            self._model = _opened(self._source, model.digest)
+            self._model = _opened(model.source, model.digest)
         return self._model()
 
     def _chosen(self, output_names: Sequence[str] | None) -> Sequence[int]:
@@ -100,7 +94,7 @@ class InferenceSession:
     ) -> None:
         """Returns at once. Another thread calls `callback(outputs, user_data, error)`, where `error` is text or ""."""
         feed = {
-            name: _own(x) if hasattr(x, "__array__") and hasattr(x, "copy") else x for name, x in input_feed.items()
+            name: own(x) if hasattr(x, "__array__") and hasattr(x, "copy") else x for name, x in input_feed.items()
         }
 
         def run() -> None:
@@ -113,10 +107,10 @@ class InferenceSession:
         threading.Thread(target=run, name="vkfuse-onnx").start()
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
-        """The outputs by name, as lazy arrays. It waits only where the model needs a value to go on."""
+        """The outputs by name, as vkfuse's arrays. It waits only where the model needs a value to go on."""
         model = self._ready()
         outputs = zip(model.description.outputs, model.record(inputs), strict=True)
-        return {name: _own(on_device(x)) for (name, _), x in outputs}
+        return {name: x for (name, _), x in outputs}
 
     def get_inputs(self) -> list[NodeArg]:
         return [
@@ -153,4 +147,4 @@ class InferenceSession:
     @property
     def _model_path(self) -> str | None:
         """Libraries read it of ONNX Runtime's sessions, to find the files beside the model."""
-        return str(self._source) if isinstance(self._source, Path) else None
+        return str(source) if isinstance(source := self._model().source, Path) else None

@@ -16,6 +16,7 @@ class Loaded:
 
     def __init__(self, imported: Imported, shared: Shared) -> None:
         self._graph, self._defaults = imported.graph, imported.defaults
+        self.step_count = len(imported.graph.steps)
         constants = imported.small | dict(zip(imported.once.outputs, shared.weights, strict=True))
         self._interpreter = Interpreter(constants, imported.needed_on_host)
         self._stages = Stages(self._interpreter, shared)
