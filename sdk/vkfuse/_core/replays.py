@@ -1,6 +1,7 @@
 """Running a traced graph again, on other arrays and scalars."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -49,14 +50,21 @@ class Replay:
         return skeletons.with_numbers(*self._split)
 
     def prepare(self, scalars: list[np.generic]) -> _Prepared:
-        if (latest := self.latest) is not None and latest.planned.suits(scalars):
+        if (latest := self.latest) is None:
+            encoded = as_bytes(scalars)
+        else:  # most are constants of the trace
+            encoded = latest.encoded_scalars.copy()
+            places = list(itertools.compress(itertools.count(), map(operator.is_not, scalars, latest.scalars)))
+            for place, each in zip(places, as_bytes(map(scalars.__getitem__, places))):  # noqa: B905
+                encoded[place] = each
+        if latest is not None and (encoded == latest.encoded_scalars or latest.planned.suits(scalars)):
             planned, slots = latest.planned, latest.slots
         else:
             planned = runs.planner.in_class(self._split, scalars) or runs.planner.plan(
                 Trace(self._key, [], [], scalars)
             )
             slots = list(map(dict(planned.stored).__getitem__, self._split.skeleton.roots))
-        self.latest = latest = _Prepared(planned, slots, scalars, as_bytes(scalars))
+        self.latest = latest = _Prepared(planned, slots, scalars, encoded)
         return latest
 
 

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import functools
 import gc
 import operator
 import weakref
@@ -151,6 +152,11 @@ def _is_bookkeeping(kind: type) -> bool:
     return f"{kind.__module__}.{kind.__name__}".startswith(_BOOKKEEPING)
 
 
+@functools.lru_cache(maxsize=256)
+def _slots(kind: type) -> list[str]:
+    return [name for each in kind.__mro__ for name, found in vars(each).items() if type(found) is MemberDescriptorType]
+
+
 def state(owner: Any) -> tuple[Any, ...]:
     """All that an object holds. The garbage collector knows it for those that are written in C."""
     kind = type(owner)
@@ -162,8 +168,7 @@ def state(owner: Any) -> tuple[Any, ...]:
         return (in_context(owner),)
     if issubclass(kind, weakref.ref):
         return (weakref.ref.__call__(owner),)
-    names = [name for each in kind.__mro__ for name, found in vars(each).items() if type(found) is MemberDescriptorType]
-    attributes = (own_dict(owner), *(peek(owner, name) for name in names))
+    attributes = (own_dict(owner), *(peek(owner, name) for name in _slots(kind)))
     if is_written_in_python(kind) or issubclass(kind, (*CONTAINERS, np.ndarray, ModuleType)):
         return attributes
     with contextlib.suppress(TypeError, ValueError, BufferError):
