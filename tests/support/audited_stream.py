@@ -5,7 +5,8 @@ with `short`, one holds three dispatches, and with `held`, none starts.
 
 lavapipe runs dispatches one after another, so a missing dependency would not show in values. The audit finds what each
 run touches from the addresses that its shaders get, and ends the daemon unless the run is in a later wave than all
-earlier ones with which it shares a byte that either writes.
+earlier ones with which it shares a byte that either writes. Dispatches that have no barrier between them run in
+the opposite order, so that a dependency among those does show. The file `steps` counts the last run's steps.
 """
 
 import os
@@ -16,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from vkfuse_providers.gpu.codegen.program import Program
+from vkfuse_providers.gpu.commands import recorder
 from vkfuse_providers.gpu.runtime.memory import DeviceMemory
 from vkfuse_providers.gpu.runtime.pace import Pace
 from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT, aligned
@@ -51,7 +53,7 @@ def _hand_out(block, offset, nbytes, *, is_workspace):
 
 def _touched(chain, parameters):
     at, found = GROUP_RANGE.size, set()
-    for kernel, memories, word_count in chain.launches:
+    for kernel, memories, word_count, _ in chain.launches:
         starts = struct.unpack_from(f"<{len(memories)}I", parameters, at)
         for binding, (memory, start) in enumerate(zip(memories, starts, strict=True)):
             slab, piece = _slabs[memory], start // ALIGNMENT
@@ -112,7 +114,13 @@ def _workspace(inner, memory, nbytes, wave):
 @_around(Stream, "add")
 def _add(inner, stream, chain, grids, parameters, *rest):
     _waiting.append((parameters, _touched(chain, parameters)))
+    (_FOLDER / "steps").write_text(f"{chain.step_count} {len(chain.launches)}")
     inner(stream, chain, grids, parameters, *rest)
+
+
+@_around(recorder, "_steps")
+def _steps(inner, chain, place):
+    return [step[::-1] for step in inner(chain, place)]
 
 
 @_around(Stream, "_hand_over")

@@ -36,6 +36,11 @@ def switched(daemon, name):
         daemon.status()  # wakes it
 
 
+def steps_and_dispatches(daemon):
+    """Of the last run, or of its last segment."""
+    return tuple(map(int, Path(daemon.environment["AUDITED_STREAM"], "steps").read_text().split()))
+
+
 @contextlib.contextmanager
 def counted():
     """Afterwards holds the changes in the figures."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import struct
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import vkfuse_shaders
@@ -59,7 +60,6 @@ _KEEPING: dict[DTypeName, Feature] = {"float32": "subnormals", "float64": "subno
 
 class GpuProvider(Provider[Pages]):
     extra_dtypes = ("bfloat16",)
-    gathers_while_busy = True
 
     def __init__(
         self, name: str, settings: Settings, named: bool, open_driver: Callable[[Device, Compiler, Settings], Driver]
@@ -133,6 +133,10 @@ class GpuProvider(Provider[Pages]):
     @property
     def gather_s(self) -> float:  # type: ignore[override]
         return 0 if self._stream.gathered_s >= self._driver.enough_s else self._driver.gather_s
+
+    @property
+    def gathers_while_busy(self) -> bool:  # type: ignore[override]
+        return time.monotonic() < self._stream.next_due_at
 
     @property
     def is_full(self) -> bool:

@@ -1,12 +1,13 @@
 """The cache of recordings, without a device: whichever it gives runs exactly the dispatches of the submission."""
 
+import itertools
 import random
 import struct
 
 import pytest
 
 from vkfuse_providers.gpu.commands import recordings
-from vkfuse_providers.gpu.commands.recorder import _placed
+from vkfuse_providers.gpu.commands.recorder import _steps
 from vkfuse_providers.gpu.commands.recordings import PART_NBYTES, SUBMISSION_NBYTES, Recordings
 from vkfuse_providers.gpu.runtime.driver import Chain, Launch, Layers
 
@@ -39,7 +40,7 @@ class Device:
     def _executed(self, wave, part):
         found = {}
         for each, place in wave.items():
-            for kernel, _, word, stride, grid_at in _placed(each, place):
+            for kernel, _, word, stride, grid_at in itertools.chain(*_steps(each, place)):
                 x, y, layers = GRID.unpack_from(self.buffer, grid_at)
                 starts, nbytes = [4 * (word + z * stride) for z in range(layers)], 4 * each.launches[0].parameter_words
                 assert {at // PART_NBYTES for at in (grid_at, *starts, *(x + nbytes - 1 for x in starts))} == {part}
@@ -60,7 +61,7 @@ def _meant(wave):
     found = {}
     for each, layers in wave.items():
         widest = max(GRID.unpack_from(grid)[0] for grid in layers.grids)
-        for number, (kernel, _, words) in enumerate(each.launches):
+        for number, (kernel, _, words, _) in enumerate(each.launches):
             found[kernel] = widest, [run[4 * words * number :][: 4 * words] for run in layers.parameters]
     return found
 

@@ -7,7 +7,6 @@ import pytest
 
 from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT
 from vkfuse_providers.gpu.tasks.temporaries import Temporaries, Turnover
-from vkfuse_providers.spec import Declined
 
 PLENTY = 1 << 40
 
@@ -40,7 +39,6 @@ def test_an_order_that_would_waste_room_is_given_up():
     assert temporaries.lay_out([ALIGNMENT * each for each in (100, 1, 100)], PLENTY)[1] == 101 * ALIGNMENT
 
 
-def test_too_many_bytes_are_declined_and_none_take_no_room():
-    with pytest.raises(Declined, match="too large"):
-        Temporaries([Turnover([0, 1], [0, 1])]).lay_out([ALIGNMENT] * 2, ALIGNMENT)
+def test_too_many_bytes_do_not_fit_and_none_take_no_room():
+    assert Temporaries([Turnover([0, 1], [0, 1])]).lay_out([ALIGNMENT] * 2, ALIGNMENT) is None
     assert Temporaries([Turnover([], [])]).lay_out([], 0) == ([], 0)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import ROWS, DTypeName
@@ -64,6 +65,8 @@ class Dispatch(Struct, frozen=True):
     groups: int
     # As bytes of memory traffic that would take as long.
     work: float
+    # Whether it is independent of the dispatch before, although they may write the same array.
+    is_beside: bool = False
 
 
 class Marked(NamedTuple):
@@ -122,6 +125,16 @@ class Program:
         if dispatch.groups > MAX_INDEX:
             raise Declined(f"it needs more than {MAX_INDEX} workgroups")
         self.dispatches.append(dispatch)
+
+    @contextlib.contextmanager
+    def side_by_side(self) -> Iterator[None]:
+        """None of the dispatches added inside touches an element that another of them writes."""
+        second = len(self.dispatches) + 1
+        yield
+        # A preparation may be left out, or run alone.
+        edges = {edge for each in self.marked for edge in (each.dispatches.start, each.dispatches.stop)}
+        for number in set(range(second, len(self.dispatches))) - edges:
+            self.dispatches[number] = replace(self.dispatches[number], is_beside=True)
 
     @contextlib.contextmanager
     def preparation(self) -> Iterator[None]:

@@ -3,8 +3,8 @@
 import array
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from vkfuse_providers.gpu.commands.buffers import Buffer
 from vkfuse_providers.gpu.commands.context import Context
@@ -13,6 +13,9 @@ from vkfuse_providers.gpu.commands.pipelines import Pipelines
 from vkfuse_providers.gpu.compiling.compiler import Kernel
 from vkfuse_providers.gpu.device.fences import check
 from vkfuse_providers.gpu.runtime.driver import GRID, Chain, Copy, Memory
+
+# A launch's kernel and memories, its first word, the words from one layer to the next, and where its grid lies.
+_Placed: TypeAlias = tuple[Kernel, tuple[Memory, ...], int, int, int]
 
 
 class Place(NamedTuple):
@@ -35,12 +38,14 @@ def _handle(memory: Memory) -> Any:
     return memory.handle
 
 
-def _placed(chain: Chain, place: Place) -> Iterator[tuple[Kernel, tuple[Memory, ...], int, int, int]]:
-    """Each launch with its first word, the words from one layer to the next, and its grid."""
-    word = place.parameters_at // 4
-    for number, (kernel, memories, word_count) in enumerate(chain.launches):
-        yield kernel, memories, word, chain.parameter_nbytes // 4, place.grids_at + GRID.size * number
+def _steps(chain: Chain, place: Place) -> list[list[_Placed]]:
+    word, steps = place.parameters_at // 4, list[list[_Placed]]()
+    for number, (kernel, memories, word_count, is_beside) in enumerate(chain.launches):
+        if not (is_beside and steps):
+            steps.append([])
+        steps[-1].append((kernel, memories, word, chain.parameter_nbytes // 4, place.grids_at + GRID.size * number))
         word += word_count
+    return steps
 
 
 class Recorder:
@@ -128,10 +133,9 @@ class Recorder:
         sets: dict[tuple[Memory, ...], Any] = {}
         pushed, compute = ffi.new("uint32_t[2]"), vk.VK_PIPELINE_BIND_POINT_COMPUTE
         self.begin(commands)
-        for step in (
-            step for wave in waves for step in itertools.zip_longest(*itertools.starmap(_placed, wave.items()))
-        ):
-            for number, (kernel, memories, pushed[0], pushed[1], grid_at) in enumerate(filter(None, step)):
+        rows = (itertools.zip_longest(*itertools.starmap(_steps, wave.items()), fillvalue=()) for wave in waves)
+        for step in itertools.chain.from_iterable(rows):
+            for number, (kernel, memories, pushed[0], pushed[1], grid_at) in enumerate(itertools.chain(*step)):
                 handle, layout, set_layout, _ = self._pipelines[kernel]
                 if memories not in sets:
                     sets[memories] = self._descriptor_set(pool, set_layout, memories)

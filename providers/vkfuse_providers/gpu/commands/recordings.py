@@ -28,8 +28,8 @@ _Counts: TypeAlias = list[dict[Chain, int]]
 
 def _size(counts: _Counts) -> tuple[int, int]:
     """Its barriers and its dispatches."""
-    lengths = [[len(chain.launches) for chain in wave] for wave in counts]
-    return sum(map(max, lengths)), sum(map(sum, lengths))
+    steps = sum([max([chain.step_count for chain in wave]) for wave in counts])
+    return steps, sum([len(chain.launches) for wave in counts for chain in wave])
 
 
 def _nbytes(counts: _Counts) -> int:

@@ -104,5 +104,6 @@ def concat(program: Program, group: plan.ConcatGroup, outputs: Slots) -> None:
     if can_bind and math.prod(group.shape) <= 4 * program.speeds.threads_to_fill:
         _concat_at_once(program, group, outputs[0])
         return
-    for part, region in group.regions():
-        _write(program, part.load, region, outputs[0])
+    with program.side_by_side():
+        for part, region in group.regions():
+            _write(program, part.load, region, outputs[0])

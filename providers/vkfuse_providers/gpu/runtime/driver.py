@@ -29,17 +29,20 @@ class Launch(NamedTuple):
     kernel: Kernel
     memories: tuple[Memory, ...]
     parameter_words: int
+    # Whether it needs no barrier after the launch before it in its chain.
+    is_beside: bool = False
 
 
 class Chain:
-    """Launches that each follow the one before. There is one object for equal chains, so comparing costs nothing."""
+    """Launches in steps that each follow the one before. Equal chains are one object, so comparing costs nothing."""
 
-    __slots__ = ("__weakref__", "launches", "memories", "parameter_nbytes")
+    __slots__ = ("__weakref__", "launches", "memories", "parameter_nbytes", "step_count")
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         self.launches = launches
         self.memories = frozenset().union(*[each.memories for each in launches])
         self.parameter_nbytes = 4 * sum([each.parameter_words for each in launches])
+        self.step_count = 1 + sum([not each.is_beside for each in launches[1:]])
 
 
 class Layers(Struct):

@@ -25,8 +25,8 @@ _MAX_SMALL_NBYTES = 1 << 20
 _BLOCKS_A_SLAB = 16
 _MAX_SPARE_BLOCK_NBYTES = 8 << 20
 _MAX_SPARE_NBYTES = 128 << 20
-# The workspace grows to the first for one run, and to the second so that runs can go side by side.
-_MAX_WORKSPACE_NBYTES, _MAX_SHARED_WORKSPACE_NBYTES = 256 << 20, 128 << 20
+# The workspace grows to this so that runs can go side by side, and further only for one run.
+_MAX_SHARED_WORKSPACE_NBYTES = 128 << 20
 # Kept results take at most this share of the memory, and none is added unless as much stays free.
 _KEPT_SHARE = 1 / 4
 
@@ -92,7 +92,7 @@ class DeviceMemory:
         self.drawing: _Promise | None = None
         # For the temporaries of joined runs, which live within one wave. So each wave has all of it.
         self._workspace: Block | None = None
-        self.max_workspace_nbytes = min(_MAX_WORKSPACE_NBYTES, self._page_nbytes, self.capacity_nbytes // 16)
+        self.max_workspace_nbytes = min(self._page_nbytes, self.capacity_nbytes // 16)
         self.kept = Kept(stream, self.free, int(_KEPT_SHARE * self.capacity_nbytes))
         self._may_reclaim = True
 

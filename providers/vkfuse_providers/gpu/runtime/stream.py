@@ -52,10 +52,22 @@ _MAX_TIMINGS = 1 << 12
 _FURTHER_S = _LAUNCH_S / 8
 # Grids share a dispatch if they are within a factor of two, or have no more workgroups than this.
 _FEW_GROUPS = 256
-# A short submission is watched without a pause, unless the device needs the cores. Then looks get further apart.
-_SPIN_S, _MAX_PAUSE_S = 0.001, 0.001
+# A submission is watched without a pause at first and when it should end, unless the device needs the cores.
+_SPIN_S, _MAX_PAUSE_S = 0.002, 0.001
+# The next submission is due this long before the running one should end, if that takes at least twice as long.
+_LEAD_S = 0.00025
 # After each refusal of a submission, other programs get this long to give memory back. Giving up loses all arrays.
 _REFUSAL_PAUSES_S = (0, 0.01, 0.1, 0.5, 1, 1, 1, 1)
+
+
+@functools.lru_cache(4096)
+def _grid_class(groups: int) -> int:
+    return max(groups - 1, _FEW_GROUPS - 1).bit_length()
+
+
+def grid_classes(groups: Sequence[int]) -> bytes:
+    """Equal for the numbers of workgroups with which dispatches can be shared."""
+    return bytes(map(_grid_class, groups))
 
 
 class _Batch(Struct):
@@ -75,6 +87,7 @@ class _Batch(Struct):
     work: float = 0.0
     fixed_s: float = 0.0
     submitted_at: float = 0.0
+    estimated_s: float = 0.0
     is_tiny: bool = False
     is_timed: bool = False
     is_trial: bool = False
@@ -100,6 +113,9 @@ class Stream:
         self._batch = _Batch(0, Latch())
         self._running: deque[_Batch] = deque()
         self._undelivered: dict[object, list[tuple[memoryview, memoryview]]] = {}
+        # When to submit although the device is still busy, and what it last took for each second of an estimate.
+        self.next_due_at, self._slowness = math.inf, math.inf
+        self._is_hardware = is_hardware
         self.is_empty = True
         self.is_full = False
         self.submissions = 0
@@ -138,7 +154,7 @@ class Stream:
 
     def chain(self, launches: Sequence[Launch], groups: Sequence[int]) -> Chain:
         """For dispatches with these numbers of workgroups."""
-        key = *launches, *[max(count - 1, _FEW_GROUPS - 1).bit_length() for count in groups]
+        key = *launches, grid_classes(groups)
         if (chain := self._chains.get(key)) is None:
             chain = self._chains[key] = Chain(launches)
         return chain
@@ -317,7 +333,8 @@ class Stream:
         if self._undelivered:
             self.deliver_all()
         batch = self._batch
-        batch.is_tiny, batch.is_trial = self.gathered_s < self._tiny_s, self._is_on_trial
+        batch.estimated_s = self.gathered_s
+        batch.is_tiny, batch.is_trial = batch.estimated_s < self._tiny_s, self._is_on_trial
         batch.is_timed = must_be_timed or not (batch.is_tiny and self._last_tiny_s and self.submissions % _TIMED_EVERY)
         waves = list(filter(None, batch.waves))
         batch.submitted_at = time.monotonic()
@@ -327,10 +344,18 @@ class Stream:
         self.submissions += 1
         self.first_wave += len(batch.waves) + 1
         self._running.append(batch)
+        if len(self._running) == 1:
+            self._expect(batch, batch.submitted_at)
         self.is_empty, self.is_full = True, False
         # The lowest frame that is free, so that a lightly loaded daemon replays the same recordings.
         taken = [each.frame for each in self._running]
         self._batch = _Batch(0 if 0 not in taken else 1 if 1 not in taken else 2, Latch())
+
+    def _expect(self, batch: _Batch, began: float) -> None:
+        """It is the one that the device is at."""
+        seconds = self._slowness * batch.estimated_s if batch.waves else batch.estimated_s
+        is_long = seconds > 2 * _LEAD_S and self._is_hardware
+        self.next_due_at = began + 0.9 * seconds - _LEAD_S if is_long else math.inf
 
     def collect(self, *, wait: bool = False) -> float | None:
         """Retire what has finished. Returns how soon to look again, or None if nothing is running."""
@@ -338,8 +363,9 @@ class Stream:
             batch = self._running[0]
             finished = self._driver.finished(batch.frame, wait=wait)
             if finished is None:
-                age_s = time.monotonic() - batch.submitted_at
-                return 0 if age_s < self._spin_s else min(age_s / 128 + 1e-6, _MAX_PAUSE_S)
+                age_s = (now := time.monotonic()) - batch.submitted_at
+                is_watched = age_s < self._spin_s or 0 < now - self.next_due_at < self._spin_s
+                return 0 if is_watched else min(age_s / 128 + 1e-6, _MAX_PAUSE_S)
             self._running.popleft()
             for at, out, owner in batch.deliveries:
                 if owner is None:
@@ -347,6 +373,8 @@ class Stream:
                 else:
                     self._undelivered.setdefault(owner, []).append((out, finished.download_window[at : at + len(out)]))
             self._time(batch, finished)
+            if self._running:
+                self._expect(self._running[0], time.monotonic())
             batch.done.open()
         return None
 
@@ -369,4 +397,6 @@ class Stream:
         self.seconds[stage] += elapsed_s
         self.timings.append(Timing(stage, began, began + elapsed_s))
         if not finished.includes_builds and batch.is_trial == self._is_on_trial:
+            if batch.waves and not batch.is_tiny:
+                self._slowness = elapsed_s / batch.estimated_s
             self.pace.learn(batch.work, batch.fixed_s, elapsed_s)

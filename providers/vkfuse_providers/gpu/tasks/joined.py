@@ -1,6 +1,5 @@
 """The routines of a whole plan as one list of dispatches, with gaps in their parameters for addresses and scalars."""
 
-import itertools
 from collections.abc import Hashable, MutableMapping, Sequence
 
 import numpy as np
@@ -14,15 +13,16 @@ from vkfuse_providers.gpu.tasks.linkage import RECORD_NBYTES, Linkage
 from vkfuse_providers.gpu.tasks.recipe import Recipe
 from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.gpu.tasks.segments import Cuts
+from vkfuse_providers.spec import Declined
 from vkfuse_providers.spec.joining import Flow
 
 _WORD = np.dtype(np.uint32)
 
 
-def _blank_parameters(recipe: Recipe, scalars: list[bytes]) -> bytes:
-    """As if each of its arrays began at zero."""
+def _blank_parameters(recipe: Recipe, scalars: list[bytes]) -> list[bytes]:
+    """For each dispatch, as if each of its arrays began at zero."""
     values = [*[offset for _, offset in recipe.starts], *recipe.fixed, *scalars]
-    return b"".join([pack(*pick(values)) for pack, pick in recipe.wiring.packers])
+    return [pack(*pick(values)) for pack, pick in recipe.wiring.packers]
 
 
 class Joined:
@@ -37,23 +37,32 @@ class Joined:
         stream: Stream,
         max_workspace_nbytes: int,
     ) -> None:
-        if (linkage := linkages.get(key := (flow, *[each.recipe.wiring.key for each in routines]))) is None:
-            linkage = linkages[key] = Linkage(flow, routines, len(nbytes))
-        self._linkage, self.sources, self._positions = linkage, linkage.sources, linkage.positions
-        self.outer_count, self.written, self.scalar_count = flow.outer_count, linkage.written, linkage.scalar_count
+        keys = [each.recipe.wiring.key for each in routines]
         sizes = [*map(aligned, nbytes[flow.outer_count :]), *[n for each in routines for n in each.recipe.scratch]]
-        starts, self.workspace_nbytes = linkage.temporaries.lay_out(sizes, max_workspace_nbytes)
+        # Other sizes find them as long as this holds them.
+        self._linkages: list[Linkage] = []
+        for overlaps in (True, False):
+            if (linkage := linkages.get(key := (flow, overlaps, *keys))) is None:
+                linkage = linkages[key] = Linkage(flow, routines, len(nbytes), overlaps=overlaps)
+            self._linkages.append(linkage)
+            if (laid := linkage.temporaries.lay_out(sizes, max_workspace_nbytes)) is not None:
+                break
+        else:
+            raise Declined("its temporaries are too large for the workspace")
+        starts, self.workspace_nbytes = laid
+        self.sources, self._positions = linkage.sources, linkage.positions
+        self.outer_count, self.written, self.scalar_count = flow.outer_count, linkage.written, linkage.scalar_count
         self.records_nbytes = RECORD_NBYTES * len(linkage.record_starts)
         # For each check, its group and where its records begin and end.
         self.checks = [self._check(routines[part], records) for part, records in linkage.checks]
         no_scalars = [b""] * max([len(part.scalars) for part in flow.parts])
         blanks = {each: _blank_parameters(each.recipe, no_scalars) for each in set(routines)}
-        self._words = bytearray().join(map(blanks.__getitem__, routines))
+        self._words = bytearray().join(linkage.in_order(map(blanks.__getitem__, routines)))
         self._view = np.frombuffer(self._words, _WORD)
         self._offsets = (
             self._view[self._positions] + np.array([*starts, *linkage.record_starts, 0], _WORD)[linkage.inner]
         )
-        self.cuts = Cuts(linkage.links, list(itertools.chain.from_iterable([x.dispatches for x in routines])), stream)
+        self.cuts = Cuts(linkage.links, linkage.in_order([each.dispatches for each in routines]), stream)
 
     @staticmethod
     def _check(check: Routine, starts: Sequence[int]) -> tuple[plan.CheckGroup, list[slice]]:

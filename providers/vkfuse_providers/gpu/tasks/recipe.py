@@ -25,7 +25,7 @@ class Wiring(NamedTuple):
     bound: list[list[int]]
     packers: list[tuple[Callable[..., bytes], Callable[[list[Any]], tuple[Any, ...]]]]
     nbytes: list[int]
-    # Equal for recipes whose parameters have their addresses and scalars in the same places.
+    # Equal for recipes whose dispatches touch the same slots, and have their addresses and scalars in the same places.
     key: str = ""
 
 
@@ -98,6 +98,7 @@ def recipe_of(program: Program) -> Recipe:
         wiring.packers.append((form.pack, operator.itemgetter(*picked)))
         wiring.nbytes.append(form.size)
     scalars = [[number if isinstance(number, int) else None for number in each.numbers] for each in dispatches]
-    key = repr((pages, bound, wiring.nbytes, scalars, program.array_count, len(scratch)))
+    touched = [(each.reads, each.writes, each.is_beside) for each in dispatches]
+    key = repr((pages, bound, touched, wiring.nbytes, scalars, program.array_count, len(scratch)))
     outline = Outline(program.input_count, program.array_count, tuple(program.scratch), tuple(program.marked))
     return Recipe(dispatches, program.choices, tuple(scratch), starts, tuple(fixed), outline, wiring._replace(key=key))

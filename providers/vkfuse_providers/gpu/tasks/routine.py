@@ -51,7 +51,7 @@ class Routine:
         if memories != self._memories:
             self._memories = memories
             launches = [
-                Launch(each.kernel, tuple([memories[i] for i in row]), nbytes // 4)
+                Launch(each.kernel, tuple([memories[i] for i in row]), nbytes // 4, each.is_beside)
                 for each, row, nbytes in zip(self.dispatches, self._bound, self._nbytes, strict=True)
             ]
             self._chain = self._stream.chain(launches, self._groups)

@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from vkfuse_plan.recent import Recent
 from vkfuse_providers.gpu.codegen.program import Dispatch
 from vkfuse_providers.gpu.runtime.driver import Chain, Launch, Memory
-from vkfuse_providers.gpu.runtime.stream import Stream
+from vkfuse_providers.gpu.runtime.stream import Stream, grid_classes
 from vkfuse_providers.spec import Declined
 
 _MAX_SETS_OF_SLABS, _MAX_CUTS = 8, 4
@@ -16,6 +18,7 @@ _MAX_SETS_OF_SLABS, _MAX_CUTS = 8, 4
 _STEADY = 1.4
 # In slices. A segment that is a little longer than one fills its submission.
 _SEGMENT_SLICES = 1.25
+_kernel, _groups, _work = map(operator.attrgetter, ("kernel", "groups", "work"))
 
 
 class Link(NamedTuple):
@@ -23,6 +26,17 @@ class Link(NamedTuple):
 
     buffers: list[int]
     parameter_nbytes: int
+    is_beside: bool
+
+
+class Links:
+    """Those of a plan, and the chains that any of its sizes has made of them."""
+
+    def __init__(self, links: Sequence[Link]) -> None:
+        self.all = links
+        # Where the parameters of each begin, and where the last end.
+        self.starts = [0, *itertools.accumulate([each.parameter_nbytes for each in links])]
+        self.chains = weakref.WeakValueDictionary[Hashable, Chain]()
 
 
 class Segment(NamedTuple):
@@ -37,15 +51,12 @@ class Segment(NamedTuple):
 class Cut:
     """Segments, which end before the dispatches with these numbers."""
 
-    def __init__(
-        self, links: Sequence[Link], dispatches: Sequence[Dispatch], ends: Sequence[int], stream: Stream
-    ) -> None:
-        starts = [0, *itertools.accumulate([each.parameter_nbytes for each in links])]
+    def __init__(self, links: Links, dispatches: Sequence[Dispatch], ends: Sequence[int], stream: Stream) -> None:
         self.segments: list[Segment] = []
         for first, end in itertools.pairwise([0, *ends]):
-            own = dispatches[first:end]
-            grids, work = stream.grids([each.groups for each in own]), sum([each.work for each in own])
-            self.segments.append(Segment(range(first, end), slice(starts[first], starts[end]), grids, work))
+            own, share = dispatches[first:end], slice(links.starts[first], links.starts[end])
+            grids, work = stream.grids(list(map(_groups, own))), sum(map(_work, own))
+            self.segments.append(Segment(range(first, end), share, grids, work))
         self._links, self._dispatches, self._stream = links, dispatches, stream
         self._chains = Recent[tuple[Memory, ...], list[Chain]](_MAX_SETS_OF_SLABS)
 
@@ -53,25 +64,28 @@ class Cut:
         """One for each segment, for buffers that lie in these slabs."""
 
         def chain(numbers: range) -> Chain:
-            links, own = self._links[numbers.start : numbers.stop], self._dispatches[numbers.start : numbers.stop]
-            launches = [
-                Launch(each.kernel, tuple(map(memories.__getitem__, buffers)), nbytes // 4)
-                for each, (buffers, nbytes) in zip(own, links, strict=True)
-            ]
-            return self._stream.chain(launches, [each.groups for each in own])
+            own = self._dispatches[numbers.start : numbers.stop]
+            kernels, groups = tuple(map(_kernel, own)), list(map(_groups, own))
+            if (found := self._links.chains.get(key := (numbers, memories, kernels, grid_classes(groups)))) is None:
+                launches = [
+                    Launch(kernel, tuple(map(memories.__getitem__, buffers)), nbytes // 4, is_beside)
+                    for kernel, (buffers, nbytes, is_beside) in zip(kernels, self._links.all[numbers.start :])  # noqa: B905
+                ]
+                found = self._links.chains[key] = self._stream.chain(launches, groups)
+            return found
 
         return self._chains.get(memories) or self._chains.put(memories, [chain(x.links) for x in self.segments])
 
 
 class Cuts:
-    def __init__(self, links: Sequence[Link], dispatches: Sequence[Dispatch], stream: Stream) -> None:
+    def __init__(self, links: Links, dispatches: Sequence[Dispatch], stream: Stream) -> None:
         self._links, self._dispatches, self._stream = links, dispatches, stream
-        if max([each.groups for each in dispatches]) > stream.max_groups:
+        if max(map(_groups, dispatches)) > stream.max_groups:
             raise Declined("a dispatch has too many workgroups for one grid")
-        works = [each.work for each in dispatches]
-        self.work, self._most_work, self.launch_count = sum(works), max(works), len(links)
-        is_compact = stream.is_compact(len(links), sum([each.parameter_nbytes for each in links]))
-        self.whole = Cut(links, dispatches, [len(links)], stream) if is_compact else None
+        works = list(map(_work, dispatches))
+        self.work, self._most_work, self.launch_count = sum(works), max(works), len(works)
+        is_compact = stream.is_compact(len(works), links.starts[-1])
+        self.whole = Cut(links, dispatches, [len(works)], stream) if is_compact else None
         self._cuts = Recent[tuple[float, int], Cut](_MAX_CUTS)
 
     def current(self) -> Cut:
@@ -87,9 +101,9 @@ class Cuts:
     def _ends(self) -> list[int]:
         stream, ends, limit_s = self._stream, [], _SEGMENT_SLICES * self._stream.slice_s
         count, nbytes, work = 0, 0, 0.0
-        for number, (link, each) in enumerate(zip(self._links, self._dispatches, strict=True)):
+        for number, (link, each) in enumerate(zip(self._links.all, self._dispatches, strict=True)):
             count, nbytes, work = count + 1, nbytes + link.parameter_nbytes, work + each.work
             if count > 1 and (stream.time_s(work, count) > limit_s or not stream.is_compact(count, nbytes)):
                 ends.append(number)
                 count, nbytes, work = 1, link.parameter_nbytes, each.work
-        return [*ends, len(self._links)]
+        return [*ends, len(self._dispatches)]

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vkfuse_providers.gpu.runtime.slabs import Block, Slabs
-from vkfuse_providers.spec import Declined
 
 _UNLIMITED_NBYTES = 1 << 60
 # An order is given up for sizes at which it takes so much more room, for each byte in use, than it did at its own.
@@ -18,7 +17,7 @@ _MAX_SPREAD = 1.25
 
 
 class Turnover(NamedTuple):
-    """The numbers of the temporaries that a group is the first to use, and the last."""
+    """The numbers of the temporaries that a step is the first to use, and the last."""
 
     taken: Sequence[int]
     freed: Sequence[int]
@@ -35,8 +34,8 @@ class Temporaries:
         self._order: list[tuple[int, int]] | None = None
         self._spread = 1.0
 
-    def lay_out(self, sizes: Sequence[int], max_nbytes: int) -> tuple[list[int], int]:
-        """For aligned sizes, their starts and the end of the highest."""
+    def lay_out(self, sizes: Sequence[int], max_nbytes: int) -> tuple[list[int], int] | None:
+        """For aligned sizes, their starts and the end of the highest. None if that would pass `max_nbytes`."""
         changes = map(operator.mul, self._signs, map(sizes.__getitem__, self._numbers))
         if not (used_nbytes := max(itertools.accumulate(changes), default=0)):
             return [], 0
@@ -48,7 +47,7 @@ class Temporaries:
                 self._spread = end / used_nbytes
             if end <= max_nbytes:
                 return starts, end
-        raise Declined("its temporaries are too large for the workspace")
+        return None
 
     def _stacked(self, sizes: Sequence[int]) -> tuple[list[int], int]:
         if self._order is None:
