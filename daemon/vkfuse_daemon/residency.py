@@ -197,6 +197,16 @@ class Residency:
             self.arrays += 1
             self.resident_nbytes += array.nbytes
 
+    def add_result(self, account: Account, array_id: ArrayId, slot: Slot, buffer: object) -> Resident:
+        """`place` and `add` for a new array on the device, whose id is known to be unused."""
+        array = account.arrays[array_id] = Resident(slot)
+        array.copies[self._device], array.holds[account], array.used_at = buffer, 1, self.tick()
+        self._on_device[array] = None
+        account.nbytes += array.nbytes
+        self.arrays += 1
+        self.resident_nbytes += array.nbytes
+        return array
+
     @staticmethod
     def check_unused(account: Account, array_id: ArrayId) -> None:
         if array_id in account.arrays:

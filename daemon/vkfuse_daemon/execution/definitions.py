@@ -35,6 +35,7 @@ class Definitions:
         self._providers = providers
         self._defined = Recent[tuple[bytes, Gaps], ValidPlan | Template](_MAX_CACHED_PLANS, _MAX_CACHED_NBYTES)
         self._filled = Recent[tuple[Template, tuple[int, ...]], ValidPlan](_MAX_FILLED_PLANS, _MAX_CACHED_NBYTES)
+        self._latest = weakref.WeakValueDictionary[Template, ValidPlan]()
         self._size_checks = SizeChecks(counts_work=bool(providers.small_work))
         self._counters = counters
         # With those that only a client still has.
@@ -48,12 +49,24 @@ class Definitions:
         self._filled.trim(share)
         self._size_checks.classes.trim(share)
 
-    def _prepared(self, lane: Lane, checking: Work[Checked]) -> Work[ValidPlan]:
-        mark = lane.mark()
+    def _prepared(self, checking: Work[Checked], other: ValidPlan | None = None) -> Work[ValidPlan]:
         self.all.add(valid := ValidPlan((yield from checking), self._providers))
         if not valid.is_small:
-            yield from valid.place(False)
+            yield from valid.place(False, other)
+        return valid
+
+    def _timed(self, lane: Lane, preparing: Work[ValidPlan]) -> Work[ValidPlan]:
+        mark = lane.mark()
+        valid = yield from preparing
         self._counters.timeline.add(lane, "compile", mark, "plan")
+        return valid
+
+    def fill(self, template: Template, sizes: tuple[int, ...]) -> Work[ValidPlan]:
+        """With sizes in its gaps, a plan is checked like any other, so nothing rests on the client."""
+        if (valid := self._filled.get(key := (template, sizes))) is None:
+            valid = yield from self._prepared(self._size_checks.check(template, sizes), self._latest.get(template))
+            self._latest[template] = self._filled.put(key, valid, template.nbytes)
+            self._counters.sizes_checked += 1
         return valid
 
     def define(self, lane: Lane, command: messages.Define) -> Steps:
@@ -71,7 +84,7 @@ class Definitions:
                     known = Template(*key)
                 else:
                     checking = self._size_checks.check_plan(messages.decode_plan(command.plan))
-                    known = yield from self._prepared(lane, checking)
+                    known = yield from self._timed(lane, self._prepared(checking))
                 self._defined.put(key, known, nbytes)
                 self._counters.plans_placed += 1
             lane.client.plans[command.plan_id], lane.client.plan_nbytes[command.plan_id] = known, nbytes
@@ -82,22 +95,17 @@ class Definitions:
     def find(
         self, lane: Lane, command: messages.Run | messages.Explain, template: Defined | None = None
     ) -> Work[ValidPlan | Failure]:
-        """With the command's sizes in its gaps, a plan is checked like any other, so nothing rests on the client.
-
-        `template` is what the id named when the command began, if it has had to wait since.
-        """
+        """`template` is what the id named when the command began, if it has had to wait since."""
         if template is None:
             template = defined(lane.client, command.plan_id)
         if not isinstance(template, Template):
             return template
-        if (valid := self._filled.get(key := (template, command.sizes))) is None:
-            try:
-                valid = yield from self._prepared(lane, self._size_checks.check(template, command.sizes))
-            except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
-                return Failure.of(error)
-            self._filled.put(key, valid, template.nbytes)
-            self._counters.sizes_checked += 1
-        return valid
+        try:
+            return self._filled.get((template, command.sizes)) or (
+                yield from self._timed(lane, self.fill(template, command.sizes))
+            )
+        except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
+            return Failure.of(error)
 
     def known(self, client: Client, command: messages.Run) -> ValidPlan | None:
         """`find`, if there is nothing left to check."""

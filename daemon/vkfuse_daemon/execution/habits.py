@@ -1,6 +1,7 @@
 """Which inputs of a plan a client brings every time, such as a model's weights. Replays do not look at those."""
 
 import operator
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,17 @@ class Split(Binding):
         self.lasting = joiner.hold({place: array.copies[device] for place, array in held.items()})
         # What `replays.py` has worked out for runs on these.
         self.ready: dict[object, Any] = {}
+        # The latest new sizes, and the guess at the next.
+        self._sizes: deque[tuple[int, ...]] = deque(maxlen=3)
+        self._guess: tuple[int, ...] | None = None
+
+    def sizes_after(self, sizes: tuple[int, ...]) -> tuple[int, ...] | None:
+        """It is told of all new sizes. It knows the next while they go with a steady count, or with its square."""
+        was_right = sizes == self._guess
+        self._sizes.append(sizes)
+        if len(self._sizes) == 3:
+            self._guess = tuple([a - 3 * b + 3 * c for a, b, c in zip(*self._sizes, strict=False)])
+        return self._guess if was_right else None
 
     def add_ready(self, key: object, ready: object, group_count: int) -> None:
         self.keep_latest(min(MAX_READY, MAX_READY_GROUPS // max(group_count, 1)) - 1)

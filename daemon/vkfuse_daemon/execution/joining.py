@@ -11,7 +11,7 @@ from vkfuse_providers.spec import Declined, Provider
 from vkfuse_providers.spec.joining import Flow, Joiner, Part
 
 _MAX_SETS_OF_RESULTS = 4
-_without_sizes = operator.attrgetter("call.inputs", "call.outputs", "call.scalars", "call.group.kind", "in_place")
+_without_sizes = operator.attrgetter("call.inputs", "call.outputs", "call.scalars", "call.group.__class__", "in_place")
 
 
 class _Buffers:

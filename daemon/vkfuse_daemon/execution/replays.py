@@ -16,9 +16,10 @@ from msgspec import Struct
 
 from vkfuse_daemon.execution import donations
 from vkfuse_daemon.execution.definitions import Definitions, defined
+from vkfuse_daemon.execution.foresight import Foresight
 from vkfuse_daemon.execution.habits import Habit, Split
 from vkfuse_daemon.execution.joining import JoinedSchedule, Joining
-from vkfuse_daemon.execution.runs import OVERWRITTEN, Runs
+from vkfuse_daemon.execution.runs import OVERWRITTEN, STAGES_WORTH_JOINING, Runs
 from vkfuse_daemon.memory.eviction import Eviction
 from vkfuse_daemon.memory.transfers import Transfers
 from vkfuse_daemon.memory.verdicts import inherited, is_sound
@@ -31,14 +32,18 @@ from vkfuse_daemon.state.lane import Lane
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_plan.plan import Slot
+from vkfuse_plan.templates import Template
 from vkfuse_plan.wire.messages import GIVEN, Run
 from vkfuse_providers.spec import Declined, Steps, Verdict
 from vkfuse_providers.spec.joining import Bound
 
 _slot_of, _id_of, _data_of = operator.itemgetter(0), operator.itemgetter(1), operator.attrgetter("data")
+_slot_held = operator.attrgetter("slot")
 # Among a run's inputs, this stands for each that it has brought. Being claimed, it is never written over.
 _BROUGHT = Resident(Slot("bool", 1))
 _BROUGHT.is_claimed = True
+# The results of a plan with so many sizes get one of a few, so that they find the memory that earlier ones have left.
+_MANY_SIZES, _MAX_ROOMY_NBYTES, _SIGNIFICANT_BITS = 8, 8 << 20, 3
 
 
 class _Ready(Struct, eq=False):
@@ -50,6 +55,8 @@ class _Ready(Struct, eq=False):
     slots: list[Slot]
     # For each result, whether it depends on each of the plan's checks.
     checked_by: list[list[int]]
+    # What to allocate for those that need memory of their own.
+    new_nbytes: Sequence[int]
 
 
 class Replays:
@@ -65,6 +72,7 @@ class Replays:
         self._main, self._name = providers.main, providers.main.name
         self._residency, self._eviction, self._counters, self._definitions = residency, eviction, counters, definitions
         self._joining = Joining(providers.main)
+        self.foresight = Foresight(definitions, self._joining)
         self._by_group = Runs(providers, residency, eviction, counters, definitions).run
         self._with_given = transfers.with_given
 
@@ -75,9 +83,12 @@ class Replays:
         found = split and self._match(lane, command, split)
         if found and self._run_at_once(lane, command, *found):
             return ()
+        plan = lane.client.plans.get(command.plan_id)
+        if split is not None and isinstance(plan, Template) and self.foresight.is_at(plan, command.sizes):
+            return self._after_foresight(lane, plan, split, command)
         if command.given:
             plan = defined(lane.client, command.plan_id)
-            return self._with_given(lane, command, functools.partial(self._after_uploads, lane, plan, split))
+            return self._with_given(lane, command, functools.partial(self._after_wait, lane, plan, split))
         if found:
             return self._run_in_steps(lane, command, *found)
         if split is None:
@@ -113,8 +124,12 @@ class Replays:
         self._conclude(lane, command, ready, new, checks)
         return True
 
-    def _after_uploads(self, lane: Lane, plan: Defined, split: Split | None, command: Run) -> Steps:
-        """While they waited, another lane may have given the id to another plan."""
+    def _after_foresight(self, lane: Lane, plan: Defined, split: Split, command: Run) -> Steps:
+        yield from self.foresight.finish()
+        yield from self._after_wait(lane, plan, split, command)
+
+    def _after_wait(self, lane: Lane, plan: Defined, split: Split | None, command: Run) -> Steps:
+        """Meanwhile another lane may have given the id to another plan."""
         if lane.client.plans.get(command.plan_id) is plan:
             yield from self.run(lane, command, split)
         else:
@@ -151,7 +166,7 @@ class Replays:
             return None
         key = command.sizes, tuple(map(_slot_of, outputs)), holders
         if (ready := split.ready.get(key)) is None and key not in split.ready:
-            ready = self._prepare(lane, command, split, key)
+            ready = self._prepare(lane, command, split, key, slots)
         if ready is None or slots != ready.slots or list(map(len, command.scalars)) != ready.valid.scalar_nbytes:
             return None
         for _, array_id in outputs:
@@ -163,15 +178,19 @@ class Replays:
             return None
         return ready, inputs
 
-    def _prepare(self, lane: Lane, command: Run, split: Split, key: Any) -> _Ready | None:
-        """What holds for all runs with this key is remembered, be it that they cannot be replayed."""
-        if command.given:  # it comes here again with ordinary arrays
-            return None
+    def _prepare(self, lane: Lane, command: Run, split: Split, key: Any, slots: list[Slot]) -> _Ready | None:
+        """What holds for all runs with this key is remembered, be it that they cannot be replayed.
+
+        `slots` are those of the changing inputs.
+        """
         valid, kept, main = self._definitions.known(lane.client, command), key[1], self._main
         if valid is None or (placed := valid.placed[False]) is None:
             return None
-        inputs = list(map(lane.account.arrays.__getitem__, command.inputs))
-        if [array.slot for array in inputs] != valid.input_slots:
+        inputs = list(map(lane.account.arrays.get, command.inputs, itertools.repeat(_BROUGHT)))
+        input_slots = list(map(_slot_held, inputs))
+        for place, slot in zip(split.changing, slots, strict=True):
+            input_slots[place] = slot
+        if input_slots != valid.input_slots:
             return None
         if len(set(kept)) < len(kept) or not all(len(inputs) <= slot < len(valid.source.slots) for slot in kept):
             return None
@@ -179,15 +198,19 @@ class Replays:
         if not schedule.is_compiled:
             return None
         assert main.joiner is not None
-        ready, slots = None, [valid.input_slots[place] for place in split.changing]
+        ready = None
         if (found := self._joining.joined(placed, schedule, kept)) is not None:
-            ready = _Ready(
-                valid, found, main.joiner.bind(found.task, split.lasting), split, slots, _checks(found, inputs)
-            )
+            bound, nbytes = main.joiner.bind(found.task, split.lasting), found.new_nbytes
+            nbytes = list(map(_roomy, nbytes)) if len(split.ready) >= _MANY_SIZES else nbytes
+            ready = _Ready(valid, found, bound, split, slots, _checks(found, inputs), nbytes)
         elif not placed.has_run:
             return None
         valid.lasting = frozenset(split.held)
         split.add_ready(key, ready, len(schedule.stages))
+        if ready is not None and len(schedule.stages) >= STAGES_WORTH_JOINING:
+            plan, sizes = lane.client.plans[command.plan_id], split.sizes_after(command.sizes)
+            if sizes is not None and isinstance(plan, Template):
+                self.foresight.begin(plan, sizes, kept)
         return ready
 
     def _run_in_steps(self, lane: Lane, command: Run, ready: _Ready, inputs: list[Resident]) -> Work[None]:
@@ -245,7 +268,7 @@ class Replays:
         for array in inputs:
             array.used_at = now
             buffers.append(next(staged) if array is _BROUGHT else array.copies[name])
-        for nbytes in schedule.new_nbytes:
+        for nbytes in ready.new_nbytes:
             new.append(self._main.allocate(nbytes))
         return buffers + new
 
@@ -258,14 +281,10 @@ class Replays:
         residency, counters, account, schedule = self._residency, self._counters, lane.account, ready.schedule
         name, ids, buffers = self._name, command.inputs, iter(new)
         for (_, array_id), (slot, taken, _), checked_by in zip(command.outputs, schedule.results, ready.checked_by):  # noqa: B905
-            result = Resident(slot)
-            if taken is None:
-                residency.place(result, name, next(buffers))
-            else:
-                residency.place(result, *residency.displace(account.arrays[ids[taken]], name))
+            buffer = next(buffers) if taken is None else residency.displace(account.arrays[ids[taken]], name)[1]
+            result = residency.add_result(account, array_id, slot, buffer)
             if checks:
                 result.verdicts = tuple(itertools.compress(checks, checked_by))
-            residency.add(account, array_id, result)
         for place in schedule.overwritten:
             self._eviction.free(residency.fail(account, ids[place], OVERWRITTEN))
         counters.count_run(lane.client, ready.valid)
@@ -274,6 +293,12 @@ class Replays:
         counters.writes_in_place += schedule.in_place_count
         if schedule.copies:
             counters.write_copies.update(schedule.copies)
+
+
+@functools.lru_cache(64)
+def _roomy(nbytes: int) -> int:
+    unit = 1 << max(nbytes.bit_length() - _SIGNIFICANT_BITS, 0)
+    return nbytes + -nbytes % unit if nbytes < _MAX_ROOMY_NBYTES else nbytes
 
 
 def _holders(donated: Sequence[int], split: Split, inputs: list[Resident]) -> tuple[object, ...] | None:

@@ -35,7 +35,7 @@ _WARN_NBYTES = 4 << 20
 # A pause may end a submission. If the clock alone said where, a run would seldom find its commands recorded.
 _STAGES_AT_ONCE = 64
 # With fewer, a run that may be the only one at its size is over sooner than its groups are joined.
-_STAGES_WORTH_JOINING = 8
+STAGES_WORTH_JOINING = 8
 OVERWRITTEN = Failure("ArrayLost", "this array was given up to a computation that has written over it")
 
 
@@ -137,7 +137,7 @@ class Runs:
         except Exception as error:  # noqa: BLE001 - the reads that need the outputs raise it
             self._fail(lane, kept, failure_of(error))
             return
-        if replay and not placed.has_run and len(schedule.stages) >= _STAGES_WORTH_JOINING and (steps := replay()):
+        if replay and not placed.has_run and len(schedule.stages) >= STAGES_WORTH_JOINING and (steps := replay()):
             yield from steps
             return
         claim(lane.account, overwritten := [inputs[index] for index in schedule.overwritten], gained_nbytes)

@@ -142,10 +142,17 @@ class Conversation:
         if request.wants_reply or current.failure is not None:
             has_spare_cores, warnings, client.warnings = self._requests.spinning.suits_clients, client.warnings, ()
             reply = Reply(request.serial, answer, current.failure, warnings, has_spare_cores, unfinished)
-            if client.uploading is not None and not client.uploading.done():
+            if (uploading := client.uploading) is None or uploading.done():
+                self._router.send(client, reply)
+            elif isinstance(uploading, Latch):  # the lane goes on, so that a run can follow its uploads at once
+                uploading.add_done_callback(functools.partial(self._send_unless_over, reply))
+            else:
                 return self._send_later(reply)
-            self._router.send(client, reply)
         return ()
+
+    def _send_unless_over(self, reply: Reply, _opened: object) -> None:
+        if not self._is_over:
+            self._router.send(self._client, reply)
 
     def _send_later(self, reply: Reply) -> Work[None]:
         yield self._client.uploading

@@ -52,6 +52,8 @@ class Requests:
         self._trim_at = math.inf
         self._plans = definitions = Definitions(providers, counters)
         self.tuning = IdleTuning(providers.main, definitions.all, clients)
+        replays = Replays(providers, residency, eviction, transfers, counters, definitions)
+        self.foresight = replays.foresight
         self.handlers: dict[type, Callable[[Lane, Any], Steps]] = {
             messages.Define: definitions.define,
             messages.Forget: definitions.forget,
@@ -60,7 +62,7 @@ class Requests:
             messages.Read: transfers.read,
             messages.Collect: transfers.collect,
             messages.Release: transfers.release,
-            messages.Run: Replays(providers, residency, eviction, transfers, counters, definitions).run,
+            messages.Run: replays.run,
             messages.Publish: names.publish,
             messages.Lookup: names.lookup,
             messages.Reclaim: names.reclaim,

@@ -95,6 +95,11 @@ class Scheduler:
         self.wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.is_idle = True
 
+    @property
+    def has_time_to_spare(self) -> bool:
+        """Whether no lane can go on, and the device has been given all its work."""
+        return not (self.ready.count or self._heavy.count or self.answering or self._device.has_work)
+
     def add(self, lane: Lane, steps: LaneSteps) -> None:
         self._jobs[lane] = _Job(lane, steps, self)
 

@@ -83,10 +83,13 @@ class Server:
 
     def run(self) -> bool:
         """Returns whether all work was finished."""
-        scheduler, router = self._scheduler, self._router
+        scheduler, router, foresight = self._scheduler, self._router, self._requests.foresight
         while router.is_accepting or self._is_draining():
             sleep_s = scheduler.advance(self._poller.has_events)
-            if not scheduler.is_idle or (not router.is_accepting and router.owes_replies):
+            if foresight.has_steps and scheduler.has_time_to_spare:
+                foresight.advance()
+                self._poll(0)
+            elif not scheduler.is_idle or (not router.is_accepting and router.owes_replies):
                 self._poll(math.inf if sleep_s is None else sleep_s)
             elif not self._wait_for_work():
                 log.info("no clients for %g s", self._settings.idle_timeout_s)

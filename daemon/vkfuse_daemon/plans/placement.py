@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +26,8 @@ _CROWDED = "the device had no room for it, even with all idle arrays spilled"
 _MAX_SCHEDULES = 8
 # A call of a group that has its task already takes too little time to be worth a pause of its own.
 _CALLS_AT_ONCE = 64
+_call_of, _fallback_of = operator.attrgetter("call"), operator.attrgetter("fallback")
+_slots_of = operator.attrgetter("inputs", "outputs")
 
 
 def _refuse(reason: str, *_: object) -> Steps:
@@ -50,23 +54,44 @@ class Placed:
         self._schedules = Recent[tuple[tuple[int, str], ...], Schedule](_MAX_SCHEDULES)
         self.has_run = self._was_declined = False
 
-    def prepare(self) -> Steps:
+    def prepare(self, other: "Placed | None" = None) -> Steps:
+        """`other` may be the same plan at other sizes, on the same provider. Equal groups keep their tasks."""
         distinct = list(set(self.slots))
         for first in range(0, len(distinct), _CALLS_AT_ONCE):
             self._check(distinct[first : first + _CALLS_AT_ONCE])
             yield None
-        for number, call in enumerate(self.source.calls, 1):
+        earlier = other.stages if other is not None and self._can_follow(other) else ()
+        for number, (call, old) in enumerate(itertools.zip_longest(self.source.calls, earlier), 1):
             task_count = len(self._tasks)
-            self._place(call)
+            self._place(call, old)
             if len(self._tasks) > task_count or self.stages[-1].fallback or number % _CALLS_AT_ONCE == 0:
                 yield None
+        self._note_expiries(earlier if self.is_plain() else ())
+        self.schedules = Schedules(self.stages, self.slots, self.source.input_count, self._in_place)
+        # The one schedule of a plan that can write over nothing.
+        self.usual = None if self.schedules.deciding else self.schedule({})
+
+    def is_plain(self) -> bool:
+        """Whether each call is one stage on the first provider."""
+        stages, calls = self.stages, self.source.calls
+        is_whole = len(stages) == len(calls) and all(map(operator.is_, map(_call_of, stages), calls))
+        return is_whole and not any(map(_fallback_of, stages))
+
+    def _can_follow(self, other: "Placed") -> bool:
+        if self._providers.verifies or not other.is_plain():
+            return False
+        ours, theirs = [(x.input_count, *map(_slots_of, x.calls)) for x in (self.source, other.source)]
+        return ours == theirs
+
+    def _note_expiries(self, earlier: Sequence[Stage]) -> None:
+        if earlier:
+            for stage, old in zip(self.stages, earlier, strict=True):
+                stage.expires = old.expires
+            return
         last_use = {slot: stage for stage in self.stages for slot in (*stage.call.inputs, *stage.call.outputs)}
         for slot, stage in last_use.items():
             if slot >= self.source.input_count:
                 stage.expires += (slot,)
-        self.schedules = Schedules(self.stages, self.slots, self.source.input_count, self._in_place)
-        # The one schedule of a plan that can write over nothing.
-        self.usual = None if self.schedules.deciding else self.schedule({})
 
     def schedule(self, held: dict[int, str]) -> Schedule:
         key = tuple(held.items())
@@ -137,7 +162,7 @@ class Placed:
         yield from self.compile([stage])
         return stage
 
-    def _place(self, call: Call) -> None:
+    def _place(self, call: Call, old: Stage | None = None) -> None:
         main, host = self._first, self._providers.host
         if type(call.group) is plan.CustomGroup:
             try:
@@ -154,7 +179,10 @@ class Placed:
             if nbytes > self._capacity_nbytes:
                 raise Declined(self._too_large)
             fits = True
-            self.stages.append(self._stage(call, main, None, nbytes, len(self.stages)))
+            if old is not None and old.call.group is call.group:
+                self.stages.append(replace(old, call=call, nbytes=nbytes, number=len(self.stages), expires=()))
+            else:
+                self.stages.append(self._stage(call, main, None, nbytes, len(self.stages)))
         except Declined as declined:
             if not (fits and isinstance(call.group, plan.Pattern)):
                 self.stages.append(self._stage(call, host, str(declined), nbytes, len(self.stages)))

@@ -28,10 +28,11 @@ class ValidPlan:
         host = self._providers.host.name
         return self.is_small and all(host in array.copies or not array.copies for array in inputs)
 
-    def place(self, on_host: bool) -> Work[Placed]:
+    def place(self, on_host: bool, other: "ValidPlan | None" = None) -> Work[Placed]:
+        """`other` may be the same plan at other sizes."""
         if (placed := self.placed[on_host]) is None:
             placed = Placed(self.source, self._providers, on_host=on_host)
-            yield from placed.prepare()
+            yield from placed.prepare(None if other is None else other.placed[on_host])
             self.placed[on_host] = placed
         return placed
 

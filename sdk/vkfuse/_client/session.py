@@ -24,7 +24,7 @@ from vkfuse_settings.settings import load_settings, named_settings, with_default
 
 _RELEASE_DELAY_S = 0.1
 _CHORE_PERIOD_S = 0.5
-_MAX_RELEASES = 1 << 16
+_MANY_RELEASES, _MAX_RELEASES = 16, 1 << 16
 
 
 class _LastLock:
@@ -147,6 +147,15 @@ class Session:
         """The caller holds the lock."""
         if self._connection is not None and self._connection.outbox:
             self.ready().post()
+
+    def release_many(self) -> None:
+        """Before a wait, or when the daemon is idle. It then does not free them on the way of the next call."""
+        if len(self.lease.dropped) >= _MANY_RELEASES:
+            with self.lock, contextlib.suppress(Error):
+                if self._connection is not None and not self._connection.is_crowded():
+                    self._connection.enter(lanes.current())
+                    self._queue_releases(self._connection)
+                    self._send_outbox(self._connection)
 
     def keep_pace(self) -> None:
         """`Connection.keep_pace`, if there is one."""

@@ -16,6 +16,7 @@ from vkfuse._client import lanes, read_ahead, transfers
 from vkfuse._client.connection import CROWD, Connection
 from vkfuse._client.lease import Handle, handle_of
 from vkfuse._client.replies import Expected
+from vkfuse._client.session import session
 from vkfuse._client.waiting import Waits, finish, wait_for
 from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.runs import Queued, id_of, settle, stored, using
@@ -126,6 +127,7 @@ def read(array: ArrayBase, out: NDArray[Any] | None = None, timeout_s: float = m
     out = np.empty(node.shape, node.dtype) if out is None else out
     if (source := _at_hand(node := stored(node))) is not None:
         if source.expected is not None:
+            session.release_many()
             wait_for(source.expected, timeout_s)
         source.fill(out)
     elif out.size:

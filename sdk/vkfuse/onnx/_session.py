@@ -93,9 +93,7 @@ class InferenceSession:
         run_options: Any = None,
     ) -> None:
         """Returns at once. Another thread calls `callback(outputs, user_data, error)`, where `error` is text or ""."""
-        feed = {
-            name: own(x) if hasattr(x, "__array__") and hasattr(x, "copy") else x for name, x in input_feed.items()
-        }
+        feed = {name: own(x) if hasattr(x, "__array__") and hasattr(x, "copy") else x for name, x in input_feed.items()}
 
         def run() -> None:
             try:

@@ -93,3 +93,14 @@ def test_a_stopped_client_keeps_its_arrays_and_holds_nobody_up(empty_daemon, hol
     assert vf.ones(3).sum().item() == 3
     holder.send_signal(signal.SIGCONT)
     assert holder.communicate("print(x.sum().item())\n")[0] == "1000.0\n"
+
+
+def test_many_releases_go_while_a_jitted_call_is_awaited(empty_daemon, monkeypatch):
+    """They would otherwise hold up the next call."""
+    monkeypatch.setattr("vkfuse._client.session._RELEASE_DELAY_S", 1000)
+    empty_daemon.use()
+    step, cache = vf.jit(lambda cache: (cache[0].sum(), [x + 1 for x in cache])), [vf.zeros(3) + n for n in range(20)]
+    for n in range(5):
+        total, cache = step(cache)
+        assert total.item() == 3 * n
+    wait_until(lambda: empty_daemon.status()["arrays"] == 21, "the cache before the last is freed")

@@ -122,3 +122,15 @@ def test_memory_goes_back_once_clients_have_left_and_the_daemon_is_idle(daemon):
     use(weight := filled(1), 1)
     with replayed():
         use(weight, 1)
+
+
+def test_a_run_follows_a_large_upload_into_its_submission(daemon):
+    """The receipt for the upload has to wait for the device, which reads the client's memory."""
+    x = whole(1 << 19)
+    for _ in range(2):
+        assert_same(vf.asarray(x) + 1, x + 1)
+    with switched(daemon, "held"):
+        goal = daemon.status()["plans_run"] + 1
+        vf.eval(y := vf.asarray(x) + 1)
+        wait_until(lambda: daemon.status()["plans_run"] == goal, "the run has been handed over")
+    assert_same(y, x + 1)

@@ -5,14 +5,22 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
+from support.daemons import wait_until
 from support.oracle import assert_same, whole
+from support.plans import lazy
 from support.replays import counted, replayed, start_audited
 
 import vkfuse as vf
 from vkfuse._core import runs
 from vkfuse_daemon.execution.habits import MAX_READY, MAX_READY_GROUPS, Habit
+from vkfuse_daemon.plans.placement import Placed
+from vkfuse_daemon.plugins.opening import open_providers
 from vkfuse_plan.fusion import skeletons
+from vkfuse_plan.fusion.planner import make_plan
+from vkfuse_plan.fusion.traces import trace
 from vkfuse_plan.wire.messages import Run
+from vkfuse_settings import Settings
 
 WEIGHT = whole(6, 6) % 3
 
@@ -111,3 +119,56 @@ def test_a_habit_that_is_trimmed_keeps_its_latest_sizes(habit):
     assert list(ready) == list(range(MAX_READY - MAX_READY // 16, MAX_READY))
     habit.trim(0)
     assert not ready
+
+
+def test_lengths_that_grow_steadily_are_prepared_ahead(daemon):
+    """Each call of `check` has two plans, of which one is long."""
+    function, weight = vf.jit(layers), vf.asarray(WEIGHT)
+    for n in (65, 127, 99, 71):
+        check(function, weight, n)
+    goal = daemon.status()["sizes_checked"] + 1
+    for n in (69, 73, 77, 81, 85, 89):
+        assert check(function, weight, n)["plans_replayed"] == 1
+        goal += 2
+        if n >= 81:
+            wait_until(lambda goal=goal: daemon.status()["sizes_checked"] == goal, "the next length is ready")
+
+
+def test_a_guess_that_is_wrong_or_no_valid_size_does_no_harm(daemon):
+    function, weight = vf.jit(layers), vf.asarray(WEIGHT)
+    for n in (65, 127, 99, 111, 75, 39, 3, 67, 69, 71, 73, 77):
+        check(function, weight, n)
+
+
+def test_sizes_share_the_tasks_of_groups_that_have_not_changed():
+    def plan_at(n):
+        total = lazy(6, 6).sum(axis=0)
+        return make_plan(trace([(lazy(n, 6) * total).cumsum(axis=0).node])).plan
+
+    def placed(source, other=None):
+        list((found := Placed(source, providers, on_host=False)).prepare(other))
+        return found
+
+    providers = open_providers(Settings(provider="cpu"))
+    first, second = plan_at(5), plan_at(7)
+    calls = [old if old == new else new for old, new in zip(first.calls, second.calls, strict=True)]
+    earlier, alone = placed(first), placed(second)
+    later = placed(replace(second, calls=tuple(calls)), earlier)
+    assert [x.task is y.task for x, y in zip(earlier.stages, later.stages, strict=True)] == [True, False]
+    assert [(x.nbytes, x.expires) for x in later.stages] == [(x.nbytes, x.expires) for x in alone.stages]
+    for provider in providers.all:
+        provider.close()
+
+
+def test_a_result_that_grows_finds_the_memory_of_earlier_ones(daemon):
+    function, weight = vf.jit(layers), vf.asarray(WEIGHT)
+    for n in (65, 127, *range(67, 99, 2)):
+        check(function, weight, n)
+    used = []
+    for n in (103, 107):
+        x, index = arguments(n)
+        _, scores = function(vf.asarray(x), vf.asarray(index), weight)
+        assert_same(scores, layers(x, index, WEIGHT)[1])
+        stats = vf.stats()
+        used.append(stats["device_bytes"] - stats["pooled_bytes"])
+    assert used[1] - used[0] < 4 * (107**2 - 103**2)

@@ -168,7 +168,7 @@ def state(owner: Any) -> tuple[Any, ...]:
         return (in_context(owner),)
     if issubclass(kind, weakref.ref):
         return (weakref.ref.__call__(owner),)
-    attributes = (own_dict(owner), *(peek(owner, name) for name in _slots(kind)))
+    attributes = (own_dict(owner), *(peek(owner, name) for name in _slots(kind)))  # type: ignore[arg-type]
     if is_written_in_python(kind) or issubclass(kind, (*CONTAINERS, np.ndarray, ModuleType)):
         return attributes
     with contextlib.suppress(TypeError, ValueError, BufferError):

@@ -198,6 +198,8 @@ class Call:
             found = [self._on_host(results[each], handles, reading) for each in chosen]
             rest = reading.send()
         finish(rest)
+        del handles, nodes, reading, rest
+        session.release_many()
         return found
 
     def _resident(self, result: Any, handles: dict[Source, Handle], made: dict[Source, Node]) -> Any:
