@@ -25,14 +25,14 @@ def test_work_that_shares_a_written_array_keeps_its_order(seed):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int8])
 def test_caches_grow_in_one_step(daemon, dtype):
-    """The parts of the narrow ones share words."""
+    """They are large enough for a dispatch for each part. The parts of the narrow ones share words."""
 
     def grown(xp, keys, values, new):
         return xp.concat([keys, new[:, :1]], axis=1), xp.concat([values, new[:, 1:]], axis=1)
 
-    for seed in range(3):
-        arrays = [whole(3, n, 3, seed=seed + n).astype(dtype) for n in (5, 6, 2)]
-        with replayed(min(seed, 1)):
+    for seed in range(2):
+        arrays = [whole(120_001, n, 3, seed=seed + n).astype(dtype) for n in (5, 6, 2)]
+        with replayed(seed):
             vf.eval(*(found := grown(vf, *map(vf.asarray, arrays))))
         for ours, numpys in zip(found, grown(np, *arrays), strict=True):
             assert_same(ours, numpys)
