@@ -35,7 +35,8 @@ class Peer:
         self.link = self._open.enter_context(self._runtime.dial())
         self.link.settimeout(PATIENCE_S)
         self._uses_link = raw == LINK_HELLO
-        socket.send_fds(self.link, [raw], [self.memfd(nbytes, seals)])
+        self.segment_fd = self.memfd(nbytes, seals)
+        socket.send_fds(self.link, [raw], [self.segment_fd])
         token, _, _, failure = msgpack.unpackb(self.link.recv(1 << 16))
         return token, failure and failure[:2]
 

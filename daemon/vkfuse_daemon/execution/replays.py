@@ -1,7 +1,7 @@
 """Running a plan again, at a cost that grows neither with its groups nor with the inputs that it had last time too.
 
 Whatever is unusual about a run, be it a failure, a lack of room or a bad request, sends it to `runs.py` untouched.
-The small arrays that a run brings go straight to the device if it is replayed at once, and are uploaded if it is not.
+The arrays that a run brings go straight to the device if it is replayed at once, and are uploaded if it is not.
 """
 
 import contextlib
@@ -33,12 +33,12 @@ from vkfuse_daemon.waiting import Work
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_plan.plan import Slot
 from vkfuse_plan.templates import Template
-from vkfuse_plan.wire.messages import GIVEN, Run
+from vkfuse_plan.wire.messages import GIVEN, Given, Run, Span
 from vkfuse_providers.spec import Declined, Steps, Verdict
 from vkfuse_providers.spec.joining import Bound
 
-_slot_of, _id_of, _data_of = operator.itemgetter(0), operator.itemgetter(1), operator.attrgetter("data")
-_slot_held = operator.attrgetter("slot")
+_slot_of, _id_of = operator.itemgetter(0), operator.itemgetter(1)
+_slot_held, _given_nbytes = operator.attrgetter("slot"), operator.attrgetter("slot.nbytes")
 # Among a run's inputs, this stands for each that it has brought. Being claimed, it is never written over.
 _BROUGHT = Resident(Slot("bool", 1))
 _BROUGHT.is_claimed = True
@@ -103,13 +103,14 @@ class Replays:
                 return False
         staged: Sequence[Any] = ()
         new: list[Any] = []
+        passing: list[Any] = []
         nbytes = 0
         try:
             if command.given:
-                nbytes = sum(map(len, values := list(map(_data_of, command.given))))
+                nbytes = sum(map(_given_nbytes, command.given))
                 if self._residency.has_limit:
                     self._residency.check_room(lane.account, nbytes + ready.schedule.kept_nbytes)
-                staged = ready.bound.stage(values)
+                staged = self._stage(lane, command.given, ready.bound, passing)
             if not ready.bound.is_next():
                 return False
             checks = ready.bound.run(self._buffers(lane, command, ready, inputs, new, iter(staged)), command.scalars)
@@ -117,12 +118,29 @@ class Replays:
             self._free(new)
             return False
         finally:
-            if staged:
-                self._main.free(staged[0])
+            self._free(passing)
         self._counters.uploaded_bytes += nbytes
         lane.client.uploaded_nbytes += nbytes
         self._conclude(lane, command, ready, new, checks)
         return True
+
+    def _stage(self, lane: Lane, given: Sequence[Given], bound: Bound, passing: list[Any]) -> Sequence[Any]:
+        """Buffers with these arrays. Those to be freed after the run go into `passing`, even if it then raises."""
+        inline = [each.data for each in given if isinstance(each.data, bytes)]
+        if len(inline) < len(given) and not bound.is_next():
+            raise Declined("the submission has no room for the run")
+        staged = list(bound.stage(inline)) if inline else []
+        passing += staged[:1]
+        for place, each in enumerate(given) if len(inline) < len(given) else ():
+            if isinstance(each.data, Span):
+                host, main, client = lane.client.segments.bytes_at(each.data), self._main, lane.client
+                passing.append(buffer := main.allocate(_roomy(each.nbytes)))
+                if main.upload(buffer, 0, host) != ():
+                    raise Declined("its upload takes steps")
+                assert host.segment is not None
+                client.uploading = main.keeps_reading(host.segment) or client.uploading
+                staged.insert(place, buffer)
+        return staged
 
     def _after_foresight(self, lane: Lane, plan: Defined, split: Split, command: Run) -> Steps:
         yield from self.foresight.finish()
@@ -156,7 +174,7 @@ class Replays:
             if (array := arrays.get(ids[place])) is not None and not array.missing_nbytes and array.failure is None:
                 inputs.append(array)
                 slots.append(array.slot)
-            elif ids[place] == GIVEN and given and len((each := given.pop()).data) == each.slot.nbytes:
+            elif ids[place] == GIVEN and given and (each := given.pop()).nbytes == each.slot.nbytes:
                 inputs.append(_BROUGHT)
                 slots.append(each.slot)
             else:

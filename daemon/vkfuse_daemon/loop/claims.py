@@ -31,7 +31,8 @@ def ids_of(command: Command) -> tuple[Sequence[Key], Sequence[Key]]:
         case messages.Run():
             donated = [command.inputs[place] for place in command.donated if place < len(command.inputs)]
             written = [*_ids(donated), *[each for _, each in command.outputs]]
-            return [~command.plan_id, *_ids(command.inputs)], written
+            segments = [key for each in command.given for key in _segment(each.data)]
+            return [~command.plan_id, *_ids(command.inputs), *segments], written
         case messages.Read():
             return [command.array, *_segment(command.into)], ()
         case messages.Collect():

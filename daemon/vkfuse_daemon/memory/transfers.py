@@ -168,8 +168,8 @@ class Transfers:
         ids = list(itertools.islice(self._own_ids, len(command.given)))
         try:
             for array_id, each in zip(ids, command.given, strict=True):
-                if len(each.data) != each.slot.nbytes:
-                    raise ProtocolError(f"a run brings {len(each.data)} bytes for an array of {each.slot.nbytes}")
+                if each.nbytes != each.slot.nbytes:
+                    raise ProtocolError(f"a run brings {each.nbytes} bytes for an array of {each.slot.nbytes}")
                 yield from self.upload(lane, messages.Upload(array_id, each.slot, 0, each.data))
             unused = iter(ids)
             inputs = [next(unused) if each == messages.GIVEN else each for each in command.inputs]

@@ -104,10 +104,14 @@ class Upload(Record, frozen=True, tag="upload"):
 
 
 class Given(Record, frozen=True):
-    """A small array that is there for one run only."""
+    """An array that is there for one run only."""
 
     slot: Slot
-    data: Inline
+    data: Inline | Span
+
+    @property
+    def nbytes(self) -> int:
+        return data.nbytes if isinstance(data := self.data, Span) else len(data)
 
 
 class Run(Record, frozen=True, tag="run"):

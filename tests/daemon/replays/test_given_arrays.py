@@ -1,6 +1,7 @@
 """Arrays that come with their run give the values and errors of uploaded ones, and leave nothing behind."""
 
 import contextlib
+import os
 
 import numpy as np
 import pytest
@@ -52,6 +53,23 @@ def test_runs_in_one_submission_keep_their_values_apart(daemon, client):
         client.check(result, model(x, y, W))
 
 
+@pytest.mark.usefixtures("_either_way")
+@pytest.mark.parametrize("places", [[0], [1], [0, 1]])
+def test_they_may_lie_in_the_clients_segment(client, places):
+    warm(client)
+    with replayed(5) as change:
+        for seed in range(5):
+            x, y = whole(6, 6, seed=seed), whole(6, seed=seed + 100, dtype="int8")
+            *command, given = PLAN.run([x, y, 0], [10 + seed])
+            for place in places:
+                os.pwrite(client.segment_fd, data := given[place][1], 272 * place)
+                given[place][1] = [272 * place, len(data)]
+            client.do([*command, given])
+            os.pwrite(client.segment_fd, bytes(512), 0)  # the reply says that it has been read
+            client.check(10 + seed, model(x, y, W))
+    assert (change["arrays"], change["uploaded_bytes"]) == (5, 5 * (X.nbytes + Y.nbytes))
+
+
 def test_more_runs_than_a_submission_takes(client):
     warm(client).do(*[PLAN.run([X + result, Y, 0], [result]) for result in range(10, 610)])
     for result in (10, *range(250, 280), 609):
@@ -89,6 +107,9 @@ BAD = {
     "swapped": changed(given=lambda given: given[::-1]),
     "too few bytes": changed(given=lambda given: [[slot, data[:-1]] for slot, data in given]),
     "too many bytes": changed(given=lambda given: [[slot, data * 2] for slot, data in given]),
+    "a short span": changed(given=lambda given: [[slot, [0, len(data) - 1]] for slot, data in given]),
+    "a span outside": changed(given=lambda given: [[slot, [1 << 30, len(data)]] for slot, data in given]),
+    "no such segment": changed(given=lambda given: [[slot, [0, len(data), 77]] for slot, data in given]),
     "another dtype": PLAN.run([X.astype("i4"), Y, 0], [20]),
     "no such weight": PLAN.run([X, Y, 9], [20]),
     "an id in use": PLAN.run([X, Y, 0], [0]),

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 import vkfuse as vf
 from vkfuse.onnx._operators.host import MAX_LIVE_SIZE, Host, Value, of_numbers, on_device
 from vkfuse.onnx._operators.values import integers
+from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.size_classes import Case
 
 
@@ -54,7 +55,7 @@ def signature_of(arguments: Sequence[Argument]) -> str:
 
     def signature(x: Argument) -> object:
         if isinstance(x, ARRAYS):
-            return x.dtype.name, [n if n < 2 else None for n in x.shape]
+            return NAMES[x.dtype], [n if n < 2 else None for n in x.shape]
         return x[:2] if type(x) is Integers and numbers_of(x) else x
 
     return repr(list(map(signature, arguments)))

@@ -12,13 +12,14 @@ import vkfuse as vf
 from vkfuse._array import wrap
 from vkfuse._client import transfers
 from vkfuse._client.connection import Connection
-from vkfuse._client.lease import Handle
+from vkfuse._client.lease import Handle, Lease
 from vkfuse._client.session import session
 from vkfuse._client.waiting import finish
 from vkfuse._core import runs
 from vkfuse._core.runs import settle, stored
 from vkfuse.onnx import _resident
 from vkfuse.onnx._programs.arguments import Integers
+from vkfuse.onnx._programs.inputs import Inputs
 from vkfuse.onnx._programs.program import ArrayResult, IntegersResult, Program, Result, Source
 from vkfuse.onnx._programs.reading import Reading, handle_in_daemon
 from vkfuse_plan import graph, ops
@@ -53,6 +54,10 @@ class Runnable:
         self.program, self._weights, self._constants = program, weights, constants
         self._template: Template | None = None
         self._lasting: dict[Source, vf.Array] | None = None
+        self._ids: tuple[Lease, list[int]] | None = None
+        # The plan's scalars, with gaps for those that depend on the case.
+        scalars = program.plan.scalars if program.plan else ()
+        self._scalars = [np.frombuffer(x, dtype)[0] if isinstance(x, bytes) else None for dtype, x in scalars]
         self.inputs = program.plan.inputs if program.plan else []
         returned = [x.source for x in _array_results(program.results) if x.source]
         sources = dict.fromkeys([*self.inputs, *returned])
@@ -87,6 +92,15 @@ class Runnable:
         self._lasting = found
         return found
 
+    def ids(self) -> tuple[Lease, list[int]]:
+        """Those of the plan's lasting inputs, with gaps for the others."""
+        lasting = self.lasting()
+        with session.lock:
+            lease = session.lease
+            if self._ids is None or self._ids[0] is not lease:
+                self._ids = lease, [handle_in_daemon(lasting[x].node).id if x in lasting else 0 for x in self.inputs]
+            return self._ids
+
     def call_for(self, case: Case) -> "Call | None":
         """None if the case is not in its class."""
         if (registers := self.program.formulas.evaluate(case)) is None:
@@ -94,9 +108,9 @@ class Runnable:
         if (plan := self.program.plan) is None:
             return Call(self, registers, None, [])
         with np.errstate(over="ignore"):
-            scalars = [
-                np.frombuffer(x, dtype)[0] if isinstance(x, bytes) else dtype.type(registers[x])
-                for dtype, x in plan.scalars
+            scalars: list[Any] = [
+                known if isinstance(x, bytes) else dtype.type(registers[x])
+                for known, (dtype, x) in zip(self._scalars, plan.scalars, strict=True)
             ]
         self._template = self._template or Template(plan.encoded, msgspec.msgpack.decode(plan.gaps, type=Gaps))
         planned = Planned(
@@ -133,24 +147,14 @@ class Call:
     def __init__(self, runnable: Runnable, registers: list[int], planned: Planned | None, scalars: list[bytes]) -> None:
         self._runnable, self._planned, self._scalars = runnable, planned, scalars
         self._results = [_in_case(each, registers) for each in runnable.program.results]
-        self._lasting = lasting = runnable.lasting()
-        with session.lock:
-            self._lease = session.lease
-            self._ids = [handle_in_daemon(lasting[x].node).id if x in lasting else 0 for x in runnable.inputs]
+        self._lasting, (self._lease, self._ids) = runnable.lasting(), runnable.ids()
 
-    def _nodes(self, arguments: Sequence[Any]) -> dict[int, Node]:
-        """Of the arguments that do not travel inside the request."""
-        nodes = {}
-        for _, number in self._runnable.argument_sources:
-            if type(x := arguments[number]) is not np.ndarray:
-                nodes[number] = x.node
-            elif x.nbytes > INLINE_NBYTES:
-                nodes[number] = runs.upload(x)
-        return nodes
+    def _inputs(self, arguments: Sequence[Any]) -> Inputs:
+        return Inputs(arguments, self._runnable.argument_sources, self._runnable.may_be_given)
 
-    def _queue(self, connection: Connection, arguments: Sequence[Any], nodes: dict[int, Node]) -> dict[Source, Handle]:
+    def _queue(self, connection: Connection, arguments: Sequence[Any], inputs: Inputs) -> dict[Source, Handle]:
         """Leaves the run at the end of the outbox. The caller has the lock."""
-        runnable, lease, handles = self._runnable, session.lease, {}
+        runnable, lease, nodes, handles = self._runnable, session.lease, inputs.nodes, {}
         if lease is not self._lease and self._lasting:
             raise vf.ArrayLost(f"a model's weights {self._lease.loss}")
         if nodes:
@@ -170,12 +174,12 @@ class Call:
                     ids[place] = handles[source].id
                 else:
                     ids[place] = GIVEN
-                    given.append(transfers.given(arguments[source[1]]))
+                    given.append(inputs.given(source[1]))
             for source in runnable.output_sources:
                 handles[source] = handle = Handle(lease)
                 outputs.append((source[1], handle.id))
             run = Run(connection.plan_id(planned), ids, self._scalars, outputs, planned.sizes, [], given)
-            connection.outbox.append(run)
+            inputs.queue(connection, run)
         return handles
 
     def _on_host(self, result: Any, handles: dict[Source, Handle], reading: Reading) -> Any:
@@ -191,14 +195,14 @@ class Call:
 
     def values(self, arguments: Sequence[Any], chosen: Sequence[int]) -> list[Any]:
         """These results on the host. The uploads, the run and the reads are one request."""
-        nodes, results = self._nodes(arguments), self._results
+        inputs, results = self._inputs(arguments), self._results
         with session.lock:
-            handles = self._queue(connection := session.ready(), arguments, nodes)
+            handles = self._queue(connection := session.ready(), arguments, inputs)
             reading = Reading(connection)
             found = [self._on_host(results[each], handles, reading) for each in chosen]
             rest = reading.send()
         finish(rest)
-        del handles, nodes, reading, rest
+        del handles, inputs, reading, rest
         session.release_many()
         return found
 
@@ -216,9 +220,9 @@ class Call:
 
     def submit(self, arguments: Sequence[Any]) -> list[Any]:
         """All results, which the daemon has been asked to compute."""
-        nodes = self._nodes(arguments)
+        nodes = (inputs := self._inputs(arguments)).nodes
         with session.lock:
-            handles = self._queue(connection := session.ready(), arguments, nodes)
+            handles = self._queue(connection := session.ready(), arguments, inputs)
             if not self._holds_back(connection, nodes) and connection.outbox:
                 connection.post()
         connection.keep_pace()
