@@ -22,6 +22,9 @@ from vkfuse_providers.spec import (
 )  # fmt: skip
 from vkfuse_providers.spec.provider import check_extra_dtypes
 
+# The entry points that take a special case of another's work.
+_GENERAL = {"channels_last_convolution": "convolution"}
+
 
 class Prepared(NamedTuple):
     task: Task[Any]
@@ -78,6 +81,13 @@ class Extensions:
                 f"{group.name}: the client expects {theirs}, but the shape rule of the daemon's plugin {plugin} gives "
                 f"{ours}: install one version of it for both, and restart the daemon with `vkfuse stop`"
             )
+
+    def wants_parts(self, provider: Provider[Any], group: plan.Group) -> bool:
+        """Whether the group is a special case of what a plugin replaces, and so would pass that plugin by."""
+        if (general := _GENERAL.get(group.kind)) is None:
+            return False
+        replaced = {each.entry_point for _, each in self.replacements if provider.name in each.providers}
+        return general in replaced and group.kind not in replaced
 
     def _kept_apart(
         self, task: Task[Any], provider: Provider[Any], group: plan.Group, *, is_replaced: bool

@@ -68,6 +68,16 @@ class Convolution(Parameters, frozen=True):
     windows: tuple[Window, Window]
 
 
+class Within(Parameters, frozen=True):
+    """A lookup's promise, which lets its table be stored in another order.
+
+    The address is a sum whose first term is a view of positions. With the table cut into blocks of `span` elements, the
+    address lies in the same block as that term, or else the value that is found goes unused.
+    """
+
+    span: int
+
+
 class Check(Parameters, frozen=True):
     fault: str
     size: int

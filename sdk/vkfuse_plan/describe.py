@@ -1,5 +1,6 @@
 """A group in one line of text."""
 
+import math
 from collections import Counter
 
 from vkfuse_plan import plan
@@ -26,7 +27,8 @@ def describe(group: Group) -> str:
             parts = [f"axes {group.axes} of {group.shape}", *(reduce.op for reduce in group.reduces)]
             parts += _operations(group.body)
         case plan.ConvolutionGroup():
-            parts = [f"{group.x.shape} under {group.w.shape}", *_operations(group.epilogue)]
+            order = " with channels last" if group.reads_channels_last and math.prod(group.x.shape[3:]) > 1 else ""
+            parts = [f"{group.x.shape}{order} under {group.w.shape}", *_operations(group.epilogue)]
         case plan.ImageNormalizeGroup():
             parts = [f"axes {group.axes} of {group.shape}"]
         case plan.ScanGroup():

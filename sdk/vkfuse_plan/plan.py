@@ -125,11 +125,25 @@ class Expression(Record, frozen=True):
         """The steps that have strides."""
         return [step for step in self.steps if isinstance(step, Load | Position)]
 
+    def only(self, outputs: Sequence[int], given: Mapping[int, Step] = {}) -> "Expression":
+        """The part that computes the steps `outputs`, with those of `given` in place of its own."""
+        steps, needed = [given.get(index, step) for index, step in enumerate(self.steps)], set(outputs)
+        for index, step in reversed(list(enumerate(steps))):
+            if index in needed and isinstance(step, Apply):
+                needed.update(step.args)
+        moved = {index: place for place, index in enumerate(sorted(needed))}
+        kept = [steps[index] for index in moved]
+        kept = [replace(x, args=tuple([moved[arg] for arg in x.args])) if isinstance(x, Apply) else x for x in kept]
+        return Expression(tuple(kept), tuple([moved[index] for index in outputs]))
+
     def restrided(self, strides: Sequence[layout.Strides]) -> "Expression":
         """The same expression over another shape, given new strides for each of `indexed`."""
         new = iter(strides)
         steps = [replace(step, strides=next(new)) if isinstance(step, Load | Position) else step for step in self.steps]
         return Expression(tuple(steps), self.outputs)
+
+    def permuted(self, axes: Sequence[int]) -> "Expression":
+        return self.restrided([tuple([step.strides[axis] for axis in axes]) for step in self.indexed])
 
 
 def _dtypes_in(part: object) -> Iterator[DTypeName]:
@@ -357,6 +371,7 @@ class ConvolutionGroup(BaseGroup, frozen=True, tag="convolution"):
     """
 
     kind: ClassVar[str] = "convolution"
+    is_channels_last: ClassVar[bool] = False
     x: Operand
     w: Operand
     windows: tuple[Window, Window]
@@ -372,12 +387,38 @@ class ConvolutionGroup(BaseGroup, frozen=True, tag="convolution"):
         """The terms of each sum."""
         return math.prod(self.w.shape[2:])
 
+    @property
+    def reads_channels_last(self) -> bool:
+        """Whether the channels of each pixel of `x` lie side by side."""
+        return (self.x.load.strides[2] or self.x.load.strides[1]) == 1
+
     def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
         yield from ((each.load, each.shape) for each in (self.x, self.w))
         yield from _over(self.epilogue, self.shape)
 
     def results(self) -> list[Slot]:
         return _slots(self.epilogue, self.shape)
+
+
+class ChannelsLastGroup(ConvolutionGroup, frozen=True, tag="channels_last_convolution"):
+    """The same convolution, whose `epilogue` runs over (batch, *size, groups, filters)."""
+
+    kind: ClassVar[str] = "channels_last_convolution"
+    is_channels_last: ClassVar[bool] = True
+    # Its axes among those of a plain convolution, and the reverse.
+    AXES: ClassVar[tuple[int, ...]] = (0, 3, 4, 1, 2)
+
+    @classmethod
+    def of(cls, group: ConvolutionGroup) -> Self:
+        return cls(group.x, group.w, group.windows, group.size, group.epilogue.permuted(cls.AXES))
+
+    def plain(self) -> ConvolutionGroup:
+        """The group that has the same results, with their channels first."""
+        return ConvolutionGroup(self.x, self.w, self.windows, self.size, self.epilogue.permuted(self.AXES))
+
+    @property
+    def shape(self) -> layout.Shape:
+        return (self.x.shape[0], *self.size, *self.w.shape[:2])
 
 
 class ConcatGroup(BaseGroup, frozen=True, tag="concat"):
@@ -639,8 +680,9 @@ class CheckGroup(BaseGroup, frozen=True, tag="check"):
 
 # The groups that lowering.py can write in primitives.
 Pattern: TypeAlias = (
-    RowwiseGroup | CompositeGroup | CovarianceGroup | ImageNormalizeGroup | PowerStepGroup | ExplainedVarianceGroup
-)
+    RowwiseGroup | ChannelsLastGroup | CompositeGroup | CovarianceGroup | ImageNormalizeGroup | PowerStepGroup
+    | ExplainedVarianceGroup
+)  # fmt: skip
 Group: TypeAlias = (
     ElementwiseGroup | ReductionGroup | MatmulGroup | Pattern | AssignGroup | ScanGroup | ScatterGroup | ConcatGroup
     | ConvolutionGroup | SortGroup | HostGroup | CustomGroup | CheckGroup

@@ -32,6 +32,7 @@ PLANS = {
     "check": plan_of(graph.check((INDEX.max() >= 4).node, "index", INDEX.max().node, 4)),
     "rowwise": plan_of(X - (most := X.max(axis=1, keepdims=True)), most),
     "convolution": plan_of(vf.nn.conv2d(lazy(2, 3, 4), lazy(3, 2, 2, 2), stride=2, padding=1)),
+    "channels last": plan_of(vf.nn.conv2d(lazy(2, 3, 4, dtype="f2"), lazy(16, 2, 2, 2, dtype="f2")).max((1, 2))),
     "random": plan_of(vf.random.default_rng(0).standard_normal(6)),
 }
 _WORDS = ["float16", "int8", "int64", "complex64", "take", "search_left", "argmin", "var", "svd", "irfft", "nonsense"]

@@ -5,8 +5,10 @@ from pathlib import Path
 import by_fields
 import numpy as np
 import pytest
+from support import layers
 from support.daemons import with_plugins
-from support.oracle import normal
+from support.oracle import normal, whole, wide
+from support.plans import planned_kinds
 
 import vkfuse as vf
 
@@ -34,3 +36,17 @@ def test_a_plugin_computes_each_from_its_fields(start_daemon, tmp_path, name):
         assert group.provider == name
         assert (f"the {kind} of plugin fields" in group.reason) == (name == "cpu")
         np.testing.assert_allclose(found.numpy(), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["plain", "cpu"], ids=["implemented", "replaced"])
+def test_a_plugin_that_knows_only_plain_convolutions_gets_them_all(start_daemon, tmp_path, name):
+    start_daemon(name, further_variables=with_plugins(tmp_path, Path(__file__).parent, plain="plain_convolutions"))
+    x, w = (whole(*shape, dtype=np.float16) // 5 for shape in ((2, 17, 3, 5), (17, 17, 1, 1)))
+    found = vf.nn.conv2d(vf.nn.conv2d(x, w) + 2, w)
+    assert "channels_last_convolution" in planned_kinds(found)
+    groups = vf.explain(found).groups
+    assert [each.kind for each in groups] == ["convolution", "elementwise", "convolution"]
+    for group in groups[::2]:
+        assert group.provider == name
+        assert ("the convolution of plugin plain" in group.reason) == (name == "cpu")
+    np.testing.assert_array_equal(found.numpy(), layers.conv2d(layers.conv2d(wide(x), wide(w)) + 2, wide(w)))

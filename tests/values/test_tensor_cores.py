@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import layers
+from support import convnets, layers
 from support.daemons import require_features
 from support.oracle import assert_same, assert_within, normal, quietly, read, whole, wide
 
@@ -163,3 +163,9 @@ def test_operands_larger_than_the_spare_memory_are_packed_in_passes(start_daemon
     for first, second in (((70, 7001), (7001, 24)), ((37, 70, 130), (130, 9))):
         a, b = whole(*first, dtype=dtype) // 3, whole(*second, dtype=dtype, seed=1) // 3
         assert_same(read_by(method, vf.asarray(a) @ b + 1), (wide(a) @ wide(b)).astype(dtype) + 1)
+
+
+@only("tensor")
+def test_convolutions_with_channels_last(method):
+    for found, expected in convnets.wide_layers():
+        assert_same(wide(read_by(method, found)), expected)

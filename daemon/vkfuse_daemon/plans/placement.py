@@ -163,10 +163,10 @@ class Placed:
         return stage
 
     def _place(self, call: Call, old: Stage | None = None) -> None:
-        main, host = self._first, self._providers.host
+        main, host, extensions = self._first, self._providers.host, self._providers.extensions
         if type(call.group) is plan.CustomGroup:
             try:
-                self._providers.extensions.check(call.group)
+                extensions.check(call.group)
             except PluginError as error:  # only what depends on the group fails
                 refuse = functools.partial(_refuse, str(error))
                 self.stages.append(Stage(call, host, refuse, refuse, str(error), 0, len(self.stages)))
@@ -179,12 +179,14 @@ class Placed:
             if nbytes > self._capacity_nbytes:
                 raise Declined(self._too_large)
             fits = True
+            if extensions.wants_parts(main, call.group):
+                raise Declined("a plugin takes its parts")
             if old is not None and old.call.group is call.group:
                 self.stages.append(replace(old, call=call, nbytes=nbytes, number=len(self.stages), expires=()))
             else:
                 self.stages.append(self._stage(call, main, None, nbytes, len(self.stages)))
         except Declined as declined:
-            if not (fits and isinstance(call.group, plan.Pattern)):
+            if not (isinstance(call.group, plan.Pattern) and (fits or extensions.wants_parts(host, call.group))):
                 self.stages.append(self._stage(call, host, str(declined), nbytes, len(self.stages)))
                 return
             lowered = self._lowered(call.group)

@@ -128,6 +128,11 @@ def _products() -> Iterator[Case]:
     yield _one("uneven windows and a bias", apply("maximum", apply("add", convolved, given(normal(2, 5, 1, 1))), 0))
     x, w = given(normal(1, 1, 2, 7, 9, dtype="float64")), scattered(normal(1, 3, 2, 2, 3, dtype="float64"))
     yield _one("other windows", convolution.convolve(x, w, [Window(1, -1, 2, 3), Window(3, 0, 1)], (15, 3)))
+    x, w = given(normal(2, 2, 3, 7, 9, dtype="float16")), given(normal(2, 9, 3, 3, 2, dtype="float16"))
+    first = convolution.convolve(x, w, [Window(2, 1, 1), Window(1, 1, 2)], (4, 9))
+    first = graph.reshape(apply("add", first, given(normal(2, 9, 1, 9, dtype="float16"))), (2, 1, 18, 4, 9))
+    w = given(normal(1, 17, 18, 2, 3, dtype="float16"))
+    yield _one("two layers, with channels last between", convolution.convolve(first, w, [Window(1, 1, 1)] * 2, (5, 9)))
 
 
 def _composites() -> Iterator[Case]:

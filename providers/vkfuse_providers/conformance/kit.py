@@ -43,7 +43,7 @@ from vkfuse_providers.spec.provider import check_extra_dtypes, check_slot
 # A group that is repeated to find leaks has arrays of about this size.
 _LEAK_NBYTES = 16 << 10
 # The entry points that the parts of a declined pattern go to.
-_PARTS = {"fused_elementwise", "fused_reduction", "matmul_epilogue"}
+_PARTS = {"fused_elementwise", "fused_reduction", "matmul_epilogue", "convolution"}
 
 
 class Outcome(NamedTuple):

@@ -84,7 +84,7 @@ def _elementwise(group: plan.ElementwiseGroup, threads: Threads, block_size: int
 
 def _lowered(group: plan.Group, choices: Choices) -> lowering.Lowered | None:
     """The groups that run in place of this one, if any do. A rowwise one among them makes the choice for itself."""
-    if not isinstance(group, plan.Pattern):
+    if not isinstance(group, plan.Pattern) or isinstance(group, plan.ChannelsLastGroup):
         return None
     if isinstance(group, plan.RowwiseGroup) or (
         isinstance(group, plan.CovarianceGroup) and group.nan_policy != "pairwise"

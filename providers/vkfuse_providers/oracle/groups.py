@@ -120,7 +120,8 @@ def _convolution(group: plan.ConvolutionGroup, given: _Given) -> Estimate:
 
     w = given.load(group.w.load, group.w.shape).map(lambda each: each.reshape(groups, filters, group.k))
     product = _product(w, given.load(group.x.load, group.x.shape).map(under_taps), group.epilogue)
-    return product.map(lambda each: each.reshape(group.shape))
+    axes = plan.ChannelsLastGroup.AXES if group.is_channels_last else range(5)
+    return product.map(lambda each: each.reshape(batch, groups, filters, *group.size).transpose(axes))
 
 
 def _scatter(group: plan.ScatterGroup, given: _Given) -> Estimate:

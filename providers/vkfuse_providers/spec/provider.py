@@ -228,6 +228,10 @@ class Provider(ABC, Generic[Buffer]):
         """A grouped convolution over two axes, and an expression of it."""
         raise self._lacks(group)
 
+    def channels_last_convolution(self, group: plan.ChannelsLastGroup) -> Task[Buffer]:
+        """A pattern: a convolution whose results have their channels last. If it is declined, they are copied so."""
+        raise self._lacks(group)
+
     def rowwise(self, group: plan.RowwiseGroup) -> Task[Buffer]:
         """A pattern: reductions of short rows, together with what uses their results, as in a softmax."""
         raise self._lacks(group)

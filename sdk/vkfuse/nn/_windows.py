@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from vkfuse._conversion import asarray
 from vkfuse._core.tape import with_gradient
 from vkfuse_plan import dtypes, graph, layout
+from vkfuse_plan.attributes import Within
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.expressions import convolution, indexed
 from vkfuse_plan.graph import Node, Operand, apply
-from vkfuse_plan.layout import Layout
 from vkfuse_plan.plan import Window
 
 # Up to this many taps, one thread does best to take a whole window, as a chain of elementwise steps.
@@ -82,10 +82,15 @@ class _Windows:
         of_outputs = (each.stride * step for each, step in zip(sweeps, self._steps, strict=True))
         self._addresses = layout.strided(self._space, (*of_taps, area, *of_outputs))
         self.index_dtype = indexed.address_dtype(2 * max(x.size, layout.extent(self._addresses)[1]))
-        self._first_addresses = self._positions(self._addresses)
+        self._plane = Within(area)
+        planes = self._positions([*[0] * rank, area, *[0] * rank])
+        strides = self._addresses.strides
+        self._first_addresses = apply("add", planes, self._positions([*strides[:rank], 0, *strides[rank + 1 :]]))
         self._is_within: dict[tuple[int, int], Node] = {}
 
-    def _positions(self, seen_as: Layout) -> Node:
+    def _positions(self, strides: Sequence[int]) -> Node:
+        """Only as large as the axes along which they vary."""
+        seen_as = layout.strided([n if stride else 1 for n, stride in zip(self._space, strides, strict=True)], strides)
         return graph.view(graph.positions(layout.extent(seen_as)[1] + 1, self.index_dtype), seen_as)
 
     def _shift(self, tap: _Tap) -> int:
@@ -99,8 +104,7 @@ class _Windows:
         if (axis, index) not in self._is_within:
             sweep, strides = self._sweeps[axis], [0] * len(self._space)
             strides[axis], strides[axis - len(self._sweeps)] = sweep.dilation, sweep.stride
-            shape = [n if stride else 1 for n, stride in zip(self._space, strides, strict=True)]
-            place = apply("add", self._positions(layout.strided(shape, strides)), index * sweep.dilation - sweep.before)
+            place = apply("add", self._positions(strides), index * sweep.dilation - sweep.before)
             unsigned = graph.cast(place, np.dtype(f"u{self.index_dtype.itemsize}"))  # places before the image wrap
             self._is_within[axis, index] = apply("less", unsigned, sweep.length)
         return self._is_within[axis, index]
@@ -113,7 +117,7 @@ class _Windows:
 
     def values(self, tap: _Tap, padding: Operand) -> Node:
         if any(each.overhangs for each in self._sweeps):
-            return self.inside(tap, indexed.take(self._x, self.address(tap)), padding)
+            return self.inside(tap, indexed.take(self._x, self.address(tap), self._plane), padding)
         return graph.view(self._x, self._addresses._replace(offset=self._shift(tap)))
 
     def beside(self, pooled: Node) -> Node:

@@ -5,10 +5,11 @@ primitive is the other's gradient: that of `take(table, address)` is `put(zeros,
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 from vkfuse_plan import dtypes, graph, layout, ops
-from vkfuse_plan.attributes import Scatter, Sort
+from vkfuse_plan.attributes import Scatter, Sort, Within
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.expressions import ordering
 from vkfuse_plan.graph import Node, apply
@@ -23,8 +24,8 @@ def address_dtype(size: int) -> DType:
     return dtypes.INT32 if size < 1 << 31 else dtypes.INT64
 
 
-def take(table: Node, address: Node) -> Node:
-    return Node(ops.TAKE, (address, table), address.shape, table.dtype)
+def take(table: Node, address: Node, within: Within | None = None) -> Node:
+    return Node(ops.TAKE, (address, table), address.shape, table.dtype, within)
 
 
 def _add_narrow(base: Node, address: Node, values: Node) -> Node:
@@ -147,7 +148,8 @@ def take_along(x: Node, index: Node, axis: int, *, check: bool = True) -> Node:
     table, seen_as = graph.peel(x)
     dtype = address_dtype(max(table.size, x.shape[axis]))
     starts = _positions(layout.strided(across, seen_as.strides, seen_as.offset), table.size, dtype)
-    return take(table, apply("add", starts, _scaled(index, x.shape[axis], seen_as.strides[axis], dtype, check)))
+    address = apply("add", starts, _scaled(index, x.shape[axis], seen_as.strides[axis], dtype, check))
+    return take(table, address, Within(math.prod(x.shape[axis:])) if seen_as == layout.dense(x.shape) else None)
 
 
 def topk(x: Node, k: int, axis: int) -> tuple[Node, Node]:

@@ -58,7 +58,7 @@ def _rowwise(group: plan.RowwiseGroup) -> list[Node]:
     ]
 
 
-def definition(group: Pattern, *, as_formula: bool = False) -> list[Node]:
+def definition(group: plan.RowwiseGroup | plan.BaseComposite, *, as_formula: bool = False) -> list[Node]:
     """The group's results as a graph, in which slots and scalars have the group's own numbers."""
     if isinstance(group, plan.RowwiseGroup):
         return _rowwise(group)
@@ -105,7 +105,22 @@ def write_into(targets: Sequence[tuple[Node, int]], first_temporary: int, *, row
     return Lowered([renumber(call, numbers) for call in calls], temporaries)
 
 
+def _with_copies(group: plan.ChannelsLastGroup) -> Lowered:
+    plain, results, first = group.plain(), group.results(), group.input_count
+    scalars = 1 + max([step.index for step in group.epilogue.steps if isinstance(step, plan.Scalar)], default=-1)
+    stored = range(first + len(results), first + 2 * len(results))
+    calls = [Call(plain, tuple(range(first)), tuple(stored), tuple(range(scalars)))]
+    for slot, result in zip(stored, results, strict=True):
+        body = plan.Expression((plan.Load(result.dtype, 0, 0, layout.dense(plain.shape).strides),), (0,))
+        calls.append(
+            Call(plan.ElementwiseGroup(group.shape, body.permuted(group.AXES)), (slot,), (slot - len(results),), ())
+        )
+    return Lowered(calls, results)
+
+
 def lower(group: Pattern, *, rowwise: bool = False, as_formula: bool = False) -> Lowered:
     """With `rowwise`, the calls may include rowwise groups. `as_formula` is for the oracle: see `Composite`."""
+    if isinstance(group, plan.ChannelsLastGroup):
+        return _with_copies(group)
     targets = [(node, slot) for slot, node in enumerate(definition(group, as_formula=as_formula), group.input_count)]
     return write_into(targets, group.input_count + len(targets), rowwise=rowwise)

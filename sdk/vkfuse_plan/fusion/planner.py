@@ -15,6 +15,7 @@ from vkfuse_plan.attributes import Input, Output, Scalar
 from vkfuse_plan.composites import Use
 from vkfuse_plan.dtypes import NAMES, DTypeName
 from vkfuse_plan.errors import LimitExceeded
+from vkfuse_plan.fusion.channels_last import put_channels_last
 from vkfuse_plan.fusion.concats import flatten_concats
 from vkfuse_plan.fusion.fuse import write_calls
 from vkfuse_plan.fusion.patterns import find_patterns
@@ -131,7 +132,10 @@ def make_plan(traced: Trace, *, finds_largest: bool = True) -> Planned:
     if has_writes := not present.isdisjoint(graph.WRITES):
         roots += reads_to_store(roots)
     calls, slots, slot_of = write_calls(roots, len(inputs), fused=fused)
-    replaced = replaced_inputs(calls, slots := [*inputs, *slots], len(inputs))
+    slots = [*inputs, *slots]
+    if fused and ops.CONVOLUTION in present:
+        calls, slot_of = put_channels_last(calls, slots, slot_of, roots)
+    replaced = replaced_inputs(calls, slots, len(inputs))
     if (overwritable := tuple(sorted({slot for each in replaced for slot in each}))) or has_writes:
         calls = reads_first(calls, slots, replaced)
     plan = Plan(PLAN_VERSION, tuple(slots), len(inputs), tuple(scalars), tuple(calls))

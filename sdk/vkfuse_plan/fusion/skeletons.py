@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vkfuse_plan.attributes import Assign, Check
+from vkfuse_plan.attributes import Assign, Check, Within
 from vkfuse_plan.composites import Use
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.fusion.traces import ATTR, DTYPE, FIRST, OP, SECOND, SHAPE, Key, Rows
@@ -57,6 +57,9 @@ def split(key: Key) -> Split:
         elif type(attr) is Check:
             others.append(attr.size)
             bones[number] = _Unsized("check", attr.fault)
+        elif type(attr) is Within:
+            others.append(attr.span)
+            bones[number] = _Unsized("within", None)
         elif type(attr) is Use:
             others += [n for each in attr.types for n in each.shape]
             types = tuple([(len(each.shape), each.dtype) for each in attr.types])
@@ -80,6 +83,8 @@ def with_numbers(skeleton: Skeleton, numbers: Sequence[Any]) -> Key:
                 attr = Assign(take(others, count), next(others))
             case _Unsized("check", fault):
                 attr = Check(fault, next(others))
+            case _Unsized("within", _):
+                attr = Within(next(others))
             case _Unsized("use", (use, types)):
                 attr = replace(use, types=tuple([ArrayType(take(others, count), each) for count, each in types]))
         cells += op, first, second, shape, dtype, attr

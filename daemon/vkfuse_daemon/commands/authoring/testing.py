@@ -69,7 +69,7 @@ def _report(outcomes: Iterable[Outcome], *, verbose: bool) -> Counter[str]:
         if verbose or verdict == "FAILED":
             print(f"  {verdict} {subject}: {case}\n{textwrap.indent(detail, '      ')}".rstrip(), flush=True)
     for subject, verdicts in counts.items():
-        print(f"  {subject:<20}{', '.join(f'{n} {verdict}' for verdict, n in verdicts.items())}", flush=True)
+        print(f"  {subject:<19} {', '.join(f'{n} {verdict}' for verdict, n in verdicts.items())}", flush=True)
     return sum(counts.values(), Counter())
 
 

@@ -25,18 +25,20 @@ class Convolution:
         self._threads = threads
         self._epilogue = Program(group.epilogue, group.shape)
         self._epilogue.spare(pairs)
-        batch, groups, filters, height, width = group.shape
+        # Panels are cut from the result with its channels first, however it is stored.
+        self._shape = batch, groups, filters, height, width = (group.x.shape[0], *group.w.shape[:2], *group.size)
+        self._axes = plan.ChannelsLastGroup.AXES if group.is_channels_last else range(5)
         taps = math.prod(group.w.shape[3:])
         columns = max(min(_MIN_COLUMNS, _PANEL_SIZE // taps), _PANEL_SIZE // max(group.k, filters))
         # A panel for each thread, if they can be long enough.
         columns = min(columns, max(_MIN_COLUMNS, -(-groups * batch * height * width // threads.count)))
         groups, batch, height, width = block_shape((groups, batch, height, width), size=columns)
         # Otherwise the threads share the filters, and each copies the patches.
-        panels = block_count(group.shape, (batch, groups, filters, height, width))
+        panels = block_count(self._shape, (batch, groups, filters, height, width))
         pieces = min(threads.count // math.gcd(panels, threads.count), filters // _MIN_FILTERS)
         filters = -(-filters // pieces) if pieces > 1 and panels < 2 * threads.count else filters
         self._lengths = (batch, groups, filters, height, width)
-        self._within = threads.left_for_each(group.shape, self._lengths)
+        self._within = threads.left_for_each(self._shape, self._lengths)
         self._channels = max(1, 4 * _PANEL_SIZE // (groups * batch * height * width * taps))
 
     def _product(self, x: Values, w: Values, panel: Block) -> Values:
@@ -61,6 +63,7 @@ class Convolution:
         x, w = (bound.array(each.load, each.shape) for each in (group.x, group.w))
 
         def run(panel: Block) -> None:
-            finish(epilogue, panel, self._product(x, w, panel), self._within)
+            product = self._product(x, w, panel).transpose(self._axes)
+            finish(epilogue, tuple(panel[axis] for axis in self._axes), product, self._within)
 
-        self._threads.each(run, blocks(group.shape, self._lengths))
+        self._threads.each(run, blocks(self._shape, self._lengths))

@@ -63,7 +63,7 @@ def cost_of(group: plan.Group, cores: int, *, in_place: bool = False) -> Cost:
             seconds += math.prod(group.shape) * group.k * _multiplication_s(group.a.dtype)
             return Cost(seconds, products.scratch_nbytes(group, worth(seconds)), parts=worth(seconds))
         case plan.ConvolutionGroup():
-            seconds += _STEP_S * math.prod(group.shape) * group.k / min(group.shape[2], 16)
+            seconds += _STEP_S * math.prod(group.shape) * group.k / min(group.w.shape[1], 16)
             return Cost(seconds, parts=worth(seconds))
         case plan.CovarianceGroup(rows=rows, columns=columns):
             seconds = 4 * seconds + columns**2 * (rows * _multiplication_s(group.dtype) / 2 + 10 * _STEP_S)

@@ -145,7 +145,8 @@ class Program:
         """
         count, dispatch, slot = len(self.marked), len(self.dispatches), len(self.pages)
         yield
-        self.marked[count:] = [Marked(range(dispatch, len(self.dispatches)), range(slot, len(self.pages)))]
+        if len(self.dispatches) > dispatch:
+            self.marked[count:] = [Marked(range(dispatch, len(self.dispatches)), range(slot, len(self.pages)))]
 
 
 # Adds the dispatches that write each graph into the slot beside it.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import vkfuse_shaders
-from vkfuse_plan import ops, plan
+from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode, as_words, least
@@ -67,6 +67,17 @@ def elementwise(program: Program, group: plan.ElementwiseGroup, outputs: Slots) 
 def copy(program: Program, values: plan.Load, shape: Shape, outputs: Slots) -> None:
     if values.operand != outputs[0]:  # or the write is in place
         elementwise(program, plan.ElementwiseGroup(shape, plan.Expression((values,), (0,))), outputs)
+
+
+def in_order(program: Program, operand: plan.Operand, axes: Sequence[int]) -> plan.Load:
+    """The operand as it lies with `axes` in C order. It is copied unless it does already."""
+    load = operand.load
+    shape, strides, _ = layout.permuted(Layout(operand.shape, load.strides), axes)
+    if strides == (dense := layout.dense(shape).strides):
+        return load
+    slot = program.new_slot(math.prod(shape) * ROWS[load.dtype].itemsize)
+    copy(program, plan.Load(load.dtype, load.operand, load.offset, strides), shape, [slot])
+    return plan.Load(load.dtype, slot, 0, tuple(dense[axes.index(axis)] for axis in range(len(axes))))
 
 
 def _write(program: Program, values: plan.Load, region: Layout, slot: int) -> None:

@@ -8,7 +8,7 @@ void main() {
     Place place = Place(layer / M, layer % M, min(first + THREADS * LANES, N - 1u));
     uint weights = start_of(A, place.stack) + place.row * steps_of(A).x, start = start_of(B, place.stack);
     uvec4 columns[4];
-    [[unroll]] for (uint lane = 0u; lane < 4u; lane++) columns[lane] = column_part(start, place.columns[lane]);
+    [[unroll]] for (uint lane = 0u; lane < 4u; lane++) columns[lane] = window_part(start, place.columns[lane]);
 
     real4 totals = real4(0.0);
     [[dont_unroll]] for (uint k = 0u; k < K; k += TERMS_AHEAD) {

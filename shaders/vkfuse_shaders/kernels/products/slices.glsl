@@ -3,7 +3,7 @@
 // With COVARIANCE, a and b are both the transposed data, and only the tiles on and above the diagonal are computed.
 // They are centred while loading: in float32, E[xy] - E[x]E[y] is noise once the mean dwarfs the spread.
 //
-// With CONVOLUTION, b is the matrix of windows.glsl.
+// With CONVOLUTION, the operand WINDOWS is the matrix of windows.glsl. A vector there is four channels of one pixel.
 const uint QUADS_A = TILE_M * TILE_K / 4u / THREADS, QUADS_B = TILE_N * TILE_K / 4u / THREADS;
 const uint QUADS = QUADS_A + QUADS_B;
 // How far neighbouring threads run along k, where that is the contiguous axis.
@@ -42,8 +42,7 @@ real4 weights[QUADS];
 real4 scales[QUADS];
 #endif
 #ifdef CONVOLUTION
-// A tile is no wider than its workgroup, so all of a thread's quads of b lie in one column.
-uvec4 own_column;
+uvec4 own_windows[QUADS];
 bvec4 are_hit[QUADS];
 #endif
 
@@ -57,7 +56,10 @@ void aim(uint stack, uvec2 origin) {
         uvec4 outer = lanes_along_k(operand) ? uvec4(min(first, count - 1u)) : lanes_from(first, 1u, count);
         outer_starts[quad] = start_of(operand, stack) + outer * steps_of(operand).x;
 #ifdef CONVOLUTION
-        if (quad == QUADS_A) own_column = column_part(start_of(B, stack), outer.x);
+        // Where threads run across the windows and there are enough of them, all of a thread's quads lie in one.
+        uint leader = operand == A ? 0u : QUADS_A;
+        bool is_shared = quad != leader && !k_is_contiguous(operand) && THREADS % (operand == A ? TILE_M : TILE_N) == 0u;
+        if (operand == WINDOWS) own_windows[quad] = is_shared ? own_windows[leader] : window_part(start_of(operand, stack), outer.x);
 #endif
 #ifdef HALVES
         scales[quad] = scales_at(operand, stack, outer, lanes_along_k(operand) ? SPLAT : GATHER);
@@ -77,10 +79,10 @@ void fetch(uint k, uint listed_from, bool is_ragged) {
         if (is_ragged) ks = lanes_along_k(operand) ? lanes_from(first, 1u, K) : min(ks, K - 1u);
         uvec4 at = outer_starts[quad] + ks * steps_of(operand).y;
 #ifdef CONVOLUTION
-        [[unroll]] for (uint lane = 0u; operand == B && lane < 4u; lane++) {
-            uvec4 term = term_parts[first - listed_from + lane];
-            are_hit[quad][lane] = hits(own_column, term);
-            at[lane] = are_hit[quad][lane] ? own_column.x + term.x : access_start(B);
+        [[unroll]] for (uint lane = 0u; operand == WINDOWS && lane < 4u; lane++) {
+            uvec4 term = term_parts[first - listed_from + (mode(operand) == VECTOR ? 0u : lane)];
+            are_hit[quad][lane] = hits(own_windows[quad], term);
+            at[lane] = are_hit[quad][lane] ? own_windows[quad].x + term.x : access_start(operand);
         }
 #endif
         fetched[quad] = operand == A ? READ_A(at, mode(A)) : READ_B(at, mode(B));
@@ -98,7 +100,7 @@ void deposit(uint k, uint which, bool is_ragged) {
         bvec4 is_term = bvec4(true);
         if (is_ragged) is_term = lessThan(k + at.y + (lanes_along_k(operand) ? LANES : uvec4(0u)), uvec4(K));
 #ifdef CONVOLUTION
-        if (operand == B) is_term = are_hit[quad];
+        if (operand == WINDOWS) is_term = are_hit[quad];
 #endif
         precise real4 values;
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++) values[lane] = as_real(lane_of(bits, lane));

@@ -51,6 +51,8 @@ class Product:
     epilogue: plan.Expression
     centred: Centred | None = None
     include_windows: Callable[[Source], None] | None = None
+    # Which operand is then the matrix of windows: 0 for a, 1 for b.
+    windows_side: int = 1
     # The slots of the scales of a's rows and b's columns, for a product in halves.
     scales: tuple[int, int] | None = None
 
@@ -122,7 +124,7 @@ def write_product(program: Program, kernel: str, product: Product, outputs: Slot
     defines |= {"READ_A": source.reader(a.operand), "READ_B": source.reader(b.operand)}
     if product.include_windows is not None:
         product.include_windows(source)
-        defines |= {"CONVOLUTION": ""}
+        defines |= {"CONVOLUTION": "", "WINDOWS": "AB"[product.windows_side]}
     if centred is not None:
         defines |= {"COVARIANCE": "", "READ_CENTRE": source.reader(centred.centre)}
         defines |= {"READ_CENTRE_ERROR": source.reader(centred.error), "READ_SHRINK": source.reader(centred.shrink)}
