@@ -1,5 +1,7 @@
 """Networks whose arrays have their channels last, on values that are exact in any order."""
 
+import functools
+
 import numpy as np
 import pytest
 from support import convnets, layers
@@ -7,6 +9,9 @@ from support.oracle import assert_same, kinds, read, whole, wide
 
 import vkfuse as vf
 from vkfuse import nn
+from vkfuse._core import runs
+from vkfuse_plan.fusion import channels_last
+from vkfuse_plan.fusion.plan_cache import PlanCache
 
 LAST = "channels_last_convolution"
 
@@ -70,3 +75,59 @@ def test_groups_of_few_filters(provider, images, filters, options, reads_last, w
     )
     assert (LAST in kinds(found)) == writes_last
     assert_same(wide(read(provider, found)), expected)
+
+
+def two_layers(make, x):
+    first = make.conv(x, 16)
+    return make.conv(make.nn.max_pool2d(make.conv(first, 16), 3, 2, 1), 16), first
+
+
+def test_an_array_that_is_still_held_is_kept_in_its_usual_order(start_daemon):
+    start_daemon()
+    (found, first), expected = both(two_layers, whole(2, 3, 7, 9) // 4)
+    assert [kind for kind in kinds(found) if "convolution" in kind] == ["convolution", LAST, "convolution"]
+    assert_same(wide(found), expected[0])
+    assert "convolution" not in kinds(first)
+    assert_same(wide(first), expected[1])
+
+
+def test_gradients_are_the_same_and_do_not_repeat_the_forward_pass(start_daemon, monkeypatch):
+    start_daemon()
+    x, weights = whole(2, 16, 7, 9) // 5, [whole(16, 16, 3, 3, seed=seed) // 8 for seed in range(3)]
+
+    def loss(weights):
+        y = vf.asarray(x.astype(np.float16))
+        for w in weights:
+            y = nn.max_pool2d(nn.conv2d(y, w / 8, padding=1), 3, 1, 1)
+        return y.astype(np.float32).sum()
+
+    def gradients():
+        value, found = vf.value_and_grad(loss)([vf.asarray(w.astype(np.float16)) for w in weights])
+        return float(value), sum("convolution" in kind for kind in kinds(*found)), *read("cpu", *found)
+
+    found = gradients()
+    monkeypatch.setattr(channels_last, "DTYPES", frozenset())
+    monkeypatch.setattr(runs, "planner", PlanCache())
+    np.testing.assert_equal(found, gradients())
+    assert found[1] == 5
+    assert all(each.any() for each in found[2:])
+
+
+SIZES = [(2, 13, 9), (3, 17, 11), (4, 21, 15), (5, 19, 23), (2, 25, 13)]
+
+
+def _weights():
+    return [whole(16, channels, 3, 3, seed=seed) // 8 for seed, channels in enumerate([3, 16])]
+
+
+def _pooled(nn, x, a, b):
+    return nn.conv2d(nn.max_pool2d(nn.conv2d(x, a, padding=1), 3, 2, 1), b, padding=1)
+
+
+def test_a_jitted_network_at_many_sizes(start_daemon):
+    start_daemon()
+    jitted, weights = vf.jit(functools.partial(_pooled, nn)), _weights()
+    for batch, *size in SIZES:
+        arrays = [whole(batch, 3, *size) // 8, *weights]
+        found = jitted(*(vf.asarray(each.astype(np.float16)) for each in arrays))
+        assert_same(wide(found), _pooled(layers, *map(wide, arrays)))

@@ -286,3 +286,24 @@ def test_an_error_names_its_node_and_spoils_no_later_run():
     with pytest.raises(ValueError, match=r"in the ONNX node 'halves' \(Reshape\)"):
         session.run(None, {"x": normal(7)})
     assert session.run(None, {"x": normal(8)})[0].shape == (2, 4)
+
+
+def test_a_float16_network_with_channels_last_at_many_sizes():
+    text = """m (float16[n, 3, h, w] x) => (float16[n, 16, 1, 1] y) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, first)
+        pooled = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(a)
+        smooth = Resize<mode = "linear">(pooled, , scales)
+        blocky = Resize(pooled, , scales)
+        both = Concat<axis = 1>(smooth, blocky)
+        padded = Pad(both, pads)
+        b = Conv(padded, second)
+        y = GlobalAveragePool(b)
+    }"""
+    fixed = {"scales": np.float32([1, 1, 2, 2]), "pads": [0, 0, 1, 0, 0, 0, 0, 2]}
+    weights = {"first": normal(16, 3, 3, 3).round(), "second": normal(16, 32, 3, 2).round() / 8}
+    ours = session_of(text, **fixed, **{name: each.astype(np.float16) for name, each in weights.items()})
+    theirs = runtime_of(model_of(text.replace("float16", "float"), **fixed, **weights).SerializeToString())
+    for batch, *size in [(2, 13, 9), (3, 17, 11), (5, 20, 23), (1, 9, 9)]:
+        x = normal(batch, 3, *size).round()
+        (expected,) = theirs.run(None, {"x": x})
+        assert_close(ours.run(None, {"x": x.astype(np.float16)})[0].astype(np.float32), expected)

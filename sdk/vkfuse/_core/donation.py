@@ -6,7 +6,7 @@ wrong count costs at most a copy or a wrong line in `explain`.
 
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from vkfuse._client.lease import Handle, Lease
 from vkfuse._core import small_results
@@ -91,11 +91,23 @@ def old_readers(traced: Trace, lease: Lease) -> list[Node]:
     return [node for node in found if node.size]
 
 
+def _alive_after(traced: Trace, evaluated: Container[int]) -> set[Node]:
+    """The nodes that something would still need, once those numbered in `evaluated` had dropped their graphs."""
+    alive = small_results.held_outside(traced)
+    for number, node in reversed(list(enumerate(traced.nodes))):
+        if node in alive and number not in evaluated:
+            alive.update(node.args)
+    return alive
+
+
+def withheld(traced: Trace, planned: Planned) -> list[Node]:
+    """The nodes that the plan would store but not hand out, although something will need them afterwards."""
+    alive = _alive_after(traced, {*dict(planned.stored), *planned.reordered})
+    return [traced.nodes[number] for number in planned.reordered if traced.nodes[number] in alive]
+
+
 def foresee(traced: Trace, planned: Planned) -> tuple[list[int], list[int]]:
     """The inputs that a run of `traced` would donate, and the slots that it would keep."""
-    alive, stored = small_results.held_outside(traced), dict(planned.stored)
-    for number, node in reversed(list(enumerate(traced.nodes))):
-        if node in alive and number not in stored:
-            alive.update(node.args)
+    alive = _alive_after(traced, dict(planned.stored))
     donated = [place for place in planned.overwritable if traced.inputs[place] not in alive]
     return donated, [slot for number, slot in planned.stored if traced.nodes[number] in alive]

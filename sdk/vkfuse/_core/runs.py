@@ -146,6 +146,17 @@ def _trace(nodes: Sequence[Node]) -> Trace | None:
     return trace([*overdue, *roots], fused=is_fused()) if overdue else traced
 
 
+def _plan(connection: Connection, nodes: Sequence[Node], *, keeps_held: bool = True) -> tuple[Trace, Planned] | None:
+    """An array between convolutions that outlives the plan becomes a result, or it would be computed a second time."""
+    if (traced := undisturbed(connection, functools.partial(_trace, nodes))) is None:
+        return None
+    planned = planner.plan(traced)
+    if keeps_held and planned.reordered and (held := donation.withheld(traced, planned)):
+        traced.nodes.clear()
+        return _plan(connection, [*held, *nodes], keeps_held=False)
+    return traced, planned
+
+
 class Queued(NamedTuple):
     """A run, its trace without the nodes, and the nodes that now stand for its results, by number."""
 
@@ -156,9 +167,9 @@ class Queued(NamedTuple):
 
 
 def queue_run(connection: Connection, nodes: Sequence[Node]) -> Queued | None:
-    if (traced := undisturbed(connection, functools.partial(_trace, nodes))) is None:
+    if (found := _plan(connection, nodes)) is None:
         return None
-    planned = planner.plan(traced)
+    traced, planned = found
     inputs, scalars = list(map(id_of, traced.inputs)), as_bytes(traced.scalars)
     written = [(number, weakref.ref(traced.nodes[number]), slot) for number, slot in planned.stored]
     history.mark(traced.nodes)
@@ -363,9 +374,9 @@ def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node], bool]:
     with session.lock:
         if not (roots := _roots(nodes)):
             return [], [], False
-        connection, traced = session.ready(), _trace(roots)
-        assert traced is not None
-        planned = planner.plan(traced)
+        found = _plan(connection := session.ready(), roots)
+        assert found is not None
+        traced, planned = found
         inputs = [id_of(node) for node in traced.inputs if type(node.attr) is Handle]
         foreseen = donation.foresee(traced, planned) if len(inputs) == len(traced.inputs) else ()
         expected = connection.request(messages.Explain(connection.plan_id(planned), inputs, planned.sizes, *foreseen))

@@ -124,10 +124,10 @@ class _Chooser:
 
 def put_channels_last(
     calls: Sequence[Call], slots: Sequence[Slot], slot_of: Mapping[Node, int], roots: Sequence[Node]
-) -> tuple[list[Call], dict[Node, int]]:
-    """The same work, and the slots that still hold their nodes in C order."""
+) -> tuple[list[Call], set[int]]:
+    """The same work, and the slots that now have their channels last."""
     if not any(isinstance(x.group, plan.ConvolutionGroup) and x.group.x.load.dtype in DTYPES for x in calls):
-        return list(calls), dict(slot_of)
+        return list(calls), set()
     spans = defaultdict[int, list[int | None]](list)
     for node in graph.toposort(roots):
         if node.op in ops.LOOKUPS and node.args[1] in slot_of:
@@ -137,4 +137,4 @@ def put_channels_last(
         if results.isdisjoint(call.outputs) and chooser.reorder(number):
             reordered.update(call.outputs)
         chooser.ask_for_images(chooser.calls[number])
-    return chooser.calls, {node: slot for node, slot in slot_of.items() if slot not in reordered}
+    return chooser.calls, reordered

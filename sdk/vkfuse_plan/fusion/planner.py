@@ -42,6 +42,8 @@ class Planned(NamedTuple):
     sizes: tuple[int, ...]
     # Whether it was made although there was a plan for the same graph with other numbers.
     is_for_new_size: bool = False
+    # The traced nodes that it stores with their channels last, and so cannot hand out.
+    reordered: tuple[int, ...] = ()
 
     @property
     def plan(self) -> Plan:
@@ -132,9 +134,9 @@ def make_plan(traced: Trace, *, finds_largest: bool = True) -> Planned:
     if has_writes := not present.isdisjoint(graph.WRITES):
         roots += reads_to_store(roots)
     calls, slots, slot_of = write_calls(roots, len(inputs), fused=fused)
-    slots = [*inputs, *slots]
+    slots, moved = [*inputs, *slots], set[int]()
     if fused and ops.CONVOLUTION in present:
-        calls, slot_of = put_channels_last(calls, slots, slot_of, roots)
+        calls, moved = put_channels_last(calls, slots, slot_of, roots)
     replaced = replaced_inputs(calls, slots, len(inputs))
     if (overwritable := tuple(sorted({slot for each in replaced for slot in each}))) or has_writes:
         calls = reads_first(calls, slots, replaced)
@@ -142,6 +144,8 @@ def make_plan(traced: Trace, *, finds_largest: bool = True) -> Planned:
     template, sizes = Template.of(plan)
     if template.nbytes > MAX_PLAN_NBYTES:
         raise LimitExceeded(f"a plan of {len(rows)} nodes passes {MAX_PLAN_NBYTES} bytes: evaluate it in parts")
-    stored = [(number, slot_of[node]) for number, node in enumerate(nodes) if node in slot_of]
+    written = [(number, slot_of[node]) for number, node in enumerate(nodes) if node in slot_of]
+    stored = tuple([each for each in reversed(written) if each[1] not in moved])
+    reordered = tuple([number for number, slot in written if slot in moved])
     largest_nbytes = symbols.largest({slot.nbytes: None for slot in plan.slots}) if finds_largest else 0
-    return Planned(template, tuple(reversed(stored)), overwritable, tuple(conditions), largest_nbytes, tuple(sizes))
+    return Planned(template, stored, overwritable, tuple(conditions), largest_nbytes, tuple(sizes), reordered=reordered)
