@@ -82,3 +82,14 @@ def test_many_inputs_are_split_into_few_groups():
     calls = plan_of(sum(lazy(5) for _ in range(100))).calls
     assert len(calls) == 5
     assert max(len(call.inputs) + len(call.outputs) for call in calls) <= MAX_GROUP_OPERANDS
+
+
+def test_a_product_that_another_group_goes_on_with_is_stored_narrow():
+    def branch():
+        return vf.nn.conv2d(x, lazy(8, 4, 1, 1, dtype=np.float16), lazy(8, dtype=np.float16))
+
+    x = lazy(2, 4, 5, 5, dtype=np.float16)
+    assert planned_kinds(vf.nn.gelu(branch())) == ["convolution"]
+    for result, count in (vf.nn.relu(branch() + branch()), 2), (branch().mean(axis=(2, 3)), 2):
+        plan = plan_of(result)
+        assert len(plan.calls) == count and {slot.dtype for slot in plan.slots} == {"float16"}

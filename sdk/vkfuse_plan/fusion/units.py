@@ -54,6 +54,28 @@ class Unit:
         return self.sources[0].layout.shape
 
 
+def _narrowed_products(order: Sequence[Node], readers: Counter[Node]) -> set[Node]:
+    """The casts that end a product's own epilogue. If a later group takes over from there, it reads fewer bytes."""
+    products, found = dict[Node, Node](), set[Node]()
+    for node in order:
+        if node.op in ops.PRODUCTS:
+            products[node] = node
+        elif products.keys().isdisjoint(node.args):
+            pass
+        elif node.op in ops.COSTS and node.op not in ops.LOOKUPS:
+            own = [
+                products[arg] for arg in node.args if arg in products and arg.size == node.size and readers[arg] == 1
+            ]
+            if len(own) == 1 and node.op == ops.CAST and node.dtype.itemsize < own[0].dtype.itemsize:
+                found.add(node)
+            elif len(own) == 1:
+                products[node] = own[0]
+        elif node.op == ops.VIEW and (base := node.args[0]) in products and readers[base] == 1:
+            if node.size == base.size and node.attr == layout.dense(node.shape):
+                products[node] = products[base]
+    return found
+
+
 class _Inliner:
     def __init__(self, order: list[Node], roots: Sequence[Node]) -> None:
         self.stored = set(roots)
@@ -72,6 +94,7 @@ class _Inliner:
                 self.follows_group.add(node)
         readers = Counter([arg for node in order for arg in set(node.args)] + [*roots])
         self.branches = {node: n for node, n in self.price.items() if n <= _BRANCH_COST and readers[node] == 1}
+        self.narrowed = _narrowed_products(order, readers)
 
     def want(self, unit: Unit, wanted: Sequence[Ref]) -> None:
         for ref in wanted:
@@ -99,7 +122,7 @@ class _Inliner:
         for unit, _ in uses if is_branch else ():
             unit.reserved -= self.branches[node]
         cheap = self.price[node] <= _RECOMPUTE_COST
-        if len(uses) > 1 and not cheap:
+        if (len(uses) > 1 and not cheap) or node in self.narrowed:
             return False
         size, cost = node.size, ops.COSTS[node.op]
         growth: dict[Unit, tuple[int, int]] = {}
