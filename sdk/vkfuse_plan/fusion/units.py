@@ -64,15 +64,16 @@ def _narrowed_products(order: Sequence[Node], readers: Counter[Node]) -> set[Nod
             pass
         elif node.op in ops.COSTS and node.op not in ops.LOOKUPS:
             own = [
-                products[arg] for arg in node.args if arg in products and arg.size == node.size and readers[arg] == 1
+                products[arg]
+                for arg in node.args
+                if arg in products and products[arg].size == node.size and readers[arg] == 1
             ]
             if len(own) == 1 and node.op == ops.CAST and node.dtype.itemsize < own[0].dtype.itemsize:
                 found.add(node)
             elif len(own) == 1:
                 products[node] = own[0]
-        elif node.op == ops.VIEW and (base := node.args[0]) in products and readers[base] == 1:
-            if node.size == base.size and node.attr == layout.dense(node.shape):
-                products[node] = products[base]
+        elif node.op == ops.VIEW and readers[base := node.args[0]] == 1 and node.attr == layout.dense(node.shape):
+            products[node] = products[base]
     return found
 
 

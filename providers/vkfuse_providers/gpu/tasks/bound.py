@@ -34,7 +34,7 @@ class Lasting:
 class Bound:
     def __init__(self, joined: Joined, lasting: Lasting, stream: Stream, memory: DeviceMemory) -> None:
         self._joined, self._lasting, self._stream, self._memory = joined, lasting, stream, memory
-        self._sources = joined.sources(tuple(lasting.blocks))
+        self._filled = joined.filler(tuple(lasting.blocks))
         self._own = [number for number in range(joined.outer_count) if number not in lasting.blocks]
         self._written = [place for place, number in enumerate(self._own) if number in joined.written]
         self._pack = _form(f"<{len(self._own) + 2}I{'8s' * joined.scalar_count}").pack
@@ -150,7 +150,7 @@ class Bound:
             self._chains, self._last = cut.chains(self._with_lasting(key[:-1])), key
         starts += workspace.start + offset if workspace else 0, records.start if records else 0
         words = self._pack(*starts, *scalars[: joined.scalar_count]) + self._lasting.starts
-        return joined.parameters(words, self._sources)
+        return self._filled(words)
 
     def _with_lasting(self, memories: list[Memory]) -> tuple[Memory, ...]:
         found = dict(zip(self._own, memories, strict=False))

@@ -1,6 +1,7 @@
 """The routines of a whole plan as one list of dispatches, with gaps in their parameters for addresses and scalars."""
 
-from collections.abc import Hashable, MutableMapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,8 @@ from vkfuse_providers.spec import Declined
 from vkfuse_providers.spec.joining import Flow
 
 _WORD = np.dtype(np.uint32)
+# So many are filled sooner than NumPy gets started.
+_FEW_GAPS = 24
 
 
 def _blank_parameters(recipe: Recipe, scalars: list[bytes]) -> list[bytes]:
@@ -50,7 +53,7 @@ class Joined:
         else:
             raise Declined("its temporaries are too large for the workspace")
         starts, self.workspace_nbytes = laid
-        self.sources, self._positions = linkage.sources, linkage.positions
+        self._sources, self._positions = linkage.sources, linkage.positions
         self.outer_count, self.written, self.scalar_count = flow.outer_count, linkage.written, linkage.scalar_count
         self.records_nbytes = RECORD_NBYTES * len(linkage.record_starts)
         # For each check, its group and where its records begin and end.
@@ -69,6 +72,20 @@ class Joined:
         assert isinstance(check, Check)
         return check.group, [slice(start, start + n) for start, n in zip(starts, check.record_nbytes, strict=True)]
 
-    def parameters(self, words: bytes, sources: NDArray[np.intp]) -> bytes:
-        self._view[self._positions] = np.frombuffer(words, _WORD)[sources] + self._offsets
+    def filler(self, lasting: tuple[int, ...]) -> Callable[[bytes], bytes]:
+        """From a run's words, as `Linkage.sources` lists them, its parameters."""
+        sources = self._sources(lasting)
+        if len(sources) > _FEW_GAPS:
+            return functools.partial(self._filled, sources)
+        gaps = zip(self._positions.tolist(), sources.tolist(), self._offsets.tolist(), strict=True)
+        return functools.partial(self._filled_singly, list(gaps), memoryview(self._words).cast("I"))
+
+    def _filled(self, sources: NDArray[np.intp], words: bytes) -> bytes:
+        self._view[self._positions] = np.frombuffer(words, _WORD).take(sources) + self._offsets
+        return bytes(self._words)
+
+    def _filled_singly(self, gaps: list[tuple[int, int, int]], view: memoryview, words: bytes) -> bytes:
+        given = memoryview(words).cast("I")
+        for position, source, offset in gaps:
+            view[position] = given[source] + offset
         return bytes(self._words)
