@@ -12,7 +12,13 @@ def as_convolution(x, weight, bias):
     return nn.conv2d(x.T[:, :, None], weight[:, :, None, None], bias)[:, :, 0].T
 
 
-LAYERS = pytest.mark.parametrize("layer", [nn.linear, as_convolution])
+def as_transposed(x, weight, bias):
+    """In phases, so that the sums are stored before they meet the bias."""
+    taps = vf.broadcast_to(weight.T[:, :, None], (*weight.T.shape, 2))
+    return nn.conv_transpose1d(x.T, taps, bias, 2)[:, 1::2].T
+
+
+LAYERS = pytest.mark.parametrize("layer", [nn.linear, as_convolution, as_transposed])
 
 
 @LAYERS

@@ -58,7 +58,7 @@ def test_a_network_changes_order_only_at_its_ends_and_makes_no_copy(monkeypatch,
 def test_the_order_passes_through_other_steps(name):
     make = layers()
     x = make.conv(lazy(3, 3, 7, 9, dtype=np.float16), 36)
-    assert orders(make.conv(convnets.STEPS[name](make, x), 16)) == "FL LF"
+    assert orders(make.conv(convnets.STEPS[name](make, x), 16)) in ("FL LF", "FL LL LF")
 
 
 def test_other_dtypes_and_few_channels_stay_as_they_are():

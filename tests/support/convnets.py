@@ -25,6 +25,10 @@ class Layers:
         y = self.nn.conv2d(x, w, self.whole(filters), stride, taps // 2 * dilation, dilation, groups)
         return self.xp.clip(y, -5, 6)
 
+    def spread(self, x, filters, taps):
+        w = self.whole(x.shape[1], filters, taps, taps, share=4 / x.shape[1])
+        return self.xp.clip(self.nn.conv_transpose2d(x, w, self.whole(filters), 2), -5, 6)
+
 
 def resnet(make, x, width):
     x = make.nn.max_pool2d(make.nn.relu(make.conv(x, width, 7, 2)), 3, 2, 1)
@@ -66,6 +70,8 @@ STEPS = {
     "some channels": lambda make, x: x[:, 4:22],
     "two halves": lambda make, x: x[:, :18] * x[:, 18:],
     "side by side": lambda make, x: make.xp.concat([x, -x], axis=3),
+    "a transposed convolution": lambda make, x: make.spread(x, 20, 3),
+    "one in phases": lambda make, x: make.spread(x, 20, 2),
     "a shuffle": lambda make, x: _shuffled(x),
 }
 

@@ -72,8 +72,7 @@ def convolved(given: Operands, groups: int, windows: Sequence[Window], size: Seq
 
 def spread(given: Operands, groups: int, windows: Sequence[Window], size: Sequence[int]) -> Array:
     """The transpose of `convolved`: each element of the input times the weight, added up over a result of `size`."""
-    # In the working dtype, since the bias may meet the sums only after they have been stored.
-    x, w, name, rank = given.x, given.needed("weight", given.working), given.name, len(windows)
+    (x, w), name, rank = factors(given), given.name, len(windows)
     channels, filters, *taps = w.shape
     if x.shape[-rank - 1] != channels:
         raise ValueError(f"{name}: weight {w.shape} takes {channels} channels, not {x.shape[-rank - 1]}")
@@ -88,7 +87,9 @@ def spread(given: Operands, groups: int, windows: Sequence[Window], size: Sequen
         x = _planes_as_channels(x, Window(1, -deep.padding, -deep.dilation, deep.stride), taps[0], size[0])
         w = graph.move_axis(w, 2, 1)
     w = graph.reshape(w, (groups, x.shape[2], filters, *(1, *taps)[-2:]))
-    return _finished(given, convolution.spread(x, w, (_POINT, *windows)[-2:], (1, *size)[-2:]), size)
+    # The bias may meet the sums only after they have been stored, and they must not be rounded before that.
+    dtype = given.working if "bias" in given.others else given.dtype
+    return _finished(given, convolution.spread(x, w, (_POINT, *windows)[-2:], (1, *size)[-2:], dtype), size)
 
 
 def _paddings(name: str, padding: Lengths | str, spans: list[int], strides: Shape) -> list[tuple[int, int]]:
