@@ -60,9 +60,11 @@ def test_tiles_take_the_windows_as_either_operand(start_daemon, chunks):
 @pytest.mark.parametrize(
     ("images", "filters", "options", "reads_last", "writes_last"),
     [
-        pytest.param((2, 20, 23, 21), (20, 1, 3, 3), {"padding": 1}, True, True, id="depthwise"),
-        pytest.param((3, 19, 37, 41), (19, 1, 5, 5), {"padding": 2, "stride": 2}, True, True, id="odd channels"),
+        pytest.param((2, 20, 31, 29), (20, 1, 3, 3), {"padding": 1}, True, True, id="depthwise"),
+        pytest.param((3, 19, 49, 53), (19, 1, 5, 5), {"padding": 2, "stride": 2}, True, True, id="odd channels"),
         pytest.param((2, 10, 23, 25), (20, 2, 3, 2), {"padding": 9, "dilation": (2, 17)}, True, True, id="far taps"),
+        pytest.param((2, 20, 29, 31), (20, 1, 4, 5), {"padding": 2}, True, True, id="a wide patch"),
+        pytest.param((2, 20, 29, 31), (20, 1, 7, 7), {"padding": 3}, True, True, id="line by line"),
         pytest.param((1, 120, 5, 7), (16, 30, 3, 3), {}, True, True, id="two folds"),
         pytest.param((2, 20, 7, 5), (20, 1, 3, 3), {}, False, True, id="from channels first"),
         pytest.param((2, 20, 7, 5), (20, 1, 3, 3), {}, True, False, id="to channels first"),
@@ -131,3 +133,11 @@ def test_a_jitted_network_at_many_sizes(start_daemon):
         arrays = [whole(batch, 3, *size) // 8, *weights]
         found = jitted(*(vf.asarray(each.astype(np.float16)) for each in arrays))
         assert_same(wide(found), _pooled(layers, *map(wide, arrays)))
+
+
+def test_a_transposed_depthwise_layer_skips_the_gaps_between_its_pixels(provider):
+    x, w = whole(2, 20, 15, 13), whole(20, 1, 3, 3)
+    found = nn.conv_transpose2d(x.astype(np.float16), w.astype(np.float16), None, (2, 3), 1, groups=20)
+    expected = layers.conv_transpose2d(wide(x), wide(w), None, (2, 3), 1, groups=20)
+    found = found.transpose(0, 2, 3, 1).copy()
+    check(provider, found, expected.transpose(0, 2, 3, 1))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import layers
 from support.effort import pick
-from support.oracle import assert_product, assert_same, kinds, normal, read, runner, whole, wide
+from support.oracle import assert_product, assert_same, assert_ulps, kinds, normal, read, runner, whole, wide
 
 import vkfuse as vf
 from vkfuse import nn
@@ -141,3 +141,14 @@ def test_the_groups_of_one_axis_and_of_transposes(provider):
     assert kinds(nn.relu(nn.conv_transpose1d(x, whole(4, 4, 3), bias, 2))) == ["convolution"]
     phased = nn.conv_transpose1d(x, vf.asarray(whole(4, 4, 8)), bias, 4, 2)
     assert kinds(nn.relu(phased)) == ["elementwise", "convolution", "elementwise", "elementwise"]
+
+
+def test_a_large_layer_with_a_batch_norm_whose_numbers_change(provider):
+    """The GPU takes the roots once for each channel, and keeps them for as long as they hold."""
+    x, w, mean = vf.asarray(whole(3, 7, 161, 157)), vf.asarray(whole(7, 1, 1, 2)), vf.asarray(whole(7))
+    product = layers.conv2d(wide(x), wide(w), groups=7) - wide(mean)[:, None, None]
+    spreads = 2.0 ** np.arange(7)
+    variance = vf.asarray(np.float32(spreads**2))
+    for eps in (0.0, 0.0, 0.0, 3.0, 3.0):
+        y = nn.batch_norm(nn.conv2d(x, w, groups=7), mean, variance, eps=eps)
+        assert_ulps(read(provider, y), product / np.sqrt(spreads**2 + eps)[:, None, None])

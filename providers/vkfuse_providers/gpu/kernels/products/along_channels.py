@@ -12,10 +12,10 @@ from vkfuse_providers.gpu.kernels.elementwise import in_order
 from vkfuse_providers.gpu.kernels.products.product import pair
 from vkfuse_providers.gpu.kernels.products.tiles import FOLD
 
-# A thread's rows and columns of outputs.
-_PATCH = 2, 4
-# What its registers hold, for four filters: a block of taps, and the pixels of a line under a patch.
-_MAX_TAPS, _MAX_SPAN = 9, 16
+# What a thread's registers hold, for four filters: a block of taps, and the pixels of a line under a patch.
+_MAX_TAPS, _MAX_SPAN = 25, 16
+# With no more taps than this, the sums of a larger patch would cost more registers than they save loads.
+_FEW_TAPS = 9
 # So many terms take as long as one byte of memory traffic.
 _TERMS_PER_BYTE = 2
 
@@ -32,11 +32,16 @@ def _loops(program: Program, group: plan.ConvolutionGroup) -> list[tuple[int, in
     """Each window that unrolls is a kernel of its own to compile, which small images do not repay."""
     if math.prod(group.shape) < program.speeds.threads_to_fill // 16:
         return [(1, 1, 1, 1)] * 2
-    (height, width), (rows, columns) = group.w.shape[3:], _PATCH
-    along = _unrolled(group.windows[1], columns, width if width <= _MAX_TAPS else 1)
+    (down, along), (height, width) = group.windows, group.w.shape[3:]
+    is_dense, taps = down.stride == along.stride == 1 and height > 1, height * width
+    if not is_dense:
+        rows, columns = 1, 4
+    else:
+        rows, columns = (2, 2) if taps <= _FEW_TAPS else (2, 4) if taps <= _MAX_TAPS else (1, 8)
+    line = _unrolled(along, columns, width)
     # Only whole lines of a filter lie one after another, and only a block of several shares pixels among rows.
-    has_lines = along[1] == width and height * width <= _MAX_TAPS and group.size[0] > 1
-    return [_unrolled(group.windows[0], rows, height) if has_lines else (1, 1, 1, 1), along]
+    has_lines = line[1] == width and taps <= (_MAX_TAPS if is_dense else _FEW_TAPS)
+    return [_unrolled(down, rows, height) if has_lines else (1, 1, 1, 1), line]
 
 
 def convolve_along_channels(program: Program, group: plan.ConvolutionGroup, outputs: Slots) -> None:

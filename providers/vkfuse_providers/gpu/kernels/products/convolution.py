@@ -15,6 +15,7 @@ from vkfuse_providers.gpu.kernels.elementwise import copy, in_order
 from vkfuse_providers.gpu.kernels.products.along_channels import convolve_along_channels
 from vkfuse_providers.gpu.kernels.products.choice import methods_for
 from vkfuse_providers.gpu.kernels.products.depthwise import convolve_directly
+from vkfuse_providers.gpu.kernels.products.invariants import with_invariants_prepared
 from vkfuse_providers.gpu.kernels.products.product import THIN, Product, pair
 from vkfuse_providers.gpu.kernels.products.tiled_product import multiply
 from vkfuse_providers.gpu.kernels.products.tiles import FOLD, PACKING
@@ -85,6 +86,9 @@ def _by_taps(program: Program, group: plan.ConvolutionGroup) -> Product:
 def convolution(program: Program, group: plan.ConvolutionGroup, outputs: Slots) -> None:
     if group.k > MAX_INDEX:
         raise Declined(f"a convolution on the GPU sums at most {MAX_INDEX} terms")
+    if math.prod(group.shape) >= program.speeds.threads_to_fill:  # or a further dispatch might take longer
+        axes = (3, 4) if group.is_channels_last else (1, 2)
+        group = structs.replace(group, epilogue=with_invariants_prepared(program, group.epilogue, group.shape, axes))
     product, filters = _product(group, _filters(program, group.w)), group.w.shape[1]
     usual, possible = methods_for(program, product, outputs)
     if filters <= _MAX_DIRECT_FILTERS and group.k <= _MAX_DIRECT_TERMS:
