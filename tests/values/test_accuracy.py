@@ -383,6 +383,16 @@ def test_trigonometry_where_the_reduction_cancels(provider, dtype):
     check(provider, ["sin", "cos", "tan"], *columns_of(dtype, np.concatenate([x, -x])))
 
 
+@pytest.mark.parametrize("divisor", [10, -4, 0, 1e-41, 2e-20, 3e38, np.inf])
+def test_functions_beside_a_sine_give_the_same_bits_as_alone(provider, divisor):
+    """A GPU computes them in haste there, and comes back to rare operands."""
+    x = vf.asarray(np.sort(singles("float32")))
+    alone = read_all(provider, [x / np.float32(divisor), vf.exp(x)])
+    *beside, _ = read_all(provider, [x / np.float32(divisor), vf.exp(x), vf.sin(x)])
+    for actual, expected in zip(beside, alone, strict=True):
+        assert_none(~is_close(actual, expected.astype(np.float64), 0), "in haste", [x.numpy()], actual, expected)
+
+
 @pytest.mark.parametrize("dtype", REALS)
 def test_sine_and_cosine_reach_one_and_never_pass_it(provider, dtype):
     near = neighbours([np.pi / 2, np.pi], 20_000, dtype)

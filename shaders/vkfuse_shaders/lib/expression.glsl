@@ -3,6 +3,9 @@
 struct ${name}_loads { Quad quads[$loads]; };
 struct ${name}_values { Quad quads[$outputs]; };
 
+// Made before main: a driver may leave in a loop what is the same in each round.
+$inverses
+
 ${name}_loads ${name}_fetch($place place) {
     ${name}_loads loads;
 $fetch

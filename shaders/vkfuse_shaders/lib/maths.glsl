@@ -112,13 +112,14 @@ float trunc_f32(float x) { return copysign_f32(trunc(x), x); }
 // q + (a - q * b) / b for an approximate q = a / b: correctly rounded but for near ties, so exact quotients are exact.
 // A huge divisor is scaled into the domain of /, and a tiny one so that the residual does not underflow. It still does
 // for |a| < 2^-102, where the error is q's: 2.5 ULP, as all GPUs have reciprocals within 1 ULP. The scale depends on
-// b alone, so that division by a scalar computes it and the reciprocal once.
-float divide_normal_f32(float a, float b) {
+// b alone, so that division by a scalar computes it and the reciprocal once. `hasty` is 1 / b, for haste.
+#define divide_normal_f32(a, b) divide_by_f32(a, b, 1.0 / (b))
+float divide_by_f32(float a, float b, float hasty) {
     bool is_huge = abs(b) > 8.507059e37, is_tiny = abs(b) < 1.0 / F32_TWO_64;
     has_rare_divisor = has_rare_divisor || is_huge || is_tiny;
     float scale = is_in_haste ? 1.0 : is_huge ? 0.25 : is_tiny ? F32_TWO_64 : 1.0;
     precise float top = a * scale, bottom = b * scale;
-    precise float reciprocal = 1.0 / bottom;
+    precise float reciprocal = is_in_haste ? hasty : 1.0 / bottom;
     precise float quotient = FUSED_FMA ? top * reciprocal : top / bottom;
     float rest = residual_f32(quotient, bottom, top);
     // This fails for zeros, infinities and NaN, where the first quotient is already right.
@@ -138,7 +139,7 @@ float divide_f16(float a, float b) {
 }
 
 #ifndef FLUSHES_f32
-#define divide_f32 divide_normal_f32
+#define divide_f32(a, b) divide_normal_f32(a, b)
 #endif
 
 // 1 / x within 2.5 ULP, for x from 1 to 2^63, and 0 soon after. Where subnormals are kept, / takes more steps for them.
@@ -478,14 +479,14 @@ float sin_f32(float x) {
     return alternating_f32(sin_series_f32(r), n);
 }
 
-// (-1)^n sin((n + 1/2) pi - |x|). Floats are whole from 2^23 up, so adding 2^23 - 1/2 gives n in one step.
+// -(-1)^n sin(|x| - (n + 1/2) pi). Floats are whole from 2^23 up, so adding 2^23 - 1/2 gives n in one step.
 float cos_f32(float x) {
     float shifted = max(mad_f32(abs(x), 0.31830987, 8388607.5), 8388608.0);
     precise float k = shifted - 8388607.5;
     float r = trig_reduce_f32(abs(x), k);
     uint n = floatBitsToUint(shifted);
     [[dont_flatten]] if (goes_far_f32(abs(x))) r = trig_reduce_far_f32(abs(x), 0u, 1u, n);
-    return alternating_f32(sin_series_f32(-r), n);
+    return -alternating_f32(sin_series_f32(r), n);
 }
 
 // With r = |x| - n pi / 2: tan(r) = r + r^3 P(r^2), within 2^-25, for even n, and -1 / tan(r) for odd n.

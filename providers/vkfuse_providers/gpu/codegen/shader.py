@@ -150,6 +150,13 @@ class Source:
             args = [(operations.hidden(dtype, name, place), dtype) for place, (name, dtype) in enumerate(args)]
         return operations.apply(step.op, step.dtype, args, is_plain=is_plain)
 
+    def _hurries(self, expression: plan.Expression) -> bool:
+        gains = any(
+            isinstance(step, plan.Apply) and step.op in operations.HASTY and working_name(step.dtype) == "float32"
+            for step in expression.steps
+        )
+        return gains and self._program.choices.pick("rare_operands", "after") == "after"
+
     def expression(
         self,
         name: str,
@@ -166,7 +173,9 @@ class Source:
         `restride` maps the expression's strides to the kernel's spaces.
         """
         fetch: list[str] = []
-        steps, store = [], []
+        steps, store, inverses = [], [], []
+        hurries = lanes > 1 and self._hurries(expression)
+        inverts = hurries and not self.folds_floats and "float32" not in self._program.machine.flushed
         # The access of each position, and the bits of each number.
         positions: dict[int, int] = {}
         numbers: dict[int, str] = {}
@@ -189,6 +198,10 @@ class Source:
                     access, key, draw = positions[step.args[0]], numbers[step.args[1]], numbers[step.args[2]]
                     quad = f"philox_quad(addresses({access}u, place), mode({access}u), {key}, {draw})"
                     value = fetched(index, quad)
+                elif inverts and (step.op, step.dtype) == ("divide", "float32") and step.args[1] in numbers:
+                    divisor = operations.from_bits(step.dtype, numbers[step.args[1]])
+                    inverses.append(f"float {name}_inverse{index} = 1.0 / {divisor};")
+                    value = f"divide_by_f32(v{step.args[0]}, v{step.args[1]}, {name}_inverse{index})"
                 else:
                     value = self._apply(step, expression.steps, is_plain)
                     is_computed = operations.is_left_unrounded(step.op)
@@ -225,13 +238,10 @@ class Source:
             access = self.access(Access(target.access.offset, restride(target.access.strides)))
             where = f"addresses({access}u, place), mode({access}u)"
             store.append(f"    write4_{self._names[target.slot]}({where}, values.quads[{number}], {target.lanes});")
-        hurries = lanes > 1 and any(
-            isinstance(step, plan.Apply) and step.op in operations.HASTY and working_name(step.dtype) == "float32"
-            for step in expression.steps
-        )
         return vkfuse_shaders.source(
             "expression.glsl",
-            hurries=int(hurries and self._program.choices.pick("rare_operands", "after") == "after"),
+            hurries=int(hurries),
+            inverses="\n".join(inverses),
             name=name,
             place=place,
             lanes=lanes,

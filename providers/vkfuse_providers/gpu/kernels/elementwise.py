@@ -54,7 +54,8 @@ def _map(program: Program, body: plan.Expression, shape: Shape, targets: Sequenc
             modes = geometry.single_modes(0)
     down = patch_rows or 1
     groups = count // (rows * columns) * -(-rows // down) * -(-columns // (4 * threads // down * rounds))
-    in_flight = int(pick("loads", "2" if len(body.indexed) <= _MAX_LOADS_AHEAD else "1")) if rounds % 4 == 0 else 1
+    loads_ahead = not patch_rows and len(body.indexed) <= _MAX_LOADS_AHEAD
+    in_flight = int(pick("loads", "2" if loads_ahead else "1")) if rounds % 4 == 0 else 1
     constants = (*geometry.constants(modes), in_flight, patch_rows)
     words = geometry.words([count, rounds, rows, columns])
     source.dispatch(text, constants, words, groups, traffic(body, shape), holds_parameters=True)

@@ -81,7 +81,8 @@ def rowwise(program: Program, group: plan.RowwiseGroup, outputs: Slots) -> None:
     quads = -(-length // 4)
     # Operands that every row shares, such as a norm's weights, need not be held.
     own_loads = sum(any(step.strides[axis] for axis in kept_axes) for step in body.indexed)
-    is_crowded = _can_hold(_CROWDED_RUN, own_loads, body) and rows * quads >= program.speeds.threads_to_fill
+    can_hold_more = not is_spaced and _can_hold(_CROWDED_RUN, own_loads, body)
+    is_crowded = can_hold_more and rows * quads >= program.speeds.threads_to_fill
     longest = int(program.choices.pick("run", str(_CROWDED_RUN if is_crowded else _RUN), ("1", "2", "4", "8")))
     loads_late = longest > _RUN
     team = _team(rows, quads, longest, across, program.threads)

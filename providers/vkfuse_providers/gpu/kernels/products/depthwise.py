@@ -3,6 +3,7 @@
 import math
 
 from vkfuse_plan import plan
+from vkfuse_plan.dtypes import ROWS
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode
 from vkfuse_providers.gpu.codegen.program import Program, Slots
@@ -15,6 +16,7 @@ _WORK_PER_DIRECT_TERM = 2
 _PATCH_TERMS_PER_BYTE = 4
 # What a thread's registers hold: a filter, and the pixels of a line under four outputs.
 _MAX_TAPS, _MAX_SPAN = 81, 48
+_TALL = 32
 
 
 def _term_by_term(program: Program, product: Product, outputs: Slots) -> None:
@@ -42,7 +44,12 @@ def _patch(group: plan.ConvolutionGroup) -> tuple[int, int]:
     height, width = group.size
     if height < 4:
         return 1, 4
-    return (8, 1) if width % 4 else (4 if group.windows[0].stride == 1 else 2, 4)
+    if width % 4:
+        return 8, 1
+    if group.windows[0].stride > 1:
+        return 2, 4
+    # Narrow pixels come so quickly that a thread's set-up counts, and a tall patch shares it among more.
+    return 8 if ROWS[group.x.load.dtype].itemsize < 4 and height >= _TALL else 4, 4
 
 
 def _in_patches(program: Program, group: plan.ConvolutionGroup, product: Product, outputs: Slots) -> None:
