@@ -20,9 +20,11 @@ def describe(group: Group) -> str:
             reduces = [reduce.op for reduce in group.reduces]
             parts = [f"axes {group.axes} of {group.shape}", *_operations(group.body), *reduces]
             parts += _operations(group.epilogue)
-        case plan.MatmulGroup():
-            shapes = f"{(*group.batch, group.m, group.k)} @ {(*group.batch, group.k, group.n)}"
-            parts = [shapes, *_operations(group.epilogue)]
+        case plan.MatmulGroup() | plan.FusedMatmulGroup():
+            parts = [f"{(*group.batch, group.m, group.k)} @ {(*group.batch, group.k, group.n)}"]
+            if isinstance(group, plan.FusedMatmulGroup):
+                parts += [*_operations(group.a), *_operations(group.b), "matmul"]
+            parts += _operations(group.epilogue)
         case plan.RowwiseGroup():
             parts = [f"axes {group.axes} of {group.shape}", *(reduce.op for reduce in group.reduces)]
             parts += _operations(group.body)

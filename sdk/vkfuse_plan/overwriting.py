@@ -56,7 +56,7 @@ def overwritable(call: Call, slots: Sequence[Slot], slot_count: float = math.inf
     match group := call.group:
         case plan.ElementwiseGroup():
             return _read_in_step(group.body, group.shape, call, slots, slot_count)
-        case plan.MatmulGroup() | plan.ConvolutionGroup():
+        case plan.MatmulGroup() | plan.FusedMatmulGroup() | plan.ConvolutionGroup():
             return _read_in_step(group.epilogue, group.shape, call, slots, slot_count)
         case plan.ReductionGroup():
             return _read_in_step(group.epilogue, group.kept, call, slots, slot_count)

@@ -30,6 +30,7 @@ Norm = Literal["backward", "ortho", "forward"]
 # The fields of records that hold an offset or a size, or a tuple of them.
 SIZE_FIELDS = frozenset({
     "offset", "strides", "shape", "size", "batch", "m", "k", "n", "rows", "columns", "region", "updates", "keep",
+    "terms",
 })  # fmt: skip
 
 
@@ -287,6 +288,48 @@ class MatmulGroup(BaseGroup, frozen=True, tag="matmul_epilogue"):
         yield self.a, (*self.batch, self.m, self.k)
         yield self.b, (*self.batch, self.k, self.n)
         yield from _over(self.epilogue, self.shape)
+
+    def results(self) -> list[Slot]:
+        return _slots(self.epilogue, self.shape)
+
+
+class FusedMatmulGroup(BaseGroup, frozen=True, tag="fused_matmul"):
+    """A product whose operands are computed as they are read, such as weights from bytes and their scales.
+
+    The one output of `a`, over (*batch, m, *terms), times that of `b`, over (*batch, n, *terms), is summed over the
+    terms. `epilogue` then runs over (*batch, m, n).
+    """
+
+    kind: ClassVar[str] = "fused_matmul"
+    batch: Shape
+    m: Length
+    terms: Shape
+    n: Length
+    a: Expression
+    b: Expression
+    epilogue: Expression
+
+    @classmethod
+    def of(cls, group: MatmulGroup) -> Self:
+        *stack, along_k, along_n = group.b.strides
+        a, b = (Expression((each,), (0,)) for each in (group.a, replace(group.b, strides=(*stack, along_n, along_k))))
+        return cls(group.batch, group.m, (group.k,), group.n, a, b, group.epilogue)
+
+    @property
+    def shape(self) -> layout.Shape:
+        return (*self.batch, self.m, self.n)
+
+    @property
+    def k(self) -> int:
+        return math.prod(self.terms)
+
+    @property
+    def operands(self) -> list[tuple[Expression, layout.Shape]]:
+        return [(self.a, (*self.batch, self.m, *self.terms)), (self.b, (*self.batch, self.n, *self.terms))]
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        for expression, shape in (*self.operands, (self.epilogue, self.shape)):
+            yield from _over(expression, shape)
 
     def results(self) -> list[Slot]:
         return _slots(self.epilogue, self.shape)
@@ -680,8 +723,8 @@ class CheckGroup(BaseGroup, frozen=True, tag="check"):
 
 # The groups that lowering.py can write in primitives.
 Pattern: TypeAlias = (
-    RowwiseGroup | ChannelsLastGroup | CompositeGroup | CovarianceGroup | ImageNormalizeGroup | PowerStepGroup
-    | ExplainedVarianceGroup
+    RowwiseGroup | FusedMatmulGroup | ChannelsLastGroup | CompositeGroup | CovarianceGroup | ImageNormalizeGroup
+    | PowerStepGroup | ExplainedVarianceGroup
 )  # fmt: skip
 Group: TypeAlias = (
     ElementwiseGroup | ReductionGroup | MatmulGroup | Pattern | AssignGroup | ScanGroup | ScatterGroup | ConcatGroup

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.oracle import assert_product, assert_same, kinds, normal, quietly, read, whole, wide
+from support.quantised import by_row, of_bytes, shifted
 
 import vkfuse as vf
 
@@ -90,3 +91,30 @@ def test_a_product_and_its_epilogue_are_both_stored_by_one_group(provider):
     product = vf.asarray(a) @ b
     assert kinds(product, abs(product)) == ["matmul_epilogue"]
     assert_same(read(provider, product, abs(product)), [a @ b, abs(a @ b)])
+
+
+@pytest.mark.parametrize("rows", [2, 131])
+def test_quantised_weights_for_few_rows_and_for_many(provider, rows):
+    x, packed, scales = whole(rows, 48), of_bytes(19, 24), whole(19, 3)
+    lazy = vf.asarray(packed), vf.asarray(scales)
+    result = vf.nn.linear(x, shifted(vf, *lazy), scales[:, 0])
+    assert kinds(result) == ["fused_matmul"]
+    assert_same(read(provider, result), x @ shifted(np, packed, scales).T + scales[:, 0])
+
+
+def test_repeated_heads_are_read_where_they_are(provider):
+    q, k, bias = whole(2, 6, 1, 16), whole(2, 2, 21, 16), whole(6, 1, 21)
+    keys = vf.asarray(k)
+    result = q @ vf.repeat(keys, 3, axis=1).mT + bias
+    assert kinds(result) == ["matmul_epilogue"]
+    assert_same(read(provider, result), q @ k.repeat(3, axis=1).mT + bias)
+
+
+def test_jit_keeps_no_unpacked_copy_of_captured_weights(provider):
+    x, steps, scales = whole(1, 512), of_bytes(512, 512, dtype=np.int8), whole(512, 1)
+    lazy = vf.asarray(steps), vf.asarray(scales)
+    linear = vf.jit(lambda x: vf.nn.linear(x, by_row(vf, *lazy)))
+    vf.sync()
+    before = vf.stats()["resident_bytes"]
+    assert_same(linear(x).numpy(), x @ by_row(np, steps, scales).T)
+    assert vf.stats()["resident_bytes"] - before < 2 * steps.nbytes

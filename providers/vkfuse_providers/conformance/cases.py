@@ -108,6 +108,21 @@ def _rows() -> Iterator[Case]:
     yield _one("rows of two axes", apply("multiply", x, spread))
 
 
+def _products_with_producers() -> Iterator[Case]:
+    def steps(*shape: int, dtype: DTypeName) -> Node:
+        return given(np.random.default_rng(0).integers(0, 256, shape).astype(dtype))
+
+    weights = apply("multiply", graph.cast(steps(21, 7, dtype="int8"), DTYPES["float32"]), given(normal(7)))
+    yield _one("int8 weights", apply("add", graph.matmul(scattered(normal(2, 3, 21)), weights), given(normal(7))))
+    shifted = apply("bitwise_right_shift", steps(9, 3, 8, 1, dtype="uint8"), given(np.array([0, 4], "uint8")))
+    fields = graph.cast(graph.reshape(apply("bitwise_and", shifted, 15), (9, 3, 16)), DTYPES["float16"])
+    weights = apply("multiply", apply("subtract", fields, 8), given(normal(9, 3, 1, dtype="float16")))
+    x = given(normal(1, 48, dtype="float16"))
+    yield _one("4-bit weights in blocks", graph.matmul(x, graph.transpose(graph.reshape(weights, (9, 48)))))
+    factors = steps(5, 19, dtype="uint8"), steps(19, 6, dtype="int8")
+    yield _one("bytes summed in int32", graph.matmul(*(graph.cast(each, DTYPES["int32"]) for each in factors)))
+
+
 def _products() -> Iterator[Case]:
     def product(m: int, k: int, n: int, dtype: DTypeName = "float32") -> Node:
         return graph.matmul(given(normal(m, k, dtype=dtype)), given(normal(k, n, dtype=dtype, seed=1)))
@@ -123,6 +138,7 @@ def _products() -> Iterator[Case]:
     p = graph.matmul(scattered(normal(3, 33, 35)), scattered(with_holes(normal(35, 37))))
     shifted = apply("multiply", apply("subtract", 10, p), given(normal(33, 1)))
     yield Case("a strided stack with an epilogue", {"p": p, "epilogue": apply("add", shifted, given(normal(37)))})
+    yield from _products_with_producers()
     x, w = scattered(normal(2, 2, 3, 11, 13)), given(normal(2, 5, 3, 3, 2))
     convolved = convolution.convolve(x, w, [Window(2, 1, 1), Window(1, 2, 3, 2)], (6, 26))
     yield _one("uneven windows and a bias", apply("maximum", apply("add", convolved, given(normal(2, 5, 1, 1))), 0))

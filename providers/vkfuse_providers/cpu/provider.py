@@ -89,7 +89,7 @@ class CpuProvider(Provider[Bytes]):
         return self.builder.task(group, Choices())
 
     fused_elementwise = fused_reduction = matmul_epilogue = rowwise = convolution = scan = sort = composite = _tuned
-    channels_last_convolution = _tuned
+    fused_matmul = channels_last_convolution = _tuned
     assign = scatter = concat = host = _without_variants
 
     def in_place(self, group: plan.Group, pairs: InPlace) -> Task[Bytes]:

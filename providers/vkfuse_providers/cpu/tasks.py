@@ -106,6 +106,8 @@ class Builder:
 
     def task(self, group: plan.Group, choices: Choices, pairs: InPlace = ()) -> Started | _Staged:
         if (lowered := _lowered(group, choices)) is not None:
+            if pairs:
+                raise Declined("it runs as several groups")
             return _Staged(self.memory, lowered, [self.task(call.group, choices) for call in lowered.calls], choices)
         cost, threads = cost_of(group, self.threads.count, in_place=bool(pairs)), self.threads
         if pairs and is_long(cost, self.threads.count):

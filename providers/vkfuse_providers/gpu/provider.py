@@ -1,6 +1,7 @@
 """The provider that `kompute` and `vulkan` share."""
 
 import contextlib
+import dataclasses
 import functools
 import struct
 import time
@@ -83,6 +84,7 @@ class GpuProvider(Provider[Pages]):
             self._stream = Stream(driver, device.limits, is_hardware=device.is_hardware)
             self._memory = DeviceMemory(device, driver, self._stream, settings.memory_limit)
             fuses_fma, flushed = self._probe()
+            cores = dataclasses.replace(device.cores, holds_lines=self._holds_lines())
         except OutOfMemory as error:
             raise Unavailable(f"{device.name} has too little free memory ({error}): end what else uses it") from None
         self._imports = Imports(driver, self._stream)
@@ -91,9 +93,7 @@ class GpuProvider(Provider[Pages]):
         if "subnormals" not in driver.features:
             flushed |= set(REALS)
         features = frozenset(driver.features - {_KEEPING[dtype] for dtype in flushed})
-        self.machine = Machine(
-            compiler, device.limits, features, fuses_fma, device.cores, threads, spare_nbytes, flushed
-        )
+        self.machine = Machine(compiler, device.limits, features, fuses_fma, cores, threads, spare_nbytes, flushed)
         self._cookbook = Cookbook(self.machine)
         identity = f"{device.name} {device.properties.driverVersion} {sorted(features)} {device.limits} {threads}"
         # Without async_submit, building a kernel stops the daemon, and a client that came meanwhile would wait.
@@ -106,13 +106,7 @@ class GpuProvider(Provider[Pages]):
         self.joiner = GpuJoiner(self._keeper)
         self.capacity_nbytes = self._memory.capacity_nbytes
 
-    def _probe(self) -> tuple[bool, frozenset[DTypeName]]:
-        """Whether fma rounds once, and the dtypes whose subnormals are flushed.
-
-        (1 + 2^-12)^2 loses 2^-24 to rounding. This first run is also the test that the device works at all.
-        """
-        text = prelude(sorted(self._driver.features & {"float16", "float64"})) + vkfuse_shaders.source("probe.comp")
-        probe = self._compiler.kernel(text, 2, (1, 0))
+    def _result_of(self, probe: Kernel) -> memoryview:
         for compiling in self._compiler.start([probe], lambda kernel, _: self._driver.build(kernel)):
             compiling.result()
         (block,), result = self.allocate(16), memoryview(bytearray(16))
@@ -123,7 +117,25 @@ class GpuProvider(Provider[Pages]):
         self._stream.drain()
         self._stream.deliver(block)
         self.free((block,))
-        lost, *sums = struct.unpack("<f3I", result)
+        return result
+
+    def _holds_lines(self) -> bool:
+        needed: list[Feature] = ["cooperative_matrix", "float16"]
+        cores = self._device.cores
+        if not (self._device.is_hardware and cores.has_packable_matrices and self._driver.features >= set(needed)):
+            return False
+        own = vkfuse_shaders.source("probe_lines.comp", assembling=vkfuse_shaders.source("assembling.glsl"))
+        constants = (cores.subgroup_size, 0, cores.matrix_side)
+        return self._result_of(self._compiler.kernel(prelude(needed) + own, 2, constants, True))[0] == 1
+
+    def _probe(self) -> tuple[bool, frozenset[DTypeName]]:
+        """Whether fma rounds once, and the dtypes whose subnormals are flushed.
+
+        (1 + 2^-12)^2 loses 2^-24 to rounding. This first run is also the test that the device works at all.
+        """
+        text = prelude(sorted(self._driver.features & {"float16", "float64"})) + vkfuse_shaders.source("probe.comp")
+        probe = self._compiler.kernel(text, 2, (1, 0))
+        lost, *sums = struct.unpack("<f3I", self._result_of(probe))
         return lost == 2**-24, frozenset(dtype for dtype, bits in zip(_KEEPING, sums, strict=True) if not bits)
 
     @property
@@ -234,7 +246,7 @@ class GpuProvider(Provider[Pages]):
         return self._tuner.task(group, functools.partial(self._routine, group))
 
     fused_elementwise = fused_reduction = matmul_epilogue = assign = concat = scan = scatter = sort = _task
-    rowwise = convolution = channels_last_convolution = composite = _task
+    fused_matmul = rowwise = convolution = channels_last_convolution = composite = _task
 
     def in_place(self, group: plan.Group, pairs: InPlace) -> Task[Pages]:
         return self._tuner.task_in_place(group, functools.partial(self._routine, group, pairs=pairs))

@@ -179,6 +179,14 @@ def _assign(group: plan.AssignGroup, given: _Given) -> Estimate:
     return _moved(assigned, given.read(group.base, group.shape), given.read(group.values, group.region))
 
 
+def _fused_matmul(group: plan.FusedMatmulGroup, given: _Given) -> list[Estimate]:
+    as_matrices = operator.methodcaller("reshape", (*group.batch, -1, group.k))
+    a, b = (flushed(given.evaluate(*each)[0].map(as_matrices)) for each in group.operands)
+    return given.evaluate(
+        group.epilogue, group.shape, lambda *_: _product(a, b.map(np.matrix_transpose), group.epilogue)
+    )
+
+
 def _of_primitive(group: plan.Group, given: _Given) -> list[Estimate]:
     match group:
         case plan.ElementwiseGroup():
@@ -195,6 +203,8 @@ def _of_primitive(group: plan.Group, given: _Given) -> list[Estimate]:
             a = given.load(group.a, (*group.batch, group.m, group.k))
             b = given.load(group.b, (*group.batch, group.k, group.n))
             return given.evaluate(group.epilogue, group.shape, lambda *_: _product(a, b, group.epilogue))
+        case plan.FusedMatmulGroup():
+            return _fused_matmul(group, given)
         case plan.AssignGroup():
             return [_assign(group, given)]
         case plan.ScanGroup():

@@ -224,6 +224,10 @@ class Provider(ABC, Generic[Buffer]):
         """A stack of matrix products, and an expression of them. It takes them as `epilogue.product_dtype` says."""
         raise self._lacks(group)
 
+    def fused_matmul(self, group: plan.FusedMatmulGroup) -> Task[Buffer]:
+        """A pattern: a product whose operands are expressions. If it is declined, they are stored first."""
+        raise self._lacks(group)
+
     def convolution(self, group: plan.ConvolutionGroup) -> Task[Buffer]:
         """A grouped convolution over two axes, and an expression of it."""
         raise self._lacks(group)

@@ -15,7 +15,7 @@ FAMILIES: dict[str, tuple[str, ...]] = {
     "cpu_block": ("4k", "8k", "16k", "32k", "64k", "128k", "256k"),
     "cpu_threads": ("one", "half", "all"),
     "fusion": ("fused", "staged"),
-    "product": ("tiles", "reduction", "tensor", "tensor2", "packed", "halves"),
+    "product": ("tiles", "reduction", "direct", "direct_tensor", "tensor", "tensor2", "packed", "halves"),
     **{tile_family(product): tuple(tile.name for tile in tiles) for product, tiles in UNMEASURED.tiles.items()},
     "split_k": ("1", "2", "3", "4", "6", "8", "16", "32", "64", "128", "512"),
     "buffers": ("single", "double"),

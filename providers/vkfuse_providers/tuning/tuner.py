@@ -31,7 +31,8 @@ def largest_size(group: plan.Group) -> int:
 
 def multiplies(group: plan.Group) -> bool:
     """Whether its time may go into products of matrices."""
-    return isinstance(group, plan.MatmulGroup | plan.ConvolutionGroup | plan.CompositeGroup | plan.CovarianceGroup)
+    products = plan.MatmulGroup | plan.FusedMatmulGroup
+    return isinstance(group, products | plan.ConvolutionGroup | plan.CompositeGroup | plan.CovarianceGroup)
 
 
 def _computes_much(group: plan.Group) -> bool:

@@ -10,6 +10,7 @@ from vkfuse._core.runs import settle
 from vkfuse._core.sizes import sizes_in
 from vkfuse._core.tracing import Tracer
 from vkfuse_plan import graph, ops
+from vkfuse_plan.fusion.producers import is_quantised
 from vkfuse_plan.graph import Node, Unknown
 
 # Graphs of at most this many nodes and without data, such as `zeros` and `arange`, cost less to compute than to read.
@@ -25,7 +26,9 @@ def _worth_storing(nodes: Sequence[Node], varying: Collection[Node]) -> list[Nod
             weights[node] = min(sum(map(weights.__getitem__, node.args)), _FREE_NODES) + (1 if is_free else _FREE_NODES)
     edge = dict.fromkeys(graph.peel(x)[0] for node in nodes if node in varying for x in node.args if x not in varying)
     inputs = [node for node in nodes if node.op == ops.INPUT]
-    return [x for x in edge if x.args and weights[x] >= _FREE_NODES and history.may_store(x, inputs)]
+    factors = {graph.peel(x)[0] for node in nodes if node.op == ops.MATMUL for x in node.args}
+    costly = [x for x in edge if x.args and weights[x] >= _FREE_NODES and not (x in factors and is_quantised(x))]
+    return [x for x in costly if history.may_store(x, inputs)]
 
 
 def _varying(nodes: Sequence[Node], varies: Callable[[Node], bool]) -> set[Node]:

@@ -13,6 +13,8 @@ from vkfuse_plan.dtypes import NAMES
 from vkfuse_plan.expressions import refs
 from vkfuse_plan.expressions.refs import Ref
 from vkfuse_plan.fusion.clusters import Cluster, merge_units, refit
+from vkfuse_plan.fusion.operands import as_load, of_loads
+from vkfuse_plan.fusion.producers import Intake
 from vkfuse_plan.fusion.rows import Rows, join_rows, rows_of
 from vkfuse_plan.fusion.units import BODY_ARGS, Unit, choose_units
 from vkfuse_plan.graph import Node
@@ -86,6 +88,8 @@ class _Writer:
                 values[ref] = self.add(plan.Lookup(dtype, op, args, whole, table.size))
             else:
                 values[ref] = self.add(plan.Apply(dtype, op, steps_of(operands)))
+        if unit.intake is not None:
+            return [values[x] if x in values else self.add(self.arguments.load(x)) for x in unit.sources]
         return list(steps_of(unit.sources[: BODY_ARGS.get(unit.node.op, 1)]))
 
     def expression(self, outputs: Sequence[int]) -> Expression:
@@ -122,6 +126,20 @@ def _rowwise_group(cluster: Cluster, rows: Rows, arguments: _Arguments) -> Group
 def _body(units: Sequence[Unit], arguments: _Arguments) -> Expression:
     writer = _Writer(arguments, functools.partial(refit, shape=units[0].shape))
     return writer.expression([step for unit in units for step in writer.write(unit)])
+
+
+def _fused_matmul(cluster: Cluster, intake: Intake, arguments: _Arguments) -> Group:
+    """If its split axes are all that it needs, as for repeated heads, a plain product."""
+    assert cluster.shape is not None
+    writer, (*_, m, n) = _Writer(arguments, lambda seen_as: seen_as), cluster.shape
+    both = writer.expression(writer.write(cluster.units[0]))
+    a, b = (both.only([index]) for index in both.outputs)
+    epilogue = _epilogue(cluster, arguments)
+    finer = [refit(Layout(cluster.shape, step.strides), (*intake.batch, m, n)) for step in epilogue.indexed]
+    epilogue = epilogue.restrided([each.strides for each in finer if each is not None])
+    group = plan.FusedMatmulGroup(intake.batch, m, intake.terms, n, a, b, epilogue)
+    left, right = as_load(a, group.terms), as_load(b, group.terms)
+    return group if left is None or right is None else of_loads(group, left, right)
 
 
 def _group_without_epilogue(unit: Unit, arguments: _Arguments) -> Group:
@@ -165,6 +183,8 @@ def _group(cluster: Cluster, arguments: _Arguments) -> Group:
         return _group_without_epilogue(head, arguments)
     if head.is_elementwise:
         return plan.ElementwiseGroup(cluster.shape, _epilogue(cluster, arguments))
+    if head.intake is not None:
+        return _fused_matmul(cluster, head.intake, arguments)
     if head.node.op == ops.MATMUL:
         *batch, m, n = cluster.shape
         a, b = map(arguments.load, head.sources)
@@ -180,7 +200,7 @@ def _group(cluster: Cluster, arguments: _Arguments) -> Group:
 
 
 def write_calls(
-    roots: Sequence[Node], first_slot: int, *, fused: bool = True, rowwise: bool = True
+    roots: Sequence[Node], first_slot: int, *, fused: bool = True, rowwise: bool = True, producers: bool = False
 ) -> tuple[list[Call], list[Slot], dict[Node, int]]:
     """The calls that compute `roots`, the slots they write from `first_slot` on, and the slot of each stored node."""
     calls: list[Call] = []
@@ -202,7 +222,7 @@ def write_calls(
             shared[key] = add(_composite_group(unit, use, arguments), arguments, results)
         return shared[key][use.output]
 
-    clusters = merge_units(choose_units(roots, fused=fused), roots, fused=fused)
+    clusters = merge_units(choose_units(roots, fused=fused, producers=producers), roots, fused=fused)
     for cluster in join_rows(clusters, roots) if fused and rowwise else clusters:
         arguments, head = _Arguments(slot_of), cluster.units[0]
         if isinstance(use := head.node.attr, Use):

@@ -1,4 +1,4 @@
-"""A composite or a rowwise group as calls of primitive groups."""
+"""A composite, a rowwise group or a fused product as calls of primitive groups."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from vkfuse_plan import composites, graph, layout, ops, plan
 from vkfuse_plan.attributes import Input, Scalar
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.fusion import operands
 from vkfuse_plan.fusion.fuse import write_calls
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
@@ -118,9 +119,36 @@ def _with_copies(group: plan.ChannelsLastGroup) -> Lowered:
     return Lowered(calls, results)
 
 
+def _call(group: plan.Group, outputs: Sequence[int]) -> Call:
+    """For a group whose operands and scalars have the numbers of a plan. The opposite of `rebound`."""
+    inputs, scalars = dict[int, int](), dict[int, int]()
+
+    def renumbered(step: plan.Load | plan.Scalar) -> plan.Load | plan.Scalar:
+        if isinstance(step, plan.Load):
+            return replace(step, operand=inputs.setdefault(step.operand, len(inputs)))
+        return replace(step, index=scalars.setdefault(step.index, len(scalars)))
+
+    return Call(plan.with_arguments(group, renumbered), tuple(inputs), tuple(outputs), tuple(scalars))
+
+
+def _with_stored_operands(group: plan.FusedMatmulGroup) -> Lowered:
+    outputs, lowered = range(group.input_count, group.input_count + len(group.results())), Lowered([], [])
+
+    def store(producer: plan.ElementwiseGroup) -> int:
+        lowered.calls.append(_call(producer, [slot := outputs.stop + len(lowered.temporaries)]))
+        lowered.temporaries.extend(producer.results())
+        return slot
+
+    a, b = (operands.in_memory(*each, group.terms, store) for each in group.operands)
+    lowered.calls.append(_call(operands.of_loads(group, a, b), outputs))
+    return lowered
+
+
 def lower(group: Pattern, *, rowwise: bool = False, as_formula: bool = False) -> Lowered:
     """With `rowwise`, the calls may include rowwise groups. `as_formula` is for the oracle: see `Composite`."""
     if isinstance(group, plan.ChannelsLastGroup):
         return _with_copies(group)
+    if isinstance(group, plan.FusedMatmulGroup):
+        return _with_stored_operands(group)
     targets = [(node, slot) for slot, node in enumerate(definition(group, as_formula=as_formula), group.input_count)]
     return write_into(targets, group.input_count + len(targets), rowwise=rowwise)

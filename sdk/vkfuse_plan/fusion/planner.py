@@ -17,6 +17,7 @@ from vkfuse_plan.dtypes import NAMES, DTypeName
 from vkfuse_plan.errors import LimitExceeded
 from vkfuse_plan.fusion.channels_last import put_channels_last
 from vkfuse_plan.fusion.concats import flatten_concats
+from vkfuse_plan.fusion.fields import join_fields
 from vkfuse_plan.fusion.fuse import write_calls
 from vkfuse_plan.fusion.patterns import find_patterns
 from vkfuse_plan.fusion.traces import OP, Key, Trace
@@ -130,10 +131,11 @@ def make_plan(traced: Trace, *, finds_largest: bool = True) -> Planned:
     if fused and (ops.MATMUL in present or not present.isdisjoint(ops.REDUCERS)):
         find_patterns(roots, equals)
     if fused and ops.CONCAT in present:
+        join_fields(roots)
         flatten_concats(roots)
     if has_writes := not present.isdisjoint(graph.WRITES):
         roots += reads_to_store(roots)
-    calls, slots, slot_of = write_calls(roots, len(inputs), fused=fused)
+    calls, slots, slot_of = write_calls(roots, len(inputs), fused=fused, producers=True)
     slots, moved = [*inputs, *slots], set[int]()
     if fused and ops.CONVOLUTION in present:
         calls, moved = put_channels_last(calls, slots, slot_of, roots)

@@ -13,6 +13,7 @@ from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.composites import Use
 from vkfuse_plan.expressions import refs
 from vkfuse_plan.expressions.refs import Ref
+from vkfuse_plan.fusion.producers import Intake, intake
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
@@ -43,6 +44,8 @@ class Unit:
     cost: int = 0
     # The price of the side branches among its loads that are still to be inlined.
     reserved: int = 0
+    # For a product that computes its operands. Nothing else is inlined into it.
+    intake: Intake | None = None
 
     @property
     def is_elementwise(self) -> bool:
@@ -78,8 +81,9 @@ def _narrowed_products(order: Sequence[Node], readers: Counter[Node]) -> set[Nod
 
 
 class _Inliner:
-    def __init__(self, order: list[Node], roots: Sequence[Node]) -> None:
+    def __init__(self, order: list[Node], roots: Sequence[Node], *, producers: bool) -> None:
         self.stored = set(roots)
+        self.producers = producers
         self.wanted: defaultdict[Node, list[tuple[Unit, Layout]]] = defaultdict(list)
         # What recomputing each node from memory costs, and the nodes that could run in another group's epilogue.
         self.price: dict[Node, int] = {}
@@ -93,9 +97,12 @@ class _Inliner:
                     self.follows_group.add(node)
             elif node.op in ops.REDUCERS or node.op in ops.PRODUCTS:
                 self.follows_group.add(node)
-        readers = Counter([arg for node in order for arg in set(node.args)] + [*roots])
+        self.readers = readers = Counter([arg for node in order for arg in set(node.args)] + [*roots])
         self.branches = {node: n for node, n in self.price.items() if n <= _BRANCH_COST and readers[node] == 1}
         self.narrowed = _narrowed_products(order, readers)
+
+    def is_private(self, node: Node) -> bool:
+        return self.readers[node] == 1 and node not in self.stored
 
     def want(self, unit: Unit, wanted: Sequence[Ref]) -> None:
         for ref in wanted:
@@ -130,7 +137,10 @@ class _Inliner:
         planned = []
         for unit, seen_as in uses:
             count = math.prod(seen_as.shape)
-            if count > size and (node in self.follows_group or not (cheap or count <= _SMALL_SIZE)):
+            if unit.intake is not None:
+                if node not in unit.intake.nodes:
+                    return False
+            elif count > size and (node in self.follows_group or not (cheap or count <= _SMALL_SIZE)):
                 return False
             ref = Ref(node, seen_as)
             operands = refs.operands(ref)
@@ -156,6 +166,12 @@ class _Inliner:
         elif node.op in _ELEMENTWISE:
             unit = Unit(node, (refs.ref_to(node),))
             self.want(unit, unit.sources)
+        elif self.producers and node.op == ops.MATMUL and (found := intake(node, self.is_private, self.follows_group)):
+            unit = Unit(node, found.sources, intake=found)
+            self.want(unit, [ref for ref in unit.sources if ref.node in found.nodes])
+            for ref in unit.sources:
+                if ref.node not in found.nodes:
+                    self.want_stored(unit, ref)
         else:
             unit, body = Unit(node, tuple(map(refs.ref_to, node.args))), BODY_ARGS.get(node.op, 0)
             self.want(unit, unit.sources[:body])
@@ -166,10 +182,10 @@ class _Inliner:
         return unit
 
 
-def choose_units(roots: Sequence[Node], *, fused: bool) -> list[Unit]:
-    """The units that compute `roots`, each after those it reads."""
+def choose_units(roots: Sequence[Node], *, fused: bool, producers: bool) -> list[Unit]:
+    """The units that compute `roots`, each after those it reads. With `producers`, products may take theirs in."""
     order = graph.toposort(roots)
-    inliner = _Inliner(order, roots)
+    inliner = _Inliner(order, roots, producers=fused and producers)
     units = []
     for node in reversed(order):
         if node not in inliner.stored:

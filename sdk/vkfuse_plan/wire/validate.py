@@ -127,6 +127,15 @@ def _check_convolution(group: plan.ConvolutionGroup) -> None:
         raise LimitExceeded(f"convolution: an axis and its windows together reach past {MAX_WINDOW_REACH} positions")
 
 
+def _check_fused_matmul(group: plan.FusedMatmulGroup) -> None:
+    _check_expression(group.a)
+    _check_expression(group.b)
+    dtype, *others = group.a.dtypes + group.b.dtypes
+    _require(others == [dtype] and dtype != "bool", "matmul takes two values of one numeric dtype")
+    _require(group.terms, "a product has no axis to sum over")
+    _check_expression(group.epilogue, [group.epilogue.product_dtype(dtype)])
+
+
 def _check_concat(group: plan.ConcatGroup) -> None:
     for part in group.parts:
         _check_axes((group.axis,), part.shape)
@@ -176,6 +185,8 @@ def _check_group(group: Group) -> None:
         case plan.MatmulGroup():
             _require(group.a.dtype == group.b.dtype != "bool", "matmul takes two arrays of one numeric dtype")
             _check_expression(group.epilogue, [group.epilogue.product_dtype(group.a.dtype)])
+        case plan.FusedMatmulGroup():
+            _check_fused_matmul(group)
         case plan.AssignGroup():
             _require(group.base.dtype == group.values.dtype, "an assignment changes dtype")
             region = Layout(group.region, group.strides, group.offset)

@@ -9,6 +9,7 @@ import pytest
 from support import effort
 from support.machines import MACHINES, made_up
 from support.plans import lazy, plan_of
+from support.quantised import shifted
 
 import vkfuse as vf
 from vkfuse_plan import overwriting, plan
@@ -45,6 +46,10 @@ def product(m, k, n, dtype):
     return lazy(m, k, dtype=dtype) @ lazy(k, n, dtype=dtype)
 
 
+def four_bits(n, blocks):
+    return shifted(vf, lazy(n, 16 * blocks, dtype="uint8"), lazy(n, blocks))
+
+
 def two_rows(n, i, j):
     x = lazy(9, n, 8)
     return vf.nn.softmax(x[i] * x[j], -1), x[i] @ x[j].T
@@ -68,6 +73,7 @@ GRAPHS = {
     "concatenations": lambda m, n, i: vf.concat([lazy(m, n), lazy(m, i + 1)], axis=1),
     "thin products": lambda m, n, i: (lazy(9, n)[i] @ lazy(n, 9)[:, i], lazy(i + 1, n) @ lazy(n, m)),
     "products": lambda m, n, i: (lazy(m, n) @ lazy(n, 1000) + 1, lazy(i + 1, m, 2048) @ lazy(n, 2048).T),
+    "quantised weights": lambda m, n, i: lazy(m, 32 * n) @ four_bits(i + 9, n).T,
     "long products": lambda m, n, i: lazy(99 * m + n, 40 + i).T @ lazy(99 * m + n, 64),
     "other products": lambda m, n, i: tuple(product(m, 8 * n, 1024 + i, x) for x in ("float16", "float64", "int32")),
     "aligned halves": lambda m, n, i: lazy(m + 9, 8 * n, dtype="float16")[i:] @ lazy(8 * n, 8 * m, dtype="float16"),

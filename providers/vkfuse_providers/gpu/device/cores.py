@@ -58,6 +58,14 @@ class Cores:
     speeds: Speeds = UNMEASURED
     # Whether its maker promises exp2 within 2 ULP, where Vulkan allows too much for exp to rest on it.
     has_close_exp2: bool = False
+    # Whether a thread's elements are those that assembling.glsl gives it. The provider finds that out by trying.
+    holds_lines: bool = False
+
+    @property
+    def matrix_side(self) -> int:
+        """Where `has_packable_matrices`, which are square."""
+        assert self.matrix_shape is not None
+        return self.matrix_shape[0]
 
 
 def are_matrices_slow(vendor: int, least_subgroup_size: int) -> bool:

@@ -10,7 +10,7 @@ from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Program, Slots
 from vkfuse_providers.gpu.kernels.composites import KERNELS
 from vkfuse_providers.gpu.kernels.elementwise import assign, concat, elementwise
 from vkfuse_providers.gpu.kernels.products.convolution import convolution
-from vkfuse_providers.gpu.kernels.products.matmul import matmul
+from vkfuse_providers.gpu.kernels.products.matmul import fused_matmul, matmul
 from vkfuse_providers.gpu.kernels.reduction import reduction
 from vkfuse_providers.gpu.kernels.rowwise import rowwise
 from vkfuse_providers.gpu.kernels.scans import scan
@@ -45,6 +45,8 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
             reduction(program, group, outputs)
         case plan.MatmulGroup():
             matmul(program, group, outputs, _compute_copies)
+        case plan.FusedMatmulGroup():
+            fused_matmul(program, group, outputs, _compute_copies)
         case plan.RowwiseGroup() if program.choices.pick("fusion", "fused") == "fused":
             rowwise(program, group, outputs)
         case plan.ConvolutionGroup():

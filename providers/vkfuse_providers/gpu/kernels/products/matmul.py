@@ -2,11 +2,16 @@
 
 from vkfuse_plan import ops, plan
 from vkfuse_plan.dtypes import DTypeName, working_name
+from vkfuse_plan.fusion import operands
 from vkfuse_providers.gpu.codegen.geometry import least
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
 from vkfuse_providers.gpu.codegen.shader import REALS
+from vkfuse_providers.gpu.kernels.elementwise import elementwise
 from vkfuse_providers.gpu.kernels.products.choice import methods_for
+from vkfuse_providers.gpu.kernels.products.direct import direct
+from vkfuse_providers.gpu.kernels.products.direct_choice import direct_methods
 from vkfuse_providers.gpu.kernels.products.product import THIN, Product
+from vkfuse_providers.gpu.kernels.products.sides import sides_of
 from vkfuse_providers.gpu.kernels.products.tiled_product import multiply, summed, with_scales
 from vkfuse_providers.gpu.kernels.reduction import reduction
 
@@ -28,12 +33,33 @@ def _as_reduction(group: plan.MatmulGroup, dtype: DTypeName) -> plan.ReductionGr
 
 def matmul(program: Program, group: plan.MatmulGroup, outputs: Slots, compute: Compute) -> None:
     dtype, side = working_name(group.a.dtype), least(group.m, group.n)
-    method, product = "reduction", Product.of(group, dtype)
+    product, sides = Product.of(group, dtype), sides_of(program, plan.FusedMatmulGroup.of(group))
+    usual, own = direct_methods(program, sides)
+    usual, possible = usual or ("reduction" if side <= THIN or dtype not in REALS else None), list[str]()
     if dtype in REALS:
-        usual, possible = methods_for(program, product, outputs, "reduction" if side <= THIN else None)
-        possible += ["reduction"] * (side <= _MAX_REDUCED_SIDE)
-        method = program.choices.pick("product", usual, possible)
-    if method == "reduction":
+        usual, possible = methods_for(program, product, outputs, usual)
+    assert usual is not None
+    possible += own + ["reduction"] * (side <= _MAX_REDUCED_SIDE or dtype not in REALS)
+    method = program.choices.pick("product", usual, possible)
+    if sides is not None and method in own:
+        direct(program, method, sides, outputs)
+    elif method == "reduction":
         reduction(program, _as_reduction(group, dtype), outputs)
     else:
         multiply(program, method, with_scales(program, product, compute) if method == "halves" else product, outputs)
+
+
+def fused_matmul(program: Program, group: plan.FusedMatmulGroup, outputs: Slots, compute: Compute) -> None:
+    """Kernels that use each element many times get their operands from scratch."""
+    usual, own = direct_methods(program, sides := sides_of(program, group))
+    method, pick = program.choices.wanted.get("product", usual), program.choices.pick
+    if sides is not None and own and pick("fusion", "fused" if method in own else "staged") == "fused":
+        direct(program, pick("product", usual or own[-1], own), sides, outputs)
+        return
+
+    def store(producer: plan.ElementwiseGroup) -> int:
+        elementwise(program, producer, [slot := program.new_slot(producer.results()[0].nbytes)])
+        return slot
+
+    a, b = (operands.in_memory(*each, group.terms, store) for each in group.operands)
+    matmul(program, operands.of_loads(group, a, b), outputs, compute)

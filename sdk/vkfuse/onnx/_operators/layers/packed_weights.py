@@ -38,7 +38,9 @@ def matmul_nbits(
             f"MatMulNBits: B {b.shape} and scales {scales.shape} do not hold {N} rows of {blocks} blocks of "
             f"{block_size} numbers of {bits} bits"
         )
-    scales = widened(scales).reshape(N, blocks)
+    # A whole number of steps is exact in any float, so its product with a scale is rounded once without widening.
+    are_whole = zero_points is None or zero_points.dtype == vf.uint8
+    scales = (scales if are_whole and scales.dtype == a.dtype else widened(scales)).reshape(N, blocks)
     zeros = _zero_points(zero_points, scales, bits)
     steps = _unpacked(b.reshape(N, blocks, -1), bits).astype(scales.dtype)
     if g_idx is None:

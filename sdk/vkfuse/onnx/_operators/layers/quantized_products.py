@@ -34,9 +34,10 @@ def _stretches(n: int, most: int) -> list[slice]:
 
 
 def _around_middle(x: Array, zero_point: Array | None) -> tuple[Array, Array | int]:
-    """`x` in float32, and its zero point, both counted from the middle of the dtype's range."""
+    """`x` in int8, and its zero point, both counted from the middle of the dtype's range."""
     middle = _FROM_MIDDLE if x.dtype == vf.uint8 else 0
-    return x.astype(vf.float32) - middle, -middle if zero_point is None else zero_point.astype(vf.int32) - middle
+    signed = (x ^ middle).astype(vf.int8) if middle else x
+    return signed, -middle if zero_point is None else zero_point.astype(vf.int32) - middle
 
 
 def _for_rows(parameter: Array) -> Array:
@@ -57,7 +58,8 @@ def matmul_integer(a: Array, b: Array, a_zero_point: Array | None = None, b_zero
     left, left_zero = _around_middle(a, None if a_zero_point is None else _for_rows(a_zero_point))
     right, right_zero = _around_middle(b, None if b_zero_point is None else _for_columns(b_zero_point))
     parts = _stretches(a.shape[-1], _EXACT // _FROM_MIDDLE**2)
-    products = (matmul(left[..., each], right[..., each, :]).astype(vf.int32) for each in parts)
+    factors = ((left[..., each].astype(vf.float32), right[..., each, :].astype(vf.float32)) for each in parts)
+    products = (matmul(*each).astype(vf.int32) for each in factors)
     # (l - p)(r - q) = lr - p r - q (l - p). The zero points stay out of the product, whose terms are then the smallest.
     y = functools.reduce(operator.add, products)
     if isinstance(left_zero, Array) or left_zero:

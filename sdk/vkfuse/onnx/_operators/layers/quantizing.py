@@ -56,9 +56,12 @@ def dequantize_linear(
     x: Array, scale: Array, zero_point: Array | None = None, *, axis: int = 1, block_size: int = 0,
     output_dtype: Literal[0, 1, 10, 16] = 0,
 ) -> Array:  # fmt: skip
-    steps = centred(x, None if zero_point is None else beside(x, zero_point, axis, block_size))
-    y = steps.astype(vf.float32) * beside(x, scale, axis, block_size)
-    return cast(y, dtype_of(output_dtype) if output_dtype else scale.dtype)
+    zeros = None if zero_point is None else beside(x, zero_point, axis, block_size)
+    scales, dtype = beside(x, scale, axis, block_size), dtype_of(output_dtype) if output_dtype else scale.dtype
+    if x.dtype.itemsize > 1 or dtype != scale.dtype:
+        return cast(centred(x, zeros).astype(vf.float32) * scales, dtype)
+    # The difference of two bytes is exact in any float, so this rounds once too. Products decode it more quickly.
+    return (x.astype(dtype) if zeros is None else x.astype(dtype) - zeros.astype(dtype)) * scales
 
 
 def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:

@@ -1,0 +1,137 @@
+"""Dispatches for products whose threads read straight from memory: thin ones, small ones, and those of integers."""
+
+import math
+from typing import NamedTuple
+
+import vkfuse_shaders
+from vkfuse_plan import layout, plan
+from vkfuse_plan.dtypes import ROWS
+from vkfuse_plan.symbols import opaque
+from vkfuse_providers.gpu.codegen.geometry import power_of_two, times
+from vkfuse_providers.gpu.codegen.program import Program, Slots
+from vkfuse_providers.gpu.kernels.elementwise import elementwise
+from vkfuse_providers.gpu.kernels.products.direct_choice import step_for
+from vkfuse_providers.gpu.kernels.products.product import bare
+from vkfuse_providers.gpu.kernels.products.sides import Sides, SidesSource, Step
+from vkfuse_providers.gpu.kernels.products.tiled_product import summed
+from vkfuse_providers.gpu.kernels.reduction import reduction
+
+# One float32 sum of more like terms may drift past the tolerance. A float16 result hides that for longer, and integers
+# are bound only by lavapipe's limit on loop iterations.
+_MAX_TERMS, _MAX_COARSE_TERMS = 256, 8192
+# Whole numbers up to this are exact in float32.
+_EXACT, _LARGEST = 1 << 24, {"int8": 128, "uint8": 255}
+_JOINED_NBYTES = 16 << 10
+# A second dispatch is worth it where it spares each thread this many steps.
+_LONG_RUN = 16
+
+
+class _Grid(NamedTuple):
+    """A team sums a cell of the output over a chunk of k. Its members are threads or subgroups, of `size` threads."""
+
+    cells: int
+    team: int
+    chunk: int
+    size: int
+    # The members of a workgroup.
+    members: int
+    # The columns of a cell, and the terms in one step of a member.
+    width: int
+    terms: int
+
+
+def _chunk(k: int, terms: int, team: int, most: int, room: int) -> int:
+    """A member sums at most `most` terms, `terms` at a time. The device has `room` for so many chunks at once."""
+    steps = -(-k // terms)
+    wanted = max(-(-steps // (team * (most // terms))), min(room, steps // (team * _LONG_RUN)))
+    return -(-steps // wanted) * terms
+
+
+@opaque
+def _thread_team(
+    cells: int, k: int, terms: int, most: int, threads: int, to_fill: int, is_across: bool
+) -> tuple[int, int]:
+    steps = -(-k // terms)
+    team = max(power_of_two(k / most), min(power_of_two(to_fill / cells), power_of_two(steps)))
+    if is_across:
+        # Neighbouring cells make whole cache lines, unless that leaves a thread too many steps.
+        longest = min(most // terms, _LONG_RUN if cells * threads >= 4 * to_fill else _LONG_RUN // 2)
+        team = min(team, max(threads // min(8, power_of_two(cells)), min(power_of_two(steps / longest), threads // 2)))
+    else:
+        team = min(max(team, min(32, power_of_two(steps) // 4)), threads)
+    return team, _chunk(k, terms, team, most, to_fill // (cells * team))
+
+
+def _of_threads(program: Program, sides: Sides, step: Step) -> _Grid:
+    (stack, m, n, k), to_fill = sides.sizes, program.speeds.threads_to_fill // 8
+    cells, most = stack * -(-m // step.rows) * -(-n // step.columns), _MAX_TERMS
+    # Small workgroups spread more evenly over the processors, which counts where arithmetic takes the time.
+    is_busy = step.rows > 2 or not sides.w.is_plain
+    threads = program.threads // 2 if is_busy and not sides.is_across else program.threads
+    if sides.dtype == "int32":
+        most = _MAX_COARSE_TERMS
+    team, chunk = _thread_team(cells, k, step.terms, most, threads, to_fill, sides.is_across)
+    return _Grid(cells, team, chunk, 1, threads, step.columns, step.terms)
+
+
+@opaque
+def _subgroup_team(cells: int, k: int, terms: int, most: int, subgroups: int, to_fill: int) -> tuple[int, int]:
+    team = min(max(power_of_two(k / most), min(power_of_two(to_fill / cells), power_of_two(k / terms))), subgroups)
+    return team, _chunk(k, terms, team, most, to_fill // (cells * team))
+
+
+def _of_subgroups(program: Program, sides: Sides, step: Step) -> _Grid:
+    (stack, m, n, k), cores = sides.sizes, program.machine.cores
+    side, lines = cores.matrix_side, cores.matrix_side // 2
+    size, width, terms = cores.subgroup_size, lines * step.columns, side // 4 * step.terms
+    cells = stack * -(-m // (lines * step.rows)) * -(-n // width)
+    x, w = (_LARGEST.get(each) for each in (sides.x.dtype, sides.w.whole.dtypes[0]))
+    most = _EXACT // (x * w) if x and w else _MAX_COARSE_TERMS if sides.group.a.dtypes[0] == "float16" else _MAX_TERMS
+    # As direct_tensor.comp lays out its shared memory.
+    own_nbytes = 4 * side * (width + 4) + (8 if cores.holds_lines else 16 * size)
+    subgroups = min(16, 2 * program.threads // size, power_of_two(program.limits.shared_nbytes // own_nbytes + 1) // 2)
+    team, chunk = _subgroup_team(cells, k, terms, most, subgroups, program.speeds.threads_to_fill // (8 * size))
+    return _Grid(cells, int(team), chunk, size, max(int(team), min(4, subgroups)), width, terms)
+
+
+@opaque
+def _bits(power: int) -> int:
+    return power.bit_length() - 1
+
+
+def direct(program: Program, method: str, sides: Sides, outputs: Slots) -> None:
+    (group, _, w, dtype, *_), (stack, _, _, k), cores = sides, sides.sizes, program.machine.cores
+    step, on_tensor_cores, itemsize = step_for(program, method, sides), method == "direct_tensor", ROWS[dtype].itemsize
+    assert step is not None
+    if on_tensor_cores:
+        grid = _of_subgroups(program, sides, step)
+        own: tuple[int, ...] = cores.matrix_side, cores.holds_lines, grid.team
+    else:
+        grid = _of_threads(program, sides, step)
+        quads = min(step.rows * step.columns // 4, max(_JOINED_NBYTES // (grid.members * 4 * itemsize), 1))
+        own = (quads if grid.team > 1 else 0,)
+    if sides.producer is not None:
+        elementwise(program, sides.producer, [program.new_slot(sides.producer.results()[0].nbytes)])
+    chunks, epilogue, written = -(-k // grid.chunk), group.epilogue, outputs
+    if is_split := bool(chunks > 1):
+        epilogue, written = bare(dtype), [program.new_slot(itemsize * chunks * math.prod(group.shape))]
+
+    source = SidesSource(program, sides, epilogue, written, chunks)
+    holes = {
+        "sides": source.text(on_tensor_cores=on_tensor_cores),
+        "assembling": vkfuse_shaders.source("assembling.glsl"),
+    }
+    constants, words = source.parameters(step, [_bits(grid.team), chunks * grid.cells, grid.chunk, stack])
+    source.dispatch(
+        vkfuse_shaders.source(f"{method}.comp", **holes),
+        (*constants, k % grid.terms != 0, *own),
+        words,
+        -(-chunks * grid.cells * grid.team // grid.members),
+        times(grid.cells * k, grid.width * (ROWS[w.load.dtype].itemsize + 0.3 * step.rows)),
+        threads=grid.members * grid.size,
+        holds_parameters=True,
+    )
+    if is_split:
+        shape = (chunks, *group.shape)
+        load = plan.Load(dtype, written[0], 0, layout.dense(shape).strides)
+        reduction(program, summed(shape, 0, (load,), group.epilogue), outputs)

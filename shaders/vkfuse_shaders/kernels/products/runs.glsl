@@ -1,0 +1,68 @@
+// Runs of ${name}_LENGTH elements of an operand, held in registers as they lie in memory. Each is $width bytes wide.
+const uint ${name}_WORDS = ${name}_LENGTH * ${width}u / 4u;
+uint ${name}_words[${name}_RUNS * ${name}_WORDS];
+
+// Only the first `count` elements are there to be read. The others get any bits.
+void ${name}_read(uint run, uint address, uint step, uint count) {
+    uint into = run * ${name}_WORDS, at = array_start(${n}u) / ${width}u + address, last = count - 1u;
+    if (${name}_WAY == ALIGNED && ${name}_WORDS >= 4u) {
+        [[unroll]] for (uint piece = 0u; piece < ${name}_WORDS / 4u; piece++) {
+            uvec4 words = quads_$n[at / (16u / ${width}u) + min(piece, last / (16u / ${width}u))];
+            [[unroll]] for (uint word = 0u; word < 4u; word++) ${name}_words[into + 4u * piece + word] = words[word];
+        }
+    } else if (${name}_WAY == ALIGNED) {
+        uvec2 words = ${name}_WORDS == 2u ? pairs_$n[at / ${name}_LENGTH] : uvec2(words_$n[at / ${name}_LENGTH]);
+        [[unroll]] for (uint word = 0u; word < ${name}_WORDS; word++) ${name}_words[into + word] = words[word % 2u];
+#if $width < 4
+    } else if (${name}_WAY == ADJACENT) {
+        uint first = at / (4u / ${width}u), end = (at + last) / (4u / ${width}u), shift = at * ${width}u % 4u * 8u;
+        uint low = words_$n[first];
+        [[unroll]] for (uint word = 0u; word < ${name}_WORDS; word++) {
+            uint high = words_$n[min(first + word + 1u, end)];
+            ${name}_words[into + word] = low >> shift | high << 1 << 31u - shift;
+            low = high;
+        }
+#endif
+    } else {
+        [[unroll]] for (uint index = 0u; index < ${name}_LENGTH; index++) {
+            uvec2 bits = read_$n(address + min(index, last) * (${name}_WAY == ADJACENT ? 1u : step));
+            uint word = into + index * ${width}u / 4u, shift = index * ${width}u % 4u * 8u;
+            ${name}_words[word] = shift == 0u ? bits.x : ${name}_words[word] | bits.x << shift;
+#if $width == 8
+            ${name}_words[word + 1u] = bits.y;
+#endif
+        }
+    }
+}
+
+uint ${name}_word(uint run, uint index) { return ${name}_words[run * ${name}_WORDS + index * ${width}u / 4u]; }
+
+uvec2 ${name}_bits(uint run, uint index) {
+#if $width == 8
+    return uvec2(${name}_word(run, index), ${name}_words[run * ${name}_WORDS + 2u * index + 1u]);
+#else
+    return uvec2(bitfieldExtract(${name}_word(run, index), int(index * ${width}u % 4u) * 8, 8 * $width), 0u);
+#endif
+}
+
+sum_t ${name}_value(uint run, uint index) {
+    uvec2 bits = ${name}_bits(run, index);
+    return $value;
+}
+
+#ifdef HAS_FLOAT16
+// The bits of two elements in the halves of a word. Above a byte stand any bits.
+uint ${name}_two(uvec2 runs, uvec2 indices) {
+    uvec2 words = uvec2(${name}_word(runs.x, indices.x), ${name}_word(runs.y, indices.y)), at = indices * ${width}u % 4u;
+    bool is_one_word = runs.x == runs.y && indices.y * ${width}u == indices.x * ${width}u + 2u && at.x < 2u;
+    uint odd = at.x & at.y & 1u;
+    uvec2 halves = words >> (at - odd) * 8u;
+    return (is_one_word ? words.x : halves.x & 0xffffu | halves.y << 16) >> odd * 8u;
+}
+
+// The same as float16.
+uint ${name}_halves(uvec2 runs, uvec2 indices) {
+    uint two = ${name}_two(runs, indices);
+    return $width == 1 ? packFloat2x16(halves_from_bytes(two & 0xff00ffu, 0u, $bias)) : two;
+}
+#endif
