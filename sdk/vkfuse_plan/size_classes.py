@@ -102,10 +102,13 @@ class SizeClasses(Generic[T]):
         return self._cases != [case]
 
     def find(self, case: Case, suits: Callable[[T], bool] = bool) -> T | None:
-        for each in self._classes:
-            result: T = each.result(case)
-            if result and suits(result):
+        tried, values = None, None
+        for evaluate, variety in self._classes:
+            if variety is not tried:
+                tried, values = variety, variety.values_in(case)
+            if values is not None and (results := evaluate(*values)) and results[0] and suits(results[0]):
                 self._misses = 0
+                result: T = results[0]
                 return result
         return None
 
@@ -118,4 +121,8 @@ class SizeClasses(Generic[T]):
         return None if is_hopeless(self._misses, _PATIENCE) else Trial([case, *others], self._kind, self._add)
 
     def _add(self, made: _Class) -> None:
+        """Classes share their variety where they can, so that a case is held to it only once."""
+        for _, variety in self._classes[:1]:
+            if variety.numbers == made.variety.numbers and variety.values_in(made.variety.example) is not None:
+                made = made._replace(variety=variety)
         self._classes = [made, *self._classes[: self._max_count - 1]]

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vkfuse_plan import overwriting
-from vkfuse_plan.plan import Call, Slot
+from vkfuse_plan.plan import AssignGroup, Call, ScatterGroup, Slot
 from vkfuse_providers.spec import Declined, InPlace, Provider, Task
 
 IN_USE = "another array, or a result that has not been computed yet, still needs the old value"
@@ -56,6 +56,14 @@ class Schedule:
     joined: dict[tuple[int, ...], Any] = dataclasses.field(default_factory=dict)
 
 
+def _could_write_over(call: Call, slots: Sequence[Slot], theirs: set[int]) -> bool:
+    """A quick test. Other groups than writes take over only an equal array of a client's."""
+    if isinstance(call.group, AssignGroup | ScatterGroup):
+        return True
+    outputs = [slots[each] for each in call.outputs]
+    return any(slots[each] in outputs for each in theirs.intersection(call.inputs))
+
+
 class Schedules:
     """`in_place` gives a stage's twin that writes over inputs, or raises Declined."""
 
@@ -67,11 +75,14 @@ class Schedules:
         # By the numbers of stages that write or could: the slot that each writes into, if any, and the operands that
         # it could write over if nobody else wants them.
         self._writes: dict[int, tuple[int | None, list[int]]] = {}
+        # The slots whose memory may have been a client's.
+        theirs = set(range(input_count))
         for stage in stages:
-            if overwriting.is_candidate(call := stage.call, slots):
+            if overwriting.is_candidate(call := stage.call, slots) and _could_write_over(call, slots, theirs):
                 operands = [x for x in overwriting.overwritable(call, slots) if last_reader[call.inputs[x]] is stage]
                 if (written := overwriting.written(call, slots)) is not None or operands:
                     self._writes[stage.number] = written, operands
+                    theirs.update(call.outputs)
         # The slots whose other holders decide a run's schedule.
         self.deciding = frozenset(
             stages[number].call.inputs[each] for number, (_, operands) in self._writes.items() for each in operands

@@ -1,5 +1,6 @@
 """The task for a recipe with preparations. It skips those whose arrays it has seen unchanged before."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -59,14 +60,24 @@ class Keeper:
 class KeepingRoutine(Routine):
     def __init__(self, recipe: Recipe, keeper: Keeper) -> None:
         super().__init__(recipe, keeper.stream, keeper.memory)
-        self._keeper, self._uses = keeper, keeper.preparations.uses(recipe)
-        self.needs = [Need(use.preparation, tuple(use.inputs), tuple(use.scalars)) for use in self._uses]
+        self._keeper, self.uses = keeper, keeper.preparations.uses(recipe)
+        self._preparations: dict[int, Preparation] = {}
         self._rests: dict[tuple[int, ...], Routine] = {}
+
+    def preparation(self, number: int) -> Preparation:
+        """That of one of its uses. A replay never asks for those of its temporaries."""
+        if (found := self._preparations.get(number)) is None:
+            found = self._preparations[number] = self._keeper.preparations.preparation(self.recipe, self.uses[number])
+        return found
+
+    @functools.cached_property
+    def needs(self) -> list[Need]:
+        return [Need(self.preparation(number), use.inputs, use.scalars) for number, use in enumerate(self.uses)]
 
     def rest(self, skipped: tuple[int, ...]) -> Routine:
         """The routine that takes the results of these needs as further inputs."""
         if (rest := self._rests.get(skipped)) is None:
-            recipe = self._keeper.preparations.rest(self.recipe, [self._uses[each] for each in skipped])
+            recipe = self._keeper.preparations.rest(self.recipe, [self.uses[each] for each in skipped])
             rest = self._rests[skipped] = Routine(recipe, self._stream, self._memory)
         return rest
 

@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from vkfuse_plan.recent import Recent
 from vkfuse_providers.gpu.codegen.program import Dispatch, Machine, Marked, Program
 from vkfuse_providers.gpu.runtime.slabs import aligned
 from vkfuse_providers.gpu.tasks.recipe import Recipe, recipe_of
 from vkfuse_providers.tuning import Choices
+
+_MAX_WIRINGS = 256
 
 
 class Preparation:
@@ -26,12 +29,11 @@ class Preparation:
 
 
 class Use(NamedTuple):
-    """A preparation within a recipe, and which of that one's inputs, scalars, slots and dispatches it has."""
+    """Which of a recipe's inputs, scalars, slots and dispatches one of its preparations has."""
 
-    preparation: Preparation
-    inputs: Sequence[int]
-    scalars: Sequence[int]
-    results: Sequence[int]
+    inputs: tuple[int, ...]
+    scalars: tuple[int, ...]
+    results: tuple[int, ...]
     dispatches: range
 
 
@@ -44,29 +46,44 @@ def _written(dispatches: Sequence[Dispatch]) -> set[int]:
     return {slot for each in dispatches for slot, _ in each.writes}
 
 
+def _use(recipe: Recipe, marked: Marked) -> Use | None:
+    """None unless its results follow from the inputs alone, and the other dispatches only read them."""
+    first, end = marked.dispatches.start, marked.dispatches.stop
+    own, later = recipe.dispatches[first:end], recipe.dispatches[end:]
+    inputs = [slot for slot in _slots(own) if slot not in marked.slots]
+    results = [slot for slot in _slots(later) if slot in marked.slots]
+    is_pure = _written(own).issubset(marked.slots) and _written(later).isdisjoint(results)
+    if not (is_pure and inputs and results and max(inputs) < recipe.outline.input_count):
+        return None
+    scalars = dict.fromkeys([number for each in own for number in each.numbers if isinstance(number, int)])
+    return Use(tuple(inputs), tuple(scalars), tuple(results), marked.dispatches)
+
+
 class Preparations:
+    """New sizes mostly have the wiring of earlier ones, and prepare their weights alike."""
+
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._known = weakref.WeakValueDictionary[Hashable, Preparation]()
+        self._in_recipes = weakref.WeakValueDictionary[Hashable, Preparation]()
+        self._uses = Recent[Hashable, list[Use]](_MAX_WIRINGS)
 
     def uses(self, recipe: Recipe) -> list[Use]:
-        return [use for marked in recipe.outline.marked if (use := self._use(recipe, marked))]
+        outline = recipe.outline
+        if (uses := self._uses.get(key := (recipe.wiring.key, outline.input_count, outline.marked))) is None:
+            uses = self._uses.put(key, [use for marked in outline.marked if (use := _use(recipe, marked))])
+        return uses
 
-    def _use(self, recipe: Recipe, marked: Marked) -> Use | None:
-        """None unless its results follow from the inputs alone, and the other dispatches only read them."""
-        outline, first, end = recipe.outline, marked.dispatches.start, marked.dispatches.stop
-        own, later = recipe.dispatches[first:end], recipe.dispatches[end:]
-        inputs = [slot for slot in _slots(own) if slot not in marked.slots]
-        results = [slot for slot in _slots(later) if slot in marked.slots]
-        is_pure = _written(own).issubset(marked.slots) and _written(later).isdisjoint(results)
-        if not (is_pure and inputs and results and max(inputs) < outline.input_count):
-            return None
-        scalars = list(dict.fromkeys([number for each in own for number in each.numbers if isinstance(number, int)]))
-        program = self._program(recipe, own, inputs, results, {old: new for new, old in enumerate(scalars)})
-        result_nbytes = [outline.nbytes(slot) for slot in results]
-        key = tuple(program.dispatches), len(inputs), tuple(result_nbytes), tuple(program.scratch)
-        preparation = self._known.setdefault(key, Preparation(program, result_nbytes))
-        return Use(preparation, inputs, scalars, results, marked.dispatches)
+    def preparation(self, recipe: Recipe, use: Use) -> Preparation:
+        outline, own = recipe.outline, recipe.dispatches[use.dispatches.start : use.dispatches.stop]
+        name = use, own, *[outline.nbytes(slot) for slot in _slots(own) if slot not in use.inputs]
+        if (found := self._in_recipes.get(name)) is None:
+            scalars = {old: new for new, old in enumerate(use.scalars)}
+            program = self._program(recipe, own, use.inputs, use.results, scalars)
+            result_nbytes = [outline.nbytes(slot) for slot in use.results]
+            key = tuple(program.dispatches), len(use.inputs), tuple(result_nbytes), tuple(program.scratch)
+            found = self._in_recipes[name] = self._known.setdefault(key, Preparation(program, result_nbytes))
+        return found
 
     def rest(self, recipe: Recipe, skipped: Sequence[Use]) -> Recipe:
         """It takes the results of `skipped` as further inputs."""

@@ -30,10 +30,11 @@ class Variants:
         # For each place where a need comes up: its part, its number in that part's routine, and its number here.
         self._places: list[tuple[int, int, int]] = []
         for at, (part, routine) in enumerate(zip(flow.parts, routines, strict=True)):
-            needs = routine.needs if isinstance(routine, KeepingRoutine) else ()
-            for own, (preparation, arrays, scalars) in enumerate(needs):
-                if written.isdisjoint(arrays := tuple([part.inputs[each] for each in arrays])):
-                    need = Need(preparation, arrays, tuple([part.scalars[each] for each in scalars]))
+            if not isinstance(routine, KeepingRoutine):
+                continue
+            for own, use in enumerate(routine.uses):
+                if written.isdisjoint(arrays := tuple([part.inputs[each] for each in use.inputs])):
+                    need = Need(routine.preparation(own), arrays, tuple([part.scalars[each] for each in use.scalars]))
                     self._places.append((at, own, numbers.setdefault(need, len(numbers))))
         self.needs = list(numbers)
         self._joined = Recent[tuple[int, ...], Joined | str](MAX_VARIANTS)
