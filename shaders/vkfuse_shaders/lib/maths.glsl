@@ -124,10 +124,9 @@ float divide_by_f32(float a, float b, float hasty) {
     float rest = residual_f32(quotient, bottom, top);
     // This fails for zeros, infinities and NaN, where the first quotient is already right.
     bool refines = abs(rest) < abs(top);
-    // Not fma, which may flush the result.
-    if (FUSED_FMA) return refines ? rest * reciprocal + quotient : quotient;
-    // Near underflow, the residual is not exact.
-    refines = refines && min(abs(top), min(abs(bottom), abs(quotient))) > 1e-23;
+    // Near underflow, fma may flush the result, and the residual without it is not exact.
+    float least = FUSED_FMA ? abs(quotient) : min(abs(top), min(abs(bottom), abs(quotient)));
+    refines = refines && least > (FUSED_FMA ? 2.0 * F32_LEAST_NORMAL : 1e-23);
     return refines ? mad_f32(rest, reciprocal, quotient) : quotient;
 }
 

@@ -16,7 +16,7 @@ _WORK_PER_DIRECT_TERM = 2
 _PATCH_TERMS_PER_BYTE = 4
 # What a thread's registers hold: a filter, and the pixels of a line under four outputs.
 _MAX_TAPS, _MAX_SPAN = 81, 48
-_TALL = 32
+_FEW_TAPS, _TALL = 9, 32
 
 
 def _term_by_term(program: Program, product: Product, outputs: Slots) -> None:
@@ -49,7 +49,8 @@ def _patch(group: plan.ConvolutionGroup) -> tuple[int, int]:
     if group.windows[0].stride > 1:
         return 2, 4
     # Narrow pixels come so quickly that a thread's set-up counts, and a tall patch shares it among more.
-    return 8 if ROWS[group.x.load.dtype].itemsize < 4 and height >= _TALL else 4, 4
+    is_light = ROWS[group.x.load.dtype].itemsize < 4 and group.k <= _FEW_TAPS
+    return 8 if is_light and height >= _TALL else 4, 4
 
 
 def _in_patches(program: Program, group: plan.ConvolutionGroup, product: Product, outputs: Slots) -> None:
