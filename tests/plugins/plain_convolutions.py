@@ -1,4 +1,4 @@
-"""A plugin that knows only convolutions of one tap, whose results have their channels first."""
+"""A plugin that knows only plain products, and convolutions of one tap whose results have their channels first."""
 
 import numpy as np
 
@@ -9,8 +9,11 @@ VKFUSE_API_VERSION = 1
 
 
 def _compute(group, operands):
-    x, w = (operands.load(each.load, each.shape) for each in (group.x, group.w))
-    product = np.einsum("ngchw,gfc->ngfhw", x, w[..., 0, 0])
+    if group.kind == "matmul_epilogue":
+        product = operands.load(group.a, (group.m, group.k)) @ operands.load(group.b, (group.k, group.n))
+    else:
+        x, w = (operands.load(each.load, each.shape) for each in (group.x, group.w))
+        product = np.einsum("ngchw,gfc->ngfhw", x, w[..., 0, 0])
     return operands.evaluate(group.epilogue, group.shape, lambda step, args: getattr(np, step.op)(*args), [product])
 
 
@@ -20,6 +23,8 @@ class Plain(ArrayProvider):
 
     def convolution(self, group):
         return self.task(group, lambda operands: _compute(group, operands))
+
+    matmul_epilogue = convolution
 
 
 def _replacement(provider, group):
@@ -33,4 +38,4 @@ def vkfuse_provider():
 
 @hookimpl
 def vkfuse_replacements():
-    return [Replacement("convolution", ["cpu"], _replacement)]
+    return [Replacement(each, ["cpu"], _replacement) for each in ("convolution", "matmul_epilogue")]

@@ -9,6 +9,7 @@ from support import layers
 from support.daemons import with_plugins
 from support.oracle import normal, whole, wide
 from support.plans import planned_kinds
+from support.quantised import of_bytes, shifted
 
 import vkfuse as vf
 
@@ -50,3 +51,16 @@ def test_a_plugin_that_knows_only_plain_convolutions_gets_them_all(start_daemon,
         assert group.provider == name
         assert ("the convolution of plugin plain" in group.reason) == (name == "cpu")
     np.testing.assert_array_equal(found.numpy(), layers.conv2d(layers.conv2d(wide(x), wide(w)) + 2, wide(w)))
+
+
+@pytest.mark.parametrize("name", ["plain", "cpu"], ids=["implemented", "replaced"])
+def test_a_plugin_that_knows_only_plain_products_gets_them_all(start_daemon, tmp_path, name):
+    start_daemon(name, further_variables=with_plugins(tmp_path, Path(__file__).parent, plain="plain_convolutions"))
+    x, packed, scales = whole(2, 32), of_bytes(5, 16), whole(5, 2)
+    lazy = vf.asarray(packed), vf.asarray(scales)
+    found = x @ shifted(vf, *lazy).T + 1
+    assert planned_kinds(found) == ["fused_matmul"]
+    unpacking, product = vf.explain(found).groups
+    assert (unpacking.kind, product.kind, product.provider) == ("elementwise", "matmul_epilogue", name)
+    assert ("the matmul_epilogue of plugin plain" in product.reason) == (name == "cpu")
+    np.testing.assert_array_equal(found.numpy(), x @ shifted(np, packed, scales).T + 1)

@@ -8,6 +8,7 @@ import numpy as np
 
 import vkfuse as vf
 from support.plans import lazy, plan_of
+from support.quantised import shifted
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.composites import routines
 from vkfuse_plan.composites.table import COMPOSITES
@@ -56,6 +57,7 @@ def valid_plans():
         vf.nn.relu(vf.nn.conv2d(x.reshape(2, 3, 4), g.reshape(3, 2, 2, 3), g[0, :3], (1, 2), 1)),
         vf.Operation("twice", lambda a, **_: a)(x.T, factor=2),
         routines.linalg("solve", square, table)[0], routines.fft("rfft", table, 1, 4, "ortho"),
+        vf.tanh(x[:2] @ shifted(vf, lazy(5, 2, dtype=np.uint8), x[:5, :2]).T),
     ]  # fmt: skip
     if "unit_rows" in COMPOSITES:
         graphs += COMPOSITES["unit_rows"](table, eps=x[0, 0].node, gain=2.0)[:1]
