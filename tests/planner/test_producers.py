@@ -24,6 +24,8 @@ def scope():
         ("row @ shifted(vf, packed, blocks).T", [F]),
         ("stacked(vf, packed, blocks) @ row.T", [F]),
         ("row @ vf.repeat(heads, 3, axis=0)", [M]),
+        ("row[:, :5] @ vf.repeat(heads[:, :5], 3, axis=0)", [M]),
+        ("row @ (q * w[3])", [F]),
         ("row @ (v := q * s), row[:, ::-1] @ v", [F, F]),
         ("rows @ (v := q * s), rows[:, ::-1] @ v", [E, M, M]),
         ("row @ (v := q * s), v", [E, M]),

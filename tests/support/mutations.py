@@ -42,7 +42,7 @@ MESSAGES = [
 
 def valid_plans():
     x, g, i = lazy(6, 4), lazy(6, 6), lazy(6, dtype=np.int32)
-    written = x.copy()
+    written, filters = x.copy(), lazy(16, 16, 1, 1, dtype=np.float16)
     written[1:3, ::-2] = 5
     table, square, index, row = x.node, g.node, i.node, x[0].node
     graphs = [
@@ -58,6 +58,7 @@ def valid_plans():
         vf.Operation("twice", lambda a, **_: a)(x.T, factor=2),
         routines.linalg("solve", square, table)[0], routines.fft("rfft", table, 1, 4, "ortho"),
         vf.tanh(x[:2] @ shifted(vf, lazy(5, 2, dtype=np.uint8), x[:5, :2]).T),
+        vf.nn.conv2d(vf.nn.conv2d(lazy(16, 2, 2, dtype=np.float16), filters), filters),
     ]  # fmt: skip
     if "unit_rows" in COMPOSITES:
         graphs += COMPOSITES["unit_rows"](table, eps=x[0, 0].node, gain=2.0)[:1]

@@ -4,6 +4,7 @@ They are casts to a wider dtype, quantised weights with their scales, and heads 
 follow a reshape of something broadcast, so the product's axes are split at the blocks or the heads until they can.
 """
 
+import math
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
@@ -39,35 +40,34 @@ def _widens(node: Node) -> bool:
     return node.op == ops.CAST and node.args[0].dtype.itemsize < node.dtype.itemsize
 
 
-def _bases(node: Node) -> list[Node]:
-    return [graph.peel(arg)[0] for arg in refs.pointwise_args(node) if arg.op not in refs.NUMBERS]
+def _reads(node: Node) -> dict[Node, int]:
+    """The arrays under the node's arguments, and how many of the elements of each it reads."""
+    views = [graph.peel(arg) for arg in refs.pointwise_args(node) if arg.op not in refs.NUMBERS]
+    return {x: math.prod([n for n, step in zip(*seen_as[:2], strict=True) if step]) for x, seen_as in views}
 
 
 def _expansion(top: Node, is_private: Callable[[Node], bool], in_epilogues: Container[Node]) -> list[Node]:
     """The nodes that compute `top` from fewer bytes than it has, consumers first."""
-    if _is_copy(top) and _bases(top) and _bases(top)[0].size < top.size:
+    if _is_copy(top) and any(count < top.size for count in _reads(top).values()):
         return [top]
-    nodes, leaves = [top], set[Node]()
+    nodes, large = [top], set[Node]()
     for node in nodes:
         if node in in_epilogues or len(nodes) > _MAX_NODES:
             return []
-        for arg in dict.fromkeys(_bases(node)):
-            if (
-                arg.op not in ops.COSTS
-                or not (is_private(arg) or arg.size <= _TINY_SIZE)
-                or (arg in in_epilogues and arg.size < top.size)
-            ):
-                leaves.add(arg)
+        for arg, count in _reads(node).items():
+            is_open = arg.op in ops.COSTS and (is_private(arg) or arg.size <= _TINY_SIZE)
+            if not is_open or (arg in in_epilogues and arg.size < top.size):
+                large.update([arg] if count >= top.size else [])
             elif arg not in nodes:
                 nodes.append(arg)
-    itemsize = sum([leaf.dtype.itemsize for leaf in leaves if leaf.size >= top.size])
+    itemsize = sum([leaf.dtype.itemsize for leaf in large])
     return nodes if itemsize < top.dtype.itemsize and sum([ops.COSTS[x.op] for x in nodes]) <= _MAX_COST else []
 
 
 def is_quantised(operand: Node) -> bool:
     """Whether a product would compute it from bytes."""
     nodes = _expansion(operand, lambda _: True, ()) if operand.op in ops.COSTS else []
-    return any(arg.dtype.itemsize == 1 and 4 * arg.size >= operand.size for x in nodes for arg in _bases(x))
+    return any(x.dtype.itemsize == 1 and 4 * n >= operand.size for each in nodes for x, n in _reads(each).items())
 
 
 def _blocked(source: Ref, nodes: Container[Node]) -> Iterator[Ref]:
