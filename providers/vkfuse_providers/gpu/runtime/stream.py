@@ -6,6 +6,7 @@ and equal chains in one wave, such as those of workers that run the same plan, s
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import struct
@@ -18,6 +19,7 @@ from copy import deepcopy
 from msgspec import Struct
 
 from vkfuse_plan.copying import copy_bytes
+from vkfuse_plan.recent import Recent
 from vkfuse_providers.gpu.device.features import Limits
 from vkfuse_providers.gpu.device.fences import NoMemory
 from vkfuse_providers.gpu.runtime.driver import (
@@ -45,8 +47,9 @@ _LAUNCH_S = 4e-6
 _BUS_S_PER_BYTE = 1 / 25e9
 _MIN_PIECE = 16
 _MAX_COPIES = 256
-# Timestamps take a GPU 8 µs. So of the submissions that should take less than this, only one in so many has them.
-_TINY_S, _TIMED_EVERY = 20e-6, 8
+# Timestamps cost a call about 20 µs. So of the short submissions of one kind, only one in so many has them. All that
+# should take less than `_TINY_S` are one kind, and so are others with the same chains and nearly the same estimate.
+_TINY_S, _SHORT_S, _TIMED_EVERY, _MAX_KINDS = 20e-6, 0.002, 7, 256
 _MAX_TIMINGS = 1 << 12
 # For a further layer of a dispatch, or a further copy.
 _FURTHER_S = _LAUNCH_S / 8
@@ -89,6 +92,9 @@ class _Batch(Struct):
     submitted_at: float = 0.0
     estimated_s: float = 0.0
     is_tiny: bool = False
+    kind: int = 0
+    # What the last of that kind took, if that is known.
+    known_s: float = 0.0
     is_timed: bool = False
     is_trial: bool = False
 
@@ -97,7 +103,8 @@ class Stream:
     def __init__(self, driver: Driver, limits: Limits, *, is_hardware: bool) -> None:
         self._driver = driver
         self.slice_s = SLICE_S
-        self._tiny_s, self._last_tiny_s = _TINY_S if is_hardware else 0, 0.0
+        self._tiny_s, self._short_s = (_TINY_S, _SHORT_S) if is_hardware else (0, 0)
+        self._seconds_of_kinds = Recent[int, float](_MAX_KINDS)
         # The largest chain's parameters fit in a submission that is not full.
         self._max_added_nbytes = driver.parameter_nbytes // 3
         self._full_nbytes = driver.parameter_nbytes - self._max_added_nbytes
@@ -335,8 +342,11 @@ class Stream:
         batch = self._batch
         batch.estimated_s = self.gathered_s
         batch.is_tiny, batch.is_trial = batch.estimated_s < self._tiny_s, self._is_on_trial
-        batch.is_timed = must_be_timed or not (batch.is_tiny and self._last_tiny_s and self.submissions % _TIMED_EVERY)
         waves = list(filter(None, batch.waves))
+        if not batch.is_tiny:
+            batch.kind = hash((round(8 * math.log2(batch.estimated_s or _TINY_S)), *itertools.chain(*waves)))
+        batch.known_s = self._seconds_of_kinds.get(batch.kind) or 0.0
+        batch.is_timed = must_be_timed or not (0 < batch.known_s < self._short_s and self.submissions % _TIMED_EVERY)
         batch.submitted_at = time.monotonic()
         self._hand_over(
             Submission(batch.frame, batch.uploads, waves, batch.downloads, batch.download_nbytes, batch.is_timed)
@@ -388,10 +398,10 @@ class Stream:
         """A submission is timed whole, so transfers that share one with kernels count as compute."""
         began = max(batch.submitted_at, self.timings[-1].ended if self.timings else 0.0)
         elapsed_s = max(0.0, time.monotonic() - began) if finished.elapsed_s is None else finished.elapsed_s
-        if not batch.is_timed:
-            elapsed_s = min(elapsed_s, self._last_tiny_s)
-        elif batch.is_tiny:
-            self._last_tiny_s = elapsed_s
+        if batch.is_timed:
+            self._seconds_of_kinds.put(batch.kind, elapsed_s)
+        else:
+            elapsed_s = min(elapsed_s, batch.known_s)
         stage = "compute" if batch.waves else "download" if batch.downloads else "upload"
         stage = "tuning" if batch.is_trial else "compile" if finished.includes_builds else stage
         self.seconds[stage] += elapsed_s
