@@ -5,7 +5,7 @@ import sys
 from xml.etree import ElementTree
 
 # lavapipe's VK_NV_cooperative_matrix2 has no matrices that span a workgroup, so these take an NVIDIA card.
-ONLY_HARDWARE_RUNS = re.compile(r"tests\.values\.test_tensor_cores\.\w+\[tensor2\]")
+ONLY_HARDWARE_RUNS = re.compile(r"tests\.values\.test_(tensor_cores|attention_kernels)\.\w+\[tensor2\]")
 
 
 def never_run(reports: list[str]) -> dict[str, str]:

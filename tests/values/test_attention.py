@@ -4,7 +4,8 @@ import random
 
 import numpy as np
 import pytest
-from support.oracle import assert_within, kinds, normal, quietly, read, wide
+from support import layers
+from support.oracle import assert_within, kinds, normal, quietly, read, whole, wide
 
 import vkfuse as vf
 from vkfuse import nn
@@ -64,7 +65,7 @@ def test_sizes_around_the_blocks(provider, length, count, width, columns):
 
 
 @pytest.mark.parametrize(("length", "count", "width"), [(1, 1, 1), (1, 300, 8), (3, 5, 300)])
-def test_sizes_that_the_kernel_leaves(provider, length, count, width):
+def test_one_matrix_of_an_unusual_shape(provider, length, count, width):
     check(provider, SPELLINGS["BERT"], *operands(length=length, count=count, width=width))
 
 
@@ -127,6 +128,85 @@ def test_a_query_that_sees_no_key_gives_zeros(provider, dtype):
         scores = np.where(seen & np.tri(37, 70, dtype=bool), wide(q) @ wide(k).mT * 12**-0.5, -np.inf)
         expected = cleaned(np, softmax(np, scores)) @ wide(v)
     assert_within(read(provider, result), expected, 1e-5 + np.finfo(dtype).eps * abs(expected), dtype)
+
+
+def places(xp, scores):
+    return xp.arange(scores.shape[-2])[:, None], xp.arange(scores.shape[-1])
+
+
+# Each hides keys by their place, from the scores and the places of the queries and the keys.
+TRIANGLES = {
+    "tri": lambda xp, s, i, j: xp.where(xp.tri(*s.shape[-2:], dtype=bool), s, -np.inf),
+    "tril": lambda xp, s, i, j: xp.where(xp.tril(xp.ones(s.shape[-2:], dtype=bool), k=2), s, -np.inf),
+    "triu": lambda xp, s, i, j: xp.where(xp.triu(xp.ones(s.shape[-2:], dtype=bool), k=1), -np.inf, s),
+    "rows of nothing": lambda xp, s, i, j: xp.where(j < i - 3, s, -np.inf),
+    "a window": lambda xp, s, i, j: xp.where((j > i + 9) & (i + 20 >= j), s, -np.inf),
+    "outside a window": lambda xp, s, i, j: xp.where((j < 2 * i) | ~(j < i + 30), -np.inf, s),
+    "only a start": lambda xp, s, i, j: xp.where(j >= i, s, -np.inf),
+    "far bounds": lambda xp, s, i, j: xp.where((j <= (i - 5) * 2**40) & (j > (i - 30) * 2**40), s, -np.inf),
+}
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("triangle", TRIANGLES)
+def test_keys_that_are_hidden_by_their_place_need_no_mask(provider, triangle):
+    def weigh(xp, q, k, bias, seen):
+        return softmax(xp, TRIANGLES[triangle](xp, scores := q @ k.mT + bias, *places(xp, scores)))
+
+    q, k, v, bias, seen = operands(2, length=300, count=1100)
+    k[0, 1099], v[1, 0, 1], v[1, 1099, 2] = np.nan, np.inf, np.nan
+    assert check(provider, weigh, q, k, v, bias, seen)[-1] == "attention"
+    result = weigh(vf, *map(vf.asarray, (q, k, bias, seen))) @ v
+    assert not any("(300, 1100)" in str(group) for group in vf.explain(result).groups if group.kind != "attention")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_narrow_steps_round_as_they_are_spelt(provider, dtype):
+    """Beside a bias of 2048 or more, the scores are whole numbers at best."""
+    dtype = getattr(vf, dtype)
+    q, k, v = ((whole(2, count, 8, seed=count) / 4).astype(dtype) for count in (21, 40, 40))
+    bias = np.full(40, 2048 if dtype == np.float16 else 128, dtype)
+    result = nn.softmax(vf.asarray(q) @ vf.asarray(k).mT / 4 + bias, -1) @ v
+    assert kinds(result) == ["attention"]
+    weights = softmax(np, wide(((wide(q) @ wide(k).mT).astype(dtype) / dtype.type(4)).astype(dtype) + bias))
+    assert_within(read(provider, result), weights @ wide(v), float(vf.finfo(dtype).eps) * weights @ abs(wide(v)), dtype)
+
+
+def test_shared_heads_are_not_copied(provider):
+    q, k, v = normal(2, 6, 3, 8), normal(2, 2, 700, 8), normal(2, 2, 700, 8, seed=1)
+    result = nn.scaled_dot_product_attention(*map(vf.asarray, (q, k, v)), enable_gqa=True)
+    joined = result.swapaxes(1, 2).reshape(2, 3, 48)
+    assert kinds(joined) == ["attention"]
+    expected = layers.scaled_dot_product_attention(wide(q), wide(k), wide(v), enable_gqa=True)
+    assert_within(read(provider, joined), expected.swapaxes(1, 2).reshape(2, 3, 48), 1e-6)
+
+
+def causal_gradients(q, k, v, grad):
+    weights = softmax(np, np.where(np.tri(len(q), len(k), dtype=bool), q @ k.T / 2, -np.inf))
+    slopes = weights * (grad @ v.T - (grad * (weights @ v)).sum(axis=1, keepdims=True)) / 2
+    return slopes @ k, slopes.T @ q, weights.T @ grad
+
+
+@pytest.mark.parametrize("name", ["cpu", "vulkan"])
+def test_the_scores_need_not_fit_in_memory(start_daemon, name):
+    start_daemon(name, **{"host_memory_limit" if name == "cpu" else "memory_limit": "16MiB"})
+    q, k, v = (normal(2300, 4, seed=seed).astype(np.float16) for seed in range(3))
+    result = nn.scaled_dot_product_attention(*map(vf.asarray, (q, k, v)), is_causal=True)
+    expected = layers.scaled_dot_product_attention(wide(q), wide(k), wide(v), is_causal=True)
+    assert_within(read(name, result), expected, 2e-3, np.float16)
+
+
+def test_nor_need_they_for_the_gradient(start_daemon):
+    """They would take 128 MiB."""
+    start_daemon("cpu", host_memory_limit="112MiB")
+    q, k, v, grad = (normal(5793, 4, seed=seed) for seed in range(4))
+
+    def loss(q, k, v):
+        return (nn.scaled_dot_product_attention(q, k, v, is_causal=True) * grad).sum()
+
+    found = read("cpu", *vf.grad(loss, argnums=(0, 1, 2))(*map(vf.asarray, (q, k, v))))
+    for each, expected in zip(found, causal_gradients(q, k, v, grad), strict=True):
+        assert_within(each, expected, 2e-5)
 
 
 NEAR_MISSES = {

@@ -11,6 +11,7 @@ from vkfuse_plan.fusion import lowering
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound, collapsed
 from vkfuse_providers.cpu.kernels import host, products, sorting, writes
+from vkfuse_providers.cpu.kernels.attention import Attention
 from vkfuse_providers.cpu.kernels.convolution import Convolution
 from vkfuse_providers.cpu.kernels.covariance import covariance
 from vkfuse_providers.cpu.kernels.reductions import Reduction
@@ -86,7 +87,7 @@ def _lowered(group: plan.Group, choices: Choices) -> lowering.Lowered | None:
     """The groups that run in place of this one, if any do. A rowwise one among them makes the choice for itself."""
     if not isinstance(group, plan.Pattern) or isinstance(group, plan.ChannelsLastGroup):
         return None
-    if isinstance(group, plan.RowwiseGroup) or (
+    if group.kind in ("rowwise", "attention") or (
         isinstance(group, plan.CovarianceGroup) and group.nan_policy != "pairwise"
     ):
         return None if choices.pick("fusion", "fused") == "fused" else lowering.lower(group)
@@ -145,6 +146,8 @@ class Builder:
                 return Convolution(group, threads(), pairs)
             case plan.CovarianceGroup():
                 return functools.partial(covariance, group, threads())
+            case plan.CompositeGroup():
+                return functools.partial(Attention(group), threads())
             case plan.SortGroup():
                 return functools.partial(sorting.sort, group, threads())
             case plan.AssignGroup():

@@ -17,6 +17,7 @@ FAMILIES: dict[str, tuple[str, ...]] = {
     "fusion": ("fused", "staged"),
     "product": ("tiles", "reduction", "direct", "direct_tensor", "tensor", "tensor2", "packed", "halves"),
     **{tile_family(product): tuple(tile.name for tile in tiles) for product, tiles in UNMEASURED.tiles.items()},
+    "attention": ("tiles", "few", "tensor", "tensor2"),
     "split_k": ("1", "2", "3", "4", "6", "8", "16", "32", "64", "128", "512"),
     "buffers": ("single", "double"),
     "run": ("1", "2", "4", "8", "16", "32", "64", "128"),

@@ -39,11 +39,13 @@ Normal: TypeAlias = Callable[..., NDArray[Any]]
 class Recogniser(NamedTuple):
     """`find(node, context)` gives a result of the composite with the elements of `node`, or None.
 
-    It is asked about the nodes that apply one of `ends_in`, and have one of `FLOATS`.
+    It is asked about the nodes that apply one of `ends_in`, and have one of `FLOATS`, or a narrow float if it
+    `takes_narrow`.
     """
 
     ends_in: Sequence[str]
     find: Callable[[Node, Context], Node | None]
+    takes_narrow: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,189 +1,215 @@
 """`softmax(query @ key.mT, axis=-1) @ value`, with the scales and masks that models put between those steps.
 
-The arrays are queries (..., L, E), keys (..., S, E), values (..., S, V) and masks (..., L, S), with the same leading
-lengths. Each mask in turn is added to the scores, or if it holds bools, replaces by `fill` those where it is false.
+The arrays are queries (..., L, E), keys (..., S, E), values (..., S, V), masks (..., L, S) and `bounds` more of
+(..., L, 1), all with the same leading lengths. Each mask in turn is added to the scores, or if it holds bools, replaces
+by `fill` those where it is false. After that, the first bound hides the keys from that place on, and the second those
+before it. Every step but the softmax rounds to the dtype `steps`. The result has `dtype`, and the last `head_axes` of
+its leading axes come after the queries', as the next layer reads them.
 """
 
 import math
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from vkfuse_plan import dtypes, graph, layout, ops
-from vkfuse_plan.composites import Composite, Example, Normal, Recogniser
+from vkfuse_plan.composites import Composite, Example, Normal, Recogniser, Use
 from vkfuse_plan.custom import ArrayType
-from vkfuse_plan.dtypes import BOOL, FLOAT32
+from vkfuse_plan.dtypes import BOOL, DTYPES, FLOAT32, INT32, NAMES, DType, DTypeName
 from vkfuse_plan.expressions import idioms
-from vkfuse_plan.expressions.idioms import Equals, under
-from vkfuse_plan.expressions.refs import Ref, ref_to
-from vkfuse_plan.expressions.softmax import softmax_in, softmax_of
+from vkfuse_plan.expressions.attention import MAX_MASKS, Zeroed, spelt_in
+from vkfuse_plan.expressions.idioms import under
+from vkfuse_plan.expressions.refs import ref_to
+from vkfuse_plan.expressions.softmax import softmax_of
 from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Layout, Shape
 
-# The rows of weights that are zeros and not NaN: none, those whose scores are all -inf, or all that would be NaN.
-Zeroed: TypeAlias = Literal["none", "hidden", "undefined"]
+Float: TypeAlias = Literal["float64", "float32", "float16", "bfloat16"]
+T = TypeVar("T")
 
-_MAX_MASKS = 3
-# From the longest spelling down to its first product.
-_MAX_STEPS = 16 + _MAX_MASKS
+# Casts and copies of the result; and from the longest spelling down to its first product.
+_MAX_COPIES, _MAX_STEPS = 3, 26 + 2 * MAX_MASKS
 
 
-def _heads_swapped(rank: int) -> list[int]:
-    return [*range(rank - 3), rank - 2, rank - 3, rank - 1]
+def axes_of_result(rank: int, head_axes: int) -> list[int]:
+    first = rank - 2 - head_axes
+    return [*range(first), rank - 2, *range(first, rank - 2), rank - 1]
+
+
+def parted(others: Sequence[T], bounds: int) -> tuple[Sequence[T], Sequence[T]]:
+    """The masks and the bounds."""
+    count = max(len(others) - bounds, 0)
+    return others[:count], others[count:]
+
+
+def _widens_to(dtype: DType, wanted: DType) -> bool:
+    return wanted in (dtype, dtypes.working(dtype))
 
 
 def _shape(
-    query: ArrayType, key: ArrayType, value: ArrayType, *masks: ArrayType, query_scale: ArrayType | None = None,
+    query: ArrayType, key: ArrayType, value: ArrayType, *others: ArrayType, query_scale: ArrayType | None = None,
     key_scale: ArrayType | None = None, scale: ArrayType | None = None, divisor: ArrayType | None = None,
-    fill: ArrayType | None = None, zeroed: Zeroed, swaps_heads: bool,
+    fill: ArrayType | None = None, bounds: Literal[0, 1, 2], zeroed: Zeroed, steps: Float, dtype: Float, head_axes: int,
 ) -> list[ArrayType]:  # fmt: skip
-    """With `swaps_heads` the result is (..., L, heads, V), as the next layer reads it."""
-    (*batch, length, width), count = query.shape, key.shape[-2]
-    shapes = [each.shape for each in (key, value, *masks)]
-    if shapes != [(*batch, count, width), (*batch, count, value.shape[-1]), *[(*batch, length, count)] * len(masks)]:
-        raise ValueError(f"attention: queries of {query.shape} do not fit keys, values and masks of {shapes}")
-    if len(masks) > _MAX_MASKS or (swaps_heads and not batch):
-        raise ValueError(f"attention: takes up to {_MAX_MASKS} masks, and swaps heads only if there are some")
+    if min(len(each.shape) for each in (query, key, value)) < 2:
+        raise ValueError(f"attention: takes matrices, not {query.shape}, {key.shape} and {value.shape}")
+    (*batch, length, width), count, (masks, limits) = query.shape, key.shape[-2], parted(others, bounds)
+    shapes = [each.shape for each in (key, value, *others)]
+    wanted = [(*batch, count, width), (*batch, count, value.shape[-1]), *[(*batch, length, count)] * len(masks)]
+    if shapes != wanted + [(*batch, length, 1)] * bounds or (bounds and count >= 1 << 31):
+        raise ValueError(f"attention: queries of {query.shape} do not fit keys, values, masks and bounds of {shapes}")
+    if len(masks) > MAX_MASKS or not 0 <= head_axes <= len(batch):
+        raise ValueError(f"attention: takes up to {MAX_MASKS} masks, and moves only leading axes")
     numbers = [each for each in (query_scale, key_scale, scale, divisor, fill) if each is not None]
+    floats = [query, key, value, *(mask for mask in masks if mask.dtype != BOOL)]
     if (
-        any(dtypes.working(each.dtype) != FLOAT32 for each in (query, key, value))
-        or any(each.dtype != FLOAT32 for each in (*numbers, *(mask for mask in masks if mask.dtype != BOOL)))
+        any(each.dtype != DTYPES[steps] for each in numbers)
+        or not all(_widens_to(each, DTYPES[steps]) for each in (DTYPES[dtype], *(x.dtype for x in floats)))
+        or any(each.dtype != INT32 for each in limits)
         or (fill is None and any(mask.dtype == BOOL for mask in masks))
     ):
-        raise TypeError("attention: computes in float32, and a mask of bools needs a fill")
+        raise TypeError(f"attention: computes in {steps}, with bounds in int32, and a mask of bools needs a fill")
     shape = (*batch, length, value.shape[-1])
-    return [ArrayType(tuple(shape[axis] for axis in _heads_swapped(len(shape))) if swaps_heads else shape, FLOAT32)]
+    return [ArrayType(tuple(shape[axis] for axis in axes_of_result(len(shape), head_axes)), DTYPES[dtype])]
 
 
 def _scaled(x: Node, op: str, number: Node | None) -> Node:
-    x = graph.cast(x, FLOAT32)
     return x if number is None else graph.apply(op, x, number)
 
 
-def _define(
-    query: Node, key: Node, value: Node, *masks: Node, query_scale: Node | None = None, key_scale: Node | None = None,
-    scale: Node | None = None, divisor: Node | None = None, fill: Node | None = None, zeroed: Zeroed, swaps_heads: bool,
-) -> list[Node]:  # fmt: skip
-    keys = graph.transpose(_scaled(key, "multiply", key_scale))
-    scores = graph.matmul(_scaled(query, "multiply", query_scale), keys)
-    scores, rank = _scaled(_scaled(scores, "multiply", scale), "divide", divisor), len(query.shape)
+def scores_of(
+    query: Node, key: Node, *others: Node, query_scale: Node | None = None, key_scale: Node | None = None,
+    scale: Node | None = None, divisor: Node | None = None, fill: Node | None = None, bounds: int,
+) -> Node:  # fmt: skip
+    """In the dtype of the queries and keys."""
+    masks, limits = parted(others, bounds)
+    scores = graph.matmul(_scaled(query, "multiply", query_scale), graph.transpose(_scaled(key, "multiply", key_scale)))
+    scores = _scaled(_scaled(scores, "multiply", scale), "divide", divisor)
     for mask in masks:
-        scores = graph.where(mask, scores, fill) if fill and mask.dtype == BOOL else graph.apply("add", scores, mask)
-    weights = softmax_of(scores, (rank - 1,), is_masked=zeroed == "hidden")
+        if fill is not None and mask.dtype == BOOL:
+            scores = graph.where(mask, scores, fill)
+        else:
+            scores = graph.apply("add", scores, graph.cast(mask, scores.dtype))
+    for comparison, limit in zip(("less", "greater_equal"), limits, strict=False):
+        scores = graph.where(graph.apply(comparison, graph.positions(key.shape[-2], INT32), limit), scores, -math.inf)
+    return scores
+
+
+def weights_are_narrow(inputs: Sequence[DTypeName], dtype: DTypeName) -> bool:
+    """Whether a kernel may round the weights to `dtype`, given those of the queries, keys and values."""
+    return dtypes.is_narrow(DTYPES[dtype]) and all(each == dtype for each in inputs)
+
+
+def _one_or_less(dtype: DType) -> Node:
+    """An inexact tie, which the oracle takes for 1 within one rounding: a kernel may round weights at any scale."""
+    tie = graph.constant(1 - float(dtypes.finfo_of(dtype).eps) / 4, FLOAT32)
+    return graph.cast(graph.cast(graph.apply("multiply", tie, 1.0), dtype), FLOAT32)
+
+
+def _define(
+    query: Node, key: Node, value: Node, *others: Node, zeroed: Zeroed, steps: Float, dtype: Float, head_axes: int,
+    rounds_weights: bool = False, **of_scores: Any,
+) -> list[Node]:  # fmt: skip
+    rank, held = len(query.shape), DTYPES[steps]
+    scores = scores_of(graph.cast(query, held), graph.cast(key, held), *others, **of_scores)
+    weights = softmax_of(graph.cast(scores, dtypes.working(held)), (rank - 1,), is_masked=zeroed == "hidden")
     if zeroed == "undefined":
         weights = graph.where(graph.apply("isnan", weights), 0, weights)
-    result = graph.matmul(weights, graph.cast(value, FLOAT32))
-    return [graph.move_axis(result, rank - 3, rank - 2) if swaps_heads else result]
+    if rounds_weights:
+        weights = graph.cast(graph.apply("multiply", weights, _one_or_less(DTYPES[dtype])), DTYPES[dtype])
+    result = graph.cast(graph.matmul(graph.cast(weights, held), graph.cast(value, held)), DTYPES[dtype])
+    return [graph.move_axis(result, rank - 2, rank - 2 - head_axes)]
 
 
-class _Scores(NamedTuple):
-    product: Node
-    masks: tuple[Node, ...]
-    numbers: dict[str, Node]
+def _formula(*arrays: Node, dtype: Float, **keywords: Any) -> list[Node]:
+    rounds_weights = weights_are_narrow([NAMES[each.dtype] for each in arrays[:3]], dtype)
+    return _define(*arrays, dtype=dtype, rounds_weights=rounds_weights, **keywords)
 
 
-def _is_regrouped(ref: Ref) -> bool:
-    """Whether `ref` reads the matrices of its node in their order, however its leading axes count them."""
-    shape, own = ref.layout.shape, ref.node.shape
-    return shape[-2:] == own[-2:] and ref.layout == layout.dense(shape) and math.prod(shape) == ref.node.size
+class _Call(NamedTuple):
+    arrays: Sequence[Node]
+    keywords: dict[str, Any]
+    # The first step, which must have no other use.
+    source: Node
+    # The ways in which its steps count the matrices.
+    batches: list[Shape]
 
 
-def _with_heads(ref: Ref) -> Ref:
-    """Models that multiply with `bmm` part the heads from the batch only for a mask, which needs them apart."""
-    return ref_to(ref.node) if len(ref.node.shape) > len(ref.layout.shape) and _is_regrouped(ref) else ref
-
-
-def _steps_down(ref: Ref) -> Iterator[tuple[Ref, Node, Node | None]]:
-    """Each way to read `ref` as scores and a mask, with its fill."""
-    for scores, bias in idioms.either_way(ref, "add"):
-        yield scores, graph.view(*bias), None
-    if choice := under(ref, "where"):
-        (node, seen_as), chosen, other = choice
-        if (fill := idioms.number_in(other)) is not None:
-            yield chosen, graph.view(node, seen_as), fill
-        if (fill := idioms.number_in(chosen)) is not None:
-            yield other, graph.view(graph.apply("bitwise_invert", node), seen_as), fill
-
-
-def _scores_in(ref: Ref, equals: Equals, room: int = _MAX_MASKS) -> _Scores | None:
-    for product, numbers in (
-        (ref, {}),
-        *((ref_to(x), {"divisor" if by.divides else "scale": by.number}) for x, by in idioms.scalings(ref)),
-    ):
-        if product.node.op == ops.MATMUL and _is_regrouped(product):
-            return _Scores(product.node, (), numbers)
-    for scores, mask, fill in _steps_down(ref) if room else ():
-        if (found := _scores_in(scores, equals, room - 1)) is None:
-            continue
-        mask = graph.broadcast_to(mask, ref.layout.shape)
-        known = found.numbers.get("fill", fill)
-        if fill is None or known is None or known is fill or (equals(known, -math.inf) and equals(fill, -math.inf)):
-            return _Scores(found.product, (*found.masks, mask), found.numbers | ({"fill": fill} if fill else {}))
-    return None
+def _call_in(last: Node, context: idioms.Context) -> _Call | None:
+    if isinstance(use := last.attr, Use) and use.composite is ATTENTION:
+        arrays, numbers = use.bound(last.args)
+        keywords = numbers | dict(use.options)
+        return None if keywords["head_axes"] else _Call(arrays, keywords, last, [arrays[0].shape[:-2]])
+    if last.op != ops.MATMUL or (found := spelt_in(last, context)) is None:
+        return None
+    queries, keys = found.product.args
+    options = {"bounds": len(found.bounds), "zeroed": found.zeroed, "steps": NAMES[last.dtype]}
+    arrays = queries, graph.transpose(keys), last.args[1], *found.masks, *found.bounds
+    return _Call(arrays, found.numbers | options, found.product, [found.batch, queries.shape[:-2], last.shape[:-2]])
 
 
 def _as_stored(node: Node) -> Node:
     """Without the copies and the widening that strides and the kernel's loads can do."""
-    while (inner := under(ref_to(node), ops.CAST)) and dtypes.working(inner[0].node.dtype) == FLOAT32:
-        if node.dtype not in (FLOAT32, inner[0].node.dtype):
-            break
+    while (inner := under(ref_to(node), ops.CAST)) and _widens_to(inner[0].node.dtype, node.dtype):
         node = graph.broadcast_to(graph.view(*inner[0]), node.shape)
     return node
 
 
-def _operand(node: Node, name: str, numbers: dict[str, Node]) -> Node:
+def _operand(node: Node, name: str, keywords: dict[str, Any]) -> Node:
     """Exporters scale the queries and the keys after they have split the heads, where no epilogue reaches."""
     node = _as_stored(node)
-    for x, by in idioms.scalings(ref_to(node)) if node.dtype == FLOAT32 else ():
-        if not by.divides:
-            numbers[name] = by.number
+    for x, by in idioms.scalings(ref_to(node)) if NAMES[node.dtype] == keywords["steps"] else ():
+        if not by.divides and name not in keywords:
+            keywords[name] = by.number
             return _as_stored(graph.broadcast_to(x, node.shape))
     return node
 
 
-def _weights_in(ref: Ref, equals: Equals) -> tuple[Ref, Zeroed] | None:
-    """The scores, if `ref` is their softmax along the last axis."""
-    choice = under(ref, "where")
-    is_cleaned = bool(choice) and under(choice[0], "isnan") == choice[2:] and equals(choice[1].node, 0)
-    found = softmax_in(choice[2] if is_cleaned else ref, equals)
-    if found is None or found.axes != (len(ref.layout.shape) - 1,):
-        return None
-    return found.x, "undefined" if is_cleaned else "hidden" if found.is_masked else "none"
+def _before_repeating(x: Node) -> Iterator[Shape]:
+    """Heads that several others share are broadcast along a new axis, and then copied into one with the old."""
+    if (copy := ref_to(_as_stored(x)).node).op == ops.CAST and copy.shape[-2:] == x.shape[-2:] and copy.size == x.size:
+        yield copy.shape[:-2]
+
+
+def _is_same_order(a: Layout, b: Layout) -> bool:
+    return a.offset == b.offset and layout.collapse(a.shape, [a.strides]) == layout.collapse(b.shape, [b.strides])
 
 
 def _find(node: Node, context: idioms.Context) -> Node | None:
-    swaps_heads = node.op == ops.CAST
-    last, seen_as = ref_to(node.args[0] if swaps_heads else node)
-    if last.op != ops.MATMUL or not node.dtype == last.dtype == FLOAT32:
+    """Also for a call of the composite, which takes in the casts and copies on either side."""
+    ref = ref_to(node)
+    for _ in range(_MAX_COPIES):
+        if (inner := under(ref, ops.CAST)) and _widens_to(ref.node.dtype, inner[0].node.dtype):
+            ref = inner[0]
+    if ref.node.size != node.size or (call := _call_in(ref.node, context)) is None:
         return None
-    if (weights := _weights_in(_with_heads(ref_to(last.args[0])), context.equals)) is None:
+    if call.source is not node and not context.is_private(call.source, node, _MAX_STEPS):
         return None
-    *batch, length, _ = (ref := _with_heads(weights[0])).layout.shape
-    if swaps_heads:
-        whole = layout.dense((*batch, length, last.shape[-1]))
-        if not batch or seen_as != layout.permuted(whole, _heads_swapped(len(whole.shape))):
-            return None
-    scores = _scores_in(ref, context.equals)
-    if scores is None or not context.is_private(scores.product, node, _MAX_STEPS):
-        return None
-    (queries, keys), numbers = scores.product.args, scores.numbers
-    query, key, value = (
-        each if each.shape[:-2] == tuple(batch) else graph.reshape(each, (*batch, *each.shape[-2:]))
-        for each in (queries, graph.transpose(keys), last.args[1])
-    )
-    arrays = _operand(query, "query_scale", numbers), _operand(key, "key_scale", numbers), _as_stored(value)
-    return ATTENTION(*arrays, *scores.masks, **numbers, zeroed=weights[1], swaps_heads=swaps_heads)[0]
+    batch = max([*call.batches, *_before_repeating(call.arrays[2])], key=len)
+    query, key, value, *others = (graph.reshape(each, (*batch, *each.shape[-2:])) for each in call.arrays)
+    whole, keywords = layout.dense((*query.shape[:-1], value.shape[-1])), call.keywords
+    for head_axes in range(len(batch) + 1):
+        if _is_same_order(ref.layout, layout.permuted(whole, axes_of_result(len(whole.shape), head_axes))):
+            arrays = _operand(query, "query_scale", keywords), _operand(key, "key_scale", keywords), _as_stored(value)
+            keywords |= {"dtype": NAMES[node.dtype], "head_axes": head_axes}
+            return ATTENTION(*arrays, *map(_as_stored, others), **keywords)[0]
+    return None
 
 
 def _examples(normal: Normal) -> Iterator[Example]:
-    plain: dict[str, Any] = {"zeroed": "none", "swaps_heads": False}
+    plain: dict[str, Any] = {"bounds": 0, "zeroed": "none", "steps": "float32", "dtype": "float32", "head_axes": 0}
     yield "one head", [normal(70, 9), normal(131, 9), normal(131, 70)], plain | {"divisor": np.float32(3)}
     heads = [normal(2, 3, 33, 32), normal(2, 3, 65, 32), normal(2, 3, 65, 32)]
     scales = {"query_scale": np.float32(0.4), "key_scale": np.array(0.5, np.float32)}
-    yield "a bias", [*heads, normal(2, 3, 33, 65)], {"zeroed": "undefined", "swaps_heads": True, **scales}
+    yield "a bias", [*heads, normal(2, 3, 33, 65)], plain | {"zeroed": "undefined", "head_axes": 1, **scales}
     narrow = [normal(2, 5, 80, dtype="float16") for _ in range(3)]
     masking = {"zeroed": "hidden", "scale": np.float32(0.1), "fill": np.float32(-np.inf)}
     yield "float16, with hidden rows", [*narrow, normal(2, 5, 5) > 0.5], plain | masking
+    ends = np.arange(1, 41, dtype=np.int32).reshape(40, 1)
+    in_halves = {"bounds": 2, "steps": "float16", "dtype": "float16", "scale": np.float16(0.3)}
+    yield "a window", [*(normal(40, 12, dtype="float16") for _ in range(3)), ends, ends - 9], plain | in_halves
 
 
-ATTENTION = Composite("attention", _shape, _define, (), Recogniser((ops.MATMUL, ops.CAST), _find), _examples)
+_RECOGNISER = Recogniser((ops.MATMUL, ops.CAST, ops.COMPOSITE), _find, takes_narrow=True)
+ATTENTION: Composite = Composite("attention", _shape, _define, (), _RECOGNISER, _examples, _formula)

@@ -1,11 +1,19 @@
 """Every composite that has a definition in primitives. Recognisers are asked in this order."""
 
-from vkfuse_plan.composites import attention, covariance, explained_variance, image_normalize, power_step
+from vkfuse_plan.composites import (
+    attention,
+    attention_gradient,
+    covariance,
+    explained_variance,
+    image_normalize,
+    power_step,
+)
 
 COMPOSITES = {
     each.name: each
     for each in (
         attention.ATTENTION,
+        attention_gradient.ATTENTION_GRADIENT,
         image_normalize.IMAGE_NORMALIZE,
         covariance.COVARIANCE,
         power_step.POWER_STEP,

@@ -36,6 +36,11 @@ class Context:
         bases = [base for node in order if node.op != ops.VIEW for base in _bases(node)]
         self.readers = Counter(bases + [graph.peel(root)[0] for root in roots])
         self.continued = {arg for node in order if node.op in ops.COSTS for arg in node.args if arg.shape == node.shape}
+        self._made: dict[tuple[object, ...], Node] = {}
+
+    def once(self, make: Callable[..., Node], *args: object) -> Node:
+        """`make(*args)`, as one node for all the matches that need it."""
+        return self._made.get((make, *args)) or self._made.setdefault((make, *args), make(*args))
 
     def sole(self, node: Node, op: str) -> bool:
         """Whether `node` applies `op` and has one reader, so that a pattern can swallow it without repeating it."""

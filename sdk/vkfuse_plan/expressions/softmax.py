@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from vkfuse_plan import graph
+from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.expressions import idioms
 from vkfuse_plan.expressions.idioms import Axes, Equals, under
 from vkfuse_plan.expressions.refs import Ref, ref_to
@@ -38,8 +38,14 @@ def _unguarded(largest: Ref, total: Ref, equals: Equals) -> tuple[Ref, Ref] | No
 
 
 def _axes_of(statistic: Ref, op: str, terms: Ref) -> Axes | None:
-    found = idioms.statistic(statistic, op, terms.layout.shape)
-    return found[1] if found is not None and ref_to(found[0]) == terms else None
+    """Narrow terms are reduced in float32."""
+    is_narrow = dtypes.is_narrow(terms.node.dtype)
+    found = idioms.statistic(
+        (*under(statistic, ops.CAST), statistic)[0] if is_narrow else statistic, op, terms.layout.shape
+    )
+    if found is None or found[0].dtype != dtypes.working(terms.node.dtype):
+        return None
+    return found[1] if ref_to(idioms.uncast(found[0]) if is_narrow else found[0]) == terms else None
 
 
 def softmax_in(ref: Ref, equals: Equals) -> Softmax | None:

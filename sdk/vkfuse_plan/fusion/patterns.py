@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vkfuse_plan import graph
+from vkfuse_plan import dtypes, graph
 from vkfuse_plan.attributes import Output, Reduction
 from vkfuse_plan.composites import FLOATS
 from vkfuse_plan.composites.table import COMPOSITES
@@ -52,8 +52,10 @@ def find_patterns(roots: Sequence[Node], equals: idioms.Equals) -> None:
     for node in reversed(order):
         if node not in needed:
             continue
-        for ends_in, find in recognisers:
-            if node.op in ends_in and node.dtype in FLOATS and (found := find(node, context)) is not None:
+        for ends_in, find, takes_narrow in recognisers:
+            if node.op not in ends_in or (dtypes.working(node.dtype) if takes_narrow else node.dtype) not in FLOATS:
+                continue
+            if (found := find(node, context)) is not None:
                 output = found.args[found.attr.number] if isinstance(found.attr, Output) else found
                 node.become(output.op, output.args, output.attr)
                 break

@@ -128,7 +128,7 @@ def make_plan(traced: Trace, *, finds_largest: bool = True) -> Planned:
         return equal
 
     present = set(rows.column(OP))
-    if fused and (ops.MATMUL in present or not present.isdisjoint(ops.REDUCERS)):
+    if fused and not present.isdisjoint((ops.MATMUL, ops.COMPOSITE, *ops.REDUCERS)):
         find_patterns(roots, equals)
     if fused and ops.CONCAT in present:
         join_fields(roots)

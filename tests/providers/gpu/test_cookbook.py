@@ -42,6 +42,11 @@ def encoder(batch, n, width=384, dtype="float32"):
     return (x + vf.nn.gelu(x @ up) @ down).mean(1)
 
 
+def causal(length, count, width, dtype):
+    q, k, v = (lazy(2, heads, n, width, dtype=dtype) for heads, n in ((4, length), (2, count), (2, count)))
+    return vf.nn.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
 def product(m, k, n, dtype):
     return lazy(m, k, dtype=dtype) @ lazy(k, n, dtype=dtype)
 
@@ -82,6 +87,7 @@ GRAPHS = {
     "normalised images": lambda m, n, i: vf.image_normalize(lazy(m + 9, n, 3)[i:]),
     "power steps": lambda m, n, i: vf.power_step(lazy(m, n), lazy(n, i + 1)),
     "explained variances": lambda m, n, i: vf.explained_variance(lazy(n, i + 1), lazy(n, n)),
+    "attention": lambda m, n, i: tuple(causal(m, 9 * n, 8 * i + 8, x) for x in ("float16", "float32")),
     "encoders": lambda m, n, i: encoder(1 + i // 4, n, 768),
 }  # fmt: skip
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vkfuse_plan import plan
 from vkfuse_plan.composites import routines
 from vkfuse_plan.dtypes import DTYPES, DTypeName, kind_of
-from vkfuse_providers.cpu.kernels import covariance, host, products, sorting, writes
+from vkfuse_providers.cpu.kernels import attention, covariance, host, products, sorting, writes
 from vkfuse_providers.cpu.kernels.reductions import widest
 
 # On one core: a step of an expression for one element, and a multiplication in a product of float32 matrices.
@@ -70,6 +70,12 @@ def cost_of(group: plan.Group, cores: int, *, in_place: bool = False) -> Cost:
             is_narrow = covariance.is_narrow(group)
             nbytes = 8 * columns * (columns * (3 if is_narrow else 1) + min(rows, 1024))
             return Cost(seconds, nbytes, parts=worth(seconds) if is_narrow else None)
+        case plan.CompositeGroup(name="attention"):
+            kernel = attention.Attention(group)
+            seconds += math.prod(kernel.shape) * (
+                kernel.multiplications * _MULTIPLICATION_S + 8 * kernel.scores * _STEP_S
+            )
+            return Cost(seconds, kernel.scratch_nbytes, parts=worth(seconds))
         case plan.SortGroup():
             length = sorting.length_sorted_at_once(group)
             each_s = _sort_s(group) * length.bit_length()

@@ -34,7 +34,7 @@ def _struct(name: str, fields: str) -> Any:
 
 _Features2 = _struct("Features2", "workgroups flexible reductions conversions elements tensors blocks")
 _Dimensions2 = _struct("Dimensions2", "m n k AType BType CType ResultType saturatingAccumulation scope threads")
-_NEEDS2 = ("workgroups", "flexible", "elements", "tensors")
+_NEEDS2 = ("workgroups", "flexible", "reductions", "conversions", "elements", "tensors")
 
 
 def matrix2_features() -> Any:
@@ -58,6 +58,8 @@ class Cores:
     speeds: Speeds = UNMEASURED
     # Whether its maker promises exp2 within 2 ULP, where Vulkan allows too much for exp to rest on it.
     has_close_exp2: bool = False
+    # Whether every kernel runs in full subgroups of 32 threads, without asking.
+    has_subgroups_of_32: bool = False
     # Whether a thread's elements are those that assembling.glsl gives it. The provider finds that out by trying.
     holds_lines: bool = False
 
@@ -142,12 +144,13 @@ def find_cores(device: Physical) -> Cores:
     shape = _matrix_shape(device)
     # Cards before Volta hold 64 warps too, and have no tensor cores.
     speeds = _speeds(device, is_for_data_centres=is_for_data_centres and shape is not None)
-    has_close_exp2 = device.properties.vendorID == NVIDIA
+    is_nvidia = device.properties.vendorID == NVIDIA
     if shape is None:
-        return Cores(count, speeds=speeds, has_close_exp2=has_close_exp2)
+        return Cores(count, speeds=speeds, has_close_exp2=is_nvidia, has_subgroups_of_32=is_nvidia)
     sizes = device.query("Properties", "SubgroupSizeControlProperties")
     subgroup_size = min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize)
     is_even = len(set(shape)) == 1 and shape[0] ** 2 == 8 * subgroup_size
     is_packable = is_even and device.properties.vendorID in (NVIDIA, MESA)
     is_slow = are_matrices_slow(device.properties.vendorID, sizes.minSubgroupSize)
-    return Cores(count, subgroup_size, shape, _matrix2_threads(device), is_packable, is_slow, speeds, has_close_exp2)
+    threads = _matrix2_threads(device)
+    return Cores(count, subgroup_size, shape, threads, is_packable, is_slow, speeds, is_nvidia, is_nvidia)

@@ -1,89 +1,88 @@
-"""Attention in one dispatch, which keeps the scores in registers."""
+"""Attention that never stores its scores: which kernel runs, and on what parts of the queries and keys."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import get_args
+from dataclasses import replace
 
-import vkfuse_shaders
-from vkfuse_plan import layout, ops, plan
-from vkfuse_plan.composites.attention import Zeroed
-from vkfuse_providers.gpu.codegen import operations
-from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode, power_of_two, times
-from vkfuse_providers.gpu.codegen.handwritten import typed_number
+from vkfuse_plan import graph, layout, plan
+from vkfuse_plan.dtypes import INT32
+from vkfuse_plan.fusion import lowering
+from vkfuse_providers.gpu.codegen.geometry import least
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
-from vkfuse_providers.gpu.codegen.shader import Source
-from vkfuse_providers.gpu.kernels.products.product import operand_mode
+from vkfuse_providers.gpu.kernels.composites import attention_kernels
+from vkfuse_providers.gpu.kernels.composites.attention_dispatches import Kernel, Operands, cores_of, dispatch, join
 
-# As in attention.comp: a workgroup's queries and threads, a block's keys, which are also a panel's columns, and the
-# shared memory.
-_ROWS, _THREADS, _BLOCK, _SHARED_NBYTES = 32, 128, 64, 30 << 10
-# Wider values leave no registers, and the sums of more blocks would be rounded too often.
-_MAX_WIDTH, _MAX_KEYS = 256, 128 * _BLOCK
-# With so few keys, the definition's further dispatches take longer than workgroups that are mostly idle.
-_FEW_KEYS = 256
-# A multiply-add takes about as long as this many bytes of memory traffic.
-_WORK_PER_TERM = 0.3
+# With fewer queries, the heads that share keys share a workgroup too.
+_FEW_QUERIES = 128
+# With fewer keys, skipping the hidden ones saves less than the pass over the values that it needs.
+_KEYS_TO_SKIP = 512
+# A chunk has so many keys. A longer one would round its sums too often, and a shorter one not repay the join.
+_LEAST_CHUNK, _LONGEST_CHUNK, _CHUNK_GRAIN = 256, 8192, 128
+# The results of the chunks take the memory of about so many results, or of a pass over so many queries.
+_MOST_PARTS, _LEAST_PASS = 4, 2048
 
 
 def takes(program: Program, group: plan.CompositeGroup) -> bool:
-    machine, ((*batch, length, width), _, (*_, count, columns)) = program.machine, [x.shape for x in group.operands[:3]]
-    if "float_controls" not in machine.features or "float32" in machine.flushed:
+    machine, (_, arrays, _, options, _) = program.machine, group.signature()
+    if "float_controls" not in machine.features or options["steps"] == "float64":
         return False
-    if program.limits.shared_nbytes < _SHARED_NBYTES or width > _MAX_WIDTH or columns > _MAX_WIDTH or count > _MAX_KEYS:
+    # The kernels have no stand-ins for arithmetic that flushes, which only float16 is sure not to notice.
+    is_float16 = options["dtype"] == "float16" and all(each.load.dtype == "float16" for each in arrays[:3])
+    if "float32" in machine.flushed and not is_float16 and "attention" not in program.choices.wanted:
         return False
-    groups, cores = math.prod(batch) * -(-length // _ROWS), machine.cores.count or program.speeds.cores
-    is_quicker = (count <= _FEW_KEYS and groups <= 4 * cores) or (2 * length >= _ROWS and groups >= cores)
-    return program.choices.pick("fusion", "fused" if is_quicker else "staged") == "fused"
+    has_room = program.limits.shared_nbytes >= attention_kernels.SHARED_NBYTES
+    return has_room and program.choices.pick("fusion", "fused") == "fused"
 
 
-def _reads(source: Source, loads: Sequence[plan.Load], numbers: Mapping[str, str]) -> Iterator[str]:
-    for name, load in zip(("query", "key", "value"), loads, strict=True):
-        lanes = [operations.from_bits(load.dtype, f"lane_of(bits, {lane}u)") for lane in range(4)]
-        widened = ", ".join(operations.apply(ops.CAST, "float32", [(each, load.dtype)]) for each in lanes)
-        scaled = f" * {numbers[f'{name}_scale']}" if f"{name}_scale" in numbers else ""
-        read = f"Quad bits = {source.reader(load.operand)}(at, mode(access));"
-        yield f"    if (access == {name.upper()}) {{ {read} values = vec4({widened}){scaled}; }}"
+def _outermost(program: Program, job: Operands, compute: Compute) -> list[plan.Load]:
+    own = tuple(n if step else 1 for n, step in zip(job.batch, job.value.strides, strict=False))
+    strides = (*job.value.strides[: len(own)], *job.value.strides[-2:])
+    load = plan.Load(job.value.dtype, job.value.operand, job.value.offset, strides)
+    is_finite = graph.apply("isfinite", lowering.as_node(load, (*own, job.count, job.columns)))
+    keys = graph.reshape(graph.positions(job.count, INT32), (job.count, 1))
+    sides = [("max", -1), ("min", (1 << 31) - 1)][: len(job.bounds)]
+    nodes = [graph.reduce(op, graph.where(is_finite, none, keys), (len(own),)) for op, none in sides]
+    slots = [program.new_slot(each.nbytes) for each in nodes]
+    compute(program, list(zip(nodes, slots, strict=True)))
+    stored = layout.dense((*own, *[1] * len(job.rows), job.columns))
+    return [
+        plan.Load("int32", x, 0, layout.broadcast(stored, (*job.batch, *job.rows, job.columns)).strides) for x in slots
+    ]
 
 
-def _masks(source: Source, masks: Sequence[plan.Load], numbers: Mapping[str, str]) -> Iterator[str]:
-    if "scale" in numbers:
-        yield f"    values *= {numbers['scale']};"
-    if "divisor" in numbers:
-        yield from (f"    values[{lane}] = divide_f32(values[{lane}], {numbers['divisor']});" for lane in range(4))
-    for access, mask in enumerate(masks, 4):
-        bits = f"{source.reader(mask.operand)}(addresses({access}u, row, columns), GATHER)"
-        if mask.dtype == "bool":
-            yield f"    values = mix(vec4({numbers['fill']}), values, notEqual({bits}.low, uvec4(0u)));"
-        else:
-            yield f"    values += values_f32({bits});"
+def _in_chunks(program: Program, job: Operands, kernel: Kernel) -> Operands:
+    """Where the queries alone would leave processors idle, workgroups share out the keys."""
+    filling, groups, chunks = cores_of(program) * (3 if kernel.rows == 1 else 1), kernel.groups(job), 1
+    if job.count > 2 * _LEAST_CHUNK:
+        while groups * chunks < filling and 2 * chunks * _LEAST_CHUNK <= job.count:
+            chunks *= 2
+    chunks = int(program.choices.pick("split_k", str(chunks)))
+    if chunks == 1 and job.count <= _LONGEST_CHUNK:
+        return replace(job, chunk=job.count)
+    chunk = least(-(-job.count // (chunks * _CHUNK_GRAIN)) * _CHUNK_GRAIN, _LONGEST_CHUNK)
+    return replace(job, chunk=chunk, chunks=-(-job.count // chunk))
+
+
+def _passes(job: Operands) -> list[Operands]:
+    length = job.rows[-1]
+    if job.chunks <= _MOST_PARTS or length <= _LEAST_PASS:
+        return [job]
+    step = -(-length * _MOST_PARTS // (job.chunks * _LEAST_PASS)) * _LEAST_PASS
+    return [job.part(start, min(step, length - start)) for start in range(0, length, step)]
 
 
 def emit(program: Program, group: plan.CompositeGroup, outputs: Slots, compute: Compute) -> None:
-    _, (query, key, value, *masks), given, options, (result,) = group.signature()
-    (*batch, length, width), (*_, count, columns) = query.shape, value.shape
-    loads, mask_loads = [query.load, key.load, value.load], [each.load for each in masks]
-    read = [*loads, *mask_loads, *(each for each in given.values() if isinstance(each, plan.Load))]
-    source = Source(program, [(each.operand, each.dtype) for each in read], [(outputs[0], "float32")])
-    source.include("reals.glsl", "float32")
-    numbers = {name: typed_number(source, step)[1] for name, step in given.items()}
-
-    strides = layout.dense(result.shape).strides
-    strides = (*strides[:-3], strides[-2], strides[-3], strides[-1]) if options["swaps_heads"] else strides
-    matrices = [*loads, plan.Load("float32", outputs[0], 0, strides)]
-    # The rows and columns of each matrix are single axes, and the kernel knows their lengths otherwise.
-    geometry = Geometry([tuple(batch), (2,), (2,)], [Access(x.offset, x.strides) for x in (*matrices, *mask_loads)])
-    modes = [Mode.VECTOR if operand_mode(each) == (Mode.VECTOR, True) else Mode.GATHER for each in matrices]
-    text = vkfuse_shaders.source(
-        "attention.comp",
-        rows=_ROWS,
-        accesses=len(geometry.accesses),
-        reads="\n".join(_reads(source, loads, numbers)),
-        masks="\n".join(_masks(source, mask_loads, numbers)),
-        write=f"write4_{source.name(outputs[0])}",
-    )
-    depth, panels = min(max(power_of_two(-(-width // 4)), 4), _BLOCK // 4), -(-columns // _BLOCK)
-    constants = (*geometry.constants(modes), depth, panels, get_args(Zeroed).index(options["zeroed"]))
-    groups = math.prod(batch) * (per_matrix := -(-length // _ROWS))
-    work = times(groups * count * (width + columns), _ROWS * _WORK_PER_TERM)
-    words = geometry.words([length, count, width, columns, per_matrix])
-    source.dispatch(text, constants, words, groups, work, threads=_THREADS)
+    job = Operands.of(group, outputs[0])
+    if job.length < _FEW_QUERIES:
+        job = job.with_shared_heads_as_rows()
+    kernel = attention_kernels.chosen(program, job)
+    if job.bounds and job.count > _KEYS_TO_SKIP and (job.length > kernel.rows or job.count > 8 * _KEYS_TO_SKIP):
+        job = replace(job, outermost=_outermost(program, job, compute))
+    parts = _passes(job := _in_chunks(program, job, kernel))
+    rows = job.matrices * parts[0].length
+    target = program.new_slot(4 * rows * job.pitch) if job.chunks > 1 else outputs[0]
+    marks = program.new_slot(4 * rows) if kernel.is_guarded else None
+    for part in parts:
+        dispatch(program, part, kernel, target, marks)
+        if marks is not None:
+            dispatch(program, part, attention_kernels.tiles(program, part), target, marks)
+        if job.chunks > 1:
+            join(program, part, target)

@@ -10,8 +10,8 @@ from vkfuse.onnx._operators.layers.precision import cast, widened
 from vkfuse.onnx._operators.values import Operators, dtype_of
 from vkfuse_plan import dtypes
 
-# With so many, copies of the keys and values cost less than the scores, which one kernel then need not store.
-_MANY_QUERIES = 32
+# A window that is as good as none, and leaves room in int32.
+_FAR = 1 << 30
 
 
 def split_heads(x: Array, heads: int) -> Array:
@@ -33,14 +33,14 @@ def after_past(past: Array | None, new: Array) -> Array:
 
 
 def shared_product(a: Array, b: Array) -> Array:
-    """`a @ b`, where heads of `a` share one of `b`. If short, they become rows of one matrix, and `b` is read once."""
+    """`a @ b`, where heads of `a` share one of `b`."""
     (batch, heads, length, width), shared = a.shape, b.shape[1]
     if heads % shared:
         raise ValueError(f"attention: {heads} heads of queries do not divide among {shared} of keys and values")
-    if heads > shared and length >= _MANY_QUERIES:
-        return vf.matmul(widened(a), widened(vf.repeat(b, heads // shared, axis=1)))
-    rows = widened(a).reshape(batch, shared, heads // shared * length, width)
-    return vf.matmul(rows, widened(b)).reshape(batch, heads, length, b.shape[3])
+    if heads == shared:
+        return vf.matmul(widened(a), widened(b))
+    grouped = widened(a).reshape(batch, shared, heads // shared, length, width)
+    return vf.matmul(grouped, widened(b)[:, :, None]).reshape(batch, heads, length, b.shape[3])
 
 
 def scores_of(q: Array, k: Array, scale: float | None) -> Array:
@@ -60,9 +60,8 @@ def windowed(scores: Array, offset: Array | int, left: int, right: int) -> Array
     if left < 0 and right < 0:
         return scores
     queries, keys = (vf.arange(n, dtype=vf.int32) for n in scores.shape[2:])
-    ahead = keys - (queries[:, None] + offset)
-    scores = scores if left < 0 else admitted(scores, ahead >= -left)
-    return scores if right < 0 else admitted(scores, ahead <= right)
+    scores = scores if left < 0 else admitted(scores, keys >= queries[:, None] + (offset - min(left, _FAR)))
+    return scores if right < 0 else admitted(scores, keys < queries[:, None] + (offset + min(right, _FAR) + 1))
 
 
 def for_batch(counts: Array) -> Array:
