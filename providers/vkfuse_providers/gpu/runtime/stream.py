@@ -103,7 +103,7 @@ class Stream:
     def __init__(self, driver: Driver, limits: Limits, *, is_hardware: bool) -> None:
         self._driver = driver
         self.slice_s = SLICE_S
-        self._tiny_s, self._short_s = (_TINY_S, _SHORT_S) if is_hardware else (0, 0)
+        self._tiny_s, self._short_s = (_TINY_S, _SHORT_S) if is_hardware else (0.0, 0.0)
         self._seconds_of_kinds = Recent[int, float](_MAX_KINDS)
         # The largest chain's parameters fit in a submission that is not full.
         self._max_added_nbytes = driver.parameter_nbytes // 3
