@@ -50,8 +50,8 @@ class Speeds:
     byte_terms: int
     dispatch_terms: int
     summing_terms: int
-    # Finding the scales of a product in halves takes as long as this many passes over the operands.
-    scales_passes: int
+    # The start and end of a workgroup of packed.comp, which others overlap.
+    packed_ends_terms: int
     # With more shared memory than this, too few workgroups of tensor.comp run at once.
     max_doubled_nbytes: int
     # About the threads that the device runs at once, twice over.
@@ -91,16 +91,27 @@ _H100_AND_H200 = Speeds(
             Tile(64, 64, 32, 128, 2.0),
         ],
         "packed": [
-            Tile(128, 128, 32, 128, 9.0),
-            Tile(128, 256, 32, 256, 8.4),
-            Tile(64, 128, 64, 128, 8.2),
-            Tile(64, 64, 48, 128, 7.3),
+            Tile(128, 64, 64, 128, 8.6),
+            Tile(64, 128, 32, 128, 8.2),
+            Tile(64, 128, 64, 128, 7.0),
+            Tile(128, 128, 32, 128, 6.8),
+            Tile(128, 256, 32, 256, 6.2),
+            Tile(64, 64, 64, 128, 6.6),
+            Tile(64, 64, 48, 128, 5.8),
+        ],
+        "packed_weights": [
+            Tile(128, 64, 64, 128, 6.6),
+            Tile(64, 128, 32, 128, 6.2),
+            Tile(64, 64, 64, 128, 6.6),
+            Tile(32, 64, 64, 64, 5.6),
         ],
         "halves": [
-            Tile(128, 128, 48, 256, 2.25),
-            Tile(128, 128, 32, 256, 1.85),
-            Tile(64, 128, 48, 128, 2.25),
-            Tile(64, 64, 48, 128, 1.9),
+            Tile(64, 64, 32, 128, 2.75),
+            Tile(32, 64, 32, 64, 2.6),
+            Tile(64, 64, 48, 128, 2.3),
+            Tile(128, 128, 32, 256, 2.3),
+            Tile(64, 128, 48, 128, 2.0),
+            Tile(128, 128, 48, 256, 2.0),
         ],
     },
     ranks_products=True,
@@ -110,7 +121,7 @@ _H100_AND_H200 = Speeds(
     byte_terms=8,
     dispatch_terms=600_000,
     summing_terms=1_000_000,
-    scales_passes=3,
+    packed_ends_terms=30,
     max_doubled_nbytes=32 << 10,
     threads_to_fill=1 << 19,
 )

@@ -19,12 +19,13 @@ const uint ACCESSES_AT = AXES_AT + 3u * AXES;
 const uint PARAMETERS = ACCESSES_AT + ${held_accesses}u * (AXES + 1u);
 uint held_parameters[PARAMETERS];
 
-bool hold_parameters() {
-    [[unroll]] for (uint index = 2u; index < PARAMETERS; index++) held_parameters[index] = parameter(index);
+// With a hidden zero they are read again, so those that only follow a long loop take no registers during it.
+bool hold_parameters(uint zero) {
+    [[unroll]] for (uint index = 2u; index < PARAMETERS; index++) held_parameters[index] = parameter(index + zero);
     return true;
 }
 
-bool are_parameters_held = hold_parameters();  // before main
+bool are_parameters_held = hold_parameters(0u);  // before main
 uint held_parameter(uint index) { return held_parameters[index]; }
 #define parameter held_parameter
 #define array_start(binding) parameter(2u + binding)

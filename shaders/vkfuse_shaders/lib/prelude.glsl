@@ -19,6 +19,7 @@ $features
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
 #extension GL_KHR_shader_subgroup_ballot : require
+#extension GL_KHR_shader_subgroup_vote : require
 #endif
 #ifdef HAS_COOPERATIVE_MATRIX2
 #extension GL_NV_cooperative_matrix2 : require

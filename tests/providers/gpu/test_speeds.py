@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from support.plans import lazy, plan_of
 
+import vkfuse as vf
 from vkfuse_providers.gpu.codegen.program import Machine, Program
 from vkfuse_providers.gpu.compiling.compiler import Compiler, find_glslang
 from vkfuse_providers.gpu.device import cores
@@ -40,7 +41,7 @@ def chosen(tmp_path):
     compiler, limits = Compiler(find_glslang(), frozenset(), tmp_path), Limits(1 << 31, 32, 65535, 48 << 10, 1 << 25)
 
     def chosen(device, m, k, n, dtype):
-        features = frozenset({"float16", "cooperative_matrix"})
+        features = frozenset({"float16", "cooperative_matrix", "subgroups"})
         machine = Machine(compiler, limits, features, True, cores.find_cores(device), THREADS, 1 << 30)
         (call,) = plan_of(lazy(m, k, dtype=dtype) @ lazy(k, n, dtype=dtype)).calls
         program = Program.for_group(machine, call.group)
@@ -80,10 +81,11 @@ def test_every_row_has_every_tile():
 @pytest.mark.parametrize(
     ("sizes", "dtype", "names"),
     [
-        ((4096, 4096, 4096), "float32", {"1", "64x128x48", "halves"}),
-        ((4096, 4096, 4096), "float16", {"128x128x32", "packed", "1"}),
-        ((1024, 1024, 1024), "float32", {"1", "64x128x48", "halves"}),
-        ((1024, 1024, 1024), "float16", {"1", "tensor", "128x64x32"}),
+        ((4096, 4096, 4096), "float32", {"1", "64x64x32", "halves"}),
+        ((4096, 4096, 4096), "float16", {"128x64x64", "packed", "1"}),
+        ((4096, 4096, 4096), vf.bfloat16, {"128x64x64", "packed", "1"}),
+        ((1024, 1024, 1024), "float32", {"1", "halves"}),
+        ((1024, 1024, 1024), "float16", {"1", "packed_weights", "64x64x64"}),
         ((256, 256, 256), "float32", {"tiles", "16x32x128", "1"}),
         ((64, 65536, 64), "float32", {"tiles", "256", "64x64x16"}),
     ],

@@ -50,7 +50,7 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
         case plan.RowwiseGroup() if program.choices.pick("fusion", "fused") == "fused":
             rowwise(program, group, outputs)
         case plan.ConvolutionGroup():
-            convolution(program, group, outputs)
+            convolution(program, group, outputs, _compute_copies)
         case plan.AssignGroup():
             assign(program, group, outputs)
         case plan.ConcatGroup():

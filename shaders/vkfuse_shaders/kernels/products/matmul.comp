@@ -3,7 +3,7 @@
 // A small, deep tile has several teams of threads, which share out the terms of each slice and add up at the end. So a
 // product with few outputs fills the device in one dispatch.
 //
-// With SCALED, only the tiles that packed.comp has left are computed.
+// With SCALED, only the quads that packed.comp has left are computed.
 layout(constant_id = 13) const uint THREAD_M = 4u;
 layout(constant_id = 14) const uint THREAD_N = 4u;
 
@@ -115,12 +115,7 @@ real4 of_all_teams(uint index) {
     return total;
 }
 
-void main() {
-    if (is_spare_group()) return;
-    Job job = own_job();
-#ifdef SCALED
-    if (is_scaled(job)) return;
-#endif
+void compute(Job job) {
     // Thirty-two neighbouring threads form a block of 4 by 8, which reads few distinct words of shared memory.
     uint thread = gl_LocalInvocationID.x % MEMBERS, block = thread / 32u;
     team = TEAMS == 1u ? 0u : gl_LocalInvocationID.x / MEMBERS;
@@ -146,6 +141,40 @@ void main() {
         uint index = first + team, i = index / (THREAD_N / 4u), j = index % (THREAD_N / 4u);
         uint row = job.origin.x + 4u * (y + i / 4u * DOWN) + i % 4u, column = job.origin.y + 4u * (x + j * ALONG);
         Place place = Place(job.stack, row, min(column + LANES, N - 1u));
+#ifdef SCALED
+        if (!has_zero(scale_of(A, job.stack, row) * scales_of_columns(job.stack, column))) continue;
+#endif
         if (index < SUMS && row < M && column < N) finish(place, TEAMS == 1u ? totals[first] : of_all_teams(index), N - column);
     }
 }
+
+#ifdef SCALED
+// Most tiles need nothing, so a workgroup looks at up to 32 of them, far apart, and has a bit for each.
+#define TILE_COUNT SPREAD.x
+#define GROUP_COUNT SPREAD.y
+shared uint lack_scales;
+
+void main() {
+    if (is_spare_group()) return;
+    const uint LOOKERS = THREADS / 32u;
+    uint thread = gl_LocalInvocationID.x, tile = group_number() + thread / LOOKERS * GROUP_COUNT;
+    if (thread == 0u) lack_scales = 0u;
+    barrier();
+    if (tile < TILE_COUNT) {
+        Job job = job_of(tile);
+        uint least = ~0u;
+        [[unroll]] for (uint first = 0u; first < TILE_M; first += LOOKERS) {
+            uvec2 outer = job.origin + first + thread % LOOKERS;
+            least = min(least, min(floatBitsToUint(scale_of(A, job.stack, outer.x)), floatBitsToUint(scale_of(B, job.stack, outer.y))));
+        }
+        if (least == 0u) atomicOr(lack_scales, 1u << thread / LOOKERS);
+    }
+    barrier();
+    [[dont_unroll]] for (uint left = lack_scales; left != 0u; left &= left - 1u) {
+        compute(job_of(group_number() + findLSB(left) * GROUP_COUNT));
+        barrier();
+    }
+}
+#else
+void main() { if (!is_spare_group()) compute(job_of(group_number())); }
+#endif

@@ -1,5 +1,7 @@
-// A subgroup's sums, and their way to the epilogue.
+// A subgroup's sums, and their way to the epilogue. If IS_TRANSPOSED, the rows of each matrix are columns of the result.
 const uint DOWN = PART_M / MATRIX_M, ALONG = PART_N / MATRIX_N;
+
+const int ORDER = IS_TRANSPOSED ? gl_CooperativeMatrixLayoutColumnMajor : gl_CooperativeMatrixLayoutRowMajor;
 
 Sums sums[DOWN * ALONG];
 
@@ -9,26 +11,49 @@ void clear_sums() { [[unroll]] for (uint index = 0u; index < DOWN * ALONG; index
 
 vec4 inverse_of(vec4 powers_of_two) { return uintBitsToFloat((254u << 23) - floatBitsToUint(powers_of_two)); }
 
-// Which thread holds which element of a matrix is not known, so each reaches the epilogue through shared memory.
-void finish_matrix(Job job, uint wanted) {
-    const uint PITCH = MATRIX_N / 2u + 2u;
-    uint first = gl_SubgroupID * MATRIX_M * PITCH;
-    [[unroll]] for (uint index = 0u; index < DOWN * ALONG; index++)
-        if (index == wanted) coopMatStore(sums[index], cells, first, PITCH, gl_CooperativeMatrixLayoutRowMajor);
-    subgroupBarrier();
-    uvec2 origin = job.origin + part_origin() + uvec2(wanted / ALONG * MATRIX_M, wanted % ALONG * MATRIX_N);
-    [[dont_unroll]] for (uint at = 4u * gl_SubgroupInvocationID; at < MATRIX_M * MATRIX_N; at += 4u * gl_SubgroupSize) {
-        uint row = origin.x + at / MATRIX_N, column = origin.y + at % MATRIX_N;
-        if (row >= M || column >= N) continue;
-        uint held = first + at / MATRIX_N * PITCH + at % MATRIX_N / 2u;
-        Place place = Place(job.stack, row, min(column + LANES, N - 1u));
-        vec4 values = uintBitsToFloat(uvec4(cells[held], cells[held + 1u]));
-#ifdef HALVES
-        values *= inverse_of(scales_at(A, job.stack, uvec4(row), SPLAT) * scales_at(B, job.stack, place.columns, GATHER));
+// Which thread holds which sum is not known, so they pass through shared memory, a strip at a time. A thread takes
+// several rows of one quad of columns, and has the epilogue's loads for all of them in flight at once.
+void finish_part(Job job) {
+    const uint ACROSS = STRIP / 4u, APART = LANE_COUNT / ACROSS, TURNS = MATRIX_M / APART;
+    uvec2 within = uvec2(gl_SubgroupInvocationID / ACROSS, gl_SubgroupInvocationID % ACROSS * 4u);
+    uvec2 origin = job.origin + part_origin() + within;
+    uint first = gl_SubgroupID * OWN_CELLS;
+    [[dont_unroll]] for (uint j = 0u; j < ALONG; j += 2u) {
+        uint column = origin.y + j * MATRIX_N;
+        uvec4 columns = lanes_from(column, 1u, N);
+        bool is_own = column < N;
+#ifdef SCALED
+        vec4 column_scales = scales_of_columns(job.stack, column);
+        is_own = is_own && !has_zero(column_scales);
 #endif
-        finish(place, values, N - column);
+        [[dont_unroll]] for (uint i = 0u; i < DOWN; i++) {
+            uint top = origin.x + i * MATRIX_M;
+            epilogue_loads loads[TURNS];
+            float row_scales[TURNS];
+            [[unroll]] for (uint turn = 0u; turn < TURNS; turn++) {
+                loads[turn] = epilogue_fetch(Place(job.stack, min(top + turn * APART, M - 1u), columns));
+#ifdef SCALED
+                row_scales[turn] = scale_of(A, job.stack, top + turn * APART);
+#endif
+            }
+            [[unroll]] for (uint index = 0u; index < DOWN * ALONG; index += 2u) {
+                if (index != i * ALONG + j) continue;
+                coopMatStore(sums[index], cells, first, STRIP_PITCH, ORDER);
+                coopMatStore(sums[index + 1u], cells, first + MATRIX_N / 2u, STRIP_PITCH, ORDER);
+            }
+            subgroupBarrier();
+            [[unroll]] for (uint turn = 0u; turn < TURNS; turn++) {
+                uint row = top + turn * APART, held = first + (within.x + turn * APART) * STRIP_PITCH + within.y / 2u;
+                vec4 values = uintBitsToFloat(uvec4(cells[held], cells[held + 1u]));
+                bool is_wanted = is_own && row < M;
+#ifdef SCALED
+                values *= inverse_of(row_scales[turn] * column_scales);
+                is_wanted = is_wanted && floatBitsToUint(row_scales[turn]) != 0u;
+#endif
+                epilogue_values results = epilogue_evaluate(loads[turn], Quad[1](QUAD(values)));
+                if (is_wanted) epilogue_store(Place(job.stack, row, columns), results, N - column);
+            }
+            subgroupBarrier();
+        }
     }
-    subgroupBarrier();
 }
-
-void finish_part(Job job) { [[dont_unroll]] for (uint index = 0u; index < DOWN * ALONG; index++) finish_matrix(job, index); }

@@ -38,9 +38,6 @@ real shrink;
 #ifdef WEIGHTED
 real4 weights[QUADS];
 #endif
-#ifdef HALVES
-real4 scales[QUADS];
-#endif
 #ifdef CONVOLUTION
 uvec4 own_windows[QUADS];
 bvec4 are_hit[QUADS];
@@ -60,9 +57,6 @@ void aim(uint stack, uvec2 origin) {
         uint leader = operand == A ? 0u : QUADS_A;
         bool is_shared = quad != leader && !k_is_contiguous(operand) && THREADS % (operand == A ? TILE_M : TILE_N) == 0u;
         if (operand == WINDOWS) own_windows[quad] = is_shared ? own_windows[leader] : window_part(start_of(operand, stack), outer.x);
-#endif
-#ifdef HALVES
-        scales[quad] = scales_at(operand, stack, outer, lanes_along_k(operand) ? SPLAT : GATHER);
 #endif
 #ifdef COVARIANCE
         centres[quad] = VALUES(READ_CENTRE(outer, lanes_along_k(operand) ? SPLAT : VECTOR));
@@ -110,9 +104,6 @@ void deposit(uint k, uint which, bool is_ragged) {
 #ifdef WEIGHTED
         if (OMITS) values = mix(values, real4(0.0), equal(weights[quad], real4(0.0)));
         if (operand == A) values *= weights[quad];
-#endif
-#ifdef HALVES
-        values *= scales[quad];
 #endif
         bits.low = mix(uvec4(0u), bits.low, is_term);
         store(which, operand, at, mix(real4(0.0), values, is_term), bits);

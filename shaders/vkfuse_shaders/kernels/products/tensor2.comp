@@ -42,7 +42,7 @@ float finished(const in uint32_t row, const in uint32_t column, const in float s
 
 void main() {
     if (is_spare_group()) return;
-    Job job = own_job();
+    Job job = job_of(group_number());
     uint start_a = aligned(array_start(BINDING_A) / 2u + start_of(A, job.stack));
     uint start_b = aligned(array_start(BINDING_B) / 2u + start_of(B, job.stack));
     tensorViewNV<2, false, 1, 0> swapped = createTensorViewNV(2, false, 1, 0);

@@ -28,27 +28,7 @@ uvec2 tile_origin(uint tile) {
 }
 
 // Chunks of k are the outermost axis of the stack.
-Job own_job() {
-    uint stack = FIRST + group_number() / TILES, k = stack / STACK * CHUNK;
-    return Job(stack, tile_origin(group_number() % TILES), k, min(K, k + CHUNK));
+Job job_of(uint tile) {
+    uint stack = FIRST + tile / TILES, k = stack / STACK * CHUNK;
+    return Job(stack, tile_origin(tile % TILES), k, min(K, k + CHUNK));
 }
-
-#ifdef SCALED
-// A power of two for each row of a and column of b, or zero if float16 cannot hold it.
-real4 scales_at(uint operand, uint stack, uvec4 outer, uint how) {
-    return VALUES(operand == A ? READ_SCALES_A(stack % STACK * M + outer, how) : READ_SCALES_B(stack % STACK * N + outer, how));
-}
-
-shared bool lacks_scale;
-
-bool is_scaled(Job job) {
-    if (gl_LocalInvocationID.x == 0u) lacks_scale = false;
-    barrier();
-    [[dont_unroll]] for (uint index = gl_LocalInvocationID.x; index < TILE_M + TILE_N; index += THREADS) {
-        uint outer = index < TILE_M ? min(job.origin.x + index, M - 1u) : min(job.origin.y + index - TILE_M, N - 1u);
-        if (scales_at(index < TILE_M ? A : B, job.stack, uvec4(outer), SPLAT).x == 0.0) lacks_scale = true;
-    }
-    barrier();
-    return !lacks_scale;
-}
-#endif

@@ -1,7 +1,5 @@
 """One pass for the means, the upper tiles of the centred product in chunks of rows, then their sum, mirrored."""
 
-from dataclasses import replace
-
 from vkfuse_plan import attributes, graph, layout, ops, plan
 from vkfuse_plan.composites import covariance
 from vkfuse_plan.dtypes import DTYPES, DType
@@ -11,7 +9,6 @@ from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
 from vkfuse_providers.gpu.kernels.products.choice import choose_tiling, methods_for
 from vkfuse_providers.gpu.kernels.products.product import Centred, Product, bare
-from vkfuse_providers.gpu.kernels.products.scales import centred_scales
 from vkfuse_providers.gpu.kernels.products.tiled_product import partial_products
 
 
@@ -39,14 +36,10 @@ def emit(program: Program, group: plan.CovarianceGroup, outputs: Slots, compute:
     gram_group = plan.MatmulGroup((), columns, rows, columns, transposed, x, bare(group.dtype))
     product = Product.of(gram_group, group.dtype, centred)
     method = program.choices.pick("product", *methods_for(program, product, outputs))
-    if method == "halves":
-        scales = graph.where(graph.apply("equal", shrink, 1), centred_scales(data, centring.centre), 0)
-        slot_of[scales] = slot = program.new_slot(scales.nbytes)
-        product = replace(product, scales=(slot, slot))
     compute(program, list(slot_of.items()))
 
     tiling = choose_tiling(program, method, product)
-    shape, partials = (tiling.chunks, columns, columns), partial_products(program, product, tiling)
+    shape, partials = (tiling.chunks, columns, columns), partial_products(program, product, tiling, compute)
     gram = _held(partials, shape, data.dtype)
     gram = graph.reduce("sum", gram, (0,)) if tiling.chunks > 1 else graph.view(gram, layout.dense(shape[1:]))
     divisor = _held(slot_of[divisor], (), data.dtype)

@@ -4,12 +4,13 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from vkfuse_plan.dtypes import EXTRA
+from vkfuse_plan.dtypes import ROWS, DTypeName
 from vkfuse_plan.symbols import largest, opaque
 from vkfuse_providers.gpu.codegen.geometry import Mode, least
 from vkfuse_providers.gpu.codegen.program import Program, Slots
+from vkfuse_providers.gpu.kernels.products.packing import LINE_GRAIN, OVERRUN_NBYTES, Images, as_stored
 from vkfuse_providers.gpu.kernels.products.product import Product, operand_mode
-from vkfuse_providers.gpu.kernels.products.tiles import FOLD, PACKING, PANEL, packed_itemsize, tiles_for
+from vkfuse_providers.gpu.kernels.products.tiles import FOLD, PACKING, tiles_for
 from vkfuse_providers.tuning.choices import FAMILIES, tile_family
 from vkfuse_providers.tuning.speeds import Speeds, Tile
 
@@ -20,8 +21,14 @@ _MAX_TENSOR_CHUNK = 32 * FOLD
 # The numbers of workgroups for each processor that are worth considering.
 _ROUNDS = (1, 2, 3, 4, 8, 16, 32, 64)
 _MIN_CHUNK = 128
-# The dispatches that find the scales of a product in halves, and the one that stands in for it.
-_HALVES_DISPATCHES = 5
+# Packed chunks are a multiple of this many terms, which is whole blocks on every device.
+_PACKED_GRAIN = 32
+# Each product of a few halves joins a total by itself, whose rounding bounds their number.
+_MAX_HALVES_CHUNK = 16 * FOLD
+# Of the tiles that stand in for a product in halves. Larger ones would take longer for a single line.
+_STAND_IN_SIDE = 64
+# Weights that stay are packed once. Whether these will is not known, so their packing counts for this share.
+_WEIGHTS_SHARE = 0.5
 # The elements of partial products that are worth making to fill the GPU, and to reach its tensor cores at all.
 _MAX_PARTIAL_SIZE, _MAX_TENSOR_PARTIAL_SIZE = 1 << 26, 1 << 29
 
@@ -44,8 +51,12 @@ class _Problem(NamedTuple):
     m: int
     n: int
     k: int
-    is_float16: bool
+    dtype: DTypeName
     is_centred: bool
+    weights_side: int
+    # Of a convolution: its taps, and its padded pixels for each output, in sixteenths.
+    taps: int
+    pixels: int
     speeds: Speeds
     cores: int | None
     page_nbytes: int
@@ -54,41 +65,48 @@ class _Problem(NamedTuple):
     @classmethod
     def of(cls, program: Program, product: Product) -> "_Problem":
         (stack, m, n), machine = map(math.prod, product.spaces), program.machine
-        is_float16, is_centred = product.a.dtype == "float16", product.centred is not None
+        images, side = product.convolution and Images(product.convolution), product.weights_side
+        taps, pixels = (math.prod(images.taps), -(-16 * images.pixel_count // (n, m)[side])) if images else (1, 16)
         device = program.speeds, machine.cores.count, program.limits.page_nbytes, machine.spare_nbytes
-        return cls(stack, m, n, product.k, is_float16, is_centred, *device)
+        return cls(stack, m, n, product.k, product.a.dtype, product.centred is not None, side, taps, pixels, *device)
 
 
-def packed_nbytes(method: str, m: int, n: int) -> int:
-    """Of one term of both operands, for one matrix of the stack."""
-    return (-(-m // PANEL) + -(-n // PANEL)) * PANEL * packed_itemsize(method)
+def _grain(problem: _Problem, method: str, tile: Tile) -> int:
+    """Chunks are a multiple of this. Packed filters have all the taps of a block of channels together."""
+    return _PACKED_GRAIN * problem.taps if method in PACKING else tile.k
 
 
-def overrun_nbytes(method: str, tile: Tile) -> int:
-    """How far packed.comp loads past the end of its operands."""
-    return PANEL * tile.k * packed_itemsize(method)
+def _packed_nbytes(problem: _Problem, chunk: int) -> tuple[int, int]:
+    """Of one chunk of the weights and of the other operand, for one matrix of the stack."""
+    weights, others = (problem.n, problem.m) if problem.weights_side else (problem.m, problem.n)
+    nbytes, lines = ROWS[problem.dtype].itemsize * chunk, -(-others * problem.pixels // 16)
+    return nbytes * (weights + LINE_GRAIN), nbytes // problem.taps * (lines + LINE_GRAIN)
 
 
-def _packable_terms(problem: _Problem, method: str, tile: Tile) -> int:
-    return (problem.spare_nbytes - overrun_nbytes(method, tile)) // packed_nbytes(method, problem.m, problem.n)
+def _packable(problem: _Problem, chunk: int) -> int:
+    """How many matrices the scratch holds."""
+    return (problem.spare_nbytes - 2 * OVERRUN_NBYTES) // sum(_packed_nbytes(problem, chunk))
 
 
-def _per_pass(problem: _Problem, method: str, tile: Tile, chunk: int, count: int) -> int:
-    passes = -(-count // (_packable_terms(problem, method, tile) // chunk))
+def _per_pass(problem: _Problem, chunk: int, count: int) -> int:
+    passes = -(-count // max(1, _packable(problem, chunk)))
     return -(-count // passes)
 
 
 def per_pass(program: Program, product: Product, tiling: Tiling, count: int) -> int:
     """How many of `count` matrices, each a chunk's, are packed at once."""
-    return _per_pass(_Problem.of(program, product), tiling.method, tiling.tile, tiling.chunk, count)
+    return _per_pass_of(tiling.chunk, count, *_Problem.of(program, product))
+
+
+@opaque
+def _per_pass_of(chunk: int, count: int, *fields: Any) -> int:
+    return _per_pass(_Problem(*fields), chunk, count)
 
 
 def _longest_chunk(problem: _Problem, method: str, tile: Tile) -> int:
-    longest = _MAX_TENSOR_CHUNK if problem.is_float16 and method != "tiles" else _MAX_CHUNK
-    longest = -(-longest // tile.k) * tile.k
-    if method in PACKING:
-        return min(longest, _packable_terms(problem, method, tile) // tile.k * tile.k)
-    return longest
+    longest = {"tiles": _MAX_CHUNK, "halves": _MAX_HALVES_CHUNK}.get(method, _MAX_TENSOR_CHUNK)
+    grain = _grain(problem, method, tile)
+    return grain * (least(longest // grain, _packable(problem, grain)) if method in PACKING else -(-longest // grain))
 
 
 def _usable_tiles(program: Program, method: str, product: Product) -> tuple[Tile, ...]:
@@ -120,15 +138,19 @@ def _takes_whole_tiles(program: Program, product: Product, outputs: Slots) -> bo
 def methods_for(program: Program, product: Product, outputs: Slots, usual: str | None = None) -> tuple[str, list[str]]:
     """The usual variant of the family "product", unless that is given, and those that are possible."""
     features, cores, centred, methods = program.machine.features, program.machine.cores, product.centred, ["tiles"]
-    if "cooperative_matrix" in features and product.a.dtype not in EXTRA:
-        can_pack = cores.has_packable_matrices and product.include_windows is None
+    can_pack = cores.has_packable_matrices and "subgroups" in features
+    if "cooperative_matrix" in features and product.dtype == "float32":
         if product.a.dtype == "float16" and centred is None:
             methods += ["tensor", *["packed"] * can_pack]
+            methods += ["packed_weights"] * (can_pack and as_stored(program, product) is not None)
             methods += ["tensor2"] * (
                 "cooperative_matrix2" in features and _takes_whole_tiles(program, product, outputs)
             )
-        elif product.dtype == "float32" and can_pack and not (centred and centred.weights):
-            methods += ["halves"] * ("float16" in features)  # which keeps subnormal halves
+        # Scaled operands need the feature float16, which keeps subnormal halves.
+        elif can_pack and "float16" in features and not (centred and centred.weights):
+            methods += ["halves"] * (product.a.dtype == "float32") + ["packed"] * (
+                not centred and product.a.dtype == "bfloat16"
+            )
     tiles = {method: each for method in methods if (each := _usable_tiles(program, method, product))}
     if usual or cores.has_slow_matrices:
         return usual or "tiles", list(tiles)
@@ -151,28 +173,41 @@ def _most_chunks(problem: _Problem) -> int:
 def _chunk(problem: _Problem, method: str, tile: Tile, wanted: int) -> int:
     """The terms in each of about `wanted` chunks."""
     chunks: int = largest([wanted, -(-problem.k // _longest_chunk(problem, method, tile))])
-    return -(-problem.k // (chunks * tile.k)) * tile.k
+    grain = _grain(problem, method, tile)
+    return -(-problem.k // (chunks * grain)) * grain
 
 
-def _time(problem: _Problem, method: str, tile: Tile, chunk: int) -> tuple[float, int]:
+def _packing(problem: _Problem, method: str, chunk: int) -> tuple[float, float]:
+    """The further dispatches of one pass, and their traffic for one matrix."""
+    weights, other = _packed_nbytes(problem, chunk)
+    dispatches, nbytes = _WEIGHTS_SHARE, 2 * _WEIGHTS_SHARE * weights
+    if method != "packed_weights":
+        dispatches, nbytes = dispatches + 1, nbytes + 2 * other
+    if problem.dtype != "float16":  # the stand-in, which runs beside the product, and the scales of whole images
+        dispatches, nbytes = dispatches + 0.5 + 2 * (problem.taps > 1), nbytes + other * (problem.taps > 1)
+    return dispatches, nbytes
+
+
+def _time(problem: _Problem, method: str, tile: Tile, chunk: int) -> tuple[float, float]:
     """An estimate for the busiest processor, in multiply-adds of the best float32 tile, and the bytes of packing."""
     speeds, cores, chunks = problem.speeds, problem.cores, -(-problem.k // chunk)
-    count, passes, dispatches, nbytes = problem.stack * chunks, 1, 0, 0
+    count, passes, dispatches, nbytes, ends_terms = problem.stack * chunks, 1, 0.0, 0.0, speeds.ends_terms
     if method in PACKING:
-        passes, is_split = -(-count // _per_pass(problem, method, tile, chunk, count)), method == "halves"
-        dispatches += 3 * passes - 1 + _HALVES_DISPATCHES * is_split
-        scaling = 1 if problem.is_centred else speeds.scales_passes  # a covariance finds them with its means
-        nbytes = (2 + scaling * is_split) * count * packed_nbytes(method, problem.m, problem.n) * chunk
+        passes, ends_terms = -(-count // _per_pass(problem, chunk, count)), speeds.packed_ends_terms
+        dispatches, nbytes = _packing(problem, method, chunk)
+        dispatches, nbytes = passes * (dispatches + 1) - 1, count * nbytes
     groups = -(-count // passes) * _tile_counts(problem, tile)[0]
     # Workgroups do not spread quite evenly, so a last round that is just full often spills into another.
     rounds = max(groups / speeds.cores, 1) if cores is None else -(-(groups + 1) // cores) + 0.15
     area, terms = rounds * tile.m * tile.n * tile.teams, chunk / tile.teams
-    time = passes * max(area, speeds.area_to_fill / tile.teams) * (terms / tile.speed + speeds.ends_terms)
+    time = passes * max(area, speeds.area_to_fill / tile.teams) * (terms / tile.speed + ends_terms)
     return time + dispatches * speeds.dispatch_terms + (chunks > 1) * speeds.summing_terms, nbytes
 
 
 @functools.lru_cache(maxsize=256)
-def candidates(problem: _Problem, method: str, among: tuple[Tile, ...], most: int) -> list[tuple[float, int, int, int]]:
+def candidates(
+    problem: _Problem, method: str, among: tuple[Tile, ...], most: int
+) -> list[tuple[float, float, int, int]]:
     """The tilings that may be the best, each as its `_time`, the place of its tile and its number of chunks."""
     cores, found = problem.cores or problem.speeds.cores, []
     for at, tile in enumerate(among):
@@ -189,8 +224,8 @@ def _best(method: str, among: tuple[Tile, ...], *fields: Any) -> tuple[float, in
     """The least time with that of memory traffic, the place of its tile, and its number of chunks."""
     (stack, m, n, k, *rest), problem = fields, _Problem(*fields)
     # Only the partial products tell apart the problems that have the same tiles.
-    heights, widths, depths, *_ = zip(*among, strict=True)
-    side, depth = math.gcd(PANEL, *heights, *widths), math.gcd(*depths)
+    heights, widths, *_ = zip(*among, strict=True)
+    side, depth = math.gcd(*heights, *widths), math.gcd(*map(functools.partial(_grain, problem, method), among))
     padded = _Problem(stack, m + -m % side, n + -n % side, k + -k % depth, *rest)
     partial_nbytes, most = 16 * stack * m * n, min(_most_chunks(problem), k // _MIN_CHUNK)
     byte_terms, cores = problem.speeds.byte_terms, problem.cores or problem.speeds.cores
@@ -209,3 +244,12 @@ def choose_tiling(program: Program, method: str, product: Product) -> Tiling:
     splits = [each for each in FAMILIES["split_k"] if each == "1" or int(each) * tile.k <= product.k]
     chunk = _chunk(problem, method, tile, least(int(pick("split_k", str(usual), splits)), _most_chunks(problem)))
     return Tiling(method, tile, *_tile_counts(problem, tile), chunk, -(-product.k // chunk))
+
+
+def stand_in(program: Program, product: Product, tiling: Tiling) -> Tiling:
+    """The float32 tiles that compute what a scaled product leaves out. That is usually nothing, or a few lines."""
+    problem = _Problem.of(program, product)
+    tile = next(each for each in tiles_for(program, "tiles", product) if each.m == each.n <= _STAND_IN_SIDE)
+    # Should they have everything to do, the pieces of their dispatch must still be short.
+    tile = tile._replace(speed=4 * tile.speed)
+    return Tiling("tiles", tile, *_tile_counts(problem, tile), tiling.chunk, tiling.chunks)

@@ -9,7 +9,7 @@ from msgspec import structs
 import vkfuse_shaders
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import ROWS, working_name
-from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Program, Slots
+from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Compute, Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source
 from vkfuse_providers.gpu.kernels.elementwise import copy, in_order
 from vkfuse_providers.gpu.kernels.products.along_channels import convolve_along_channels
@@ -70,7 +70,7 @@ def _product(
         axes=((3,), (0, 1, 2), (4,)) if group.is_channels_last else ((1,), (2,), (0, 3, 4)),
         epilogue=group.epilogue,
         include_windows=functools.partial(_include_windows, group, inner_channels=inner_channels),
-        windows_side=0 if group.is_channels_last else 1,
+        convolution=group,
     )
 
 
@@ -83,7 +83,7 @@ def _by_taps(program: Program, group: plan.ConvolutionGroup) -> Product:
     return _product(group, plan.Load(w.dtype, w.operand, w.offset, (*w.strides[:2], 1)), int(is_aligned), channels)
 
 
-def convolution(program: Program, group: plan.ConvolutionGroup, outputs: Slots) -> None:
+def convolution(program: Program, group: plan.ConvolutionGroup, outputs: Slots, compute: Compute) -> None:
     if group.k > MAX_INDEX:
         raise Declined(f"a convolution on the GPU sums at most {MAX_INDEX} terms")
     if math.prod(group.shape) >= program.speeds.threads_to_fill:  # or a further dispatch might take longer
@@ -95,7 +95,7 @@ def convolution(program: Program, group: plan.ConvolutionGroup, outputs: Slots) 
         usual, possible = "reduction" if filters <= THIN else usual, [*possible, "reduction"]
     if (method := program.choices.pick("product", usual, possible)) != "reduction":
         is_by_taps = method not in PACKING and group.x.load.strides[2] == 1
-        multiply(program, method, _by_taps(program, group) if is_by_taps else product, outputs)
+        multiply(program, method, _by_taps(program, group) if is_by_taps else product, outputs, compute)
     elif group.is_channels_last:
         convolve_along_channels(program, group, outputs)
     elif group.reads_channels_last and math.prod(group.x.shape[3:]) > 1:

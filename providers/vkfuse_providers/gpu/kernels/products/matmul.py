@@ -12,7 +12,7 @@ from vkfuse_providers.gpu.kernels.products.direct import direct
 from vkfuse_providers.gpu.kernels.products.direct_choice import direct_methods
 from vkfuse_providers.gpu.kernels.products.product import THIN, Product
 from vkfuse_providers.gpu.kernels.products.sides import sides_of
-from vkfuse_providers.gpu.kernels.products.tiled_product import multiply, summed, with_scales
+from vkfuse_providers.gpu.kernels.products.tiled_product import multiply, summed
 from vkfuse_providers.gpu.kernels.reduction import reduction
 
 # With more rows and columns than this, a reduction reads each operand too often to be worth trying.
@@ -46,7 +46,7 @@ def matmul(program: Program, group: plan.MatmulGroup, outputs: Slots, compute: C
     elif method == "reduction":
         reduction(program, _as_reduction(group, dtype), outputs)
     else:
-        multiply(program, method, with_scales(program, product, compute) if method == "halves" else product, outputs)
+        multiply(program, method, product, outputs, compute)
 
 
 def fused_matmul(program: Program, group: plan.FusedMatmulGroup, outputs: Slots, compute: Compute) -> None:

@@ -22,8 +22,7 @@ _LIBRARIES = {
     "matmul.comp": ("tiles", "slices", "walk"),
     "tensor.comp": ("tiles", "slices", "walk", "matrices", "fragments", "parts"),
     "tensor2.comp": ("tiles",),
-    "pack.comp": ("tiles", "slices", "matrices", "fragments", "panels"),
-    "packed.comp": ("tiles", "matrices", "parts", "panels"),
+    "packed.comp": ("tiles", "matrices", "parts", "assembling"),
 }
 
 
@@ -35,6 +34,13 @@ class Centred(NamedTuple):
     shrink: int
     weights: int | None
     omits: bool
+
+
+class Packed(NamedTuple):
+    """What a kernel needs to find packed operands: the slots of their scales, if any, and the text of lines.glsl."""
+
+    scales: tuple[int, ...]
+    lines: Callable[[Source], str]
 
 
 @dataclass(frozen=True)
@@ -51,10 +57,8 @@ class Product:
     epilogue: plan.Expression
     centred: Centred | None = None
     include_windows: Callable[[Source], None] | None = None
-    # Which operand is then the matrix of windows: 0 for a, 1 for b.
-    windows_side: int = 1
-    # The slots of the scales of a's rows and b's columns, for a product in halves.
-    scales: tuple[int, int] | None = None
+    convolution: plan.ConvolutionGroup | None = None
+    packed: Packed | None = None
 
     @classmethod
     def of(cls, group: plan.MatmulGroup, dtype: DTypeName, centred: Centred | None = None) -> "Product":
@@ -62,6 +66,11 @@ class Product:
         b = plan.Load(b.dtype, b.operand, b.offset, (*b.strides[:-2], b.strides[-1], b.strides[-2]))
         axes = tuple(range(rank)), (rank,), (rank + 1,)
         return cls(group.a, b, group.k, dtype, group.shape, axes, group.epilogue, centred)
+
+    @property
+    def weights_side(self) -> int:
+        """0 for `a` and 1 for `b`: the filters, or the operand that more often stays the same from call to call."""
+        return int(self.convolution is None or self.convolution.is_channels_last)
 
     @property
     def order(self) -> list[int]:
@@ -101,9 +110,13 @@ def _whole_tile_defines(source: Source, product: Product, output: int) -> dict[s
     return defines | {"stored_t": "float", "STORED_NBYTES": "4u", "AS_STORED": "uintBitsToFloat"}
 
 
-def write_product(program: Program, kernel: str, product: Product, outputs: Slots) -> tuple[Source, str]:
+def write_product(
+    program: Program, kernel: str, product: Product, outputs: Slots, **pairs: tuple[int, int]
+) -> tuple[Source, str]:
+    """`pairs` are further parameters, by the names of their macros."""
     a, b, epilogue, dtype, centred = product.a, product.b, product.epilogue, product.dtype, product.centred
-    extras = [(slot, dtype) for slot in (*(centred or ())[:4], *(product.scales or ())) if slot is not None]
+    scales = product.packed.scales if product.packed else ()
+    extras = [(slot, dtype) for slot in (*(centred or ())[:4], *scales) if slot is not None]
     reads = [(a.operand, a.dtype), (b.operand, b.dtype), *extras, *loads_of(epilogue)]
     source = Source(program, reads, list(zip(outputs, epilogue.dtypes, strict=True)))
     for each in (a, b):
@@ -124,22 +137,24 @@ def write_product(program: Program, kernel: str, product: Product, outputs: Slot
     defines |= {"READ_A": source.reader(a.operand), "READ_B": source.reader(b.operand)}
     if product.include_windows is not None:
         product.include_windows(source)
-        defines |= {"CONVOLUTION": "", "WINDOWS": "AB"[product.windows_side]}
+        defines |= {"CONVOLUTION": "", "WINDOWS": "BA"[product.weights_side]}
+    defines |= {name: pair(source, *numbers) for name, numbers in pairs.items()}
     if centred is not None:
         defines |= {"COVARIANCE": "", "READ_CENTRE": source.reader(centred.centre)}
         defines |= {"READ_CENTRE_ERROR": source.reader(centred.error), "READ_SHRINK": source.reader(centred.shrink)}
         if centred.weights is not None:
             defines |= {"WEIGHTED": "", "READ_WEIGHTS": source.reader(centred.weights)}
             defines |= {"OMITS": str(centred.omits).lower()}
-    if product.scales is not None:
-        defines |= {
-            "READ_SCALES_A": source.reader(product.scales[0]),
-            "READ_SCALES_B": source.reader(product.scales[1]),
+    if scales:
+        defines |= {"SCALED": ""} | {
+            f"READ_SCALE_{x}": f"read_{source.name(at)}" for x, at in zip("AB", scales, strict=True)
         }
-        defines |= dict.fromkeys(["SCALED"] if kernel == "matmul.comp" else ["SCALED", "HALVES"], "")
-    if "panels" in _LIBRARIES[kernel]:
-        name = source.name(outputs[0] if kernel == "pack.comp" else a.operand)
-        defines |= {"PACKED_BINDING": name, "PACKED": f"quads_{name}"}
+    if kernel == "packed.comp":
+        for side, name in (("A", source.name(a.operand)), ("B", source.name(b.operand))):
+            defines |= {f"BINDING_{side}": name, f"PACKED_{side}": f"quads_{name}"}
+        # lavapipe, whose matrices are a quarter of the size, would take a minute to compile them all.
+        defines |= {"SUMS_UNROLLING": "unroll" if program.machine.cores.holds_lines else "dont_unroll"}
+        defines |= {"HALVES": ""} if a.dtype == "float32" else {}
     if kernel == "tensor2.comp":
         defines |= _whole_tile_defines(source, product, outputs[0])
     value = operations.apply(ops.CAST, dtype, [("value", a.dtype)])
@@ -151,5 +166,7 @@ def write_product(program: Program, kernel: str, product: Product, outputs: Slot
         as_real=f"{operations.TYPES[a.dtype]} value = {operations.from_bits(a.dtype, 'bits')}; return {value};",
         epilogue=epilogue_text,
     )
-    libraries = (vkfuse_shaders.source(f"{name}.glsl") for name in _LIBRARIES[kernel])
+    libraries = [vkfuse_shaders.source(f"{name}.glsl") for name in _LIBRARIES[kernel]]
+    if product.packed is not None:
+        libraries.insert(1, product.packed.lines(source))
     return source, vkfuse_shaders.source(kernel, product="\n".join([common, *libraries]))

@@ -5,24 +5,31 @@ from dataclasses import replace
 
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import ROWS
-from vkfuse_plan.fusion import lowering
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
 from vkfuse_providers.gpu.kernels.products.choice import Tiling, choose_tiling
-from vkfuse_providers.gpu.kernels.products.dispatches import tiled
+from vkfuse_providers.gpu.kernels.products.dispatches import dispatch
+from vkfuse_providers.gpu.kernels.products.packed_product import packed_product
 from vkfuse_providers.gpu.kernels.products.product import Product, bare
-from vkfuse_providers.gpu.kernels.products.scales import row_scales
+from vkfuse_providers.gpu.kernels.products.tiles import PACKING
 from vkfuse_providers.gpu.kernels.reduction import reduction
 
 
-def partial_products(program: Program, product: Product, tiling: Tiling) -> int:
+def _tiled(program: Program, product: Product, tiling: Tiling, outputs: Slots, compute: Compute) -> None:
+    if tiling.method in PACKING:
+        packed_product(program, product, tiling, outputs, compute)
+    else:
+        dispatch(program, product, tiling, outputs, 0, math.prod(product.spaces[0]))
+
+
+def partial_products(program: Program, product: Product, tiling: Tiling, compute: Compute) -> int:
     """A new slot that holds, for each chunk of k, the product without its epilogue."""
     shape = (tiling.chunks, *product.shape)
     slot = program.new_slot(ROWS[product.dtype].itemsize * math.prod(shape))
     stack, rows, columns = (tuple(axis + 1 for axis in axes) for axes in product.axes)
     a, b = (plan.Load(each.dtype, each.operand, each.offset, (0, *each.strides)) for each in (product.a, product.b))
     chunked = replace(product, a=a, b=b, shape=shape, axes=((0, *stack), rows, columns), epilogue=bare(product.dtype))
-    tiled(program, chunked, tiling, [slot])
+    _tiled(program, chunked, tiling, [slot], compute)
     return slot
 
 
@@ -32,21 +39,12 @@ def summed(shape: Shape, axis: int, terms: tuple[plan.Step, ...], epilogue: plan
     return plan.ReductionGroup(shape, (axis,), body, (plan.Reduce("sum"),), epilogue)
 
 
-def multiply(program: Program, method: str, product: Product, outputs: Slots) -> None:
+def multiply(program: Program, method: str, product: Product, outputs: Slots, compute: Compute) -> None:
     tiling = choose_tiling(program, method, product)
     has_epilogue = len(product.epilogue.steps) > 1
     if tiling.chunks == 1 and not (has_epilogue and program.choices.pick("fusion", "fused") == "staged"):
-        tiled(program, product, tiling, outputs)
+        _tiled(program, product, tiling, outputs, compute)
         return
     shape = (tiling.chunks, *product.shape)
-    load = plan.Load(product.dtype, partial_products(program, product, tiling), 0, layout.dense(shape).strides)
+    load = plan.Load(product.dtype, partial_products(program, product, tiling, compute), 0, layout.dense(shape).strides)
     reduction(program, summed(shape, 0, (load,), product.epilogue), outputs)
-
-
-def with_scales(program: Program, product: Product, compute: Compute) -> Product:
-    stack, rows, columns = product.spaces
-    operands = ((product.a, rows), (product.b, columns))
-    nodes = [row_scales(lowering.as_node(load, (*stack, *outer, product.k))) for load, outer in operands]
-    a, b = slots = [program.new_slot(node.nbytes) for node in nodes]
-    compute(program, list(zip(nodes, slots, strict=True)))
-    return replace(product, scales=(a, b))

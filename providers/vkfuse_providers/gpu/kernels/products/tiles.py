@@ -11,15 +11,13 @@ from vkfuse_providers.tuning.speeds import Tile
 
 # Terms that are added up in one register before they join the total.
 FOLD = 256
-# The variants of the family "product" that pack their operands first, and the rows of a panel of panels.glsl.
-PACKING, PANEL = ("packed", "halves"), 64
+# The variants of the family "product" that pack their operands first.
+PACKING = ("packed", "packed_weights", "halves")
 _MAX_SUM_NBYTES = 256
 # A thread has no registers for the addresses of more quads than this, unless each is one load.
 _MAX_GATHERED_QUADS = 8
 # For a convolution's list of terms, and for the flag of a product in halves.
 _TERMS_NBYTES, _FLAG_NBYTES = 16 * FOLD, 16
-# Those of pack.comp, for a and for b.
-PACK_TILES = Tile(PANEL, 0, 64, 256, 0), Tile(0, PANEL, 64, 256, 0)
 
 
 def slice_nbytes(method: str, tile: Tile, product: Product) -> int:
@@ -30,27 +28,18 @@ def slice_nbytes(method: str, tile: Tile, product: Product) -> int:
     for load, width in ((product.a, tile.m), (product.b, tile.n)):
         mode, k_is_contiguous = operand_mode(load)
         lines += width if k_is_contiguous == (mode == Mode.VECTOR) else tile.k
-    return packed_itemsize(method) * (tile.k * (tile.m + tile.n) + 8 * lines)
-
-
-def packed_itemsize(method: str) -> int:
-    return 4 if method == "halves" else 2
+    return 2 * (tile.k * (tile.m + tile.n) + 8 * lines)
 
 
 def staging_nbytes(tile: Tile, cores: Cores) -> int:
     """The shared memory through which the sums of parts.glsl reach the epilogue."""
     assert cores.matrix_shape is not None
     m, n, _ = cores.matrix_shape
-    return tile.threads // cores.subgroup_size * 4 * m * (n + 4)
+    return tile.threads // cores.subgroup_size * 4 * m * (2 * n + 8)
 
 
 def shared_room(program: Program, product: Product) -> int:
     return program.limits.shared_nbytes - _FLAG_NBYTES - _TERMS_NBYTES * (product.include_windows is not None)
-
-
-def plain_twin(program: Program, tile: Tile, product: Product) -> Tile | None:
-    """The float32 tile that stands in where a product in halves cannot use `tile`."""
-    return next((each for each in tiles_for(program, "tiles", product) if each[:2] == tile[:2]), None)
 
 
 def _fits(program: Program, method: str, tile: Tile, product: Product) -> bool:
@@ -65,11 +54,10 @@ def _fits(program: Program, method: str, tile: Tile, product: Product) -> bool:
         return buffers * slice_nbytes(method, tile, product) <= room and sum_nbytes <= _MAX_SUM_NBYTES
     assert cores.matrix_shape is not None
     part_m, part_n = tile.part(tile.threads // cores.subgroup_size)
-    if part_m < cores.matrix_shape[0] or part_n < cores.matrix_shape[1] or staging_nbytes(tile, cores) > room:
+    if part_m < cores.matrix_shape[0] or part_n < 2 * cores.matrix_shape[1] or staging_nbytes(tile, cores) > room:
         return False
     if method in PACKING:
-        has_twin = method != "halves" or plain_twin(program, tile, product) is not None
-        return has_twin and max(slice_nbytes(method, each, product) for each in PACK_TILES) <= room
+        return True
     is_gathered = any(operand_mode(load)[0] != Mode.VECTOR for load in (product.a, product.b))
     is_too_many = is_gathered and (tile.m + tile.n) * tile.k > 4 * tile.threads * _MAX_GATHERED_QUADS
     return slice_nbytes(method, tile, product) <= room and not is_too_many
