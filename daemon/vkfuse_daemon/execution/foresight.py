@@ -21,9 +21,9 @@ class Foresight:
     def has_steps(self) -> bool:
         return self._steps is not None
 
-    def begin(self, template: Template, sizes: tuple[int, ...], kept: tuple[int, ...]) -> None:
-        """`kept` are the results that the last run asked for."""
-        if self._steps is None:
+    def begin(self, template: Template, last: tuple[int, ...], sizes: tuple[int, ...], kept: tuple[int, ...]) -> None:
+        """The run at the `last` sizes, which may have overtaken the guess at those, asked for the results `kept`."""
+        if self._steps is None or self.is_at(template, last):
             self._guess, self._steps = (template, sizes), self._prepare(template, sizes, kept)
 
     def advance(self) -> None:

@@ -228,7 +228,7 @@ class Replays:
         if ready is not None and len(schedule.stages) >= STAGES_WORTH_JOINING:
             plan, sizes = lane.client.plans[command.plan_id], split.sizes_after(command.sizes)
             if sizes is not None and isinstance(plan, Template):
-                self.foresight.begin(plan, sizes, kept)
+                self.foresight.begin(plan, command.sizes, sizes, kept)
         return ready
 
     def _run_in_steps(self, lane: Lane, command: Run, ready: _Ready, inputs: list[Resident]) -> Work[None]:

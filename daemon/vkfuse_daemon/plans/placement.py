@@ -27,7 +27,6 @@ _MAX_SCHEDULES = 8
 # A call of a group that has its task already takes too little time to be worth a pause of its own.
 _CALLS_AT_ONCE = 64
 _call_of, _fallback_of = operator.attrgetter("call"), operator.attrgetter("fallback")
-_slots_of = operator.attrgetter("inputs", "outputs")
 
 
 def _refuse(reason: str, *_: object) -> Steps:
@@ -80,8 +79,11 @@ class Placed:
     def _can_follow(self, other: "Placed") -> bool:
         if self._providers.verifies or not other.is_plain():
             return False
-        ours, theirs = [(x.input_count, *map(_slots_of, x.calls)) for x in (self.source, other.source)]
-        return ours == theirs
+        ours, theirs = self.source, other.source
+        if (ours.input_count, len(ours.calls)) != (theirs.input_count, len(theirs.calls)):
+            return False
+        pairs = zip(ours.calls, theirs.calls, strict=True)
+        return all(a is b or (a.inputs, a.outputs) == (b.inputs, b.outputs) for a, b in pairs)
 
     def _note_expiries(self, earlier: Sequence[Stage]) -> None:
         if earlier:
