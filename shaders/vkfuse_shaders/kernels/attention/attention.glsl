@@ -67,15 +67,7 @@ uvec4 addresses(uint access, uint row, uvec4 columns) {
 }
 
 // The dtype of the steps that make the scores may be narrow.
-vec4 rounded(vec4 x) {
-#if $rounds_to_float16 && defined(HAS_FLOAT16)
-    // Compilers drop a conversion there and back, unless the bits are hidden in between.
-    uvec2 bits = uvec2(packFloat2x16(f16vec2(x.xy)), packFloat2x16(f16vec2(x.zw))) ^ HIDDEN_ZERO;
-    return vec4(unpackFloat2x16(bits.x), unpackFloat2x16(bits.y));
-#else
-    return vec4($round(x.x), $round(x.y), $round(x.z), $round(x.w));
-#endif
-}
+vec4 rounded(vec4 x) { return vec4($round(x.x), $round(x.y), $round(x.z), $round(x.w)); }
 
 // The bits of four neighbours in a row of queries, keys or values. Past the edges they are those of others.
 #define FETCH(access, row, column, size) \

@@ -83,6 +83,6 @@ def emit(program: Program, group: plan.CompositeGroup, outputs: Slots, compute: 
     for part in parts:
         dispatch(program, part, kernel, target, marks)
         if marks is not None:
-            dispatch(program, part, attention_kernels.tiles(program, part), target, marks)
+            dispatch(program, part, attention_kernels.tiles_for_repairs(part), target, marks)
         if job.chunks > 1:
             join(program, part, target)

@@ -18,7 +18,7 @@ from vkfuse_providers.gpu.codegen.handwritten import typed_number
 from vkfuse_providers.gpu.codegen.program import Program
 from vkfuse_providers.gpu.codegen.shader import Source
 
-_ROUNDERS = {"float32": "float", "float16": "round_f16", "bfloat16": "round_bf16"}
+_ROUNDERS = {"float32": "float", "float16": "plainly_round_f16", "bfloat16": "round_bf16"}
 
 
 @dataclass(frozen=True)
@@ -128,8 +128,8 @@ def is_in_cells(program: Program, load: plan.Load, width: int) -> bool:
 
 def _lanes(dtype: DTypeName, bits: str) -> str:
     """Four of `dtype` as float32."""
-    lanes = [operations.from_bits(dtype, f"uvec2({bits}[{lane}], 0u)") for lane in range(4)]
-    return f"vec4({', '.join(operations.apply(ops.CAST, 'float32', [(each, dtype)]) for each in lanes)})"
+    lanes = [operations.from_bits(dtype, f"uvec2({bits}[{lane}], 0u)", is_plain=True) for lane in range(4)]
+    return f"vec4({', '.join(lanes)})"
 
 
 def _widening(job: Operands) -> Iterator[str]:
@@ -162,12 +162,14 @@ def _numbers(source: Source, job: Operands) -> Iterator[str]:
 
 def _results(source: Source, zeroed: Zeroed, out: plan.Load) -> str:
     source.include("reals.glsl", "float32")
-    lanes = [operations.apply(ops.CAST, out.dtype, [(f"values[{lane}]", "float32")]) for lane in range(4)]
+    lanes = [
+        operations.apply(ops.CAST, out.dtype, [(f"values[{lane}]", "float32")], is_plain=True) for lane in range(4)
+    ]
     return vkfuse_shaders.source(
         "attention_results.glsl",
         zeroed=get_args(Zeroed).index(zeroed),
         write=f"write4_{source.name(out.operand)}",
-        narrowed=", ".join(f"{operations.to_bits(out.dtype, each)}.x" for each in lanes),
+        narrowed=", ".join(f"{operations.to_bits(out.dtype, each, is_plain=True)}.x" for each in lanes),
     )
 
 
@@ -231,7 +233,6 @@ def dispatch(program: Program, job: Operands, kernel: Kernel, target: int, marks
         pieces=kernel.pieces,
         numbers="\n".join(_numbers(source, job)),
         round=_ROUNDERS[job.steps],
-        rounds_to_float16=int(job.steps == "float16"),
         reads="\n".join(
             f"    if (access == {index}u) return {source.reader(each.operand)}(at, mode({index}u)).low;"
             for index, each in enumerate(loads)

@@ -21,14 +21,20 @@ def _power_for(count: int, low: int, high: int) -> int:
     return low
 
 
-def tiles(program: Program, job: Operands) -> Kernel:
+def _tiles_of(job: Operands, threads: int, down: int) -> Kernel:
     depth, panels = _power_for(job.width, 16, 64) // 4, _power_for(job.columns, 64, 256) // 64
-    threads, down = 128, 4
-    if job.matrices * job.length < 32 * cores_of(program):
-        down = 1
-    elif job.length > 96 and program.limits.shared_nbytes >= _SHARED_NBYTES_OF_256:
-        threads = 256
     return Kernel("attention.comp", threads // 16 * down, 64 * panels, threads, (depth, panels, down), 0.3)
+
+
+def tiles_for_repairs(job: Operands) -> Kernel:
+    """The same at every length, so that it is compiled once."""
+    return _tiles_of(job, 128, 4)
+
+
+def _tiles(program: Program, job: Operands) -> Kernel:
+    if job.matrices * job.length < 32 * cores_of(program):
+        return _tiles_of(job, 128, 1)
+    return _tiles_of(job, 256 if job.length > 96 and program.limits.shared_nbytes >= _SHARED_NBYTES_OF_256 else 128, 4)
 
 
 def _few(_: Program, job: Operands) -> Kernel | None:
@@ -96,7 +102,7 @@ def _repays(program: Program, job: Operands, kernel: Kernel) -> bool:
     return not kernel.is_guarded or job.matrices * job.length * job.count >= _SCORES_TO_REPAIR
 
 
-_VARIANTS = {"tiles": tiles, "few": _few, "tensor": _tensor, "tensor2": _tensor2}
+_VARIANTS = {"tiles": _tiles, "few": _few, "tensor": _tensor, "tensor2": _tensor2}
 
 
 def chosen(program: Program, job: Operands) -> Kernel:
