@@ -158,6 +158,6 @@ def test_common_layers_take_few_groups():
         (1, norms.layer_normalization(x(2, 9, 8) + x(2, 9, 8), x(8), x(8))[0]),
         (1, norms.rms_normalization(x(2, 9, 8), x(8))[0]),
         (1, resizing.resize(x(1, 2, 4, 4), None, np.float32([1, 1, 2, 2]))),
-        (3, attention.attention(x(2, 4, 9, 8), x(2, 2, 9, 8), x(2, 2, 9, 8), is_causal=1)[0]),
+        (2, attention.attention(x(2, 4, 9, 8), x(2, 2, 9, 8), x(2, 2, 9, 8), is_causal=1)[0]),
     ]
     assert [len(vf.explain(y).groups) for _, y in counts] == [count for count, _ in counts]
