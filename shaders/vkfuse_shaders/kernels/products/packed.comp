@@ -133,6 +133,7 @@ void main() {
     uint blocks = ((job.k_end - job.k - 1u) / (BLOCK * taps) + 1u) * taps;
     [[dont_unroll]] for (; blocks >= AT_ONCE; blocks -= AT_ONCE) multiply(AT_ONCE);
     [[dont_unroll]] for (; AT_ONCE > 1u && blocks > 0u; blocks--) multiply(1u);
+    // Worked out again, these take no registers during the loop. A few more would cost a processor one workgroup in four.
     hold_parameters(HIDDEN_ZERO);
-    finish_part(job);
+    finish_part(job_of(group_number() + HIDDEN_ZERO));
 }
