@@ -30,7 +30,7 @@ uint aligned(uint count) { return count & ~7u; }
 #define SWAPPED , swapped
 #define START(binding, access) aligned(array_start(binding) / 2u + origins[access])
 
-shared float results[ROWS * SPAN];
+shared vec4 results[ROWS * SPAN / 4u];
 shared vec2 counts[ROWS];
 shared uvec2 seen_by_row[ROWS];
 shared uint common_first, common_end;
@@ -100,11 +100,10 @@ void main() {
     }
 
     coopMatPerElementNV(largest, largest, noted, total);
-    coopMatStore(outs, results, 0u, SPAN, gl_CooperativeMatrixLayoutRowMajor);
+    coopMatStore(outs, results, 0u, SPAN / 4u, gl_CooperativeMatrixLayoutRowMajor);
     barrier();
     [[dont_unroll]] for (uint at = 4u * gl_LocalInvocationID.x; at < ROWS * SPAN; at += 4u * THREADS) {
-        vec4 sums = vec4(results[at], results[at + 1u], results[at + 2u], results[at + 3u]);
         vec2 count = counts[at / SPAN];
-        finish(row_at(first_row + at / SPAN, count.x, count.y * (1.0 / WEIGHT_LIFT), WEIGHT_LIFT), at % SPAN, sums);
+        finish(row_at(first_row + at / SPAN, count.x, count.y * (1.0 / WEIGHT_LIFT), WEIGHT_LIFT), at % SPAN, results[at / 4u]);
     }
 }

@@ -10,7 +10,8 @@ layout(binding = 1) coherent buffer Result { uint result[]; };
 $assembling
 
 shared float product[SIDE * SIDE];
-shared uint places[SIDE * SIDE / 2u], misplaced;
+// Matrices must start on sixteen bytes, and a lone word in shared memory could push them off those.
+shared uvec4 places[MEMBERS];
 
 // The right operand's lines follow the left one's.
 float element(uint line, uint term) { return float((line * SIDE + term + 1u) * 2654435761u >> 26); }
@@ -26,19 +27,21 @@ void main() {
     Left left = left_of(own_terms(0u), own_terms(LINES));
     Sums sums = coopMatMulAdd(left, right_of(own_terms(SIDE), own_terms(SIDE + LINES)), Sums(0.0));
     coopMatStore(sums, product, 0u, SIDE, gl_CooperativeMatrixLayoutRowMajor);
-    for (uint at = gl_SubgroupInvocationID; at < places.length(); at += MEMBERS) places[at] = packHalf2x16(vec2(2u * at, 2u * at + 1u));
-    if (gl_LocalInvocationID.x == 0u) misplaced = 0u;
+    float first = float(8u * gl_SubgroupInvocationID);
+    uvec4 words;
+    [[unroll]] for (uint n = 0u; n < 4u; n++) words[n] = packHalf2x16(first + vec2(2u * n, 2u * n + 1u));
+    places[gl_SubgroupInvocationID] = words;
     barrier();
     // Attention also relies on the order of a thread's columns, in a left operand and in sums.
-    coopMatLoad(left, places, 0u, SIDE / 2u, gl_CooperativeMatrixLayoutRowMajor);
+    coopMatLoad(left, places, 0u, SIDE / 8u, gl_CooperativeMatrixLayoutRowMajor);
+    bool is_misplaced = false;
     [[unroll]] for (uint n = 0u; n < 8u; n++) {
         uint line = gl_SubgroupInvocationID / SHARERS + n / 4u * LINES;
         uint at = line * SIDE + gl_SubgroupInvocationID % SHARERS * 2u + n % 2u + n / 2u % 2u * LINES;
-        if (float(left[n]) != float(at) || sums[n] != product[at]) atomicAdd(misplaced, 1u);
+        if (float(left[n]) != float(at) || sums[n] != product[at]) is_misplaced = true;
     }
-    barrier();
+    uint wrong = subgroupBallotBitCount(subgroupBallot(is_misplaced));
     if (gl_LocalInvocationID.x > 0u) return;
-    uint wrong = misplaced;
     [[dont_unroll]] for (uint at = 0u; at < SIDE * SIDE; at++) {
         float sum = 0.0;
         for (uint term = 0u; term < SIDE; term++) sum += element(at / SIDE, term) * element(SIDE + at % SIDE, term);
