@@ -139,7 +139,7 @@ def test_quantised_weights_of_other_floats(method, name, dtype):
 
 def test_kompute_reaches_them_too(start_daemon):
     start_daemon("kompute", further_variables={"LP_NATIVE_VECTOR_WIDTH": "256"}, silence_timeout_s=240)
-    for rows in (1, 3):
-        result, _held, factors = layer("4 bits", rows, np.float16)
-        on_tensor_cores = rows > 1 and "cooperative_matrix" in vf.stats()["features"]
+    for dtype in (np.float32, np.float16):
+        result, _held, factors = layer("4 bits", 1, dtype)
+        on_tensor_cores = dtype is np.float16 and "cooperative_matrix" in vf.stats()["features"]
         assert_close(read_by("direct_tensor" if on_tensor_cores else "direct", result), *factors)

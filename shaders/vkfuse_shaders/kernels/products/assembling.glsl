@@ -23,6 +23,9 @@ shared uvec2 exchanged[HOLDS_LINES ? 1u : 2u * THREADS];
         subgroupMemoryBarrierShared(); \
     }
 
+// Of sums, with HOLDS_LINES.
+#define CLEAR_RIGHT_HALF(sums) sums[2] = sums[3] = sums[6] = sums[7] = 0.0
+
 Left left_of(uvec2 upper, uvec2 lower) {
     Left matrix;
     ASSEMBLE(matrix, upper, lower, gl_CooperativeMatrixLayoutRowMajor)

@@ -1,7 +1,7 @@
 // A product whose threads each sum ROWS by COLUMNS of the output, straight from memory. That suits few rows, which use
 // each element of w only a few times, and stacks of small matrices. Threads stand along whichever index of w is
 // contiguous, so loads coalesce.
-layout(constant_id = 17) const uint JOINED = 1u;  // the quads of sums that a team adds up at once; 0 without teams
+layout(constant_id = 18) const uint JOINED = 1u;  // the quads of sums that a team adds up at once; 0 without teams
 
 $sides
 
@@ -54,6 +54,7 @@ void sum_with_care(Cell cell, uint k, uint end) {
     [[dont_unroll]] for (; k < end; k += TERMS << TEAM_BITS) {
         uint count = min(end - k, TERMS);
         read_step(cell, k, count);
+        arrive();
         [[unroll]] for (uint at = 0u; at < ROWS * TERMS; at++) x[at] = X_value(at / TERMS, at % TERMS);
         [[unroll]] for (uint at = 0u; at < TERMS * QUADS; at++) {
             sum4_t weights = weights_at(at / QUADS, at % QUADS);
@@ -73,12 +74,10 @@ void sum_up(Cell cell, uint member) {
     uint first = cell.stack / STACK * CHUNK, end = min(K, first + CHUNK), whole = end - end % TERMS;
     uint k = first + member * TERMS;
     find_starts(cell, 1u);
-    [[dont_unroll]] for (; k < whole; k += TERMS << TEAM_BITS) {
-        read_step(cell, k, TERMS);
-        multiply(TERMS);
-    }
+    MULTIPLY_STEPS(k, whole, (TERMS << TEAM_BITS), 0u)
     if (HAS_TAIL && k < end) {
         read_step(cell, k, end - k);
+        arrive();
         multiply(end - k);
     }
 #ifdef FLUSHES

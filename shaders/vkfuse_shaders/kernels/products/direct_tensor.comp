@@ -2,9 +2,9 @@
 // memory, and make float16 of them in registers.
 //
 // Each of a subgroup's LINES has ROWS rows, LINES apart, and COLUMNS neighbouring columns. Two of either make a matrix.
-layout(constant_id = 17) const uint SIDE = 16u;
-layout(constant_id = 18) const bool HOLDS_LINES = false;
-layout(constant_id = 19) const uint TEAM = 1u;
+layout(constant_id = 18) const uint SIDE = 16u;
+layout(constant_id = 19) const bool HOLDS_LINES = false;
+layout(constant_id = 20) const uint TEAM = 1u;
 
 #define Left coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA>
 #define Right coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB>
@@ -15,6 +15,13 @@ $sides
 
 const uint DOWN = (ROWS + 1u) / 2u, ALONG = COLUMNS / 2u, SUBGROUPS = THREADS / MEMBERS;
 const uint WIDTH = LINES * COLUMNS, STEP = SHARERS * TERMS;
+// With half a matrix of rows, the product is made transposed. NVIDIA computes its left and right halves apart, and
+// leaves out one that is never used.
+#ifdef DECODES
+const bool TRANSPOSES = ROWS == 1u;
+#else
+const bool TRANSPOSES = false;  // plain weights would have to change their registers
+#endif
 // Spare words spread the rows over the banks.
 const uint ROW_WORDS = WIDTH + 4u;
 
@@ -42,6 +49,9 @@ void multiply(uint count) {
                 [[unroll]] for (uint lane = 0u; lane < 4u; lane++) columns[4u * quad + lane][word] = pairs[lane] & kept(terms, count);
             }
         }
+        [[unroll]] for (uint j = 0u; TRANSPOSES && j < ALONG; j++)
+            sums[j] = coopMatMulAdd(left_of(columns[2u * j], columns[2u * j + 1u]), right_of(rows[0], rows[1]), sums[j]);
+        if (TRANSPOSES) continue;
         Left left[DOWN];
         [[unroll]] for (uint i = 0u; i < DOWN; i++) left[i] = left_of(rows[2u * i], rows[2u * i + 1u]);
         [[unroll]] for (uint j = 0u; j < ALONG; j++) {
@@ -58,13 +68,11 @@ void sum_up(Cell cell, uint member) {
     cell.row += line;
     cell.column = min(cell.column + line * COLUMNS, (N - 1u) / COLUMNS * COLUMNS);
     find_starts(cell, LINES);
-    [[dont_unroll]] for (; k < whole; k += STEP * TEAM) {
-        read_step(cell, k + own_term, TERMS);
-        multiply(TERMS);
-    }
+    MULTIPLY_STEPS(k, whole, STEP * TEAM, own_term)
     if (HAS_TAIL && k < end) {
         uint own = k + own_term < end ? k + own_term : k;
         read_step(cell, own, min(end - own, TERMS));
+        arrive();
         multiply(end - min(k + own_term, end));
     }
 }
@@ -81,7 +89,10 @@ void main() {
         if (i > 0u) barrier();
         [[unroll]] for (uint j = 0u; j < DOWN * ALONG; j++) {
             uint at = gl_SubgroupID * SIDE * ROW_WORDS + j * SIDE;
-            if (j < ALONG) coopMatStore(sums[j], offered, at, ROW_WORDS, gl_CooperativeMatrixLayoutRowMajor);
+            if (TRANSPOSES) {
+                if (HOLDS_LINES) CLEAR_RIGHT_HALF(sums[j]);
+                coopMatStore(sums[j], offered, at, ROW_WORDS, gl_CooperativeMatrixLayoutColumnMajor);
+            } else if (j < ALONG) coopMatStore(sums[j], offered, at, ROW_WORDS, gl_CooperativeMatrixLayoutRowMajor);
             // The later ones move up: an index that is not a constant would take them all out of their registers.
             else sums[j - ALONG] = sums[j];
         }

@@ -1,6 +1,7 @@
 // Runs of ${name}_LENGTH elements of an operand, held in registers as they lie in memory. Each is $width bytes wide.
 const uint ${name}_WORDS = ${name}_LENGTH * ${width}u / 4u;
-uint ${name}_words[${name}_RUNS * ${name}_WORDS];
+const uint ${name}_COUNT = ${name}_RUNS * ${name}_WORDS;
+uint ${name}_coming[${name}_COUNT], ${name}_words[${name}_COUNT];
 
 // Only the first `count` elements are there to be read. The others get any bits.
 void ${name}_read(uint run, uint address, uint step, uint count) {
@@ -8,18 +9,32 @@ void ${name}_read(uint run, uint address, uint step, uint count) {
     if (${name}_WAY == ALIGNED && ${name}_WORDS >= 4u) {
         [[unroll]] for (uint piece = 0u; piece < ${name}_WORDS / 4u; piece++) {
             uvec4 words = quads_$n[at / (16u / ${width}u) + min(piece, last / (16u / ${width}u))];
-            [[unroll]] for (uint word = 0u; word < 4u; word++) ${name}_words[into + 4u * piece + word] = words[word];
+            [[unroll]] for (uint word = 0u; word < 4u; word++) ${name}_coming[into + 4u * piece + word] = words[word];
         }
     } else if (${name}_WAY == ALIGNED) {
         uvec2 words = ${name}_WORDS == 2u ? pairs_$n[at / ${name}_LENGTH] : uvec2(words_$n[at / ${name}_LENGTH]);
-        [[unroll]] for (uint word = 0u; word < ${name}_WORDS; word++) ${name}_words[into + word] = words[word % 2u];
+        [[unroll]] for (uint word = 0u; word < ${name}_WORDS; word++) ${name}_coming[into + word] = words[word % 2u];
+    } else if (${name}_WAY == ADJACENT && ${name}_LENGTH >= 8u && ${name}_WORDS >= 4u) {
+        // Whole quads around the run, which then move down by two words, by one, and by bytes.
+        uint first = at / (16u / ${width}u), end = (at + last) / (16u / ${width}u), skipped = at * ${width}u % 16u;
+        uint around[${name}_WORDS + 4u];
+        [[unroll]] for (uint piece = 0u; piece <= ${name}_WORDS / 4u; piece++) {
+            uvec4 words = quads_$n[min(first + piece, end)];
+            [[unroll]] for (uint word = 0u; word < 4u; word++) around[4u * piece + word] = words[word];
+        }
+        [[unroll]] for (uint word = 0u; word < ${name}_WORDS + 2u; word++)
+            around[word] = mix(around[word], around[word + 2u], skipped >= 8u);
+        [[unroll]] for (uint word = 0u; $width < 8 && word < ${name}_WORDS + 1u; word++)
+            around[word] = mix(around[word], around[word + 1u], skipped % 8u >= 4u);
+        [[unroll]] for (uint word = 0u; word < ${name}_WORDS; word++)
+            ${name}_coming[into + word] = $width < 4 ? bytes_from(around[word], around[word + 1u], skipped % 4u) : around[word];
 #if $width < 4
     } else if (${name}_WAY == ADJACENT) {
-        uint first = at / (4u / ${width}u), end = (at + last) / (4u / ${width}u), shift = at * ${width}u % 4u * 8u;
+        uint first = at / (4u / ${width}u), end = (at + last) / (4u / ${width}u);
         uint low = words_$n[first];
         [[unroll]] for (uint word = 0u; word < ${name}_WORDS; word++) {
             uint high = words_$n[min(first + word + 1u, end)];
-            ${name}_words[into + word] = low >> shift | high << 1 << 31u - shift;
+            ${name}_coming[into + word] = bytes_from(low, high, at * ${width}u % 4u);
             low = high;
         }
 #endif
@@ -27,12 +42,16 @@ void ${name}_read(uint run, uint address, uint step, uint count) {
         [[unroll]] for (uint index = 0u; index < ${name}_LENGTH; index++) {
             uvec2 bits = read_$n(address + min(index, last) * (${name}_WAY == ADJACENT ? 1u : step));
             uint word = into + index * ${width}u / 4u, shift = index * ${width}u % 4u * 8u;
-            ${name}_words[word] = shift == 0u ? bits.x : ${name}_words[word] | bits.x << shift;
+            ${name}_coming[word] = shift == 0u ? bits.x : ${name}_coming[word] | bits.x << shift;
 #if $width == 8
-            ${name}_words[word + 1u] = bits.y;
+            ${name}_coming[word + 1u] = bits.y;
 #endif
         }
     }
+}
+
+void ${name}_arrive() {
+    [[unroll]] for (uint word = 0u; word < ${name}_COUNT; word++) ${name}_words[word] = ${name}_coming[word];
 }
 
 uint ${name}_word(uint run, uint index) { return ${name}_words[run * ${name}_WORDS + index * ${width}u / 4u]; }

@@ -13,6 +13,7 @@ layout(constant_id = 13) const uint PHASES = 1u;  // the terms that are packed i
 layout(constant_id = 14) const uint GAP = 1u;  // between the two terms of a pair
 layout(constant_id = 15) const bool HAS_BLOCKS = false;  // whether the weights' scales change along k
 layout(constant_id = 16) const bool HAS_TAIL = false;  // whether k ends in part of a step
+layout(constant_id = 17) const bool AHEAD = false;  // whether the next step is read while this one is computed
 
 #define M own(0u)
 #define N own(1u)
@@ -45,6 +46,13 @@ f16vec2 halves_from_bytes(uint bits, uint shift, uint bias) {
     precise f16vec2 values = unpackFloat2x16(bits ^ zeros) - unpackFloat2x16(zeros);
     return values;
 }
+#endif
+
+// The word that starts `skipped` bytes into two.
+#ifdef HAS_INT64
+uint bytes_from(uint low, uint high, uint skipped) { return uint(pack64(uvec2(low, high)) >> 8u * skipped); }
+#else
+uint bytes_from(uint low, uint high, uint skipped) { return low >> 8u * skipped | high << 1 << 31u - 8u * skipped; }
 #endif
 
 struct Place { uint stack; uint index; uvec4 columns; };
@@ -90,7 +98,8 @@ void find_starts(Cell cell, uint apart) {
         w_starts[column] = w + offset_in(2u, W, min(cell.column + column, N - 1u));
 #ifdef DECODES
     find_phases();
-    if (!HAS_BLOCKS) find_blocks(cell, 0u);
+    if (!HAS_BLOCKS) read_blocks(cell, 0u);
+    if (!HAS_BLOCKS) find_blocks();
 #endif
 }
 
@@ -105,6 +114,25 @@ void read_step(Cell cell, uint k, uint count) {
     [[unroll]] for (uint row = 0u; row < ROWS; row++)
         X_read(row, x_starts[row] + (X_WAY == STRIDED ? k * X_STEP : k), X_STEP, count);
 #ifdef DECODES
-    if (HAS_BLOCKS) find_blocks(cell, k);
+    if (HAS_BLOCKS) read_blocks(cell, k);
 #endif
 }
+
+// What has been read becomes the step to compute, so that the next can be read meanwhile.
+void arrive() {
+    X_arrive();
+    W_arrive();
+#ifdef DECODES
+    if (HAS_BLOCKS) find_blocks();
+#endif
+}
+
+// The whole steps from `k` on, of which this thread's terms are `own_term` further.
+#define MULTIPLY_STEPS(k, whole, advance, own_term) \
+    if (AHEAD && k < whole) read_step(cell, k + own_term, TERMS); \
+    [[dont_unroll]] for (; k < whole; k += advance) { \
+        if (!AHEAD) read_step(cell, k + own_term, TERMS); \
+        arrive(); \
+        if (AHEAD) read_step(cell, (k + advance < whole ? k + advance : k) + own_term, TERMS); \
+        multiply(TERMS); \
+    }

@@ -10,6 +10,7 @@ $blocks
 $phases
 $weights
 
+blocks_loads coming_blocks[QUADS];
 blocks_values of_blocks[QUADS];
 phases_values of_phases;
 // An element's field in each phase is (element & mask) >> shift.
@@ -27,12 +28,14 @@ void find_phases() {
     masks = $masks << shifts & 0xffu;
 }
 
-void find_blocks(Cell cell, uint k) {
+void read_blocks(Cell cell, uint k) {
+    [[unroll]] for (uint quad = 0u; quad < QUADS; quad++)
+        coming_blocks[quad] = blocks_fetch(Place(cell.stack, k, lanes_from(cell.column + 4u * quad, 1u, N)));
+}
+
+void find_blocks() {
     Quad no_results[1];
-    [[unroll]] for (uint quad = 0u; quad < QUADS; quad++) {
-        Place place = Place(cell.stack, k, lanes_from(cell.column + 4u * quad, 1u, N));
-        of_blocks[quad] = blocks_evaluate(blocks_fetch(place), no_results);
-    }
+    [[unroll]] for (uint quad = 0u; quad < QUADS; quad++) of_blocks[quad] = blocks_evaluate(coming_blocks[quad], no_results);
 }
 #endif
 

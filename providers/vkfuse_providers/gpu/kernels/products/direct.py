@@ -40,6 +40,11 @@ class _Grid(NamedTuple):
     terms: int
 
 
+def _decodes(sides: Sides, step: Step) -> bool:
+    """Whether unpacking takes about as long as reading. It then pays to have fewer threads, which read ahead."""
+    return not sides.w.is_plain and step.rows <= 2 and sides.x.dtype == "float16"
+
+
 def _chunk(k: int, terms: int, team: int, most: int, room: int) -> int:
     """A member sums at most `most` terms, `terms` at a time. The device has `room` for so many chunks at once."""
     steps = -(-k // terms)
@@ -66,8 +71,8 @@ def _of_threads(program: Program, sides: Sides, step: Step) -> _Grid:
     (stack, m, n, k), to_fill = sides.sizes, program.speeds.threads_to_fill // 8
     cells, most = stack * -(-m // step.rows) * -(-n // step.columns), _MAX_TERMS
     # Small workgroups spread more evenly over the processors, which counts where arithmetic takes the time.
-    is_busy = step.rows > 2 or not sides.w.is_plain
-    threads = program.threads // 2 if is_busy and not sides.is_across else program.threads
+    is_busy = step.rows > 2 or _decodes(sides, step)
+    threads = program.threads // 2 if is_busy and (stack > 1 or not sides.is_across) else program.threads
     if sides.dtype == "int32":
         most = _MAX_COARSE_TERMS
     team, chunk = _thread_team(cells, k, step.terms, most, threads, to_fill, sides.is_across)
@@ -90,7 +95,8 @@ def _of_subgroups(program: Program, sides: Sides, step: Step) -> _Grid:
     # As direct_tensor.comp lays out its shared memory.
     own_nbytes = 4 * side * (width + 4) + (8 if cores.holds_lines else 16 * size)
     subgroups = min(16, 2 * program.threads // size, power_of_two(program.limits.shared_nbytes // own_nbytes + 1) // 2)
-    team, chunk = _subgroup_team(cells, k, terms, most, subgroups, program.speeds.threads_to_fill // (8 * size))
+    to_fill = program.speeds.threads_to_fill // (size * (16 if _decodes(sides, step) else 8))
+    team, chunk = _subgroup_team(cells, k, terms, most, subgroups, to_fill)
     return _Grid(cells, int(team), chunk, size, max(int(team), min(4, subgroups)), width, terms)
 
 
@@ -116,6 +122,7 @@ def direct(program: Program, method: str, sides: Sides, outputs: Slots) -> None:
     if is_split := bool(chunks > 1):
         epilogue, written = bare(dtype), [program.new_slot(itemsize * chunks * math.prod(group.shape))]
 
+    reads_ahead = program.choices.pick("buffers", "double" if _decodes(sides, step) else "single") == "double"
     source = SidesSource(program, sides, epilogue, written, chunks)
     holes = {
         "sides": source.text(on_tensor_cores=on_tensor_cores),
@@ -124,7 +131,7 @@ def direct(program: Program, method: str, sides: Sides, outputs: Slots) -> None:
     constants, words = source.parameters(step, [_bits(grid.team), chunks * grid.cells, grid.chunk, stack])
     source.dispatch(
         vkfuse_shaders.source(f"{method}.comp", **holes),
-        (*constants, k % grid.terms != 0, *own),
+        (*constants, k % grid.terms != 0, reads_ahead, *own),
         words,
         -(-chunks * grid.cells * grid.team // grid.members),
         times(grid.cells * k, grid.width * (ROWS[w.load.dtype].itemsize + 0.3 * step.rows)),

@@ -11,10 +11,10 @@ from vkfuse_providers.gpu.kernels.products.sides import Sides, Step
 _MAX_ROWS, _MAX_SUMS_NBYTES = 8, 256
 # The most rows for which each method is the usual one, with plain weights, and the most for which any is worth trying.
 _FEW_ROWS, _FEW_TENSOR_ROWS, _MAX_TRIED_ROWS = 16, 64, 256
-# Weights of up to this many elements stay in the cache for twice as many rows.
-_SMALL_SIZE = 1 << 21
-# A stack of at least so many matrices, whose sides are at most this long, fills the device without tiles.
-_MANY, _SMALL_SIDE = 64, 64
+# A stack of at least so many matrices, whose sides are at most this long, is quicker without tiles.
+_MANY, _SMALL_SIDE, _SMALL_UNALIGNED_SIDE = 64, 56, 40
+# With this many columns in all, a product fills the device with tall cells too.
+_WIDE = 4096
 
 
 def _within_blocks(sides: Sides, rows: int, columns: int, terms: int, least: int) -> Step | None:
@@ -40,7 +40,11 @@ def _thread_step(sides: Sides) -> Step | None:
     if sides.is_across:
         most = _MAX_SUMS_NBYTES // (rows * ROWS[sides.dtype].itemsize)
         return _within_blocks(
-            sides, rows, max(4, min(in_run, most)), 8 if rows == 1 or sides.sizes[0] >= _MANY else 4, 2
+            sides,
+            rows,
+            max(4, min(in_run, most)),
+            8 if rows == 1 or (sides.sizes[0] >= _MANY and sides.is_aligned) else 4,
+            2,
         )
     terms = min(max(2, w.phases) * in_run, 32) if rows == 1 else min(in_run * w.phases, 16 if rows == 2 else 8)
     return _within_blocks(sides, rows, 4, terms, 2)
@@ -63,9 +67,9 @@ def _tensor_step(program: Program, sides: Sides) -> Step | None:
         return None
     if dtype != "float32" and not (dtype == "int32" and sides.are_bytes):
         return None
-    rows = int(_tensor_rows(m, machine.cores.matrix_side, stack * n >= _MANY * _SMALL_SIDE))
-    in_run = 16 // ROWS[w.load.dtype].itemsize * w.phases
-    terms = min(max(in_run, 16), 32) if rows <= 2 else 4 if sides.is_across else 8
+    rows = int(_tensor_rows(m, machine.cores.matrix_side, stack * n >= _WIDE))
+    is_long = ROWS[w.load.dtype].itemsize == 1 and (w.phases > 1 or not sides.is_across)
+    terms = (32 if is_long else 16) if rows <= 2 else 4 if sides.is_across else 8
     # lavapipe takes minutes to compile long steps.
     return _within_blocks(sides, rows, 4, terms if machine.cores.holds_lines else min(terms, 8), 4)
 
@@ -79,16 +83,16 @@ def direct_methods(program: Program, sides: Sides | None) -> tuple[str | None, l
     """Of these variants of "product": the usual one unless others are quicker, and those that are possible."""
     if sides is None:
         return None, []
-    (stack, m, n, k), is_whole = sides.sizes, sides.dtype == "int32"
+    (stack, m, n, _), is_whole = sides.sizes, sides.dtype == "int32"
     if m > _MAX_TRIED_ROWS and not (is_whole or sides.are_bytes):
         return None, []
     methods = [method for method in ("direct", "direct_tensor") if step_for(program, method, sides)]
     if n < 4:
         return None, methods
-    is_stack = stack >= _MANY and m <= _SMALL_SIDE and n <= _SMALL_SIDE
+    longest = _SMALL_SIDE if sides.is_aligned else _SMALL_UNALIGNED_SIDE
+    is_stack = stack >= _MANY and m <= longest and n <= longest
     # Otherwise weights that have to be computed would be stored first.
     most = _FEW_TENSOR_ROWS * (1 if sides.w.is_plain else 2)
-    if "direct_tensor" in methods and m > 1 and (m <= most or sides.are_bytes):
+    if "direct_tensor" in methods and (m > 1 or sides.w.phases > 1) and (m <= most or sides.are_bytes):
         return "direct_tensor", methods
-    is_few = m <= _FEW_ROWS or (m <= 2 * _FEW_ROWS and n * k <= _SMALL_SIZE)
-    return "direct" if "direct" in methods and (is_few or is_stack or is_whole) else None, methods
+    return "direct" if "direct" in methods and (m <= _FEW_ROWS or is_stack or is_whole) else None, methods

@@ -13,10 +13,12 @@ from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import FAR, Access, Geometry, Mode, as_words
 from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Program, Slots
 from vkfuse_providers.gpu.codegen.shader import REALS, Source, dense_targets, loads_of
+from vkfuse_providers.gpu.kernels.products.product import THIN
 from vkfuse_providers.gpu.kernels.products.weights import Decoder, Weights, bias_of, weights_of
 
-# The second operand of a product that has no more columns than this, and more rows, is the kernels' `x`.
-_MAX_SWAPPED = 16
+# The second operand is the kernels' `x` if it is the thinner. That scatters the stores, which only a deep product
+# repays for more than a few columns.
+_MAX_SWAPPED, _DEEP = 16, 256
 # As in sides.glsl.
 _ALIGNED, _ADJACENT, _STRIDED = range(3)
 
@@ -53,6 +55,11 @@ class Sides(NamedTuple):
         return (abs(outer) or FAR) < (abs(inner) or FAR)
 
     @property
+    def is_aligned(self) -> bool:
+        """Whether both operands can be read four elements at a time."""
+        return _way(self.x, 4, is_across=False) == _way(self.w.load, 4, is_across=self.is_across) == _ALIGNED
+
+    @property
     def are_bytes(self) -> bool:
         return self.x.dtype in BYTES and self.w.whole.dtypes[0] in BYTES
 
@@ -69,7 +76,7 @@ def sides_of(program: Program, group: plan.FusedMatmulGroup) -> Sides | None:
         dtype = "int32"
     elif dtype not in REALS:
         return None
-    swaps = bool(group.n <= _MAX_SWAPPED and group.n < group.m)
+    swaps = bool(group.n <= (_MAX_SWAPPED if group.k >= _DEEP else THIN) and group.n < group.m)
     (few, shape), (many, _) = group.operands[:: -1 if swaps else 1]
     few, w, producer = narrowest(few), weights_of(many, group.terms), None
     if w is None or program.pages[w.load.operand] != range(1):
@@ -156,6 +163,8 @@ class SidesSource(Source):
         """sides.glsl, filled in."""
         (group, x, w, dtype, *_), machine = self._sides, self._program.machine
         self.features.update(("cooperative_matrix", "float16") if on_tensor_cores else ())
+        if "int64" in machine.features and min(ROWS[each.dtype].itemsize for each in (x, w.load)) < 4:
+            self.features.add("int64")
         multiplied_in: DTypeName = "float32" if on_tensor_cores else dtype
         # Products of other dtypes are never subnormal.
         may_be_tiny = not all(holds("float16", each) for each in (x.dtype, *w.whole.dtypes))
