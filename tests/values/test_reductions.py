@@ -129,6 +129,14 @@ def test_float16_is_summed_in_float32_and_rounded_once(provider):
     assert_same(read(provider, x.sum(), x.mean()), np.float16([10_000, 1]))
 
 
+def test_long_sums_of_float16_keep_their_tolerance_and_their_infinities(provider):
+    x = np.full((6, 70_001), 0.1, np.float16)
+    x[1], x[2, 5], x[3, -1], x[4, 1:3], x[5, ::2] = 65504, np.inf, np.nan, (np.inf, -np.inf), 6e-8
+    with np.errstate(invalid="ignore"):
+        expected = wide(x).sum(1)
+    assert_within(read(provider, vf.asarray(x).astype(np.float32).sum(1)), expected, SUM * abs(expected))
+
+
 def test_producers_and_consumers_run_with_the_reduction(provider):
     def formula(xp, a, b):
         return xp.maximum(((a - b) ** 2).sum(axis=1) - 2000, b[0]) * 2

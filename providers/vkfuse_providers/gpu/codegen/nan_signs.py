@@ -6,9 +6,9 @@ from vkfuse_plan import ops, plan
 _ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide", "square", "minimum", "maximum", "exp", "tanh", "erf"})
 
 
-def plain_steps(expression: plan.Expression) -> set[int]:
-    """The float16 steps whose NaN has no sign to keep, or none that anything sees."""
-    steps, seen = expression.steps, set(expression.outputs)
+def plain_steps(expression: plan.Expression, terms: int) -> set[int]:
+    """The float16 steps whose NaN has no sign, or none that is seen. It is not in the first `terms` outputs."""
+    steps, seen = expression.steps, set(expression.outputs[terms:])
     applies = [(index, step) for index, step in enumerate(steps) if isinstance(step, plan.Apply)]
     signless = {index for index, step in enumerate(steps) if isinstance(step, plan.Result)}
     for index, step in applies:

@@ -30,6 +30,7 @@ class State(NamedTuple):
 
 # `{f}` is f32 or f64, and `{real}` float or double.
 _TOTAL = State("state = total_push_{f}(state, x);", "a = total_merge_{f}(a, b);")
+_TOTAL_OF_HALVES = _TOTAL._replace(push="state = halves_push_{f}(state, x);", seal="state = halves_sealed_{f}(state);")
 _MOMENTS = State(
     "state = moments_push_{f}(state, x);",
     "a = moments_merge_{f}(a, b);",
@@ -101,12 +102,13 @@ def _first_extreme(op: str, dtype: DTypeName) -> State:
     return State(push, "a.low.xyz = first_entry(a.low.xyz, b.low.xyz);", "Quad(uvec4(~0u), uvec4(0u))")
 
 
-def reducer(op: str, dtype: DTypeName) -> tuple[State, str]:
-    """The state, and an expression for the result's bits."""
+def reducer(op: str, dtype: DTypeName, *, of_halves: bool = False) -> tuple[State, str]:
+    """The state, and an expression for the result's bits. Terms `of_halves` are casts of float16."""
     if ops.REDUCERS[op].gives_index:
         return _first_extreme(op, dtype), "uvec2(state.low.z, 0u)"
     if dtype in REALS and op in FLOAT_REDUCERS:
         (state, result), words = FLOAT_REDUCERS[op], REALS[dtype]._asdict()
+        state = _TOTAL_OF_HALVES if of_halves and state is _TOTAL else state
         push, merge, empty, seal = (each.format(**words) for each in (state.push, state.merge, state.empty, state.seal))
         state = State(push, merge, empty, state.max_run, seal)
         return state, operations.to_bits(dtype, result.format(**words))

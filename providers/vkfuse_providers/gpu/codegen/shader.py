@@ -166,9 +166,10 @@ class Source:
         *,
         result_dtypes: Sequence[DTypeName] = (),
         lanes: int = 4,
+        terms: int = 0,
         restride: Callable[[Strides], Strides] = tuple,
     ) -> str:
-        """expression.glsl, filled in. `targets` are for the last outputs.
+        """expression.glsl, filled in. `targets` are for the last outputs, and the first `terms` are only reduced.
 
         `restride` maps the expression's strides to the kernel's spaces.
         """
@@ -181,7 +182,7 @@ class Source:
         numbers: dict[int, str] = {}
 
         # A plain float16 is stored from its value before rounding, which spares a conversion there and back.
-        plain, unrounded = plain_steps(expression), set[int]()
+        plain, unrounded = plain_steps(expression, terms), set[int]()
 
         def fetched(index: int, quad: str) -> str:
             fetch.append(f"    loads.quads[{len(fetch)}] = {quad};")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import vkfuse_shaders
-from vkfuse_plan import plan
+from vkfuse_plan import ops, plan
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.reducers import State, clean_bits, empty_state, include_reducers, reducer
@@ -18,10 +18,20 @@ class States(NamedTuple):
     kept: list[tuple[State, int]]
 
 
+def _was_float16(body: plan.Expression, index: int) -> bool:
+    step = body.steps[index]
+    if not isinstance(step, plan.Apply) or (step.op, step.dtype) != (ops.CAST, "float32"):
+        return False
+    return body.steps[step.args[0]].dtype == "float16"
+
+
 def write_states(source: Source, body: plan.Expression, reduces: Sequence[plan.Reduce]) -> States:
     """For reductions of the first outputs of `body`. Those of one value that keep the same state share it."""
     dtypes, outputs = body.dtypes[: len(reduces)], body.outputs[: len(reduces)]
-    rules = [reducer(reduce.op, dtype) for reduce, dtype in zip(reduces, dtypes, strict=True)]
+    rules = [
+        reducer(reduce.op, dtype, of_halves=_was_float16(body, step))
+        for reduce, dtype, step in zip(reduces, dtypes, outputs, strict=True)
+    ]
     wanted = [(state, step) for (state, _), step in zip(rules, outputs, strict=True)]
     states = list(dict.fromkeys(wanted))
     lines: dict[str, list[str]] = {"empty": [], "push": [], "seal": [], "merge": [], "conclude": []}

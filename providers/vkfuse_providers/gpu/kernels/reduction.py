@@ -81,7 +81,11 @@ def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> N
     body, epilogue = group.body, group.epilogue
     source = Source(program, loads_of(body, epilogue), list(zip(outputs, epilogue.dtypes, strict=True)))
     body_text = source.expression(
-        "body", body, "Place", restride=lambda strides: tuple(strides[axis] for axis in kept_axes + reduced_axes)
+        "body",
+        body,
+        "Place",
+        terms=len(group.reduces),
+        restride=lambda strides: tuple(strides[axis] for axis in kept_axes + reduced_axes),
     )
     epilogue_text = source.expression(
         "epilogue",

@@ -56,6 +56,7 @@ def rowwise(program: Program, group: plan.RowwiseGroup, outputs: Slots) -> None:
         "Place",
         targets,
         result_dtypes=group.result_dtypes,
+        terms=len(group.reduces),
         restride=lambda strides: tuple(strides[axis] for axis in kept_axes + row_axes),
     )
     states, step_levels = write_states(source, body, group.reduces), _levels(group)

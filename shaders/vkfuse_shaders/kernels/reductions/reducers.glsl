@@ -25,6 +25,19 @@ Quad total_added_$f($real4 old, $real x, $real unshrunk, $real shrink) {
 
 Quad total_push_$f(Quad state, $real x) { return total_added_$f(values_$f(state), as_term_$f(x), x, SHRINK_$f); }
 
+// Terms that were float16 cannot overflow, so Dekker's sum alone will do. Its shrunk copy only has to pass on infinity.
+Quad halves_push_$f(Quad state, $real x) {
+    $real4 old = values_$f(state);
+    precise $real term = as_term_$f(x), sum = old.x + term;
+    precise $real lost = old.y + ((old.x - sum) + term);
+    return quad_$f($real4(sum, lost, 0.0, 0.0));
+}
+
+Quad halves_sealed_$f(Quad state) {
+    $real4 parts = values_$f(state);
+    return quad_$f($real4(parts.xy, parts.x * SHRINK_$f, 0.0));
+}
+
 Quad total_merge_$f(Quad first, Quad second) {
     $real4 a = values_$f(first), b = values_$f(second);
     precise $real lost = a.y + b.y, shrunk_lost = a.w + b.w;
