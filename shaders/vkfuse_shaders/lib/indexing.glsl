@@ -28,7 +28,6 @@ bool hold_parameters(uint zero) {
 bool are_parameters_held = hold_parameters(0u);  // before main
 uint held_parameter(uint index) { return held_parameters[index]; }
 #define parameter held_parameter
-#define array_start(binding) parameter(2u + binding)
 #endif
 
 // How an access reaches a thread's four elements.

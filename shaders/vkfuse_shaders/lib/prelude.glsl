@@ -42,7 +42,7 @@ uint parameter(uint index) { return parameters[parameters_at + gl_WorkGroupID.z 
 // Two zeros that are known only at run time, for hiding a value from the compiler: neither number reaches 2^31.
 #define HIDDEN_ZERO (parameters_at >> 31)
 #define OTHER_HIDDEN_ZERO (parameter_count >> 31)
-uint array_start(uint binding) { return parameter(2u + binding); }
+#define array_start(binding) parameter(2u + (binding))
 
 // Grids are rounded up, folded into two axes and cut into pieces. This gives back the plain number.
 uint group_number() { return parameter(0u) + gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
