@@ -27,6 +27,7 @@ bool hold_parameters(uint zero) {
 
 bool are_parameters_held = hold_parameters(0u);  // before main
 uint held_parameter(uint index) { return held_parameters[index]; }
+#undef parameter
 #define parameter held_parameter
 #endif
 

@@ -38,7 +38,7 @@ layout(push_constant) uniform Push { uint parameters_at; uint parameter_count; }
 layout(binding = 0) readonly restrict buffer Parameters { uint parameters[]; };
 
 // Each layer of the grid is a dispatch of its own, with its own parameters.
-uint parameter(uint index) { return parameters[parameters_at + gl_WorkGroupID.z * parameter_count + index]; }
+#define parameter(index) parameters[parameters_at + gl_WorkGroupID.z * parameter_count + (index)]
 // Two zeros that are known only at run time, for hiding a value from the compiler: neither number reaches 2^31.
 #define HIDDEN_ZERO (parameters_at >> 31)
 #define OTHER_HIDDEN_ZERO (parameter_count >> 31)
