@@ -26,6 +26,12 @@ from vkfuse_providers.spec.provider import check_extra_dtypes
 _GENERAL = {"channels_last_convolution": "convolution", "fused_matmul": "matmul_epilogue"}
 
 
+def _overrides_only(provider: Provider[Any], general: str, special: str) -> bool:
+    """Whether the provider's last word on the general case was written without the special one in mind."""
+    owners = (vars(each) for each in (provider, *type(provider).__mro__))
+    return special not in next(names for names in owners if names.keys() & {special, general, "prepare"})
+
+
 class Prepared(NamedTuple):
     task: Task[Any]
     # The plugin whose code the task is, unless it is the provider's own.
@@ -87,7 +93,7 @@ class Extensions:
         if (general := _GENERAL.get(group.kind)) is None:
             return False
         replaced = {each.entry_point for _, each in self.replacements if provider.name in each.providers}
-        return general in replaced and group.kind not in replaced
+        return group.kind not in replaced and (general in replaced or _overrides_only(provider, general, group.kind))
 
     def _kept_apart(
         self, task: Task[Any], provider: Provider[Any], group: plan.Group, *, is_replaced: bool

@@ -27,7 +27,7 @@ class Plain(ArrayProvider):
     matmul_epilogue = convolution
 
 
-def _replacement(provider, group):
+def plain_task(provider, group):
     return numpy_task(provider, group, lambda operands: _compute(group, operands))
 
 
@@ -38,4 +38,4 @@ def vkfuse_provider():
 
 @hookimpl
 def vkfuse_replacements():
-    return [Replacement(each, ["cpu"], _replacement) for each in ("convolution", "matmul_epilogue")]
+    return [Replacement(each, ["cpu"], plain_task) for each in ("convolution", "matmul_epilogue")]

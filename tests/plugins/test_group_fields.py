@@ -14,6 +14,7 @@ from support.quantised import of_bytes, shifted
 import vkfuse as vf
 
 X, Q, G = normal(9, 4), normal(4, 2, seed=1), normal(4, 4, seed=2) + 4 * np.eye(4, dtype=np.float32)
+PLAIN = {"plain": "plain_convolutions", "wrapping": "wrapping"}
 
 
 def cases():
@@ -39,9 +40,9 @@ def test_a_plugin_computes_each_from_its_fields(start_daemon, tmp_path, name):
         np.testing.assert_allclose(found.numpy(), expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["plain", "cpu"], ids=["implemented", "replaced"])
+@pytest.mark.parametrize("name", ["plain", "cpu", "wrapping"], ids=["implemented", "replaced", "wrapped"])
 def test_a_plugin_that_knows_only_plain_convolutions_gets_them_all(start_daemon, tmp_path, name):
-    start_daemon(name, further_variables=with_plugins(tmp_path, Path(__file__).parent, plain="plain_convolutions"))
+    start_daemon(name, further_variables=with_plugins(tmp_path, Path(__file__).parent, **PLAIN))
     x, w = (whole(*shape, dtype=np.float16) // 5 for shape in ((2, 17, 3, 5), (17, 17, 1, 1)))
     found = vf.nn.conv2d(vf.nn.conv2d(x, w) + 2, w)
     assert "channels_last_convolution" in planned_kinds(found)
@@ -53,9 +54,9 @@ def test_a_plugin_that_knows_only_plain_convolutions_gets_them_all(start_daemon,
     np.testing.assert_array_equal(found.numpy(), layers.conv2d(layers.conv2d(wide(x), wide(w)) + 2, wide(w)))
 
 
-@pytest.mark.parametrize("name", ["plain", "cpu"], ids=["implemented", "replaced"])
+@pytest.mark.parametrize("name", ["plain", "cpu", "wrapping"], ids=["implemented", "replaced", "wrapped"])
 def test_a_plugin_that_knows_only_plain_products_gets_them_all(start_daemon, tmp_path, name):
-    start_daemon(name, further_variables=with_plugins(tmp_path, Path(__file__).parent, plain="plain_convolutions"))
+    start_daemon(name, further_variables=with_plugins(tmp_path, Path(__file__).parent, **PLAIN))
     x, packed, scales = whole(2, 32), of_bytes(5, 16), whole(5, 2)
     lazy = vf.asarray(packed), vf.asarray(scales)
     found = x @ shifted(vf, *lazy).T + 1
