@@ -47,7 +47,7 @@ _LAUNCH_S = 4e-6
 _BUS_S_PER_BYTE = 1 / 25e9
 _MIN_PIECE = 16
 _MAX_COPIES = 256
-# Timestamps cost a call about 20 µs. So of the short submissions of one kind, only one in so many has them. All that
+# Timestamps cost a call about 15 µs. So of the short submissions of one kind, only one in so many has them. All that
 # should take less than `_TINY_S` are one kind, and so are others with the same chains and nearly the same estimate.
 _TINY_S, _SHORT_S, _TIMED_EVERY, _MAX_KINDS = 20e-6, 0.002, 7, 256
 _MAX_TIMINGS = 1 << 12
