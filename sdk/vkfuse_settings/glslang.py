@@ -10,7 +10,7 @@ from typing import NamedTuple
 import platformdirs
 
 # From here on, it compiles every kernel.
-WANTED = (15, 3)
+WANTED = (15, 1)
 INSTALL = "vkfuse install-glslang"
 # A folder of conda packages gets this file last, so one without it is not whole.
 READY = ".ready"

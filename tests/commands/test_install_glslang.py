@@ -62,7 +62,7 @@ def machine(tmp_path):
 def test_the_newest_that_runs_and_is_whole_is_found(tmp_path, monkeypatch):
     own = tmp_path / "shared", tmp_path / "users"
     monkeypatch.setattr(glslang, "own_folders", lambda: own)
-    texts = {"a/glslang": "#!/bin/sh\nexit 1", "b/glslangValidator": script(9.9), "c/glslang": script(15.2)}
+    texts = {"a/glslang": "#!/bin/sh\nexit 1", "b/glslangValidator": script(9.9), "c/glslang": script(15.0)}
     texts |= {"users/bin/glslang": script("15.10")}
     broken, old, newer, newest = (put(tmp_path / name, text) for name, text in texts.items())
 
@@ -71,7 +71,7 @@ def test_the_newest_that_runs_and_is_whole_is_found(tmp_path, monkeypatch):
         return glslang.find()
 
     assert [found("x"), found("xa"), found("ab")] == [None, (broken, None), (old, (9, 9))]
-    assert found("abc") == found("cba") == (newer, (15, 2)) and not glslang.find().is_new_enough
+    assert found("abc") == found("cba") == (newer, (15, 0)) and not glslang.find().is_new_enough
     (own[1] / glslang.READY).touch()
     assert found("abc") == (newest, (15, 10)) and glslang.find().is_new_enough
     assert glslang.find(tmp_path / "b/glslangValidator").path == old
@@ -82,7 +82,7 @@ def test_it_is_installed_once_and_daemons_and_the_service_take_it(machine, chann
     options = {"env": os.environ | machine, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     both = [subprocess.Popen([*COMMAND, *command], **options) for _ in range(2)]
     printed, said = zip(*[each.communicate(timeout=PATIENCE_S) for each in both], strict=True)
-    assert printed == (f"{tool}\n",) * 2 and "".join(said).count("installing glslang >=15.3 from") == 1, said
+    assert printed == (f"{tool}\n",) * 2 and "".join(said).count("installing glslang >=15.1 from") == 1, said
     again = vkfuse("install-glslang", "--channel", tmp_path / "nowhere", **machine)
     assert (again.returncode, again.stdout, again.stderr) == (0, f"{tool}\n", "")
 

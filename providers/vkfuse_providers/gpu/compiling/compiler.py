@@ -22,7 +22,7 @@ from vkfuse_settings import glslang
 
 log = logging.getLogger("vkfuse")
 
-LEAST_GLSLANG: dict[Feature, tuple[int, int]] = {"cooperative_matrix": (12, 3), "cooperative_matrix2": (15, 1)}
+LEAST_GLSLANG: dict[Feature, tuple[int, int]] = {"cooperative_matrix": (12, 3), "cooperative_matrix2": glslang.WANTED}
 _TIMEOUT_S = 120
 _SPIRV_MAGIC = struct.pack("I", 0x07230203)
 
