@@ -7,7 +7,9 @@ from vkfuse_providers.gpu.device.features import THREADS, Limits
 from vkfuse_providers.tuning.speeds import MEASURED
 
 _USUAL = {"float16", "float64", "int64", "float_controls", "subnormals", "subgroups"}
-_H100 = Cores(132, 32, (16, 16, 16), frozenset({128, 256}), True, speeds=MEASURED["nvidia", "data_centre"])
+_H100 = Cores(
+    132, 32, (16, 16, 16), frozenset({128, 256}), True, speeds=MEASURED["nvidia", "data_centre"], holds_lines=True
+)
 # The features, the processors, the size of a binding, and the scratch that is to spare.
 MACHINES = {
     "H100": ({*_USUAL, "cooperative_matrix", "cooperative_matrix2"}, _H100, 1 << 31, 1 << 30),

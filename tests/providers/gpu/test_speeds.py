@@ -40,9 +40,10 @@ def made_up_matrices(monkeypatch):
 def chosen(tmp_path):
     compiler, limits = Compiler(find_glslang(), frozenset(), tmp_path), Limits(1 << 31, 32, 65535, 48 << 10, 1 << 25)
 
-    def chosen(device, m, k, n, dtype):
+    def chosen(device, m, k, n, dtype, holds_lines=True):
         features = frozenset({"float16", "cooperative_matrix", "subgroups"})
-        machine = Machine(compiler, limits, features, True, cores.find_cores(device), THREADS, 1 << 30)
+        found = replace(cores.find_cores(device), holds_lines=holds_lines)
+        machine = Machine(compiler, limits, features, True, found, THREADS, 1 << 30)
         (call,) = plan_of(lazy(m, k, dtype=dtype) @ lazy(k, n, dtype=dtype)).calls
         program = Program.for_group(machine, call.group)
         emit(program, call.group, range(program.input_count, program.array_count))
@@ -92,6 +93,11 @@ def test_every_row_has_every_tile():
 )
 def test_the_choices_on_an_h100(chosen, sizes, dtype, names):
     assert chosen(H100, *sizes, dtype) >= names
+
+
+def test_nothing_is_packed_for_matrices_that_would_pass_through_shared_memory(chosen):
+    assert "tiles" in chosen(H100, 4096, 4096, 4096, "float32", holds_lines=False)
+    assert "tensor" in chosen(H100, 4096, 4096, 4096, "float16", holds_lines=False)
 
 
 def test_a_new_row_changes_the_choices_of_its_own_devices_only(monkeypatch, chosen):

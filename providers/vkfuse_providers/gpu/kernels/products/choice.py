@@ -154,7 +154,7 @@ def methods_for(program: Program, product: Product, outputs: Slots, usual: str |
     tiles = {method: each for method in methods if (each := _usable_tiles(program, method, product))}
     if usual or cores.has_slow_matrices:
         return usual or "tiles", list(tiles)
-    if not program.speeds.ranks_products:
+    if not (program.speeds.ranks_products and cores.holds_lines):
         return [method for method in tiles if method not in PACKING][-1], list(tiles)
     problem = _Problem.of(program, product)
     return min(tiles, key=lambda method: _best(method, tiles[method], *problem)[0]), list(tiles)

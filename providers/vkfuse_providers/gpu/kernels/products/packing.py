@@ -14,7 +14,7 @@ from vkfuse_providers.gpu.codegen.program import Program
 from vkfuse_providers.gpu.codegen.shader import Source
 from vkfuse_providers.gpu.kernels.products.product import Centred, Product, operand_mode, pair
 
-_THREADS = 256
+_THREADS, _MAX_THREADS = 256, 512
 # The quads that a thread holds in registers.
 _MAX_HELD_QUADS = 8
 # Where lines lie side by side, a workgroup takes at least this many, so that its loads are whole sectors.
@@ -144,15 +144,14 @@ def new_slots(program: Program, lines: Lines, matrices: int) -> list[int]:
 
 
 @opaque
-def _lines_of_workgroup(blocks: int, sharers: int, most_held: int, fewest: int) -> int:
-    """As many as leave a thread no more blocks than it can hold."""
-    return max(_THREADS // (sharers * power_of_two(blocks / most_held)), fewest)
-
-
-@opaque
-def _held(blocks: int, abreast: int, most: int) -> int:
-    rounds = -(-blocks // (abreast * most))
-    return -(-blocks // (abreast * rounds))
+def _workgroup(blocks: int, sharers: int, most_held: int, fewest_lines: int) -> tuple[int, int, int]:
+    """Its threads, its lines, and the blocks that a thread holds at once: all its own, unless lines are too long."""
+    per_line = sharers * power_of_two(blocks / most_held)
+    threads = min(max(fewest_lines * per_line, _THREADS), _MAX_THREADS)
+    lines = max(threads // per_line, fewest_lines)
+    abreast = threads // (sharers * lines)
+    rounds = -(-blocks // (abreast * most_held))
+    return threads, lines, -(-blocks // (abreast * rounds))
 
 
 def pack(program: Program, lines: Lines, slots: list[int], first: int, count: int) -> None:
@@ -188,12 +187,12 @@ def pack(program: Program, lines: Lines, slots: list[int], first: int, count: in
     mode = mode if k_is_contiguous and not flags["FILTERS"] else Mode.GATHER
     blocks, sharers = _blocks(program, lines), _sharers(program)
     most_held = _MAX_HELD_QUADS // (1 if flags["HALVES"] else 2)
-    own_lines = int(_lines_of_workgroup(blocks, sharers, most_held, 2 if k_is_contiguous else _MIN_LINES_ACROSS))
-    held = _held(blocks, _THREADS // (sharers * own_lines), most_held)
+    fewest = 2 if k_is_contiguous else _MIN_LINES_ACROSS
+    threads, own_lines, held = map(int, _workgroup(blocks, sharers, most_held, fewest))
     source.access(Access(load.offset, load.strides[:-2]))
     geometry = Geometry([lines.stack], source.accesses)
     own = [lines.line_count, lines.pitch, lines.terms, lines.chunk, blocks, math.prod(lines.stack), first, lines.taps]
     groups = count * -(-lines.pitch // own_lines)
     work = times(groups * blocks, 48.0 * sharers * own_lines)
     constants = (*geometry.constants([mode]), sharers, own_lines, held)
-    source.dispatch(text, constants, geometry.words(own), groups, work, threads=_THREADS, holds_parameters=True)
+    source.dispatch(text, constants, geometry.words(own), groups, work, threads=threads, holds_parameters=True)
