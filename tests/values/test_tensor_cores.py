@@ -148,6 +148,14 @@ def test_images_that_halves_cannot_hold_are_convolved_in_float32(method, taps):
 
 
 @only("halves")
+def test_groups_that_repeat_an_image_take_its_own_scale(method):
+    x, w = normal(3, 1, 6, 7) * np.float32([1, 1e3, 1e-9]).reshape(3, 1, 1, 1), normal(40, 1, 3, 3)
+    exact, magnitudes = layers.conv2d(wide(x), wide(w)), layers.conv2d(abs(wide(x)), abs(wide(w)))
+    lazy = vf.nn.conv2d(vf.broadcast_to(vf.asarray(x), (3, 2, 6, 7)), w, groups=2)
+    assert_within(read_by(method, lazy), exact, PRODUCT * magnitudes)
+
+
+@only("halves")
 def test_a_workgroup_stands_in_for_several_tiles(method):
     a, b = normal(300, 9, 8), normal(300, 8, 9)
     a[::7, 3, 0], b[299, 0, 8] = 1e-20, 1e25

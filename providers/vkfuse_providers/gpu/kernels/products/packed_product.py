@@ -60,7 +60,8 @@ def packed_product(program: Program, product: Product, tiling: Tiling, outputs: 
     total, operands = math.prod(product.spaces[0]), _operands(program, product, tiling, compute)
     step = per_pass(program, product, tiling, total)
     is_whole = step == total
-    are_shared = [is_whole and not any(each.load.strides[:-2]) for each in operands]
+    # The scales of images are stored for each group, even where the groups repeat one image.
+    are_shared = [is_whole and each.image_scales is None and not any(each.load.strides[:-2]) for each in operands]
     as_stored = packing.as_stored(program, product) if tiling.method == "packed_weights" else None
     sides = [product.weights_side] if as_stored else [0, 1]
     slots: dict[int, list[int]] = {}
