@@ -172,8 +172,9 @@ def _most_chunks(problem: _Problem) -> int:
 
 def _chunk(problem: _Problem, method: str, tile: Tile, wanted: int) -> int:
     """The terms in each of about `wanted` chunks."""
-    chunks: int = largest([wanted, -(-problem.k // _longest_chunk(problem, method, tile))])
     grain = _grain(problem, method, tile)
+    # `_best` rounds the sizes up, after which a grain that only just fits the scratch no longer does.
+    chunks: int = largest([wanted, -(-problem.k // (_longest_chunk(problem, method, tile) or grain))])
     return -(-problem.k // (chunks * grain)) * grain
 
 
