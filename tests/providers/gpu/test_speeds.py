@@ -1,5 +1,6 @@
 """Which row of speeds a device gets, and what `auto` makes of it."""
 
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -40,11 +41,11 @@ def made_up_matrices(monkeypatch):
 def chosen(tmp_path):
     compiler, limits = Compiler(find_glslang(), frozenset(), tmp_path), Limits(1 << 31, 32, 65535, 48 << 10, 1 << 25)
 
-    def chosen(device, m, k, n, dtype, holds_lines=True):
+    def chosen(device, m, k, n, dtype, stack=(), holds_lines=True):
         features = frozenset({"float16", "cooperative_matrix", "subgroups"})
         found = replace(cores.find_cores(device), holds_lines=holds_lines)
         machine = Machine(compiler, limits, features, True, found, THREADS, 1 << 30)
-        (call,) = plan_of(lazy(m, k, dtype=dtype) @ lazy(k, n, dtype=dtype)).calls
+        (call,) = plan_of(lazy(*stack, m, k, dtype=dtype) @ lazy(k, n, dtype=dtype)).calls
         program = Program.for_group(machine, call.group)
         emit(program, call.group, range(program.input_count, program.array_count))
         return {name for names in program.choices.made.values() for name in names}
@@ -98,6 +99,17 @@ def test_the_choices_on_an_h100(chosen, sizes, dtype, names):
 def test_nothing_is_packed_for_matrices_that_would_pass_through_shared_memory(chosen):
     assert "tiles" in chosen(H100, 4096, 4096, 4096, "float32", holds_lines=False)
     assert "tensor" in chosen(H100, 4096, 4096, 4096, "float16", holds_lines=False)
+
+
+@pytest.mark.parametrize(("stack", "m"), [((256,), 1), ((70,), 3), ((8, 5), 10)])
+def test_short_matrices_that_share_their_weights_are_multiplied_as_one(chosen, stack, m):
+    whole = chosen(H100, math.prod(stack) * m, 4096, 4096, "float16")
+    assert chosen(H100, m, 4096, 4096, "float16", stack) == whole
+
+
+def test_rows_that_only_just_fit_the_spare_memory(chosen):
+    for m in range((1 << 24) - 700, (1 << 24) - 550, 20):
+        assert chosen(H100, m, 32, 72, "float16") & {"tensor", "packed", "packed_weights"}
 
 
 def test_a_new_row_changes_the_choices_of_its_own_devices_only(monkeypatch, chosen):

@@ -1,5 +1,7 @@
 """Dispatches for matrix products."""
 
+import math
+
 from vkfuse_plan import ops, plan
 from vkfuse_plan.dtypes import DTypeName, working_name
 from vkfuse_plan.fusion import operands
@@ -35,7 +37,8 @@ def matmul(program: Program, group: plan.MatmulGroup, outputs: Slots, compute: C
     dtype, side = working_name(group.a.dtype), least(group.m, group.n)
     product, sides = Product.of(group, dtype), sides_of(program, plan.FusedMatmulGroup.of(group))
     usual, own = direct_methods(program, sides)
-    usual, possible = usual or ("reduction" if side <= THIN or dtype not in REALS else None), list[str]()
+    is_thin = least(math.prod(product.spaces[1]), group.n) <= THIN
+    usual, possible = usual or ("reduction" if is_thin or dtype not in REALS else None), list[str]()
     if dtype in REALS:
         usual, possible = methods_for(program, product, outputs, usual)
     assert usual is not None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import vkfuse_shaders
-from vkfuse_plan import ops, plan
+from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.dtypes import DTypeName
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu.codegen import operations
@@ -16,6 +16,8 @@ from vkfuse_providers.spec import Declined
 
 # A product with no more rows or columns than this is bound by memory, and a tile would be mostly padding.
 THIN = 4
+# Matrices with fewer rows would leave much of a tile empty, and each would read the weights that they share.
+_SHORT = 64
 # What each kernel builds on, after product.glsl.
 _LIBRARIES = {
     "convolve.comp": (),
@@ -62,10 +64,16 @@ class Product:
 
     @classmethod
     def of(cls, group: plan.MatmulGroup, dtype: DTypeName, centred: Centred | None = None) -> "Product":
-        b, rank = group.b, len(group.batch)
-        b = plan.Load(b.dtype, b.operand, b.offset, (*b.strides[:-2], b.strides[-1], b.strides[-2]))
-        axes = tuple(range(rank)), (rank,), (rank + 1,)
-        return cls(group.a, b, group.k, dtype, group.shape, axes, group.epilogue, centred)
+        """Short matrices that share `b` become the rows of one, if those lie evenly."""
+        a, b, rank = group.a, group.b, len(group.batch)
+        stack = rank
+        if rank and not any(b.strides[:-2]) and group.m < _SHORT:
+            _, (steps,) = layout.collapse(group.shape[:-1], [a.strides[:-1]])
+            if len(steps) == 1:
+                a, stack = plan.Load(a.dtype, a.operand, a.offset, (*steps, a.strides[-1])), 0
+        b = plan.Load(b.dtype, b.operand, b.offset, (*b.strides[:stack], b.strides[-1], b.strides[-2]))
+        axes = tuple(range(stack)), tuple(range(stack, rank + 1)), (rank + 1,)
+        return cls(a, b, group.k, dtype, group.shape, axes, group.epilogue, centred)
 
     @property
     def weights_side(self) -> int:
