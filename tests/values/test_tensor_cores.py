@@ -235,6 +235,12 @@ def test_operands_larger_than_the_spare_memory_are_packed_in_passes(start_daemon
         assert_same(read_by(method, vf.asarray(a) @ b + 1), (wide(a) @ wide(b)).astype(dtype) + 1)
 
 
+def test_long_columns_are_packed_by_no_more_subgroups_than_the_device_allows(start_daemon):
+    force(start_daemon, "halves", tile="32x64x32,split_k=1")
+    a, b = normal(40, 3000), normal(3000, 24)
+    assert_each_close(read_by("halves", vf.asarray(a) @ b), a, b)
+
+
 @only("tensor")
 def test_convolutions_with_channels_last(method):
     for found, expected in convnets.wide_layers():

@@ -15,6 +15,8 @@ from vkfuse_providers.gpu.codegen.shader import Source
 from vkfuse_providers.gpu.kernels.products.product import Centred, Product, operand_mode, pair
 
 _THREADS, _MAX_THREADS = 256, 512
+# lavapipe allows no more in a workgroup.
+_MAX_SUBGROUPS = 32
 # The quads that a thread holds in registers.
 _MAX_HELD_QUADS = 8
 # Where lines lie side by side, a workgroup takes at least this many, so that its loads are whole sectors.
@@ -144,10 +146,10 @@ def new_slots(program: Program, lines: Lines, matrices: int) -> list[int]:
 
 
 @opaque
-def _workgroup(blocks: int, sharers: int, most_held: int, fewest_lines: int) -> tuple[int, int, int]:
+def _workgroup(blocks: int, sharers: int, most_held: int, fewest_lines: int, lanes: int) -> tuple[int, int, int]:
     """Its threads, its lines, and the blocks that a thread holds at once: all its own, unless lines are too long."""
     per_line = sharers * power_of_two(blocks / most_held)
-    threads = min(max(fewest_lines * per_line, _THREADS), _MAX_THREADS)
+    threads = min(max(fewest_lines * per_line, _THREADS), _MAX_THREADS, _MAX_SUBGROUPS * lanes)
     lines = max(threads // per_line, fewest_lines)
     abreast = threads // (sharers * lines)
     rounds = -(-blocks // (abreast * most_held))
@@ -188,7 +190,9 @@ def pack(program: Program, lines: Lines, slots: list[int], first: int, count: in
     blocks, sharers = _blocks(program, lines), _sharers(program)
     most_held = _MAX_HELD_QUADS // (1 if flags["HALVES"] else 2)
     fewest = 2 if k_is_contiguous else _MIN_LINES_ACROSS
-    threads, own_lines, held = map(int, _workgroup(blocks, sharers, most_held, fewest))
+    threads, own_lines, held = map(
+        int, _workgroup(blocks, sharers, most_held, fewest, program.machine.cores.subgroup_size)
+    )
     source.access(Access(load.offset, load.strides[:-2]))
     geometry = Geometry([lines.stack], source.accesses)
     own = [lines.line_count, lines.pitch, lines.terms, lines.chunk, blocks, math.prod(lines.stack), first, lines.taps]
