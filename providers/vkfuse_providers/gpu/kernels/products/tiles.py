@@ -44,7 +44,8 @@ def shared_room(program: Program, product: Product) -> int:
 
 def _fits(program: Program, method: str, tile: Tile, product: Product) -> bool:
     cores, room = program.machine.cores, shared_room(program, product)
-    if product.centred is not None and tile.m != tile.n:
+    # A deep tile gains nothing from a covariance's two operands being the same data, and plain ones gain much.
+    if product.centred is not None and (tile.m != tile.n or (method == "tiles" and tile.teams > 1)):
         return False
     if method == "tensor2":
         return tile.threads in cores.matrix2_threads
