@@ -55,10 +55,9 @@ $real4 as_reals(Quad quad) {
 
 $real4 pixels_at(uvec4 start, uvec2 spaced) {
     uvec2 place = IS_SPACED ? spaced / SPACINGS : spaced;
-    Quad quad = Quad(uvec4(0u), uvec4(0u));
-    if (all(lessThan(spaced, EXTENT)) && (!IS_SPACED || place * SPACINGS == spaced))
-        quad = read4_$images(start + place.x * PIXEL_STEPS.x + place.y * PIXEL_STEPS.y, mode(IMAGES));
-    return as_reals(quad);
+    bool is_pixel = all(lessThan(spaced, EXTENT)) && (!IS_SPACED || place * SPACINGS == spaced);
+    uint offset = is_pixel ? place.x * PIXEL_STEPS.x + place.y * PIXEL_STEPS.y : 0u;
+    return mix($real4(0.0), as_reals(read4_$images(start + offset, mode(IMAGES))), bvec4(is_pixel));
 }
 
 $real4 sums[ROWS * COLUMNS];
