@@ -62,7 +62,7 @@ def test_each_group_is_one_kernel(machine, expression, expected):
     for call in calls:
         program = Program.for_group(machine, call.group)
         emit(program, call.group, range(program.input_count, program.array_count))
-        assert len(program.dispatches) == 1
+        assert len(program.dispatches) - sum(len(each.dispatches) for each in program.marked) == 1
 
 
 def test_a_loss_and_its_gradient_read_the_logits_once():

@@ -16,6 +16,8 @@ PACKING = ("packed", "packed_weights", "halves")
 _MAX_SUM_NBYTES = 256
 # A thread has no registers for the addresses of more quads than this, unless each is one load.
 _MAX_GATHERED_QUADS = 8
+# Nor for those of more pixels and terms than this, as each pixel has an address of its own.
+_MAX_TAPPED_SIZE = 128 * 32
 # For a convolution's list of terms, and for the flag of a product in halves.
 _TERMS_NBYTES, _FLAG_NBYTES = 16 * FOLD, 16
 
@@ -57,6 +59,8 @@ def _fits(program: Program, method: str, tile: Tile, product: Product) -> bool:
     part_m, part_n = tile.part(tile.threads // cores.subgroup_size)
     if part_m < cores.matrix_shape[0] or part_n < 2 * cores.matrix_shape[1] or staging_nbytes(tile, cores) > room:
         return False
+    if method == "packed" and product.convolution and math.prod(product.convolution.w.shape[3:]) > 1:
+        return (tile.n, tile.m)[product.weights_side] * tile.k <= _MAX_TAPPED_SIZE
     if method in PACKING:
         return True
     is_gathered = any(operand_mode(load)[0] != Mode.VECTOR for load in (product.a, product.b))
