@@ -26,7 +26,9 @@ const bool TRANSPOSES = false;  // plain weights would have to change their regi
 const uint ROW_WORDS = WIDTH + 4u;
 
 Sums sums[DOWN * ALONG];
-shared float offered[SUBGROUPS * SIDE * ROW_WORDS];
+// NVIDIA aligns an array only for its own elements, and matrices need more than a float does.
+shared vec4 offered[SUBGROUPS * SIDE * ROW_WORDS / 4u];
+#define OFFERED(at) offered[(at) / 4u][(at) % 4u]
 
 // What lies past the end may be a NaN, so both factors are put to zero there.
 uint kept(uvec2 terms, uint count) { return mix(0u, 0xffffu, terms.x < count) | mix(0u, 0xffff0000u, terms.y < count); }
@@ -91,8 +93,8 @@ void main() {
             uint at = gl_SubgroupID * SIDE * ROW_WORDS + j * SIDE;
             if (TRANSPOSES) {
                 if (HOLDS_LINES) CLEAR_RIGHT_HALF(sums[j]);
-                coopMatStore(sums[j], offered, at, ROW_WORDS, gl_CooperativeMatrixLayoutColumnMajor);
-            } else if (j < ALONG) coopMatStore(sums[j], offered, at, ROW_WORDS, gl_CooperativeMatrixLayoutRowMajor);
+                coopMatStore(sums[j], offered, at / 4u, ROW_WORDS / 4u, gl_CooperativeMatrixLayoutColumnMajor);
+            } else if (j < ALONG) coopMatStore(sums[j], offered, at / 4u, ROW_WORDS / 4u, gl_CooperativeMatrixLayoutRowMajor);
             // The later ones move up: an index that is not a constant would take them all out of their registers.
             else sums[j - ALONG] = sums[j];
         }
@@ -104,7 +106,7 @@ void main() {
             uint at = ((gl_SubgroupID - member) * SIDE + line) * ROW_WORDS + quad / QUADS + quad % QUADS * 4u * LINES;
             total4_t total = total4_t(0);
             [[unroll]] for (uint other = 0u; other < TEAM; other++, at += SIDE * ROW_WORDS)
-                total += total4_t(offered[at], offered[at + LINES], offered[at + 2u * LINES], offered[at + 3u * LINES]);
+                total += total4_t(OFFERED(at), OFFERED(at + LINES), OFFERED(at + 2u * LINES), OFFERED(at + 3u * LINES));
             uint row = top + line, column = cell.column + 4u * quad;
             FINISH(cell.stack, row, column, total)
         }
