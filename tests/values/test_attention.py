@@ -126,8 +126,11 @@ def test_a_query_that_sees_no_key_gives_zeros(provider, dtype):
     assert "attention" in kinds(result)
     with quietly():
         scores = np.where(seen & np.tri(37, 70, dtype=bool), wide(q) @ wide(k).mT * 12**-0.5, -np.inf)
-        expected = cleaned(np, softmax(np, scores)) @ wide(v)
-    assert_within(read(provider, result), expected, 1e-5 + np.finfo(dtype).eps * abs(expected), dtype)
+        weights = cleaned(np, softmax(np, scores))
+    # Tensor cores take the weights rounded to float16.
+    expected, rounded = weights @ wide(v), (dtype == np.float16) * weights @ abs(wide(v)) / 2
+    assert_within(read(provider, result), expected, 1e-5 + np.finfo(dtype).eps * (abs(expected) + rounded), dtype)
+    assert not result[..., 3, :].any()
 
 
 def places(xp, scores):

@@ -119,9 +119,8 @@ def test_convolutions(method):
         ((1, 1000, 5, 4), (20, 1000, 3, 3), {"padding": 1}),
     ):
         x, w, bias = (whole(*shape, dtype=dtype) // 3 for shape in (x_shape, w_shape, w_shape[:1]))
-        expected = layers.relu(layers.conv2d(wide(x), wide(w), **options).astype(dtype) + bias[:, None, None])
-        lazy = vf.nn.conv2d(vf.asarray(x), w, **options) + bias[:, None, None]
-        assert_same(read_by(method, vf.nn.relu(lazy)), expected)
+        expected = layers.relu(layers.conv2d(wide(x), wide(w), wide(bias), **options)).astype(dtype)
+        assert_same(read_by(method, vf.nn.relu(vf.nn.conv2d(vf.asarray(x), w, bias, **options))), expected)
 
 
 @only("packed", "packed_weights")
