@@ -246,7 +246,7 @@ def test_a_covariance_is_one_group_in_any_dtype(dtype):
 
 
 def test_einsum_contracts_the_cheap_pair_first_as_products():
-    a, v = vf.ones((300, 300)), vf.ones(300)
+    a, v = vf.asarray(np.ones((300, 300), np.float32)), vf.asarray(np.ones(300, np.float32))
     result = vf.einsum("ij,jk,k->i", a, a, v)
     summaries = [group.summary for group in vf.explain(result).groups if group.kind == "matmul_epilogue"]
     assert len(summaries) == 2
