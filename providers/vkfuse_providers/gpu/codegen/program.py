@@ -114,6 +114,11 @@ class Program:
     def speeds(self) -> Speeds:
         return self.machine.cores.speeds
 
+    @property
+    def core_count(self) -> int:
+        """The device's processors, or a guess if it does not tell."""
+        return self.machine.cores.count or self.speeds.cores
+
     def new_slot(self, nbytes: int) -> int:
         if nbytes // 4 > MAX_INDEX:
             raise Declined("its scratch is too large for one array: split it to stay on the GPU")

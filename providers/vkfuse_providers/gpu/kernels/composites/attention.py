@@ -8,7 +8,7 @@ from vkfuse_plan.fusion import lowering
 from vkfuse_providers.gpu.codegen.geometry import least
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
 from vkfuse_providers.gpu.kernels.composites import attention_kernels
-from vkfuse_providers.gpu.kernels.composites.attention_dispatches import Kernel, Operands, cores_of, dispatch, join
+from vkfuse_providers.gpu.kernels.composites.attention_dispatches import Kernel, Operands, dispatch, join
 
 # With fewer queries, the heads that share keys share a workgroup too.
 _FEW_QUERIES = 128
@@ -50,7 +50,7 @@ def _outermost(program: Program, job: Operands, compute: Compute) -> list[plan.L
 
 def _in_chunks(program: Program, job: Operands, kernel: Kernel) -> Operands:
     """Where the queries alone would leave processors idle, workgroups share out the keys."""
-    filling, groups, chunks = cores_of(program) * (3 if kernel.rows == 1 else 1), kernel.groups(job), 1
+    filling, groups, chunks = program.core_count * (3 if kernel.rows == 1 else 1), kernel.groups(job), 1
     if job.count > 2 * _LEAST_CHUNK:
         while groups * chunks < filling and 2 * chunks * _LEAST_CHUNK <= job.count:
             chunks *= 2

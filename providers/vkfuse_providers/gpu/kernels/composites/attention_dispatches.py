@@ -111,10 +111,6 @@ class Kernel(NamedTuple):
         return job.matrices * -(-job.length // self.rows) * -(-job.columns // self.columns)
 
 
-def cores_of(program: Program) -> int:
-    return program.machine.cores.count or program.speeds.cores
-
-
 def is_aligned(load: plan.Load, count: int) -> bool:
     """Whether its rows can be read `count` elements at a time."""
     return load.strides[-1] == 1 and all(step % count == 0 for step in (load.offset, *load.strides[:-1]))
@@ -220,7 +216,7 @@ def dispatch(program: Program, job: Operands, kernel: Kernel, target: int, marks
     jobs = groups = kernel.groups(job)
     work = times(jobs * job.chunk * (job.width + job.columns), kernel.rows * kernel.work_per_term)
     if is_repair := marks is not None and not kernel.is_guarded:
-        groups = _repairing_groups(jobs, cores_of(program))
+        groups = _repairing_groups(jobs, program.core_count)
     common = vkfuse_shaders.source(
         "attention.glsl",
         results=_results(source, job.zeroed, out),

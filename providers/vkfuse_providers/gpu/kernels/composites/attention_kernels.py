@@ -2,7 +2,7 @@
 
 from vkfuse_plan.composites.attention import weights_are_narrow
 from vkfuse_providers.gpu.codegen.program import Program
-from vkfuse_providers.gpu.kernels.composites.attention_dispatches import Kernel, Operands, cores_of, is_in_cells
+from vkfuse_providers.gpu.kernels.composites.attention_dispatches import Kernel, Operands, is_in_cells
 
 # What attention.comp needs with 128 threads and with 256, and attention_tensor2.comp with the driver's own share.
 SHARED_NBYTES, _SHARED_NBYTES_OF_256, _SHARED_NBYTES_OF_TENSOR2 = 29 << 10, 40 << 10, 48 << 10
@@ -32,7 +32,7 @@ def tiles_for_repairs(job: Operands) -> Kernel:
 
 
 def _tiles(program: Program, job: Operands) -> Kernel:
-    if job.matrices * job.length < 32 * cores_of(program):
+    if job.matrices * job.length < 32 * program.core_count:
         return _tiles_of(job, 128, 1)
     return _tiles_of(job, 256 if job.length > 96 and program.limits.shared_nbytes >= _SHARED_NBYTES_OF_256 else 128, 4)
 

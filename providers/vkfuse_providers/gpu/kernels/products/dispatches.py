@@ -69,7 +69,7 @@ def dispatch(
     tiles = groups = count * tiling.tiles
     pairs = {}
     if method == "tiles" and product.packed:
-        groups = _stand_in_groups(tiles, program.machine.cores.count or program.speeds.cores)
+        groups = _stand_in_groups(tiles, program.core_count)
         pairs["SPREAD"] = tiles, groups
     source, text = write_product(program, _KERNELS[method], product, outputs, **pairs)
     geometry = Geometry(product.spaces, source.accesses)

@@ -108,9 +108,7 @@ class Lines(NamedTuple):
 
 
 def block_terms(program: Program, dtype: DTypeName) -> int:
-    shape = program.machine.cores.matrix_shape
-    assert shape is not None
-    return shape[2] if dtype == "float32" else 2 * shape[2]
+    return program.machine.cores.matrix_side * (1 if dtype == "float32" else 2)
 
 
 def as_stored(program: Program, product: Product) -> plan.Load | None:
