@@ -21,7 +21,7 @@ from typing import Any
 import msgpack
 import zmq
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 PLAN_VERSION = 3
 # Some builds of Python do not have these in fcntl.
 F_ADD_SEALS, F_SEAL_SHRINK = 1033, 2

@@ -23,7 +23,7 @@ from vkfuse_providers.spec import (
 from vkfuse_providers.spec.provider import check_extra_dtypes
 
 # The entry points that take a special case of another's work.
-_GENERAL = {"channels_last_convolution": "convolution", "fused_matmul": "matmul_epilogue"}
+_GENERAL = {"channels_last_convolution": "convolution", "fused_matmul": "matmul_epilogue", "fused_fft": "host"}
 
 
 def _overrides_only(provider: Provider[Any], general: str, special: str) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from vkfuse_plan.layout import Layout
-from vkfuse_plan.plan import Combine, Order, Window
+from vkfuse_plan.plan import Combine, Norm, Order, Transform, Window
 
 
 class Source:
@@ -44,6 +44,13 @@ class Reduction(Parameters, frozen=True):
 class Scan(Parameters, frozen=True):
     op: str
     axis: int
+
+
+class Fft(Parameters, frozen=True):
+    name: Transform
+    axis: int
+    n: int
+    norm: Norm
 
 
 class Sort(Parameters, frozen=True):

@@ -35,6 +35,9 @@ def describe(group: Group) -> str:
             parts = [f"axes {group.axes} of {group.shape}"]
         case plan.ScanGroup():
             parts = [f"axis {group.axis} of {group.shape}", *_operations(group.body), group.op]
+        case plan.FftGroup():
+            parts = [f"axis {group.axis} of {group.shape}", *_operations(group.body), f"{group.name} of {group.n}"]
+            parts += _operations(group.epilogue)
         case plan.ScatterGroup():
             parts = [f"{group.updates} into {group.shape}", *_operations(group.body), group.combine]
         case plan.ConcatGroup():

@@ -54,6 +54,10 @@ def kept(shape: Shape, axes: tuple[int, ...], *, keepdims: bool = False) -> Shap
     return tuple(n for axis, n in enumerate(shape) if axis not in axes)
 
 
+def with_length(shape: Shape, axis: int, n: int) -> Shape:
+    return (*shape[:axis], n, *shape[axis + 1 :])
+
+
 def extent(layout: Layout) -> tuple[int, int]:
     """The lowest and highest element that a non-empty layout touches."""
     reaches = [(n - 1) * step for n, step in zip(layout.shape, layout.strides, strict=True)]

@@ -27,6 +27,7 @@ Order = Literal["ascending", "descending", "largest"]
 # `set`: the last of the values for one address wins. `unique`: the same, with a promise that no address repeats.
 Combine = Literal["set", "unique", "add"]
 Norm = Literal["backward", "ortho", "forward"]
+Transform = Literal["fft", "ifft", "rfft", "irfft"]
 # The fields of records that hold an offset or a size, or a tuple of them.
 SIZE_FIELDS = frozenset({
     "offset", "strides", "shape", "size", "batch", "m", "k", "n", "rows", "columns", "region", "updates", "keep",
@@ -374,6 +375,38 @@ class ScanGroup(BaseGroup, frozen=True, tag="scan"):
         return _slots(self.body, self.shape)
 
 
+def fft_lengths(name: str, n: int) -> tuple[int, int]:
+    """The elements that a transform of `n` points takes, and those that it gives."""
+    return n // 2 + 1 if name == "irfft" else n, n // 2 + 1 if name == "rfft" else n
+
+
+class FftGroup(BaseGroup, frozen=True, tag="fused_fft"):
+    """NumPy's transform `name` of the one output of `body`, along `axis`; `epilogue` then runs over `transformed`.
+
+    `body` runs over `shape`. If that is shorter than the transform takes, zeros follow.
+    """
+
+    kind: ClassVar[str] = "fused_fft"
+    shape: Shape
+    body: Expression
+    name: Transform
+    axis: Index
+    n: Length
+    norm: Norm
+    epilogue: Expression
+
+    @property
+    def transformed(self) -> layout.Shape:
+        return layout.with_length(self.shape, self.axis, fft_lengths(self.name, self.n)[1])
+
+    def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
+        yield from _over(self.body, self.shape)
+        yield from _over(self.epilogue, self.transformed)
+
+    def results(self) -> list[Slot]:
+        return _slots(self.epilogue, self.transformed)
+
+
 class ScatterGroup(BaseGroup, frozen=True, tag="scatter"):
     """A copy of `base`, into which go the flat addresses and the values that `body` gives over `updates`, in C order.
 
@@ -656,7 +689,7 @@ class ExplainedVarianceGroup(BaseComposite, frozen=True, tag="explained_variance
 
 
 class HostGroup(BaseComposite, frozen=True, tag="host"):
-    """A row of `routines.ROUTINES`, whose results lie end to end in one array. `n` and `norm` are an FFT's."""
+    """A row of `routines.ROUTINES`, whose results lie end to end, or an FFT along the last axis, with `n` and `norm`."""
 
     kind: ClassVar[str] = "host"
     operands: Annotated[tuple[Operand, ...], Meta(min_length=1, max_length=2)]
@@ -724,7 +757,7 @@ class CheckGroup(BaseGroup, frozen=True, tag="check"):
 # The groups that lowering.py can write in primitives.
 Pattern: TypeAlias = (
     RowwiseGroup | FusedMatmulGroup | ChannelsLastGroup | CompositeGroup | CovarianceGroup | ImageNormalizeGroup
-    | PowerStepGroup | ExplainedVarianceGroup
+    | PowerStepGroup | ExplainedVarianceGroup | FftGroup
 )  # fmt: skip
 Group: TypeAlias = (
     ElementwiseGroup | ReductionGroup | MatmulGroup | Pattern | AssignGroup | ScanGroup | ScatterGroup | ConcatGroup

@@ -10,7 +10,7 @@ import vkfuse as vf
 from support.plans import lazy, plan_of
 from support.quantised import shifted
 from vkfuse_plan import dtypes, graph, ops
-from vkfuse_plan.composites import routines
+from vkfuse_plan.composites import routines, transforms
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.expressions import indexed, ordering
 from vkfuse_plan.wire import greetings, messages
@@ -56,7 +56,7 @@ def valid_plans():
         vf.nn.softmax(x, 1), vf.nn.layer_norm(x, 4, x[0]) - x.argmax(1)[:, None].astype("float32"),
         vf.nn.relu(vf.nn.conv2d(x.reshape(2, 3, 4), g.reshape(3, 2, 2, 3), g[0, :3], (1, 2), 1)),
         vf.Operation("twice", lambda a, **_: a)(x.T, factor=2),
-        routines.linalg("solve", square, table)[0], routines.fft("rfft", table, 1, 4, "ortho"),
+        routines.linalg("solve", square, table)[0], transforms.fft("rfft", table, 1, 4, "ortho"),
         vf.tanh(x[:2] @ shifted(vf, lazy(5, 2, dtype=np.uint8), x[:5, :2]).T),
         vf.nn.conv2d(vf.nn.conv2d(lazy(16, 2, 2, dtype=np.float16), filters), filters),
     ]  # fmt: skip

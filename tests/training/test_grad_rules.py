@@ -11,7 +11,6 @@ from support.oracle import read
 import vkfuse as vf
 from vkfuse._autodiff.rules import backward, elementwise, reductions, routines
 from vkfuse_plan import ops
-from vkfuse_plan.composites.routines import COMPOSITES as ROUTINE_COMPOSITES
 from vkfuse_plan.composites.routines import ROUTINES
 
 # What differences themselves are good for, and what float32 is.
@@ -100,5 +99,4 @@ def test_every_operation_that_can_give_floats_has_a_rule():
     assert all(len(elementwise.FORMULAS[name]) == ops.ARITIES[name] for name in pointwise)
     assert set(reductions.SCANS) == set(ops.SCANS)
     counts = {name: len(rules) for name, rules in routines.LINALG.items()}
-    counts |= {name: len(each.gradients) for name, each in ROUTINE_COMPOSITES.items() if each.gradients}
     assert counts == {name: len(routine.results) for name, routine in ROUTINES.items()}

@@ -1,4 +1,4 @@
-"""Decompositions and FFTs are NumPy's, on the daemon's host."""
+"""Decompositions are NumPy's, on the daemon's host."""
 
 import numpy as np
 import pytest
@@ -24,23 +24,12 @@ def test_every_decomposition(provider, dtype, stack, m, n):
     x = sample(dtype, *stack, m, n)
     given = {"mn": x, "nn": x.mT.conj() @ x + np.eye(n, dtype=dtype), "nr": sample(dtype, n, 2)}
     for name, routine in ROUTINES.items():
-        if not routine.is_fft:
-            operands = [given[letters] for letters in routine.operands]
-            expected = routine.compute(*operands)
-            expected = expected if isinstance(expected, tuple) else (expected,)
-            for actual, wanted in zip(routines.linalg(name, *map(node, operands)), expected, strict=True):
-                wanted = wanted.astype(np.result_type(wanted, 1j)) if routine.is_complex else wanted
-                assert_same(wrap(actual).numpy(), wanted)
-
-
-@on()
-@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
-def test_every_fft(provider, name):
-    for dtype in ROUTINES[name].takes:
-        x = sample(dtype, 6, 5)
-        for axis, n, norm in [(0, 6, "backward"), (1, 9, "ortho"), (0, 1, "forward")]:
-            actual = wrap(routines.fft(name, node(x), axis, n, norm)).numpy()
-            assert_same(actual, getattr(np.fft, name)(x, n, axis, norm))
+        operands = [given[letters] for letters in routine.operands]
+        expected = routine.compute(*operands)
+        expected = expected if isinstance(expected, tuple) else (expected,)
+        for actual, wanted in zip(routines.linalg(name, *map(node, operands)), expected, strict=True):
+            wanted = wanted.astype(np.result_type(wanted, 1j)) if routine.is_complex else wanted
+            assert_same(wrap(actual).numpy(), wanted)
 
 
 def test_results_share_one_run_and_explain_says_where(provider):

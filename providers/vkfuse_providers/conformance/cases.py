@@ -11,7 +11,7 @@ import numpy as np
 
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.attributes import Sort
-from vkfuse_plan.composites import routines
+from vkfuse_plan.composites import routines, transforms
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.dtypes import DTYPES, FLOAT32, INT32, ROWS, UINT64, DTypeName, kind_of
 from vkfuse_plan.expressions import convolution, indexed, ordering
@@ -189,9 +189,11 @@ def _moves() -> Iterator[Case]:
     yield _one("a stack of integers", ordering.sort(given(normal(2, 3, 17, dtype="int32")), 2, descending=True))
     square = scattered(normal(5, 5, dtype="float64") + 9 * np.eye(5))
     yield _one("two operands", routines.linalg("solve", square, given(normal(5, 2, dtype="float64")))[0])
-    yield _one("an inverse FFT", routines.fft("irfft", given(normal(3, 9, dtype="complex64")), 1, 13, "forward"))
+    yield _one("an inverse FFT", transforms.fft("irfft", given(normal(3, 9, dtype="complex64")), 1, 13, "forward"))
     yield _one("singular values", routines.linalg("svdvals", scattered(normal(2, 7, 5)))[0])
-    yield _one("an FFT", routines.fft("rfft", given(normal(3, 30)), 1, 32, "ortho"))
+    yield _one("an FFT", transforms.fft("rfft", given(normal(3, 30)), 1, 32, "ortho"))
+    windowed = graph.apply("multiply", given(normal(37, 5, dtype="complex64")), given(normal(37, 1)))
+    yield _one("a fused FFT of columns", graph.apply("abs", transforms.fft("fft", windowed, 0, 37, "backward")))
 
 
 def cases() -> Iterator[Case]:

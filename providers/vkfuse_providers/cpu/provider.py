@@ -90,7 +90,7 @@ class CpuProvider(Provider[Bytes]):
 
     fused_elementwise = fused_reduction = matmul_epilogue = rowwise = convolution = scan = sort = composite = _tuned
     fused_matmul = channels_last_convolution = _tuned
-    assign = scatter = concat = host = _without_variants
+    assign = scatter = concat = host = fused_fft = _without_variants
 
     def in_place(self, group: plan.Group, pairs: InPlace) -> Task[Bytes]:
         build = functools.partial(self.builder.task, group, pairs=pairs)

@@ -10,7 +10,7 @@ from vkfuse_plan import plan
 from vkfuse_plan.fusion import lowering
 from vkfuse_providers.cpu.blocks import BLOCK_SIZE, Threads, block_shape, blocks
 from vkfuse_providers.cpu.expression import Bound, collapsed
-from vkfuse_providers.cpu.kernels import host, products, sorting, writes
+from vkfuse_providers.cpu.kernels import host, products, sorting, transforms, writes
 from vkfuse_providers.cpu.kernels.attention import Attention
 from vkfuse_providers.cpu.kernels.convolution import Convolution
 from vkfuse_providers.cpu.kernels.covariance import covariance
@@ -85,7 +85,11 @@ def _elementwise(group: plan.ElementwiseGroup, threads: Threads, block_size: int
 
 def _lowered(group: plan.Group, choices: Choices) -> lowering.Lowered | None:
     """The groups that run in place of this one, if any do. A rowwise one among them makes the choice for itself."""
-    if not isinstance(group, plan.Pattern) or isinstance(group, plan.ChannelsLastGroup):
+    if (
+        not isinstance(group, plan.Pattern)
+        or isinstance(group, plan.ChannelsLastGroup)
+        or transforms.is_transform(group)
+    ):
         return None
     if group.kind in ("rowwise", "attention") or (
         isinstance(group, plan.CovarianceGroup) and group.nan_policy != "pairwise"
@@ -156,5 +160,7 @@ class Builder:
                 return functools.partial(writes.scatter, group)
             case plan.ConcatGroup():
                 return functools.partial(writes.concat, group)
+            case _ if transforms.is_transform(group):
+                return functools.partial(transforms.Lines(group).run, most)
         assert isinstance(group, plan.HostGroup)
         return functools.partial(host.Stack(group).run, most)

@@ -1,5 +1,6 @@
 """Each primitive group as `vkfuse_plan.plan` describes it, and each composite by its definition."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vkfuse_plan import ops, plan
-from vkfuse_plan.composites import routines
+from vkfuse_plan.composites import routines, transforms
 from vkfuse_plan.dtypes import DTYPES, NAMES, finfo_of, kind_of
 from vkfuse_plan.fusion import lowering
 from vkfuse_plan.layout import Shape
@@ -187,6 +188,20 @@ def _fused_matmul(group: plan.FusedMatmulGroup, given: _Given) -> list[Estimate]
     )
 
 
+def _fft(group: plan.FftGroup, given: _Given) -> Estimate:
+    """Any element may have the whole error of its line."""
+    (x,) = given.evaluate(group.body, group.shape)
+    axis, n, dtype = group.axis, group.n, transforms.result_dtype(group.name, x.value.dtype)
+    exact = getattr(np.fft, group.name)(wide(x.value), n, axis, group.norm)
+    gain = abs(getattr(np.fft, group.name)([1.0], n, norm=group.norm)[0]) * (2 if group.name == "irfft" else 1)
+    peak = magnitude(exact).max(axis, keepdims=True) + finfo_of(dtype).tiny
+    norm = peak * np.linalg.norm(exact / peak, axis=axis, keepdims=True)
+    error = gain * x.errors.sum(axis, keepdims=True) + 2 * finfo_of(dtype).eps * math.log2(n) * norm
+    return rounded(
+        exact, np.broadcast_to(np.where(np.isfinite(error), error + finfo_of(dtype).tiny, np.inf), exact.shape), dtype
+    )
+
+
 def _of_primitive(group: plan.Group, given: _Given) -> list[Estimate]:
     match group:
         case plan.ElementwiseGroup():
@@ -209,6 +224,8 @@ def _of_primitive(group: plan.Group, given: _Given) -> list[Estimate]:
             return [_assign(group, given)]
         case plan.ScanGroup():
             return [totals.scan(group.op, given.evaluate(group.body, group.shape)[0], group.axis)]
+        case plan.FftGroup():
+            return given.evaluate(group.epilogue, group.transformed, lambda *_: _fft(group, given))
         case plan.ScatterGroup():
             return [_scatter(group, given)]
         case plan.ConcatGroup():
@@ -242,7 +259,7 @@ def _of_composite(group: plan.BaseComposite, given: _Given, operations: Mapping[
     if isinstance(group, plan.CustomGroup):
         found = operations[name].results(group, [each.copy() for each in operands])
         return [_near(np.asarray(each), operations[name].tolerance) for each in found]
-    compute, dtype = routines.COMPOSITES[name].compute, DTYPES[outputs[0].dtype]
+    compute, dtype = (routines.COMPOSITES | transforms.COMPOSITES)[name].compute, DTYPES[outputs[0].dtype]
     assert compute is not None
     return [_near(each.astype(dtype), tolerance(PRODUCT, dtype)) for each in compute(*operands, **options)]
 

@@ -268,6 +268,10 @@ class Provider(ABC, Generic[Buffer]):
         """Running sums, products or extremes of an expression, along one axis."""
         raise self._lacks(group)
 
+    def fused_fft(self, group: plan.FftGroup) -> Task[Buffer]:
+        """A pattern: an FFT of an expression, and an expression of that. If it is declined, `host` gets the FFT."""
+        raise self._lacks(group)
+
     def scatter(self, group: plan.ScatterGroup) -> Task[Buffer]:
         """A copy of an array, with values set or added at flat addresses."""
         raise self._lacks(group)

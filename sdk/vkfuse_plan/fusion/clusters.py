@@ -61,7 +61,7 @@ def _is_wide(unit: Unit) -> bool:
 def _result_shape(unit: Unit) -> Shape | None:
     if isinstance(attr := unit.node.attr, Reduction):
         return layout.kept(unit.shape, attr.axes)
-    return unit.node.shape if unit.is_elementwise or unit.node.op in ops.PRODUCTS else None
+    return unit.node.shape if unit.is_elementwise or unit.node.op in (*ops.PRODUCTS, ops.FFT) else None
 
 
 def _sibling_keys(unit: Unit) -> list[Hashable]:

@@ -193,6 +193,9 @@ def _group(cluster: Cluster, arguments: _Arguments) -> Group:
         x, w = map(arguments.operand, head.sources)
         *_, height, width = cluster.shape
         return plan.ConvolutionGroup(x, w, attr.windows, (height, width), _epilogue(cluster, arguments))
+    if isinstance(attr, attributes.Fft):
+        body = _body([head], arguments)
+        return plan.FftGroup(head.shape, body, attr.name, attr.axis, attr.n, attr.norm, _epilogue(cluster, arguments))
     reductions = {unit: each for unit in cluster.units if isinstance(each := unit.node.attr, attributes.Reduction)}
     body = _body(list(reductions), arguments)
     reduces = tuple(plan.Reduce(unit.node.op, each.ddof) for unit, each in reductions.items())

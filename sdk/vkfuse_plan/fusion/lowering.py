@@ -1,5 +1,6 @@
-"""A composite, a rowwise group or a fused product as calls of primitive groups."""
+"""A composite, a rowwise group, a fused product or an FFT as calls of primitive groups."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ from msgspec.structs import replace
 
 from vkfuse_plan import composites, graph, layout, ops, plan
 from vkfuse_plan.attributes import Input, Scalar
+from vkfuse_plan.composites import transforms
 from vkfuse_plan.composites.table import COMPOSITES
-from vkfuse_plan.dtypes import DTYPES
+from vkfuse_plan.dtypes import DTYPES, NAMES
 from vkfuse_plan.fusion import operands
 from vkfuse_plan.fusion.fuse import write_calls
 from vkfuse_plan.graph import Node
@@ -144,11 +146,42 @@ def _with_stored_operands(group: plan.FusedMatmulGroup) -> Lowered:
     return lowered
 
 
+def _by_host(group: plan.FftGroup) -> Lowered:
+    """A `host` group transforms the last axis of a stored array. Elementwise groups do the rest, if there is any."""
+    outputs, lowered = range(group.input_count, group.input_count + len(group.results())), Lowered([], [])
+
+    def store(producer: plan.Group) -> int:
+        lowered.calls.append(_call(producer, [slot := outputs.stop + len(lowered.temporaries)]))
+        lowered.temporaries.extend(producer.results())
+        return slot
+
+    order = [*[axis for axis in range(len(group.shape)) if axis != group.axis], group.axis]
+    if not isinstance(x := group.body.steps[group.body.outputs[0]], plan.Load):
+        x = plan.Load(
+            x.dtype, store(plan.ElementwiseGroup(group.shape, group.body)), 0, layout.dense(group.shape).strides
+        )
+    shape, strides, _ = layout.permuted(layout.Layout(group.shape, x.strides), order)
+    dtype, transformed = NAMES[transforms.result_dtype(group.name, DTYPES[x.dtype])], group.transformed
+    operand, result = plan.Operand(shape, replace(x, strides=strides)), Slot(dtype, math.prod(transformed))
+    host = plan.HostGroup((operand,), result, group.name, group.n, group.norm)
+    written = layout.dense(tuple([transformed[axis] for axis in order]))
+    seen_as = layout.permuted(written, [order.index(axis) for axis in range(len(order))])
+    if seen_as == layout.dense(transformed) and group.epilogue == plan.Expression((plan.Result(dtype, 0),), (0,)):
+        lowered.calls.append(_call(host, outputs))
+    else:
+        load = plan.Load(dtype, store(host), 0, seen_as.strides)
+        steps = tuple([load if isinstance(step, plan.Result) else step for step in group.epilogue.steps])
+        lowered.calls.append(_call(plan.ElementwiseGroup(transformed, replace(group.epilogue, steps=steps)), outputs))
+    return lowered
+
+
 def lower(group: Pattern, *, rowwise: bool = False, as_formula: bool = False) -> Lowered:
     """With `rowwise`, the calls may include rowwise groups. `as_formula` is for the oracle: see `Composite`."""
     if isinstance(group, plan.ChannelsLastGroup):
         return _with_copies(group)
     if isinstance(group, plan.FusedMatmulGroup):
         return _with_stored_operands(group)
+    if isinstance(group, plan.FftGroup):
+        return _by_host(group)
     targets = [(node, slot) for slot, node in enumerate(definition(group, as_formula=as_formula), group.input_count)]
     return write_into(targets, group.input_count + len(targets), rowwise=rowwise)

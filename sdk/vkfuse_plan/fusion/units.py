@@ -21,7 +21,7 @@ from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
 GENERATED = (*refs.NUMBERS, ops.POSITION)
 _ELEMENTWISE = frozenset({*ops.COSTS, ops.VIEW, *GENERATED})
 # How many leading arguments of each other operation are evaluated inside its group, over one shape.
-BODY_ARGS = dict.fromkeys((*ops.REDUCERS, ops.SCAN), 1) | {ops.SCATTER: 2}
+BODY_ARGS = dict.fromkeys((*ops.REDUCERS, ops.SCAN, ops.FFT), 1) | {ops.SCATTER: 2}
 # Recomputing this much in each consumer is cheaper than a trip through memory.
 _RECOMPUTE_COST = 24
 # Below this many elements a launch costs more than any arithmetic that broadcasting repeats.
@@ -95,7 +95,7 @@ class _Inliner:
                 self.price[node] = min(price, MAX_GROUP_COST)
                 if any(arg in self.follows_group and arg.size == node.size for arg in args):
                     self.follows_group.add(node)
-            elif node.op in ops.REDUCERS or node.op in ops.PRODUCTS:
+            elif node.op in ops.REDUCERS or node.op in ops.PRODUCTS or node.op == ops.FFT:
                 self.follows_group.add(node)
         self.readers = readers = Counter([arg for node in order for arg in set(node.args)] + [*roots])
         self.branches = {node: n for node, n in self.price.items() if n <= _BRANCH_COST and readers[node] == 1}

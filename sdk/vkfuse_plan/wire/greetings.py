@@ -13,7 +13,7 @@ from vkfuse_plan.errors import Error
 from vkfuse_plan.plan import Record
 from vkfuse_plan.wire.messages import ArrayId, Decoder, Failure, decoder
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 # For any one message on the link.
 MAX_PACKET_NBYTES = 1 << 16
 

@@ -7,10 +7,10 @@ from typing import get_type_hints
 import msgspec
 
 from vkfuse_plan import layout, ops, plan
-from vkfuse_plan.composites import routines
+from vkfuse_plan.composites import routines, transforms
 from vkfuse_plan.composites.table import COMPOSITES
 from vkfuse_plan.custom import ArrayType
-from vkfuse_plan.dtypes import DTYPES, EXTRA, ROWS, DTypeName
+from vkfuse_plan.dtypes import DTYPES, EXTRA, NAMES, ROWS, DTypeName
 from vkfuse_plan.errors import LimitExceeded, ProtocolError
 from vkfuse_plan.fusion.clusters import MAX_REDUCTIONS
 from vkfuse_plan.layout import Layout, Shape
@@ -136,6 +136,18 @@ def _check_fused_matmul(group: plan.FusedMatmulGroup) -> None:
     _check_expression(group.epilogue, [group.epilogue.product_dtype(dtype)])
 
 
+def _check_fft(group: plan.FftGroup) -> None:
+    _check_axes((group.axis,), group.shape)
+    _check_expression(group.body)
+    _require(len(group.body.outputs) == 1, "an FFT transforms one value")
+    _require(group.shape[group.axis] <= plan.fft_lengths(group.name, group.n)[0], "an FFT is given too many points")
+    try:
+        dtype = transforms.result_dtype(group.name, DTYPES[group.body.dtypes[0]])
+    except TypeError as error:
+        raise ProtocolError(f"invalid plan: {error}") from None
+    _check_expression(group.epilogue, [NAMES[dtype]])
+
+
 def _check_concat(group: plan.ConcatGroup) -> None:
     for part in group.parts:
         _check_axes((group.axis,), part.shape)
@@ -156,7 +168,7 @@ def _check_keywords(group: plan.CompositeGroup, hints: dict[str, object]) -> Non
 
 def _check_composite(group: plan.BaseComposite) -> None:
     name, arrays, numbers, options, outputs = group.signature()
-    composite = COMPOSITES.get(name) or routines.COMPOSITES.get(name)
+    composite = COMPOSITES.get(name) or routines.COMPOSITES.get(name) or transforms.COMPOSITES.get(name)
     if composite is None or composite.group is not type(group):
         raise ProtocolError(f"invalid plan: unknown composite or routine {name[:40]!r}")
     operands = [ArrayType(each.shape, DTYPES[each.load.dtype]) for each in arrays]
@@ -197,6 +209,8 @@ def _check_group(group: Group) -> None:
             _check_expression(group.body)
             _require(group.op in ops.SCANS and len(group.body.outputs) == 1, f"no scan {group.op[:40]!r} of one value")
             _check_reducer(group.op, group.body.dtypes[0])
+        case plan.FftGroup():
+            _check_fft(group)
         case plan.ScatterGroup():
             _check_expression(group.body)
             address, *values = group.body.dtypes

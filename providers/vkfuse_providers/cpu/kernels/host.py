@@ -1,4 +1,4 @@
-"""Decompositions and FFTs, by NumPy. A stack is taken in parts, since NumPy copies all that it is given, widened."""
+"""Decompositions, by NumPy. A stack is taken in parts, since NumPy copies all that it is given, widened."""
 
 import itertools
 import math
@@ -14,26 +14,16 @@ from vkfuse_providers.cpu.kernels.products import FEW_RESULTS
 
 # By the start of its name, about how many times as long as a determinant a routine takes.
 _EFFORTS = {"eigh": 6, "eigvalsh": 3, "eig": 32, "svd": 8, "qr": 2, "inv": 2, "": 1}
-_MAX_TRIED_FACTOR = 1024
-
-
-def _has_large_factor(n: int) -> bool:
-    """Then an FFT is made of several of more than twice the length."""
-    rest = n
-    for factor in range(2, min(math.isqrt(n), _MAX_TRIED_FACTOR) + 1):
-        while rest % factor == 0:
-            rest //= factor
-    return rest * rest > n
 
 
 class Stack:
-    """A group as `size` matrices or lines. `effort` is about the multiplications that one takes."""
+    """A group as `size` matrices. `effort` is about the multiplications that one takes."""
 
     def __init__(self, group: plan.HostGroup) -> None:
         self._group = group
         self._routine = routine = routines.ROUTINES[group.routine]
         operands = [(each.shape, DTYPES[each.load.dtype]) for each in group.operands]
-        _, self._results = routines.signature(group.routine, operands, group.n)
+        _, self._results = routines.signature(group.routine, operands)
         self._shape = self._results[0][: len(self._results[0]) - len(routine.results[0])]
         self._cores = [shape[-len(letters) :] for (shape, _), letters in zip(operands, routine.operands, strict=True)]
         self.size = math.prod(self._shape)
@@ -43,25 +33,18 @@ class Stack:
         # What NumPy counts as one matrix's results. QR's first step gives only a factor for each reflection.
         sizes = [math.prod(shape) // self.size for shape in self._results]
         counted = min(self._cores[0]) if group.routine.startswith("qr") else max(sizes)
-        self.holds_gil = not routine.is_fft and math.prod(self._lengths) * counted <= FEW_RESULTS
+        self.holds_gil = math.prod(self._lengths) * counted <= FEW_RESULTS
         # In doubles: NumPy computes in those, whatever it is given.
         width = 2 if kind_of(operands[0][1]) == "c" else 1
         taken, given = taken * width, given * (2 if ROWS[group.result.dtype].kind == "c" else 1)
-        if routine.is_fft:
-            is_padded = _has_large_factor(group.n)
-            self.effort = (160 if is_padded else 24) * group.n * group.n.bit_length()
-            inside = (18 if is_padded else 1 if "rfft" in group.routine else 4) * group.n
-        else:
-            times = next(effort for start, effort in _EFFORTS.items() if group.routine.startswith(start))
-            # Small matrices take longer for their size.
-            rows, columns = (n + 8 for n in self._cores[0])
-            self.effort = times * width * min(rows, columns) * max(rows * columns * width, taken, given)
-            inside = taken + given
-        self.scratch_nbytes = 8 * (inside + math.prod(self._lengths) * (taken + given))
+        times = next(effort for start, effort in _EFFORTS.items() if group.routine.startswith(start))
+        # Small matrices take longer for their size.
+        rows, columns = (n + 8 for n in self._cores[0])
+        self.effort = times * width * min(rows, columns) * max(rows * columns * width, taken, given)
+        self.scratch_nbytes = 8 * (1 + math.prod(self._lengths)) * (taken + given)
 
     def run(self, threads: Threads, bound: Bound) -> None:
         group, routine = self._group, self._routine
-        options = {"n": group.n, "norm": group.norm} if routine.is_fft else {}
         operands = [
             np.broadcast_to(bound.array(each.load, each.shape), self._shape + core)
             for each, core in zip(group.operands, self._cores, strict=True)
@@ -74,7 +57,7 @@ class Stack:
             if group.routine.startswith("svd") and not np.isfinite(operands[0][part]).all():
                 # LAPACK may never return.
                 raise np.linalg.LinAlgError("SVD did not converge: the matrix holds NaN or infinity")
-            results = routine.compute(*(each[part] for each in operands), **options)
+            results = routine.compute(*(each[part] for each in operands))
             for target, result in zip(outs, results if isinstance(results, tuple) else (results,), strict=True):
                 target[part] = result
 

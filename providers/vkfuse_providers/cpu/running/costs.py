@@ -4,9 +4,8 @@ import math
 from typing import NamedTuple
 
 from vkfuse_plan import plan
-from vkfuse_plan.composites import routines
 from vkfuse_plan.dtypes import DTYPES, DTypeName, kind_of
-from vkfuse_providers.cpu.kernels import attention, covariance, host, products, sorting, writes
+from vkfuse_providers.cpu.kernels import attention, covariance, host, products, sorting, transforms, writes
 from vkfuse_providers.cpu.kernels.reductions import widest
 
 # On one core: a step of an expression for one element, and a multiplication in a product of float32 matrices.
@@ -87,10 +86,15 @@ def cost_of(group: plan.Group, cores: int, *, in_place: bool = False) -> Cost:
             if wide == base.dtype:
                 return Cost(4 * seconds)
             return Cost(4 * seconds + 2 * _STEP_S * math.prod(group.shape), wide.itemsize * math.prod(group.shape))
+        case _ if transforms.is_transform(group):
+            lines = transforms.Lines(group)
+            each_s = _EFFORT_S * lines.effort
+            seconds += lines.size * each_s
+            return Cost(seconds, lines.scratch_nbytes, each_s, min(lines.part_count, worth(seconds)))
         case plan.HostGroup():
-            stack, is_fft = host.Stack(group), routines.ROUTINES[group.routine].is_fft
+            stack = host.Stack(group)
             each_s = _EFFORT_S * stack.effort
-            seconds, is_long = seconds + stack.size * each_s, not is_fft and each_s > _SHORT_DECOMPOSITION_S
+            seconds, is_long = seconds + stack.size * each_s, each_s > _SHORT_DECOMPOSITION_S
             parts = 1 if is_long or stack.holds_gil else min(stack.part_count, worth(seconds))
             return Cost(seconds, stack.scratch_nbytes, each_s, parts, stack.holds_gil, needs_blas_threads=is_long)
     return Cost(seconds)

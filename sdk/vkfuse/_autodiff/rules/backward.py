@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vkfuse._autodiff.rules import composites, elementwise, moves, products, reductions
+from vkfuse._autodiff.rules import composites, elementwise, moves, products, reductions, transforms
 from vkfuse._autodiff.rules.parts import Total
 from vkfuse._autodiff.rules.steps import Step, StepRule
 from vkfuse._core import history, runs
@@ -40,6 +40,7 @@ RULES: dict[str, StepRule] = {
     ops.SORT: moves.sort,
     ops.MATMUL: products.matmul,
     ops.CONVOLUTION: products.convolved,
+    ops.FFT: transforms.transformed,
     ops.COMPOSITE: composites.of_only_output,
     ops.OUTPUT: composites.of_one_output,
     OWN_RULE: _own_rule,
