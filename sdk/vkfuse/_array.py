@@ -130,13 +130,16 @@ def extend_array(methods: type[Array]) -> None:
 def wrap(node: Node, *sources: object) -> Array:
     """A new array for `node`, which was built from `sources`. Any of those whose graph has grown large is evaluated."""
     clock.now = born = now = clock.now + 1
+    follows_numpy = False
     for source in sources:
         if type(source) is Array:
+            if source.follows_numpy:
+                follows_numpy = True
             if now - source.born > AGEING:
                 attend(source)
             if source.born < born:
                 born = source.born
-    return Array(summary(node) if node.op in SHRINKING else node, born)
+    return Array(summary(node) if node.op in SHRINKING else node, born, follows_numpy)
 
 
 def wrap_in_order(node: Node, *operands: object) -> Array:
@@ -145,6 +148,7 @@ def wrap_in_order(node: Node, *operands: object) -> Array:
     Most operations end here, so it does not call `wrap` for operands in C order whose graphs are not due.
     """
     born = now = clock.now + 1
+    follows_numpy = False
     for each in operands:
         if type(each) is Array:
             if each.element_strides or (age := now - each.born) > DUE_AGE:
@@ -153,11 +157,13 @@ def wrap_in_order(node: Node, *operands: object) -> Array:
                 attend(each)
             if each.born < born:
                 born = each.born
+            if each.follows_numpy:
+                follows_numpy = True
         elif type(each) is np.ndarray:
             break
     else:
         clock.now = now
-        return Array(summary(node) if node.op in SHRINKING else node, born)
+        return Array(summary(node) if node.op in SHRINKING else node, born, follows_numpy)
     result = wrap(node, *operands)
     for each in operands:
         if each.element_strides if type(each) is Array else type(each) is np.ndarray and not each.flags.c_contiguous:
@@ -177,6 +183,28 @@ def mutable(x: Array) -> Array:
     return x
 
 
+def following_numpy(result: Any) -> Any:
+    """Marks the arrays in `result`, so that their operators and methods give NumPy's dtypes."""
+    if type(result) is Array:
+        result.follows_numpy = True
+    elif isinstance(result, tuple | list):
+        for each in result:
+            following_numpy(each)
+    return result
+
+
+def pickled(x: Array, rebuild: Callable[..., Array], *arguments: Any) -> tuple[Callable[..., Array], tuple[Any, ...]]:
+    """What `pickle` is told about `x`, which `rebuild` makes again but for whether it follows NumPy."""
+    return (rebuilt_following_numpy, (rebuild, *arguments)) if x.follows_numpy else (rebuild, arguments)
+
+
+def rebuilt_following_numpy(rebuild: Callable[..., Array], *arguments: Any) -> Array:
+    """Users' pickles name this."""
+    x = rebuild(*arguments)
+    x.follows_numpy = True
+    return x
+
+
 def scalar(value: np.generic | NDArray[Any]) -> Array:
     """What stands for one of NumPy's scalars."""
     return wrap(graph.constant(np.asarray(value)[()], dtypes.supported(value.dtype)))
@@ -184,7 +212,7 @@ def scalar(value: np.generic | NDArray[Any]) -> Array:
 
 def copy_of(original: Array, x: Array) -> Array:
     """Marks a copy or a cast, which is a scalar only if the original is one."""
-    x.is_scalar = original.is_scalar
+    x.is_scalar, x.follows_numpy = original.is_scalar, original.follows_numpy
     return x
 
 

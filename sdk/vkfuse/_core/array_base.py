@@ -17,11 +17,13 @@ Order: TypeAlias = tuple[int, ...]
 class ArrayBase:
     """The fields of `Array`. Those in `__slots__` are for vkfuse's own modules, and may change in any release."""
 
-    __slots__ = ("__weakref__", "alias", "born", "element_strides", "is_scalar", "made_in", "node")
+    __slots__ = ("__weakref__", "alias", "born", "element_strides", "follows_numpy", "is_scalar", "made_in", "node")
 
-    def __init__(self, node: Node, born: int) -> None:
+    def __init__(self, node: Node, born: int, follows_numpy: bool = False) -> None:
         self.node = node
         self.born = born
+        # It comes from `vkfuse.numpy`, or from such an array. Its operators and methods then give NumPy's dtypes.
+        self.follows_numpy = follows_numpy
         self.alias: Alias | None = None
         # A 0-d result is a scalar in NumPy, which `+=` replaces and does not change. See `mutable` for the others.
         self.is_scalar = not node.shape

@@ -5,9 +5,11 @@ Native code has no frame of its own, so the frame that is given is that of the P
 
 import dis
 import functools
+import os
 import threading
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _STORE_SUBSCR = dis.opmap["STORE_SUBSCR"]
 _refused_index = threading.local()
 
@@ -24,6 +26,20 @@ _TRANSFORMERS = "sklearn.preprocessing.", "sklearn.impute."
 def is_in(caller: FrameType, packages: str | tuple[str, ...]) -> bool:
     """Whether the caller is in one of `packages`, whose names end in a dot."""
     return f"{caller.f_globals.get('__name__')}.".startswith(packages)
+
+
+def is_library(caller: FrameType) -> bool:
+    """Whether the caller is installed code that knows nothing of `vkfuse.numpy`, and so expects NumPy's own arrays."""
+    return _is_installed(caller.f_code.co_filename) and not any(map(_is_our_numpy, list(caller.f_globals.values())))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_installed(path: str) -> bool:
+    return path.startswith((_STANDARD_LIBRARY, "<frozen ")) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def _is_our_numpy(value: object) -> bool:
+    return type(value) is ModuleType and f"{value.__name__}.".startswith("vkfuse.numpy.")
 
 
 def is_assignment(caller: FrameType) -> bool:

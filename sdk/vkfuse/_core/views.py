@@ -90,6 +90,22 @@ def adopt(parent: ArrayBase, view: ArrayBase, chosen: Layout, *, is_writable: bo
         view.element_strides = memory_order.unless_c(placed)
 
 
+def become(array: ArrayBase, view: ArrayBase) -> None:
+    """Turn `array` into a `view` of all its elements, which nothing else refers to."""
+    if (tracer := tracing.get()) is not None and array.made_in is not tracer:
+        raise TracingError("jit: the function sets the shape of an array that it captured: use reshape")
+    array.node, array.element_strides = view.node, view.element_strides
+    family = (alias := alias_of(view)).family
+    del family.members[id(view)]
+    _join(array, alias)
+    if alias.is_writable and alias.part is None and array.size == math.prod(family.shape) and _owns_alone(family):
+        array.alias = None
+
+
+def _owns_alone(family: Family) -> bool:
+    return family.source is None and _is_alone(family, len(family.members))
+
+
 def derive(view: ArrayBase, picked_from: ArrayBase, source: Source) -> None:
     """Make `view` share memory with the array that it was gathered from, of which the source's parent is a view."""
     above = alias_of(source.parent)

@@ -20,7 +20,7 @@ from vkfuse._traced_numbers import LiveNumber
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.graph import Node, Unknown
 
-signature_of = operator.attrgetter("node.shape", "node.dtype", "is_scalar", "element_strides")
+signature_of = operator.attrgetter("node.shape", "node.dtype", "is_scalar", "element_strides", "follows_numpy")
 
 _SLOTS = {name: vars(ArrayBase)[name] for name in ("node", "alias")}
 _own_node = _SLOTS["node"].__get__
@@ -30,11 +30,13 @@ _open: dict[Tracer | None, "Captures"] = {}
 
 def have_signatures(arrays: Sequence[Array], signatures: Sequence[tuple[Any, ...]]) -> bool:
     """Comparing field by field is quicker than making their signatures."""
-    for array, (shape, dtype, is_scalar, strides) in zip(arrays, signatures, strict=True):
+    for array, (shape, dtype, is_scalar, strides, follows_numpy) in zip(arrays, signatures, strict=True):
         node = array.node
         if node.shape != shape or (node.dtype is not dtype and node.dtype != dtype):
             return False
         if array.is_scalar is not is_scalar or array.element_strides != strides:
+            return False
+        if array.follows_numpy is not follows_numpy:
             return False
     return True
 
@@ -43,6 +45,7 @@ def stand_in_for(tracer: Tracer, number: int, original: Array) -> Array:
     node = _own_node(original)
     array = wrap(Node(ops.INPUT, (), node.shape, node.dtype, Unknown(tracer, number) if node.size else None))
     array.made_in, array.is_scalar, array.element_strides = tracer, original.is_scalar, original.element_strides
+    array.follows_numpy = original.follows_numpy
     return array
 
 

@@ -276,7 +276,7 @@ class Compiler:
 
     def _base_recipe(self, result: Array, place: int | None) -> Callable[[list[Any], list[Node]], Array]:
         """`place` is that of its node among the plan's outputs."""
-        node, is_scalar, dtype = stored(result.node), result.is_scalar, result.dtype
+        node, is_scalar, dtype, follows_numpy = stored(result.node), result.is_scalar, result.dtype, result.follows_numpy
         placed = self._tracer.for_each_call((result.shape, result.element_strides))
         number = _own(self._tracer, node.attr) if place is None and type(node.attr) is Unknown else None
         fixed = node if place is None and number is None and node.size else None
@@ -286,7 +286,7 @@ class Compiler:
             source = outputs[place] if place is not None else values[number].node if number is not None else fixed
             source = source or Node(ops.INPUT, (), shape, dtype)
             settle(array := wrap(source if source.shape == shape else graph.reshape(source, shape)))
-            array.is_scalar, array.element_strides = is_scalar, strides
+            array.is_scalar, array.element_strides, array.follows_numpy = is_scalar, strides, follows_numpy
             return array
 
         return make

@@ -29,9 +29,9 @@ def _split(signature: Any) -> tuple[Hashable, Case]:
     if type(signature) is not tuple:
         return signature, ()
     if type(kind := signature[0]) is tuple:
-        shape, dtype, is_scalar, strides = signature
+        shape, dtype, is_scalar, strides, follows_numpy = signature
         numbers = (*shape, *(strides or ()))
-        return (len(shape), dtype, is_scalar, *[n if abs(n) < 2 else None for n in numbers]), numbers
+        return (len(shape), dtype, is_scalar, follows_numpy, *[n if abs(n) < 2 else None for n in numbers]), numbers
     return (kind, (int(signature[1]),)) if kind in INTEGERS else (signature, ())
 
 

@@ -170,6 +170,8 @@ class Traced:
             raise TracingError(_CHANGED)
         # Arguments that the function wrote to get their new values as further results.
         self._written = [number for number, node in before.items() if stand_ins[number].node is not node]
+        if any(stand_ins[number].shape != before[number].shape for number in self._written):
+            raise TracingError("jit: the function sets the shape of an argument: use reshape")
         live = {number: stand_ins[number] for number in before} | captures.stand_ins
         compiler = Compiler(self._tracer, record, live, results)
         self._fallible_count = len(fallible := list(map(wrap, self._tracer.fallible)))

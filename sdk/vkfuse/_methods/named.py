@@ -7,12 +7,14 @@ from typing import Any, Literal, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vkfuse._array import Array, Casting, Like, extend_array, mutable
-from vkfuse._conversion import storable
-from vkfuse._core import memory_order
+from vkfuse._array import Array, Casting, Like, extend_array, following_numpy, mutable, pickled
+from vkfuse._conversion import storable, with_numpys_dtypes
+from vkfuse._core import memory_order, views
+from vkfuse._core.basic_indexing import ShapeLike
 from vkfuse._functions import namespace as xp
 from vkfuse._numpy.functions import call_function
 from vkfuse_plan.dtypes import as_dtype, kind_of
+from vkfuse_plan.layout import Shape
 
 _REDUCTIONS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all")
 _USUAL = frozenset({"axis", "keepdims"})
@@ -24,10 +26,15 @@ def _method(name: str) -> Callable[..., Array]:
     function, alike_count = getattr(np, name), 1 if name in _REDUCTIONS else _ALIKE.get(name, 0)
     ours, usual = getattr(xp, name), _USUAL if name in _REDUCTIONS else frozenset()
 
-    def method(self: Array, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Array, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(args) <= alike_count and usual.issuperset(kwargs):  # these need no translating
             return ours(self, *args, **kwargs)
         return call_function(function, (self, *args), kwargs)
+
+    def method(self: Array, *args: Any, **kwargs: Any) -> Any:
+        if self.follows_numpy:
+            return following_numpy(with_numpys_dtypes(call, self, args, kwargs))
+        return call(self, args, kwargs)
 
     method.__name__ = name
     method.__doc__ = f"`numpy.{name}` of this array."
@@ -73,6 +80,17 @@ class Methods(Array):
     ravel, swapaxes, squeeze, diagonal, repeat = map(_method, ("ravel", "swapaxes", "squeeze", "diagonal", "repeat"))
     take, argsort, argpartition, searchsorted = map(_method, ("take", "argsort", "argpartition", "searchsorted"))
     T, mT = property(xp.transpose), property(xp.matrix_transpose)
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.shape
+
+    @shape.setter
+    def shape(self, shape: ShapeLike) -> None:
+        view = xp.reshape(self, shape)
+        if view.alias is None:
+            raise AttributeError(f"shape: this view of shape {self.shape} cannot take shape {view.shape}: use reshape")
+        views.become(self, view)
 
     @property
     def real(self) -> Array:
@@ -161,10 +179,10 @@ class Methods(Array):
         return bool(xp.any(self == value))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle may be kept for years, so it names only what is public."""
+        """A pickle may be kept for years, so it names only what will stay."""
         if self.is_scalar:
             return operator.getitem, (mutable(self.copy()), ())
-        return xp.asarray, (self.numpy(), None, memory_order.letter("pickle", "A", self))
+        return pickled(self, xp.asarray, self.numpy(), None, memory_order.letter("pickle", "A", self))
 
     def __round__(self, ndigits: int | None = None) -> Array | int:
         """As for NumPy's scalars, one number rounded without `ndigits` is a Python integer."""

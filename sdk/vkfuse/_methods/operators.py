@@ -36,6 +36,8 @@ _ONLY_FOR_ARRAYS = "lshift", "rshift", "matmul"
 _USUAL_OPERANDS = frozenset(
     {bool, int, float, complex, np.ndarray, list, tuple, Size, NumPySize, *(each.type for each in dtypes.NAMES)}
 )
+# Only beside these and small integers may vkfuse prefer float32 to NumPy's dtype.
+_LISTS = frozenset({list, tuple})
 _ARRAY_PROTOCOLS = "__array__", "__array_interface__", "__array_struct__", "__dlpack__"
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
@@ -81,8 +83,10 @@ def _beside_foreign(function: Callable[..., Any], name: str, x: Array, other: An
     return xp.asarray(answer)[()] if isinstance(answer, np.ndarray | np.bool_) else answer
 
 
-def _is_for_dask() -> bool:
-    """It predicts an operator's dtype by NumPy's rules, and then leaves out any cast to that dtype."""
+def _follows_numpy(x: Array, other: Any) -> bool:
+    """Dask predicts an operator's dtype by NumPy's rules, and then leaves out any cast to that dtype."""
+    if x.follows_numpy or (type(other) is Array and other.follows_numpy):
+        return True
     caller = sys._getframe(1)
     while caller.f_globals is globals() and caller.f_back is not None:  # one operator wraps another
         caller = caller.f_back
@@ -96,7 +100,7 @@ def _unary(function: Function) -> Function:
 def _forward(name: str, function: Function) -> Function:
     def method(self: Array, other: Like) -> Any:
         if type(other) is Array or type(other) in _USUAL_OPERANDS:
-            if self.node.dtype.itemsize <= 2 and _is_for_dask():
+            if (self.node.dtype.itemsize <= 2 or type(other) in _LISTS) and _follows_numpy(self, other):
                 return with_numpys_dtypes(function, self, other)
             return function(self, other)
         return _beside_foreign(function, name, self, other, is_reflected=False)
@@ -107,7 +111,7 @@ def _forward(name: str, function: Function) -> Function:
 def _reflected(name: str, function: Function) -> Function:
     def method(self: Array, other: Like) -> Any:
         if type(other) in _USUAL_OPERANDS:
-            if self.node.dtype.itemsize <= 2 and _is_for_dask():
+            if (self.node.dtype.itemsize <= 2 or type(other) in _LISTS) and _follows_numpy(self, other):
                 return with_numpys_dtypes(function, other, self)
             return function(other, self)
         return _beside_foreign(function, name, self, other, is_reflected=True)
@@ -119,7 +123,10 @@ def _in_place(function: Function) -> Function:
     name = function.__name__
 
     def method(self: Array, other: Like) -> Any:
-        result = function(self, other)
+        if self.follows_numpy and (self.node.dtype.itemsize <= 2 or type(other) in _LISTS):
+            result = with_numpys_dtypes(function, self, other)
+        else:
+            result = function(self, other)
         if self.is_scalar:
             return result
         shape, dtype = self.node.shape, self.node.dtype

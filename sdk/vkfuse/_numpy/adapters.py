@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from vkfuse import linalg
 from vkfuse._array import Array, Casting, Like, view_of, wrap
-from vkfuse._conversion import as_array, as_operand, asarray, promoted
+from vkfuse._conversion import as_array, as_operand, promoted
 from vkfuse._core import views
 from vkfuse._core.basic_indexing import Axis, ShapeLike
 from vkfuse._functions import namespace as xp
@@ -20,6 +20,7 @@ from vkfuse._functions import selection
 from vkfuse._functions.covariance import covariance, not_negative, row_weights
 from vkfuse._functions.faults import unless
 from vkfuse._functions.scaling import unit_scale
+from vkfuse._numpy.creation import CREATION
 from vkfuse._numpy.outputs import deliver
 from vkfuse._numpy.signal_processing import SIGNAL_PROCESSING
 from vkfuse_plan import dtypes, graph, layout
@@ -155,13 +156,6 @@ def _empty_like(
     return xp.empty_like(prototype, dtype, order, shape=shape)
 
 
-def _as_it_is(a: Like, dtype: DTypeLike | None = None) -> Array:
-    """`np.asarray(a, like=x)`. What is not in the daemon yet gets NumPy's dtype, from NumPy."""
-    if not isinstance(a, Array):
-        raise NotImplementedError
-    return asarray(a, dtype)
-
-
 def _written(x: Like) -> Array:
     if not isinstance(x, Array):
         raise NotImplementedError
@@ -202,6 +196,7 @@ def _shares(test: Callable[..., bool], a: Like, b: Like, /, max_work: Any = None
 
 
 ADAPTERS: dict[str, Callable[..., Any]] = {
+    **CREATION,
     **SIGNAL_PROCESSING,
     "cov": _cov,
     "corrcoef": _corrcoef,
@@ -210,8 +205,6 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     "repeat": _repeat,
     "unique": _unique,
     "empty_like": _empty_like,
-    "asarray": _as_it_is,
-    "asanyarray": _as_it_is,
     "copyto": _copyto,
     "fill_diagonal": _fill_diagonal,
     "put": _put,

@@ -26,10 +26,10 @@ _INQUIRIES = frozenset({
     "shape", "ndim", "size", "result_type", "can_cast", "common_type", "iscomplexobj", "isrealobj",
     "diag_indices_from", "tril_indices_from", "triu_indices_from",
 })  # fmt: skip
-# Their work is the host's by nature: files and text, and new arrays with NumPy's default dtypes, through `like=`.
+# What they leave to the host is its work by nature: files, text, and new arrays that are not of numbers.
 _HOSTS_OWN = frozenset({
     "save", "savez", "savez_compressed", "savetxt", "array2string", "array_repr", "array_str", "array", "asarray",
-    "asanyarray", "ascontiguousarray", "arange", "empty", "eye", "full", "identity", "ones", "tri", "zeros",
+    "asanyarray", "ascontiguousarray", "arange", "empty", "eye", "full", "identity", "ones", "tri", "zeros", "fromiter",
 })  # fmt: skip
 # Hints on memory and method, which change no value.
 _HINTS = frozenset({"subok", "overwrite_input", "kind"})

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,24 @@ from vkfuse_plan.errors import TracingError
 from vkfuse_plan.graph import Node
 
 _warned: set[str] = set()
+# True while NumPy works for us. What it calls back with its own arrays then gives it its own arrays.
+is_on_host: ContextVar[bool] = ContextVar("is_on_host", default=False)
+
+
+def on_host(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    token = is_on_host.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        is_on_host.reset(token)
 
 
 class _Copies:
     """The arrays of one call on the host, and the way back for what NumPy made of them."""
 
-    def __init__(self, name: str, *, widens: bool) -> None:
+    def __init__(self, name: str, *, widens: bool, takes_masks: bool) -> None:
         self._name = name
-        self._widens = widens
+        self._widens, self._takes_masks = widens, takes_masks
         self._copies: dict[int, tuple[Array, NDArray[Any], NDArray[Any]]] = {}
         self._users_own: set[int] = set()
         self._operands: list[Node] = []
@@ -36,11 +47,12 @@ class _Copies:
 
     @property
     def are_empty(self) -> bool:
-        return bool(self._copies) and not any(array.size for array, _, _ in self._copies.values())
+        return not any(array.size for array, _, _ in self._copies.values())
 
     def to_host(self, value: Any) -> Any:
         if not isinstance(value, Array):
-            refuse_masked(value)
+            if not self._takes_masks:
+                refuse_masked(value)
             self._users_own.add(id(value))
             self._may_write_users |= isinstance(value, np.ndarray) and dtypes.kind_of(value.dtype) in "fc"
             return value
@@ -88,19 +100,20 @@ class _Copies:
 
 
 def through_host(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, lacking: str | None
-) -> Any:
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *,
+    lacking: str | None, takes_masks: bool = False,
+) -> Any:  # fmt: skip
     """NumPy's result as our arrays, and its writes made to ours. Warns once for each thing that is `lacking`."""
     # NumPy would add up bfloat16 in bfloat16, and stall at 256. A ufunc's own call rounds only once.
     widens = lacking is not None and function.__name__ != "__call__"
-    copies = _Copies(lacking or f"numpy.{function.__name__}", widens=widens)
+    copies = _Copies(lacking or f"numpy.{function.__name__}", widens=widens, takes_masks=takes_masks)
     try:
         positional, named = mapped_in_sequences(copies.to_host, (args, list(kwargs.values())))
     except TracingError as error:
         if lacking is None:
             raise
         raise TracingError(f"jit: vkfuse has no {lacking}, and NumPy cannot compute it on traced values") from error
-    result = function(*positional, **dict(zip(kwargs, named, strict=True)))
+    result = on_host(function, positional, dict(zip(kwargs, named, strict=True)))
     # Dask tries each function on empty arrays first, with warnings off, which must not use up the only one.
     if lacking is not None and lacking not in _warned and not copies.are_empty:
         message = f"vkfuse has no {lacking}: NumPy computes it in this process, on a copy of the values"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vkfuse._array import Array, extend_array
+from vkfuse._array import Array, extend_array, following_numpy
 from vkfuse._conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core import callers
 from vkfuse._core.to_host.foreign import has_own_ufuncs, is_pandas
@@ -28,7 +28,8 @@ class Protocols(Array):
             if method != "at" and not any(isinstance(each, Array) for each in outputs):
                 named = {name: as_numpy(each) for name, each in options.items()}
                 return getattr(ufunc, method)(*map(as_numpy, inputs), **named)
-        return with_numpys_dtypes(call_ufunc, ufunc, method, inputs, options)
+        result = with_numpys_dtypes(call_ufunc, ufunc, method, inputs, options)
+        return following_numpy(result) if self.follows_numpy and not outputs else result
 
     def __array_function__(
         self, function: Callable[..., Any], types: Collection[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -38,4 +39,5 @@ class Protocols(Array):
         if function in _MADE_LIKE and args and args[0] is self and callers.is_in(sys._getframe(1), "skimage."):
             # It makes its outputs so, and fills them in compiled loops.
             return function(np.empty(self.shape, self.dtype), *map(as_numpy, args[1:]), **kwargs)
-        return with_numpys_dtypes(call_function, function, args, kwargs)
+        result = with_numpys_dtypes(call_function, function, args, kwargs)
+        return following_numpy(result) if self.follows_numpy and "out" not in kwargs else result

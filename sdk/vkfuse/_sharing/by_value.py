@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vkfuse._array import Array, scalar, wrap
+from vkfuse._array import Array, pickled, scalar, wrap
 from vkfuse._client.lease import ARGUMENTS, Handle, Lease
 from vkfuse._conversion import asarray
 from vkfuse._core.memory_order import arranged, letter
@@ -40,9 +40,9 @@ def park(values: NDArray[Any], is_scalar: bool, order: str = "C") -> Array:
 def by_value(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
     """For pickle, whose protocol 5 hands NumPy's buffer on as it is."""
     if x.node.op == ops.CONSTANT:
-        return (scalar if x.is_scalar else asarray), (x.node.attr,)
+        return pickled(x, scalar if x.is_scalar else asarray, x.node.attr)
     values = parked_values(x)
-    return park, (x.numpy() if values is None else values, x.is_scalar, letter("pickle", "A", x))
+    return pickled(x, park, x.numpy() if values is None else values, x.is_scalar, letter("pickle", "A", x))
 
 
 def parked(x: Array) -> Array:

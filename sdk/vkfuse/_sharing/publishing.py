@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, SupportsIndex, TypeVar
 
-from vkfuse._array import Array, scalar, wrap
+from vkfuse._array import Array, pickled, scalar, wrap
 from vkfuse._client import origins
 from vkfuse._client.lease import Handle, Lease, Origin, handle_of
 from vkfuse._client.session import session
@@ -209,12 +209,12 @@ def _redeem(ticket: bytes, dtype: DTypeName, shape: Shape, known_origins: tuple[
 def by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
     node = x.node
     if node.op == ops.CONSTANT:
-        return (scalar if x.is_scalar else asarray), (node.attr,)
+        return pickled(x, scalar if x.is_scalar else asarray, node.attr)
     if node.size == 0:
-        return empty, (node.shape, node.dtype)
+        return pickled(x, empty, node.shape, node.dtype)
     ticket = _lend(node)
     settle(x)
-    return _redeem, (ticket, NAMES[node.dtype], node.shape, handle_of(stored(node)).origins)
+    return pickled(x, _redeem, ticket, NAMES[node.dtype], node.shape, handle_of(stored(node)).origins)
 
 
 ForkingPickler.register(Array, by_reference)

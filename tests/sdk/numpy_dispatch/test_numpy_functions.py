@@ -79,7 +79,9 @@ np.histogram(x, 5, (-1, 1)) | np.histogram(n, [0, 1, 1, 7]) | np.histogram(u, 4,
 np.digitize(n, [0, 2, 7]) | np.digitize(f, [-0.1, 0.1], True)
 np.select([b, x > 0], [k, 0.1], -1) | np.select([x < 0], [v]) | np.nancumsum(n) | np.nancumprod(n, 1) | np.nancumsum(u, dtype=float)
 np.nanargmin(k, 0)
-np.asarray(x, like=x) is x | np.asanyarray(k, np.float32, like=x)
+np.asarray(x, like=x) is x | np.asanyarray(k, np.float32, like=x) | np.array([x, x], like=x) | np.ascontiguousarray(x.T, like=x) | np.asfortranarray(x, like=x)
+np.ones((2, 3), order='F', like=x).ravel('K') | np.empty(3, like=x).shape | np.full(2, 0.1, like=x) | np.eye(2, 3, 1, like=x) | np.identity(2, like=x) | np.tri(3, like=x)
+np.arange(2, 9, 3, like=x) | np.fromfunction(lambda a, b: a / 3 + b, (2, 3), like=x)
 np.sin(x) | np.arccosh(p) | np.power(x, 2) | np.hypot(x, host) | host - x | np.float32(2) * f | np.fmax(n, 1) | np.fmin(n, n[::-1])
 np.fabs(k) | np.radians(k) | np.rad2deg(x) | np.left_shift(k, 2) | np.invert(b) | np.divmod(x, 0.3) | np.vecdot(x, x, axis=0)
 np.add(u, u, dtype=np.int32) | np.divide(f, 3, dtype=np.float64) | np.multiply(x, 2, dtype=int, casting='unsafe')
@@ -170,7 +172,10 @@ def test_every_function_that_has_a_counterpart_has_a_case():
     """A new name here takes over NumPy's function of that name, and so must mean the same."""
     text = (LAZY + WAITING).replace("la.", "np.linalg.")
     named = {eval(name) for name in re.findall(r"np\.(?:\w+\.)*\w+(?=\()", text)}
-    assert {each for each in get_overridable_numpy_array_functions() if functions.counterpart(each)} <= named
+    overridable = get_overridable_numpy_array_functions()
+    assert {functions._name(each) for each in overridable if functions.counterpart(each)} <= {
+        functions._name(each) for each in named if not isinstance(each, np.ufunc) and hasattr(each, "__module__")
+    }
 
 
 @pytest.mark.parametrize(
