@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from vkfuse._core import memory_order, views
 from vkfuse._core.ageing import attend
+from vkfuse._core.basic_indexing import ShapeLike
 from vkfuse._core.device import DEVICE, check_device
 from vkfuse._core.history import AGEING, DUE_AGE, clock
 from vkfuse._core.small_results import SHRINKING, summary
@@ -78,6 +79,10 @@ class Array(Exports):
         sum = prod = mean = var = std = min = max = argmin = argmax = any = all = cumsum = cumprod = clip = _method
         round = dot = trace = ravel = swapaxes = squeeze = diagonal = repeat = take = argsort = argpartition = _method
         searchsorted = _method
+        @property
+        def shape(self) -> Shape: ...
+        @shape.setter
+        def shape(self, shape: ShapeLike) -> None: ...
         @property
         def real(self) -> "Array": ...
         @real.setter

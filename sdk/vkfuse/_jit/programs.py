@@ -276,7 +276,12 @@ class Compiler:
 
     def _base_recipe(self, result: Array, place: int | None) -> Callable[[list[Any], list[Node]], Array]:
         """`place` is that of its node among the plan's outputs."""
-        node, is_scalar, dtype, follows_numpy = stored(result.node), result.is_scalar, result.dtype, result.follows_numpy
+        node, is_scalar, dtype, follows_numpy = (
+            stored(result.node),
+            result.is_scalar,
+            result.dtype,
+            result.follows_numpy,
+        )
         placed = self._tracer.for_each_call((result.shape, result.element_strides))
         number = _own(self._tracer, node.attr) if place is None and type(node.attr) is Unknown else None
         fixed = node if place is None and number is None and node.size else None
