@@ -689,7 +689,7 @@ class ExplainedVarianceGroup(BaseComposite, frozen=True, tag="explained_variance
 
 
 class HostGroup(BaseComposite, frozen=True, tag="host"):
-    """A row of `routines.ROUTINES`, whose results lie end to end, or an FFT along the last axis, with `n` and `norm`."""
+    """A row of `routines.ROUTINES`, whose results lie end to end, or an FFT of the last axis, with `n` and `norm`."""
 
     kind: ClassVar[str] = "host"
     operands: Annotated[tuple[Operand, ...], Meta(min_length=1, max_length=2)]

@@ -85,11 +85,9 @@ def _elementwise(group: plan.ElementwiseGroup, threads: Threads, block_size: int
 
 def _lowered(group: plan.Group, choices: Choices) -> lowering.Lowered | None:
     """The groups that run in place of this one, if any do. A rowwise one among them makes the choice for itself."""
-    if (
-        not isinstance(group, plan.Pattern)
-        or isinstance(group, plan.ChannelsLastGroup)
-        or transforms.is_transform(group)
-    ):
+    if not isinstance(group, plan.Pattern) or isinstance(group, plan.ChannelsLastGroup):
+        return None
+    if transforms.is_transform(group):
         return None
     if group.kind in ("rowwise", "attention") or (
         isinstance(group, plan.CovarianceGroup) and group.nan_policy != "pairwise"

@@ -197,9 +197,8 @@ def _fft(group: plan.FftGroup, given: _Given) -> Estimate:
     peak = magnitude(exact).max(axis, keepdims=True) + finfo_of(dtype).tiny
     norm = peak * np.linalg.norm(exact / peak, axis=axis, keepdims=True)
     error = gain * x.errors.sum(axis, keepdims=True) + 2 * finfo_of(dtype).eps * math.log2(n) * norm
-    return rounded(
-        exact, np.broadcast_to(np.where(np.isfinite(error), error + finfo_of(dtype).tiny, np.inf), exact.shape), dtype
-    )
+    error = np.where(np.isfinite(error), error + finfo_of(dtype).tiny, np.inf)
+    return rounded(exact, np.broadcast_to(error, exact.shape), dtype)
 
 
 def _of_primitive(group: plan.Group, given: _Given) -> list[Estimate]:

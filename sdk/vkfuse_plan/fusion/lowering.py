@@ -157,9 +157,8 @@ def _by_host(group: plan.FftGroup) -> Lowered:
 
     order = [*[axis for axis in range(len(group.shape)) if axis != group.axis], group.axis]
     if not isinstance(x := group.body.steps[group.body.outputs[0]], plan.Load):
-        x = plan.Load(
-            x.dtype, store(plan.ElementwiseGroup(group.shape, group.body)), 0, layout.dense(group.shape).strides
-        )
+        slot = store(plan.ElementwiseGroup(group.shape, group.body))
+        x = plan.Load(x.dtype, slot, 0, layout.dense(group.shape).strides)
     shape, strides, _ = layout.permuted(layout.Layout(group.shape, x.strides), order)
     dtype, transformed = NAMES[transforms.result_dtype(group.name, DTYPES[x.dtype])], group.transformed
     operand, result = plan.Operand(shape, replace(x, strides=strides)), Slot(dtype, math.prod(transformed))

@@ -64,7 +64,7 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
         case plan.BaseComposite() if (kernel := KERNELS.get(group.signature().name)) and kernel.takes(program, group):
             kernel.emit(program, group, outputs, _compute_copies)
         case _:
-            if not isinstance(group, plan.Pattern):
+            if not isinstance(group, plan.Pattern) or isinstance(group, plan.FftGroup):
                 raise Declined("its kernel leaves these operands to NumPy")
             targets = list(zip(lowering.definition(group), outputs, strict=True))
             _compute(program, targets, rowwise=not isinstance(group, plan.RowwiseGroup))
