@@ -205,7 +205,7 @@ class Reduce(Record, frozen=True):
     ddof: float = 0.0
 
 
-def _reduced_dtypes(reduces: Sequence[Reduce], body: Expression) -> list[DTypeName]:
+def reduced_dtypes(reduces: Sequence[Reduce], body: Expression) -> list[DTypeName]:
     pairs = zip(reduces, body.dtypes, strict=False)
     return ["int64" if ops.REDUCERS[reduce.op].gives_index else dtype for reduce, dtype in pairs]
 
@@ -226,7 +226,7 @@ class ReductionGroup(BaseGroup, frozen=True, tag="reduction"):
 
     @property
     def result_dtypes(self) -> list[DTypeName]:
-        return _reduced_dtypes(self.reduces, self.body)
+        return reduced_dtypes(self.reduces, self.body)
 
     def leaves(self) -> Iterator[tuple[Step, layout.Shape]]:
         yield from _over(self.body, self.shape)
@@ -252,7 +252,7 @@ class RowwiseGroup(BaseGroup, frozen=True, tag="rowwise"):
 
     @property
     def result_dtypes(self) -> list[DTypeName]:
-        return _reduced_dtypes(self.reduces, self.body)
+        return reduced_dtypes(self.reduces, self.body)
 
     @property
     def stored(self) -> Expression:

@@ -65,7 +65,7 @@ def test_a_report_times_each_stage_and_advises_on_what_it_counted(start_daemon, 
     assert vf.report().seconds["download"] == 0
     arrays = [vf.asarray(np.ones(1 << 19, np.float32)) for _ in range(5)]
     assert [(x * 2).numpy().max() for x in arrays * 2] == [2] * 10
-    assert (vf.asarray([1j]) * 2).tolist() == [2j]
+    assert vf.sort(vf.asarray([2j, 1j])).tolist() == [1j, 2j]
     report = vf.report()
     assert all(0 < spent < report.uptime_s for stage, spent in report.seconds.items() if stage != "store")
     assert report.hit_rates["plans replayed by id"] == 9 / 11 and report.hit_rates["shaders from disk"] == 0

@@ -64,7 +64,7 @@ def test_the_list_says_what_each_supports_and_why_any_is_skipped(plugins):
     assert "cannot start  it crashed with signal 9" in theirs["crashes"]
     assert "operations    twin" in theirs["twin_1"]
     assert "sort on cpu, vulcan (not installed)" in theirs["elsewhere"]
-    assert [name for name in ("cpu", "kompute", "vulkan") if "complex64" in said[f"{name} (vkfuse"]] == ["cpu"]
+    assert all("complex64" in said[f"{name} (vkfuse"] for name in ("cpu", "kompute", "vulkan"))
     assert "matmul_epilogue" in said["kompute (vkfuse"]
 
 

@@ -37,8 +37,8 @@ def quietly():
 
 
 def runner(provider, *dtypes):
-    """The provider that must run work on these dtypes. No GPU has complex numbers, and see `BARE_DEVICE`."""
-    lacking = {"complex64", "complex128", *(["float64"] if provider == "kompute" else [])}
+    """The provider that must run work on these dtypes. See `BARE_DEVICE`."""
+    lacking = {"float64", "complex128"} if provider == "kompute" else set()
     return "cpu" if any(np.dtype(dtype).name in lacking for dtype in dtypes) else provider
 
 

@@ -15,9 +15,8 @@ _FOLDERS = {"dask_arrays", "nn", "sdk", "training", "values"}
 # In those folders the sample is one case in this many, unless a `one_gpu` mark says otherwise.
 _EVERY = 3
 # kompute stands for a bare device, which leaves the first to the CPU and has other GLSL for the second.
-_ONLY_VULKAN_HAS = re.compile("float64")
+_ONLY_VULKAN_HAS = re.compile("float64|complex128")
 _KERNELS_DIFFER = re.compile("int64|float16")
-_NO_GPU_HAS = re.compile("complex")
 
 
 def part_of(path):
@@ -50,7 +49,7 @@ def _cases_by_test(items):
 
 def _sample(cases, every):
     """By checksum and not by place, which would keep step with one of a test's several parameters."""
-    ranked = sorted(cases, key=lambda case: (bool(_NO_GPU_HAS.search(case)), zlib.crc32(case.encode())))
+    ranked = sorted(cases, key=lambda case: zlib.crc32(case.encode()))
     return ranked[: math.ceil(len(ranked) / every)]
 
 

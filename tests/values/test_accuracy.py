@@ -20,8 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
 # The floats that are computed in their own precision.
 REALS = ["float32", "float64"]
 FLOATS = ["float16", *REALS]
-# Those that NumPy lacks cannot be held to it, and have tests of their own.
-HELD = [name for name in operations.TYPES if name not in dtypes.EXTRA]
+# Those that NumPy lacks cannot be held to it. They and the complex ones have tests of their own.
+HELD = [name for name in operations.TYPES if name not in dtypes.EXTRA and name not in operations.PARTS]
 INTEGERS = [name for name in HELD if name not in FLOATS]
 # The rest are exact.
 ULPS = dict.fromkeys(("divide", "sqrt", "atan2", "floor_divide", "sin", "cos", "tan", "asin", "acos", "atan"), 4)
@@ -219,14 +219,14 @@ def columns_of(dtype, *columns):
 
 def test_the_glsl_table_covers_every_operation_and_signature():
     held = [dtypes.DTYPES[name] for name in operations.TYPES]
-    assert {each.name for each in held} == set(dtypes.ROWS) - {"complex64", "complex128"}
+    assert {each.name for each in held} == set(dtypes.ROWS)
     cases = {(ops.CAST, (source, target)) for source in held for target in held}
     cases |= {(ops.WHERE, (dtypes.BOOL, each, each, each)) for each in held}
     for name, given in itertools.product(ops.ARITIES, itertools.product(held, repeat=2)):
         if taken := operand_dtypes(name, *given):
             cases.add((name, (*taken, ops.signature(name, *given[: len(taken)])[-1])))
     cases |= {("philox", (each, dtypes.UINT64, dtypes.UINT64, dtypes.UINT32)) for each in (dtypes.INT32, dtypes.INT64)}
-    covered = {*ops.LOOKUPS, "real", "imag", "complex"}  # the first read arrays, and the rest stay on the CPU
+    covered = set(ops.LOOKUPS)  # they read arrays
     for name, (*taken, result) in cases:
         if all(each.name in operations.TYPES for each in (*taken, result)):
             assert operations.apply(name, result.name, [(f"v{i}", each.name) for i, each in enumerate(taken)])

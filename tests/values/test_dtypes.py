@@ -69,7 +69,7 @@ def test_python_floats_in_a_list_are_not_narrowed_beside_float64(provider):
 @pytest.mark.both_gpus
 def test_values_move_between_providers_within_one_plan(provider):
     x = whole(50, 3)
-    result = ((vf.asarray(x).sum(axis=1).astype("complex64") * 1j) ** 2).astype("bool").sum().astype("float32")
+    result = (vf.sort(vf.asarray(x).sum(axis=1) * 1j) ** 2).astype("bool").sum().astype("float32")
     assert {group.provider for group in vf.explain(result).groups} == {provider, "cpu"}
     assert_same(result * vf.asarray(x), x * np.float32(np.count_nonzero(x.sum(axis=1))))
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from vkfuse_plan import plan
+from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.gpu.codegen.handwritten import Given, add_glsl
 from vkfuse_providers.gpu.codegen.program import Program
@@ -50,6 +51,9 @@ def glsl_task(
     program = Program.for_group(provider.machine, group)
     for step, _ in group.leaves():
         program.machine.check_dtype(step.dtype)
+    # A plugin's GLSL is written for real numbers, and counts on being spared the others.
+    if any(ROWS[each.dtype].kind == "c" for each in (*results, *(step for step, _ in group.leaves()))):
+        raise Declined("a plugin's GLSL takes no complex numbers: use real numbers to stay on the GPU")
     targets = dict(zip(writes, enumerate(results, program.input_count), strict=True))
     add_glsl(program, glsl, reads=reads, writes=targets, numbers=numbers, workgroups=workgroups)
     return provider.task_of(program)

@@ -13,9 +13,11 @@ layout(binding = $n + 1) USE_$n buffer Quads_$n { uvec4 quads_$n[]; };
 layout(binding = $n + 1) USE_$n buffer Shorts_$n { uint16_t shorts_$n[]; };
 #endif
 
-uvec2 read_$n(uint address) {
+$bits read_$n(uint address) {
     uint at = array_start(${n}u) / ${width}u + address;
-#if $width == 8
+#if $width == 16
+    return quads_$n[at];
+#elif $width == 8
     return pairs_$n[at];
 #elif $width == 4
     return uvec2(words_$n[at], 0u);
@@ -26,6 +28,12 @@ uvec2 read_$n(uint address) {
 #endif
 }
 
+#if $width == 16
+Wide read4_$n(uvec4 addresses, uint how) {
+    if (how != GATHER) addresses = addresses.x + (how == SPLAT ? uvec4(0u) : LANES);
+    return Wide(read_$n(addresses.x), read_$n(addresses.y), read_$n(addresses.z), read_$n(addresses.w));
+}
+#else
 Quad read4_$n(uvec4 addresses, uint how) {
     if (how == GATHER || how == SPLAT) {
         uvec2 x = read_$n(addresses.x);
@@ -50,11 +58,14 @@ Quad read4_$n(uvec4 addresses, uint how) {
     return Quad((uvec4(words_$n[at]) >> (8u * LANES)) & 0xffu, uvec4(0u));
 #endif
 }
+#endif
 
 #if $is_written
-void write_$n(uint address, uvec2 bits) {
+void write_$n(uint address, $bits bits) {
     uint at = array_start(${n}u) / ${width}u + address;
-#if $width == 8
+#if $width == 16
+    quads_$n[at] = bits;
+#elif $width == 8
     pairs_$n[at] = bits;
 #elif $width == 4
     words_$n[at] = bits.x;
@@ -79,14 +90,16 @@ uint update_$n(uint address, uint word, uint how, uint value) {
 }
 
 // Only the first `count` lanes are wanted. A vector store writes all four: the rest must be padding.
-void write4_$n(uvec4 addresses, uint how, Quad quad, uint count) {
+void write4_$n(uvec4 addresses, uint how, $quad quad, uint count) {
     if (how == GATHER) {
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
             if (lane < count) write_$n(addresses[lane], lane_of(quad, lane));
         return;
     }
     uint at = array_start(${n}u) / (4u * ${width}u) + addresses.x / 4u;
-#if $width == 8
+#if $width == 16
+    [[unroll]] for (uint lane = 0u; lane < 4u; lane++) quads_$n[4u * at + lane] = lane_of(quad, lane);
+#elif $width == 8
     quads_$n[2u * at] = uvec4(quad.low.x, quad.high.x, quad.low.y, quad.high.y);
     quads_$n[2u * at + 1u] = uvec4(quad.low.z, quad.high.z, quad.low.w, quad.high.w);
 #elif $width == 4

@@ -1,7 +1,7 @@
 // One expression of a group, in two steps so that a kernel can have several loads in flight before it computes.
 // The kernel defines $place, a thread's four positions, and `addresses`, which turns it into those of an access.
-struct ${name}_loads { Quad quads[$loads]; };
-struct ${name}_values { Quad quads[$outputs]; };
+struct ${name}_loads { Quad quads[$loads];$wide_loads };
+struct ${name}_values { Quad quads[$outputs];$wide_outputs };
 
 // Made before main: a driver may leave in a loop what is the same in each round.
 $inverses

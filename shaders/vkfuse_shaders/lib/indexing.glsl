@@ -9,7 +9,8 @@ layout(constant_id = 6) const uint MODES_HIGH = 0u;
 
 const uint AXES = RANK_0 + RANK_1 + RANK_2;
 const uint NUMBERS_AT = 2u + ${bindings}u;
-const uint OWN_AT = NUMBERS_AT + 2u * ${numbers}u;
+const uint NUMBER_WORDS = ${number_words}u;
+const uint OWN_AT = NUMBERS_AT + NUMBER_WORDS * ${numbers}u;
 const uint AXES_AT = OWN_AT + ${own_words}u;
 const uint ACCESSES_AT = AXES_AT + 3u * AXES;
 
@@ -54,9 +55,27 @@ void set_lane(inout Quad quad, uint lane, uvec2 bits) {
     quad = Quad(mix(quad.low, bits.xxxx, is_meant), mix(quad.high, bits.yyyy, is_meant));
 }
 
+// The bits of four elements of 16 bytes.
+struct Wide { uvec4 x; uvec4 y; uvec4 z; uvec4 w; };
+
+uvec4 lane_of(Wide wide, uint lane) {
+    bvec4 is_odd = bvec4(lane % 2u == 1u);
+    return mix(mix(wide.x, wide.y, is_odd), mix(wide.z, wide.w, is_odd), bvec4(lane >= 2u));
+}
+
+void set_lane(inout Wide wide, uint lane, uvec4 bits) {
+    wide = Wide(mix(wide.x, bits, bvec4(lane == 0u)), mix(wide.y, bits, bvec4(lane == 1u)),
+                mix(wide.z, bits, bvec4(lane == 2u)), mix(wide.w, bits, bvec4(lane == 3u)));
+}
+
+const Quad ZERO_Quad = Quad(uvec4(0u), uvec4(0u));
+const Wide ZERO_Wide = Wide(uvec4(0u), uvec4(0u), uvec4(0u), uvec4(0u));
+
 Quad hidden_quad(Quad quad) { return Quad(quad.low + HIDDEN_ZERO, quad.high + HIDDEN_ZERO); }
 
-uvec2 number(uint index) { return uvec2(parameter(NUMBERS_AT + 2u * index), parameter(NUMBERS_AT + 2u * index + 1u)); }
+#define number_at(word) uvec2(parameter(NUMBERS_AT + (word)), parameter(NUMBERS_AT + (word) + 1u))
+uvec2 number(uint index) { return number_at(NUMBER_WORDS * index); }
+#define wide_number(index) uvec4(number(index), number_at(NUMBER_WORDS * index + 2u))
 uint own(uint index) { return parameter(OWN_AT + index); }
 uint mode(uint access) { return ((access < 16u ? MODES_LOW : MODES_HIGH) >> (2u * (access % 16u))) & 3u; }
 uint access_start(uint access) { return parameter(ACCESSES_AT + access * (AXES + 1u)); }

@@ -1,15 +1,15 @@
 // An array that is larger than one binding: pages of $size elements, each bound on its own. An aligned group of four
 // never spans two pages.
-uvec2 read_$name(uint address) {
-    uvec2 bits = uvec2(0u);
+$bits read_$name(uint address) {
+    $bits bits = $bits(0u);
 #define ON_PAGE(n) bits = read_##n(address % ${size}u)
     switch (address / ${size}u) { $cases }
 #undef ON_PAGE
     return bits;
 }
 
-Quad read4_$name(uvec4 addresses, uint how) {
-    Quad quad = Quad(uvec4(0u), uvec4(0u));
+$quad read4_$name(uvec4 addresses, uint how) {
+    $quad quad = ZERO_$quad;
     if (how == GATHER) {
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++) set_lane(quad, lane, read_$name(addresses[lane]));
         return quad;
@@ -21,7 +21,7 @@ Quad read4_$name(uvec4 addresses, uint how) {
 }
 
 #if $is_written
-void write_$name(uint address, uvec2 bits) {
+void write_$name(uint address, $bits bits) {
 #define ON_PAGE(n) write_##n(address % ${size}u, bits)
     switch (address / ${size}u) { $cases }
 #undef ON_PAGE
@@ -35,7 +35,7 @@ uint update_$name(uint address, uint word, uint how, uint value) {
     return old;
 }
 
-void write4_$name(uvec4 addresses, uint how, Quad quad, uint count) {
+void write4_$name(uvec4 addresses, uint how, $quad quad, uint count) {
     if (how == GATHER) {
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
             if (lane < count) write_$name(addresses[lane], lane_of(quad, lane));

@@ -33,7 +33,7 @@ def test_a_failure_reaches_later_plans_and_nothing_else(provider):
     bad, good = _rows(0, 7), _rows(0, 4)
     for _ in range(3):
         vf.eval(bad := bad + 1, good := good + 1)
-    for each in (bad, bad[0, :2], bad.astype(np.complex64) * 1j):
+    for each in (bad, bad[0, :2], vf.sort(bad * 1j)):
         with pytest.raises(IndexError, match="index 7 is out of bounds"):
             each.numpy()
     assert_same(good, TABLE[[0, 4]] + 3)

@@ -160,10 +160,10 @@ def test_published_arrays_count_against_their_user_and_not_against_readers(daemo
 
 
 def test_pools_and_second_copies_go_when_the_daemon_is_idle_though_it_is_watched(start_module_daemon):
-    start_module_daemon("kompute", further_variables=OPTIMISED, memory_limit="200MiB")
+    start_module_daemon("kompute", further_variables=OPTIMISED, memory_limit="200MiB", disabled_features="float64")
     kept = vf.asarray(host := values(0, 5 * MEBIBYTE))
     with pytest.warns(vf.FallbackWarning):
-        assert kept.astype(np.complex64)[-1:].numpy() == host[-1]
+        assert kept.astype(np.float64)[-1:].numpy() == host[-1]
     assert vf.ones(100 * MEBIBYTE).numpy().all()
     assert vf.stats()["device_bytes"] > 100 << 20 and vf.stats()["host_bytes"] >= kept.nbytes
     wait_until(lambda: vf.stats()["device_bytes"] < 40 << 20 and vf.stats()["host_bytes"] == 0, "they have shrunk")

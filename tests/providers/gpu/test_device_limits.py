@@ -66,5 +66,5 @@ def test_a_group_with_more_arrays_than_a_shader_has_bindings_runs_on_the_cpu(gpu
 def test_a_small_fallback_is_counted_but_does_not_warn(gpu):
     with warnings.catch_warnings(action="error"):
         before = sum(vf.stats()["fallbacks"].values())
-        assert (vf.ones(3, "complex64") * 2).tolist() == [2, 2, 2]
+        assert vf.sort(vf.asarray([2j, 1j])).tolist() == [1j, 2j]
         assert sum(vf.stats()["fallbacks"].values()) == before + 1

@@ -57,7 +57,7 @@ def typed_number(source: Source, number: plan.Number) -> tuple[str, str]:
     """Its type and its value."""
     if isinstance(number, plan.Load):
         return operations.TYPES[number.dtype], _read(source, number, _word(source, number.offset))
-    bits = source.number(number.index if isinstance(number, plan.Scalar) else number.value)
+    bits = source.number_bits(number)
     return operations.TYPES[number.dtype], operations.from_bits(number.dtype, bits)
 
 
@@ -78,7 +78,7 @@ def add_glsl(
     outputs = [(slot, result.dtype) for slot, result in writes.values()]
     inputs = [(load.operand, load.dtype) for load in loads]
     source = Source(program, inputs, outputs)
-    if source.folds_floats and any(ROWS[dtype].kind == "f" for _, dtype in inputs + outputs):
+    if source.folds_floats and any(ROWS[dtype].kind in "fc" for _, dtype in inputs + outputs):
         raise Declined("without the feature float_controls, its GLSL may lose NaN and infinity: update the driver")
 
     lines = [_reader(source, name, *operand) for name, operand in reads.items()]

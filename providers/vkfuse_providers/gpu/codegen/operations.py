@@ -47,7 +47,11 @@ _REGISTERS: dict[DTypeName, _Register] = {
     ),
     "float32": _Register("float", "f32", "uintBitsToFloat({0}.x)", "uvec2(floatBitsToUint({0}), 0u)"),
     "float64": _Register("double", "f64", "packDouble2x32({0})", "unpackDouble2x32({0})"),
+    "complex64": _Register("vec2", "c64", "uintBitsToFloat({0})", "floatBitsToUint({0})"),
+    "complex128": _Register("dvec2", "c128", "decode_c128({0})", "encode_c128({0})"),
 }
+# The dtype of each part of a complex number.
+PARTS: dict[DTypeName, DTypeName] = {"complex64": "float32", "complex128": "float64"}
 # For the steps that nan_signs.py finds. Its `to_bits` rounds too.
 _PLAIN_FLOAT16 = _REGISTERS["float16"]._replace(
     from_bits="plainly_decode_f16({0}.x)", to_bits="uvec2(plainly_encode_f16({0}), 0u)", narrow="{0}"
@@ -179,8 +183,34 @@ def _floating(f: str) -> dict[str, str]:
         "remainder": f"divmod_{f}({x}, {y}).y",
         "negative": f"flip_sign_{f}({x}, F32_SIGN)",
         "conj": x,
+        "complex": f"{'vec2' if f == 'f32' else 'dvec2'}({x}, {y})",
         **{name: f"{left} {symbol} {right} && ordered_{f}({x}, {y})" for name, symbol in comparisons.items()},
         "not_equal": f"{left} != {right} || !ordered_{f}({x}, {y})",
+    }
+
+
+# Those of complex_functions.glsl.
+COMPLEX_FUNCTIONS = frozenset({
+    "abs", "sign", "sqrt", "pow", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p",
+    "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh",
+})  # fmt: skip
+
+
+def _complex(c: str, f: str) -> dict[str, str]:
+    """The rules of the complex family whose functions end in `c`, and those of its parts in `f`."""
+    x, y = "{0}", "{1}"
+    unary = (*COMPLEX_FUNCTIONS, "negative", "conj", "reciprocal", "round", "isnan", "isinf", "isfinite")
+    binary = ("add", "subtract", "multiply", "divide", "pow", "minimum", "maximum", "equal", "less", "less_equal")
+    return {
+        **{name: f"{name}_{c}({x})" for name in unary},
+        **{name: f"{name}_{c}({x}, {y})" for name in binary},
+        "real": f"{x}.x",
+        "imag": f"{x}.y",
+        "abs": f"hypot_{f}({x}.x, {x}.y)",
+        "square": f"multiply_{c}({x}, {x})",
+        "not_equal": f"!equal_{c}({x}, {y})",
+        "greater": f"less_{c}({y}, {x})",
+        "greater_equal": f"less_equal_{c}({y}, {x})",
     }
 
 
@@ -193,6 +223,8 @@ _RULES: dict[tuple[str, str], dict[str, str]] = {
     ("u64", "u64"): _U64,
     ("f32", "f32"): _floating("f32"),
     ("f64", "f64"): _floating("f64"),
+    ("c64", "c64"): _complex("c64", "f32"),
+    ("c128", "c128"): _complex("c128", "f64"),
     ("i32", "u64"): {"philox": "philox_word(widen_i32({0}), {1}, {2})"},
     ("i64", "u64"): {
         **_ordering("less_i64_u64({0}, {1})", "less_u64_i64({1}, {0})", _MIXED_EQUAL),
@@ -273,6 +305,16 @@ def is_left_unrounded(op: str) -> bool:
     return op not in _CLOSED and op not in _IN_FLOAT16 and op not in (ops.WHERE, ops.TAKE)
 
 
+def is_wide(dtype: DTypeName) -> bool:
+    """Whether its bits are a uvec4 and four of it a `Wide`, in place of a uvec2 and a `Quad`."""
+    return ROWS[dtype].itemsize > 8
+
+
+def carriers(dtype: DTypeName) -> dict[str, str]:
+    """GLSL's types for the bits of one element and of four, as holes."""
+    return {"bits": "uvec4", "quad": "Wide"} if is_wide(dtype) else {"bits": "uvec2", "quad": "Quad"}
+
+
 def from_bits(dtype: DTypeName, bits: str, *, is_plain: bool = False) -> str:
     """The element whose bytes, zero-extended, are the uvec2 `bits`. If `is_plain`, a NaN may lose its sign."""
     return _register(dtype, is_plain).from_bits.format(f"({bits})")
@@ -291,7 +333,19 @@ def order_flags(dtype: DTypeName, *, descends: bool = False, nan_first: bool = F
 def hidden(dtype: DTypeName, value: str, place: int = 0) -> str:
     """A float as one that the compiler knows nothing of, not even that it equals itself at a neighbouring `place`."""
     family = _REGISTERS[dtype].family
-    return f"hidden_{family}({value}, {'OTHER_' * (place % 2)}HIDDEN_ZERO)" if family in ("f32", "f64") else value
+    return f"hidden_{family}({value}, {'OTHER_' * (place % 2)}HIDDEN_ZERO)" if ROWS[dtype].kind in "fc" else value
+
+
+def _complex_cast(name: str, given: DTypeName, dtype: DTypeName) -> str:
+    """A real number has no imaginary part, and a real dtype takes none."""
+    real, imag = (f"{name}.x", f"{name}.y") if given in PARTS else (name, None)
+    if dtype == "bool":
+        return f"(!iszero_{_REGISTERS[given].family}({name}))"
+    parts = [
+        "0.0" if part is None else apply(ops.CAST, PARTS.get(dtype, dtype), [(part, PARTS.get(given, given))])
+        for part in (real, imag)
+    ]
+    return f"{TYPES[dtype]}({', '.join(parts)})" if dtype in PARTS else parts[0]
 
 
 def apply(op: str, dtype: DTypeName, args: Sequence[tuple[str, DTypeName]], *, is_plain: bool = False) -> str:
@@ -306,6 +360,8 @@ def apply(op: str, dtype: DTypeName, args: Sequence[tuple[str, DTypeName]], *, i
         return result.narrow.format("divide_f16({}, {})".format(*names))
     if op == "nextafter" and result.nextafter:
         return result.nextafter.format(*names)
+    if op == ops.CAST and (dtype in PARTS or args[0][1] in PARTS):
+        return _complex_cast(*args[0], dtype)
     if op == ops.CAST:
         rule = _NARROW_CASTS.get((first.family, dtype), _CASTS[first.family][result.family])
     else:

@@ -45,8 +45,8 @@ class Machine:
     flushed: frozenset[DTypeName] = frozenset()
 
     def check_dtype(self, dtype: DTypeName) -> None:
-        if dtype not in operations.TYPES or (dtype == "float64" and "float64" not in self.features):
-            cure = "float32" if dtype == "float64" else "real numbers"
+        if operations.PARTS.get(dtype, dtype) == "float64" and "float64" not in self.features:
+            cure = "float32" if dtype == "float64" else "complex64"
             raise Declined(f"this GPU provider has no {dtype}: use {cure} to stay on the GPU")
 
     def check_array(self, slot: plan.Slot) -> None:
@@ -67,6 +67,8 @@ class Dispatch(Struct, frozen=True):
     work: float
     # Whether it is independent of the dispatch before, although they may write the same array.
     is_beside: bool = False
+    # The room for each of its numbers.
+    number_nbytes: int = 8
 
 
 class Marked(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 from vkfuse_plan import ops
 from vkfuse_plan.dtypes import DTYPES, ROWS, DTypeName, kind_of
 from vkfuse_providers.gpu.codegen import operations
+from vkfuse_providers.gpu.codegen.operations import PARTS
 from vkfuse_providers.gpu.codegen.program import Program
 from vkfuse_providers.gpu.codegen.shader import REALS, Source
 from vkfuse_providers.spec import Declined
@@ -70,15 +71,23 @@ def _identity(op: str, name: DTypeName) -> str:
 def clean_bits(dtype: DTypeName, bits: str) -> str:
     """`bits` from `operations.to_bits`, zero-extended as `operations.from_bits` wants them."""
     width = 8 * ROWS[dtype].itemsize
-    return bits if width == 64 else f"uvec2(({bits}).x & {(1 << width) - 1}u, 0u)"
+    return bits if width >= 64 else f"uvec2(({bits}).x & {(1 << width) - 1}u, 0u)"
 
 
 def include_reducers(source: Source, dtypes: Sequence[DTypeName]) -> None:
     source.include("order.glsl")
-    for dtype in REALS:
-        if dtype in dtypes:
-            source.include("reals.glsl", dtype)
-            source.include("reducers.glsl", dtype)
+    for dtype in dict.fromkeys(dtypes):
+        if (real := PARTS.get(dtype, dtype)) in REALS:
+            source.include("reals.glsl", real)
+            source.include("reducers.glsl", real)
+        if dtype in PARTS:
+            source.include("complex.glsl", real)
+            source.include("complex_reducers.glsl", real)
+
+
+def has_wide_states(dtypes: Sequence[DTypeName]) -> bool:
+    """Whether the high words of states are in use, in a kernel that reduces `dtypes`."""
+    return any(each == "float64" or each in PARTS for each in dtypes)
 
 
 def empty_state(source: Source, state: State) -> str:
@@ -88,7 +97,7 @@ def empty_state(source: Source, state: State) -> str:
 
 def state_slot(program: Program, dtypes: Sequence[DTypeName], count: int) -> int:
     """Scratch for `count` states, in a kernel that reduces `dtypes`."""
-    nbytes = (32 if "float64" in dtypes else 16) * count
+    nbytes = (32 if has_wide_states(dtypes) else 16) * count
     if nbytes > program.limits.page_nbytes:
         raise Declined("its partial results are larger than one binding: split it to stay on the GPU")
     return program.new_slot(nbytes)
@@ -102,8 +111,33 @@ def _first_extreme(op: str, dtype: DTypeName) -> State:
     return State(push, "a.low.xyz = first_entry(a.low.xyz, b.low.xyz);", "Quad(uvec4(~0u), uvec4(0u))")
 
 
+def _complex_reducer(op: str, dtype: DTypeName) -> tuple[State, str]:
+    _, real4, f, _, c, _ = REALS[PARTS[dtype]]
+    if op == "prod":
+        push, merge = (
+            f"state = product_merge_{c}(state, product_of_{c}(long_{c}(x), 0.0));",
+            f"a = product_merge_{c}(a, b);",
+        )
+        return State(push, merge, f"quad_{f}({real4}(1, 0, 0, 0))"), operations.to_bits(dtype, f"product_{c}(state)")
+    gives_index, how = ops.REDUCERS[op].gives_index, f"{op.endswith('max')}, {op.startswith('nan')}".lower()
+    push = f"state = extreme_{c}(state, candidate_{c}(x, {'term' if gives_index else '0u'}), {how});"
+    result = "uvec2(state.low.z - 1u, 0u)" if gives_index else operations.to_bits(dtype, f"values_{f}(state).xy")
+    return State(push, f"a = extreme_{c}(a, b, {how});"), result
+
+
+def reducers(op: str, dtype: DTypeName, *, of_halves: bool = False) -> list[tuple[State, str]]:
+    """Those whose results' bits, side by side, are the reduction's: a complex total has one for each part."""
+    if dtype not in PARTS or op not in ("sum", "mean"):
+        return [reducer(op, dtype, of_halves=of_halves)]
+    state, result = reducer(op, PARTS[dtype])
+    bits = result if operations.is_wide(dtype) else f"({result}).x"
+    return [(state._replace(push=state.push.replace(", x)", f", x.{part})")), bits) for part in "xy"]
+
+
 def reducer(op: str, dtype: DTypeName, *, of_halves: bool = False) -> tuple[State, str]:
     """The state, and an expression for the result's bits. Terms `of_halves` are casts of float16."""
+    if dtype in PARTS:
+        return _complex_reducer(op, dtype)
     if ops.REDUCERS[op].gives_index:
         return _first_extreme(op, dtype), "uvec2(state.low.z, 0u)"
     if dtype in REALS and op in FLOAT_REDUCERS:

@@ -5,6 +5,7 @@ sizes, strides and scalars are parameters, so a new size or scalar compiles noth
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from vkfuse_providers.spec import Declined
 
 # The feature that a shader with each dtype uses, if the device has it.
 _FEATURES: dict[DTypeName, Feature] = {"float64": "float64", "int64": "int64", "uint64": "int64"}
-_FEATURES |= {"float16": "float16", "bfloat16": "float16"}
+_FEATURES |= {"float16": "float16", "bfloat16": "float16", "complex128": "float64"}
 # A lookup's traffic for each unit of its cost: every read may fetch a sector of its own.
 _LOOKUP_NBYTES = 4
 
@@ -46,6 +47,21 @@ def traffic(expression: plan.Expression, shape: Shape) -> float:
     return times(math.prod(shape), max(loads + 4, expression_cost(expression) / 8))
 
 
+def quad_name(number: int, dtype: DTypeName) -> str:
+    """The member of an expression's loads or values that holds four elements."""
+    return f"wide{number}" if operations.is_wide(dtype) else f"quads[{number}]"
+
+
+def result_places(dtypes: Sequence[DTypeName]) -> list[tuple[int, ...]]:
+    """The quads of `results` that hold each result. The second halves of wide ones follow all the others."""
+    further = itertools.count(len(dtypes))
+    return [(place, next(further)) if operations.is_wide(dtype) else (place,) for place, dtype in enumerate(dtypes)]
+
+
+def _wide_members(dtypes: Sequence[DTypeName]) -> str:
+    return "".join(f" Wide wide{number};" for number, dtype in enumerate(dtypes) if operations.is_wide(dtype))
+
+
 def prelude(features: Sequence[Feature] = ()) -> str:
     # glslang first parses every built-in function of the version. With 450's sized types, that takes twice as long.
     version = "450" if {"int64", "float16", "cooperative_matrix"}.intersection(features) else "440"
@@ -67,6 +83,7 @@ class Source:
         self.accesses: list[Access] = []
         # A scalar's place in the call, or a constant's bytes.
         self._numbers: list[int | bytes] = []
+        self._number_nbytes = 8
         # What each slot's GLSL functions are called after, and their text.
         self._names: dict[int, str] = {}
         self._arrays: list[str] = []
@@ -84,6 +101,8 @@ class Source:
             self.features.add(_FEATURES[dtype])
         if dtype in operations.LIBRARIES:
             self.include(operations.LIBRARIES[dtype])
+        if dtype in operations.PARTS:
+            self.include("complex.glsl", operations.PARTS[dtype])
 
     def _bind(self, slot: int, dtype: DTypeName, is_written: int) -> list[Binding]:
         self._use(dtype)
@@ -92,7 +111,7 @@ class Source:
         if self.binding_count >= (limit := self._program.limits.bindings):
             reason = "its arrays, with one binding for each page of the large ones,"
             raise Declined(f"{reason} need more than the device's {limit} bindings: split them to stay on the GPU")
-        source = functools.partial(vkfuse_shaders.source, is_written=is_written)
+        source = functools.partial(vkfuse_shaders.source, is_written=is_written, **operations.carriers(dtype))
         self._arrays += [source("array.glsl", n=n, width=width) for n in range(first, self.binding_count)]
         self._names[slot] = name = str(first) if pages == range(1) else f"pages_{first}"
         if pages != range(1):
@@ -127,12 +146,23 @@ class Source:
         self._numbers.append(value)
         return f"number({len(self._numbers) - 1}u)"
 
+    def number_bits(self, step: plan.Scalar | plan.Constant) -> str:
+        """For `operations.from_bits`."""
+        self._use(step.dtype)
+        bits = self.number(step.index if isinstance(step, plan.Scalar) else step.value)
+        if not operations.is_wide(step.dtype):
+            return bits
+        self._number_nbytes = ROWS[step.dtype].itemsize
+        return f"wide_{bits}"
+
     def _lookup(self, step: plan.Lookup, taken: DTypeName, is_plain: bool) -> str:
         name, arg = self._names[step.table.operand], f"v{step.args[0]}"
         size = f"{self.number(as_words(step.size, step.size // (1 << 32)))}.x"
         if step.op == ops.TAKE:
             address = arg if taken == "int32" else operations.apply(ops.CAST, "int64", [(arg, taken)])
             return operations.from_bits(step.dtype, f"read_{name}(clamped({address}, {size}))", is_plain=is_plain)
+        if taken in operations.PARTS:
+            raise Declined("it searches only among real numbers")
         self.include("order.glsl")
         holes = {"name": name, "width": ROWS[taken].itemsize, "order": operations.order_flags(taken)}
         self.include_text(vkfuse_shaders.source("search.glsl", **holes))
@@ -142,7 +172,10 @@ class Source:
     def _apply(self, step: plan.Apply, steps: Sequence[plan.Step], is_plain: bool) -> str:
         if isinstance(step, plan.Lookup):
             return self._lookup(step, steps[step.args[0]].dtype, is_plain)
-        if step.op in operations.SPECIAL:
+        if step.op in operations.COMPLEX_FUNCTIONS and (part := operations.PARTS.get(steps[step.args[0]].dtype)):
+            for library in ("reals.glsl", "special.glsl", "complex_functions.glsl"):
+                self.include(library, part)
+        elif step.op in operations.SPECIAL:
             for library in ("reals.glsl", "special.glsl"):
                 self.include(library, "float64" if step.dtype == "float64" else "float32")
         args = [(f"v{arg}", steps[arg].dtype) for arg in step.args]
@@ -174,6 +207,8 @@ class Source:
         `restride` maps the expression's strides to the kernel's spaces.
         """
         fetch: list[str] = []
+        fetched_dtypes: list[DTypeName] = []
+        places = result_places(result_dtypes)
         steps, store, inverses = [], [], []
         hurries = lanes > 1 and self._hurries(expression)
         inverts = hurries and not self.folds_floats and "float32" not in self._program.machine.flushed
@@ -185,9 +220,10 @@ class Source:
         plain, unrounded = plain_steps(expression, terms), set[int]()
 
         def fetched(index: int, quad: str) -> str:
-            fetch.append(f"    loads.quads[{len(fetch)}] = {quad};")
-            bits = f"lane_of(loads.quads[{len(fetch) - 1}], lane)"
-            return operations.from_bits(expression.steps[index].dtype, bits, is_plain=index in plain)
+            fetched_dtypes.append(dtype := expression.steps[index].dtype)
+            member = quad_name(len(fetch), dtype)
+            fetch.append(f"    loads.{member} = {quad};")
+            return operations.from_bits(dtype, f"lane_of(loads.{member}, lane)", is_plain=index in plain)
 
         for index, step in enumerate(expression.steps):
             self._use(step.dtype)
@@ -218,27 +254,31 @@ class Source:
                 value = fetched(index, quad)
             elif isinstance(step, plan.Result):
                 held = result_dtypes[step.index]
-                value = operations.from_bits(held, f"lane_of(results[{step.index}], lane)", is_plain=is_plain)
+                bits = ", ".join(f"lane_of(results[{each}], lane)" for each in places[step.index])
+                value = operations.from_bits(
+                    held, f"uvec4({bits})" if operations.is_wide(held) else bits, is_plain=is_plain
+                )
                 if is_computed := held != step.dtype:
                     steps.append(f"    {operations.TYPES[held]} wide{index} = {value};")
                     value = operations.apply(ops.CAST, step.dtype, [(f"wide{index}", held)], is_plain=is_plain)
             else:
-                numbers[index] = self.number(step.index if isinstance(step, plan.Scalar) else step.value)
+                numbers[index] = self.number_bits(step)
                 value = operations.from_bits(step.dtype, numbers[index], is_plain=is_plain)
             if is_plain and is_computed:
                 steps.append(f"    precise float unrounded{index} = {value};")
                 unrounded.add(index)
                 value = f"plainly_round_f16(unrounded{index})"
             kind = operations.TYPES[step.dtype]
-            steps.append(f"    {'precise ' * (kind in ('float', 'double'))}{kind} v{index} = {value};")
+            steps.append(f"    {'precise ' * (ROWS[step.dtype].kind in 'fc')}{kind} v{index} = {value};")
         for number, (index, dtype) in enumerate(zip(expression.outputs, expression.dtypes, strict=True)):
             value = f"unrounded{index}" if index in unrounded else f"v{index}"
             bits = operations.to_bits(dtype, value, is_plain=index in plain)
-            steps.append(f"    set_lane(values.quads[{number}], lane, {bits});")
+            steps.append(f"    set_lane(values.{quad_name(number, dtype)}, lane, {bits});")
         for number, target in enumerate(targets, len(expression.outputs) - len(targets)):
             access = self.access(Access(target.access.offset, restride(target.access.strides)))
             where = f"addresses({access}u, place), mode({access}u)"
-            store.append(f"    write4_{self._names[target.slot]}({where}, values.quads[{number}], {target.lanes});")
+            held_in = quad_name(number, expression.dtypes[number])
+            store.append(f"    write4_{self._names[target.slot]}({where}, values.{held_in}, {target.lanes});")
         return vkfuse_shaders.source(
             "expression.glsl",
             hurries=int(hurries),
@@ -248,7 +288,9 @@ class Source:
             lanes=lanes,
             loads=max(1, len(fetch)),
             outputs=len(expression.outputs),
-            results=max(1, len(result_dtypes)),
+            wide_loads=_wide_members(fetched_dtypes),
+            wide_outputs=_wide_members(expression.dtypes),
+            results=max(1, sum(map(len, places))),
             fetch="\n".join(fetch),
             steps="\n".join(steps),
             store="\n".join(store),
@@ -282,6 +324,7 @@ class Source:
             "indexing.glsl",
             bindings=bindings,
             numbers=len(self._numbers),
+            number_words=self._number_nbytes // 4,
             own_words=OWN_WORDS,
             held_accesses=len(self.accesses) * holds_parameters,
         )
@@ -291,7 +334,8 @@ class Source:
         is_cooperative = "cooperative_matrix" in self.features
         kernel = machine.compiler.kernel("\n".join(parts), bindings + 1, tuple(map(int, values)), is_cooperative)
         writes = (*self._writes, *((self._writes[0][0] if slot is None else slot, 0) for slot in scratch))
-        self._program.add(Dispatch(kernel, self._reads, writes, tuple(self._numbers), words, groups, work))
+        numbers, nbytes = tuple(self._numbers), self._number_nbytes
+        self._program.add(Dispatch(kernel, self._reads, writes, numbers, words, groups, work, number_nbytes=nbytes))
 
 
 class Real(NamedTuple):
@@ -300,12 +344,20 @@ class Real(NamedTuple):
     real: str
     real4: str
     f: str
+    # The complex dtype with such parts, and the suffix of its functions.
+    real2: str
+    c: str
+    # That of a literal.
+    suffix: str
 
     def source(self, name: str, **holes: object) -> str:
         return vkfuse_shaders.source(name, is_double=int(self.real == "double"), **self._asdict(), **holes)
 
 
-REALS: dict[DTypeName, Real] = {"float32": Real("float", "vec4", "f32"), "float64": Real("double", "dvec4", "f64")}
+REALS: dict[DTypeName, Real] = {
+    "float32": Real("float", "vec4", "f32", "vec2", "c64", ""),
+    "float64": Real("double", "dvec4", "f64", "dvec2", "c128", "lf"),
+}
 
 
 def _maths(dtype: DTypeName, library: str, machine: Machine) -> list[str]:

@@ -7,8 +7,15 @@ import vkfuse_shaders
 from vkfuse_plan import ops, plan
 from vkfuse_plan.dtypes import DTYPES
 from vkfuse_providers.gpu.codegen import operations
-from vkfuse_providers.gpu.codegen.reducers import State, clean_bits, empty_state, include_reducers, reducer
-from vkfuse_providers.gpu.codegen.shader import REALS, Source
+from vkfuse_providers.gpu.codegen.reducers import (
+    State,
+    clean_bits,
+    empty_state,
+    has_wide_states,
+    include_reducers,
+    reducers,
+)
+from vkfuse_providers.gpu.codegen.shader import REALS, Source, quad_name, result_places
 
 
 class States(NamedTuple):
@@ -29,32 +36,34 @@ def write_states(source: Source, body: plan.Expression, reduces: Sequence[plan.R
     """For reductions of the first outputs of `body`. Those of one value that keep the same state share it."""
     dtypes, outputs = body.dtypes[: len(reduces)], body.outputs[: len(reduces)]
     rules = [
-        reducer(reduce.op, dtype, of_halves=_was_float16(body, step))
+        reducers(reduce.op, dtype, of_halves=_was_float16(body, step))
         for reduce, dtype, step in zip(reduces, dtypes, outputs, strict=True)
     ]
-    wanted = [(state, step) for (state, _), step in zip(rules, outputs, strict=True)]
-    states = list(dict.fromkeys(wanted))
+    states = list(dict.fromkeys((state, step) for own, step in zip(rules, outputs, strict=True) for state, _ in own))
     lines: dict[str, list[str]] = {"empty": [], "push": [], "seal": [], "merge": [], "conclude": []}
     for number, (state, step) in enumerate(states):
         dtype, held = body.steps[step].dtype, f"states.of[{number}]"
-        bits = clean_bits(dtype, f"lane_of(values.quads[{outputs.index(step)}], lane)")
+        bits = clean_bits(dtype, f"lane_of(values.{quad_name(outputs.index(step), dtype)}, lane)")
         term = f"{operations.TYPES[dtype]} x = {operations.from_bits(dtype, bits)};"
         lines["empty"].append(f"    {held} = {empty_state(source, state)};")
         lines["push"].append(f"    {{ Quad state = {held}; {term} {state.push} {held} = state; }}")
         lines["seal"].append(f"    if (which == {number}u) {{ {state.seal} }}")
         lines["merge"].append(f"    if (which == {number}u) {{ {state.merge} }}")
-    for number, (reduce, dtype, (_, result)) in enumerate(zip(reduces, dtypes, rules, strict=True)):
-        given = f"Quad state = states.of[{states.index(wanted[number])}];"
+    result_dtypes = plan.reduced_dtypes(reduces, body)
+    places = result_places(result_dtypes)
+    for number, (reduce, dtype, step) in enumerate(zip(reduces, dtypes, outputs, strict=True)):
+        given, kind = "", operations.carriers(result_dtypes[number])["bits"]
         if dtype in REALS:
             ddof = source.number(DTYPES[dtype].type(min(max(reduce.ddof, -1e30), 1e30)).tobytes())
-            given += f" {REALS[dtype].real} ddof = {operations.from_bits(dtype, ddof)};"
-        lines["conclude"].append(
-            f"    {{ {given} uvec2 bits = {result}; results[{number}] = Quad(bits.xxxx, bits.yyyy); }}"
-        )
+            given = f"{REALS[dtype].real} ddof = {operations.from_bits(dtype, ddof)}; "
+        parts = [f"(state = states.of[{states.index((state, step))}], {result})" for state, result in rules[number]]
+        halves = zip(places[number], ("bits.xxxx, bits.yyyy", "bits.zzzz, bits.wwww"), strict=False)
+        setting = " ".join(f"results[{place}] = Quad({half});" for place, half in halves)
+        lines["conclude"].append(f"    {{ Quad state; {given}{kind} bits = {kind}({', '.join(parts)}); {setting} }}")
     include_reducers(source, dtypes)
     source.want_subgroups()
     holes = {name: "\n".join(each) for name, each in lines.items()}
     holes["each"] = " ".join(f"AS_STATE({number}u, statements)" for number in range(len(states)))
-    wide = str("float64" in dtypes).lower()
-    text = vkfuse_shaders.source("states.glsl", states=len(states), results=len(rules), wide=wide, **holes)
+    wide = str(has_wide_states(dtypes)).lower()
+    text = vkfuse_shaders.source("states.glsl", states=len(states), results=sum(map(len, places)), wide=wide, **holes)
     return States(text, states)

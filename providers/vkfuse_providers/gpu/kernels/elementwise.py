@@ -8,6 +8,7 @@ from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode, as_words, least
+from vkfuse_providers.gpu.codegen.operations import carriers
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source, Target, dense_targets, expression_cost, loads_of, traffic
 
@@ -101,7 +102,7 @@ def _concat_at_once(program: Program, group: plan.ConcatGroup, output: int) -> N
         access = source.access(Access(load.offset - start * load.strides[axis], load.strides))
         lines.append(f"    TAKE({source.name(load.operand)}, {access}u, {source.number(as_words(start, length))})")
         start, in_quads = start + length, in_quads and length * inner % 4 == 0
-    text = vkfuse_shaders.source("concat.comp", parts="\n".join(lines), output=source.name(output))
+    text = vkfuse_shaders.source("concat.comp", parts="\n".join(lines), output=source.name(output), **carriers(dtype))
     geometry, count = Geometry([shape], source.accesses), math.prod(shape)
     modes = geometry.modes(0) if in_quads else geometry.single_modes(0)
     constants, groups = (*geometry.constants(modes), in_quads), -(-count // (4 * program.threads))

@@ -6,7 +6,9 @@ from vkfuse_plan import graph, layout, plan
 from vkfuse_plan.fusion import lowering
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout
+from vkfuse_providers.gpu.codegen.operations import PARTS
 from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Program, Slots
+from vkfuse_providers.gpu.kernels.complex_parts import running_sum, scatter_parts
 from vkfuse_providers.gpu.kernels.composites import KERNELS
 from vkfuse_providers.gpu.kernels.elementwise import assign, concat, elementwise
 from vkfuse_providers.gpu.kernels.products.convolution import convolution
@@ -55,6 +57,12 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
             assign(program, group, outputs)
         case plan.ConcatGroup():
             concat(program, group, outputs)
+        case plan.ScanGroup() if group.op == "sum" and group.body.dtypes[0] in PARTS:
+            running_sum(program, group, outputs, emit)
+        case plan.ScatterGroup() if group.base.dtype in PARTS:
+            scatter_parts(program, group, outputs, emit)
+        case plan.SortGroup() if group.x.dtype in PARTS:
+            raise Declined("it sorts only real numbers")
         case plan.ScanGroup():
             scan(program, group, outputs)
         case plan.ScatterGroup():

@@ -65,7 +65,8 @@ def rowwise(program: Program, group: plan.RowwiseGroup, outputs: Slots) -> None:
         "rowwise.comp",
         body=body_text,
         states=states.text,
-        levels=sum(level << 4 * which for which, level in enumerate(levels)),
+        levels=sum(level << 4 * which for which, level in enumerate(levels[:8])),
+        further_levels=sum(level << 4 * which for which, level in enumerate(levels[8:])),
         passes="\n".join(f"    reduce({level}u, team, states);" for level in sorted(set(levels))),
     )
 

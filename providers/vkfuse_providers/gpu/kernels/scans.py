@@ -7,8 +7,15 @@ from vkfuse_plan import ops, plan
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode, least, power_of_two
 from vkfuse_providers.gpu.codegen.program import Program, Slots
-from vkfuse_providers.gpu.codegen.reducers import clean_bits, empty_state, include_reducers, reducer, state_slot
-from vkfuse_providers.gpu.codegen.shader import Source, dense_targets, expression_cost, loads_of, traffic
+from vkfuse_providers.gpu.codegen.reducers import (
+    clean_bits,
+    empty_state,
+    has_wide_states,
+    include_reducers,
+    reducer,
+    state_slot,
+)
+from vkfuse_providers.gpu.codegen.shader import Source, dense_targets, expression_cost, loads_of, quad_name, traffic
 
 # Threads that should stand side by side across lines, for whole cache lines.
 _ROW_ACROSS = 32
@@ -25,7 +32,9 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
     text = vkfuse_shaders.source(
         "scan.comp",
         quads=quads,
-        wide=str(dtype == "float64").lower(),
+        wide=str(has_wide_states([dtype])).lower(),
+        held=quad_name(0, dtype),
+        **operations.carriers(dtype),
         finer=source.binding_count,
         coarser=source.binding_count + 1,
         body=source.expression("body", body, "Place", targets, restride=lambda s: (*s[:axis], *s[axis + 1 :], s[axis])),

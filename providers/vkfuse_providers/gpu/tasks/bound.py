@@ -9,6 +9,7 @@ from vkfuse_providers.gpu.runtime.memory import DeviceMemory
 from vkfuse_providers.gpu.runtime.slabs import ALIGNMENT, Block, Pages
 from vkfuse_providers.gpu.runtime.stream import Stream
 from vkfuse_providers.gpu.tasks.joined import Joined
+from vkfuse_providers.gpu.tasks.linkage import SCALAR_WORDS
 from vkfuse_providers.gpu.tasks.segments import Cut
 from vkfuse_providers.spec import Awaited, Declined, Verdict
 
@@ -37,7 +38,7 @@ class Bound:
         self._filled = joined.filler(tuple(lasting.blocks))
         self._own = [number for number in range(joined.outer_count) if number not in lasting.blocks]
         self._written = [place for place, number in enumerate(self._own) if number in joined.written]
-        self._pack = _form(f"<{len(self._own) + 2}I{'8s' * joined.scalar_count}").pack
+        self._pack = _form(f"<{len(self._own) + 2}I" + f"{4 * SCALAR_WORDS}s" * joined.scalar_count).pack
         # The cut and the slabs of the last run, and its chains.
         self._last: list[object] = []
         self._chains: list[Chain] = []

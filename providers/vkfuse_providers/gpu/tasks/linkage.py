@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 # A check's records lie this far apart in the block that comes back.
 RECORD_NBYTES = 64
+# A run gives each scalar room for the widest dtype.
+SCALAR_WORDS = 4
 _MAX_SPLITS = 8
 
 
@@ -28,7 +30,7 @@ class _Linked(NamedTuple):
     """A dispatch in the plan. Each of its bindings is a buffer, and an inner array or -1."""
 
     arrays: list[tuple[int, int]]
-    # The place of each scalar among its numbers, and that scalar's number in the plan.
+    # The place of each word of a scalar among its numbers, and that word's place among the plan's scalars.
     scalars: list[tuple[int, int]]
     parameter_nbytes: int
 
@@ -61,8 +63,7 @@ class Linkage:
         for number in self._order:
             arrays, scalars, nbytes = dispatches[number]
             gaps += [(position, *array) for position, array in enumerate(arrays, first)]
-            for place, scalar in scalars:
-                gaps += [(first + len(arrays) + 2 * place + half, ~(2 * scalar + half), -1) for half in (0, 1)]
+            gaps += [(first + len(arrays) + place, ~word, -1) for place, word in scalars]
             links.append(Link([buffer for buffer, _ in arrays], nbytes, steps[number] == last_step))
             first, last_step = first + nbytes // 4, steps[number]
         self.links = Links(links)
@@ -81,7 +82,13 @@ class Linkage:
                 arrays += [(outer_count + 1, first_record + each) for each in records]
             arrays += [(outer_count, next(next_scratch)) for _ in routine.recipe.scratch]
             for each, row, nbytes in zip(routine.dispatches, wiring.bound, wiring.nbytes, strict=True):
-                scalars = [(place, part.scalars[x]) for place, x in enumerate(each.numbers) if isinstance(x, int)]
+                width = each.number_nbytes // 4
+                scalars = [
+                    (width * place + word, SCALAR_WORDS * part.scalars[x] + word)
+                    for place, x in enumerate(each.numbers)
+                    if isinstance(x, int)
+                    for word in range(width)
+                ]
                 dispatches.append(_Linked([arrays[wiring.pages[page][0]] for page in row], scalars, nbytes))
         return dispatches
 
@@ -97,7 +104,7 @@ class Linkage:
         """
         if (sources := self._sources.get(lasting)) is None:
             own = sorted(set(range(self.outer_count + 2)).difference(lasting))
-            order = [*own, *(~word for word in range(2 * self.scalar_count)), *lasting]
+            order = [*own, *(~word for word in range(SCALAR_WORDS * self.scalar_count)), *lasting]
             index = {number: place for place, number in enumerate(order)}
             sources = self._sources.put(lasting, np.array([index[each] for each in self._buffers.tolist()], np.intp))
         return sources

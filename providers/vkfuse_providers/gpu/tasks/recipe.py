@@ -92,13 +92,14 @@ def recipe_of(program: Program) -> Recipe:
     wiring = Wiring(pages, sum(array < program.input_count for array, _ in pages), bound, [], [])
     for each, row in zip(dispatches, rows, strict=True):
         # How many words there are depends only on the kernel.
-        form = struct.Struct(f"<8s{len(row)}I{'8s' * len(each.numbers)}{len(example(each.words))}s")
+        numbers = f"{each.number_nbytes}s" * len(each.numbers)
+        form = struct.Struct(f"<8s{len(row)}I{numbers}{len(example(each.words))}s")
         picked = [index_of(as_words(0, each.groups)), *map(bindings.index, row)]
         picked += map(index_of, (*each.numbers, each.words))
         wiring.packers.append((form.pack, operator.itemgetter(*picked)))
         wiring.nbytes.append(form.size)
     scalars = [[number if isinstance(number, int) else None for number in each.numbers] for each in dispatches]
-    touched = [(each.reads, each.writes, each.is_beside) for each in dispatches]
+    touched = [(each.reads, each.writes, each.is_beside, each.number_nbytes) for each in dispatches]
     key = repr((pages, bound, touched, wiring.nbytes, scalars, program.array_count, len(scratch)))
     outline = Outline(program.input_count, program.array_count, tuple(program.scratch), tuple(program.marked))
     return Recipe(dispatches, program.choices, tuple(scratch), starts, tuple(fixed), outline, wiring._replace(key=key))

@@ -19,7 +19,7 @@ void main() {
     uint first = 4u * (group_number() * THREADS + gl_LocalInvocationID.x);
     if (is_spare_group() || first >= COUNT) return;
     uvec4 place = min(first + LANES, COUNT - 1u), along = addresses(0u, place);
-    Quad quad = Quad(uvec4(0u), uvec4(0u));
+    $quad quad = ZERO_$quad;
 $parts
     write4_$output(place, FLAT, quad, 4u);
 }

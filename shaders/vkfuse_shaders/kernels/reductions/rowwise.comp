@@ -22,7 +22,7 @@ uvec4 addresses(uint access, Place place) {
 $body
 $states
 
-uint level_of(uint which) { return (${levels}u >> (4u * which)) & 15u; }
+uint level_of(uint which) { return ((which < 8u ? ${levels}u : ${further_levels}u) >> (4u * (which % 8u))) & 15u; }
 
 uint row, first_term, gap, advance;
 Quad results[RESULTS];

@@ -26,9 +26,9 @@ uvec4 addresses(uint access, Place place) {
 
 $body
 
-Quad pushed(Quad state, uvec2 bits) { $push return state; }
+Quad pushed(Quad state, $bits bits) { $push return state; }
 Quad merged(Quad a, Quad b) { $merge return a; }
-uvec2 result_of(Quad state) { return $result; }
+$bits result_of(Quad state) { return $result; }
 
 uint state_index(uint binding, uint line, uint n, uint count) {
     return (array_start(binding) >> 4) + (WIDE ? 2u : 1u) * (ACROSS ? n * LINES + line : line * count + n);
@@ -67,7 +67,7 @@ void main() {
             loads[n] = body_fetch(Place(line, lanes_from(first + 4u * n, 1u, end)));
         [[unroll]] for (uint n = 0u; n < QUADS; n++) terms[n] = body_evaluate(loads[n], no_results);
         [[unroll]] for (uint n = 0u; n < RUN; n++)
-            if (first + n < end) state = pushed(state, lane_of(terms[n / 4u].quads[0], n % 4u));
+            if (first + n < end) state = pushed(state, lane_of(terms[n / 4u].$held, n % 4u));
     }
     [[dont_unroll]] for (uint n = first; !FIRST && n < end; n++)
         state = merged(state, READ(finer, state_index(${finer}u, line, n, TERMS)));
@@ -84,8 +84,8 @@ void main() {
     if (chunk > 0u) state = merged(READ(coarser, state_index(${coarser}u, line, chunk - 1u, CHUNKS)), state);
     [[unroll]] for (uint n = 0u; FIRST && n < QUADS; n++) {
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++) {
-            state = pushed(state, lane_of(terms[n].quads[0], lane));
-            set_lane(terms[n].quads[0], lane, result_of(state));
+            state = pushed(state, lane_of(terms[n].$held, lane));
+            set_lane(terms[n].$held, lane, result_of(state));
         }
         uint at = first + 4u * n;
         if (at < end) body_store(Place(line, lanes_from(at, 1u, end)), terms[n], end - at);
