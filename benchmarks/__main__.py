@@ -15,6 +15,7 @@ from benchmarks.hardware import Resource
 from benchmarks.peers import Peer, Torch, host_peers, why_no_cuda
 from benchmarks.record import Record
 from benchmarks.runner import ROWS, Runner
+from benchmarks.science import npbench_checkout
 from benchmarks.timing import Timer
 from vkfuse_daemon.plugins import opening
 from vkfuse_daemon.private import describe_device, private_daemon
@@ -48,6 +49,10 @@ def _choose(wants_peer: bool, device: str | None, sizes: Sizes | None) -> tuple[
 
 def _sheet(what: str) -> Any:
     return typer.Option(min=1e-9, help=what, rich_help_panel="The device's data sheet, for the hardware limits")
+
+
+def _for_npbench(what: str, **limits: Any) -> Any:
+    return typer.Option(help=what, rich_help_panel="The row npbench", **limits)
 
 
 def _load(path: Path) -> Record:
@@ -90,6 +95,10 @@ def main(
         Path | None,
         typer.Option("--from", exists=True, dir_okay=False, help="Run nothing: report the results that --json wrote."),
     ] = None,
+    npbench: Annotated[Path | None, _for_npbench("Your checkout of github.com/spcl/npbench.")] = None,
+    preset: Annotated[str, _for_npbench("NPBench's sizes: S, M, L or paper.")] = "L",
+    program: Annotated[list[str] | None, _for_npbench("May be repeated. All by default.")] = None,
+    limit_s: Annotated[float, _for_npbench("A program finishes if no call takes longer.", min=1e-3, max=1e5)] = 3.5,
     memory_gb_s: Annotated[float | None, _sheet("Memory bandwidth, in GB/s.")] = None,
     float32_tflop_s: Annotated[float | None, _sheet("float32 arithmetic, in TFLOP/s.")] = None,
     float16_tflop_s: Annotated[float | None, _sheet("Dense float16 matrix arithmetic, in TFLOP/s.")] = None,
@@ -115,6 +124,10 @@ def main(
         record = _load(saved)
         _publish(replace(record, hardware={**record.hardware, **hardware}), json_file, chart_file)
         raise typer.Exit(1 if record.failures else 0)
+    try:
+        programs = [] if npbench is None else npbench_checkout.programs(npbench, preset, program or ())
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--npbench") from None
     peers, sizes = _choose(peer, peer_device, sizes)
     setup = f"Sizes: {sizes}{'' if scale == 1 else f' times {scale:g} (the targets are for full size)'}."
     print(f"{setup} Peers: {', '.join(map(str, peers)) or 'none'}.", flush=True)
@@ -126,7 +139,7 @@ def main(
                 with private_daemon(name):
                     devices[name] = vf.stats()["device"]
                     print(f"\n{name} on {describe_device(devices[name])}", flush=True)
-                    bench = Bench(name, peers, Timer(rounds, round_s), sizes is Sizes.GPU, scale)
+                    bench = Bench(name, peers, Timer(rounds, round_s), sizes is Sizes.GPU, scale, programs, limit_s)
                     runner.run(bench, rows or list(ROWS))
             except Unavailable as error:
                 if provider:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Literal, TypeAlias, TypeVar
 import vkfuse as vf
 from benchmarks.hardware import Amounts
 from benchmarks.peers import Peer
+from benchmarks.science.npbench_checkout import Program
 from benchmarks.timing import Timer
 
 # By provider. One that is not named has no target.
@@ -41,6 +43,9 @@ class Bench:
     timer: Timer
     has_gpu_sizes: bool
     scale: float
+    # For the row `npbench`: what it runs, and the time that each call may take.
+    programs: Sequence[Program] = ()
+    limit_s: float = math.inf
 
     def length(self, full: int, *, axes: int = 1) -> int:
         """One of the `axes` lengths that shrink together, so that their array has `scale` times its elements."""

@@ -22,6 +22,7 @@ from benchmarks.overhead import overhead
 from benchmarks.record import Result
 from benchmarks.replay import replay
 from benchmarks.resnet import resnet
+from benchmarks.science.npbench import npbench
 from benchmarks.training import training
 from benchmarks.writes import writes
 from vkfuse_daemon.commands.bench.crowd import CrowdError
@@ -58,6 +59,7 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "replay": replay,
     "overhead": overhead,
     "growth": growth,
+    "npbench": npbench,
     "embedders": embedders.embedders,
     "new-embedder": embedders.new_embedder,
     "minilm": batches.minilm,

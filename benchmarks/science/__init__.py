@@ -1,0 +1,1 @@
+"""The rows for scientific programs."""
