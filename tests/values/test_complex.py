@@ -207,3 +207,12 @@ def test_groups_of_whole_numbers_are_exact(gpu, dtype, source):
         return eval(last, names)
 
     assert_same(read(gpu, run(vf)), run(np))
+
+
+@pytest.mark.parametrize(
+    "source", ["a @ b", "a[:, 1:, 2:] @ b[2:, ::-1] * 1j + 1", "(b.T @ a.mT).imag", "a.real @ b", "a @ a.conj().mT"]
+)
+def test_large_products_run_as_real_ones(gpu, dtype, source):
+    operands = {"a": whole(3, 131, 151, dtype=dtype), "b": whole(151, 83, dtype=dtype, seed=1)}
+    lazy = eval(source, {name: vf.asarray(each) for name, each in operands.items()})
+    assert_same(read(gpu, lazy), eval(source, operands))

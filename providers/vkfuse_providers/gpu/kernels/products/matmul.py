@@ -10,6 +10,7 @@ from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
 from vkfuse_providers.gpu.codegen.shader import REALS
 from vkfuse_providers.gpu.kernels.elementwise import elementwise
 from vkfuse_providers.gpu.kernels.products.choice import methods_for
+from vkfuse_providers.gpu.kernels.products.complex_product import is_for_real_kernels, real_product
 from vkfuse_providers.gpu.kernels.products.direct import direct
 from vkfuse_providers.gpu.kernels.products.direct_choice import direct_methods
 from vkfuse_providers.gpu.kernels.products.product import THIN, Product
@@ -34,6 +35,9 @@ def _as_reduction(group: plan.MatmulGroup, dtype: DTypeName) -> plan.ReductionGr
 
 
 def matmul(program: Program, group: plan.MatmulGroup, outputs: Slots, compute: Compute) -> None:
+    if is_for_real_kernels(group):
+        real_product(program, group, outputs, lambda real, slots: matmul(program, real, slots, compute))
+        return
     dtype, side = working_name(group.a.dtype), least(group.m, group.n)
     product, sides = Product.of(group, dtype), sides_of(program, plan.FusedMatmulGroup.of(group))
     usual, own = direct_methods(program, sides)
