@@ -170,6 +170,8 @@ def wrap_in_order(node: Node, *operands: object) -> Array:
         clock.now = now
         return Array(summary(node) if node.op in SHRINKING else node, born, follows_numpy)
     result = wrap(node, *operands)
+    if isinstance(node, graph.Unsized):  # its long axis is the slowest, whatever is broadcast along that
+        return result
     for each in operands:
         if each.element_strides if type(each) is Array else type(each) is np.ndarray and not each.flags.c_contiguous:
             placed = [

@@ -20,7 +20,7 @@ from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_OPERANDS
 from vkfuse_plan.symbols import Symbol
 
-_serials = itertools.count()
+next_serial = itertools.count().__next__
 _WEAK: dict[type, type] = {float: float, int: int}
 
 
@@ -38,7 +38,7 @@ class Node(Struct, eq=False, weakref=True):
     # 0 until a plan computes the node. See vkfuse/_core/history.py.
     layers: int = 0
     # Rises as nodes are made. See vkfuse/_core/rounds.py.
-    serial: int = field(default_factory=_serials.__next__)
+    serial: int = field(default_factory=next_serial)
 
     __repr__ = object.__repr__  # a struct's would spell out the whole graph
 
@@ -55,6 +55,14 @@ class Node(Struct, eq=False, weakref=True):
         self.attr = attr
         self.op = op
         self.args = args
+
+
+class Unsized(Node):
+    """A node whose shape is worked out when it is asked for, which may take long. See vkfuse/_core/selections.py."""
+
+    def elementwise(self, op: str, args: tuple[Node, ...], dtype: DType) -> Node | None:
+        """The result of an operation that it is among the `args` of, unless that needs its shape."""
+        raise NotImplementedError
 
 
 class Tracer(Protocol):
@@ -128,7 +136,9 @@ def cast(operand: Operand, dtype: DType) -> Node:
         return operand
     if type(operand.attr) is Unknown and operand.attr.is_weak:
         return constant(operand.attr, dtype)
-    return Node(ops.CAST, (operand,), operand.shape, dtype)
+    if type(operand) is Node:
+        return Node(ops.CAST, (operand,), operand.shape, dtype)
+    return _elementwise(ops.CAST, (operand,), dtype)
 
 
 def type_of(operand: Operand) -> OperandType:
@@ -155,6 +165,13 @@ def common_shape(name: str, args: Sequence[Node]) -> Shape:
     return shape
 
 
+def _elementwise(op: str, args: tuple[Node, ...], dtype: DType) -> Node:
+    for arg in args:
+        if type(arg) is not Node and isinstance(arg, Unsized) and (result := arg.elementwise(op, args, dtype)):
+            return result
+    return Node(op, args, common_shape(op, args), dtype)
+
+
 def _may_narrow(name: str, operands: Sequence[Operand]) -> bool:
     """Whether float32 will do for an operation on Python's numbers and small integers."""
     if all(isinstance(each, Node) for each in operands):
@@ -178,8 +195,7 @@ def apply(name: str, *operands: Operand) -> Node:
         types = numpys
     elif numpys is not None and not _may_narrow(name, operands):
         types = tuple([dtypes.WIDENED.get(each, each) for each in types])
-    args = tuple(map(cast, operands, types))
-    return Node(name, args, common_shape(name, args), types[-1])
+    return _elementwise(name, tuple(map(cast, operands, types)), types[-1])
 
 
 def apply_to_one(name: str, x: Operand) -> Node:
@@ -209,7 +225,7 @@ def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Node:
     if numpys is not dtype and (dtypes.follows_numpy.get() or not _may_narrow(ops.WHERE, (chosen, otherwise))):
         dtype = numpys
     args = (cast(condition, dtypes.BOOL), cast(chosen, dtype), cast(otherwise, dtype))
-    return Node(ops.WHERE, args, common_shape(ops.WHERE, args), dtype)
+    return _elementwise(ops.WHERE, args, dtype)
 
 
 def peel(node: Node) -> tuple[Node, Layout]:

@@ -4,13 +4,13 @@ import weakref
 from collections import deque
 
 from vkfuse._client.session import session
-from vkfuse._core import history, views
+from vkfuse._core import history, selections, views
 from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.history import DUE_AGE, MAX_NODES, clock
 from vkfuse._core.runs import evaluate, run_blocks, settle, submit
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import ops
-from vkfuse_plan.graph import Node
+from vkfuse_plan.graph import Node, Unsized
 
 # The lazy arrays that were last used while they were ageing.
 _ageing = deque[weakref.ref[ArrayBase]](maxlen=DUE_AGE - history.AGEING)
@@ -35,6 +35,8 @@ def lighten(*roots: Node) -> int:
 
 def attend(array: ArrayBase) -> None:
     """For an array that is used while it is ageing."""
+    if isinstance(array.node, Unsized):  # its age passes on to what is made of it
+        return
     if clock.now - array.born > DUE_AGE:
         array.born = lighten(views.whole_graph(array))
         settle(array)
@@ -46,6 +48,7 @@ def sweep() -> None:
     """Before a new array, now and then: frees the dropped inputs of all graphs, without waiting."""
     if clock.now - clock.swept_at >= MAX_NODES and tracing.get() is None:
         clock.swept_at = clock.now
+        selections.count_stranded()
         with session.lock:
             if small := history.last_readers():
                 submit(small)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph
 from vkfuse_plan.dtypes import DType
-from vkfuse_plan.graph import Node, Operand
+from vkfuse_plan.graph import Node, Operand, Unsized
 from vkfuse_plan.layout import Layout, Shape, Strides
 
 # Axes from the slowest to the fastest.
@@ -26,7 +26,7 @@ class ArrayBase:
         self.follows_numpy = follows_numpy
         self.alias: Alias | None = None
         # A 0-d result is a scalar in NumPy, which `+=` replaces and does not change. See `mutable` for the others.
-        self.is_scalar = not node.shape
+        self.is_scalar = not node.shape if type(node) is Node else not isinstance(node, Unsized) and not node.shape
         self.made_in = tracing.get()
         self.element_strides: Strides | None = None
 

@@ -19,7 +19,7 @@ from vkfuse._client.reentry import undisturbed
 from vkfuse._client.replies import Expected
 from vkfuse._client.session import session
 from vkfuse._client.waiting import Waits, finish, pauses
-from vkfuse._core import donation, history, tape, views
+from vkfuse._core import donation, history, selections, tape, views
 from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.history import clock
 from vkfuse._core.small_results import LARGE_NBYTES
@@ -388,6 +388,8 @@ def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node], bool]:
 
 def free_inputs() -> None:
     """Once an array that a plan has been through is dropped, evaluates the small results that alone keep it."""
+    if not tape.tapes and tracing.get() is None:
+        selections.count_stranded()
     with session.lock:
         if tape.tapes or tracing.get() is not None:  # their graphs are still being worked on
             _free_inputs_soon()

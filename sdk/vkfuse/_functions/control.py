@@ -8,7 +8,7 @@ from typing import Any
 from vkfuse._array import Array
 from vkfuse._client.session import session
 from vkfuse._client.waiting import checked_timeout, finish
-from vkfuse._core import runs
+from vkfuse._core import runs, selections
 from vkfuse._core.runs import fusion_switch, settle
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import dtypes, ops
@@ -24,6 +24,8 @@ def _nodes(name: str, arrays: tuple[Array, ...]) -> list[Node]:
     for each in arrays:
         if not isinstance(each, Array):
             raise TypeError(f"{name}: takes vkfuse arrays, not {type(each).__name__}")
+        if tracing.get() is None:
+            selections.count(each.node)  # or the wait would come later, with the session's lock held
     return [each.node for each in arrays]
 
 

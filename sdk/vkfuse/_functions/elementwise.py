@@ -10,7 +10,7 @@ import numpy as np
 from vkfuse._array import Array, Like, copy_of, wrap, wrap_in_order
 from vkfuse._autodiff.rules.kinks import first_at_ties
 from vkfuse._conversion import as_array, as_operand, asarray, in_usual_dtype, promoted
-from vkfuse._core import memory_order, views
+from vkfuse._core import memory_order, selections, views
 from vkfuse._core.sizes import Size
 from vkfuse._functions.shapes import broadcast_to
 from vkfuse_plan import dtypes, graph, layout, ops
@@ -119,8 +119,13 @@ def pow(x1: Like, x2: Like, /) -> Array:
             node = apply("square", base)
         elif known == 0.5:
             node = apply("sqrt", base)
-    elif _may_be_negative_integer(exponent) and node.size:
-        node = graph.checked(node, apply("less", exponent, 0), "negative_power")
+    elif _may_be_negative_integer(exponent):
+        is_negative = apply("less", exponent, 0)
+        if (found := selections.all_rows([node, is_negative])) is not None:
+            node = apply("pow", base, apply("maximum", exponent, 0))  # for the rows that the mask leaves out
+            node = graph.checked(node, apply("bitwise_and", found[0].column, found[1][1]), "negative_power")
+        elif node.size:
+            node = graph.checked(node, is_negative, "negative_power")
     return wrap_in_order(node, x1, x2)
 
 

@@ -3,7 +3,7 @@
 import builtins
 import math
 import operator
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from vkfuse._array import Array, Like, wrap, wrap_in_order
 from vkfuse._autodiff.rules.kinks import length
 from vkfuse._conversion import asarray, astype
+from vkfuse._core import counts, selections
 from vkfuse._core.basic_indexing import Axis, as_axes, as_axis
 from vkfuse._core.memory_order import reduced
 from vkfuse._core.small_results import summary
@@ -18,6 +19,8 @@ from vkfuse._functions import elementwise
 from vkfuse._functions.elementwise import isnan, maximum, minimum
 from vkfuse._functions.shapes import atleast_1d, broadcast_to, ravel
 from vkfuse_plan import dtypes, graph, layout
+from vkfuse_plan.expressions import indexed
+from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
 
 _SUMMED_AS = {"b": dtypes.INT64, "i": dtypes.INT64, "u": dtypes.UINT64}
@@ -62,6 +65,19 @@ def _only(x: Array, where: Like, neutral: Like) -> Array:
     return x if where is True else elementwise.where(as_mask(where, x.shape), x, asarray(neutral, x.dtype))
 
 
+def _unselected(x: Array, axis: Axis, keepdims: bool, where: Like = True) -> tuple[Array, Axis, Like]:
+    """A reduction along the uncounted axis of `y[mask]`, as one of all rows `where` the mask is true."""
+    if type(x.node) is Node or where is not True or (extent := selections.extent_of(x.node)) is None:
+        return x, axis, where
+    place, further = len(extent.before), len(extent.mask.shape) - 1
+    rank = place + 1 + len(extent.after)
+    axes = range(rank) if axis is None else as_axes("reduction", axis, rank)
+    if place not in axes or (keepdims and further) or (rows := selections.rows(x.node)) is None:
+        return x, axis, where
+    spread = *range(place, place + further), *(each + further * (each >= place) for each in axes)
+    return wrap(rows, x), spread, wrap(extent.column, x)
+
+
 def _accumulating(x: Like, dtype: DTypeLike | None) -> Array:
     """`x` in the dtype that its sums and products have."""
     x = asarray(x)
@@ -73,7 +89,8 @@ def sum(
     x: Like, /, axis: Axis = None, dtype: DTypeLike | None = None, *,
     keepdims: bool = False, initial: "Like | None" = None, where: Like = True,
 ) -> Array:  # fmt: skip
-    x = _only(_accumulating(x, dtype), where, 0)
+    x, axis, where = _unselected(_accumulating(x, dtype), axis, keepdims, where)
+    x = _only(x, where, 0)
     total = any(x, axis, keepdims=keepdims) if x.dtype == dtypes.BOOL else _reduce("sum", x, axis, keepdims)
     return total if initial is None else total + asarray(initial, x.dtype)
 
@@ -82,7 +99,8 @@ def prod(
     x: Like, /, axis: Axis = None, dtype: DTypeLike | None = None, *,
     keepdims: bool = False, initial: "Like | None" = None, where: Like = True,
 ) -> Array:  # fmt: skip
-    x = _only(_accumulating(x, dtype), where, 1)
+    x, axis, where = _unselected(_accumulating(x, dtype), axis, keepdims, where)
+    x = _only(x, where, 1)
     total = all(x, axis, keepdims=keepdims) if x.dtype == dtypes.BOOL else _reduce("prod", x, axis, keepdims)
     return total if initial is None else total * asarray(initial, x.dtype)
 
@@ -101,22 +119,40 @@ def count_nonzero(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> A
 
 def _mean_where(x: Array, mask: Array, axis: Axis, keepdims: bool) -> Array:
     wide = astype(x, dtypes.working(x.dtype), copy=False)
-    count = sum(mask, axis, dtypes.finfo_of(wide.dtype).dtype, keepdims=keepdims)
-    return astype(sum(elementwise.where(mask, wide, 0), axis, keepdims=keepdims) / count, x.dtype, copy=False)
+    terms, real = elementwise.where(mask, wide, 0), dtypes.finfo_of(wide.dtype).dtype
+    count = astype(sum(mask, axis, indexed.address_dtype(mask.size), keepdims=keepdims), real)
+    total = sum(terms, axis, keepdims=keepdims)
+    result = total / count
+    if real == dtypes.FLOAT32 and x.dtype != dtypes.FLOAT16:  # a sum may overflow where the mean of all terms does not
+        length = math.prod(x.shape[each] for each in reduced_axes("mean", axis, x))
+        result = elementwise.where(
+            elementwise.isinf(total), _reduce("mean", terms, axis, keepdims) / count * length, result
+        )
+    return astype(result, x.dtype, copy=False)
 
 
 def mean(
     x: Like, /, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False, where: Like = True
 ) -> Array:
-    x = _floating(x, dtype)
+    x, axis, where = _unselected(_floating(x, dtype), axis, keepdims, where)
     return (
         _reduce("mean", x, axis, keepdims) if where is True else _mean_where(x, as_mask(where, x.shape), axis, keepdims)
     )
 
 
 def nanmean(x: Like, /, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Array:
-    x = _floating(x, dtype)
-    return _mean_where(x, ~isnan(x), axis, keepdims)
+    x, axis, where = _unselected(_floating(x, dtype), axis, keepdims)
+    return _mean_where(x, ~isnan(x) if where is True else ~isnan(x) & where, axis, keepdims)
+
+
+def _real_variance(op: str, x: Array, axis: Axis, keepdims: bool, ddof: float) -> Array:
+    """The rows that a mask leaves out become NaN. With too few terms, only such a `ddof` gives NaN either way."""
+    x, axis, where = _unselected(x, axis, keepdims) if 0 <= ddof <= 1 else (x, axis, True)
+    if where is True:
+        return _reduce(op, x, axis, keepdims, ddof)
+    variance = _reduce("nanvar", _only(x, where, math.nan), axis, keepdims, ddof)
+    has_nan = op == "var" and any(isnan(x), axis, keepdims=keepdims, where=where)
+    return variance if has_nan is False else elementwise.where(has_nan, math.nan, variance)
 
 
 def _variance(
@@ -133,7 +169,7 @@ def _variance(
     x = _floating(x, dtype)
     real = dtypes.finfo_of(x.dtype).dtype
     if dtypes.kind_of(x.dtype) != "c":
-        return _reduce(op, astype(x, dtypes.working(real), copy=False), axis, keepdims, ddof), real
+        return _real_variance(op, astype(x, dtypes.working(real), copy=False), axis, keepdims, ddof), real
     x = elementwise.where(isnan(x), complex(math.nan, math.nan), x)
     re, im = (_reduce(op, part, axis, keepdims, ddof) for part in (x.real, x.imag))
     return re + im, real
@@ -175,6 +211,12 @@ def _is_over_nothing(op: str, x: Array, axis: Axis) -> bool:
 
 def _extreme(op: str, x: Like, axis: Axis, keepdims: bool) -> Array:
     x = asarray(x)
+    if op in ("min", "max") and dtypes.kind_of(x.dtype) in "fiu" and (extent := selections.extent_of(x.node)):
+        rows, axes, where = _unselected(x, axis, keepdims)
+        if where is not True and counts.count(extent.mask):  # without elements, it has to raise here
+            limits: Any = np.iinfo(x.dtype) if dtypes.kind_of(x.dtype) != "f" else None
+            ends = (limits.min, limits.max) if limits else (-math.inf, math.inf)
+            x, axis = _only(rows, where, ends[op == "min"]), axes
     if _is_over_nothing(op, x, axis):
         raise ValueError(f"{op}: zero-size array of shape {x.shape} to a reduction that has no identity")
     return _reduce(op if dtypes.kind_of(x.dtype) in "fc" else op.removeprefix("nan"), x, axis, keepdims)
@@ -185,7 +227,7 @@ def _extreme_from(op: str, x: Like, axis: Axis, keepdims: bool, initial: "Like |
         if where is not True:
             raise ValueError(f"{op}: has no identity, so where= needs initial=")
         return _extreme(op, x, axis, keepdims)
-    x = asarray(x)
+    x, axis, where = _unselected(asarray(x), axis, keepdims, where)
     first = asarray(initial, x.dtype)
     if _is_over_nothing(op, x, axis):
         return broadcast_to(first, layout.kept(x.shape, reduced_axes(op, axis, x), keepdims=keepdims)).copy()
@@ -221,7 +263,8 @@ def nanmax(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
 
 
 def _truth(name: str, x: Like, axis: Axis, keepdims: bool, where: Like) -> Array:
-    x = _only(astype(x, dtypes.BOOL, copy=False), where, name == "all")
+    x, axis, where = _unselected(astype(x, dtypes.BOOL, copy=False), axis, keepdims, where)
+    x = _only(x, where, name == "all")
     axes = reduced_axes(name, axis, x)
     if x.size == 0:
         return wrap(graph.full(layout.kept(x.shape, axes, keepdims=keepdims), name == "all", dtypes.BOOL))

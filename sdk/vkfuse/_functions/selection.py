@@ -3,6 +3,8 @@
 The slices become a view with the indexed axes in front. What is left is a gather or a scatter on those axes.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, overload
 
@@ -11,17 +13,15 @@ from numpy.typing import NDArray
 
 from vkfuse._array import Array, Like, fitted, view_of, wrap, wrap_in_order
 from vkfuse._conversion import as_operand, asarray, leaf_types, on_host
-from vkfuse._core import memory_order, views
+from vkfuse._core import counts, memory_order, selections, views
 from vkfuse._core.array_base import Alias, Source
 from vkfuse._core.basic_indexing import Index, along, as_axis, out_of_bounds, select
-from vkfuse._core.live_nodes import is_live
+from vkfuse._core.live_nodes import are_equal, is_live
 from vkfuse._core.sizes import INTS, as_index
+from vkfuse._core.tracing import tracing
 from vkfuse._core.trees import leaves_of
-from vkfuse._functions.control import eval
 from vkfuse._functions.elementwise import clip, divmod
-from vkfuse._functions.live_masks import Masked
 from vkfuse._functions.live_slices import LiveSlice, has_live_bound, live_slice
-from vkfuse._functions.reductions import count_nonzero
 from vkfuse._functions.shapes import broadcast_shapes, ravel
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.expressions import indexed
@@ -30,6 +30,9 @@ from vkfuse_plan.layout import Layout, Shape
 
 IndexArray: TypeAlias = Array | NDArray[Any]
 Mode: TypeAlias = Literal["raise", "wrap", "clip"]
+
+# Going through all rows takes less than waiting for their count if they are this short, or this few elements in all.
+_SHORT_ROW, _FEW_ELEMENTS = 16, 1 << 20
 
 
 class _Pick(NamedTuple):
@@ -147,9 +150,7 @@ def _parse(shape: Shape, key: Sequence[Any]) -> _Selection:
 def flatnonzero(x: Like, /) -> Array:
     """The flat positions of the elements that are not zero. Waits for their number."""
     mask = asarray(x).astype(dtypes.BOOL, copy=False)
-    count = count_nonzero(mask)
-    eval(mask, count)
-    return wrap(indexed.flatnonzero(mask.node, int(count)), mask)
+    return wrap(counts.positions(mask.node), mask)
 
 
 def unravelled(flat: Array, shape: Shape) -> tuple[Array, ...]:
@@ -218,6 +219,8 @@ def _integers(selection: _Selection) -> _Integers:
 
 def _rotated(node: Node, first: int, second: int) -> Node:
     """`node` with its `first` leading axes moved behind the `second` that follow them."""
+    if not (first and second):
+        return node
     order = [*range(first, first + second), *range(first), *range(first + second, len(node.shape))]
     return graph.view(node, layout.permuted(layout.dense(node.shape), order))
 
@@ -256,23 +259,48 @@ def _is_picked_from(view: Array, x: Array, key: Sequence[Any]) -> bool:
     return view.alias == whole and source.parent.alias == x.alias and comparable(source.key) == comparable(key)
 
 
+def _compacted(place: int, rows: Node, mask: Node) -> Node:
+    rows = _rotated(rows, place, len(mask.shape))
+    flat = graph.reshape(rows, (mask.size, *rows.shape[len(mask.shape) :]))
+    return _rotated(indexed.gather(flat, [counts.positions(mask)], check=False), 1, place)
+
+
+def _can_wait_for_count(x: Array, mask: Array, rest: Shape, place: int) -> bool:
+    """Work on an uncounted selection takes all rows, and its order in memory cannot depend on its length."""
+    if tracing.get() is not None:
+        return is_live(mask.node)
+    is_in_order = not rest or (place == 0 and (len(rest) == 1 or x.element_strides is None))
+    size = mask.size * math.prod(rest)
+    return is_in_order and 0 < size <= max(_FEW_ELEMENTS, _SHORT_ROW * mask.size)
+
+
+def _masked(x: Array, mask: Array, selection: _Selection) -> Array:
+    place, rest = selection.place, selection.within.shape[mask.ndim :]
+    rows = _rotated(graph.view(x.node, selection.within), mask.ndim, place)
+    if not _can_wait_for_count(x, mask, rest, place):
+        return _in_order(wrap(_compacted(place, rows, mask.node), x, mask), x, selection, 1)
+    node = selections.select(
+        rows, selections.Extent(rest[:place], mask.node, rest[place:]), functools.partial(_compacted, place)
+    )
+    if tracing.get() is None:
+        selections.watch(node, x)
+    return wrap(node, x, mask)
+
+
+def _in_order(picked: Array, x: Array, selection: _Selection, rank: int) -> Array:
+    within = layout.compose(selection.within, memory_order.layout_of(x)) or selection.within
+    return memory_order.gathered(picked, within, rank, selection.place)
+
+
 def pick(x: Array, key: Sequence[Any]) -> Array:
     """A copy of `x[key]`, for a key with an array in it."""
     selection = _parse(x.shape, key)
-    source = graph.view(x.node, selection.within)
-    if isinstance(mask := _lone_mask(selection), Array):  # one flat index does for all of the mask's axes
-        source = graph.reshape(source, (mask.size, *source.shape[mask.ndim :]))
-        if is_live(mask.node):
-            rows = wrap(_rotated(source, 1, selection.place), x, mask)
-            return Masked(rows, mask.node, selection.place - rows.ndim)
-        positions = flatnonzero(mask)
-        integers = _Integers([positions], positions.shape, need_check=False)
-    else:
-        integers = _integers(selection)
+    if isinstance(mask := _lone_mask(selection), Array):
+        return _masked(x, mask, selection)
+    integers, source = _integers(selection), graph.view(x.node, selection.within)
     node = indexed.gather(source, [each.node for each in integers.arrays], check=integers.need_check)
     picked = wrap(_rotated(node, len(integers.shape), selection.place), x, *integers.arrays)
-    within = layout.compose(selection.within, memory_order.layout_of(x)) or selection.within
-    return memory_order.gathered(picked, within, len(integers.shape), selection.place)
+    return _in_order(picked, x, selection, len(integers.shape))
 
 
 def _arranged(values: Node, picked: Shape, rest: Shape, place: int) -> Node:
@@ -280,28 +308,49 @@ def _arranged(values: Node, picked: Shape, rest: Shape, place: int) -> Node:
     return _rotated(fitted(values, (*rest[:place], *picked, *rest[place:])), place, len(picked))
 
 
-def _counted_axis(selection: _Selection, mask: IndexArray) -> int:
-    """The axis of the result that a lone mask gives, counted from the end."""
-    return selection.place - len(selection.within.shape) + mask.ndim - 1
+_Change: TypeAlias = Callable[[Node, Layout], Node]
 
 
-def _masked_change(
-    selection: _Selection, mask: Array, values: Node, *, has_all_rows: bool
-) -> Callable[[Node, Layout], Node]:
+def _rows_for(values: Node, mask: Node, rest: Shape, place: int) -> Node | None:
+    """The values for every element of the mask, with its axes in front, if they are a selection by that mask."""
+    extent = selections.extent_of(values)
+    if extent is None or len(extent.after) != len(rest) - place or not are_equal(extent.mask, mask):
+        return None
+    wanted = (*rest[:place], 1, *rest[place:])
+    fits = layout.broadcast_shapes((*extent.before, 1, *extent.after), wanted) == wanted
+    rows = selections.rows(values) if fits else None
+    return rows and _arranged(rows, mask.shape, rest, place)
+
+
+def _masked_change(selection: _Selection, mask: Node, values: Node) -> _Change:
     """Assignment through one mask, which never needs the number of its true elements."""
-    rest, counted_axis = selection.within.shape[mask.ndim :], _counted_axis(selection, mask)
-    count = values.shape[counted_axis] if len(values.shape) >= -counted_axis else 1
-    rows = _arranged(values, (count,), rest, selection.place)
-    chosen, shape = mask.node, selection.within.shape if has_all_rows else rest
+    rest, place = selection.within.shape[len(mask.shape) :], selection.place
+    if (rows := _rows_for(values, mask, rest, place)) is None:
+        counted_axis = place - len(rest) - 1
+        count = values.shape[counted_axis] if len(values.shape) >= -counted_axis else 1
+        given = _arranged(values, (count,), rest, place)
+        if count != 1:
+            return lambda base, at: graph.assign(base, at, indexed.place(graph.view(base, at), mask, given))
+        rows = graph.reshape(given, rest)
+    column, chosen = graph.reshape(mask, mask.shape + (1,) * len(rest)), rows
+    return lambda base, at: graph.assign(base, at, graph.where(column, chosen, graph.view(base, at)))
 
-    def change(base: Node, target: Layout) -> Node:
-        old = graph.view(base, target)
-        if count != 1 and not has_all_rows:
-            return graph.assign(base, target, indexed.place(old, chosen, rows))
-        column = graph.reshape(chosen, chosen.shape + (1,) * len(rest))
-        return graph.assign(base, target, graph.where(column, graph.reshape(rows, shape), old))
 
-    return change
+def _change_at_selections(selection: _Selection, values: Node, add: bool) -> _Change | None:
+    """For `x[i[mask], j[mask]] = values`. The updates that the mask leaves out are passed over, not counted."""
+    arrays = [each.array for each in selection.picks if not (each.is_mask or each.is_checked)]
+    indices = [each.node for each in arrays if isinstance(each, Array)]
+    if len(indices) != len(selection.within.shape) or 0 in selection.within.shape:
+        return None
+    if not all(selections.are_alike(indices[0], each) for each in indices):
+        return None
+    if (found := selections.all_rows([*indices, values])) is None or found[0].before or found[0].after:
+        return None
+    mask, (*spread, rows) = found[0].mask, found[1]
+    if layout.broadcast_shapes(rows.shape, mask.shape) != mask.shape:
+        return None
+    spread = [graph.where(mask, each, 0) for each in spread]
+    return lambda base, at: indexed.scatter(base, spread, rows, add=add, within=at, only=mask)
 
 
 def store(x: Array, key: Sequence[Any], source: Array, *, add: bool = False) -> None:
@@ -312,13 +361,12 @@ def store(x: Array, key: Sequence[Any], source: Array, *, add: bool = False) -> 
         return
     if not add and _is_picked_from(source, x, key):  # the end of `x[i] += 1`
         return
-    mask, has_all_rows = _lone_mask(selection := _parse(x.shape, key)), type(source) is Masked
-    if type(source) is Masked and isinstance(mask, Array) and not add:
-        source = source.rows_for(mask.node, _counted_axis(selection, mask))
-    values = graph.cast(source.node, x.dtype)
+    mask, values = _lone_mask(selection := _parse(x.shape, key)), graph.cast(source.node, x.dtype)
     if mask is not None and not add and (isinstance(mask, Array) or values.size == 1):
         used = [asarray(mask)]
-        change = _masked_change(selection, used[0], values, has_all_rows=has_all_rows)
+        change = _masked_change(selection, used[0].node, values)
+    elif (uncounted := _change_at_selections(selection, values, add)) is not None:
+        used, change = [each for each in key if isinstance(each, Array)], uncounted
     else:
         used, shape, need_check = _integers(selection)
         nodes = [each.node for each in used]

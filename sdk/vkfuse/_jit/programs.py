@@ -18,7 +18,6 @@ from vkfuse._core.runs import settle, stored
 from vkfuse._core.sizes import Size, as_index
 from vkfuse._core.tracing import Tracer
 from vkfuse._core.trees import flatten, leaves_of, unflatten
-from vkfuse._functions.live_masks import UNCOUNTED, Masked
 from vkfuse._jit import hoisting
 from vkfuse._jit.captures import as_memory
 from vkfuse._jit.reads.objects import is_compared_by_value, is_plain
@@ -232,8 +231,6 @@ class Compiler:
         return lambda match, made: from_base(match, made[place])
 
     def _other_recipe(self, result: Any) -> Recipe:
-        if type(result) is Masked:
-            raise TracingError(UNCOUNTED)
         if isinstance(result, LiveNumber):
             number = _own(self._tracer, Unknown(result.tracer, result.number))
         elif type(result) is Generator and result in self._tracer.generators:

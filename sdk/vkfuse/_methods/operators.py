@@ -9,15 +9,15 @@ import numpy as np
 
 from vkfuse._array import Array, Like
 from vkfuse._conversion import as_numpy, with_numpys_dtypes
-from vkfuse._core import callers
+from vkfuse._core import callers, selections
 from vkfuse._core.reading import read
 from vkfuse._core.sizes import NumPySize, Size
 from vkfuse._core.to_host.foreign import has_own_ufuncs, is_pandas
 from vkfuse._core.tracing import tracing
 from vkfuse._functions import namespace as xp
-from vkfuse._functions.live_masks import Masked
 from vkfuse._traced_numbers import LiveInt, LiveNumber
-from vkfuse_plan import dtypes
+from vkfuse_plan import dtypes, graph
+from vkfuse_plan.graph import Node
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -129,13 +129,16 @@ def _in_place(function: Function) -> Function:
             result = function(self, other)
         if self.is_scalar:
             return result
-        shape, dtype = self.node.shape, self.node.dtype
-        if result.node.shape != shape:
+        dtype = self.node.dtype
+        is_uncounted = type(self.node) is not Node and selections.are_alike(self.node, result.node)
+        if not is_uncounted and result.node.shape != (shape := self.node.shape):
             raise ValueError(f"{name}: a result of shape {result.shape} does not fit in place into {shape}")
         if (needs_cast := result.node.dtype != dtype) and not np.can_cast(result.dtype, dtype, "same_kind"):
             raise TypeError(f"{name}: cannot cast the result from {result.dtype} to {dtype} in place")
         if self.alias is None and not needs_cast and tracing.get() is None:  # no view has to follow
             self.node, self.born = result.node, result.born
+        elif is_uncounted and self.made_in is tracing.get():
+            self.node, self.born = graph.cast(result.node, dtype), result.born
         else:
             self[...] = result
         return self
@@ -167,7 +170,7 @@ def _live(name: str, function: Function, *, is_reflected: bool = False) -> Funct
     on_numbers, step = getattr(operator, f"__{name}__"), -1 if is_reflected else 1
 
     def method(*operands: Any) -> Any:
-        if operands[-1] is None or isinstance(operands[-1], str | Masked):  # as in `rate == "auto"`
+        if operands[-1] is None or isinstance(operands[-1], str):  # as in `rate == "auto"`
             return NotImplemented
         if (result := operands[0].on_host(on_numbers, *operands[::step])) is not None:
             return result

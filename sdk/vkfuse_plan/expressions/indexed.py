@@ -125,14 +125,20 @@ def scatter(
     check: bool = True,
     unique: bool = False,
     within: Layout | None = None,
+    only: Node | None = None,
 ) -> Node:
-    """`x` after `x[i0, i1, ...] = values`, or after `np.add.at`. With `within`, the indices address that view of it."""
+    """`x` after `x[i0, i1, ...] = values`, or after `np.add.at`. With `within`, the indices address that view of it.
+
+    Where `only` is false, an update is passed over.
+    """
     seen_as = layout.dense(x.shape) if within is None else within
     shape = _picked_shape(seen_as.shape, indices)
     values = graph.broadcast_to(values, shape)
     if 0 in shape:
         return x
-    return put(x, _addresses(seen_as, x.size, indices, check), values, "add" if add else "unique" if unique else "set")
+    address = _addresses(seen_as, x.size, indices, check)
+    address = address if only is None else graph.where(only, address, -1)
+    return put(x, address, values, "add" if add else "unique" if unique else "set")
 
 
 def take_along(x: Node, index: Node, axis: int, *, check: bool = True) -> Node:

@@ -115,6 +115,7 @@ MASKED = [
     "x[y[:, 0, 0] > 0] += y[0]", "x[:, y[0, :, 0] > 0] *= y[:, :1]", "m = y[0] > 0; x[::2, m] = -y[1::2, m]",
     "m = y[..., 0] > 0; x.T[0].T[m] = y[..., 1][m].astype('int32') % 2", "m = y > 99; x[m] = np.float32(2) ** y[m]",
     "m = y > 0; old = x[m]; x[m] = 0; y[m] = old", "x[v > 0] += 1", "m = y > 0; x[m] = x[m] < y[m]",
+    "x[x > 0] = x[x > 0].sum() - y[y < v].mean()", "m = y[0] > v; x[:, m] = np.add.reduce(y[:, m], 1).sum()",
 ]  # fmt: skip
 
 
@@ -136,8 +137,8 @@ def test_what_a_mask_picks_can_be_computed_with_and_assigned_back(provider, line
 @pytest.mark.parametrize(
     "line",
     [
-        "x[x > 0] = x[x > 1]", "x[x > 0] += x[x >= 0]", "x[x > 0] += x", "x[x > 0] = x[x > 0].sum()", "x[:] = x[x > 0]",
-        "len(x[x > 0])", "x[x > 0] = x[x > 0][::-1]", "x[x > 0] += [1, 2, 3]", "np.add.reduce(x[x > 0])",
+        "x[x > 0] = x[x > 1]", "x[x > 0] += x[x >= 0]", "x[x > 0] += x", "x[x > 0].max()", "x[:] = x[x > 0]",
+        "len(x[x > 0])", "x[x > 0] = x[x > 0][::-1]", "x[x > 0] += [1, 2, 3]", "x[x > 0].cumsum()",
         "m = x > 0; old = x[m]; m[0] = True; x[m] = old",
     ],
 )  # fmt: skip
