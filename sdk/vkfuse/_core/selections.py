@@ -63,8 +63,8 @@ class _Outline(NamedTuple):
 
 
 class Selected(Unsized):
-    @property
-    def shape(self) -> Shape:  # type: ignore[override, misc]
+    @property  # type: ignore[misc]
+    def shape(self) -> Shape:  # type: ignore[override]
         count(self)
         shape: Shape = _SHAPE_FIELD.__get__(self)
         return shape
