@@ -154,3 +154,13 @@ def has_short_rows(shape: Shape, axes: Sequence[int]) -> bool:
     length = math.prod([shape[axis] for axis in axes])
     first = min([axis for axis in axes if shape[axis] > 1], default=0)
     return 1 < length <= (_MAX_ROW if math.prod(shape[first:]) == length else _MAX_SPREAD_ROW)
+
+
+def block_shape(shape: Shape, order: Sequence[int] | None = None, *, size: int) -> Shape:
+    """Lengths of a block of at most `size` elements, filled along the axes in `order` (by default, last to first)."""
+    lengths = [1] * len(shape)
+    for axis in reversed(range(len(shape))) if order is None else order:
+        pieces = -(-shape[axis] // max(size, 1))
+        lengths[axis] = -(-shape[axis] // pieces)
+        size //= lengths[axis]
+    return tuple(lengths)

@@ -199,6 +199,19 @@ def test_the_scores_need_not_fit_in_memory(start_daemon, name):
     assert_within(read(name, result), expected, 2e-3, np.float16)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_nor_need_they_where_the_steps_run_one_by_one(start_daemon, dtype):
+    """The blocks end within a head and between heads, and the result has its heads joined."""
+    start_daemon("vulkan", memory_limit="16MiB")
+    for heads, length in ((1, 1301), (19, 251)):
+        q, k, v = (normal(2, heads, length, 4, seed=seed).astype(dtype) for seed in range(3))
+        seen = normal(2, 1, 1, length) > -1
+        result = nn.scaled_dot_product_attention(*map(vf.asarray, (q, k, v, seen)), is_causal=True)
+        expected = layers.scaled_dot_product_attention(wide(q), wide(k), wide(v), seen & np.tri(length, dtype=bool))
+        joined = [x.transpose(0, 2, 1, 3).reshape(2, length, -1) for x in (result, expected)]
+        assert_within(read("vulkan", joined[0]), joined[1], 100 * np.finfo(dtype).eps, dtype)
+
+
 def test_nor_need_they_for_the_gradient(start_daemon):
     """They would take 128 MiB."""
     start_daemon("cpu", host_memory_limit="112MiB")

@@ -137,6 +137,34 @@ def test_quantised_weights_of_other_floats(method, name, dtype):
     assert_close(read_by(method, result), *factors)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "names"),
+    [
+        ("tiles", np.float32, ["int8 by column", "4 bits", "down columns"]),
+        ("reduction", np.float16, ["zero points"]),
+        ("tensor", np.float16, ["int8"]),
+        ("packed", np.float16, ["stacked"]),
+        ("halves", np.float32, ["zero points"]),
+    ],
+)
+def test_the_other_kernels_compute_weights_as_they_load_them(start_daemon, kernel, dtype, names):
+    wider = {} if kernel in ("tiles", "reduction") else {"LP_NATIVE_VECTOR_WIDTH": "256"}
+    start_daemon("vulkan", variants=f"product={kernel}", further_variables=wider, silence_timeout_s=240)
+    require_features(*["cooperative_matrix", "float16"] * bool(wider))
+    for name in names:
+        result, _held, factors = layer(name, 37, dtype)
+        assert "staged" not in vf.explain(result).groups[0].variants
+        assert_close(read_by(kernel, result), *factors)
+
+
+def test_weights_need_not_fit_in_memory_once_they_are_unpacked(start_daemon):
+    start_daemon("vulkan", memory_limit="16MiB")
+    steps, scales, x = of_bytes(2100, 2101, dtype=np.int8), normal(2100, 1), normal(21, 2101)
+    operands = vf.asarray(steps), vf.asarray(scales)
+    result = vf.nn.linear(x, quantised.by_row(vf, *operands))
+    assert_close(read("vulkan", result), x, quantised.by_row(np, steps, scales).T)
+
+
 def test_kompute_reaches_them_too(start_daemon):
     start_daemon("kompute", further_variables={"LP_NATIVE_VECTOR_WIDTH": "256"}, silence_timeout_s=240)
     for dtype in (np.float32, np.float16):

@@ -1,6 +1,7 @@
 """Cutting a shape into blocks that fit the cache, and sharing them among threads."""
 
 import contextlib
+import functools
 import itertools
 import math
 import threading
@@ -13,6 +14,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from vkfuse_plan import layout
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.layout import Shape
 from vkfuse_providers.cpu.memory import aligned
@@ -28,14 +30,7 @@ BLOCK_SIZE = 1 << 16
 _ITEMS_PER_ROUND = 256
 
 
-def block_shape(shape: Shape, order: Sequence[int] | None = None, size: int = BLOCK_SIZE) -> Shape:
-    """Lengths of a block of at most `size` elements, filled along the axes in `order` (by default, last to first)."""
-    lengths = [1] * len(shape)
-    for axis in reversed(range(len(shape))) if order is None else order:
-        pieces = -(-shape[axis] // max(size, 1))
-        lengths[axis] = -(-shape[axis] // pieces)
-        size //= lengths[axis]
-    return tuple(lengths)
+block_shape = functools.partial(layout.block_shape, size=BLOCK_SIZE)
 
 
 def cuts(n: int, length: int) -> list[slice]:

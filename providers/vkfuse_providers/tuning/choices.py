@@ -59,9 +59,13 @@ class Choices:
         """The wanted variant if it is among the `possible` ones, by default the whole family. Otherwise `usual`."""
         names = dict.fromkeys(FAMILIES[family] if possible is None else possible)
         name = self.wanted[family] if self.wanted.get(family) in names else usual
-        self.offered.setdefault(family, {}).update(names)
+        self.offer(family, names)
         self.made.setdefault(family, {})[name] = None
         return name
+
+    def offer(self, family: str, names: Iterable[str]) -> None:
+        """These too would have been taken, had they been wanted."""
+        self.offered.setdefault(family, {}).update(dict.fromkeys(names))
 
     def __str__(self) -> str:
         return ",".join(f"{family}={'/'.join(names)}" for family, names in self.made.items())

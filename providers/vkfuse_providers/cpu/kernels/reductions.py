@@ -197,12 +197,12 @@ def _block_lengths(group: plan.ReductionGroup, size: int) -> layout.Shape:
     operands = [step.strides for step in group.body.indexed] or [layout.dense(group.shape).strides]
     strides = max(operands, key=lambda each: math.prod(n for n, step in zip(group.shape, each, strict=True) if step))
     order = sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]) or math.inf, -axis))
-    lengths = block_shape(group.shape, order, size)
+    lengths = block_shape(group.shape, order, size=size)
     rows = min(_MIN_ROWS, math.prod(group.shape[axis] for axis in group.axes))
     if math.prod(lengths[axis] for axis in group.axes) >= rows:
         return lengths
-    down = block_shape(tuple(n if axis in group.axes else 1 for axis, n in enumerate(group.shape)), order, rows)
-    across = block_shape(layout.kept(group.shape, group.axes, keepdims=True), order, size // rows)
+    down = block_shape(tuple(n if axis in group.axes else 1 for axis, n in enumerate(group.shape)), order, size=rows)
+    across = block_shape(layout.kept(group.shape, group.axes, keepdims=True), order, size=size // rows)
     return tuple(map(max, down, across))
 
 

@@ -49,7 +49,7 @@ def power_of_two(at_least: float) -> int:
 
 
 @opaque
-def _divider(length: int) -> tuple[int, int]:
+def divider(length: int) -> tuple[int, int]:
     """The multiplier and shift with which indexing.glsl divides by `length`."""
     bits = max(1, (length - 1).bit_length())
     return ((1 << 32) * ((1 << bits) - length)) // length + 1, bits - 1
@@ -103,7 +103,7 @@ class Geometry:
 
     def words(self, own: Sequence[int]) -> bytes:
         words = [*own, *[0] * (OWN_WORDS - len(own))]
-        words += [word for shape in self.shapes for length in shape for word in (length, *_divider(length))]
+        words += [word for shape in self.shapes for length in shape for word in (length, *divider(length))]
         for index, access in enumerate(self.accesses):
             words += [access.offset, *(step for space in self.strides for step in space[index])]
         return as_words(*words)

@@ -91,6 +91,8 @@ class Program:
     scratch: list[int] = field(default_factory=list)
     dispatches: list[Dispatch] = field(default_factory=list)
     marked: list[Marked] = field(default_factory=list)
+    # The slots that take no memory, with the group whose result a kernel computes as it reads one.
+    computed: dict[int, plan.ElementwiseGroup] = field(default_factory=dict)
 
     @classmethod
     def for_group(cls, machine: Machine, group: plan.Group, choices: Choices | None = None) -> "Program":
@@ -128,6 +130,11 @@ class Program:
         self.pages.append(range(-(-nbytes // self.limits.page_nbytes)))
         return len(self.pages) - 1
 
+    def computed_slot(self, producer: plan.ElementwiseGroup) -> int:
+        """It has no pages, so only kernels that go through `Source.reader` can read it."""
+        self.computed[slot := self.new_slot(0)] = producer
+        return slot
+
     def add(self, dispatch: Dispatch) -> None:
         if dispatch.groups > MAX_INDEX:
             raise Declined(f"it needs more than {MAX_INDEX} workgroups")
@@ -142,6 +149,22 @@ class Program:
         edges = {edge for each in self.marked for edge in (each.dispatches.start, each.dispatches.stop)}
         for number in set(range(second, len(self.dispatches))) - edges:
             self.dispatches[number] = replace(self.dispatches[number], is_beside=True)
+
+    @contextlib.contextmanager
+    def reusing(self, slots: list[int]) -> Iterator[None]:
+        """The scratch made inside is not used afterwards. It takes over `slots`, and joins them if they are too few."""
+        first_slot, first_dispatch, marked_count = len(self.pages), len(self.dispatches), len(self.marked)
+        yield
+        made = [slot for slot in range(first_slot, len(self.pages)) if slot not in self.computed]
+        names = dict(zip(made, slots, strict=False))
+        slots += made[len(slots) :]
+        for new, old in names.items():
+            own, taken = new - self.array_count, old - self.array_count
+            self.scratch[taken], self.scratch[own] = max(self.scratch[taken], self.scratch[own]), 0
+        for number, each in enumerate(self.dispatches[first_dispatch:], first_dispatch):
+            reads, writes = (tuple((names.get(x, x), page) for x, page in row) for row in (each.reads, each.writes))
+            self.dispatches[number] = replace(each, reads=reads, writes=writes)
+        del self.marked[marked_count:]
 
     @contextlib.contextmanager
     def preparation(self) -> Iterator[None]:

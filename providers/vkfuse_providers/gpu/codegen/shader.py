@@ -15,7 +15,7 @@ from vkfuse_plan import layout, ops, plan
 from vkfuse_plan.dtypes import ROWS, DTypeName, working_name
 from vkfuse_plan.layout import Shape, Strides
 from vkfuse_providers.gpu.codegen import operations
-from vkfuse_providers.gpu.codegen.geometry import OWN_WORDS, Access, as_words, times
+from vkfuse_providers.gpu.codegen.geometry import OWN_WORDS, Access, Geometry, Mode, as_words, divider, times
 from vkfuse_providers.gpu.codegen.nan_signs import plain_steps
 from vkfuse_providers.gpu.codegen.program import Binding, Dispatch, Machine, Program
 from vkfuse_providers.gpu.device.features import Feature
@@ -90,9 +90,16 @@ class Source:
         # The further libraries that it needs, as an ordered set of their texts.
         self._included: dict[str, None] = {}
         self.binding_count = 0
-        only_read = [array for array in dict.fromkeys(reads) if array not in writes]
+        computed = {slot: program.computed[slot] for slot, _ in reads if slot in program.computed}
+        stored = [
+            *(array for array in reads if array[0] not in computed),
+            *loads_of(*(x.body for x in computed.values())),
+        ]
+        only_read = [array for array in dict.fromkeys(stored) if array not in writes]
         self._reads = tuple(binding for array in only_read for binding in self._bind(*array, 0))
         self._writes = tuple(binding for array in writes for binding in self._bind(*array, 1))
+        for slot, producer in computed.items():
+            self._compute(slot, producer)
 
     def _use(self, dtype: DTypeName) -> None:
         machine = self._program.machine
@@ -120,6 +127,30 @@ class Source:
             self._arrays.append(source("pages.glsl", name=name, size=size, cases=cases))
         return [(slot, page) for page in pages]
 
+    def _compute(self, slot: int, producer: plan.ElementwiseGroup) -> None:
+        name = self._names[slot] = f"computed{len(self._names)}"
+        accesses = [Access(step.offset, step.strides) for step in producer.body.indexed]
+        geometry = Geometry([producer.shape], accesses)
+        (shape,), (strides,) = geometry.shapes, geometry.strides
+
+        def word(number: int) -> str:
+            return f"{self.number(as_words(number, 0))}.x"
+
+        def reached(access: Access, steps: Strides, mode: Mode) -> tuple[str, str]:
+            moves = [f" + place.along[{axis}] * {word(step)}" for axis, step in enumerate(steps) if step]
+            how = f"(place.is_run ? {mode.name} : GATHER)" if moves else "SPLAT"
+            return f"(uvec4({word(access.offset)}){''.join(moves)})", how
+
+        ways = map(reached, accesses, strides, geometry.modes(0))
+        body = self.expression(name, producer.body, f"{name}_place", reach=lambda _: next(ways))
+        splits = [
+            f"    SPLIT_OFF({axis}, {word(shape[axis])}, {self.number(as_words(*divider(shape[axis])))})"
+            for axis in range(len(shape) - 1, 0, -1)
+        ]
+        holes = {"rank": len(shape), "last": word(math.prod(shape) - 1), "splits": "\n".join(splits)}
+        holes |= {"name": name, "body": body, "result": quad_name(0, producer.body.dtypes[0])}
+        self.include_text(vkfuse_shaders.source("computed.glsl", **holes))
+
     def include(self, library: str, real: DTypeName | None = None) -> None:
         """`real` is the dtype that the library is made for, if it is written for any."""
         self.include_text(vkfuse_shaders.source(library) if real is None else REALS[real].source(library))
@@ -141,6 +172,10 @@ class Source:
     def access(self, access: Access) -> int:
         self.accesses.append(access)
         return len(self.accesses) - 1
+
+    def _reach(self, access: Access) -> tuple[str, str]:
+        number = self.access(access)
+        return f"addresses({number}u, place)", f"mode({number}u)"
 
     def number(self, value: int | bytes) -> str:
         self._numbers.append(value)
@@ -201,10 +236,12 @@ class Source:
         lanes: int = 4,
         terms: int = 0,
         restride: Callable[[Strides], Strides] = tuple,
+        reach: Callable[[Access], tuple[str, str]] | None = None,
     ) -> str:
         """expression.glsl, filled in. `targets` are for the last outputs, and the first `terms` are only reduced.
 
-        `restride` maps the expression's strides to the kernel's spaces.
+        `restride` maps the expression's strides to the kernel's spaces. `reach` gives GLSL for the addresses and the
+        mode of each access in turn, if they do not lie in those.
         """
         fetch: list[str] = []
         fetched_dtypes: list[DTypeName] = []
@@ -212,8 +249,9 @@ class Source:
         steps, store, inverses = [], [], []
         hurries = lanes > 1 and self._hurries(expression)
         inverts = hurries and not self.folds_floats and "float32" not in self._program.machine.flushed
-        # The access of each position, and the bits of each number.
-        positions: dict[int, int] = {}
+        reach = reach or self._reach
+        # The addresses and the mode of each position, and the bits of each number.
+        positions: dict[int, str] = {}
         numbers: dict[int, str] = {}
 
         # A plain float16 is stored from its value before rounding, which spares a conversion there and back.
@@ -233,7 +271,7 @@ class Source:
                     self.include("random.glsl")
                 if step.op == "philox" and step.args[0] in positions and numbers.keys() >= set(step.args[1:]):
                     access, key, draw = positions[step.args[0]], numbers[step.args[1]], numbers[step.args[2]]
-                    quad = f"philox_quad(addresses({access}u, place), mode({access}u), {key}, {draw})"
+                    quad = f"philox_quad({access}, {key}, {draw})"
                     value = fetched(index, quad)
                 elif inverts and (step.op, step.dtype) == ("divide", "float32") and step.args[1] in numbers:
                     divisor = operations.from_bits(step.dtype, numbers[step.args[1]])
@@ -243,14 +281,13 @@ class Source:
                     value = self._apply(step, expression.steps, is_plain)
                     is_computed = operations.is_left_unrounded(step.op)
             elif isinstance(step, plan.Load | plan.Position):
-                access = self.access(Access(step.offset, restride(step.strides)))
-                addresses = f"addresses({access}u, place)"
+                addresses, mode = reach(Access(step.offset, restride(step.strides)))
                 if isinstance(step, plan.Load):
-                    quad = f"{self.reader(step.operand)}({addresses}, mode({access}u))"
+                    quad = f"{self.reader(step.operand)}({addresses}, {mode})"
                 else:
-                    positions[index] = access
+                    positions[index] = f"{addresses}, {mode}"
                     quad = f"Quad({addresses}.x + LANES, uvec4(0u))"
-                    quad = f"mode({access}u) == VECTOR ? {quad} : Quad({addresses}, uvec4(0u))"
+                    quad = f"{mode} == VECTOR ? {quad} : Quad({addresses}, uvec4(0u))"
                 value = fetched(index, quad)
             elif isinstance(step, plan.Result):
                 held = result_dtypes[step.index]
@@ -275,8 +312,7 @@ class Source:
             bits = operations.to_bits(dtype, value, is_plain=index in plain)
             steps.append(f"    set_lane(values.{quad_name(number, dtype)}, lane, {bits});")
         for number, target in enumerate(targets, len(expression.outputs) - len(targets)):
-            access = self.access(Access(target.access.offset, restride(target.access.strides)))
-            where = f"addresses({access}u, place), mode({access}u)"
+            where = ", ".join(reach(Access(target.access.offset, restride(target.access.strides))))
             held_in = quad_name(number, expression.dtypes[number])
             store.append(f"    write4_{self._names[target.slot]}({where}, values.{held_in}, {target.lanes});")
         return vkfuse_shaders.source(

@@ -82,14 +82,14 @@ def in_order(program: Program, operand: plan.Operand, axes: Sequence[int]) -> pl
     return plan.Load(load.dtype, slot, 0, tuple(dense[axes.index(axis)] for axis in range(len(axes))))
 
 
-def _write(program: Program, values: plan.Load, region: Layout, slot: int) -> None:
+def write_region(program: Program, values: plan.Load, region: Layout, slot: int) -> None:
     target = Target(slot, Access(region.offset, region.strides))
     _map(program, plan.Expression((values,), (0,)), region.shape, [target], is_padded=False)
 
 
 def assign(program: Program, group: plan.AssignGroup, outputs: Slots) -> None:
     copy(program, group.base, group.shape, outputs)
-    _write(program, group.values, Layout(group.region, group.strides, group.offset), outputs[0])
+    write_region(program, group.values, Layout(group.region, group.strides, group.offset), outputs[0])
 
 
 def _concat_at_once(program: Program, group: plan.ConcatGroup, output: int) -> None:
@@ -119,4 +119,4 @@ def concat(program: Program, group: plan.ConcatGroup, outputs: Slots) -> None:
         return
     with program.side_by_side():
         for part, region in group.regions():
-            _write(program, part.load, region, outputs[0])
+            write_region(program, part.load, region, outputs[0])

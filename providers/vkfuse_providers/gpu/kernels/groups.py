@@ -30,7 +30,7 @@ def _compute(program: Program, targets: Sequence[tuple[Node, int]], *, rowwise: 
 
 
 def _compute_copies(program: Program, targets: Sequence[tuple[Node, int]]) -> None:
-    _compute(program, [(graph.copy(node), slot) for node, slot in targets])
+    _compute(program, [(graph.copy(node), slot) for node, slot in targets], rowwise=True)
 
 
 def emit(program: Program, group: plan.Group, outputs: Slots) -> None:

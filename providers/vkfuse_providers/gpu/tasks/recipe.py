@@ -56,11 +56,14 @@ class Recipe(NamedTuple):
     wiring: Wiring
 
 
-def _place_scratch(program: Program) -> tuple[list[int], list[tuple[int, int]]]:
-    """The sizes to allocate, and for each slot its array and its offset there."""
+def _place_scratch(program: Program) -> tuple[list[int], dict[int, tuple[int, int]]]:
+    """The sizes to allocate, and for each slot in use its array and its offset there."""
     sizes: list[int] = []
-    places, shared = [(slot, 0) for slot in range(program.array_count)], None
-    for nbytes in map(aligned, program.scratch):
+    places, shared = {slot: (slot, 0) for slot in range(program.array_count)}, None
+    bound = {slot for each in program.dispatches for slot, _ in (*each.reads, *each.writes)}
+    for slot, nbytes in enumerate(map(aligned, program.scratch), program.array_count):
+        if slot not in bound:
+            continue
         is_small = nbytes <= _SHARED_SCRATCH_NBYTES
         if not is_small or shared is None or sizes[shared] + nbytes > program.limits.page_nbytes:
             sizes.append(0)
@@ -68,7 +71,7 @@ def _place_scratch(program: Program) -> tuple[list[int], list[tuple[int, int]]]:
             shared = index if is_small else shared
         else:
             index = shared
-        places.append((program.array_count + index, sizes[index]))
+        places[slot] = program.array_count + index, sizes[index]
         sizes[index] += nbytes
     return sizes, places
 

@@ -7,7 +7,7 @@ from vkfuse_plan.dtypes import INT32
 from vkfuse_plan.fusion import lowering
 from vkfuse_providers.gpu.codegen.geometry import least
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
-from vkfuse_providers.gpu.kernels.composites import attention_kernels
+from vkfuse_providers.gpu.kernels.composites import attention_kernels, attention_steps
 from vkfuse_providers.gpu.kernels.composites.attention_dispatches import Kernel, Operands, dispatch, join
 
 # With fewer queries, the heads that share keys share a workgroup too.
@@ -20,7 +20,7 @@ _LEAST_CHUNK, _LONGEST_CHUNK, _CHUNK_GRAIN = 256, 8192, 128
 _MOST_PARTS, _LEAST_PASS = 4, 2048
 
 
-def takes(program: Program, group: plan.CompositeGroup) -> bool:
+def _has_kernel(program: Program, group: plan.CompositeGroup) -> bool:
     machine, (_, arrays, _, options, _) = program.machine, group.signature()
     if "float_controls" not in machine.features or options["steps"] == "float64":
         return False
@@ -28,8 +28,12 @@ def takes(program: Program, group: plan.CompositeGroup) -> bool:
     is_float16 = options["dtype"] == "float16" and all(each.load.dtype == "float16" for each in arrays[:3])
     if "float32" in machine.flushed and not is_float16 and "attention" not in program.choices.wanted:
         return False
-    has_room = program.limits.shared_nbytes >= attention_kernels.SHARED_NBYTES
-    return has_room and program.choices.pick("fusion", "fused") == "fused"
+    return program.limits.shared_nbytes >= attention_kernels.SHARED_NBYTES
+
+
+def takes(program: Program, group: plan.CompositeGroup) -> bool:
+    is_possible = _has_kernel(program, group) or attention_steps.needs_blocks(program, group)
+    return is_possible and program.choices.pick("fusion", "fused") == "fused"
 
 
 def _outermost(program: Program, job: Operands, compute: Compute) -> list[plan.Load]:
@@ -70,6 +74,9 @@ def _passes(job: Operands) -> list[Operands]:
 
 
 def emit(program: Program, group: plan.CompositeGroup, outputs: Slots, compute: Compute) -> None:
+    if not _has_kernel(program, group):
+        attention_steps.in_blocks(program, group, outputs[0], compute)
+        return
     job = Operands.of(group, outputs[0])
     if job.length < _FEW_QUERIES:
         job = job.with_shared_heads_as_rows()

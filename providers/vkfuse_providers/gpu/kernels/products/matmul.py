@@ -1,6 +1,7 @@
 """Dispatches for matrix products."""
 
 import math
+from collections.abc import Callable
 
 from vkfuse_plan import ops, plan
 from vkfuse_plan.dtypes import DTypeName, working_name
@@ -16,10 +17,13 @@ from vkfuse_providers.gpu.kernels.products.direct_choice import direct_methods
 from vkfuse_providers.gpu.kernels.products.product import THIN, Product
 from vkfuse_providers.gpu.kernels.products.sides import sides_of
 from vkfuse_providers.gpu.kernels.products.tiled_product import multiply, summed
+from vkfuse_providers.gpu.kernels.products.tiles import PACKING
 from vkfuse_providers.gpu.kernels.reduction import reduction
 
 # With more rows and columns than this, a reduction reads each operand too often to be worth trying.
 _MAX_REDUCED_SIDE = 32
+# A few tiles share an element that is used so often, and each computes it again.
+_FEW_USES = 256
 
 
 def _as_reduction(group: plan.MatmulGroup, dtype: DTypeName) -> plan.ReductionGroup:
@@ -56,17 +60,35 @@ def matmul(program: Program, group: plan.MatmulGroup, outputs: Slots, compute: C
         multiply(program, method, product, outputs, compute)
 
 
+def _reads_seldom(program: Program, group: plan.MatmulGroup, outputs: Slots) -> bool:
+    """Whether computing the operands as often as they are read is likely to be quicker than storing them."""
+    if (dtype := working_name(group.a.dtype)) not in REALS:
+        return False
+    if methods_for(program, Product.of(group, dtype), outputs)[0] in PACKING:
+        return True
+    for load, others in ((group.a, group.n), (group.b, group.m)):
+        repeats = math.prod([n for n, step in zip(group.batch, load.strides, strict=False) if not step])
+        if load.operand in program.computed and others * repeats > _FEW_USES:
+            return False
+    return True
+
+
 def fused_matmul(program: Program, group: plan.FusedMatmulGroup, outputs: Slots, compute: Compute) -> None:
-    """Kernels that use each element many times get their operands from scratch."""
     usual, own = direct_methods(program, sides := sides_of(program, group))
     method, pick = program.choices.wanted.get("product", usual), program.choices.pick
-    if sides is not None and own and pick("fusion", "fused" if method in own else "staged") == "fused":
-        direct(program, pick("product", usual or own[-1], own), sides, outputs)
+    if sides is not None and method in own and pick("fusion", "fused") == "fused":
+        direct(program, pick("product", method, own), sides, outputs)
         return
+
+    def with_operands(place: Callable[[plan.ElementwiseGroup], int]) -> plan.MatmulGroup:
+        a, b = (operands.in_memory(*each, group.terms, place) for each in group.operands)
+        return operands.of_loads(group, a, b)
 
     def store(producer: plan.ElementwiseGroup) -> int:
         elementwise(program, producer, [slot := program.new_slot(producer.results()[0].nbytes)])
         return slot
 
-    a, b = (operands.in_memory(*each, group.terms, store) for each in group.operands)
-    matmul(program, operands.of_loads(group, a, b), outputs, compute)
+    program.choices.offer("product", own)
+    computed = with_operands(program.computed_slot)
+    is_fused = pick("fusion", "fused" if _reads_seldom(program, computed, outputs) else "staged") == "fused"
+    matmul(program, computed if is_fused else with_operands(store), outputs, compute)

@@ -75,6 +75,8 @@ def packed_product(program: Program, product: Product, tiling: Tiling, outputs: 
             is_worth_keeping = side == product.weights_side or (
                 product.convolution is None and operands[1 - side].line_count <= _FEW_LINES
             )
+            # Packed, quantised weights would take the memory that they are meant to save.
+            is_worth_keeping &= lines.load.operand not in program.computed
             with program.preparation() if is_whole and is_worth_keeping else contextlib.nullcontext():
                 slots[side] = slots.get(side) or packing.new_slots(program, lines, matrices)
                 packing.pack(program, lines, slots[side], first, matrices)
