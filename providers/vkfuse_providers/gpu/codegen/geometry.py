@@ -84,7 +84,8 @@ class Geometry:
         if is_aligned and strides == layout.dense(shape).strides:
             return Mode.FLAT
         if len(shape) > 1 and shape[-1] % 4:
-            return Mode.GATHER
+            last_moved = max(axis for axis, step in enumerate(strides) if step)
+            return Mode.GATHER if math.prod(shape[last_moved + 1 :]) % 4 else Mode.SPLAT
         if strides[-1] == 1 and is_aligned and all(step % 4 == 0 for step in strides[:-1]):
             return Mode.VECTOR
         return Mode.GATHER if strides[-1] else Mode.SPLAT

@@ -21,7 +21,7 @@ from vkfuse_providers.spec import Change, Ledger, Promiser
 _MIN_SLAB_NBYTES = 64 << 20
 _MAX_SLAB_NBYTES = 1 << 30
 _MAX_SMALL_NBYTES = 1 << 20
-# A pool doubles, but a little scratch beside a few large arrays is no reason for another slab of their size.
+# A pool grows by half, but a little scratch beside a few large arrays is no reason for another slab of their size.
 _BLOCKS_A_SLAB = 16
 _MAX_SPARE_BLOCK_NBYTES = 8 << 20
 _MAX_SPARE_NBYTES = 128 << 20
@@ -248,7 +248,7 @@ class DeviceMemory:
         room, taken = self._room_nbytes(), self.taken_nbytes
         if room >= nbytes and room + self.unused_nbytes >= still_needed:
             # One block can keep a whole slab, so a shared slab is a small part of all the room there is.
-            grown = own.nbytes if nbytes <= _MAX_SMALL_NBYTES else min(own.nbytes, _BLOCKS_A_SLAB * nbytes)
+            grown = own.nbytes if nbytes <= _MAX_SMALL_NBYTES else min(own.nbytes // 2, _BLOCKS_A_SLAB * nbytes)
             usual = min(max(grown, _MIN_SLAB_NBYTES), _MAX_SLAB_NBYTES, self._page_nbytes, room, (room + taken) // 16)
             size = max(nbytes, usual // ALIGNMENT * ALIGNMENT)
             if not self._grow(own, size):

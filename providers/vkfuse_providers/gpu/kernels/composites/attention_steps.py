@@ -13,8 +13,10 @@ from vkfuse_plan.layout import Layout
 from vkfuse_providers.gpu.codegen.program import Compute, Program
 from vkfuse_providers.gpu.kernels.elementwise import write_region
 
-# Smaller blocks would not fill a GPU, and more of them would take long to plan.
-_USUAL_BLOCK_NBYTES, _USUAL_BLOCKS = 16 << 20, 64
+# With fewer scores a block would not keep each processor busy, and more blocks would take long to plan.
+_NBYTES_A_CORE, _USUAL_BLOCKS = 1 << 20, 64
+# For a device that does not tell.
+_FEW_CORES = 16
 # The scores and the weights of a block are in memory together.
 _COPIES = 2
 
@@ -23,7 +25,8 @@ def _block_queries(program: Program, group: plan.CompositeGroup) -> int:
     _, (query, key, *_), _, options, _ = group.signature()
     settings: dict[str, Any] = dict(options)
     row_nbytes = key.shape[-2] * ROWS[working_name(settings["steps"])].itemsize
-    wanted_nbytes = max(_USUAL_BLOCK_NBYTES, math.prod(query.shape[:-1]) * row_nbytes // _USUAL_BLOCKS)
+    busy_nbytes = (program.machine.cores.count or _FEW_CORES) * _NBYTES_A_CORE
+    wanted_nbytes = max(busy_nbytes, math.prod(query.shape[:-1]) * row_nbytes // _USUAL_BLOCKS)
     return max(1, min(wanted_nbytes, program.machine.spare_nbytes // _COPIES) // row_nbytes)
 
 

@@ -22,8 +22,8 @@ from vkfuse_providers.gpu.kernels.reduction import reduction
 
 # With more rows and columns than this, a reduction reads each operand too often to be worth trying.
 _MAX_REDUCED_SIDE = 32
-# A few tiles share an element that is used so often, and each computes it again.
-_FEW_USES = 256
+# An element that is used more often lies in several tiles, and each would compute it again.
+_FEW_USES = 64
 
 
 def _as_reduction(group: plan.MatmulGroup, dtype: DTypeName) -> plan.ReductionGroup:
@@ -60,15 +60,16 @@ def matmul(program: Program, group: plan.MatmulGroup, outputs: Slots, compute: C
         multiply(program, method, product, outputs, compute)
 
 
-def _reads_seldom(program: Program, group: plan.MatmulGroup, outputs: Slots) -> bool:
-    """Whether computing the operands as often as they are read is likely to be quicker than storing them."""
+def _spares_scratch(program: Program, group: plan.MatmulGroup, outputs: Slots) -> bool:
+    """Whether storing the computed operands would take longer than computing them at each read, or too much memory."""
     if (dtype := working_name(group.a.dtype)) not in REALS:
         return False
     if methods_for(program, Product.of(group, dtype), outputs)[0] in PACKING:
         return True
     for load, others in ((group.a, group.n), (group.b, group.m)):
         repeats = math.prod([n for n, step in zip(group.batch, load.strides, strict=False) if not step])
-        if load.operand in program.computed and others * repeats > _FEW_USES:
+        producer = program.computed.get(load.operand)
+        if producer and others * repeats > _FEW_USES and producer.results()[0].nbytes <= program.machine.spare_nbytes:
             return False
     return True
 
@@ -90,5 +91,5 @@ def fused_matmul(program: Program, group: plan.FusedMatmulGroup, outputs: Slots,
 
     program.choices.offer("product", own)
     computed = with_operands(program.computed_slot)
-    is_fused = pick("fusion", "fused" if _reads_seldom(program, computed, outputs) else "staged") == "fused"
+    is_fused = pick("fusion", "fused" if _spares_scratch(program, computed, outputs) else "staged") == "fused"
     matmul(program, computed if is_fused else with_operands(store), outputs, compute)
