@@ -13,7 +13,7 @@ from vkfuse._jit.jit import jit
 from vkfuse._functions.plugin_operations import Operation
 from vkfuse._report import Report, report
 from vkfuse._sharing.publishing import lookup, publish, published, unpublish
-from vkfuse import fft, linalg, nn, optim, random
+from vkfuse import fft, linalg, ndimage, nn, optim, random
 from vkfuse_plan import dtypes as _dtypes
 from vkfuse_plan.errors import (
     ArrayDamaged, ArrayLost, DaemonLost, Error, LimitExceeded, OutOfMemory, PluginError, StorageError, TracingError,
@@ -40,7 +40,7 @@ else:
 __all__ = [
     "Array", "ArrayDamaged", "ArrayLost", "DaemonLost", "Error", "Explanation", "FallbackWarning", "LimitExceeded",
     "Operation", "OutOfMemory", "PluginError", "Report", "StorageError", "TracingError", "__array_api_version__",
-    "bfloat16", "eval", "explain", "fft", "fusion", "grad", "jit", "linalg", "lookup", "nn", "optim", "publish",
-    "published", "random", "report", "stats", "stop_gradient", "sync", "unpublish", "value_and_grad",
+    "bfloat16", "eval", "explain", "fft", "fusion", "grad", "jit", "linalg", "lookup", "ndimage", "nn", "optim",
+    "publish", "published", "random", "report", "stats", "stop_gradient", "sync", "unpublish", "value_and_grad",
 ]  # fmt: skip
 __all__ += _namespace.__all__

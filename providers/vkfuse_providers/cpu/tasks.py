@@ -17,6 +17,7 @@ from vkfuse_providers.cpu.kernels.covariance import covariance
 from vkfuse_providers.cpu.kernels.reductions import Reduction
 from vkfuse_providers.cpu.kernels.rows import Rowwise
 from vkfuse_providers.cpu.kernels.scans import Scan
+from vkfuse_providers.cpu.kernels.windows import Windows
 from vkfuse_providers.cpu.memory import Bytes, HostMemory
 from vkfuse_providers.cpu.running.costs import cost_of
 from vkfuse_providers.cpu.running.placement import Compute, Place, Start, is_long
@@ -89,7 +90,7 @@ def _lowered(group: plan.Group, choices: Choices) -> lowering.Lowered | None:
         return None
     if transforms.is_transform(group):
         return None
-    if group.kind in ("rowwise", "attention") or (
+    if group.kind in ("rowwise", "attention", "window_sum", "window_rank") or (
         isinstance(group, plan.CovarianceGroup) and group.nan_policy != "pairwise"
     ):
         return None if choices.pick("fusion", "fused") == "fused" else lowering.lower(group)
@@ -148,6 +149,8 @@ class Builder:
                 return Convolution(group, threads(), pairs)
             case plan.CovarianceGroup():
                 return functools.partial(covariance, group, threads())
+            case plan.CompositeGroup(name="window_sum" | "window_rank"):
+                return functools.partial(Windows(group), threads())
             case plan.CompositeGroup():
                 return functools.partial(Attention(group), threads())
             case plan.SortGroup():

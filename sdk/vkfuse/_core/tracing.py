@@ -112,6 +112,14 @@ class Tracer:
             self._conditions[key] = number
         return bool(self._known[number])
 
+    def pinned(self, number: int) -> Any:
+        """The value in this call, or None if it has escaped. A call with another needs a trace of its own."""
+        if not self._known:
+            return None
+        self._work_out(spelling := self.step(repr, number))
+        self._outcomes.append((spelling, self._known[spelling]))
+        return self._known[number]
+
     def _work_out(self, wanted: int) -> bool:
         """Runs the steps that `wanted` needs, which are arithmetic. Later calls run them before all others."""
         needed, waiting = set[int](), [wanted]

@@ -101,7 +101,7 @@ class _Copies:
 
 def through_host(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *,
-    lacking: str | None, takes_masks: bool = False,
+    lacking: str | None, takes_masks: bool = False, library: str = "NumPy",
 ) -> Any:  # fmt: skip
     """NumPy's result as our arrays, and its writes made to ours. Warns once for each thing that is `lacking`."""
     # NumPy would add up bfloat16 in bfloat16, and stall at 256. A ufunc's own call rounds only once.
@@ -112,11 +112,11 @@ def through_host(
     except TracingError as error:
         if lacking is None:
             raise
-        raise TracingError(f"jit: vkfuse has no {lacking}, and NumPy cannot compute it on traced values") from error
+        raise TracingError(f"jit: vkfuse has no {lacking}, and {library} cannot compute it on traced values") from error
     result = on_host(function, positional, dict(zip(kwargs, named, strict=True)))
     # Dask tries each function on empty arrays first, with warnings off, which must not use up the only one.
     if lacking is not None and lacking not in _warned and not copies.are_empty:
-        message = f"vkfuse has no {lacking}: NumPy computes it in this process, on a copy of the values"
+        message = f"vkfuse has no {lacking}: {library} computes it in this process, on a copy of the values"
         warnings.warn(message, FallbackWarning, stacklevel=level_of_user())
         _warned.add(lacking)
     copies.write_back()

@@ -7,6 +7,7 @@ from vkfuse_plan.composites import (
     explained_variance,
     image_normalize,
     power_step,
+    windows,
 )
 
 COMPOSITES = {
@@ -18,5 +19,7 @@ COMPOSITES = {
         covariance.COVARIANCE,
         power_step.POWER_STEP,
         explained_variance.EXPLAINED_VARIANCE,
+        windows.WINDOW_SUM,
+        windows.WINDOW_RANK,
     )
 }

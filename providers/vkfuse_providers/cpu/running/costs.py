@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vkfuse_plan import plan
 from vkfuse_plan.dtypes import DTYPES, DTypeName, kind_of
-from vkfuse_providers.cpu.kernels import attention, covariance, host, products, sorting, transforms, writes
+from vkfuse_providers.cpu.kernels import attention, covariance, host, products, sorting, transforms, windows, writes
 from vkfuse_providers.cpu.kernels.reductions import widest
 
 # On one core: a step of an expression for one element, and a multiplication in a product of float32 matrices.
@@ -75,6 +75,9 @@ def cost_of(group: plan.Group, cores: int, *, in_place: bool = False) -> Cost:
                 kernel.multiplications * _MULTIPLICATION_S + 8 * kernel.scores * _STEP_S
             )
             return Cost(seconds, kernel.scratch_nbytes, parts=worth(seconds))
+        case plan.CompositeGroup(name="window_sum" | "window_rank"):
+            sliding = windows.Windows(group)
+            return Cost(seconds := sliding.steps * _STEP_S, sliding.scratch_nbytes, parts=worth(seconds))
         case plan.SortGroup():
             length = sorting.length_sorted_at_once(group)
             each_s = _sort_s(group) * length.bit_length()

@@ -1,6 +1,7 @@
 """What a device says of its processors and their tensor cores."""
 
 import ctypes
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +63,8 @@ class Cores:
     has_subgroups_of_32: bool = False
     # Whether a thread's elements are those that assembling.glsl gives it. The provider finds that out by trying.
     holds_lines: bool = False
+    # lavapipe ends a thread's loops after so many rounds in all.
+    max_loop_rounds: int | None = None
 
     @property
     def matrix_side(self) -> int:
@@ -134,6 +137,11 @@ def _speeds(device: Physical, *, is_for_data_centres: bool) -> Speeds:
 
 
 def find_cores(device: Physical) -> Cores:
+    is_lavapipe = device.properties.vendorID == MESA and not device.is_hardware
+    return dataclasses.replace(_cores(device), max_loop_rounds=65535 if is_lavapipe else None)
+
+
+def _cores(device: Physical) -> Cores:
     count, is_for_data_centres = None, False
     if "VK_NV_shader_sm_builtins" in device.extensions:
         told = device.query("Properties", "ShaderSMBuiltinsPropertiesNV")

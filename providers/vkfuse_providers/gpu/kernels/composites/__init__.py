@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
-from vkfuse_providers.gpu.kernels.composites import attention, covariance
+from vkfuse_providers.gpu.kernels.composites import attention, covariance, windows
 
 
 class CompositeKernel(Protocol):
@@ -16,3 +16,4 @@ class CompositeKernel(Protocol):
 
 # By the name of a composite or a routine.
 KERNELS: dict[str, CompositeKernel] = {"attention": attention, "covariance": covariance}
+KERNELS |= {"window_sum": windows, "window_rank": windows}
