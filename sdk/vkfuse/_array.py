@@ -10,14 +10,15 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from vkfuse._core import memory_order, views
 from vkfuse._core.ageing import attend
+from vkfuse._core.array_base import Alias
 from vkfuse._core.basic_indexing import ShapeLike
 from vkfuse._core.device import DEVICE, check_device
-from vkfuse._core.history import AGEING, DUE_AGE, clock
+from vkfuse._core.history import AGEING, clock
 from vkfuse._core.small_results import SHRINKING, summary
 from vkfuse._core.to_host.exports import Exports
-from vkfuse_plan import dtypes, graph
+from vkfuse_plan import dtypes, graph, layout, ops
 from vkfuse_plan.graph import Node
-from vkfuse_plan.layout import Layout, Shape
+from vkfuse_plan.layout import Layout, Shape, Strides
 
 Like: TypeAlias = "Array | ArrayLike"
 Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
@@ -148,39 +149,31 @@ def wrap(node: Node, *sources: object) -> Array:
 
 
 def wrap_in_order(node: Node, *operands: object) -> Array:
-    """`wrap` for a result that NumPy would keep in the order of its operands.
-
-    Most operations end here, so it does not call `wrap` for operands in C order whose graphs are not due.
-    """
-    born = now = clock.now + 1
-    follows_numpy = False
+    """`wrap` for a result that NumPy would keep in the order of its operands. Most operations end here."""
+    clock.now = born = now = clock.now + 1
+    follows_numpy = is_strided = False
     for each in operands:
         if type(each) is Array:
-            if each.element_strides or (age := now - each.born) > DUE_AGE:
-                break
-            if age > AGEING:
+            if now - each.born > AGEING:
                 attend(each)
             if each.born < born:
                 born = each.born
             if each.follows_numpy:
                 follows_numpy = True
-        elif type(each) is np.ndarray:
-            break
-    else:
-        clock.now = now
-        return Array(summary(node) if node.op in SHRINKING else node, born, follows_numpy)
-    result = wrap(node, *operands)
-    if isinstance(node, graph.Unsized):  # its long axis is the slowest, whatever is broadcast along that
-        return result
-    for each in operands:
-        if each.element_strides if type(each) is Array else type(each) is np.ndarray and not each.flags.c_contiguous:
-            placed = [
-                (x.node.shape, x.element_strides) if type(x) is Array else memory_order.layout_of(x)[:2]
-                for x in operands
-                if type(x) is Array or type(x) is np.ndarray
-            ]
-            result.element_strides = memory_order.following(node.shape, *placed)
-            break
+            if each.element_strides:
+                is_strided = True
+        elif type(each) is np.ndarray and not each.flags.c_contiguous:
+            is_strided = True
+    result = Array(summary(node) if node.op in SHRINKING else node, born, follows_numpy)
+    # The long axis of an uncounted selection is the slowest, whatever is broadcast along that.
+    if is_strided and not isinstance(node, graph.Unsized) and len(node.shape) > 1:
+        placed: list[tuple[Shape, Strides | None]] = []
+        for each in operands:
+            if type(each) is Array:
+                placed.append((each.node.shape, each.element_strides))
+            elif type(each) is np.ndarray:
+                placed.append(memory_order.layout_of(each)[:2])
+        result.element_strides = memory_order.following(node.shape, *placed)
     return result
 
 
@@ -225,7 +218,21 @@ def copy_of(original: Array, x: Array) -> Array:
 
 def view_of(x: Array, chosen: Layout, *, is_writable: bool = True) -> Array:
     """As in NumPy, a scalar shares with nothing, and stays a scalar until it gets dimensions."""
-    view = wrap(graph.view(x.node, chosen), x)
+    node, alias = x.node, x.alias
+    if (
+        alias is not None and alias.layout is alias.family.dense and x.element_strides is None
+        and is_writable and not x.is_scalar and node.op != ops.VIEW and alias.family.base() is not None
+        and clock.now - x.born < AGEING and 0 not in (shape := chosen.shape) and shape != node.shape
+    ):  # fmt: skip
+        # Loops make so many parts of whole arrays that the general steps below would take a third of their time.
+        clock.now += 1
+        view = Array(summary(Node(ops.VIEW, (node,), shape, node.dtype, chosen)), x.born, x.follows_numpy)
+        view.is_scalar = False
+        if chosen.strides != layout.dense(shape).strides:
+            view.element_strides = chosen.strides
+        views.join(view, tuple.__new__(Alias, (alias.family, chosen, alias.is_writable, alias.part)))
+        return view
+    view = wrap(graph.view(node, chosen), x)
     if x.is_scalar:
         if is_writable:
             return view
@@ -240,3 +247,8 @@ def fitted(values: Node, shape: Shape) -> Node:
     while len(values.shape) > len(shape) and values.shape[0] == 1:
         values = graph.reshape(values, values.shape[1:])
     return graph.broadcast_to(values, shape)
+
+
+def write_into(x: Array, region: Layout, source: Array, values: Node) -> None:
+    """`values` have the dtype of `x` and the shape of `region`, and were made from `source`."""
+    views.write(x, region, lambda base, target: graph.assign(base, target, values), wrap(values, x, source).born)

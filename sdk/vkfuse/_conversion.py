@@ -224,6 +224,8 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
 
 def storable(value: Like, dtype: DType) -> Array:
     """`value` on its way into an array of `dtype`. As in NumPy, arrays are cast blindly but a scalar has to fit."""
+    if type(value) in (float, int) and dtype in (dtypes.FLOAT64, dtypes.FLOAT32):
+        return wrap(graph.constant(value, dtype))
     if dtypes.kind_of(dtype) in "iu" and isinstance(value, np.generic | Array) and _may_not_fit(value, dtype):
         if isinstance(value, np.generic):
             return asarray(value.item(), dtype)

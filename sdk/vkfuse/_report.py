@@ -3,11 +3,12 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from vkfuse._client.session import session
+from vkfuse._core import slow_loops
 from vkfuse_plan.wire import messages
 
 # A cost that is smaller than this, or than this share of all time, gets no advice.
@@ -156,4 +157,5 @@ def report(*, trace: str | os.PathLike[str] | None = None) -> Report:
     assert isinstance(answer, dict)
     if trace is not None:
         write_trace(answer, trace)
-    return Report.of(answer)
+    found = Report.of(answer)
+    return replace(found, advice=[*slow_loops.advice(), *found.advice])

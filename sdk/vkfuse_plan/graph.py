@@ -156,7 +156,9 @@ def type_of(operand: Operand) -> OperandType:
 def common_shape(name: str, args: Sequence[Node]) -> Shape:
     shape = args[0].shape
     for arg in args:
-        if arg.shape != shape and arg.shape:
+        if not shape:
+            shape = arg.shape
+        elif arg.shape != shape and arg.shape:
             wider = layout.broadcast_shapes(shape, arg.shape)
             if wider is None:
                 shapes = " ".join(str(each.shape) for each in args)
@@ -210,7 +212,8 @@ def apply_to_two(name: str, a: Operand, b: Operand) -> Node:
     if type(a) is Node:
         if type(b) is Node:
             if (result := ops.uncast_result(name, a.dtype, b.dtype)) is not None:
-                return Node(name, (a, b), a.shape if a.shape == b.shape else common_shape(name, (a, b)), result)
+                shape = a.shape if not b.shape or a.shape == b.shape else common_shape(name, (a, b))
+                return Node(name, (a, b), shape, result)
         elif (weak := _WEAK.get(type(b))) and (result := ops.uncast_result(name, a.dtype, weak)) is not None:
             return Node(name, (a, Node(ops.CONSTANT, (), (), a.dtype, a.dtype.type(b))), a.shape, result)
     elif type(b) is Node:
@@ -236,13 +239,13 @@ def peel(node: Node) -> tuple[Node, Layout]:
 
 def view(node: Node, chosen: Layout) -> Node:
     """The elements of `node` that `chosen` picks. Views of views collapse into one."""
-    base, inner = peel(node)
-    if base is not node:
+    args, inner = node.args, node.attr  # as in `peel`
+    if type(inner) is Layout:
         composed = layout.compose(chosen, inner)
-        base, chosen = (copy(node), chosen) if composed is None else (base, composed)
-    if chosen == layout.dense(base.shape):
-        return base
-    return Node(ops.VIEW, (base,), chosen.shape, node.dtype, chosen)
+        node, chosen = (copy(node), chosen) if composed is None else (args[0], composed)
+    if (shape := chosen.shape) == node.shape and chosen == layout.dense(shape):
+        return node
+    return Node(ops.VIEW, (node,), shape, node.dtype, chosen)
 
 
 def reshape(node: Node, shape: Shape) -> Node:
@@ -305,7 +308,7 @@ def concat(nodes: Sequence[Node], axis: int) -> Node:
 
 def matmul(a: Node, b: Node) -> Node:
     """The product of stacks of matrices that share a dtype and whose shapes are known to fit."""
-    batch = layout.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = () if len(a.shape) == 2 == len(b.shape) else layout.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     assert batch is not None
     shape = (*batch, a.shape[-2], b.shape[-1])
     if 0 in a.shape or 0 in b.shape:
@@ -317,11 +320,12 @@ def matmul(a: Node, b: Node) -> Node:
 
 def assign(base: Node, region: Layout, values: Node) -> Node:
     """`base` with `values`, of the region's shape, in place of the elements that `region` picks."""
-    if 0 in region.shape:
+    shape, strides, offset = region
+    if 0 in shape:
         return base
-    if values.size == base.size and region == layout.dense(region.shape):
+    if math.prod(shape) == math.prod(base.shape) and region == layout.dense(shape):
         return reshape(values, base.shape)
-    return Node(ops.ASSIGN, (base, values), base.shape, base.dtype, Assign(region.strides, region.offset))
+    return Node(ops.ASSIGN, (base, values), base.shape, base.dtype, Assign(strides, offset))
 
 
 WRITES = frozenset({ops.ASSIGN, ops.SCATTER})

@@ -23,12 +23,16 @@ class Layout(NamedTuple):
 
 def strided(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Layout:
     """A layout in normal form: axes of length one have stride 0, so that equal maps compare equal."""
-    return Layout(tuple(shape), tuple(0 if n == 1 else step for n, step in zip(shape, strides, strict=True)), offset)
+    return Layout(tuple(shape), tuple([0 if n == 1 else step for n, step in zip(shape, strides, strict=True)]), offset)
 
 
 @lru_cache(maxsize=4096)
 def dense(shape: Shape) -> Layout:
-    return strided(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+    strides: Strides = ()
+    step = 1
+    for n in reversed(shape):
+        strides, step = (0 if n == 1 else step, *strides), step * n
+    return Layout(tuple(shape), strides)
 
 
 def permuted(layout: Layout, axes: Sequence[int]) -> Layout:
@@ -60,8 +64,13 @@ def with_length(shape: Shape, axis: int, n: int) -> Shape:
 
 def extent(layout: Layout) -> tuple[int, int]:
     """The lowest and highest element that a non-empty layout touches."""
-    reaches = [(n - 1) * step for n, step in zip(layout.shape, layout.strides, strict=True)]
-    return layout.offset + sum(r for r in reaches if r < 0), layout.offset + sum(r for r in reaches if r > 0)
+    lowest = highest = layout.offset
+    for n, step in zip(layout.shape, layout.strides, strict=True):
+        if (reach := (n - 1) * step) < 0:
+            lowest += reach
+        elif reach > 0:
+            highest += reach
+    return lowest, highest
 
 
 def may_overlap(layout: Layout) -> bool:
@@ -106,6 +115,11 @@ def compose(outer: Layout, inner: Layout) -> Layout | None:
     """`outer` applied to the array that `inner` describes, or None where no strides say that."""
     if 0 in outer.shape:
         return dense(outer.shape)
+    if len(inner.shape) == 1 and (step := inner.strides[0]):  # the same, sooner
+        first, last = extent(outer)
+        strides = [stride * step for stride in outer.strides]
+        is_inside = first >= 0 and last < inner.shape[0]
+        return strided(outer.shape, strides, inner.offset + outer.offset * step) if is_inside else None
     sizes, (steps,) = collapse(inner.shape, [inner.strides])
     start = _digits(outer.offset, sizes)
     lowest, highest = list(start), list(start)

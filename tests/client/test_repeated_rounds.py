@@ -7,7 +7,7 @@ import pytest
 from support.oracle import assert_same
 
 import vkfuse as vf
-from vkfuse._core import runs
+from vkfuse._core import history, runs
 from vkfuse._core.history import MAX_NODES
 from vkfuse._core.rounds import BLOCK_LENGTH
 from vkfuse_plan.graph import toposort
@@ -40,8 +40,8 @@ ROUNDS = {
 @pytest.fixture
 def planned(monkeypatch):
     """The number of nodes in each graph that is run from now on."""
-    counts, plan = [], runs.planner.plan
-    monkeypatch.setattr(runs.planner, "plan", lambda traced: counts.append(len(traced.nodes)) or plan(traced))
+    counts, mark = [], history.mark
+    monkeypatch.setattr(history, "mark", lambda nodes: counts.append(len(nodes)) or mark(nodes))
     return counts
 
 

@@ -9,13 +9,16 @@ from vkfuse_daemon.residency import Resident
 from vkfuse_daemon.waiting import Work
 from vkfuse_plan.dtypes import ROWS
 
+# Each group takes the host some tens of microseconds whatever its size, and the device a few.
+_MAX_SMALL_GROUPS = 16
+
 
 class ValidPlan:
     def __init__(self, checked: Checked, providers: Providers) -> None:
         self.source, self._work, self.saved_nbytes, self.breaks = checked
         self.input_slots = list(self.source.slots[: self.source.input_count])
         self.scalar_nbytes = [ROWS[dtype].itemsize for dtype in self.source.scalars]
-        self.is_small = self._work < providers.small_work
+        self.is_small = self._work < providers.small_work and len(self.source.calls) <= _MAX_SMALL_GROUPS
         self._providers = providers
         # As far as they have been needed: placed as usual, and wholly on the host.
         self.placed: list[Placed | None] = [None, None]
@@ -40,6 +43,8 @@ class ValidPlan:
         """Why groups run where they do, unless they fall to the CPU."""
         if not (small_work := self._providers.small_work):
             return self._providers.reason
+        if self._work < small_work and not self.is_small:
+            return f"many groups: {len(self.source.calls)}, where the device pays from {_MAX_SMALL_GROUPS + 1}"
         amount = f"{self._work:,} steps times elements, where the device pays from {small_work:,} on this machine"
         if on_host:
             return f"small work on arrays that are on the host: {amount}"

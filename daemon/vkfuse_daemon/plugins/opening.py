@@ -33,6 +33,14 @@ class Providers:
     def all(self) -> list[Provider[Any]]:
         return [self.main] if self.main is self.host else [self.main, self.host]
 
+    @property
+    def max_moving_nbytes(self) -> int:
+        """The largest part of an array that a client's loop had better reach by a lookup than by new sizes for a plan.
+
+        A plan with the same sizes is replayed. On the host, that only spares it being checked and placed.
+        """
+        return 256 << 20 if self.main.joiner is not None else 16 << 10 if self.main is self.host else 0
+
 
 def installed() -> list[ProviderInfo]:
     """Every installed provider, in the order that `auto` tries them."""

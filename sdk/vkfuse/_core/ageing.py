@@ -4,7 +4,7 @@ import weakref
 from collections import deque
 
 from vkfuse._client.session import session
-from vkfuse._core import history, selections, views
+from vkfuse._core import history, selections, slow_loops, views
 from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.history import DUE_AGE, MAX_NODES, clock
 from vkfuse._core.runs import evaluate, run_blocks, settle, submit
@@ -22,8 +22,11 @@ def lighten(*roots: Node) -> int:
         return clock.now
     beside = [array for each in list(_ageing) if (array := each()) is not None]
     _ageing.clear()
+    beside += views.take_written()  # a long round may have left them alone for longer
     cuts = history.blocks([*roots, *map(views.whole_graph, beside)], may_begin=True)
     heavy, age = ((), history.LOOP_AGE) if cuts else history.weigh(roots)
+    if cuts or heavy:
+        slow_loops.note(slow_loops.operations, DUE_AGE - age if cuts else 3 * MAX_NODES // 4, roots)
     if cuts:
         run_blocks(cuts)
         for array in beside:

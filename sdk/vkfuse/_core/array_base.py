@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from vkfuse._core.tracing import tracing
-from vkfuse_plan import graph
+from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node, Operand, Unsized
 from vkfuse_plan.layout import Layout, Shape, Strides
@@ -73,19 +73,28 @@ class Family:
 
     def __init__(self, node: Node, source: Source | None = None, order: Order | None = None) -> None:
         self.shape, self.dtype = node.shape, node.dtype
+        # The layout of the member that founded it, if that is in C order.
+        self.dense = layout.dense(node.shape) if order is None else None
         self.take_value(node)
         # The order of the node's axes in NumPy's memory, unless that is C order.
         self.order = order
         self.source = source
         # The families whose source is a member of this one.
         self.children: weakref.WeakSet[Family] | tuple[()] = ()
-        self.members: weakref.WeakValueDictionary[int, ArrayBase] = weakref.WeakValueDictionary()
+        # By their ids. Each takes itself out as it goes.
+        self.members: dict[int, weakref.ref[ArrayBase]] = {}
         # They call back when an array goes that the source may be kept for.
         self.watchers: Sequence[weakref.ref[ArrayBase]] = ()
 
     def take_value(self, node: Node) -> None:
-        base, self._seen_as = graph.peel(node)  # views of a view skip it
-        self._value, self.base = weakref.ref(node), weakref.ref(base)
+        self._value = self.base = weakref.ref(node)
+        if node.op == ops.VIEW:  # views of a view skip it
+            base, self._seen_as = graph.peel(node)
+            self.base = weakref.ref(base)
+
+    def living(self) -> list[ArrayBase]:
+        """The members, oldest first."""
+        return [member for each in self.members.copy().values() if (member := each()) is not None]
 
     @property
     def kept_node(self) -> Node | None:

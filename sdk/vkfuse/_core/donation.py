@@ -4,6 +4,7 @@ Only `donate` has to be right, and it asks whether a node has really gone. The r
 wrong count costs at most a copy or a wrong line in `explain`.
 """
 
+import itertools
 import sys
 import weakref
 from collections.abc import Container, Mapping
@@ -68,13 +69,23 @@ def _keeps(result: Node, sizes: Mapping[Node, int]) -> bool:
     return False
 
 
+def _may_keep_old_values(traced: Trace, held: set[Node]) -> bool:
+    """A quick test. Of a loop's block, seldom more is held outside than its results and what it only reads."""
+    if any(node.args for node in held.difference(map(traced.nodes.__getitem__, traced.key[1]))):
+        return True
+    writes = itertools.compress(traced.nodes, map(graph.WRITES.__contains__, traced.key[0].column(OP)))
+    bases = [node.args[0 if node.op == ops.ASSIGN else 2] for node in writes]
+    return not held.isdisjoint([base.args[0] if base.op == ops.VIEW else base for base in bases])
+
+
 def old_readers(traced: Trace, lease: Lease) -> list[Node]:
     """Small lazy results to evaluate together with a large write, since they would keep its array's old value."""
-    if graph.WRITES.isdisjoint(traced.key[0].column(OP)):
-        return []
-    if not (serials := [x.serial for x in traced.nodes if x.op in graph.WRITES and x.nbytes >= LARGE_NBYTES]):
+    writes = itertools.compress(traced.nodes, map(graph.WRITES.__contains__, traced.key[0].column(OP)))
+    if not (serials := [x.serial for x in writes if x.nbytes >= LARGE_NBYTES]):
         return []
     held = small_results.held_outside(traced)
+    if not _may_keep_old_values(traced, held):
+        return []
     sizes = {x: x.nbytes for x in map(graph.written, traced.nodes) if x is not None and x.nbytes >= LARGE_NBYTES}
     found, keepers = list[Node](), dict(sizes)
     for node in traced.nodes:  # each with the largest old value that it keeps

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from vkfuse._client.lease import Handle, handle_of
 from vkfuse._client.session import session
 from vkfuse._core import rounds, small_results
+from vkfuse._core.loop_plans import LoopPlans
 from vkfuse._core.small_results import LARGE_NBYTES
 from vkfuse_plan import dtypes, graph, ops
 from vkfuse_plan.fusion.traces import Trace
@@ -42,7 +43,15 @@ _MIN_CHECKPOINTS = 4
 # The large resident arrays that plans have read or made.
 _used: set[weakref.ref[Node]] = set()
 # What loops have carried from one block to the next.
-carried: set[weakref.ref[Node]] = set()
+carried: dict[weakref.ref[Node], LoopPlans] = {}
+
+
+class Block(list[Node]):
+    """The nodes that end some rounds of a loop."""
+
+    def __init__(self, nodes: Iterable[Node], plans: LoopPlans) -> None:
+        super().__init__(nodes)
+        self.plans = plans
 
 
 @dataclass(slots=True)
@@ -65,9 +74,13 @@ def _weight(operation_count: int, dropped: Sequence[Node]) -> int:
     return operation_count + (ticks(sum(each.nbytes for each in dropped)) if len(dropped) > _FEW_ARRAYS else 0)
 
 
+def _storable_nbytes(inputs: Iterable[Node]) -> int:
+    return max([_ALWAYS_STORABLE_NBYTES, *(4 * each.nbytes for each in inputs)])
+
+
 def may_store(node: Node, inputs: Iterable[Node]) -> bool:
     """Whether to evaluate a node that nobody asked for. A broadcast on its way to a reduction may be far too large."""
-    return node.nbytes <= max([_ALWAYS_STORABLE_NBYTES, *(4 * each.nbytes for each in inputs)])
+    return node.nbytes <= _storable_nbytes(inputs)
 
 
 def unknown(nodes: Sequence[Node]) -> set[Node]:
@@ -100,22 +113,22 @@ def _walk(roots: Iterable[Node]) -> tuple[list[Node], set[Node], int]:
     return found[1:], inputs, constant_count
 
 
-def blocks(roots: Iterable[Node], *, may_begin: bool) -> list[list[Node]]:
+def blocks(roots: Sequence[Node], *, may_begin: bool) -> list[Block]:
     """If their graph is that of a long loop, what to evaluate, one list after the other.
 
     Without `may_begin`, only a loop that has been cut before counts.
     """
     operations, inputs, constant_count = _walk(roots)
     is_long = len(operations) + len(inputs) + constant_count >= DUE_AGE
-    if not (may_begin and is_long) and not any(map(was_carried, inputs)):
+    latest = max(filter(was_carried, inputs), key=lambda node: node.serial, default=None)
+    if not (may_begin and is_long) and latest is None:
         return []
     if small_results.unavailable(list(inputs), session.lease):
         return []
-    cuts = rounds.cuts(operations)
-    if not cuts or not may_store(max([node for cut in cuts for node in cut], key=lambda node: node.nbytes), inputs):
-        return []
-    carried.update([weakref.ref(node, carried.discard) for cut in cuts for node in cut])
-    return cuts
+    cuts = rounds.cuts(operations, roots, _storable_nbytes(inputs), goes_on=may_begin)
+    plans = LoopPlans() if latest is None else carried[weakref.ref(latest)]
+    carried.update([(weakref.ref(node, carried.pop), plans) for cut in cuts for node in cut])
+    return [Block(cut, plans) for cut in cuts]
 
 
 def weigh(roots: Sequence[Node]) -> tuple[Sequence[Node], int]:

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import weakref
 from collections.abc import Coroutine
@@ -18,8 +19,12 @@ from vkfuse._client.lease import Handle, handle_of
 from vkfuse._client.replies import Expected
 from vkfuse._client.session import session
 from vkfuse._client.waiting import Waits, finish, wait_for
+from vkfuse._core import slow_loops
 from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.runs import Queued, id_of, settle, stored, using
+from vkfuse._core.single_elements import SingleElements
+from vkfuse._core.tape import tapes
+from vkfuse._core.tracing import tracing
 from vkfuse_plan.graph import Node
 from vkfuse_plan.limits import INLINE_NBYTES
 from vkfuse_plan.wire.messages import Read
@@ -121,10 +126,7 @@ def _patiently(node: Node, out: NDArray[Any]) -> Waits[bool]:
     return True
 
 
-def read(array: ArrayBase, out: NDArray[Any] | None = None, timeout_s: float = math.inf) -> NDArray[Any]:
-    """The values, in a C-contiguous array of their size and dtype. It does not ask whether a gradient is lost."""
-    node = array.node
-    out = np.empty(node.shape, node.dtype) if out is None else out
+def _fill(node: Node, out: NDArray[Any], timeout_s: float) -> None:
     if (source := _at_hand(node := stored(node))) is not None:
         if source.expected is not None:
             session.release_many()
@@ -134,7 +136,28 @@ def read(array: ArrayBase, out: NDArray[Any] | None = None, timeout_s: float = m
         is_patient = timeout_s < math.inf or (type(node.attr) is Handle and node.attr.abandoned is not None)
         if not (is_patient and finish(_awaiting(node, out), timeout_s)):
             finish(_reading(node, out))
-    settle(array)
+
+
+def _downloaded(node: Node) -> NDArray[Any]:
+    _fill(node, out := np.empty(node.shape, node.dtype), math.inf)
+    return out
+
+
+_single_elements, _lazy_reads = SingleElements(_downloaded), itertools.count(1)
+
+
+def read(array: ArrayBase, out: NDArray[Any] | None = None, timeout_s: float = math.inf) -> NDArray[Any]:
+    """The values, in a C-contiguous array of their size and dtype. It does not ask whether a gradient is lost."""
+    node = array.node
+    out = np.empty(node.shape, node.dtype) if out is None else out
+    if node.args and next(_lazy_reads) % slow_loops.READS_A_SAMPLE == 0:
+        slow_loops.note(slow_loops.reads, slow_loops.READS_A_SAMPLE, [node])
+    may_stay_here = timeout_s == math.inf and not tapes and tracing.get() is None
+    if may_stay_here and (value := _single_elements.value(node)) is not None:
+        out[()] = value
+    else:
+        _fill(node, out, timeout_s)
+        settle(array)
     return out
 
 

@@ -21,7 +21,7 @@ from vkfuse._client.session import session
 from vkfuse._client.waiting import Waits, finish, pauses
 from vkfuse._core import donation, history, selections, tape, views
 from vkfuse._core.array_base import ArrayBase
-from vkfuse._core.history import clock
+from vkfuse._core.history import Block, clock
 from vkfuse._core.small_results import LARGE_NBYTES
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph, layout, ops
@@ -146,15 +146,27 @@ def _trace(nodes: Sequence[Node]) -> Trace | None:
     return trace([*overdue, *roots], fused=is_fused()) if overdue else traced
 
 
-def _plan(connection: Connection, nodes: Sequence[Node], *, keeps_held: bool = True) -> tuple[Trace, Planned] | None:
-    """An array between convolutions that outlives the plan becomes a result, or it would be computed a second time."""
+def _max_moving_nbytes(connection: Connection) -> int:
+    nbytes: int = connection.daemon.get("max_moving_nbytes", 0)
+    return nbytes if connection.memory_limit is None else min(nbytes, connection.memory_limit // 16)
+
+
+def _plan(
+    connection: Connection, nodes: Sequence[Node], *, keeps_held: bool = True
+) -> tuple[Trace, Planned, list[bytes]] | None:
+    """The trace, its plan, and the scalars that this takes besides the trace's.
+
+    An array between convolutions that outlives the plan becomes a result, or it would be computed a second time.
+    """
     if (traced := undisturbed(connection, functools.partial(_trace, nodes))) is None:
         return None
+    if type(nodes) is Block and (moving := nodes.plans.plan(planner, traced, _max_moving_nbytes(connection))):
+        return traced, *moving
     planned = planner.plan(traced)
     if keeps_held and planned.reordered and (held := donation.withheld(traced, planned)):
         traced.nodes.clear()
         return _plan(connection, [*held, *nodes], keeps_held=False)
-    return traced, planned
+    return traced, planned, []
 
 
 class Queued(NamedTuple):
@@ -169,8 +181,8 @@ class Queued(NamedTuple):
 def queue_run(connection: Connection, nodes: Sequence[Node]) -> Queued | None:
     if (found := _plan(connection, nodes)) is None:
         return None
-    traced, planned = found
-    inputs, scalars = list(map(id_of, traced.inputs)), as_bytes(traced.scalars)
+    traced, planned, further = found
+    inputs, scalars = list(map(id_of, traced.inputs)), as_bytes(traced.scalars) + further
     written = [(number, weakref.ref(traced.nodes[number]), slot) for number, slot in planned.stored]
     history.mark(traced.nodes)
     traced.nodes.clear()
@@ -226,7 +238,7 @@ def _restore(queued: Queued, spared: Collection[int] = ()) -> None:
         nodes.append(node)
 
 
-def _send_blocks(cuts: list[list[Node]]) -> None:
+def _send_blocks(cuts: list[Block]) -> None:
     connection = session.ready()
     while cuts:
         queue_run(connection, cuts.pop(0))
@@ -234,14 +246,14 @@ def _send_blocks(cuts: list[list[Node]]) -> None:
     connection.post()
 
 
-def run_blocks(cuts: list[list[Node]]) -> None:
+def run_blocks(cuts: list[Block]) -> None:
     """The list is used up as they go, so that each block may write over what the one before it made."""
     with session.lock:
         _send_blocks(cuts)
     session.keep_pace()
 
 
-def _last_blocks(nodes: Sequence[Node]) -> list[list[Node]]:
+def _last_blocks(nodes: Sequence[Node]) -> list[Block]:
     """The whole blocks that a loop has left. After them, a new number of rounds needs only a short new plan."""
     return history.blocks(nodes, may_begin=False)
 
@@ -376,7 +388,7 @@ def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node], bool]:
             return [], [], False
         found = _plan(connection := session.ready(), roots)
         assert found is not None
-        traced, planned = found
+        traced, planned, _ = found
         inputs = [id_of(node) for node in traced.inputs if type(node.attr) is Handle]
         foreseen = donation.foresee(traced, planned) if len(inputs) == len(traced.inputs) else ()
         expected = connection.request(messages.Explain(connection.plan_id(planned), inputs, planned.sizes, *foreseen))

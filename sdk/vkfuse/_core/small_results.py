@@ -8,7 +8,7 @@ import itertools
 import operator
 import sys
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from vkfuse._client.lease import Handle, Lease
@@ -24,7 +24,7 @@ _MAX_EXAMINED = 1 << 14
 
 # Oldest first, and each for as long as it lives.
 _listed: dict[weakref.ref[Node], None] = {}
-_unlist = _listed.pop
+_unlist, _args = _listed.pop, operator.attrgetter("args")
 
 
 def summary(node: Node) -> Node:
@@ -54,10 +54,9 @@ def _reference_counts(nodes: list[Node]) -> list[int]:
 
 def held_outside(traced: Trace) -> set[Node]:
     """The nodes that something outside the traced graph refers to."""
-    counts = dict(zip(map(id, traced.nodes), _reference_counts(traced.nodes), strict=True))
-    for each in (*traced.inputs, *(arg for node in traced.nodes for arg in node.args)):
-        counts[id(each)] -= 1
-    return {node for node in traced.nodes if counts[id(node)] > 0}
+    nodes, counts = traced.nodes, _reference_counts(traced.nodes)
+    inside = Counter(itertools.chain(traced.inputs, *map(_args, nodes)))
+    return set(itertools.compress(nodes, map(operator.gt, counts, map(inside.get, nodes, itertools.repeat(0)))))
 
 
 def unavailable(nodes: Sequence[Node], lease: Lease) -> set[Node]:

@@ -1,7 +1,6 @@
 """Views that write through: arrays that share memory in NumPy form a family, and a write rebuilds them all."""
 
 import functools
-import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +16,16 @@ from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout, Shape
 
+# What has lately been written to, by id.
+_written: dict[int, weakref.ref[ArrayBase] | weakref.ref[Family]] = {}
+_MAX_WRITTEN = 256
+
 
 def _value(family: Family) -> Node:
     """Once that has gone, it is pieced together from the members. The other elements are zero, and none reads them."""
     if (kept := family.kept_node) is not None:
         return kept
-    shown = [(alias_of(each), each.node) for each in list(family.members.values()) if each.size]
+    shown = [(alias_of(each), each.node) for each in family.living() if each.size]
     shape = family.shape if family.order is None else tuple(family.shape[axis] for axis in family.order)
     if kind_of(family.dtype) == "c":
         memory = graph.apply("complex", *(_scattered(shape, family.dtype, shown, x) for x in ("real", "imag")))
@@ -33,7 +36,10 @@ def _value(family: Family) -> Node:
 
 def whole_layout(family: Family) -> Layout:
     """Where the elements of its value are in the memory."""
-    strides = None if family.order is None else memory_order.dense_in(family.shape, family.order)
+    if family.order is None:
+        assert family.dense is not None
+        return family.dense
+    strides = memory_order.dense_in(family.shape, family.order)
     return layout.dense(family.shape) if strides is None else Layout(family.shape, strides)
 
 
@@ -57,14 +63,25 @@ def _scattered(shape: Shape, dtype: DType, shown: Sequence[tuple[Alias, Node]], 
     return indexed.put(memory, graph.concat(addresses, 0), graph.concat(values, 0), "set") if values else memory
 
 
-def _join(array: ArrayBase, alias: Alias) -> None:
+def join(array: ArrayBase, alias: Alias) -> None:
     array.alias = alias
-    alias.family.members[id(array)] = array
+    members, key = alias.family.members, id(array)
+    members[key] = weakref.ref(array, functools.partial(members.pop, key))
+
+
+def _composed(outer: Layout, inner: Layout) -> Layout | None:
+    """`layout.compose`, at once if either is all of an array."""
+    if 0 not in outer.shape:
+        if inner is (whole := layout.dense(inner.shape)):
+            return outer
+        if outer is whole:
+            return inner
+    return layout.compose(outer, inner)
 
 
 def _found_family(array: ArrayBase, *, is_writable: bool, source: Source | None = None) -> Family:
     family = Family(array.node, source, None if array.element_strides is None else memory_order.order_of(array))
-    _join(array, Alias(family, whole_layout(family), is_writable))
+    join(array, Alias(family, whole_layout(family), is_writable))
     return family
 
 
@@ -80,13 +97,14 @@ def adopt(parent: ArrayBase, view: ArrayBase, chosen: Layout, *, is_writable: bo
     if parent.alias is not None and parent.alias.family.base() is None:
         leave_if_alone(parent)
     family, within, parent_is_writable, parent_part = parent.alias or alias_of(parent)
-    placed = (
-        chosen
-        if parent.element_strides is None
-        else layout.compose(chosen, Layout(parent.shape, parent.element_strides))
-    )
-    if placed is not None and (composed := layout.compose(chosen, within)) is not None:
-        _join(view, Alias(family, composed, is_writable and parent_is_writable, part or parent_part))
+    composed, strides = _composed(chosen, within), parent.element_strides
+    if strides is None:
+        placed: Layout | None = chosen
+    else:  # its offset goes unused
+        placed = composed if strides == within.strides else layout.compose(chosen, Layout(parent.shape, strides))
+    if placed is not None and composed is not None:
+        fields = family, composed, is_writable and parent_is_writable, part or parent_part
+        join(view, tuple.__new__(Alias, fields))  # in half the time
         view.element_strides = memory_order.unless_c(placed)
 
 
@@ -97,7 +115,7 @@ def become(array: ArrayBase, view: ArrayBase) -> None:
     array.node, array.element_strides = view.node, view.element_strides
     family = (alias := alias_of(view)).family
     del family.members[id(view)]
-    _join(array, alias)
+    join(array, alias)
     if alias.is_writable and alias.part is None and array.size == math.prod(family.shape) and _owns_alone(family):
         array.alias = None
 
@@ -113,7 +131,7 @@ def derive(view: ArrayBase, picked_from: ArrayBase, source: Source) -> None:
     above.family.children = children = above.family.children or weakref.WeakSet()
     children.add(family)
     detach = functools.partial(_detach_if_alone, weakref.ref(family))
-    founder = next(iter(above.family.members.values()))
+    founder = above.family.living()[0]
     family.watchers = [weakref.ref(each, detach) for each in (founder, picked_from)]
 
 
@@ -124,7 +142,7 @@ def _detach_if_alone(reference: "weakref.ref[Family]", _dropped: object) -> None
         return
     above = alias_of(source.parent).family
     # The array that is just going still counts for `len(above.members)`.
-    if _is_alone(above, len(list(itertools.islice(above.members.values(), 2))), 1):
+    if _is_alone(above, len(above.living()), 1):
         family.source = None
 
 
@@ -171,7 +189,7 @@ def is_region_of(view: ArrayBase, array: ArrayBase, region: Layout) -> bool:
     if view.alias is None or array.alias is None:
         return False
     family, within, is_writable, part = array.alias
-    return is_writable and view.alias == (family, layout.compose(region, within), True, part)
+    return view.alias.family is family and is_writable and view.alias[1:] == (_composed(region, within), True, part)
 
 
 def views_of(arrays: Sequence[ArrayBase]) -> Iterator[tuple[ArrayBase, Node]]:
@@ -181,7 +199,7 @@ def views_of(arrays: Sequence[ArrayBase]) -> Iterator[tuple[ArrayBase, Node]]:
         if each.alias is not None and each.size:
             bases.setdefault(each.alias.family, []).append((*layout.extent(each.alias.layout), each.alias, each.node))
     for family, candidates in bases.items():
-        for view in [each for each in family.members.values() if id(each) not in given and each.size]:
+        for view in [each for each in family.living() if id(each) not in given and each.size]:
             _, seen_as, _, part = alias_of(view)
             first, last = layout.extent(seen_as)
             for low, high, base, node in candidates:
@@ -199,17 +217,23 @@ def _is_captured(array: ArrayBase, tracer: Tracer) -> bool:
 def write(array: ArrayBase, region: Layout, change: Callable[[Node, Layout], Node], born: int) -> None:
     """Write into a region of `array`. `change` makes the new value of a base from the old and the region within it."""
     tracer = tracing.get()
+    if len(_written) > _MAX_WRITTEN:
+        _written.clear()
     if tracer is not None and (array.made_in is not tracer or _is_captured(array, tracer)):
         raise TracingError("jit: the function writes to an array that it captured: pass that array as an argument")
     if array.alias is not None and array.alias.family.base() is None:
         leave_if_alone(array)
     if array.alias is None:
         array.node, array.born = change(array.node, region), born
+        if tracer is None:
+            _written[id(array)] = weakref.ref(array)
         return
     family, within, is_writable, part = array.alias
+    if tracer is None:
+        _written[id(family)] = weakref.ref(family)
     if not is_writable:
         raise ValueError("assignment destination is read-only")
-    target = layout.compose(region, within)
+    target = region if within is family.dense else _composed(region, within)
     assert target is not None  # indexing a strided view gives a strided view
     if family.order is not None:
         change = functools.partial(_changed_in_order, change, family.order)
@@ -223,6 +247,13 @@ def write(array: ArrayBase, region: Layout, change: Callable[[Node, Layout], Nod
     _rebuild(family, whole, born)
     if (source := family.source) is not None:
         source.write(whole, born)
+
+
+def take_written() -> list[ArrayBase]:
+    """The arrays that have been written to since the last call, or some of them if they are many."""
+    found = [each() for each in _written.copy().values()]
+    _written.clear()
+    return [x for each in found if each is not None for x in (each.living() if isinstance(each, Family) else [each])]
 
 
 def _permuted(node: Node, order: Sequence[int]) -> Node:
@@ -242,12 +273,13 @@ def _changed_in_order(change: Callable[[Node, Layout], Node], order: Order, base
 
 def _rebuild(family: Family, whole: Node, born: int) -> None:
     family.take_value(whole)
-    memory, all_of_it = memory_node(family), whole_layout(family)
-    for member in list(family.members.values()):
-        assert member.alias is not None
-        node = whole if member.alias.layout == all_of_it else summary(graph.view(memory, member.alias.layout))
-        member.node = node if member.alias.part is None else graph.apply(member.alias.part, node)
-        member.born = born
-    for child in list(family.children):
+    memory, all_of_it = (whole, family.dense) if family.dense else (memory_node(family), whole_layout(family))
+    for each in family.members.copy().values():
+        if (member := each()) is None or member.alias is None:
+            continue
+        _, seen_as, _, part = member.alias
+        node = whole if seen_as is all_of_it or seen_as == all_of_it else summary(graph.view(memory, seen_as))
+        member.node, member.born = node if part is None else graph.apply(part, node), born
+    for child in list(family.children) if family.children else ():
         if (source := child.source) is not None:
             _rebuild(child, source.read(), born)

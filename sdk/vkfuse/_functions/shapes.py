@@ -96,7 +96,8 @@ def squeeze(x: Like, /, axis: Axis = None) -> Array:
 def flip(x: Like, /, axis: Axis = None) -> Array:
     x = asarray(x)
     axes = as_axes("flip", axis, x.ndim)
-    return x[(*(slice(None, None, -1 if each in axes else 1) for each in range(x.ndim)), ...)]
+    key = tuple([slice(None, None, -1 if each in axes else 1) for each in range(x.ndim)])
+    return x[key or ...]
 
 
 def flipud(x: Like, /) -> Array:

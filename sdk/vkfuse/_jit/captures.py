@@ -96,7 +96,7 @@ class Captures:
         for array, stand_in in pairs if self._tracer.sizes is None else ():  # a trace on symbols keeps nothing
             if type(stand_in.node.attr) is Unknown:
                 stand_in.node.become(ops.CAST, (array.node,), None)
-            for view in list(views.alias_of(stand_in).family.members.values()):
+            for view in views.alias_of(stand_in).family.living():
                 if view is not stand_in:
                     alias, view.alias = views.alias_of(view), None
                     memory = as_memory(array, alias.family.order)

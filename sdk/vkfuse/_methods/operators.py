@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vkfuse._array import Array, Like
+from vkfuse._array import Array, Like, write_into
 from vkfuse._conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core import callers, selections
 from vkfuse._core.reading import read
@@ -16,7 +16,7 @@ from vkfuse._core.to_host.foreign import has_own_ufuncs, is_pandas
 from vkfuse._core.tracing import tracing
 from vkfuse._functions import namespace as xp
 from vkfuse._traced_numbers import LiveInt, LiveNumber
-from vkfuse_plan import dtypes, graph
+from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.graph import Node
 
 Function: TypeAlias = Callable[..., Any]
@@ -139,6 +139,8 @@ def _in_place(function: Function) -> Function:
             self.node, self.born = result.node, result.born
         elif is_uncounted and self.made_in is tracing.get():
             self.node, self.born = graph.cast(result.node, dtype), result.born
+        elif type(self) is Array and type(result) is Array and not needs_cast:
+            write_into(self, layout.dense(self.node.shape), result, result.node)
         else:
             self[...] = result
         return self

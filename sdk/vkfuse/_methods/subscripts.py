@@ -1,5 +1,6 @@
 """`x[key]`, `x[key] = value` and iteration. Keys with arrays in them go on to `_functions/selection.py`."""
 
+import functools
 import sys
 from collections.abc import Iterator
 from types import EllipsisType, NoneType
@@ -7,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from vkfuse._array import Array, Like, extend_array, fitted, view_of, wrap
+from vkfuse._array import Array, Like, extend_array, fitted, view_of, wrap, write_into
 from vkfuse._conversion import storable
 from vkfuse._core import callers, row_swaps, views
-from vkfuse._core.basic_indexing import select, select_row
+from vkfuse._core.basic_indexing import select, select_plainly
 from vkfuse._core.sizes import INTS, NumPySize, Size
 from vkfuse._core.tracing import tracing
 from vkfuse._functions import selection
 from vkfuse._functions.live_slices import has_live_bound
 from vkfuse_plan import graph
 from vkfuse_plan.dtypes import kind_of
-from vkfuse_plan.graph import Node
 
 _BASIC_INDICES = frozenset({int, slice, EllipsisType, NoneType, np.intp, Size, NumPySize})
 
@@ -39,12 +39,10 @@ class Subscripts(Array):
 
     def __getitem__(self, key: Any) -> Array:
         indices = key if isinstance(key, tuple) else (key,)
-        if type(key) is int:
-            chosen = select_row(self.node.shape, key)
-        elif _is_basic(indices):
+        if tracing.get() is not None or (chosen := select_plainly(self.node.shape, indices)) is None:
+            if not _is_basic(indices):
+                return selection.subscript(self, indices)
             chosen = select(self.shape, indices)
-        else:
-            return selection.subscript(self, indices)
         # NumPy gives a scalar here, which later writes do not reach.
         if not chosen.shape and Ellipsis not in indices:
             return wrap(graph.view(self.node, chosen), self)
@@ -52,20 +50,18 @@ class Subscripts(Array):
 
     def __setitem__(self, key: Any, value: Like) -> None:
         indices = key if isinstance(key, tuple) else (key,)
-        source = storable(value, self.dtype)
-        if not _is_basic(indices):
-            return selection.store(self, indices, source)
-        region = select(self.shape, indices)
-        node = fitted(graph.cast(source.node, self.dtype), region.shape)
+        dtype = self.node.dtype
+        source = value if type(value) is Array and value.node.dtype is dtype else storable(value, dtype)
+        if tracing.get() is not None or (region := select_plainly(self.node.shape, indices)) is None:
+            if not _is_basic(indices):
+                return selection.store(self, indices, source)
+            region = select(self.shape, indices)
+        if (node := source.node).dtype is not dtype or node.shape != region.shape:
+            node = fitted(graph.cast(node, dtype), region.shape)
         # Python ends `x[0] += 1` by assigning the view to itself, which would copy all of x once more.
-        if views.is_region_of(source, self, region):
+        if source.alias is not None and views.is_region_of(source, self, region):
             return
-
-        def write(values: Node) -> None:
-            born = wrap(values, self, source).born
-            views.write(self, region, lambda base, target: graph.assign(base, target, values), born)
-
         is_own_row = type(key) in INTS and views.memory_of(source) is views.memory_of(self)
         if is_own_row and not callers.is_assignment(sys._getframe(1)):
-            return row_swaps.assign(self, region, source, node, write)
-        write(node)
+            return row_swaps.assign(self, region, source, node, functools.partial(write_into, self, region, source))
+        write_into(self, region, source, node)

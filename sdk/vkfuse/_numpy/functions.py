@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,6 +44,7 @@ class _Counterpart(NamedTuple):
     defaults: dict[str, Any]
     accepted: frozenset[str]
     ignored: frozenset[str]
+    required_count: int
 
 
 def _name(function: Function) -> str:
@@ -69,7 +71,10 @@ def counterpart(function: Function) -> _Counterpart | None:
         for each in parameters.values()
         if each.default is not each.empty and (each.kind != each.POSITIONAL_ONLY)
     }
-    return _Counterpart(ours, None if is_variadic else positional, defaults, accepted, _HINTS - accepted)
+    required_count = len(list(itertools.takewhile(lambda name: name not in defaults, positional)))
+    return _Counterpart(
+        ours, None if is_variadic else positional, defaults, accepted, _HINTS - accepted, required_count
+    )
 
 
 def _lacks_dtype(name: str, dtype: DTypeLike | None) -> bool:
@@ -82,6 +87,8 @@ def _lacks_dtype(name: str, dtype: DTypeLike | None) -> bool:
 
 def _call(name: str, ours: _Counterpart, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Raises NotImplementedError for arguments that our function lacks, or that are wrong: NumPy says so best."""
+    if not kwargs and len(args) == ours.required_count:
+        return raising_at_once(ours.function, *args)
     if ours.positional is None:
         operands, given = list(args), kwargs
     else:

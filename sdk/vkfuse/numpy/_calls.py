@@ -52,7 +52,8 @@ def operands_of(values: Iterable[Any]) -> Operands:
         if type(each) is Array:
             found.add("ours")
         elif isinstance(each, list | tuple):
-            found.update(map(_operands_of_type, leaf_types(each)))
+            if not SCALARS.issuperset(map(type, each)):
+                found.update(map(_operands_of_type, leaf_types(each)))
         elif type(each) in SCALARS:
             continue
         elif type(each) is np.ndarray and not dtypes.is_supported(each.dtype):

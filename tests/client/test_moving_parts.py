@@ -1,0 +1,140 @@
+"""Blocks whose offsets and lengths move share a plan that has no sizes to check, and give NumPy's values."""
+
+import random
+
+import numpy as np
+import pytest
+from support.effort import pick
+
+import vkfuse as vf
+import vkfuse.numpy as vnp
+from vkfuse._core import history, runs, views
+from vkfuse._core.loop_plans import LoopPlans
+
+_N = 150
+# `i` and `j` are below _N - 9, and `k` is at least 2. What lies outside a slice must not reach a result.
+MOVING = [
+    "a[i] = a[j] + b[:, i]",
+    "a[:, i] = a[:, i + 1]",
+    "a[i, j] = b[j, i]",
+    "a[i, j] -= a[i, :k] @ b[:k, j]",
+    "a[i : i + 3, j : j + 4] = a[j : j + 3, i : i + 4] * 2",
+    "a[i, 8::-2] = x[j]",
+    "x[:k] += x[:k][::-1]",
+    "x[:k] = x[1 : k + 1]",
+    "x[k:] = 3",
+    "x[j] = b[i, :k].max() - b[:k, j].min() + (b[i, :k] % 2 * 2 - 1).prod()",
+    "x[:k] = x[:5] @ b[:5, :k]",
+    "x[:k] = b[:k, j : j + 5] @ x[i : i + 5]",
+    "x[:3] = b[:k, :3].sum(0) + b[:3, :k].sum(1)",
+    "x[i] = (b[i, :k] > 7).any() + (b[i, :k] >= 0).all() * 2",
+    "a[:k, :k] -= np.outer(b[i, :k], b[:k, j])",
+    "a[:2, :3] = b[:2, :k] @ b[:k, j : j + 3]",
+    "a[:k, 0] = (b[:k, 1] * 2)[::-1]",
+    "a[:k, :2] = (b[i, :k] + 1)[:, None]",
+    "a[i, : k - 1] = (x[:k] + 1)[1:]",
+    "row[j : j + 2] = a[i, :2]; x[i] = row[j]",
+    "x[:k] = x[(b[i, :k] > 2) * 1]",
+    "x[i] = np.arange(k).sum()",
+    "kept.append(a[i, j]); kept.append(x[:k].copy()); a[i] += 1",
+]
+# These keep their offsets and lengths.
+UNSUITED = ["x[i] = b[i, :k].argmax()", "a[:k, :2] = (b[:2, :k] + 1).T", "x[:k] = np.cumsum(b[i, :k])"]
+
+
+@pytest.fixture(autouse=True)
+def _moves_any_size(monkeypatch):
+    monkeypatch.setattr(runs, "_max_moving_nbytes", lambda _: 1 << 28)
+
+
+def _scope(xp, dtype):
+    values = np.arange(_N * _N).reshape(_N, _N) * 7 % 11
+    b = values.astype(dtype)
+    if b.dtype.kind == "f":
+        b[-9:, :], b[:, -9:] = np.nan, np.inf
+        b[-9:, :5] = b[:5, -9:] = 1
+    scope = {"np": xp, "a": xp.array(values.T, dtype, order="C"), "b": xp.array(b), "x": xp.array(values[3], dtype)}
+    return scope | {"row": scope["a"][4], "kept": []}
+
+
+def _check(statements, dtype, rounds):
+    """Each two rounds are a block."""
+    ours, numpys, plans = _scope(vnp, dtype), _scope(np, dtype), LoopPlans()
+    code = compile("\n".join(statements), "round", "exec")
+    for number, numbers in enumerate(rounds):
+        with np.errstate(all="ignore"):
+            for scope in (ours, numpys):
+                exec(code, scope, dict(zip("ijk", numbers, strict=True)))
+        if number % 2:
+            roots = [node for name in "ax" if (node := views.whole_graph(ours[name])).args]
+            runs.run_blocks([history.Block(roots, plans)])
+    for name in ("a", "x", "row"):
+        np.testing.assert_allclose(ours[name].numpy(), numpys[name], rtol=1e-12, err_msg=str(statements))
+    for each, expected in zip(ours["kept"], numpys["kept"], strict=True):
+        np.testing.assert_array_equal(each.numpy(), expected, err_msg=str(statements))
+
+
+def _steady(count):
+    return [(3 + 5 * n, 90 - 7 * n, 20 + 3 * n) for n in range(count)]
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("statement", MOVING)
+def test_later_blocks_bring_no_new_plan_or_size(provider, monkeypatch, statement):
+    moved, plan = [], LoopPlans.plan
+    monkeypatch.setattr(LoopPlans, "plan", lambda *args: moved.append(plan(*args)) or moved[-1])
+    _check([statement], "float64", _steady(10))
+    assert moved[-1] is not None and moved[-1].planned is moved[-2].planned
+
+
+@pytest.mark.one_gpu
+@pytest.mark.parametrize("dtype", pick(quick=["float64"], thorough=["float64", "int32", "uint8"]))
+def test_the_device_takes_them(provider, dtype):
+    before = vf.stats()["fallbacks"]
+    _check(pick(quick=[MOVING[number] for number in (1, 3, 6)], thorough=MOVING), dtype, _steady(6))
+    assert vf.stats()["fallbacks"] == before
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("seed", range(12))
+def test_random_rounds_give_numpys_values(provider, request, seed):
+    for repeat in range(request.config.getoption("--examples-times")):
+        rng = random.Random(f"{seed} {repeat}")
+        statements = rng.sample(MOVING + UNSUITED, 3)
+        lengths = rng.choice([range(2, 6), range(60, 70), range(2, _N - 9)])
+        rounds = [(rng.randrange(_N - 9), rng.choice([0, 0, 1, 77]), rng.choice(lengths)) for _ in range(14)]
+        _check(statements, "int64", rounds)
+
+
+@pytest.mark.providers("cpu")
+def test_a_mean_divides_by_the_true_length(provider):
+    _check(["x[i] = b[i, :k].mean() + b[:k, : k + 1].mean()"], "f8", _steady(8))
+
+
+def _factorised(xp, n):
+    a = xp.array(np.random.default_rng(0).random((n, n)) + n * np.eye(n))
+    for i in range(n):
+        for j in range(i):
+            a[i, j] = (a[i, j] - a[i, :j] @ a[:j, j]) / a[j, j]
+        for j in range(i, n):
+            a[i, j] -= a[i, :i] @ a[:i, j]
+    return np.asarray(a)
+
+
+@pytest.mark.providers("cpu")
+def test_nested_loops_are_cut_along_the_inner_one_and_give_the_same_bits_each_time(provider):
+    before, first = vf.stats(), _factorised(vnp, 36)
+    between, second = vf.stats(), _factorised(vnp, 36)
+    np.testing.assert_allclose(first, _factorised(np, 36), rtol=1e-12)
+    assert np.array_equal(first, second)
+    assert between["plans_run"] - before["plans_run"] > 2 * (between["plans_received"] - before["plans_received"])
+    assert vf.stats()["plans_received"] == between["plans_received"]
+
+
+@pytest.mark.providers("cpu")
+def test_a_lazy_array_whose_rows_a_loop_reads_is_computed_once(provider):
+    source, out = vnp.arange(700.0 * 200).reshape(700, 200) * 2, vnp.zeros((700, 200))
+    for i in range(1, 700):
+        out[i] = out[i - 1] + source[i]
+    assert not source.node.args
+    np.testing.assert_array_equal(out.numpy()[1:], np.cumsum(source.numpy()[1:], 0))
