@@ -22,6 +22,7 @@ from benchmarks.overhead import overhead
 from benchmarks.record import Result
 from benchmarks.replay import replay
 from benchmarks.resnet import resnet
+from benchmarks.science import large_arrays
 from benchmarks.science.npbench import npbench
 from benchmarks.training import training
 from benchmarks.writes import writes
@@ -43,6 +44,10 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "convolution": convolutions.convolution,
     "depthwise": convolutions.depthwise,
     "topk": topk.topk,
+    "float64-products": large_arrays.products,
+    "sort": large_arrays.sorts,
+    "cumsum": large_arrays.running_sums,
+    "bins": large_arrays.bins,
     "monte-carlo": monte_carlo,
     "workers": processes.workers,
     "worker-cost": processes.worker_cost,

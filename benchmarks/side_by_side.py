@@ -26,9 +26,12 @@ class Way:
 class Inputs:
     """Host arrays, uploaded once for all the cases that use them."""
 
-    def __init__(self, bench: Bench, *values: Values, theirs: Sequence[Values] | None = None) -> None:
-        """`theirs` are the same numbers for the peers, where those hold them in another form."""
-        self._bench = bench
+    def __init__(self, bench: Bench, *values: Values, theirs: Sequence[Values] | None = None, plans: int = 1) -> None:
+        """`theirs` are the same numbers for the peers, where those hold them in another form.
+
+        An evaluation runs so many `plans`.
+        """
+        self._bench, self._plans = bench, plans
         self._ours = [vf.asarray(each) for each in values]
         self._theirs = functools.cache(lambda peer: [peer.put(each) for each in theirs or values])
 
@@ -44,7 +47,7 @@ class Inputs:
             oracle.check(formula(*self._ours).numpy())
             before = vf.stats()["plans_run"]
             seconds = self._bench.timer.seconds(evaluate, vf.sync)
-            if (ran := vf.stats()["plans_run"] - before) != evaluations:
+            if (ran := vf.stats()["plans_run"] - before) != evaluations * self._plans:
                 raise NotMeasured(f"the daemon ran {ran} plans for {evaluations} evaluations")
             # A group that fails is raised only by a read, and would have been timed as a fast one.
             oracle.check(formula(*self._ours).numpy())

@@ -12,6 +12,7 @@ E, F, M = "elementwise", "fused_matmul", "matmul_epilogue"
 def scope():
     found = {"vf": vf, "shifted": shifted, "stacked": stacked, "row": lazy(1, 64), "rows": lazy(99, 64)}
     found |= {"w": lazy(64, 40), "s": lazy(40), "q": lazy(64, 40, dtype="int8"), "h": lazy(99, 64, dtype="float16")}
+    found |= {"large": lazy(64, 2000), "other": lazy(64, 2000)}
     return found | {"packed": lazy(40, 32, dtype="uint8"), "blocks": lazy(40, 2), "heads": lazy(2, 64, 9)}
 
 
@@ -30,6 +31,11 @@ def scope():
         ("rows @ (v := q * s), rows[:, ::-1] @ v", [E, M, M]),
         ("row @ (v := q * s), v", [E, M]),
         ("row @ (w * s)", [E, M]),
+        ("row @ (2 * large)", [F]),
+        ("large.T / 3 @ row[0]", [F]),
+        ("rows @ (2 * large)", [E, M]),
+        ("row @ (large + other)", [E, M]),
+        ("row @ vf.exp(large)", [E, M]),
         ("h @ w.astype('float16')", [E, M]),
         ("(h @ h.T).astype('float32') @ rows", [M, M]),
     ],

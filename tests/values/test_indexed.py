@@ -139,6 +139,20 @@ def test_scatter_add_of_floats_is_accurate_however_many_meet(provider, dtype):
         assert_within(actual, wide(exact), share * added(wide(abs(x)), i, wide(abs(values))), dtype)
 
 
+@pytest.mark.parametrize("dtype", shared_out(kompute=["int64"], vulkan=["float64"]))
+def test_many_updates_of_few_places_are_summed_by_each_workgroup_first(provider, dtype):
+    """The largest size has more places than shared memory holds."""
+    cases = []
+    for size in (1, 5, 509, 5003 if dtype == "float64" else 20_011):
+        count = 17 * max(size, 4000) + 1
+        x, i, values = whole(size, dtype=dtype), indices(size, count), tricky(dtype, count)
+        if dtype == "float64":
+            values = whole(count, dtype=dtype) * 2.0 ** (i % size % 7 * 150 - 450) + (i % size == 4) * 2.0**160
+            x, i[:5], values[:5] = 0 * x, np.array([1, 2, 2, 3, -1]) % size, [np.inf, np.inf, -np.inf, np.nan, -np.inf]
+        cases.append((indexed.scatter(node(x), [node(i)], node(values), add=True, check=False), added(x, i, values)))
+    assert_all_same(provider, cases)
+
+
 @on("kompute")
 def test_scatter_add_gives_the_same_bits_every_time(provider):
     x, i, values = node(normal(7)), node(indices(7, 300_000)), node(normal(300_000))

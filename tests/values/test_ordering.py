@@ -6,6 +6,7 @@ from support.effort import pick
 from support.nodes import assert_all_same, node, on, shared_out, tricky
 from support.oracle import normal, runner
 
+import vkfuse as vf
 from vkfuse_plan.expressions import indexed, ordering
 
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
@@ -48,6 +49,23 @@ def test_every_dtype_sorts_stably_with_nan_last(provider, dtype):
 def test_any_shape_and_axis(provider, shape, axis):
     x = tricky("float32", *shape)
     assert_all_same(provider, sorts(x, axis, descending=False) + tops(x, shape[axis], axis) + tops(x, 1, axis))
+
+
+@pytest.mark.parametrize("dtype", pick(quick=["float32"], thorough=["float32", "float64", "float16", "int64", "bool"]))
+def test_a_radix_sort_is_stable_and_moves_elements_as_they_are(start_daemon, dtype):
+    start_daemon("vulkan", variants="sort=radix")
+    for shape in [(2, 4095), (3, 4097), (2, 13_001)]:
+        x = tricky(dtype, *shape)
+        x[0, 100:4000] = x[0, 0]
+        assert vf.explain(vf.sort(vf.asarray(x))).groups[0].variants == "sort=radix"
+        assert_all_same("vulkan", sorts(x, 1, descending=False) + sorts(x.T.copy(), 0, descending=False))
+
+
+@on("vulkan")
+def test_the_largest_of_millions_come_in_order(provider):
+    """Enough for a workgroup of a radix sort to count several tiles."""
+    x, k = tricky("int8", 17_000_003), 1_100_001
+    assert_all_same(provider, [(indexed.topk(node(x), k, 0)[1], np.argsort(~x, kind="stable")[:k])])
 
 
 @on("vulkan")

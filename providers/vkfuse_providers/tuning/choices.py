@@ -6,8 +6,8 @@ from vkfuse_providers.spec import Unavailable
 from vkfuse_providers.tuning.speeds import UNMEASURED
 
 
-def tile_family(product: str) -> str:
-    return "tile" if product == "tiles" else f"{product}_tile"
+def tile_family(product: str, dtype: str = "float32") -> str:
+    return "double_tile" if dtype == "float64" else "tile" if product == "tiles" else f"{product}_tile"
 
 
 # docs/tuning.md says what each means.
@@ -27,7 +27,9 @@ FAMILIES: dict[str, tuple[str, ...]] = {
         "halves",
     ),
     **{tile_family(product): tuple(tile.name for tile in tiles) for product, tiles in UNMEASURED.tiles.items()},
+    "double_tile": tuple(tile.name for tile in UNMEASURED.double_tiles),
     "attention": ("tiles", "few", "tensor", "tensor2"),
+    "sort": ("merge", "radix"),
     "split_k": ("1", "2", "3", "4", "6", "8", "16", "32", "64", "128", "512"),
     "buffers": ("single", "double"),
     "run": ("1", "2", "4", "8", "16", "32", "64", "128"),

@@ -26,6 +26,11 @@ class Tile(NamedTuple):
         """A thread sums at least 4 by 4 elements. Those that the tile then has to spare share out its terms."""
         return max(1, 16 * self.threads // (self.m * self.n))
 
+    @property
+    def can_mirror(self) -> bool:
+        """Whether it can store its transpose too."""
+        return self.m == self.n and self.teams == 1
+
     def part(self, count: int) -> tuple[int, int]:
         """One of `count` equal parts, as square as can be."""
         m, n = self.m, self.n
@@ -38,6 +43,9 @@ class Tile(NamedTuple):
 class Speeds:
     # By the variant of the family "product". Every row has the same tiles.
     tiles: Mapping[str, Sequence[Tile]]
+    # Those for float64, with their speeds beside the best of them, which is so many times slower than float32's.
+    double_tiles: Sequence[Tile]
+    double_slowness: float
     # Whether the tiles' speeds choose the variant too. If not, tensor cores are used without packing.
     ranks_products: bool
     # The processors of a device that does not tell.
@@ -113,6 +121,17 @@ _H100_AND_H200 = Speeds(
             Tile(128, 128, 48, 256, 1.7),
         ],
     },
+    double_tiles=[
+        Tile(128, 128, 8, 256, 1.0),
+        Tile(128, 64, 8, 128, 0.95),
+        Tile(64, 128, 8, 128, 0.95),
+        Tile(64, 64, 8, 64, 0.9),
+        Tile(64, 64, 16, 256, 0.6),
+        Tile(32, 32, 16, 64, 0.5),
+        Tile(32, 32, 8, 64, 0.45),
+        Tile(32, 32, 64, 256, 0.45),
+    ],
+    double_slowness=1.8,
     ranks_products=True,
     cores=128,
     area_to_fill=8192,
@@ -127,4 +146,4 @@ _H100_AND_H200 = Speeds(
 
 MEASURED: dict[tuple[Vendor, DeviceClass], Speeds] = {("nvidia", "data_centre"): _H100_AND_H200}
 # For every other device. It borrows those figures, but packing pays only where tensor cores outrun shared memory.
-UNMEASURED = replace(_H100_AND_H200, ranks_products=False)
+UNMEASURED = replace(_H100_AND_H200, ranks_products=False, double_slowness=7.0)

@@ -1,7 +1,8 @@
 """The producers that a matrix product takes in: those that make a large operand from fewer bytes.
 
-They are casts to a wider dtype, quantised weights with their scales, and heads that are repeated. Strides cannot
-follow a reshape of something broadcast, so the product's axes are split at the blocks or the heads until they can.
+They are casts to a wider dtype, quantised weights with their scales, and heads that are repeated. A thin product takes
+in a scaled matrix too. Strides cannot follow a reshape of something broadcast, so the product's axes are split at the
+blocks or the heads until they can.
 """
 
 import math
@@ -21,6 +22,8 @@ _MAX_SPLITS = 4
 _TINY_SIZE = 8
 # An operand that has other readers too is computed again by a product that uses each element at most this often.
 _FEW_USES = 16
+# Such a product also takes in an operand of this size that is as cheap as `alpha * a`, to spare its way to memory.
+_MIN_STREAMED_SIZE, _MAX_STREAMED_COST = 1 << 16, 8
 
 
 class Intake(NamedTuple):
@@ -46,8 +49,10 @@ def _reads(node: Node) -> dict[Node, int]:
     return {x: math.prod([n for n, step in zip(*seen_as[:2], strict=True) if step]) for x, seen_as in views}
 
 
-def _expansion(top: Node, is_private: Callable[[Node], bool], in_epilogues: Container[Node]) -> list[Node]:
-    """The nodes that compute `top` from fewer bytes than it has, consumers first."""
+def _expansion(
+    top: Node, is_private: Callable[[Node], bool], in_epilogues: Container[Node], *, is_streamed: bool = False
+) -> list[Node]:
+    """The nodes that compute `top` from fewer bytes than it has, or as many if it `is_streamed`, consumers first."""
     if _is_copy(top) and any(count < top.size for count in _reads(top).values()):
         return [top]
     nodes, large = [top], set[Node]()
@@ -61,7 +66,10 @@ def _expansion(top: Node, is_private: Callable[[Node], bool], in_epilogues: Cont
             elif arg not in nodes:
                 nodes.append(arg)
     itemsize = sum([leaf.dtype.itemsize for leaf in large])
-    return nodes if itemsize < top.dtype.itemsize and sum([ops.COSTS[x.op] for x in nodes]) <= _MAX_COST else []
+    cost = sum([ops.COSTS[x.op] for x in nodes])
+    if is_streamed and len(large) == 1 and itemsize == top.dtype.itemsize:
+        return nodes if cost <= _MAX_STREAMED_COST else []
+    return nodes if itemsize < top.dtype.itemsize and cost <= _MAX_COST else []
 
 
 def is_quantised(operand: Node) -> bool:
@@ -121,8 +129,10 @@ def intake(product: Node, is_private: Callable[[Node], bool], in_epilogues: Cont
         return None
     trees = []
     for top, arg, uses in zip(tops, product.args, product.shape[:-3:-1], strict=True):
-        is_open = top.op in ops.COSTS and ((is_private(top) and is_private(arg)) or uses <= _FEW_USES)
-        trees.append(_expansion(top, is_private, in_epilogues) if is_open else [])
+        is_own = is_private(top) and is_private(arg)
+        is_open = top.op in ops.COSTS and (is_own or uses <= _FEW_USES)
+        is_streamed = is_open and is_own and uses <= _FEW_USES and top.size >= _MIN_STREAMED_SIZE
+        trees.append(_expansion(top, is_private, in_epilogues, is_streamed=is_streamed) if is_open else [])
     # Two narrow operands are worth a cast that would otherwise be free.
     narrow = [tree or [top] * _widens(top) for tree, top in zip(trees, tops, strict=True)]
     batch, terms, taken = product.shape[:-2], product.args[0].shape[-1:], list[Node]()

@@ -13,6 +13,12 @@ layout(binding = $n + 1) USE_$n buffer Quads_$n { uvec4 quads_$n[]; };
 layout(binding = $n + 1) USE_$n buffer Shorts_$n { uint16_t shorts_$n[]; };
 #endif
 
+// Whole words, pairs and quads, counted from where the binding starts. The array's first element is not the first there.
+#define first_in_$n (array_start(${n}u) / ${width}u)
+#define word_in_$n(at) words_$n[at]
+#define pair_in_$n(at) pairs_$n[at]
+#define quad_in_$n(at) quads_$n[at]
+
 $bits read_$n(uint address) {
     uint at = array_start(${n}u) / ${width}u + address;
 #if $width == 16

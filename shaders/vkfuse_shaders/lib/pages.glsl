@@ -8,6 +8,21 @@ $bits read_$name(uint address) {
     return bits;
 }
 
+#define first_in_$name 0u
+#define ON_PAGE(n) found = OF_PAGE(n)[array_start(n) / nbytes + at % count]
+#define ON_ITS_PAGE const uint count = ${size}u / nbytes * ${width}u; switch (at / count) { $cases } return found;
+#define OF_PAGE(n) words_##n
+uint word_in_$name(uint at) { const uint nbytes = 4u; uint found = 0u; ON_ITS_PAGE }
+#undef OF_PAGE
+#define OF_PAGE(n) pairs_##n
+uvec2 pair_in_$name(uint at) { const uint nbytes = 8u; uvec2 found = uvec2(0u); ON_ITS_PAGE }
+#undef OF_PAGE
+#define OF_PAGE(n) quads_##n
+uvec4 quad_in_$name(uint at) { const uint nbytes = 16u; uvec4 found = uvec4(0u); ON_ITS_PAGE }
+#undef OF_PAGE
+#undef ON_ITS_PAGE
+#undef ON_PAGE
+
 $quad read4_$name(uvec4 addresses, uint how) {
     $quad quad = ZERO_$quad;
     if (how == GATHER) {

@@ -33,6 +33,7 @@ def check(provider, expression, x):
         "x * 2 + x[-1]", "x.T + 1", "x[::-1, 1::3] - 1", "x.ravel()[1:] + x.ravel()[:-1]", "x[:, :1] * x[0]",
         "x.sum()", "x.sum(axis=0)", "x.max(axis=1)", "x.ravel()[1:].reshape(-1, 2).sum(axis=1)",
         "x @ x[:5].T", "x[:, :3].T @ x", "x[:, :7] @ x[:7] + 1", "x.ravel() @ x.ravel()[::-1]",
+        "2 * x @ x[-1]", "x[:, 1] @ x[:, 1:]",
     ],
 )  # fmt: skip
 def test_expressions(gpu, expression):

@@ -75,7 +75,7 @@ def test_a_device_gets_the_row_of_its_vendor_and_class_or_else_the_default(monke
 
 def test_every_row_has_every_tile():
     def tiles(row):
-        return {(product, tile[:4]) for product, each in row.tiles.items() for tile in each}
+        return {(product, tile[:4]) for product, each in {**row.tiles, "": row.double_tiles}.items() for tile in each}
 
     assert all(tiles(row) == tiles(UNMEASURED) for row in MEASURED.values())
 

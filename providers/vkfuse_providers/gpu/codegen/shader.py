@@ -124,7 +124,7 @@ class Source:
         if pages != range(1):
             cases = " ".join(f"case {page}u: ON_PAGE({n}); break;" for n, page in enumerate(pages, first))
             size = self._program.limits.page_nbytes // width
-            self._arrays.append(source("pages.glsl", name=name, size=size, cases=cases))
+            self._arrays.append(source("pages.glsl", name=name, size=size, width=width, cases=cases))
         return [(slot, page) for page in pages]
 
     def _compute(self, slot: int, producer: plan.ElementwiseGroup) -> None:

@@ -45,6 +45,8 @@ class Limits:
     groups_per_axis: int
     shared_nbytes: int
     staging_nbytes: int
+    # In a workgroup.
+    threads: int = THREADS
 
     @property
     def page_nbytes(self) -> int:
@@ -88,10 +90,11 @@ class Device(Physical):
                 groups_per_axis=min(limits.maxComputeWorkGroupCount[0], limits.maxComputeWorkGroupCount[1]),
                 shared_nbytes=limits.maxComputeSharedMemorySize,
                 staging_nbytes=32 << 20,
+                threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
             ),
             settings,
         )
-        most = min(limits.maxComputeWorkGroupInvocations, self.limits.shared_nbytes // _SHARED_NBYTES_PER_THREAD)
+        most = min(self.limits.threads, self.limits.shared_nbytes // _SHARED_NBYTES_PER_THREAD)
         if settings.workgroup_size > most:
             raise Unavailable(f"workgroup_size is {settings.workgroup_size}, and {self.name} allows {most}")
 

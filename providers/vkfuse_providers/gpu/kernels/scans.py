@@ -4,6 +4,7 @@ import math
 
 import vkfuse_shaders
 from vkfuse_plan import ops, plan
+from vkfuse_plan.dtypes import ROWS
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import Geometry, Mode, least, power_of_two
 from vkfuse_providers.gpu.codegen.program import Program, Slots
@@ -19,6 +20,9 @@ from vkfuse_providers.gpu.codegen.shader import Source, dense_targets, expressio
 
 # Threads that should stand side by side across lines, for whole cache lines.
 _ROW_ACROSS = 32
+# A thread's neighbouring terms. With more, each store would fill only parts of the memory's sectors.
+_RUN_NBYTES = 32
+_MAX_QUADS = 4
 
 
 def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
@@ -26,12 +30,10 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
     source = Source(program, loads_of(body), [(outputs[0], dtype)])
     include_reducers(source, [dtype])
     state, result = reducer(group.op, dtype)
-    quads = 4 if expression_cost(body) <= 2 * ops.HEAVY and len(body.indexed) <= 4 else 1
     term = f"{operations.TYPES[dtype]} x = {operations.from_bits(dtype, clean_bits(dtype, 'bits'))};"
     targets = dense_targets(outputs, group.shape)
     text = vkfuse_shaders.source(
         "scan.comp",
-        quads=quads,
         wide=str(has_wide_states([dtype])).lower(),
         held=quad_name(0, dtype),
         **operations.carriers(dtype),
@@ -49,9 +51,12 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
     if modes[-1] == Mode.SPLAT:
         modes[-1] = Mode.GATHER
     largest_team = program.threads // least(_ROW_ACROSS, power_of_two(side_by_side))
+    most_quads = _MAX_QUADS if side_by_side > 1 else min(-(-_RUN_NBYTES // (4 * ROWS[dtype].itemsize)), _MAX_QUADS)
+    is_light = expression_cost(body) <= 2 * ops.HEAVY and len(body.indexed) <= 4
 
     def level(terms: int, finer: int | None, work: float) -> None:
         """Scan the body's terms, or the totals in the slot `finer`."""
+        quads = most_quads if is_light and finer is None else 1
         team = least(largest_team, power_of_two(-(-terms // (4 * quads))))
         chunks = -(-terms // (4 * quads * team))
         coarser = state_slot(program, [dtype], lines * chunks) if chunks > 1 else None
@@ -59,7 +64,7 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
         groups = chunks * -(-lines * team // program.threads)
 
         def stage(*, totals: bool) -> None:
-            constants = (*geometry.constants(modes), finer is None, totals)
+            constants = (*geometry.constants(modes), finer is None, totals, quads)
             source.dispatch(text, constants, words, groups, work, scratch=(finer, coarser))
 
         if coarser is not None:

@@ -6,6 +6,7 @@ from enum import IntEnum
 import vkfuse_shaders
 from vkfuse_plan import plan
 from vkfuse_plan.dtypes import ROWS, DTypeName
+from vkfuse_plan.symbols import opaque
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import Geometry
 from vkfuse_providers.gpu.codegen.program import Program, Slots
@@ -17,6 +18,11 @@ _SCATTERED_WORK = 64
 # A word for each element keeps neighbours together and saves a dispatch, so only few updates to many elements hash.
 _MIN_HASHED_SIZE, _MIN_ELEMENTS_AN_UPDATE = 1 << 22, 64
 _ENTRIES_AN_UPDATE = 4
+# Cells in shared memory pay with so many updates for each of them, and if they cover one in so many addresses.
+_UPDATES_A_CELL, _MAX_ADDRESSES_A_CELL = 16, 4
+_NEAR_GRAIN, _MAX_COPIES, _MAX_ROUNDS = 512, 32, 64
+# Few workgroups with that much shared memory run at once, so they are large.
+_NEAR_THREADS = 1024
 
 
 class _Phase(IntEnum):
@@ -40,6 +46,17 @@ _PHASES = {
     "add": [_Phase.ADD_INTEGER],
 }
 _FLOAT_PHASES = [_Phase.CLEAR, _Phase.MEASURE, _Phase.ADD_FIXED, _Phase.SETTLE]
+_SUMMING = (_Phase.ADD_INTEGER, _Phase.MEASURE, _Phase.ADD_FIXED)
+
+
+@opaque
+def _near_cells(size: int, count: int, room: int, threads: int, threads_to_fill: int) -> tuple[int, int, int]:
+    """A workgroup's cells in shared memory, of which it has `room` for so many; its rounds; log2 of a cell's copies."""
+    cells = min(-(-size // _NEAR_GRAIN), room // _NEAR_GRAIN) * _NEAR_GRAIN
+    if count < _UPDATES_A_CELL * max(size, _NEAR_GRAIN) or size > _MAX_ADDRESSES_A_CELL * cells:
+        return 0, 1, 0
+    rounds = min(max(count // (2 * threads_to_fill), -(-cells // threads)), _MAX_ROUNDS)
+    return cells, rounds, min(max(cells // size, 1), _MAX_COPIES).bit_length() - 1
 
 
 def scatter(program: Program, group: plan.ScatterGroup, outputs: Slots) -> None:
@@ -54,8 +71,9 @@ def scatter(program: Program, group: plan.ScatterGroup, outputs: Slots) -> None:
         slots["owners"] = program.new_slot(8 * _ENTRIES_AN_UPDATE * count)
     elif has_owners or sums_floats:
         slots["owners"] = program.new_slot(4 * size if has_owners else 4)
+    cell_nbytes = 20 if width == 8 else 16
     if sums_floats:
-        slots["cells"] = program.new_slot((20 if width == 8 else 16) * min(size, count))
+        slots["cells"] = program.new_slot(cell_nbytes * min(size, count))
     writes: list[tuple[int, DTypeName]] = [(slot, dtype if hole == "out" else "uint32") for hole, slot in slots.items()]
     source = Source(program, loads_of(body), writes)
     held: DTypeName = dtype if sums_floats else "float32"
@@ -76,10 +94,19 @@ def scatter(program: Program, group: plan.ScatterGroup, outputs: Slots) -> None:
     )
     geometry = Geometry([group.updates], source.accesses)
     constants = geometry.constants(geometry.modes(0))
-    words = geometry.words([count, size])
     for phase in [_Phase.EMPTY_TABLE] * is_hashed + (_FLOAT_PHASES if sums_floats else _PHASES[group.combine]):
         walked, work = count, traffic(body, group.updates) + _SCATTERED_WORK * count
         if phase in (_Phase.CLEAR, _Phase.SETTLE) and not has_owners:
             walked, work = size, 32 * size
-        groups = -(-walked // (4 * program.threads))
-        source.dispatch(text, (*constants, phase, has_owners, is_hashed), words, groups, work)
+        near, rounds, copy_bits, threads = 0, 1, 0, program.threads
+        if phase in _SUMMING and not has_owners:
+            threads = min(_NEAR_THREADS, program.limits.threads)
+            room = program.limits.shared_nbytes // (cell_nbytes if phase == _Phase.ADD_FIXED else 4)
+            near, rounds, copy_bits = _near_cells(size, count, room, threads, program.speeds.threads_to_fill)
+        if near := int(near):
+            work = work if size > near else 2 * traffic(body, group.updates)
+        else:
+            threads = program.threads
+        words, groups = geometry.words([count, size, rounds, copy_bits]), -(-walked // (4 * threads * rounds))
+        own = phase, has_owners, is_hashed, near
+        source.dispatch(text, (*constants, *own), words, groups, work, threads=threads, holds_parameters=near > 0)

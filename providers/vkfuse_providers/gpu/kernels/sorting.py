@@ -17,6 +17,7 @@ from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode, as_wor
 from vkfuse_providers.gpu.codegen.operations import order_flags
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.codegen.shader import Source
+from vkfuse_providers.gpu.kernels import radix_sort
 
 # For each entry, as bytes of memory traffic.
 _NETWORK_WORK, _MERGE_WORK = 96, 32
@@ -24,6 +25,8 @@ _IN_FLIGHT = 8
 # One thread goes through a hand, so larger ones would leave the device too few threads: in all, and as a share of
 # those that fill it.
 _MAX_HAND_SIZE, _LEAST_FILL = 256, 1 / 16
+# A radix sort takes many dispatches and whole tiles, and spares nothing where only a share of each row is kept.
+_MIN_RADIX_LENGTH, _MIN_RADIX_SIZE_A_BYTE, _MAX_ELEMENTS_A_KEPT = 2049, 1 << 16, 16
 
 # The slots that hold one stage's entries.
 _Entries: TypeAlias = list[tuple[int, DTypeName]]
@@ -86,7 +89,7 @@ def _source(program: Program, group: plan.SortGroup, output: int, earlier: _Entr
     return source
 
 
-def sort(program: Program, group: plan.SortGroup, outputs: Slots) -> None:
+def _merge_sort(program: Program, group: plan.SortGroup, outputs: Slots) -> None:
     x, rows, length, width = group.x, group.rows, group.shape[-1], ROWS[group.x.dtype].itemsize
     # Either tile fits the 16 KiB of shared memory that every device has.
     tile = 1024 if width == 8 else 2048
@@ -124,3 +127,13 @@ def sort(program: Program, group: plan.SortGroup, outputs: Slots) -> None:
         work = groups * tile * (_MERGE_WORK if stage.merges else _NETWORK_WORK)
         source.dispatch(text, constants + flags, words, groups, work)
         earlier, later = later, earlier
+
+
+def sort(program: Program, group: plan.SortGroup, outputs: Slots) -> None:
+    length, width = group.shape[-1], ROWS[group.x.dtype].itemsize
+    if radix_sort.fits(program) and length >= _MIN_RADIX_LENGTH:
+        pays = group.rows * length >= _MIN_RADIX_SIZE_A_BYTE * width and _MAX_ELEMENTS_A_KEPT * group.keep >= length
+        if program.choices.pick("sort", "radix" if pays else "merge") == "radix":
+            radix_sort.radix_sort(program, group, outputs)
+            return
+    _merge_sort(program, group, outputs)

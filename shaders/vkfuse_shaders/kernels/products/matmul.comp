@@ -6,6 +6,9 @@
 // With SCALED, only the quads that packed.comp has left are computed.
 layout(constant_id = 13) const uint THREAD_M = 4u;
 layout(constant_id = 14) const uint THREAD_N = 4u;
+// The sums are symmetric, so only the upper tiles are computed, and each gives its mirror image too.
+layout(constant_id = 15) const bool MIRRORS = false;
+#define IS_UPPER MIRRORS
 
 // Threads that ran further along k would store to the same banks.
 #define RUN_K min(TILE_K, 16u)
@@ -18,9 +21,28 @@ const uint SUMS = THREAD_M * THREAD_N / 4u;
 const uint DOWN = TILE_M / THREAD_M, ALONG = TILE_N / THREAD_N;
 const uint MEMBERS = DOWN * ALONG, TEAMS = THREADS / MEMBERS;
 
+#ifdef DOUBLES
+// One load takes 16 bytes, so the halves of the quads lie apart, and start in different banks.
+const uint SECOND_HALVES = BUFFERS * SLICE + 2u;
+shared dvec2 slices[SECOND_HALVES + BUFFERS * SLICE];
+#define quad_in(cell) dvec4(slices[cell], slices[SECOND_HALVES + (cell)])
+#define lane_in(cell, lane) slices[(lane) / 2u * SECOND_HALVES + (cell)][(lane) % 2u]
+#define put_quad(cell, quad) { slices[cell] = (quad).xy; slices[SECOND_HALVES + (cell)] = (quad).zw; }
+
+// float64 has digits to spare for a whole chunk in one sum, and no registers for a second.
+real4 sums[SUMS];
+#define totals sums
+// NVIDIA's driver fuses float64 only if told to.
+#define ADD_PRODUCT(sum, a, b) sum = FUSED_FMA ? fma(real4(a), b, sum) : sum + (a) * (b)
+#else
 shared real4 slices[BUFFERS * SLICE];
+#define quad_in(cell) slices[cell]
+#define lane_in(cell, lane) slices[cell][lane]
+#define put_quad(cell, quad) { slices[cell] = quad; }
 
 real4 sums[SUMS], totals[SUMS];
+#define ADD_PRODUCT(sum, a, b) sum += (a) * (b)
+#endif
 // The thread's place among those of the tile.
 uint team, x, y;
 
@@ -46,9 +68,9 @@ void store(uint which, uint operand, uvec2 at, real4 values, Quad bits) {
     uint pitch = operand == A ? PITCH_A : PITCH_B;
     uint cell = which * SLICE + (operand == A ? 0u : TILE_K * PITCH_A) + at.y * pitch + at.x / 4u;
     if (lanes_along_k(operand)) {
-        [[unroll]] for (uint lane = 0u; lane < 4u; lane++) slices[cell + lane * pitch][at.x % 4u] = values[lane];
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++) lane_in(cell + lane * pitch, at.x % 4u) = values[lane];
     } else {
-        slices[cell] = values;
+        put_quad(cell, values)
     }
 }
 
@@ -56,21 +78,23 @@ void multiply(uint which) {
     [[unroll]] for (uint own_step = 0u; own_step < TILE_K / TEAMS; own_step++) {
         uint step = team * (TILE_K / TEAMS) + own_step;
         real4 a[THREAD_M / 4u], b[THREAD_N / 4u];
-        [[unroll]] for (uint i = 0u; i < THREAD_M / 4u; i++) a[i] = slices[which * SLICE + step * PITCH_A + y + i * DOWN];
+        [[unroll]] for (uint i = 0u; i < THREAD_M / 4u; i++) a[i] = quad_in(which * SLICE + step * PITCH_A + y + i * DOWN);
         [[unroll]] for (uint j = 0u; j < THREAD_N / 4u; j++)
-            b[j] = slices[which * SLICE + TILE_K * PITCH_A + step * PITCH_B + x + j * ALONG];
+            b[j] = quad_in(which * SLICE + TILE_K * PITCH_A + step * PITCH_B + x + j * ALONG);
         [[unroll]] for (uint i = 0u; i < THREAD_M; i++)
             [[unroll]] for (uint j = 0u; j < THREAD_N / 4u; j++)
-                sums[i * THREAD_N / 4u + j] += a[i / 4u][i % 4u] * b[j];
+                ADD_PRODUCT(sums[i * THREAD_N / 4u + j], a[i / 4u][i % 4u], b[j]);
     }
 }
 
 // Summing in two levels: one float32 sum of thousands of like terms drifts by more than 1e-5.
 void fold() {
+#ifndef DOUBLES
     [[unroll]] for (uint index = 0u; index < SUMS; index++) {
         add_precisely(totals[index], sums[index]);
         sums[index] = real4(0.0);
     }
+#endif
 }
 
 void clear() { [[unroll]] for (uint index = 0u; index < SUMS; index++) sums[index] = totals[index] = real4(0.0); }
@@ -107,9 +131,9 @@ void walk_with_tiny(Job job) {
 uint cell_of(uint of_team, uint index) { return (of_team * SUMS + index) * MEMBERS + gl_LocalInvocationID.x % MEMBERS; }
 
 real4 of_all_teams(uint index) {
-    real4 total = slices[cell_of(0u, index)];
+    real4 total = quad_in(cell_of(0u, index));
     [[unroll]] for (uint other = 1u; other < TEAMS; other++) {
-        real4 part = slices[cell_of(other, index)];
+        real4 part = quad_in(cell_of(other, index));
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++) total[lane] = OF_REAL(add)(total[lane], part[lane]);
     }
     return total;
@@ -119,8 +143,14 @@ void compute(Job job) {
     // Thirty-two neighbouring threads form a block of 4 by 8, which reads few distinct words of shared memory.
     uint thread = gl_LocalInvocationID.x % MEMBERS, block = thread / 32u;
     team = TEAMS == 1u ? 0u : gl_LocalInvocationID.x / MEMBERS;
-    x = thread % 8u + 8u * (block % (ALONG / 8u));
-    y = thread / 8u % 4u + 4u * (block / (ALONG / 8u));
+#ifdef DOUBLES
+    // Where threads pair off in both operands, a load of shared memory takes half the time.
+    uvec2 within = uvec2(thread / 2u % 8u, thread % 2u + thread / 16u % 2u * 2u);
+#else
+    uvec2 within = uvec2(thread % 8u, thread / 8u % 4u);
+#endif
+    x = within.x + 8u * (block % (ALONG / 8u));
+    y = within.y + 4u * (block / (ALONG / 8u));
 
 #ifdef FLUSHES
     walk_with_tiny(job);
@@ -129,7 +159,7 @@ void compute(Job job) {
     walk(job, SUMS <= 4u);
 #endif
     if (TEAMS > 1u) {
-        [[unroll]] for (uint index = 0u; index < SUMS; index++) slices[cell_of(team, index)] = totals[index];
+        [[unroll]] for (uint index = 0u; index < SUMS; index++) put_quad(cell_of(team, index), totals[index])
         barrier();
     }
 #ifdef FLUSHES
@@ -146,6 +176,17 @@ void compute(Job job) {
 #endif
         if (index < SUMS && row < M && column < N) finish(place, TEAMS == 1u ? totals[first] : of_all_teams(index), N - column);
     }
+#ifdef DOUBLES
+    if (!MIRRORS || job.origin.x == job.origin.y) return;
+    // The thread's blocks of 4 by 4, transposed. Their columns are rows of an upper tile, so none is past the end.
+    [[unroll]] for (uint index = 0u; index < SUMS; index++) {
+        uint i = index / THREAD_N, j = index % THREAD_N;
+        uint row = job.origin.y + 4u * (x + j / 4u * ALONG) + j % 4u, column = job.origin.x + 4u * (y + i * DOWN);
+        real4 turned;
+        [[unroll]] for (uint lane = 0u; lane < 4u; lane++) turned[lane] = totals[((4u * i + lane) * THREAD_N + j) / 4u][j % 4u];
+        if (row < M) finish(Place(job.stack, row, column + LANES), turned, 4u);
+    }
+#endif
 }
 
 #ifdef SCALED

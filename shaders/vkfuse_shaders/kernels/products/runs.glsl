@@ -5,21 +5,21 @@ uint ${name}_coming[${name}_COUNT], ${name}_words[${name}_COUNT];
 
 // Only the first `count` elements are there to be read. The others get any bits.
 void ${name}_read(uint run, uint address, uint step, uint count) {
-    uint into = run * ${name}_WORDS, at = array_start(${n}u) / ${width}u + address, last = count - 1u;
+    uint into = run * ${name}_WORDS, at = first_in_$n + address, last = count - 1u;
     if (${name}_WAY == ALIGNED && ${name}_WORDS >= 4u) {
         [[unroll]] for (uint piece = 0u; piece < ${name}_WORDS / 4u; piece++) {
-            uvec4 words = quads_$n[at / (16u / ${width}u) + min(piece, last / (16u / ${width}u))];
+            uvec4 words = quad_in_$n(at / (16u / ${width}u) + min(piece, last / (16u / ${width}u)));
             [[unroll]] for (uint word = 0u; word < 4u; word++) ${name}_coming[into + 4u * piece + word] = words[word];
         }
     } else if (${name}_WAY == ALIGNED) {
-        uvec2 words = ${name}_WORDS == 2u ? pairs_$n[at / ${name}_LENGTH] : uvec2(words_$n[at / ${name}_LENGTH]);
+        uvec2 words = ${name}_WORDS == 2u ? pair_in_$n(at / ${name}_LENGTH) : uvec2(word_in_$n(at / ${name}_LENGTH));
         [[unroll]] for (uint word = 0u; word < ${name}_WORDS; word++) ${name}_coming[into + word] = words[word % 2u];
     } else if (${name}_WAY == ADJACENT && ${name}_LENGTH >= 8u && ${name}_WORDS >= 4u) {
         // Whole quads around the run, which then move down by two words, by one, and by bytes.
         uint first = at / (16u / ${width}u), end = (at + last) / (16u / ${width}u), skipped = at * ${width}u % 16u;
         uint around[${name}_WORDS + 4u];
         [[unroll]] for (uint piece = 0u; piece <= ${name}_WORDS / 4u; piece++) {
-            uvec4 words = quads_$n[min(first + piece, end)];
+            uvec4 words = quad_in_$n(min(first + piece, end));
             [[unroll]] for (uint word = 0u; word < 4u; word++) around[4u * piece + word] = words[word];
         }
         [[unroll]] for (uint word = 0u; word < ${name}_WORDS + 2u; word++)
@@ -31,9 +31,9 @@ void ${name}_read(uint run, uint address, uint step, uint count) {
 #if $width < 4
     } else if (${name}_WAY == ADJACENT) {
         uint first = at / (4u / ${width}u), end = (at + last) / (4u / ${width}u);
-        uint low = words_$n[first];
+        uint low = word_in_$n(first);
         [[unroll]] for (uint word = 0u; word < ${name}_WORDS; word++) {
-            uint high = words_$n[min(first + word + 1u, end)];
+            uint high = word_in_$n(min(first + word + 1u, end));
             ${name}_coming[into + word] = bytes_from(low, high, at * ${width}u % 4u);
             low = high;
         }

@@ -16,12 +16,19 @@ bool k_is_contiguous(uint operand) { return ((K_IS_CONTIGUOUS >> operand) & 1u) 
 
 struct Job { uint stack; uvec2 origin; uint k; uint k_end; };
 
-uvec2 tile_origin(uint tile) {
-#ifdef COVARIANCE
-    // A long row of the triangle and a short one together fill one row of a rectangle.
+// Of those on and above the diagonal. A long row of the triangle and a short one together fill one row of a rectangle.
+uvec2 upper_origin(uint tile) {
     uint row = tile / (TILES_N + 1u), column = tile % (TILES_N + 1u);
     return TILE_N * (column < TILES_N - row ? uvec2(row, row + column) : uvec2(TILES_N - 1u - row, column - 1u));
+}
+
+uvec2 tile_origin(uint tile) {
+#ifdef COVARIANCE
+    return upper_origin(tile);
 #else
+#ifdef IS_UPPER
+    if (IS_UPPER) return upper_origin(tile);
+#endif
     uint top = tile / TILES_N / BAND * BAND, rows = min(BAND, (M - 1u) / TILE_M + 1u - top), within = tile - top * TILES_N;
     return uvec2(TILE_M * (top + within % rows), TILE_N * (within / rows));
 #endif

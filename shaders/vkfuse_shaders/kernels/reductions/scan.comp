@@ -5,7 +5,7 @@
 // then starts from the total before it. No workgroup waits for another, and the order is fixed.
 layout(constant_id = 7) const bool FIRST = true;    // the terms are the body's, not totals of a finer level
 layout(constant_id = 8) const bool TOTALS = false;  // only each chunk's total is wanted
-const uint QUADS = ${quads}u;
+layout(constant_id = 9) const uint QUADS = 1u;
 const uint RUN = 4u * QUADS;
 const bool WIDE = $wide;  // whether a state's high words are in use
 
@@ -39,21 +39,33 @@ uint state_index(uint binding, uint line, uint n, uint count) {
 
 shared uvec4 exchange[(WIDE ? 2u : 1u) * THREADS];
 
-// The state of the member `distance` before this one in its team, or an empty one.
-Quad from_earlier(Quad state, uint member, uint distance, uint apart) {
-    uint cell = (WIDE ? 2u : 1u) * gl_LocalInvocationID.x;
-    WRITE(exchange, cell, state)
+// Scrambled, so that places a power of two apart lie in different banks.
+#define CELL(place) (WIDE ? 2u : 1u) * ((place) ^ ((place) >> 3 ^ (place) >> 6) & 7u)
+
+void add_earlier(uint place, uint distance) {
+    Quad state = merged(READ(exchange, CELL(place - distance)), READ(exchange, CELL(place)));
+    WRITE(exchange, CELL(place), state)
+}
+
+// Each team's states become running ones, or for TOTALS only its last (Brent and Kung). The first threads do the work of
+// each round, so that whole subgroups rest.
+void join_teams(uint thread, uint team) {
     barrier();
-    Quad earlier = $empty;
-    if (member >= distance) earlier = READ(exchange, cell - (WIDE ? 2u : 1u) * distance * apart);
-    barrier();
-    return earlier;
+    [[dont_unroll]] for (uint distance = 1u; distance < team; distance *= 2u) {
+        uint end = (thread + 1u) * 2u * distance;
+        if (end <= THREADS) add_earlier(end - 1u, distance);
+        barrier();
+    }
+    [[dont_unroll]] for (uint distance = team / 4u; !TOTALS && distance > 0u; distance /= 2u) {
+        uint end = (thread + 1u) * 2u * distance;
+        if (end < THREADS && (end & team - 1u) != 0u) add_earlier(end - 1u + distance, distance);
+        barrier();
+    }
 }
 
 void main() {
     if (is_spare_group()) return;
     uint thread = gl_LocalInvocationID.x, team = 1u << TEAM_BITS, teams = THREADS >> TEAM_BITS;
-    uint apart = ACROSS ? teams : 1u;
     uint member = ACROSS ? thread / teams : thread & (team - 1u);
     uint tile = group_number() / CHUNKS, chunk = group_number() - tile * CHUNKS;
     uint line = tile * teams + (ACROSS ? thread & (teams - 1u) : thread >> TEAM_BITS);
@@ -69,18 +81,25 @@ void main() {
         [[unroll]] for (uint n = 0u; n < RUN; n++)
             if (first + n < end) state = pushed(state, lane_of(terms[n / 4u].$held, n % 4u));
     }
-    [[dont_unroll]] for (uint n = first; !FIRST && n < end; n++)
-        state = merged(state, READ(finer, state_index(${finer}u, line, n, TERMS)));
+    Quad totals[RUN];
+    if (!FIRST && first < end) {
+        [[unroll]] for (uint n = 0u; n < RUN; n++)
+            totals[n] = READ(finer, state_index(${finer}u, line, min(first + n, end - 1u), TERMS));
+        [[unroll]] for (uint n = 0u; n < RUN; n++) if (first + n < end) state = merged(state, totals[n]);
+    }
 
-    [[dont_unroll]] for (uint distance = 1u; distance < team; distance *= 2u)
-        state = merged(from_earlier(state, member, distance, apart), state);
+    uint place = (line & teams - 1u) * team + member;
+    WRITE(exchange, CELL(place), state)
+    join_teams(thread, team);
     if (TOTALS) {
+        state = READ(exchange, CELL(place));
         if (member == team - 1u && line < LINES) WRITE(coarser, state_index(${coarser}u, line, chunk, CHUNKS), state)
         return;
     }
 
-    state = from_earlier(state, member, 1u, apart);
     if (first >= end) return;
+    state = $empty;
+    if (member > 0u) state = READ(exchange, CELL(place - 1u));
     if (chunk > 0u) state = merged(READ(coarser, state_index(${coarser}u, line, chunk - 1u, CHUNKS)), state);
     [[unroll]] for (uint n = 0u; FIRST && n < QUADS; n++) {
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++) {
@@ -90,9 +109,8 @@ void main() {
         uint at = first + 4u * n;
         if (at < end) body_store(Place(line, lanes_from(at, 1u, end)), terms[n], end - at);
     }
-    [[dont_unroll]] for (uint n = first; !FIRST && n < end; n++) {
-        uint at = state_index(${finer}u, line, n, TERMS);
-        state = merged(state, READ(finer, at));
-        WRITE(finer, at, state)
+    [[unroll]] for (uint n = 0u; !FIRST && n < RUN; n++) {
+        state = merged(state, totals[n]);
+        if (first + n < end) WRITE(finer, state_index(${finer}u, line, first + n, TERMS), state)
     }
 }

@@ -18,12 +18,24 @@ layout(constant_id = 7) const uint PHASE = WRITE;
 layout(constant_id = 8) const bool BY_OWNER = false;
 // `owners` has a word for each element, or else it is a hash table whose entries are an address plus one and its owner.
 layout(constant_id = 9) const bool IS_HASHED = false;
+// Where many updates meet in few places, a workgroup sums its own in this many cells of shared memory first. The lowest
+// addresses have those, and the others go straight to memory.
+layout(constant_id = 10) const uint NEAR = 0u;
 const uint ENTRIES_AN_UPDATE = ${entries_an_update}u;
 const uint WIDTH = ${width}u;
 const uint LIMBS = WIDTH == 8u ? 4u : 3u;
 
 #define COUNT own(0u)
 #define SIZE own(1u)
+#define ROUNDS own(2u)  // of four updates for each thread
+#define COPY_BITS own(3u)  // log2 of the near cells for each address, so that neighbouring threads seldom meet in one
+
+// All cells' first words, then their second ones.
+const uint NEAR_WORDS = PHASE == ADD_FIXED ? 1u + LIMBS : 1u;
+shared uint near_cells[NEAR == 0u ? 1u : NEAR_WORDS * NEAR];
+
+bool is_near(uint address) { return NEAR > 0u && address < NEAR >> COPY_BITS; }
+uint near_cell(uint address) { return address << COPY_BITS | gl_LocalInvocationID.x & (1u << COPY_BITS) - 1u; }
 
 uvec4 addresses(uint access, uvec4 place) { return access_start(access) + offsets_in(0u, access, place); }
 
@@ -54,26 +66,37 @@ uint taken_apart(uvec2 bits, out uvec2 significand) {
     return max(field, 1u);
 }
 
-void add_fixed(uint cell, uvec2 bits) {
+// `parts` are the last LIMBS of four words.
+void add_limbs(uint cell, bool near, uvec4 parts, bool negative) {
+    uint carry = 0u;
+    [[unroll]] for (uint limb = 0u; limb < LIMBS; limb++) {
+        uint amount = uaddCarry(parts[limb + 4u - LIMBS], carry, carry), added = negative ? 0u - amount : amount, old;
+        if (amount == 0u) continue;
+        if (near) old = atomicAdd(near_cells[(1u + limb) * NEAR + cell], added);
+        else old = update_$cells(cell + 1u + limb, 0u, ATOMIC_ADD, added);
+        carry = uint(negative ? old < amount : old + amount < old);
+    }
+}
+
+void add_fixed(uint cell, bool near, uvec2 bits) {
     uvec2 significand;
-    uint exponent = taken_apart(bits, significand), largest = read_$cells(cell).x, drop = largest - exponent;
+    uint exponent = taken_apart(bits, significand), largest;
+    if (near) largest = near_cells[cell]; else largest = read_$cells(cell).x;
+    uint drop = largest - exponent;
     bool negative = (WIDTH == 8u ? bits.y : bits.x) >= F32_SIGN;
     if (largest == EXPONENT_END) {
         uint flags = negative ? MINUS_INFINITY : PLUS_INFINITY;
         if (significand != uvec2(0u, 0x40000000u)) flags = PLUS_INFINITY | MINUS_INFINITY;
-        if (drop == 0u) update_$cells(cell + 1u, 0u, ATOMIC_OR, flags);
+        if (drop == 0u && near) atomicOr(near_cells[NEAR + cell], flags);
+        if (drop == 0u && !near) update_$cells(cell + 1u, 0u, ATOMIC_OR, flags);
         return;
     }
     uint below = drop < 32u ? shift_left_u32(significand.x, 32u - drop) : shift_right_u64(significand, drop - 32u).x;
-    uvec4 parts = uvec4(below, shift_right_u64(significand, drop), 0u);
-    uint carry = 0u;
-    [[unroll]] for (uint limb = 0u; limb < LIMBS; limb++) {
-        uint amount = uaddCarry(parts[limb + 4u - LIMBS], carry, carry);
-        if (amount != 0u) {
-            uint old = update_$cells(cell + 1u + limb, 0u, ATOMIC_ADD, negative ? 0u - amount : amount);
-            carry = uint(negative ? old < amount : old + amount < old);
-        }
-    }
+    add_limbs(cell, near, uvec4(below, shift_right_u64(significand, drop), 0u), negative);
+}
+
+void raise_exponent(uint cell, uint exponent) {
+    if (read_$cells(cell).x < exponent) update_$cells(cell, 0u, ATOMIC_MAX, exponent);
 }
 
 void settle(uint cell, uint address) {
@@ -107,11 +130,39 @@ void sum(uint update, uint address, uvec2 bits) {
     if (PHASE == MEASURE) {
         uvec2 significand;
         uint exponent = taken_apart(bits, significand);
-        if (read_$cells(cell).x < exponent) update_$cells(cell, 0u, ATOMIC_MAX, exponent);
+        if (!is_near(address)) raise_exponent(cell, exponent);
+        else if (near_cells[near_cell(address)] < exponent) atomicMax(near_cells[near_cell(address)], exponent);
     }
-    if (PHASE == ADD_FIXED) add_fixed(cell, bits);
+    if (PHASE == ADD_FIXED) {
+        if (is_near(address)) add_fixed(near_cell(address), true, bits); else add_fixed(cell, false, bits);
+    }
     if (PHASE == SETTLE && (!BY_OWNER || number == update)) settle(cell, address);
 }
+
+uint first_word(uint address) { return PHASE == ADD_FIXED ? read_$cells((1u + LIMBS) * address).x : 0u; }
+
+void hand_over(uint near, uint address) {
+    uint cell = (1u + LIMBS) * address, exponent = near_cells[near];
+    if (PHASE == MEASURE) raise_exponent(cell, exponent);
+    if (PHASE != ADD_FIXED) return;
+    uvec4 parts = uvec4(0u);
+    [[unroll]] for (uint limb = 0u; limb < LIMBS; limb++) parts[limb + 4u - LIMBS] = near_cells[(1u + limb) * NEAR + near];
+    if (exponent == EXPONENT_END) update_$cells(cell + 1u, 0u, ATOMIC_OR, parts[4u - LIMBS]);
+    else add_limbs(cell, false, parts, false);
+}
+#elif !$has_owners
+// A near cell holds only a low word.
+void add_integer(uint address, bool near, uvec2 bits) {
+    uint old;
+    if (near) old = atomicAdd(near_cells[near_cell(address)], bits.x);
+    else old = update_$out(address, 0u, ATOMIC_ADD, bits.x);
+    uint high = bits.y + uint(old + bits.x < old);
+    if (WIDTH == 8u && high != 0u) update_$out(address, 1u, ATOMIC_ADD, high);
+}
+
+uint first_word(uint address) { return 0u; }
+
+void hand_over(uint near, uint address) { if (near_cells[near] != 0u) add_integer(address, false, uvec2(near_cells[near], 0u)); }
 #endif
 
 void scatter(uint update, uint address, uvec2 bits) {
@@ -124,16 +175,11 @@ void scatter(uint update, uint address, uvec2 bits) {
     if (PHASE == WRITE_OWNED && read_$owners(owner).x == update) write_$out(address, bits);
 #else
     if (PHASE == WRITE) write_$out(address, bits);
-    if (PHASE == ADD_INTEGER) {
-        uint old = update_$out(address, 0u, ATOMIC_ADD, bits.x), high = bits.y + uint(old + bits.x < old);
-        if (WIDTH == 8u && high != 0u) update_$out(address, 1u, ATOMIC_ADD, high);
-    }
+    if (PHASE == ADD_INTEGER) add_integer(address, is_near(address), bits);
 #endif
 }
 
-void main() {
-    if (is_spare_group()) return;
-    uint first = 4u * (group_number() * THREADS + gl_LocalInvocationID.x);
+void take_four(uint first) {
     bool walks_elements = !BY_OWNER && (PHASE == CLEAR || PHASE == SETTLE);
     uint end = walks_elements ? SIZE : COUNT;
     if (first >= end) return;
@@ -153,4 +199,22 @@ void main() {
     [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
         if (first + lane < end && places.high[lane] == 0u && places.low[lane] < SIZE)
             scatter(first + lane, places.low[lane], lane_of(values, lane));
+}
+
+void main() {
+    if (is_spare_group()) return;
+    uint thread = gl_LocalInvocationID.x;
+    if (NEAR == 0u) take_four(4u * (group_number() * THREADS + thread));
+#if !$has_owners
+    if (NEAR == 0u) return;
+    uint used = min(SIZE, NEAR >> COPY_BITS) << COPY_BITS;
+    [[dont_unroll]] for (uint cell = thread; cell < used; cell += THREADS) {
+        near_cells[cell] = first_word(cell >> COPY_BITS);
+        [[unroll]] for (uint word = 1u; word < NEAR_WORDS; word++) near_cells[word * NEAR + cell] = 0u;
+    }
+    barrier();
+    [[dont_unroll]] for (uint n = 0u; n < ROUNDS; n++) take_four(4u * ((group_number() * ROUNDS + n) * THREADS + thread));
+    barrier();
+    [[dont_unroll]] for (uint cell = thread; cell < used; cell += THREADS) hand_over(cell, cell >> COPY_BITS);
+#endif
 }

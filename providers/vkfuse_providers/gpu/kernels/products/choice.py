@@ -53,6 +53,7 @@ class _Problem(NamedTuple):
     k: int
     dtype: DTypeName
     is_centred: bool
+    is_symmetric: bool
     weights_side: int
     # Of a convolution: its taps, and its padded pixels for each output, in sixteenths.
     taps: int
@@ -68,7 +69,8 @@ class _Problem(NamedTuple):
         images, side = product.convolution and Images(product.convolution), product.weights_side
         taps, pixels = (math.prod(images.taps), -(-16 * images.pixel_count // (n, m)[side])) if images else (1, 16)
         device = program.speeds, machine.cores.count, program.limits.page_nbytes, machine.spare_nbytes
-        return cls(stack, m, n, product.k, product.a.dtype, product.centred is not None, side, taps, pixels, *device)
+        dtype, is_centred = product.a.dtype, product.centred is not None
+        return cls(stack, m, n, product.k, dtype, is_centred, product.is_symmetric, side, taps, pixels, *device)
 
 
 def _grain(problem: _Problem, method: str, tile: Tile) -> int:
@@ -163,7 +165,8 @@ def methods_for(program: Program, product: Product, outputs: Slots, usual: str |
 def _tile_counts(problem: _Problem, tile: Tile) -> tuple[int, int]:
     """In one matrix, and in one row of it."""
     across = -(-problem.n // tile.n)
-    return across * (across + 1) // 2 if problem.is_centred else across * -(-problem.m // tile.m), across
+    is_upper = problem.is_centred or (problem.is_symmetric and tile.can_mirror)
+    return across * (across + 1) // 2 if is_upper else across * -(-problem.m // tile.m), across
 
 
 def _most_chunks(problem: _Problem) -> int:
@@ -239,7 +242,7 @@ def _best(method: str, among: tuple[Tile, ...], *fields: Any) -> tuple[float, in
 def choose_tiling(program: Program, method: str, product: Product) -> Tiling:
     pick, problem, among = program.choices.pick, _Problem.of(program, product), _usable_tiles(program, method, product)
     tiles, (_, at, usual) = {tile.name: tile for tile in among}, _best(method, among, *problem)
-    tile = tiles[pick(tile_family(method), among[at].name, tiles)]
+    tile = tiles[pick(tile_family(method, product.dtype), among[at].name, tiles)]
     if tile is not among[at]:
         _, _, usual = _best(method, (tile,), *problem)
     splits = [each for each in FAMILIES["split_k"] if each == "1" or int(each) * tile.k <= product.k]

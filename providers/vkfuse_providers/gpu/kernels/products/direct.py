@@ -24,6 +24,9 @@ _EXACT, _LARGEST = 1 << 24, {"int8": 128, "uint8": 255}
 _JOINED_NBYTES = 16 << 10
 # A second dispatch is worth it where it spares each thread this many steps.
 _LONG_RUN = 16
+# From weights of this size on, a thread sums as few terms as this if that gives the device many rounds of workgroups.
+# With few, it would be mostly idle during the last.
+_HUGE_NBYTES, _MIN_TERMS = 256 << 20, 32
 
 
 class _Grid(NamedTuple):
@@ -67,6 +70,16 @@ def _thread_team(
     return team, _chunk(k, terms, team, most, to_fill // (cells * team))
 
 
+@opaque
+def _team_of_huge(
+    cells: int, k: int, terms: int, most: int, threads: int, to_fill: int, is_across: bool
+) -> tuple[int, int]:
+    most = min(max(power_of_two(cells * k / to_fill), _MIN_TERMS * (2 - is_across)), most)
+    largest = threads // min(8, power_of_two(cells)) if is_across else threads
+    team = min(max(power_of_two(k / most), 1 if is_across else min(32, power_of_two(k / terms))), largest)
+    return team, _chunk(k, terms, team, most, 0)
+
+
 def _of_threads(program: Program, sides: Sides, step: Step) -> _Grid:
     (stack, m, n, k), to_fill = sides.sizes, program.speeds.threads_to_fill // 8
     cells, most = stack * -(-m // step.rows) * -(-n // step.columns), _MAX_TERMS
@@ -75,7 +88,10 @@ def _of_threads(program: Program, sides: Sides, step: Step) -> _Grid:
     threads = program.threads // 2 if is_busy and (stack > 1 or not sides.is_across) else program.threads
     if sides.dtype == "int32":
         most = _MAX_COARSE_TERMS
-    team, chunk = _thread_team(cells, k, step.terms, most, threads, to_fill, sides.is_across)
+    if stack * n * k * ROWS[sides.w.load.dtype].itemsize >= _HUGE_NBYTES:
+        team, chunk = _team_of_huge(cells, k, step.terms, most, threads, 16 * to_fill, sides.is_across)
+    else:
+        team, chunk = _thread_team(cells, k, step.terms, most, threads, to_fill, sides.is_across)
     return _Grid(cells, team, chunk, 1, threads, step.columns, step.terms)
 
 

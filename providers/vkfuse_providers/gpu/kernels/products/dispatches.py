@@ -17,8 +17,8 @@ from vkfuse_providers.gpu.kernels.products.tiles import (
 )
 from vkfuse_providers.tuning.speeds import Tile
 
-# A multiply-add takes about as long as this many bytes of memory traffic.
-_WORK_PER_TERM = {"float32": 0.15, "float64": 1.0}
+# A float32 multiply-add takes about as long as this many bytes of memory traffic.
+_WORK_PER_TERM = 0.15
 _KERNELS = {"tiles": "matmul.comp", "tensor": "tensor.comp", "tensor2": "tensor2.comp"}
 _KERNELS |= dict.fromkeys(PACKING, "packed.comp")
 
@@ -36,7 +36,7 @@ def _own_constants(program: Program, method: str, tile: Tile, product: Product) 
     usual = "single" if method == "tensor" and 2 * nbytes > program.speeds.max_doubled_nbytes else possible[-1]
     buffers = 1 + (program.choices.pick("buffers", usual, possible) == "double")
     if method == "tiles":
-        return buffers, FOLD // tile.k, *tile.part(tile.threads // tile.teams)
+        return buffers, FOLD // tile.k, *tile.part(tile.threads // tile.teams), product.is_symmetric and tile.can_mirror
     return buffers, FOLD // tile.k, *_matrix_constants(tile, cores, buffers * nbytes)
 
 
@@ -47,8 +47,8 @@ def _matrix_constants(tile: Tile, cores: Cores, slices_nbytes: int) -> tuple[int
 
 
 @opaque
-def _tile_work(tile: Tile, k: int, chunks: int, dtype: str) -> float:
-    return tile.m * tile.n * (k / chunks * _WORK_PER_TERM[dtype] / tile.speed + 4)
+def _tile_work(tile: Tile, k: int, chunks: int, slowness: float) -> float:
+    return tile.m * tile.n * (k / chunks * _WORK_PER_TERM * slowness / tile.speed + 4)
 
 
 @opaque
@@ -86,6 +86,8 @@ def dispatch(
         modes[2:] = [Mode.SPLAT] * len(modes[2:])
     shape = (*tile[:3], k_in_a + 2 * k_in_b, *_own_constants(program, method, tile, product))
     own = [m, n, product.k, tiling.tiles, tiling.chunk, stack // tiling.chunks, tiling.across, first]
-    work = _tile_work(tile, product.k, tiling.chunks, product.dtype)
+    work = _tile_work(
+        tile, product.k, tiling.chunks, program.speeds.double_slowness if product.dtype == "float64" else 1
+    )
     constants, words, holds = geometry.constants(modes) + shape, geometry.words(own), method in ("tensor", *PACKING)
     source.dispatch(text, constants, words, groups, times(tiles, work), threads=tile.threads, holds_parameters=holds)

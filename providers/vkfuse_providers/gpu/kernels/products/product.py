@@ -81,6 +81,12 @@ class Product:
         return int(self.convolution is None or self.convolution.is_channels_last)
 
     @property
+    def is_symmetric(self) -> bool:
+        """Whether it is a float64 matrix times its own transpose. Tensor cores gain more for narrower floats."""
+        is_plain = self.dtype == "float64" and self.centred is None and self.convolution is None
+        return is_plain and self.a == self.b and self.spaces[1] == self.spaces[2]
+
+    @property
     def order(self) -> list[int]:
         return [axis for axes in self.axes for axis in axes]
 
@@ -142,6 +148,7 @@ def write_product(
     source.include("reals.glsl", dtype)
     defines = {"real": real.real, "real4": real.real4, "VALUES": f"values_{real.f}", "QUAD": f"quad_{real.f}"}
     defines |= {"OF_REAL(name)": f"name##_{real.f}"} | ({"FLUSHES": ""} if dtype in program.machine.flushed else {})
+    defines |= {"DOUBLES": ""} if dtype == "float64" else {}
     defines |= {"READ_A": source.reader(a.operand), "READ_B": source.reader(b.operand)}
     if product.include_windows is not None:
         product.include_windows(source)

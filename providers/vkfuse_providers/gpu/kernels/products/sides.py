@@ -79,15 +79,11 @@ def sides_of(program: Program, group: plan.FusedMatmulGroup) -> Sides | None:
     swaps = bool(group.n <= (_MAX_SWAPPED if group.k >= _DEEP else THIN) and group.n < group.m)
     (few, shape), (many, _) = group.operands[:: -1 if swaps else 1]
     few, w, producer = narrowest(few), weights_of(many, group.terms), None
-    if w is None or program.pages[w.load.operand] != range(1):
+    if w is None:
         return None
     if (x := as_load(few, group.terms)) is None:
         producer, strides = stored(few, shape, group.terms)
         x = plan.Load(few.dtypes[0], len(program.pages), 0, strides)
-        if producer.results()[0].nbytes > program.limits.page_nbytes:
-            return None
-    elif program.pages[x.operand] != range(1):
-        return None
     # Matrices of the stack that share their weights are further rows.
     shared = [axis for axis in range(rank) if not any(step.strides[axis] for step in many.indexed)]
     stack = tuple(axis for axis in range(rank) if axis not in shared)

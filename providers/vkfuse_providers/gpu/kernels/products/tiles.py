@@ -13,7 +13,6 @@ from vkfuse_providers.tuning.speeds import Tile
 FOLD = 256
 # The variants of the family "product" that pack their operands first.
 PACKING = ("packed", "packed_weights", "halves")
-_MAX_SUM_NBYTES = 256
 # A thread has no registers for the addresses of more quads than this, unless each is one load.
 _MAX_GATHERED_QUADS = 8
 # Nor for those of more pixels and terms than this, as each pixel has an address of its own.
@@ -25,7 +24,7 @@ _TERMS_NBYTES, _FLAG_NBYTES = 16 * FOLD, 16
 def slice_nbytes(method: str, tile: Tile, product: Product) -> int:
     """The shared memory for one slice of both operands."""
     if method == "tiles":
-        return ROWS[product.dtype].itemsize * tile.k * (tile.m + tile.n + 8)
+        return ROWS[product.dtype].itemsize * (tile.k * (tile.m + tile.n + 8) + 4 * (product.dtype == "float64"))
     lines = 0
     for load, width in ((product.a, tile.m), (product.b, tile.n)):
         mode, k_is_contiguous = operand_mode(load)
@@ -52,9 +51,8 @@ def _fits(program: Program, method: str, tile: Tile, product: Product) -> bool:
     if method == "tensor2":
         return tile.threads in cores.matrix2_threads
     if method == "tiles":
-        sum_nbytes = ROWS[product.dtype].itemsize * math.prod(tile.part(tile.threads // tile.teams))
         buffers = 2 if tile.teams == 1 else 1
-        return buffers * slice_nbytes(method, tile, product) <= room and sum_nbytes <= _MAX_SUM_NBYTES
+        return buffers * slice_nbytes(method, tile, product) <= room
     assert cores.matrix_shape is not None
     part_m, part_n = tile.part(tile.threads // cores.subgroup_size)
     if part_m < cores.matrix_shape[0] or part_n < 2 * cores.matrix_shape[1] or staging_nbytes(tile, cores) > room:
@@ -69,4 +67,5 @@ def _fits(program: Program, method: str, tile: Tile, product: Product) -> bool:
 
 
 def tiles_for(program: Program, method: str, product: Product) -> list[Tile]:
-    return [tile for tile in program.speeds.tiles[method] if _fits(program, method, tile, product)]
+    listed = program.speeds.double_tiles if product.dtype == "float64" else program.speeds.tiles[method]
+    return [tile for tile in listed if _fits(program, method, tile, product)]
