@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
+import importlib.util
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias, TypeVar
 
 import vkfuse as vf
 from benchmarks.hardware import Amounts
-from benchmarks.peers import Peer
+from benchmarks.peers import Cupy, Peer
 from benchmarks.science.npbench_checkout import Program
 from benchmarks.timing import Timer
 
@@ -50,6 +51,11 @@ class Bench:
     def length(self, full: int, *, axes: int = 1) -> int:
         """One of the `axes` lengths that shrink together, so that their array has `scale` times its elements."""
         return max(4, round(float(full * self.scale ** (1 / axes))))
+
+    def with_cupy(self) -> "Bench":
+        """With CuPy among the peers, if it is installed and they run on CUDA."""
+        is_wanted = any(peer.device.startswith("cuda") for peer in self.peers) and importlib.util.find_spec("cupy")
+        return replace(self, peers=[*self.peers, Cupy()]) if is_wanted else self
 
 
 @dataclass(frozen=True)

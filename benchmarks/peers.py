@@ -67,6 +67,24 @@ class Torch(Peer):
         return compiled
 
 
+class Cupy(Peer):
+    """Only the scientific rows time it."""
+
+    device = "cuda"
+
+    def __init__(self) -> None:
+        super().__init__("cupy")
+
+    def put(self, values: Values) -> Any:
+        return self.module.asarray(values)
+
+    def get(self, array: Any) -> Values:
+        return np.asarray(array.get())
+
+    def wait(self) -> None:
+        self.module.cuda.Device().synchronize()
+
+
 class OnnxRuntime(Peer):
     """Only the rows of models time it. `device` is the name of an execution provider."""
 

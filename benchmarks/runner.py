@@ -23,6 +23,7 @@ from benchmarks.record import Result
 from benchmarks.replay import replay
 from benchmarks.resnet import resnet
 from benchmarks.science import large_arrays
+from benchmarks.science.images import images
 from benchmarks.science.npbench import npbench
 from benchmarks.training import training
 from benchmarks.writes import writes
@@ -65,6 +66,7 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "overhead": overhead,
     "growth": growth,
     "npbench": npbench,
+    "ndimage": images,
     "embedders": embedders.embedders,
     "new-embedder": embedders.new_embedder,
     "minilm": batches.minilm,
