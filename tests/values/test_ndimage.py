@@ -67,6 +67,12 @@ def test_integers_are_truncated_as_in_scipy(provider):
         check(provider, "correlate", image(5, 9, 3, dtype="int16"), image(3, 4, 1, seed=seed).round(1), **options)
 
 
+@with_float64
+def test_sums_past_the_dtype(provider):
+    for dtype, weight in ("uint8", -3e3), ("int16", 1e9), ("int32", 1e6):
+        check(provider, "correlate", image(5, 9, 3, dtype=dtype), np.full((3, 4, 1), weight + 0.1))
+
+
 def test_whole_weights_need_no_float64(provider):
     check(provider, "sobel", image(7, 33, dtype="uint8"), output=np.int16)
 
@@ -208,6 +214,22 @@ class TestWhatEveryProviderShares:
         for order, mode in zip([2, 3, 4, 5], ["mirror", "reflect", "grid-wrap", "constant"], strict=True):
             check(provider, "spline_filter", image(30, 1, 29), order, mode=mode, gain=(1 + 2 * order) ** 2)
         check(provider, "spline_filter1d", image(3, 5), axis=0, output=np.float32, gain=3)
+
+    def test_fourier_filters(self, provider):
+        for name in "fourier_gaussian", "fourier_uniform", "fourier_shift":
+            check(provider, name, image(6, 1, 7, dtype="complex64"), (1.5, 2, 0.7), gain=1)
+            check(provider, name, image(5, 4, dtype="int16"), 2.5, 8, 0, gain=2)
+
+    @pytest.mark.parametrize("name", ["sum_labels", "mean", "variance", "standard_deviation"])
+    def test_labelled_regions(self, provider, name):
+        labels = np.arange(11) * np.arange(9)[:, None] % 5
+        for x in image(9, 11, dtype="float64"), image(9, 11, dtype="uint8"):
+            for args in (), (labels,), (labels[2], 4), (labels, [[3, 9], [0, 3]]), (labels / 2, [1.5, 1]):
+                with quietly():
+                    expected = np.asarray(getattr(scipy.ndimage, name)(x, *args))
+                found = read(provider, getattr(ndimage, name)(x, *args))
+                assert_within(found, expected, 1e-14 * (abs(expected) + abs(x).sum()), expected.dtype)
+        assert getattr(ndimage, name)(x, labels, []).shape == (0,)
 
     def test_under_jit(self, provider):
         traces = []

@@ -16,6 +16,7 @@ from vkfuse._core.trees import leaves_of
 from vkfuse._numpy.outputs import deliver
 from vkfuse._traced_numbers import LiveNumber
 from vkfuse_plan import dtypes, graph
+from vkfuse_plan.composites.windows import truncated_to
 from vkfuse_plan.dtypes import DType, kind_of
 from vkfuse_plan.expressions.borders import Border
 from vkfuse_plan.layout import Shape
@@ -119,9 +120,9 @@ def cast(x: Array, dtype: DType) -> Array:
     """As C converts: floats are truncated, and integers wrap round. SciPy takes bool for a byte."""
     if x.dtype == dtype:
         return x
-    if kind_of(x.dtype) == "f" and kind_of(dtype) in "biu" and dtype != dtypes.UINT64:
-        x = x.astype(dtypes.INT64)
-    return (x.astype(np.uint8) if dtype == dtypes.BOOL else x).astype(dtype)
+    if kind_of(x.dtype) == "f":
+        x = x.astype(truncated_to(dtype), copy=False)
+    return (x.astype(np.uint8) if dtype == dtypes.BOOL else x).astype(dtype, copy=False)
 
 
 class Output:

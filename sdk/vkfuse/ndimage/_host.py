@@ -8,10 +8,9 @@ from vkfuse._numpy.host import through_host
 
 NAMES = (
     "center_of_mass", "distance_transform_bf", "distance_transform_cdt", "distance_transform_edt", "extrema",
-    "find_objects", "fourier_ellipsoid", "fourier_gaussian", "fourier_shift", "fourier_uniform", "generic_filter",
-    "generic_filter1d", "geometric_transform", "histogram", "label", "labeled_comprehension", "maximum",
-    "maximum_position", "mean", "median", "minimum", "minimum_position", "standard_deviation", "sum", "sum_labels",
-    "value_indices", "variance", "vectorized_filter", "watershed_ift",
+    "find_objects", "fourier_ellipsoid", "generic_filter", "generic_filter1d", "geometric_transform", "histogram",
+    "label", "labeled_comprehension", "maximum", "maximum_position", "median", "minimum", "minimum_position",
+    "value_indices", "vectorized_filter", "watershed_ift",
 )  # fmt: skip
 
 

@@ -26,8 +26,10 @@ def fits_float32(*values: Any) -> bool:
         if isinstance(each, Array):
             if not np.can_cast(dtypes.usual(each.dtype), dtypes.FLOAT32):
                 return False
-        elif ((sizes := np.abs(np.asarray(each, np.float64))) != 0)[(sizes < _TINY) | (sizes > _HUGE)].any():
-            return False
+        else:
+            sizes = np.abs(np.asarray(each, np.float64))
+            if ((sizes > 0) & (sizes < _TINY) | (sizes > _HUGE) & (sizes < np.inf)).any():
+                return False
     return True
 
 

@@ -48,6 +48,17 @@ def extremes(dtype: DType) -> tuple[Any, Any]:
     return (False, True) if dtype == dtypes.BOOL else (-np.inf, np.nan)
 
 
+def truncated_to(dtype: DType) -> DType:
+    """What C casts a float to on its way to `dtype`. From there, what an integer cannot hold wraps round."""
+    return (
+        dtypes.INT32
+        if kind_of(dtype) in "biu" and dtype.itemsize < 4
+        else dtypes.INT64
+        if dtype == np.uint32
+        else dtype
+    )
+
+
 def _check(name: str, x: ArrayType, size: Shape, before: Shape, *types: DType) -> None:
     if not 0 < len(x.shape) == len(size) == len(before) <= MAX_RANK // 2:
         raise ValueError(f"{name}: takes 1 to {MAX_RANK // 2} axes and a window along each, not {x.shape} and {size}")
@@ -112,8 +123,7 @@ def _define_sum(
         terms = _weighted(Term(windows), Term(weights), order)
         terms = terms if divisor is None else terms / Term(divisor)  # so that a mean does not overflow
         total = graph.reduce("sum", terms.node, tuple(range(rank, 2 * rank)))
-    # Through int64, what a narrower integer cannot hold wraps round.
-    return [graph.cast(graph.cast(total, dtypes.INT64) if is_whole and dtype != "uint64" else total, DTYPES[dtype])]
+    return [graph.cast(graph.cast(total, truncated_to(DTYPES[dtype])), DTYPES[dtype])]
 
 
 def _sum_gradient(

@@ -52,8 +52,6 @@ class _Filter:
         self.axes = [axis for axis, n in enumerate(self.size) if n > 1] or [len(x.shape) - 1]
         self.length, self.depth = x.shape[self.axes[-1]], math.prod(x.shape[self.axes[-1] + 1 :])
         self.taps, self.lines = self.size[self.axes[-1]], math.prod(self.size[: self.axes[-1]])
-        if math.prod(x.shape) > MAX_INDEX // 16:
-            raise Declined(f"a filter takes at most {MAX_INDEX // 16} elements: split the image to stay on the GPU")
         self.image, *rest = (in_order(program, each, range(len(x.shape))) for each in (x, *table))
         self.table = rest[0] if rest else self.image
 
@@ -95,6 +93,8 @@ class _Filter:
         across, rows, runs = self.depth // width, math.prod(self.shape[: self.axes[-1]]), -(-self.length // run)
         strip = least(across, _STRIP)
         strips = -(-across // strip)
+        if (thread_count := rows * strips * runs * strip) > MAX_INDEX:
+            raise Declined(f"it needs more than {MAX_INDEX} threads: split the image to stay on the GPU")
         is_far = any(self.size[axis] > self.shape[axis] for axis in self.axes)
         geometry = Geometry([(1,)], self.source.accesses)
         words = [self.depth, strip, strips, runs, rows, self.lines, self.options["border"] == "constant", word]
@@ -104,7 +104,7 @@ class _Filter:
             text,
             (*geometry.constants([Mode.SPLAT] * 2), run, width, step, is_far, held, branches, *constants),
             geometry.words(words),
-            -(-rows * strips * runs * strip // threads),
+            -(-thread_count // threads),
             count * (8 + passes * self.lines * self.taps // _TERMS_PER_BYTE),
             threads=threads,
             holds_parameters=True,
