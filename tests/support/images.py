@@ -136,9 +136,13 @@ class Draws:
         )
 
     def rank(self):
-        # SciPy's own code for one axis ignores the holes of a footprint.
-        x = self.image([*DTYPES, "bool"], ranks=(2, 2, 3))
-        options = self._element(x, (0, 1) if x.dtype == bool else (0, 3, 2.5, -1)) | self.output()
+        x = self.image([*DTYPES, "bool"], ranks=(1, 2, 2, 3))
+        options = self._element(x, (0, 1) if x.dtype == bool or x.ndim == 1 else (0, 3, 2.5, -1))
+        # SciPy's own code for one axis overruns an output of another dtype, and ignores the holes of a footprint.
+        if x.ndim > 1:
+            options |= self.output()
+        elif "footprint" in options:
+            options["size"] = options.pop("footprint").size
         name, *args = self.pick(
             ("median_filter",), ("minimum_filter",), ("maximum_filter",), ("rank_filter", self.pick(0, -1)),
             ("percentile_filter", self.pick(-20, 0, 30, 75.5, 100)),

@@ -1,54 +1,25 @@
 """scipy.ndimage's filters, morphology and interpolation, on arrays that stay in the daemon."""
 
 from vkfuse.ndimage import _host
-from vkfuse.ndimage._binary import (
-    binary_closing,
-    binary_dilation,
-    binary_erosion,
-    binary_fill_holes,
-    binary_hit_or_miss,
-    binary_opening,
-    binary_propagation,
-    generate_binary_structure,
-    iterate_structure,
+
+from vkfuse.ndimage._binary import (  # isort: skip
+    binary_closing, binary_dilation, binary_erosion, binary_fill_holes, binary_hit_or_miss, binary_opening,
+    binary_propagation, generate_binary_structure, iterate_structure,
 )  # fmt: skip
 from vkfuse.ndimage._fourier import fourier_gaussian, fourier_shift, fourier_uniform
 from vkfuse.ndimage._geometry import affine_transform, map_coordinates, rotate, shift, zoom
-from vkfuse.ndimage._grey import (
-    black_tophat,
-    grey_closing,
-    grey_dilation,
-    grey_erosion,
-    grey_opening,
-    morphological_gradient,
-    morphological_laplace,
-    white_tophat,
+
+from vkfuse.ndimage._grey import (  # isort: skip
+    black_tophat, grey_closing, grey_dilation, grey_erosion, grey_opening, morphological_gradient,
+    morphological_laplace, white_tophat,
 )  # fmt: skip
-from vkfuse.ndimage._linear import (
-    convolve,
-    convolve1d,
-    correlate,
-    correlate1d,
-    gaussian_filter,
-    gaussian_filter1d,
-    gaussian_gradient_magnitude,
-    gaussian_laplace,
-    generic_gradient_magnitude,
-    generic_laplace,
-    laplace,
-    prewitt,
-    sobel,
-    uniform_filter,
+from vkfuse.ndimage._linear import (  # isort: skip
+    convolve, convolve1d, correlate, correlate1d, gaussian_filter, gaussian_filter1d, gaussian_gradient_magnitude,
+    gaussian_laplace, generic_gradient_magnitude, generic_laplace, laplace, prewitt, sobel, uniform_filter,
     uniform_filter1d,
 )  # fmt: skip
-from vkfuse.ndimage._ranks import (
-    maximum_filter,
-    maximum_filter1d,
-    median_filter,
-    minimum_filter,
-    minimum_filter1d,
-    percentile_filter,
-    rank_filter,
+from vkfuse.ndimage._ranks import (  # isort: skip
+    maximum_filter, maximum_filter1d, median_filter, minimum_filter, minimum_filter1d, percentile_filter, rank_filter,
 )  # fmt: skip
 from vkfuse.ndimage._regions import mean, standard_deviation, sum_labels, variance
 from vkfuse.ndimage._splines import spline_filter, spline_filter1d

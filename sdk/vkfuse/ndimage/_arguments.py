@@ -60,7 +60,9 @@ def known(value: Any) -> float:
 
 
 def is_one(value: Any) -> bool:
-    return isinstance(value, str) or (not value.ndim if isinstance(value, Array) else not np.iterable(value))
+    return isinstance(value, str | int | float | None) or (
+        not value.ndim if isinstance(value, Array) else not np.iterable(value)
+    )
 
 
 def per_axis(name: str, value: Any, count: int) -> list[Any]:
@@ -165,7 +167,7 @@ def joined(real: Array, imag: Array) -> Array:
 
 def by_parts(function: Callable[[Array, Any, DType], Array], x: Array, cval: Any, dtype: DType) -> Array:
     """`function(x, cval, dtype)`, which is linear and takes only real numbers."""
-    if kind_of(x.dtype) != "c" and np.iscomplexobj(cval):
+    if kind_of(x.dtype) != "c" and type(cval) is not float and np.iscomplexobj(cval):
         raise ValueError(f"ndimage: a real image cannot have the complex cval {cval}")
     if kind_of(dtype) != "c":
         return function(x, cval, dtype)

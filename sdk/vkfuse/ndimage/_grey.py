@@ -9,19 +9,10 @@ import numpy as np
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray
 from vkfuse._functions import namespace as xp
-from vkfuse.ndimage._arguments import (
-    Axes,
-    Each,
-    Out,
-    Output,
-    as_border,
-    as_table,
-    cast,
-    if_array,
-    placed,
-    real_image,
-    warn,
-)
+
+from vkfuse.ndimage._arguments import (  # isort: skip
+    Axes, Each, Out, Output, as_border, as_table, cast, if_array, placed, real_image, warn,
+)  # fmt: skip
 from vkfuse.ndimage._ranks import Size, as_element, extreme
 from vkfuse_plan import dtypes, graph
 from vkfuse_plan.composites.windows import HIGHEST, extremes

@@ -8,31 +8,22 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
-from numpy.typing import NDArray
 
 from vkfuse._array import Array, Like
 from vkfuse._functions import namespace as xp
-from vkfuse.ndimage._arguments import (
-    Axes,
-    Each,
-    Out,
-    Output,
-    as_axes,
-    as_border,
-    as_image,
-    as_table,
-    check_line,
-    known,
-    lead_of,
-    per_axis,
+
+from vkfuse.ndimage._arguments import (  # isort: skip
+    Axes, Each, Out, Output, as_axes, as_border, as_image, as_table, check_line, joined, known, lead_of, per_axis,
     placed,
 )  # fmt: skip
-from vkfuse.ndimage._sums import centred_sum, line_sum, window_sum
+from vkfuse.ndimage._sums import Sums, Weights
 from vkfuse_plan import dtypes
 from vkfuse_plan.dtypes import kind_of
 
 # SciPy leaves an axis alone unless its sigma is above this.
 _LEAST_SIGMA = 1e-15
+_MAX_KEPT_RADIUS = 1024
+_DIFFERENCE, _BINOMIAL, _BOX = (Weights(np.array(each)) for each in ([-1, 0, 1], [1, 2, 1], [1, 1, 1]))
 
 
 def _correlated(
@@ -43,7 +34,11 @@ def _correlated(
     table, before = placed("weights", as_table(weights), origin, axes, x.ndim, is_flipped=is_flipped)
     is_complex = kind_of(table.dtype) == "c"
     out, table = Output(output, x, is_complex=is_complex), table.conj() if is_complex and not is_flipped else table
-    return out.deliver(window_sum(x, table, before, as_border(mode), cval, out.carried, is_line=is_line))
+    first, *second = (
+        Sums(out.carried, cval).window(x, Weights(part), table.shape, before, as_border(mode), is_line=is_line)
+        for part in ((table.real, table.imag) if is_complex else (table,))
+    )
+    return out.deliver(joined(first.real - second[0].imag, first.imag + second[0].real) if second else first)
 
 
 def correlate(
@@ -76,28 +71,34 @@ def convolve1d(
     return _correlated(input, weights, output, mode, cval, origin, (axis,), is_flipped=True, is_line=True)
 
 
-def _separable(x: Array, passes: Iterable[tuple[int, NDArray[Any], str]], output: Out, cval: Like) -> Array:
+def _separable(x: Array, passes: Iterable[tuple[int, Weights, str]], output: Out, cval: Like) -> Array:
     """Each pass has an axis, weights and a mode. As in SciPy, its result has the dtype of the last."""
     out = Output(output, x)
+    sums = Sums(out.carried, cval)
     for axis, weights, mode in passes:
-        x = centred_sum(x, weights, axis, as_border(mode), cval, out.carried)
+        x = sums.line(x, weights, axis, as_border(mode))
     return out.deliver(x)
 
 
-def _gaussian(sigma: float, order: int, truncate: float, radius: int | None) -> NDArray[Any]:
-    """To the last bit as in SciPy, since that decides to which integer a flat region is truncated."""
+def _gaussian(sigma: float, order: int, truncate: float, radius: int | None) -> Weights:
     radius = int(known(truncate) * sigma + 0.5) if radius is None else radius
     if not isinstance(radius, numbers.Integral) or radius < 0:
         raise ValueError(f"ndimage: the radius of a Gaussian must be an integer that is not negative, not {radius!r}")
     if (order := operator.index(order)) < 0:
         raise ValueError(f"ndimage: the order of a derivative must not be negative, as {order} is")
+    make = _gaussian_weights if radius <= _MAX_KEPT_RADIUS else _gaussian_weights.__wrapped__
+    return make(sigma, order, int(radius))
+
+
+@functools.lru_cache(maxsize=64)
+def _gaussian_weights(sigma: float, order: int, radius: int) -> Weights:
+    """To the last bit as in SciPy, since that decides to which integer a flat region is truncated."""
     places, variance, powers = np.arange(-radius, radius + 1), sigma * sigma, np.arange(order + 1)
     bell = np.exp(-0.5 / variance * places**2)
     # A derivative of p(x) times the bell is (p' - x p / variance) times the bell. This step does that to p's terms.
     step = np.diag(powers[1:], 1) + np.diag(np.full(order, -1 / variance), -1)
     polynomial = functools.reduce(lambda each, _: step.dot(each), range(order), np.eye(order + 1)[0])
-    weights: NDArray[Any] = (places[:, None] ** powers).dot(polynomial) * (bell / bell.sum())
-    return weights[::-1]
+    return Weights(((places[:, None] ** powers).dot(polynomial) * (bell / bell.sum()))[::-1])
 
 
 def gaussian_filter1d(
@@ -131,9 +132,10 @@ def uniform_filter(
     """The mean of each window."""
     x = as_image(input)
     out, chosen, given = Output(output, x), as_axes(axes, x.ndim), {"size": size, "origin": origin, "mode": mode}
+    sums, ones = Sums(out.carried, cval), functools.cache(lambda taps: Weights(np.ones(taps)))
     for axis, n, shift, border in zip(chosen, *(per_axis(*each, len(chosen)) for each in given.items()), strict=True):
         if (taps := int(n)) > 1:
-            x = line_sum(x, np.ones(taps), axis, lead_of(shift, taps), as_border(border), cval, out.carried, taps)
+            x = sums.line(x, ones(taps), axis, as_border(border), lead_of(shift, taps), taps)
     return out.deliver(x)
 
 
@@ -144,21 +146,21 @@ def uniform_filter1d(
     return uniform_filter(input, size, output, mode, cval, origin, axes=(axis,))
 
 
-def _edges(input: Like, smoothing: Sequence[int], axis: int, output: Out, mode: Each[str], cval: Like) -> Array:
+def _edges(input: Like, smoothing: Weights, axis: int, output: Out, mode: Each[str], cval: Like) -> Array:
     x = as_image(input)
     axis, modes = normalize_axis_index(axis, x.ndim), per_axis("mode", mode, x.ndim)
-    across = [(each, np.array(smoothing), modes[each]) for each in range(x.ndim) if each != axis]
-    return _separable(x, [(axis, np.array([-1, 0, 1]), modes[axis]), *across], output, cval)
+    across = [(each, smoothing, modes[each]) for each in range(x.ndim) if each != axis]
+    return _separable(x, [(axis, _DIFFERENCE, modes[axis]), *across], output, cval)
 
 
 def sobel(input: Like, axis: int = -1, output: Out = None, mode: Each[str] = "reflect", cval: Like = 0.0) -> Array:
     """Central differences along `axis`, smoothed by 1, 2, 1 along every other."""
-    return _edges(input, (1, 2, 1), axis, output, mode, cval)
+    return _edges(input, _BINOMIAL, axis, output, mode, cval)
 
 
 def prewitt(input: Like, axis: int = -1, output: Out = None, mode: Each[str] = "reflect", cval: Like = 0.0) -> Array:
     """Central differences along `axis`, smoothed by 1, 1, 1 along every other."""
-    return _edges(input, (1, 1, 1), axis, output, mode, cval)
+    return _edges(input, _BOX, axis, output, mode, cval)
 
 
 def _derivatives(

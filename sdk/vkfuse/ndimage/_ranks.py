@@ -10,21 +10,9 @@ from numpy.typing import NDArray
 
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import asarray
-from vkfuse.ndimage._arguments import (
-    Axes,
-    Each,
-    Out,
-    Output,
-    as_axes,
-    as_border,
-    cast,
-    check_line,
-    known,
-    lead_of,
-    per_axis,
-    placed,
-    real_image,
-    warn,
+
+from vkfuse.ndimage._arguments import (  # isort: skip
+    Axes, Each, Out, Output, as_axes, as_border, cast, check_line, known, lead_of, per_axis, placed, real_image, warn,
 )  # fmt: skip
 from vkfuse_plan import dtypes, graph
 from vkfuse_plan.composites.windows import HIGHEST, WINDOW_RANK

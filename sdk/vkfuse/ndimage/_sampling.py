@@ -169,7 +169,7 @@ class Sampling(NamedTuple):
     def _of_real(self, x: Array, cval: Any, dtype: DType) -> Array:
         order, mode, is_whole = self.order, self.mode, kind_of(dtype) != "f"
         is_fitted, coordinates = self.prefilter and order > 1, dict(self.coordinates)
-        is_narrow = not is_whole and dtypes.working(dtype) == dtypes.FLOAT32 and fits_float32(x, cval)
+        is_narrow = not is_whole and dtypes.working(dtype) == dtypes.FLOAT32 and fits_float32(x) and fits_float32(cval)
         working = dtypes.FLOAT32 if is_narrow else dtypes.FLOAT64
         outside = wrap(as_number("ndimage: cval", cval, working), cval)
         if order == 0 and x.dtype == dtype:

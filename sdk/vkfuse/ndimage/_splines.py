@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
-from numpy.typing import NDArray
 
 from vkfuse._array import Array, Like
 from vkfuse.ndimage._arguments import Out, Output, as_border, as_image
-from vkfuse.ndimage._sums import centred_sum
+from vkfuse.ndimage._sums import Sums, Weights
 from vkfuse_plan import dtypes
 from vkfuse_plan.dtypes import DType, kind_of
 from vkfuse_plan.expressions.borders import Border
@@ -43,23 +42,23 @@ def basis(past: Any, short: Any, order: int) -> list[Any]:
 
 
 @functools.cache
-def _inverse(order: int, dtype: DType) -> NDArray[Any]:
+def _inverse(order: int, dtype: DType) -> Weights:
     """The filter that undoes a spline's blur, as far as its weights count in `dtype`. They fall off geometrically."""
     past, n = (order + 1) % 2 / 2, 129
     blur = np.array(basis(past, 1 - past, order)[: order // 2 * 2 + 1])
     matrix = sum(weight * np.eye(n, k=k - order // 2) for k, weight in enumerate(blur))
     half = np.linalg.solve(matrix, np.eye(n)[n // 2])[n // 2 :]
     half = half[np.abs(half) > np.finfo(dtype).eps / 16]
-    return np.concatenate([half[:0:-1], half])
+    return Weights(np.concatenate([half[:0:-1], half]))
 
 
 def coefficients(x: Array, order: int, axes: Iterable[int], mode: str, dtype: DType) -> Array:
     as_border(mode)
     is_narrow = np.finfo(dtype).bits == 32 if kind_of(dtype) in "fc" else False
-    weights = _inverse(order, dtypes.FLOAT32 if is_narrow else dtypes.FLOAT64)
+    sums, weights = Sums(dtype), _inverse(order, dtypes.FLOAT32 if is_narrow else dtypes.FLOAT64)
     for axis in axes:
         if x.shape[axis] > 1:
-            x = centred_sum(x, weights, axis, _BORDERS.get(mode, "mirror"), 0, dtype)
+            x = sums.line(x, weights, axis, _BORDERS.get(mode, "mirror"))
     return x
 
 
