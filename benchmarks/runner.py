@@ -22,7 +22,7 @@ from benchmarks.overhead import overhead
 from benchmarks.record import Result
 from benchmarks.replay import replay
 from benchmarks.resnet import resnet
-from benchmarks.science import large_arrays
+from benchmarks.science import factorisations, large_arrays
 from benchmarks.science.images import images
 from benchmarks.science.npbench import npbench
 from benchmarks.training import training
@@ -65,6 +65,8 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "replay": replay,
     "overhead": overhead,
     "growth": growth,
+    "factorisations": factorisations.factorisations,
+    "small-matrices": factorisations.small_matrices,
     "npbench": npbench,
     "ndimage": images,
     "embedders": embedders.embedders,

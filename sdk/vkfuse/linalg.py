@@ -1,7 +1,7 @@
-"""The array API standard's `linalg`, with NumPy's further arguments.
+"""The array API standard's `linalg`, with NumPy's further arguments and SciPy's functions for triangular factors.
 
-Decompositions run on the daemon's CPU provider. Like all else they are lazy, so the `LinAlgError` of a singular or
-indefinite matrix comes with the first read of a result.
+Decompositions are lazy like all else, so the `LinAlgError` of a singular or indefinite matrix comes with the first read
+of a result. SciPy's `check_finite` and `overwrite_*` are taken and have no effect.
 """
 
 import math
@@ -27,10 +27,15 @@ from vkfuse_plan.expressions.lengths import euclidean_length
 from vkfuse_plan.graph import Node, apply
 
 __all__ = [
-    "LinAlgError", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul",
-    "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "norm", "outer", "pinv", "qr", "slogdet", "solve",
-    "svd", "svdvals", "tensordot", "trace", "vecdot", "vector_norm",
+    "LinAlgError", "cho_factor", "cho_solve", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals",
+    "eigvalsh", "inv", "lu", "lu_factor", "lu_solve", "matmul", "matrix_norm", "matrix_power", "matrix_rank",
+    "matrix_transpose", "norm", "outer", "pinv", "qr", "slogdet", "solve", "solve_triangular", "svd", "svdvals",
+    "tensordot", "trace", "vecdot", "vector_norm",
 ]  # fmt: skip
+
+# Pivots travel as floats, and float32 counts no further than this.
+_MAX_FLOAT32_ROWS = 1 << 24
+_TRANSPOSES: dict[int | str, int] = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
 
 
 class EigResult(NamedTuple):
@@ -61,10 +66,14 @@ def _matrices(name: str, x: Like) -> Array:
     return x
 
 
+def _check_wide(name: str, x: Array) -> None:
+    if dtypes.is_narrow(x.dtype):
+        raise TypeError(f"{name}: {x.dtype} is not supported: cast to float32")
+
+
 def _run(name: str, *matrices: Like) -> list[Array]:
     arrays = promoted(*matrices, at_least=float)
-    if dtypes.is_narrow(arrays[0].dtype):
-        raise TypeError(f"{name}: {arrays[0].dtype} is not supported: cast to float32")
+    _check_wide(name, arrays[0])
     return [wrap(node, *arrays) for node in routines.linalg(name, *(each.node for each in arrays))]
 
 
@@ -102,6 +111,108 @@ def inv(x: Like, /) -> Array:
 def solve(x1: Like, x2: Like, /) -> Array:
     a, b = promoted(x1, x2)
     return _run("solve", a, b[:, None])[0][..., 0] if b.ndim == 1 else _run("solve", a, b)[0]
+
+
+def _transposed(name: str, a: Array, trans: int | str) -> tuple[Array, bool]:
+    """The matrix of the system, and whether it is turned."""
+    if trans not in _TRANSPOSES:
+        raise ValueError(f"{name}: trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
+    how = _TRANSPOSES[trans]
+    return (a, False) if how == 0 else (a.mT if how == 1 else _adjoint(a), True)
+
+
+def solve_triangular(
+    a: Like,
+    b: Like,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Array:
+    """Reads only one triangle of `a`."""
+    matrix, right = promoted(_matrices("solve_triangular", a), b, at_least=float)
+    if matrix.shape[-1] != matrix.shape[-2]:
+        raise ValueError(f"solve_triangular: the matrices of shape {matrix.shape} must be square")
+    if right.ndim == 0 or right.shape[-min(right.ndim, 2)] != matrix.shape[-1]:
+        raise ValueError(f"solve_triangular: shapes {matrix.shape} and {right.shape} do not fit each other")
+    _check_wide("solve_triangular", matrix)
+    matrix, is_turned = _transposed("solve_triangular", matrix, trans)
+    if unit_diagonal:
+        matrix = xp.where(xp.eye(matrix.shape[-1], dtype=bool), 1, matrix)
+    columns = right[:, None] if right.ndim == 1 else right
+    x = wrap(routines.solved_triangular(matrix.node, columns.node, is_lower=bool(lower) != is_turned), matrix, right)
+    return x[..., 0] if right.ndim == 1 else x
+
+
+def cho_factor(
+    a: Like, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Array, bool]:
+    """For `cho_solve`. The other triangle is zero."""
+    return cholesky(a, upper=not lower), lower
+
+
+def cho_solve(c_and_lower: tuple[Like, bool], b: Like, overwrite_b: bool = False, check_finite: bool = True) -> Array:
+    """Solves with the matrix whose Cholesky factor is in the lower or the upper triangle of `c`."""
+    (c, lower), right = c_and_lower, asarray(b)
+    x = right[:, None] if right.ndim == 1 else right
+    for trans in "NC" if lower else "CN":
+        x = solve_triangular(c, x, trans, lower)
+    return x[..., 0] if right.ndim == 1 else x
+
+
+def lu_factor(a: Like, overwrite_a: bool = False, check_finite: bool = True) -> tuple[Array, Array]:
+    """L and U in one matrix, and for each step the row that it swapped with its own. A singular matrix has them too."""
+    (x,) = promoted(_matrices("lu_factor", a), at_least=float)
+    is_long = x.shape[-2] > _MAX_FLOAT32_ROWS and not dtypes.is_narrow(x.dtype)
+    factors, pivots = _run("lu_factor", x.astype(dtypes.result_type(x.dtype, dtypes.FLOAT64)) if is_long else x)
+    return factors.astype(x.dtype, copy=False), pivots.real.astype(dtypes.INT32)
+
+
+def _row_order(pivots: Array, count: int) -> Array:
+    """Which of `count` rows stands at each place after the swaps."""
+    rows = xp.arange(count, dtype=dtypes.FLOAT64 if count > _MAX_FLOAT32_ROWS else dtypes.FLOAT32)
+    if pivots.size == 0:
+        return xp.broadcast_to(rows, (*pivots.shape[:-1], count)).astype(dtypes.INT32)
+    return _run("swap_elements", pivots.astype(rows.dtype), rows)[0].astype(dtypes.INT32)
+
+
+def _rows_in_order(x: Array, order: Array) -> Array:
+    stack = xp.broadcast_shapes(x.shape[:-2], order.shape[:-1])
+    x, order = xp.broadcast_to(x, (*stack, *x.shape[-2:])), xp.broadcast_to(order, (*stack, order.shape[-1]))
+    return xp.take_along_axis(x, order[..., None], axis=-2)
+
+
+def lu(
+    a: Like, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True, p_indices: bool = False
+) -> tuple[Array, ...]:
+    """P, L and U with `a = P @ L @ U`. With `p_indices`, `a = L[P] @ U`. With `permute_l`, only `P @ L` and U."""
+    factors, pivots = lu_factor(a)
+    m, k = factors.shape[-2], pivots.shape[-1]
+    lower = xp.where(xp.eye(m, k, dtype=bool), 1, xp.tril(factors[..., :k]))
+    upper, order = xp.triu(factors[..., :k, :]), _row_order(pivots, m)
+    if permute_l:
+        return _rows_in_order(lower, xp.argsort(order)), upper
+    if p_indices:
+        return xp.argsort(order).astype(dtypes.INT32), lower, upper
+    is_one = xp.arange(m, dtype=dtypes.INT32)[:, None] == order[..., None, :]
+    return is_one.astype(dtypes.finfo_of(factors.dtype).dtype), lower, upper
+
+
+def lu_solve(
+    lu_and_piv: tuple[Like, Like], b: Like, trans: int | str = 0, overwrite_b: bool = False, check_finite: bool = True
+) -> Array:
+    """Solves with the matrix that `lu_factor` was given, its transpose or its adjoint."""
+    factors, pivots, right = _matrices("lu_solve", lu_and_piv[0]), asarray(lu_and_piv[1]), asarray(b)
+    n, x = factors.shape[-1], right[:, None] if right.ndim == 1 else right
+    if pivots.shape[-1:] != (n,) or x.shape[-2:-1] != (n,):
+        raise ValueError(f"lu_solve: shapes {factors.shape}, {pivots.shape} and {right.shape} do not fit each other")
+    order = _row_order(xp.take(xp.arange(n, dtype=dtypes.INT32), pivots), n)  # `take` raises for a stray pivot
+    factors, is_turned = _transposed("lu_solve", factors, trans)
+    x = solve_triangular(factors, x if is_turned else _rows_in_order(x, order), lower=True, unit_diagonal=not is_turned)
+    x = solve_triangular(factors, x, unit_diagonal=is_turned)
+    x = _rows_in_order(x, xp.argsort(order)) if is_turned else x
+    return x[..., 0] if right.ndim == 1 else x
 
 
 def eigh(x: Like, /, UPLO: str = "L") -> EigResult:

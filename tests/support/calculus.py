@@ -7,6 +7,7 @@ import re
 from types import SimpleNamespace
 
 import numpy as np
+import scipy.linalg
 import scipy.special
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -146,6 +147,8 @@ ROUTINES = [
     "e, q = la.eigh(stack + stack.mT); q * q * e[:, None]", "la.qr(rows).Q", "la.qr(rows, 'r')",
     "q, r = la.qr(t); r + q[..., :1]", "la.qr(a, 'complete').Q", "la.svdvals(t)", "la.svd(rows).S",
     "u, e, vh = la.svd(rows, False); u * u + e * vh[0] ** 2", "u, e, vh = la.svd(t, False); vh * vh + u[..., :1] ** 2",
+    "sla.solve_triangular(stack, x, lower=True)", "sla.solve_triangular(a, w, 'T', unit_diagonal=True)",
+    "sla.lu_factor(stack[:, ::-1])[0]", "sla.lu_solve(sla.lu_factor(a[::-1]), x)", "sla.cho_solve((a, False), w)",
     "la.svd(a).U ** 2", "la.pinv(t)", "la.pinv(rows)", "la.pinv(np.outer(v, w))", "la.norm(x, 'nuc')",
 ]  # fmt: skip
 COMPLEX = [
@@ -174,6 +177,7 @@ class Case:
         first = next(iter(values.values()))
         names = {"np": np, "la": np.linalg, "windows": sliding_window_view, "X": VARIABLES["x"], "V": VARIABLES["v"]}
         names |= {"vf": vf if isinstance(first, vf.Array) else _ON_HOST, "HOLES": HOLES.astype(first.dtype), **values}
+        names["sla"] = vf.linalg if isinstance(first, vf.Array) else scipy.linalg
         exec(self._code, names)
         return names["result"]
 

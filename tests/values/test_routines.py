@@ -24,6 +24,8 @@ def test_every_decomposition(provider, dtype, stack, m, n):
     x = sample(dtype, *stack, m, n)
     given = {"mn": x, "nn": x.mT.conj() @ x + np.eye(n, dtype=dtype), "nr": sample(dtype, n, 2)}
     for name, routine in ROUTINES.items():
+        if not given.keys() >= set(routine.operands):
+            continue
         operands = [given[letters] for letters in routine.operands]
         expected = routine.compute(*operands)
         expected = expected if isinstance(expected, tuple) else (expected,)
@@ -37,7 +39,7 @@ def test_results_share_one_run_and_explain_says_where(provider):
     u, s, _ = map(wrap, routines.linalg("svd", graph.transpose(node(x))))
     host = vf.explain(u).groups[0]
     assert (host.kind, host.provider) == ("host", "cpu") and "svd" in host.summary
-    assert provider == "cpu" or "decompositions" in host.reason
+    assert provider == "cpu" or "stacks of small ones" in host.reason
     assert_same(u.numpy(), np.linalg.svd(x.T, full_matrices=False).U)
     assert "host" not in kinds(s)
     assert_same(s.numpy(), np.linalg.svd(x.T, full_matrices=False).S)

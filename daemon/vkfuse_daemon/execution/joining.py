@@ -11,7 +11,9 @@ from vkfuse_providers.spec import Declined, Provider
 from vkfuse_providers.spec.joining import Flow, Joiner, Part
 
 _MAX_SETS_OF_RESULTS = 4
-_without_sizes = operator.attrgetter("call.inputs", "call.outputs", "call.scalars", "call.group.__class__", "in_place")
+_without_sizes = operator.attrgetter(
+    "call.inputs", "call.outputs", "call.scalars", "call.group.__class__", "in_place", "is_check"
+)
 
 
 class _Buffers:
@@ -26,7 +28,7 @@ class _Buffers:
             call, bits = stage.call, 0
             for slot in call.inputs:
                 bits |= depends[slot]
-            if call.group.kind == "check":
+            if stage.is_check:
                 bits, next_check = bits | 1 << next_check, next_check + 1
             for slot in call.outputs:
                 depends[slot] = bits

@@ -59,9 +59,10 @@ def shares_of(stages: Sequence[Stage], slots: Sequence[Slot], kept: Collection[i
                 made[slot] = {provider: made.get(call.inputs[taken[place]], {}).pop(provider, None)}
             else:
                 made[slot] = {provider: allocate(provider, slots[slot].nbytes)}
-        for change in [allocate(provider, nbytes) for nbytes in scratch if nbytes]:
-            # A GPU's check has its scratch until the verdict is in.
-            free(provider, None if call.group.kind == "check" else change)
+        # A check has its records, which come first in its scratch, until the verdict is in.
+        records = len(getattr(stage.own_task, "record_nbytes", scratch)) if stage.is_check else 0
+        for change in [allocate(provider, nbytes) for nbytes in scratch if nbytes][records:]:
+            free(provider, change)
         for slot in stage.expires:
             for each in made.pop(slot, {}).items() if slot not in kept else ():
                 free(*each)

@@ -41,6 +41,11 @@ class Stage(Struct, eq=False, gc=False):
     # For a write that copies its whole array, why.
     copies_because: str | None = None
 
+    @property
+    def is_check(self) -> bool:
+        """Whether its task gives a verdict."""
+        return self.call.group.kind == "check" or hasattr(self.own_task, "record_nbytes")
+
 
 @dataclass(slots=True)
 class Schedule:

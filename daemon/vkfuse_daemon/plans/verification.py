@@ -75,6 +75,8 @@ class Verified:
             yield oracle.expected(self.group, inputs, scalars, operations)[number].map(lambda x: x.flat[differing])
 
     def _compare(self, inputs: list[Values], results: list[Values], scalars: Sequence[bytes]) -> None:
+        if oracle.satisfies_equations(self.group, inputs, results[0]):
+            return
         shapes = result_shapes(self.group)
         for number, (shape, found, wanted) in enumerate(zip(shapes, results, results[len(shapes) :], strict=False)):
             rest = np.flatnonzero(~oracle.are_equal(found, wanted))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import vkfuse_shaders
 from vkfuse_plan import plan
-from vkfuse_plan.composites.routines import ROUTINES
+from vkfuse_plan.composites.routines import failure_of
 from vkfuse_plan.dtypes import DTypeName
 from vkfuse_plan.errors import OutOfMemory
 from vkfuse_plan.limits import INLINE_NBYTES
@@ -35,6 +35,7 @@ from vkfuse_providers.gpu.tasks.recipe import recipe_of
 from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.spec import (
     Change,
+    Declined,
     HostBytes,
     InPlace,
     Latch,
@@ -252,15 +253,15 @@ class GpuProvider(Provider[Pages]):
         return self._tuner.task_in_place(group, functools.partial(self._routine, group, pairs=pairs))
 
     def host(self, group: plan.HostGroup) -> Task[Pages]:
-        return self._task(group) if group.routine in KERNELS else super().host(group)
-
-    @classmethod
-    def entry_points(cls) -> list[str]:
-        return [name for name in super().entry_points() if name != "host" or KERNELS.keys() & ROUTINES.keys()]
+        if group.routine not in KERNELS:
+            raise Declined(f"{self.name} leaves {group.routine} to NumPy")
+        if failure := failure_of(group):
+            return Check.of_routine(self._cookbook.recipe(group, Choices()), failure, self._stream, self._memory)
+        return self._task(group)
 
     def prepare(self, group: plan.Group) -> Task[Pages]:
         if isinstance(group, plan.CheckGroup):
-            return Check(group, self._cookbook, self._stream, self._memory)
+            return Check.of(group, self._cookbook, self._stream, self._memory)
         return super().prepare(group)
 
     def compile(self, tasks: Sequence[Task[Pages]]) -> Steps:

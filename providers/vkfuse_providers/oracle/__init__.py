@@ -5,6 +5,6 @@ allows so far, so a cancellation or a comparison that rounding could tip widens 
 """
 
 from vkfuse_providers.oracle.estimate import Estimate, Values, are_equal
-from vkfuse_providers.oracle.groups import expected, expected_at
+from vkfuse_providers.oracle.groups import expected, expected_at, satisfies_equations
 
-__all__ = ["Estimate", "Values", "are_equal", "expected", "expected_at"]
+__all__ = ["Estimate", "Values", "are_equal", "expected", "expected_at", "satisfies_equations"]

@@ -12,7 +12,7 @@ from vkfuse_plan.composites import routines, transforms
 from vkfuse_plan.dtypes import DTYPES, NAMES, finfo_of, kind_of
 from vkfuse_plan.fusion import lowering
 from vkfuse_plan.layout import Shape
-from vkfuse_providers.oracle import steps, totals
+from vkfuse_providers.oracle import residuals, steps, totals
 from vkfuse_providers.oracle.estimate import (
     NO_ERROR,
     PRODUCT,
@@ -261,6 +261,17 @@ def _of_composite(group: plan.BaseComposite, given: _Given, operations: Mapping[
     compute, dtype = (routines.COMPOSITES | transforms.COMPOSITES)[name].compute, DTYPES[outputs[0].dtype]
     assert compute is not None
     return [_near(each.astype(dtype), tolerance(PRODUCT, dtype)) for each in compute(*operands, **options)]
+
+
+def satisfies_equations(group: plan.Group, inputs: Sequence[Values], result: Values) -> bool:
+    """Whether the group is a factorisation or a solve, and its flat result has a small enough residual."""
+    if not (isinstance(group, plan.HostGroup) and group.routine in residuals.RESIDUALS):
+        return False
+    given = _Given(list(map(Estimate, inputs)), ())
+    operands = [given.read(each.load, each.shape).value for each in group.operands]
+    _, shapes = routines.signature(group.routine, [(each.shape, each.dtype) for each in operands])
+    parts = np.split(result, np.cumsum([math.prod(shape) for shape in shapes[:-1]], dtype=int))
+    return residuals.ratio(group.routine, operands, list(map(np.reshape, parts, shapes))) <= residuals.MAX_RATIO
 
 
 def expected_at(

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from vkfuse_plan import dtypes, graph, layout, ops, plan
-from vkfuse_plan.composites import FLOATS, Composite, Use
+from vkfuse_plan.composites import FLOATS, Composite, Use, eliminations
 from vkfuse_plan.custom import ArrayType
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node
@@ -36,26 +36,38 @@ class Routine:
     real: tuple[int, ...] = ()
     is_complex: bool = False
     takes: tuple[DType, ...] = FLOATS + _COMPLEXES
-    # Whether some values raise LinAlgError.
-    can_fail: bool = True
+    # The message of the LinAlgError that some values raise, if any do.
+    failure: str | None = None
 
+
+_NO_EIGENVALUES, _NO_SVD = "Eigenvalues did not converge", "SVD did not converge: the matrix holds NaN or infinity"
+_REDUCED_SVD = functools.partial(np.linalg.svd, full_matrices=False)
 
 ROUTINES = {
-    "cholesky": Routine(np.linalg.cholesky, ("nn",), ("nn",)),
-    "det": Routine(np.linalg.det, ("nn",), ("",), can_fail=False),
-    "slogdet": Routine(np.linalg.slogdet, ("nn",), ("", ""), real=(1,), can_fail=False),
-    "inv": Routine(np.linalg.inv, ("nn",), ("nn",)),
-    "solve": Routine(np.linalg.solve, ("nn", "nr"), ("nr",)),
-    "eigh": Routine(np.linalg.eigh, ("nn",), ("n", "nn"), real=(0,)),
-    "eigvalsh": Routine(np.linalg.eigvalsh, ("nn",), ("n",), real=(0,)),
-    "eig": Routine(np.linalg.eig, ("nn",), ("n", "nn"), is_complex=True),
-    "eigvals": Routine(np.linalg.eigvals, ("nn",), ("n",), is_complex=True),
-    "qr": Routine(np.linalg.qr, ("mn",), ("mk", "kn"), can_fail=False),
-    "qr_complete": Routine(functools.partial(np.linalg.qr, mode="complete"), ("mn",), ("mm", "mn"), can_fail=False),
-    "svd": Routine(functools.partial(np.linalg.svd, full_matrices=False), ("mn",), ("mk", "k", "kn"), real=(1,)),
-    "svd_full": Routine(np.linalg.svd, ("mn",), ("mm", "k", "nn"), real=(1,)),
-    "svdvals": Routine(np.linalg.svdvals, ("mn",), ("k",), real=(0,)),
+    "cholesky": Routine(np.linalg.cholesky, ("nn",), ("nn",), failure="Matrix is not positive definite"),
+    "det": Routine(np.linalg.det, ("nn",), ("",)),
+    "slogdet": Routine(np.linalg.slogdet, ("nn",), ("", ""), real=(1,)),
+    "inv": Routine(np.linalg.inv, ("nn",), ("nn",), failure=eliminations.SINGULAR),
+    "solve": Routine(np.linalg.solve, ("nn", "nr"), ("nr",), failure=eliminations.SINGULAR),
+    "solve_lower": Routine(eliminations.solve_lower, ("nn", "nr"), ("nr",), failure=eliminations.SINGULAR),
+    "lu_factor": Routine(eliminations.lu_factor, ("mn",), ("mn", "k")),
+    "swap_elements": Routine(eliminations.swap_elements, ("p", "m"), ("m",), takes=FLOATS),
+    "eigh": Routine(np.linalg.eigh, ("nn",), ("n", "nn"), real=(0,), failure=_NO_EIGENVALUES),
+    "eigvalsh": Routine(np.linalg.eigvalsh, ("nn",), ("n",), real=(0,), failure=_NO_EIGENVALUES),
+    "eig": Routine(np.linalg.eig, ("nn",), ("n", "nn"), is_complex=True, failure=_NO_EIGENVALUES),
+    "eigvals": Routine(np.linalg.eigvals, ("nn",), ("n",), is_complex=True, failure=_NO_EIGENVALUES),
+    "qr": Routine(np.linalg.qr, ("mn",), ("mk", "kn")),
+    "qr_complete": Routine(functools.partial(np.linalg.qr, mode="complete"), ("mn",), ("mm", "mn")),
+    "svd": Routine(_REDUCED_SVD, ("mn",), ("mk", "k", "kn"), real=(1,), failure=_NO_SVD),
+    "svd_full": Routine(np.linalg.svd, ("mn",), ("mm", "k", "nn"), real=(1,), failure=_NO_SVD),
+    "svdvals": Routine(np.linalg.svdvals, ("mn",), ("k",), real=(0,), failure=_NO_SVD),
 }
+
+
+def failure_of(group: plan.Group) -> str | None:
+    """The message of the LinAlgError that the group can raise."""
+    routine = ROUTINES.get(group.routine) if isinstance(group, plan.HostGroup) else None
+    return routine.failure if routine else None
 
 
 def signature(name: str, operands: Sequence[tuple[Shape, DType]]) -> tuple[DType, list[Shape]]:
@@ -79,7 +91,7 @@ def signature(name: str, operands: Sequence[tuple[Shape, DType]]) -> tuple[DType
     if stack is None:
         shown = " and ".join(str(shape) for shape, _ in operands)
         raise ValueError(f"{name}: shapes {shown} do not fit each other")
-    lengths["k"] = min(lengths.get("m", 0), lengths["n"])
+    lengths["k"] = min(lengths.get("m", 0), lengths.get("n", 0))
     if routine.is_complex:
         dtype = dtypes.result_type(dtype, dtypes.COMPLEX64)
     elif len(routine.real) == len(routine.results):
@@ -102,7 +114,7 @@ def linalg(name: str, *args: Node) -> tuple[Node, ...]:
     use = Use(COMPOSITES[name], (), (), (ArrayType((sum(sizes),), dtype),))
     packed = Node(ops.COMPOSITE, args, shapes[0] if len(shapes) == 1 else (sum(sizes),), dtype, use)
     is_empty = any(arg.size == 0 for arg in args)
-    if ROUTINES[name].can_fail and not is_empty:
+    if ROUTINES[name].failure and not is_empty:
         graph.announced(packed)
     results = []
     for number, shape in enumerate(shapes):

@@ -14,7 +14,7 @@ const uint OWN_AT = NUMBERS_AT + NUMBER_WORDS * ${numbers}u;
 const uint AXES_AT = OWN_AT + ${own_words}u;
 const uint ACCESSES_AT = AXES_AT + 3u * AXES;
 
-#if $held_accesses
+#if $holds
 // A driver may fetch a parameter anew in each round of a loop and in each branch. So a kernel with registers to spare
 // reads all as it starts, and the compiler drops those that it does not use.
 const uint PARAMETERS = ACCESSES_AT + ${held_accesses}u * (AXES + 1u);

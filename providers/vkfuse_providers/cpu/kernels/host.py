@@ -39,7 +39,7 @@ class Stack:
         taken, given = taken * width, given * (2 if ROWS[group.result.dtype].kind == "c" else 1)
         times = next(effort for start, effort in _EFFORTS.items() if group.routine.startswith(start))
         # Small matrices take longer for their size.
-        rows, columns = (n + 8 for n in self._cores[0])
+        rows, columns = (n + 8 for n in (*self._cores[0], 1)[:2])
         self.effort = times * width * min(rows, columns) * max(rows * columns * width, taken, given)
         self.scratch_nbytes = 8 * (1 + math.prod(self._lengths)) * (taken + given)
 
@@ -56,7 +56,7 @@ class Stack:
         def run_part(part: Block) -> None:
             if group.routine.startswith("svd") and not np.isfinite(operands[0][part]).all():
                 # LAPACK may never return.
-                raise np.linalg.LinAlgError("SVD did not converge: the matrix holds NaN or infinity")
+                raise np.linalg.LinAlgError(routine.failure)
             results = routine.compute(*(each[part] for each in operands))
             for target, result in zip(outs, results if isinstance(results, tuple) else (results,), strict=True):
                 target[part] = result

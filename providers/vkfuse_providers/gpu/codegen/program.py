@@ -95,7 +95,10 @@ class Program:
     computed: dict[int, plan.ElementwiseGroup] = field(default_factory=dict)
 
     @classmethod
-    def for_group(cls, machine: Machine, group: plan.Group, choices: Choices | None = None) -> "Program":
+    def for_group(
+        cls, machine: Machine, group: plan.Group, choices: Choices | None = None, *, records: int = 0
+    ) -> "Program":
+        """`records` are further outputs of a few bytes, for a verdict."""
         page = machine.limits.page_nbytes
         reached: list[list[int]] = [[] for _ in range(group.input_count)]
         for step, shape in group.leaves():
@@ -103,6 +106,7 @@ class Program:
                 ends = layout.extent(Layout(shape, step.strides, step.offset))
                 reached[step.operand] += [end * ROWS[step.dtype].itemsize // page for end in ends]
         reached += [[0, (slot.nbytes - 1) // page] for slot in group.results()]
+        reached += [[0]] * records
         pages = [range(min(each), max(each) + 1) for each in reached]
         return cls(machine, group.input_count, len(reached), pages, choices or Choices())
 

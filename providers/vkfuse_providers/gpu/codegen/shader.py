@@ -343,6 +343,7 @@ class Source:
         threads: int | None = None,
         scratch: Sequence[int | None] = (),
         holds_parameters: bool = False,
+        own_words: int = OWN_WORDS,
     ) -> None:
         """Adds a dispatch of the kernel whose own part is `text`, after the libraries and the arrays.
 
@@ -361,8 +362,9 @@ class Source:
             bindings=bindings,
             numbers=len(self._numbers),
             number_words=self._number_nbytes // 4,
-            own_words=OWN_WORDS,
-            held_accesses=len(self.accesses) * holds_parameters,
+            own_words=own_words,
+            holds=int(holds_parameters),
+            held_accesses=len(self.accesses),
         )
         parts = [prelude(sorted(self.features)), *libraries, indexing, *self._arrays]
         parts += [*self._included, text]

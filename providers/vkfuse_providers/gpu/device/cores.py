@@ -1,8 +1,7 @@
 """What a device says of its processors and their tensor cores."""
 
 import ctypes
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vkfuse_providers.gpu.device.physical import AMD, API_1_3, INTEL, MESA, NVIDIA, Physical
@@ -65,6 +64,9 @@ class Cores:
     holds_lines: bool = False
     # lavapipe ends a thread's loops after so many rounds in all.
     max_loop_rounds: int | None = None
+    is_hardware: bool = True
+    # Whether float64 runs at about half the speed of float32, where most GPUs have a thirtieth or less.
+    has_fast_float64: bool = False
 
     @property
     def matrix_side(self) -> int:
@@ -138,7 +140,7 @@ def _speeds(device: Physical, *, is_for_data_centres: bool) -> Speeds:
 
 def find_cores(device: Physical) -> Cores:
     is_lavapipe = device.properties.vendorID == MESA and not device.is_hardware
-    return dataclasses.replace(_cores(device), max_loop_rounds=65535 if is_lavapipe else None)
+    return replace(_cores(device), max_loop_rounds=65535 if is_lavapipe else None)
 
 
 def _cores(device: Physical) -> Cores:
@@ -153,12 +155,16 @@ def _cores(device: Physical) -> Cores:
     # Cards before Volta hold 64 warps too, and have no tensor cores.
     speeds = _speeds(device, is_for_data_centres=is_for_data_centres and shape is not None)
     is_nvidia = device.properties.vendorID == NVIDIA
+    cores = Cores(count, speeds=speeds, has_close_exp2=is_nvidia, has_subgroups_of_32=is_nvidia)
+    has_fast_float64 = not device.is_hardware or (is_for_data_centres and shape is not None)
+    cores = replace(cores, is_hardware=device.is_hardware, has_fast_float64=has_fast_float64)
     if shape is None:
-        return Cores(count, speeds=speeds, has_close_exp2=is_nvidia, has_subgroups_of_32=is_nvidia)
+        return cores
     sizes = device.query("Properties", "SubgroupSizeControlProperties")
     subgroup_size = min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize)
     is_even = len(set(shape)) == 1 and shape[0] ** 2 == 8 * subgroup_size
     is_packable = is_even and device.properties.vendorID in (NVIDIA, MESA)
     is_slow = are_matrices_slow(device.properties.vendorID, sizes.minSubgroupSize)
     threads = _matrix2_threads(device)
-    return Cores(count, subgroup_size, shape, threads, is_packable, is_slow, speeds, is_nvidia, is_nvidia)
+    cores = replace(cores, subgroup_size=subgroup_size, matrix_shape=shape, matrix2_threads=threads)
+    return replace(cores, has_packable_matrices=is_packable, has_slow_matrices=is_slow)

@@ -167,7 +167,7 @@ class Bound:
 
     def _conclude(self, records: Block, found: memoryview, verdicts: Sequence[Verdict], _done: object) -> None:
         self._memory.free((records,))
-        for verdict, (group, parts) in zip(verdicts, self._joined.checks, strict=True):
+        for verdict, (judge, parts) in zip(verdicts, self._joined.checks, strict=True):
             if found[parts[0].start]:
-                verdict.error = group.error(*[bytes(found[part]) for part in parts])
+                verdict.error = judge(*[bytes(found[part]) for part in parts])
             verdict.open()

@@ -1,6 +1,9 @@
 """Checks that do not wait for the device. What they find comes back with the submission that they are in."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from typing import Self, TypeAlias
+
+from numpy.linalg import LinAlgError
 
 from vkfuse_plan import plan
 from vkfuse_plan.dtypes import ROWS
@@ -8,21 +11,36 @@ from vkfuse_providers.gpu.runtime.memory import DeviceMemory
 from vkfuse_providers.gpu.runtime.slabs import Pages
 from vkfuse_providers.gpu.runtime.stream import Stream
 from vkfuse_providers.gpu.tasks.cookbook import Cookbook
+from vkfuse_providers.gpu.tasks.recipe import Recipe
 from vkfuse_providers.gpu.tasks.routine import Routine
 from vkfuse_providers.spec import Awaited, Verdict
 from vkfuse_providers.tuning import Choices
 
+# From the bytes of a task's records, what it raises. It raises nothing if their first byte is 0.
+Judge: TypeAlias = Callable[..., Exception | None]
+
 
 class Check(Routine):
-    """Downloads close a submission, when the operands may be gone. So it first copies them to records of its own."""
+    """Its recipe's last outputs are records of its own: downloads close a submission, when other arrays may be gone."""
 
-    def __init__(self, group: plan.CheckGroup, cookbook: Cookbook, stream: Stream, memory: DeviceMemory) -> None:
-        self.group = group
+    def __init__(
+        self, recipe: Recipe, record_nbytes: Sequence[int], judge: Judge, stream: Stream, memory: DeviceMemory
+    ) -> None:
+        super().__init__(recipe, stream, memory)
+        self.record_nbytes, self.judge = record_nbytes, judge
+        self.scratch = [*record_nbytes, *self.scratch]
+
+    @classmethod
+    def of(cls, group: plan.CheckGroup, cookbook: Cookbook, stream: Stream, memory: DeviceMemory) -> Self:
         loads = tuple(load for load in (group.faulty, group.found) if load is not None)
         copies = plan.ElementwiseGroup((), plan.Expression(loads, (0, *range(len(loads)))))
-        super().__init__(cookbook.recipe(copies, Choices()), stream, memory)
-        self.record_nbytes = [ROWS[load.dtype].itemsize for load in loads]
-        self.scratch = [*self.record_nbytes, *self.scratch]
+        nbytes = [ROWS[load.dtype].itemsize for load in loads]
+        return cls(cookbook.recipe(copies, Choices()), nbytes, group.error, stream, memory)
+
+    @classmethod
+    def of_routine(cls, recipe: Recipe, failure: str, stream: Stream, memory: DeviceMemory) -> Self:
+        """For a factorisation or a solve, whose kernels set a word if it fails."""
+        return cls(recipe, [4], lambda word: LinAlgError(failure) if any(word) else None, stream, memory)
 
     def __call__(
         self, inputs: Sequence[Pages], outputs: Sequence[Pages], scalars: Sequence[bytes], /
@@ -34,7 +52,7 @@ class Check(Routine):
             stream.deliver(verdict)
             for record in records:
                 self._memory.free(record)
-            verdict.error = self.group.error(*map(bytes, values))
+            verdict.error = self.judge(*map(bytes, values))
             verdict.open()
 
         try:

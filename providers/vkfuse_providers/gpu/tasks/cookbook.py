@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from vkfuse_plan import plan
+from vkfuse_plan.composites.routines import failure_of
 from vkfuse_plan.recent import Recent
 from vkfuse_plan.size_classes import SizeClasses, Trial
 from vkfuse_providers.gpu.codegen.program import Machine, Program
@@ -30,7 +31,7 @@ _MAX_DISPATCHES = 32
 
 
 def new_recipe(machine: Machine, group: plan.Group, choices: Choices, pairs: InPlace = ()) -> Recipe:
-    program = Program.for_group(machine, group, choices)
+    program = Program.for_group(machine, group, choices, records=int(failure_of(group) is not None))
     # Such an input is read through its output's binding, as the others promise not to share what they read.
     if moved := {operand: program.input_count + output for output, operand in pairs}:
         group = plan.with_arguments(

@@ -6,10 +6,9 @@ from collections.abc import Callable, Hashable, MutableMapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from vkfuse_plan import plan
 from vkfuse_providers.gpu.runtime.slabs import aligned
 from vkfuse_providers.gpu.runtime.stream import Stream
-from vkfuse_providers.gpu.tasks.checks import Check
+from vkfuse_providers.gpu.tasks.checks import Check, Judge
 from vkfuse_providers.gpu.tasks.linkage import RECORD_NBYTES, Linkage
 from vkfuse_providers.gpu.tasks.recipe import Recipe
 from vkfuse_providers.gpu.tasks.routine import Routine
@@ -56,7 +55,7 @@ class Joined:
         self._sources, self._positions = linkage.sources, linkage.positions
         self.outer_count, self.written, self.scalar_count = flow.outer_count, linkage.written, linkage.scalar_count
         self.records_nbytes = RECORD_NBYTES * len(linkage.record_starts)
-        # For each check, its group and where its records begin and end.
+        # For each check, its judge and where its records begin and end.
         self.checks = [self._check(routines[part], records) for part, records in linkage.checks]
         no_scalars = [b""] * max([len(part.scalars) for part in flow.parts])
         blanks = {each: _blank_parameters(each.recipe, no_scalars) for each in set(routines)}
@@ -68,9 +67,9 @@ class Joined:
         self.cuts = Cuts(linkage.links, linkage.in_order([each.dispatches for each in routines]), stream)
 
     @staticmethod
-    def _check(check: Routine, starts: Sequence[int]) -> tuple[plan.CheckGroup, list[slice]]:
+    def _check(check: Routine, starts: Sequence[int]) -> tuple[Judge, list[slice]]:
         assert isinstance(check, Check)
-        return check.group, [slice(start, start + n) for start, n in zip(starts, check.record_nbytes, strict=True)]
+        return check.judge, [slice(start, start + n) for start, n in zip(starts, check.record_nbytes, strict=True)]
 
     def filler(self, lasting: tuple[int, ...]) -> Callable[[bytes], bytes]:
         """From a run's words, as `Linkage.sources` lists them, its parameters."""

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from vkfuse._autodiff.rules.reductions import product_of_others
 from vkfuse._core.tape import tapes, with_gradient
-from vkfuse_plan import dtypes, graph
+from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.composites import routines
 from vkfuse_plan.expressions.terms import Term, call, summed_to, where
 from vkfuse_plan.graph import Node
@@ -29,6 +29,25 @@ def _inverse(x: Term) -> Term:
 
 def _solved(a: Term, b: Term) -> Term:
     return _run("solve", a, b)[0]
+
+
+def _flipped(x: Node, *axes: int) -> Node:
+    shape, strides, offset = layout.dense(x.shape)
+    for axis in axes:
+        offset += (shape[axis] - 1) * strides[axis]
+    steps = tuple(-step if axis in axes else step for axis, step in enumerate(strides, -len(shape)))
+    return graph.view(x, layout.Layout(shape, steps, offset)) if x.size else x
+
+
+def solved_triangular(a: Node, b: Node, *, is_lower: bool) -> Node:
+    """With its rows and columns in reverse, an upper triangle is a lower one."""
+    if is_lower:
+        return linalg("solve_lower", a, b)[0]
+    return _flipped(linalg("solve_lower", _flipped(a, -2, -1), _flipped(b, -2))[0], -2)
+
+
+def _solved_upper(a: Term, b: Term) -> Term:
+    return Term(solved_triangular(a.node, b.node, is_lower=False))
 
 
 def _row(vectors: Term) -> Term:
@@ -81,9 +100,32 @@ def _solve(grad: Term, results: Results, a: Term, b: Term) -> tuple[Term, Term]:
     return -(by_b @ results[0].mT), by_b
 
 
+def _solve_lower(grad: Term, results: Results, a: Term, b: Term) -> tuple[Term, Term]:
+    by_b = _solved_upper(a.mT, grad)
+    return where(_below(a) >= 0, -(by_b @ results[0].mT), 0), by_b
+
+
+def _lu_factors(grad: Term, results: Results, x: Term) -> Term:
+    (factors, pivots), n = results, x.shape[-1]
+    if x.shape[-2] != n:
+        raise TypeError(f"grad: lu of shape {x.shape} cannot be differentiated, only that of a square matrix")
+    below = _below(x)
+    lower, upper = where(below > 0, factors, below.equals(0).like(x)), where(below > 0, 0, factors)
+    inner = where(below > 0, lower.mT @ where(below > 0, grad, 0), where(below > 0, 0, grad) @ upper.mT)
+    swapped = _solved_upper(lower.mT, _solved_upper(upper, inner.mT).mT)
+    real = call("real", pivots) if x.is_complex else pivots
+    rows = Term(graph.positions(n, dtypes.INT32)).like(real)
+    (order,) = routines.linalg("swap_elements", real.node, rows.node)
+    return rows.reshape(n, 1).equals(_row(Term(order))).like(x) @ swapped
+
+
+def _constant(grad: Term, results: Results, *operands: Term) -> None:
+    """For results that only count rows."""
+
+
 def _cholesky(grad: Term, results: Results, x: Term) -> Term:
     upper = results[0].mT
-    return 0.5 * _solved(upper, _solved(upper, _mirrored_lower(upper @ grad)).mT)
+    return 0.5 * _solved_upper(upper, _solved_upper(upper, _mirrored_lower(upper @ grad)).mT)
 
 
 def _eigenvalues(grad: Term, vectors: Term) -> Term:
@@ -109,7 +151,7 @@ def _qr(by_q: Term, by_r: Term, q: Term, r: Term, x: Term) -> Term:
         by_q = by_q + x.part(-1, m, n) @ further.mT
         square = _qr(by_q, by_r.part(-1, 0, m), q, r.part(-1, 0, m), x.part(-1, 0, m))
         return Term(graph.concat([square.node, (q @ further).node], len(x.shape) - 1))
-    return _solved(r, (by_q + q @ _mirrored_lower(r @ by_r.mT - by_q.mT @ q)).mT).mT
+    return _solved_upper(r, (by_q + q @ _mirrored_lower(r @ by_r.mT - by_q.mT @ q)).mT).mT
 
 
 def _zeros_like(x: Term) -> Term:
@@ -151,6 +193,9 @@ LINALG: dict[str, tuple[Formula, ...]] = {
     "slogdet": (_determinant_sign, lambda grad, results, x: _each_matrix(grad) * _inverse(x).mT),
     "inv": (lambda grad, results, x: -(results[0].mT @ grad @ results[0].mT),),
     "solve": (_solve,),
+    "solve_lower": (_solve_lower,),
+    "lu_factor": (_lu_factors, _constant),
+    "swap_elements": (_constant,),
     "eigh": (lambda grad, results, x: _eigenvalues(grad, results[1]), _eigenvectors),
     "eigvalsh": (lambda grad, results, x: _eigenvalues(grad, _run("eigh", x)[1]),),
     "eig": (lambda grad, results, x: _general_eigenvalues(grad, results[1], x), _general_eigenvectors),
@@ -174,7 +219,7 @@ def _reverse(name: str, number: int, results: Sequence[Node], grad: Node, _: Nod
     # With their rules again, for a tape further out.
     terms = list(map(Term, _with_rules(name, results, args)))
     found = LINALG[name][number](Term(grad), terms, *map(Term, args))
-    each_arg = found if isinstance(found, tuple) else (found,)
+    each_arg = found if isinstance(found, tuple) else (found,) * len(args)
     return [None if x is None else summed_to(x.node, arg.shape) for x, arg in zip(each_arg, args, strict=True)]
 
 

@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
 from vkfuse_providers.gpu.kernels.composites import attention, covariance, windows
+from vkfuse_providers.gpu.kernels.linalg import routines
 
 
 class CompositeKernel(Protocol):
@@ -17,3 +18,4 @@ class CompositeKernel(Protocol):
 # By the name of a composite or a routine.
 KERNELS: dict[str, CompositeKernel] = {"attention": attention, "covariance": covariance}
 KERNELS |= {"window_sum": windows, "window_rank": windows}
+KERNELS |= dict.fromkeys(routines.EMITTERS, routines)
