@@ -22,7 +22,7 @@ from benchmarks.overhead import overhead
 from benchmarks.record import Result
 from benchmarks.replay import replay
 from benchmarks.resnet import resnet
-from benchmarks.science import factorisations, large_arrays
+from benchmarks.science import factorisations, large_arrays, transforms
 from benchmarks.science.images import images
 from benchmarks.science.npbench import npbench
 from benchmarks.training import training
@@ -49,6 +49,7 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "sort": large_arrays.sorts,
     "cumsum": large_arrays.running_sums,
     "bins": large_arrays.bins,
+    "fft": transforms.fft,
     "monte-carlo": monte_carlo,
     "workers": processes.workers,
     "worker-cost": processes.worker_cost,

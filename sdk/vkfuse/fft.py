@@ -11,9 +11,8 @@ from vkfuse._array import Array, Like, wrap_in_order
 from vkfuse._conversion import asarray, promoted
 from vkfuse._core.basic_indexing import Axis, as_axes, as_axis
 from vkfuse._functions.joining import roll
-from vkfuse_plan import dtypes
+from vkfuse_plan import dtypes, plan
 from vkfuse_plan.composites import transforms
-from vkfuse_plan.plan import Transform
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift", "ihfft", "irfft",
@@ -23,10 +22,10 @@ __all__ = [
 Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 Numbers: TypeAlias = Sequence[int] | None
 
-_OPPOSITE: dict[Norm, Norm] = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
+_OPPOSITE: dict[Norm, plan.Norm] = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-def _transform(name: Transform, x: Like, n: int | None, axis: SupportsIndex, norm: Norm) -> Array:
+def _transform(name: plan.Transform, x: Like, n: int | None, axis: SupportsIndex, norm: Norm) -> Array:
     (x,) = promoted(x, at_least=float)
     if name == "rfft" and dtypes.kind_of(x.dtype) == "c":
         raise TypeError(f"rfft: takes real numbers, not {x.dtype}")
@@ -38,7 +37,8 @@ def _transform(name: Transform, x: Like, n: int | None, axis: SupportsIndex, nor
         raise ValueError(f"{name}: needs at least one point, not {n}")
     is_rounded = name == "irfft" and x.dtype == dtypes.FLOAT16 and dtypes.follows_numpy.get()
     x = x.astype(dtypes.result_type(x.dtype, dtypes.FLOAT32 if name == "rfft" else dtypes.COMPLEX64), copy=False)
-    result = wrap_in_order(transforms.fft(name, x.node, axis, n, norm or "backward"), x)
+    norm = _OPPOSITE[_OPPOSITE[norm]]  # Python's own string
+    result = wrap_in_order(transforms.fft(name, x.node, axis, n, norm), x)
     return result.astype(dtypes.FLOAT16) if is_rounded else result
 
 
@@ -66,7 +66,7 @@ def ihfft(x: Like, /, n: int | None = None, axis: int = -1, norm: Norm = "backwa
     return rfft(x, n, axis, _OPPOSITE.get(norm, norm)).conj()
 
 
-def _over_axes(last: Transform, others: Transform, x: Like, s: Numbers, axes: Numbers, norm: Norm) -> Array:
+def _over_axes(last: plan.Transform, others: plan.Transform, x: Like, s: Numbers, axes: Numbers, norm: Norm) -> Array:
     """One transform along the last of `axes` and another along the rest. Real values come first or last."""
     x = asarray(x).copy("K")
     axes = range(-(x.ndim if s is None else len(s)), 0) if axes is None else axes

@@ -36,6 +36,7 @@ def test_common_kernels_stay_shallow(start_daemon, tmp_path):
         vf.sin(x) * vf.tanh(x) + vf.log1p(abs(x) ** x),
         vf.log(vf.exp(x).sum(axis=0)),
         vf.nn.softmax(x),
+        vf.log(abs(vf.fft.rfft(x))),
         vf.nn.layer_norm(x, 64),
         vf.nn.gelu(x @ x.T),
     ):

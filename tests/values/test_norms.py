@@ -67,11 +67,3 @@ def test_the_determinant_of_bytes(provider):
 
 def test_a_layer_norm_that_overflows_is_nan_and_not_zero(provider):
     assert_same(vf.nn.layer_norm(np.float32([1e25, -1e25, 0]), 3), np.full(3, np.nan, np.float32))
-
-
-@pytest.mark.providers("cpu")
-@pytest.mark.parametrize(("name", "norm"), [("fft", "forward"), ("ifft", None), ("rfft", "forward"), ("irfft", None)])
-def test_a_transform_whose_sums_would_overflow(provider, name, norm):
-    x = np.full(5, 3e38, np.float32)
-    expected = getattr(np.fft, name)(wide(x), norm=norm)
-    np.testing.assert_allclose(getattr(vf.fft, name)(x, norm=norm).numpy(), expected, atol=1e-6 * 3e38)

@@ -247,7 +247,7 @@ class GpuProvider(Provider[Pages]):
         return self._tuner.task(group, functools.partial(self._routine, group))
 
     fused_elementwise = fused_reduction = matmul_epilogue = assign = concat = scan = scatter = sort = _task
-    fused_matmul = rowwise = convolution = channels_last_convolution = composite = _task
+    fused_matmul = rowwise = convolution = channels_last_convolution = fused_fft = composite = _task
 
     def in_place(self, group: plan.Group, pairs: InPlace) -> Task[Pages]:
         return self._tuner.task_in_place(group, functools.partial(self._routine, group, pairs=pairs))

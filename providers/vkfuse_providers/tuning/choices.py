@@ -30,6 +30,7 @@ FAMILIES: dict[str, tuple[str, ...]] = {
     "double_tile": tuple(tile.name for tile in UNMEASURED.double_tiles),
     "attention": ("tiles", "few", "tensor", "tensor2"),
     "sort": ("merge", "radix"),
+    "fft": ("general", "fixed"),
     "split_k": ("1", "2", "3", "4", "6", "8", "16", "32", "64", "128", "512"),
     "buffers": ("single", "double"),
     "run": ("1", "2", "4", "8", "16", "32", "64", "128"),

@@ -70,6 +70,7 @@ GRAPHS = {
     "rows": lambda m, n, i: (vf.nn.softmax(lazy(m, n), -1), vf.nn.log_softmax(lazy(m + 9, n)[i:], 0)),
     "rows that may be one": lambda m, n, i: two_rows(n, i, m % 3),
     "scans": lambda m, n, i: (vf.cumsum(lazy(m, n), axis=0), vf.cumsum(lazy(m * n + 9)[i:])),
+    "transforms": lambda m, n, i: (vf.fft.rfft(lazy(m, n + 9)[:, i:], 90), abs(vf.fft.fft(lazy(97, m * n), axis=0))),
     "sorts": lambda m, n, i: (vf.sort(lazy(3, m * n)), vf.topk(lazy(m, n + 9, dtype="float64"), i + 1)[1]),
     "assignments": lambda m, n, i: written(lazy(m + 9, n), np.s_[i : i + m, ::-2], lazy(m, 1)),
     "scatters": lambda m, n, i: written(lazy(m, 5), lazy(n, dtype="int32"), 1),

@@ -11,6 +11,7 @@ from vkfuse_providers.gpu.codegen.program import MAX_INDEX, Program, Slots
 from vkfuse_providers.gpu.kernels.complex_parts import running_sum, scatter_parts
 from vkfuse_providers.gpu.kernels.composites import KERNELS
 from vkfuse_providers.gpu.kernels.elementwise import assign, concat, elementwise
+from vkfuse_providers.gpu.kernels.fft.transform import fft
 from vkfuse_providers.gpu.kernels.products.convolution import convolution
 from vkfuse_providers.gpu.kernels.products.matmul import fused_matmul, matmul
 from vkfuse_providers.gpu.kernels.reduction import reduction
@@ -65,6 +66,8 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
             raise Declined("it sorts only real numbers")
         case plan.ScanGroup():
             scan(program, group, outputs)
+        case plan.FftGroup():
+            fft(program, group, outputs)
         case plan.ScatterGroup():
             scatter(program, group, outputs)
         case plan.SortGroup():
@@ -72,7 +75,7 @@ def emit(program: Program, group: plan.Group, outputs: Slots) -> None:
         case plan.BaseComposite() if (kernel := KERNELS.get(group.signature().name)) and kernel.takes(program, group):
             kernel.emit(program, group, outputs, _compute_copies)
         case _:
-            if not isinstance(group, plan.Pattern) or isinstance(group, plan.FftGroup):
+            if not isinstance(group, plan.Pattern):
                 raise Declined("its kernel leaves these operands to NumPy")
             targets = list(zip(lowering.definition(group), outputs, strict=True))
             _compute(program, targets, rowwise=not isinstance(group, plan.RowwiseGroup))

@@ -124,13 +124,13 @@ class Kept:
         if (sighting := self._sightings.get(wish)) is None:
             return False
         stale_at, sighting.seen_at, sighting.due_at = min(sighting.seen_at, now - PATIENCE), now, now + PATIENCE
-        largest = max(wish.sources, key=lambda block: block.nbytes)
-        if not self._may_copy(largest, nbytes):
+        largest = max(wish.sources, key=lambda block: block.nbytes, default=None)
+        if largest is not None and not self._may_copy(largest, nbytes):
             self._drop([each for each in self.by_source[largest] if each.last_use() < stale_at])
         if not self._has_room(nbytes) and self._swept_at < now:
             self._swept_at = now
             self._drop([each for each in self._results.values() if each.last_use() < stale_at])
-        return self._may_copy(largest, nbytes) and self._has_room(nbytes)
+        return (largest is None or self._may_copy(largest, nbytes)) and self._has_room(nbytes)
 
     def _may_copy(self, source: Block, nbytes: int) -> bool:
         copies = self.by_source.get(source, ())

@@ -53,7 +53,7 @@ def _use(recipe: Recipe, marked: Marked) -> Use | None:
     inputs = [slot for slot in _slots(own) if slot not in marked.slots]
     results = [slot for slot in _slots(later) if slot in marked.slots]
     is_pure = _written(own).issubset(marked.slots) and _written(later).isdisjoint(results)
-    if not (is_pure and inputs and results and max(inputs) < recipe.outline.input_count):
+    if not (is_pure and results and all(slot < recipe.outline.input_count for slot in inputs)):
         return None
     scalars = dict.fromkeys([number for each in own for number in each.numbers if isinstance(number, int)])
     return Use(tuple(inputs), tuple(scalars), tuple(results), marked.dispatches)
