@@ -32,7 +32,9 @@ def _case(bench: Bench, name: str, formula: Callable[..., Any], shape: tuple[int
     oracle = Oracle((len(x), *expected.shape), -1, expected, bound, in_norm=True, dtype=result.name)
     ways = {key: Way(peer, formula, {}) for key, peer in _PEERS.items()}
     demands: Amounts = {"memory": x.nbytes + len(x) * expected.size * result.itemsize}
-    return Inputs(bench.with_cupy(), x).case(f"{name}, {label(shape)} {dtype}", lambda x: formula(vf, x), ways, oracle, demands)
+    return Inputs(bench.with_cupy(), x).case(
+        f"{name}, {label(shape)} {dtype}", lambda x: formula(vf, x), ways, oracle, demands
+    )
 
 
 def _prime_from(n: int) -> int:

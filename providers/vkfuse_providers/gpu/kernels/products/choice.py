@@ -28,6 +28,7 @@ _MAX_HALVES_CHUNK = 16 * FOLD
 # Of the tiles that stand in for a product in halves. Larger ones would take longer for a single line.
 _STAND_IN_SIDE = 64
 # Weights that stay are packed once. Whether these will is not known, so their packing counts for this share.
+# A stack of different matrices is seldom weights, and counts in full.
 _WEIGHTS_SHARE = 0.5
 # The elements of partial products that are worth making to fill the GPU, and to reach its tensor cores at all.
 _MAX_PARTIAL_SIZE, _MAX_TENSOR_PARTIAL_SIZE = 1 << 26, 1 << 29
@@ -55,6 +56,8 @@ class _Problem(NamedTuple):
     is_centred: bool
     is_symmetric: bool
     weights_side: int
+    # The part of packing the weights that counts.
+    weights_share: float
     # Of a convolution: its taps, and its padded pixels for each output, in sixteenths.
     taps: int
     pixels: int
@@ -69,8 +72,9 @@ class _Problem(NamedTuple):
         images, side = product.convolution and Images(product.convolution), product.weights_side
         taps, pixels = (math.prod(images.taps), -(-16 * images.pixel_count // (n, m)[side])) if images else (1, 16)
         device = program.speeds, machine.cores.count, program.limits.page_nbytes, machine.spare_nbytes
-        dtype, is_centred = product.a.dtype, product.centred is not None
-        return cls(stack, m, n, product.k, dtype, is_centred, product.is_symmetric, side, taps, pixels, *device)
+        kind = product.a.dtype, product.centred is not None, product.is_symmetric
+        share = 1.0 if images is None and any(product.b.strides[:-2]) else _WEIGHTS_SHARE
+        return cls(stack, m, n, product.k, *kind, side, share, taps, pixels, *device)
 
 
 def _grain(problem: _Problem, method: str, tile: Tile) -> int:
@@ -184,7 +188,7 @@ def _chunk(problem: _Problem, method: str, tile: Tile, wanted: int) -> int:
 def _packing(problem: _Problem, method: str, chunk: int) -> tuple[float, float]:
     """The further dispatches of one pass, and their traffic for one matrix."""
     weights, other = _packed_nbytes(problem, chunk)
-    dispatches, nbytes = _WEIGHTS_SHARE, 2 * _WEIGHTS_SHARE * weights
+    dispatches, nbytes = problem.weights_share, 2 * problem.weights_share * weights
     if method != "packed_weights":
         dispatches, nbytes = dispatches + 1, nbytes + 2 * other
     if problem.dtype != "float16":  # the stand-in, which runs beside the product, and the scales of whole images
