@@ -1,5 +1,6 @@
 """The lazy array, and the ways to make one for a node."""
 
+import math
 import sys
 from collections.abc import Callable, Collection, Iterator
 from types import FunctionType, ModuleType
@@ -160,7 +161,7 @@ def wrap_in_order(node: Node, *operands: object) -> Array:
                 born = each.born
             if each.follows_numpy:
                 follows_numpy = True
-            if each.element_strides:
+            if each.element_strides and memory_order.may_reorder(each.element_strides):
                 is_strided = True
         elif type(each) is np.ndarray and not each.flags.c_contiguous:
             is_strided = True
@@ -222,11 +223,13 @@ def view_of(x: Array, chosen: Layout, *, is_writable: bool = True) -> Array:
     if (
         alias is not None and alias.layout is alias.family.dense and x.element_strides is None
         and is_writable and not x.is_scalar and node.op != ops.VIEW and alias.family.base() is not None
-        and clock.now - x.born < AGEING and 0 not in (shape := chosen.shape) and shape != node.shape
+        and clock.now - x.born < AGEING and 0 not in (shape := chosen.shape) and chosen != alias.layout
     ):  # fmt: skip
         # Loops make so many parts of whole arrays that the general steps below would take a third of their time.
         clock.now += 1
-        view = Array(summary(Node(ops.VIEW, (node,), shape, node.dtype, chosen)), x.born, x.follows_numpy)
+        view = Array(part := Node(ops.VIEW, (node,), shape, node.dtype, chosen), x.born, x.follows_numpy)
+        if 4 * math.prod(shape) <= math.prod(node.shape):
+            summary(part)
         view.is_scalar = False
         if chosen.strides != layout.dense(shape).strides:
             view.element_strides = chosen.strides
@@ -251,4 +254,7 @@ def fitted(values: Node, shape: Shape) -> Node:
 
 def write_into(x: Array, region: Layout, source: Array, values: Node) -> None:
     """`values` have the dtype of `x` and the shape of `region`, and were made from `source`."""
-    views.write(x, region, lambda base, target: graph.assign(base, target, values), wrap(values, x, source).born)
+    clock.now += 1
+    if clock.now - (born := x.born if x.born < source.born else source.born) > AGEING:
+        born = wrap(values, x, source).born
+    views.write(x, region, lambda base, target: graph.assign(base, target, values), born)

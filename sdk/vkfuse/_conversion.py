@@ -301,7 +301,7 @@ def _list_beside(items: Any, other: Any) -> Array:
 
 def as_array(x: Like, beside: object = None) -> Array:
     """`asarray` for an operand. Python floats are not rounded to float32 where `beside` widens or would blur them."""
-    return _list_beside(x, beside) if isinstance(x, list | tuple) else asarray(x)
+    return x if type(x) is Array else _list_beside(x, beside) if isinstance(x, list | tuple) else asarray(x)
 
 
 def as_operand(x: Like, beside: object = None) -> Operand:
@@ -310,6 +310,8 @@ def as_operand(x: Like, beside: object = None) -> Operand:
         return x.node
     if type(x) in _NUMBERS:
         return x  # type: ignore[return-value]
+    if type(x) is np.float64:
+        return graph.Node(ops.CONSTANT, (), (), dtypes.FLOAT64, x)
     if isinstance(x, np.generic):
         return graph.constant(x, dtypes.supported(x.dtype))
     return (x if isinstance(x, Array) else as_array(x, beside)).as_operand()
@@ -317,6 +319,9 @@ def as_operand(x: Like, beside: object = None) -> Operand:
 
 def promoted(*values: Like, are_numbers_weak: bool = False, at_least: OperandType = dtypes.BOOL) -> list[Array]:
     """`values` as arrays of one dtype. Python's floats go straight to it, without a stop at float32."""
+    arrays_only = [each for each in values if type(each) is Array]
+    if len(arrays_only) == len(values) and at_least is dtypes.BOOL and len({x.node.dtype for x in arrays_only}) == 1:
+        return arrays_only
     kinds: list[Any] = [graph.type_of(x.as_operand()) if isinstance(x, Array) else x.__class__ for x in values]
     arrays = [
         None if isinstance(kind, type) and kind in _NUMBERS else asarray(x)

@@ -212,7 +212,7 @@ def apply_to_two(name: str, a: Operand, b: Operand) -> Node:
     if type(a) is Node:
         if type(b) is Node:
             if (result := ops.uncast_result(name, a.dtype, b.dtype)) is not None:
-                shape = a.shape if not b.shape or a.shape == b.shape else common_shape(name, (a, b))
+                shape = b.shape if not a.shape else a.shape if b.shape in (a.shape, ()) else common_shape(name, (a, b))
                 return Node(name, (a, b), shape, result)
         elif (weak := _WEAK.get(type(b))) and (result := ops.uncast_result(name, a.dtype, weak)) is not None:
             return Node(name, (a, Node(ops.CONSTANT, (), (), a.dtype, a.dtype.type(b))), a.shape, result)

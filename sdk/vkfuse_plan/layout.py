@@ -36,7 +36,8 @@ def dense(shape: Shape) -> Layout:
 
 
 def permuted(layout: Layout, axes: Sequence[int]) -> Layout:
-    return Layout(tuple(layout.shape[a] for a in axes), tuple(layout.strides[a] for a in axes), layout.offset)
+    shape, strides, offset = layout
+    return Layout(tuple([shape[axis] for axis in axes]), tuple([strides[axis] for axis in axes]), offset)
 
 
 def broadcast(layout: Layout, shape: Shape) -> Layout:

@@ -9,7 +9,7 @@ from support.effort import pick
 import vkfuse as vf
 import vkfuse.numpy as vnp
 from vkfuse._core import history, runs, views
-from vkfuse._core.loop_plans import LoopPlans
+from vkfuse._core.loop_plans import Limits, LoopPlans
 
 _N = 150
 # `i` and `j` are below _N - 9, and `k` is at least 2. What lies outside a slice must not reach a result.
@@ -43,8 +43,9 @@ UNSUITED = ["x[i] = b[i, :k].argmax()", "a[:k, :2] = (b[:2, :k] + 1).T", "x[:k] 
 
 
 @pytest.fixture(autouse=True)
-def _moves_any_size(monkeypatch):
-    monkeypatch.setattr(runs, "_max_moving_nbytes", lambda _: 1 << 28)
+def _moves_any_size(monkeypatch, provider):
+    if provider == "cpu":
+        monkeypatch.setattr(runs, "_moving_limits", lambda _: Limits(1 << 28, 1 << 28))
 
 
 def _scope(xp, dtype):
@@ -84,15 +85,18 @@ def test_later_blocks_bring_no_new_plan_or_size(provider, monkeypatch, statement
     moved, plan = [], LoopPlans.plan
     monkeypatch.setattr(LoopPlans, "plan", lambda *args: moved.append(plan(*args)) or moved[-1])
     _check([statement], "float64", _steady(10))
-    assert moved[-1] is not None and moved[-1].planned is moved[-2].planned
+    assert moved[-1].scalars and moved[-1].planned is moved[-2].planned
 
 
 @pytest.mark.one_gpu
-@pytest.mark.parametrize("dtype", pick(quick=["float64"], thorough=["float64", "int32", "uint8"]))
-def test_the_device_takes_them(provider, dtype):
-    before = vf.stats()["fallbacks"]
-    _check(pick(quick=[MOVING[number] for number in (1, 3, 6)], thorough=MOVING), dtype, _steady(6))
-    assert vf.stats()["fallbacks"] == before
+@pytest.mark.parametrize("dtype", pick(quick=["float64"], thorough=["float64", "int32", "complex128"]))
+def test_the_device_replays_them(provider, dtype):
+    statements = pick(quick=[MOVING[number] for number in (1, 3, 6)], thorough=MOVING[:9] + MOVING[10:13])
+    before = vf.stats()
+    _check(statements, dtype, _steady(10))
+    after = vf.stats()
+    assert after["fallbacks"] == before["fallbacks"]
+    assert provider == "cpu" or after["plans_replayed"] >= before["plans_replayed"] + 2
 
 
 @pytest.mark.providers("cpu")
@@ -133,8 +137,8 @@ def test_nested_loops_are_cut_along_the_inner_one_and_give_the_same_bits_each_ti
 
 @pytest.mark.providers("cpu")
 def test_a_lazy_array_whose_rows_a_loop_reads_is_computed_once(provider):
-    source, out = vnp.arange(700.0 * 200).reshape(700, 200) * 2, vnp.zeros((700, 200))
-    for i in range(1, 700):
+    source, out = vnp.arange(1400.0 * 50).reshape(1400, 50) * 2, vnp.zeros((1400, 50))
+    for i in range(1, 1400):
         out[i] = out[i - 1] + source[i]
     assert not source.node.args
     np.testing.assert_array_equal(out.numpy()[1:], np.cumsum(source.numpy()[1:], 0))

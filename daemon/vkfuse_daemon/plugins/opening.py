@@ -34,12 +34,14 @@ class Providers:
         return [self.main] if self.main is self.host else [self.main, self.host]
 
     @property
-    def max_moving_nbytes(self) -> int:
-        """The largest part of an array that a client's loop had better reach by a lookup than by new sizes for a plan.
+    def moving_limits(self) -> tuple[int, int]:
+        """In bytes, the largest part that a client's loop had better look up than send new sizes for, and its array.
 
         A plan with the same sizes is replayed. On the host, that only spares it being checked and placed.
         """
-        return 256 << 20 if self.main.joiner is not None else 16 << 10 if self.main is self.host else 0
+        if (joiner := self.main.joiner) is not None:
+            return 256 << 20, 2 * joiner.max_array_nbytes  # each page of an array takes a binding
+        return (16 << 10, 1 << 40) if self.main is self.host else (0, 0)
 
 
 def installed() -> list[ProviderInfo]:

@@ -104,7 +104,7 @@ class GpuProvider(Provider[Pages]):
             self.trials = IdleTrials(self, self._tuner, self._routine, spare_nbytes, self._on_trial)
         self.features = sorted(features)
         self._keeper = Keeper(self.machine, self._stream, self._memory)
-        self.joiner = GpuJoiner(self._keeper)
+        self.joiner = GpuJoiner(self._keeper, self._page_nbytes)
         self.capacity_nbytes = self._memory.capacity_nbytes
 
     def _result_of(self, probe: Kernel) -> memoryview:

@@ -56,6 +56,9 @@ class Bound(Protocol):
 
 
 class Joiner(Protocol):
+    # It declines a plan that reads a larger array whole.
+    max_array_nbytes: int
+
     def join(self, flow: Flow, tasks: Sequence[Any], nbytes: Sequence[int]) -> Any:
         """There is one of the provider's own tasks for each part, and a size for each buffer. May decline."""
 

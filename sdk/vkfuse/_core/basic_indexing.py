@@ -84,11 +84,11 @@ def select(shape: Shape, key: Key) -> Layout:
 
 
 def select_plainly(shape: Shape, indices: tuple[Any, ...]) -> Layout | None:
-    """`select` in a third of its time, for a valid key of ints, slices and None outside a trace. Otherwise None."""
+    """`select` in a third of its time, for a valid key of Python's own types outside a trace. Otherwise None."""
     steps = layout.dense(shape).strides
     lengths: Shape = ()
     strides: Strides = ()
-    axis = offset = 0
+    axis, offset, end = 0, 0, -1
     try:
         for index in indices:
             if type(index) is slice:
@@ -104,6 +104,12 @@ def select_plainly(shape: Shape, indices: tuple[Any, ...]) -> Layout | None:
             elif index is None and len(shape) + len(indices) <= MAX_RANK:
                 lengths += (1,)
                 strides += (0,)
+            elif index is Ellipsis and end < 0:
+                if (end := axis + len(shape) + 1 - len([each for each in indices if each is not None])) < axis:
+                    return None
+                lengths += shape[axis:end]
+                strides += steps[axis:end]
+                axis = end
             else:
                 return None
     except IndexError:

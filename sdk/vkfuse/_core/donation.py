@@ -7,7 +7,7 @@ wrong count costs at most a copy or a wrong line in `explain`.
 import itertools
 import sys
 import weakref
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from vkfuse._client.lease import Handle, Lease
 from vkfuse._core import small_results
@@ -69,23 +69,25 @@ def _keeps(result: Node, sizes: Mapping[Node, int]) -> bool:
     return False
 
 
+def _writes(traced: Trace) -> Iterator[Node]:
+    return itertools.compress(traced.nodes, map(graph.WRITES.__contains__, traced.key[0].column(OP)))
+
+
 def _may_keep_old_values(traced: Trace, held: set[Node]) -> bool:
     """A quick test. Of a loop's block, seldom more is held outside than its results and what it only reads."""
     if any(node.args for node in held.difference(map(traced.nodes.__getitem__, traced.key[1]))):
         return True
-    writes = itertools.compress(traced.nodes, map(graph.WRITES.__contains__, traced.key[0].column(OP)))
-    bases = [node.args[0 if node.op == ops.ASSIGN else 2] for node in writes]
+    bases = [node.args[0 if node.op == ops.ASSIGN else 2] for node in _writes(traced)]
     return not held.isdisjoint([base.args[0] if base.op == ops.VIEW else base for base in bases])
 
 
 def old_readers(traced: Trace, lease: Lease) -> list[Node]:
     """Small lazy results to evaluate together with a large write, since they would keep its array's old value."""
-    writes = itertools.compress(traced.nodes, map(graph.WRITES.__contains__, traced.key[0].column(OP)))
-    if not (serials := [x.serial for x in writes if x.nbytes >= LARGE_NBYTES]):
+    if not any(x.nbytes >= LARGE_NBYTES for x in _writes(traced)):
         return []
-    held = small_results.held_outside(traced)
-    if not _may_keep_old_values(traced, held):
+    if not _may_keep_old_values(traced, held := small_results.held_outside(traced)):
         return []
+    serials = [x.serial for x in _writes(traced) if x.nbytes >= LARGE_NBYTES]
     sizes = {x: x.nbytes for x in map(graph.written, traced.nodes) if x is not None and x.nbytes >= LARGE_NBYTES}
     found, keepers = list[Node](), dict(sizes)
     for node in traced.nodes:  # each with the largest old value that it keeps

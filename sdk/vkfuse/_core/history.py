@@ -49,9 +49,9 @@ carried: dict[weakref.ref[Node], LoopPlans] = {}
 class Block(list[Node]):
     """The nodes that end some rounds of a loop."""
 
-    def __init__(self, nodes: Iterable[Node], plans: LoopPlans) -> None:
+    def __init__(self, nodes: Iterable[Node], plans: LoopPlans, motions: rounds.Motions | None = None) -> None:
         super().__init__(nodes)
-        self.plans = plans
+        self.plans, self.motions = plans, motions
 
 
 @dataclass(slots=True)
@@ -127,8 +127,8 @@ def blocks(roots: Sequence[Node], *, may_begin: bool) -> list[Block]:
         return []
     cuts = rounds.cuts(operations, roots, _storable_nbytes(inputs), goes_on=may_begin)
     plans = LoopPlans() if latest is None else carried[weakref.ref(latest)]
-    carried.update([(weakref.ref(node, carried.pop), plans) for cut in cuts for node in cut])
-    return [Block(cut, plans) for cut in cuts]
+    carried.update([(weakref.ref(node, carried.pop), plans) for cut in cuts for node in cut.nodes])
+    return [Block(cut.nodes, plans, cut.motions) for cut in cuts]
 
 
 def weigh(roots: Sequence[Node]) -> tuple[Sequence[Node], int]:

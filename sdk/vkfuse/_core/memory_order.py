@@ -82,6 +82,13 @@ def fits(name: str, x: ArrayBase, order: str | None) -> bool:
 
 
 @lru_cache(maxsize=4096)
+def may_reorder(strides: Strides) -> bool:
+    """Whether an operand with these strides may give an elementwise result another order than C's."""
+    steps = [abs(step) for step in strides if step]
+    return steps != sorted(steps, reverse=True)
+
+
+@lru_cache(maxsize=4096)
 def following(shape: Shape, *operands: tuple[Shape, Strides | None]) -> Strides | None:
     """The strides of an elementwise result. A list among its operands may have added axes, and is in C order."""
     miniatures = {_miniature(lengths, strides or layout.dense(lengths).strides): None for lengths, strides in operands}
@@ -119,7 +126,7 @@ def gathered(result: Result, source: Layout, count: int, place: int) -> Result:
 
 def reduced(result: Result, x: ArrayBase, axes: Sequence[int]) -> Result:
     """`result` keeps the order of the axes of `x` that are left."""
-    if x.element_strides is not None and result.ndim > 1:
+    if x.element_strides is not None and result.ndim > 1 and may_reorder(x.element_strides):
         left = [axis for axis in range(x.ndim) if result.ndim == x.ndim or axis not in axes]
         result.element_strides = dense_in(
             result.shape, tuple(left.index(axis) for axis in visiting_order(x) if axis in left)

@@ -19,6 +19,7 @@ from vkfuse_plan import graph, ops
 from vkfuse_plan.graph import Node
 
 # About so many operations make a block, unless one round has more. Longer kernels take long to compile.
+# Writes keep kernels short, so a block that has some is twice as long.
 BLOCK_LENGTH = 128
 # Operations alone may repeat sooner than rounds do, so a block has a multiple of one of these numbers of periods.
 _MULTIPLES = 60, 12, 6, 2, 1
@@ -27,8 +28,10 @@ _MIN_SPAN = 32
 
 # The search for a period starts from so many operations, at every `_MIN_SPAN`th place, and tries so many lengths.
 _PROBE_LENGTH, _MAX_TRIES = 8, 32
+# So many rounds show which offsets and lengths move.
+_TELLING_ROUNDS = 8
 
-_serial, _op = operator.attrgetter("serial"), operator.attrgetter("op")
+_serial, _op, _place = operator.attrgetter("serial"), operator.attrgetter("op"), operator.attrgetter("shape", "attr")
 # A byte for each operation.
 _CODES = defaultdict[str, int](itertools.cycle(range(256)).__next__)
 
@@ -119,14 +122,54 @@ def _stay_lazy(fixed: set[Node], readers: Sequence[Node], max_nbytes: int) -> se
     return large.difference([base for node in parts if 4 * node.nbytes < (base := _base(node)).nbytes <= max_nbytes])
 
 
-def _places(order: Sequence[Node], stretch: _Stretch, fixed: set[Node], *, goes_on: bool) -> list[int]:
-    """Where to cut a loop. One that has ended is cut to its end, in blocks of few different lengths."""
+class Motion(NamedTuple):
+    """What differs from round to round in an operation: the lengths of these axes, and perhaps its offset."""
+
+    axes: tuple[int, ...] = ()
+    offset: bool = False
+
+
+def _motion(rounds: Sequence[Node]) -> Motion:
+    """Values that recur may only be those of several statements that have the same operations."""
+    columns = zip(*[node.shape for node in rounds], strict=False)
+    axes = [axis for axis, lengths in enumerate(columns) if len(set(lengths)) == len(rounds)]
+    return Motion(tuple(axes), len({getattr(node.attr, "offset", None) for node in rounds}) == len(rounds))
+
+
+class Motions:
+    """Those of a loop's operations, as its first rounds show them. It holds no node."""
+
+    def __init__(self, order: Sequence[Node], stretch: _Stretch) -> None:
+        start, stop, period = stretch
+        first = order[start : min(stop, start + _TELLING_ROUNDS * period)]
+        changes = map(operator.ne, map(_place, first), map(_place, first[period:]))
+        moving = itertools.compress(range(period), changes)
+        self._period, self._serials = period, list(map(_serial, order[start:stop]))
+        self._found = {at: each for at in moving if any(each := _motion(first[at::period]))}
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def of(self, node: Node) -> Motion:
+        at = bisect_right(self._serials, node.serial) - 1
+        return self._found.get(at % self._period, Motion()) if self._serials[at] == node.serial else Motion()
+
+
+def _places(order: Sequence[Node], stretch: _Stretch, fixed: set[Node], *, goes_on: bool, moves: bool) -> list[int]:
+    """Where to cut a loop. One that has ended is cut to its end, in blocks of few different lengths.
+
+    The last rounds of one that `moves` are a block too, since a plan for their very offsets needs kernels of its own.
+    """
     start, stop, period = stretch
-    most = max(1, BLOCK_LENGTH // period)
+    has_writes = not graph.WRITES.isdisjoint(map(_op, order[start : start + period]))
+    most = max(1, BLOCK_LENGTH * (1 + has_writes) // period)
     length = period * next(round(most / each) * each for each in _MULTIPLES if each <= most)
     start += _narrowest_place(order[start:stop], period, stretch.span, fixed)
-    if len(order) - stop <= stretch.span + period:  # its last round is incomplete
-        return list(range(start, stop - (stretch.least_length if goes_on else stretch.span) + 1, length))
+    if len(order) - stop <= stretch.span + period:  # its last round may be incomplete
+        if goes_on or not moves:
+            return list(range(start, stop - (stretch.least_length if goes_on else stretch.span) + 1, length))
+        last = range(start, min(stop + 1, len(order)), period)[-1]
+        return [*range(start, last, length), last]
     places = list(range(start, stop + 1, length))
     for bit in reversed(range((left := (stop - places[-1]) // period).bit_length())):
         if left >> bit & 1:
@@ -134,7 +177,13 @@ def _places(order: Sequence[Node], stretch: _Stretch, fixed: set[Node], *, goes_
     return places
 
 
-def cuts(operations: Iterable[Node], roots: Iterable[Node], max_nbytes: int, *, goes_on: bool) -> list[list[Node]]:
+class Cut(NamedTuple):
+    nodes: list[Node]
+    # None for what lies between two loops.
+    motions: Motions | None
+
+
+def cuts(operations: Iterable[Node], roots: Iterable[Node], max_nbytes: int, *, goes_on: bool) -> list[Cut]:
     """What to evaluate, one list after the other, so that only the last rounds stay lazy. Nothing, without a loop.
 
     No node has more than `max_nbytes`. If the loop `goes_on`, enough rounds stay to be known for one next time.
@@ -143,20 +192,22 @@ def cuts(operations: Iterable[Node], roots: Iterable[Node], max_nbytes: int, *, 
     stretches = list(_stretches(bytes(map(_CODES.__getitem__, map(_op, order)))))
     if not stretches or 2 * sum([each.length for each in stretches]) < len(order):
         return []
-    starts, lazy = list[int](), set[Node]()
+    starts, pieces, lazy = list[int](), list[Cut](), set[Node]()
     for each in stretches:
-        starts += _places(order, each, fixed := _fixed(order, each), goes_on=goes_on)
+        fixed, motions = _fixed(order, each), Motions(order, each)
+        starts += (places := _places(order, each, fixed, goes_on=goes_on, moves=bool(motions)))
+        pieces += [Cut([], motions if number else None) for number in range(len(places))]
         lazy |= _stay_lazy(fixed, order[each.stop - each.span : each.stop], max_nbytes)
     if len(starts) < 2:
         return []
-    serials, pieces = [order[first].serial for first in starts], [list[Node]() for _ in starts]
+    serials = [order[first].serial for first in starts]
     carried = {x for x in map(_base, roots) if x.args and x.serial < serials[-1] and x.nbytes <= max_nbytes}
     for first, end in itertools.pairwise([*starts, len(order)]):
         carried |= _older(order[first:end], order[first])
     for node in sorted(carried - lazy, key=_serial):
         if node.nbytes > max_nbytes:
             return []
-        pieces[min(bisect_right(serials, node.serial), len(starts) - 1)].append(node)
+        pieces[min(bisect_right(serials, node.serial), len(starts) - 1)].nodes.append(node)
     # Otherwise something reads every round's values later on, and they would all have to be stored.
-    is_narrow = max(map(len, pieces)) <= max(2 * _MIN_SPAN, *[each.period for each in stretches])
-    return [piece for piece in pieces if piece] if is_narrow else []
+    is_narrow = max([len(each.nodes) for each in pieces]) <= max(2 * _MIN_SPAN, *[each.period for each in stretches])
+    return [piece for piece in pieces if piece.nodes] if is_narrow else []

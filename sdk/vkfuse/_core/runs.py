@@ -22,6 +22,7 @@ from vkfuse._client.waiting import Waits, finish, pauses
 from vkfuse._core import donation, history, selections, tape, views
 from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.history import Block, clock
+from vkfuse._core.loop_plans import Limits
 from vkfuse._core.small_results import LARGE_NBYTES
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph, layout, ops
@@ -146,9 +147,9 @@ def _trace(nodes: Sequence[Node]) -> Trace | None:
     return trace([*overdue, *roots], fused=is_fused()) if overdue else traced
 
 
-def _max_moving_nbytes(connection: Connection) -> int:
-    nbytes: int = connection.daemon.get("max_moving_nbytes", 0)
-    return nbytes if connection.memory_limit is None else min(nbytes, connection.memory_limit // 16)
+def _moving_limits(connection: Connection) -> Limits:
+    part_nbytes, array_nbytes = connection.daemon.get("moving_limits", (0, 0))
+    return Limits(min(part_nbytes, (connection.memory_limit or 16 * part_nbytes) // 16), array_nbytes)
 
 
 def _plan(
@@ -160,13 +161,14 @@ def _plan(
     """
     if (traced := undisturbed(connection, functools.partial(_trace, nodes))) is None:
         return None
-    if type(nodes) is Block and (moving := nodes.plans.plan(planner, traced, _max_moving_nbytes(connection))):
-        return traced, *moving
-    planned = planner.plan(traced)
+    if type(nodes) is Block:
+        planned, further = nodes.plans.plan(planner, traced, nodes.motions, _moving_limits(connection))
+    else:
+        planned, further = planner.plan(traced), []
     if keeps_held and planned.reordered and (held := donation.withheld(traced, planned)):
         traced.nodes.clear()
         return _plan(connection, [*held, *nodes], keeps_held=False)
-    return traced, planned, []
+    return traced, planned, further
 
 
 class Queued(NamedTuple):

@@ -14,7 +14,7 @@ from vkfuse_plan.graph import Node
 # NumPy is done with so many elements in the time that it takes to record an operation and have it run.
 _FEW_ELEMENTS = 2048
 # So many operations stand for a graph, and one read for so many.
-_SAMPLE_COUNT, READS_A_SAMPLE = 64, 64
+_SAMPLE_COUNT, READS_A_SAMPLE = 24, 64
 # With fewer, a loop has lost only some tens of milliseconds.
 _MANY_OPERATIONS, _MANY_READS = 8192, 512
 _MAX_LOOPS, _MAX_NAMED = 1024, 3

@@ -4,16 +4,18 @@ Nodes do not know who reads them, so such results are listed as they are made. W
 told by reference counts. A wrong count can cost memory or work, but never changes a value.
 """
 
+import functools
 import itertools
 import operator
 import sys
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from vkfuse._client.lease import Handle, Lease
 from vkfuse_plan import dtypes, graph, ops
-from vkfuse_plan.fusion.traces import Trace
+from vkfuse_plan.fusion.traces import FIRST, OP, SECOND, Trace
 from vkfuse_plan.graph import Node, Unknown
 
 # Besides reductions and products, whose makers list them.
@@ -24,7 +26,7 @@ _MAX_EXAMINED = 1 << 14
 
 # Oldest first, and each for as long as it lives.
 _listed: dict[weakref.ref[Node], None] = {}
-_unlist, _args = _listed.pop, operator.attrgetter("args")
+_unlist = _listed.pop
 
 
 def summary(node: Node) -> Node:
@@ -52,11 +54,20 @@ def _reference_counts(nodes: list[Node]) -> list[int]:
     return [count - least for count in map(sys.getrefcount, nodes)]
 
 
+@functools.lru_cache(maxsize=32)
+def _inner_counts(names: tuple[str, ...], firsts: tuple[Any, ...], seconds: tuple[int | None, ...]) -> list[int]:
+    """For each row of a trace, the references to its node from other rows and from the list of inputs."""
+    counts = [int(op == ops.INPUT) for op in names]
+    for each in (*firsts, *seconds):
+        for number in each if type(each) is tuple else () if each is None else (each,):
+            counts[number] += 1
+    return counts
+
+
 def held_outside(traced: Trace) -> set[Node]:
     """The nodes that something outside the traced graph refers to."""
-    nodes, counts = traced.nodes, _reference_counts(traced.nodes)
-    inside = Counter(itertools.chain(traced.inputs, *map(_args, nodes)))
-    return set(itertools.compress(nodes, map(operator.gt, counts, map(inside.get, nodes, itertools.repeat(0)))))
+    inner = _inner_counts(*map(traced.key[0].column, (OP, FIRST, SECOND)))
+    return set(itertools.compress(traced.nodes, map(operator.gt, _reference_counts(traced.nodes), inner)))
 
 
 def unavailable(nodes: Sequence[Node], lease: Lease) -> set[Node]:

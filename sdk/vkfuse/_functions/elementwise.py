@@ -107,6 +107,8 @@ def _may_be_negative_integer(node: Node) -> bool:
 
 def pow(x1: Like, x2: Like, /) -> Array:
     """NumPy's `power`, lazily. As there, the exponents 2 and 0.5 are a square and a square root."""
+    if type(x2) is int and x2 == 2 and type(x1) is Array and dtypes.kind_of(x1.node.dtype) == "f":  # the same, sooner
+        return wrap_in_order(apply_to_one("square", x1.node), x1)
     x2 = x2.pinned() if isinstance(x2, Size) else x2
     base, exponent = as_operand(x1, x2), as_operand(x2, x1)
     node = apply("pow", base, exponent)

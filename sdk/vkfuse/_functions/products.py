@@ -12,6 +12,13 @@ from vkfuse_plan.composites.image_normalize import IMAGE_NORMALIZE
 from vkfuse_plan.composites.power_step import POWER_STEP
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node
+from vkfuse_plan.layout import Layout
+
+
+def _as_matrix(vector: Node, *, is_row: bool) -> Node:
+    """A reshape, without the search for strides."""
+    base, ((n,), (step,), offset) = graph.peel(vector)
+    return graph.view(base, Layout((1, n), (0, step), offset) if is_row else Layout((n, 1), (step, 0), offset))
 
 
 def matmul(x1: Like, x2: Like, /) -> Array:
@@ -29,8 +36,8 @@ def matmul(x1: Like, x2: Like, /) -> Array:
     shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
     dtype = a.dtype if a.dtype == b.dtype else dtypes.result_type(a.dtype, b.dtype)
     counted = dtypes.INT32 if dtype == dtypes.BOOL else dtype
-    a = graph.cast(a if len(a.shape) > 1 else graph.reshape(a, (1, k_a)), counted)
-    b = graph.cast(b if len(b.shape) > 1 else graph.reshape(b, (k_b, 1)), counted)
+    a = graph.cast(a if len(a.shape) > 1 else _as_matrix(a, is_row=True), counted)
+    b = graph.cast(b if len(b.shape) > 1 else _as_matrix(b, is_row=False), counted)
     product = graph.cast(summary(graph.matmul(a, b)), dtype)
     return wrap(product if product.shape == shape else graph.reshape(product, shape), x1, x2)
 

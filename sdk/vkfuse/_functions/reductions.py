@@ -1,6 +1,7 @@
 """Reductions over any axes, and running ones along one."""
 
 import builtins
+import functools
 import math
 import operator
 from typing import Any, SupportsIndex
@@ -26,11 +27,18 @@ from vkfuse_plan.layout import Shape
 _SUMMED_AS = {"b": dtypes.INT64, "i": dtypes.INT64, "u": dtypes.UINT64}
 
 
+@functools.lru_cache(maxsize=1024)
+def _sorted_axes(name: str, axis: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    return tuple(sorted(as_axes(name, axis, rank)))
+
+
 def reduced_axes(name: str, axis: Axis, x: Array) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(len(x.node.shape)))
     if type(axis) is int and -x.ndim <= axis < x.ndim:
         return (axis % x.ndim,)
+    if type(axis) is tuple and {int}.issuperset(map(type, axis)):
+        return _sorted_axes(name, axis, len(x.node.shape))
     if x.ndim == 0 and not np.iterable(axis) and operator.index(axis) in (0, -1):
         return ()
     return tuple(sorted(as_axes(name, axis, x.ndim)))

@@ -85,10 +85,15 @@ def _lacks_dtype(name: str, dtype: DTypeLike | None) -> bool:
     return name.endswith(("mean", "var", "std")) and dtypes.kind_of(wanted) not in "fc"
 
 
+def _has_only_axes(ours: _Counterpart, kwargs: dict[str, Any]) -> bool:
+    is_shared = "axis" in ours.accepted and "axis" in ours.defaults
+    return is_shared and len(kwargs) == 1 and type(kwargs.get("axis")) in (int, tuple)
+
+
 def _call(name: str, ours: _Counterpart, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Raises NotImplementedError for arguments that our function lacks, or that are wrong: NumPy says so best."""
-    if not kwargs and len(args) == ours.required_count:
-        return raising_at_once(ours.function, *args)
+    if len(args) == ours.required_count and (not kwargs or _has_only_axes(ours, kwargs)):
+        return raising_at_once(ours.function, *args, **kwargs)
     if ours.positional is None:
         operands, given = list(args), kwargs
     else:

@@ -10,16 +10,21 @@ from vkfuse._array import Array, extend_array, following_numpy
 from vkfuse._conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core import callers
 from vkfuse._core.to_host.foreign import has_own_ufuncs, is_pandas
+from vkfuse._functions import namespace as xp
 from vkfuse._numpy.functions import call_function
 from vkfuse._numpy.ufuncs import call_ufunc
 
 _MADE_LIKE = frozenset({np.empty_like, np.zeros_like, np.ones_like, np.full_like})
+_ARITHMETIC = {np.add: xp.add, np.subtract: xp.subtract, np.multiply: xp.multiply, np.divide: xp.divide}
 _NUMPYS_OWN = np.ndarray.__array_function__
 
 
 @extend_array
 class Protocols(Array):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        is_scaling = type(inputs[0]) is np.float64 and inputs[-1] is self and type(self) is Array and not options
+        if is_scaling and method == "__call__" and ufunc in _ARITHMETIC:  # as in `alpha * x`
+            return _ARITHMETIC[ufunc](*inputs)
         outputs = options.get("out", ())
         if foreign := [each for each in (*inputs, *outputs) if has_own_ufuncs(each)]:
             if not all(map(is_pandas, foreign)):

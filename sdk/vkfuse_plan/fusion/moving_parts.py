@@ -23,9 +23,11 @@ from vkfuse_plan.layout import Layout, Shape
 
 # The operations that have an offset.
 PLACED = frozenset({ops.VIEW, ops.ASSIGN})
-MAX_NUMBER = (1 << 31) - 1
+_MAX_ADDRESS = (1 << 31) - 1
 # A lookup reads its table from memory. A lazy one is stored for that if it is this small, or mostly read.
 _SMALL_TABLE_NBYTES = 64 << 10
+# A product of matrices has an operand that is looked up copied first.
+_MAX_OPERAND_NBYTES = 32 << 20
 
 _offset = operator.attrgetter("offset")
 
@@ -42,8 +44,9 @@ class Rewritten(NamedTuple):
     spots: list[int]
     # Each row of the original that has a row with the same value, and that row.
     twins: list[tuple[int, int]]
-    # Of the largest node that is looked up, scattered or padded.
+    # Of the largest node that is looked up, scattered or padded, and of the largest array that is reached so.
     largest_nbytes: int
+    array_nbytes: int
 
 
 def _neutral(op: str, dtype: DType) -> Any:
@@ -67,19 +70,20 @@ class _Rewriter:
         self.scalars: dict[int, Node] = {}
         # The values of writes. Were they computed inside a scatter, they might read what it writes over.
         self.stored: list[Node] = []
-        self.largest_nbytes = 0
+        self.largest_nbytes = self.array_nbytes = 0
 
     def _scalar(self, spot: int) -> Node:
         return self.scalars.setdefault(spot, graph.constant(0, INT32))
 
     def _addresses(self, seen_as: Layout, spot: int | None, base: Node) -> Node:
         """Those in the padding may wrap around."""
-        shape, found = seen_as.shape, graph.constant(min(seen_as.offset, MAX_NUMBER), INT32)
+        shape, found = seen_as.shape, graph.constant(min(seen_as.offset, _MAX_ADDRESS), INT32)
         found = found if spot is None else self._scalar(spot)
         self.largest_nbytes = max(self.largest_nbytes, math.prod(shape) * base.dtype.itemsize)
+        self.array_nbytes = max(self.array_nbytes, base.nbytes)
         for op, sign in (("add", 1), ("subtract", -1)):
             steps = Layout(shape, tuple([max(sign * step, 0) for step in seen_as.strides]))
-            if max(reach := layout.extent(steps)[1], base.size) >= MAX_NUMBER:
+            if max(reach := layout.extent(steps)[1], base.size) >= _MAX_ADDRESS:
                 raise Unsuited
             if reach:
                 found = apply(op, found, graph.view(graph.positions(reach + 1, INT32), steps))
@@ -145,16 +149,32 @@ class _Rewriter:
     def matmul(self, rows: Sequence[int], shape: Shape, dtype: DType) -> Node:
         (a, b), rank = (self.nodes[row] for row in rows), len(shape)
         spot = self.padded[rows[0]].get(rank - 1)
-        is_looked_up = graph.peel(max(a, b, key=lambda each: each.size))[0].op == ops.TAKE
+        larger = graph.peel(max(a, b, key=lambda each: each.size))[0]
+        is_looked_up = larger.op == ops.TAKE
         if 1 in shape[-2:] and (is_looked_up or spot is not None):  # a product would store its operands first
             wide = dtypes.working(dtype)
             left, right = (graph.transpose(a), b) if shape[-1] > 1 else (a, graph.transpose(b))
             terms, axis = apply("multiply", graph.cast(left, wide), graph.cast(right, wide)), rank - 1 - (shape[-1] > 1)
             terms = self._masked(terms, {} if spot is None else {axis: spot}, 0)
             return graph.cast(graph.reduce("sum", terms, (axis,), keepdims=True), dtype)
+        if is_looked_up and larger.nbytes > _MAX_OPERAND_NBYTES:
+            raise Unsuited
         if spot is not None:
             a, b = self._masked(a, {rank - 1: spot}, 0), self._masked(b, {rank - 2: spot}, 0)
         return Node(ops.MATMUL, (a, b), shape, dtype)
+
+
+def _fits(op: str, args: list[Shape], shape: Shape, attr: Any) -> bool:
+    """Whether the lengths that have to be equal are all padded, or none."""
+    if type(attr) is Reduction:
+        return shape == layout.kept(args[0], attr.axes, keepdims=len(shape) == len(args[0]))
+    if op == ops.MATMUL:
+        a, b = args
+        return a[:-1] == shape[:-1] and b == (*shape[:-2], a[-1], shape[-1])
+    if op in ops.COSTS:
+        spans = [dict(enumerate(reversed(each))) for each in args[: len(args) - (op in ops.LOOKUPS)]]
+        return all({n, 1} == {1, *[each.get(axis, 1) for each in spans]} for axis, n in enumerate(reversed(shape)))
+    return op != ops.ASSIGN or args[0] == shape
 
 
 def numbers_of(shapes: Sequence[Shape], placed: Sequence[Any]) -> tuple[int, ...]:
@@ -187,6 +207,8 @@ def rewritten(key: Key, is_moving: Sequence[bool], capacity: int) -> Rewritten:
                 raise Unsuited
             attr = dtype.type(0) if op == ops.CONSTANT else attr
             node = Node(op, tuple([nodes[arg] for arg in args]), shape, dtype, attr)
+        if not _fits(op, [nodes[arg].shape for arg in args], shape, attr):
+            raise Unsuited
         nodes.append(node)
         rewriter.padded.append(padded)
         rewriter.largest_nbytes = max(rewriter.largest_nbytes, node.nbytes * bool(padded))
@@ -201,4 +223,4 @@ def rewritten(key: Key, is_moving: Sequence[bool], capacity: int) -> Rewritten:
     twins = [(row, number_of[node]) for row, node in enumerate(nodes) if node in number_of and not rewriter.padded[row]]
     key = traced.key[0], traced.key[1][-len(results) :], is_fused
     values = traced.scalars[len(traced.scalars) - len(constants) - len(rewriter.scalars) :][: len(constants)]
-    return Rewritten(key, values, list(rewriter.scalars), twins, rewriter.largest_nbytes)
+    return Rewritten(key, values, list(rewriter.scalars), twins, rewriter.largest_nbytes, rewriter.array_nbytes)

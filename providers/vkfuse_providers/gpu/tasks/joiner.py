@@ -20,7 +20,8 @@ _MAX_PARTS = 4096
 
 
 class GpuJoiner:
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: Keeper, page_nbytes: int) -> None:
+        self.max_array_nbytes = page_nbytes
         self._keeper, self._stream, self._memory = keeper, keeper.stream, keeper.memory
         self._linkages = weakref.WeakValueDictionary[Hashable, Linkage]()
         self._flows: Flows = weakref.WeakValueDictionary()
