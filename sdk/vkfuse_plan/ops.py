@@ -182,6 +182,7 @@ FAULTS: dict[str, tuple[type[Exception], str]] = {
         "jit: a slice from {found} has to keep its length, but an axis with size {size} cuts it short",
     ),
     "flat_index": (ValueError, "unravel_index or ravel_multi_index: an index is out of bounds for the shape"),
+    "no_such_choice": (ValueError, "choose: an index is not that of a choice"),
     "unordered_edges": (ValueError, "digitize: bins must be monotonically increasing or decreasing"),
     "mask_count": (ValueError, "cannot assign {size} values to the {found} places where the mask is true"),
     "zero_weights": (ZeroDivisionError, "average or cov: the weights add up to zero, so they cannot be normalized"),

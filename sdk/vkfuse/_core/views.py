@@ -108,6 +108,12 @@ def adopt(parent: ArrayBase, view: ArrayBase, chosen: Layout, *, is_writable: bo
         view.element_strides = memory_order.unless_c(placed)
 
 
+def share(array: ArrayBase, family: Family, within: Layout, *, is_writable: bool) -> None:
+    """Make `array`, which has those very values, a view of a family's memory."""
+    array.is_scalar = False
+    _join(array, Alias(family, within, is_writable))
+
+
 def become(array: ArrayBase, view: ArrayBase) -> None:
     """Turn `array` into a `view` of all its elements, which nothing else refers to."""
     if (tracer := tracing.get()) is not None and array.made_in is not tracer:

@@ -70,8 +70,11 @@ def _frequencies(x: Array, weights: Like, dtype: DType, ddof: float, nan_policy:
     return wrap(unless(is_too_little, "few_observations", checked.node), checked, x)
 
 
-def cov(x: Like, /, *, ddof: float = 1, weights: "Like | None" = None, nan_policy: NanPolicy = "propagate") -> Array:
-    """The covariance of the columns of `x`, whose rows are observations.
+def cov(
+    x: Like, /, *,
+    rowvar: bool = False, ddof: float = 1, weights: "Like | None" = None, nan_policy: NanPolicy = "propagate",
+) -> Array:  # fmt: skip
+    """The covariance of the columns of `x`, whose rows are observations. With `rowvar`, that of `x.T`.
 
     `weights` are frequencies, one a row. `nan_policy="omit"` drops every row that holds a NaN; `"pairwise"` uses, for
     each pair of columns, the rows where both are finite.
@@ -85,6 +88,7 @@ def cov(x: Like, /, *, ddof: float = 1, weights: "Like | None" = None, nan_polic
         raise ValueError(f"cov: ddof must be finite, not {ddof}")
     if x.ndim == 1:
         return cov(x[:, None], ddof=ddof, weights=weights, nan_policy=nan_policy)[0, 0]
+    x = x.T if rowvar else x
     dtype, working = real_dtypes("cov", x)
     counts = None if weights is None else _frequencies(x, weights, working, ddof, nan_policy)
     return covariance(x, counts, dtype, ddof, nan_policy)

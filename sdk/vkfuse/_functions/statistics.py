@@ -1,8 +1,10 @@
 """NumPy's further statistics, written in reductions and sorts."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import as_array, asarray, holds_arrays, on_host, promoted
@@ -17,6 +19,7 @@ from vkfuse._functions.selection import take
 from vkfuse._functions.shapes import expand_dims, moveaxis, transpose
 from vkfuse._functions.sorting import sort
 from vkfuse_plan import dtypes, layout
+from vkfuse_plan.dtypes import DType
 
 
 def ptp(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
@@ -51,7 +54,7 @@ def average(x: Like, /, axis: Axis = None, weights: "Like | None" = None, *, kee
     return (sum(x * shares, axes, keepdims=keepdims) / total).astype(x.dtype, copy=False)
 
 
-def _ranked(name: str, x: Like, axis: Axis, keepdims: bool) -> Array:
+def ranked_lines(name: str, x: Like, axis: Axis, keepdims: bool) -> Array:
     """The elements of each reduced slice, sorted along a new first axis. No elements count as one NaN."""
     x = asarray(x)
     axes = as_axes(name, axis, x.ndim)
@@ -68,39 +71,50 @@ def _unless_nan(ranked: Array, found: Array) -> Array:
     return where(isnan(last), last.astype(found.dtype), found) if dtypes.kind_of(last.dtype) in "fc" else found
 
 
+def midway(low: Array, high: Array) -> Array:
+    return where(isinf(low + high), low / 2 + high / 2, (low + high) / 2)
+
+
 def median(x: Like, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
-    ranked = _ranked("median", x, axis, keepdims)
+    ranked = ranked_lines("median", x, axis, keepdims)
     dtype, n = dtypes.floating(ranked.dtype), len(ranked)
     low, high = (ranked[each].astype(dtypes.working(dtype)) for each in ((n - 1) // 2, n // 2))
-    middle = low if n % 2 else where(isinf(low + high), low / 2 + high / 2, (low + high) / 2)
-    return _unless_nan(ranked, middle.astype(dtype))
+    return _unless_nan(ranked, (low if n % 2 else midway(low, high)).astype(dtype))
 
 
-def _between(low: Array, high: Array, weight: Array) -> Array:
+def between(low: Array, high: Array, weight: Array) -> Array:
     """From the nearer end, so that the ends themselves come out exactly. In halves, if the gap would overflow."""
     scale = where(isinf(high - low), low.dtype.type(2), 1)
     gap = high / scale - low / scale
     return where(weight < 0.5, low + gap * (weight * scale), high - gap * ((1 - weight) * scale))
 
 
-def _quantile(name: str, x: Like, q: Like, whole: int, axis: Axis, keepdims: bool) -> Array:
+def shares_of(name: str, q: Like, whole: int) -> NDArray[Any]:
     refuse_followed(f"q of {name}", q)
-    ranked, shares = _ranked(name, x, axis, keepdims), np.asarray(q)
-    if dtypes.kind_of(ranked.dtype) == "c":
-        raise TypeError(f"{name}: takes real numbers, not {ranked.dtype}")
+    shares = np.asarray(q)
     if not np.all((shares >= 0) & (shares <= whole)):
         raise ValueError(f"{name}: q must be between 0 and {whole}, not {shares}")
-    last = len(ranked) - 1
+    return shares
+
+
+def quantile_dtype(dtype: DType, q: Like, shares: NDArray[Any]) -> DType:
+    if isinstance(q, Array | np.ndarray | np.generic) or (shares.ndim and dtypes.follows_numpy.get()):
+        return dtypes.result_type(dtype, dtypes.floating(shares.dtype))
+    return dtypes.floating(dtype)
+
+
+def _quantile(name: str, x: Like, q: Like, whole: int, axis: Axis, keepdims: bool) -> Array:
+    ranked = ranked_lines(name, x, axis, keepdims)
+    if dtypes.kind_of(ranked.dtype) == "c":
+        raise TypeError(f"{name}: takes real numbers, not {ranked.dtype}")
+    shares, last = shares_of(name, q, whole), len(ranked) - 1
     if whole == 1 and dtypes.kind_of(shares.dtype) in "biu":  # as in NumPy, the least or the largest element as it is
         return _unless_nan(ranked, take(ranked, shares.astype(np.intp) * last, 0))
-    dtype = dtypes.floating(ranked.dtype)
-    if isinstance(q, Array | np.ndarray | np.generic) or (shares.ndim and dtypes.follows_numpy.get()):
-        dtype = dtypes.result_type(ranked.dtype, dtypes.floating(shares.dtype))
-    wide = dtypes.working(dtype)
+    wide = dtypes.working(dtype := quantile_dtype(ranked.dtype, q, shares))
     below, fraction = np.divmod(shares.astype(np.float64) / whole * last, 1)
     low, high = (take(ranked, np.minimum(below + step, last).astype(np.intp), 0).astype(wide) for step in (0, 1))
     weight = asarray(np.reshape(fraction, shares.shape + (1,) * (ranked.ndim - 1)), wide)
-    return _unless_nan(ranked, _between(low, high, weight).astype(dtype, copy=False))
+    return _unless_nan(ranked, between(low, high, weight).astype(dtype, copy=False))
 
 
 def quantile(x: Like, /, q: Like, axis: Axis = None, *, keepdims: bool = False) -> Array:

@@ -4,7 +4,8 @@ Each has NumPy's parameters, and raises NotImplementedError for a case that it l
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -20,9 +21,14 @@ from vkfuse._functions import selection
 from vkfuse._functions.covariance import covariance, not_negative, row_weights
 from vkfuse._functions.faults import unless
 from vkfuse._functions.scaling import unit_scale
+from vkfuse._numpy.assembling import ASSEMBLING
+from vkfuse._numpy.choosing import CHOOSING
 from vkfuse._numpy.creation import CREATION
+from vkfuse._numpy.curves import CURVES
+from vkfuse._numpy.histograms import HISTOGRAMS
 from vkfuse._numpy.outputs import deliver
-from vkfuse._numpy.signal_processing import SIGNAL_PROCESSING
+from vkfuse._numpy.skipping_nan import SKIPPING_NAN
+from vkfuse._numpy.windows import WINDOWS
 from vkfuse_plan import dtypes, graph, layout
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node
@@ -96,6 +102,33 @@ def _roll(a: Like, shift: Any, axis: Axis = None) -> Array:
 
 def _repeat(a: Like, repeats: Like, axis: int | None = None) -> Array:
     return xp.repeat(a, _truncated(repeats), axis)
+
+
+def _multi_dot(arrays: Sequence[Like]) -> Array:
+    """In the order that costs least, which `einsum` finds."""
+    factors = list(map(asarray, arrays))
+    if len(factors) == 2:
+        return xp.dot(*factors)
+    ends, count = factors[:1] + factors[-1:], len(factors)
+    if not 2 < count < 52 or any(each.ndim != 2 for each in factors[1:-1]) or any(x.ndim not in (1, 2) for x in ends):
+        raise NotImplementedError
+    if any(a.shape[-1] != b.shape[0] for a, b in itertools.pairwise(factors)):
+        raise NotImplementedError
+    labels = [[n, n + 1] for n in range(count)]
+    labels[0], labels[-1] = labels[0][-ends[0].ndim :], labels[-1][: ends[1].ndim]
+    return xp.einsum(*itertools.chain(*zip(factors, labels, strict=True)), optimize=True)
+
+
+def _iscomplex(x: Like) -> Array:
+    return xp.imag(x) != 0
+
+
+def _isreal(x: Like) -> Array:
+    return xp.imag(x) == 0
+
+
+def _fix(x: Like) -> Array:
+    return xp.trunc(x)
 
 
 def _pinv(a: Like, rcond: "Like | None" = None, rtol: "Like | None" = 1e-15) -> Array:
@@ -174,6 +207,8 @@ def _located(x: Array) -> Array:
     """The same view, by integers that are read from the daemon if that is where they are."""
     if x.alias is None or (source := x.alias.family.source) is None:
         return x
+    if not source.key:  # its bytes are those of its parent, in another dtype
+        return _located(cast(Array, source.parent))
     key = tuple(int(each) if isinstance(each, Array) else each for each in source.key)
     order = x.alias.family.order or range(len(x.alias.family.shape))
     return view_of(_located(cast(Array, source.parent))[key].transpose(order), x.alias.layout)
@@ -196,8 +231,13 @@ def _shares(test: Callable[..., bool], a: Like, b: Like, /, max_work: Any = None
 
 
 ADAPTERS: dict[str, Callable[..., Any]] = {
+    **ASSEMBLING,
+    **CHOOSING,
     **CREATION,
-    **SIGNAL_PROCESSING,
+    **CURVES,
+    **HISTOGRAMS,
+    **SKIPPING_NAN,
+    **WINDOWS,
     "cov": _cov,
     "corrcoef": _corrcoef,
     "cross": _cross,
@@ -211,6 +251,10 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     "put_along_axis": _put_along_axis,
     "shares_memory": functools.partial(_shares, np.shares_memory),
     "may_share_memory": functools.partial(_shares, np.may_share_memory),
+    "iscomplex": _iscomplex,
+    "isreal": _isreal,
+    "fix": _fix,
+    "linalg.multi_dot": _multi_dot,
     "linalg.pinv": _pinv,
     "linalg.eig": _eig,
     "linalg.eigvals": _eigvals,

@@ -103,6 +103,29 @@ x.flat == x[0, 0], x.flat != 0
 x * [v[0], 0.1, 2, 3] | np.clip(0.1, v, 5) | np.clip([0.1], None, v) | np.logical_and(v, [1e-60]) | x.astype(int, subok=False)
 xp.ascontiguousarray(x.T)[0] = 1; xp.ascontiguousarray(x[1:])[0] = 2; 0
 np.nan_to_num(n, copy=False) is n | z.real[0] = 5; z.T.imag *= 2; 0 | w = z.imag; z += 1j; w | np.einsum('ii->i', z)[:] = 0; 0
+np.histogram(x, 3, (-1, 1), weights=k) | np.histogram(f, [-1, 0, 0.1, 5], density=True, weights=f * f) | np.histogram(z.real, 2, (0, 1), weights=z)
+np.histogram(n, 7, (0, 7), weights=x) | np.histogram(np.arange(101, like=x) / 100, 100, (0, 1)) | np.histogram(k, np.arange(-5, 10)) | np.histogram_bin_edges(x, 4, (0, 1))
+np.histogram2d(x[0], x[1], (2, 3), [(-1, 1), (-2, 2)], weights=v) | np.histogram2d(v, i, [-2, 0, 1, 2], density=True) | np.histogramdd(f[:, :3], 2, [(-1, 1)] * 3)
+np.interp(x, [-1, 0, 0, 1], v) | np.interp(n, [0, 2, 7], [1, np.inf, np.inf], -1, 5) | np.interp(k, [3], [5.0], 0) | np.interp(0.5, np.sort(v), v) | np.interp(x, [0, 1, 2], z[0])
+np.interp(k * 50, [190, -190, 350, -350], v, period=360) | np.interp(n, [0, 1, 7], [np.nan, 1, 2]) | np.interp(f, u, u)
+np.gradient(x, edge_order=2) | np.gradient(f, [0, 1, 3, 7, 8], axis=0) | np.gradient(k, [0, 1, 3], [0, 2, 4, 6], edge_order=2) | np.gradient(s[:1], np.uint8(2), axis=1, edge_order=2)
+np.trapezoid(x) | np.trapezoid(k, v) | np.trapezoid(f, f, axis=0) | np.trapezoid(u, dx=0.1) | np.sinc(k) | np.sinc(f) | np.unwrap(x * 9) | np.unwrap(f * 9, axis=0, period=4)
+np.polyval([1, 0.1, -2], f) | np.polyval(v, x) | np.polyval(i, k) | np.polyval(v, 2) | np.polyval([], x) | np.poly1d([1, 2])(x) | np.vander(v) | np.vander(u, 5, True) | np.vander(f[0], 1)
+np.convolve(np.tile(v, 19), np.arange(33.0), 'same') | np.correlate(z[0], z.ravel(), 'full') | np.correlate(v, x.ravel(), 'same') | np.correlate(np.tile(k[0], 10), np.tile(i, 9), 'full')
+np.nanmedian(n, 0) | np.nanmedian(n[:2], 0, keepdims=True) | np.nanmedian(f) | np.nanmedian(k, 1) | np.nanmedian(np.where(s > 1, np.nan, s), (0, 2))
+np.nanquantile(n[1], 0.3) | np.nanquantile(np.where(b, np.nan, x), [0, 0.4, 1], 0) | np.nanpercentile(f, [[10], [95]], 1, keepdims=True) | np.nanpercentile(f, 30) | np.nanquantile(n, 1, 1) | np.nanpercentile(k, 30)
+np.block([[x, k], [k, host]]) | np.block([v, 0.1, 2]) | np.block([[s], [s]]) | np.rollaxis(s, 2)[0] = 5; 0 | np.rollaxis(s, 0, -1) | np.hsplit(x, 2)[1][...] = 0; 0 | np.hsplit(v, [1]) | np.vsplit(x, 3) | np.dsplit(s, 2)
+np.delete(x, -1, 1) | np.delete(x, [0, 5]) | np.delete(s, slice(None, None, 2), 2) | np.insert(x, 1, 7, 1) | np.insert(x, -1, [1, 2, 3], 1) | np.insert(x, [1], [[1], [2], [3]], 1)
+np.insert(k, [3, 0, 3], [0.5, 7, 8]) | np.insert(x, (1, 3), 9, 1) | np.insert(v, 4, v) | np.diagflat(q[0], -1) | np.ediff1d(k) | np.ix_(i, u)
+np.putmask(x, b, 7) | np.putmask(k.T, b.T, [1, 2, 3, 4, 5]) | np.place(x[1:], b[1:], [1, 2]) | np.choose(k, [x, 0.1, v], mode='wrap') | np.piecewise(x, [x < 0, x > 1], [1, 2, 3])
+np.iscomplex(z * b[:, :3]) | np.isreal(k) | np.fix(x * 3) | la.multi_dot([v, x.T, q[0], x]) | la.multi_dot([x, x.T, x, v]) | la.multi_dot([k, k.T])
+np.cbrt(n) | np.cbrt(k**3) == k | np.cbrt(f * 1e30) | np.cbrt(u) | np.cbrt(x, out=x, where=b) is x | np.modf(n) | np.modf(f * 9) | np.fmod(k, -k[::-1]) | np.fmod(n, x) | np.fmod(x, n) | np.fmod(u, 7)
+np.heaviside(n, 0.5) | np.heaviside(k, x) | np.logaddexp2(n, n[::-1]) | np.logaddexp2(f, 1) | np.float_power(k, -2) | np.float_power(f, 2)
+np.subtract.reduce(x) | np.divide.reduce(x, 1, initial=2) | np.bitwise_xor.reduce(k, None) | np.bitwise_and.reduce(u) | np.logical_xor.reduce(k, 1, keepdims=True) | np.fmax.reduce(n, (0, 1))
+np.hypot.reduce(x[:1]) | np.logaddexp.reduce(f, 1) | np.subtract.reduce(np.tile(i, 50)) | np.logical_and.reduce(b, initial=False) | np.subtract.accumulate(k, 1) | np.divide.accumulate(k[:2])
+np.fmin.accumulate(n.ravel()) | np.logaddexp.accumulate(s, -1) | np.logical_xor.accumulate(b.ravel()[:11]) | np.bitwise_or.accumulate(u[:1]) | np.fmod.outer(i, u)
+np.add.reduceat(v, [0, 2]) | np.add.reduceat(s.ravel(), [0, 23, 3, 3, 1, 18, 7]) | np.maximum.reduceat(n, [1, 0, 3], 1) | np.add.reduceat(u, [0, 1]) | np.logical_or.reduceat(k, [0, 2])
+np.subtract.reduceat(x, [0, 3], axis=-1) | np.multiply.reduceat(f, [0, 3], out=x[:2]) | np.add.reduceat(b, [0], 1)
 """
 # The values decide the shape or whether the call fails, or the result belongs on the host.
 WAITING = """
@@ -124,15 +147,20 @@ np.allclose(x, x + 1e-9), np.allclose(n, n), np.array_equal(n, n, equal_nan=True
 host += x; 0 | np.copyto(host, x, where=b) | np.sum(s, 0, out=host) is host | x.item(5), x.item(1, 2), k.tobytes()
 [7] * i[0], i[0] * (7,), i[0] * i, v * [7] | np.shares_memory(x[i[0]], x), np.shares_memory(x[i[0]], x[i[1]]), np.shares_memory(x[i[0]][1:], x[2])
 [{0: 'a', 1: 'b'}.get(each) for each in i], len(set(i)) | np.add.at(x, b, 2) | np.zeros(3, like=x) | np.array2string(k)
+np.histogram(x, 3, weights=x) | np.histogram2d(x[0], f[0], 3) | np.histogramdd(x.T, (2, [-1, 0, 3], 1), density=True) | np.histogramdd(v) | np.histogramdd([i, i[::-1]], 2) | np.histogram_bin_edges(f)
+np.gradient(x, np.cumsum(v * v), axis=1) | np.convolve(np.resize(x, 5000), np.resize(v, 901), 'same') | np.correlate(np.resize(k, 2100), np.resize(i, 2100), 'full') | np.correlate(np.resize(z, 5000), np.resize(z.T, 900))
+np.convolve(np.concatenate([n[2], np.resize(x, 5000)]), np.resize(v, 901)) | np.convolve(np.resize(k, 17000), np.resize(i, 16500), 'valid')
+x.compress([1, 0, 1], 0) | np.compress(b[0], x) | np.extract(b, x) | np.delete(v, i) | np.delete(x, b[0], 1) | np.insert(v, i, 9) | np.choose(i, x) | np.piecewise(x, [x < 0, x > 9], [np.exp, abs, lambda t: t[::-1]])
+np.lexsort((v, i)) | np.lexsort(k) | np.lexsort((x, b), 0) | np.union1d(k, v) | np.intersect1d(k, i) | np.intersect1d(n, n) | np.setxor1d(k, i) | np.setxor1d(i[:0], i[:0]) | np.setdiff1d(k, i) | np.ix_(b[0], i)
+np.add.reduceat(x, i, 1) | np.maximum.at(v, i, 1) | np.minimum.at(f, (i, i), v) | np.multiply.at(k, i, k[:1]) | np.add.at(i, [0, 0], 0.5) | np.negative.at(x, i) | np.divide.at(x.T, (i, 1), v)
+np.logical_or.at(b, (i, 1), v > 0) | np.add.at(b, i, True) | np.maximum.at(k, i, x[0] * 5) | np.bitwise_xor.at(i, i, i) | np.maximum.at(x, b, 0) | np.maximum.at(v, i[:0], 1)
 """
 THROUGH_HOST = """
-np.histogram(x, 3, weights=x) | np.interp(x, np.sort(v), v) | np.gradient(x, edge_order=2) | np.digitize(x, [1, 0]) | np.convolve(np.tile(v, 9), np.ones(33)) | la.lstsq(f, f[:, 0]) | np.cbrt(x) | np.modf(x) | np.trapezoid(x)
-np.block([[x, k], [k, host]]) | np.apply_along_axis(np.sum, 0, x) | np.nanmedian(n[:, 0]) | x.compress([1, 0, 1], 0) | np.delete(v, i)
+np.histogram(x, 'auto') | np.digitize(x, [1, 0]) | la.lstsq(f, f[:, 0]) | np.gcd(k, 6) | np.frexp(x) | np.apply_along_axis(np.sum, 0, x)
 np.pad(x, 1, 'mean') | np.pad(x, 1, 'reflect', reflect_type='odd') | np.unique(k, axis=1) | np.cov(x, aweights=v * v) | np.cov(z)
 np.mean(k, dtype=int) | np.var(x, where=b) | np.quantile(x, 0.3, method='nearest') | np.average(x, returned=True) | np.sum(x, 0, out=i) is i
-np.add.reduceat(v, [0, 2]) | np.subtract.reduce(x) | np.maximum.at(v, i, 1) | np.cbrt(x, out=x, where=b) is x | np.add.at(i, [0, 0], 0.5)
-np.putmask(x, b, 7) | np.place(x[1:], b[1:], [1, 2]) | np.fill_diagonal(f, 0, wrap=True) | np.dot(q[0], x, x) is x
-np.rollaxis(s, 2)[0] = 5; 0 | np.hsplit(x, 2)[1][...] = 0; 0 | np.lib.stride_tricks.sliding_window_view(v[::-1], 2, writeable=True)
+np.divide.reduce(np.tile(v, 17)) | np.gcd.at(k, i, 6) | np.spacing(x, out=x, where=b) is x | np.fill_diagonal(f, 0, wrap=True) | np.dot(q[0], x, x) is x
+np.trim_zeros(k[2])[0] = 5; 0 | np.lib.stride_tricks.sliding_window_view(v[::-1], 2, writeable=True)
 """
 
 
