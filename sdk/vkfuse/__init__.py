@@ -20,8 +20,12 @@ from vkfuse_plan.errors import (
 )  # fmt: skip
 
 # They give Array its operators and methods.
-from vkfuse._methods import named as _named, operators as _operators, subscripts as _subscripts  # noqa: F401
+from vkfuse._methods import memory as _memory, named as _named, operators as _operators, subscripts as _subscripts  # noqa: F401
 from vkfuse._numpy import protocols as _protocols  # noqa: F401
+
+# They make other libraries know it.
+from vkfuse._numpy import einops_backend as _einops_backend  # noqa: F401
+from vkfuse._sharing import pickling as _pickling  # noqa: F401
 
 __array_api_version__ = _API_VERSIONS[-1]
 

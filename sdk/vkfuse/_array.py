@@ -3,13 +3,13 @@
 import math
 import sys
 from collections.abc import Callable, Collection, Iterator
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from vkfuse._core import memory_order, views
+from vkfuse._core import callers, memory_order, views
 from vkfuse._core.ageing import attend
 from vkfuse._core.array_base import Alias
 from vkfuse._core.basic_indexing import ShapeLike
@@ -25,6 +25,18 @@ Like: TypeAlias = "Array | ArrayLike"
 Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
+
+class _HiddenFromXarray:
+    """xarray keeps an array of the standard to less than it lets NumPy's functions and indexing do on any other."""
+
+    def __init__(self, method: Callable[..., ModuleType]) -> None:
+        self._method = method
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., ModuleType]:
+        if callers.is_in(sys._getframe(1), "xarray."):
+            raise AttributeError(self._method.__name__)
+        return self._method if instance is None else MethodType(self._method, instance)
 
 
 class Array(Exports):
@@ -43,6 +55,7 @@ class Array(Exports):
             raise TypeError("len() of unsized object")
         return self.shape[0]
 
+    @_HiddenFromXarray
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version not in (None, *API_VERSIONS):
             raise ValueError(f"array API version {api_version!r} is not among {', '.join(API_VERSIONS)}")
@@ -113,7 +126,20 @@ class Array(Exports):
         def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> "Array": ...
         def flatten(self, order: str = "C") -> "Array": ...
         def transpose(self, *axes: Any) -> "Array": ...
-        def view(self, dtype: DTypeLike | None = None) -> "Array": ...
+        def view(self, dtype: Any = None, type: Any = None) -> Any: ...
+        @property
+        def strides(self) -> tuple[int, ...]: ...
+        @property
+        def flags(self) -> Any: ...
+        @property
+        def base(self) -> "Array | None": ...
+        def setflags(self, write: bool | None = None) -> None: ...
+        def resize(self, *shape: Any, refcheck: bool = True) -> None: ...
+        def byteswap(self, inplace: bool = False) -> "Array": ...
+        def tofile(self, fid: Any, /, sep: str = "", format: str = "%s") -> None: ...
+        def dump(self, file: Any) -> None: ...
+        def dumps(self) -> bytes: ...
+        def is_integer(self) -> bool: ...
         def nonzero(self) -> tuple["Array", ...]: ...
         def compress(self, condition: Any, axis: int | None = None) -> "Array": ...
         def choose(self, choices: Any, **options: Any) -> "Array": ...

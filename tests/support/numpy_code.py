@@ -26,8 +26,8 @@ VALUES = {
 class _Scope(dict):
     """Makes each of the arrays when it is first named."""
 
-    def __init__(self, xp, convert):
-        super().__init__(np=np, xp=xp, la=np.linalg, host=np.ones((3, 4)))
+    def __init__(self, xp, convert, np_):
+        super().__init__(np=np_, xp=xp, la=np_.linalg, host=np.ones((3, 4)))
         self._convert = convert
 
     def __missing__(self, name):
@@ -35,10 +35,10 @@ class _Scope(dict):
         return self[name]
 
 
-def run(code, xp):
+def run(code, xp, np_=np):
     """The value of the last of the `;`-separated statements, and the arrays that they named, by name."""
     *statements, expression = code.split("; ")
-    scope = _Scope(xp, xp.array)
+    scope = _Scope(xp, xp.array, np_)
     exec("\n".join(statements), {}, scope)
     return eval(expression, {}, scope), {name: scope[name] for name in scope.keys() & {*VALUES, "host"}}
 

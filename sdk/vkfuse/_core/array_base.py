@@ -71,7 +71,8 @@ class Source(NamedTuple):
 class Family:
     """Only its members keep its value alive, so views that have been evaluated do not keep a dropped base resident."""
 
-    def __init__(self, node: Node, source: Source | None = None, order: Order | None = None) -> None:
+    def __init__(self, founder: ArrayBase, source: Source | None = None, order: Order | None = None) -> None:
+        self.founder, node = weakref.ref(founder), founder.node
         self.shape, self.dtype = node.shape, node.dtype
         # The layout of the member that founded it, if that is in C order.
         self.dense = layout.dense(node.shape) if order is None else None

@@ -42,6 +42,13 @@ def _is_our_numpy(value: object) -> bool:
     return type(value) is ModuleType and f"{value.__name__}.".startswith("vkfuse.numpy.")
 
 
+def is_users_test(caller: FrameType) -> bool:
+    """Whether `__class__` was asked for by the user's own code, directly or through an abstract base class."""
+    if caller.f_globals.get("__name__") == "abc" and caller.f_back is not None:
+        caller = caller.f_back
+    return not is_in(caller, ("vkfuse.", "vkfuse_plan.")) and not is_library(caller)
+
+
 def is_assignment(caller: FrameType) -> bool:
     """Whether `__setitem__` was called by Python's own `x[key] = value`."""
     return caller.f_code.co_code[caller.f_lasti] == _STORE_SUBSCR

@@ -80,7 +80,7 @@ def _composed(outer: Layout, inner: Layout) -> Layout | None:
 
 
 def _found_family(array: ArrayBase, *, is_writable: bool, source: Source | None = None) -> Family:
-    family = Family(array.node, source, None if array.element_strides is None else memory_order.order_of(array))
+    family = Family(array, source, None if array.element_strides is None else memory_order.order_of(array))
     join(array, Alias(family, whole_layout(family), is_writable))
     return family
 
@@ -111,23 +111,27 @@ def adopt(parent: ArrayBase, view: ArrayBase, chosen: Layout, *, is_writable: bo
 def share(array: ArrayBase, family: Family, within: Layout, *, is_writable: bool) -> None:
     """Make `array`, which has those very values, a view of a family's memory."""
     array.is_scalar = False
-    _join(array, Alias(family, within, is_writable))
+    join(array, Alias(family, within, is_writable))
 
 
 def become(array: ArrayBase, view: ArrayBase) -> None:
-    """Turn `array` into a `view` of all its elements, which nothing else refers to."""
+    """Turn `array` into `view`, which nothing else refers to."""
     if (tracer := tracing.get()) is not None and array.made_in is not tracer:
         raise TracingError("jit: the function sets the shape of an array that it captured: use reshape")
+    alias = alias_of(view)
+    del alias.family.members[id(view)]
+    if array.alias is not None:
+        del array.alias.family.members[id(array)]
     array.node, array.element_strides = view.node, view.element_strides
-    family = (alias := alias_of(view)).family
-    del family.members[id(view)]
     join(array, alias)
-    if alias.is_writable and alias.part is None and array.size == math.prod(family.shape) and _owns_alone(family):
+    if alias.is_writable and alias.part is None and array.size == math.prod(alias.family.shape) and not is_shared(array):
         array.alias = None
 
 
-def _owns_alone(family: Family) -> bool:
-    return family.source is None and _is_alone(family, len(family.members))
+def is_shared(array: ArrayBase) -> bool:
+    """Whether another array has any of the memory that this one has."""
+    family = None if array.alias is None else array.alias.family
+    return family is not None and not (family.source is None and _is_alone(family, len(family.members)))
 
 
 def derive(view: ArrayBase, picked_from: ArrayBase, source: Source) -> None:

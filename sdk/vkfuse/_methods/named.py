@@ -13,7 +13,7 @@ from vkfuse._core import memory_order, views
 from vkfuse._core.basic_indexing import ShapeLike
 from vkfuse._functions import namespace as xp
 from vkfuse._numpy.functions import call_function
-from vkfuse_plan.dtypes import as_dtype, kind_of
+from vkfuse_plan.dtypes import as_dtype, is_supported, kind_of
 from vkfuse_plan.layout import Shape
 
 _REDUCTIONS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all")
@@ -82,17 +82,6 @@ class Methods(Array):
     T, mT = property(xp.transpose), property(xp.matrix_transpose)
 
     @property
-    def shape(self) -> Shape:
-        return self.node.shape
-
-    @shape.setter
-    def shape(self, shape: ShapeLike) -> None:
-        view = xp.reshape(self, shape)
-        if view.alias is None:
-            raise AttributeError(f"shape: this view of shape {self.shape} cannot take shape {view.shape}: use reshape")
-        views.become(self, view)
-
-    @property
     def real(self) -> Array:
         return xp.real(self)
 
@@ -121,6 +110,8 @@ class Methods(Array):
     def astype(
         self, dtype: DTypeLike, order: str = "K", casting: Casting = "unsafe", subok: bool = True, copy: bool = True
     ) -> Array:
+        if self.follows_numpy and not is_supported(as_dtype(dtype)):  # text, objects and dates are NumPy's to hold
+            return cast(Array, self.numpy().astype(dtype, cast(Any, order), casting)[() if self.is_scalar else ...])
         if casting != "unsafe" and not xp.can_cast(self, dtype, casting):
             raise TypeError(f"astype: cannot cast from {self.dtype} to {as_dtype(dtype)} by the rule {casting!r}")
         if order != "K":
@@ -135,12 +126,6 @@ class Methods(Array):
 
     def transpose(self, *axes: Any) -> Array:
         return xp.transpose(self, axes[0] if len(axes) == 1 else axes or None)
-
-    def view(self, dtype: DTypeLike | None = None) -> Array:
-        """Another array over the same elements."""
-        if dtype is not None and as_dtype(dtype) != self.dtype:
-            raise TypeError(f"view: cannot read {self.dtype} bytes as {as_dtype(dtype)}: use x.numpy().view()")
-        return self[...]
 
     def conj(self) -> Array:
         return xp.conj(self) if kind_of(self.dtype) == "c" else self
@@ -174,6 +159,9 @@ class Methods(Array):
             return self._number(ValueError)
         key = index[0] if len(index) == 1 else index
         return (self[key] if isinstance(key, tuple) else self.flat[key]).item()
+
+    def is_integer(self) -> bool:
+        return float(self).is_integer()
 
     def __contains__(self, value: Any) -> bool:
         return bool(xp.any(self == value))

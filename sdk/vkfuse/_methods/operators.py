@@ -63,6 +63,8 @@ def _beside_foreign(function: Callable[..., Any], name: str, x: Array, other: An
     operands = (other, x) if is_reflected else (x, other)
     if isinstance(other, np.matrix):  # its `*` is a matrix product
         return xp.asarray(getattr(operator, f"__{name}__")(*map(as_numpy, operands)))
+    if x.follows_numpy and isinstance(other, np.ndarray) and type(other) not in (np.ndarray, np.memmap):  # as if masked
+        return getattr(operator, f"__{name}__", divmod)(*map(as_numpy, operands))
     if isinstance(other, Array | np.ndarray | np.generic) and not has_own_ufuncs(other):
         return function(*operands)
     if is_pandas(other):  # it would take a matrix of ours for a list of rows

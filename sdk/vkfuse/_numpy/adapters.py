@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from vkfuse import linalg
 from vkfuse._array import Array, Casting, Like, view_of, wrap
-from vkfuse._conversion import as_array, as_operand, promoted
+from vkfuse._conversion import as_array, as_operand, asarray, promoted
 from vkfuse._core import views
 from vkfuse._core.basic_indexing import Axis, ShapeLike
 from vkfuse._functions import namespace as xp

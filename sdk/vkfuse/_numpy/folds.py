@@ -1,6 +1,6 @@
-"""Any function of two arrays, folded along their first axis. The methods of most ufuncs come to one of these.
+"""Any function of two arrays, folded along their first axis. Most methods of ufuncs come to one of these.
 
-One that can be regrouped takes a number of steps that grows as the logarithm of the length. Any other takes one for each
+One that can be regrouped takes about as many steps as the length has binary digits. Any other takes one for each
 element, and raises NotImplementedError where those are too many for a plan.
 """
 

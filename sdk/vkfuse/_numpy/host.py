@@ -34,7 +34,7 @@ def on_host(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
         is_on_host.reset(token)
 
 
-class _Copies:
+class Copies:
     """The arrays of one call on the host, and the way back for what NumPy made of them."""
 
     def __init__(self, name: str, *, widens: bool, takes_masks: bool) -> None:
@@ -66,9 +66,11 @@ class _Copies:
         return self._copies[id(value)][1]
 
     def write_back(self) -> None:
-        for array, given, before in self._copies.values():
-            if not np.array_equal(given.reshape(-1).view(np.uint8), before.reshape(-1).view(np.uint8)):
+        """What NumPy has changed since the last time."""
+        for key, (array, given, before) in list(self._copies.items()):
+            if not np.array_equal(given.ravel().view(np.uint8), before.ravel().view(np.uint8)):
                 array[...] = self._returned(asarray(given))
+                self._copies[key] = array, given, given.copy()
 
     def from_host(self, value: Any) -> Any:
         """A view of a copy becomes the same view of the array."""
@@ -106,7 +108,7 @@ def through_host(
     """NumPy's result as our arrays, and its writes made to ours. Warns once for each thing that is `lacking`."""
     # NumPy would add up bfloat16 in bfloat16, and stall at 256. A ufunc's own call rounds only once.
     widens = lacking is not None and function.__name__ != "__call__"
-    copies = _Copies(lacking or f"numpy.{function.__name__}", widens=widens, takes_masks=takes_masks)
+    copies = Copies(lacking or f"numpy.{function.__name__}", widens=widens, takes_masks=takes_masks)
     try:
         positional, named = mapped_in_sequences(copies.to_host, (args, list(kwargs.values())))
     except TracingError as error:

@@ -49,7 +49,3 @@ def parked(x: Array) -> Array:
     """A new array for the same values, which no daemon holds."""
     rebuild, arguments = by_value(x)
     return rebuild(*arguments)
-
-
-# A scheduler passes arrays on without ever importing vkfuse.dask.
-copyreg.pickle(Array, lambda x: x.__reduce__() if parked_values(x) is None else by_value(x))

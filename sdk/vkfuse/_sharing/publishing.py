@@ -1,6 +1,7 @@
 """Arrays that other processes use: under a name, or passed through `multiprocessing`."""
 
 import contextlib
+import functools
 import operator
 import pwd
 from collections.abc import Callable, Sequence
@@ -206,7 +207,16 @@ def _redeem(ticket: bytes, dtype: DTypeName, shape: Shape, known_origins: tuple[
     return _resident(_take_over(ticket, shape, DTYPES[dtype], known_origins))
 
 
-def by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
+def _withdraw(ticket: bytes, shape: Shape, dtype: DType, lease: Lease) -> None:
+    """Takes the array back and drops it, unless the ticket has been used or its daemon has gone."""
+    if lease is session.lease:
+        _take_over(ticket, shape, dtype, ())
+
+
+def by_reference(
+    x: Array, on_lent: Callable[[Callable[[], None]], object] | None = None
+) -> tuple[Callable[..., Array], tuple[Any, ...]]:
+    """`on_lent` gets a function that withdraws the ticket."""
     node = x.node
     if node.op == ops.CONSTANT:
         return pickled(x, scalar if x.is_scalar else asarray, node.attr)
@@ -214,6 +224,8 @@ def by_reference(x: Array) -> tuple[Callable[..., Array], tuple[Any, ...]]:
         return pickled(x, empty, node.shape, node.dtype)
     ticket = _lend(node)
     settle(x)
+    if on_lent is not None:
+        on_lent(functools.partial(_withdraw, ticket, node.shape, node.dtype, session.lease))
     return pickled(x, _redeem, ticket, NAMES[node.dtype], node.shape, handle_of(stored(node)).origins)
 
 

@@ -21,6 +21,7 @@ from numpy.typing import DTypeLike, NDArray
 from vkfuse._array import Array, Like
 from vkfuse._core.basic_indexing import Axis, as_axes
 from vkfuse._functions import namespace as xp
+from vkfuse._sharing import pickling
 from vkfuse._sharing.by_value import by_value, parked_values
 from vkfuse_plan import layout, ops
 from vkfuse_plan.graph import Node
@@ -129,5 +130,5 @@ def register() -> None:
     dispatch.percentile_lookup.register(Array, _percentile)
     dispatch.to_numpy_dispatch.register(Array, _to_numpy)
     backends.array_creation_dispatch.register_backend("vkfuse", _Backend())
-    for kind in (Array, _Count):
-        copyreg.pickle(kind, by_value)
+    pickling.register(by_value)
+    copyreg.pickle(_Count, by_value)

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any, Literal
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from vkfuse._array import Array, following_numpy
 from vkfuse._conversion import asarray, leaf_types, with_numpys_dtypes
@@ -71,15 +72,23 @@ def is_for_numpy(caller: FrameType) -> bool:
 
 
 def as_numpys(value: Any) -> Any:
-    """One of our arrays as an array or a scalar of NumPy's, and anything else as it is."""
+    """`value` with NumPy's arrays and scalars for ours, also in lists, tuples and dicts."""
+    if type(value) is dict:
+        return {key: as_numpys(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return mapped_in_sequences(as_numpys, value)
     if not isinstance(value, Array):
         return value
     return value.numpy()[()] if value.is_scalar else value.numpy()
 
 
 def with_copies(function: Function, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
-    named = {key: mapped_in_sequences(as_numpys, each) for key, each in kwargs.items()}
-    return on_host(function, mapped_in_sequences(as_numpys, list(args)), named)
+    return on_host(function, as_numpys(list(args)), as_numpys(kwargs))
+
+
+class _Archive(NpzFile):
+    def __getitem__(self, key: str) -> Any:
+        return uploaded(super().__getitem__(key))
 
 
 def uploaded(result: Any, given: Iterable[Any] = ()) -> Any:
@@ -89,6 +98,8 @@ def uploaded(result: Any, given: Iterable[Any] = ()) -> Any:
         return result if is_shared or not dtypes.is_supported(result.dtype) else following_numpy(asarray(result))
     if isinstance(result, list | tuple):
         return mapped_in_sequences(lambda each: uploaded(each, given), result)
+    if type(result) is NpzFile:
+        result.__class__ = _Archive
     return result
 
 
@@ -100,7 +111,7 @@ def beside_foreign(function: Function, args: tuple[Any, ...], kwargs: dict[str, 
     """Another library answers for its arrays. NumPy's own subclasses, such as masked arrays, need ours on the host."""
     given = *args, *kwargs.values()
     if any(issubclass(kind, np.ndarray) and kind is not np.ndarray for kind in leaf_types(given)):
-        return through_host(function, args, kwargs, lacking=None, takes_masks=True)
+        return marked(through_host(function, args, kwargs, lacking=None, takes_masks=True), given)
     return function(*args, **kwargs)
 
 

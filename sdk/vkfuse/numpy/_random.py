@@ -67,7 +67,7 @@ class RandomState(np.random.RandomState, metaclass=_AlsoNumPys):
     """`numpy.random.RandomState`, whose arrays are vkfuse's."""
 
     def __init__(self, seed: Any = None) -> None:
-        super().__init__(mapped_in_sequences(as_numpys, seed))
+        super().__init__(as_numpys(seed))
 
     def __reduce__(self) -> tuple[Any, ...]:
         _, (bit_generator,), state = super().__reduce__()
@@ -77,7 +77,7 @@ class RandomState(np.random.RandomState, metaclass=_AlsoNumPys):
 def _default_rng(seed: Any = None) -> Any:
     if issubclass(type(seed), Generator):
         return seed
-    return Generator(np.random.default_rng(mapped_in_sequences(as_numpys, seed)).bit_generator)
+    return Generator(np.random.default_rng(as_numpys(seed)).bit_generator)
 
 
 def twin(value: Any, module: str, name: str) -> Any:

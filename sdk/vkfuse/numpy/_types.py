@@ -11,6 +11,7 @@ from vkfuse._core.basic_indexing import ShapeLike
 from vkfuse._numpy.functions import call_function
 from vkfuse._numpy.host import through_host
 from vkfuse.numpy._calls import named_like
+from vkfuse.numpy._iteration import nditer
 from vkfuse.numpy._ufuncs import ufunc
 
 
@@ -71,5 +72,8 @@ NAMES: dict[str, Any] = {
     "vectorize": vectorize,
     "isscalar": named_like(np.isscalar, _isscalar, "vkfuse.numpy", "isscalar"),
     "frompyfunc": named_like(np.frompyfunc, _frompyfunc, "vkfuse.numpy", "frompyfunc"),
+    "nditer": nditer,
+    # The first needs no values. The second looks for names in the frame of its caller.
     "iterable": np.iterable,
+    "bmat": np.bmat,
 }

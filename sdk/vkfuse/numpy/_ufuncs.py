@@ -87,7 +87,7 @@ class ufunc(metaclass=_AlsoNumPys):
 
     def __eq__(self, other: object) -> bool:
         """`__array_ufunc__` gets NumPy's own, and its author compares that with this one."""
-        return other is self or other is self.__wrapped__
+        return self.__wrapped__ is getattr(other, "__wrapped__", other)
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)

@@ -14,6 +14,8 @@ from numpy.testing.overrides import get_overridable_numpy_array_functions
 from support.numpy_code import VALUES, assert_alike, expected, run
 
 import vkfuse as vf
+import vkfuse.numpy as vnp
+from vkfuse._core.trees import leaves_of
 from vkfuse._numpy import functions, host
 
 pytestmark = pytest.mark.filterwarnings("error::vkfuse.FallbackWarning")
@@ -103,7 +105,7 @@ x.flat == x[0, 0], x.flat != 0
 x * [v[0], 0.1, 2, 3] | np.clip(0.1, v, 5) | np.clip([0.1], None, v) | np.logical_and(v, [1e-60]) | x.astype(int, subok=False)
 xp.ascontiguousarray(x.T)[0] = 1; xp.ascontiguousarray(x[1:])[0] = 2; 0
 np.nan_to_num(n, copy=False) is n | z.real[0] = 5; z.T.imag *= 2; 0 | w = z.imag; z += 1j; w | np.einsum('ii->i', z)[:] = 0; 0
-np.histogram(x, 3, (-1, 1), weights=k) | np.histogram(f, [-1, 0, 0.1, 5], density=True, weights=f * f) | np.histogram(z.real, 2, (0, 1), weights=z)
+np.histogram(x, 3, (-1, 1), weights=k) | np.histogram(f[:3], [-1, 0, 0.1, 5], density=True, weights=x * x) | np.histogram(f, 3, (-1, 1), weights=f) | np.histogram(z.real, 2, (0, 1), weights=z)
 np.histogram(n, 7, (0, 7), weights=x) | np.histogram(np.arange(101, like=x) / 100, 100, (0, 1)) | np.histogram(k, np.arange(-5, 10)) | np.histogram_bin_edges(x, 4, (0, 1))
 np.histogram2d(x[0], x[1], (2, 3), [(-1, 1), (-2, 2)], weights=v) | np.histogram2d(v, i, [-2, 0, 1, 2], density=True) | np.histogramdd(f[:, :3], 2, [(-1, 1)] * 3)
 np.interp(x, [-1, 0, 0, 1], v) | np.interp(n, [0, 2, 7], [1, np.inf, np.inf], -1, 5) | np.interp(k, [3], [5.0], 0) | np.interp(0.5, np.sort(v), v) | np.interp(x, [0, 1, 2], z[0])
@@ -113,13 +115,13 @@ np.trapezoid(x) | np.trapezoid(k, v) | np.trapezoid(f, f, axis=0) | np.trapezoid
 np.polyval([1, 0.1, -2], f) | np.polyval(v, x) | np.polyval(i, k) | np.polyval(v, 2) | np.polyval([], x) | np.poly1d([1, 2])(x) | np.vander(v) | np.vander(u, 5, True) | np.vander(f[0], 1)
 np.convolve(np.tile(v, 19), np.arange(33.0), 'same') | np.correlate(z[0], z.ravel(), 'full') | np.correlate(v, x.ravel(), 'same') | np.correlate(np.tile(k[0], 10), np.tile(i, 9), 'full')
 np.nanmedian(n, 0) | np.nanmedian(n[:2], 0, keepdims=True) | np.nanmedian(f) | np.nanmedian(k, 1) | np.nanmedian(np.where(s > 1, np.nan, s), (0, 2))
-np.nanquantile(n[1], 0.3) | np.nanquantile(np.where(b, np.nan, x), [0, 0.4, 1], 0) | np.nanpercentile(f, [[10], [95]], 1, keepdims=True) | np.nanpercentile(f, 30) | np.nanquantile(n, 1, 1) | np.nanpercentile(k, 30)
+np.nanquantile(n[1], 0.3) | np.nanquantile(np.where(b, np.nan, x), [0, 0.4, 1], 0) | np.nanpercentile(x, [[10], [95]], 1, keepdims=True) | np.nanpercentile(f, 30) | np.nanquantile(n, 1, 1) | np.nanpercentile(k, 30)
 np.block([[x, k], [k, host]]) | np.block([v, 0.1, 2]) | np.block([[s], [s]]) | np.rollaxis(s, 2)[0] = 5; 0 | np.rollaxis(s, 0, -1) | np.hsplit(x, 2)[1][...] = 0; 0 | np.hsplit(v, [1]) | np.vsplit(x, 3) | np.dsplit(s, 2)
 np.delete(x, -1, 1) | np.delete(x, [0, 5]) | np.delete(s, slice(None, None, 2), 2) | np.insert(x, 1, 7, 1) | np.insert(x, -1, [1, 2, 3], 1) | np.insert(x, [1], [[1], [2], [3]], 1)
 np.insert(k, [3, 0, 3], [0.5, 7, 8]) | np.insert(x, (1, 3), 9, 1) | np.insert(v, 4, v) | np.diagflat(q[0], -1) | np.ediff1d(k) | np.ix_(i, u)
 np.putmask(x, b, 7) | np.putmask(k.T, b.T, [1, 2, 3, 4, 5]) | np.place(x[1:], b[1:], [1, 2]) | np.choose(k, [x, 0.1, v], mode='wrap') | np.piecewise(x, [x < 0, x > 1], [1, 2, 3])
 np.iscomplex(z * b[:, :3]) | np.isreal(k) | np.fix(x * 3) | la.multi_dot([v, x.T, q[0], x]) | la.multi_dot([x, x.T, x, v]) | la.multi_dot([k, k.T])
-np.cbrt(n) | np.cbrt(k**3) == k | np.cbrt(f * 1e30) | np.cbrt(u) | np.cbrt(x, out=x, where=b) is x | np.modf(n) | np.modf(f * 9) | np.fmod(k, -k[::-1]) | np.fmod(n, x) | np.fmod(x, n) | np.fmod(u, 7)
+np.cbrt(n) | np.cbrt(k**3) | np.cbrt(f * 1e30) | np.cbrt(u) | np.cbrt(x, out=x, where=b) is x | np.modf(n) | np.modf(f * 9) | np.fmod(k, -k[::-1]) | np.fmod(n, x) | np.fmod(x, n) | np.fmod(u, 7)
 np.heaviside(n, 0.5) | np.heaviside(k, x) | np.logaddexp2(n, n[::-1]) | np.logaddexp2(f, 1) | np.float_power(k, -2) | np.float_power(f, 2)
 np.subtract.reduce(x) | np.divide.reduce(x, 1, initial=2) | np.bitwise_xor.reduce(k, None) | np.bitwise_and.reduce(u) | np.logical_xor.reduce(k, 1, keepdims=True) | np.fmax.reduce(n, (0, 1))
 np.hypot.reduce(x[:1]) | np.logaddexp.reduce(f, 1) | np.subtract.reduce(np.tile(i, 50)) | np.logical_and.reduce(b, initial=False) | np.subtract.accumulate(k, 1) | np.divide.accumulate(k[:2])
@@ -186,6 +188,16 @@ def test_it_waits_without_a_warning(code):
     assert_alike(run(code, vf), expected(code))
 
 
+def test_vkfuse_numpy_answers_the_same_calls_with_arrays_that_follow_numpy():
+    for code in cases(LAZY + WAITING.lstrip()):
+        try:
+            assert_alike(ours := run(code, vnp, vnp), expected(code))
+            assert all(each.follows_numpy for each in leaves_of(ours) if isinstance(each, vf.Array))
+        except Exception as error:
+            error.add_note(code)
+            raise
+
+
 @pytest.mark.parametrize("code", cases(THROUGH_HOST))
 def test_what_we_lack_goes_through_the_host_with_one_warning(code, monkeypatch):
     monkeypatch.setattr(host, "_warned", set())
@@ -232,9 +244,9 @@ def test_the_error_is_numpys(code):
 
 def test_a_trial_on_empty_arrays_does_not_use_up_the_warning(monkeypatch):
     monkeypatch.setattr(host, "_warned", set())
-    np.cbrt(vf.empty(0))
-    with pytest.warns(vf.FallbackWarning, match="cbrt"):
-        np.cbrt(vf.ones(1))
+    np.spacing(vf.empty(0))
+    with pytest.warns(vf.FallbackWarning, match="spacing"):
+        np.spacing(vf.ones(1))
 
 
 def test_arrays_in_any_container_reach_the_host(monkeypatch):

@@ -66,6 +66,7 @@ class Exports(ArrayBase):
                 "x.numpy(), or leave copy=False out and assign the result, as in x[...] = result"
             )
         is_own = copy or self.is_scalar or callers.needs_writable(caller)
+        is_own = is_own or (self.follows_numpy and callers.is_in(caller, "numpy.ma."))
         return values if is_own else foreign.stand_in(self, values)
 
     @property
@@ -77,8 +78,14 @@ class Exports(ArrayBase):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` asks for it, which is all that some functions do before they ignore an output."""
-        if callers.is_ndimages_output(self, sys._getframe(1)):
+        """`isinstance` asks for it, which is all that some functions do before they ignore an output.
+
+        To a program that uses `vkfuse.numpy`, a scalar is also one of NumPy's, and so may be a float or a number.
+        """
+        caller = sys._getframe(1)
+        if self.is_scalar and self.follows_numpy and callers.is_users_test(caller):
+            return self.dtype.type
+        if callers.is_ndimages_output(self, caller):
             raise ValueError(
                 "scipy.ndimage cannot write into a vkfuse array, which is read-only to NumPy: pass NumPy's arrays, "
                 "or leave the output out and assign the result, as in x[...] = result"

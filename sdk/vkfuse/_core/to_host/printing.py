@@ -35,7 +35,17 @@ def as_str(x: ArrayBase) -> str:
     return np.array2string(_ends(x), threshold=0) if _is_summarized(x) else str(read(x))
 
 
+def _as_numpys_repr(x: ArrayBase) -> str:
+    if not _is_summarized(x):
+        return repr(read(x)[()] if x.is_scalar else read(x))
+    ends = _ends(x)
+    with np.printoptions(threshold=0):
+        return repr(ends).replace(f"shape={ends.shape}", f"shape={x.shape}")
+
+
 def as_repr(x: ArrayBase) -> str:
+    if x.follows_numpy:
+        return _as_numpys_repr(x)
     is_summarized = _is_summarized(x)
     values, threshold = (_ends(x), 0) if is_summarized else (read(x), None)
     text = _PREFIX + np.array2string(values, separator=", ", prefix=_PREFIX, suffix=")", threshold=threshold) + ","
