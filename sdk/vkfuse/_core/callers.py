@@ -7,8 +7,9 @@ import dis
 import functools
 import os
 import threading
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 
+_OURS = "vkfuse.", "vkfuse_plan."
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _STORE_SUBSCR = dis.opmap["STORE_SUBSCR"]
 _refused_index = threading.local()
@@ -30,7 +31,10 @@ def is_in(caller: FrameType, packages: str | tuple[str, ...]) -> bool:
 
 def is_library(caller: FrameType) -> bool:
     """Whether the caller is installed code that knows nothing of `vkfuse.numpy`, and so expects NumPy's own arrays."""
-    return _is_installed(caller.f_code.co_filename) and not any(map(_is_our_numpy, list(caller.f_globals.values())))
+    code = caller.f_code
+    if not _is_installed(code.co_filename) or is_in(caller, _OURS) or "vkfuse.numpy" in code.co_names:
+        return False
+    return not any(map(_is_our_numpy, list(caller.f_globals.values())))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -39,14 +43,22 @@ def _is_installed(path: str) -> bool:
 
 
 def _is_our_numpy(value: object) -> bool:
-    return type(value) is ModuleType and f"{value.__name__}.".startswith("vkfuse.numpy.")
+    """Whether it is that module, or one of its modules, functions or ufuncs."""
+    kind = type(value)
+    home = vars(value).get("__name__") if kind is ModuleType else (value if kind is FunctionType else kind).__module__
+    return f"{home}.".startswith("vkfuse.numpy.")
 
 
 def is_users_test(caller: FrameType) -> bool:
     """Whether `__class__` was asked for by the user's own code, directly or through an abstract base class."""
     if caller.f_globals.get("__name__") == "abc" and caller.f_back is not None:
         caller = caller.f_back
-    return not is_in(caller, ("vkfuse.", "vkfuse_plan.")) and not is_library(caller)
+    return not is_in(caller, _OURS) and not is_library(caller)
+
+
+def is_grid_of_parameters(caller: FrameType) -> bool:
+    """scikit-learn only iterates over the values to try, but takes them in no other array than NumPy's."""
+    return caller.f_code.co_qualname.startswith(("ParameterGrid.", "ParameterSampler.")) and is_in(caller, "sklearn.")
 
 
 def is_assignment(caller: FrameType) -> bool:

@@ -124,7 +124,8 @@ def become(array: ArrayBase, view: ArrayBase) -> None:
         del array.alias.family.members[id(array)]
     array.node, array.element_strides = view.node, view.element_strides
     join(array, alias)
-    if alias.is_writable and alias.part is None and array.size == math.prod(alias.family.shape) and not is_shared(array):
+    is_whole = alias.part is None and array.size == math.prod(alias.family.shape)
+    if is_whole and alias.is_writable and not is_shared(array):
         array.alias = None
 
 

@@ -9,7 +9,6 @@ import sys
 from typing import Any, cast
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from vkfuse._array import Array, extend_array, mutable, view_of, wrap
 from vkfuse._core import callers, memory_order, views

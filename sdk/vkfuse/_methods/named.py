@@ -9,12 +9,10 @@ from numpy.typing import DTypeLike
 
 from vkfuse._array import Array, Casting, Like, extend_array, following_numpy, mutable, pickled
 from vkfuse._conversion import storable, with_numpys_dtypes
-from vkfuse._core import memory_order, views
-from vkfuse._core.basic_indexing import ShapeLike
+from vkfuse._core import memory_order
 from vkfuse._functions import namespace as xp
 from vkfuse._numpy.functions import call_function
 from vkfuse_plan.dtypes import as_dtype, is_supported, kind_of
-from vkfuse_plan.layout import Shape
 
 _REDUCTIONS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all")
 _USUAL = frozenset({"axis", "keepdims"})

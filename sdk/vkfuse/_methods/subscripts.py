@@ -13,6 +13,7 @@ from vkfuse._conversion import storable
 from vkfuse._core import callers, row_swaps, views
 from vkfuse._core.basic_indexing import select, select_plainly
 from vkfuse._core.sizes import INTS, NumPySize, Size
+from vkfuse._core.tape import tapes
 from vkfuse._core.tracing import tracing
 from vkfuse._functions import selection
 from vkfuse._functions.live_slices import has_live_bound
@@ -35,6 +36,9 @@ class Subscripts(Array):
             raise TypeError("iteration over a 0-d array")
         if kind_of(self.dtype) in "iu" and self.itemsize > 1 and callers.wants_bytes(self, sys._getframe(1)):
             raise BufferError("a vkfuse array has no buffer: pass x.tobytes() or np.asarray(x)")
+        is_line = self.follows_numpy and self.ndim == 1 and tracing.get() is None and not tapes
+        if is_line and callers.is_library(sys._getframe(1)):  # it expects numbers, and one read gives them all
+            return iter(self.numpy())
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, key: Any) -> Array:

@@ -36,7 +36,9 @@ def _rollaxis(a: Like, axis: int, start: int = 0) -> Array:
 def _blocks(nested: Any, depth: int) -> list[tuple[Array, int]]:
     if type(nested) is tuple or (type(nested) is list and not nested):
         raise NotImplementedError
-    return [x for each in nested for x in _blocks(each, depth + 1)] if type(nested) is list else [(asarray(nested), depth)]
+    return (
+        [x for each in nested for x in _blocks(each, depth + 1)] if type(nested) is list else [(asarray(nested), depth)]
+    )
 
 
 def _block(arrays: Any) -> Array:
@@ -92,7 +94,9 @@ def _insert(arr: Like, obj: Any, values: Like, axis: int | None = None) -> Array
     if places.size == 1 and -n <= places.item() <= n:
         result = _spliced(x, axis, places.item(), places.item(), added)
     else:
-        result = gathered(xp.concat([x, added], axis), asarray(np.insert(np.arange(n), places, n + np.arange(count))), axis)
+        result = gathered(
+            xp.concat([x, added], axis), asarray(np.insert(np.arange(n), places, n + np.arange(count))), axis
+        )
     return arranged("insert", result, "A", x)
 
 

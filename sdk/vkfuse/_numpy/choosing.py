@@ -71,7 +71,7 @@ def _choose(a: Like, choices: Any, mode: Mode = "raise") -> Array:
 def _piecewise(x: Like, condlist: Any, funclist: Sequence[Any], *args: Any) -> Array:
     """Each function gets the elements that it is for, and so waits for their number."""
     x = asarray(x)
-    is_one = not x.ndim or not np.iterable(condlist) or not len(condlist) or not np.ndim(condlist[0])
+    is_one = not x.ndim or not hasattr(condlist, "__len__") or not len(condlist) or not np.ndim(condlist[0])
     masks = [asarray(each, dtypes.BOOL) for each in ([condlist] if is_one else condlist)]
     if not x.ndim or any(each.shape != x.shape for each in masks) or len(funclist) - len(masks) not in (0, 1):
         raise NotImplementedError

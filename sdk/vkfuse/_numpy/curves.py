@@ -42,7 +42,7 @@ def _slopes(x: Array, axis: int, steps: Any, edge_order: int) -> Array:
     def part(start: int | None, stop: int | None) -> Array:
         return x[along(axis, slice(start, stop))]
 
-    def one_sided(points: list[Array], near: Any, far: Any) -> Array:
+    def one_sided(points: list[Array], near: Any, far: Any) -> Any:
         if edge_order == 1:
             return (points[1] - points[0]) / near
         whole = near + far

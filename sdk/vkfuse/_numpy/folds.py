@@ -39,7 +39,8 @@ class Fold(NamedTuple):
             return x.copy()
         if not self.may_regroup:
             self._allow(n)
-            return xp.stack(list(itertools.accumulate(x, self.function)))
+            totals: list[Array] = list(itertools.accumulate(x, self.function))
+            return xp.stack(totals)
         result = x.copy()
         result[1::2] = pairs = self.running(self.function(x[: n - 1 : 2], x[1::2]))
         result[2::2] = self.function(pairs[: (n - 1) // 2], x[2::2])

@@ -5,8 +5,8 @@ Each function has NumPy's parameters, and raises NotImplementedError for a case 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence, Sized
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -146,7 +146,7 @@ def _histogramdd(
         columns = promoted(*sample) if len(sample) and np.ndim(sample[0]) else [asarray(sample)]
     columns, count = list(map(_real_values, columns)), len(columns)
     shares = None if weights is None else asarray(weights)
-    all_bins, all_bounds = bins if np.iterable(bins) else [bins] * count, [None] * count if range is None else range
+    all_bins, all_bounds = list(bins) if np.iterable(bins) else [bins] * count, [None] * count if range is None else range
     shapes = {each.shape for each in (*columns, shares) if each is not None}
     if len(shapes) != 1 or columns[0].ndim != 1 or not len(all_bins) == len(all_bounds) == count:
         raise NotImplementedError
@@ -168,7 +168,7 @@ def _histogramdd(
 def _histogram2d(
     x: Like, y: Like, bins: Any = 10, range: Any = None, density: bool | None = None, weights: "Like | None" = None
 ) -> tuple[Array, Array, Array]:
-    is_shared = np.iterable(bins) and len(bins) not in (1, 2)
+    is_shared = np.iterable(bins) and len(cast(Sized, bins)) not in (1, 2)
     totals, (across, along) = _histogramdd([x, y], [bins, bins] if is_shared else bins, range, density, weights)
     return totals, across, along
 

@@ -165,7 +165,12 @@ def _accumulate(
 
 
 def _reduceat(
-    ufunc: np.ufunc, x: Like, indices: Like, axis: int = 0, dtype: DTypeLike | None = None, out: tuple[Any] | None = None
+    ufunc: np.ufunc,
+    x: Like,
+    indices: Like,
+    axis: int = 0,
+    dtype: DTypeLike | None = None,
+    out: tuple[Any] | None = None,
 ) -> Any:
     """With the indices in the daemon, it waits for their extremes and the longest run."""
     x, fold, wanted = _terms(ufunc, x, dtype, out)
@@ -173,7 +178,7 @@ def _reduceat(
     if starts.ndim != 1 or not starts.size or kind_of(starts.dtype) not in "iu" or not x.ndim or not x.size:
         raise NotImplementedError
     rows = xp.moveaxis(x, axis := as_axis("reduceat", axis, x.ndim), 0)
-    stops = np.append((starts := starts.astype(np.int64))[1:], len(rows))
+    stops: Any = np.append((starts := starts.astype(np.int64))[1:], len(rows))
     least, most, longest = np.stack([starts.min(), starts.max(), (stops - starts).max()]).tolist()
     if least < 0 or most >= len(rows):
         raise IndexError(f"reduceat: index {least if least < 0 else most} is out of bounds for length {len(rows)}")
@@ -212,7 +217,9 @@ def _fold_at(fold: Fold, x: Array, addresses: Array, terms: Array) -> None:
         ordered = gathered(addresses, order)
         starts = xp.flatnonzero(xp.diff(ordered, prepend=-1))
         hit, stops, flat = gathered(ordered, starts), xp.append(starts[1:], terms.size), x.flatten()
-        flat[hit] = fold.segments(gathered(flat, hit), gathered(terms, order), starts, stops, int((stops - starts).max()))
+        flat[hit] = fold.segments(
+            gathered(flat, hit), gathered(terms, order), starts, stops, int((stops - starts).max())
+        )
         x[...] = flat.reshape(x.shape)
 
 

@@ -82,7 +82,9 @@ def _suits_products(a: Array, v: Array) -> bool:
     """Zero times infinity would spoil results that the infinity is no term of."""
     if v.size <= _MAX_FUSED_TAPS or a.size * v.size < _LEAST_PRODUCT_TERMS or dtypes.kind_of(a.dtype) == "b":
         return False
-    return dtypes.kind_of(a.dtype) in "iu" or (tracing.get() is None and bool(xp.isfinite(a).all() & xp.isfinite(v).all()))
+    return dtypes.kind_of(a.dtype) in "iu" or (
+        tracing.get() is None and bool(xp.isfinite(a).all() & xp.isfinite(v).all())
+    )
 
 
 def _by_sums(a: Array, v: Array, before: int, after: int) -> Array:

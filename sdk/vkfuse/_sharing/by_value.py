@@ -3,7 +3,6 @@
 So Dask's scheduler, a client that only reads a result, and a worker's event loop need no daemon.
 """
 
-import copyreg
 from collections.abc import Callable
 from typing import Any
 

@@ -131,4 +131,4 @@ def register() -> None:
     dispatch.to_numpy_dispatch.register(Array, _to_numpy)
     backends.array_creation_dispatch.register_backend("vkfuse", _Backend())
     pickling.register(by_value)
-    copyreg.pickle(_Count, by_value)
+    copyreg.pickle(_Count, by_value)  # type: ignore[arg-type]

@@ -8,7 +8,6 @@ import numpy as np
 
 from vkfuse._array import Array, following_numpy
 from vkfuse._conversion import holds_arrays
-from vkfuse._core.trees import mapped_in_sequences
 from vkfuse._numpy.host import on_host, through_host
 from vkfuse.numpy._calls import as_numpys, is_for_numpy, named_like, uploaded, with_copies
 

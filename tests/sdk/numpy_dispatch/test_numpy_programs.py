@@ -70,6 +70,7 @@ h = host.arange(6.0); np.reshape(h, (2, 3))[1] = 0; np.fill_diagonal(h.reshape(2
 a = np.ones(2, np.float32); b = a.view(np.uint32); b[0] += 1; a[1] = 2; a, b, a.view(np.uint8), np.asarray(np.matrix(np.eye(2)) * np.matrix([[1], [2]]))
 K = type('K', (np.ndarray,), {}); k = np.arange(3).view(K); isinstance(k + 1, K), isinstance(np.ones(1), K), isinstance(k, np.ndarray), isinstance(np.sin(k), K), np.asanyarray(k) is k
 scipy.sparse.random(3, 3, 0.5, random_state=np.random.default_rng(0)).toarray(), scipy.stats.norm.rvs(size=2, random_state=np.random.RandomState(0)), scipy.optimize.minimize(lambda x: np.sum(np.cos(x)), np.ones(2)).x.round(3)
+x = np.arange(12.0).reshape(6, 2) ** 2; sklearn.model_selection.GridSearchCV(sklearn.linear_model.Ridge(), {'alpha': np.logspace(-1, 1, 3)}, cv=2).fit(x, x.sum(1)).best_params_, statistics.mean(x[0])
 s = pandas.Series(np.arange(3.0), list('abc')); np.sqrt(s).to_dict(), s.apply(np.exp).to_dict(), np.mean(s), np.where(s > 0, 1, 0), np.asarray(s), pandas.DataFrame(np.eye(2)).apply(np.cumsum).to_dict()
 """
 ERRORS = r"""
@@ -90,7 +91,7 @@ def daemon(start_module_daemon):
 def run(code, namespace):
     *statements, last = code.split("; ")
     scope = {"np": namespace, "host": np}
-    for name in re.findall(r"\b(copy|io|numbers|operator|pandas|scipy)\.", code):
+    for name in re.findall(r"\b(copy|io|numbers|operator|pandas|scipy|sklearn|statistics)\.", code):
         scope[name] = importlib.import_module(name)
     exec("\n".join(statements), scope)
     return eval(last, scope)
@@ -111,7 +112,7 @@ def test_a_program_gives_numpys_results_wherever_they_are(code):
 @pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
 @pytest.mark.parametrize("code", re.split(r" \| |\n", ERRORS.strip()))
 def test_a_mistake_raises_numpys_kind_of_error(code):
-    with pytest.raises(Exception, match=".") as numpys:
+    with pytest.raises(Exception, match=r".") as numpys:
         run(f"{code}; 0", np)
     with pytest.raises(next(each for each in numpys.type.__mro__ if not each.__name__.startswith("_"))):
         run(f"{code}; 0", vnp)
@@ -133,7 +134,9 @@ def test_large_new_arrays_are_made_in_the_daemon():
 
 def test_numpys_arrays_are_computed_on_in_the_daemon():
     host = np.arange(4.0)
-    assert all(type(each) is vf.Array for each in (vnp.sin(host), vnp.sum(host), vnp.asarray(host), vnp.outer(host, host)))
+    assert all(
+        type(each) is vf.Array for each in (vnp.sin(host), vnp.sum(host), vnp.asarray(host), vnp.outer(host, host))
+    )
 
 
 def test_work_on_the_host_is_warned_of(monkeypatch):

@@ -83,8 +83,11 @@ class Exports(ArrayBase):
         To a program that uses `vkfuse.numpy`, a scalar is also one of NumPy's, and so may be a float or a number.
         """
         caller = sys._getframe(1)
-        if self.is_scalar and self.follows_numpy and callers.is_users_test(caller):
-            return self.dtype.type
+        if self.follows_numpy:
+            if self.is_scalar and callers.is_users_test(caller):
+                return self.dtype.type
+            if self.ndim == 1 and callers.is_grid_of_parameters(caller):
+                return np.ndarray
         if callers.is_ndimages_output(self, caller):
             raise ValueError(
                 "scipy.ndimage cannot write into a vkfuse array, which is read-only to NumPy: pass NumPy's arrays, "
