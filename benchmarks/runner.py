@@ -25,6 +25,7 @@ from benchmarks.resnet import resnet
 from benchmarks.science import factorisations, large_arrays, transforms
 from benchmarks.science.images import images
 from benchmarks.science.npbench import npbench
+from benchmarks.science.numpy_calls import numpy_calls
 from benchmarks.training import training
 from benchmarks.writes import writes
 from vkfuse_daemon.commands.bench.crowd import CrowdError
@@ -50,6 +51,7 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "cumsum": large_arrays.running_sums,
     "bins": large_arrays.bins,
     "fft": transforms.fft,
+    "numpy-calls": numpy_calls,
     "monte-carlo": monte_carlo,
     "workers": processes.workers,
     "worker-cost": processes.worker_cost,

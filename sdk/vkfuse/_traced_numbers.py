@@ -85,7 +85,7 @@ class LiveFloat(LiveNumber):
 
     __slots__ = ("_narrow", "_wide")
     sample = 1.0
-    shape, ndim, size = (), 0, 1
+    shape, ndim, size = (), 0, 1  # type: ignore[override]
 
     def __init__(self, tracer: Tracer, number: int) -> None:
         super().__init__(tracer, number, Node(ops.INPUT, (), (), dtypes.FLOAT32, Unknown(tracer, number, is_weak=True)))

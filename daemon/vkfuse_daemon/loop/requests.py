@@ -111,7 +111,7 @@ class Requests:
 
     def _lend(self, lane: Lane, command: messages.Lend) -> Steps:
         self._eviction.free(self._tickets.expire(now := time.monotonic()))
-        lane.answer = self._tickets.lend(lane.account, complete(lane, command.array), now)
+        lane.answer = self._tickets.lend(lane.account, complete(lane, command.array), now, command.is_brief)
         return ()
 
     def _redeem(self, lane: Lane, command: messages.Redeem) -> Steps:
@@ -122,6 +122,7 @@ class Requests:
     def drop(self, client: Client) -> None:
         for habit in client.habits.values():
             habit.end()
+        self._eviction.free(self._tickets.drop_lender(client.account))
         self._transfers.drop(client)
         self._figures.retire(client)
 

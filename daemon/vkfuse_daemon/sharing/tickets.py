@@ -1,7 +1,7 @@
 """Arrays on their way from one process to another. Whoever has the random ticket may take the array, once.
 
-A ticket holds its array for ten minutes. After that it is good for as long as someone else does: a pool's tasks can
-wait in its pipe for hours.
+A ticket holds its array for ten minutes, and a brief one no longer than its lender stays. After that it is good for as
+long as someone else does: a pool's tasks can wait in its pipe for hours.
 """
 
 import math
@@ -29,6 +29,7 @@ class _Ticket(NamedTuple):
     lender: Account
     array: Resident
     expires_at: float
+    is_brief: bool
 
 
 class Tickets:
@@ -44,16 +45,16 @@ class Tickets:
     def next_expiry(self) -> float:
         return next((ticket.expires_at for ticket in self._tickets.values()), math.inf)
 
-    def lend(self, lender: Account, array: Resident, now: float) -> bytes:
+    def lend(self, lender: Account, array: Resident, now: float, is_brief: bool = False) -> bytes:
         if lender.tickets >= MAX_TICKETS:
             raise LimitExceeded(f"at most {MAX_TICKETS} arrays can be on their way from one process to others")
         self._residency.hold(lender, array)
         lender.tickets += 1
-        self._tickets[key := secrets.token_bytes(TICKET_NBYTES)] = _Ticket(lender, array, now + LIFETIME_S)
+        self._tickets[key := secrets.token_bytes(TICKET_NBYTES)] = _Ticket(lender, array, now + LIFETIME_S, is_brief)
         return key
 
     def _end(self, key: bytes) -> Collection[Free]:
-        lender, array, _ = self._tickets.pop(key)
+        lender, array, *_ = self._tickets.pop(key)
         lender.tickets -= 1
         return self._residency.let_go(lender, array)
 
@@ -67,11 +68,18 @@ class Tickets:
             self._end(key)
         return found is not None
 
+    def _lapse(self, key: bytes) -> Collection[Free]:
+        if len(self._lapsed) < MAX_TICKETS:
+            self._lapsed[key] = self._tickets[key].array
+        return self._end(key)
+
     def expire(self, now: float) -> list[Free]:
         freed: list[Free] = []
         while self.next_expiry <= now:
-            key, ticket = next(iter(self._tickets.items()))
-            if len(self._lapsed) < MAX_TICKETS:
-                self._lapsed[key] = ticket.array
-            freed += self._end(key)
+            freed += self._lapse(next(iter(self._tickets)))
         return freed
+
+    def drop_lender(self, lender: Account) -> list[Free]:
+        tickets = self._tickets.items() if lender.tickets else ()
+        brief = [key for key, ticket in tickets if ticket.is_brief and ticket.lender is lender]
+        return [each for key in brief for each in self._lapse(key)]

@@ -146,7 +146,10 @@ def _histogramdd(
         columns = promoted(*sample) if len(sample) and np.ndim(sample[0]) else [asarray(sample)]
     columns, count = list(map(_real_values, columns)), len(columns)
     shares = None if weights is None else asarray(weights)
-    all_bins, all_bounds = list(bins) if np.iterable(bins) else [bins] * count, [None] * count if range is None else range
+    all_bins, all_bounds = (
+        list(bins) if np.iterable(bins) else [bins] * count,
+        [None] * count if range is None else range,
+    )
     shapes = {each.shape for each in (*columns, shares) if each is not None}
     if len(shapes) != 1 or columns[0].ndim != 1 or not len(all_bins) == len(all_bounds) == count:
         raise NotImplementedError

@@ -17,7 +17,7 @@ from vkfuse._sharing.by_value import by_value, parked_values
 from vkfuse._sharing.publishing import by_reference
 
 _PICKLERS = "cloudpickle.", "joblib.externals.cloudpickle.", "pickle."
-_SENDERS = "joblib.externals.loky.backend.reduction.", "loky.backend.reduction.", "joblib.pool."
+_LOKY = "joblib.externals.loky.backend.reduction.", "loky.backend.reduction."
 
 
 def _batch_in(message: Any) -> Any:
@@ -31,11 +31,12 @@ def _reduce(otherwise: Callable[[Array], Any], x: Array, caller: FrameType) -> A
         return by_value(x)
     while callers.is_in(caller, _PICKLERS) and caller.f_code.co_name != "dumps" and caller.f_back is not None:
         caller = caller.f_back
-    if not callers.is_in(caller, _SENDERS):
-        return otherwise(x)
-    # When one task raises, joblib drops those that are on their way. Their tickets would hold the arrays for minutes.
+    if not callers.is_in(caller, _LOKY):
+        return by_reference(x) if callers.is_in(caller, "joblib.pool.") else otherwise(x)
+    # When one task raises, joblib kills its workers and drops the tasks and results that are on their way. Ordinary
+    # tickets would hold those arrays for minutes. A worker that is not killed stays until its results have been read.
     batch = _batch_in(caller.f_locals.get("obj"))
-    return by_reference(x, None if batch is None else lambda withdraw: weakref.finalize(batch, withdraw))
+    return by_reference(x, True, None if batch is None else lambda withdraw: weakref.finalize(batch, withdraw))
 
 
 def register(otherwise: Callable[[Array], Any]) -> None:

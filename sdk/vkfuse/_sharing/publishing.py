@@ -178,9 +178,9 @@ def published(*, owner: str | int | None = None) -> list[str]:
     return list(_asked_at_each_call(_names, _uid(owner)))
 
 
-def _lend(node: Node) -> bytes:
+def _lend(node: Node, is_brief: bool) -> bytes:
     refuse_read(node, "passing to another process")
-    ticket = use([node], lambda: messages.Lend(id_of(stored(node))))
+    ticket = use([node], lambda: messages.Lend(id_of(stored(node)), is_brief))
     assert isinstance(ticket, bytes)
     return ticket
 
@@ -214,15 +214,15 @@ def _withdraw(ticket: bytes, shape: Shape, dtype: DType, lease: Lease) -> None:
 
 
 def by_reference(
-    x: Array, on_lent: Callable[[Callable[[], None]], object] | None = None
+    x: Array, is_brief: bool = False, on_lent: Callable[[Callable[[], None]], object] | None = None
 ) -> tuple[Callable[..., Array], tuple[Any, ...]]:
-    """`on_lent` gets a function that withdraws the ticket."""
+    """A brief ticket ends with this process. `on_lent` gets a function that withdraws the ticket."""
     node = x.node
     if node.op == ops.CONSTANT:
         return pickled(x, scalar if x.is_scalar else asarray, node.attr)
     if node.size == 0:
         return pickled(x, empty, node.shape, node.dtype)
-    ticket = _lend(node)
+    ticket = _lend(node, is_brief)
     settle(x)
     if on_lent is not None:
         on_lent(functools.partial(_withdraw, ticket, node.shape, node.dtype, session.lease))

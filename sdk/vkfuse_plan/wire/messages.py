@@ -176,6 +176,8 @@ class Lend(Record, frozen=True, tag="lend"):
     """Answered with a ticket, which holds the array until it is redeemed or expires."""
 
     array: ArrayId
+    # It also expires when the sender goes.
+    is_brief: bool = False
 
 
 class Redeem(Record, frozen=True, tag="redeem"):

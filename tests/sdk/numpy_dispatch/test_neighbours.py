@@ -120,6 +120,14 @@ def test_tasks_that_joblib_gives_up_hold_no_array():
     _settles_at(tickets=0, resident_bytes=before)
 
 
+def test_a_result_that_nobody_read_goes_with_its_worker():
+    gc.collect()
+    before = vf.stats()["resident_bytes"]
+    code = "import vkfuse, joblib; joblib.externals.loky.backend.reduction.dumps(vkfuse.arange(10_000) + 1)"
+    assert run_python(f"{code}; print(vkfuse.stats()['tickets'])", os.environ).strip() == "1"
+    _settles_at(tickets=0, resident_bytes=before)
+
+
 def test_joblibs_files_and_hashes_are_of_the_values(tmp_path):
     x = vf.arange(5) * 2
     joblib.dump(x, tmp_path / "x")
