@@ -10,13 +10,16 @@ import numpy as np
 from vkfuse._array import Array, Like, write_into
 from vkfuse._conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core import callers, selections
+from vkfuse._core.history import AGEING, clock
+from vkfuse._core.memory_order import may_reorder
 from vkfuse._core.reading import read
 from vkfuse._core.sizes import NumPySize, Size
 from vkfuse._core.to_host.foreign import has_own_ufuncs, is_pandas
 from vkfuse._core.tracing import tracing
 from vkfuse._functions import namespace as xp
 from vkfuse._traced_numbers import LiveInt, LiveNumber
-from vkfuse_plan import dtypes, graph, layout
+from vkfuse_plan import dtypes, graph, layout, ops
+from vkfuse_plan.dtypes import FLOAT32, FLOAT64
 from vkfuse_plan.graph import Node
 
 Function: TypeAlias = Callable[..., Any]
@@ -121,6 +124,34 @@ def _reflected(name: str, function: Function) -> Function:
     return method
 
 
+def _hastened(op: str, general: Function, *, is_reflected: bool = False) -> Function:
+    """`general` in half its time, for floats beside their like or a number. Most operations of a loop are such."""
+
+    def method(self: Array, other: Any) -> Any:
+        a, born, follows_numpy, strides = self.node, self.born, self.follows_numpy, self.element_strides
+        dtype = a.dtype
+        if (dtype is not FLOAT64 and dtype is not FLOAT32) or type(a) is not Node or type(self) is not Array:
+            return general(self, other)
+        if type(other) is Array:
+            if (b := other.node).dtype is not dtype or type(b) is not Node or (b.shape != a.shape and b.shape):
+                return general(self, other)
+            if other.element_strides and may_reorder(other.element_strides):
+                return general(self, other)
+            if other.born < born:
+                born = other.born
+            follows_numpy = follows_numpy or other.follows_numpy
+        elif type(other) is float or type(other) is int:
+            b = Node(ops.CONSTANT, (), (), dtype, dtype.type(other))
+        else:
+            return general(self, other)
+        if (now := clock.now + 1) - born > AGEING or (strides and may_reorder(strides)):
+            return general(self, other)
+        clock.now = now
+        return Array(Node(op, (b, a) if is_reflected else (a, b), a.shape, dtype), born, follows_numpy)
+
+    return method
+
+
 def _in_place(function: Function) -> Function:
     name = function.__name__
 
@@ -192,6 +223,9 @@ def _add_operators() -> None:
         names = name, f"r{name}", f"i{name}"
         forms = _forward(name, function), _reflected(name, function), _in_place(function)
         of_arrays.update(zip(names, map(_unless_repeating, forms) if name == "mul" else forms, strict=True))
+        if name in ("add", "sub", "mul", "truediv"):
+            of_arrays[name] = _hastened(function.__name__, of_arrays[name])
+            of_arrays[f"r{name}"] = _hastened(function.__name__, of_arrays[f"r{name}"], is_reflected=True)
         if name not in _ONLY_FOR_ARRAYS:
             forms = _live(name, function), _live(name, function, is_reflected=True), _live(name, function)
             of_numbers.update(zip(names, forms, strict=True))
