@@ -36,7 +36,9 @@ class _Library:
         self._name, self._program = name, program
         self._module = importlib.import_module(_MODULES[name])
         self._function = program.function(name)
-        self.get(self._module.array([0.0]))  # connects, or makes a context
+        # CuPy makes its context ahead. vkfuse connects in its turn, since clients spin only while they are few.
+        if name == "cupy":
+            self.get(self._module.array([0.0]))
 
     def get(self, value: Any) -> Any:
         return self._module.asnumpy(value) if self._name == "cupy" else np.asarray(value)

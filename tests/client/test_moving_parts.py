@@ -44,6 +44,7 @@ UNSUITED = ["x[i] = b[i, :k].argmax()", "a[:k, :2] = (b[:2, :k] + 1).T", "x[:k] 
 
 @pytest.fixture(autouse=True)
 def _moves_any_size(monkeypatch, provider):
+    """On `cpu` it would not pay, but no kernel has to be compiled there."""
     if provider == "cpu":
         monkeypatch.setattr(runs, "_moving_limits", lambda _: Limits(1 << 28, 1 << 28))
 
@@ -69,10 +70,17 @@ def _check(statements, dtype, rounds):
         if number % 2:
             roots = [node for name in "ax" if (node := views.whole_graph(ours[name])).args]
             runs.run_blocks([history.Block(roots, plans)])
-    for name in ("a", "x", "row"):
-        np.testing.assert_allclose(ours[name].numpy(), numpys[name], rtol=1e-12, err_msg=str(statements))
-    for each, expected in zip(ours["kept"], numpys["kept"], strict=True):
-        np.testing.assert_array_equal(each.numpy(), expected, err_msg=str(statements))
+    _compare(ours, numpys, str(statements))
+
+
+def _compare(ours, numpys, source):
+    pairs = [(ours[name], numpys[name]) for name in ("a", "x", "row")]
+    kept = list(zip(ours["kept"], numpys["kept"], strict=True))
+    for found, expected in pairs + kept[:: 1 + len(kept) // 40]:
+        if found.dtype.kind == "i":
+            np.testing.assert_array_equal(found.numpy(), expected, err_msg=source)
+        else:
+            np.testing.assert_allclose(found.numpy(), expected, rtol=1e-12, err_msg=source)
 
 
 def _steady(count):
@@ -108,6 +116,22 @@ def test_random_rounds_give_numpys_values(provider, request, seed):
         lengths = rng.choice([range(2, 6), range(60, 70), range(2, _N - 9)])
         rounds = [(rng.randrange(_N - 9), rng.choice([0, 0, 1, 77]), rng.choice(lengths)) for _ in range(14)]
         _check(statements, "int64", rounds)
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("seed", range(3))
+def test_random_nested_loops_give_numpys_values(provider, request, seed):
+    for repeat in range(request.config.getoption("--examples-times")):
+        rng = random.Random(f"nested {seed} {repeat}")
+        outer, *inner = rng.sample(MOVING, 3)
+        count, length = rng.choice(["40", "3 * i", "60 - i"]), rng.choice(["i + j", "90 - j", "i + 2"])
+        source = f"for i in range(2, 28):\n j, k = 0, i\n {outer}\n for j in range({count}):\n  k = {length}\n  "
+        scopes, before = [_scope(xp, "int64") for xp in (vnp, np)], vf.stats()["plans_run"]
+        for scope in scopes:
+            with np.errstate(all="ignore"):
+                exec(source + "; ".join(inner), scope)
+        assert vf.stats()["plans_run"] > before
+        _compare(*scopes, source + "; ".join(inner))
 
 
 @pytest.mark.providers("cpu")

@@ -37,11 +37,9 @@ class Providers:
     def moving_limits(self) -> tuple[int, int]:
         """In bytes, the largest part that a client's loop had better look up than send new sizes for, and its array.
 
-        A plan with the same sizes is replayed. On the host, that only spares it being checked and placed.
+        That pays only where a plan with the same sizes is replayed. Each page of an array takes a binding.
         """
-        if (joiner := self.main.joiner) is not None:
-            return 256 << 20, 2 * joiner.max_array_nbytes  # each page of an array takes a binding
-        return (16 << 10, 1 << 40) if self.main is self.host else (0, 0)
+        return (0, 0) if (joiner := self.main.joiner) is None else (256 << 20, 2 * joiner.max_array_nbytes)
 
 
 def installed() -> list[ProviderInfo]:
