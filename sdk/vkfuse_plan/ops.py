@@ -144,6 +144,22 @@ COSTS = {
 }
 
 
+# Where an operation takes more work for complex operands.
+_COMPLEX_COSTS = {
+    **dict.fromkeys(("multiply", "square", "minimum", "maximum", *COMPARISONS), MEDIUM),
+    **dict.fromkeys(("abs", "divide", "reciprocal"), 2 * HEAVY),
+    **dict.fromkeys(("sign", "sqrt", "exp", "exp2", "log", "log2", "log10"), 4 * HEAVY),
+    **dict.fromkeys(("expm1", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"), 6 * HEAVY),
+    **dict.fromkeys(("asin", "acos", "atan", "asinh", "acosh", "atanh"), 12 * HEAVY),
+    "pow": 24 * HEAVY,
+}
+
+
+def cost(op: str, operand: DType) -> int:
+    """Of an elementwise operation whose first operand has this dtype."""
+    return _COMPLEX_COSTS[op] if op in _COMPLEX_COSTS and dtypes.kind_of(operand) == "c" else COSTS[op]
+
+
 @dataclass(frozen=True)
 class Reducer:
     """`kinds` are the dtype kinds that it takes. Its result has its operand's dtype, unless it is an int64 index."""

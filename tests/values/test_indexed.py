@@ -7,6 +7,7 @@ from support.oracle import SUM, assert_same, assert_within, kinds, normal, quiet
 
 from vkfuse._array import wrap
 from vkfuse_plan import graph, layout
+from vkfuse_plan.composites.true_positions import true_positions
 from vkfuse_plan.expressions import indexed
 
 pytestmark = pytest.mark.filterwarnings("ignore::vkfuse.FallbackWarning")
@@ -166,7 +167,7 @@ def test_masks(provider):
     count = int(mask.sum())
     values = normal(count, 1)
     cases = [
-        (indexed.flatnonzero(node(mask), count), np.flatnonzero(mask)),
+        (true_positions(node(mask), count), np.flatnonzero(mask).astype(np.int32)),
         (indexed.place(node(x), node(mask), node(values)), assigned(x, mask, values)),
     ]
     assert_all_same(provider, cases)

@@ -88,7 +88,7 @@ def _lowered(group: plan.Group, choices: Choices) -> lowering.Lowered | None:
     """The groups that run in place of this one, if any do. A rowwise one among them makes the choice for itself."""
     if not isinstance(group, plan.Pattern) or isinstance(group, plan.ChannelsLastGroup):
         return None
-    if transforms.is_transform(group):
+    if transforms.is_transform(group) or group.kind == "true_positions":
         return None
     if group.kind in ("rowwise", "attention", "window_sum", "window_rank") or (
         isinstance(group, plan.CovarianceGroup) and group.nan_policy != "pairwise"
@@ -151,6 +151,8 @@ class Builder:
                 return functools.partial(covariance, group, threads())
             case plan.CompositeGroup(name="window_sum" | "window_rank"):
                 return functools.partial(Windows(group), threads())
+            case plan.CompositeGroup(name="true_positions"):
+                return functools.partial(writes.true_positions, group)
             case plan.CompositeGroup():
                 return functools.partial(Attention(group), threads())
             case plan.SortGroup():

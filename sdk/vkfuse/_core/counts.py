@@ -10,12 +10,13 @@ from vkfuse._core.reading import read
 from vkfuse._core.small_results import summary
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph
+from vkfuse_plan.composites.true_positions import true_positions
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node
 
 _counts = weakref.WeakKeyDictionary[Node, int]()
-# Only for as long as something else needs them: they are eight times the size of a mask.
+# Only for as long as something else needs them: they are four times the size of a mask.
 _positions = weakref.WeakKeyDictionary[Node, weakref.ref[Node]]()
 
 
@@ -43,11 +44,11 @@ def count(mask: Node) -> int:
 
 
 def positions(mask: Node) -> Node:
-    """The flat ones."""
+    """The flat ones, in the narrowest dtype for addresses."""
     is_kept = tracing.get() is None
     if is_kept and (earlier := _positions.get(mask)) is not None and (found := earlier()) is not None:
         return found
-    found = summary(indexed.flatnonzero(mask, count(mask)))
+    found = summary(true_positions(mask, count(mask)))
     if is_kept:
         _positions[mask] = weakref.ref(found)
     return found

@@ -150,7 +150,7 @@ def _parse(shape: Shape, key: Sequence[Any]) -> _Selection:
 def flatnonzero(x: Like, /) -> Array:
     """The flat positions of the elements that are not zero. Waits for their number."""
     mask = asarray(x).astype(dtypes.BOOL, copy=False)
-    return wrap(counts.positions(mask.node), mask)
+    return wrap(graph.cast(counts.positions(mask.node), dtypes.INT64), mask)
 
 
 def unravelled(flat: Array, shape: Shape) -> tuple[Array, ...]:

@@ -7,6 +7,7 @@ from vkfuse_plan.composites import (
     explained_variance,
     image_normalize,
     power_step,
+    true_positions,
     windows,
 )
 
@@ -21,5 +22,6 @@ COMPOSITES = {
         explained_variance.EXPLAINED_VARIANCE,
         windows.WINDOW_SUM,
         windows.WINDOW_RANK,
+        true_positions.TRUE_POSITIONS,
     )
 }

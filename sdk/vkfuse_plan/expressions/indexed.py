@@ -82,9 +82,15 @@ def _is_within(index: Node, n: int) -> bool:
     return bool(args) and op in ("argmin", "argmax") and args[0].size <= n * source.size
 
 
+def _is_position(index: Node) -> bool:
+    """Whether it is not negative by the way it was made."""
+    composite = getattr(index.attr, "composite", None)
+    return index.op == ops.POSITION or (composite is not None and composite.name == "true_positions")
+
+
 def _scaled(index: Node, n: int, stride: int, dtype: DType, check: bool) -> Node:
     term = graph.cast(index, dtype)
-    if dtypes.kind_of(index.dtype) == "i" and index.op != ops.POSITION:
+    if dtypes.kind_of(index.dtype) == "i" and not _is_position(index):
         # By the sign's bits, since on a CPU a choice that cannot be predicted costs more than the lookup.
         term = apply("add", term, apply("bitwise_and", apply("bitwise_right_shift", term, 8 * dtype.itemsize - 1), n))
     if check and not _is_within(index, n):
@@ -164,18 +170,9 @@ def topk(x: Node, k: int, axis: int) -> tuple[Node, Node]:
     return take_along(x, indices, axis, check=False), indices
 
 
-def _counts(mask: Node) -> Node:
+def running_count(mask: Node) -> Node:
     """For each element of the flat mask, how many are true up to and including it."""
     return graph.scan("sum", graph.cast(graph.reshape(mask, (mask.size,)), address_dtype(mask.size)), 0)
-
-
-def flatnonzero(mask: Node, count: int) -> Node:
-    """The flat positions of the `count` true elements of a bool array."""
-    result = graph.full((count,), 0, dtypes.INT64)
-    if count == 0:
-        return result
-    address = graph.where(graph.reshape(mask, (mask.size,)), apply("subtract", _counts(mask), 1), -1)
-    return put(result, address, graph.positions(mask.size), "unique")
 
 
 def place(x: Node, mask: Node, values: Node) -> Node:
@@ -186,7 +183,7 @@ def place(x: Node, mask: Node, values: Node) -> Node:
         raise ValueError(ops.FAULTS["mask_count"][1].format(found=0, size=n))
     if x.size == 0:
         return x
-    counts = _counts(mask)
+    counts = running_count(mask)
     total = graph.cast(graph.view(counts, Layout((), (), mask.size - 1)), dtypes.INT64)
     passed = graph.check(apply("not_equal", total, n), "mask_count", total, n)
     if n:

@@ -57,6 +57,10 @@ class Unit:
         return self.sources[0].layout.shape
 
 
+def _cost(node: Node) -> int:
+    return ops.cost(node.op, node.args[0].dtype)
+
+
 def _narrowed_products(order: Sequence[Node], readers: Counter[Node]) -> set[Node]:
     """The casts that end a product's own epilogue. If a later group takes over from there, it reads fewer bytes."""
     products, found = dict[Node, Node](), set[Node]()
@@ -91,7 +95,7 @@ class _Inliner:
         for node in order:
             if node.op in ops.COSTS or node.op == ops.VIEW:
                 args = refs.pointwise_args(node)
-                price = ops.COSTS.get(node.op, 0) + sum(self.price.get(arg, 0) for arg in set(args))
+                price = (0 if node.op == ops.VIEW else _cost(node)) + sum(self.price.get(arg, 0) for arg in set(args))
                 self.price[node] = min(price, MAX_GROUP_COST)
                 if any(arg in self.follows_group and arg.size == node.size for arg in args):
                     self.follows_group.add(node)
@@ -119,7 +123,7 @@ class _Inliner:
 
     def absorb(self, unit: Unit, ref: Ref, operands: tuple[Ref, ...]) -> None:
         unit.inlined.append((ref, operands))
-        unit.cost += ops.COSTS[ref.node.op]
+        unit.cost += _cost(ref.node)
         unit.loads.pop(ref, None)
         self.want(unit, operands)
 
@@ -132,7 +136,7 @@ class _Inliner:
         cheap = self.price[node] <= _RECOMPUTE_COST
         if (len(uses) > 1 and not cheap) or node in self.narrowed:
             return False
-        size, cost = node.size, ops.COSTS[node.op]
+        size, cost = node.size, _cost(node)
         growth: dict[Unit, tuple[int, int]] = {}
         planned = []
         for unit, seen_as in uses:

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from support.oracle import quietly
+from support.oracle import assert_same, quietly, read
 
 import vkfuse as vf
 from vkfuse._core import counts
@@ -174,3 +174,20 @@ def test_uncounted_selections_do_not_keep_dropped_arrays(provider):
     del x
     assert vf.stats()["resident_bytes"] - before < values.nbytes
     assert [each.tolist() for each in kept] == [list(range(1, n + 1)) for n in range(8)]
+
+
+@pytest.mark.both_gpus
+def test_true_positions_at_the_ends_of_words_and_tiles(provider):
+    chances = np.random.default_rng(1).random(70_000)
+    for size, share in [(1, 1), (31, 0.5), (33, 1), (8192, 0.999), (8193, 1), (69_999, 0.5), (69_999, 0.0002)]:
+        mask = vf.asarray(chances < share)
+        for key in (np.s_[:size], np.s_[-size:], np.s_[size - 1 :: -1]):
+            assert_same(read(provider, vf.flatnonzero(mask[key])), np.flatnonzero(chances[key] < share))
+
+
+@pytest.mark.one_gpu
+def test_true_positions_where_a_workgroup_takes_several_tiles(provider):
+    positions = np.array([0, 8191, 8192, 20_000_000, 34_000_000])
+    mask = vf.zeros(34_000_001, bool)
+    mask[positions] = True
+    assert_same(read(provider, vf.flatnonzero(mask)), positions)

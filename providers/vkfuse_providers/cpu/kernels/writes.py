@@ -1,4 +1,4 @@
-"""The groups that write parts of their result: assign, concat and scatter."""
+"""The groups that write parts of their result: assign, concat, scatter and true_positions."""
 
 import math
 from collections.abc import Iterator
@@ -17,6 +17,8 @@ from vkfuse_providers.cpu.turns import checkpoint
 _COPY_SIZE = 1 << 24
 # They are sorted in one call.
 _MAX_SPARSE_UPDATES = 1 << 20
+# Their positions stay in the cache.
+_LISTED_AT_ONCE = 1 << 16
 
 
 def _copy(target: Values, source: Values) -> None:
@@ -89,3 +91,14 @@ def scatter(group: plan.ScatterGroup, bound: Bound) -> None:
             result[address] = values
     if result is not out:
         _copy(out, result)
+
+
+def true_positions(group: plan.CompositeGroup, bound: Bound) -> None:
+    mask, (result,) = group.signature().arrays[0], group.results()
+    values, left = bound.array(mask.load, mask.shape), bound.output(0, result.dtype, (result.size,))
+    for start in range(0, len(values), _LISTED_AT_ONCE):
+        checkpoint()
+        found = np.flatnonzero(values[start : start + _LISTED_AT_ONCE])[: len(left)]
+        np.add(found, start, out=left[: len(found)], casting="unsafe")
+        left = left[len(found) :]
+    left[...] = 0

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import vkfuse_shaders
 from vkfuse_plan import layout, ops, plan
-from vkfuse_plan.dtypes import ROWS, DTypeName, working_name
+from vkfuse_plan.dtypes import DTYPES, ROWS, DTypeName, working_name
 from vkfuse_plan.layout import Shape, Strides
 from vkfuse_providers.gpu.codegen import operations
 from vkfuse_providers.gpu.codegen.geometry import OWN_WORDS, Access, Geometry, Mode, as_words, divider, times
@@ -37,7 +37,8 @@ class Target(NamedTuple):
 
 
 def expression_cost(expression: plan.Expression) -> int:
-    return sum(ops.COSTS[step.op] for step in expression.steps if isinstance(step, plan.Apply))
+    steps = expression.steps
+    return sum(ops.cost(step.op, DTYPES[steps[step.args[0]].dtype]) for step in steps if isinstance(step, plan.Apply))
 
 
 def traffic(expression: plan.Expression, shape: Shape) -> float:

@@ -1,5 +1,6 @@
 """The part of a kernel that keeps the states of its reductions."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,10 +57,10 @@ def write_states(source: Source, body: plan.Expression, reduces: Sequence[plan.R
         if dtype in REALS:
             ddof = source.number(DTYPES[dtype].type(min(max(reduce.ddof, -1e30), 1e30)).tobytes())
             given = f"{REALS[dtype].real} ddof = {operations.from_bits(dtype, ddof)}; "
-        parts = [f"(state = states.of[{states.index((state, step))}], {result})" for state, result in rules[number]]
+        parts = [re.sub(r"\bstate\b", f"states.of[{states.index((state, step))}]", x) for state, x in rules[number]]
         halves = zip(places[number], ("bits.xxxx, bits.yyyy", "bits.zzzz, bits.wwww"), strict=False)
         setting = " ".join(f"results[{place}] = Quad({half});" for place, half in halves)
-        lines["conclude"].append(f"    {{ Quad state; {given}{kind} bits = {kind}({', '.join(parts)}); {setting} }}")
+        lines["conclude"].append(f"    {{ {given}{kind} bits = {kind}({', '.join(parts)}); {setting} }}")
     include_reducers(source, dtypes)
     source.want_subgroups()
     holes = {name: "\n".join(each) for name, each in lines.items()}

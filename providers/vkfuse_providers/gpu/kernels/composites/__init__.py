@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from vkfuse_providers.gpu.codegen.program import Compute, Program, Slots
-from vkfuse_providers.gpu.kernels.composites import attention, covariance, windows
+from vkfuse_providers.gpu.kernels.composites import attention, covariance, true_positions, windows
 from vkfuse_providers.gpu.kernels.linalg import routines
 
 
@@ -17,5 +17,5 @@ class CompositeKernel(Protocol):
 
 # By the name of a composite or a routine.
 KERNELS: dict[str, CompositeKernel] = {"attention": attention, "covariance": covariance}
-KERNELS |= {"window_sum": windows, "window_rank": windows}
+KERNELS |= {"window_sum": windows, "window_rank": windows, "true_positions": true_positions}
 KERNELS |= dict.fromkeys(routines.EMITTERS, routines)
