@@ -27,6 +27,8 @@ def _label(node: Node) -> tuple[object, ...]:
 
 def are_equal(first: Node, second: Node) -> bool:
     """Whether they are the same expression, as the masks of `x[x > 0] = y[x > 0]` are."""
+    if first is second:
+        return True
     waiting, seen = [(first, second)], set[tuple[Node, Node]]()
     while waiting:
         a, b = pair = waiting.pop()

@@ -206,7 +206,8 @@ def watch(selection: Node, source: ArrayBase) -> None:
     _waiting.append(
         _Waiting(weakref.ref(selection), weakref.ref(source), weakref.ref(node), node.nbytes >= LARGE_NBYTES)
     )
-    count_stranded(_FEW_LARGE)
+    if node.nbytes >= LARGE_NBYTES or len(_waiting) > _MAX_WAITING:
+        count_stranded(_FEW_LARGE)
 
 
 def count_stranded(spared: int = 0) -> None:

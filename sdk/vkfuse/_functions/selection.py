@@ -231,12 +231,22 @@ def _lone_mask(selection: _Selection) -> IndexArray | None:
     return first.array if first.is_mask and not others and first.array.shape == shape[: first.array.ndim] else None
 
 
+def _leading_mask(x: Array, key: Sequence[Any]) -> _Selection | None:
+    """What `_parse` gives, sooner, if the key is just one of our masks and fits."""
+    if len(key) != 1 or type(mask := key[0]) is not Array or mask.node.dtype != dtypes.BOOL:
+        return None
+    shape, covered = x.node.shape, mask.node.shape
+    return _Selection(layout.dense(shape), [_Pick(mask, 0)], 0) if covered and covered == shape[: len(covered)] else None
+
+
 def _source(parent: Array, key: tuple[Any, ...]) -> Source:
     return Source(parent, key, lambda: pick(parent, key).node, lambda node, born: store(parent, key, Array(node, born)))
 
 
 def subscript(x: Array, key: Sequence[Any]) -> Array:
     """`x[key]`. An integer gives a view also if it is a result such as `y.argmax()`, whose value is not read."""
+    if (selection := _leading_mask(x, key)) is not None:
+        return _masked(x, key[0], selection)
     key = tuple(map(_normal, key))
     if all(map(_is_basic, key)):
         return x[key]
@@ -319,21 +329,27 @@ def _rows_for(values: Node, mask: Node, rest: Shape, place: int) -> Node | None:
     wanted = (*rest[:place], 1, *rest[place:])
     fits = layout.broadcast_shapes((*extent.before, 1, *extent.after), wanted) == wanted
     rows = selections.rows(values) if fits else None
-    return rows and _arranged(rows, mask.shape, rest, place)
+    return _arranged(rows, mask.shape, rest, place) if rows and (rest or rows.shape != mask.shape) else rows
+
+
+def _choice(mask: Node, rows: Node, rank: int) -> _Change:
+    column = graph.reshape(mask, mask.shape + (1,) * rank) if rank else mask
+    return lambda base, at: graph.assign(base, at, graph.where(column, rows, graph.view(base, at)))
 
 
 def _masked_change(selection: _Selection, mask: Node, values: Node) -> _Change:
     """Assignment through one mask, which never needs the number of its true elements."""
     rest, place = selection.within.shape[len(mask.shape) :], selection.place
     if (rows := _rows_for(values, mask, rest, place)) is None:
+        if not values.shape:
+            return _choice(mask, values, len(rest))
         counted_axis = place - len(rest) - 1
         count = values.shape[counted_axis] if len(values.shape) >= -counted_axis else 1
         given = _arranged(values, (count,), rest, place)
         if count != 1:
             return lambda base, at: graph.assign(base, at, indexed.place(graph.view(base, at), mask, given))
         rows = graph.reshape(given, rest)
-    column, chosen = graph.reshape(mask, mask.shape + (1,) * len(rest)), rows
-    return lambda base, at: graph.assign(base, at, graph.where(column, chosen, graph.view(base, at)))
+    return _choice(mask, rows, len(rest))
 
 
 def _change_at_selections(selection: _Selection, values: Node, add: bool) -> _Change | None:
@@ -355,13 +371,15 @@ def _change_at_selections(selection: _Selection, values: Node, add: bool) -> _Ch
 
 def store(x: Array, key: Sequence[Any], source: Array, *, add: bool = False) -> None:
     """`x[key] = source`, or `np.add.at(x, key, source)`."""
-    key = tuple(map(_normal, key))
-    if all(map(_is_basic, key)):
-        x[key] = x[key] + source if add else source
-        return
-    if not add and _is_picked_from(source, x, key):  # the end of `x[i] += 1`
-        return
-    mask, values = _lone_mask(selection := _parse(x.shape, key)), graph.cast(source.node, x.dtype)
+    if (selection := _leading_mask(x, key)) is None:
+        key = tuple(map(_normal, key))
+        if all(map(_is_basic, key)):
+            x[key] = x[key] + source if add else source
+            return
+        if not add and _is_picked_from(source, x, key):  # the end of `x[i] += 1`
+            return
+        selection = _parse(x.shape, key)
+    mask, values = _lone_mask(selection), graph.cast(source.node, x.dtype)
     if mask is not None and not add and (isinstance(mask, Array) or values.size == 1):
         used = [asarray(mask)]
         change = _masked_change(selection, used[0].node, values)

@@ -21,7 +21,7 @@ ${name}_values ${name}_evaluate(${name}_loads loads, Quad results[$results]) {
     ${name}_values values;
     is_in_haste = $hurries != 0;
     needs_care = has_rare_divisor = false;
-    [[unroll]] for (uint lane = 0u; lane < ${lanes}u; lane++) ${name}_lane(values, loads, results, lane);
+    [[$unrolling]] for (uint lane = 0u; lane < ${lanes}u; lane++) ${name}_lane(values, loads, results, lane);
     is_in_haste = false;
 #if $hurries
     [[dont_flatten]] if (needs_care || has_rare_divisor) {

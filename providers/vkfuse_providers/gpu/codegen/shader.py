@@ -26,6 +26,7 @@ _FEATURES: dict[DTypeName, Feature] = {"float64": "float64", "int64": "int64", "
 _FEATURES |= {"float16": "float16", "bfloat16": "float16", "complex128": "float64"}
 # A lookup's traffic for each unit of its cost: every read may fetch a sector of its own.
 _LOOKUP_NBYTES = 4
+_ROLLED_COST = 12 * ops.HEAVY
 
 
 class Target(NamedTuple):
@@ -61,6 +62,12 @@ def result_places(dtypes: Sequence[DTypeName]) -> list[tuple[int, ...]]:
 
 def _wide_members(dtypes: Sequence[DTypeName]) -> str:
     return "".join(f" Wide wide{number};" for number, dtype in enumerate(dtypes) if operations.is_wide(dtype))
+
+
+def _is_rolled(expression: plan.Expression) -> bool:
+    """Whether its lanes go through a loop. Four copies of long complex arithmetic take seconds to compile."""
+    is_complex = any(step.dtype in operations.PARTS for step in expression.steps)
+    return is_complex and expression_cost(expression) >= _ROLLED_COST
 
 
 def prelude(features: Sequence[Feature] = ()) -> str:
@@ -248,7 +255,8 @@ class Source:
         fetched_dtypes: list[DTypeName] = []
         places = result_places(result_dtypes)
         steps, store, inverses = [], [], []
-        hurries = lanes > 1 and self._hurries(expression)
+        is_rolled = _is_rolled(expression)
+        hurries = lanes > 1 and not is_rolled and self._hurries(expression)
         inverts = hurries and not self.folds_floats and "float32" not in self._program.machine.flushed
         reach = reach or self._reach
         # The addresses and the mode of each position, and the bits of each number.
@@ -319,6 +327,7 @@ class Source:
         return vkfuse_shaders.source(
             "expression.glsl",
             hurries=int(hurries),
+            unrolling="dont_unroll" if is_rolled else "unroll",
             inverses="\n".join(inverses),
             name=name,
             place=place,
