@@ -26,20 +26,15 @@ float nextafter_f16(float a, float b) {
 
 // sqrt(a^2 + b^2), with both scaled by the power of two that brings the larger near 1. Infinity wins over NaN.
 $real hypot_$f($real a, $real b) {
-    if (isinf_$f(a) || isinf_$f(b)) return abs_$f(isinf_$f(a) ? a : b);
-    if (!ordered_$f(a, b)) return isnan_$f(a) ? a : b;
-    $real larger = max(abs(a), abs(b));
-#if $is_double
-    int exponent = clamp(int(high_word_f64(larger) >> 20 & 0x7ffu) - 1023, -1022, 1022);
-    double down = power_of_two_f64(-exponent), up = power_of_two_f64(exponent);
-#else
-    uint field = clamp(magnitude_f32(larger) >> 23, 1u, 253u);
-    float down = uintBitsToFloat((254u - field) << 23), up = uintBitsToFloat(field << 23);
-#endif
+    const uint last = uint(2 * BIAS_$f), infinite = (last + 1u) * FIELD_$f;
+    uint first = magnitude_$f(a), second = magnitude_$f(b), larger = max(first, second);
+    uint field = clamp(larger / FIELD_$f, 1u, last - 1u);
+    $real down = with_field_$f(last - field), up = with_field_$f(field);
     precise $real x = multiply_$f(a, down), y = multiply_$f(b, down);
     precise $real square = mad_$f(x, x, y * y);
-    precise $real root = multiply_$f(sqrt_$f(square), up);
-    return root;
+    precise $real root = multiply_$f(sqrt_moderate_$f(square), up);
+    uint special = first == infinite || second == infinite ? infinite : larger == 0u ? 0u : infinite + FIELD_$f / 2u;
+    return larger - 1u < infinite - 1u ? root : from_magnitude_$f(special);
 }
 
 // From here on, asinh and acosh are ln(2x) to the last place, and x^2 would in the end overflow.

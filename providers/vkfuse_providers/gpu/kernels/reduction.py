@@ -10,7 +10,7 @@ from vkfuse_plan.layout import Strides
 from vkfuse_plan.symbols import opaque
 from vkfuse_providers.gpu.codegen.geometry import FAR, Geometry, Mode, power_of_two
 from vkfuse_providers.gpu.codegen.program import Program, Slots
-from vkfuse_providers.gpu.codegen.reducers import state_slot
+from vkfuse_providers.gpu.codegen.reducers import has_wide_states, state_slot
 from vkfuse_providers.gpu.codegen.shader import Source, dense_targets, expression_cost, loads_of, traffic
 from vkfuse_providers.gpu.codegen.states import write_states
 
@@ -120,12 +120,15 @@ def reduction(program: Program, group: plan.ReductionGroup, outputs: Slots) -> N
     kept, terms_in_all = map(math.prod, spaces)
     # Some operations loop, and lavapipe ends a thread's loops after 65,535 rounds in all.
     max_run = min(_MAX_RUN_COST // max(expression_cost(body), 1), *(state.max_run for state, _ in states))
+    is_pooled = not across and len(states) > 1 and has_wide_states(body.dtypes)
+    if is_pooled:
+        max_run = min(max_run, *(state.max_run // 4 for state, _ in states))
     terms, work, earlier = terms_in_all, traffic(body, group.shape), None
     while True:
         stage = _stage(program, kept, terms, across, max(max_run, _MIN_RUN))
         state_count = len(states) * kept * stage.chunks
         later = state_slot(program, body.dtypes, state_count) if stage.chunks > 1 else None
-        flags = (across, spaced or earlier is not None, earlier is None, later is None, in_flight)
+        flags = (across, spaced or earlier is not None, earlier is None, later is None, in_flight, is_pooled)
         own = [kept, terms, stage.chunk, stage.chunks, stage.tiles, stage.team.bit_length() - 1, terms_in_all]
         constants, groups = geometry.constants(modes) + flags, stage.tiles * stage.chunks
         words = geometry.words(own)

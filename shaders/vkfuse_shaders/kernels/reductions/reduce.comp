@@ -9,6 +9,7 @@ layout(constant_id = 8) const bool SPACED = false;  // its lanes are a row of th
 layout(constant_id = 9) const bool FIRST = true;
 layout(constant_id = 10) const bool LAST = true;
 layout(constant_id = 11) const uint IN_FLIGHT = 1u;
+layout(constant_id = 12) const bool POOLED = false;  // its four terms go into one set of states, which spares registers
 
 #define KEPT own(0u)
 #define TERMS own(1u)
@@ -84,14 +85,23 @@ void main() {
             body_values values = body_evaluate(loads[ahead], no_results);
             [[unroll]] for (uint lane = 0u; lane < 4u; lane++) {
                 uint number = term + ahead * advance + (ACROSS ? 0u : lane * gap);
-                if (number < end) push(states[lane], values, lane, number);
+                if (POOLED && number < end) push(states[0], values, lane, number);
+                if (!POOLED && number < end) push(states[lane], values, lane, number);
             }
         }
     }
     [[unroll]] for (uint lane = 0u; FIRST && lane < 4u; lane++) {
         EACH_STATE(states[lane].of[which] = sealed(which, states[lane].of[which]);)
     }
-    [[dont_unroll]] for (; !FIRST && term < end; term += advance) {
+    [[dont_unroll]] for (; !FIRST && POOLED && term < end; term += gap) {
+        States other;
+        EACH_STATE(
+            uint index = state_index(${earlier}u, which, kept, term, TERMS);
+            other.of[which] = Quad(earlier[index], WIDE ? earlier[index + 1u] : uvec4(0u));
+        )
+        merge_all(states[0], other);
+    }
+    [[dont_unroll]] for (; !FIRST && !POOLED && term < end; term += advance) {
         uvec4 terms = ACROSS ? uvec4(term) : term + gap * LANES;
         States others[4];
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++) {
@@ -103,7 +113,7 @@ void main() {
         [[unroll]] for (uint lane = 0u; lane < 4u; lane++)
             if (terms[lane] < end) merge_all(states[lane], others[lane]);
     }
-    if (!ACROSS) {
+    if (!ACROSS && !POOLED) {
         merge_all(states[0], states[1]);
         merge_all(states[2], states[3]);
         merge_all(states[0], states[2]);
