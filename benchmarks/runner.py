@@ -22,7 +22,7 @@ from benchmarks.overhead import overhead
 from benchmarks.record import Result
 from benchmarks.replay import replay
 from benchmarks.resnet import resnet
-from benchmarks.science import factorisations, large_arrays, transforms
+from benchmarks.science import complex_and_masks, factorisations, large_arrays, transforms
 from benchmarks.science.images import images
 from benchmarks.science.npbench import npbench
 from benchmarks.science.numpy_calls import numpy_calls
@@ -52,6 +52,8 @@ ROWS: dict[str, Callable[[Bench], Iterator[Case]]] = {
     "bins": large_arrays.bins,
     "fft": transforms.fft,
     "numpy-calls": numpy_calls,
+    "complex": complex_and_masks.complex_numbers,
+    "masks": complex_and_masks.masks,
     "monte-carlo": monte_carlo,
     "workers": processes.workers,
     "worker-cost": processes.worker_cost,

@@ -9,6 +9,7 @@ TINY = ["--sizes", "cpu", "--scale", "0.001", "--rounds", "1", "--round-s", "0.0
 KERNELS = {"attention", "linear", "few-rows", "quantised", "stacks", "convolution", "depthwise", "topk"}
 KERNELS |= {"float64-products", "sort", "cumsum", "bins"}
 KERNELS |= {"ndimage"}
+KERNELS |= {"complex", "masks"}
 ROWS = {
     *KERNELS,
     "chain",

@@ -216,3 +216,39 @@ def test_large_products_run_as_real_ones(gpu, dtype, source):
     operands = {"a": whole(3, 131, 151, dtype=dtype), "b": whole(151, 83, dtype=dtype, seed=1)}
     lazy = eval(source, {name: vf.asarray(each) for name, each in operands.items()})
     assert_same(read(gpu, lazy), eval(source, operands))
+
+
+def test_extremes_among_nan_and_ties(gpu, dtype):
+    z = whole(6, 3001, dtype=dtype)
+    z[1, 77], z[2, [5, 2900]], z[3] = complex(1, np.nan), [complex(np.nan, 2), complex(np.nan, 3)], np.nan
+    names = "max", "argmin", "argmax", "nanmin"
+    with quietly():
+        expected = [getattr(np, name)(z, axis=1) for name in names]
+    for actual, wanted in zip(read(gpu, *[getattr(vf, name)(z, axis=1) for name in names]), expected, strict=True):
+        assert_same(actual, wanted)
+
+
+def test_long_reductions_do_not_drift_or_overflow_on_the_way(gpu, dtype):
+    turns = np.exp(1j * normal(200_003, dtype=dtype).real).astype(dtype)
+    limits, wide = np.finfo(dtype), turns.astype(np.clongdouble)
+    turns[:4] *= np.ldexp(limits.dtype.type(1), [limits.maxexp - 2] * 2 + [2 - limits.maxexp] * 2)
+    shifted = vf.asarray(turns[4:]) + (3 - 2j)
+    product, mean, variance = read(gpu, vf.prod(turns), shifted.mean(), shifted.var())
+    if gpu != "cpu":
+        assert abs(product - wide.prod()) <= 8 * limits.eps
+    assert abs(mean - (wide[4:].mean() + 3 - 2j)) <= 8 * limits.eps
+    assert abs(variance - wide[4:].var()) <= 80 * limits.eps
+
+
+def test_a_replayed_plan_takes_new_complex_scalars(gpu, dtype):
+    z = whole(99, dtype=dtype)
+    lazy = vf.asarray(z)
+    for n in range(5):
+        results = [(x * complex(n, -3) + n / 2).sum() * complex(7, n) + x for x in (lazy, z)]
+        assert_same(read(gpu, results[0]), results[1])
+
+
+@pytest.mark.parametrize("lacking", ["subnormals", "float_controls"])
+def test_arithmetic_on_a_device_that_flushes_or_folds(start_daemon, lacking):
+    start_daemon("vulkan", disabled_features=lacking)
+    check("vulkan", BINARY[0][:4], sweep("complex64", 2), sweep("complex64", 3))

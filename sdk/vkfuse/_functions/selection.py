@@ -236,7 +236,9 @@ def _leading_mask(x: Array, key: Sequence[Any]) -> _Selection | None:
     if len(key) != 1 or type(mask := key[0]) is not Array or mask.node.dtype != dtypes.BOOL:
         return None
     shape, covered = x.node.shape, mask.node.shape
-    return _Selection(layout.dense(shape), [_Pick(mask, 0)], 0) if covered and covered == shape[: len(covered)] else None
+    return (
+        _Selection(layout.dense(shape), [_Pick(mask, 0)], 0) if covered and covered == shape[: len(covered)] else None
+    )
 
 
 def _source(parent: Array, key: tuple[Any, ...]) -> Source:

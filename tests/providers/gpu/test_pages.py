@@ -50,6 +50,13 @@ def test_elements_of_other_widths(gpu, dtype):
 
 
 @pytest.mark.one_gpu
+def test_elements_of_sixteen_bytes(gpu):
+    x = whole(327, 503, dtype=np.float64) + 1j * whole(327, 503, seed=1)
+    check(gpu, "x[::-1] * x", x)
+    check(gpu, "x @ x[:31].T", x)
+
+
+@pytest.mark.one_gpu
 @pytest.mark.parametrize(("dtype", "rows"), [("float32", 1301), ("uint8", 4301)])
 def test_assignment(gpu, dtype, rows):
     host = whole(rows, 503, dtype=dtype)
