@@ -28,8 +28,6 @@ _STRIP = 32
 _MAX_THREADS = 128
 # So many terms take as long as a byte of memory traffic.
 _TERMS_PER_BYTE = 2
-# A thread's outputs along the line and the taps in a step, by its width and by whether a value takes two registers.
-_RUNS = {(4, False): (4, 4), (4, True): (4, 2), (1, False): (8, 4), (1, True): (8, 4)}
 
 
 class _Patch(NamedTuple):
@@ -39,6 +37,7 @@ class _Patch(NamedTuple):
     width: int
     step: int
     held: int
+    branches: bool = True
 
 
 class _Filter:
@@ -53,11 +52,12 @@ class _Filter:
         self.length, self.depth = x.shape[self.axes[-1]], math.prod(x.shape[self.axes[-1] + 1 :])
         self.taps, self.lines = self.size[self.axes[-1]], math.prod(self.size[: self.axes[-1]])
         self.image, *rest = (in_order(program, each, range(len(x.shape))) for each in (x, *table))
-        self.table = rest[0] if rest else self.image
+        self.table, self.has_table = rest[0] if rest else self.image, bool(rest)
 
     def sliding(self, is_wide: bool, sides: int = 1) -> _Patch:
+        """A value that `is_wide` takes two registers. Pairs of taps slide from two `sides`."""
         width = 4 if self.depth % 4 == 0 and self.image.offset % 4 == 0 else 1
-        run, step = _RUNS[width, is_wide]
+        run, step = (8, 4) if width == 1 else (4, 2 if is_wide else 4)
         return _Patch(run, width, step, sides * (run + step - 1))
 
     def start(self, patch: _Patch, output: int) -> Source:
@@ -86,7 +86,7 @@ class _Filter:
 
     def dispatch(self, text: str, constants: Sequence[int], word: int, passes: int, compute: Compute) -> None:
         """`word` is the kernel's own parameter, and `passes` how often it goes through a window."""
-        program, (run, width, step, held), count = self.program, self.patch, math.prod(self.shape)
+        program, (run, width, step, held, branches), count = self.program, self.patch, math.prod(self.shape)
         rounds, most = passes * (self.lines * (self.taps // step + 3) + 2), program.machine.cores.max_loop_rounds
         if most is not None and rounds > most:
             raise Declined(f"its window takes loops of over {most} rounds, which this driver would cut short")
@@ -98,7 +98,6 @@ class _Filter:
         is_far = any(self.size[axis] > self.shape[axis] for axis in self.axes)
         geometry = Geometry([(1,)], self.source.accesses)
         words = [self.depth, strip, strips, runs, rows, self.lines, self.options["border"] == "constant", word]
-        branches = step < self.taps or run > 4 or width > 1
         threads = min(program.threads, _MAX_THREADS)
         self.source.dispatch(
             text,
@@ -145,7 +144,9 @@ def _rank(own: _Filter, output: int, compute: Compute) -> None:
     patch, sizes = own.sliding(key_bits == 64), {"lines": "", "taps": ""}
     if method == "NETWORK":
         run = 4 if words <= _MAX_SHARED_NETWORK_WORDS else 1
-        patch, sizes = _Patch(run, 1, own.taps, run + own.taps - 1), {"lines": f"{own.lines}u", "taps": f"{own.taps}u"}
+        # Without branches, each column is folded once for all the lines.
+        patch = _Patch(run, 1, own.taps, run + own.taps - 1, branches=False)
+        sizes = {"lines": f"{own.lines}u", "taps": f"{own.taps}u"}
         comparisons, place = network(count, rank, own.lines)
         steps = " ".join([*(f"ORDER({each.low}, {each.high})" for each in comparisons), f"found[n] = keys[{place}];"])
     source = own.start(patch, output)
@@ -156,7 +157,7 @@ def _rank(own: _Filter, output: int, compute: Compute) -> None:
         key_bits=key_bits,
         is_floating=int(row.kind == "f"),
         is_signed=int(row.kind == "i"),
-        has_footprint=int(own.table is not own.image),
+        has_footprint=int(own.has_table),
         outside=operations.to_bits(own.dtype, typed_number(source, own.numbers["outside"])[1]),
         **sizes | own.holes(),
     )
