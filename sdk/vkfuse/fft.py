@@ -68,7 +68,7 @@ def ihfft(x: Like, /, n: int | None = None, axis: int = -1, norm: Norm = "backwa
 
 def _over_axes(last: plan.Transform, others: plan.Transform, x: Like, s: Numbers, axes: Numbers, norm: Norm) -> Array:
     """One transform along the last of `axes` and another along the rest. Real values come first or last."""
-    x = asarray(x).copy("K")
+    x = asarray(x)
     axes = range(-(x.ndim if s is None else len(s)), 0) if axes is None else axes
     if s is not None and len(s) != len(axes):
         raise ValueError(f"{last}n: s = {s} and axes = {axes} must be equally long")
@@ -76,7 +76,7 @@ def _over_axes(last: plan.Transform, others: plan.Transform, x: Like, s: Numbers
     steps = [(last if number == len(axes) - 1 else others, lengths[number], axis) for number, axis in enumerate(axes)]
     for name, n, axis in steps if last == "irfft" else reversed(steps):
         x = _transform(name, x, n, axis, norm)
-    return x
+    return x if steps else x.copy("K")
 
 
 def fftn(x: Like, /, s: Numbers = None, axes: Numbers = None, norm: Norm = "backward") -> Array:

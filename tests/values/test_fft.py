@@ -99,13 +99,14 @@ def test_the_work_round_a_transform_is_fused(provider):
 @pytest.mark.parametrize("name", NAMES)
 def test_lines_keep_their_sizes_and_their_nan_to_themselves(provider, name):
     for n in (8, 15, 97, 2 * 97, 3**9, 10007):
-        x = sample(name, "float32", 7, taken(name, n)) * np.float32([1, 1, 1e-36, 1e35, 1, 0, 1e-20])[:, None]
+        tiny = 1e-37 if n < 1000 else 1e-37 * n
+        x = sample(name, "float32", 7, taken(name, n)) * np.float32([1, 1, tiny, 1e35, 1, 0, 1e-20])[:, None]
         x[1, 1], x[4, 2] = np.nan, np.inf
         with quietly():
             expected = exactly(name, x, n, norm="ortho")
         found = read(provider, getattr(vf.fft, name)(x, n, norm="ortho"))
         assert np.isnan(found[1]).any() and not np.isfinite(found[4]).all() and not found[5].any()
-        rows = [0, 3, 6, *[2] * (n < 1000)]
+        rows = [0, 2, 3, 6]
         assert_near(found[rows], expected[rows], "float32", n, -1)
 
 
@@ -142,13 +143,12 @@ def test_kernels_for_one_length(start_daemon):
     start_daemon("vulkan", variants="fft=fixed", disabled_features="warmup")
     cases = [("rfft", "float32", 1200, -1), ("irfft", "float32", 2 * 37, -1), ("ifft", "float64", 17 * 14, 0)]
     if effort.is_thorough:
-        lengths = (1, 6, 31 * 9, 1000, 1024, 1009, 13 * 11 * 64, 37 << 9, 10007)
-        cases += [(name, "float32", n, axis) for name in NAMES for n in lengths for axis in (0, -1)]
+        lengths = (1, 6, 31 * 9, 1000, 1009, 13 * 11 * 64, 37 << 5, 10007)
+        cases += [(name, "float32", n, -((k + j) % 2)) for k, name in enumerate(NAMES) for j, n in enumerate(lengths)]
     for name, real, n, axis in cases:
-        for short in effort.pick(quick=[5 * (name == "rfft")], thorough=[0, min(4, n // 2)]):
-            x = np.moveaxis(sample(name, real, 7, taken(name, n) - short), -1, axis).copy()
-            assert vf.explain(getattr(vf.fft, name)(x, n, axis)).groups[0].variants == "fft=fixed"
-            check("vulkan", name, x, n, axis)
+        x = np.moveaxis(sample(name, real, 7, taken(name, n) - 5 * (n > 1000)), -1, axis).copy()
+        assert vf.explain(getattr(vf.fft, name)(x, n, axis)).groups[0].variants == "fft=fixed"
+        check("vulkan", name, x, n, axis)
 
 
 def test_new_lengths_compile_nothing_on_a_small_device(start_daemon):

@@ -359,6 +359,7 @@ void main() {
     body_loads ahead[AHEAD + 1u];
     [[unroll]] for (uint which = 0u; which < AHEAD; which++) ahead[which] = fetch(first_line, which);
     if (THREAD == 0u) is_extreme = false;
+    bool has_next;
     [[dont_unroll]] do {
         barrier();
         uvec2 sizes = uvec2(0u, ~0u);
@@ -366,7 +367,8 @@ void main() {
         [[dont_unroll]] for (uint which = 0u; AHEAD == 0u && !has(MAKES_FILTER) && which < hand_count(LOADING); which++)
             put(first_line, which, fetch(first_line, which), sizes);
         if (sizes.x > HUGE || sizes.y < TINY) is_extreme = true;
-        if (first_line + LINES_AT_ONCE < LINES_IN_ALL) {
+        has_next = IS_FIXED != 0 && LINES_IN_ALL - first_line > LINES_AT_ONCE;
+        if (has_next) {
             [[unroll]] for (uint which = 0u; which < AHEAD; which++)
                 ahead[which] = fetch(first_line + LINES_AT_ONCE, which);
         }
@@ -391,5 +393,5 @@ void main() {
         if (is_rescaled) rescale(SCALE, -1);
         store(first_line, is_rescaled ? 1.0 : SCALE);
         first_line += LINES_AT_ONCE;
-    } while (IS_FIXED != 0 && first_line < LINES_IN_ALL);
+    } while (has_next);
 }
