@@ -13,8 +13,9 @@ from vkfuse_providers.gpu.kernels.fft.passes import End, Filter, Flag, Lines, Pa
 from vkfuse_providers.gpu.kernels.fft.tiles import RUN_NBYTES, longest_line
 from vkfuse_providers.spec import Declined
 
-# From so many points on, the time that kernels for one length save is worth compiling them. Powers of two are few.
-_MANY_POINTS, _MANY_IN_POWERS_OF_TWO = 1 << 21, 1 << 19
+# From so many points on, the time that kernels for one length save is worth compiling them. That is sooner for the few
+# lengths that convolutions have, among which are the powers of two.
+_MANY_POINTS, _MANY_AT_COMMON_LENGTHS = 1 << 22, 1 << 19
 # roots.glsl reduces its angles in 32 bits.
 _LONGEST = 1 << 29
 
@@ -134,7 +135,8 @@ def fft(program: Program, group: plan.FftGroup, outputs: Slots) -> None:
     if n > _LONGEST:
         raise Declined(f"an FFT on the GPU has at most {_LONGEST} points")
     dtype = next(each for each, part in PARTS.items() if given in (each, part))
-    many = _MANY_POINTS if n.bit_count() > 1 else _MANY_IN_POWERS_OF_TWO
+    is_common = lengths.padded(n) == n or lengths.factors(n, lengths.LARGEST_PRIME)[1] > longest_line(program, dtype)
+    many = _MANY_AT_COMMON_LENGTHS if is_common else _MANY_POINTS
     is_large = math.prod(layout.with_length(group.shape, axis, n)) >= many
     lines = Lines(group.shape, axis, dtype, program.choices.pick("fft", "fixed" if is_large else "general") == "fixed")
     is_inverse = name.startswith("i")
