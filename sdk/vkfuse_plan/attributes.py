@@ -85,6 +85,10 @@ class Within(Parameters, frozen=True):
     span: int
 
 
+class Moving(Parameters, frozen=True):
+    """Marks the lookup that stands for a view in one round of a loop. See fusion/moving_parts.py."""
+
+
 class Check(Parameters, frozen=True):
     fault: str
     size: int

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from vkfuse_plan import dtypes, graph, layout, ops
-from vkfuse_plan.attributes import Scatter, Sort, Within
+from vkfuse_plan.attributes import Moving, Scatter, Sort, Within
 from vkfuse_plan.dtypes import DType
 from vkfuse_plan.expressions import ordering
 from vkfuse_plan.graph import Node, apply
@@ -24,7 +24,7 @@ def address_dtype(size: int) -> DType:
     return dtypes.INT32 if size < 1 << 31 else dtypes.INT64
 
 
-def take(table: Node, address: Node, within: Within | None = None) -> Node:
+def take(table: Node, address: Node, within: Within | Moving | None = None) -> Node:
     return Node(ops.TAKE, (address, table), address.shape, table.dtype, within)
 
 

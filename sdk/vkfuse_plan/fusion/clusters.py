@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vkfuse_plan import dtypes, layout, ops
-from vkfuse_plan.attributes import Reduction
+from vkfuse_plan.attributes import Moving, Reduction
 from vkfuse_plan.expressions.refs import TABLE, Ref
 from vkfuse_plan.fusion.units import GENERATED, Unit
 from vkfuse_plan.fusion.writes import LargeWrites, Sides
@@ -62,6 +62,11 @@ def _result_shape(unit: Unit) -> Shape | None:
     if isinstance(attr := unit.node.attr, Reduction):
         return layout.kept(unit.shape, attr.axes)
     return unit.node.shape if unit.is_elementwise or unit.node.op in (*ops.PRODUCTS, ops.FFT) else None
+
+
+def _moves(unit: Unit) -> bool:
+    """Whether it belongs to one round of a loop. Rounds that shared a group would each need code of their own there."""
+    return any(type(ref.node.attr) is Moving for ref, _ in unit.inlined)
 
 
 def _sibling_keys(unit: Unit) -> list[Hashable]:
@@ -131,12 +136,13 @@ class _Merger:
         return None
 
     def place(self, unit: Unit, *, fused: bool) -> None:
-        needs, keys, wide = self.producers(unit), _sibling_keys(unit), _is_wide(unit)
+        needs, moves, wide = self.producers(unit), _moves(unit), _is_wide(unit)
+        keys = [] if moves else _sibling_keys(unit)
         checks, sides = self.checks(unit, needs), _NO_SIDES
         if self.writes.bits:
             sides = self.writes.sides(unit.node, [ref.node for ref in unit.loads], [each.sides for each in needs])
         cluster = self.choose(unit, needs, keys, wide, checks, sides) if fused else None
-        if cluster is None:
+        if cluster is None or (moves and cluster.units[0].is_elementwise):
             cluster = Cluster(_result_shape(unit), wide, checks)
             self.clusters.append(cluster)
         if not cluster.is_read:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vkfuse_plan import dtypes, graph, layout, ops
-from vkfuse_plan.attributes import Assign, Reduction
+from vkfuse_plan.attributes import Assign, Moving, Reduction
 from vkfuse_plan.dtypes import INT32, DType
 from vkfuse_plan.expressions import indexed
 from vkfuse_plan.fusion.traces import OP, SHAPE, Key, trace
@@ -116,7 +116,7 @@ class _Rewriter:
         is_lazy = (base.op in ops.COSTS or base.op == ops.POSITION) and row not in self._written
         if is_lazy and base.nbytes > _SMALL_TABLE_NBYTES and base.size > 4 * math.prod(once):
             raise Unsuited
-        found = indexed.take(base, self._addresses(seen_as._replace(shape=once), spot, base))
+        found = indexed.take(base, self._addresses(seen_as._replace(shape=once), spot, base), Moving())
         return graph.broadcast_to(found, seen_as.shape)
 
     def assign(self, rows: Sequence[int], attr: Assign, spot: int | None) -> Node:
