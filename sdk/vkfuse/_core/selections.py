@@ -14,7 +14,7 @@ from vkfuse._client.session import session
 from vkfuse._core import tape
 from vkfuse._core.array_base import ArrayBase
 from vkfuse._core.live_nodes import are_equal
-from vkfuse._core.small_results import LARGE_NBYTES, summary
+from vkfuse._core.small_results import LARGE_NBYTES, summary, unavailable
 from vkfuse._core.tracing import tracing
 from vkfuse_plan import graph, layout, ops
 from vkfuse_plan.attributes import Attribute
@@ -223,6 +223,6 @@ def count_stranded(spared: int = 0) -> None:
             else:
                 _waiting.appendleft(each)
     for selection in due:
-        if (node := selection()) is not None:
+        if (node := selection()) is not None and not unavailable(graph.toposort([node]), session.current_lease()):
             with contextlib.suppress(Exception):  # a failure is for whoever reads it
                 count(node)

@@ -33,6 +33,12 @@ def _was_float16(body: plan.Expression, index: int) -> bool:
     return body.steps[step.args[0]].dtype == "float16"
 
 
+def _by_which(statements: Sequence[str]) -> list[str]:
+    """Equal ones are written once. A driver inlines all of them for each state before it drops the others."""
+    chosen = {text: [f"which == {n}u" for n, each in enumerate(statements) if each == text] for text in statements}
+    return [f"    if ({' || '.join(cases)}) {{ {text} }}" for text, cases in chosen.items()]
+
+
 def write_states(source: Source, body: plan.Expression, reduces: Sequence[plan.Reduce]) -> States:
     """For reductions of the first outputs of `body`. Those of one value that keep the same state share it."""
     dtypes, outputs = body.dtypes[: len(reduces)], body.outputs[: len(reduces)]
@@ -48,8 +54,7 @@ def write_states(source: Source, body: plan.Expression, reduces: Sequence[plan.R
         term = f"{operations.TYPES[dtype]} x = {operations.from_bits(dtype, bits)};"
         lines["empty"].append(f"    {held} = {empty_state(source, state)};")
         lines["push"].append(f"    {{ Quad state = {held}; {term} {state.push} {held} = state; }}")
-        lines["seal"].append(f"    if (which == {number}u) {{ {state.seal} }}")
-        lines["merge"].append(f"    if (which == {number}u) {{ {state.merge} }}")
+    lines["seal"], lines["merge"] = _by_which([x.seal for x, _ in states]), _by_which([x.merge for x, _ in states])
     result_dtypes = plan.reduced_dtypes(reduces, body)
     places = result_places(result_dtypes)
     for number, (reduce, dtype, step) in enumerate(zip(reduces, dtypes, outputs, strict=True)):
