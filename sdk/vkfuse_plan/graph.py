@@ -43,6 +43,10 @@ class Node(Struct, eq=False, weakref=True):
     __repr__ = object.__repr__  # a struct's would spell out the whole graph
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

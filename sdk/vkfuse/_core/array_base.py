@@ -43,7 +43,7 @@ class ArrayBase:
 
     @property
     def ndim(self) -> int:
-        return len(self.node.shape)
+        return len(node.shape) if type(node := self.node) is Node else node.ndim
 
     @property
     def size(self) -> int:

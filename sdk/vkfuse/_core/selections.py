@@ -69,6 +69,10 @@ class Selected(Unsized):
         shape: Shape = _SHAPE_FIELD.__get__(self)
         return shape
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape) if (own := _outline(self)) is None else len(own.before) + 1 + len(own.after)
+
     def elementwise(self, op: str, args: tuple[Node, ...], dtype: DType) -> Node | None:
         own, extent = _outline(self), extent_of(self)
         if own is None or extent is None or not all(each is self or extent.takes(each) for each in args):

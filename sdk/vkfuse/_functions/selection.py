@@ -57,7 +57,7 @@ class _Selection(NamedTuple):
 
 def _index_array(index: Any) -> IndexArray:
     """Values that are known on the host stay there, to be checked at once."""
-    if isinstance(index, list | tuple) and Array in leaf_types(index):
+    if type(index) is not Array and isinstance(index, list | tuple) and Array in leaf_types(index):
         index = asarray(index)
     if isinstance(index, Array):
         known = index.node.attr
@@ -81,6 +81,8 @@ def _is_integer_scalar(index: object) -> bool:
 
 
 def _normal(index: Any) -> Any:
+    if type(index) is Array and not index.is_scalar:
+        return _index_array(index)
     if index is None or index is Ellipsis or isinstance(index, slice | LiveSlice):
         return live_slice(index) if type(index) is slice and has_live_bound(index) else index
     if _is_integer_scalar(index) and isinstance(index.node.attr, np.integer):

@@ -10,6 +10,7 @@ import pytest
 from support.oracle import assert_same, quietly, read
 
 import vkfuse as vf
+import vkfuse.numpy
 from vkfuse._core import counts
 
 pytestmark = pytest.mark.one_gpu(every=6)
@@ -38,6 +39,7 @@ NEVER_COUNTED = [
     "p[m].mean(axis=0) + p[m].sum() + p[m].std(axis=0, ddof=1)",
     "k[m].mean(dtype='float32') + k[m].sum(dtype='float32')",
     "(x[m] > 0).any() ^ (x[m] > -2).all() ^ (np.count_nonzero(k[m]) > 20)",
+    "xp.sum(x[m]) + xp.mean(xp.abs(x[m])) + xp.std(xp.maximum(x[m], y[m])) + x[m].ndim",
     "x[m].var() + x[m].max(initial=-5)",
     "x[0, 0] = y[0, 0] = np.nan; xp.stack([x[m].std(), x[~m].std(), np.nanmean(x[~m]), np.nanvar(x[~m])])",
     "(x * 1e37 + 2e38)[m].mean(dtype='float64' if xp is np else None).astype('float32')",
@@ -78,11 +80,11 @@ def run(xp, source, limit):
 
 @pytest.mark.parametrize("source", NEVER_COUNTED + COUNTED_ONCE)
 def test_numpys_answers_with_some_all_and_none_selected(provider, waits, source):
-    for limit in (0.3, -9.0, 9.0):
+    for xp, limit in [(vf, 0.3), (vkfuse.numpy, 0.3), (vf, -9.0), (vf, 9.0)]:
         waits.clear()
         with quietly():
             expected = run(np, source, limit)
-        np.testing.assert_allclose(np.asarray(run(vf, source, limit)), expected, rtol=1e-5, atol=1e-5, strict=True)
+        np.testing.assert_allclose(np.asarray(run(xp, source, limit)), expected, rtol=1e-5, atol=1e-5, strict=True)
         assert len(waits) == (source in COUNTED_ONCE)
 
 
