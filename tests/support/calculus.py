@@ -157,7 +157,7 @@ COMPLEX = [
     _Z + "la.inv(a + z[:, 1:])", _Z + "la.det(z[:, 1:])", _Z + "sign, size = la.slogdet(z[:, 1:]); sign + size",
     _Z + "la.pinv(z)", _Z + "np.fft.fft(z, 6)", _Z + "np.fft.ifft(z, 2, 0, 'ortho')", "np.fft.rfft(line)",
     "np.fft.rfft2(x, (4, 3))", _Z + "np.fft.irfft(z)", _Z + "np.fft.irfft(z, 5, norm='forward')",
-    _Z + "np.fft.irfft(z, 10)",
+    _Z + "np.fft.irfft(z, 10)", _Z + "np.fft.irfft(z, 6, 0)",
 ]  # fmt: skip
 # Their first derivative rests on vectors that have none.
 ONCE_ONLY = ["(la.eigvals(a) ** 3).sum() / 9", "(la.eig(a)[0] ** 2).sum() / 9", _Z + "la.svdvals(z)"]

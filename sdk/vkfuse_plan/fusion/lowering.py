@@ -1,5 +1,6 @@
 """A composite, a rowwise group, a fused product or an FFT as calls of primitive groups."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -133,14 +134,16 @@ def _call(group: plan.Group, outputs: Sequence[int]) -> Call:
     return Call(plan.with_arguments(group, renumbered), tuple(inputs), tuple(outputs), tuple(scalars))
 
 
+def _store(lowered: Lowered, first_temporary: int, producer: plan.Group) -> int:
+    """Adds a call whose one result is a temporary, and gives its slot."""
+    lowered.calls.append(_call(producer, [slot := first_temporary + len(lowered.temporaries)]))
+    lowered.temporaries.extend(producer.results())
+    return slot
+
+
 def _with_stored_operands(group: plan.FusedMatmulGroup) -> Lowered:
     outputs, lowered = range(group.input_count, group.input_count + len(group.results())), Lowered([], [])
-
-    def store(producer: plan.ElementwiseGroup) -> int:
-        lowered.calls.append(_call(producer, [slot := outputs.stop + len(lowered.temporaries)]))
-        lowered.temporaries.extend(producer.results())
-        return slot
-
+    store = functools.partial(_store, lowered, outputs.stop)
     a, b = (operands.in_memory(*each, group.terms, store) for each in group.operands)
     lowered.calls.append(_call(operands.of_loads(group, a, b), outputs))
     return lowered
@@ -149,12 +152,7 @@ def _with_stored_operands(group: plan.FusedMatmulGroup) -> Lowered:
 def _by_host(group: plan.FftGroup) -> Lowered:
     """A `host` group transforms the last axis of a stored array. Elementwise groups do the rest, if there is any."""
     outputs, lowered = range(group.input_count, group.input_count + len(group.results())), Lowered([], [])
-
-    def store(producer: plan.Group) -> int:
-        lowered.calls.append(_call(producer, [slot := outputs.stop + len(lowered.temporaries)]))
-        lowered.temporaries.extend(producer.results())
-        return slot
-
+    store = functools.partial(_store, lowered, outputs.stop)
     order = [*[axis for axis in range(len(group.shape)) if axis != group.axis], group.axis]
     if not isinstance(x := group.body.steps[group.body.outputs[0]], plan.Load):
         slot = store(plan.ElementwiseGroup(group.shape, group.body))
