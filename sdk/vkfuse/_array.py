@@ -254,7 +254,7 @@ def view_of(x: Array, chosen: Layout, *, is_writable: bool = True) -> Array:
         # Loops make so many parts of whole arrays that the general steps below would take a third of their time.
         clock.now += 1
         view = Array(part := Node(ops.VIEW, (node,), shape, node.dtype, chosen), x.born, x.follows_numpy)
-        if 4 * math.prod(shape) <= math.prod(node.shape):
+        if view.made_in is not None or 4 * math.prod(shape) <= math.prod(node.shape):  # a trace may have symbols
             summary(part)
         view.is_scalar = False
         if chosen.strides != layout.dense(shape).strides:

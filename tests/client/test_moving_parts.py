@@ -10,6 +10,7 @@ import vkfuse as vf
 import vkfuse.numpy as vnp
 from vkfuse._core import history, runs, views
 from vkfuse._core.loop_plans import Limits, LoopPlans
+from vkfuse_plan.graph import toposort
 
 _N = 150
 # `i` and `j` are below _N - 9, and `k` is at least 2. What lies outside a slice must not reach a result.
@@ -132,6 +133,38 @@ def test_random_nested_loops_give_numpys_values(provider, request, seed):
                 exec(source + "; ".join(inner), scope)
         assert vf.stats()["plans_run"] > before
         _compare(*scopes, source + "; ".join(inner))
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "complex64"])
+def test_narrow_and_complex_numbers_move_too(provider, dtype):
+    _check(["x[:k] = b[:k, :2] @ b[i, :2]", "a[i, j] = b[i, :k] @ (b[:k, j] * 0) + x[:k].sum() * 0"], dtype, _steady(6))
+
+
+@pytest.mark.providers("cpu")
+def test_a_gradient_goes_back_through_blocks_that_move(provider):
+    def total(x, rate):
+        for i in range(1, 1200):
+            x = x.copy()
+            x[i] = x[i - 1] * rate
+        return x[-1]
+
+    gradient = vf.grad(total, argnums=1)(vf.ones(1200, dtype="float64"), vf.asarray(1.001, "float64"))
+    assert float(gradient) == pytest.approx(1199 * 1.001**1198, rel=1e-9)
+
+
+@pytest.mark.providers("cpu")
+def test_a_block_that_moves_can_be_tried_again_after_out_of_memory(provider, start_daemon):
+    start_daemon("cpu", client_memory_limit="4MiB")
+    x = vnp.asarray(np.zeros((1500, 80), "float32"))
+    for i in range(1, 1500):
+        x[i] = x[i - 1] + 1
+    held = [node for node in toposort([x.node]) if node.op == "input"]  # so that no block writes over it
+    hog = vf.asarray(np.zeros((1 << 20) - x.size - 1000, "float32"))
+    with pytest.raises(vf.OutOfMemory):
+        x.numpy()
+    del hog, held
+    assert x[:, 7].tolist() == list(range(1500))
 
 
 @pytest.mark.providers("cpu")

@@ -1,4 +1,4 @@
-"""The plans of one loop's blocks. Offsets and lengths that differ between two blocks become scalars of their plan.
+"""The plans of one loop's blocks. Offsets and lengths that differ between its rounds become scalars of their plan.
 
 A new size would cost the daemon some work for each group, and a new scalar costs it next to nothing. Each loop finds
 out for itself which numbers move, so that its sums are taken in an order that does not depend on what ran before.
@@ -79,7 +79,7 @@ class _General:
         return BlockPlan(planned, [*self._constants, *map(_as_int32, moving)])
 
 
-# None for those that cannot be rewritten.
+# Each has one item, which is None for a graph that cannot be rewritten.
 _generals = Recent[Hashable, list[_General | None]](MAX_PLANS, _MAX_CACHED_ROWS)
 
 

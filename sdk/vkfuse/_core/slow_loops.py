@@ -51,7 +51,7 @@ def _innermost_loop() -> str | None:
     while frame is not None:
         if not callers.is_in(frame, ("vkfuse.", "numpy.")):
             for span, line in _loops_in(frame.f_code):
-                if frame.f_lasti in span:
+                if frame.f_lasti in span and not callers.is_library(frame):
                     return f"{frame.f_code.co_filename}:{line}"
         frame = frame.f_back
     return None

@@ -193,6 +193,8 @@ def rewritten(key: Key, is_moving: Sequence[bool], capacity: int) -> Rewritten:
         padded = {axis: spot for axis, (_, spot) in enumerate(zip(shape, lengths, strict=False)) if is_moving[spot]}
         shape = tuple([capacity if axis in padded else n for axis, n in enumerate(shape)])
         offset = spot if op in PLACED and is_moving[spot := next(offsets)] else None
+        if not _fits(op, [nodes[arg].shape for arg in args], shape, attr):
+            raise Unsuited
         if type(attr) is Layout:
             node = rewriter.view(args[0], attr._replace(shape=shape), offset, padded)
         elif type(attr) is Assign:
@@ -207,8 +209,6 @@ def rewritten(key: Key, is_moving: Sequence[bool], capacity: int) -> Rewritten:
                 raise Unsuited
             attr = dtype.type(0) if op == ops.CONSTANT else attr
             node = Node(op, tuple([nodes[arg] for arg in args]), shape, dtype, attr)
-        if not _fits(op, [nodes[arg].shape for arg in args], shape, attr):
-            raise Unsuited
         nodes.append(node)
         rewriter.padded.append(padded)
         rewriter.largest_nbytes = max(rewriter.largest_nbytes, node.nbytes * bool(padded))
