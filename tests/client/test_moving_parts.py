@@ -95,6 +95,8 @@ def test_later_blocks_bring_no_new_plan_or_size(provider, monkeypatch, statement
     monkeypatch.setattr(LoopPlans, "plan", lambda *args: moved.append(plan(*args)) or moved[-1])
     _check([statement], "float64", _steady(10))
     assert moved[-1].scalars and moved[-1].planned is moved[-2].planned
+    groups = [call.group for call in moved[-1].planned.plan.calls]
+    assert not any(each.kind == "rowwise" for each in groups)
 
 
 @pytest.mark.one_gpu

@@ -27,7 +27,7 @@ from vkfuse_plan.recent import Recent
 _MAX_FAMILIES, _MAX_CACHED_ROWS = 128, 1 << 17
 _MIN_CAPACITY = 64
 # Up to this size, padding costs less than a further plan would.
-_FREE_PADDING_NBYTES = 1 << 20
+_FREE_PADDING_NBYTES = 8 << 20
 
 _strides, _is_one, _as_int32 = operator.attrgetter("strides"), (1).__eq__, struct.Struct("<i").pack
 

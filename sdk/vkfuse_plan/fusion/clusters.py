@@ -64,7 +64,7 @@ def _result_shape(unit: Unit) -> Shape | None:
     return unit.node.shape if unit.is_elementwise or unit.node.op in (*ops.PRODUCTS, ops.FFT) else None
 
 
-def _moves(unit: Unit) -> bool:
+def is_moving(unit: Unit) -> bool:
     """Whether it belongs to one round of a loop. Rounds that shared a group would each need code of their own there."""
     return any(type(ref.node.attr) is Moving for ref, _ in unit.inlined)
 
@@ -136,7 +136,7 @@ class _Merger:
         return None
 
     def place(self, unit: Unit, *, fused: bool) -> None:
-        needs, moves, wide = self.producers(unit), _moves(unit), _is_wide(unit)
+        needs, moves, wide = self.producers(unit), is_moving(unit), _is_wide(unit)
         keys = [] if moves else _sibling_keys(unit)
         checks, sides = self.checks(unit, needs), _NO_SIDES
         if self.writes.bits:

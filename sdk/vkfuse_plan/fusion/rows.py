@@ -13,11 +13,14 @@ from typing import NamedTuple
 from vkfuse_plan import layout
 from vkfuse_plan.attributes import Reduction
 from vkfuse_plan.expressions.refs import TABLE, Ref
-from vkfuse_plan.fusion.clusters import MAX_REDUCTIONS, Cluster
+from vkfuse_plan.fusion.clusters import MAX_REDUCTIONS, Cluster, is_moving
 from vkfuse_plan.fusion.units import GENERATED, Unit
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout, Shape
 from vkfuse_plan.limits import MAX_GROUP_COST, MAX_GROUP_OPERANDS
+
+# Joining the work on a single row only saves some dispatches. In float64, more than this takes seconds to compile.
+_MAX_LONE_ROW_COST = 40
 
 
 class Rows(NamedTuple):
@@ -84,7 +87,9 @@ class _Joiner:
         cost, reductions = cluster.cost + producer.cost, cluster.reductions + producer.reductions
         if rows is None or cluster.wide != producer.wide or cost > MAX_GROUP_COST or reductions > MAX_REDUCTIONS:
             return False
-        if not cluster.sides.suit(producer.sides):
+        if cluster.wide and cost > _MAX_LONE_ROW_COST and math.prod(layout.kept(*rows)) == 1:
+            return False
+        if not cluster.sides.suit(producer.sides) or any(map(is_moving, (*cluster.units, *producer.units))):
             return False
         reads, earlier = self.reads[cluster], self.reads[producer]
         read = [node for node in reads if node in producer.stores]
