@@ -72,9 +72,9 @@ class _Problem(NamedTuple):
         images, side = product.convolution and Images(product.convolution), product.weights_side
         taps, pixels = (math.prod(images.taps), -(-16 * images.pixel_count // (n, m)[side])) if images else (1, 16)
         device = program.speeds, machine.cores.count, program.limits.page_nbytes, machine.spare_nbytes
-        kind = product.a.dtype, product.centred is not None, product.is_symmetric
         share = 1.0 if images is None and any(product.b.strides[:-2]) else _WEIGHTS_SHARE
-        return cls(stack, m, n, product.k, *kind, side, share, taps, pixels, *device)
+        operands = product.a.dtype, product.centred is not None, product.is_symmetric, side, share, taps, pixels
+        return cls(stack, m, n, product.k, *operands + device)
 
 
 def _grain(problem: _Problem, method: str, tile: Tile) -> int:
