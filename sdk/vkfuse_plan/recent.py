@@ -13,13 +13,15 @@ V = TypeVar("V")
 class Recent(Generic[K, V]):
     """At most `max_count` values, whose weights add up to at most `max_weight` unless there is only one.
 
-    `discard` is told of each value that is dropped. No total is kept, which Ctrl-C or a thread could make wrong.
+    `discard` is told of each value that is dropped. No total is kept, which Ctrl-C could make wrong: only a bound on
+    it, and the weights are added up again when that is too high.
     """
 
     def __init__(self, max_count: int, max_weight: float = math.inf, discard: Callable[[V], object] = id) -> None:
         self._max_count = max_count
         self._max_weight = max_weight
         self._discard = discard
+        self._weight_bound = 0
         # The least recently used comes first. An entry has its own key, which is found again without a comparison.
         self._entries: OrderedDict[K, tuple[V, int, K]] = OrderedDict()
 
@@ -45,7 +47,9 @@ class Recent(Generic[K, V]):
         return entry[0]
 
     def _cut_to(self, count: float, weight: float) -> None:
-        total = sum(map(itemgetter(1), self._unordered())) if weight < math.inf else 0
+        total = 0
+        if self._weight_bound > weight:
+            total = self._weight_bound = sum(map(itemgetter(1), self._unordered()))
         while self._entries and (len(self._entries) > count or total > weight):
             value, its_weight, _ = self._entries.popitem(last=False)[1]
             total -= its_weight
@@ -58,6 +62,7 @@ class Recent(Generic[K, V]):
         """Returns `value`. One that it replaces is not discarded."""
         if key not in self._entries:
             self.make_room(weight)
+        self._weight_bound += weight
         self._entries[key] = value, weight, key
         return value
 

@@ -133,15 +133,17 @@ def blocks(roots: Sequence[Node], *, may_begin: bool) -> list[Block]:
 
 def weigh(roots: Sequence[Node]) -> tuple[Sequence[Node], int]:
     """`roots` if they are to be evaluated, and the age that their graph has from now on."""
-    if unknown(nodes := graph.toposort(roots)):
+    operations, leaves, constant_count = _walk(roots)
+    if any(type(each.attr) is Unknown for each in leaves):
         return (), 0
-    inputs = {each: handle for each in nodes if type(handle := each.attr) is Handle}
+    count = len(operations) + len(leaves) + constant_count
+    inputs = {each: handle for each in leaves if type(handle := each.attr) is Handle}
     dropped = [each for each, handle in inputs.items() if handle.owner is None or handle.owner() is None]
     # A light graph is due again before it can pass the limit, and yet not for a quarter of that.
-    if (weight := _weight(len([each for each in nodes if each.args]), dropped)) < 3 * MAX_NODES // 4:
+    if (weight := _weight(len(operations), dropped)) < 3 * MAX_NODES // 4:
         return (), max(0, weight - DUE_AGE)
-    if not may_store(max(roots, key=lambda root: root.nbytes), inputs) and len(nodes) < 4 * MAX_NODES:
-        return (), DUE_AGE - len(nodes) % 61 - 8  # look again a few operations later
+    if not may_store(max(roots, key=lambda root: root.nbytes), inputs) and count < 4 * MAX_NODES:
+        return (), DUE_AGE - count % 61 - 8  # look again a few operations later
     return roots, 0
 
 
