@@ -1,6 +1,7 @@
 """What NumPy programs do with large arrays: float64 products, sorts, running sums and sums into bins."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,16 +39,19 @@ def _positive_sums(shape: tuple[int, ...], index: Any, expected: Any) -> Oracle:
 def products(bench: Bench) -> Iterator[Case]:
     (n,) = lengths(bench, 3000)
     a, b = (uniform((n, n), seed=seed, dtype=np.float64) for seed in range(2))
-    inputs, rows = Inputs(bench, a, b), sample(n, _LINES)
-    for name, formula in {"a @ b": lambda _, a, b: a @ b, "a.T @ a": lambda _, a, b: a.T @ a}.items():
-        expected = a[rows] @ b if name == "a @ b" else a.T[rows] @ a
+    inputs, rows = Inputs(bench.with_cupy(), a, b), sample(n, _LINES)
+    formulas: dict[str, tuple[Callable[..., Any], Any]] = {
+        "a @ b": (lambda _, a, b: a @ b, a[rows] @ b),
+        "a.T @ a": (lambda _, a, b: a.T @ a, a.T[rows] @ a),
+    }
+    for name, (formula, expected) in formulas.items():
         case = _case(inputs, f"{name}, {label(a.shape)}", formula, _positive_sums((n, n), rows, expected), 0)
-        yield Case(case.name, case.measure, case.rivals, work=(2 * n**3, "FLOP/s"))
+        yield replace(case, work=(2 * n**3, "FLOP/s"), demands={})
 
     (n,) = lengths(bench, 20_000)
     a, x = uniform((n, n), dtype=np.float64), uniform((n,), seed=1, dtype=np.float64)
-    inputs, rows = Inputs(bench, a, x), sample(n, _LINES)
-    formulas: dict[str, tuple[Callable[..., Any], Any]] = {
+    inputs, rows = Inputs(bench.with_cupy(), a, x), sample(n, _LINES)
+    formulas = {
         "a @ x": (lambda _, a, x: a @ x, a[rows] @ x),
         "x @ a": (lambda _, a, x: x @ a, x @ a[:, rows]),
         "1.5 * a @ x": (lambda _, a, x: 1.5 * a @ x, 1.5 * a[rows] @ x),
@@ -58,7 +62,7 @@ def products(bench: Bench) -> Iterator[Case]:
 
 def sorts(bench: Bench) -> Iterator[Case]:
     x = uniform(tuple(lengths(bench, 50_000_000, axes=1)), -1, 1)
-    inputs, some, order = Inputs(bench, x), sample(x.size, _ELEMENTS), np.argsort(x, kind="stable")
+    inputs, some, order = Inputs(bench.with_cupy(), x), sample(x.size, _ELEMENTS), np.argsort(x, kind="stable")
     oracle = Oracle(x.shape, some, x[order[some]], 0)
     yield _case(
         inputs, f"sort of {x.size}", lambda xp, x: xp.sort(x), oracle, 2 * x.nbytes, lambda _, x: x.sort().values
@@ -77,14 +81,16 @@ def running_sums(bench: Bench) -> Iterator[Case]:
     some = sample(x.size, _ELEMENTS)
     sums, magnitudes = (np.cumsum(each, dtype=np.float64)[some] for each in (x, np.abs(x)))
     oracle = Oracle(x.shape, some, sums, _SUM_RTOL * magnitudes)
-    yield _case(Inputs(bench, x), f"cumsum of {x.size}", lambda xp, x: xp.cumsum(x, 0), oracle, 2 * x.nbytes)
+    yield _case(
+        Inputs(bench.with_cupy(), x), f"cumsum of {x.size}", lambda xp, x: xp.cumsum(x, 0), oracle, 2 * x.nbytes
+    )
 
 
 def bins(bench: Bench) -> Iterator[Case]:
     shape = tuple(lengths(bench, 40_000_000, axes=1))
     index = np.minimum(uniform(shape, 0, _BINS).astype(np.int64), _BINS - 1)
     weights = uniform(shape, seed=1, dtype=np.float64)
-    inputs = Inputs(bench, index, weights, plans=2)  # the first finds the result's length
+    inputs = Inputs(bench.with_cupy(), index, weights, plans=2)  # the first finds the result's length
     counts, sums = np.bincount(index, minlength=_BINS), np.bincount(index, weights, _BINS)
     oracle = Oracle((_BINS,), ..., counts, 0, dtype="int64")
     name = f"{index.size} into {_BINS} bins"

@@ -31,7 +31,7 @@ def test_each_tile_at_odd_sizes(start_daemon, tile):
 
 
 @pytest.mark.parametrize(
-    ("tile", "chunks"), pick(quick=[("32x32x8", 1)], thorough=[("32x32x8", 3), *zip(TILES, [1] * 9, strict=False)])
+    ("tile", "chunks"), pick(quick=[("32x32x16", 1)], thorough=[("32x32x16", 3), *zip(TILES, [1] * 9, strict=False)])
 )
 def test_a_matrix_times_its_transpose_has_both_halves_and_their_own_epilogues(start_daemon, tile, chunks):
     start_daemon("vulkan", variants=f"product=tiles,double_tile={tile},split_k={chunks}")
@@ -62,3 +62,22 @@ def test_a_scaled_matrix_is_not_stored_and_rounds_as_if_it_were(provider, expres
         with quietly():
             left, right = (eval(part, given | {"alpha": alpha}) for part in expression.split("@"))
         assert_close(read(provider, result), left, right)
+
+
+@on("vulkan")
+def test_a_huge_matrix_times_a_vector_from_either_side(provider):
+    """The matrix is a view of overlapping windows, and so takes little memory."""
+    line, x = whole(12_000, dtype=np.float64), whole(6001, dtype=np.float64)
+    windows = np.lib.stride_tricks.sliding_window_view(vf.asarray(line), 6001)
+    spaced = np.lib.stride_tricks.sliding_window_view(vf.asarray(np.repeat(line, 2)), 6001)[::2]
+    assert_same(read(provider, windows @ x), np.correlate(line, x))
+    expected = np.correlate(line, x[:-1]).repeat(2)[:6001]
+    assert_same(read(provider, x[:-1] @ spaced[:6000]), expected)
+
+
+@on("vulkan")
+def test_the_covariance_of_many_columns(provider):
+    x = doubles(23, 517) + 1e6
+    centred = x - x.mean(0)
+    centred -= centred.mean(0)
+    assert_close(read(provider, vf.cov(x)), centred.T / 22, centred)

@@ -65,6 +65,9 @@ class Speeds:
     # About the threads that the device runs at once, twice over.
     threads_to_fill: int
 
+    def slowness(self, dtype: str) -> float:
+        return self.double_slowness if dtype == "float64" else 1
+
 
 _H100_AND_H200 = Speeds(
     tiles={
@@ -122,16 +125,13 @@ _H100_AND_H200 = Speeds(
         ],
     },
     double_tiles=[
-        Tile(128, 128, 8, 256, 1.0),
-        Tile(128, 64, 8, 128, 0.95),
-        Tile(64, 128, 8, 128, 0.95),
-        Tile(64, 64, 8, 64, 0.9),
-        Tile(64, 64, 16, 256, 0.6),
-        Tile(32, 32, 16, 64, 0.5),
-        Tile(32, 32, 8, 64, 0.45),
-        Tile(32, 32, 64, 256, 0.45),
+        Tile(64, 64, 8, 64, 1.0),
+        Tile(64, 64, 16, 128, 0.93),
+        Tile(32, 32, 16, 64, 0.63),
+        Tile(32, 32, 32, 128, 0.56),
+        Tile(32, 32, 64, 256, 0.47),
     ],
-    double_slowness=1.8,
+    double_slowness=2.0,
     ranks_products=True,
     cores=128,
     area_to_fill=8192,

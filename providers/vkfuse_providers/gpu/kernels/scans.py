@@ -20,9 +20,8 @@ from vkfuse_providers.gpu.codegen.shader import Source, dense_targets, expressio
 
 # Threads that should stand side by side across lines, for whole cache lines.
 _ROW_ACROSS = 32
-# A thread's neighbouring terms. With more, each store would fill only parts of the memory's sectors.
-_RUN_NBYTES = 32
-_MAX_QUADS = 4
+# Of a thread's neighbouring terms.
+_RUN_NBYTES, _MAX_QUADS = 64, 4
 
 
 def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
@@ -30,6 +29,7 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
     source = Source(program, loads_of(body), [(outputs[0], dtype)])
     include_reducers(source, [dtype])
     state, result = reducer(group.op, dtype)
+    can_stage = ROWS[dtype].itemsize in (4, 8)
     term = f"{operations.TYPES[dtype]} x = {operations.from_bits(dtype, clean_bits(dtype, 'bits'))};"
     targets = dense_targets(outputs, group.shape)
     text = vkfuse_shaders.source(
@@ -37,6 +37,7 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
         wide=str(has_wide_states([dtype])).lower(),
         held=quad_name(0, dtype),
         **operations.carriers(dtype),
+        can_stage=int(can_stage),
         finer=source.binding_count,
         coarser=source.binding_count + 1,
         body=source.expression("body", body, "Place", targets, restride=lambda s: (*s[:axis], *s[axis + 1 :], s[axis])),
@@ -50,7 +51,9 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
     modes = geometry.modes(1)
     if modes[-1] == Mode.SPLAT:
         modes[-1] = Mode.GATHER
-    largest_team = program.threads // least(_ROW_ACROSS, power_of_two(side_by_side))
+    # Along a line, smaller workgroups wait less for their joins.
+    threads = program.threads if side_by_side > 1 else program.threads // 2
+    largest_team = threads // least(_ROW_ACROSS, power_of_two(side_by_side))
     most_quads = _MAX_QUADS if side_by_side > 1 else min(-(-_RUN_NBYTES // (4 * ROWS[dtype].itemsize)), _MAX_QUADS)
     is_light = expression_cost(body) <= 2 * ops.HEAVY and len(body.indexed) <= 4
 
@@ -61,11 +64,14 @@ def scan(program: Program, group: plan.ScanGroup, outputs: Slots) -> None:
         chunks = -(-terms // (4 * quads * team))
         coarser = state_slot(program, [dtype], lines * chunks) if chunks > 1 else None
         words = geometry.words([lines, terms, chunks, team.bit_length() - 1, side_by_side > 1])
-        groups = chunks * -(-lines * team // program.threads)
+        groups = chunks * -(-lines * team // threads)
 
         def stage(*, totals: bool) -> None:
-            constants = (*geometry.constants(modes), finer is None, totals, quads)
-            source.dispatch(text, constants, words, groups, work, scratch=(finer, coarser))
+            is_staged = can_stage and quads > 1 and not totals and side_by_side == 1 and team == threads
+            constants = (*geometry.constants(modes), finer is None, totals, quads, is_staged)
+            source.dispatch(
+                text, constants, words, groups, work, scratch=(finer, coarser), threads=threads, holds_parameters=True
+            )
 
         if coarser is not None:
             stage(totals=True)

@@ -8,9 +8,9 @@ from vkfuse_plan import plan
 from vkfuse_plan.dtypes import ROWS, DTypeName
 from vkfuse_plan.symbols import opaque
 from vkfuse_providers.gpu.codegen import operations
-from vkfuse_providers.gpu.codegen.geometry import Geometry
+from vkfuse_providers.gpu.codegen.geometry import Geometry, power_of_two
 from vkfuse_providers.gpu.codegen.program import Program, Slots
-from vkfuse_providers.gpu.codegen.shader import REALS, Source, loads_of, traffic
+from vkfuse_providers.gpu.codegen.shader import REALS, Source, expression_cost, loads_of, traffic
 from vkfuse_providers.gpu.kernels.elementwise import copy
 
 # An access to a place of its own takes about as long as this many bytes of traffic.
@@ -20,7 +20,9 @@ _MIN_HASHED_SIZE, _MIN_ELEMENTS_AN_UPDATE = 1 << 22, 64
 _ENTRIES_AN_UPDATE = 4
 # Cells in shared memory pay with so many updates for each of them, and if they cover one in so many addresses.
 _UPDATES_A_CELL, _MAX_ADDRESSES_A_CELL = 16, 4
-_NEAR_GRAIN, _MAX_COPIES, _MAX_ROUNDS = 512, 32, 64
+_MIN_CELLS, _MAX_COPIES = 512, 32
+# Some operations loop, and lavapipe ends a thread's loops after 65,535 rounds in all.
+_MAX_ROUNDS, _MAX_RUN_COST = 64, 4096
 # Few workgroups with that much shared memory run at once, so they are large.
 _NEAR_THREADS = 1024
 
@@ -50,12 +52,12 @@ _SUMMING = (_Phase.ADD_INTEGER, _Phase.MEASURE, _Phase.ADD_FIXED)
 
 
 @opaque
-def _near_cells(size: int, count: int, room: int, threads: int, threads_to_fill: int) -> tuple[int, int, int]:
-    """A workgroup's cells in shared memory, of which it has `room` for so many; its rounds; log2 of a cell's copies."""
-    cells = min(-(-size // _NEAR_GRAIN), room // _NEAR_GRAIN) * _NEAR_GRAIN
-    if count < _UPDATES_A_CELL * max(size, _NEAR_GRAIN) or size > _MAX_ADDRESSES_A_CELL * cells:
+def _near_cells(size: int, count: int, room: int, most_rounds: int, threads_to_fill: int) -> tuple[int, int, int]:
+    """A workgroup's cells in shared memory, which has `room` for so many; its rounds; log2 of each cell's copies."""
+    cells = min(max(power_of_two(size), _MIN_CELLS), room // _MIN_CELLS * _MIN_CELLS)
+    if count < _UPDATES_A_CELL * max(size, _MIN_CELLS) or not 0 < size <= _MAX_ADDRESSES_A_CELL * cells:
         return 0, 1, 0
-    rounds = min(max(count // (2 * threads_to_fill), -(-cells // threads)), _MAX_ROUNDS)
+    rounds = min(max(count // (2 * threads_to_fill), -(-cells // _NEAR_THREADS)), most_rounds)
     return cells, rounds, min(max(cells // size, 1), _MAX_COPIES).bit_length() - 1
 
 
@@ -94,19 +96,18 @@ def scatter(program: Program, group: plan.ScatterGroup, outputs: Slots) -> None:
     )
     geometry = Geometry([group.updates], source.accesses)
     constants = geometry.constants(geometry.modes(0))
+    most_rounds = min(max(_MAX_RUN_COST // max(expression_cost(body), 1), 1), _MAX_ROUNDS)
     for phase in [_Phase.EMPTY_TABLE] * is_hashed + (_FLOAT_PHASES if sums_floats else _PHASES[group.combine]):
         walked, work = count, traffic(body, group.updates) + _SCATTERED_WORK * count
         if phase in (_Phase.CLEAR, _Phase.SETTLE) and not has_owners:
             walked, work = size, 32 * size
         near, rounds, copy_bits, threads = 0, 1, 0, program.threads
         if phase in _SUMMING and not has_owners:
-            threads = min(_NEAR_THREADS, program.limits.threads)
             room = program.limits.shared_nbytes // (cell_nbytes if phase == _Phase.ADD_FIXED else 4)
-            near, rounds, copy_bits = _near_cells(size, count, room, threads, program.speeds.threads_to_fill)
+            near, rounds, copy_bits = _near_cells(size, count, room, most_rounds, program.speeds.threads_to_fill)
         if near := int(near):
             work = work if size > near else 2 * traffic(body, group.updates)
-        else:
-            threads = program.threads
+            threads = min(_NEAR_THREADS, program.limits.threads)
         words, groups = geometry.words([count, size, rounds, copy_bits]), -(-walked // (4 * threads * rounds))
         own = phase, has_owners, is_hashed, near
         source.dispatch(text, (*constants, *own), words, groups, work, threads=threads, holds_parameters=near > 0)

@@ -32,8 +32,6 @@ shared dvec2 slices[SECOND_HALVES + BUFFERS * SLICE];
 // float64 has digits to spare for a whole chunk in one sum, and no registers for a second.
 real4 sums[SUMS];
 #define totals sums
-// NVIDIA's driver fuses float64 only if told to.
-#define ADD_PRODUCT(sum, a, b) sum = FUSED_FMA ? fma(real4(a), b, sum) : sum + (a) * (b)
 #else
 shared real4 slices[BUFFERS * SLICE];
 #define quad_in(cell) slices[cell]
@@ -41,7 +39,6 @@ shared real4 slices[BUFFERS * SLICE];
 #define put_quad(cell, quad) { slices[cell] = quad; }
 
 real4 sums[SUMS], totals[SUMS];
-#define ADD_PRODUCT(sum, a, b) sum += (a) * (b)
 #endif
 // The thread's place among those of the tile.
 uint team, x, y;
@@ -81,9 +78,18 @@ void multiply(uint which) {
         [[unroll]] for (uint i = 0u; i < THREAD_M / 4u; i++) a[i] = quad_in(which * SLICE + step * PITCH_A + y + i * DOWN);
         [[unroll]] for (uint j = 0u; j < THREAD_N / 4u; j++)
             b[j] = quad_in(which * SLICE + TILE_K * PITCH_A + step * PITCH_B + x + j * ALONG);
+#ifdef DOUBLES
+        // To and fro, so that each step keeps a factor of the one before. NVIDIA's driver fuses float64 only if told to.
+        [[unroll]] for (uint at = 0u; at < THREAD_M * THREAD_N; at++) {
+            uint i = at / THREAD_N, j = i % 2u == 0u ? at % THREAD_N : THREAD_N - 1u - at % THREAD_N;
+            real left = a[i / 4u][i % 4u], right = b[j / 4u][j % 4u], sum = sums[(i * THREAD_N + j) / 4u][j % 4u];
+            sums[(i * THREAD_N + j) / 4u][j % 4u] = FUSED_FMA ? fma(left, right, sum) : left * right + sum;
+        }
+#else
         [[unroll]] for (uint i = 0u; i < THREAD_M; i++)
             [[unroll]] for (uint j = 0u; j < THREAD_N / 4u; j++)
-                ADD_PRODUCT(sums[i * THREAD_N / 4u + j], a[i / 4u][i % 4u], b[j]);
+                sums[i * THREAD_N / 4u + j] += a[i / 4u][i % 4u] * b[j];
+#endif
     }
 }
 

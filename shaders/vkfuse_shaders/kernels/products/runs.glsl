@@ -14,7 +14,7 @@ void ${name}_read(uint run, uint address, uint step, uint count) {
     } else if (${name}_WAY == ALIGNED) {
         uvec2 words = ${name}_WORDS == 2u ? pair_in_$n(at / ${name}_LENGTH) : uvec2(word_in_$n(at / ${name}_LENGTH));
         [[unroll]] for (uint word = 0u; word < ${name}_WORDS; word++) ${name}_coming[into + word] = words[word % 2u];
-    } else if (${name}_WAY == ADJACENT && ${name}_LENGTH >= 8u && ${name}_WORDS >= 4u) {
+    } else if (${name}_WAY == ADJACENT && ${name}_LENGTH >= ($width == 8 ? 4u : 8u) && ${name}_WORDS >= 4u) {
         // Whole quads around the run, which then move down by two words, by one, and by bytes.
         uint first = at / (16u / ${width}u), end = (at + last) / (16u / ${width}u), skipped = at * ${width}u % 16u;
         uint around[${name}_WORDS + 4u];

@@ -11,12 +11,18 @@ from vkfuse_providers.gpu.kernels.products.choice import choose_tiling, methods_
 from vkfuse_providers.gpu.kernels.products.product import Centred, Product, bare
 from vkfuse_providers.gpu.kernels.products.tiled_product import partial_products
 
+# With so many in float64, the definition is quicker: it stores the centred values, so its tiles have only to multiply.
+_MIN_STORED_COLUMNS = 512
+
 
 def _held(slot: int, shape: Shape, dtype: DType) -> Node:
     return Node(ops.INPUT, (), shape, dtype, attributes.Input(slot))
 
 
 def takes(program: Program, group: plan.CovarianceGroup) -> bool:
+    is_wide = group.dtype == "float64" and group.weights is None and group.columns >= _MIN_STORED_COLUMNS
+    if is_wide and group.nan_policy == "propagate" and 8 * group.rows * group.columns <= program.machine.spare_nbytes:
+        return False
     return group.nan_policy != "pairwise" and group.columns > 1
 
 

@@ -21,6 +21,8 @@ _MAX_TENSOR_CHUNK = 32 * FOLD
 # The numbers of workgroups for each processor that are worth considering.
 _ROUNDS = (1, 2, 3, 4, 8, 16, 32, 64)
 _MIN_CHUNK = 128
+# float64 is slow enough for so few threads to keep a processor busy, whatever their tile.
+_DOUBLE_THREADS_TO_FILL = 192
 # Packed chunks are a multiple of this many terms, which is whole blocks on every device.
 _PACKED_GRAIN = 32
 # Each product of a few halves joins a total by itself, whose rounding bounds their number.
@@ -208,7 +210,10 @@ def _time(problem: _Problem, method: str, tile: Tile, chunk: int) -> tuple[float
     # Workgroups do not spread quite evenly, so a last round that is just full often spills into another.
     rounds = max(groups / speeds.cores, 1) if cores is None else -(-(groups + 1) // cores) + 0.15
     area, terms = rounds * tile.m * tile.n * tile.teams, chunk / tile.teams
-    time = passes * max(area, speeds.area_to_fill / tile.teams) * (terms / tile.speed + ends_terms)
+    to_fill = speeds.area_to_fill / tile.teams
+    if problem.dtype == "float64":
+        to_fill = tile.m * tile.n * tile.teams * _DOUBLE_THREADS_TO_FILL / tile.threads
+    time = passes * max(area, to_fill) * (terms * speeds.slowness(problem.dtype) / tile.speed + ends_terms)
     return time + dispatches * speeds.dispatch_terms + (chunks > 1) * speeds.summing_terms, nbytes
 
 

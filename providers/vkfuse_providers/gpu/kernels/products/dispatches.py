@@ -34,6 +34,7 @@ def _own_constants(program: Program, method: str, tile: Tile, product: Product) 
     nbytes = slice_nbytes(method, tile, product)
     possible = ("single", "double")[: shared_room(program, product) // nbytes]
     usual = "single" if method == "tensor" and 2 * nbytes > program.speeds.max_doubled_nbytes else possible[-1]
+    usual = "single" if product.dtype == "float64" else usual  # more workgroups then run at once
     buffers = 1 + (program.choices.pick("buffers", usual, possible) == "double")
     if method == "tiles":
         return buffers, FOLD // tile.k, *tile.part(tile.threads // tile.teams), product.is_symmetric and tile.can_mirror
@@ -86,8 +87,6 @@ def dispatch(
         modes[2:] = [Mode.SPLAT] * len(modes[2:])
     shape = (*tile[:3], k_in_a + 2 * k_in_b, *_own_constants(program, method, tile, product))
     own = [m, n, product.k, tiling.tiles, tiling.chunk, stack // tiling.chunks, tiling.across, first]
-    work = _tile_work(
-        tile, product.k, tiling.chunks, program.speeds.double_slowness if product.dtype == "float64" else 1
-    )
+    work = _tile_work(tile, product.k, tiling.chunks, program.speeds.slowness(product.dtype))
     constants, words, holds = geometry.constants(modes) + shape, geometry.words(own), method in ("tensor", *PACKING)
     source.dispatch(text, constants, words, groups, times(tiles, work), threads=tile.threads, holds_parameters=holds)

@@ -17,6 +17,8 @@ PACKING = ("packed", "packed_weights", "halves")
 _MAX_GATHERED_QUADS = 8
 # Nor for those of more pixels and terms than this, as each pixel has an address of its own.
 _MAX_TAPPED_SIZE = 128 * 32
+# Nor for more float64 sums than this, unless it only loads aligned quads.
+_MAX_BUSY_DOUBLES = 32
 # For a convolution's list of terms, and for the flag of a product in halves.
 _TERMS_NBYTES, _FLAG_NBYTES = 16 * FOLD, 16
 
@@ -50,6 +52,11 @@ def _fits(program: Program, method: str, tile: Tile, product: Product) -> bool:
         return False
     if method == "tensor2":
         return tile.threads in cores.matrix2_threads
+    is_gathered = any(operand_mode(load)[0] != Mode.VECTOR for load in (product.a, product.b))
+    if method == "tiles" and product.dtype == "float64":
+        is_plain = not is_gathered and product.centred is None and product.convolution is None
+        has_registers = is_plain or tile.m * tile.n <= _MAX_BUSY_DOUBLES * tile.threads
+        return slice_nbytes(method, tile, product) <= room and has_registers
     if method == "tiles":
         buffers = 2 if tile.teams == 1 else 1
         return buffers * slice_nbytes(method, tile, product) <= room
@@ -61,7 +68,6 @@ def _fits(program: Program, method: str, tile: Tile, product: Product) -> bool:
         return (tile.n, tile.m)[product.weights_side] * tile.k <= _MAX_TAPPED_SIZE
     if method in PACKING:
         return True
-    is_gathered = any(operand_mode(load)[0] != Mode.VECTOR for load in (product.a, product.b))
     is_too_many = is_gathered and (tile.m + tile.n) * tile.k > 4 * tile.threads * _MAX_GATHERED_QUADS
     return slice_nbytes(method, tile, product) <= room and not is_too_many
 
