@@ -4,21 +4,25 @@
 // As they all read that block, its factor waits in `spare` until the next panel's dispatch puts it in place.
 shared Scalar pivot_column[2][TILE_M];
 
-// The steps whose columns are the threads' `owner`-th. The diagonal keeps its squares.
-void eliminate(uint owner, uint width) {
-    [[dont_unroll]] for (uint step = owner * ALONG; step < min((owner + 1u) * ALONG, width); step++) {
-        if (column_of(owner) == step) FOR_ROWS(i) pivot_column[step % 2u][row_of(i)] = held(i, owner);
-        barrier();
-        real inverse = inverse_root(real_part(pivot_column[step % 2u][step]));
-        Scalar down[PER_M];
-        FOR_ROWS(i) down[i] = pivot_column[step % 2u][row_of(i)] * inverse;
-        FOR_COLUMNS(j) if (j >= owner) {
-            Scalar across = conjugate(pivot_column[step % 2u][column_of(j)]) * inverse;
-            FOR_ROWS(i) {
-                Scalar updated = less_product(held(i, j), down[i], across);
-                held(i, j) = column_of(j) > step ? updated : column_of(j) == step && row_of(i) > step ? down[i] : held(i, j);
+// A thread has two columns. They change places half way, as an index that is not a constant would move them to memory.
+// The diagonal keeps its squares.
+void eliminate(uint width) {
+    uvec2 own = uvec2(column_of(0u), column_of(1u));
+    [[dont_unroll]] for (uint first = 0u; first < BLOCK; first += ALONG) {
+        [[dont_unroll]] for (uint step = first; step < min(first + ALONG, width); step++) {
+            if (own.x == step) FOR_ROWS(i) pivot_column[step % 2u][row_of(i)] = held(i, 0u);
+            barrier();
+            real inverse = inverse_root(real_part(pivot_column[step % 2u][step]));
+            Scalar down[PER_M];
+            FOR_ROWS(i) down[i] = pivot_column[step % 2u][row_of(i)] * inverse;
+            FOR_COLUMNS(j) {
+                Scalar across = conjugate(pivot_column[step % 2u][own[j]]) * inverse;
+                FOR_ROWS(i) held(i, j) = either(own[j] > step, less_product(held(i, j), across, down[i]), held(i, j));
             }
+            FOR_ROWS(i) held(i, 0u) = either(all(bvec2(own.x == step, row_of(i) > step)), down[i], held(i, 0u));
         }
+        own = own.yx;
+        FOR_ROWS(i) exchange(held(i, 0u), held(i, 1u));
     }
 }
 
@@ -27,16 +31,15 @@ void main() {
     base = group_number() / groups * stack_step;
     uint gap = group_number() % groups * BLOCK, width = min(rows, BLOCK);
     View panel = from(a, 0u, done);
-#define own_row(i) (row_of(i) < BLOCK ? row_of(i) : row_of(i) + gap)
+#define own_row(i) (row_of(i) + gap * (i / (PER_M / 2u)))
     FOR_COLUMNS(j) FOR_ROWS(i) held(i, j) = load_near(place(panel, own_row(i), column_of(j)));
     if (gap == 0u && follows_panel != 0u) FOR_COLUMNS(j) FOR_ROWS(i)
-        if (row_of(i) < BLOCK) store(panel, row_of(i) - BLOCK, column_of(j) - BLOCK, load(spare, row_of(i), column_of(j)));
+        if (i < PER_M / 2u) store(panel, row_of(i) - BLOCK, column_of(j) - BLOCK, load(spare, row_of(i), column_of(j)));
     Feed lines = feed_a(a, false);
     // Each thread fetches from one row, as `a` is stored by columns.
     if ((IS_COMPLEX == 1 ? thread % TILE_M / BLOCK : lines.half_of_cell) == 1u) lines.at.x += gap * a.down;
     subtract_product(lines, feed_b(transposed(a), true), done);
-    eliminate(0u, width);
-    eliminate(1u, width);
+    eliminate(width);
 
     View own = from(panel, gap, 0u), corner = rows > BLOCK ? spare : panel;
     FOR_COLUMNS(j) {
@@ -46,7 +49,7 @@ void main() {
             if (square <= 0.0) fail();
             held(j, j) = scalar(square_root(square));
         }
-        FOR_ROWS(i) if (own_row(i) < rows && column_of(j) < width && (row_of(i) >= BLOCK || gap == 0u))
-            store(row_of(i) < BLOCK ? corner : own, row_of(i), column_of(j), held(i, j));
+        FOR_ROWS(i) if (own_row(i) < rows && column_of(j) < width && (i >= PER_M / 2u || gap == 0u))
+            store(i < PER_M / 2u ? corner : own, row_of(i), column_of(j), held(i, j));
     }
 }

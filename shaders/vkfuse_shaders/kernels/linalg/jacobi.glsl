@@ -16,8 +16,8 @@ bool tolerates_nan();
 // Of a tournament in which one stays and the others move round. With an odd number, the second may be past the end.
 uvec2 pair_of(uint round, uint pair) {
     uint moving = 2u * pairs - 1u, first = round + pair, second = round + moving - pair;
-    first -= first >= moving ? moving : 0u;
-    second = pair == 0u ? moving : second - (second >= moving ? moving : 0u);
+    first = min(first, first - moving);  // which wraps around if it is not past the end
+    second = mix(min(second, second - moving), moving, pair == 0u);
     return uvec2(min(first, second), max(first, second));
 }
 
@@ -37,7 +37,7 @@ Rotation rotation(real first, real second, Scalar across) {
 
 void rotate(Rotation by, inout Scalar first, inout Scalar second) {
     Scalar turned = less_product(first * by.c, conjugate(by.s), second);
-    second = less_product(second * by.c, -by.s, first);
+    second = plus_product(second * by.c, by.s, first);
     first = turned;
 }
 

@@ -9,9 +9,9 @@ layout(constant_id = 8) const uint WIDTH = 8u;
 #define own_row(r) (thread + (r) * THREADS)
 #define held(r, c) columns[(r) * WIDTH + (c)]
 
-// The pivots' rows, and where each lies.
+// The pivots' rows: their values, where each lies, the position that it had, and how many were about as large.
 shared Scalar top[BLOCK][BLOCK + 1u], pivot_row[WIDTH];
-shared uint origins[BLOCK], destinations[BLOCK];
+shared uint origins[BLOCK], winners[BLOCK], rivals[BLOCK], destinations[BLOCK];
 
 // The first is the next to be eliminated. Those of rows that have been pivots mean nothing.
 Scalar columns[ROWS * WIDTH];
@@ -19,39 +19,70 @@ Scalar columns[ROWS * WIDTH];
 int positions[ROWS];
 
 // Rows follow each other in memory.
-#define own_place(r, column) (a.at + (column) * a.across + own_row(r))
+#define own_place(r, column) (base + a.at + (column) * a.across + min(own_row(r), rows - 1u))
 
 void load_columns(uint first) {
-    const uint AT_ONCE = ROWS * WIDTH * (IS_COMPLEX + 1) > 32u || WIDTH < 4u ? 2u : 4u;
-    FOR_HELD(c) FOR_ROWS(r) held(r, c) = positions[r] >= 0 ? load_near(own_place(r, first + c)) : ZERO;
+    const uint AT_ONCE = THREADS * ROWS * WIDTH * (IS_COMPLEX + 1) > 8192u || WIDTH < 4u ? 2u : 4u;
+    FOR_HELD(c) FOR_ROWS(r) held(r, c) = read_work(own_place(r, min(first + c, width - 1u)));
     [[dont_unroll]] for (uint earlier = 0u; earlier < first; earlier += AT_ONCE) {
         Scalar factors[AT_ONCE * ROWS];
-        [[unroll]] for (uint k = 0u; k < AT_ONCE; k++) FOR_ROWS(r)
-            factors[k * ROWS + r] = positions[r] >= 0 ? read_work(base + own_place(r, earlier + k)) : ZERO;
+        [[unroll]] for (uint k = 0u; k < AT_ONCE; k++) FOR_ROWS(r) factors[k * ROWS + r] = read_work(own_place(r, earlier + k));
         [[unroll]] for (uint k = 0u; k < AT_ONCE; k++) FOR_HELD(c) {
             Scalar above = top[earlier + k][first + c];
-            FOR_ROWS(r) held(r, c) = less_product(held(r, c), factors[k * ROWS + r], above);
+            FOR_ROWS(r) held(r, c) = less_product(held(r, c), above, factors[k * ROWS + r]);
         }
+    }
+}
+
+void offer_row(int step, uint position) {
+    winners[step] = position;
+    FOR_ROWS(r) if (positions[r] == position) {
+        FOR_HELD(c) pivot_row[c] = held(r, c);
+        origins[step] = own_row(r);
+    }
+}
+
+// Nearly always one row leads by the high word of its size, which takes two barriers to find out.
+void choose_pivot(int step) {
+    uint sizes[ROWS], most = 0u, position = 0u, count = 0u;
+    FOR_ROWS(r) {
+        sizes[r] = mix(0u, size_words(held(r, 0u)).y, positions[r] >= step);
+        most = max(most, sizes[r]);
+    }
+    atomicMax(searches[step][0], most);
+    barrier();
+    if (most == searches[step][0]) {
+        FOR_ROWS(r) {
+            bool is_rival = all(bvec2(sizes[r] == most, positions[r] >= step));
+            position = mix(position, uint(positions[r]), is_rival);
+            count += uint(is_rival);
+        }
+        atomicAdd(rivals[step], count);
+    }
+    [[dont_unroll]] for (bool is_decided = false;; is_decided = true) {
+        if (count > 0u) offer_row(step, position);
+        barrier();
+        if (is_decided || rivals[step] == 1u) break;
+        Candidate best = NO_CANDIDATE;
+        FOR_ROWS(r) if (positions[r] >= step) consider(best, held(r, 0u), uint(positions[r]));
+        position = winning_row(step, best);
+        count = uint(best.row == position);
     }
 }
 
 // The columns move up by one, so that the loop over them needs no unrolling to keep them in registers.
 void eliminate(int step, uint end) {
-    Candidate best = NO_CANDIDATE;
-    FOR_ROWS(r) consider(best, positions[r] >= step ? held(r, 0u) : ZERO, positions[r] >= step ? uint(positions[r]) : NO_ROW);
-    int winner = int(winning_row(step, best));
-    if (best.row == winner) FOR_ROWS(r) if (positions[r] == winner) {
-        FOR_HELD(c) pivot_row[c] = held(r, c);
-        origins[step] = own_row(r);
-    }
-    FOR_ROWS(r) positions[r] = positions[r] == winner ? step : positions[r] == step ? winner : positions[r];
-    barrier();
+    choose_pivot(step);
+    int winner = int(winners[step]);
+    FOR_ROWS(r) positions[r] = mix(mix(positions[r], winner, positions[r] == step), step, positions[r] == winner);
     if (step + thread < end) store(a, origins[step], step + thread, pivot_row[thread]);
-    Divisor pivot = pivot_divisor(pivot_row[0]);
+    Scalar above[WIDTH];
+    FOR_HELD(c) above[c] = pivot_row[c];
+    Divisor pivot = pivot_divisor(above[0]);
     FOR_ROWS(r) {
         Scalar factor = quotient(held(r, 0u), pivot);
-        if (positions[r] > step) write_work(base + own_place(r, step), factor);
-        FOR_HELD(c) if (c > 0u) held(r, c - 1u) = less_product(held(r, c), factor, pivot_row[c]);
+        if (positions[r] > step) write_work(own_place(r, step), factor);
+        FOR_HELD(c) if (c > 0u) held(r, c - 1u) = less_product(held(r, c), above[c], factor);
     }
 }
 
@@ -63,7 +94,8 @@ void finish_top(uint first) {
     barrier();
     if (column >= end) FOR_NEW(row) {
         Scalar value = top[row][column];
-        for (uint earlier = 0u; earlier < first; earlier++) value = less_product(value, top[row][earlier], top[earlier][column]);
+        for (uint earlier = 0u; earlier < first; earlier += WIDTH)
+            FOR_HELD(k) value = less_product(value, top[row][earlier + k], top[earlier + k][column]);
         top[row][column] = value;
     }
     barrier();
@@ -100,6 +132,7 @@ void main() {
     if (is_spare_group()) return;
     base = group_number() * stack_step;
     clear_searches();
+    if (thread < BLOCK) rivals[thread] = 0u;
     barrier();
     FOR_ROWS(r) positions[r] = own_row(r) < rows ? int(own_row(r)) : -1;
     [[dont_unroll]] for (uint first = 0u; first < width; first += WIDTH) {
@@ -110,5 +143,5 @@ void main() {
         if (first + WIDTH < width) finish_top(first);
     }
     move_rows();
-    if (thread < width) store(pivots, first_row + thread, 0u, as_scalar(first_row + ~searches[thread][2]));
+    if (thread < width) store(pivots, first_row + thread, 0u, as_scalar(first_row + winners[thread]));
 }

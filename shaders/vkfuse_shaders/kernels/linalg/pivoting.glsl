@@ -10,8 +10,10 @@ shared uint searches[BLOCK][3];
 // A barrier has to follow.
 void clear_searches() { if (thread < BLOCK) searches[thread] = uint[3](0u, 0u, 0u); }
 
+uvec2 size_words(Scalar value) { return words_of(IS_COMPLEX == 1 ? size_of(value) : real_part(value)) & uvec2(~0u, ~F32_SIGN); }
+
 void consider(inout Candidate best, Scalar value, uint row) {
-    uvec2 size = words_of(size_of(value)) & uvec2(~0u, ~F32_SIGN);
+    uvec2 size = size_words(value);
     bool wins = mix(mix(row < best.row, size.x > best.size.x, size.x != best.size.x), size.y > best.size.y, size.y != best.size.y);
     best = Candidate(mix(best.size, size, bvec2(wins)), mix(best.row, row, wins));
 }
@@ -30,5 +32,5 @@ uint winning_row(uint search, Candidate own) {
 // Below a pivot of zero there are only zeros, which stay.
 Divisor pivot_divisor(Scalar pivot) {
     if (is_zero(pivot) && thread == 0u) fail();
-    return divisor(is_zero(pivot) ? ONE : pivot);
+    return divisor(either(is_zero(pivot), ONE, pivot));
 }

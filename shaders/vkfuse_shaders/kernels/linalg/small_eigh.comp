@@ -1,12 +1,11 @@
 // The eigenvalues and vectors of the Hermitian matrix whose lower triangle is in `a`, by rotations from both sides.
 Scalar entry(uint row, uint column) {
-    if (max(row, column) >= rows) return ZERO;
-    Scalar value = get(a, max(row, column), min(row, column));
-    return row < column ? conjugate(value) : value;
+    Scalar value = get(a, min(max(row, column), rows - 1u), min(row, column) - uint(min(row, column) == rows));
+    return either(max(row, column) >= rows, ZERO, either(row < column, conjugate(value), value));
 }
 
 void set_entry(uint row, uint column, Scalar value) {
-    if (max(row, column) < rows) set(a, max(row, column), min(row, column), row < column ? conjugate(value) : value);
+    if (max(row, column) < rows) set(a, max(row, column), min(row, column), either(row < column, conjugate(value), value));
 }
 
 Rotation noted(uint pair) { return Rotation(real_part(get(notes, 2u * pair, 0u)), get(notes, 2u * pair + 1u, 0u)); }
@@ -33,7 +32,7 @@ void rotate_pairs(uint round) {
         uvec2 at = pair_of(round, pair);
         Rotation by = noted(pair);
         FOR_DOWN(ahead, 1u, (pairs + uint(2u * pair < pairs) + 1u) / 2u) {
-            uint other = pair + ahead - (pair + ahead >= pairs ? pairs : 0u);
+            uint other = min(pair + ahead, pair + ahead - pairs);
             uvec2 lines = pair_of(round, other);
             Rotation from_left = noted(other);
             if (is_zero(by.s) && is_zero(from_left.s)) continue;

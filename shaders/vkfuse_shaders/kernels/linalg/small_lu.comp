@@ -4,7 +4,9 @@ void eliminate(uint step) {
     real best = size_of(get(a, step, step));
     for (uint row = step + 1u; row < rows; row++) {
         Scalar value = get(a, row, step);
-        if (size_of(value) > best || magnitude(value) > INFINITE) { best = size_of(value); winner = row; }
+        bool wins = any(bvec2(size_of(value) > best, magnitude(value) > INFINITE));
+        best = mix(best, size_of(value), wins);
+        winner = mix(winner, row, wins);
     }
     Scalar pivot = get(a, winner, step);
     meet();

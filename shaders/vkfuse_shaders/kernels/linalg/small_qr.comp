@@ -5,7 +5,7 @@
 void reflect(uint step, Scalar tau, View target, uint first, uint end) {
     for (uint left = first; left < end; left += lanes_across) {
         uint column = left + y, last = column < end && !is_zero(tau) ? rows : 0u;
-#define entry(row) (row == step ? ONE : get(a, row, step))
+#define entry(row) either(row == step, ONE, get(a, row, step))
         Scalar product = ZERO;
         FOR_DOWN(row, step, last) product = plus_product(product, conjugate(entry(row)), get(target, row, column));
         product = times(tau, sum_down(product));

@@ -7,7 +7,8 @@ void rotate_pairs(uint round) {
     for (uint first_pair = 0u; first_pair < pairs; first_pair += lanes_across) {
         uvec2 at = pair_of(round, first_pair + y);
         real4 sums = real4(0.0);
-        FOR_DOWN(row, 0u, first_pair + y < pairs && at.y < columns ? rows : 0u) {
+        uint height = first_pair + y < pairs && at.y < columns ? rows : 0u;
+        FOR_DOWN(row, 0u, height) {
             Scalar first = get(a, row, at.x), second = get(a, row, at.y);
             sums.x = real_part(plus_product(scalar(sums.x), conjugate(first), first));
             sums.y = real_part(plus_product(scalar(sums.y), conjugate(second), second));

@@ -14,13 +14,13 @@ shared Divisor diagonal[BLOCK];
 uint moved_row(uint index) { return index < BLOCK ? first_swap + index : pivot_rows[index - BLOCK]; }
 
 void swap_rows(uint left) {
-    if (thread < swaps) pivot_rows[thread] = as_index(load(pivots, first_swap + thread, 0u));
+    if (thread < BLOCK) pivot_rows[thread] = thread < swaps ? as_index(load(pivots, first_swap + thread, 0u)) : first_swap + thread;
     barrier();
     if (thread < 2u * BLOCK && thread % BLOCK < swaps) {
         uint row = moved_row(thread);
-        for (uint step = swaps; step-- > 0u;) {
-            uint other = pivot_rows[step];
-            row = row == first_swap + step ? other : row == other ? first_swap + step : row;
+        [[UNROLLING]] for (uint back = 1u; back <= BLOCK; back++) {
+            uint own = first_swap + BLOCK - back, other = pivot_rows[BLOCK - back];
+            row = mix(mix(row, own, row == other), other, row == own);
         }
         sources[thread] = row;
     }
@@ -38,20 +38,23 @@ void swap_rows(uint left) {
     share_stores();
 }
 
-// The steps whose rows are the threads' `owner`-th.
-void solve_rows(uint owner, uint height) {
-    [[dont_unroll]] for (uint step = owner * DOWN; step < min((owner + 1u) * DOWN, height); step++) {
-        Scalar factors[PER_M];
-        FOR_ROWS(i) if (i >= owner) factors[i] = below_diagonal(row_of(i), step);
-        if (row_of(owner) == step) FOR_COLUMNS(j) {
-            if (is_unit == 0u) held(owner, j) = quotient(held(owner, j), diagonal[step]);
-            solved[step % 2u][column_of(j)] = held(owner, j);
+// A thread has two rows. They change places half way, as an index that is not a constant would move them to memory.
+void solve_rows(uint height) {
+    uvec2 own = uvec2(row_of(0u), row_of(1u));
+    [[dont_unroll]] for (uint first = 0u; first < BLOCK; first += DOWN) {
+        [[dont_unroll]] for (uint step = first; step < min(first + DOWN, height); step++) {
+            Scalar factors[PER_M];
+            FOR_ROWS(i) factors[i] = below_diagonal(own[i], step);
+            if (own.x == step) FOR_COLUMNS(j) {
+                if (is_unit == 0u) held(0u, j) = quotient(held(0u, j), diagonal[step]);
+                solved[step % 2u][column_of(j)] = held(0u, j);
+            }
+            barrier();
+            FOR_ROWS(i) FOR_COLUMNS(j)
+                held(i, j) = either(own[i] > step, less_product(held(i, j), factors[i], solved[step % 2u][column_of(j)]), held(i, j));
         }
-        barrier();
-        FOR_ROWS(i) if (i >= owner) FOR_COLUMNS(j) {
-            Scalar updated = less_product(held(i, j), factors[i], solved[step % 2u][column_of(j)]);
-            held(i, j) = row_of(i) > step ? updated : held(i, j);
-        }
+        own = own.yx;
+        FOR_COLUMNS(j) exchange(held(0u, j), held(1u, j));
     }
 }
 
@@ -64,7 +67,7 @@ void solve_block(View strip, uint left, uint top) {
     load_tile(from(strip, top, 0u));
     [[unroll]] for (uint n = 0u; n < LOADED; n++) {
         uint row = thread % BLOCK, column = thread / BLOCK + n * (BLOCK / LOADED);
-        if (row > column) below_diagonal(row, column) = conjugates != 0u ? conjugate(entries[n]) : entries[n];
+        if (row > column) below_diagonal(row, column) = either(conjugates != 0u, conjugate(entries[n]), entries[n]);
     }
     if (thread < height) {
         if (is_zero(pivot)) fail();
@@ -72,8 +75,7 @@ void solve_block(View strip, uint left, uint top) {
     }
     barrier();
     subtract_product(feed_a(from(t, top, 0u), conjugates != 0u), feed_b(strip, false), top);
-    solve_rows(0u, height);
-    solve_rows(1u, height);
+    solve_rows(height);
     FOR_COLUMNS(j) FOR_ROWS(i) {
         uint column = left + column_of(j);
         if (row_of(i) < height && column >= solved_from && column < solved_to) store(strip, top + row_of(i), column_of(j), held(i, j));

@@ -2,6 +2,15 @@
 shared real4 shares[THREADS];
 
 real4 joined(real4 own, uint width, bool takes_maximum) {
+#ifdef HAS_SUBGROUPS
+    if (width <= gl_SubgroupSize) {
+        for (uint apart = 1u; apart < width; apart *= 2u) {
+            real4 other = subgroupShuffleXor(own, apart);
+            own = takes_maximum ? max(own, other) : own + other;
+        }
+        return own;
+    }
+#endif
     if (width == 1u) return own;
     shares[thread] = own;
     barrier();

@@ -24,6 +24,8 @@ Scalar tile[PER_M * PER_N];
 
 #define FOR_FETCHED(n, count) [[unroll]] for (uint n = 0u; n < count; n++)
 
+#define exchange(a, b) { Scalar first_held = a; a = b; b = first_held; }
+
 void load_tile(View view) { FOR_COLUMNS(j) FOR_ROWS(i) held(i, j) = load_near(place(view, row_of(i), column_of(j))); }
 
 // A thread's share in bringing slices of an operand to shared memory. Each of the first three has its step beside it.
@@ -45,7 +47,7 @@ Feed feed_b(View b, bool is_conjugated) { return feed(transposed(b), TILE_N, TIL
 
 #define nth(pair, n) (pair.x + n * pair.y)
 #if IS_COMPLEX
-#define stage(feed, n, value) slices[nth(feed.cell, n)] = feed.is_conjugated ? conjugate(value) : value
+#define stage(feed, n, value) slices[nth(feed.cell, n)] = either(feed.is_conjugated, conjugate(value), value)
 #else
 #define stage(feed, n, value) slices[nth(feed.cell, n)][feed.half_of_cell] = value
 #endif
@@ -68,7 +70,7 @@ void subtract_product(Feed a, Feed b, uint terms) {
             FOR_FETCHED(n, FETCHED_B) if (nth(b.term, n) >= left) next_b[n] = ZERO;
         }
         FOR_FETCHED(n, FETCHED_A) stage(a, n, next_a[n]);
-        FOR_FETCHED(n, FETCHED_B) stage(b, n, next_b[n]);
+        FOR_FETCHED(n, FETCHED_B) stage(b, n, negated(next_b[n]));
         barrier();
         a.at.x += a.slice_step;
         b.at.x += b.slice_step;
@@ -82,7 +84,7 @@ void subtract_product(Feed a, Feed b, uint terms) {
             real2 of_a[PER_M / PACK], of_b[PER_N / PACK];
             [[unroll]] for (uint i = 0u; i < PER_M / PACK; i++) of_a[i] = slices[k * PITCH_A + row_of(i)];
             [[unroll]] for (uint j = 0u; j < PER_N / PACK; j++) of_b[j] = slices[TILE_K * PITCH_A + k * PITCH_B + column_of(j)];
-            FOR_ROWS(i) FOR_COLUMNS(j) held(i, j) = less_product(held(i, j), unpacked(of_a, i, PER_M), unpacked(of_b, j, PER_N));
+            FOR_ROWS(i) FOR_COLUMNS(j) held(i, j) = plus_product(held(i, j), unpacked(of_a, i, PER_M), unpacked(of_b, j, PER_N));
         }
         barrier();
     }

@@ -7,6 +7,8 @@
 #define square_root sqrt_$f
 #define logarithm log_$f
 #define with_sign_of copysign_$f
+// By its bits: negating a double is otherwise one more step of arithmetic.
+#define minus(x) flip_sign_$f(x, F32_SIGN)
 
 // The columns of a panel, and the side of the triangles that are solved in one piece.
 const uint BLOCK = ${block}u;
@@ -31,38 +33,42 @@ real moderate_inverse(real x) { return 1.0 / x; }
 #define INFINITE (uint(2 * MAX_EXPONENT + 3) << FRACTION_BITS)
 #define NOT_A_NUMBER real(uintBitsToFloat(F32_NAN + HIDDEN_ZERO))
 // c - a * b, where nearly all of it cancels.
-#define exactly_less(c, a, b) (FUSED_FMA ? fma(-(a), b, c) : residual_$f(a, b, c))
+#define exactly_less(c, a, b) (FUSED_FMA ? fma(a, minus(b), c) : residual_$f(a, b, c))
 
 #if IS_COMPLEX
 #define Scalar real2
+#define Choice bvec2
 Scalar scalar(real x) { return Scalar(x, 0.0); }
 real2 parts(Scalar z) { return z; }
 Scalar of_parts(real2 z) { return z; }
-Scalar conjugate(Scalar z) { return Scalar(z.x, -z.y); }
-Scalar times(Scalar a, Scalar b) { return Scalar(mad(a.x, b.x, -a.y * b.y), mad(a.x, b.y, a.y * b.x)); }
+Scalar conjugate(Scalar z) { return Scalar(z.x, minus(z.y)); }
+Scalar negated(Scalar z) { return Scalar(minus(z.x), minus(z.y)); }
+Scalar times(Scalar a, Scalar b) { return Scalar(mad(a.x, b.x, a.y * minus(b.y)), mad(a.x, b.y, a.y * b.x)); }
 real squared(Scalar z) { return mad(z.x, z.x, z.y * z.y); }
 // What LAPACK compares pivots by.
 real size_of(Scalar z) { return abs(z.x) + abs(z.y); }
 uint magnitude(Scalar z) { return max(magnitude_$f(z.x), magnitude_$f(z.y)); }
 Scalar moderate_inverse(Scalar z) { return conjugate(z) * moderate_inverse(squared(z)); }
 
-Scalar less_product(Scalar c, Scalar a, Scalar b) {
-    real x = mad(-a.x, b.x, c.x), y = mad(-a.x, b.y, c.y);
-    return Scalar(mad(a.y, b.y, x), mad(-a.y, b.x, y));
+Scalar plus_product(Scalar c, Scalar a, Scalar b) {
+    real x = mad(a.x, b.x, c.x), y = mad(a.x, b.y, c.y);
+    return Scalar(mad(minus(a.y), b.y, x), mad(a.y, b.x, y));
 }
 
 Scalar rest_of(Scalar c, Scalar a, Scalar b) {
     real x = exactly_less(c.x, a.x, b.x), y = exactly_less(c.y, a.x, b.y);
-    return Scalar(mad(a.y, b.y, x), mad(-a.y, b.x, y));
+    return Scalar(mad(a.y, b.y, x), mad(a.y, minus(b.x), y));
 }
 #else
 #define Scalar real
+#define Choice bool
 Scalar scalar(real x) { return x; }
 real2 parts(Scalar x) { return real2(x, 0.0); }
 Scalar of_parts(real2 z) { return z.x; }
 Scalar conjugate(Scalar x) { return x; }
+#define negated minus
 Scalar times(Scalar a, Scalar b) { return a * b; }
-Scalar less_product(Scalar c, Scalar a, Scalar b) { return mad(-a, b, c); }
+Scalar plus_product(Scalar c, Scalar a, Scalar b) { return mad(a, b, c); }
 real squared(Scalar x) { return x * x; }
 real size_of(Scalar x) { return abs(x); }
 uint magnitude(Scalar x) { return magnitude_$f(x); }
@@ -71,7 +77,9 @@ Scalar rest_of(Scalar c, Scalar a, Scalar b) { return exactly_less(c, a, b); }
 
 #define ZERO Scalar(0.0)
 #define ONE scalar(1.0)
-#define plus_product(c, a, b) less_product(c, -(a), b)
+#define less_product(c, a, b) plus_product(c, negated(a), b)
+// `?:` would be compiled to a branch.
+#define either(condition, a, b) mix(b, a, Choice(condition))
 #define real_part(z) parts(z).x
 #define is_zero(z) (magnitude(z) == 0u)
 #define is_finite(z) (magnitude(z) < INFINITE)
@@ -88,9 +96,9 @@ real shrinking(int k) { return k < -MAX_EXPONENT ? real(0.0) : two_to(k); }
 real inverse_root(real x) {
     int half_exponent = exponent_of(scalar(x)) >> 1;
     real moderate = x * two_to(-2 * half_exponent), estimate = real(inversesqrt(float(moderate)));
-    real error = mad(-moderate, estimate * estimate, real(1.0));
+    real error = mad(minus(moderate), estimate * estimate, real(1.0));
     real refined = mad(estimate * error, mad(error, real(0.375), real(0.5)), estimate);
-    return magnitude_$f(x) == INFINITE ? real(0.0) : refined * two_to(-half_exponent);
+    return mix(refined * two_to(-half_exponent), real(0.0), magnitude_$f(x) == INFINITE);
 }
 
 // A number made ready for many divisions. Its inverse alone could overflow, and would not give x / x as exactly 1.
@@ -99,13 +107,13 @@ struct Divisor { Scalar unit; Scalar inverse; real scale; };
 Divisor divisor(Scalar z) {
     real scale = two_to(-exponent_of(z));
     Scalar unit = z * scale;
-    return Divisor(unit, magnitude(z) == INFINITE ? ZERO : moderate_inverse(unit), scale);
+    return Divisor(unit, either(magnitude(z) == INFINITE, ZERO, moderate_inverse(unit)), scale);
 }
 
 Scalar quotient(Scalar z, Divisor by) {
     precise Scalar scaled = z * by.scale;
     Scalar rough = times(scaled, by.inverse), fine = plus_product(rough, rest_of(scaled, rough, by.unit), by.inverse);
-    return is_finite(fine) ? fine : rough;
+    return either(is_finite(fine), fine, rough);
 }
 
 // A matrix among those of one member of the stack. Steps may be negative, and wrap around.

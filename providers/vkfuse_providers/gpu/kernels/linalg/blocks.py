@@ -33,7 +33,7 @@ class Tile(NamedTuple):
 
 
 # For products that fill the device, of real and of complex numbers, and for the others.
-_LARGE = Tile(64, 64, 16, 8, 4), Tile(64, 32, 8, 4, 4)
+_LARGE = Tile(128, 64, 8, 8, 8), Tile(64, 32, 8, 4, 4)
 _SMALL = Tile(64, 32, 32, 4, 2)
 _STRIP = Tile(BLOCK, 16, 32, 2, 2)
 

@@ -14,8 +14,8 @@ _BAND = 4 * BLOCK
 _CHOLESKY = Tile(2 * BLOCK, BLOCK, 32, 4, 2)
 # The threads of lu_panel.comp and the rows of each. lavapipe would take too long to compile many rows.
 _PANELS, _SOFTWARE_PANELS = ((64, 2), (256, 2), (256, 4), (256, 8), (256, 16)), ((128, 2),)
-# The most that a thread holds at once, in bytes and in columns.
-_PANEL_NBYTES, _PANEL_WIDTH = 512, 8
+# The most that its workgroup holds at once, in bytes and in columns.
+_PANEL_NBYTES, _PANEL_WIDTH = 128 << 10, 8
 # The kernels that take a column at a time have at most a workgroup for each thread of one.
 _MAX_GROUPS = THREADS
 _QR_ROWS = 64
@@ -70,8 +70,8 @@ class Lu:
         given |= {"width": width, "first_row": top}
         threads, held = next((each for each in self._panels if math.prod(each) >= panel.rows), (0, 0))
         if held:
-            constants = held, min(_PANEL_WIDTH, _PANEL_NBYTES // (held * space.itemsize))
-            nbytes = BLOCK * ((BLOCK + 2) * space.itemsize + 20)
+            constants = held, min(_PANEL_WIDTH, _PANEL_NBYTES // (threads * held * space.itemsize))
+            nbytes = BLOCK * ((BLOCK + 2) * space.itemsize + 28)
             work = space.work_of(0, 64 * held * threads * width * BLOCK)
             space.launch(Kernel("lu_panel", ("pivoting",), constants, threads, nbytes), space.count, work, **given)
             return

@@ -146,6 +146,9 @@ class Workspace:
         access = [f"void write_fault(uint value) {{ write_{source.name(self._fault)}(0u, uvec2(value, 0u)); }}"]
         access += [self._reader(source, name, stored) for name, stored in arrays.items()]
         access.append(self._writer(source, written, arrays[written]))
+        # Only then is it sure that neighbouring threads share a subgroup.
+        if "team_sums" in kernel.libraries and program.machine.cores.has_subgroups_of_32:
+            source.want_subgroups()
         declared, words = _declared(parameters)
         # lavapipe takes long to compile what is unrolled, and gains nothing.
         unrolling = "unroll" if program.machine.cores.is_hardware else "dont_unroll"
