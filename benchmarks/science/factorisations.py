@@ -43,7 +43,9 @@ def _case(bench: Bench, name: str, count: int, n: int, dtype: str, right_sides: 
     ways = {key: Way(peer, formula, {}) for key, peer in _PEERS.items()}
     title = f"{name}, {label(a.shape[count == 1 :])} {dtype}" + f", {right_sides} right sides" * (right_sides > 1)
     demands = sum(each.nbytes for each in operands) + count * expected.size * a.itemsize
-    return Inputs(bench, *operands).case(title, lambda *x: formula(vf, *x), ways, oracle, {"memory": demands})
+    return Inputs(bench.with_cupy(), *operands).case(
+        title, lambda *x: formula(vf, *x), ways, oracle, {"memory": demands}
+    )
 
 
 def factorisations(bench: Bench) -> Iterator[Case]:

@@ -261,6 +261,26 @@ def test_gradients_stay_on_the_device(provider):
     assert_near(found, np.linalg.inv(a) / 2)
 
 
+@pytest.mark.parametrize("dtype", shared_out(vulkan=["float64"], cpu=["float32", "complex128"]))
+def test_the_gradient_of_a_large_determinant(provider, dtype):
+    n = 67
+    shift, holes = np.eye(n, k=1), np.diag(np.arange(n) % 2.0)
+    stack = [
+        with_values(dtype, n, np.linspace(1, 1.1, n), n),
+        shift,
+        shift.T,
+        np.diag(np.arange(n) != 5),
+        holes,
+        0 * holes,
+    ]
+    stack = np.stack([*stack, shift @ shift]).astype(dtype)
+    u, s, vh = np.linalg.svd(stack)
+    others = np.where(np.eye(n), 1, s[:, None]).prod(-1)
+    cofactors = np.linalg.det(u @ vh)[:, None, None] * (u * others[:, None] @ vh).conj()
+    found = read(provider, vf.grad(lambda x: la.det(x).real.sum())(vf.asarray(stack)))
+    assert_near(found, cofactors.conj().astype(dtype))
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_residual_notices_a_small_error(name):
     a = with_values("float64", 4, np.linspace(1, 2, 4))[None]

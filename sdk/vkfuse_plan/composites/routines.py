@@ -19,6 +19,8 @@ from vkfuse_plan.dtypes import DType
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
 
+# A GPU takes `eigh` and `svd` for stacks of matrices with up to so many values.
+MAX_SMALL_VALUES = 64
 _COMPLEXES = (dtypes.COMPLEX64, dtypes.COMPLEX128)
 
 

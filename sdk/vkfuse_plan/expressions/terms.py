@@ -91,6 +91,11 @@ class Term:
         chosen = tuple(sorted(axis % len(self.shape) for axis in axes))
         return Term(graph.reduce(name, self.node, chosen, keepdims=True, ddof=ddof))
 
+    def flipped(self, axis: int) -> "Term":
+        shape, strides, _ = layout.dense(self.shape)
+        turned = tuple(-step if each == axis % len(shape) else step for each, step in enumerate(strides))
+        return Term(graph.view(self.node, layout.Layout(shape, turned, (shape[axis] - 1) * strides[axis])))
+
     def part(self, axis: int, start: int, stop: int) -> "Term":
         shape, strides, _ = layout.dense(self.shape)
         lengths = list(shape)

@@ -51,12 +51,6 @@ def _nan_extreme(grad: Term, out: Term, x: Term, axes: Axes, ddof: float) -> Ter
     return _shared(grad, x.equals(out), axes)
 
 
-def _flipped(x: Term, axis: int) -> Term:
-    shape, strides, _ = layout.dense(x.shape)
-    turned = tuple(-stride if each == axis else stride for each, stride in enumerate(strides))
-    return Term(graph.view(x.node, layout.Layout(shape, turned, (shape[axis] - 1) * strides[axis])))
-
-
 def _places(x: Term, axis: int) -> Term:
     """Each element's index along `axis`."""
     n = x.shape[axis]
@@ -77,7 +71,7 @@ def _product_before(x: Term, axis: int) -> Term:
 
 def product_of_others(x: Term, axis: int) -> Term:
     """Not the product over each element, which a zero or an underflow would spoil."""
-    return _product_before(x, axis) * _flipped(_product_before(_flipped(x, axis), axis), axis)
+    return _product_before(x, axis) * _product_before(x.flipped(axis), axis).flipped(axis)
 
 
 def _prod(grad: Term, out: Term, x: Term, axes: Axes, ddof: float) -> Term:
@@ -112,7 +106,7 @@ def reduction(grad: Node, step: Step[Reduction]) -> list[Node | None]:
 
 
 def _running_sum(grad: Term, out: Term, x: Term, axis: int) -> Part:
-    return _flipped(Term(graph.scan("sum", _flipped(grad, axis).node, axis)), axis).node
+    return Term(graph.scan("sum", grad.flipped(axis).node, axis)).flipped(axis).node
 
 
 def _running_product(grad: Term, out: Term, x: Term, axis: int) -> Part:

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from vkfuse._autodiff.rules.reductions import product_of_others
 from vkfuse._core.tape import tapes, with_gradient
-from vkfuse_plan import dtypes, graph, layout
+from vkfuse_plan import dtypes, graph
 from vkfuse_plan.composites import routines
 from vkfuse_plan.expressions.terms import Term, call, summed_to, where
 from vkfuse_plan.graph import Node
@@ -31,23 +31,13 @@ def _solved(a: Term, b: Term) -> Term:
     return _run("solve", a, b)[0]
 
 
-def _flipped(x: Node, *axes: int) -> Node:
-    shape, strides, offset = layout.dense(x.shape)
-    for axis in axes:
-        offset += (shape[axis] - 1) * strides[axis]
-    steps = tuple(-step if axis in axes else step for axis, step in enumerate(strides, -len(shape)))
-    return graph.view(x, layout.Layout(shape, steps, offset)) if x.size else x
+def _solved_upper(a: Term, b: Term) -> Term:
+    """With its rows and columns in reverse, an upper triangle is a lower one."""
+    return _run("solve_lower", a.flipped(-2).flipped(-1), b.flipped(-2))[0].flipped(-2)
 
 
 def solved_triangular(a: Node, b: Node, *, is_lower: bool) -> Node:
-    """With its rows and columns in reverse, an upper triangle is a lower one."""
-    if is_lower:
-        return linalg("solve_lower", a, b)[0]
-    return _flipped(linalg("solve_lower", _flipped(a, -2, -1), _flipped(b, -2))[0], -2)
-
-
-def _solved_upper(a: Term, b: Term) -> Term:
-    return Term(solved_triangular(a.node, b.node, is_lower=False))
+    return linalg("solve_lower", a, b)[0] if is_lower or 0 in (a.size, b.size) else _solved_upper(Term(a), Term(b)).node
 
 
 def _row(vectors: Term) -> Term:
@@ -78,16 +68,63 @@ def _over_gaps(top: Term, values: Term) -> Term:
     return _over(where(_below(top).equals(0), 0, top), _row(values) - _row(values).mT)
 
 
+def _unpacked(factors: Term) -> tuple[Term, Term]:
+    """L and U of a square matrix."""
+    below = _below(factors)
+    return where(below > 0, factors, below.equals(0).like(factors)), where(below > 0, 0, factors)
+
+
+def _rows_and_pivots(pivots: Term) -> tuple[Term, Term]:
+    real = call("real", pivots) if pivots.is_complex else pivots
+    return Term(graph.positions(pivots.shape[-1], dtypes.INT32)).like(real), real
+
+
+def _unswapped(x: Term, pivots: Term) -> Term:
+    """With its rows back where they were before the swaps."""
+    rows, real = _rows_and_pivots(pivots)
+    (order,) = routines.linalg("swap_elements", real.node, rows.node)
+    return _row(rows).mT.equals(_row(Term(order))).like(x) @ x
+
+
+def _cofactors_by_svd(x: Term) -> Term:
+    u, s, vh = _run("svd", x.reshape(1, *x.shape))  # a GPU takes only stacks
+    sign = _each_matrix(_run("det", u @ vh)[0])
+    return (sign * call("conj", u * _row(product_of_others(s, len(s.shape) - 1)) @ vh)).reshape(*x.shape)
+
+
+def _cofactors_by_lu(x: Term) -> Term:
+    """With U = D @ V for a diagonal D, the adjugate of U is inverse(V) times the products of all pivots but one.
+
+    A pivot of zero is replaced by one within the rounding of the others. The columns are mixed by a reflection first,
+    so that if one depends on the rest, only the last pivot is that small.
+    """
+    n, limits = x.shape[-1], dtypes.finfo_of(x.node.dtype)
+    normal = _row(2 + call("cos", Term(graph.cast(graph.positions(n, dtypes.INT32), limits.dtype)))).like(x)
+
+    def reflected(rows: Term) -> Term:
+        return rows - rows @ normal.mT * (2 * normal / (normal @ normal.mT))
+
+    factors, pivots = _run("lu_factor", reflected(x))
+    lower, upper = _unpacked(factors)
+    is_diagonal, least = _below(x).equals(0), call("abs", upper).reduce("max", -2, -1) * float(limits.eps) ** 2
+    diagonal = where(is_diagonal, upper, 0).reduce("sum", -2)
+    diagonal = where(diagonal.equals(0), least.like(x), diagonal)
+    others = product_of_others(diagonal, len(x.shape) - 1)
+    unit = where(is_diagonal, 1, _over(upper, diagonal.mT))
+    adjugate = where(others.equals(0), 0, _solved_upper(unit, is_diagonal.like(x)) * others)
+    rows, real = _rows_and_pivots(pivots)
+    sign = _row(2 * real.equals(rows).like(x) - 1).reduce("prod", -1)
+    return -sign * reflected(_unswapped(_solved_upper(lower.mT, adjugate.mT), pivots))
+
+
 def _cofactors(x: Term) -> Term:
-    """From the SVD, since a singular matrix has no inverse. Their own rule is free of its equal singular values."""
+    """A singular matrix has no inverse to take them from. Their own rule is free of the SVD's equal singular values."""
 
     def rule(grad: Node, out: Node, x: Node) -> list[Node]:
         inverse, cofactors = _inverse(Term(x)).mT, Term(out)
         return [((Term(grad) * inverse).reduce("sum", -2, -1) * cofactors - cofactors @ Term(grad).mT @ inverse).node]
 
-    u, s, vh = _run("svd", x)
-    sign = _each_matrix(_run("det", u @ vh)[0])
-    found = sign * call("conj", u * _row(product_of_others(s, len(s.shape) - 1)) @ vh)
+    found = _cofactors_by_svd(x) if x.shape[-1] <= routines.MAX_SMALL_VALUES else _cofactors_by_lu(x)
     return Term(with_gradient(found.node, [x.node], rule))
 
 
@@ -109,14 +146,9 @@ def _lu_factors(grad: Term, results: Results, x: Term) -> Term:
     (factors, pivots), n = results, x.shape[-1]
     if x.shape[-2] != n:
         raise TypeError(f"grad: lu of shape {x.shape} cannot be differentiated, only that of a square matrix")
-    below = _below(x)
-    lower, upper = where(below > 0, factors, below.equals(0).like(x)), where(below > 0, 0, factors)
+    below, (lower, upper) = _below(x), _unpacked(factors)
     inner = where(below > 0, lower.mT @ where(below > 0, grad, 0), where(below > 0, 0, grad) @ upper.mT)
-    swapped = _solved_upper(lower.mT, _solved_upper(upper, inner.mT).mT)
-    real = call("real", pivots) if x.is_complex else pivots
-    rows = Term(graph.positions(n, dtypes.INT32)).like(real)
-    (order,) = routines.linalg("swap_elements", real.node, rows.node)
-    return rows.reshape(n, 1).equals(_row(Term(order))).like(x) @ swapped
+    return _unswapped(_solved_upper(lower.mT, _solved_upper(upper, inner.mT).mT), pivots)
 
 
 def _constant(grad: Term, results: Results, *operands: Term) -> None:

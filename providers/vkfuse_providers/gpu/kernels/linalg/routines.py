@@ -17,8 +17,8 @@ from vkfuse_providers.gpu.kernels.linalg.teams import Teams
 from vkfuse_providers.gpu.kernels.linalg.workspace import Kernel, Stored, View, Workspace, working_dtype
 from vkfuse_providers.spec import Declined
 
-# Jacobi's method takes matrices with up to so many values, and so many elements in each factor.
-_MAX_VALUES, _MAX_ROTATED_SIZE = 64, 128 * 128
+# Jacobi's method takes matrices with up to so many elements in each factor.
+_MAX_ROTATED_SIZE = 128 * 128
 # A smaller matrix is factored again for each of the right sides that it is broadcast against.
 _MIN_SHARED_ROWS = 9
 # Beyond these, a thread's loops would be longer than lavapipe's may be.
@@ -165,11 +165,9 @@ def _rotated(call: _Call, rows: int, columns: int, *, has_vectors: bool) -> tupl
     """The matrix, its rotations and its notes for Jacobi's method. They are not widened if only then they fit."""
     if not call.operands[0].stack:
         raise Declined("LAPACK is quicker for the values of one matrix: the GPU takes stacks of small ones")
-    if (
-        columns > _MAX_VALUES
-        or max(x.rows * x.column_count for x in (*call.operands, *call.results)) > _MAX_ROTATED_SIZE
-    ):
-        raise Declined(f"the GPU takes matrices of up to {_MAX_VALUES} values and {_MAX_ROTATED_SIZE} elements")
+    most, size = routines.MAX_SMALL_VALUES, _MAX_ROTATED_SIZE
+    if columns > most or any(each.rows * each.column_count > size for each in (*call.operands, *call.results)):
+        raise Declined(f"the GPU takes matrices of up to {most} values and {size} elements")
     wide, layouts = call.workspace(), []
     for space in (wide, wide.anew(call.dtype)):
         a, v, notes = space.add(rows, columns), space.add(columns * has_vectors, columns), space.add(columns + 3)
