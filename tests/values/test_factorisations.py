@@ -101,11 +101,19 @@ def test_lu_and_qr_of_any_shape_and_rank(provider, dtype):
         assert_near(r, np.linalg.qr(stack[0], "complete").R)
 
 
-@REAL_DTYPES
-def test_panels_that_no_workgroup_holds(provider, dtype):
-    a = sample(dtype, 4201, 35)
-    assert_same(check(provider, "lu_factor", a)[1], scipy.linalg.lu_factor(a)[1])
-    check(provider, "qr", a[:1100])
+@DTYPES
+def test_tall_panels(provider, dtype):
+    """A GPU has a kernel for each of these heights, and lavapipe one for all."""
+    for m in (401, 701, 1501, 2901, 4201):
+        a = sample(dtype, m, 35 if m in (401, 4201) or effort.is_thorough else 11)
+        pivots = check(provider, "lu_factor", a)[1]
+        assert_same(pivots, scipy.linalg.lu_factor(a.astype(np.result_type(a, float)))[1])
+    check(provider, "qr", sample(dtype, 601, 35))
+
+
+@pytest.mark.parametrize("dtype", shared_out(vulkan=["float64", *["complex128"] * effort.is_thorough]))
+def test_a_product_that_takes_the_large_tile(provider, dtype):
+    check(provider, "qr_complete", sample(dtype, 1101, 3))
 
 
 @DTYPES
@@ -195,7 +203,7 @@ def test_a_determinant_overflows_only_as_a_whole(provider, dtype):
     np.testing.assert_allclose(results_of(provider, "det", stack.astype(dtype))[0], [-1, -np.inf, 0], 1e-6)
 
 
-@DTYPES
+@pytest.mark.parametrize("dtype", shared_out(kompute=["float32"], cpu=["float64", "complex128"]))
 def test_scipys_functions(provider, dtype):
     a = sample(dtype, 7, 7) + np.roll(4 * np.eye(7, dtype=dtype), 2, 0)
     definite, b = with_values(dtype, 7, np.linspace(1, 3, 7)), sample(dtype, 7, 2)
@@ -261,7 +269,7 @@ def test_gradients_stay_on_the_device(provider):
     assert_near(found, np.linalg.inv(a) / 2)
 
 
-@pytest.mark.parametrize("dtype", shared_out(vulkan=["float64"], cpu=["float32", "complex128"]))
+@pytest.mark.parametrize("dtype", shared_out(vulkan=["float32"] * effort.is_thorough, cpu=["float64", "complex64"]))
 def test_the_gradient_of_a_large_determinant(provider, dtype):
     n = 67
     shift, holes = np.eye(n, k=1), np.diag(np.arange(n) % 2.0)

@@ -1,23 +1,24 @@
 // Sums and maxima over runs of `width` neighbouring threads. All of a run get the same answer.
-shared real4 shares[THREADS];
+#ifdef HAS_SUBGROUPS
+const uint SHUFFLED = 32u;
+#else
+const uint SHUFFLED = 1u;
+#endif
+
+shared real4 shares[THREADS / SHUFFLED];
+
+#define join(a, b) (takes_maximum ? max(a, b) : a + b)
 
 real4 joined(real4 own, uint width, bool takes_maximum) {
 #ifdef HAS_SUBGROUPS
-    if (width <= gl_SubgroupSize) {
-        for (uint apart = 1u; apart < width; apart *= 2u) {
-            real4 other = subgroupShuffleXor(own, apart);
-            own = takes_maximum ? max(own, other) : own + other;
-        }
-        return own;
-    }
+    for (uint apart = 1u; apart < min(width, SHUFFLED); apart *= 2u) own = join(own, subgroupShuffleXor(own, apart));
 #endif
-    if (width == 1u) return own;
-    shares[thread] = own;
+    if (width <= SHUFFLED) return own;
+    shares[thread / SHUFFLED] = own;
     barrier();
-    uint first = thread & ~(width - 1u);
+    uint first = (thread & ~(width - 1u)) / SHUFFLED;
     real4 total = shares[first];
-    for (uint other = first + 1u; other < first + width; other++)
-        total = takes_maximum ? max(total, shares[other]) : total + shares[other];
+    for (uint other = first + 1u; other < first + width / SHUFFLED; other++) total = join(total, shares[other]);
     barrier();
     return total;
 }

@@ -162,17 +162,18 @@ def _qr(call: _Call) -> None:
 
 
 def _rotated(call: _Call, rows: int, columns: int, *, has_vectors: bool) -> tuple[Workspace, Teams, View, View, View]:
-    """The matrix, its rotations and its notes for Jacobi's method. They are not widened if only then they fit."""
+    """The matrix, its rotations and its notes for Jacobi's method. Shared memory is too scarce to widen many."""
     if not call.operands[0].stack:
         raise Declined("LAPACK is quicker for the values of one matrix: the GPU takes stacks of small ones")
     most, size = routines.MAX_SMALL_VALUES, _MAX_ROTATED_SIZE
     if columns > most or any(each.rows * each.column_count > size for each in (*call.operands, *call.results)):
         raise Declined(f"the GPU takes matrices of up to {most} values and {size} elements")
-    wide, layouts = call.workspace(), []
+    wide = call.workspace()
     for space in (wide, wide.anew(call.dtype)):
         a, v, notes = space.add(rows, columns), space.add(columns * has_vectors, columns), space.add(columns + 3)
-        layouts.append((space, Teams.holding(space, a, notes, sums=True), a, v, notes))
-    return next((each for each in layouts if each[1].cells), layouts[0])
+        if (small := Teams.holding(space, a, notes, sums=True)).are_smallest:
+            break
+    return space, small, a, v, notes
 
 
 def _eigh(call: _Call) -> None:

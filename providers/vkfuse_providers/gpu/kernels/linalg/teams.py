@@ -7,9 +7,8 @@ from vkfuse_providers.gpu.device.features import THREADS
 from vkfuse_providers.gpu.kernels.linalg.workspace import Kernel, View, Workspace
 
 # A workgroup's threads, and the most that its matrices take of shared memory. Small teams wait less for each other.
-_WORKGROUPS = ((64, 10 << 10), (128, 20 << 10), (256, 24 << 10), (256, 48 << 10))
+_WORKGROUPS = ((64, 10 << 10), (256, 18 << 10), (256, 31 << 10), (256, 48 << 10))
 _SPARE_NBYTES = 64
-_MAX_ELIMINATED_NBYTES = 20 << 10
 # Where a team works in device memory, so many neighbours take neighbouring rows.
 _MIN_LANES_DOWN = 8
 # Nearly all matrices need fewer than ten. Graded ones need more.
@@ -32,10 +31,15 @@ class Teams(NamedTuple):
         """For the matrices that were added from `first` to `last`. With `sums`, the kernel uses team_sums.glsl."""
         held, limit = last.end - first.at | 1, space.program.limits.shared_nbytes
         for threads, nbytes in _WORKGROUPS:
-            taken = _SPARE_NBYTES + sums * 4 * threads * space.itemsize // (1 + space.is_complex)
+            shares = sums * threads // (32 if space.shuffles else 1)
+            taken = _SPARE_NBYTES + shares * 4 * space.itemsize // (1 + space.is_complex)
             if held <= (cells := min(nbytes, limit - taken) // space.itemsize):
                 return cls(first.at, last.end, cells, power_of_two(-(-threads // (cells // held))), threads)
         return cls(first.at, last.end, 0, THREADS)
+
+    @property
+    def are_smallest(self) -> bool:
+        return self.threads == _WORKGROUPS[0][0]
 
     def lanes_down(self, across: int) -> int:
         """If there is work for `across` runs of lanes."""
@@ -61,7 +65,7 @@ class Teams(NamedTuple):
 def eliminating(space: Workspace, first: View, last: View) -> Teams | None:
     """The teams for LU, Cholesky or a substitution, unless the blocked kernels would be quicker."""
     teams = Teams.holding(space, first, last)
-    return teams if teams.cells and (last.end - first.at) * space.itemsize <= _MAX_ELIMINATED_NBYTES else None
+    return teams if teams.are_smallest else None
 
 
 def _lanes_for_rows(teams: Teams, rows: int) -> int:

@@ -84,6 +84,8 @@ class Workspace:
     def __init__(self, program: Program, dtype: DTypeName, count: int, fault: int | None) -> None:
         self.program, self.dtype, self.count = program, dtype, count
         self.itemsize, self.is_complex = ROWS[dtype].itemsize, ROWS[dtype].kind == "c"
+        # Only with these is it sure which threads share a subgroup.
+        self.shuffles = program.machine.cores.has_subgroups_of_32 and "subgroups" in program.machine.features
         self.stack_step = 0
         self._fault, self._slot = fault, -1
         # Making a shader's text takes far longer than giving it other parameters.
@@ -146,9 +148,8 @@ class Workspace:
         access = [f"void write_fault(uint value) {{ write_{source.name(self._fault)}(0u, uvec2(value, 0u)); }}"]
         access += [self._reader(source, name, stored) for name, stored in arrays.items()]
         access.append(self._writer(source, written, arrays[written]))
-        # Only then is it sure that neighbouring threads share a subgroup.
-        if "team_sums" in kernel.libraries and program.machine.cores.has_subgroups_of_32:
-            source.want_subgroups()
+        if "team_sums" in kernel.libraries and self.shuffles:
+            source.features.add("subgroups")
         declared, words = _declared(parameters)
         # lavapipe takes long to compile what is unrolled, and gains nothing.
         unrolling = "unroll" if program.machine.cores.is_hardware else "dont_unroll"
