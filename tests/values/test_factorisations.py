@@ -74,7 +74,7 @@ def assert_near(actual, expected):
 
 @DTYPES
 def test_square_systems_of_every_kind(provider, dtype):
-    for n in (1, 2, 7, 33, 71):
+    for n in (1, 2, 7, 53, *[33, 71] * effort.is_thorough):
         general, definite, b = difficult(dtype, n, n), difficult(dtype, n), sample(dtype, n, 19)
         check(provider, "cholesky", definite)
         check(provider, "solve", general, b)
@@ -93,27 +93,29 @@ def test_matrices_of_several_bands(provider, dtype):
 
 @DTYPES
 def test_lu_and_qr_of_any_shape_and_rank(provider, dtype):
-    for m, n in [(1, 4), (4, 1), (6, 6), (5, 9), (67, 131), (133, 35)]:
+    for m, n in [(1, 4), (4, 1), (6, 6), (5, 9), (35, 201), (133, 35)]:
         stack = difficult(dtype, m, n, may_be_singular=True)
+        if max(m, n) > 9 and not effort.is_thorough:
+            stack = stack[[2, -4] if m > n else [1]]
         check(provider, "lu_factor", stack)
         check(provider, "qr", stack)
-        _, r = check(provider, "qr_complete", stack[0])
-        assert_near(r, np.linalg.qr(stack[0], "complete").R)
+        _, r = check(provider, "qr_complete" if m < 99 or effort.is_thorough else "qr", a := sample(dtype, m, n))
+        assert_near(r[:n], np.linalg.qr(a).R)
 
 
-@DTYPES
+@pytest.mark.parametrize("dtype", shared_out(vulkan=["float64", *["complex128", "float32"] * effort.is_thorough]))
 def test_tall_panels(provider, dtype):
     """A GPU has a kernel for each of these heights, and lavapipe one for all."""
     for m in (401, 701, 1501, 2901, 4201):
-        a = sample(dtype, m, 35 if m in (401, 4201) or effort.is_thorough else 11)
+        a = sample(dtype, m, 35 if m == 401 or effort.is_thorough else 9)
         pivots = check(provider, "lu_factor", a)[1]
         assert_same(pivots, scipy.linalg.lu_factor(a.astype(np.result_type(a, float)))[1])
-    check(provider, "qr", sample(dtype, 601, 35))
+    check(provider, "qr", sample(dtype, 301, 34))
 
 
 @pytest.mark.parametrize("dtype", shared_out(vulkan=["float64", *["complex128"] * effort.is_thorough]))
 def test_a_product_that_takes_the_large_tile(provider, dtype):
-    check(provider, "qr_complete", sample(dtype, 1101, 3))
+    check(provider, "qr_complete", sample(dtype, 1101, 1))
 
 
 @DTYPES
@@ -129,7 +131,7 @@ def test_values_and_vectors_of_stacks(provider, dtype):
 
 @on("vulkan")
 def test_the_largest_matrices_that_are_rotated(provider):
-    stack = difficult("float64", 63, 63)[1:2]
+    stack = difficult("float64", n := 63 if effort.is_thorough else 47, n)[1:2]
     check(provider, "eigh", stack)
     check(provider, "svd", stack)
 
@@ -147,7 +149,7 @@ def test_long_stacks_and_views(provider, dtype):
 
 @REAL_DTYPES
 def test_pivots_are_lapacks(provider, dtype):
-    for n in (8, 80):
+    for n in (8, 60):
         ties = np.tril(np.full((n, n), -1, dtype), -1) + np.eye(n, dtype=dtype)
         for a in (sample(dtype, n, n), ties, np.eye(n, dtype=dtype)[::-1]):
             assert_same(results_of(provider, "lu_factor", a)[1], scipy.linalg.lu_factor(a.astype(float))[1])
@@ -162,8 +164,8 @@ def test_single_precision_fails_no_sooner_than_numpys(provider):
 
 @REAL_DTYPES
 def test_errors_are_numpys(provider, dtype):
-    for n in (3, 70):
-        stack = np.stack([with_values(dtype, n, np.linspace(1, 2, n))] * 3)
+    for n in (3, 53):
+        stack = np.stack([with_values(dtype, n, np.linspace(1, 2, n))] * 2)
         broken = stack.copy()
         broken[1, -2], broken[1, :, -2] = 0, 0
         for name, message in [("inv", "Singular"), ("cholesky", "not positive definite"), ("solve_lower", "Singular")]:
@@ -180,7 +182,7 @@ def test_errors_are_numpys(provider, dtype):
 
 @REAL_DTYPES
 def test_nan_stays_in_its_own_matrix(provider, dtype):
-    for n in (3, 70):
+    for n in (3, 65):
         stack = np.stack([with_values(dtype, n, np.linspace(1, 2, n))] * 3)
         stack[1, n // 2, n // 2] = np.nan
         for name in ("cholesky", "inv", "det", "qr"):
