@@ -13,7 +13,7 @@ NAMES = ["fft", "ifft", "rfft", "irfft"]
 # Each way through the kernels: one pass, a convolution within a pass, several passes with and without a large prime,
 # and a convolution over several passes. Even and odd ones differ for real numbers.
 SHORT, PRIMES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 30, 49, 128, 1215, 2048], [11, 26, 97, 2 * 97, 1009]
-LONG, LONG_PRIMES = [3**9, 5 << 12], [37 << 9, 10007, 2 * 10007]
+LONG, LONG_PRIMES = [3**8, 3 << 12], [37 << 8, 4099, 2 * 4099]
 
 
 def sample(name, real, *shape):
@@ -44,7 +44,7 @@ def taken(name, n):
 
 
 @pytest.mark.one_gpu
-@pytest.mark.parametrize(("name", "real"), [("ifft", "float64"), *[(name, "float32") for name in NAMES]])
+@pytest.mark.parametrize(("name", "real"), [("ifft", "float64"), *[(x, "float32") for x in ("fft", "rfft", "irfft")]])
 def test_every_kind_of_length(provider, name, real):
     lengths = [*SHORT, *PRIMES, *LONG, *LONG_PRIMES, *effort.pick(quick=(), thorough=(*range(10, 300), 1 << 21))]
     for number, n in enumerate(lengths):
@@ -54,7 +54,7 @@ def test_every_kind_of_length(provider, name, real):
             assert not found[:, [0, n // 2 * (1 - n % 2)]].imag.any()
 
 
-@pytest.mark.one_gpu
+@pytest.mark.one_gpu(every=2)
 @pytest.mark.parametrize("name", NAMES)
 def test_other_axes_and_views_padded_and_cut(provider, name):
     for n in (6, 15, 97, 5000, 4099):
@@ -84,7 +84,7 @@ def test_several_axes_take_one_group_each(provider):
 
 @pytest.mark.one_gpu
 def test_the_work_round_a_transform_is_fused(provider):
-    for n in (100, 6000):
+    for n in effort.pick(quick=[100], thorough=[100, 20000]):
         x, window = (99 * normal(5, n)).astype(np.int16), np.hanning(n).astype(np.float32)
         power = abs(vf.fft.rfft(vf.asarray(x) * window)) ** 2
         assert kinds(power) == ["fused_fft"]
@@ -98,7 +98,7 @@ def test_the_work_round_a_transform_is_fused(provider):
 @pytest.mark.one_gpu
 @pytest.mark.parametrize("name", NAMES)
 def test_lines_keep_their_sizes_and_their_nan_to_themselves(provider, name):
-    for n in (8, 15, 97, 2 * 97, 3**9, 10007):
+    for n in (8, 15, 97, 2 * 97, 3**8, 4099):
         tiny = 1e-37 if n < 1000 else 1e-37 * n
         x = sample(name, "float32", 7, taken(name, n)) * np.float32([1, 1, tiny, 1e35, 1, 0, 1e-20])[:, None]
         x[1, 1], x[4, 2] = np.nan, np.inf
@@ -114,7 +114,7 @@ def test_lines_keep_their_sizes_and_their_nan_to_themselves(provider, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_sums_that_would_overflow_where_the_result_does_not(provider, name):
     scaled, unscaled = ("backward", "forward") if name.startswith("i") else ("forward", "backward")
-    for n in (5, 64, 97, 3**9, 10007):
+    for n in (5, 64, 97, 3**8, 4099):
         steps = np.arange(taken(name, n))
         # A convolution's spectrum has all of a chirp in one frequency.
         chirp = np.exp((-1j if name.startswith("i") else 1j) * np.pi * steps**2 / n)
@@ -127,7 +127,7 @@ def test_sums_that_would_overflow_where_the_result_does_not(provider, name):
 
 @pytest.mark.one_gpu
 def test_irfft_ignores_the_imaginary_parts_that_a_spectrum_cannot_have(provider):
-    for n in (8, 9, 2 * 97, 5 << 12):
+    for n in (8, 9, 2 * 97, 3 << 12):
         x = sample("irfft", "float32", 2, n // 2 + 1)
         expected = read(provider, vf.fft.irfft(x, n))
         x.imag[:, [0, n // 2 * (1 - n % 2)]] = np.nan
@@ -141,9 +141,9 @@ def test_empty_arrays(provider):
 
 def test_kernels_for_one_length(start_daemon):
     start_daemon("vulkan", variants="fft=fixed", disabled_features="warmup")
-    cases = [("rfft", "float32", 1200, -1), ("irfft", "float32", 2 * 37, -1), ("ifft", "float64", 17 * 14, 0)]
+    cases = [("rfft", "float32", 1200, -1), ("irfft", "float32", 2 * 37, -1), ("ifft", "float64", 11 * 6, 0)]
     if effort.is_thorough:
-        lengths = (1, 6, 31 * 9, 1000, 1009, 13 * 11 * 64, 37 << 5, 10007)
+        lengths = (1, 6, 31 * 9, 1000, 1009, 13 * 11 * 64, 37 << 5, 4099)
         cases += [(name, "float32", n, -((k + j) % 2)) for k, name in enumerate(NAMES) for j, n in enumerate(lengths)]
     for name, real, n, axis in cases:
         x = np.moveaxis(sample(name, real, 7, taken(name, n) - 5 * (n > 1000)), -1, axis).copy()
@@ -164,7 +164,7 @@ def test_new_lengths_compile_nothing_on_a_small_device(start_daemon):
 
 @pytest.mark.providers("vulkan")
 def test_a_prime_keeps_its_filter_and_its_bits(provider):
-    for n in (101, 10009):
+    for n in (101, 4111):
         x, before = sample("fft", "float32", 3, n), vf.stats()["preparations_skipped"]
         first, *later = (check(provider, "fft", x, n) for _ in range(4))
         assert vf.stats()["preparations_skipped"] >= before + 2

@@ -24,8 +24,8 @@ def _load(lines: Lines, slot: int, length: int) -> plan.Load:
     return plan.Load(lines.dtype, slot, 0, layout.dense(lines.with_length(length)).strides)
 
 
-def _to_scratch(lines: Lines, slot: int, length: int, scale: float) -> End:
-    return End(plan.Expression((plan.Result(lines.dtype, 0),), (0,)), length, Flag(0), [slot], lines.dtype, scale)
+def _to_scratch(lines: Lines, slots: Slots, length: int, scale: float) -> End:
+    return End(plan.Expression((plan.Result(lines.dtype, 0),), (0,)), length, Flag(0), slots, lines.dtype, scale)
 
 
 def _damping(length: int, power: float) -> float:
@@ -74,7 +74,9 @@ class _Transform:
         with self._program.preparation():
             slot = self._program.new_slot(size * ROWS[dtype].itemsize)
             start = Start(nothing, ahead, Flag.MAKES_FILTER | Flag.CHIRPS_FIRST)
-            whole = Pass(lines, start, _to_scratch(lines, slot, size, scale), size, size, period=period, behind=behind)
+            whole = Pass(
+                lines, start, _to_scratch(lines, [slot], size, scale), size, size, period=period, behind=behind
+            )
             _Transform(self._program, lines).add_in_parts(whole)
         return Filter(slot, size, scale * size)
 
@@ -87,7 +89,7 @@ class _Transform:
         add_pass(self._program, each)
 
     def add_in_parts(self, whole: Pass, power: float = 0.5) -> None:
-        """Large primes all go into the first."""
+        """Large primes all go into the first. An end without outputs goes to scratch, as the others do."""
         lines, n, awkward = self._lines, whole.length, self._awkward(whole.length)
         parts = lengths.split(n // awkward, longest_line(self._program, lines.dtype, RUN_NBYTES))
         parts = [awkward, *parts] if awkward > 1 else [n] if self._fits(n, n) else parts
@@ -96,7 +98,8 @@ class _Transform:
             if before * length == n:
                 end = whole.end._replace(scale=scale)
             else:
-                end = _to_scratch(lines, self._scratch(n), n, _damping(length, power) / (2 if before == 1 else 1))
+                end = _to_scratch(lines, (), n, _damping(length, power) / (2 if before == 1 else 1))
+            end = end._replace(outputs=end.outputs or [self._scratch(n)])
             each = replace(whole, start=start, end=end, length=length, columns=n // length, before=before)
             self._add(each, length, length)
             start = Start(plan.Expression((_load(lines, end.outputs[0], n),), (0,)), n, Flag(0))
@@ -105,11 +108,10 @@ class _Transform:
     def _add_convolution(self, whole: Pass, taken: int, given: int, power: float) -> None:
         lines, made = self._lines, self._filter(whole.length, given, taken - 1)
         whole, damping = replace(whole, length=made.size, period=whole.length), _damping(made.size, power) / 2
-        slot = self._program.new_slot(lines.count * made.size * ROWS[lines.dtype].itemsize)
         start = whole.start._replace(flags=whole.start.flags | Flag.CHIRPS_FIRST)
-        self.add_in_parts(replace(whole, start=start, end=_to_scratch(lines, slot, made.size, damping)), power)
+        self.add_in_parts(replace(whole, start=start, end=_to_scratch(lines, (), made.size, damping)), power)
         along = tuple([int(axis == lines.axis) for axis in range(len(lines.shape))])
-        factors = _load(lines, slot, made.size), plan.Load(lines.dtype, made.slot, 0, along)
+        factors = _load(lines, self._slots[-1], made.size), plan.Load(lines.dtype, made.slot, 0, along)
         product = plan.Expression((*factors, plan.Apply(lines.dtype, "multiply", (0, 1))), (2,))
         end = whole.end._replace(flags=whole.end.flags | Flag.CHIRPS_LAST, scale=whole.end.scale / damping / made.scale)
         self.add_in_parts(replace(whole, start=Start(product, made.size, Flag.CONJUGATES_FIRST), end=end))
