@@ -157,6 +157,27 @@ def test_the_other_kernels_compute_weights_as_they_load_them(start_daemon, kerne
         assert_close(read_by(kernel, result), *factors)
 
 
+def test_few_rows_with_weights_that_the_direct_kernels_cannot_unpack(start_daemon):
+    start_daemon("vulkan")
+    steps, table, scales = of_bytes(21, 70), normal(256), normal(21, 14)
+    for unpack, rows in (
+        (lambda xp, steps, table, scales: table[steps] * scales[:, :1], 2),
+        (lambda xp, steps, table, scales: quantised.with_zero_points(xp, steps, scales, steps[:, :14]), 9),
+    ):
+        operands, x = [vf.asarray(each) for each in (steps, table, scales)], normal(rows, 70)
+        result = vf.nn.linear(x, unpack(vf, *operands))
+        assert "fused_matmul" in kinds(result)
+        assert_close(read("vulkan", result), x, unpack(np, steps, table, scales).T)
+
+
+def test_a_complex_operand_that_is_computed_is_not_read_as_its_parts(start_daemon):
+    start_daemon("vulkan", variants="fusion=fused")
+    a, b = of_bytes(170, 160) % 8, (whole(160, 165) + 1j * whole(160, 165, seed=1)).astype(np.complex64)
+    result = (held := vf.asarray(a)).astype(vf.complex64) @ vf.asarray(b)
+    assert kinds(result) == ["fused_matmul"]
+    assert_same(read("vulkan", result), held.numpy() @ b)
+
+
 def test_weights_need_not_fit_in_memory_once_they_are_unpacked(start_daemon):
     start_daemon("vulkan", memory_limit="16MiB")
     steps, scales, x = of_bytes(2100, 2101, dtype=np.int8), normal(2100, 1), normal(21, 2101)

@@ -48,7 +48,7 @@ def real_product(
     """One real product with twice the terms and columns. Each row of `b` is followed by itself times i."""
     a, b, dtype, real = group.a, group.b, group.a.dtype, PARTS[group.a.dtype]
     a_shape, b_shape = (*group.batch, group.m, group.k), (*group.batch, group.k, 2, group.n)
-    if a.strides[-1] != 1 and group.k > 1:
+    if (a.strides[-1] != 1 and group.k > 1) or a.operand in program.computed:
         a = _stored(program, [a], a_shape, len(group.batch))
     steps: list[plan.Step] = [
         replace(b, strides=(*b.strides[:-1], 0, b.strides[-1])),

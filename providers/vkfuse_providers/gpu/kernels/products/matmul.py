@@ -43,7 +43,9 @@ def matmul(program: Program, group: plan.MatmulGroup, outputs: Slots, compute: C
         real_product(program, group, outputs, lambda real, slots: matmul(program, real, slots, compute))
         return
     dtype, side = working_name(group.a.dtype), least(group.m, group.n)
-    product, sides = Product.of(group, dtype), sides_of(program, plan.FusedMatmulGroup.of(group))
+    # The direct kernels read whole words from memory.
+    is_stored = not any(each.operand in program.computed for each in (group.a, group.b))
+    product, sides = Product.of(group, dtype), sides_of(program, plan.FusedMatmulGroup.of(group)) if is_stored else None
     usual, own = direct_methods(program, sides)
     is_thin = least(math.prod(product.spaces[1]), group.n) <= THIN
     usual, possible = usual or ("reduction" if is_thin or dtype not in REALS else None), list[str]()
