@@ -64,7 +64,7 @@ def _comparison(name: str) -> Binary:
             # A Python integer outside the array's range compares the same way with every element.
             stand_ins = [np.zeros((), each.dtype) if isinstance(each, Node) else each for each in operands]
             shape = max(each.shape if isinstance(each, Node) else () for each in operands)
-            return wrap(graph.full(shape, ops.UFUNCS[name].ufunc(*stand_ins), dtypes.BOOL))
+            return wrap(graph.full(shape, ops.UFUNCS[name].ufunc(*stand_ins), dtypes.BOOL), x1, x2)
 
     return _named(compare, name)
 
@@ -200,7 +200,7 @@ def real(x: Like, /) -> Array:
 
 def imag(x: Like, /) -> Array:
     x = asarray(x)
-    return _part("imag", x) if dtypes.kind_of(x.dtype) == "c" else broadcast_to(x.dtype.type(0), x.shape)
+    return _part("imag", x) if dtypes.kind_of(x.dtype) == "c" else broadcast_to(wrap(graph.constant(0, x.dtype), x), x.shape)
 
 
 def angle(z: Like, /, deg: bool = False) -> Array:

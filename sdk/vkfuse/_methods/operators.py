@@ -1,5 +1,6 @@
 """Python's operators on arrays, and on the numbers that stand in for floats under `jit`."""
 
+import numbers
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vkfuse._array import Array, Like, write_into
+from vkfuse._array import Array, Like, wrap, write_into
 from vkfuse._conversion import as_numpy, with_numpys_dtypes
 from vkfuse._core import callers, selections
 from vkfuse._core.history import AGEING, clock
@@ -54,6 +55,13 @@ def _is_array_like(other: object) -> bool:
     return isinstance(other, int | float | complex) or any(hasattr(other, each) for each in _ARRAY_PROTOCOLS)
 
 
+def _is_left_to_numpy(other: object) -> bool:
+    """Masked arrays and other subclasses keep their kind, and fractions and decimals give arrays of objects."""
+    if isinstance(other, np.ndarray):
+        return type(other) not in (np.ndarray, np.memmap)
+    return isinstance(other, numbers.Number) and not isinstance(other, Array | np.generic | int | float | complex)
+
+
 def _compares(other: object) -> bool:
     return any("__eq__" in vars(each) for each in type(other).__mro__[:-1])
 
@@ -66,7 +74,7 @@ def _beside_foreign(function: Callable[..., Any], name: str, x: Array, other: An
     operands = (other, x) if is_reflected else (x, other)
     if isinstance(other, np.matrix):  # its `*` is a matrix product
         return xp.asarray(getattr(operator, f"__{name}__")(*map(as_numpy, operands)))
-    if x.follows_numpy and isinstance(other, np.ndarray) and type(other) not in (np.ndarray, np.memmap):  # as if masked
+    if x.follows_numpy and _is_left_to_numpy(other):
         return getattr(operator, f"__{name}__", divmod)(*map(as_numpy, operands))
     if isinstance(other, Array | np.ndarray | np.generic) and not has_own_ufuncs(other):
         return function(*operands)
@@ -83,9 +91,10 @@ def _beside_foreign(function: Callable[..., Any], name: str, x: Array, other: An
     if name not in ("eq", "ne"):
         return NotImplemented
     if isinstance(other, str | bytes) or not (goes_first or _compares(other)):
-        return xp.full(x.shape, name == "ne")[()]
-    answer = getattr(operator, name)(read(x), other)
-    return xp.asarray(answer)[()] if isinstance(answer, np.ndarray | np.bool_) else answer
+        answer = xp.full(x.shape, name == "ne")
+    else:
+        answer = getattr(operator, name)(read(x), other)
+    return wrap(xp.asarray(answer).node, x) if isinstance(answer, Array | np.ndarray | np.bool_) else answer
 
 
 def _follows_numpy(x: Array, other: Any) -> bool:

@@ -185,6 +185,8 @@ def _empty_like(
 ) -> Array:
     """Dask learns from this TypeError that an array library has no structured arrays."""
     if dtype is not None and np.dtype(dtype).names is not None:
+        if getattr(prototype, "follows_numpy", True):
+            raise NotImplementedError
         raise TypeError(f"empty_like: a vkfuse array holds only numbers, not {np.dtype(dtype)}: use np.empty")
     return xp.empty_like(prototype, dtype, order, shape=shape)
 

@@ -98,6 +98,7 @@ class Copies:
 
     def _returned(self, result: Array) -> Array:
         result.node = host_reads.computed_by(self._name, result.node, self._operands)
+        result.follows_numpy = any(array.follows_numpy for array, _, _ in self._copies.values())
         return result
 
 

@@ -133,7 +133,7 @@ def _call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         if is_for_numpy(sys._getframe(2)):
             return function(*args, **kwargs)
         if name in _CONVERTING:
-            return uploaded(on_host(function, args, kwargs))
+            return uploaded(on_host(function, args, kwargs), given if kwargs.get("copy") is False else ())
         is_for_daemon = name not in _SHARING if operands == "numpys" else name in CREATION
         if not is_for_daemon or counterpart(function) is None:
             result = on_host(function, args, kwargs)

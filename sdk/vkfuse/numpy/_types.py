@@ -1,5 +1,6 @@
 """NumPy's classes, and its questions about types, where they have to know our arrays."""
 
+from types import MethodDescriptorType
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,13 @@ class _ArrayType(type):
 
     def __subclasscheck__(cls, subclass: type) -> bool:
         return issubclass(subclass, Array | np.ndarray) if cls is ndarray else super().__subclasscheck__(subclass)
+
+    def __getattribute__(cls, name: str) -> Any:
+        """`np.ndarray.flatten(x)` takes either kind of array."""
+        found = super().__getattribute__(name)
+        if type(found) is not MethodDescriptorType or name[0] == "_":
+            return found
+        return lambda x, *args, **kwargs: (getattr(Array, name) if type(x) is Array else found)(x, *args, **kwargs)
 
     def __eq__(cls, other: object) -> bool:
         return other is cls or (cls is ndarray and other in (Array, np.ndarray))

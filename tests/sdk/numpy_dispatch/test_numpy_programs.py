@@ -36,6 +36,7 @@ a = np.arange(6); w = np.lib.stride_tricks.as_strided(a, (4, 3), a.strides * 2);
 a = np.arange(4).reshape(2, 2).copy(); a.resize(2, 3); b = np.arange(4); b.resize((2, 2)); c = np.arange(5); c.resize(2); a, b, c, b.byteswap()
 a = np.array([-1, 2]); b = a.view(np.uint64); b[1] = 7; a[0] = -2; z = np.array([1 + 2j, 3j]); p = z.view(float); p[0] = 5; a, b, z, p, p.view(complex), (a > 0).view(np.uint8), a.view(np.ndarray)
 u = np.arange(4, dtype=np.uint8); u / 255.0, 0.5 * u, u.mean(), u.std(), (u > 1) * 0.1, (u > 1).mean(), u[u > 0] ** 0.5, u.T.copy()[1] / 3, np.sqrt(u), u.astype(np.int16).var(), u.clip(0.5, 2), u.dot(0.5)
+u = np.arange(4, dtype=np.uint8); [v / 3 for v in (u.flat[:2], copy.deepcopy(u), u.real, u.imag, u.view(np.int8), +u, divmod(u, 2)[0], u @ u, u[u.argmax()], u == None, u > 300, u.byteswap(), u[:0].any(), u.nonzero()[0] > 0, u.compress([1]), np.ndarray.flatten(u))]
 f = np.ones(2, np.float32); g = f.copy(); g += [1e-8, 0.1]; f * [0.1, 0.2], (0.1, 0.2) - f, f * 0.1, f * np.float64(0.1), f.dot([0.1, 0.2]), f == [1 + 1e-9, 1], g, f * range(2)
 s = np.arange(3, dtype=np.int8)[1]; s /= 3; t = (np.ones(2) > 0).sum(); t += 0.5; s, t, [each / 2 for each in np.arange(2, dtype=np.uint16)]
 a = np.ones(3); b = np.zeros(3); np.add(a, 1, b); np.multiply(b, b, out=(b,)); np.negative(b, a, where=[True, False, True]); np.divmod(b, 3, None, b); a, b
@@ -68,6 +69,7 @@ p = np.polynomial.Polynomial.fit(np.arange(4.0), np.arange(4.0) ** 2, 2); p(np.a
 np.vectorize(lambda x: x if x > 1 else np.sqrt(x))(np.arange(3.0)), np.apply_along_axis(lambda r: np.sort(r) / np.sum(r), 1, np.eye(2) + 1), np.frompyfunc(abs, 1, 1)(np.arange(2)).tolist()
 h = host.arange(6.0); np.reshape(h, (2, 3))[1] = 0; np.fill_diagonal(h.reshape(2, 3), 7); np.add(h, 1, out=h); np.add.at(h, [0], 1); np.hsplit(h, 2)[0][1] = 5; h, np.sum(h * np.ones(6))
 a = np.ones(2, np.float32); b = a.view(np.uint32); b[0] += 1; a[1] = 2; a, b, a.view(np.uint8), np.asarray(np.matrix(np.eye(2)) * np.matrix([[1], [2]]))
+h = host.ones(2); np.asarray(h, copy=False) is h, (np.arange(2) * fractions.Fraction(1, 3)).tolist(), np.empty_like(np.ones(2), [('a', int)]).shape
 K = type('K', (np.ndarray,), {}); k = np.arange(3).view(K); isinstance(k + 1, K), isinstance(np.ones(1), K), isinstance(k, np.ndarray), isinstance(np.sin(k), K), np.asanyarray(k) is k
 scipy.sparse.random(3, 3, 0.5, random_state=np.random.default_rng(0)).toarray(), scipy.stats.norm.rvs(size=2, random_state=np.random.RandomState(0)), scipy.optimize.minimize(lambda x: np.sum(np.cos(x)), np.ones(2)).x.round(3)
 x = np.arange(12.0).reshape(6, 2) ** 2; sklearn.model_selection.GridSearchCV(sklearn.linear_model.Ridge(), {'alpha': np.logspace(-1, 1, 3)}, cv=2).fit(x, x.sum(1)).best_params_, statistics.mean(x[0])
@@ -91,7 +93,7 @@ def daemon(start_module_daemon):
 def run(code, namespace):
     *statements, last = code.split("; ")
     scope = {"np": namespace, "host": np}
-    for name in re.findall(r"\b(copy|io|numbers|operator|pandas|scipy|sklearn|statistics)\.", code):
+    for name in re.findall(r"\b(copy|fractions|io|numbers|operator|pandas|scipy|sklearn|statistics)\.", code):
         scope[name] = importlib.import_module(name)
     exec("\n".join(statements), scope)
     return eval(last, scope)
