@@ -7,7 +7,7 @@ from support.effort import pick
 
 TINY = ["--sizes", "cpu", "--scale", "0.001", "--rounds", "1", "--round-s", "0.002", "--json", "results.json"]
 KERNELS = {"attention", "linear", "few-rows", "quantised", "stacks", "convolution", "depthwise", "topk"}
-KERNELS |= {"float64-products", "sort", "cumsum", "bins"}
+KERNELS |= {"float64-products", "sort", "cumsum", "bins", "numpy-calls"}
 KERNELS |= {"ndimage"}
 KERNELS |= {"complex", "masks"}
 ROWS = {

@@ -91,6 +91,8 @@ VIEWS = [
     "x[:2, :2] * x[1:, 2:]", "np.stack(list(t))", "np.concatenate([x, y, x], 1)", "np.stack([line[0]] * 30)",
     "np.tile(v, (2, 2))", "np.repeat(x, 2, 1)", "np.roll(x, 1, 1)", "np.rot90(x)", "np.pad(x, 1, constant_values=s)",
     "np.pad(x, 2, 'reflect')", "np.diff(x)", "np.gradient(line)", "np.convolve(line, v)", "np.linspace(s, v, 3)",
+    "np.interp(x, [-1, 0.1, 2], x[0, :3])", "np.polyval(v, x)", "np.add.reduceat(line, [0, 3])", "np.cbrt(x)",
+    "np.nanmedian(x, 0)", "np.histogram([0, 5, 1], 2, (0, 1), weights=line[:3])[0]", "np.logaddexp2(x, x[0])",
     "x[:0].sum() + np.concatenate([x[:0], y])",
 ]  # fmt: skip
 WRITES = [

@@ -111,7 +111,7 @@ def test_bad_calls_raise_at_once(call, error, message):
 
 def _into_numpy(x):
     y = x.copy()
-    np.copyto(y[:1], np.sinc(x[:1]))
+    np.copyto(y[:1], np.i0(x[:1]))
     return y
 
 
@@ -119,9 +119,9 @@ def _into_numpy(x):
 @pytest.mark.parametrize(
     ("f", "name"),
     [
-        (lambda x: x + np.sinc(x), "numpy.sinc"),
-        (lambda x: x + np.cbrt(x), "cbrt"),
-        (_into_numpy, "numpy.(sinc|copyto)"),
+        (lambda x: x + np.i0(x), "numpy.i0"),
+        (lambda x: x + np.spacing(x), "spacing"),
+        (_into_numpy, "numpy.(i0|copyto)"),
         (lambda x: np.histogram(x, 2)[1], "numpy.histogram"),
         (lambda x: vf.quantile(x, x[0] / 2), "q of quantile"),
         (lambda x: vf.arange(x[0], 3), "arange"),
@@ -141,7 +141,7 @@ def test_a_missing_rule_is_an_error_that_names_the_operation(f, name):
 def test_host_values_are_welcome_where_no_gradient_reaches_them():
     def f(x):
         scale, mask = float(vf.stop_gradient(x).max()), x > x.mean()
-        return (x * scale * mask + vf.stop_gradient(np.sinc(x))).sum(), np.sinc(x)
+        return (x * scale * mask + vf.stop_gradient(np.i0(x))).sum(), np.i0(x)
 
     assert vf.grad(f, has_aux=True)(X)[0].tolist() == [3, 0, 3]
 

@@ -200,7 +200,11 @@ def real(x: Like, /) -> Array:
 
 def imag(x: Like, /) -> Array:
     x = asarray(x)
-    return _part("imag", x) if dtypes.kind_of(x.dtype) == "c" else broadcast_to(wrap(graph.constant(0, x.dtype), x), x.shape)
+    return (
+        _part("imag", x)
+        if dtypes.kind_of(x.dtype) == "c"
+        else broadcast_to(wrap(graph.constant(0, x.dtype), x), x.shape)
+    )
 
 
 def angle(z: Like, /, deg: bool = False) -> Array:

@@ -90,8 +90,8 @@ def _interpolated(x: Array, places: Array, values: Array, left: Array, right: Ar
         x0, x1, y0, y1 = (gathered(each, index + step) for each in (places, values) for step in (0, 1))
         slope = (y1 - y0) / (x1 - x0)
         # Beside an infinity, one end may give NaN where the other does not.
-        found = xp.where(xp.isnan(found := slope * (x - x0) + y0), slope * (x - x1) + y1, found)
-        found = xp.where((x == x0) | (xp.isnan(found) & (y0 == y1)), y0, found)
+        found, other = slope * (x - x0) + y0, slope * (x - x1) + y1
+        found = xp.where(xp.isnan(found), xp.where((x == x0) | (xp.isnan(other) & (y0 == y1)), y0, other), found)
         found = xp.where(xp.isnan(x), x, xp.where(x == places[-1], values[-1], found))
     return xp.where(x < places[0], left, xp.where(x > places[-1], right, found))
 

@@ -34,7 +34,7 @@ def _heaviside(x: Array, at_zero: Array) -> Array:
 
 
 def _logaddexp2(a: Array, b: Array) -> Array:
-    return xp.where(a == b, a + 1, xp.maximum(a, b) + xp.log1p(xp.exp2(-abs(a - b))) / math.log(2))
+    return xp.where(a == b, a / 2 + b / 2 + 1, xp.maximum(a, b) + xp.log1p(xp.exp2(-abs(a - b))) / math.log(2))
 
 
 def _with_matrix(matrix: Array, vector: Array) -> None:

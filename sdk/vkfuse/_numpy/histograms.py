@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from vkfuse._array import Array, Like, wrap
 from vkfuse._conversion import as_array, asarray, in_usual_dtype, promoted
+from vkfuse._core import tape
 from vkfuse._core.reading import read
 from vkfuse._core.to_host.host_reads import computed_by
 from vkfuse._core.trees import leaves_of, mapped_in_sequences
@@ -105,8 +106,9 @@ def _ends(x: Array, bins: Any, bounds: Any) -> NDArray[Any]:
 
 
 def _with_edges_from(name: str, results: Sequence[Array], *sources: Any) -> None:
-    nodes = [each.node for each in leaves_of(sources) if isinstance(each, Array)]
-    for each in results:
+    """A gradient may reach the weights, but not through edges that NumPy has made."""
+    nodes = [each.node for each in leaves_of(sources) if isinstance(each, Array) and tape.is_followed(each.node)]
+    for each in results if nodes else ():
         each.node = computed_by(f"numpy.{name}", each.node, nodes)
 
 

@@ -47,7 +47,11 @@ def _as_strided(x: Like, shape: ShapeLike | None = None, strides: Any = None, wr
         if any(rests) or len(steps) != len(lengths):
             raise ValueError(f"as_strided: strides {strides} must be multiples of {x.itemsize}, one for each axis")
     memory, start = x, 0
-    if x.element_strides is not None or layout.extent(layout.strided(lengths, steps))[1] >= x.size or min(steps) < 0:
+    if (
+        x.element_strides is not None
+        or layout.extent(layout.strided(lengths, steps))[1] >= x.size
+        or min(steps, default=0) < 0
+    ):
         memory, start = _memory_around(x)
     chosen = layout.strided(lengths, steps, start)
     if 0 not in lengths and not 0 <= layout.extent(chosen)[0] <= layout.extent(chosen)[1] < memory.size:

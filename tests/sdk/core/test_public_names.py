@@ -8,7 +8,7 @@ import vkfuse as vf
 
 
 def test_the_package_shows_only_what_it_exports():
-    extras = {"dask", "onnx"}  # subpackages that are there once something has imported them
+    extras = {"dask", "numpy", "onnx"}  # subpackages that are there once something has imported them
     assert {name for name in vars(vf) if not name.startswith("_")} - extras <= set(vf.__all__)
 
 

@@ -393,8 +393,8 @@ def test_reading_a_value_inside_is_a_clear_error(provider, read):
 
 @on_cpu
 def test_a_function_that_only_numpy_has_is_named(provider):
-    with pytest.raises(vf.TracingError, match=r"no numpy\.trapezoid"):
-        vf.jit(np.trapezoid)(VALUES)
+    with pytest.raises(vf.TracingError, match=r"no numpy\.i0"):
+        vf.jit(np.i0)(VALUES)
 
 
 @on_cpu
