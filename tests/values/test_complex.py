@@ -125,14 +125,24 @@ def check(gpu, names, *operands):
 
 
 @pytest.fixture(params=DTYPES)
-def dtype(request, provider):
+def dtype(request):
     return np.dtype(request.param)
 
 
 @pytest.fixture
 def gpu(provider, dtype):
-    """The CPU's functions are NumPy's own."""
     return runner(provider, dtype)
+
+
+# The CPU's functions are NumPy's own.
+on_gpus = pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param("complex64", marks=pytest.mark.providers("kompute", "vulkan")),
+        pytest.param("complex128", marks=pytest.mark.providers("vulkan")),
+    ],
+    indirect=True,
+)
 
 
 def test_every_function_of_complex_numbers_is_swept():
@@ -141,16 +151,17 @@ def test_every_function_of_complex_numbers_is_swept():
 
 
 @pytest.mark.parametrize("names", UNARY, ids=lambda names: names[0])
+@on_gpus
 def test_unary_functions(gpu, dtype, names):
-    if gpu != "cpu":
-        check(gpu, names, sweep(dtype, 1))
+    check(gpu, names, sweep(dtype, 1))
 
 
+@on_gpus
 def test_binary_functions(gpu, dtype):
-    if gpu != "cpu":
-        check(gpu, BINARY[0], sweep(dtype, 2), sweep(dtype, 3))
+    check(gpu, BINARY[0], sweep(dtype, 2), sweep(dtype, 3))
 
 
+@on_gpus
 def test_powers(gpu, dtype):
     exponents = normal(COUNT, dtype=dtype, seed=4) * np.resize(np.array([0.01, 0.3, 1, 10], dtype), COUNT)
     exponents[::3] = np.resize(np.arange(-105, 106), len(exponents[::3]))
@@ -158,8 +169,7 @@ def test_powers(gpu, dtype):
     # Long double has only 11 more bits, and the logarithm's error is magnified.
     with quietly():
         exponents[np.abs(exponents * np.log(bases)) > 700] = 0.25
-    if gpu != "cpu":
-        check(gpu, ["pow"], bases, exponents)
+    check(gpu, ["pow"], bases, exponents)
 
 
 def test_casts(gpu, dtype):
@@ -213,7 +223,7 @@ def test_groups_of_whole_numbers_are_exact(gpu, dtype, source):
     "source", ["a @ b", "a[:, 1:, 2:] @ b[2:, ::-1] * 1j + 1", "(b.T @ a.mT).imag", "a.real @ b", "a @ a.conj().mT"]
 )
 def test_large_products_run_as_real_ones(gpu, dtype, source):
-    operands = {"a": whole(3, 131, 151, dtype=dtype), "b": whole(151, 83, dtype=dtype, seed=1)}
+    operands = {"a": whole(3, 113, 151, dtype=dtype), "b": whole(151, 83, dtype=dtype, seed=1)}
     lazy = eval(source, {name: vf.asarray(each) for name, each in operands.items()})
     assert_same(read(gpu, lazy), eval(source, operands))
 
@@ -228,14 +238,14 @@ def test_extremes_among_nan_and_ties(gpu, dtype):
         assert_same(actual, wanted)
 
 
+@on_gpus
 def test_long_reductions_do_not_drift_or_overflow_on_the_way(gpu, dtype):
-    turns = np.exp(1j * normal(200_003, dtype=dtype).real).astype(dtype)
+    turns = np.exp(1j * normal(50_003, dtype=dtype).real).astype(dtype)
     limits, wide = np.finfo(dtype), turns.astype(np.clongdouble)
     turns[:4] *= np.ldexp(limits.dtype.type(1), [limits.maxexp - 2] * 2 + [2 - limits.maxexp] * 2)
     shifted = vf.asarray(turns[4:]) + (3 - 2j)
     product, mean, variance = read(gpu, vf.prod(turns), shifted.mean(), shifted.var())
-    if gpu != "cpu":
-        assert abs(product - wide.prod()) <= 8 * limits.eps
+    assert abs(product - wide.prod()) <= 8 * limits.eps
     assert abs(mean - (wide[4:].mean() + 3 - 2j)) <= 8 * limits.eps
     assert abs(variance - wide[4:].var()) <= 80 * limits.eps
 

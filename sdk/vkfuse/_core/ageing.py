@@ -51,7 +51,7 @@ def sweep() -> None:
     """Before a new array, now and then: frees the dropped inputs of all graphs, without waiting."""
     if clock.now - clock.swept_at >= MAX_NODES and tracing.get() is None:
         clock.swept_at = clock.now
-        selections.count_stranded()
+        selections.let_go()
         with session.lock:
             if small := history.last_readers():
                 submit(small)

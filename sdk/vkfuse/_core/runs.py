@@ -403,7 +403,7 @@ def explain(nodes: Sequence[Node]) -> tuple[list[Placement], list[Node], bool]:
 def free_inputs() -> None:
     """Once an array that a plan has been through is dropped, evaluates the small results that alone keep it."""
     if not tape.tapes and tracing.get() is None:
-        selections.count_stranded()
+        selections.let_go()
     with session.lock:
         if tape.tapes or tracing.get() is not None:  # their graphs are still being worked on
             _free_inputs_soon()

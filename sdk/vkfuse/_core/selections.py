@@ -206,19 +206,18 @@ _waiting = deque[_Waiting]()
 
 
 def watch(selection: Node, source: ArrayBase) -> None:
-    node = source.node
-    _waiting.append(
-        _Waiting(weakref.ref(selection), weakref.ref(source), weakref.ref(node), node.nbytes >= LARGE_NBYTES)
-    )
-    if node.nbytes >= LARGE_NBYTES or len(_waiting) > _MAX_WAITING:
-        count_stranded(_FEW_LARGE)
+    is_large = source.node.nbytes >= LARGE_NBYTES
+    with session.lock:
+        _waiting.append(_Waiting(weakref.ref(selection), weakref.ref(source), weakref.ref(source.node), is_large))
+    if is_large or len(_waiting) > _MAX_WAITING:
+        _count_stranded(_FEW_LARGE)
 
 
-def count_stranded(spared: int = 0) -> None:
+def _count_stranded(spared: int) -> None:
     """Counts the selections that may be all that keeps their sources, but for the latest few."""
     due = []
     with session.lock:
-        left = [each for each in _waiting if type(each.selection()) is Selected]
+        left = [each for each in list(_waiting) if type(each.selection()) is Selected]
         _waiting.clear()
         for each in reversed(left):
             spared -= (is_stranded := each.is_stranded)
@@ -230,3 +229,11 @@ def count_stranded(spared: int = 0) -> None:
         if (node := selection()) is not None and not unavailable(graph.toposort([node]), session.current_lease()):
             with contextlib.suppress(Exception):  # a failure is for whoever reads it
                 count(node)
+
+
+def let_go() -> None:
+    """Before dropped inputs are freed. The rows and the mask of an uncounted selection may be small results."""
+    _count_stranded(0)
+    for each in list(_waiting):
+        for part in node.args if (node := each.selection()) is not None else ():
+            summary(part)

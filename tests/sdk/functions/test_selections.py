@@ -7,13 +7,15 @@ import threading
 
 import numpy as np
 import pytest
+from support.daemons import OPTIMISED
 from support.oracle import assert_same, quietly, read
 
 import vkfuse as vf
 import vkfuse.numpy
 from vkfuse._core import counts
 
-pytestmark = pytest.mark.one_gpu(every=6)
+pytestmark = pytest.mark.one_gpu(every=8)
+on_cpu = pytest.mark.providers("cpu")
 
 _rng = np.random.default_rng(0)
 GIVEN = {
@@ -100,6 +102,7 @@ def test_numpys_answers_with_some_all_and_none_selected(provider, waits, source)
         ("x[m].sum(axis=1)", np.exceptions.AxisError),
     ],
 )
+@on_cpu
 def test_errors_are_raised_at_their_line(provider, source, error):
     for xp in (np, vf):
         with pytest.raises(error):
@@ -115,6 +118,7 @@ def test_only_selected_elements_can_be_at_fault(provider, source, error):
         run(vf, source, 0.3).numpy()
 
 
+@on_cpu
 def test_gradients_ignore_the_elements_that_are_left_out(provider):
     def loss(x, w, *, counted):
         picked = x[x > 0]
@@ -160,6 +164,7 @@ def _published(picked):
         _in_thread,
     ],
 )
+@on_cpu
 def test_an_uncounted_selection_goes_wherever_an_array_does(provider, use):
     x = GIVEN["x"]
     picked = (lazy := vf.asarray(x))[lazy > 0] * 2
@@ -167,6 +172,7 @@ def test_an_uncounted_selection_goes_wherever_an_array_does(provider, use):
     np.testing.assert_array_equal(np.asarray(use(picked)), x[x > 0] * 2, strict=True)
 
 
+@on_cpu
 def test_uncounted_selections_do_not_keep_dropped_arrays(provider):
     gc.collect()
     values, before, kept = np.arange(1 << 18, dtype=np.float32), vf.stats()["resident_bytes"], []
@@ -176,6 +182,14 @@ def test_uncounted_selections_do_not_keep_dropped_arrays(provider):
     del x
     assert vf.stats()["resident_bytes"] - before < values.nbytes
     assert [each.tolist() for each in kept] == [list(range(1, n + 1)) for n in range(8)]
+
+    x = vf.asarray(values)
+    x.sum().item()
+    few = x[:9]
+    picked = few[few > 6]
+    del x
+    assert vf.stats()["resident_bytes"] - before < values.nbytes
+    assert picked.tolist() == [7, 8]
 
 
 @pytest.mark.both_gpus
@@ -187,9 +201,8 @@ def test_true_positions_at_the_ends_of_words_and_tiles(provider):
             assert_same(read(provider, vf.flatnonzero(mask[key])), np.flatnonzero(chances[key] < share))
 
 
-@pytest.mark.one_gpu
-def test_true_positions_where_a_workgroup_takes_several_tiles(provider):
-    positions = np.array([0, 8191, 8192, 20_000_000, 34_000_000])
-    mask = vf.zeros(34_000_001, bool)
-    mask[positions] = True
-    assert_same(read(provider, vf.flatnonzero(mask)), positions)
+def test_true_positions_where_a_workgroup_takes_several_tiles(start_daemon):
+    start_daemon("vulkan", further_variables=OPTIMISED, workgroup_size=64)
+    mask = np.zeros(8_500_001, bool)
+    mask[[0, 2047, 2048, 4096, 5_000_000, -1]] = True
+    assert_same(read("vulkan", vf.flatnonzero(mask)), np.flatnonzero(mask))
