@@ -76,6 +76,8 @@ def sides_of(program: Program, group: plan.FusedMatmulGroup) -> Sides | None:
         dtype = "int32"
     elif dtype not in REALS:
         return None
+    if any(step.dtype in operations.PARTS for each in (group.a, group.b) for step in each.steps):
+        return None
     swaps = bool(group.n <= (_MAX_SWAPPED if group.k >= _DEEP else THIN) and group.n < group.m)
     (few, shape), (many, _) = group.operands[:: -1 if swaps else 1]
     few, w, producer = narrowest(few), weights_of(many, group.terms), None
