@@ -61,6 +61,11 @@ def is_grid_of_parameters(caller: FrameType) -> bool:
     return caller.f_code.co_qualname.startswith(("ParameterGrid.", "ParameterSampler.")) and is_in(caller, "sklearn.")
 
 
+def applies_strides(caller: FrameType) -> bool:
+    """Whether `__array__` was called by NumPy's `as_strided`, which does not hand over its calls."""
+    return caller.f_code.co_name == "as_strided" and is_in(caller, "numpy.")
+
+
 def is_assignment(caller: FrameType) -> bool:
     """Whether `__setitem__` was called by Python's own `x[key] = value`."""
     return caller.f_code.co_code[caller.f_lasti] == _STORE_SUBSCR

@@ -209,6 +209,15 @@ def test_strides_that_leave_the_memory_are_refused():
         vnp.lib.stride_tricks.as_strided(vnp.ones(4), (3, 3), (8, 8))
 
 
+def test_strides_are_not_applied_to_a_copy_on_the_host():
+    x = vnp.arange(6).reshape(2, 3)
+    assert np.lib.stride_tricks.as_strided(x, (2,), x.strides[:1]).tolist() == [0, 3]
+    for view in (x.T, x[0]):
+        with pytest.raises(ValueError, match=r"vkfuse\.numpy"):
+            np.lib.stride_tricks.as_strided(view, (2,), (24,))
+    assert not eval(compile("hasattr(x, 'strides')", "/site-packages/library.py", "eval"), {"x": x})
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "path",

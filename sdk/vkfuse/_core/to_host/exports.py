@@ -65,9 +65,17 @@ class Exports(ArrayBase):
                 "scikit-learn's copy=False cannot write into a vkfuse array, which is read-only to NumPy: pass "
                 "x.numpy(), or leave copy=False out and assign the result, as in x[...] = result"
             )
+        if callers.applies_strides(caller) and not self._is_all_of_its_memory():
+            raise ValueError(
+                "NumPy's as_strided would apply the strides of this view to a copy in C order: import it from "
+                "vkfuse.numpy.lib.stride_tricks"
+            )
         is_own = copy or self.is_scalar or callers.needs_writable(caller)
         is_own = is_own or (self.follows_numpy and callers.is_in(caller, "numpy.ma."))
         return values if is_own else foreign.stand_in(self, values)
+
+    def _is_all_of_its_memory(self) -> bool:
+        return self.element_strides is None and (self.alias is None or math.prod(self.alias.family.shape) == self.size)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
