@@ -125,6 +125,22 @@ def test_a_long_corridor_is_flooded_in_few_steps(provider):
     assert vf.stats()["groups_run"]["cpu"] - before < 200
 
 
+@pytest.mark.providers("cpu")
+def test_without_a_gpu_only_the_front_of_a_flood_is_followed(provider):
+    walls, before = np.random.default_rng(0).random((300, 301)) < 0.4, vf.stats()["groups_run"]["cpu"]
+    assert_same(ndimage.binary_fill_holes(walls), scipy.ndimage.binary_fill_holes(walls))
+    assert vf.stats()["groups_run"]["cpu"] - before < 20
+
+
+def test_splines_of_nan_infinity_and_the_largest_floats(provider):
+    x = image(40, 44) * np.float32(1e-3)
+    for value in np.nan, np.inf:
+        x[3, 4] = value
+        assert_same(read(provider, ndimage.zoom(x, (1.5, 0.7), mode="mirror")), np.full((60, 31), np.nan, np.float32))
+    x = np.where(np.indices((40, 44)).sum(axis=0) % 2, np.float32(2e38), np.float32(-2e38))
+    check(provider, "zoom", x, (1.5, 0.7), mode="mirror", gain=9)
+
+
 def test_zoom_and_shift(provider):
     for mode in ["mirror", "wrap", "reflect", "grid-wrap"]:
         check(provider, "zoom", image(40, 44), (1.5, 0.7), mode=mode, gain=9)
@@ -214,6 +230,20 @@ class TestWhatEveryProviderShares:
         for order, mode in zip([2, 3, 4, 5], ["mirror", "reflect", "grid-wrap", "constant"], strict=True):
             check(provider, "spline_filter", image(30, 1, 29), order, mode=mode, gain=(1 + 2 * order) ** 2)
         check(provider, "spline_filter1d", image(3, 5), axis=0, output=np.float32, gain=3)
+
+    @pytest.mark.parametrize("mode", ["constant", "grid-constant", "nearest"])
+    def test_nan_spoils_as_much_of_a_spline_as_in_scipy(self, provider, mode):
+        x, options = image(40, 30, 2), {"mode": mode, "gain": 27}
+        check(provider, "rotate", x, 30, cval=np.nan, **options)
+        check(provider, "rotate", x * np.float32(5e37), 30, cval=1e38, **options)
+        x[3, 4, 1] = np.nan
+        for name, *args in ("rotate", 30), ("shift", (20.5, 0, 0)), ("shift", 0), ("map_coordinates", image(3, 5)):
+            check(provider, name, x, *args, **options)
+        check(provider, "spline_filter1d", x, 3, 1, **options)
+
+    @pytest.mark.parametrize("name", ["grey_opening", "grey_closing", "white_tophat", "black_tophat"])
+    def test_heights_take_a_bool_past_one_between_two_steps(self, provider, name):
+        check(provider, name, image(7, 9, dtype=bool), structure=np.ones((3, 3), bool))
 
     def test_fourier_filters(self, provider):
         for name in "fourier_gaussian", "fourier_uniform", "fourier_shift":

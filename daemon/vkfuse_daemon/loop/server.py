@@ -222,7 +222,7 @@ class Server:
             client.notice, client.segments.receive = self._conversations[client].notice, self._hearing(client)
             self._watch(link.fileno(), client.segments.receive)
             told = {"settings": self._handover.told_settings, "outdated": is_outdated}
-            told["moving_limits"] = self._providers.moving_limits
+            told |= {"provider": self._providers.main.name, "moving_limits": self._providers.moving_limits}
             return Welcome(client.token, self._requests.memory_limit, told)
         if isinstance(greeting, greetings.Stop):
             self._handover.say(STOPPING, "", link)

@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkfuse._array import Array, Like, wrap
+from vkfuse._client.session import session
+from vkfuse._conversion import asarray
 from vkfuse._functions import namespace as xp
 from vkfuse.ndimage._arguments import Axes, Each, Out, Output, as_axes, if_array, per_axis, placed, real_image
 from vkfuse.ndimage._ranks import box_extreme, ranked
-from vkfuse_plan import graph
+from vkfuse_plan import graph, layout
 from vkfuse_plan.composites.windows import HIGHEST
 from vkfuse_plan.errors import TracingError
 from vkfuse_plan.expressions.borders import Border
@@ -22,6 +24,8 @@ from vkfuse_plan.layout import Shape
 _MAX_WHOLE_BOX = 27
 # The most steps between two looks at whether anything still changes, each of which waits for the daemon.
 _MAX_STEPS_UNSEEN = 8
+# A step of a front takes as long as flooding so many elements does.
+_FRONT_STEP_SIZE = 64
 _CONSTANT: Border = "constant"
 
 
@@ -83,19 +87,44 @@ class _Step(NamedTuple):
                 x = latest & 1 == int(self.grows)
         return x
 
+    def followed(self, last: Array, x: Array) -> Array:
+        """Some steps after the one from `last` to `x`, in this process, and only next to what has just changed."""
+        margins = [(n - 1 - lead, lead) for n, lead in zip(self.taps.shape, self.before, strict=True)]
+        may_change = x != self.grows if self.mask is None else (x != self.grows) & self.mask
+        is_open, front = (np.pad(each.numpy(), margins).ravel() for each in (may_change, x != last))
+        shape = tuple(n + taps - 1 for n, taps in zip(x.shape, self.taps.shape, strict=True))
+        hops = (self.before - np.argwhere(self.taps)) @ layout.dense(shape).strides
+        front, hops = np.flatnonzero(front), hops[hops != 0].tolist()
+        for _ in range(1 + x.size // _FRONT_STEP_SIZE):
+            reached = [front[:0]]
+            for hop in hops:
+                reached.append((near := front + hop)[is_open[near]])
+                is_open[reached[-1]] = False
+            if not (front := np.concatenate(reached)).size:
+                break
+        inside = tuple(slice(low, low + n) for (low, _), n in zip(margins, x.shape, strict=True))
+        return x ^ may_change ^ asarray(is_open.reshape(shape)[inside])
+
     def settled(self, x: Array) -> Array:
         """After as many steps as change anything. A cycle is found by comparing with the rounds 1, 2, 4 and so on."""
-        earlier = x
-        for rounds in itertools.count(1):
-            x = self.flooded(self(x))
-            for _ in range(min(rounds, _MAX_STEPS_UNSEEN) - 1):
-                x = self(x)
-            if not _differ(self(x), x):
-                break
+        earlier, rounds = x, 0
+        while _differ(stepped := self(x), x):
             if rounds > _MAX_STEPS_UNSEEN and not _differ(x, earlier):
                 raise RuntimeError("ndimage: with this structure the image never stops changing: give iterations")
-            earlier = x if rounds.bit_count() == 1 else earlier
+            earlier, rounds = x if rounds.bit_count() == 1 else earlier, rounds + 1
+            # Without a GPU, passes over the whole image are left for fronts that go on and on.
+            if rounds % 2 and x.ndim and self.taps[self.before] and _is_on_cpu():
+                x = self.followed(x, stepped)
+                continue
+            x = self.flooded(stepped)
+            for _ in range(min(rounds, _MAX_STEPS_UNSEEN) - 1):
+                x = self(x)
         return x
+
+
+def _is_on_cpu() -> bool:
+    with session.lock:
+        return bool(session.ready().daemon.get("provider") == "cpu")
 
 
 def _differ(a: Array, b: Array) -> bool:

@@ -37,6 +37,11 @@ class _Element(NamedTuple):
     def dilated(self, x: Array, output: Out = None) -> Array:
         return self._applied(x, output, grows=True)
 
+    def twice(self, x: Array, output: Out, *, grows_first: bool) -> Array:
+        """Between the two steps SciPy keeps a bool as a whole byte, which a `structure` may take past 1."""
+        between = self._applied(x, Output(None, x).carried, grows=grows_first)
+        return self._applied(between, x.dtype if output is None else output, grows=not grows_first)
+
     def _applied(self, x: Array, output: Out, *, grows: bool) -> Array:
         size, footprint, structure, mode, cval, origin, axes = self
         if structure is not None:
@@ -108,13 +113,13 @@ def grey_dilation(element: _Element, x: Array, output: Out) -> Array:
 @_operation
 def grey_opening(element: _Element, x: Array, output: Out) -> Array:
     """An erosion, then a dilation."""
-    return element.dilated(element.eroded(x), output)
+    return element.twice(x, output, grows_first=False)
 
 
 @_operation
 def grey_closing(element: _Element, x: Array, output: Out) -> Array:
     """A dilation, then an erosion."""
-    return element.eroded(element.dilated(x), output)
+    return element.twice(x, output, grows_first=True)
 
 
 @_operation
@@ -135,11 +140,11 @@ def morphological_laplace(element: _Element, x: Array, output: Out) -> Array:
 def white_tophat(element: _Element, x: Array, output: Out) -> Array:
     """The image less its opening."""
     out = Output(output, x)
-    return out.deliver(_difference(x, element.dilated(element.eroded(x), out.dtype)))
+    return out.deliver(_difference(x, element.twice(x, out.dtype, grows_first=False)))
 
 
 @_operation
 def black_tophat(element: _Element, x: Array, output: Out) -> Array:
     """The closing less the image."""
     out = Output(output, x)
-    return out.deliver(_difference(element.eroded(element.dilated(x), out.dtype), x))
+    return out.deliver(_difference(element.twice(x, out.dtype, grows_first=True), x))

@@ -18,7 +18,7 @@ from vkfuse._conversion import asarray
 from vkfuse._functions import namespace
 from vkfuse._functions.products import as_number
 from vkfuse.ndimage._arguments import Table, as_border, by_parts, cast
-from vkfuse.ndimage._splines import basis, coefficients
+from vkfuse.ndimage._splines import basis, coefficients, peaks
 from vkfuse.ndimage._sums import fits_float32
 from vkfuse_plan import dtypes, graph
 from vkfuse_plan.dtypes import DType, kind_of
@@ -30,6 +30,8 @@ from vkfuse_plan.layout import Shape
 _UNMAPPED, _PADDING = ("nearest", "grid-constant"), 12
 # On a longer axis, NumPy would take longer over the tables than the device over the image.
 _MAX_HOST_LENGTH = 1 << 15
+# For each axis, coefficients are up to so many times as large as the image.
+_GAIN, _FLOAT32_TOP = 8.0, 2.0**127
 
 
 def positions(shape: Shape, axis: int, dtype: DType = dtypes.FLOAT64, *, on_host: bool = True) -> Any:
@@ -177,25 +179,34 @@ class Sampling(NamedTuple):
         # A spline passes through the image. At order 1 a weight of zero still spreads a float's NaN.
         if self.is_separable and (is_fitted or order == 0 or (order == 1 and kind_of(x.dtype) != "f")):
             coordinates = {axis: at for axis, at in coordinates.items() if not _stays(at, x.shape[axis])}
+        peak, scale = peaks(x, list(self.coordinates), dtype) if is_fitted else None, None
+        if peak is not None and mode == "grid-constant":
+            peak = namespace.maximum(peak, abs(cast(outside, x.dtype)))
         if is_fitted and coordinates:
+            if peak is not None and is_narrow:
+                shrink = _GAIN ** -len(coordinates)
+                scale = namespace.where((peak.astype(working) > _FLOAT32_TOP * shrink).any(), np.float32(shrink), 1)
             if mode in _UNMAPPED:
                 before = tuple(_PADDING * (axis in coordinates) for axis in range(x.ndim))
                 size, constant = tuple(2 * n + 1 for n in before), cast(outside, x.dtype).node
                 x = wrap(borders.padded(x.node, size, before, as_border(mode), constant), x)
                 coordinates = {axis: at + _PADDING for axis, at in coordinates.items()}
-            x = coefficients(x, order, coordinates, mode, working)
+            x = coefficients(x, order, coordinates, mode, working, scale)
         largest = max(graph.peel(x.node)[0].size, math.prod(map(max, x.shape, self.shape)) if self.is_separable else 0)
         index_dtype = indexed.address_dtype(2 * largest + _PADDING)
         taps = {axis: _taps(at, x.shape[axis], order, mode, working, index_dtype) for axis, at in coordinates.items()}
-        is_in_order = is_whole and not is_fitted
+        is_in_order, beyond = is_whole and not is_fitted, outside if scale is None else outside * scale
         if self.is_separable and order and not is_in_order:
             # Those that shrink go first. Otherwise the last does, where elements are gathered one by one.
             for axis in sorted(taps, key=lambda each: (self.shape[each] >= x.shape[each], -each)):
                 shape = (*x.shape[:axis], self.shape[axis], *x.shape[axis + 1 :])
-                x = _weighted(x, {axis: taps[axis]}, shape, outside, is_in_order=False)
+                x = _weighted(x, {axis: taps[axis]}, shape, beyond, is_in_order=False)
         elif taps:
-            x = _weighted(x, taps, self.shape, outside, is_in_order=is_in_order)
-        x = x.astype(outside.dtype, copy=False)
+            x = _weighted(x, taps, self.shape, beyond, is_in_order=is_in_order)
+        x = x.astype(outside.dtype, copy=False) if scale is None else x * (1 / scale)
+        if peak is not None:
+            reached = [functools.reduce(operator.or_, each.are_inside) for each in taps.values() if each.are_inside]
+            x = namespace.where(functools.reduce(operator.and_, reached, ~namespace.isfinite(peak)), math.nan, x)
         for each in taps.values():
             x = x if each.is_valid is None else namespace.where(each.is_valid, x, outside)
         return namespace.broadcast_to(_rounded(x, dtype), self.shape)

@@ -3,13 +3,15 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from vkfuse._array import Array, Like
+from vkfuse._conversion import asarray
+from vkfuse._functions import namespace as xp
 from vkfuse.ndimage._arguments import Out, Output, as_border, as_image
 from vkfuse.ndimage._sums import Sums, Weights
 from vkfuse_plan import dtypes
@@ -52,26 +54,43 @@ def _inverse(order: int, dtype: DType) -> Weights:
     return Weights(np.concatenate([half[:0:-1], half]))
 
 
-def coefficients(x: Array, order: int, axes: Iterable[int], mode: str, dtype: DType) -> Array:
+def peaks(x: Array, axes: Sequence[int], dtype: DType) -> Array | None:
+    """The largest magnitude that each spline is fitted to. None if it is sure to be moderate, or `dtype` cannot tell.
+
+    Each coefficient is found from the elements near it, but NaN or an infinity counts at any distance.
+    """
+    if kind_of(x.dtype) not in "fc" or kind_of(dtype) not in "fc" or not x.size:
+        return None
+    return abs(x).max(axis=tuple(axes), keepdims=len(axes) < x.ndim) if any(x.shape[n] > 1 for n in axes) else None
+
+
+def coefficients(
+    x: Array, order: int, axes: Iterable[int], mode: str, dtype: DType, scale: Array | None = None
+) -> Array:
+    """Times `scale`."""
     as_border(mode)
     is_narrow = np.finfo(dtype).bits == 32 if kind_of(dtype) in "fc" else False
     sums, weights = Sums(dtype), _inverse(order, dtypes.FLOAT32 if is_narrow else dtypes.FLOAT64)
     for axis in axes:
         if x.shape[axis] > 1:
-            x = sums.line(x, weights, axis, _BORDERS.get(mode, "mirror"))
-    return x
+            scaled, scale = weights if scale is None else Weights(asarray(weights.values, dtype) * scale), None
+            x = sums.line(x, scaled, axis, _BORDERS.get(mode, "mirror"))
+    return x if scale is None else x * scale
+
+
+def _filtered(x: Array, order: int, axes: Sequence[int], mode: str, output: Out) -> Array:
+    out = Output(output, x)
+    found, largest = coefficients(x, order, axes, mode, out.carried), peaks(x, axes, out.dtype)
+    return out.deliver(found if largest is None else xp.where(xp.isfinite(largest), found, math.nan))
 
 
 def spline_filter1d(
     input: Like, order: int = 3, axis: int = -1, output: Out = np.float64, mode: str = "mirror"
 ) -> Array:
-    out = Output(output, x := as_image(input))
-    if as_order(order) > 1:
-        x = coefficients(x, order, [normalize_axis_index(axis, x.ndim)], mode, out.carried)
-    return out.deliver(x)
+    x = as_image(input)
+    return _filtered(x, order, [normalize_axis_index(axis, x.ndim)] if as_order(order) > 1 else [], mode, output)
 
 
 def spline_filter(input: Like, order: int = 3, output: Out = np.float64, mode: str = "mirror") -> Array:
     """The coefficients that the interpolating functions take with `prefilter=False`."""
-    out = Output(output, x := as_image(input))
-    return out.deliver(coefficients(x, as_order(order, 2), range(x.ndim), mode, out.carried))
+    return _filtered(x := as_image(input), as_order(order, 2), range(x.ndim), mode, output)
