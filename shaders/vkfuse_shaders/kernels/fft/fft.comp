@@ -343,7 +343,8 @@ void store(uint first_line, Real factor) {
             bool is_mirrored = SKIPS_ROWS && 2u * (k - over(k, digits[1]) * digits[1].value) > digits[1].value;
             uint at = result_place(is_mirrored ? LENGTH - k : k);
             if (STORES_SPARE && may_pass && k == LENGTH) at = spare_place;
-            Complex z = points[hand.line * PITCH + at] * (is_mirrored ? conjugate(scale) : scale);
+            Complex z = points[hand.line * PITCH + at];
+            z = Complex(multiply_$f(z.x, scale.x), multiply_$f(z.y, is_mirrored ? -scale.y : scale.y));
             if (has(GIVES_HALF) && !STORES_SPARE && (along[lane] == 0u || 2u * along[lane] == WHOLE)) z.y = 0.0;
             set_result(results, lane, LOADS_SPARE && lane % 2u == 1u ? z.yx : z);
         }
