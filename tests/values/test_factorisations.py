@@ -129,6 +129,15 @@ def test_values_and_vectors_of_stacks(provider, dtype):
             check(provider, name, difficult(dtype, m, n, may_be_singular=True))
 
 
+@DTYPES
+def test_matrices_full_of_ties_and_zeros(provider, dtype):
+    count = 20_000 if effort.is_thorough else 150
+    for shape in [(count, 3, 3), (count // 10, 6, 6)]:
+        a = (sample(dtype, *shape) / 1.5).round()
+        for name in ("lu_factor", "qr", "eigh", "svd"):
+            check(provider, name, a)
+
+
 @on("vulkan")
 def test_the_largest_matrices_that_are_rotated(provider):
     stack = difficult("float64", n := 63 if effort.is_thorough else 47, n)[1:2]

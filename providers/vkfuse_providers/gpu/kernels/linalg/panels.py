@@ -19,8 +19,8 @@ _PANEL_NBYTES, _PANEL_WIDTH = 128 << 10, 8
 # The kernels that take a column at a time have at most a workgroup for each thread of one.
 _MAX_GROUPS = THREADS
 _QR_ROWS = 64
-# A product with a panel's reflections is cut into parts of at least so many terms.
-_MIN_CHUNK, _MAX_CHUNKS = 256, 256
+# A product with a panel's reflections is cut into about so many parts, with terms between these bounds.
+_CHUNKS, _MIN_CHUNK, _MAX_CHUNK = 256, 256, 1 << 14
 
 
 def _chunk(rows: int, grain: int) -> int:
@@ -110,7 +110,7 @@ class Qr:
         steps, widest = min(a.rows, a.columns), max(a.columns, q.columns)
         self._v, self._grams = space.add(a.rows, steps), space.add(BLOCK, steps)
         self._sums = _exchanges(space, a.rows, _QR_ROWS)
-        self._chunk = max(_MIN_CHUNK, -(-a.rows // _MAX_CHUNKS))
+        self._chunk = min(max(_MIN_CHUNK, -(-a.rows // _CHUNKS)), _MAX_CHUNK)
         self._products = space.add(BLOCK, widest * -(-a.rows // self._chunk))
 
     def _panel(self, top: int, width: int) -> None:
