@@ -25,7 +25,7 @@ _MAX_WHOLE_BOX = 27
 # The most steps between two looks at whether anything still changes, each of which waits for the daemon.
 _MAX_STEPS_UNSEEN = 8
 # A step of a front takes as long as flooding so many elements does.
-_FRONT_STEP_SIZE = 64
+_FRONT_STEP_SIZE = 128
 _CONSTANT: Border = "constant"
 
 

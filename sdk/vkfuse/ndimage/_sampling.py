@@ -170,7 +170,7 @@ class Sampling(NamedTuple):
 
     def _of_real(self, x: Array, cval: Any, dtype: DType) -> Array:
         order, mode, is_whole = self.order, self.mode, kind_of(dtype) != "f"
-        is_fitted, coordinates = self.prefilter and order > 1, dict(self.coordinates)
+        is_fitted, coordinates = self.prefilter and order > 1, self.coordinates
         is_narrow = not is_whole and dtypes.working(dtype) == dtypes.FLOAT32 and fits_float32(x) and fits_float32(cval)
         working = dtypes.FLOAT32 if is_narrow else dtypes.FLOAT64
         outside = wrap(as_number("ndimage: cval", cval, working), cval)
@@ -183,33 +183,48 @@ class Sampling(NamedTuple):
         if peak is not None and mode == "grid-constant":
             peak = namespace.maximum(peak, abs(cast(outside, x.dtype)))
         if is_fitted and coordinates:
-            if peak is not None and is_narrow:
-                shrink = _GAIN ** -len(coordinates)
-                scale = namespace.where((peak.astype(working) > _FLOAT32_TOP * shrink).any(), np.float32(shrink), 1)
             if mode in _UNMAPPED:
-                before = tuple(_PADDING * (axis in coordinates) for axis in range(x.ndim))
-                size, constant = tuple(2 * n + 1 for n in before), cast(outside, x.dtype).node
-                x = wrap(borders.padded(x.node, size, before, as_border(mode), constant), x)
-                coordinates = {axis: at + _PADDING for axis, at in coordinates.items()}
+                x, coordinates = _padded(x, coordinates, mode, outside)
+            scale = _headroom(peak, len(coordinates)) if peak is not None and is_narrow else None
             x = coefficients(x, order, coordinates, mode, working, scale)
         largest = max(graph.peel(x.node)[0].size, math.prod(map(max, x.shape, self.shape)) if self.is_separable else 0)
         index_dtype = indexed.address_dtype(2 * largest + _PADDING)
         taps = {axis: _taps(at, x.shape[axis], order, mode, working, index_dtype) for axis, at in coordinates.items()}
-        is_in_order, beyond = is_whole and not is_fitted, outside if scale is None else outside * scale
-        if self.is_separable and order and not is_in_order:
-            # Those that shrink go first. Otherwise the last does, where elements are gathered one by one.
-            for axis in sorted(taps, key=lambda each: (self.shape[each] >= x.shape[each], -each)):
-                shape = (*x.shape[:axis], self.shape[axis], *x.shape[axis + 1 :])
-                x = _weighted(x, {axis: taps[axis]}, shape, beyond, is_in_order=False)
-        elif taps:
-            x = _weighted(x, taps, self.shape, beyond, is_in_order=is_in_order)
-        x = x.astype(outside.dtype, copy=False) if scale is None else x * (1 / scale)
+        if scale is None:
+            x = self._summed(x, taps, outside, is_in_order=is_whole and not is_fitted)
+        else:
+            x = self._summed(x, taps, outside * scale, is_in_order=False) * (1 / scale)
         if peak is not None:
             reached = [functools.reduce(operator.or_, each.are_inside) for each in taps.values() if each.are_inside]
             x = namespace.where(functools.reduce(operator.and_, reached, ~namespace.isfinite(peak)), math.nan, x)
         for each in taps.values():
             x = x if each.is_valid is None else namespace.where(each.is_valid, x, outside)
         return namespace.broadcast_to(_rounded(x, dtype), self.shape)
+
+    def _summed(self, x: Array, taps: Mapping[int, _Taps], outside: Array, *, is_in_order: bool) -> Array:
+        if self.is_separable and self.order and not is_in_order:
+            # Those that shrink go first. Otherwise the last does, where elements are gathered one by one.
+            for axis in sorted(taps, key=lambda each: (self.shape[each] >= x.shape[each], -each)):
+                shape = (*x.shape[:axis], self.shape[axis], *x.shape[axis + 1 :])
+                x = _weighted(x, {axis: taps[axis]}, shape, outside, is_in_order=False)
+        elif taps:
+            x = _weighted(x, taps, self.shape, outside, is_in_order=is_in_order)
+        return x.astype(outside.dtype, copy=False)
+
+
+def _padded(x: Array, coordinates: Mapping[int, Table], mode: str, outside: Array) -> tuple[Array, dict[int, Table]]:
+    before = tuple(_PADDING * (axis in coordinates) for axis in range(x.ndim))
+    node = borders.padded(
+        x.node, tuple(2 * n + 1 for n in before), before, as_border(mode), cast(outside, x.dtype).node
+    )
+    return wrap(node, x), {axis: at + _PADDING for axis, at in coordinates.items()}
+
+
+def _headroom(peak: Array, axis_count: int) -> Array:
+    """A power of two that keeps the coefficients within float32. It is 1 unless they might overflow."""
+    shrink = _GAIN**-axis_count
+    is_huge = peak.astype(dtypes.FLOAT32, copy=False) > _FLOAT32_TOP * shrink
+    return namespace.where(is_huge.any() if is_huge.ndim else is_huge, np.float32(shrink), 1)
 
 
 def _stays(at: Table, n: int) -> bool:
