@@ -64,7 +64,7 @@ def test_a_scaled_matrix_is_not_stored_and_rounds_as_if_it_were(provider, expres
         assert_close(read(provider, result), left, right)
 
 
-@on("vulkan")
+@pytest.mark.providers("vulkan")
 def test_a_huge_matrix_times_a_vector_from_either_side(provider):
     """The matrix is a view of overlapping windows, and so takes little memory."""
     line, x = whole(12_000, dtype=np.float64), whole(6001, dtype=np.float64)
@@ -72,7 +72,7 @@ def test_a_huge_matrix_times_a_vector_from_either_side(provider):
     spaced = np.lib.stride_tricks.sliding_window_view(vf.asarray(np.repeat(line, 2)), 6001)[::2]
     assert_same(read(provider, windows @ x), np.correlate(line, x))
     expected = np.correlate(line, x[:-1]).repeat(2)[:6001]
-    assert_same(read(provider, x[:-1] @ spaced[:6000]), expected)
+    assert_same(read(provider, vf.asarray(x[::-1].copy())[:0:-1] @ spaced[:6000]), expected)
 
 
 @on("vulkan")

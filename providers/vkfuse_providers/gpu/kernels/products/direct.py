@@ -9,7 +9,7 @@ from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.symbols import opaque
 from vkfuse_providers.gpu.codegen.geometry import power_of_two, times
 from vkfuse_providers.gpu.codegen.program import Program, Slots
-from vkfuse_providers.gpu.kernels.elementwise import elementwise
+from vkfuse_providers.gpu.kernels.elementwise import elementwise, write_region
 from vkfuse_providers.gpu.kernels.products.direct_choice import step_for
 from vkfuse_providers.gpu.kernels.products.product import bare
 from vkfuse_providers.gpu.kernels.products.sides import Sides, SidesSource, Step
@@ -27,6 +27,7 @@ _LONG_RUN = 16
 # From weights of this size on, a thread sums as few terms as this if that gives the device many rounds of workgroups.
 # With few, it would be mostly idle during the last.
 _HUGE_NBYTES, _MIN_TERMS = 256 << 20, 32
+_COLUMNS_A_COPIED_ROW = 256
 
 
 class _Grid(NamedTuple):
@@ -46,6 +47,27 @@ class _Grid(NamedTuple):
 def _decodes(sides: Sides, step: Step) -> bool:
     """Whether unpacking takes about as long as reading. It then pays to have fewer threads, which read ahead."""
     return not sides.w.is_plain and step.rows <= 2 and sides.x.dtype == "float16"
+
+
+def _is_huge(sides: Sides) -> bool:
+    stack, _, n, k = sides.sizes
+    return stack * n * k * ROWS[sides.w.load.dtype].itemsize >= _HUGE_NBYTES
+
+
+def _with_aligned_rows(program: Program, sides: Sides) -> Sides:
+    """Every cell reads `x`, so against huge weights it pays to copy it to where its runs are single loads."""
+    (group, x, *_), (_, m, n, k) = sides, sides.sizes
+    *outer, inner = x.strides
+    grain = 16 // ROWS[x.dtype].itemsize
+    if not _is_huge(sides) or n < _COLUMNS_A_COPIED_ROW * m:
+        return sides
+    if inner == 1 and all(step % grain == 0 for step in (x.offset, *outer)):
+        return sides
+    shape = (*group.batch, group.shape[sides.axes[1][-1]])
+    padded = layout.dense((*shape, k + -k % grain))
+    slot = program.new_slot(ROWS[x.dtype].itemsize * math.prod(padded.shape))
+    write_region(program, x, layout.Layout((*shape, k), padded.strides), slot)
+    return sides._replace(x=plan.Load(x.dtype, slot, 0, padded.strides))
 
 
 def _chunk(k: int, terms: int, team: int, most: int, room: int) -> int:
@@ -76,7 +98,7 @@ def _team_of_huge(
 ) -> tuple[int, int]:
     most = min(max(power_of_two(cells * k / to_fill), _MIN_TERMS * (2 - is_across)), most)
     largest = threads // min(8, power_of_two(cells)) if is_across else threads
-    team = min(max(power_of_two(k / most), 1 if is_across else min(32, power_of_two(k / terms))), largest)
+    team = min(max(power_of_two(k / most), 1 if is_across else min(32, power_of_two(k / terms) // 4)), largest)
     return team, _chunk(k, terms, team, most, 0)
 
 
@@ -88,7 +110,7 @@ def _of_threads(program: Program, sides: Sides, step: Step) -> _Grid:
     threads = program.threads // 2 if is_busy and (stack > 1 or not sides.is_across) else program.threads
     if sides.dtype == "int32":
         most = _MAX_COARSE_TERMS
-    if stack * n * k * ROWS[sides.w.load.dtype].itemsize >= _HUGE_NBYTES:
+    if _is_huge(sides):
         team, chunk = _team_of_huge(cells, k, step.terms, most, threads, 16 * to_fill, sides.is_across)
     else:
         team, chunk = _thread_team(cells, k, step.terms, most, threads, to_fill, sides.is_across)
@@ -134,6 +156,7 @@ def direct(program: Program, method: str, sides: Sides, outputs: Slots) -> None:
         own = (quads if grid.team > 1 else 0,)
     if sides.producer is not None:
         elementwise(program, sides.producer, [program.new_slot(sides.producer.results()[0].nbytes)])
+    sides = _with_aligned_rows(program, sides)
     chunks, epilogue, written = -(-k // grid.chunk), group.epilogue, outputs
     if is_split := bool(chunks > 1):
         epilogue, written = bare(dtype), [program.new_slot(itemsize * chunks * math.prod(group.shape))]
