@@ -44,14 +44,14 @@ def test_a_matrix_times_its_transpose_has_both_halves_and_their_own_epilogues(st
         assert_same(read("vulkan", near_miss - term.copy()), x[left].mT @ x[right] - term)
 
 
-@on("vulkan")
+@on(*pick(quick=[], thorough=["vulkan"]))
 def test_a_long_inner_axis_of_equal_values_does_not_drift(provider):
     a, b = np.full((19, 70_001), 0.1), np.ones((70_001, 21))
     assert_close(read(provider, vf.asarray(a) @ b), a, b)
 
 
 @on("vulkan")
-@pytest.mark.parametrize("expression", ["alpha * a[:, 1:] @ x[1:]", "x[:259] @ (a / alpha)"])
+@pytest.mark.parametrize("expression", ["alpha * a[:, 1:] @ x[1:]", *pick(quick=[], thorough=["x[:259] @ (a / alpha)"])])
 def test_a_scaled_matrix_is_not_stored_and_rounds_as_if_it_were(provider, expression):
     """Scaling the sums instead would overflow here, or lose what underflows."""
     for alpha, size in ((1.5, 1), (2.0**-40, 2.0**1000), (2.0**40, 2.0**1000), (0.0, np.inf)):
