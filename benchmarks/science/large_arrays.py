@@ -14,7 +14,7 @@ from benchmarks.oracles import PRODUCT_RTOL, Oracle
 from benchmarks.side_by_side import Inputs, Way, label
 
 _LINES, _ELEMENTS = 16, 4096
-_BINS = 1000
+_BINS, _LEAST_IN_A_BIN = 1000, 1000
 _SUM_RTOL, _DOUBLE_RTOL = 1e-6, PRODUCT_RTOL**2
 
 
@@ -88,12 +88,13 @@ def running_sums(bench: Bench) -> Iterator[Case]:
 
 def bins(bench: Bench) -> Iterator[Case]:
     shape = tuple(lengths(bench, 40_000_000, axes=1))
-    index = np.minimum(uniform(shape, 0, _BINS).astype(np.int64), _BINS - 1)
+    count = min(_BINS, max(shape[0] // _LEAST_IN_A_BIN, 1))
+    index = np.minimum(uniform(shape, 0, count).astype(np.int64), count - 1)
     weights = uniform(shape, seed=1, dtype=np.float64)
     inputs = Inputs(bench.with_cupy(), index, weights, plans=2)  # the first finds the result's length
-    counts, sums = np.bincount(index, minlength=_BINS), np.bincount(index, weights, _BINS)
-    oracle = Oracle((_BINS,), ..., counts, 0, dtype="int64")
-    name = f"{index.size} into {_BINS} bins"
-    yield _case(inputs, name, lambda xp, i, _: xp.bincount(i, minlength=_BINS), oracle, index.nbytes)
-    oracle, nbytes = _positive_sums((_BINS,), ..., sums), index.nbytes + weights.nbytes
-    yield _case(inputs, f"{name}, weighted", lambda xp, i, w: xp.bincount(i, w, minlength=_BINS), oracle, nbytes)
+    counts, sums = np.bincount(index, minlength=count), np.bincount(index, weights, count)
+    oracle = Oracle((count,), ..., counts, 0, dtype="int64")
+    name = f"{index.size} into {count} bins"
+    yield _case(inputs, name, lambda xp, i, _: xp.bincount(i, minlength=count), oracle, index.nbytes)
+    oracle, nbytes = _positive_sums((count,), ..., sums), index.nbytes + weights.nbytes
+    yield _case(inputs, f"{name}, weighted", lambda xp, i, w: xp.bincount(i, w, minlength=count), oracle, nbytes)

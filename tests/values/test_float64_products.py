@@ -51,7 +51,9 @@ def test_a_long_inner_axis_of_equal_values_does_not_drift(provider):
 
 
 @on("vulkan")
-@pytest.mark.parametrize("expression", ["alpha * a[:, 1:] @ x[1:]", *pick(quick=[], thorough=["x[:259] @ (a / alpha)"])])
+@pytest.mark.parametrize(
+    "expression", ["alpha * a[:, 1:] @ x[1:]", *pick(quick=[], thorough=["x[:259] @ (a / alpha)"])]
+)
 def test_a_scaled_matrix_is_not_stored_and_rounds_as_if_it_were(provider, expression):
     """Scaling the sums instead would overflow here, or lose what underflows."""
     for alpha, size in ((1.5, 1), (2.0**-40, 2.0**1000), (2.0**40, 2.0**1000), (0.0, np.inf)):
