@@ -188,7 +188,8 @@ def test_a_kernel_that_cannot_take_symbols_gets_integers(use, monkeypatch, tmp_p
 
     monkeypatch.setattr(cookbooks, "emit", emit)
     book = Cookbook(made_up("lavapipe", tmp_path))
-    assert [prepare(book, lazy(n) + 1)[0].scratch for n in (256, 512, 768, 1024)] == [(256,), (512,), (768,), (1024,)]
+    recipes = [prepare(book, lazy(n) + 1)[0] for n in (256, 512, 768, 1024)]
+    assert [each.outline.scratch for each in recipes] == [(256,), (512,), (768,), (1024,)]
 
 
 def test_options_that_compare_equal_are_different_skeletons():
