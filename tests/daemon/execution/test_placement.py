@@ -40,6 +40,16 @@ def test_work_goes_by_its_size_and_by_where_its_inputs_are(start):
     assert (vf.stats()["fallbacks"], vf.stats()["migrated_bytes"]) == ({}, SMALL.nbytes)
 
 
+def test_many_small_groups_go_to_the_device(start):
+    start()
+    x, value = vf.asarray(SMALL[:40]), vf.asarray(SMALL[:1])
+    for place in range(20):
+        x[place : place + 1] = value
+    assert {(each.provider, each.reason.partition(":")[0]) for each in vf.explain(x).groups} == {
+        ("kompute", "many groups")
+    }
+
+
 def test_the_threshold_is_measured_once_and_a_damaged_record_of_it_again(start, tmp_path):
     start().stop()
     (path,) = tmp_path.glob("placement/*")
