@@ -18,6 +18,7 @@ from vkfuse._core.memory_order import arranged
 from vkfuse._functions import namespace as xp
 from vkfuse._functions.sorting import gathered
 from vkfuse_plan import dtypes, graph
+from vkfuse_plan.expressions import indexed
 
 _SERIES = {
     "polynomial": "polyval", "chebyshev": "chebval", "legendre": "legval", "hermite": "hermval",
@@ -86,9 +87,9 @@ def _trapezoid(y: Like, x: "Like | None" = None, dx: Like = 1.0, axis: int = -1)
 def _interpolated(x: Array, places: Array, values: Array, left: Array, right: Array) -> Array:
     found = values[-1]
     if len(places) > 1:
-        index = xp.searchsorted(places[1:-1], x, side="right")
+        index = xp.searchsorted(places[1:-1], x, side="right").astype(indexed.address_dtype(len(places)))
         x0, x1, y0, y1 = (gathered(each, index + step) for each in (places, values) for step in (0, 1))
-        slope = (y1 - y0) / (x1 - x0)
+        slope = gathered(xp.diff(values) / xp.diff(places), index) if x.size > places.size else (y1 - y0) / (x1 - x0)
         # Beside an infinity, one end may give NaN where the other does not.
         found, other = slope * (x - x0) + y0, slope * (x - x1) + y1
         found = xp.where(xp.isnan(found), xp.where((x == x0) | (xp.isnan(other) & (y0 == y1)), y0, other), found)

@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -34,6 +34,8 @@ _REGROUPING = frozenset({
     *_REDUCTIONS, "bitwise_and", "bitwise_or", "bitwise_xor", "logical_xor", "fmax", "fmin", "hypot", "logaddexp",
     "logaddexp2",
 })  # fmt: skip
+# `reduceat` pads its runs to one length if that gives at most this many times the terms.
+_MAX_PADDING = 8
 
 
 @functools.cache
@@ -164,6 +166,16 @@ def _accumulate(
     return _into(ufunc, reductions.scan(name, x, axis, dtype), out)
 
 
+def _padded_runs(ufunc: np.ufunc, rows: Array, starts: Array, lasts: Array, longest: int) -> Array:
+    """Runs of like lengths are the rows of one reduction. A short one repeats its last term, or adds the identity."""
+    steps, spans = xp.arange(longest, dtype=starts.dtype), (lasts - starts)[:, None]
+    terms = gathered(rows, starts[:, None] + xp.minimum(steps, spans))
+    if ufunc in (np.add, np.multiply):
+        is_term = (steps <= spans)[(..., *[None] * (rows.ndim - 1))]
+        terms = xp.where(is_term, terms, rows.dtype.type(ufunc.identity))
+    return cast(Array, _reduce(ufunc, terms, 1, rows.dtype))
+
+
 def _reduceat(
     ufunc: np.ufunc,
     x: Like,
@@ -183,7 +195,10 @@ def _reduceat(
     if least < 0 or most >= len(rows):
         raise IndexError(f"reduceat: index {least if least < 0 else most} is out of bounds for length {len(rows)}")
     starts, stops = (xp.asarray(each, indexed.address_dtype(len(rows) + 1)) for each in (starts, stops))
-    totals = fold.segments(gathered(rows, starts), rows, starts + 1, stops, longest - 1)
+    if ufunc.__name__ in _REDUCTIONS and 0 < longest * len(starts) <= _MAX_PADDING * len(rows):
+        totals = _padded_runs(ufunc, rows, starts, xp.maximum(stops - 1, starts), longest)
+    else:
+        totals = fold.segments(gathered(rows, starts), rows, starts + 1, stops, longest - 1)
     return _into(ufunc, xp.moveaxis(totals, 0, axis).astype(wanted, "C"), out)
 
 

@@ -69,11 +69,11 @@ def _memory_around(x: Array) -> tuple[Array, int]:
     return memory, within.offset
 
 
-def _by_products(a: Array, v: Array) -> Array:
-    """The valid correlation. Rows of `a` that overlap are multiplied by a band of shifted taps, with zeros round it."""
-    count = a.size - v.size + 1
+def _by_products(a: Array, v: Array, before: int, after: int) -> Array:
+    """Rows of `a` that overlap are multiplied by a band of shifted taps, with zeros round it."""
+    count = before + a.size + after - v.size + 1
     rows = -(-count // _ROW)
-    padded, terms = xp.pad(a, (0, rows * _ROW - count)), []
+    padded, terms = xp.pad(a, (before, after + rows * _ROW - count)), []
     for start in range(0, v.size, _MAX_PRODUCT_TAPS):
         taps = v[start : start + _MAX_PRODUCT_TAPS]
         depth = taps.size + _ROW - 1
@@ -118,7 +118,7 @@ def _correlate(a: Like, v: Like, mode: str = "valid") -> Array:
     a, v = a.astype(wide), v.astype(wide).conj()
     widths = {"valid": (0, 0), "same": (k // 2, (k - 1) // 2), "full": (k - 1, k - 1)}[mode]
     is_product = (mode != "valid" or a.size - k >= _ROW) and _suits_products(a, v)
-    return (_by_products(xp.pad(a, widths), v) if is_product else _by_sums(a, v, *widths)).astype(dtype, copy=False)
+    return (_by_products if is_product else _by_sums)(a, v, *widths).astype(dtype, copy=False)
 
 
 def _convolve(a: Like, v: Like, mode: str = "full") -> Array:
