@@ -66,6 +66,13 @@ def _numbers_only(values: NDArray[Any], source: str) -> NDArray[Any]:
     return values
 
 
+def _dtype_of(values: NDArray[Any] | np.generic) -> DType:
+    try:
+        return dtypes.supported(values.dtype)
+    except TypeError as error:  # dates and long doubles
+        raise NotNumbers(*error.args) from None
+
+
 def refuse_masked(obj: object) -> None:
     if type(obj) is not np.ndarray and _is_a(type(obj), "numpy", "MaskedArray"):
         raise TypeError("masked arrays are not supported: pass x.filled(np.nan)")
@@ -167,7 +174,7 @@ def asarray(
         values = on_host(obj)
         if wanted is not None and dtypes.kind_of(wanted) in "iu" and isinstance(obj, list | tuple):
             values = np.asarray(obj, wanted)  # scalars that do not fit raise here
-    wanted = dtypes.supported(values.dtype) if wanted is None else wanted
+    wanted = _dtype_of(values) if wanted is None else wanted
     dense = np.asarray(values, wanted, order="C")
     if dense.ndim == 0:
         return mutable(wrap(graph.constant(dense[()], wanted), obj))
@@ -313,7 +320,7 @@ def as_operand(x: Like, beside: object = None) -> Operand:
     if type(x) is np.float64:
         return graph.Node(ops.CONSTANT, (), (), dtypes.FLOAT64, x)
     if isinstance(x, np.generic):
-        return graph.constant(x, dtypes.supported(x.dtype))
+        return graph.constant(x, _dtype_of(x))
     return (x if isinstance(x, Array) else as_array(x, beside)).as_operand()
 
 

@@ -22,6 +22,7 @@ IN_FLOAT32 = {
     "long convolve": lambda np, x, y, _: np.convolve(np.tile(x, 3), y) / 64,
     "nanmedian": lambda np, x, y, holed: np.nanmedian(holed[:1221].reshape(33, 37), 0),
     "reduceat": lambda np, x, *_: np.add.reduceat(x[:30], [0, 13, 13, 2, 29]),
+    "uneven reduceat": lambda np, x, *_: np.add.reduceat(x[:40], [*range(20), 13]),
     "accumulate": lambda np, x, y, holed: np.fmax.accumulate(holed[:7]),
     "at": lambda np, x, y, _: (np.maximum.at(x, np.asarray(PLACES[:60]), y[:60]), x)[1],
     "formulas": lambda np, x, y, _: np.cbrt(x) + np.fmod(x, y) + np.logaddexp2(x, y),

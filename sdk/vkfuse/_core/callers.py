@@ -18,8 +18,8 @@ _refused_index = threading.local()
 _CONVERTERS = "scipy._lib.", "scipy._external.", "sklearn.utils.", "sklearn.externals.", "sklearn.base."
 # Their compiled loops refuse read-only input, though they only read it or use it as scratch.
 _NEED_WRITABLE = (
-    "skimage.", "scipy.fft.", "scipy.signal.", "scipy.sparse._", "scipy.spatial.transform.",
-    "sklearn.cluster.", "sklearn.decomposition.", "sklearn.metrics.",
+    "skimage.", "scipy.fft.", "scipy.signal.", "scipy.sparse._", "scipy.sparse.linalg._interface.",
+    "scipy.spatial.transform.", "sklearn.cluster.", "sklearn.decomposition.", "sklearn.metrics.",
 )  # fmt: skip
 _TRANSFORMERS = "sklearn.preprocessing.", "sklearn.impute."
 
@@ -49,11 +49,16 @@ def _is_our_numpy(value: object) -> bool:
     return f"{home}.".startswith("vkfuse.numpy.")
 
 
-def is_users_test(caller: FrameType) -> bool:
-    """Whether `__class__` was asked for by the user's own code, directly or through an abstract base class."""
+def wants_numpys_scalar(caller: FrameType, *, follows_numpy: bool, is_integer: bool) -> bool:
+    """Whether a lazy scalar passes for NumPy's in `isinstance`, which an abstract base class may have handed on.
+
+    Dask and xarray compute with other scalars as arrays, but take no other index than an integer.
+    """
     if caller.f_globals.get("__name__") == "abc" and caller.f_back is not None:
         caller = caller.f_back
-    return not is_in(caller, _OURS) and not is_library(caller)
+    if not follows_numpy:
+        return is_integer and is_in(caller, "xarray.")
+    return not is_in(caller, _OURS if is_integer else (*_OURS, "dask.", "distributed.", "xarray."))
 
 
 def is_grid_of_parameters(caller: FrameType) -> bool:

@@ -117,7 +117,7 @@ def share(array: ArrayBase, family: Family, within: Layout, *, is_writable: bool
 def become(array: ArrayBase, view: ArrayBase) -> None:
     """Turn `array` into `view`, which nothing else refers to."""
     if (tracer := tracing.get()) is not None and array.made_in is not tracer:
-        raise TracingError("jit: the function sets the shape of an array that it captured: use reshape")
+        raise TracingError("jit: the function sets the shape or dtype of a captured array: use reshape or view")
     alias = alias_of(view)
     del alias.family.members[id(view)]
     if array.alias is not None:

@@ -170,8 +170,9 @@ class Traced:
             raise TracingError(_CHANGED)
         # Arguments that the function wrote to get their new values as further results.
         self._written = [number for number, node in before.items() if stand_ins[number].node is not node]
-        if any(stand_ins[number].shape != before[number].shape for number in self._written):
-            raise TracingError("jit: the function sets the shape of an argument: use reshape")
+        for name, cure in (("shape", "reshape"), ("dtype", "view")):
+            if any(getattr(stand_ins[number], name) != getattr(before[number], name) for number in self._written):
+                raise TracingError(f"jit: the function sets the {name} of an argument: use {cure}")
         live = {number: stand_ins[number] for number in before} | captures.stand_ins
         compiler = Compiler(self._tracer, record, live, results)
         self._fallible_count = len(fallible := list(map(wrap, self._tracer.fallible)))

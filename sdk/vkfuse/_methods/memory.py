@@ -9,6 +9,7 @@ import sys
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from vkfuse._array import Array, extend_array, mutable, view_of, wrap
 from vkfuse._core import callers, memory_order, views
@@ -131,6 +132,14 @@ class Memory(Array):
         if view.alias is None:
             raise AttributeError(f"shape: this view of shape {self.shape} cannot take shape {view.shape}: use reshape")
         views.become(self, view)
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @dtype.setter
+    def dtype(self, dtype: DTypeLike) -> None:
+        views.become(self, self.view(dtypes.supported(dtype)))
 
     @property
     def strides(self) -> tuple[int, ...]:

@@ -161,6 +161,19 @@ class Methods(Array):
     def is_integer(self) -> bool:
         return float(self).is_integer()
 
+    def as_integer_ratio(self) -> tuple[int, int]:
+        return cast(float, self.item()).as_integer_ratio()
+
+    @property
+    def numerator(self) -> int:
+        if not self.is_scalar or kind_of(self.dtype) not in "iu":
+            raise AttributeError("only an integer scalar has a numerator and a denominator")
+        return int(self)
+
+    @property
+    def denominator(self) -> int:
+        return self.numerator.denominator
+
     def __contains__(self, value: Any) -> bool:
         return bool(xp.any(self == value))
 

@@ -56,7 +56,9 @@ def _is_array_like(other: object) -> bool:
 
 
 def _is_left_to_numpy(other: object) -> bool:
-    """Masked arrays and other subclasses keep their kind, and fractions and decimals give arrays of objects."""
+    """Masked arrays and other subclasses keep their kind. Dates, fractions and the like give what we cannot hold."""
+    if isinstance(other, np.ndarray | np.generic) and not dtypes.is_supported(other.dtype.newbyteorder("=")):
+        return True
     if isinstance(other, np.ndarray):
         return type(other) not in (np.ndarray, np.memmap)
     return isinstance(other, numbers.Number) and not isinstance(other, Array | np.generic | int | float | complex)
@@ -114,7 +116,11 @@ def _unary(function: Function) -> Function:
 def _forward(name: str, function: Function) -> Function:
     def method(self: Array, other: Like) -> Any:
         if type(other) is Array or type(other) in _USUAL_OPERANDS:
+            if type(other) is np.ndarray and self.follows_numpy and _is_left_to_numpy(other):
+                return _beside_foreign(function, name, self, other, is_reflected=False)
             if (self.node.dtype.itemsize <= 2 or type(other) in _LISTS) and _follows_numpy(self, other):
+                if name == "pow" and type(other) is int and other == 2 and not self.is_scalar:  # booleans give int8
+                    return np.square(self)
                 return with_numpys_dtypes(function, self, other)
             return function(self, other)
         return _beside_foreign(function, name, self, other, is_reflected=False)

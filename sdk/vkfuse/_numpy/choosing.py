@@ -38,6 +38,13 @@ def _ravel_multi_index(multi_index: Sequence[Like], dims: ShapeLike) -> Array:
     return wrap(graph.checked(flat.node, is_outside.node, "flat_index"), flat)
 
 
+def _where(condition: Like, *choices: Like) -> Any:
+    """To NumPy, None is a value to choose."""
+    if any(each is None for each in choices):
+        raise NotImplementedError
+    return xp.where(condition, *choices)
+
+
 def _select(condlist: Sequence[Like], choicelist: Sequence[Like], default: Like = 0) -> Array:
     masks = list(map(asarray, condlist))
     if not masks or len(masks) != len(choicelist) or any(each.dtype != dtypes.BOOL for each in masks):
@@ -160,6 +167,7 @@ def _ix(*args: Like) -> tuple[Array, ...]:
 CHOOSING: dict[str, Callable[..., Any]] = {
     "unravel_index": _unravel_index,
     "ravel_multi_index": _ravel_multi_index,
+    "where": _where,
     "select": _select,
     "choose": _choose,
     "piecewise": _piecewise,

@@ -67,8 +67,12 @@ def operands_of(values: Iterable[Any]) -> Operands:
 
 
 def is_for_numpy(caller: FrameType) -> bool:
-    """Whether NumPy or another library has been handed one of our functions, and calls it with values of its own."""
-    return is_on_host.get() or callers.is_library(caller)
+    """Whether NumPy or another library has been handed one of our functions, and calls it with values of its own.
+
+    So does a function that pandas applies, which would keep our scalars in a column of objects.
+    """
+    is_applied = caller.f_back is not None and callers.is_in(caller.f_back, "pandas.")
+    return is_on_host.get() or is_applied or callers.is_library(caller)
 
 
 def as_numpys(value: Any) -> Any:
@@ -134,7 +138,8 @@ def _call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             return function(*args, **kwargs)
         if name in _CONVERTING:
             return uploaded(on_host(function, args, kwargs), given if kwargs.get("copy") is False else ())
-        is_for_daemon = name not in _SHARING if operands == "numpys" else name in CREATION
+        may_share = name in _SHARING or kwargs.get("copy") is False or (name == "einsum" and len(args) == 2)
+        is_for_daemon = not may_share if operands == "numpys" else name in CREATION
         if not is_for_daemon or counterpart(function) is None:
             result = on_host(function, args, kwargs)
             return result if name in _MAPPING else uploaded(result, given)

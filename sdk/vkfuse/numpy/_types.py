@@ -1,5 +1,7 @@
 """NumPy's classes, and its questions about types, where they have to know our arrays."""
 
+import warnings
+from collections.abc import Iterable
 from types import MethodDescriptorType
 from typing import Any
 
@@ -7,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vkfuse._array import Array, following_numpy
+from vkfuse._client.replies import level_of_user
 from vkfuse._conversion import with_numpys_dtypes
 from vkfuse._core.basic_indexing import ShapeLike
 from vkfuse._numpy.functions import call_function
@@ -37,7 +40,9 @@ class _ArrayType(type):
     def __eq__(cls, other: object) -> bool:
         return other is cls or (cls is ndarray and other in (Array, np.ndarray))
 
-    __hash__ = type.__hash__
+    def __hash__(cls) -> int:
+        """So a table of types, such as `singledispatch` keeps, finds our arrays under `ndarray`."""
+        return hash(Array) if cls is ndarray else type.__hash__(cls)
 
 
 class ndarray(np.ndarray[Any, Any], metaclass=_ArrayType):
@@ -66,6 +71,27 @@ class vectorize(np.vectorize):
         )
 
 
+def _warn_of_traps(modes: Iterable[Any]) -> None:
+    if any(each in ("raise", "call", "log") for each in modes):
+        message = "vkfuse arrays give infinity and NaN without a floating-point error: test results with np.isfinite"
+        warnings.warn(message, RuntimeWarning, stacklevel=level_of_user())
+
+
+class errstate(np.errstate):
+    """`numpy.errstate`, which holds only for work on the host."""
+
+    __module__ = "vkfuse.numpy"
+
+    def __init__(self, **modes: Any) -> None:
+        super().__init__(**modes)
+        _warn_of_traps(modes.values())
+
+
+def _seterr(*args: Any, **modes: Any) -> Any:
+    _warn_of_traps([*args, *modes.values()])
+    return np.seterr(*args, **modes)
+
+
 def _isscalar(element: Any) -> bool:
     return element.is_scalar if isinstance(element, Array) else np.isscalar(element)
 
@@ -81,6 +107,8 @@ NAMES: dict[str, Any] = {
     "isscalar": named_like(np.isscalar, _isscalar, "vkfuse.numpy", "isscalar"),
     "frompyfunc": named_like(np.frompyfunc, _frompyfunc, "vkfuse.numpy", "frompyfunc"),
     "nditer": nditer,
+    "errstate": errstate,
+    "seterr": named_like(np.seterr, _seterr, "vkfuse.numpy", "seterr"),
     # The first needs no values. The second looks for names in the frame of its caller.
     "iterable": np.iterable,
     "bmat": np.bmat,

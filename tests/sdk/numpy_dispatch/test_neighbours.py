@@ -65,6 +65,14 @@ def test_xarray_gives_numpys_results(code):
     xr.testing.assert_allclose(ours.as_numpy(), numpys, rtol=1e-10, atol=1e-12)
 
 
+@pytest.mark.parametrize("xp", [vf, vnp])
+def test_xarray_keeps_a_mean_lazy_and_takes_a_lazy_index(xp):
+    a = xr.DataArray(xp.array(VALUES), COORDINATES, ("t", "y", "x"))
+    assert a[0, 0].idxmax().item() == 10 * VALUES[0, 0].argmax()
+    assert_alike(a.mean().data, VALUES.mean())
+    assert_alike(a.isel(x=xp.arange(3).argmax()).data, VALUES[..., 2])
+
+
 @pytest.mark.parametrize("code", cases(EINOPS))
 def test_einops_stays_lazy(code):
     x, before = vf.asarray(VALUES), vf.stats()["plans_run"]

@@ -56,6 +56,9 @@ x = np.random.default_rng(0).random((20, 2)); c = x[:3].copy(); k = np.linalg.no
 x = np.linspace(-2, 1, 9); c = x + 1j * x[:, None]; z = c * 0; m = abs(c) < 2; z[m] = z[m] ** 2 + c[m]; z, np.angle(c), np.tile(np.eye(2), (2, 2)), np.pad(np.ones((2, 2)), 1)
 t = np.arange(16) / 16; s = np.fft.rfft(np.sin(2 * np.pi * 3 * t) * np.hamming(16)); np.fft.rfftfreq(16, 1 / 16)[abs(s).argmax()], np.cov(t, t * t), np.linalg.solve(np.eye(2) * 2, np.ones(2))
 a = np.arange(10); a[(3 < a) & (a < 8)] *= -1; a[a.argmax()] = 0; a, a[np.argsort(a)[-3:]], a.flat[abs(a - 2.2).argmin()], np.array([a.min(), 0.5]), np.sum([a, a], 0), np.unique(a % 3, return_counts=True)
+a = np.arange(4); b = a[1:]; b.dtype = np.uint64; b[0] = 9; a[2] = 5; z = np.array([1 + 2j]); w = z[:]; z.dtype = float; z[0] = 7; a, b, z, w
+f = functools.singledispatch(str); f.register(np.ndarray, len); k = np.arange(5)[3]; f(np.ones(2)), type(np.ones(1)) in {np.ndarray}, fractions.Fraction(k, 6), fractions.Fraction(k / 4)
+x = np.arange(40).reshape(20, 2) % 7 - 2; i = [0, 4, 4, 3, 11, 19]; [f.reduceat(v, i) for f in (np.add, np.multiply, np.minimum, np.logical_or) for v in (x, x.astype('i1'), np.where(x == 4, np.nan, x))], np.maximum.reduceat(x.T, np.array(i), 1), np.add.reduceat(x > 0, i), np.add.reduceat(x, [0] * 30), np.add.reduceat(x, [1, 0, 19])
 np.zeros_like([1.5]), np.concatenate([[1], [2.5]]), np.where([True, False], 1, 0.5), np.reshape(range(4), (2, 2)), np.dot([[1, 2]], [3, 4]), np.linalg.inv([[2.0]]), np.zeros(1, device='cpu')
 """
 # Some of their results are NumPy's own arrays or scalars, as the docs say.
@@ -70,6 +73,11 @@ np.vectorize(lambda x: x if x > 1 else np.sqrt(x))(np.arange(3.0)), np.apply_alo
 h = host.arange(6.0); np.reshape(h, (2, 3))[1] = 0; np.fill_diagonal(h.reshape(2, 3), 7); np.add(h, 1, out=h); np.add.at(h, [0], 1); np.hsplit(h, 2)[0][1] = 5; h, np.sum(h * np.ones(6))
 a = np.ones(2, np.float32); b = a.view(np.uint32); b[0] += 1; a[1] = 2; a, b, a.view(np.uint8), np.asarray(np.matrix(np.eye(2)) * np.matrix([[1], [2]]))
 h = host.ones(2); np.asarray(h, copy=False) is h, (np.arange(2) * fractions.Fraction(1, 3)).tolist(), np.empty_like(np.ones(2), [('a', int)]).shape
+i = np.arange(3); d = np.datetime64('2020-01-01'); h = np.timedelta64(1, 'h'); str([d + i, i + d, h * i, i * h, i + (d + i), np.add(i, d), d + i[1], np.longdouble(2) * i, i + np.ones(3, 'g'), i * np.ones(3, object), np.where(i > 0, i, None)])
+h = host.ones((2, 2)); np.einsum('ii->i', h)[:] = 0; np.meshgrid(h[0], copy=False)[0][1] = 7; h
+g = pandas.Series(np.arange(4.0)).groupby([0, 0, 1, 1]); g.apply(lambda s: np.sum(s.values**2)).to_numpy()
+x = np.arange(8.0).reshape(4, 2); [sklearn.neighbors.KNeighborsRegressor(k).fit(x, x[:, 0]).predict(x) for k in [np.arange(3)[2]]], sklearn.linear_model.Ridge(x.mean()).fit(x, x[:, 0]).coef_
+a = scipy.sparse.linalg.LinearOperator((3, 3), lambda v: 2 * v - np.flip(np.array(v)) / 3); scipy.sparse.linalg.gmres(a, np.arange(3.0))
 K = type('K', (np.ndarray,), {}); k = np.arange(3).view(K); isinstance(k + 1, K), isinstance(np.ones(1), K), isinstance(k, np.ndarray), isinstance(np.sin(k), K), np.asanyarray(k) is k
 scipy.sparse.random(3, 3, 0.5, random_state=np.random.default_rng(0)).toarray(), scipy.stats.norm.rvs(size=2, random_state=np.random.RandomState(0)), scipy.optimize.minimize(lambda x: np.sum(np.cos(x)), np.ones(2)).x.round(3)
 x = np.arange(12.0).reshape(6, 2) ** 2; sklearn.model_selection.GridSearchCV(sklearn.linear_model.Ridge(), {'alpha': np.logspace(-1, 1, 3)}, cv=2).fit(x, x.sum(1)).best_params_, statistics.mean(x[0])
@@ -93,7 +101,7 @@ def daemon(start_module_daemon):
 def run(code, namespace):
     *statements, last = code.split("; ")
     scope = {"np": namespace, "host": np}
-    for name in re.findall(r"\b(copy|fractions|io|numbers|operator|pandas|scipy|sklearn|statistics)\.", code):
+    for name in re.findall(r"\b(copy|fractions|functools|io|numbers|operator|pandas|scipy|sklearn|statistics)\.", code):
         scope[name] = importlib.import_module(name)
     exec("\n".join(statements), scope)
     return eval(last, scope)
@@ -149,10 +157,22 @@ def test_work_on_the_host_is_warned_of(monkeypatch):
         assert [each.filename for each in caught] == [__file__]
 
 
+def test_asking_for_floating_point_errors_is_warned_of():
+    with vnp.errstate(all="ignore"):
+        assert np.geterr()["over"] == "ignore"
+        with pytest.warns(RuntimeWarning, match="isfinite"):
+            vnp.seterr(over="raise")
+        assert np.geterr()["over"] == "raise"
+    with pytest.warns(RuntimeWarning, match="isfinite"), vnp.errstate(all="raise"), pytest.raises(FloatingPointError):
+        vnp.log(0.0)
+
+
 def test_every_operator_gives_numpys_dtype():
     values = [np.ones(2, each) for each in "?bBhHiLefdF"]
     operators = [getattr(operator, name) for name in ("add", "mul", "truediv", "floordiv", "mod", "pow", "lt")]
-    for function, a, b in itertools.product(operators, values, [*values, True, 3, 0.5, 1j, [0.5], (2,), np.float32(2)]):
+    for function, a, b in itertools.product(
+        operators, values, [*values, True, 2, 3, 0.5, 1j, [0.5], (2,), np.float32(2)]
+    ):
         for step in (1, -1):
             try:
                 with quietly():
@@ -202,6 +222,8 @@ def test_jit_does_not_repeat_draws_or_lose_a_new_shape():
             assert "vf.random" in str(error)
     with pytest.raises(vf.TracingError, match="shape of an argument"):
         vf.jit(lambda x: setattr(x, "shape", (1, 2)))(vnp.ones(2))
+    with pytest.raises(vf.TracingError, match="dtype of an argument"):
+        vf.jit(lambda x: setattr(x, "dtype", np.uint64))(vnp.arange(2))
 
 
 def test_strides_that_leave_the_memory_are_refused():

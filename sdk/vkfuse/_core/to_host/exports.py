@@ -88,14 +88,15 @@ class Exports(ArrayBase):
     def __class__(self) -> type:
         """`isinstance` asks for it, which is all that some functions do before they ignore an output.
 
-        To a program that uses `vkfuse.numpy`, a scalar is also one of NumPy's, and so may be a float or a number.
+        A scalar from `vkfuse.numpy` is also one of NumPy's, and so may be a float or a number.
         """
         caller = sys._getframe(1)
-        if self.follows_numpy:
-            if self.is_scalar and callers.is_users_test(caller):
+        if self.is_scalar:
+            is_integer = kind_of(self.dtype) in "iu"
+            if callers.wants_numpys_scalar(caller, follows_numpy=self.follows_numpy, is_integer=is_integer):
                 return self.dtype.type
-            if self.ndim == 1 and callers.is_grid_of_parameters(caller):
-                return np.ndarray
+        elif self.follows_numpy and self.ndim == 1 and callers.is_grid_of_parameters(caller):
+            return np.ndarray
         if callers.is_ndimages_output(self, caller):
             raise ValueError(
                 "scipy.ndimage cannot write into a vkfuse array, which is read-only to NumPy: pass NumPy's arrays, "
