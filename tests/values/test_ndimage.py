@@ -11,6 +11,7 @@ from support.oracle import SUM, assert_same, assert_within, kinds, quietly, read
 
 import vkfuse as vf
 from vkfuse import ndimage
+from vkfuse_providers import selection
 
 pytestmark = pytest.mark.one_gpu
 # kompute stands for a device without float64, which integers and coordinates need.
@@ -82,6 +83,17 @@ def test_medians(provider, dtype, size):
     for seed, mode in enumerate(MODES):
         x = image(13 + seed, 36 + 4 * seed + (dtype != "uint8") * seed, dtype=dtype, seed=seed)
         check(provider, "median_filter", x, size, mode=mode, cval=3, origin=(seed % 2, -1))
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize(("lines", "taps"), [(13, 13), (11, 16)])
+def test_the_networks_that_only_large_images_get(provider, lines, taps):
+    values = image(lines * taps, 200)
+    comparisons, place = selection.network(len(values), len(values) // 2, lines)
+    expected = np.sort(values, axis=0)[len(values) // 2]
+    for low, high, *_ in comparisons:
+        values[[low, high]] = np.sort(values[[low, high]], axis=0)
+    assert_same(values[place], expected)
 
 
 def test_ranks_within_a_footprint(provider):

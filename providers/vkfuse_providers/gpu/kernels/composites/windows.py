@@ -22,6 +22,8 @@ from vkfuse_providers.spec import Declined
 
 # The registers of a network's keys: in all, and if a thread is to take four windows.
 _MAX_NETWORK_WORDS, _MAX_SHARED_NETWORK_WORDS = 128, 64
+# A larger one takes seconds to compile, which only a large image with keys of a whole word repays.
+_MAX_LARGE_NETWORK_WORDS, _LARGE_IMAGE = 176, 1 << 24
 # Threads side by side along the depth. The others of a workgroup follow the line, and find its elements in the cache.
 _STRIP = 32
 # Threads hold many registers, so small workgroups fill a processor better.
@@ -140,7 +142,10 @@ def _sum(own: _Filter, output: int, compute: Compute) -> None:
 def _rank(own: _Filter, output: int, compute: Compute) -> None:
     row, rank, count, steps = ROWS[own.dtype], own.options["rank"], own.lines * own.taps, ""
     key_bits, words = 1 if row.kind == "b" else 8 * row.itemsize, count * -(-row.itemsize // 4)
-    method = "EXTREME" if rank in (0, HIGHEST) else "NETWORK" if words <= _MAX_NETWORK_WORDS else "BITS"
+    fits = words <= _MAX_NETWORK_WORDS or (
+        words <= _MAX_LARGE_NETWORK_WORDS and key_bits == 32 and math.prod(own.shape) >= _LARGE_IMAGE
+    )
+    method = "EXTREME" if rank in (0, HIGHEST) else "NETWORK" if fits else "BITS"
     patch, sizes = own.sliding(key_bits == 64), {"lines": "", "taps": ""}
     if method == "NETWORK":
         run = 4 if words <= _MAX_SHARED_NETWORK_WORDS else 1
