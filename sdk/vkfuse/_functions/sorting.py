@@ -25,6 +25,8 @@ class TopK(NamedTuple):
 
 def gathered(x: Array, index: Array, axis: int = 0) -> Array:
     """`take` for indices that are known to be in range, which fuses since it needs no check."""
+    if axis == 0:
+        return wrap(indexed.gather(x.node, [index.node], check=False), x, index)
     node = indexed.gather(moveaxis(x, axis, 0).node, [index.node], check=False)
     return moveaxis(wrap(node, x, index), range(index.ndim), range(axis, axis + index.ndim)).copy()
 

@@ -162,6 +162,13 @@ class Memory(Array):
         _refuse_library("base and offset")
         return _base(self)
 
+    @property
+    def data(self) -> memoryview:
+        """A read-only copy. Other vkfuse arrays have none, since libraries may take it for the array in a wrapper."""
+        if not self.follows_numpy:
+            raise AttributeError("a vkfuse array has no data in this process: pass x.numpy()")
+        return self.numpy().data.toreadonly()
+
     def setflags(self, write: bool | None = None) -> None:
         if write is not None:
             Flags(self).writeable = write

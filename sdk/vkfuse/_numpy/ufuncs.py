@@ -195,7 +195,9 @@ def _reduceat(
     if least < 0 or most >= len(rows):
         raise IndexError(f"reduceat: index {least if least < 0 else most} is out of bounds for length {len(rows)}")
     starts, stops = (xp.asarray(each, indexed.address_dtype(len(rows) + 1)) for each in (starts, stops))
-    if ufunc.__name__ in _REDUCTIONS and 0 < longest * len(starts) <= _MAX_PADDING * len(rows):
+    is_complex_product = ufunc is np.multiply and kind_of(rows.dtype) == "c"  # a factor of 1 turns infinity into NaN
+    are_alike = 0 < longest * len(starts) <= _MAX_PADDING * len(rows)
+    if are_alike and ufunc.__name__ in _REDUCTIONS and not is_complex_product:
         totals = _padded_runs(ufunc, rows, starts, xp.maximum(stops - 1, starts), longest)
     else:
         totals = fold.segments(gathered(rows, starts), rows, starts + 1, stops, longest - 1)

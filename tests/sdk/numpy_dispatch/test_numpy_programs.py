@@ -58,7 +58,7 @@ t = np.arange(16) / 16; s = np.fft.rfft(np.sin(2 * np.pi * 3 * t) * np.hamming(1
 a = np.arange(10); a[(3 < a) & (a < 8)] *= -1; a[a.argmax()] = 0; a, a[np.argsort(a)[-3:]], a.flat[abs(a - 2.2).argmin()], np.array([a.min(), 0.5]), np.sum([a, a], 0), np.unique(a % 3, return_counts=True)
 a = np.arange(4); b = a[1:]; b.dtype = np.uint64; b[0] = 9; a[2] = 5; z = np.array([1 + 2j]); w = z[:]; z.dtype = float; z[0] = 7; a, b, z, w
 f = functools.singledispatch(str); f.register(np.ndarray, len); k = np.arange(5)[3]; f(np.ones(2)), type(np.ones(1)) in {np.ndarray}, fractions.Fraction(k, 6), fractions.Fraction(k / 4)
-x = np.arange(40).reshape(20, 2) % 7 - 2; i = [0, 4, 4, 3, 11, 19]; [f.reduceat(v, i) for f in (np.add, np.multiply, np.minimum, np.logical_or) for v in (x, x.astype('i1'), np.where(x == 4, np.nan, x))], np.maximum.reduceat(x.T, np.array(i), 1), np.add.reduceat(x > 0, i), np.add.reduceat(x, [0] * 30), np.add.reduceat(x, [1, 0, 19])
+x = np.arange(40).reshape(20, 2) % 7 - 2; i = [0, 4, 4, 3, 11, 19]; [f.reduceat(v, i) for f in (np.add, np.multiply, np.minimum, np.logical_or) for v in (x, x.astype('i1'), np.where(x == 4, np.nan, x))], np.maximum.reduceat(x.T, np.array(i), 1), np.add.reduceat(x > 0, i), np.add.reduceat(x, [0] * 30), np.add.reduceat(x, [1, 0, 19]), np.multiply.reduceat(np.array([np.inf, 2, 2j]), [0, 1])
 np.zeros_like([1.5]), np.concatenate([[1], [2.5]]), np.where([True, False], 1, 0.5), np.reshape(range(4), (2, 2)), np.dot([[1, 2]], [3, 4]), np.linalg.inv([[2.0]]), np.zeros(1, device='cpu')
 """
 # Some of their results are NumPy's own arrays or scalars, as the docs say.
@@ -78,6 +78,7 @@ h = host.ones((2, 2)); np.einsum('ii->i', h)[:] = 0; np.meshgrid(h[0], copy=Fals
 g = pandas.Series(np.arange(4.0)).groupby([0, 0, 1, 1]); g.apply(lambda s: np.sum(s.values**2)).to_numpy()
 x = np.arange(8.0).reshape(4, 2); [sklearn.neighbors.KNeighborsRegressor(k).fit(x, x[:, 0]).predict(x) for k in [np.arange(3)[2]]], sklearn.linear_model.Ridge(x.mean()).fit(x, x[:, 0]).coef_
 a = scipy.sparse.linalg.LinearOperator((3, 3), lambda v: 2 * v - np.flip(np.array(v)) / 3); scipy.sparse.linalg.gmres(a, np.arange(3.0))
+f = io.BytesIO(); scipy.io.wavfile.write(f, 8000, np.arange(4, dtype='i2')); f.getvalue(), np.eye(2).data.tolist()
 K = type('K', (np.ndarray,), {}); k = np.arange(3).view(K); isinstance(k + 1, K), isinstance(np.ones(1), K), isinstance(k, np.ndarray), isinstance(np.sin(k), K), np.asanyarray(k) is k
 scipy.sparse.random(3, 3, 0.5, random_state=np.random.default_rng(0)).toarray(), scipy.stats.norm.rvs(size=2, random_state=np.random.RandomState(0)), scipy.optimize.minimize(lambda x: np.sum(np.cos(x)), np.ones(2)).x.round(3)
 x = np.arange(12.0).reshape(6, 2) ** 2; sklearn.model_selection.GridSearchCV(sklearn.linear_model.Ridge(), {'alpha': np.logspace(-1, 1, 3)}, cv=2).fit(x, x.sum(1)).best_params_, statistics.mean(x[0])
