@@ -46,6 +46,11 @@ class Program:
             values.update(zip(init["output_args"], made if len(init["output_args"]) > 1 else [made], strict=True))
         return {name: values[name] for name in self.info["input_args"]}
 
+    @property
+    def is_sensitive(self) -> bool:
+        """Whether it has tolerances of its own. Those hold only for its results: a chaotic system's state has none."""
+        return not _TOLERANCES.keys().isdisjoint(self.info)
+
     def check(self, name: str, found: Any, expected: Any) -> None:
         """By NPBench's rule: the elements are close, or else the whole is by its norm."""
         rtol, atol, norm_error = (self.info.get(key, usual) for key, usual in _TOLERANCES.items())

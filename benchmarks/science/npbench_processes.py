@@ -82,10 +82,13 @@ def _numpys_answers(program: Program, inputs: Mapping[str, Any], limit_s: float)
             signal.setitimer(signal.ITIMER_REAL, 0)
     except TimeoutError:
         return None
-    read = inputs.keys() - set(program.info.get("output_args", ()))
-    return {
-        name: np.asarray(x) for name, x in outputs.items() if name not in read or not np.array_equal(x, inputs[name])
+    unlisted = inputs.keys() - set(program.info.get("output_args", ()))
+    unchecked = {
+        name
+        for name in unlisted & outputs.keys()
+        if program.is_sensitive or np.array_equal(outputs[name], inputs[name])
     }
+    return {name: np.asarray(x) for name, x in outputs.items() if name not in unchecked}
 
 
 @contextlib.contextmanager
