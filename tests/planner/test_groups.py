@@ -93,3 +93,9 @@ def test_a_product_that_another_group_goes_on_with_is_stored_narrow():
     for result, count in (vf.nn.relu(branch() + branch()), 2), (branch().mean(axis=(2, 3)), 2):
         plan = plan_of(result)
         assert len(plan.calls) == count and {slot.dtype for slot in plan.slots} == {"float16"}
+
+
+@pytest.mark.parametrize(("size", "expected"), [(1 << 20, [R]), (1 << 23, [E, R])])
+def test_a_float64_quotient_is_not_repeated_for_each_of_very_many_elements(size, expected):
+    x, limit = lazy(size, dtype="float64"), lazy(dtype="float64")
+    assert planned_kinds(x[x < limit / 3].sum()) == expected

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse
 
-from vkfuse_plan import graph, layout, ops
+from vkfuse_plan import dtypes, graph, layout, ops
 from vkfuse_plan.composites import Use
 from vkfuse_plan.expressions import refs
 from vkfuse_plan.expressions.refs import Ref
@@ -26,6 +26,8 @@ BODY_ARGS = dict.fromkeys((*ops.REDUCERS, ops.SCAN, ops.FFT), 1) | {ops.SCATTER:
 _RECOMPUTE_COST = 24
 # Below this many elements a launch costs more than any arithmetic that broadcasting repeats.
 _SMALL_SIZE = 1 << 18
+# A GPU takes dozens of steps for a float64 quotient or root. From here on, a launch costs less than repeating even one.
+_HUGE_SIZE = 1 << 22
 # A long chain is cut only where its side branches up to this price still fit. Otherwise each would go through memory.
 _BRANCH_COST = MAX_GROUP_COST // 4
 
@@ -137,6 +139,7 @@ class _Inliner:
         if (len(uses) > 1 and not cheap) or node in self.narrowed:
             return False
         size, cost = node.size, _cost(node)
+        is_emulated = cost > ops.LIGHT and node.dtype == dtypes.FLOAT64 and node.op not in ops.LOOKUPS
         growth: dict[Unit, tuple[int, int]] = {}
         planned = []
         for unit, seen_as in uses:
@@ -144,7 +147,9 @@ class _Inliner:
             if unit.intake is not None:
                 if node not in unit.intake.nodes:
                     return False
-            elif count > size and (node in self.follows_group or not (cheap or count <= _SMALL_SIZE)):
+            elif (count > size and (node in self.follows_group or not (cheap or count <= _SMALL_SIZE))) or (
+                is_emulated and count > size and count > _HUGE_SIZE
+            ):
                 return False
             ref = Ref(node, seen_as)
             operands = refs.operands(ref)
