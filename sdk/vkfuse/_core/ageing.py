@@ -23,6 +23,7 @@ def lighten(*roots: Node) -> int:
     beside = [array for each in list(_ageing) if (array := each()) is not None]
     _ageing.clear()
     beside += views.take_written()  # a long round may have left them alone for longer
+    beside = [array for array in beside if array.made_in is tracing.get()]  # a trace would capture the others
     cuts = history.blocks([*roots, *map(views.whole_graph, beside)], may_begin=True)
     heavy, age = ((), history.LOOP_AGE) if cuts else history.weigh(roots)
     if cuts or heavy:

@@ -69,7 +69,8 @@ class Captures:
         """`array` itself if it depends on the arguments of some trace, as one from a worker thread may."""
         if (found := self.by_id.get(id(array))) is not None:
             return found
-        if isinstance(array, LiveNumber) or history.unknown(nodes := graph.toposort([node := _own_node(array)])):
+        # `isinstance` would ask for its `__class__`, which reads the slots that lead here.
+        if issubclass(type(array), LiveNumber) or history.unknown(nodes := graph.toposort([node := _own_node(array)])):
             return array
         number = -1 - len(self.arrays)
         found = stand_in_for(self._tracer, number, array)

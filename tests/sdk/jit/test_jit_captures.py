@@ -10,6 +10,7 @@ import pytest
 from support.oracle import assert_same
 
 import vkfuse as vf
+import vkfuse.numpy as vnp
 
 X = np.arange(6.0).reshape(2, 3)
 on_cpu = pytest.mark.providers("cpu")
@@ -195,3 +196,25 @@ def test_a_trace_keeps_no_array_or_object_alive(provider):
         assert [each() is None for each in held] == [True] * len(held)
     finally:
         gc.enable()
+
+
+def test_a_scalar_and_an_array_of_vkfuse_numpy_can_be_captured(provider):
+    scalar, vector = vf.arange(4.0).sum(), vnp.arange(3.0)
+    assert vf.jit(lambda x: x * scalar + vector)(vf.ones(3)).tolist() == [6, 7, 8]
+
+
+@pytest.mark.providers("cpu")
+def test_a_long_loop_captures_no_array_that_was_only_written_before_it(provider):
+    traces, unrelated = [], vf.zeros(3)
+    unrelated[0] = 1
+
+    @vf.jit
+    def counted(x):
+        traces.append(None)
+        for _ in range(2200):
+            x = x + 1
+        return x
+
+    assert counted(vf.zeros(2)).tolist() == [2200] * 2
+    del unrelated
+    assert counted(vf.ones(2)).tolist() == [2201] * 2 and len(traces) == 1
