@@ -179,7 +179,8 @@ def _variance(
     if dtypes.kind_of(x.dtype) != "c":
         return _real_variance(op, astype(x, dtypes.working(real), copy=False), axis, keepdims, ddof), real
     x = elementwise.where(isnan(x), complex(math.nan, math.nan), x)
-    re, im = (_reduce(op, part, axis, keepdims, ddof) for part in (x.real, x.imag))
+    parts = (wrap_in_order(graph.apply(name, x.node), x) for name in ("real", "imag"))  # views would need x's length
+    re, im = (_real_variance(op, part, axis, keepdims, ddof) for part in parts)
     return re + im, real
 
 

@@ -23,7 +23,7 @@ from vkfuse._core.trees import leaves_of
 from vkfuse._functions.elementwise import clip, divmod
 from vkfuse._functions.live_slices import LiveSlice, has_live_bound, live_slice
 from vkfuse._functions.shapes import broadcast_shapes, ravel
-from vkfuse_plan import dtypes, graph, layout
+from vkfuse_plan import dtypes, graph, layout, ops
 from vkfuse_plan.expressions import indexed
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Layout, Shape
@@ -342,7 +342,7 @@ def _choice(mask: Node, rows: Node, rank: int) -> _Change:
 
 
 def _masked_change(selection: _Selection, mask: Node, values: Node) -> _Change:
-    """Assignment through one mask, which never needs the number of its true elements."""
+    """Assignment through one mask. Only values with a length of their own need its count."""
     rest, place = selection.within.shape[len(mask.shape) :], selection.place
     if (rows := _rows_for(values, mask, rest, place)) is None:
         if not values.shape:
@@ -351,6 +351,9 @@ def _masked_change(selection: _Selection, mask: Node, values: Node) -> _Change:
         count = values.shape[counted_axis] if len(values.shape) >= -counted_axis else 1
         given = _arranged(values, (count,), rest, place)
         if count != 1:
+            # A check that came with the read would take the array's values with it.
+            if tracing.get() is None and (found := counts.count(mask)) != count:
+                raise ValueError(ops.FAULTS["mask_count"][1].format(found=found, size=count))
             return lambda base, at: graph.assign(base, at, indexed.place(graph.view(base, at), mask, given))
         rows = graph.reshape(given, rest)
     return _choice(mask, rows, len(rest))

@@ -42,6 +42,7 @@ NEVER_COUNTED = [
     "k[m].mean(dtype='float32') + k[m].sum(dtype='float32')",
     "(x[m] > 0).any() ^ (x[m] > -2).all() ^ (np.count_nonzero(k[m]) > 20)",
     "xp.sum(x[m]) + xp.mean(xp.abs(x[m])) + xp.std(xp.maximum(x[m], y[m])) + x[m].ndim",
+    "(x + 1j * y)[m].std() + (x + 1j * y)[m].mean()",
     "x[m].var() + x[m].max(initial=-5)",
     "x[0, 0] = y[0, 0] = np.nan; xp.stack([x[m].std(), x[~m].std(), np.nanmean(x[~m]), np.nanvar(x[~m])])",
     "(x * 1e37 + 2e38)[m].mean(dtype='float64' if xp is np else None).astype('float32')",
@@ -107,6 +108,28 @@ def test_errors_are_raised_at_their_line(provider, source, error):
     for xp in (np, vf):
         with pytest.raises(error):
             run(xp, source, 0.3)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "x[m] = x[0]",
+        "x[m] = []",
+        "x[m] = np.ones(2)",
+        "x[m] = y[y > 1]",
+        "x[y > 9] = x[0]",
+        "x.T[1:][m.T[1:]] = x[0]",
+        "x[m[:, 0]] = y",
+        "x[:, m[0]] = y",
+    ],
+)
+@on_cpu
+def test_an_array_survives_an_assignment_of_the_wrong_length(provider, statement):
+    for xp in (np, vf, vkfuse.numpy):
+        x, y = (xp.asarray(GIVEN[name].copy()) for name in "xy")
+        with pytest.raises(ValueError, match=r"cannot assign|shape mismatch"):
+            exec(statement, {"np": np, "x": x, "y": y, "m": y > 0.3})
+        assert_same(np.asarray(x), GIVEN["x"])
 
 
 @pytest.mark.parametrize(
