@@ -1,6 +1,7 @@
 """Blocks whose offsets and lengths move share a plan that has no sizes to check, and give NumPy's values."""
 
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from support.effort import pick
 
 import vkfuse as vf
 import vkfuse.numpy as vnp
-from vkfuse._core import history, runs, views
+from vkfuse._core import history, loop_plans, runs, views
 from vkfuse._core.loop_plans import Limits, LoopPlans
 from vkfuse_plan.graph import toposort
 
@@ -172,6 +173,31 @@ def test_a_block_that_moves_can_be_tried_again_after_out_of_memory(provider, sta
 @pytest.mark.providers("cpu")
 def test_a_mean_divides_by_the_true_length(provider):
     _check(["x[i] = b[i, :k].mean() + b[:k, : k + 1].mean()"], "f8", _steady(8))
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize(("value", "least"), [(2.0**-1074, 3), (np.float32(2**127), 4), (7.0, 1_100_000)])
+def test_padding_neither_shrinks_nor_rounds_a_mean(provider, value, least):
+    x, means, plans = vnp.asarray(np.full(least + 40, value)), vnp.asarray(np.zeros(5)), LoopPlans()
+    for i in range(5):
+        means[i] = x[: least + 7 * i].mean()
+        runs.run_blocks([history.Block([views.whole_graph(means)], plans)])
+    assert means.tolist() == [value] * 5
+
+
+@pytest.mark.providers("cpu")
+def test_ctrl_c_while_a_loop_learns_what_moves_changes_no_value(provider, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    source, x, expected, plans = vnp.asarray(np.arange(20.0)), vnp.asarray(np.zeros(20)), np.zeros(20), LoopPlans()
+    for i, j in [(1, 5), (2, 5), (3, 6), (4, 5), (5, 7)]:
+        x[i], expected[i] = source[j] + 1, j + 1
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) if j == 6 else nullcontext():
+            if j == 6:
+                patch.setattr(loop_plans, "_Parts", interrupted)
+            runs.run_blocks([history.Block([views.whole_graph(x)], plans)])
+        np.testing.assert_array_equal(x.numpy(), expected)
 
 
 def _factorised(xp, n):

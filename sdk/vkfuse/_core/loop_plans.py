@@ -125,11 +125,11 @@ class _Family:
         self._take(foreseen)
 
     def _take(self, is_moving: list[bool]) -> None:
-        self._is_moving = is_moving
-        self._pick_fixed = _picker([spot for spot, moves in enumerate(is_moving) if not moves])
-        self._fixed = self._pick_fixed(self._first)
+        pick_fixed = _picker([spot for spot, moves in enumerate(is_moving) if not moves])
+        fixed, parts = pick_fixed(self._first), _Parts(self._rows, is_moving)
+        # With no call among these stores, Ctrl-C cannot come between them.
+        self._is_moving, self._pick_fixed, self._fixed, self.parts = is_moving, pick_fixed, fixed, parts
         self._by_capacity: dict[int, _General | None] = {}
-        self.parts = _Parts(self._rows, is_moving)
 
     def meet(self, numbers: tuple[int, ...]) -> None:
         if self._pick_fixed(numbers) != self._fixed:

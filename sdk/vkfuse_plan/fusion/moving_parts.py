@@ -140,11 +140,13 @@ class _Rewriter:
             return Node(op, (node,), shape, dtype, attr)
         if dtypes.kind_of(dtype) != "f":
             raise Unsuited
-        # The padded mean cannot overflow where the true one does not.
-        mean, capacity = Node(op, (node,), shape, dtype, attr), graph.constant(self._capacity, dtype)
-        for spot in lengths.values():
-            mean = apply("divide", mean, apply("divide", graph.cast(self._scalar(spot), dtype), capacity))
-        return mean
+        counts = [graph.cast(self._scalar(spot), dtype) for spot in lengths.values()]
+        fixed = math.prod([node.shape[axis] for axis in attr.axes if axis not in lengths])
+        count = functools.reduce(functools.partial(apply, "multiply"), counts, graph.constant(fixed, dtype))
+        share = apply("divide", count, graph.constant(fixed * self._capacity ** len(lengths), dtype))
+        total, mean = (Node(each, (node,), shape, dtype, attr) for each in ("sum", "mean"))
+        # The padded mean may underflow and is rounded twice, but it cannot overflow where the true one does not.
+        return graph.where(apply("isfinite", total), apply("divide", total, count), apply("divide", mean, share))
 
     def matmul(self, rows: Sequence[int], shape: Shape, dtype: DType) -> Node:
         (a, b), rank = (self.nodes[row] for row in rows), len(shape)
