@@ -227,3 +227,17 @@ def test_a_lazy_array_whose_rows_a_loop_reads_is_computed_once(provider):
         out[i] = out[i - 1] + source[i]
     assert not source.node.args
     np.testing.assert_array_equal(out.numpy()[1:], np.cumsum(source.numpy()[1:], 0))
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("is_read_by_loop", [False, True])
+def test_a_loop_stores_no_large_array_for_having_been_written_to_before(provider, start_daemon, is_read_by_loop):
+    start_daemon("cpu", client_memory_limit="4MiB")
+    ones = vf.asarray(np.ones(1500, "float32"))
+    large = ones[:, None] + ones
+    large[:] = 2 * large
+    x = large.max() * ones if is_read_by_loop else 4 * ones
+    for i in range(1, 1500):
+        x[i] = x[i - 1] + 1
+    assert x.tolist() == list(range(4, 1504))
+    assert float(large.min()) == 4

@@ -201,7 +201,10 @@ def cuts(operations: Iterable[Node], roots: Iterable[Node], max_nbytes: int, *, 
     if len(starts) < 2:
         return []
     serials = [order[first].serial for first in starts]
-    carried = {x for x in map(_base, roots) if x.args and x.serial < serials[-1] and x.nbytes <= max_nbytes}
+    # A large root from before the loops may have nothing to do with them, and may never have to be stored.
+    began = order[stretches[0].start].serial
+    bases = [x for x in map(_base, roots) if x.args and (x.serial >= began or x.nbytes < LARGE_NBYTES)]
+    carried = {x for x in bases if x.serial < serials[-1] and x.nbytes <= max_nbytes}
     for first, end in itertools.pairwise([*starts, len(order)]):
         carried |= _older(order[first:end], order[first])
     for node in sorted(carried - lazy, key=_serial):
