@@ -189,6 +189,19 @@ def test_errors_are_numpys(provider, dtype):
         np.linalg.solve(vf.asarray(np.array([[1, 2], [2, 4]], dtype)), np.ones(2, dtype))
 
 
+@DTYPES
+def test_rows_and_columns_that_repeat_are_singular(provider, dtype):
+    """A fused multiply-add misses the first kind, and a complex z / z that is not quite 1 the second."""
+    for a in ([[1, 2], [3, 6]], [[1, 1], [3, 3]], [[1, 2, 2], [3, 6, 1], [2, 4, 7]]):
+        for right_sides in (1, 1500):
+            with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+                results_of(provider, "solve", np.array(a, dtype), np.ones((len(a), right_sides), dtype))
+    for n in (2, 7, *[53] * (np.dtype(dtype).kind == "f")) if provider != "cpu" else ():
+        stack = sample(dtype, 9, n, n)
+        stack[:, -1] = stack[:, 0]
+        assert not results_of(provider, "slogdet", stack)[0].any()
+
+
 @REAL_DTYPES
 def test_nan_stays_in_its_own_matrix(provider, dtype):
     for n in (3, 65):

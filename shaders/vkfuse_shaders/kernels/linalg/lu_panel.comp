@@ -82,7 +82,9 @@ void eliminate(int step, uint end) {
     FOR_ROWS(r) {
         Scalar factor = quotient(held(r, 0u), pivot);
         if (positions[r] > step) write_work(own_place(r, step), factor);
-        FOR_HELD(c) if (c > 0u) held(r, c - 1u) = less_product(held(r, c), above[c], factor);
+        // A small matrix comes here if it has many right sides.
+        FOR_HELD(c) if (c > 0u)
+            held(r, c - 1u) = THREADS * ROWS > 256u ? less_product(held(r, c), above[c], factor) : less_rounded_product(held(r, c), factor, above[c]);
     }
 }
 

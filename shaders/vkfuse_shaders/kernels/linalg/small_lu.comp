@@ -22,7 +22,8 @@ void eliminate(uint step) {
     meet();
     FOR_DOWN(row, step + 1u, rows) {
         Scalar factor = get(a, row, step);
-        FOR_ACROSS(column, step + 1u, columns) set(a, row, column, less_product(get(a, row, column), factor, get(a, step, column)));
+        FOR_ACROSS(column, step + 1u, columns)
+            set(a, row, column, less_rounded_product(get(a, row, column), factor, get(a, step, column)));
     }
     meet();
 }

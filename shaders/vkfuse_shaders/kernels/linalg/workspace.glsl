@@ -84,6 +84,13 @@ Scalar rest_of(Scalar c, Scalar a, Scalar b) { return exactly_less(c, a, b); }
 #define is_zero(z) (magnitude(z) == 0u)
 #define is_finite(z) (magnitude(z) < INFINITE)
 
+// c - a * b for a step of LU. Fused, it would keep the rounding error of a quotient such as 1 / 3, and so miss the zero
+// pivot of [[1, 2], [3, 6]].
+Scalar less_rounded_product(Scalar c, Scalar a, Scalar b) {
+    precise Scalar product = IS_COMPLEX == 1 ? times(a, b) : a * b, rest = c - product;
+    return rest;
+}
+
 // A k that brings z * 2^-k near 1, and for which both 2^k and 2^-k are normal numbers.
 int exponent_of(Scalar z) {
     return clamp(int(magnitude(z) >> FRACTION_BITS) - MAX_EXPONENT - 1, -MAX_EXPONENT, MAX_EXPONENT);
@@ -113,6 +120,10 @@ Divisor divisor(Scalar z) {
 Scalar quotient(Scalar z, Divisor by) {
     precise Scalar scaled = z * by.scale;
     Scalar rough = times(scaled, by.inverse), fine = plus_product(rough, rest_of(scaled, rough, by.unit), by.inverse);
+#if IS_COMPLEX
+    // Rounding would leave an imaginary part, and so a row would not cancel its copy.
+    fine = either(all(equal(scaled, by.unit)) && is_finite(fine), ONE, fine);
+#endif
     return either(is_finite(fine), fine, rough);
 }
 
