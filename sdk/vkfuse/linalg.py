@@ -254,9 +254,18 @@ def _cutoff(x: Array, singular_values: Array, rtol: "Like | None") -> Array:
     return share[..., None] * singular_values[..., :1]
 
 
+def _decomposed(name: str, x: Array, *, in_double: bool) -> list[Array]:
+    """A GPU may take a stack in single precision. What should be zero is then too large for a cutoff such as 1e-15."""
+    (x,) = promoted(x, at_least=float)
+    if not in_double or x.ndim == 2 or dtypes.is_narrow(x.dtype):
+        return _run(name, x)
+    real, found = dtypes.finfo_of(x.dtype).dtype, _run(name, x.astype(dtypes.result_type(x.dtype, dtypes.FLOAT64)))
+    return [each.astype(x.dtype if dtypes.kind_of(each.dtype) == "c" else real, copy=False) for each in found]
+
+
 def pinv(x: Like, /, *, rtol: "Like | None" = None) -> Array:
     x = _matrices("pinv", x)
-    u, s, vh = svd(x, full_matrices=False)
+    u, s, vh = _decomposed("svd", x, in_double=rtol is not None)
     inverted = xp.where(s > _cutoff(x, s, rtol), 1 / s, 0)
     result = _adjoint(vh) @ (inverted[..., None] * _adjoint(u))
     return wrap(routines.pseudoinverse(result.node, graph.cast(x.node, result.dtype)), result)
@@ -268,7 +277,7 @@ def matrix_rank(x: Like, /, tol: "Like | None" = None, *, rtol: "Like | None" = 
         raise ValueError("matrix_rank: give tol or rtol, not both")
     if x.ndim < 2:
         return xp.any(x).astype(dtypes.INT64)
-    s = svdvals(x)
+    (s,) = _decomposed("svdvals", x, in_double=tol is not None or rtol is not None)
     return xp.count_nonzero(s > (_cutoff(x, s, rtol) if tol is None else asarray(tol, s.dtype)[..., None]), -1)
 
 

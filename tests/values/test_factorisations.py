@@ -171,6 +171,14 @@ def test_single_precision_fails_no_sooner_than_numpys(provider):
     assert_near(*results_of(provider, "cholesky", a), np.linalg.cholesky(a))
 
 
+@on("kompute")
+def test_a_cutoff_below_single_precision_finds_numpys_rank(provider):
+    """`np.linalg.pinv` cuts at 1e-15 whatever the dtype."""
+    a = (sample("float32", 2, 40, 2).round() @ sample("float32", 2, 2, 26).round()) / 64
+    assert_near(np.linalg.pinv(vf.asarray(a), 1e-12).numpy(), np.linalg.pinv(a, 1e-12))
+    assert_same(la.matrix_rank(a, tol=1e-12), np.int64([2, 2]))
+
+
 @REAL_DTYPES
 def test_errors_are_numpys(provider, dtype):
     for n in (3, 53):
