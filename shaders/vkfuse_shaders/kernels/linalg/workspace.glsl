@@ -78,6 +78,8 @@ Scalar rest_of(Scalar c, Scalar a, Scalar b) { return exactly_less(c, a, b); }
 #define ZERO Scalar(0.0)
 #define ONE scalar(1.0)
 #define less_product(c, a, b) plus_product(c, negated(a), b)
+// For a `precise` variable, which does not reach into functions. Mesa would otherwise regroup the sums that follow.
+#define rounded_product(a, b) (IS_COMPLEX == 1 ? times(a, b) : (a) * (b))
 // `?:` would be compiled to a branch.
 #define either(condition, a, b) mix(b, a, Choice(condition))
 #define real_part(z) parts(z).x
@@ -87,7 +89,7 @@ Scalar rest_of(Scalar c, Scalar a, Scalar b) { return exactly_less(c, a, b); }
 // c - a * b for a step of LU. Fused, it would keep the rounding error of a quotient such as 1 / 3, and so miss the zero
 // pivot of [[1, 2], [3, 6]].
 Scalar less_rounded_product(Scalar c, Scalar a, Scalar b) {
-    precise Scalar product = IS_COMPLEX == 1 ? times(a, b) : a * b, rest = c - product;
+    precise Scalar product = rounded_product(a, b), rest = c - product;
     return rest;
 }
 
@@ -118,8 +120,8 @@ Divisor divisor(Scalar z) {
 }
 
 Scalar quotient(Scalar z, Divisor by) {
-    precise Scalar scaled = z * by.scale;
-    Scalar rough = times(scaled, by.inverse), fine = plus_product(rough, rest_of(scaled, rough, by.unit), by.inverse);
+    precise Scalar scaled = z * by.scale, rough = rounded_product(scaled, by.inverse);
+    Scalar fine = plus_product(rough, rest_of(scaled, rough, by.unit), by.inverse);
 #if IS_COMPLEX
     // Rounding would leave an imaginary part, and so a row would not cancel its copy.
     fine = either(all(equal(scaled, by.unit)) && is_finite(fine), ONE, fine);
