@@ -7,11 +7,11 @@ from support.effort import pick
 
 TINY = ["--sizes", "cpu", "--scale", "0.001", "--rounds", "1", "--round-s", "0.002", "--json", "results.json"]
 KERNELS = {"attention", "linear", "few-rows", "quantised", "stacks", "convolution", "depthwise", "topk"}
-KERNELS |= {"float64-products", "sort", "cumsum", "bins", "numpy-calls"}
-KERNELS |= {"ndimage"}
-KERNELS |= {"complex", "masks"}
+KERNELS |= {"float64-products", "sort", "cumsum", "bins", "ndimage", "complex", "masks"}
+KERNELS |= {"fft", "factorisations", "small-matrices"}
 ROWS = {
     *KERNELS,
+    "numpy-calls",
     "chain",
     "reduce",
     "distances",

@@ -182,7 +182,9 @@ ONE_ROUNDING = {
 def test_whole_operations_agree_with_float32(provider, name):
     x, y = vf.asarray(normal(9, 700)), vf.asarray(normal(9, 700, seed=1))
     wanted = ONE_ROUNDING[name](x.astype(vf.float32), y.astype(vf.float32))
-    assert_near(read(provider, ONE_ROUNDING[name](x, y)), wanted.numpy(), slack=1e-4)
+    result = ONE_ROUNDING[name](x, y)
+    assert result.shape == wanted.shape  # which counts a mask
+    assert_near(read(provider, result), wanted.numpy(), slack=1e-4)
 
 
 def test_nan_sorts_last_and_huge_numbers_are_not_taken_for_it(provider):
