@@ -5,13 +5,13 @@ import gc
 import inspect
 import os
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from vkfuse._client.session import session
-from vkfuse._core import history, runs
+from vkfuse._core import history, runs, slow_loops
 from vkfuse._numpy import host
 from vkfuse_plan.fusion.plan_cache import PlanCache
 
@@ -182,6 +182,8 @@ def _unaffected_by_other_files():
         patch.setattr(runs, "planner", PlanCache())
         patch.setattr(history.clock, "swept_at", history.clock.now)
         patch.setattr(host, "_warned", set())
+        patch.setattr(slow_loops, "operations", Counter())
+        patch.setattr(slow_loops, "reads", Counter())
         yield
 
 

@@ -17,6 +17,8 @@ RANDOM = re.compile("test_bernoulli")
 SPELT_OUT = re.compile("test_logsoftmax_small_log_probability_.*_expanded(_ver18)?$")
 # What it expects has been rounded to float16 at more steps, and is further from the true value than ours.
 ROUNDED = "test_attention_4d_causal_fp16_expanded"
+# They expect the 2e-7 that NumPy's own FFT leaves where the true value is 0, and allow 1e-7. So only `cpu` passes them.
+NUMPYS_NOISE = re.compile("test_dft_inverse")
 LEAST_PASSED = 1982
 GPU_SAMPLE = 40
 
@@ -48,7 +50,8 @@ def test_each_passes_or_is_refused(provider):
 
 @pytest.mark.providers(*GPU_PROVIDERS)
 def test_a_sample_passes_on_the_gpu(provider):
-    passed, failed = outcomes(sorted(usual(), key=lambda name: zlib.crc32(f"{provider}{name}".encode()))[:GPU_SAMPLE])
+    names = [name for name in usual() if not NUMPYS_NOISE.match(name)]
+    passed, failed = outcomes(sorted(names, key=lambda name: zlib.crc32(f"{provider}{name}".encode()))[:GPU_SAMPLE])
     assert not failed
     assert passed >= GPU_SAMPLE * 3 // 4
 
@@ -59,6 +62,14 @@ def results(pattern):
     return [
         (case, given, backend.run_model(case.model, list(given))[0]) for case in found for given, _ in case.data_sets
     ]
+
+
+@pytest.mark.providers("vulkan")
+def test_an_inverse_transform_on_the_gpu_has_the_true_values(provider):
+    for _, (x, *_), got in results(NUMPYS_NOISE):
+        expected = np.fft.ifft(x.astype(np.float64) @ [1, 1j], axis=1)
+        bound = 2 * np.finfo(np.float32).eps * np.log2(x.shape[1]) * np.linalg.norm(expected)
+        assert np.linalg.norm(got @ [1, 1j] - expected) <= bound
 
 
 @pytest.mark.providers("cpu")

@@ -131,7 +131,7 @@ def intake(product: Node, is_private: Callable[[Node], bool], in_epilogues: Cont
     for top, arg, uses in zip(tops, product.args, product.shape[:-3:-1], strict=True):
         is_own = is_private(top) and is_private(arg)
         is_open = top.op in ops.COSTS and (is_own or uses <= _FEW_USES)
-        is_streamed = is_open and is_own and uses <= _FEW_USES and top.size >= _MIN_STREAMED_SIZE
+        is_streamed = is_open and is_own and top.size >= _MIN_STREAMED_SIZE and uses <= _FEW_USES
         trees.append(_expansion(top, is_private, in_epilogues, is_streamed=is_streamed) if is_open else [])
     # Two narrow operands are worth a cast that would otherwise be free.
     narrow = [tree or [top] * _widens(top) for tree, top in zip(trees, tops, strict=True)]
