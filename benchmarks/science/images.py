@@ -46,5 +46,7 @@ def images(bench: Bench) -> Iterator[Case]:
                 "numpy": _way("SciPy", "scipy.ndimage", formula),
                 "cupy": _way("CuPy", "cupyx.scipy.ndimage", formula),
             }
+            if dtype == "uint8" and gain > 1:
+                del ways["cupy"]  # its answer is not SciPy's for a spline that overshoots
             oracle, ours = Oracle(shape, corner, expected, bound, dtype=dtype), functools.partial(formula, vf.ndimage)
             yield inputs.case(f"{name}, {label(shape)} {dtype}", ours, ways, oracle, {"memory": 2 * x.nbytes})
