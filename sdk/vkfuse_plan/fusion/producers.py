@@ -14,6 +14,7 @@ from vkfuse_plan.expressions import refs
 from vkfuse_plan.expressions.refs import Ref
 from vkfuse_plan.graph import Node
 from vkfuse_plan.layout import Shape
+from vkfuse_plan.symbols import largest
 
 # In one operand.
 _MAX_NODES, _MAX_COST = 24, 64
@@ -131,7 +132,8 @@ def intake(product: Node, is_private: Callable[[Node], bool], in_epilogues: Cont
     for top, arg, uses in zip(tops, product.args, product.shape[:-3:-1], strict=True):
         is_own = is_private(top) and is_private(arg)
         is_open = top.op in ops.COSTS and (is_own or uses <= _FEW_USES)
-        is_streamed = is_open and is_own and top.size >= _MIN_STREAMED_SIZE and uses <= _FEW_USES
+        # One comparison, since each of two would divide a class of sizes where the answer stays the same.
+        is_streamed = is_open and is_own and largest([_MIN_STREAMED_SIZE - top.size, uses - _FEW_USES]) <= 0
         trees.append(_expansion(top, is_private, in_epilogues, is_streamed=is_streamed) if is_open else [])
     # Two narrow operands are worth a cast that would otherwise be free.
     narrow = [tree or [top] * _widens(top) for tree, top in zip(trees, tops, strict=True)]
