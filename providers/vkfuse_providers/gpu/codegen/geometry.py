@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from vkfuse_plan import layout
+from vkfuse_plan import layout, plan
 from vkfuse_plan.layout import Shape, Strides
 from vkfuse_plan.symbols import opaque
 from vkfuse_providers.gpu.codegen.program import MAX_INDEX
@@ -55,6 +55,11 @@ def divider(length: int) -> tuple[int, int]:
     return ((1 << 32) * ((1 << bits) - length)) // length + 1, bits - 1
 
 
+def is_aligned(load: plan.Load, count: int) -> bool:
+    """Whether its rows can be read `count` elements at a time."""
+    return load.strides[-1] == 1 and all(step % count == 0 for step in (load.offset, *load.strides[:-1]))
+
+
 class Geometry:
     """A kernel's index spaces, each collapsed as far as all its accesses allow."""
 
@@ -80,13 +85,13 @@ class Geometry:
         if not any(strides):
             return Mode.SPLAT
         others = [step for number, each in enumerate(self.strides) if number != space for step in each[index]]
-        is_aligned = all(step % 4 == 0 for step in (self.accesses[index].offset, *others))
-        if is_aligned and strides == layout.dense(shape).strides:
+        starts_on_quads = all(step % 4 == 0 for step in (self.accesses[index].offset, *others))
+        if starts_on_quads and strides == layout.dense(shape).strides:
             return Mode.FLAT
         if len(shape) > 1 and shape[-1] % 4:
             last_moved = max(axis for axis, step in enumerate(strides) if step)
             return Mode.GATHER if math.prod(shape[last_moved + 1 :]) % 4 else Mode.SPLAT
-        if strides[-1] == 1 and is_aligned and all(step % 4 == 0 for step in strides[:-1]):
+        if strides[-1] == 1 and starts_on_quads and all(step % 4 == 0 for step in strides[:-1]):
             return Mode.VECTOR
         return Mode.GATHER if strides[-1] else Mode.SPLAT
 

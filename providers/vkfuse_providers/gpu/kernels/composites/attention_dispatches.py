@@ -13,7 +13,7 @@ from vkfuse_plan.expressions.attention import Zeroed
 from vkfuse_plan.layout import Shape
 from vkfuse_plan.symbols import opaque
 from vkfuse_providers.gpu.codegen import operations
-from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode, as_words, times
+from vkfuse_providers.gpu.codegen.geometry import Access, Geometry, Mode, as_words, is_aligned, times
 from vkfuse_providers.gpu.codegen.handwritten import typed_number
 from vkfuse_providers.gpu.codegen.program import Program
 from vkfuse_providers.gpu.codegen.shader import Source
@@ -109,11 +109,6 @@ class Kernel(NamedTuple):
 
     def groups(self, job: Operands) -> int:
         return job.matrices * -(-job.length // self.rows) * -(-job.columns // self.columns)
-
-
-def is_aligned(load: plan.Load, count: int) -> bool:
-    """Whether its rows can be read `count` elements at a time."""
-    return load.strides[-1] == 1 and all(step % count == 0 for step in (load.offset, *load.strides[:-1]))
 
 
 def is_in_cells(program: Program, load: plan.Load, width: int) -> bool:

@@ -6,11 +6,12 @@ from typing import Any
 
 from vkfuse_plan import layout, plan
 from vkfuse_plan.composites import defined
-from vkfuse_plan.composites.attention import ATTENTION, axes_of_result
+from vkfuse_plan.composites.attention import ATTENTION
 from vkfuse_plan.dtypes import ROWS, working_name
 from vkfuse_plan.fusion import lowering
 from vkfuse_plan.layout import Layout
 from vkfuse_providers.gpu.codegen.program import Compute, Program
+from vkfuse_providers.gpu.kernels.composites.attention_dispatches import Operands
 from vkfuse_providers.gpu.kernels.elementwise import write_region
 
 # With fewer scores a block would not keep each processor busy, and more blocks would take long to plan.
@@ -35,10 +36,7 @@ def needs_blocks(program: Program, group: plan.CompositeGroup) -> bool:
 
 
 def in_blocks(program: Program, group: plan.CompositeGroup, output: int, compute: Compute) -> None:
-    _, arrays, numbers, options, (result,) = group.signature()
-    settings: dict[str, Any] = dict(options)
-    order, strides = axes_of_result(len(result.shape), settings["head_axes"]), layout.dense(result.shape).strides
-    out_strides = tuple(strides[order.index(axis)] for axis in range(len(order)))
+    (_, arrays, numbers, options, _), out = group.signature(), Operands.of(group, output).out
     rows, named = arrays[0].shape[:-1], {name: lowering.as_node(step) for name, step in numbers.items()}
     lengths, scratch = layout.block_shape(rows, size=_block_queries(program, group)), list[int]()
 
@@ -54,8 +52,8 @@ def in_blocks(program: Program, group: plan.CompositeGroup, output: int, compute
             whole = Layout(each.shape, each.load.strides, each.load.offset)
             shape, steps, offset = part(whole, starts[:-1] if number in (1, 2) else starts)
             nodes.append(lowering.as_node(plan.Load(each.load.dtype, each.load.operand, offset, steps), shape))
-        (block,) = defined(ATTENTION.define, nodes, named, settings | {"head_axes": 0})
+        (block,) = defined(ATTENTION.define, nodes, named, dict(options) | {"head_axes": 0})
         with program.reusing(scratch):
             compute(program, [(block, slot := program.new_slot(block.nbytes))])
-            values = plan.Load(result.dtype, slot, 0, layout.dense(block.shape).strides)
-            write_region(program, values, part(Layout((*rows, block.shape[-1]), out_strides), starts), output)
+            values = plan.Load(out.dtype, slot, 0, layout.dense(block.shape).strides)
+            write_region(program, values, part(Layout((*rows, block.shape[-1]), out.strides), starts), output)

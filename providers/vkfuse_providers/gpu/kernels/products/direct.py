@@ -7,7 +7,7 @@ import vkfuse_shaders
 from vkfuse_plan import layout, plan
 from vkfuse_plan.dtypes import ROWS
 from vkfuse_plan.symbols import opaque
-from vkfuse_providers.gpu.codegen.geometry import power_of_two, times
+from vkfuse_providers.gpu.codegen.geometry import is_aligned, power_of_two, times
 from vkfuse_providers.gpu.codegen.program import Program, Slots
 from vkfuse_providers.gpu.kernels.elementwise import elementwise, write_region
 from vkfuse_providers.gpu.kernels.products.direct_choice import step_for
@@ -57,11 +57,8 @@ def _is_huge(sides: Sides) -> bool:
 def _with_aligned_rows(program: Program, sides: Sides) -> Sides:
     """Every cell reads `x`, so against huge weights it pays to copy it to where its runs are single loads."""
     (group, x, *_), (_, m, n, k) = sides, sides.sizes
-    *outer, inner = x.strides
     grain = 16 // ROWS[x.dtype].itemsize
-    if not _is_huge(sides) or n < _COLUMNS_A_COPIED_ROW * m:
-        return sides
-    if inner == 1 and all(step % grain == 0 for step in (x.offset, *outer)):
+    if not _is_huge(sides) or n < _COLUMNS_A_COPIED_ROW * m or is_aligned(x, grain):
         return sides
     shape = (*group.batch, group.shape[sides.axes[1][-1]])
     padded = layout.dense((*shape, k + -k % grain))
